@@ -1,0 +1,38 @@
+"""Keeps PyTorch distributed training learning when some workers send bad gradients."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gradward._errors import ArtefactError, ConfigError, GradwardError, QuorumError
+
+if TYPE_CHECKING:
+    from gradward._aggregation import Rule, aggregate
+    from gradward._collective import protect
+    from gradward._guard import Guard
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArtefactError",
+    "ConfigError",
+    "GradwardError",
+    "Guard",
+    "QuorumError",
+    "Rule",
+    "aggregate",
+    "protect",
+]
+
+# These need torch, which takes seconds to import and which `gradward --help` can do without.
+_HOMES = {"Rule": "_aggregation", "aggregate": "_aggregation", "Guard": "_guard", "protect": "_collective"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gradward' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(f"gradward.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,28 @@
+"""Every error that gradward raises, sorted by who has to act."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class GradwardError(Exception):
+    """The root of all gradward's errors."""
+
+
+class ConfigError(GradwardError, ValueError):
+    """The caller asked for something that cannot work. The message says what would."""
+
+
+class ArtefactError(GradwardError, ValueError):
+    """A file or a saved state is damaged, or does not belong to this job."""
+
+
+class QuorumError(GradwardError, RuntimeError):
+    """More workers are bad than the rule withstands, so no update is safe."""
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> ConfigError:
+    """The error for a name that is not among `choices`, with the nearest one suggested."""
+    known = sorted(choices)
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return ConfigError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
