@@ -1,0 +1,54 @@
+"""The `gradward` command: one module a subcommand.
+
+A subcommand imports torch inside its function, so that `--help` and `--version` answer at once.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from gradward._cli.output import print_error
+from gradward._errors import ConfigError, GradwardError
+
+_WRONG_USAGE = 2
+_COULD_NOT_GO_ON = 3
+
+app = typer.Typer(
+    name="gradward",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gradward {version('gradward')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Keep PyTorch distributed training learning when some workers send bad gradients.
+
+    Exit codes: 0 fine; 1 findings or failed verification; 2 wrong usage or configuration; 3 the run could
+    not go on.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit with its code."""
+    try:
+        app(args=arguments, prog_name="gradward")
+    except GradwardError as error:
+        print_error(error)
+        sys.exit(_WRONG_USAGE if isinstance(error, ConfigError) else _COULD_NOT_GO_ON)
