@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: setup demo test lint
+
+setup: $(READY)
+
+# Options go in ARGS: make demo ARGS="--attack nan", make test ARGS="tests/data -x".
+demo: $(READY)
+	@$(BIN)/gradward demo $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Set-up writes to standard error, which leaves standard output to `make demo ARGS=--json`.
+$(READY): pyproject.toml constraints.txt | $(BIN)/pip
+	@$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]" >&2
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "gradward needs Python 3.11 or later. Name one: make PYTHON=python3.11" >&2; exit 2; }
+	@$(PYTHON) -m venv $(VENV) >&2
