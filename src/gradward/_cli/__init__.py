@@ -5,11 +5,12 @@ A subcommand imports torch inside its function, so that `--help` and `--version`
 
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from gradward import __version__
+from gradward._cli.demo import demo
 from gradward._cli.output import print_error
 from gradward._errors import ConfigError, GradwardError
 
@@ -24,11 +25,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(demo)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"gradward {version('gradward')}")
+        print(f"gradward {__version__}")
         raise typer.Exit
 
 

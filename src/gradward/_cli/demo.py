@@ -1,0 +1,98 @@
+"""`gradward demo`."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from gradward._cli.output import console, print_json
+from gradward._demo.plan import Plan, default_attackers
+
+_SIGNALLED = 128  # plus the signal's number is the shell's exit code for it
+
+
+def demo(
+    topology: Annotated[str, typer.Option(help="How the workers are joined: ddp.")] = "ddp",
+    workers: Annotated[int, typer.Option(help="Processes that train, from 1 to 32.")] = 7,
+    attackers: Annotated[
+        int | None, typer.Option(help="How many attack: a minority. By default, about a third.")
+    ] = None,
+    attack: Annotated[
+        str, typer.Option(help="Such as scaling, sign_flip, noise, nan, label_flip, ipm or alie.")
+    ] = "scaling",
+    rule: Annotated[str, typer.Option(help="The defence, such as median or nnm+trimmed_mean.")] = "auto",
+    f: Annotated[
+        int | None,
+        typer.Option(
+            "--f", help="Bad workers to withstand. For a rule that needs it, --attackers by default."
+        ),
+    ] = None,
+    dataset: Annotated[str, typer.Option(help="digits (no download) or fashion-mnist.")] = "digits",
+    data_dir: Annotated[Path | None, typer.Option(help="A folder with Fashion-MNIST's IDX files.")] = None,
+    steps: Annotated[int, typer.Option(help="Training steps in each of the three runs.")] = 200,
+    seed: Annotated[int, typer.Option(help="Fixes the weights, the batches and the attack.")] = 0,
+    out: Annotated[Path | None, typer.Option(help="A folder to save result.json in.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Watch real processes train while some attack.
+
+    Trains three times on this machine: clean, attacked under plain DDP, and attacked with gradward.protect.
+    """
+    plan = Plan(
+        topology=topology,
+        workers=workers,
+        attackers=default_attackers(workers) if attackers is None else attackers,
+        attack=attack,
+        rule=rule,
+        f=f,
+        dataset=dataset,
+        data_dir=None if data_dir is None else str(data_dir),
+        steps=steps,
+        seed=seed,
+    )
+    # There is nothing to tidy yet, and a KeyboardInterrupt inside torch's import can be swallowed or abort.
+    with _on_signal(_exit_at_once):
+        from gradward._demo import display, preflight, result, supervisor
+
+        plan = preflight.checked(plan)
+    if out is not None:
+        result.prepare_folder(out)
+
+    log = console(stderr=True)
+    received: list[int] = []
+    # Signals are only noted, so that a second Ctrl-C cannot break into the clearing up after the first.
+    with _on_signal(received.append):
+        log.print(display.introduction(plan), soft_wrap=True)
+        try:
+            with display.progress(plan, log) as show:
+                found = supervisor.run(plan, watch=show, should_stop=lambda: bool(received))
+        except supervisor.Stopped:
+            log.print("Stopped. All workers have ended.")
+            _exit_at_once(received[0])
+
+    if as_json:
+        print_json(found.document())
+    else:
+        display.show_result(found, console())
+    if out is not None:
+        log.print(f"Saved {found.save(out)}", soft_wrap=True)
+
+
+def _exit_at_once(signal_number: int) -> NoReturn:
+    """Skips Python's own shutdown, in which one more Ctrl-C would print a traceback."""
+    os._exit(_SIGNALLED + signal_number)
+
+
+@contextlib.contextmanager
+def _on_signal(action: Callable[[int], object]) -> Iterator[None]:
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    before = [signal.signal(number, lambda caught, _: action(caught)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)

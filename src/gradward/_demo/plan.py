@@ -1,0 +1,43 @@
+"""What one demo is to do."""
+
+import json
+from dataclasses import asdict, dataclass
+
+PHASES = ("clean", "undefended", "defended")
+TOPOLOGIES = ("ddp",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The options of `gradward demo`, as plain values that can cross to another process."""
+
+    topology: str
+    workers: int
+    attackers: int
+    attack: str
+    rule: str
+    f: int | None
+    dataset: str
+    data_dir: str | None
+    steps: int
+    seed: int
+
+    @property
+    def honest_ranks(self) -> range:
+        return range(self.workers - self.attackers)
+
+    @property
+    def attacking_ranks(self) -> range:
+        return range(self.workers - self.attackers, self.workers)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Plan":
+        return cls(**json.loads(text))
+
+
+def default_attackers(workers: int) -> int:
+    """Just under a third of the workers, and at least one wherever one is a minority."""
+    return max(1, (workers - 1) // 3) if workers >= 3 else 0

@@ -1,0 +1,52 @@
+"""Refuses a demo that cannot work, before any process starts."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from gradward._aggregation import Rule
+from gradward._attacks import make_attack
+from gradward._data import load_dataset
+from gradward._demo.plan import TOPOLOGIES, Plan
+from gradward._errors import ConfigError, unknown
+
+MAX_WORKERS = 32  # each is a process with a socket to every other
+MAX_STEPS = 100_000
+MAX_SEED = 2**32 - 1
+
+
+def checked(plan: Plan) -> Plan:
+    """`plan` with `f` filled in where the rule needs it. Raises ConfigError if it cannot run."""
+    if os.name != "posix":
+        raise ConfigError("The demo needs POSIX process groups. On Windows, run it under WSL.")
+    if plan.topology not in TOPOLOGIES:
+        raise unknown("topology", plan.topology, TOPOLOGIES)
+    _within("--workers", plan.workers, 1, MAX_WORKERS)
+    _within("--steps", plan.steps, 1, MAX_STEPS)
+    _within("--seed", plan.seed, 0, MAX_SEED)
+    _check_minority(plan)
+    make_attack(plan.attack, seed=plan.seed)
+    if plan.f is None and Rule(plan.rule).needs_f:
+        plan = replace(plan, f=plan.attackers)
+    Rule(plan.rule, f=plan.f).check(plan.workers)
+    # Loading proves the files good, and has any download happen once rather than in every worker.
+    load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
+    return plan
+
+
+def _within(option: str, value: int, least: int, most: int) -> None:
+    if not least <= value <= most:
+        raise ConfigError(f"{option} must be from {least} to {most:,}, not {value}.")
+
+
+def _check_minority(plan: Plan) -> None:
+    most = (plan.workers - 1) // 2
+    if plan.attackers < 0:
+        raise ConfigError(f"--attackers must be 0 or more, not {plan.attackers}.")
+    if plan.attackers > most:
+        needed = 2 * plan.attackers + 1
+        more_workers = f", or --workers {needed} or more" if needed <= MAX_WORKERS else ""
+        raise ConfigError(
+            f"Attackers must be a minority, and {plan.attackers} of {plan.workers} is not: no rule could "
+            f"tell which side is honest. Use --attackers {most}{' or fewer' if most else ''}{more_workers}."
+        )

@@ -1,0 +1,70 @@
+"""What a demo found, and its versioned JSON form."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from gradward._demo.plan import Plan
+from gradward._errors import ArtefactError, ConfigError
+from gradward._files import write_atomically
+
+FORMAT = "gradward-demo"
+VERSION = 1
+FILE_NAME = "result.json"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One training run. It stops at step `diverged_at` if its weights are no longer finite."""
+
+    accuracy: float
+    diverged_at: int | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of each phase, the guard's verdict on each rank that it named, and its warnings."""
+
+    plan: Plan
+    outcomes: Mapping[str, Outcome]
+    verdicts: Mapping[int, str]
+    notes: tuple[str, ...]
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "options": asdict(self.plan),
+            "accuracy": {phase: outcome.accuracy for phase, outcome in self.outcomes.items()},
+            "diverged_at": {phase: outcome.diverged_at for phase, outcome in self.outcomes.items()},
+            "seconds": {phase: round(outcome.seconds, 2) for phase, outcome in self.outcomes.items()},
+            "attackers": list(self.plan.attacking_ranks),
+            "named": sorted(self.verdicts),
+            "verdicts": {str(rank): self.verdicts[rank] for rank in sorted(self.verdicts)},
+            "notes": list(self.notes),
+        }
+
+    def save(self, folder: Path) -> Path:
+        path = folder / FILE_NAME
+        try:
+            write_atomically(path, (json.dumps(self.document(), indent=2, allow_nan=False) + "\n").encode())
+        except OSError as error:
+            raise ArtefactError(f"Could not save {path}: {error.strerror}. Choose another --out.") from error
+        return path
+
+
+def prepare_folder(folder: Path) -> None:
+    """Make `folder`, and prove now that a result can be saved there later."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write in {folder}: {error.strerror}. Give --out a folder that you can write to."
+        ) from error
+    if (folder / FILE_NAME).is_dir():
+        raise ConfigError(f"{folder / FILE_NAME} is a folder. Move it, or choose another --out.")

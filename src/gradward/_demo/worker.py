@@ -1,0 +1,99 @@
+"""One rank of the demo: the same DDP loop three times, and `protect` in the last."""
+
+import os
+import signal
+import time
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+
+from gradward._aggregation import aggregate
+from gradward._collective import protect
+from gradward._data import Dataset
+from gradward._demo import lifeline
+from gradward._demo.attacker import Attacker
+from gradward._demo.messages import Messages
+from gradward._demo.plan import PHASES, Plan
+from gradward._demo.task import LEARNING_RATE, MOMENTUM, Task
+from gradward._errors import GradwardError
+
+_PEER_TIMEOUT = timedelta(seconds=60)
+_LINGER_SECONDS = 1.0
+
+
+def work(plan: Plan, data: Dataset, scratch: Path) -> None:
+    """The entry point of each process that the agent starts."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)  # Python's handlers cannot run during a collective
+    lifeline.when_cut(lambda: os._exit(1))
+    rank, messages = int(os.environ["RANK"]), Messages(scratch)
+    try:
+        store = dist.FileStore(str(scratch / "store"), plan.workers)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=plan.workers, timeout=_PEER_TIMEOUT
+        )
+        tell = messages.send if rank == 0 else lambda *_, **__: None
+        warnings.showwarning = lambda message, *_, **__: tell("note", text=str(message))
+        for phase in PHASES:
+            _train(phase, plan, Task(data, plan.seed), tell)
+        dist.barrier()
+        dist.destroy_process_group()
+    except Exception as error:
+        text = str(error) if isinstance(error, GradwardError) else f"{type(error).__name__}: {error}"
+        messages.send("error", rank=rank, error=text)
+        # If this is only the echo of a peer's death, let the agent notice that one first.
+        time.sleep(_LINGER_SECONDS)
+        raise
+
+
+def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> None:
+    rank, started = dist.get_rank(), time.monotonic()
+    network = task.model()
+    attacker = None
+    if phase != "clean" and rank in plan.attacking_ranks:
+        attacker = Attacker(network, plan, task, rank, _defence(phase, plan))
+
+    model = DistributedDataParallel(network)
+    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=MOMENTUM)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, plan.steps)
+    guard = protect(model, optimizer, rule=plan.rule, f=plan.f) if phase == "defended" else None
+
+    diverged_at = None
+    for step in range(plan.steps):
+        if attacker:
+            attacker.prepare(step)
+        x, y = task.batch(step, rank)
+        optimizer.zero_grad()
+        loss = cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        tell("step", phase=phase, done=step + 1, loss=loss.item())
+        # All ranks hold the same weights, so all stop at the same step.
+        if not all(weight.isfinite().all() for weight in network.parameters()):
+            diverged_at = step + 1
+            break
+
+    if rank == 0:
+        tell(
+            "trained",
+            phase=phase,
+            accuracy=task.accuracy(network),
+            diverged_at=diverged_at,
+            seconds=time.monotonic() - started,
+            verdicts=[(worker, str(verdict)) for worker, verdict in guard.named.items()] if guard else [],
+        )
+
+
+def _defence(phase: str, plan: Plan) -> Callable[[Tensor], Tensor]:
+    """What an attacker that searches for its best move takes the job to do with the rows."""
+    if phase == "defended":
+        return lambda rows: aggregate(rows, plan.rule, f=plan.f)
+    return lambda rows: rows.mean(0)
