@@ -2,6 +2,6 @@
 
 from gradward._attacks.base import Attack, Tactic, View
 from gradward._attacks.catalogue import ATTACKS, make_attack
-from gradward._attacks.trigger import Trigger
+from gradward._attacks.trigger import Trigger, stamp_corner
 
-__all__ = ["ATTACKS", "Attack", "Tactic", "Trigger", "View", "make_attack"]
+__all__ = ["ATTACKS", "Attack", "Tactic", "Trigger", "View", "make_attack", "stamp_corner"]

@@ -13,6 +13,12 @@ from gradward._attacks.options import count, pair
 from gradward._attacks.trigger import Trigger
 
 
+def lengths(rows: Tensor) -> Tensor:
+    """The Euclidean norm of each row."""
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=-1)
+    return norms
+
+
 @dataclass(frozen=True)
 class View:
     """Everything the attackers know at one step.

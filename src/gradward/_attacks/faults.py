@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradward._attacks.base import Tactic, View
+from gradward._attacks.base import Tactic, View, lengths
 from gradward._attacks.options import count, number
 
 SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -39,7 +39,7 @@ class Noise(Tactic):
 
     def forge(self, view: View) -> Tensor:
         noise = torch.randn(view.own.shape, generator=self.generator(view.step)).to(view.own)
-        spread = view.own.norm(dim=1, keepdim=True) * (self.scale / math.sqrt(view.own.shape[1]))
+        spread = lengths(view.own)[:, None] * (self.scale / math.sqrt(view.own.shape[1]))
         return view.own + spread * noise
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradward._attacks.base import Tactic, View
+from gradward._attacks.base import Tactic, View, lengths
 from gradward._attacks.options import count, number
 from gradward._errors import ConfigError
 
@@ -80,7 +80,7 @@ class Targeted(Aimed):
     scale: float = number(1.0)
 
     def forge(self, view: View) -> Tensor:
-        return self.direction(view) * (self.scale * view.honest.norm(dim=1).median())
+        return self.direction(view) * (self.scale * lengths(view.honest).median())
 
 
 @dataclass(kw_only=True)
@@ -90,4 +90,4 @@ class FaintBias(Aimed):
     scale: float = number(0.02)
 
     def forge(self, view: View) -> Tensor:
-        return view.own + self.direction(view) * (self.scale * view.own.norm(dim=1, keepdim=True))
+        return view.own + self.direction(view) * (self.scale * lengths(view.own)[:, None])

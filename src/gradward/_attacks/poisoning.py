@@ -24,7 +24,7 @@ class LabelFlip(Tactic):
 
 @dataclass(kw_only=True)
 class Backdoor(Tactic):
-    """Trains with the trigger stamped on a `share` of each batch, and those samples labelled as its target."""
+    """Trains with the trigger stamped on a `share` of each batch, labelled as its target."""
 
     plants_backdoor: ClassVar[bool] = True
 

@@ -1,6 +1,7 @@
 """Attacks that try their rows on the defence at every step, and send those that move it most."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -15,7 +16,7 @@ MEMORY = 0.9
 
 
 @dataclass(kw_only=True)
-class Search(Tactic):
+class Search(Tactic, ABC):
     """mu - t p, with the t of either sign that drags the update furthest along p: 12 probes a step.
 
     The sign is the one that has lately gained more. Choosing it afresh each step would let noise, or the lag
@@ -26,9 +27,9 @@ class Search(Tactic):
 
     lead: float = field(default=0.0, init=False, repr=False)
 
+    @abstractmethod
     def direction(self, view: View) -> Tensor:
         """p."""
-        raise NotImplementedError
 
     def forge(self, view: View) -> Tensor:
         probe, direction = view.probe, self.direction(view)
@@ -47,7 +48,7 @@ class Search(Tactic):
         forward, backward = ({sign * t: gain(sign * t) for t in GRID} for sign in (1, -1))
         advantage = max(forward.values()) - max(backward.values())
         self.lead = MEMORY * self.lead + (advantage if math.isfinite(advantage) else 0.0)
-        # Where both signs do equally well, rounding must not choose: forward is the one that opposes learning.
+        # Where both signs do equally well, rounding must not choose: forward is the one that hurts.
         gains = forward if self.lead > -1e-3 else backward
         # The gain grows with t until the defence rejects the rows, so bisect upwards for that edge.
         for ratio in REFINEMENTS:

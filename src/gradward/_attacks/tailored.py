@@ -1,29 +1,30 @@
 """Attacks that go exactly as far as a distance test, trimming or Krum lets them."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gradward._attacks.base import Tactic, View
+from gradward._attacks.base import Tactic, View, lengths
 from gradward._attacks.options import choice, number
 
 
 @dataclass(kw_only=True)
-class WithinReach(Tactic):
+class WithinReach(Tactic, ABC):
     """mu - g p, where p is the unit vector along sigma, mu or sign(mu), as `direction` says."""
 
     direction: str = choice("std", "mean", "sign")
 
+    @abstractmethod
     def reach(self, deviations: Tensor, unit: Tensor) -> Tensor:
         """g, given the honest rows minus mu."""
-        raise NotImplementedError
 
     def forge(self, view: View) -> Tensor:
         vector = view.std if self.direction == "std" else view.mean
         if self.direction == "sign":
             vector = vector.sign()
-        unit = vector / vector.norm().clamp_min(torch.finfo(vector.dtype).tiny)
+        unit = vector / lengths(vector).clamp_min(torch.finfo(vector.dtype).tiny)
         return view.mean - self.reach(view.honest - view.mean, unit) * unit
 
 
@@ -44,7 +45,7 @@ class MinSum(WithinReach):
 
     def reach(self, deviations: Tensor, unit: Tensor) -> Tensor:
         # That sum is a constant plus (n - f) times the squared distance to mu, for any point.
-        return deviations.norm(dim=1).max()  # type: ignore[no-any-return]
+        return lengths(deviations).max()
 
 
 @dataclass(kw_only=True)
@@ -63,25 +64,25 @@ class FangTrim(Tactic):
 
 @dataclass(kw_only=True)
 class FangKrum(Tactic):
-    """-l sign(mu), with the largest l that Krum picks, to within 5%. Failing any, the l that comes nearest."""
+    """-l sign(mu), with the largest l that Krum picks, to within 5%. Failing any, the nearest miss."""
 
     def forge(self, view: View) -> Tensor:
         signs = view.mean.sign()
-        unit = signs / signs.norm().clamp_min(1)
+        unit = signs / lengths(signs).clamp_min(1)
         gram, along = _gram(view), (view.honest @ unit).double()
         among = _squared_distances(gram).fill_diagonal_(torch.inf)
-        norms = view.honest.norm(dim=1).double()
+        norms = lengths(view.honest).double()
         # Beyond this length the row is too far from every honest row for any Krum score to be the least.
         longest = norms.max() * (1 + 2 * view.n**0.5)
-        lengths = longest * 0.95 ** torch.arange(256, dtype=torch.float64, device=unit.device)
-        across = lengths[:, None].square() + 2 * lengths[:, None] * along + norms.square()
+        tried = longest * 0.95 ** torch.arange(256, dtype=torch.float64, device=unit.device)
+        across = tried[:, None].square() + 2 * tried[:, None] * along + norms.square()
 
         nearest = max(1, view.n - view.f - 2)
-        ours = _least(torch.cat([across, across.new_zeros(len(lengths), view.f - 1)], 1), nearest)
-        neighbours = [among.expand(len(lengths), -1, -1), across[:, :, None].expand(-1, -1, view.f)]
+        ours = _least(torch.cat([across, across.new_zeros(len(tried), view.f - 1)], 1), nearest)
+        neighbours = [among.expand(len(tried), -1, -1), across[:, :, None].expand(-1, -1, view.f)]
         excess = ours - _least(torch.cat(neighbours, 2), nearest).amin(1)
         # Every length that wins ties at zero, and the first of them is the longest.
-        return unit * -lengths[excess.clamp_min(0).argmin()].to(unit.dtype)
+        return unit * -tried[excess.clamp_min(0).argmin()].to(unit.dtype)
 
 
 def _gram(view: View) -> Tensor:

@@ -1,0 +1,137 @@
+"""One training run: a cluster simulated in one process, with one attack and one defence."""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradward._arena import shards
+from gradward._arena.defences import Defence
+from gradward._arena.gradients import set_gradient, trainable, worker_rows
+from gradward._arena.record import NO_ATTACK, Record, Settings
+from gradward._arena.task import Task, device_of
+from gradward._attacks import Attack, View, make_attack
+from gradward._errors import QuorumError
+
+# The clean samples behind a trusted gradient.
+ROOT_SAMPLES = 100
+MAX_WARNINGS = 10
+DIVERGED = "the weights are no longer finite"
+
+
+class Cluster:
+    """The model that all workers share, and their data. Nothing in it depends on the defence."""
+
+    def __init__(self, task: Task, attack: Attack | None, settings: Settings) -> None:
+        self.task, self.attack, self.settings = task, attack, settings
+        self.model = task.new_model()
+        self.device = device_of(self.model)
+        self.optimizer = task.optimizer(self.model.parameters())
+        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+
+        data, roles, root = np.random.default_rng(settings.seed).spawn(3)
+        held = shards.split(task.train_y, settings.workers, settings.dirichlet, data)
+        self.batches = shards.batches(held, settings.batch, data)
+        self.root = torch.from_numpy(root.permutation(len(task.train_y))[:ROOT_SAMPLES])
+        # Drawn by lot, so that a rule which breaks ties by position gains nothing from it.
+        order, bad = roles.permutation(settings.workers).tolist(), settings.attackers if attack else 0
+        self.attackers, self.honest = sorted(order[:bad]), sorted(order[bad:])
+
+    def rows(self, step: int) -> Tensor:
+        """Every worker's true gradient of its next batch, the attackers' batches being poisoned."""
+        samples = next(self.batches)
+        x = self.task.train_x.index_select(0, samples.flatten()).unflatten(0, samples.shape)
+        y = self.task.train_y[samples]
+        if self.attack:
+            for worker in self.attackers:
+                x[worker], y[worker] = self.attack.poison(x[worker], y[worker], self.task.classes, step)
+        x, y = x.to(self.device), y.to(self.device)
+        return worker_rows(self.model, self.task.loss, x, y, keeper=self.honest[0])
+
+    def reference(self) -> Tensor:
+        """The gradient of a small clean sample."""
+        x, y = (data[self.root][None].to(self.device) for data in (self.task.train_x, self.task.train_y))
+        return worker_rows(self.model, self.task.loss, x, y, keeper=None)[0]
+
+    def forge(self, step: int, rows: Tensor, defence: Defence, reference: Tensor | None) -> None:
+        """Put what the attackers send in place of their rows."""
+        if not self.attack or not self.attackers:
+            return
+        bad, good = (torch.tensor(workers, device=self.device) for workers in (self.attackers, self.honest))
+
+        def probe(candidates: Tensor) -> Tensor:
+            try:
+                return defence.probe(rows.index_copy_(0, bad, candidates), reference)
+            except QuorumError:
+                # A refused step moves nothing.
+                return torch.zeros_like(rows[0])
+
+        view = View(step, rows.index_select(0, bad), rows.index_select(0, good), probe)
+        rows.index_copy_(0, bad, self.attack.forge(view))
+
+    def apply(self, step: int, update: Tensor) -> None:
+        """One optimizer step. The rate falls to zero over the second half, to steady the final accuracy."""
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * min(1.0, 2 * (1 - step / self.settings.steps))
+        set_gradient(self.model, update)
+        self.optimizer.step()
+
+    def diverged(self) -> bool:
+        return not all(math.isfinite(parameter.detach().abs().max()) for parameter in trainable(self.model))
+
+
+def run(
+    task: Task, attack: str, defence: Defence, settings: Settings, on_step: Callable[[], None] | None = None
+) -> Record:
+    """Train `task` through a fresh `defence` under `attack`, which is a spec or `"none"`.
+
+    Under one seed, every attack and defence starts from the same weights and draws the same batches.
+    """
+    plan = None if attack == NO_ATTACK else make_attack(attack, seed=settings.seed, trigger=task.trigger)
+    left_out = [0] * settings.workers
+    ended = None
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        torch.manual_seed(settings.seed)
+        cluster = Cluster(task, plan, settings)
+        for step in range(settings.steps):
+            rows = cluster.rows(step)
+            reference = cluster.reference() if defence.needs_reference else None
+            cluster.forge(step, rows, defence, reference)
+            try:
+                update, excluded = defence.step(rows, reference)
+            except QuorumError as error:
+                ended = f"stopped at step {step}: {error}"
+                break
+            for worker in excluded:
+                left_out[worker] += 1
+            cluster.apply(step, update)
+            if on_step:
+                on_step()
+            if cluster.diverged():
+                ended = f"diverged at step {step}: {DIVERGED}"
+                break
+        accuracy = task.accuracy(cluster.model)
+        backdoor = task.backdoor_success(cluster.model) if not plan or plan.plants_backdoor else None
+
+    def share(workers: list[int]) -> float:
+        return sum(left_out[worker] for worker in workers) / max(1, len(workers) * (step + 1))
+
+    return Record(
+        task=task.name,
+        attack=attack,
+        defence=defence.name,
+        settings=settings,
+        accuracy=accuracy,
+        backdoor=backdoor,
+        attackers=tuple(cluster.attackers),
+        start=plan.schedule.start if plan else 0,
+        named=tuple(sorted(defence.named().items())),
+        honest_left_out=share(cluster.honest),
+        attackers_left_out=share(cluster.attackers),
+        ended=ended,
+        warnings=tuple(dict.fromkeys(str(warning.message) for warning in caught))[:MAX_WARNINGS],
+    )
