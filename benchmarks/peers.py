@@ -3,7 +3,13 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Collection, Mapping
 from types import ModuleType
+
+import torch
+from torch import Tensor
+
+import gradward
 
 
 def load_byzfl() -> ModuleType:
@@ -17,3 +23,32 @@ def load_byzfl() -> ModuleType:
             raise SystemExit("This benchmark needs ByzFL: pip install --no-deps byzfl==0.0.11")
         sys.modules["byzfl"] = importlib.util.module_from_spec(spec)
     return importlib.import_module("byzfl.aggregators")
+
+
+class Peer:
+    """An arena defence: worker momentum, then ByzFL's own NNM and trimmed mean, told the true f."""
+
+    name = "peer"
+    needs_reference = False
+
+    def __init__(self, f: int, beta: float = 0.9) -> None:
+        byzfl = load_byzfl()
+        self.f, self.beta = f, beta
+        self.mix, self.trim = byzfl.NNM(f), byzfl.TrMean(f)
+        self.momenta: Tensor | None = None
+
+    def step(self, rows: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
+        self.momenta = self._advanced(rows)
+        # ByzFL is four times as fast on arrays as on tensors.
+        return torch.from_numpy(self.trim(self.mix(self.momenta.numpy()))), ()
+
+    def probe(self, rows: Tensor, reference: Tensor | None) -> Tensor:
+        """The same rule in gradward's kernels: a search asks twelve times a step."""
+        return gradward.aggregate(self._advanced(rows), "nnm+trimmed_mean", f=self.f)
+
+    def named(self) -> Mapping[int, int]:
+        return {}
+
+    def _advanced(self, rows: Tensor) -> Tensor:
+        fresh = rows * (1 - self.beta)
+        return fresh if self.momenta is None else fresh.add_(self.momenta, alpha=self.beta)
