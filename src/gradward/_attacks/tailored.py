@@ -74,7 +74,7 @@ class FangKrum(Tactic):
         norms = lengths(view.honest).double()
         # Beyond this length the row is too far from every honest row for any Krum score to be the least.
         longest = norms.max() * (1 + 2 * view.n**0.5)
-        tried = longest * 0.95 ** torch.arange(256, dtype=torch.float64, device=unit.device)
+        tried: Tensor = longest * 0.95 ** torch.arange(256, dtype=torch.float64, device=unit.device)
         across = tried[:, None].square() + 2 * tried[:, None] * along + norms.square()
 
         nearest = max(1, view.n - view.f - 2)
