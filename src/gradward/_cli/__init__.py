@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from gradward import __version__
+from gradward._cli.arena import arena
 from gradward._cli.demo import demo
 from gradward._cli.output import print_error
 from gradward._errors import ConfigError, GradwardError
@@ -26,6 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo)
+app.command()(arena)
 
 
 def _show_version(asked: bool) -> None:
