@@ -17,14 +17,15 @@ MEMORY = 0.9
 
 @dataclass(kw_only=True)
 class Search(Tactic, ABC):
-    """mu - t p, with the t of either sign that drags the update furthest along p: 12 probes a step.
+    """mu - t p, with the t of either sign that drags the update furthest: 12 probes a step.
 
-    The sign is the one that has lately gained more. Choosing it afresh each step would let noise, or the lag
-    of a defence with momentum, flip it back and forth until the pushes cancel.
+    The drag is measured along the recent trend of p, and in the sense that has lately gained more. Judged
+    afresh at each step, the pushes would follow noise and cancel against any defence with momentum.
     """
 
     needs_probe: ClassVar[bool] = True
 
+    trend: Tensor | None = field(default=None, init=False, repr=False)
     lead: float = field(default=0.0, init=False, repr=False)
 
     @abstractmethod
@@ -38,23 +39,27 @@ class Search(Tactic, ABC):
         norm = float(direction.norm())
         if not 0 < norm < math.inf:
             return view.mean
-        unit = direction / norm
+        self.trend = direction if self.trend is None else direction.lerp(self.trend, MEMORY)
+        unit = self.trend / self.trend.norm()
 
-        def gain(t: float) -> float:
+        def drag(t: float) -> float:
             update = probe((view.mean - t * direction).expand_as(view.own))
-            moved = float((view.mean - update) @ unit) / norm * math.copysign(1, t)
-            return moved if math.isfinite(moved) else -math.inf
+            moved = float((view.mean - update) @ unit) / norm
+            return moved if math.isfinite(moved) else 0.0
 
-        forward, backward = ({sign * t: gain(sign * t) for t in GRID} for sign in (1, -1))
-        advantage = max(forward.values()) - max(backward.values())
-        self.lead = MEMORY * self.lead + (advantage if math.isfinite(advantage) else 0.0)
-        # Where both signs do equally well, rounding must not choose: forward is the one that hurts.
-        gains = forward if self.lead > -1e-3 else backward
-        # The gain grows with t until the defence rejects the rows, so bisect upwards for that edge.
+        drags = {sign * t: drag(sign * t) for t in GRID for sign in (1, -1)}
+        self.lead = MEMORY * self.lead + max(drags.values()) + min(drags.values())
+        # Where both senses do equally well, rounding must not choose: forward is the one that hurts.
+        sense = 1 if self.lead > -1e-3 else -1
+
+        def best() -> float:
+            return max(drags, key=lambda t: sense * drags[t])
+
+        # The drag grows until the defence rejects the rows, so bisect towards that edge.
         for ratio in REFINEMENTS:
-            further = ratio * max(gains, key=gains.__getitem__)
-            gains[further] = gain(further)
-        return view.mean - max(gains, key=gains.__getitem__) * direction
+            further = best() * (ratio if best() * sense > 0 else 1 / ratio)
+            drags[further] = drag(further)
+        return view.mean - best() * direction
 
 
 @dataclass(kw_only=True)
