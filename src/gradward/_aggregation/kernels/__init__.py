@@ -1,0 +1,49 @@
+"""The three passes over rows that every rule is made of, compiled for the CPU and in torch elsewhere."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from gradward._aggregation.kernels import portable
+from gradward._aggregation.kernels.block import Block, Measure, Mixing, Window
+
+
+class Kernels(Protocol):
+    """A value that is not finite in any row that a kernel reads makes its result not finite."""
+
+    def measure(self, block: Block, kind: Measure) -> torch.Tensor:
+        """Sums across the columns, in float64."""
+
+    def mixer(self, mixing: Mixing) -> Callable[[Block, torch.Tensor], None]:
+        """A function that writes the mixed rows of a block to a matrix."""
+
+    def window(self, block: Block, span: Window, out: torch.Tensor) -> None:
+        """Write one order statistic for each column to `out`."""
+
+    def reads_in_place(self, data: torch.Tensor) -> bool:
+        """Whether a pass over `data` needs no memory in proportion to it."""
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    return _for_cpu() if device.type == "cpu" else portable
+
+
+@functools.cache
+def _for_cpu() -> Kernels:
+    try:
+        import llvmlite.binding
+
+        from gradward._aggregation.kernels import compiled
+
+        llvmlite.binding.check_jit_execution()
+    except (ImportError, OSError) as error:
+        logging.getLogger("gradward").warning(
+            "gradward cannot run compiled kernels here (%s). The rules give the same results through "
+            "plain torch operations, many times slower.",
+            error,
+        )
+        return portable
+    return compiled

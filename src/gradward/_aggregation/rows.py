@@ -1,0 +1,216 @@
+"""The matrix that rules work on, whether whole or one shard of its columns.
+
+A rule sorts down columns, sums across columns into something small, and mixes rows. Only the sum
+crosses a shard, through `total`, so a rule written against `Rows` serves every host. It must branch
+only on values that came through `total`, or the ranks part ways.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels import Kernels, kernels_for
+from gradward._aggregation.kernels.block import Block, Flags, Floats, Indices, Measure, Mixing, Window
+from gradward._aggregation.layout import Layout
+from gradward._aggregation.squares import LARGEST, SHIFT, SMALLEST, Squares
+
+Total = Callable[[torch.Tensor], torch.Tensor]
+Change = Callable[[Block], Block]
+
+# Stages are never applied to the whole matrix, only to pieces of about this many values at a time.
+_CPU_PIECE = 1 << 19
+_LEAST_PIECE = 1 << 14
+
+
+def _alone(part: torch.Tensor) -> torch.Tensor:
+    return part
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows `index` of `blocks` laid side by side, after `changes`, relative to `origin`."""
+
+    blocks: tuple[torch.Tensor, ...]
+    layout: Layout
+    total: Total
+    kernels: Kernels
+    index: Indices
+    n: int
+    changes: tuple[Change, ...] = ()
+    origin: torch.Tensor | None = None
+    _measured: dict[Measure, Squares] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, blocks: Sequence[torch.Tensor], layout: Layout | None = None, total: Total = _alone) -> Self:
+        layout = layout or Layout.whole(sum(block.shape[1] for block in blocks))
+        n = len(blocks[0])
+        return cls(tuple(blocks), layout, total, kernels_for(blocks[0].device), np.arange(n), n)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype = self.blocks[0].dtype
+        for block in self.blocks[1:]:
+            dtype = torch.promote_types(dtype, block.dtype)
+        return dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.blocks[0].device
+
+    @property
+    def width(self) -> int:
+        return sum(block.shape[1] for block in self.blocks)
+
+    def pieces(self, copied: bool = False) -> Iterator[tuple[slice, Block]]:
+        """The rows, some columns at a time. `copied` says that the reader will make copies of them."""
+        tallest = max(len(self.blocks[0]), self.n)
+        # Working copies are float64, and a few of them are alive at once.
+        budget = max(_LEAST_PIECE, sum(block.nbytes for block in self.blocks) // 320)
+        if self.device.type == "cpu":
+            budget = min(budget, _CPU_PIECE)
+        offset = 0
+        for data in self.blocks:
+            width = data.shape[1]
+            in_place = not copied and not self.changes and self.kernels.reads_in_place(data)
+            count = min(width, 1 if in_place else -(-width // max(256, budget // tallest)))
+            for part in range(count):
+                start, stop = width * part // count, width * (part + 1) // count
+                block = Block(data if count == 1 else data[:, start:stop], self.index)
+                for change in self.changes:
+                    block = change(block)
+                columns = slice(offset + start, offset + stop)
+                yield columns, block if self.origin is None else replace(block, origin=self.origin[columns])
+            offset += width
+
+    # New rows from these. Nothing is computed until something is asked of them.
+
+    def changed(self, change: Change, n: int) -> "Rows":
+        return replace(self, changes=(*self.changes, change), n=n, _measured={})
+
+    def select(self, keep: Indices) -> "Rows":
+        if self.changes:
+            rows = self.changed(lambda block: Block(block.data, block.index[keep]), len(keep))
+        else:
+            rows = replace(self, index=self.index[keep], n=len(keep), _measured={})
+        for kind, squares in self._measured.items():
+            rows._measured[kind] = squares[keep] if kind == "norms" else squares[keep[:, None], keep]
+        return rows
+
+    def columns(self, wanted: Indices) -> "Rows":
+        """A copy of the columns with those ascending numbers in the whole gradient."""
+        mine = self.layout.find(wanted)
+        parts = [torch.empty((self.n, 0), dtype=self.dtype, device=self.device)]
+        for span, block in self.pieces():
+            inside = torch.tensor(mine[(mine >= span.start) & (mine < span.stop)], device=self.device)
+            parts.append(Block(block.data[:, inside - span.start], block.index).picked().double())
+        return Rows.of([torch.cat(parts, dim=1).double()], total=self.total)
+
+    def around(self, origin: torch.Tensor) -> "Rows":
+        """The same rows, with lengths and sums taken from `origin` instead of zero."""
+        return replace(self, origin=origin, _measured={})
+
+    def averages(self, weights: Floats) -> "Rows":
+        """One row for each line of weights: the weighted mean."""
+        return self._mixed(self._averaging(weights))
+
+    def scaled(self, factors: Floats) -> "Rows":
+        return self._mixed(Mixing(np.diag(factors), np.ones(self.n)))
+
+    def _averaging(self, weights: Floats) -> Mixing:
+        weights = weights.astype(np.float64)
+        return Mixing(weights, weights.sum(1), careful=self.dtype == torch.float64)
+
+    def _mixed(self, mixing: Mixing) -> "Rows":
+        mix, n = self.kernels.mixer(mixing), len(mixing.weights)
+
+        def change(block: Block) -> Block:
+            out = block.data.new_empty((n, block.width), dtype=torch.float64)
+            mix(block, out)
+            return Block.whole(out)
+
+        return self.changed(change, n)
+
+    # One vector from the rows, for this shard's columns.
+
+    def empty_vector(self) -> torch.Tensor:
+        return torch.empty(self.width, dtype=self.dtype, device=self.device)
+
+    def average(self, weights: Floats | Flags) -> torch.Tensor:
+        return self._vector(self._averaging(np.asarray(weights, dtype=np.float64)[None]))
+
+    def average_of(self, chosen: Indices | Sequence[int]) -> torch.Tensor:
+        weights = np.zeros(self.n)
+        weights[chosen] = 1
+        return self.average(weights)
+
+    def weighted_sum(self, weights: Floats) -> torch.Tensor:
+        """`origin + weights @ (rows - origin)`."""
+        return self._vector(Mixing(weights[None], np.ones(1)))
+
+    def _vector(self, mixing: Mixing) -> torch.Tensor:
+        out, mix = self.empty_vector(), self.kernels.mixer(mixing)
+        for columns, block in self.pieces():
+            mix(block, out[None, columns])
+        return out
+
+    def window(self, span: Window) -> torch.Tensor:
+        out = self.empty_vector()
+        for columns, block in self.pieces():
+            self.kernels.window(block, span, out[columns])
+        return out
+
+    # Sums across all columns of all shards. Every rank gets the same numbers.
+
+    def summed(
+        self, part: Callable[[slice, Block], torch.Tensor], shape: tuple[int, ...], copied: bool = True
+    ) -> Floats:
+        mine = torch.zeros(shape, dtype=torch.float64, device=self.device)
+        for columns, block in self.pieces(copied):
+            mine += part(columns, block)
+        return self.total(mine).cpu().numpy()
+
+    def measure(self, kind: Measure, change: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Floats:
+        return self.summed(
+            lambda _, block: self.kernels.measure(block.map(change) if change else block, kind),
+            (self.n,) if kind == "norms" else (self.n, self.n),
+            copied=change is not None,
+        )
+
+    def norms(self) -> Squares:
+        """Squared lengths. One is finite exactly when its row is."""
+        if "distances" in self._measured:
+            return self._measured["distances"][np.diag_indices(self.n)]
+        return self._squares("norms")
+
+    def distances(self) -> Squares:
+        """Squared distances between rows."""
+        squares = self._squares("distances")
+        value = squares.value.copy()
+        np.fill_diagonal(value, 0)
+        return Squares(value, squares.shift)
+
+    def _squares(self, kind: Measure) -> Squares:
+        if kind not in self._measured:
+            value = self.measure(kind)
+            shift = np.zeros(value.shape, dtype=np.int16)
+            if self.dtype == torch.float64:
+                for lost, change, by in (
+                    (~(value < LARGEST), _shrink, SHIFT),
+                    (value < SMALLEST, _grow, -SHIFT),
+                ):
+                    if lost.any():
+                        value[lost], shift[lost] = self.measure(kind, change)[lost], by
+            self._measured[kind] = Squares(value, shift)
+        return self._measured[kind]
+
+
+def _shrink(values: torch.Tensor) -> torch.Tensor:
+    return values.double() * 2.0**-SHIFT
+
+
+def _grow(values: torch.Tensor) -> torch.Tensor:
+    # Two values whose difference is too small to square are either equal or within this bound.
+    return values.double().clamp(-(2.0**-390), 2.0**-390).mul_(2.0**SHIFT)

@@ -1,0 +1,1 @@
+"""The rules and stages, each a pure function of `Rows` and a `Turn`."""
