@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gradward._errors import ArtefactError, ConfigError, GradwardError, QuorumError
+from gradward._errors import ArtefactError, ConfigError, GradwardError, QuorumError, WorkerNamedError
+from gradward._events import Event, Verdict
 
 if TYPE_CHECKING:
     from gradward._aggregation import Rule, aggregate
@@ -14,10 +15,13 @@ __version__ = "0.1.0"
 __all__ = [
     "ArtefactError",
     "ConfigError",
+    "Event",
     "GradwardError",
     "Guard",
     "QuorumError",
     "Rule",
+    "Verdict",
+    "WorkerNamedError",
     "aggregate",
     "protect",
 ]

@@ -20,6 +20,10 @@ class QuorumError(GradwardError, RuntimeError):
     """More workers are bad than the rule withstands, so no update is safe."""
 
 
+class WorkerNamedError(GradwardError, RuntimeError):
+    """A worker was named, and the guard was told to stop when that happens."""
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> ConfigError:
     """The error for a name that is not among `choices`, with the nearest one suggested."""
     known = sorted(choices)

@@ -11,10 +11,14 @@ from gradward._aggregation.kernels.block import Indices
 
 @dataclass(frozen=True)
 class Layout:
-    """A shard's columns, as `(first column in the whole gradient, length)` runs laid end to end."""
+    """A shard's columns, as `(first column in the whole gradient, length)` runs laid end to end.
+
+    `plan` tells one way of dividing the columns from another, and is the same on every shard.
+    """
 
     runs: tuple[tuple[int, int], ...]
     whole_width: int
+    plan: str = ""
 
     @classmethod
     def whole(cls, width: int) -> Self:
@@ -24,6 +28,13 @@ class Layout:
         """This shard's part of a vector as wide as the whole gradient."""
         parts = [vector[first : first + length] for first, length in self.runs] or [vector[:0]]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def put(self, part: torch.Tensor, vector: torch.Tensor) -> None:
+        """The reverse of `take`."""
+        offset = 0
+        for first, length in self.runs:
+            vector[first : first + length] = part[offset : offset + length]
+            offset += length
 
     def find(self, columns: Indices) -> Indices:
         """Where in this shard those of the ascending `columns` lie that it holds, in ascending order."""

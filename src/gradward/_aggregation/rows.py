@@ -13,7 +13,16 @@ import numpy as np
 import torch
 
 from gradward._aggregation.kernels import Kernels, kernels_for
-from gradward._aggregation.kernels.block import Block, Flags, Floats, Indices, Measure, Mixing, Window
+from gradward._aggregation.kernels.block import (
+    SEGMENT,
+    Block,
+    Flags,
+    Floats,
+    Indices,
+    Measure,
+    Mixing,
+    Window,
+)
 from gradward._aggregation.layout import Layout
 from gradward._aggregation.squares import LARGEST, SHIFT, SMALLEST, Squares
 
@@ -75,15 +84,28 @@ class Rows:
         for data in self.blocks:
             width = data.shape[1]
             in_place = not copied and not self.changes and self.kernels.reads_in_place(data)
-            count = min(width, 1 if in_place else -(-width // max(256, budget // tallest)))
-            for part in range(count):
-                start, stop = width * part // count, width * (part + 1) // count
-                block = Block(data if count == 1 else data[:, start:stop], self.index)
+            stride = SEGMENT * max(1, width if in_place else budget // tallest // SEGMENT)
+            for start in range(0, width, stride):
+                stop = min(start + stride, width)
+                block = Block(data if stride >= width else data[:, start:stop], self.index)
                 for change in self.changes:
                     block = change(block)
                 columns = slice(offset + start, offset + stop)
                 yield columns, block if self.origin is None else replace(block, origin=self.origin[columns])
             offset += width
+
+    def sharing_next_total(self, extra: torch.Tensor) -> "Rows":
+        """These rows, set to sum `extra` in place along with their next sum, which saves a round trip."""
+        waiting = [extra]
+
+        def total(part: torch.Tensor) -> torch.Tensor:
+            if not waiting:
+                return self.total(part)
+            both = self.total(torch.cat([part.flatten(), waiting.pop()]))
+            extra.copy_(both[part.numel() :])
+            return both[: part.numel()].view(part.shape)
+
+        return replace(self, total=total)
 
     # New rows from these. Nothing is computed until something is asked of them.
 

@@ -1,4 +1,4 @@
-"""The three passes over rows that every rule is made of, compiled for the CPU and in torch elsewhere."""
+"""The passes over rows that every rule is made of, compiled for the CPU and in torch elsewhere."""
 
 import functools
 import logging
@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from gradward._aggregation.kernels import portable
-from gradward._aggregation.kernels.block import Block, Measure, Mixing, Window
+from gradward._aggregation.kernels.block import Block, Folding, Measure, Mixing, Window
 
 
 class Kernels(Protocol):
@@ -22,6 +22,9 @@ class Kernels(Protocol):
 
     def window(self, block: Block, span: Window, out: torch.Tensor) -> None:
         """Write one order statistic for each column to `out`."""
+
+    def sketch(self, block: Block, folding: Folding, out: torch.Tensor) -> None:
+        """Add each row's sketch to the float64 matrix `out`."""
 
     def reads_in_place(self, data: torch.Tensor) -> bool:
         """Whether a pass over `data` needs no memory in proportion to it."""

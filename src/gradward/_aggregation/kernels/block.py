@@ -15,6 +15,8 @@ Flags = NDArray[np.bool_]
 # "norms" is one squared length a row. The other two are square matrices with those on the diagonal.
 Measure = Literal["norms", "distances", "products"]
 
+SEGMENT = 256  # The columns that a sketch folds as one.
+
 
 @dataclass(frozen=True)
 class Block:
@@ -68,3 +70,15 @@ class Window:
     low: int
     high: int
     nearest: int | None = None
+
+
+@dataclass(frozen=True)
+class Folding:
+    """A random linear map from rows to short sketches, which keeps products of rows on average.
+
+    Segment j of a row is multiplied by the `signs` from `places[j, 0]` on, and added to the sketch's
+    cells from `places[j, 1]` on.
+    """
+
+    signs: torch.Tensor
+    places: torch.Tensor

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from gradward._aggregation.kernels.block import Block, Measure, Mixing, Window
+from gradward._aggregation.kernels.block import SEGMENT, Block, Folding, Measure, Mixing, Window
 
 
 def measure(block: Block, kind: Measure) -> torch.Tensor:
@@ -46,6 +46,12 @@ def window(block: Block, span: Window, out: torch.Tensor) -> None:
         result = _mean(ordered.gather(0, first + torch.arange(span.nearest, device=out.device)[:, None]))
     # Sorting leaves NaN and the infinities at the ends.
     out.copy_(result + (ordered[0] * 0 + ordered[-1] * 0))
+
+
+def sketch(block: Block, folding: Folding, out: torch.Tensor) -> None:
+    spread = folding.places[:, :, None] + torch.arange(SEGMENT, device=out.device)
+    signs, cells = (spread[:, side].flatten()[: block.width] for side in range(2))
+    out.index_add_(1, cells, block.picked() * folding.signs[signs])
 
 
 def reads_in_place(data: torch.Tensor) -> bool:

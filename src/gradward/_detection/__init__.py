@@ -1,0 +1,1 @@
+"""Weighs each worker's rows against the others' and against its own past."""

@@ -1,0 +1,64 @@
+"""Which parameters a bad row affects most. Worked out only when a worker is named."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels.block import Floats
+from gradward._aggregation.rows import Rows
+
+_SHOWN = 3
+_RANGES = 16
+
+
+def column_ranges(width: int) -> dict[str, int]:
+    """Stand-ins for parameters, when a guard was told of none."""
+    edges = np.unique(np.linspace(0, width, _RANGES + 1).astype(int))
+    return {f"columns {a} to {b - 1}": int(b - a) for a, b in zip(edges, edges[1:], strict=False)}
+
+
+def not_finite(rows: Rows, worker: int, parameters: Mapping[str, int]) -> tuple[int, tuple[str, ...]]:
+    """How many values of the worker's row are not finite, and the parameters with the most."""
+    counts = _by_parameter(rows, worker, parameters, lambda values, _: (~values.isfinite()).sum())
+    return int(counts.sum()), _worst(parameters, counts)
+
+
+def most_changed(
+    rows: Rows, worker: int, parameters: Mapping[str, int], centre: torch.Tensor
+) -> tuple[str, ...]:
+    """The parameters where the worker's row is furthest from `centre`, for their number of values."""
+
+    def gap(values: torch.Tensor, columns: slice) -> torch.Tensor:
+        return (values.double() * 2.0**-64 - centre[columns].double() * 2.0**-64).abs().sum()
+
+    sums = _by_parameter(rows, worker, parameters, gap)
+    return _worst(parameters, sums / np.maximum(list(parameters.values()), 1))
+
+
+def _by_parameter(
+    rows: Rows,
+    worker: int,
+    parameters: Mapping[str, int],
+    part: Callable[[torch.Tensor, slice], torch.Tensor],
+) -> Floats:
+    """Sum `part` of the worker's values over each parameter's columns, on all shards."""
+    ends = np.cumsum(list(parameters.values()))
+    row = rows.select(np.array([worker]))
+    sums = torch.zeros(len(ends), dtype=torch.float64, device=rows.device)
+    starts = np.cumsum([0, *(length for _, length in rows.layout.runs)])
+    for columns, block in row.pieces(copied=True):
+        values, here = block.picked()[0], columns.start
+        while here < columns.stop:
+            run = int(np.searchsorted(starts, here, side="right")) - 1
+            column = rows.layout.runs[run][0] + here - starts[run]
+            parameter = int(np.searchsorted(ends, column, side="right"))
+            stop = int(min(columns.stop, starts[run + 1], here + ends[parameter] - column))
+            sums[parameter] += part(values[here - columns.start : stop - columns.start], slice(here, stop))
+            here = stop
+    return rows.total(sums).cpu().numpy()
+
+
+def _worst(parameters: Mapping[str, int], amounts: Floats) -> tuple[str, ...]:
+    names = list(parameters)
+    return tuple(names[i] for i in np.argsort(-amounts, kind="stable")[:_SHOWN] if amounts[i] > 0)

@@ -1,0 +1,139 @@
+"""Turns the signs into this step's weights, and sustained signs into accusations."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels.block import Flags, Floats, Indices
+from gradward._aggregation.rows import Rows
+from gradward._detection import signs
+from gradward._detection.history import History, Trails
+from gradward._detection.influence import bounded_weights
+from gradward._detection.picture import Picture, take_picture
+from gradward._detection.signs import Drift, Sign
+from gradward._detection.sketch import Sketcher
+
+STRIKES = 20  # Grave steps, net of the good ones between them, that name a worker.
+# The majority's own inequality at which the data count as unequal, and as equal again.
+_UNEQUAL, _EQUAL = 4.0, 2.0
+_CELLS, _LEAST_CELLS = 1024, 64
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """One step's findings about `workers`. All arrays are in their order."""
+
+    workers: Indices
+    weights: Floats  # Zero for a worker that is left out.
+    unequal: bool
+    signs: tuple[Sign, ...]
+    shared: Floats
+    picture: Picture
+    drift: Drift
+    past: History
+    echo: Floats
+
+    @property
+    def grave(self) -> Flags:
+        return np.array([sign.level >= sign.grave for sign in self.signs]).any(0) & (self.weights == 0)
+
+
+@dataclass(frozen=True)
+class Accusation:
+    worker: int
+    since: int
+    kind: str
+    reason: str
+    partners: Indices  # Those that send the same, or drift the same way.
+
+
+@dataclass
+class Case:
+    """The standing of each worker."""
+
+    strikes: Floats
+    since: Floats  # The first step of the present spell of suspicion,
+    last: Floats  # and its latest. Both are -1 before the first.
+    unequal: Floats = field(default_factory=lambda: np.zeros(1))
+
+    @classmethod
+    def blank(cls, n: int) -> Self:
+        return cls(np.zeros(n), np.full(n, -1.0), np.full(n, -1.0))
+
+
+class Detector:
+    """`assess` changes nothing, and `learn` then takes its findings in. Both need three rows or more."""
+
+    def __init__(self, n: int, iid: bool, key: bytes, shards: int = 1) -> None:
+        cells = max(_LEAST_CELLS, _CELLS // shards // 8 * 8)
+        self.n, self.iid = n, iid
+        self.history, self.trails, self.case = History.blank(n), Trails.blank(n, cells), Case.blank(n)
+        self.sketcher = Sketcher(key, cells)
+
+    def products(self, device: torch.device) -> torch.Tensor:
+        """This shard's part of what `assess` needs summed over all shards."""
+        self.trails.move_to(device)
+        return self.trails.products()
+
+    def assess(self, rows: Rows, workers: Indices, products: torch.Tensor) -> Assessment:
+        summed = products.cpu().numpy()
+        grams = summed[: -self.n].reshape(2, self.n, self.n)[:, workers[:, None], workers]
+        past = self.history.of(workers)
+        picture = take_picture(rows, past.copy_streak)
+        drift = signs.measure_drift(picture, past, grams)
+        shared = signs.shared_drift(picture, drift)
+        unequal = not self.iid or drift.inequality > (_EQUAL if self.case.unequal[0] else _UNEQUAL)
+        found = [signs.sudden_change(picture, past)]
+        if not unequal:
+            tests = signs.distance, signs.free_riding, signs.scatter, signs.angle
+            found = [*(test(picture, past) for test in tests), *found, signs.drift(drift)]
+            found += [signs.repetition(picture, past), signs.collusion(shared)]
+        levels = np.array([sign.level for sign in found]).max(0)
+        # Whatever the signs say, a majority stays in.
+        out = (levels >= 1) & (levels > np.sort(levels)[len(levels) // 2])
+        weights = picture.votes * ~out
+        if unequal:
+            weights = bounded_weights(picture, past, grams, weights)
+        echo = np.clip(summed[-self.n :][workers], -1, 1)
+        return Assessment(workers, weights, unequal, tuple(found), shared, picture, drift, past, echo)
+
+    def learn(self, rows: Rows, seen: Assessment, step: int) -> list[Accusation]:
+        workers, picture, case = seen.workers, seen.picture, self.case
+        shares = seen.weights / np.maximum(picture.farness, 1)
+        pushes = self.trails.extend(workers, self.sketcher(rows), picture, shares / shares.sum())
+        calm = (signs.sudden_change(picture, seen.past).level < 1).astype(np.float64)
+        agreement = signs.agreement(picture, seen.past)
+        self.history.store(workers, seen.past.after(picture, agreement, seen.echo, pushes, calm))
+        case.unequal[0] = seen.unequal
+
+        out, grave = workers[seen.weights == 0], seen.grave
+        fresh = out[(case.last[out] < 0) | ((step - case.last[out] > STRIKES) & (case.strikes[out] == 0))]
+        case.since[fresh], case.last[out] = step, step
+        # A burden that moves from worker to worker must drain faster than it can build up.
+        relief = max(0.5, 3 / len(workers))
+        case.strikes[workers] = np.maximum(case.strikes[workers] + np.where(grave, 1, -relief), 0)
+        return [
+            self._accuse(seen, int(i)) for i in np.flatnonzero(grave & (case.strikes[workers] >= STRIKES))
+        ]
+
+    def suspect_since(self, worker: int, step: int) -> int:
+        """The start of the spell of suspicion that reaches to `step`, or that step itself."""
+        recent = self.case.last[worker] >= 0 and step - self.case.last[worker] <= STRIKES
+        return int(self.case.since[worker]) if recent else step
+
+    def forget(self, worker: int) -> None:
+        self.history.forget(worker)
+        self.trails.forget(worker)
+        self.case.strikes[worker], self.case.since[worker], self.case.last[worker] = 0, -1, -1
+
+    def _accuse(self, seen: Assessment, i: int) -> Accusation:
+        sign = next(sign for sign in seen.signs if sign.level[i] >= sign.grave)
+        together = (seen.picture.leader == seen.picture.leader[i]) | (seen.shared[i] >= 1)
+        # Only those that stand accused themselves: a verdict must not point at a bystander.
+        together &= seen.grave & (seen.workers != seen.workers[i])
+        worker = int(seen.workers[i])
+        return Accusation(
+            worker, int(self.case.since[worker]), sign.kind, sign.explain(i), seen.workers[together]
+        )

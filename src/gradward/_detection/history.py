@@ -1,0 +1,127 @@
+"""Running averages of how each worker behaved. Their size depends on the number of workers alone."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels.block import Floats, Indices
+from gradward._detection.picture import Picture
+
+FAST, SLOW = 0.9, 0.98
+DECAYS = np.array([FAST, SLOW])
+# A deviation enters the averages at no more than this many typical lengths, so one step cannot fill them.
+_LONGEST = 1.5
+# Nor does a squared ratio enter beyond e to this power, up or down.
+_WIDEST = 7.0
+
+
+@dataclass
+class History:
+    """What all ranks know alike. Each average starts from zero; logarithms are of squared ratios."""
+
+    seen: Floats  # Steps observed.
+    farness: Floats  # Fast average of the logarithm.
+    size: Floats  # Fast average of the logarithm.
+    habit: Floats  # Slow average of the logarithm of farness, over steps without a sudden change.
+    swing: Floats  # Slow average of the square of that logarithm: how heavy the tails are.
+    cosines: Floats  # Slow average, for each pair.
+    agreement: Floats  # Slow average of the cosine to the majority,
+    agreement_noise: Floats  # and the variance that this average would have by chance.
+    noise: Floats  # The squared length that each averaged deviation would have by chance: fast, slow.
+    echo: Floats  # Fast average of the absolute cosine between one deviation and the next.
+    echo_power: Floats  # Slow average of its square: one over the dimension of the noise.
+    copy_streak: Floats
+
+    @classmethod
+    def blank(cls, n: int) -> Self:
+        shapes = {"cosines": (n, n), "noise": (n, 2)}
+        return cls(*(np.zeros(shapes.get(item.name, n)) for item in fields(cls)))
+
+    def of(self, workers: Indices) -> "History":
+        return History(**{name: value[_cells(name, workers)] for name, value in vars(self).items()})
+
+    def store(self, workers: Indices, part: "History") -> None:
+        for name, value in vars(self).items():
+            value[_cells(name, workers)] = getattr(part, name)
+
+    def forget(self, worker: int) -> None:
+        for value in vars(self).values():
+            value[worker] = 0
+        self.cosines[:, worker] = 0
+
+    def filled(self, decay: float) -> Floats:
+        """How much of an average's weight is on real steps. Dividing by it removes the zero start."""
+        return np.maximum(1 - decay**self.seen, 1 - decay)
+
+    def after(
+        self, picture: Picture, agreement: Floats, echo: Floats, pushes: Floats, calm: Floats
+    ) -> "History":
+        """With one more step: `pushes` are the lengths of the deviations as they enter the averages."""
+        farness = np.clip(np.log(picture.farness), -_WIDEST, _WIDEST)
+        size = np.clip(np.log(np.maximum(picture.size, 1e-9)), -_WIDEST, _WIDEST)
+        return History(
+            seen=self.seen + 1,
+            farness=_blend(FAST, self.farness, farness),
+            size=_blend(FAST, self.size, size),
+            habit=self.habit + calm * (1 - SLOW) * (np.log(picture.farness) - self.habit),
+            swing=_blend(SLOW, self.swing, farness**2),
+            cosines=_blend(SLOW, self.cosines, picture.cosines),
+            agreement=_blend(SLOW, self.agreement, agreement),
+            agreement_noise=SLOW**2 * self.agreement_noise + ((1 - SLOW) * agreement) ** 2,
+            noise=DECAYS**2 * self.noise + ((1 - DECAYS) * pushes[:, None]) ** 2,
+            echo=_blend(FAST, self.echo, np.abs(echo)),
+            echo_power=_blend(SLOW, self.echo_power, echo**2),
+            copy_streak=(self.copy_streak + 1) * picture.copied,
+        )
+
+
+@dataclass
+class Trails:
+    """Sketches of each worker's deviations, over this shard's columns. They never leave the shard."""
+
+    averages: torch.Tensor  # (2, n, cells): fast and slow.
+    last: torch.Tensor  # (n, cells): the direction of the last deviation.
+    echo: torch.Tensor  # (n,): this shard's part of its product with the one before.
+
+    @classmethod
+    def blank(cls, n: int, cells: int) -> Self:
+        shapes = (2, n, cells), (n, cells), (n,)
+        return cls(*(torch.zeros(shape, dtype=torch.float64, device="cpu") for shape in shapes))
+
+    def move_to(self, device: torch.device) -> None:
+        self.averages, self.last, self.echo = (value.to(device) for value in vars(self).values())
+
+    def products(self) -> torch.Tensor:
+        """This shard's part of the Gram matrices of the averages, then of the echoes, as one vector."""
+        return torch.cat([(self.averages @ self.averages.mT).flatten(), self.echo])
+
+    def forget(self, worker: int) -> None:
+        self.averages[:, worker] = self.last[worker] = self.echo[worker] = 0
+
+    def extend(self, workers: Indices, sketches: torch.Tensor, picture: Picture, shares: Floats) -> Floats:
+        """Add this step's deviations from the mix `shares`. Returns the lengths with which they entered."""
+        lengths = np.sqrt(np.maximum(picture.from_mix(shares), picture.resolution * 1e-4))
+        pushes = np.minimum(lengths / max(picture.typical(lengths), picture.resolution**0.5), _LONGEST)
+        numbers = torch.tensor(np.stack([shares, 1 / lengths, pushes]), device=sketches.device)
+        index = torch.tensor(workers, device=sketches.device)
+        # A row at the very end of float64 can overflow its sketch. The clamp bounds what it then adds.
+        sketches = sketches.mul_(2.0**-picture.unit).nan_to_num_(0.0, 0.0, 0.0)
+        directions = (
+            sketches.sub_(numbers[0] @ sketches).mul_(numbers[1, :, None]).nan_to_num_().clamp_(-1, 1)
+        )
+        self.echo[index] = (directions * self.last[index]).sum(1)
+        self.last[index] = directions
+        directions.mul_(numbers[2, :, None])
+        for average, decay in zip(self.averages, (FAST, SLOW), strict=True):
+            average[index] = average[index].lerp_(directions, 1 - decay)
+        return pushes
+
+
+def _blend(decay: float, average: Floats, value: Floats) -> Floats:
+    return decay * average + (1 - decay) * value
+
+
+def _cells(name: str, workers: Indices) -> Any:
+    return (workers[:, None], workers) if name == "cosines" else workers

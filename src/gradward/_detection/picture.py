@@ -1,0 +1,79 @@
+"""How the rows of one step stand to each other."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradward._aggregation.kernels.block import Flags, Floats, Indices
+from gradward._aggregation.rows import Rows
+from gradward._aggregation.rules.instant import lower_median, reach
+
+# Squared, and relative to the rows' length: closer than this is rounding, not disagreement.
+_RESOLUTION = 1e-6
+# Squared, and relative both to the typical distance and to the rows' length.
+_COPY = 0.01
+# Copies share a vote once they have been copies for this many steps in a row.
+COPY_STEPS = 3
+_TINY = 1e-290
+_MOST_RATIO = 1e200
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Lengths and distances are squared, in a unit of `2 ** unit`. Ratios are to the median worker."""
+
+    unit: int
+    distances: Floats
+    cosines: Floats
+    resolution: float
+    copied: Flags  # Whether some other row is nearly the same.
+    leader: Indices  # The first row of those that each shares a vote with.
+    voters: Indices  # The rows that stand for a vote: statistics are taken over these.
+    farness: Floats  # The ratio of the distance needed to take in a majority.
+    size: Floats  # The ratio of the length.
+
+    @property
+    def votes(self) -> Floats:
+        votes: Floats = 1 / np.bincount(self.leader)[self.leader]
+        return votes
+
+    def typical(self, values: Floats) -> float:
+        return lower_median(values[self.voters])
+
+    def from_mix(self, shares: Floats) -> Floats:
+        """Each row's squared distance to a weighted mean of the rows."""
+        means = self.distances @ shares
+        return np.maximum(means - means @ shares / 2, 0)
+
+
+def take_picture(rows: Rows, copy_streaks: Floats) -> Picture:
+    squares = rows.distances()
+    if rows.n > 2 * np.count_nonzero(squares.value, axis=1).min():  # A majority is exactly the same.
+        unit = rows.norms().typical_unit()
+    else:
+        unit = squares.typical_unit()
+    distances, norms = squares.squared(unit), rows.norms().squared(unit)
+    everyone = np.arange(rows.n)
+
+    same = distances <= _COPY * np.minimum(lower_median(reach(distances)), np.minimum.outer(norms, norms))
+    # A majority that agrees is the truth, and must not be reduced to one vote.
+    copied = (same.sum(1) > 1) & (2 * same.sum(1) <= rows.n)
+    lasting = copied & (copy_streaks >= COPY_STEPS - 1)
+    leader = np.where(lasting, (same & lasting).argmax(1), everyone)
+    voters = np.unique(leader)
+    if len(voters) < 3:
+        voters = everyone
+
+    typical_norm = lower_median(norms[voters])
+    resolution = max(_RESOLUTION * typical_norm, _TINY)
+    reaches = np.maximum(reach(distances[:, voters]), resolution)
+    lengths = np.sqrt(norms)
+    with np.errstate(over="ignore"):
+        farness = np.minimum(reaches / lower_median(reaches[voters]), _MOST_RATIO)
+        size = np.minimum(norms / typical_norm, _MOST_RATIO) if typical_norm else np.ones(rows.n)
+        cosines = (norms + norms[:, None] - distances) / np.maximum(2 * lengths * lengths[:, None], _TINY)
+    # Between rows of wildly different length, the cosine is lost in the rounding of their distance.
+    comparable = np.minimum.outer(lengths, lengths) > 1e-9 * np.maximum.outer(lengths, lengths)
+    cosines = np.clip(cosines, -1, 1) * comparable
+    np.fill_diagonal(cosines, 0)
+    return Picture(unit, distances, cosines, resolution, copied, leader, voters, farness, size)

@@ -1,0 +1,205 @@
+"""The signs of a bad worker. Each compares it with a majority, which must contain honest workers.
+
+A sign has two levels. At 1 the worker is left out of the step, which costs little when wrong. At
+`grave` the step also counts towards naming it, so that level is set beyond what honest workers reach.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradward._aggregation.kernels.block import Floats, Indices
+from gradward._aggregation.rules.instant import FAR, reach
+from gradward._detection.history import FAST, SLOW, History
+from gradward._detection.picture import Picture
+
+# Ratios of lengths are squared, as everywhere.
+_TAIL_WIDTHS = 4.0  # Where honest distances swing widely, "far" is this many of their swings instead.
+_LASTING_FAR, _LASTING_FAR_GRAVE = 4.0, 7.0
+_SHORT = 1 / 50
+_SUDDEN = 100.0
+_OPPOSED, _OPPOSED_GRAVE = 2.5, 3.5  # In standard errors.
+_ECHO, _ECHO_RATIO = 0.6, 2.5
+# Drift is measured in what chance gives, and its limits in that measure's own scatter, the wobble.
+_DRIFT, _DRIFT_GRAVE = 10.0, 25.0
+_COLLUSION = 7.0
+_LEAST_WOBBLE = 0.15
+
+
+@dataclass(frozen=True)
+class Sign:
+    kind: str
+    level: Floats
+    grave: float
+    explain: Callable[[int], str]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The workers' averaged deviations from the steadiest majority, in units of what chance gives."""
+
+    products: Floats  # (2, n, n): fast and slow.
+    inequality: float  # How far that majority's own members are apart. About 1 on equal data.
+    wobble: float
+    share: float  # What one unit is, as a share of a single step's squared deviation.
+
+    @property
+    def lengths(self) -> Floats:
+        lengths: Floats = np.maximum(np.diagonal(self.products, axis1=1, axis2=2), 0)
+        return lengths
+
+
+def measure_drift(picture: Picture, past: History, grams: Floats) -> Drift:
+    own = np.diagonal(grams[1])
+    apart = own + own[:, None] - 2 * grams[1]
+    steady = _majority(picture, reach(apart[:, picture.voters]))
+    size = len(steady)
+    means = grams[:, :, steady].mean(2)
+    centred = grams - means[:, :, None] - means[:, None, :] + means[:, steady].mean(1)[:, None, None]
+    # A member of the majority is measured from the rest of it, like everyone else.
+    stretch = np.ones(len(own))
+    stretch[steady] = size / (size - 1)
+    usual = np.maximum(np.median(past.noise[picture.voters], axis=0), ((1 - np.array([FAST, SLOW])) ** 2))
+    scales = stretch / np.sqrt(np.maximum(past.noise, usual).T * (1 + 1 / size))
+    inequality = apart[steady[:, None], steady].sum() / (size * (size - 1)) / (2 * usual[1])
+    # Until enough steps have shown the dimension of the noise, it is taken to be low.
+    power = picture.typical(past.echo_power + 0.2 * SLOW ** (3 * past.seen)) / picture.typical(
+        past.filled(SLOW)
+    )
+    return Drift(
+        centred * scales[:, :, None] * scales[:, None, :],
+        float(inequality),
+        min(max(math.sqrt(power), _LEAST_WOBBLE), 1.0),
+        float(usual[1] / picture.typical(past.filled(SLOW)) ** 2),
+    )
+
+
+def agreement(picture: Picture, past: History) -> Floats:
+    """Each row's mean cosine, this step, to the majority that has agreed best so far."""
+    circle = _majority(picture, reach(1 - past.cosines[:, picture.voters] - np.eye(len(past.seen))))
+    others = picture.leader[:, None] != picture.leader[circle]
+    means: Floats = (picture.cosines[:, circle] * others).sum(1) / np.maximum(others.sum(1), 1)
+    return means
+
+
+def _majority(picture: Picture, badness: Floats) -> Indices:
+    return picture.voters[np.argsort(badness[picture.voters], kind="stable")[: len(picture.voters) // 2 + 1]]
+
+
+def _far_limit(picture: Picture, past: History) -> float:
+    swing = math.sqrt(picture.typical(past.swing / past.filled(SLOW)))
+    return max(math.log(FAR), _TAIL_WIDTHS * swing)
+
+
+def distance(picture: Picture, past: History) -> Sign:
+    """This step's row is far from any majority."""
+
+    def explain(i: int) -> str:
+        return (
+            f"its gradient is {picture.farness[i] ** 0.5:.3g} times as far from the others as is typical, "
+            f"and {picture.size[i] ** 0.5:.3g} times as long"
+        )
+
+    return Sign("distance", np.log(picture.farness) / _far_limit(picture, past), 1.0, explain)
+
+
+def sudden_change(picture: Picture, past: History) -> Sign:
+    """The row is far beyond where this worker itself used to be. A new worker starts as typical."""
+    jump = np.log(picture.farness) - np.maximum(past.habit, 0)
+
+    def explain(i: int) -> str:
+        return (
+            f"its gradient jumped to {picture.farness[i] ** 0.5:.3g} times the typical distance from the "
+            f"others, where {math.exp(past.habit[i] / 2):.2g} was to be expected of it"
+        )
+
+    return Sign("sudden_change", jump / (math.log(_SUDDEN / FAR) + _far_limit(picture, past)), 1.0, explain)
+
+
+def scatter(picture: Picture, past: History) -> Sign:
+    """Step after step the row is further out than the others, if never by much."""
+    leeway = _far_limit(picture, past) / math.log(FAR)
+    # The smaller of past and present, so that a worker is back in as soon as it is back to normal.
+    logs = np.minimum(past.farness, 2 * np.log(picture.farness))
+
+    def explain(i: int) -> str:
+        return f"its gradients stay {math.exp(past.farness[i] / 2):.3g} times as far from the others as is typical"
+
+    grave = math.log(_LASTING_FAR_GRAVE, _LASTING_FAR)
+    return Sign("scatter", logs / (leeway * math.log(_LASTING_FAR)), grave, explain)
+
+
+def free_riding(picture: Picture, past: History) -> Sign:
+    """The row is next to nothing, and has been for a while."""
+    logs = np.maximum(np.log(np.maximum(picture.size, 1e-9)), 2 * past.size)
+    limit = math.log(_SHORT) * _far_limit(picture, past) / math.log(FAR)
+
+    def explain(i: int) -> str:
+        return (
+            f"it contributes nothing: its gradient is {picture.size[i] ** 0.5:.2g} times the typical length"
+        )
+
+    return Sign("free_riding", logs / max(limit, math.log(1e-5)), 1.0, explain)
+
+
+def angle(picture: Picture, past: History) -> Sign:
+    """The rows point against the others', while those agree among themselves."""
+    errors = past.agreement / np.sqrt(np.maximum(past.agreement_noise, 1e-12))
+    cosines = past.agreement / past.filled(SLOW)
+    usual = float(np.median(cosines[picture.voters]))
+
+    def explain(i: int) -> str:
+        return (
+            f"its gradients point against the others': their mean cosine to the majority is "
+            f"{cosines[i]:.2f}, where {usual:.2f} is typical"
+        )
+
+    meaningful = (np.median(errors[picture.voters]) > _OPPOSED) & (cosines < -0.2 * usual)
+    return Sign("angle", -errors * meaningful / _OPPOSED, _OPPOSED_GRAVE / _OPPOSED, explain)
+
+
+def repetition(picture: Picture, past: History) -> Sign:
+    """The row departs from the others along the same line every step, one way or the other."""
+    usual = picture.typical(past.echo)
+
+    def explain(i: int) -> str:
+        return (
+            f"it repeats itself: the cosine between its deviation from the others at one step and the "
+            f"next averages {past.echo[i]:.2f} in size, where {usual:.2f} is typical"
+        )
+
+    return Sign("repetition", past.echo / max(_ECHO, _ECHO_RATIO * usual), 1.15, explain)
+
+
+def drift(moved: Drift) -> Sign:
+    """The deviations add up over time, where honest noise cancels."""
+    lengths = moved.lengths.max(0) / max(1.0, moved.inequality)
+    limit = 1 + _DRIFT * moved.wobble
+
+    def explain(i: int) -> str:
+        return (
+            f"its gradients lean one way: averaged over recent steps they are {lengths[i] ** 0.5:.3g} times "
+            f"as far from the majority's as chance would put them"
+        )
+
+    return Sign("drift", lengths / limit, (2 + _DRIFT_GRAVE * moved.wobble) / limit, explain)
+
+
+def shared_drift(picture: Picture, moved: Drift) -> Floats:
+    """For each pair with separate votes, the drift that both have in one direction. 1 is suspect."""
+    lengths = np.maximum(moved.lengths[1], 1e-12)
+    lesser = np.sqrt(np.minimum.outer(lengths, lengths) / np.maximum.outer(lengths, lengths))
+    limit = (0.5 + _COLLUSION * moved.wobble) * max(1.0, moved.inequality)
+    levels: Floats = moved.products[1] * lesser * (picture.leader[:, None] != picture.leader) / limit
+    return levels
+
+
+def collusion(shared: Floats) -> Sign:
+    """Workers drift the same way. Never grave by itself: anyone can drift along with an honest worker."""
+
+    def explain(i: int) -> str:
+        return f"it drifts the same way as {np.count_nonzero(shared[i] >= 1)} other workers"
+
+    return Sign("collusion", shared.max(1), math.inf, explain)

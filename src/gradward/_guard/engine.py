@@ -1,0 +1,244 @@
+"""One step of the defence, on whole rows or on a shard of their columns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels.block import Flags, Indices
+from gradward._aggregation.rows import Rows
+from gradward._aggregation.turn import Turn
+from gradward._detection import blame
+from gradward._detection.detector import STRIKES, Accusation, Assessment, Detector
+from gradward._errors import QuorumError, WorkerNamedError
+from gradward._events import Verdict
+from gradward._guard.momentum import Momentum, advanced
+from gradward._guard.roster import NOT_FINITE, Roster
+from gradward._guard.settings import Settings
+
+_CONSEQUENCE = {
+    "exclude": "It stays out until it is pardoned.",
+    "watch": "The guard only watches, so its gradients still count.",
+    "stop": "Training stops.",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    update: torch.Tensor | None  # None stands for the plain mean of all rows, which the host takes.
+    excluded: Indices
+
+
+@dataclass(frozen=True)
+class _Look:
+    rows: Rows
+    finite: Flags
+    assessment: Assessment | None
+
+
+class Engine:
+    """All of a guard's state. On every shard it takes the same decisions, and raises the same errors."""
+
+    def __init__(
+        self, settings: Settings, parameters: dict[str, int] | None, shard: int = 0, shards: int = 1
+    ) -> None:
+        self.settings, self.parameters, self.shard, self.shards = settings, parameters, shard, shards
+        self.n = len(settings.workers)
+        self.roster = Roster(settings.workers)
+        self.detector = Detector(self.n, settings.iid, settings.key(shard), shards)
+        self.steps = 0
+        self.width = None if parameters is None else sum(parameters.values())
+        self.momentum: Momentum | None = None
+        self.previous: torch.Tensor | None = None  # The host sets it, if the rule starts from there.
+        if self.n < 3:
+            self.roster.tell_once(
+                "no_majority",
+                0,
+                f"With {self.n} worker{'s' * (self.n - 1)} there is no majority, so a bad gradient cannot be "
+                "outvoted and this job is not protected. That takes at least 3 workers.",
+            )
+
+    @property
+    def keeps_previous(self) -> bool:
+        return self.settings.rule._uses("centered_clipping") and self.settings.action != "watch"
+
+    def step(self, rows: Rows, reference: torch.Tensor | None = None) -> Outcome:
+        self._stop_if_named()
+        look = self._look(rows)
+        self.width = rows.layout.whole_width
+        try:
+            if self.settings.action != "watch":
+                self._need_quorum(look.finite)
+            self._name_not_finite(look)
+            if look.assessment is not None:
+                self._weigh(look.rows, look.assessment)
+            self._stop_if_named()
+            outcome, self.momentum = self._aggregate(look, reference)
+            self._note_weakness(outcome)
+        finally:
+            self.steps += 1
+        return outcome
+
+    def rehearse(self, rows: Rows, reference: torch.Tensor | None = None) -> Outcome:
+        """What `step` would give, short of naming anyone, with no change of state."""
+        look = self._look(rows)
+        self._need_quorum(look.finite)
+        return self._aggregate(look, reference)[0]
+
+    def pardon(self, position: int) -> None:
+        roster = self.roster
+        del roster.verdicts[position]
+        roster.proven.discard(position)
+        roster.said -= {"tolerance_spent", "kept_in", "too_many_suspects"}
+        self.detector.forget(position)
+        if self.momentum is not None:
+            self.momentum.averages[position] = 0
+        roster.tell("pardoned", self.steps, f"Worker {roster.spell([position])} is pardoned.", [position])
+
+    def _look(self, rows: Rows) -> _Look:
+        products = self.detector.products(rows.device)
+        rows = rows.sharing_next_total(products)
+        rows.distances()
+        finite = np.isfinite(rows.norms().value)
+        workers = np.flatnonzero(finite & ~self.roster.flags(self.roster.verdicts))
+        if len(workers) < 3:
+            return _Look(rows, finite, None)
+        return _Look(rows, finite, self.detector.assess(rows.select(workers), workers, products))
+
+    def _need_quorum(self, finite: Flags) -> None:
+        settings, roster = self.settings, self.roster
+        bad = np.flatnonzero(~finite | roster.flags(roster.proven))
+        if len(bad) <= settings.tolerance and (finite & ~roster.flags(roster.verdicts)).any():
+            return
+        if not finite.any():
+            advice = (
+                "Every worker is affected, so look for the cause in the model, the loss or the learning rate."
+            )
+        elif roster.verdicts:
+            advice = f"Already named: {roster.spell(roster.verdicts)}. Repair or replace workers, then pardon them."
+        else:
+            advice = "Repair or replace those workers, or add workers and raise f."
+        raise QuorumError(
+            f"At step {self.steps}, {len(bad)} of {self.n} workers have sent values that are not finite "
+            f"({roster.spell(bad)}), and rule {settings.rule.name} withstands {settings.tolerance} here. "
+            f"No update was made. {advice}"
+        )
+
+    def _stop_if_named(self) -> None:
+        if self.settings.action == "stop" and self.roster.verdicts:
+            verdicts = " ".join(map(str, self.roster.verdicts.values()))
+            raise WorkerNamedError(f"{verdicts} No update was made. Replace or pardon the worker to go on.")
+
+    def _name_not_finite(self, look: _Look) -> None:
+        senders = [int(position) for position in np.flatnonzero(~look.finite)]
+        if 2 * len(senders) >= self.n:  # Then it is the model that has diverged.
+            self.roster.tell_once(
+                "diverged",
+                self.steps,
+                f"At step {self.steps}, {len(senders)} of {self.n} rows are not finite.",
+            )
+            return
+        for position in senders:
+            self.roster.proven.add(position)
+            if position not in self.roster.verdicts:
+                count, affected = blame.not_finite(look.rows, position, self._parameters(look.rows))
+                reason = f"{count} of the {self.width} values in its gradient are not finite"
+                since = self.detector.suspect_since(position, self.steps)
+                self._name(position, since, NOT_FINITE, reason, affected)
+
+    def _weigh(self, rows: Rows, seen: Assessment) -> None:
+        roster, active = self.roster, rows.select(seen.workers)
+        accusations = self.detector.learn(active, seen, self.steps)
+        if seen.unequal and self.settings.iid:
+            roster.tell_once(
+                "unequal_data",
+                self.steps,
+                f"The workers' data look unequal: even in the most alike majority, gradients stay "
+                f"{seen.drift.inequality**0.5:.1f} times as far apart as chance would put them. While that lasts "
+                "nobody is named for being different, and quiet attacks may go unnamed. If the data are meant "
+                "to differ, pass iid=False; if not, shuffle them across the workers.",
+            )
+        copies = seen.workers[seen.past.copy_streak >= STRIKES]
+        if len(copies) and not accusations:
+            roster.tell_once(
+                "copying",
+                self.steps,
+                f"Workers {roster.spell(copies)} keep sending nearly the same gradient as another of them. "
+                "One may be the original, so nobody is named for it; under rule auto, copies share one vote. "
+                "Check that each worker gets its own data.",
+                copies,
+            )
+        for accusation in accusations:
+            if 2 * (len(roster.verdicts) + 1) < self.n:
+                self._convict(rows, active.average(seen.weights), accusation)
+            else:
+                roster.tell_once(
+                    "too_many_suspects",
+                    self.steps,
+                    f"Worker {roster.spell([accusation.worker])} looks bad too, but naming it would leave no "
+                    "majority. The assumption that most workers are honest and alike may not hold.",
+                    [accusation.worker],
+                )
+
+    def _convict(self, rows: Rows, centre: torch.Tensor, accusation: Accusation) -> None:
+        reason = accusation.reason
+        if len(accusation.partners):
+            reason += f", in step with {self.roster.spell(accusation.partners)}"
+        affected = blame.most_changed(rows, accusation.worker, self._parameters(rows), centre)
+        self._name(accusation.worker, accusation.since, accusation.kind, reason, affected)
+
+    def _name(self, position: int, since: int, kind: str, reason: str, affected: tuple[str, ...]) -> None:
+        verdict = Verdict(self.settings.workers[position], since, self.steps, kind, reason, affected)
+        self.roster.name(position, verdict, _CONSEQUENCE[self.settings.action])
+
+    def _parameters(self, rows: Rows) -> dict[str, int]:
+        return self.parameters or blame.column_ranges(rows.layout.whole_width)
+
+    def _aggregate(self, look: _Look, reference: torch.Tensor | None) -> tuple[Outcome, Momentum | None]:
+        settings, roster, rows = self.settings, self.roster, look.rows
+        if settings.action == "watch":
+            return Outcome(None, np.arange(0)), None
+        unproven = look.finite & ~roster.flags(roster.proven)
+        counted = unproven & ~roster.flags(roster.verdicts)
+        if settings.rule.name == "auto":
+            weights = counted.astype(np.float64)
+            if look.assessment is not None:
+                weights[look.assessment.workers] *= look.assessment.weights
+            return Outcome(rows.average(weights), np.flatnonzero(weights == 0)), None
+        if settings.rule.name == "mean" and counted.all() and not settings.momentum:
+            return Outcome(None, np.arange(0)), None
+        # Proof lowers f and suspicion does not. If the rule cannot do without the suspects' rows at the
+        # same f, they stay in: it withstands them, and without them it would withstand less.
+        f = settings.tolerance - np.count_nonzero(~unproven)
+        if settings.rule.f is None:
+            f = min(f, settings.rule._most(int(counted.sum())) or 0)
+        if settings.rule.needs(f) > counted.sum():
+            counted = unproven
+        kept, momentum = np.flatnonzero(counted), None
+        if settings.momentum:
+            momentum = advanced(self.momentum, rows, kept, settings.momentum)
+            rows = momentum.rows(rows)
+        previous = None if self.previous is None else self.previous.to(rows.device)
+        turn = Turn(int(f), kept, self.steps, previous, reference)
+        update = settings.rule._apply(rows.select(kept), turn).to(look.rows.dtype)
+        return Outcome(update, np.flatnonzero(~counted)), momentum
+
+    def _note_weakness(self, outcome: Outcome) -> None:
+        settings, roster = self.settings, self.roster
+        if settings.action == "watch" or not roster.verdicts:
+            return
+        if kept := sorted(set(roster.verdicts) - set(outcome.excluded)):
+            roster.tell_once(
+                "kept_in",
+                self.steps,
+                f"Rule {settings.rule.name} needs the rows of named workers {roster.spell(kept)} to keep "
+                f"withstanding f={settings.tolerance}, so it still sees them, and outvotes them.",
+                kept,
+            )
+        if len(roster.verdicts) >= settings.tolerance:
+            roster.tell_once(
+                "tolerance_spent",
+                self.steps,
+                f"{len(roster.verdicts)} of {self.n} workers are named, and rule {settings.rule.name} is sure to "
+                f"withstand only {settings.tolerance} here. Replace them before another one fails.",
+            )

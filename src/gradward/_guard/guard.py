@@ -1,0 +1,82 @@
+"""The defence without a job: the caller brings the rows."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradward._aggregation.aggregate import checked_reference
+from gradward._aggregation.intake import Intake, take_rows
+from gradward._aggregation.rows import Rows
+from gradward._aggregation.rule import Rule
+from gradward._errors import ConfigError
+from gradward._events import Event, Worker
+from gradward._guard.base import BaseGuard
+from gradward._guard.engine import Engine, Outcome
+from gradward._guard.settings import Action, check_parameters, check_settings
+
+
+@dataclass(frozen=True)
+class Step:
+    update: Any  # Of the same type, dtype and device as the rows.
+    excluded: tuple[Worker, ...]  # Those whose rows had no part in it.
+    events: tuple[Event, ...]
+
+
+class Guard(BaseGuard):
+    """Turns each step's rows into one update, and names the workers that keep sending bad ones.
+
+    `workers` is their number, or their names in the order of the rows. `parameters` maps names to
+    numbers of columns, in order, so that verdicts can say which are affected. The other keywords are
+    those of `protect`. Nothing is guaranteed once half of the workers, or more than `f`, are bad.
+    """
+
+    def __init__(
+        self,
+        workers: int | Iterable[Worker],
+        rule: Rule | str = "auto",
+        *,
+        f: int | None = None,
+        action: Action = "exclude",
+        iid: bool = True,
+        momentum: float = 0.0,
+        seed: int | None = None,
+        run_dir: None = None,
+        parameters: Mapping[str, int] | None = None,
+        **options: Any,
+    ) -> None:
+        settings = check_settings(workers, rule, f, action, iid, momentum, seed, run_dir, options)
+        super().__init__(Engine(settings, None if parameters is None else check_parameters(parameters)))
+
+    def step(self, rows: Any, *, reference: Any = None) -> Step:
+        """Take one row from each worker, as an (n, d) tensor or array. `reference` is for `fltrust`."""
+        engine = self._engine
+        intake, matrix, trusted = self._take(rows, reference)
+        outcome = engine.step(matrix, trusted)
+        update = _update(matrix, outcome)
+        if engine.keeps_previous:
+            engine.previous = update.clone()
+        return Step(
+            intake.give_back(update), engine.roster.names(outcome.excluded), engine.roster.take_events()
+        )
+
+    def _rehearse(self, rows: torch.Tensor, *, reference: Any = None) -> torch.Tensor:
+        _, matrix, trusted = self._take(rows, reference)
+        return _update(matrix, self._engine.rehearse(matrix, trusted))
+
+    def _take(self, rows: Any, reference: Any) -> tuple[Intake, Rows, torch.Tensor | None]:
+        engine, intake = self._engine, take_rows(rows)
+        n, width = intake.matrix.shape
+        if n != engine.n or engine.width not in (None, width):
+            raise ConfigError(
+                f"This guard takes rows of shape ({engine.n}, {engine.width or 'd'}), one for each worker and "
+                f"equally wide at every step, not ({n}, {width})."
+            )
+        trusted = checked_reference(engine.settings.rule, reference, intake.matrix)
+        return intake, Rows.of([intake.matrix]).select(intake.order), trusted
+
+
+def _update(rows: Rows, outcome: Outcome) -> torch.Tensor:
+    return rows.average(np.ones(rows.n)) if outcome.update is None else outcome.update

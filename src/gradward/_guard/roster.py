@@ -1,0 +1,50 @@
+"""Who has been named, and what has been said already."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradward._aggregation.aggregate import listed
+from gradward._aggregation.kernels.block import Flags
+from gradward._events import Event, Verdict, Worker, announce
+
+NOT_FINITE = "not_finite"
+
+
+@dataclass
+class Roster:
+    workers: tuple[Worker, ...]
+    verdicts: dict[int, Verdict] = field(default_factory=dict)  # By position.
+    proven: set[int] = field(default_factory=set)  # Those of them that have sent a value that is not finite.
+    said: set[str] = field(default_factory=set)
+    events: list[Event] = field(default_factory=list)  # Since the last step was handed back.
+
+    def flags(self, positions: Iterable[int]) -> Flags:
+        flags = np.zeros(len(self.workers), dtype=bool)
+        flags[list(positions)] = True
+        return flags
+
+    def names(self, positions: Iterable[int]) -> tuple[Worker, ...]:
+        return tuple(self.workers[position] for position in positions)
+
+    def spell(self, positions: Iterable[int]) -> str:
+        return listed([repr(name) for name in self.names(positions)])
+
+    def name(self, position: int, verdict: Verdict, consequence: str) -> None:
+        self.verdicts[position] = verdict
+        self.tell("named", verdict.step, f"{verdict} {consequence}", [position])
+
+    def tell(self, kind: str, step: int, message: str, positions: Iterable[int] = ()) -> None:
+        event = Event(kind, step, message, self.names(positions))
+        self.events.append(event)
+        announce(event)
+
+    def tell_once(self, kind: str, step: int, message: str, positions: Iterable[int] = ()) -> None:
+        if kind not in self.said:
+            self.said.add(kind)
+            self.tell(kind, step, message, positions)
+
+    def take_events(self) -> tuple[Event, ...]:
+        events, self.events = tuple(self.events), []
+        return events
