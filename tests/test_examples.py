@@ -38,4 +38,6 @@ def test_one_bad_rank_wrecks_the_script_without_the_line():
 
 
 def test_the_script_learns_with_the_line():
-    assert accuracy(torchrun("--bad-rank", "3")) > 93
+    output = torchrun("--bad-rank", "3")
+    assert accuracy(output) > 93
+    assert "named: [3]" in output

@@ -42,6 +42,7 @@ def demo(*options) -> int:
         ("--rule mediam", "Did you mean 'median'"),
         ("--rule krum --workers 4 --attackers 1", "5"),
         ("--rule trimmed_mean --f 4", "9"),
+        ("--rule fltrust", "needs a trusted gradient"),
         ("--f -1", "-1"),
         ("--steps 0", "--steps"),
         ("--seed -1", "--seed"),

@@ -44,12 +44,18 @@ class Demo:
             start_new_session=True,
         )
 
+    def alive(self):
+        assert self.process.poll() is None, self.process.communicate()[1]
+        return True
+
     def launched(self):
-        self.family = until(lambda: psutil.Process(self.process.pid).children(recursive=True))
+        self.family = until(
+            lambda: self.alive() and psutil.Process(self.process.pid).children(recursive=True)
+        )
         return self
 
     def training(self):
-        until(lambda: any(self.temporary.glob("*/messages.jsonl")))
+        until(lambda: self.alive() and any(self.temporary.glob("*/messages.jsonl")))
         return self.launched()
 
     def workers(self):
@@ -100,7 +106,8 @@ def test_by_default_the_attack_wrecks_plain_ddp_and_not_the_defended_run(demo):
     assert accuracy["undefended"] <= accuracy["clean"] - 0.20
     assert accuracy["defended"] >= accuracy["clean"] - 0.02
     assert result["attackers"] == [5, 6]
-    assert set(result["named"]) <= {5, 6}
+    assert result["named"] == [5, 6]
+    assert not any("was named" in note for note in result["notes"])
 
 
 def test_two_demos_at_once_keep_out_of_each_others_way(demo):

@@ -26,7 +26,13 @@ def checked(plan: Plan) -> Plan:
     _within("--seed", plan.seed, 0, MAX_SEED)
     _check_minority(plan)
     make_attack(plan.attack, seed=plan.seed)
-    if plan.f is None and Rule(plan.rule).needs_f:
+    rule = Rule(plan.rule)
+    if rule.needs_reference:
+        raise ConfigError(
+            f"Rule {plan.rule} needs a trusted gradient, which no rank of a DDP job has. "
+            "Choose another, such as auto or median."
+        )
+    if plan.f is None and rule.needs_f:
         plan = replace(plan, f=plan.attackers)
     Rule(plan.rule, f=plan.f).check(plan.workers)
     # Loading proves the files good, and has any download happen once rather than in every worker.

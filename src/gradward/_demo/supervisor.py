@@ -145,9 +145,11 @@ def _log_tail(scratch: Path) -> str:
 
 def _result(plan: Plan, messages: list[Message]) -> Result:
     trained = {message["phase"]: message for message in messages if message["kind"] == "trained"}
+    verdicts = dict(trained["defended"]["verdicts"])
+    notes = dict.fromkeys(message["text"] for message in messages if message["kind"] == "note")
     return Result(
         plan,
         {phase: Outcome(m["accuracy"], m["diverged_at"], m["seconds"]) for phase, m in trained.items()},
-        dict(trained["defended"]["verdicts"]),
-        tuple(dict.fromkeys(message["text"] for message in messages if message["kind"] == "note")),
+        verdicts,
+        tuple(note for note in notes if not note.startswith(tuple(verdicts.values()))),
     )

@@ -1,5 +1,6 @@
 """The learning task: a small network, and batches that any rank can work out for any other."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,8 +38,14 @@ class Task:
         pixels = self.data.train_x[0].numel()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.seed)
-            layers = nn.Linear(pixels, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, self.data.classes)
-        return nn.Sequential(_Standardise(self.data.train_x[:_SAMPLE]), nn.Flatten(), *layers)
+            layers = OrderedDict(  # named, since verdicts cite parameters
+                standardise=_Standardise(self.data.train_x[:_SAMPLE]),
+                flatten=nn.Flatten(),
+                hidden=nn.Linear(pixels, HIDDEN),
+                relu=nn.ReLU(),
+                output=nn.Linear(HIDDEN, self.data.classes),
+            )
+        return nn.Sequential(layers)
 
     def batch(self, step: int, rank: int) -> tuple[Tensor, Tensor]:
         generator = np.random.default_rng([self.seed, step, rank])

@@ -1,9 +1,9 @@
 """One rank of the demo: the same DDP loop three times, and `protect` in the last."""
 
+import logging
 import os
 import signal
 import time
-import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -28,6 +28,17 @@ _PEER_TIMEOUT = timedelta(seconds=60)
 _LINGER_SECONDS = 1.0
 
 
+class _Notes(logging.Handler):
+    """Passes on what the guard logs, which would otherwise be lost with the worker's output."""
+
+    def __init__(self, tell: Callable[..., None]) -> None:
+        super().__init__(logging.WARNING)
+        self._tell = tell
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._tell("note", text=record.getMessage().removeprefix("gradward: "))
+
+
 def work(plan: Plan, data: Dataset, scratch: Path) -> None:
     """The entry point of each process that the agent starts."""
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -40,7 +51,7 @@ def work(plan: Plan, data: Dataset, scratch: Path) -> None:
             "gloo", store=store, rank=rank, world_size=plan.workers, timeout=_PEER_TIMEOUT
         )
         tell = messages.send if rank == 0 else lambda *_, **__: None
-        warnings.showwarning = lambda message, *_, **__: tell("note", text=str(message))
+        logging.getLogger("gradward").addHandler(_Notes(tell))
         for phase in PHASES:
             _train(phase, plan, Task(data, plan.seed), tell)
         dist.barrier()
@@ -63,7 +74,9 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Non
     model = DistributedDataParallel(network)
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=MOMENTUM)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, plan.steps)
-    guard = protect(model, optimizer, rule=plan.rule, f=plan.f) if phase == "defended" else None
+    guard = (
+        protect(model, optimizer, rule=plan.rule, f=plan.f, seed=plan.seed) if phase == "defended" else None
+    )
 
     diverged_at = None
     for step in range(plan.steps):
