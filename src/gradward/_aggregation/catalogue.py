@@ -19,6 +19,11 @@ def _any_row(f: int, after: int, options: dict[str, Any]) -> int:
     return max(f + 1, after)
 
 
+def _radius(f: int, after: int, options: dict[str, Any]) -> int:
+    # The default radius is a median, which only a majority keeps honest.
+    return (_any_row if "radius" in options else _majority)(f, after, options)
+
+
 def _krum(f: int, after: int, options: dict[str, Any]) -> int:
     return max(2 * f + 3, int(options.get("m", 1)) + f)
 
@@ -67,7 +72,7 @@ RULES = {
 }
 
 STAGES = {
-    "clip": Entry(stages.clip, "norms", _any_row),
+    "clip": Entry(stages.clip, "norms", _radius),
     "arc": Entry(stages.arc, "norms", needs_f=True),
     "nnm": Entry(stages.nnm, "distances", needs_f=True),
     "bucketing": Entry(stages.bucketing, "norms", _groups),

@@ -11,6 +11,7 @@ import torch
 from gradward._errors import ConfigError
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_TYPE_NAMES = ("float32", "float64", "bfloat16", "float16")
 _TYPE_ADVICE = "Use float32, float64, bfloat16 or float16."
 
 
@@ -48,6 +49,8 @@ def take_rows(rows: Any) -> Intake:
 def take_reference(reference: Any, like: torch.Tensor) -> torch.Tensor:
     if not isinstance(reference, torch.Tensor | np.ndarray) or tuple(reference.shape) != like.shape[1:]:
         raise ConfigError(f"reference must be a tensor or array of shape ({like.shape[1]},), like one row.")
+    if getattr(reference.dtype, "name", reference.dtype) not in (*_TYPE_NAMES, *DTYPES):
+        raise ConfigError(f"A reference of type {reference.dtype} cannot be used. {_TYPE_ADVICE}")
     vector = take_rows(reference[None]).matrix[0].to(like.device)
     if not vector.isfinite().all():
         raise ConfigError("reference has values that are not finite. Check the trusted data and the model.")
@@ -82,7 +85,7 @@ def _from_array(rows: Any) -> torch.Tensor:
         raise ConfigError(
             "The mask of a masked array would be ignored. Use rows.filled(np.nan) to drop rows."
         )
-    if rows.dtype.name not in ("float32", "float64", "float16", "bfloat16"):
+    if rows.dtype.name not in _TYPE_NAMES:
         raise ConfigError(f"Rows of type {rows.dtype} cannot be aggregated. {_TYPE_ADVICE}")
     rows = np.asarray(rows)
     viewable = all(stride >= 0 and stride % rows.itemsize == 0 for stride in rows.strides)

@@ -1,5 +1,6 @@
 """A rule as users give it: a chain of stages that ends in an aggregator, with its options."""
 
+import contextlib
 import math
 import numbers
 import re
@@ -143,7 +144,8 @@ def resolve(rule: Rule | str, f: int | None, options: dict[str, Any], keywords: 
     if isinstance(rule, Rule):
         if f is not None and rule.f is not None and f != rule.f:
             raise ConfigError(f"f={f} contradicts {rule!r}. Give f in one place.")
-        rule, f = rule.name, rule.f if f is None else f
+        f = rule.f if f is None else f
+        rule = rule.name
     _with_options(_parse(rule), options, keywords)
     return Rule(rule, f, **options)
 
@@ -190,7 +192,8 @@ def _with_options(
         if not takers:
             known = [*keywords, *(option for link in links for option in link.entry.options)]
             if key == "f" or not known:
-                raise ConfigError(f"Rule {name} has no option {key!r}. Give f as an argument of its own.")
+                advice = "Give f as an argument of its own." if key == "f" else "It takes none."
+                raise ConfigError(f"Rule {name} has no option {key!r}. {advice}")
             raise unknown(f"option for rule {name}:", key, known)
         link = links[takers[0]]
         if len(takers) > 1 or key in dict(link.options):
@@ -204,7 +207,12 @@ def _with_options(
 
 def _checked(key: str, value: object) -> float:
     if key in WHOLE_OPTIONS:
-        return whole_number(key, value, WHOLE_OPTIONS[key])
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ConfigError(f"{key} must be a finite number above 0, not {value!r}.")
-    return float(value)
+        number = whole_number(key, value, WHOLE_OPTIONS[key])
+        if key != "seed" and number >= 2**63:
+            raise ConfigError(f"{key} must be below 2**63.")
+        return number
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            if 0 < float(value) < math.inf:
+                return float(value)
+    raise ConfigError(f"{key} must be a finite number above 0, not {value!r}.")

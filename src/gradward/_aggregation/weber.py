@@ -1,7 +1,6 @@
 """The point of least summed distance to a few points, given their lengths and angles from a start."""
 
 import numpy as np
-import torch
 
 from gradward._aggregation.kernels.block import Floats
 
@@ -10,14 +9,13 @@ _PLAIN_STEPS, _MOST_STEPS = 25, 200
 
 
 def weber_weights(lengths: Floats, cosines: Floats) -> Floats:
-    """Weights whose mix of the points is their geometric median.
+    """Weights whose mix of the points is their geometric median. More than half the lengths are above 0.
 
     Weiszfeld's iteration is enough when the points are spread out. It crawls when the answer is close
     to one of them or they are nearly in line, so Newton's step joins in after a while.
     """
-    values, vectors = (part.numpy() for part in torch.linalg.eigh(torch.from_numpy(cosines)))
-    real = values > values[-1] * 1e-14
-    points = vectors[:, real] * np.sqrt(values[real]) * lengths[:, None]
+    typical = np.sort(lengths)[len(lengths) // 2]
+    points = _directions(cosines) * (lengths / typical)[:, None]
     here = np.zeros(points.shape[1])
     for count in range(_MOST_STEPS):
         offsets = points - here
@@ -42,6 +40,24 @@ def weber_weights(lengths: Floats, cosines: Floats) -> Floats:
         return _only(int(distances.argmin()), len(points))
     weights: Floats = 1 / distances / (1 / distances).sum()
     return weights
+
+
+def _directions(cosines: Floats) -> Floats:
+    """Vectors at these angles to each other, in as few dimensions as it takes: Cholesky with pivoting.
+
+    LAPACK's factors would change in their last bits with the number of threads.
+    """
+    axes: Floats = np.zeros(cosines.shape)
+    unexplained = cosines.diagonal().copy()
+    for rank in range(len(axes)):
+        pivot = int(unexplained.argmax())
+        if unexplained[pivot] <= 1e-14 * len(axes):
+            axes = axes[:rank]
+            break
+        axes[rank] = cosines[pivot] - np.einsum("k,ki->i", axes[:rank, pivot], axes[:rank])
+        axes[rank] /= np.sqrt(unexplained[pivot])
+        unexplained -= axes[rank] ** 2
+    return np.transpose(axes)
 
 
 def _lengths(vectors: Floats) -> Floats:

@@ -13,7 +13,10 @@ from gradward._errors import QuorumError
 def squared_distances(rows: Rows) -> Floats:
     """In a unit that suits the majority of the rows."""
     squares = rows.distances()
-    return squares.squared(squares.typical_unit())
+    squared = squares.squared(squares.typical_unit())
+    # A sum over ranks may add the two halves in different orders, and rounding must not settle a tie.
+    symmetric: Floats = np.minimum(squared, squared.T)
+    return symmetric
 
 
 def nearest_first(distances: Floats) -> Indices:

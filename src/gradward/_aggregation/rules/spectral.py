@@ -36,8 +36,8 @@ def smea(rows: Rows, turn: Turn) -> torch.Tensor:
 
     def top_eigenvalues(subsets: Floats) -> Floats:
         size = subsets.shape[1]
-        values: Floats = np.linalg.eigvalsh(_centred(subsets, np.full(size, 1 / size)))[:, -1]
-        return values
+        values = np.linalg.eigvalsh(_centred(subsets, np.full(size, 1 / size)))
+        return np.asarray(values[:, -1], dtype=np.float64)
 
     return _tightest(rows, turn.f, top_eigenvalues)
 
