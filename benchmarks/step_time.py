@@ -9,6 +9,7 @@ processes and take turns. For memory, each gets processes of its own.
 
 import argparse
 import ctypes
+import logging
 import os
 import statistics
 import tempfile
@@ -121,6 +122,7 @@ def peak_growth(variant: str) -> int:
 
 def run_rank(rank: int, ranks: int, folder: Path, results: Any, job: Callable[..., Any], *given: Any) -> None:
     torch.set_num_threads(1)
+    logging.getLogger("gradward").setLevel(logging.ERROR)  # Warnings would land in the middle of a table.
     store = dist.FileStore(str(folder / "store"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(minutes=3))
     result = job(*given)
