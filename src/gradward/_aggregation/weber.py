@@ -57,7 +57,8 @@ def _directions(cosines: Floats) -> Floats:
         axes[rank] = cosines[pivot] - np.einsum("k,ki->i", axes[:rank, pivot], axes[:rank])
         axes[rank] /= np.sqrt(unexplained[pivot])
         unexplained -= axes[rank] ** 2
-    return np.transpose(axes)
+    directions: Floats = axes.T
+    return directions
 
 
 def _lengths(vectors: Floats) -> Floats:
