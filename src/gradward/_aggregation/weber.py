@@ -57,8 +57,7 @@ def _directions(cosines: Floats) -> Floats:
         axes[rank] = cosines[pivot] - np.einsum("k,ki->i", axes[:rank, pivot], axes[:rank])
         axes[rank] /= np.sqrt(unexplained[pivot])
         unexplained -= axes[rank] ** 2
-    directions: Floats = axes.T
-    return directions
+    return axes.T
 
 
 def _lengths(vectors: Floats) -> Floats:
@@ -67,7 +66,7 @@ def _lengths(vectors: Floats) -> Floats:
 
 
 def _only(position: int, n: int) -> Floats:
-    return (np.arange(n) == position).astype(np.float64)
+    return np.asarray(np.arange(n) == position, dtype=np.float64)
 
 
 def _weiszfeld(offsets: Floats) -> tuple[Floats, float]:
