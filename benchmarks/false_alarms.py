@@ -8,10 +8,10 @@ Each finished run is kept in a file of its own, and is not run again.
 
 import argparse
 import json
+import logging
 import re
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,17 +42,17 @@ def play(run: Run) -> tuple[Run, dict[str, Any]]:
     began = time.process_time()
     job, left_out = Job(run.job, run.workers, run.seed), 0
     first_loss = job.loss()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        guard = gradward.Guard(run.workers, seed=run.seed)
-        for _ in range(run.steps):
-            step = guard.step(job.rows())
-            left_out += len(step.excluded)
-            job.apply(step.update)
+    logging.getLogger("gradward").setLevel(logging.ERROR)  # The report lists them instead.
+    guard, warnings = gradward.Guard(run.workers, seed=run.seed), []
+    for _ in range(run.steps):
+        step = guard.step(job.rows())
+        left_out += len(step.excluded)
+        warnings += [f"{event.kind} at step {event.step}" for event in step.events]
+        job.apply(step.update)
     return run, {
         "named": {str(worker): str(verdict) for worker, verdict in guard.named.items()},
         "left_out": left_out / (run.workers * run.steps),
-        "warnings": list(dict.fromkeys(str(warning.message) for warning in caught)),
+        "warnings": warnings,
         "loss": [round(first_loss, 3), round(job.loss(), 3)],
         "seconds": round(time.process_time() - began, 1),
     }

@@ -40,4 +40,4 @@ class Event:
 
 
 def announce(event: Event) -> None:
-    logging.getLogger("gradward").warning("gradward: %s", event.message)
+    logging.getLogger("gradward").warning("gradward: %s", event.message, extra={"event": event})

@@ -217,7 +217,7 @@ class Rows:
     def _squares(self, kind: Measure) -> Squares:
         if kind not in self._measured:
             value = self.measure(kind)
-            shift = np.zeros(value.shape, dtype=np.int16)
+            shift = np.zeros(value.shape, dtype=np.int64)
             if self.dtype == torch.float64:
                 for lost, change, by in (
                     (~(value < LARGEST), _shrink, SHIFT),

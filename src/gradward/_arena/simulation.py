@@ -1,8 +1,9 @@
 """One training run: a cluster simulated in one process, with one attack and one defence."""
 
+import logging
 import math
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -83,6 +84,25 @@ class Cluster:
         return not all(math.isfinite(parameter.detach().abs().max()) for parameter in trainable(self.model))
 
 
+@contextmanager
+def _overheard() -> Iterator[list[str]]:
+    """Keeps a simulated guard's log off the screen. Its verdicts are in the record; the rest is collected."""
+    said: list[str] = []
+
+    def divert(record: logging.LogRecord) -> bool:
+        event = getattr(record, "event", None)
+        if event is not None and event.kind != "named":
+            said.append(event.message)
+        return event is None
+
+    logger = logging.getLogger("gradward")
+    logger.addFilter(divert)
+    try:
+        yield said
+    finally:
+        logger.removeFilter(divert)
+
+
 def run(
     task: Task, attack: str, defence: Defence, settings: Settings, on_step: Callable[[], None] | None = None
 ) -> Record:
@@ -93,8 +113,7 @@ def run(
     plan = None if attack == NO_ATTACK else make_attack(attack, seed=settings.seed, trigger=task.trigger)
     left_out = [0] * settings.workers
     ended = None
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
+    with torch.random.fork_rng(devices=[]), _overheard() as said:
         torch.manual_seed(settings.seed)
         cluster = Cluster(task, plan, settings)
         for step in range(settings.steps):
@@ -133,5 +152,5 @@ def run(
         honest_left_out=share(cluster.honest),
         attackers_left_out=share(cluster.attackers),
         ended=ended,
-        warnings=tuple(dict.fromkeys(str(warning.message) for warning in caught))[:MAX_WARNINGS],
+        warnings=tuple(said[:MAX_WARNINGS]),
     )

@@ -1,6 +1,6 @@
 """Every attack by name."""
 
-from gradward._attacks import faults, informed, options, poisoning, searched, tailored
+from gradward._attacks import adaptive, faults, informed, options, poisoning, searched, tailored
 from gradward._attacks.base import Attack, Schedule, Tactic
 from gradward._attacks.trigger import Trigger
 from gradward._errors import unknown
@@ -23,6 +23,8 @@ ATTACKS: dict[str, type[Tactic]] = {
     "min_sum": tailored.MinSum,
     "fang": tailored.FangTrim,
     "fang_krum": tailored.FangKrum,
+    "adaptive": adaptive.Adaptive,
+    "adaptive_reverse": adaptive.AdaptiveReverse,
     "mimic": informed.Mimic,
     "faint_bias": informed.FaintBias,
     "label_flip": poisoning.LabelFlip,

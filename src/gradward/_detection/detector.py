@@ -1,7 +1,6 @@
 """Turns the signs into this step's weights, and sustained signs into accusations."""
 
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,15 +8,18 @@ import torch
 from gradward._aggregation.kernels.block import Flags, Floats, Indices
 from gradward._aggregation.rows import Rows
 from gradward._detection import signs
+from gradward._detection.case import Case
 from gradward._detection.history import History, Trails
 from gradward._detection.influence import bounded_weights
 from gradward._detection.picture import Picture, take_picture
 from gradward._detection.signs import Drift, Sign
 from gradward._detection.sketch import Sketcher
 
-STRIKES = 20  # Grave steps, net of the good ones between them, that name a worker.
-# The majority's own inequality at which the data count as unequal, and as equal again.
-_UNEQUAL, _EQUAL = 4.0, 2.0
+# Data are plainly unequal when the majority's own differences are both beyond chance and large. The
+# second spares equal shards, each of which has a small bias of its own that shows over many epochs.
+_INEQUALITY, _LASTING_SHARE = 4.0, 0.25
+# A condition that holds goes on holding down to this share of the level that set it off.
+_LATCH = 0.8
 _CELLS, _LEAST_CELLS = 1024, 64
 
 
@@ -49,20 +51,6 @@ class Accusation:
     partners: Indices  # Those that send the same, or drift the same way.
 
 
-@dataclass
-class Case:
-    """The standing of each worker."""
-
-    strikes: Floats
-    since: Floats  # The first step of the present spell of suspicion,
-    last: Floats  # and its latest. Both are -1 before the first.
-    unequal: Floats = field(default_factory=lambda: np.zeros(1))
-
-    @classmethod
-    def blank(cls, n: int) -> Self:
-        return cls(np.zeros(n), np.full(n, -1.0), np.full(n, -1.0))
-
-
 class Detector:
     """`assess` changes nothing, and `learn` then takes its findings in. Both need three rows or more."""
 
@@ -84,13 +72,15 @@ class Detector:
         picture = take_picture(rows, past.copy_streak)
         drift = signs.measure_drift(picture, past, grams)
         shared = signs.shared_drift(picture, drift)
-        unequal = not self.iid or drift.inequality > (_EQUAL if self.case.unequal[0] else _UNEQUAL)
+        unequal = min(drift.inequality / _INEQUALITY, drift.lasting_share / _LASTING_SHARE)
+        unequal = not self.iid or unequal > (_LATCH if self.case.unequal[0] else 1)
         found = [signs.sudden_change(picture, past)]
         if not unequal:
             tests = signs.distance, signs.free_riding, signs.scatter, signs.angle
             found = [*(test(picture, past) for test in tests), *found, signs.drift(drift)]
             found += [signs.repetition(picture, past), signs.collusion(shared)]
         levels = np.array([sign.level for sign in found]).max(0)
+        levels /= np.where(self.case.out[workers], _LATCH, 1)
         # Whatever the signs say, a majority stays in.
         out = (levels >= 1) & (levels > np.sort(levels)[len(levels) // 2])
         weights = picture.votes * ~out
@@ -103,37 +93,27 @@ class Detector:
         workers, picture, case = seen.workers, seen.picture, self.case
         shares = seen.weights / np.maximum(picture.farness, 1)
         pushes = self.trails.extend(workers, self.sketcher(rows), picture, shares / shares.sum())
-        calm = (signs.sudden_change(picture, seen.past).level < 1).astype(np.float64)
+        calm = signs.sudden_change(picture, seen.past).level < 1
         agreement = signs.agreement(picture, seen.past)
         self.history.store(workers, seen.past.after(picture, agreement, seen.echo, pushes, calm))
         case.unequal[0] = seen.unequal
-
-        out, grave = workers[seen.weights == 0], seen.grave
-        fresh = out[(case.last[out] < 0) | ((step - case.last[out] > STRIKES) & (case.strikes[out] == 0))]
-        case.since[fresh], case.last[out] = step, step
-        # A burden that moves from worker to worker must drain faster than it can build up.
-        relief = max(0.5, 3 / len(workers))
-        case.strikes[workers] = np.maximum(case.strikes[workers] + np.where(grave, 1, -relief), 0)
-        return [
-            self._accuse(seen, int(i)) for i in np.flatnonzero(grave & (case.strikes[workers] >= STRIKES))
-        ]
-
-    def suspect_since(self, worker: int, step: int) -> int:
-        """The start of the spell of suspicion that reaches to `step`, or that step itself."""
-        recent = self.case.last[worker] >= 0 and step - self.case.last[worker] <= STRIKES
-        return int(self.case.since[worker]) if recent else step
+        flared = case.count_flares(workers, seen.grave & signs.flaring(picture, seen.past, agreement))
+        struck = case.count_strikes(workers, seen.grave, agreement > 0)
+        case.note_out(workers, seen.weights == 0, step)
+        return [self._accuse(seen, int(i), struck[i]) for i in np.flatnonzero(struck | flared)]
 
     def forget(self, worker: int) -> None:
         self.history.forget(worker)
         self.trails.forget(worker)
-        self.case.strikes[worker], self.case.since[worker], self.case.last[worker] = 0, -1, -1
+        self.case.forget(worker)
 
-    def _accuse(self, seen: Assessment, i: int) -> Accusation:
+    def _accuse(self, seen: Assessment, i: int, struck: bool) -> Accusation:
+        worker = int(seen.workers[i])
         sign = next(sign for sign in seen.signs if sign.level[i] >= sign.grave)
+        kind, reason = sign.kind, sign.explain(i)
+        if not struck:
+            kind, reason = "bursts", f"in {self.case.flares[worker]:.0f} separate bursts, the latest now, {reason}"
         together = (seen.picture.leader == seen.picture.leader[i]) | (seen.shared[i] >= 1)
         # Only those that stand accused themselves: a verdict must not point at a bystander.
-        together &= seen.grave & (seen.workers != seen.workers[i])
-        worker = int(seen.workers[i])
-        return Accusation(
-            worker, int(self.case.since[worker]), sign.kind, sign.explain(i), seen.workers[together]
-        )
+        together &= seen.grave & (seen.workers != worker)
+        return Accusation(worker, int(self.case.since[worker]), kind, reason, seen.workers[together])

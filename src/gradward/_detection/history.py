@@ -6,15 +6,16 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from gradward._aggregation.kernels.block import Floats, Indices
+from gradward._aggregation.kernels.block import Flags, Floats, Indices
 from gradward._detection.picture import Picture
 
 FAST, SLOW = 0.9, 0.98
 DECAYS = np.array([FAST, SLOW])
 # A deviation enters the averages at no more than this many typical lengths, so one step cannot fill them.
-_LONGEST = 1.5
+LONGEST = 1.5
 # Nor does a squared ratio enter beyond e to this power, up or down.
 _WIDEST = 7.0
+_SINK = 1e-4
 
 
 @dataclass
@@ -33,6 +34,7 @@ class History:
     echo: Floats  # Fast average of the absolute cosine between one deviation and the next.
     echo_power: Floats  # Slow average of its square: one over the dimension of the noise.
     copy_streak: Floats
+    peak: Floats  # The logarithm of the greatest typical length, which sinks very slowly.
 
     @classmethod
     def blank(cls, n: int) -> Self:
@@ -56,7 +58,7 @@ class History:
         return np.maximum(1 - decay**self.seen, 1 - decay)
 
     def after(
-        self, picture: Picture, agreement: Floats, echo: Floats, pushes: Floats, calm: Floats
+        self, picture: Picture, agreement: Floats, echo: Floats, pushes: Floats, calm: Flags
     ) -> "History":
         """With one more step: `pushes` are the lengths of the deviations as they enter the averages."""
         farness = np.clip(np.log(picture.farness), -_WIDEST, _WIDEST)
@@ -73,6 +75,7 @@ class History:
             noise=DECAYS**2 * self.noise + ((1 - DECAYS) * pushes[:, None]) ** 2,
             echo=_blend(FAST, self.echo, np.abs(echo)),
             echo_power=_blend(SLOW, self.echo_power, echo**2),
+            peak=np.where(self.seen > 0, np.maximum(self.peak - _SINK, picture.log_length), picture.log_length),
             copy_streak=(self.copy_streak + 1) * picture.copied,
         )
 
@@ -103,7 +106,7 @@ class Trails:
     def extend(self, workers: Indices, sketches: torch.Tensor, picture: Picture, shares: Floats) -> Floats:
         """Add this step's deviations from the mix `shares`. Returns the lengths with which they entered."""
         lengths = np.sqrt(np.maximum(picture.from_mix(shares), picture.resolution * 1e-4))
-        pushes = np.minimum(lengths / max(picture.typical(lengths), picture.resolution**0.5), _LONGEST)
+        pushes = np.minimum(lengths / max(picture.typical(lengths), picture.resolution**0.5), LONGEST)
         numbers = torch.tensor(np.stack([shares, 1 / lengths, pushes]), device=sketches.device)
         index = torch.tensor(workers, device=sketches.device)
         # A row at the very end of float64 can overflow its sketch. The clamp bounds what it then adds.

@@ -13,5 +13,5 @@ P = dict(step=2.0, slow=1.5, power=1.0)
 def bounded_weights(picture: Picture, past: History, grams: Floats, weights: Floats) -> Floats:
     own = np.diagonal(grams[1])
     slow = reach((own + own[:, None] - 2 * grams[1])[:, picture.voters])
-    ratio = np.maximum(slow / max(picture.typical(slow), 1e-12) / P["slow"], 1)
-    return weights / np.sqrt(np.maximum(picture.farness / P["step"], 1)) / ratio ** P["power"]
+    ratio = np.maximum(slow / max(picture.typical(slow), P["floor"] * picture.typical(past.filled(0.98)) ** 2) / P["slow"], 1)
+    return weights / np.sqrt(np.maximum(picture.farness / P["step"], 1)) / np.minimum(ratio ** P["power"], P["cap"])

@@ -1,5 +1,6 @@
 """How the rows of one step stand to each other."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,7 @@ class Picture:
     distances: Floats
     cosines: Floats
     resolution: float
+    log_length: float  # The logarithm of the typical squared length, without any unit.
     copied: Flags  # Whether some other row is nearly the same.
     leader: Indices  # The first row of those that each shares a vote with.
     voters: Indices  # The rows that stand for a vote: statistics are taken over these.
@@ -76,4 +78,5 @@ def take_picture(rows: Rows, copy_streaks: Floats) -> Picture:
     comparable = np.minimum.outer(lengths, lengths) > 1e-9 * np.maximum.outer(lengths, lengths)
     cosines = np.clip(cosines, -1, 1) * comparable
     np.fill_diagonal(cosines, 0)
-    return Picture(unit, distances, cosines, resolution, copied, leader, voters, farness, size)
+    log_length = math.log(max(typical_norm, _TINY)) + unit * math.log(4)
+    return Picture(unit, distances, cosines, resolution, log_length, copied, leader, voters, farness, size)

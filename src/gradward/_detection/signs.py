@@ -10,21 +10,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradward._aggregation.kernels.block import Floats, Indices
+from gradward._aggregation.kernels.block import Flags, Floats, Indices
 from gradward._aggregation.rules.instant import FAR, reach
-from gradward._detection.history import FAST, SLOW, History
+from gradward._detection.history import DECAYS, SLOW, History
 from gradward._detection.picture import Picture
 
 # Ratios of lengths are squared, as everywhere.
-_TAIL_WIDTHS = 4.0  # Where honest distances swing widely, "far" is this many of their swings instead.
+_TAIL_WIDTHS = 6.0  # Where honest distances swing widely, "far" is this many of their swings instead.
 _LASTING_FAR, _LASTING_FAR_GRAVE = 4.0, 7.0
 _SHORT = 1 / 50
-_SUDDEN = 100.0
+_SUDDEN, _DWARFS = 100.0, 25.0
 _OPPOSED, _OPPOSED_GRAVE = 2.5, 3.5  # In standard errors.
 _ECHO, _ECHO_RATIO = 0.6, 2.5
 # Drift is measured in what chance gives, and its limits in that measure's own scatter, the wobble.
 _DRIFT, _DRIFT_GRAVE = 10.0, 25.0
-_COLLUSION = 7.0
+_COLLUSION = 2.5
 _LEAST_WOBBLE = 0.15
 
 
@@ -41,13 +41,20 @@ class Drift:
     """The workers' averaged deviations from the steadiest majority, in units of what chance gives."""
 
     products: Floats  # (2, n, n): fast and slow.
+    noisiness: Floats  # (2, n): how much more than typical chance gives this worker, and at least 1.
+    overlap: float  # The product that any two workers have from being measured against the same majority.
     inequality: float  # How far that majority's own members are apart. About 1 on equal data.
     wobble: float
     share: float  # What one unit is, as a share of a single step's squared deviation.
 
     @property
+    def lasting_share(self) -> float:
+        """How much of the difference between the majority's rows in one step is there at every step."""
+        return (self.inequality - 1) * self.share
+
+    @property
     def lengths(self) -> Floats:
-        lengths: Floats = np.maximum(np.diagonal(self.products, axis1=1, axis2=2), 0)
+        lengths: Floats = np.maximum(np.diagonal(self.products, axis1=1, axis2=2), 0) / self.noisiness
         return lengths
 
 
@@ -61,24 +68,25 @@ def measure_drift(picture: Picture, past: History, grams: Floats) -> Drift:
     # A member of the majority is measured from the rest of it, like everyone else.
     stretch = np.ones(len(own))
     stretch[steady] = size / (size - 1)
-    usual = np.maximum(np.median(past.noise[picture.voters], axis=0), ((1 - np.array([FAST, SLOW])) ** 2))
-    scales = stretch / np.sqrt(np.maximum(past.noise, usual).T * (1 + 1 / size))
+    usual = np.maximum([picture.typical(noise) for noise in past.noise.T], (1 - DECAYS) ** 2)
+    scales = stretch / np.sqrt(usual[:, None] * (1 + 1 / size))
     inequality = apart[steady[:, None], steady].sum() / (size * (size - 1)) / (2 * usual[1])
-    # Until enough steps have shown the dimension of the noise, it is taken to be low.
-    power = picture.typical(past.echo_power + 0.2 * SLOW ** (3 * past.seen)) / picture.typical(
-        past.filled(SLOW)
-    )
+    # Until steps have shown the dimension of the noise, it is taken to be low.
+    filled = picture.typical(past.filled(SLOW))
+    power = (picture.typical(past.echo_power) + 0.004 * (1 - filled)) / filled
     return Drift(
         centred * scales[:, :, None] * scales[:, None, :],
+        np.maximum(past.noise / usual, 1).T,
+        1 / (size + 1),
         float(inequality),
         min(max(math.sqrt(power), _LEAST_WOBBLE), 1.0),
-        float(usual[1] / picture.typical(past.filled(SLOW)) ** 2),
+        float(usual[1] / filled**2),
     )
 
 
 def agreement(picture: Picture, past: History) -> Floats:
     """Each row's mean cosine, this step, to the majority that has agreed best so far."""
-    circle = _majority(picture, reach(1 - past.cosines[:, picture.voters] - np.eye(len(past.seen))))
+    circle = _majority(picture, reach((1 - past.cosines - np.eye(len(past.seen)))[:, picture.voters]))
     others = picture.leader[:, None] != picture.leader[circle]
     means: Floats = (picture.cosines[:, circle] * others).sum(1) / np.maximum(others.sum(1), 1)
     return means
@@ -118,6 +126,17 @@ def sudden_change(picture: Picture, past: History) -> Sign:
     return Sign("sudden_change", jump / (math.log(_SUDDEN / FAR) + _far_limit(picture, past)), 1.0, explain)
 
 
+def flaring(picture: Picture, past: History, cosines: Floats) -> Flags:
+    """The rows that jump out, dwarf any typical row of the run so far, and do not point the others' way.
+
+    A large batch points their way, and a hard sample is no longer than gradients were at the start.
+    """
+    dwarfs = picture.log_length + np.log(np.maximum(picture.size, 1e-9)) > past.peak + math.log(_DWARFS)
+    astray = cosines < 0.5 * max(picture.typical(cosines), 0)
+    flags: Flags = (sudden_change(picture, past).level >= 1) & dwarfs & astray & (past.seen > 0)
+    return flags
+
+
 def scatter(picture: Picture, past: History) -> Sign:
     """Step after step the row is further out than the others, if never by much."""
     leeway = _far_limit(picture, past) / math.log(FAR)
@@ -148,7 +167,7 @@ def angle(picture: Picture, past: History) -> Sign:
     """The rows point against the others', while those agree among themselves."""
     errors = past.agreement / np.sqrt(np.maximum(past.agreement_noise, 1e-12))
     cosines = past.agreement / past.filled(SLOW)
-    usual = float(np.median(cosines[picture.voters]))
+    usual = picture.typical(cosines)
 
     def explain(i: int) -> str:
         return (
@@ -156,7 +175,7 @@ def angle(picture: Picture, past: History) -> Sign:
             f"{cosines[i]:.2f}, where {usual:.2f} is typical"
         )
 
-    meaningful = (np.median(errors[picture.voters]) > _OPPOSED) & (cosines < -0.2 * usual)
+    meaningful = (picture.typical(errors) > _OPPOSED) & (cosines < -0.2 * usual)
     return Sign("angle", -errors * meaningful / _OPPOSED, _OPPOSED_GRAVE / _OPPOSED, explain)
 
 
@@ -189,9 +208,11 @@ def drift(moved: Drift) -> Sign:
 
 def shared_drift(picture: Picture, moved: Drift) -> Floats:
     """For each pair with separate votes, the drift that both have in one direction. 1 is suspect."""
-    lengths = np.maximum(moved.lengths[1], 1e-12)
+    lengths = np.maximum(np.diagonal(moved.products[1]), 1e-12)
     lesser = np.sqrt(np.minimum.outer(lengths, lengths) / np.maximum.outer(lengths, lengths))
-    limit = (0.5 + _COLLUSION * moved.wobble) * max(1.0, moved.inequality)
+    # More workers make more pairs to meet by chance, and the biases of shards line up more than noise does.
+    limit = moved.overlap + (_COLLUSION + math.log(len(lengths))) * moved.wobble
+    limit *= max(1.0, moved.inequality) ** 1.4
     levels: Floats = moved.products[1] * lesser * (picture.leader[:, None] != picture.leader) / limit
     return levels
 

@@ -9,7 +9,8 @@ from gradward._aggregation.kernels.block import Flags, Indices
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.turn import Turn
 from gradward._detection import blame
-from gradward._detection.detector import STRIKES, Accusation, Assessment, Detector
+from gradward._detection.case import STRIKES
+from gradward._detection.detector import Accusation, Assessment, Detector
 from gradward._errors import QuorumError, WorkerNamedError
 from gradward._events import Verdict
 from gradward._guard.momentum import Momentum, advanced
@@ -143,7 +144,7 @@ class Engine:
             if position not in self.roster.verdicts:
                 count, affected = blame.not_finite(look.rows, position, self._parameters(look.rows))
                 reason = f"{count} of the {self.width} values in its gradient are not finite"
-                since = self.detector.suspect_since(position, self.steps)
+                since = self.detector.case.suspect_since(position, self.steps)
                 self._name(position, since, NOT_FINITE, reason, affected)
 
     def _weigh(self, rows: Rows, seen: Assessment) -> None:
