@@ -113,6 +113,8 @@ class Rows:
         return replace(self, changes=(*self.changes, change), n=n, _measured={})
 
     def select(self, keep: Indices) -> "Rows":
+        if len(keep) == self.n and (keep[1:] > keep[:-1]).all():
+            return self
         if self.changes:
             rows = self.changed(lambda block: Block(block.data, block.index[keep]), len(keep))
         else:

@@ -52,7 +52,9 @@ class Adaptive(Tactic):
 
     def _observe(self, view: View, forged: Tensor) -> Assessment:
         if self.shadow is None:
-            self.shadow = Detector(view.n, iid=True, key=hashlib.sha256(f"guess {self.seed}".encode()).digest())
+            self.shadow = Detector(
+                view.n, iid=True, key=hashlib.sha256(f"guess {self.seed}".encode()).digest()
+            )
         products = self.shadow.products(forged.device)
         rows = Rows.of([torch.cat([view.honest, forged])])
         seen = self.shadow.assess(rows, np.arange(view.n), products)

@@ -45,7 +45,9 @@ class Case:
         suspects = workers[out]
         self.since[suspects[self.until[suspects] <= step]] = step
         # A spell lasts for as long as the evidence from it can still count.
-        pause = np.where(self.flares[suspects] > 0.25, 1 / (1 - _FLARE_DECAY), _SPELL + 2 * self.strikes[suspects])
+        pause = np.where(
+            self.flares[suspects] > 0.25, 1 / (1 - _FLARE_DECAY), _SPELL + 2 * self.strikes[suspects]
+        )
         self.until[suspects], self.out[workers] = step + pause, out
 
     def suspect_since(self, worker: int, step: int) -> int:

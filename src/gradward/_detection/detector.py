@@ -1,6 +1,7 @@
 """Turns the signs into this step's weights, and sustained signs into accusations."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -31,13 +32,14 @@ class Assessment:
     weights: Floats  # Zero for a worker that is left out.
     unequal: bool
     signs: tuple[Sign, ...]
+    jumped: Flags
     shared: Floats
     picture: Picture
     drift: Drift
     past: History
     echo: Floats
 
-    @property
+    @cached_property
     def grave(self) -> Flags:
         return np.array([sign.level >= sign.grave for sign in self.signs]).any(0) & (self.weights == 0)
 
@@ -74,30 +76,42 @@ class Detector:
         shared = signs.shared_drift(picture, drift)
         unequal = min(drift.inequality / _INEQUALITY, drift.lasting_share / _LASTING_SHARE)
         unequal = not self.iid or unequal > (_LATCH if self.case.unequal[0] else 1)
-        found = [signs.sudden_change(picture, past)]
-        if not unequal:
-            tests = signs.distance, signs.free_riding, signs.scatter, signs.angle
-            found = [*(test(picture, past) for test in tests), *found, signs.drift(drift)]
-            found += [signs.repetition(picture, past), signs.collusion(shared)]
+        far = signs.far_limit(picture, past)
+        sudden = signs.sudden_change(picture, past, far)
+        found = [sudden]
+        if not unequal:  # In the order in which they would be given as the reason.
+            found = [
+                signs.distance(picture, far),
+                signs.free_riding(picture, past, far),
+                signs.scatter(picture, past, far),
+                signs.angle(picture, past),
+                sudden,
+                signs.drift(drift),
+                signs.repetition(picture, past),
+                signs.collusion(shared),
+            ]
         levels = np.array([sign.level for sign in found]).max(0)
         levels /= np.where(self.case.out[workers], _LATCH, 1)
         # Whatever the signs say, a majority stays in.
         out = (levels >= 1) & (levels > np.sort(levels)[len(levels) // 2])
         weights = picture.votes * ~out
         if unequal:
-            weights = bounded_weights(picture, past, grams, weights)
+            weights *= bounded_weights(picture, past, grams)
         echo = np.clip(summed[-self.n :][workers], -1, 1)
-        return Assessment(workers, weights, unequal, tuple(found), shared, picture, drift, past, echo)
+        return Assessment(
+            workers, weights, unequal, tuple(found), sudden.level >= 1, shared, picture, drift, past, echo
+        )
 
     def learn(self, rows: Rows, seen: Assessment, step: int) -> list[Accusation]:
         workers, picture, case = seen.workers, seen.picture, self.case
         shares = seen.weights / np.maximum(picture.farness, 1)
         pushes = self.trails.extend(workers, self.sketcher(rows), picture, shares / shares.sum())
-        calm = signs.sudden_change(picture, seen.past).level < 1
         agreement = signs.agreement(picture, seen.past)
-        self.history.store(workers, seen.past.after(picture, agreement, seen.echo, pushes, calm))
+        self.history.store(workers, seen.past.after(picture, agreement, seen.echo, pushes, ~seen.jumped))
         case.unequal[0] = seen.unequal
-        flared = case.count_flares(workers, seen.grave & signs.flaring(picture, seen.past, agreement))
+        flared = case.count_flares(
+            workers, seen.grave & seen.jumped & signs.flaring(picture, seen.past, agreement)
+        )
         struck = case.count_strikes(workers, seen.grave, agreement > 0)
         case.note_out(workers, seen.weights == 0, step)
         return [self._accuse(seen, int(i), struck[i]) for i in np.flatnonzero(struck | flared)]
@@ -112,7 +126,10 @@ class Detector:
         sign = next(sign for sign in seen.signs if sign.level[i] >= sign.grave)
         kind, reason = sign.kind, sign.explain(i)
         if not struck:
-            kind, reason = "bursts", f"in {self.case.flares[worker]:.0f} separate bursts, the latest now, {reason}"
+            kind, reason = (
+                "bursts",
+                f"in {self.case.flares[worker]:.0f} separate bursts, the latest now, {reason}",
+            )
         together = (seen.picture.leader == seen.picture.leader[i]) | (seen.shared[i] >= 1)
         # Only those that stand accused themselves: a verdict must not point at a bystander.
         together &= seen.grave & (seen.workers != worker)

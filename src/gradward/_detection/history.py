@@ -16,6 +16,8 @@ LONGEST = 1.5
 # Nor does a squared ratio enter beyond e to this power, up or down.
 _WIDEST = 7.0
 _SINK = 1e-4
+# A first row sets the worker's habit, unless it is both this far and this long: no data explain that.
+_PLAUSIBLE = 400.0
 
 
 @dataclass
@@ -63,11 +65,13 @@ class History:
         """With one more step: `pushes` are the lengths of the deviations as they enter the averages."""
         farness = np.clip(np.log(picture.farness), -_WIDEST, _WIDEST)
         size = np.clip(np.log(np.maximum(picture.size, 1e-9)), -_WIDEST, _WIDEST)
+        habit = self.habit + calm * (1 - SLOW) * (np.log(picture.farness) - self.habit)
+        plausible = np.minimum(picture.farness, picture.size) < _PLAUSIBLE
         return History(
             seen=self.seen + 1,
             farness=_blend(FAST, self.farness, farness),
             size=_blend(FAST, self.size, size),
-            habit=self.habit + calm * (1 - SLOW) * (np.log(picture.farness) - self.habit),
+            habit=np.where((self.seen == 0) & plausible, np.log(picture.farness), habit),
             swing=_blend(SLOW, self.swing, farness**2),
             cosines=_blend(SLOW, self.cosines, picture.cosines),
             agreement=_blend(SLOW, self.agreement, agreement),
@@ -75,7 +79,9 @@ class History:
             noise=DECAYS**2 * self.noise + ((1 - DECAYS) * pushes[:, None]) ** 2,
             echo=_blend(FAST, self.echo, np.abs(echo)),
             echo_power=_blend(SLOW, self.echo_power, echo**2),
-            peak=np.where(self.seen > 0, np.maximum(self.peak - _SINK, picture.log_length), picture.log_length),
+            peak=np.where(
+                self.seen > 0, np.maximum(self.peak - _SINK, picture.log_length), picture.log_length
+            ),
             copy_streak=(self.copy_streak + 1) * picture.copied,
         )
 
@@ -108,7 +114,9 @@ class Trails:
         lengths = np.sqrt(np.maximum(picture.from_mix(shares), picture.resolution * 1e-4))
         pushes = np.minimum(lengths / max(picture.typical(lengths), picture.resolution**0.5), LONGEST)
         numbers = torch.tensor(np.stack([shares, 1 / lengths, pushes]), device=sketches.device)
-        index = torch.tensor(workers, device=sketches.device)
+        index = (
+            slice(None) if len(workers) == len(self.echo) else torch.tensor(workers, device=sketches.device)
+        )
         # A row at the very end of float64 can overflow its sketch. The clamp bounds what it then adds.
         sketches = sketches.mul_(2.0**-picture.unit).nan_to_num_(0.0, 0.0, 0.0)
         directions = (
@@ -117,9 +125,15 @@ class Trails:
         self.echo[index] = (directions * self.last[index]).sum(1)
         self.last[index] = directions
         directions.mul_(numbers[2, :, None])
-        for average, decay in zip(self.averages, (FAST, SLOW), strict=True):
-            average[index] = average[index].lerp_(directions, 1 - decay)
+        for timescale, decay in enumerate((FAST, SLOW)):
+            self.averages[timescale, index] = self.averages[timescale, index].lerp_(directions, 1 - decay)
         return pushes
+
+
+def apart(gram: Floats) -> Floats:
+    """The squared distances between vectors with these products."""
+    own = np.diagonal(gram)
+    return own + own[:, None] - 2 * gram
 
 
 def _blend(decay: float, average: Floats, value: Floats) -> Floats:

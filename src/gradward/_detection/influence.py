@@ -1,17 +1,27 @@
-"""Weights for workers whose data differ, where being unlike the others is no evidence."""
+"""Weights for workers whose data differ, where being unlike the others is no evidence.
+
+Leaving such a worker out would be a trap: the model would fit its data ever worse, and it would look
+ever more different. So each keeps a say, and the size of that say is bounded.
+"""
 
 import numpy as np
 
 from gradward._aggregation.kernels.block import Floats
 from gradward._aggregation.rules.instant import reach
-from gradward._detection.history import History
+from gradward._detection.history import SLOW, History, apart
 from gradward._detection.picture import Picture
 
-P = dict(step=2.0, slow=1.5, power=1.0)
+# All are squared distances over the median worker's. Up to these a worker has its full weight.
+_STEP_RADIUS, _LASTING_RADIUS = 2.0, 1.3
+# A lasting difference below this share of one step's is too small to matter, however unusual it is.
+_LEAST_LASTING = 0.7
+_STEEPNESS, _MOST_DISCOUNT = 3, 8.0
 
 
-def bounded_weights(picture: Picture, past: History, grams: Floats, weights: Floats) -> Floats:
-    own = np.diagonal(grams[1])
-    slow = reach((own + own[:, None] - 2 * grams[1])[:, picture.voters])
-    ratio = np.maximum(slow / max(picture.typical(slow), P["floor"] * picture.typical(past.filled(0.98)) ** 2) / P["slow"], 1)
-    return weights / np.sqrt(np.maximum(picture.farness / P["step"], 1)) / np.minimum(ratio ** P["power"], P["cap"])
+def bounded_weights(picture: Picture, past: History, grams: Floats) -> Floats:
+    """Clip this step's deviation, and discount a worker that stays further out than most."""
+    lasting = reach(apart(grams[1])[:, picture.voters])
+    usual = max(picture.typical(lasting), _LEAST_LASTING * picture.typical(past.filled(SLOW)) ** 2)
+    discount = np.clip((lasting / usual / _LASTING_RADIUS) ** _STEEPNESS, 1, _MOST_DISCOUNT)
+    weights: Floats = 1 / np.sqrt(np.maximum(picture.farness / _STEP_RADIUS, 1)) / discount
+    return weights

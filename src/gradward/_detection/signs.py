@@ -12,7 +12,7 @@ import numpy as np
 
 from gradward._aggregation.kernels.block import Flags, Floats, Indices
 from gradward._aggregation.rules.instant import FAR, reach
-from gradward._detection.history import DECAYS, SLOW, History
+from gradward._detection.history import DECAYS, SLOW, History, apart
 from gradward._detection.picture import Picture
 
 # Ratios of lengths are squared, as everywhere.
@@ -59,18 +59,17 @@ class Drift:
 
 
 def measure_drift(picture: Picture, past: History, grams: Floats) -> Drift:
-    own = np.diagonal(grams[1])
-    apart = own + own[:, None] - 2 * grams[1]
-    steady = _majority(picture, reach(apart[:, picture.voters]))
+    gaps = apart(grams[1])
+    steady = _majority(picture, reach(gaps[:, picture.voters]))
     size = len(steady)
     means = grams[:, :, steady].mean(2)
     centred = grams - means[:, :, None] - means[:, None, :] + means[:, steady].mean(1)[:, None, None]
     # A member of the majority is measured from the rest of it, like everyone else.
-    stretch = np.ones(len(own))
+    stretch = np.ones(len(gaps))
     stretch[steady] = size / (size - 1)
     usual = np.maximum([picture.typical(noise) for noise in past.noise.T], (1 - DECAYS) ** 2)
     scales = stretch / np.sqrt(usual[:, None] * (1 + 1 / size))
-    inequality = apart[steady[:, None], steady].sum() / (size * (size - 1)) / (2 * usual[1])
+    inequality = gaps[steady[:, None], steady].sum() / (size * (size - 1)) / (2 * usual[1])
     # Until steps have shown the dimension of the noise, it is taken to be low.
     filled = picture.typical(past.filled(SLOW))
     power = (picture.typical(past.echo_power) + 0.004 * (1 - filled)) / filled
@@ -96,12 +95,13 @@ def _majority(picture: Picture, badness: Floats) -> Indices:
     return picture.voters[np.argsort(badness[picture.voters], kind="stable")[: len(picture.voters) // 2 + 1]]
 
 
-def _far_limit(picture: Picture, past: History) -> float:
+def far_limit(picture: Picture, past: History) -> float:
+    """The logarithm of the farness at which a row is left out at once."""
     swing = math.sqrt(picture.typical(past.swing / past.filled(SLOW)))
     return max(math.log(FAR), _TAIL_WIDTHS * swing)
 
 
-def distance(picture: Picture, past: History) -> Sign:
+def distance(picture: Picture, far: float) -> Sign:
     """This step's row is far from any majority."""
 
     def explain(i: int) -> str:
@@ -110,11 +110,11 @@ def distance(picture: Picture, past: History) -> Sign:
             f"and {picture.size[i] ** 0.5:.3g} times as long"
         )
 
-    return Sign("distance", np.log(picture.farness) / _far_limit(picture, past), 1.0, explain)
+    return Sign("distance", np.log(picture.farness) / far, 1.0, explain)
 
 
-def sudden_change(picture: Picture, past: History) -> Sign:
-    """The row is far beyond where this worker itself used to be. A new worker starts as typical."""
+def sudden_change(picture: Picture, past: History, far: float) -> Sign:
+    """The row is far beyond where this worker itself used to be."""
     jump = np.log(picture.farness) - np.maximum(past.habit, 0)
 
     def explain(i: int) -> str:
@@ -123,23 +123,23 @@ def sudden_change(picture: Picture, past: History) -> Sign:
             f"others, where {math.exp(past.habit[i] / 2):.2g} was to be expected of it"
         )
 
-    return Sign("sudden_change", jump / (math.log(_SUDDEN / FAR) + _far_limit(picture, past)), 1.0, explain)
+    return Sign("sudden_change", jump / (math.log(_SUDDEN / FAR) + far), 1.0, explain)
 
 
 def flaring(picture: Picture, past: History, cosines: Floats) -> Flags:
-    """The rows that jump out, dwarf any typical row of the run so far, and do not point the others' way.
+    """The rows that dwarf any typical row of the run so far, and do not point the others' way.
 
     A large batch points their way, and a hard sample is no longer than gradients were at the start.
     """
     dwarfs = picture.log_length + np.log(np.maximum(picture.size, 1e-9)) > past.peak + math.log(_DWARFS)
     astray = cosines < 0.5 * max(picture.typical(cosines), 0)
-    flags: Flags = (sudden_change(picture, past).level >= 1) & dwarfs & astray & (past.seen > 0)
+    flags: Flags = dwarfs & astray & (past.seen > 0)
     return flags
 
 
-def scatter(picture: Picture, past: History) -> Sign:
+def scatter(picture: Picture, past: History, far: float) -> Sign:
     """Step after step the row is further out than the others, if never by much."""
-    leeway = _far_limit(picture, past) / math.log(FAR)
+    leeway = far / math.log(FAR)
     # The smaller of past and present, so that a worker is back in as soon as it is back to normal.
     logs = np.minimum(past.farness, 2 * np.log(picture.farness))
 
@@ -150,10 +150,10 @@ def scatter(picture: Picture, past: History) -> Sign:
     return Sign("scatter", logs / (leeway * math.log(_LASTING_FAR)), grave, explain)
 
 
-def free_riding(picture: Picture, past: History) -> Sign:
+def free_riding(picture: Picture, past: History, far: float) -> Sign:
     """The row is next to nothing, and has been for a while."""
     logs = np.maximum(np.log(np.maximum(picture.size, 1e-9)), 2 * past.size)
-    limit = math.log(_SHORT) * _far_limit(picture, past) / math.log(FAR)
+    limit = math.log(_SHORT) * far / math.log(FAR)
 
     def explain(i: int) -> str:
         return (

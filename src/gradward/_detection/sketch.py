@@ -20,16 +20,13 @@ class Sketcher:
         self._folding: Folding | None = None
 
     def __call__(self, rows: Rows) -> torch.Tensor:
-        firsts = np.cumsum([0, *(-(-block.shape[1] // SEGMENT) for block in rows.blocks)])
-        ends = np.cumsum([block.shape[1] for block in rows.blocks])
-        folding = self._drawn(int(firsts[-1]), rows.device)
+        folding = self._drawn(sum(-(-block.shape[1] // SEGMENT) for block in rows.blocks), rows.device)
         laps = -(-(self.cells + SEGMENT) // self.cells)
         out = torch.zeros((rows.n, laps * self.cells), dtype=torch.float64, device=rows.device)
-        for columns, piece in rows.pieces():
-            block = int(np.searchsorted(ends, columns.start, side="right"))
-            first = firsts[block] + (columns.start - ends[block] + rows.blocks[block].shape[1]) // SEGMENT
-            places = folding.places[first : first - (-piece.width // SEGMENT)]
-            rows.kernels.sketch(piece, Folding(folding.signs, places), out)
+        done = 0  # Pieces end on whole segments, except where a block ends.
+        for _, piece in rows.pieces():
+            first, done = done, done - (-piece.width // SEGMENT)
+            rows.kernels.sketch(piece, Folding(folding.signs, folding.places[first:done]), out)
         return out.view(rows.n, laps, self.cells).sum(1)
 
     def _drawn(self, segments: int, device: torch.device) -> Folding:

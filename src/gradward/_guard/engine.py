@@ -9,7 +9,6 @@ from gradward._aggregation.kernels.block import Flags, Indices
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.turn import Turn
 from gradward._detection import blame
-from gradward._detection.case import STRIKES
 from gradward._detection.detector import Accusation, Assessment, Detector
 from gradward._errors import QuorumError, WorkerNamedError
 from gradward._events import Verdict
@@ -17,6 +16,7 @@ from gradward._guard.momentum import Momentum, advanced
 from gradward._guard.roster import NOT_FINITE, Roster
 from gradward._guard.settings import Settings
 
+_COPIED_FOR = 20
 _CONSEQUENCE = {
     "exclude": "It stays out until it is pardoned.",
     "watch": "The guard only watches, so its gradients still count.",
@@ -159,8 +159,9 @@ class Engine:
                 "nobody is named for being different, and quiet attacks may go unnamed. If the data are meant "
                 "to differ, pass iid=False; if not, shuffle them across the workers.",
             )
-        copies = seen.workers[seen.past.copy_streak >= STRIKES]
-        if len(copies) and not accusations:
+        # Copies that are suspects as well get a verdict of their own soon enough.
+        copies = seen.workers[(seen.past.copy_streak >= _COPIED_FOR) & (seen.weights > 0)]
+        if len(copies):
             roster.tell_once(
                 "copying",
                 self.steps,
@@ -240,6 +241,6 @@ class Engine:
             roster.tell_once(
                 "tolerance_spent",
                 self.steps,
-                f"{len(roster.verdicts)} of {self.n} workers are named, and rule {settings.rule.name} is sure to "
-                f"withstand only {settings.tolerance} here. Replace them before another one fails.",
+                f"Rule {settings.rule.name} withstands {settings.tolerance} bad of {self.n} workers here, and that "
+                f"margin is used up by {roster.spell(roster.verdicts)}. Repair or replace before another one fails.",
             )

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gradward._aggregation.kernels import ir_measure, ir_mix, ir_sketch, ir_window, jit
-from gradward._aggregation.kernels.block import SEGMENT, Block, Folding, Indices, Measure, Mixing, Window
+from gradward._aggregation.kernels.block import Block, Folding, Indices, Measure, Mixing, Window
 
 _NARROWEST = 64  # The most columns that any kernel reads at once.
 _TASK_ELEMENTS = 1 << 16
@@ -69,15 +69,11 @@ def window(block: Block, span: Window, out: torch.Tensor) -> None:
 
 
 def sketch(block: Block, folding: Folding, out: torch.Tensor) -> None:
-    whole = block.width // SEGMENT
-    for first, data in (0, block.data[:, : whole * SEGMENT]), (whole, block.data[:, whole * SEGMENT :]):
-        if data.shape[1]:
-            part = _readable(Block(data, block.index), SEGMENT)
-            rows, places = _addresses(part), folding.places[first:]
-            job = [len(rows), 0, part.width, rows.ctypes.data, out.data_ptr(), out.stride(0)]
-            job += [folding.signs.data_ptr(), places.data_ptr()]
-            threads = _threads(len(rows) * part.width // _TASK_ELEMENTS)
-            _kernel(ir_sketch.source, part.data.dtype).run(job, threads)
+    block = _readable(block)
+    rows = _addresses(block)
+    job = [len(rows), 0, block.width, rows.ctypes.data, out.data_ptr(), out.stride(0)]
+    job += [folding.signs.data_ptr(), folding.places.data_ptr()]
+    _kernel(ir_sketch.source, block.data.dtype).run(job, _threads(len(rows) * block.width // _TASK_ELEMENTS))
 
 
 @functools.lru_cache(maxsize=512)
@@ -109,9 +105,9 @@ def _native(dtype: torch.dtype) -> bool:
     return dtype != torch.float16 or jit.machine().converts_half
 
 
-def _readable(block: Block, narrowest: int = _NARROWEST) -> Block:
+def _readable(block: Block) -> Block:
     """The block as kernels take it: adjacent columns, a type they can load, at least one full vector."""
-    short = max(0, narrowest - block.width)
+    short = max(0, _NARROWEST - block.width)
     if not short and reads_in_place(block.data) and (block.origin is None or reads_in_place(block.origin)):
         return block
 
