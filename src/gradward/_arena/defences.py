@@ -65,18 +65,18 @@ class Guarded:
             f=f if described.needs_f else None,
             iid=settings.iid,
             seed=settings.seed,
-            **({} if momentum is None else {"momentum": momentum}),
+            momentum=momentum or 0.0,
         )
 
     def step(self, rows: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
         step = self.guard.step(rows, reference=reference)
-        return step.update, step.excluded
+        return step.update, [int(worker) for worker in step.excluded]
 
     def probe(self, rows: Tensor, reference: Tensor | None) -> Tensor:
         return self.guard._rehearse(rows, reference=reference)
 
     def named(self) -> Mapping[int, int]:
-        return {worker: verdict.step for worker, verdict in self.guard.named.items()}
+        return {int(worker): verdict.step for worker, verdict in self.guard.named.items()}
 
 
 def make_defence(name: str, settings: Settings, f: int | None = None) -> Defence:

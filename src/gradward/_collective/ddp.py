@@ -41,10 +41,10 @@ class DDPGuard(BaseGuard):
         self._refusal: GradwardError | None = None
 
     def _attach(self, model: DistributedDataParallel, optimizer: torch.optim.Optimizer) -> None:
-        model.register_comm_hook(None, self._hook)
+        model.register_comm_hook(_Link(self), _hook)
         optimizer.register_step_pre_hook(self._before_optimizer_step)
 
-    def _hook(self, state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _receive(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         """Start each bucket's exchange when it is ready, and judge whole rows once the last is in."""
         gradients, position = bucket.buffer(), bucket.index()
         if position == 0:
@@ -103,7 +103,7 @@ class DDPGuard(BaseGuard):
                 bucket.layout.put(bucket.gradients, engine.previous)
 
     def _refuse(self, buckets: list[_Bucket], refusal: GradwardError) -> None:
-        """Raise from `backward()`, but only after DDP has finished: raising in the hook would break it for good."""
+        """Raise from `backward()`, once DDP has finished: raising in the hook would break it for good."""
         for bucket in buckets:
             bucket.gradients.zero_()
         self._refusal = refusal
@@ -120,3 +120,16 @@ class DDPGuard(BaseGuard):
         refusal, self._refusal = self._refusal, None
         if refusal is not None:
             raise refusal
+
+
+@dataclass(frozen=True)
+class _Link:
+    guard: DDPGuard
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # DDP keeps this in the model, which must stay free to be copied and saved. A copy has no hook.
+        return tuple, ()
+
+
+def _hook(link: _Link, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return link.guard._receive(bucket)

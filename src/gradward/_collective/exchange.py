@@ -25,7 +25,7 @@ class Exchange:
         return vector.new_empty((self.size, self.shares(len(vector))[self.rank]))
 
     def collect(self, vector: torch.Tensor, inbox: torch.Tensor) -> Any:
-        """Start filling `inbox` with this rank's share of every rank's `vector`. Returns the work to wait for."""
+        """Start filling `inbox` with this rank's share of every rank's `vector`. Returns the work."""
         mine = [inbox.shape[1]] * self.size
         return self._all_to_all(inbox.view(-1), vector, mine, self.shares(len(vector)))
 

@@ -21,7 +21,7 @@ def find_ddp(model: object) -> DistributedDataParallel:
     if not isinstance(model, DistributedDataParallel):
         raise ConfigError(
             f"protect() takes a DistributedDataParallel model, not {type(model).__name__}. Start the script "
-            "with torchrun, wrap the model, and pass the wrapper. To aggregate rows yourself, use gradward.Guard."
+            "with torchrun, wrap the model, and pass the wrapper. For rows of your own, use gradward.Guard."
         )
     return model
 
@@ -44,7 +44,7 @@ def check_job(model: DistributedDataParallel, optimizer: object, settings: Setti
         map(id, parameters.values())
     ):
         problems.append("The optimizer holds none of this model's parameters. Pass the one that trains it.")
-    if model._comm_hooks or model._get_ddp_logging_data().get("comm_hook"):
+    if model._get_ddp_logging_data().get("comm_hook"):
         problems.append(
             "The model already has a communication hook, and DDP allows one. Call protect() once, alone."
         )
@@ -85,6 +85,6 @@ def agree(exchange: Exchange, device: torch.device, settings: Settings | ConfigE
     for rank, other in enumerate(notes):
         if other != notes[0]:
             raise ConfigError(
-                f"Every rank must call protect() alike, but rank 0 has {notes[0]} and rank {rank} has {other}."
+                f"Every rank must call protect() alike. Rank 0 has {notes[0]} and rank {rank} has {other}."
             )
     return settings

@@ -1,6 +1,7 @@
 """Which parameters a bad row affects most. Worked out only when a worker is named."""
 
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ _RANGES = 16
 def column_ranges(width: int) -> dict[str, int]:
     """Stand-ins for parameters, when a guard was told of none."""
     edges = np.unique(np.linspace(0, width, _RANGES + 1).astype(int))
-    return {f"columns {a} to {b - 1}": int(b - a) for a, b in zip(edges, edges[1:], strict=False)}
+    return {f"columns {a} to {b - 1}": int(b - a) for a, b in pairwise(edges)}
 
 
 def not_finite(rows: Rows, worker: int, parameters: Mapping[str, int]) -> tuple[int, tuple[str, ...]]:

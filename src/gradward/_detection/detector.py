@@ -41,7 +41,8 @@ class Assessment:
 
     @cached_property
     def grave(self) -> Flags:
-        return np.array([sign.level >= sign.grave for sign in self.signs]).any(0) & (self.weights == 0)
+        flags: Flags = np.array([sign.level >= sign.grave for sign in self.signs]).any(0)
+        return flags & (self.weights == 0)
 
 
 @dataclass(frozen=True)

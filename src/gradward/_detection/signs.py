@@ -25,6 +25,7 @@ _ECHO, _ECHO_RATIO = 0.6, 2.5
 # Drift is measured in what chance gives, and its limits in that measure's own scatter, the wobble.
 _DRIFT, _DRIFT_GRAVE = 10.0, 25.0
 _COLLUSION = 2.5
+_LONE_PARTNER = 1.6  # Two workers line up by chance far more often than three.
 _LEAST_WOBBLE = 0.15
 
 
@@ -144,7 +145,8 @@ def scatter(picture: Picture, past: History, far: float) -> Sign:
     logs = np.minimum(past.farness, 2 * np.log(picture.farness))
 
     def explain(i: int) -> str:
-        return f"its gradients stay {math.exp(past.farness[i] / 2):.3g} times as far from the others as is typical"
+        ratio = math.exp(past.farness[i] / 2)
+        return f"its gradients stay {ratio:.3g} times as far from the others as is typical"
 
     grave = math.log(_LASTING_FAR_GRAVE, _LASTING_FAR)
     return Sign("scatter", logs / (leeway * math.log(_LASTING_FAR)), grave, explain)
@@ -223,4 +225,5 @@ def collusion(shared: Floats) -> Sign:
     def explain(i: int) -> str:
         return f"it drifts the same way as {np.count_nonzero(shared[i] >= 1)} other workers"
 
-    return Sign("collusion", shared.max(1), math.inf, explain)
+    second, first = np.sort(shared)[:, -2:].T
+    return Sign("collusion", np.maximum(first / _LONE_PARTNER, second), math.inf, explain)

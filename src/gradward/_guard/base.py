@@ -23,7 +23,7 @@ class BaseGuard:
         return {verdict.worker: verdict for verdict in self._engine.roster.verdicts.values()}
 
     def pardon(self, worker: Worker) -> None:
-        """Let a named worker back in, with a clean record. In a job, call it on every rank at the same step."""
+        """Let a named worker back in, with a clean record. In a job, call it on all ranks at once."""
         if worker not in self.named:
             raise ConfigError(f"Worker {worker!r} is not named. Named now: {list(self.named) or 'nobody'}.")
         self._engine.pardon(self._engine.settings.workers.index(worker))

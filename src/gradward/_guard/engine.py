@@ -1,5 +1,6 @@
 """One step of the defence, on whole rows or on a shard of their columns."""
 
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,18 +11,15 @@ from gradward._aggregation.rows import Rows
 from gradward._aggregation.turn import Turn
 from gradward._detection import blame
 from gradward._detection.detector import Accusation, Assessment, Detector
-from gradward._errors import QuorumError, WorkerNamedError
+from gradward._errors import ConfigError, QuorumError, WorkerNamedError
 from gradward._events import Verdict
 from gradward._guard.momentum import Momentum, advanced
+from gradward._guard.notices import CONSEQUENCES
 from gradward._guard.roster import NOT_FINITE, Roster
 from gradward._guard.settings import Settings
 
 _COPIED_FOR = 20
-_CONSEQUENCE = {
-    "exclude": "It stays out until it is pardoned.",
-    "watch": "The guard only watches, so its gradients still count.",
-    "stop": "Training stops.",
-}
+_LONG_SUSPECT = 300
 
 
 @dataclass(frozen=True)
@@ -52,20 +50,17 @@ class Engine:
         self.momentum: Momentum | None = None
         self.previous: torch.Tensor | None = None  # The host sets it, if the rule starts from there.
         if self.n < 3:
-            self.roster.tell_once(
-                "no_majority",
-                0,
-                f"With {self.n} worker{'s' * (self.n - 1)} there is no majority, so a bad gradient cannot be "
-                "outvoted and this job is not protected. That takes at least 3 workers.",
-            )
+            self.roster.notice("no_majority", 0)
+        if settings.action == "watch":
+            self.roster.notice("watching", 0)
 
     @property
     def keeps_previous(self) -> bool:
         return self.settings.rule._uses("centered_clipping") and self.settings.action != "watch"
 
     def step(self, rows: Rows, reference: torch.Tensor | None = None) -> Outcome:
-        self._stop_if_named()
         look = self._look(rows)
+        self._stop_if_named()
         self.width = rows.layout.whole_width
         try:
             if self.settings.action != "watch":
@@ -87,24 +82,29 @@ class Engine:
         return self._aggregate(look, reference)[0]
 
     def pardon(self, position: int) -> None:
-        roster = self.roster
-        del roster.verdicts[position]
-        roster.proven.discard(position)
-        roster.said -= {"tolerance_spent", "kept_in", "too_many_suspects"}
+        self.roster.pardon(position, self.steps)
         self.detector.forget(position)
         if self.momentum is not None:
             self.momentum.averages[position] = 0
-        roster.tell("pardoned", self.steps, f"Worker {roster.spell([position])} is pardoned.", [position])
 
     def _look(self, rows: Rows) -> _Look:
         products = self.detector.products(rows.device)
-        rows = rows.sharing_next_total(products)
+        mark = zlib.crc32(repr((self.steps, sorted(self.roster.verdicts))).encode()) % 2**20
+        shared = torch.cat([products, products.new_tensor([mark, mark**2])])
+        rows = rows.sharing_next_total(shared)
         rows.distances()
+        # The marks have no variance exactly when all are the same, and every rank sees that alike.
+        marks, squares = map(int, shared[-2:].tolist())
+        if marks**2 != self.shards * squares:
+            raise ConfigError(
+                "The ranks' guards disagree on the step or on who is named, so no update was made. Call "
+                "load_state_dict() and pardon() on every rank, at the same step."
+            )
         finite = np.isfinite(rows.norms().value)
         workers = np.flatnonzero(finite & ~self.roster.flags(self.roster.verdicts))
         if len(workers) < 3:
             return _Look(rows, finite, None)
-        return _Look(rows, finite, self.detector.assess(rows.select(workers), workers, products))
+        return _Look(rows, finite, self.detector.assess(rows.select(workers), workers, shared[:-2]))
 
     def _need_quorum(self, finite: Flags) -> None:
         settings, roster = self.settings, self.roster
@@ -112,11 +112,9 @@ class Engine:
         if len(bad) <= settings.tolerance and (finite & ~roster.flags(roster.verdicts)).any():
             return
         if not finite.any():
-            advice = (
-                "Every worker is affected, so look for the cause in the model, the loss or the learning rate."
-            )
+            advice = "Look for the cause in the model, the loss, its scale or the learning rate."
         elif roster.verdicts:
-            advice = f"Already named: {roster.spell(roster.verdicts)}. Repair or replace workers, then pardon them."
+            advice = f"Already named: {roster.spell(roster.verdicts)}. Repair, then pardon them."
         else:
             advice = "Repair or replace those workers, or add workers and raise f."
         raise QuorumError(
@@ -133,11 +131,7 @@ class Engine:
     def _name_not_finite(self, look: _Look) -> None:
         senders = [int(position) for position in np.flatnonzero(~look.finite)]
         if 2 * len(senders) >= self.n:  # Then it is the model that has diverged.
-            self.roster.tell_once(
-                "diverged",
-                self.steps,
-                f"At step {self.steps}, {len(senders)} of {self.n} rows are not finite.",
-            )
+            self.roster.notice("diverged", self.steps, senders)
             return
         for position in senders:
             self.roster.proven.add(position)
@@ -151,36 +145,19 @@ class Engine:
         roster, active = self.roster, rows.select(seen.workers)
         accusations = self.detector.learn(active, seen, self.steps)
         if seen.unequal and self.settings.iid:
-            roster.tell_once(
-                "unequal_data",
-                self.steps,
-                f"The workers' data look unequal: even in the most alike majority, gradients stay "
-                f"{seen.drift.inequality**0.5:.1f} times as far apart as chance would put them. While that lasts "
-                "nobody is named for being different, and quiet attacks may go unnamed. If the data are meant "
-                "to differ, pass iid=False; if not, shuffle them across the workers.",
-            )
+            roster.notice("unequal_data", self.steps, ratio=seen.drift.inequality**0.5)
+        out = seen.weights == 0
         # Copies that are suspects as well get a verdict of their own soon enough.
-        copies = seen.workers[(seen.past.copy_streak >= _COPIED_FOR) & (seen.weights > 0)]
-        if len(copies):
-            roster.tell_once(
-                "copying",
-                self.steps,
-                f"Workers {roster.spell(copies)} keep sending nearly the same gradient as another of them. "
-                "One may be the original, so nobody is named for it; under rule auto, copies share one vote. "
-                "Check that each worker gets its own data.",
-                copies,
-            )
+        if len(copies := seen.workers[(seen.past.copy_streak >= _COPIED_FOR) & ~out]):
+            roster.notice("copying", self.steps, copies)
+        suspects = seen.workers[out & ~seen.grave]
+        if len(suspects := suspects[self.detector.case.since[suspects] <= self.steps - _LONG_SUSPECT]):
+            roster.notice("long_suspect", self.steps, suspects, steps=_LONG_SUSPECT)
         for accusation in accusations:
             if 2 * (len(roster.verdicts) + 1) < self.n:
                 self._convict(rows, active.average(seen.weights), accusation)
             else:
-                roster.tell_once(
-                    "too_many_suspects",
-                    self.steps,
-                    f"Worker {roster.spell([accusation.worker])} looks bad too, but naming it would leave no "
-                    "majority. The assumption that most workers are honest and alike may not hold.",
-                    [accusation.worker],
-                )
+                roster.notice("too_many_suspects", self.steps, [accusation.worker])
 
     def _convict(self, rows: Rows, centre: torch.Tensor, accusation: Accusation) -> None:
         reason = accusation.reason
@@ -191,7 +168,7 @@ class Engine:
 
     def _name(self, position: int, since: int, kind: str, reason: str, affected: tuple[str, ...]) -> None:
         verdict = Verdict(self.settings.workers[position], since, self.steps, kind, reason, affected)
-        self.roster.name(position, verdict, _CONSEQUENCE[self.settings.action])
+        self.roster.name(position, verdict, CONSEQUENCES[self.settings.action])
 
     def _parameters(self, rows: Rows) -> dict[str, int]:
         return self.parameters or blame.column_ranges(rows.layout.whole_width)
@@ -211,7 +188,7 @@ class Engine:
             return Outcome(None, np.arange(0)), None
         # Proof lowers f and suspicion does not. If the rule cannot do without the suspects' rows at the
         # same f, they stay in: it withstands them, and without them it would withstand less.
-        f = settings.tolerance - np.count_nonzero(~unproven)
+        f = settings.tolerance - int(np.count_nonzero(~unproven))
         if settings.rule.f is None:
             f = min(f, settings.rule._most(int(counted.sum())) or 0)
         if settings.rule.needs(f) > counted.sum():
@@ -221,7 +198,7 @@ class Engine:
             momentum = advanced(self.momentum, rows, kept, settings.momentum)
             rows = momentum.rows(rows)
         previous = None if self.previous is None else self.previous.to(rows.device)
-        turn = Turn(int(f), kept, self.steps, previous, reference)
+        turn = Turn(f, kept, self.steps, previous, reference)
         update = settings.rule._apply(rows.select(kept), turn).to(look.rows.dtype)
         return Outcome(update, np.flatnonzero(~counted)), momentum
 
@@ -229,18 +206,8 @@ class Engine:
         settings, roster = self.settings, self.roster
         if settings.action == "watch" or not roster.verdicts:
             return
+        details = {"rule": settings.rule.name, "f": settings.tolerance}
         if kept := sorted(set(roster.verdicts) - set(outcome.excluded)):
-            roster.tell_once(
-                "kept_in",
-                self.steps,
-                f"Rule {settings.rule.name} needs the rows of named workers {roster.spell(kept)} to keep "
-                f"withstanding f={settings.tolerance}, so it still sees them, and outvotes them.",
-                kept,
-            )
+            roster.notice("kept_in", self.steps, kept, **details)
         if len(roster.verdicts) >= settings.tolerance:
-            roster.tell_once(
-                "tolerance_spent",
-                self.steps,
-                f"Rule {settings.rule.name} withstands {settings.tolerance} bad of {self.n} workers here, and that "
-                f"margin is used up by {roster.spell(roster.verdicts)}. Repair or replace before another one fails.",
-            )
+            roster.notice("tolerance_spent", self.steps, list(roster.verdicts), **details)

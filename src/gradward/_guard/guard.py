@@ -71,7 +71,7 @@ class Guard(BaseGuard):
         n, width = intake.matrix.shape
         if n != engine.n or engine.width not in (None, width):
             raise ConfigError(
-                f"This guard takes rows of shape ({engine.n}, {engine.width or 'd'}), one for each worker and "
+                f"This guard takes rows of shape ({engine.n}, {engine.width or 'd'}), one a worker and "
                 f"equally wide at every step, not ({n}, {width})."
             )
         trusted = checked_reference(engine.settings.rule, reference, intake.matrix)

@@ -1,6 +1,6 @@
 """Who has been named, and what has been said already."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from gradward._aggregation.aggregate import listed
 from gradward._aggregation.kernels.block import Flags
 from gradward._events import Event, Verdict, Worker, announce
+from gradward._guard.notices import AFTER_A_PARDON, NOTICES
 
 NOT_FINITE = "not_finite"
 
@@ -40,9 +41,18 @@ class Roster:
         self.events.append(event)
         announce(event)
 
-    def tell_once(self, kind: str, step: int, message: str, positions: Iterable[int] = ()) -> None:
+    def pardon(self, position: int, step: int) -> None:
+        del self.verdicts[position]
+        self.proven.discard(position)
+        self.said -= AFTER_A_PARDON
+        self.tell("pardoned", step, f"Worker {self.spell([position])} is pardoned.", [position])
+
+    def notice(self, kind: str, step: int, positions: Collection[int] = (), **details: object) -> None:
         if kind not in self.said:
             self.said.add(kind)
+            message = NOTICES[kind].format(
+                step=step, n=len(self.workers), who=self.spell(positions), **details
+            )
             self.tell(kind, step, message, positions)
 
     def take_events(self) -> tuple[Event, ...]:
