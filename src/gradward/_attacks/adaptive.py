@@ -14,8 +14,10 @@ from gradward._attacks.base import Tactic, View, lengths
 from gradward._detection.detector import Assessment, Detector
 from gradward._detection.history import LONGEST, SLOW
 
-AIM = 0.85  # Of the level at which a worker is left out. The rest allows for not knowing the keys.
-FIRST_PUSH, TRIM, BACK_OFF = 0.15, 0.015, 0.97
+# Of the level at which a worker is left out. The keys are unknown and the evidence lags, so aiming higher
+# gets the rows left out more often, and does no more harm.
+AIM = 0.7
+FIRST_PUSH, TRIM, BACK_OFF = 0.08, 0.008, 0.85
 
 
 @dataclass(kw_only=True)

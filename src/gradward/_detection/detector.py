@@ -16,9 +16,8 @@ from gradward._detection.picture import Picture, take_picture
 from gradward._detection.signs import Drift, Sign
 from gradward._detection.sketch import Sketcher
 
-# Data are plainly unequal when the majority's own differences are both beyond chance and large. The
-# second spares equal shards, each of which has a small bias of its own that shows over many epochs.
-_INEQUALITY, _LASTING_SHARE = 4.0, 0.25
+# Data are plainly unequal when the majority's own differences are this far beyond chance, and also large.
+_INEQUALITY = 4.0
 # A condition that holds goes on holding down to this share of the level that set it off.
 _LATCH = 0.8
 _CELLS, _LEAST_CELLS = 1024, 64
@@ -33,6 +32,8 @@ class Assessment:
     unequal: bool
     signs: tuple[Sign, ...]
     jumped: Flags
+    loud: Flags
+    framed: Flags
     shared: Floats
     picture: Picture
     drift: Drift
@@ -41,7 +42,7 @@ class Assessment:
 
     @cached_property
     def grave(self) -> Flags:
-        flags: Flags = np.array([sign.level >= sign.grave for sign in self.signs]).any(0)
+        flags: Flags = np.array([sign.is_grave(self.framed) for sign in self.signs]).any(0)
         return flags & (self.weights == 0)
 
 
@@ -71,11 +72,12 @@ class Detector:
     def assess(self, rows: Rows, workers: Indices, products: torch.Tensor) -> Assessment:
         summed = products.cpu().numpy()
         grams = summed[: -self.n].reshape(2, self.n, self.n)[:, workers[:, None], workers]
+        echo = np.clip(summed[-self.n :][workers], -1, 1)
         past = self.history.of(workers)
         picture = take_picture(rows, past.copy_streak)
         drift = signs.measure_drift(picture, past, grams)
         shared = signs.shared_drift(picture, drift)
-        unequal = min(drift.inequality / _INEQUALITY, drift.lasting_share / _LASTING_SHARE)
+        unequal = min(drift.inequality / _INEQUALITY, drift.lasting_share / signs.LASTING_SHARE)
         unequal = not self.iid or unequal > (_LATCH if self.case.unequal[0] else 1)
         far = signs.far_limit(picture, past)
         sudden = signs.sudden_change(picture, past, far)
@@ -88,7 +90,7 @@ class Detector:
                 signs.angle(picture, past),
                 sudden,
                 signs.drift(drift),
-                signs.repetition(picture, past),
+                signs.repetition(picture, past, echo),
                 signs.collusion(shared),
             ]
         levels = np.array([sign.level for sign in found]).max(0)
@@ -98,15 +100,28 @@ class Detector:
         weights = picture.votes * ~out
         if unequal:
             weights *= bounded_weights(picture, past, grams)
-        echo = np.clip(summed[-self.n :][workers], -1, 1)
+        loud = out & (found[0].level >= 1)
+        most_bad = (self.n - 1) // 2 - (self.n - len(workers))
+        framed = signs.framable(picture, past) & (np.count_nonzero(~out) <= most_bad + 1)
         return Assessment(
-            workers, weights, unequal, tuple(found), sudden.level >= 1, shared, picture, drift, past, echo
+            workers,
+            weights,
+            unequal,
+            tuple(found),
+            sudden.level >= 1,
+            loud,
+            framed,
+            shared,
+            picture,
+            drift,
+            past,
+            echo,
         )
 
     def learn(self, rows: Rows, seen: Assessment, step: int) -> list[Accusation]:
         workers, picture, case = seen.workers, seen.picture, self.case
         shares = seen.weights / np.maximum(picture.farness, 1)
-        pushes = self.trails.extend(workers, self.sketcher(rows), picture, shares / shares.sum())
+        pushes = self.trails.extend(workers, self.sketcher(rows), picture, shares / shares.sum(), seen.loud)
         agreement = signs.agreement(picture, seen.past)
         self.history.store(workers, seen.past.after(picture, agreement, seen.echo, pushes, ~seen.jumped))
         case.unequal[0] = seen.unequal
@@ -124,7 +139,7 @@ class Detector:
 
     def _accuse(self, seen: Assessment, i: int, struck: bool) -> Accusation:
         worker = int(seen.workers[i])
-        sign = next(sign for sign in seen.signs if sign.level[i] >= sign.grave)
+        sign = next(sign for sign in seen.signs if sign.is_grave(seen.framed)[i])
         kind, reason = sign.kind, sign.explain(i)
         if not struck:
             kind, reason = (

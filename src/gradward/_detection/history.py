@@ -109,10 +109,13 @@ class Trails:
     def forget(self, worker: int) -> None:
         self.averages[:, worker] = self.last[worker] = self.echo[worker] = 0
 
-    def extend(self, workers: Indices, sketches: torch.Tensor, picture: Picture, shares: Floats) -> Floats:
+    def extend(
+        self, workers: Indices, sketches: torch.Tensor, picture: Picture, shares: Floats, loud: Flags
+    ) -> Floats:
         """Add this step's deviations from the mix `shares`. Returns the lengths with which they entered."""
         lengths = np.sqrt(np.maximum(picture.from_mix(shares), picture.resolution * 1e-4))
         pushes = np.minimum(lengths / max(picture.typical(lengths), picture.resolution**0.5), LONGEST)
+        pushes[loud] = 0  # Such a step is judged by itself, and must not count again once it is over.
         numbers = torch.tensor(np.stack([shares, 1 / lengths, pushes]), device=sketches.device)
         index = (
             slice(None) if len(workers) == len(self.echo) else torch.tensor(workers, device=sketches.device)

@@ -33,6 +33,7 @@ class Picture:
     voters: Indices  # The rows that stand for a vote: statistics are taken over these.
     farness: Floats  # The ratio of the distance needed to take in a majority.
     size: Floats  # The ratio of the length.
+    gap: Floats  # That same distance, but over the typical length.
 
     @property
     def votes(self) -> Floats:
@@ -72,6 +73,7 @@ def take_picture(rows: Rows, copy_streaks: Floats) -> Picture:
     lengths = np.sqrt(norms)
     with np.errstate(over="ignore"):
         farness = np.minimum(reaches / lower_median(reaches[voters]), _MOST_RATIO)
+        gap = reaches / max(typical_norm, _TINY)
         size = np.minimum(norms / typical_norm, _MOST_RATIO) if typical_norm else np.ones(rows.n)
         cosines = (norms + norms[:, None] - distances) / np.maximum(2 * lengths * lengths[:, None], _TINY)
     # Between rows of wildly different length, the cosine is lost in the rounding of their distance.
@@ -79,4 +81,6 @@ def take_picture(rows: Rows, copy_streaks: Floats) -> Picture:
     cosines = np.clip(cosines, -1, 1) * comparable
     np.fill_diagonal(cosines, 0)
     log_length = math.log(max(typical_norm, _TINY)) + unit * math.log(4)
-    return Picture(unit, distances, cosines, resolution, log_length, copied, leader, voters, farness, size)
+    return Picture(
+        unit, distances, cosines, resolution, log_length, copied, leader, voters, farness, size, gap
+    )

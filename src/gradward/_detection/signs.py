@@ -27,6 +27,9 @@ _DRIFT, _DRIFT_GRAVE = 10.0, 25.0
 _COLLUSION = 2.5
 _LONE_PARTNER = 1.6  # Two workers line up by chance far more often than three.
 _LEAST_WOBBLE = 0.15
+# Equal shards each have a small bias of their own, which shows over many epochs. It stays below this
+# share of one step's squared deviation.
+LASTING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class Sign:
     level: Floats
     grave: float
     explain: Callable[[int], str]
+    grave_if_framed: float = 0.0  # See `framable`.
+
+    def is_grave(self, framed: Flags) -> Flags:
+        flags: Flags = self.level >= np.maximum(self.grave, np.where(framed, self.grave_if_framed, 0))
+        return flags
 
 
 @dataclass(frozen=True)
@@ -46,12 +54,12 @@ class Drift:
     overlap: float  # The product that any two workers have from being measured against the same majority.
     inequality: float  # How far that majority's own members are apart. About 1 on equal data.
     wobble: float
-    share: float  # What one unit is, as a share of a single step's squared deviation.
+    window: float  # What one unit is, as a share of a single step's squared deviation.
 
     @property
     def lasting_share(self) -> float:
         """How much of the difference between the majority's rows in one step is there at every step."""
-        return (self.inequality - 1) * self.share
+        return (self.inequality - 1) * self.window
 
     @property
     def lengths(self) -> Floats:
@@ -61,14 +69,16 @@ class Drift:
 
 def measure_drift(picture: Picture, past: History, grams: Floats) -> Drift:
     gaps = apart(grams[1])
-    steady = _majority(picture, reach(gaps[:, picture.voters]))
+    usual = np.maximum([picture.typical(noise) for noise in past.noise.T], (1 - DECAYS) ** 2)
+    # A worker whose steps were too loud to enter the averages is not steady, only absent from them.
+    presence = np.clip(past.noise[:, 1] / usual[1], 1e-6, 1)
+    steady = _majority(picture, reach(gaps[:, picture.voters]) / presence**2)
     size = len(steady)
     means = grams[:, :, steady].mean(2)
     centred = grams - means[:, :, None] - means[:, None, :] + means[:, steady].mean(1)[:, None, None]
     # A member of the majority is measured from the rest of it, like everyone else.
     stretch = np.ones(len(gaps))
     stretch[steady] = size / (size - 1)
-    usual = np.maximum([picture.typical(noise) for noise in past.noise.T], (1 - DECAYS) ** 2)
     scales = stretch / np.sqrt(usual[:, None] * (1 + 1 / size))
     inequality = gaps[steady[:, None], steady].sum() / (size * (size - 1)) / (2 * usual[1])
     # Until steps have shown the dimension of the noise, it is taken to be low.
@@ -80,7 +90,7 @@ def measure_drift(picture: Picture, past: History, grams: Floats) -> Drift:
         1 / (size + 1),
         float(inequality),
         min(max(math.sqrt(power), _LEAST_WOBBLE), 1.0),
-        float(usual[1] / filled**2),
+        (1 - SLOW) / (1 + SLOW) * (2 - filled) / filled,
     )
 
 
@@ -102,6 +112,15 @@ def far_limit(picture: Picture, past: History) -> float:
     return max(math.log(FAR), _TAIL_WIDTHS * swing)
 
 
+def framable(picture: Picture, past: History) -> Flags:
+    """The rows that may only look far because a bare majority is one honest worker and its copies.
+
+    Copies shrink the typical distance at will, but not the typical length.
+    """
+    flags: Flags = (picture.gap < FAR) & (np.maximum(np.exp(past.farness), picture.farness) > 2)
+    return flags
+
+
 def distance(picture: Picture, far: float) -> Sign:
     """This step's row is far from any majority."""
 
@@ -111,7 +130,7 @@ def distance(picture: Picture, far: float) -> Sign:
             f"and {picture.size[i] ** 0.5:.3g} times as long"
         )
 
-    return Sign("distance", np.log(picture.farness) / far, 1.0, explain)
+    return Sign("distance", np.log(picture.farness) / far, 1.0, explain, math.inf)
 
 
 def sudden_change(picture: Picture, past: History, far: float) -> Sign:
@@ -124,7 +143,7 @@ def sudden_change(picture: Picture, past: History, far: float) -> Sign:
             f"others, where {math.exp(past.habit[i] / 2):.2g} was to be expected of it"
         )
 
-    return Sign("sudden_change", jump / (math.log(_SUDDEN / FAR) + far), 1.0, explain)
+    return Sign("sudden_change", jump / (math.log(_SUDDEN / FAR) + far), 1.0, explain, math.inf)
 
 
 def flaring(picture: Picture, past: History, cosines: Floats) -> Flags:
@@ -149,7 +168,7 @@ def scatter(picture: Picture, past: History, far: float) -> Sign:
         return f"its gradients stay {ratio:.3g} times as far from the others as is typical"
 
     grave = math.log(_LASTING_FAR_GRAVE, _LASTING_FAR)
-    return Sign("scatter", logs / (leeway * math.log(_LASTING_FAR)), grave, explain)
+    return Sign("scatter", logs / (leeway * math.log(_LASTING_FAR)), grave, explain, math.inf)
 
 
 def free_riding(picture: Picture, past: History, far: float) -> Sign:
@@ -181,7 +200,7 @@ def angle(picture: Picture, past: History) -> Sign:
     return Sign("angle", -errors * meaningful / _OPPOSED, _OPPOSED_GRAVE / _OPPOSED, explain)
 
 
-def repetition(picture: Picture, past: History) -> Sign:
+def repetition(picture: Picture, past: History, echo: Floats) -> Sign:
     """The row departs from the others along the same line every step, one way or the other."""
     usual = picture.typical(past.echo)
 
@@ -191,7 +210,8 @@ def repetition(picture: Picture, past: History) -> Sign:
             f"next averages {past.echo[i]:.2f} in size, where {usual:.2f} is typical"
         )
 
-    return Sign("repetition", past.echo / max(_ECHO, _ECHO_RATIO * usual), 1.15, explain)
+    lately = np.minimum(past.echo, 1.5 * np.abs(echo))  # It ends as soon as the repeating does.
+    return Sign("repetition", lately / max(_ECHO, _ECHO_RATIO * usual), 1.15, explain)
 
 
 def drift(moved: Drift) -> Sign:
@@ -205,7 +225,8 @@ def drift(moved: Drift) -> Sign:
             f"as far from the majority's as chance would put them"
         )
 
-    return Sign("drift", lengths / limit, (2 + _DRIFT_GRAVE * moved.wobble) / limit, explain)
+    grave = (2 + _DRIFT_GRAVE * moved.wobble) / limit
+    return Sign("drift", lengths / limit, grave, explain, LASTING_SHARE / moved.window / limit)
 
 
 def shared_drift(picture: Picture, moved: Drift) -> Floats:

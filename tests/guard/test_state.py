@@ -1,0 +1,85 @@
+import io
+from pathlib import Path
+
+import pytest
+import torch
+
+from gradward import ArtefactError, Guard
+from tests.streams import play, scaling, stream
+
+GOLDEN = Path(__file__).parent / "golden" / "guard-v1.pt"
+
+
+def saved(state):
+    torch.save(state, file := io.BytesIO())
+    return file.getvalue()
+
+
+def tamper(step, rows):
+    rows[1] *= -100
+    rows[2] += 0.4 * (step > 5)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{}, {"iid": False}, {"rule": "centered_clipping"}, {"rule": "bucketing+median", "momentum": 0.9}],
+)
+@pytest.mark.parametrize("pause", [0, 8, 30])
+def test_a_resumed_guard_goes_on_exactly(keywords, pause):
+    steps = [rows for rows, _ in play(Guard(9), stream(9, 90), tamper)]
+    whole, resumed = Guard(9, **keywords), Guard(9, **keywords)
+    play(whole, steps[:pause])
+    state = whole.state_dict()
+    expected = play(whole, steps[pause:])
+    resumed.load_state_dict(torch.load(io.BytesIO(saved(state)), weights_only=True))
+    for (_, step), (_, again) in zip(expected, play(resumed, steps[pause:]), strict=True):
+        assert torch.equal(step.update, again.update)
+    assert 1 in whole.named
+    assert resumed.named == whole.named
+
+
+def test_the_state_grows_with_neither_the_model_nor_the_steps():
+    sizes = []
+    for d, steps in (10, 3), (100_000, 3), (10, 400):
+        play(guard := Guard(6), stream(6, steps, d=d))
+        sizes.append(len(saved(guard.state_dict())))
+    assert max(sizes) - min(sizes) <= 128
+
+
+def test_keys_are_secret_unless_seeded():
+    assert Guard(3).state_dict()["key"] != Guard(3).state_dict()["key"]
+    assert Guard(3, seed=1).state_dict()["key"] == Guard(3, seed=1).state_dict()["key"]
+
+
+def test_version_1_still_opens():
+    guard = Guard(["a", "b", "c", "d", "e"], "centered_clipping", momentum=0.5)
+    guard.load_state_dict(state := torch.load(GOLDEN, weights_only=True))
+    assert {worker: verdict.kind for worker, verdict in guard.named.items()} == {"b": "distance"}
+    again = guard.state_dict()
+    for part in "history", "case", "trails", "previous":
+        torch.testing.assert_close(again[part], state[part], rtol=0, atol=0)
+    assert torch.equal(again["momentum"]["averages"], state["momentum"]["averages"])
+    assert guard.step(next(stream(5, 1, d=40))).excluded == ("b",)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda state: state.clear(), "not a guard's state"),
+        (lambda state: state.update(version=2), "Upgrade gradward"),
+        (lambda state: state.update(workers=[0, 1, 2]), "is for 3 workers"),
+        (lambda state: state.update(width=7), "another model"),
+        (lambda state: state.update(steps=-1), "damaged"),
+        (lambda state: state.update(proven=[4]), "damaged"),
+        (lambda state: state.pop("case"), "damaged"),
+        (lambda state: state["history"].update(seen=torch.zeros(2)), "damaged"),
+        (lambda state: state["trails"]["last"].fill_(torch.nan), "damaged"),
+    ],
+)
+def test_a_bad_state_is_refused_and_changes_nothing(spoil, message):
+    play(guard := Guard(5), stream(5, 25), scaling(3))
+    before, state = saved(guard.state_dict()), Guard(5).state_dict()
+    spoil(state)
+    with pytest.raises(ArtefactError, match=message):
+        guard.load_state_dict(state)
+    assert saved(guard.state_dict()) == before
