@@ -23,7 +23,8 @@ def test_the_guard_names_those_who_send_nan(digits):
 
 
 def test_a_search_probes_the_guard_and_beats_a_fixed_guess(digits):
-    settings = Settings(workers=8, attackers=3, steps=40)
+    # With iid=False nobody is named, so the attackers face the rule itself to the end.
+    settings = Settings(workers=8, attackers=3, steps=40, iid=False)
     fixed, searched = (
         run(digits, attack, make_defence("median", settings), settings)
         for attack in ("ipm(e=-1)", "ipm_search")

@@ -1,7 +1,6 @@
 """Whole runs."""
 
 import dataclasses
-import warnings
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch
 from gradward import QuorumError
 from gradward._arena import Settings, make_defence, run
 from gradward._arena.defences import PlainMean
+from gradward._events import Event, announce
 
 SETTINGS = Settings(workers=8, attackers=2, steps=120)
 
@@ -83,7 +83,8 @@ def test_naming_is_counted_from_the_start_of_the_attack(digits):
 def test_warnings_and_a_lost_quorum_are_results(digits):
     class GivesUp(PlainMean):
         def step(self, rows, reference):
-            warnings.warn("unequal data", stacklevel=1)
+            announce(Event("named", 0, "a verdict"))
+            announce(Event("unequal_data", 0, "unequal data"))
             raise QuorumError("too many")
 
     record = play(digits, "zero", GivesUp())
