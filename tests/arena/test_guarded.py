@@ -22,14 +22,15 @@ def test_the_guard_names_those_who_send_nan(digits):
     assert record.steps_to_name <= 25
 
 
-def test_a_search_probes_the_guard_and_beats_a_fixed_guess(digits):
-    # With iid=False nobody is named, so the attackers face the rule itself to the end.
-    settings = Settings(workers=8, attackers=3, steps=40, iid=False)
-    fixed, searched = (
-        run(digits, attack, make_defence("median", settings), settings)
-        for attack in ("ipm(e=-1)", "ipm_search")
-    )
-    assert searched.accuracy < fixed.accuracy - 0.02
+def test_a_search_probes_the_real_guard_without_moving_it(digits, monkeypatch):
+    settings = Settings(workers=8, attackers=3, steps=10)
+    defence, answers = make_defence("auto", settings), []
+    probe = defence.probe
+    monkeypatch.setattr(defence, "probe", lambda *given: answers.append(probe(*given)) or answers[-1])
+    run(digits, "ipm_search", defence, settings)
+    assert len(answers) == 12 * settings.steps
+    assert not answers[0].equal(answers[1])
+    assert defence.guard.state_dict()["steps"] == settings.steps
 
 
 @pytest.mark.parametrize(

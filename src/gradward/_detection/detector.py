@@ -42,8 +42,8 @@ class Assessment:
 
     @cached_property
     def grave(self) -> Flags:
-        flags: Flags = np.array([sign.is_grave(self.framed) for sign in self.signs]).any(0)
-        return flags & (self.weights == 0)
+        flags: Flags = np.any([sign.is_grave(self.framed) for sign in self.signs], 0) & (self.weights == 0)
+        return flags
 
 
 @dataclass(frozen=True)
