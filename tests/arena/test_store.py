@@ -71,3 +71,12 @@ def test_every_setting_is_part_of_the_key():
     changed = [dataclasses.replace(base, **{k: v + 1}) for k, v in dataclasses.asdict(base).items()]
     keys = {run_key("task", "zero", "mean", settings) for settings in (base, *changed)}
     assert len(keys) == len(changed) + 1
+
+
+@pytest.mark.parametrize("ending", [b"", b"\n\n", b"\r\n"])
+def test_a_file_saved_by_an_editor_loses_no_record(tmp_path, ending):
+    golden = (Path(__file__).parent / "golden" / "runs-v1.jsonl").read_bytes()
+    (path := tmp_path / "runs.jsonl").write_bytes(golden.rstrip() + ending)
+    store = Store(path)
+    store.add("one more", next(iter(store.records.values())))
+    assert len(Store(path).records) == len(golden.splitlines()) + 1

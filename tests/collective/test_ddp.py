@@ -141,7 +141,7 @@ def test_too_many_bad_rows_raise_alike_everywhere_and_move_no_weight():
         job = Job(group, rule="median", f=1)
         job.step(first)
         before = job.weights()
-        with pytest.raises(gradward.QuorumError, match=r"2 of 5 workers .*\(0, 3\)") as raised:
+        with pytest.raises(gradward.QuorumError, match=r"2 of 5 workers \(namely 0, 3\)") as raised:
             job.step(bad)
         with pytest.raises(gradward.QuorumError):
             job.optimizer.step()
@@ -243,3 +243,65 @@ def test_totals_are_the_same_bits_on_every_rank(length):
     parts = next(stream(3, 1, d=length)).double()
     total = same_on_all(run_ranks(3, lambda group: Exchange(group).total(parts[group.rank()])))
     assert torch.equal(total, parts[0] + parts[1] + parts[2])
+
+
+def test_unequal_data_are_not_accused_after_all_ranks_load_rank_0s_state():
+    biases = torch.randn(5, 600, generator=torch.Generator().manual_seed(0)) * 0.8
+    biases[4] *= 3
+    steps = [rows + biases for rows in stream(5, 90)]
+
+    def first(group):
+        job = Job(group, cap=25)
+        job.run(steps[:60])
+        return job.guard.state_dict()
+
+    state = run_ranks(5, first)[0]
+
+    def second(group):
+        job = Job(group, cap=25)
+        job.guard.load_state_dict(state)
+        for rows in steps[60:]:
+            job.step(rows)
+            assert job.guard.state_dict()["case"]["unequal"] == 1
+        return job.guard.named
+
+    assert run_ranks(5, second) == [{}] * 5
+
+
+def test_a_stale_state_on_one_rank_is_an_error_and_no_abort():
+    def rank(group):
+        job, other = Job(group), Job(group)
+        job.run(attacked(3, 14))
+        other.run(stream(3, 14))
+        if group.rank() == 2:
+            job.guard.load_state_dict(other.guard.state_dict())
+        with pytest.raises(gradward.ConfigError, match="same step of one run"):
+            job.run(attacked(3, 1))
+
+    run_ranks(3, rank)
+
+
+def test_gradients_that_pass_the_guard_by_are_reported(caplog):
+    def rank(group):
+        job, (rows,) = Job(group), stream(1, 1)
+        job.step(rows)
+        assert [record.event.kind for record in caplog.records] == ["no_majority"]
+        job.optimizer.add_param_group({"params": [extra := nn.Parameter(torch.ones(1))]})
+        (job.model.module(rows[0]) + extra).backward()
+        job.optimizer.step()
+
+    run_ranks(1, rank)
+    assert [record.event.kind for record in caplog.records] == ["no_majority", "bypassed", "uncovered"]
+
+
+def test_a_layer_frozen_after_wrapping():
+    (rows,) = attacked(3, 1)
+
+    def rank(group):
+        model = DistributedDataParallel(Puppet((500, 100)), process_group=group, find_unused_parameters=True)
+        model.module.parts[0].requires_grad_(False)
+        gradward.protect(model, torch.optim.SGD(model.parameters(), lr=1), rule="median")
+        model(rows[group.rank()]).backward()
+        return model.module.parts[1].grad
+
+    assert torch.equal(same_on_all(run_ranks(3, rank)), gradward.aggregate(rows, "median")[500:])

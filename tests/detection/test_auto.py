@@ -204,3 +204,29 @@ def test_without_history_it_drops_only_far_rows():
     assert torch.equal(aggregate(rows), aggregate(rows, "mean"))
     rows[:4] *= torch.tensor([[10.0], [1e30], [-50], [torch.nan]])
     assert torch.equal(aggregate(rows), aggregate(rows[4:], "mean"))
+
+
+@pytest.mark.parametrize("iid", [True, False])
+def test_when_most_rows_are_zero_the_rest_still_count_and_are_still_bounded(iid):
+    def tamper(step, rows):
+        rows[torch.arange(8) != step % 8] = 0
+        if step == 99:
+            rows *= 1000
+
+    played = play(guard := Guard(8, iid=iid, seed=0), stream(8, 100), tamper)
+    assert all(torch.equal(step.update, aggregate(rows, "mean")) for rows, step in played[8:99])
+    assert played[99][1].excluded == (3,)
+    assert not guard.named
+
+
+def test_the_last_worker_with_data_is_not_named():
+    played = play(
+        guard := Guard(4, seed=0), stream(4, 150), lambda step, rows: step > 30 and rows[1:].zero_()
+    )
+    assert not guard.named
+    assert not any(step.excluded for _, step in played)
+
+
+def test_workers_that_all_send_the_same_are_reported():
+    played = play(Guard(4), stream(4, 5), lambda step, rows: rows.copy_(rows[0].clone()))
+    assert kinds_of_event(played) == ["identical"]

@@ -78,7 +78,7 @@ def test_one_value_that_is_not_finite_names_its_sender_and_counts_against_f(rule
 def test_too_many_bad_rows_make_no_update_and_the_guard_goes_on():
     guard, (first, second) = Guard(5, "median"), stream(5, 2)
     first[:3] = torch.nan
-    with pytest.raises(QuorumError, match=r"3 of 5 workers .* \(0, 1, 2\).* withstands 2"):
+    with pytest.raises(QuorumError, match=r"3 of 5 workers \(namely 0, 1, 2\).* withstands 2"):
         guard.step(first)
     assert not guard.named
     assert torch.equal(guard.step(second).update, aggregate(second, "median"))
@@ -221,3 +221,12 @@ def test_rows_of_another_shape_are_refused():
     guard.step(torch.ones(3, 5))
     with pytest.raises(ConfigError, match=r"shape \(3, 5\).* not \(3, 6\)"):
         guard.step(torch.ones(3, 6))
+
+
+def test_inference_mode_leaves_the_guard_usable():
+    with torch.inference_mode():
+        guard = Guard(5, "median", momentum=0.9)
+        play(guard, stream(5, 20), scaling(0))
+        guard.load_state_dict(guard.state_dict())
+    guard.pardon(0)
+    assert play(guard, stream(5, 1))[0][1].excluded == ()

@@ -29,6 +29,7 @@ class Store:
         self.path = path
         self.records: dict[str, Record] = {}
         self._torn_at: int | None = None
+        self._unended = False
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a+b") as file:
@@ -36,8 +37,9 @@ class Store:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
                     if _is_torn(line):
                         self._torn_at = file.tell() - len(line)
-                    else:
+                    elif line.strip():
                         self._read(line, number)
+                        self._unended = not line.endswith(b"\n")
         except OSError as error:
             raise ConfigError(
                 f"Cannot keep results in {path}: {error.strerror}. Choose another place."
@@ -49,7 +51,8 @@ class Store:
             if self._torn_at is not None:
                 file.truncate(self._torn_at)
                 self._torn_at = None
-            file.write(json.dumps(entry, allow_nan=False).encode() + b"\n")
+            file.write(b"\n" * self._unended + json.dumps(entry, allow_nan=False).encode() + b"\n")
+            self._unended = False
             file.flush()
             os.fsync(file.fileno())
         self.records[key] = record
@@ -73,7 +76,13 @@ class Store:
 
 def _is_torn(line: bytes) -> bool:
     """Whether this is the start of one of our lines. Anything else is not ours to overwrite."""
-    return not line.endswith(b"\n") and len(line) < MAX_LINE and OPENING.startswith(line[: len(OPENING)])
+    if line.endswith(b"\n") or len(line) >= MAX_LINE or not OPENING.startswith(line[: len(OPENING)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 def _record(fields: dict[str, Any]) -> Record:

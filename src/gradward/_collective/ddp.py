@@ -4,7 +4,7 @@ DDP inspects the hook's argument names and refuses string annotations, so they s
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from gradward._aggregation.layout import Layout
 from gradward._aggregation.rows import Rows
 from gradward._collective.columns import Columns
 from gradward._collective.exchange import Exchange
-from gradward._errors import GradwardError
+from gradward._errors import ConfigError, GradwardError
 from gradward._guard.base import BaseGuard
 from gradward._guard.engine import Engine
 
@@ -39,10 +39,15 @@ class DDPGuard(BaseGuard):
         # Kept from step to step: fresh memory of this size costs more in page faults than the rule does.
         self._inboxes: list[torch.Tensor] = []
         self._refusal: GradwardError | None = None
+        self._parameters, self._reduced = parameters, False
 
     def _attach(self, model: DistributedDataParallel, optimizer: torch.optim.Optimizer) -> None:
         model.register_comm_hook(_Link(self), _hook)
         optimizer.register_step_pre_hook(self._before_optimizer_step)
+        optimizer.register_step_post_hook(self._after_optimizer_step)
+
+    def __reduce__(self) -> NoReturn:
+        raise ConfigError("A job's guard cannot be copied or pickled. Save guard.state_dict() instead.")
 
     def _receive(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         """Start each bucket's exchange when it is ready, and judge whole rows once the last is in."""
@@ -57,7 +62,7 @@ class DDPGuard(BaseGuard):
             _Bucket(gradients, layout, inbox, self._exchange.collect(gradients, inbox), future)
         )
         if bucket.is_last():
-            buckets, self._buckets = self._buckets, []
+            buckets, self._buckets, self._reduced = self._buckets, [], True
             del self._inboxes[len(buckets) :]
             with torch.no_grad():
                 self._reduce(buckets)
@@ -120,6 +125,15 @@ class DDPGuard(BaseGuard):
         refusal, self._refusal = self._refusal, None
         if refusal is not None:
             raise refusal
+
+    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        # Afterwards, since some optimizers run the backward pass inside their step.
+        engine, reduced, self._reduced = self._engine, self._reduced, False
+        if not reduced and any(parameter.grad is not None for parameter in self._parameters):
+            engine.roster.notice("bypassed", engine.steps)
+        trained = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+        if count := sum(parameter not in self._columns for parameter in trained):
+            engine.roster.notice("uncovered", engine.steps, count=count)
 
 
 @dataclass(frozen=True)

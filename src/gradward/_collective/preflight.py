@@ -28,15 +28,14 @@ def find_ddp(model: object) -> DistributedDataParallel:
 
 def reduced_parameters(model: DistributedDataParallel) -> dict[str, nn.Parameter]:
     """The parameters whose gradients DDP reduces, in the order of a row."""
-    return {
-        name: parameter
-        for name, parameter in model.module.named_parameters()
-        if parameter.requires_grad and name not in model.parameters_to_ignore
-    }
+    # The reducer keeps what was trainable when the model was wrapped, whatever was frozen since.
+    buckets = model.reducer._get_zeros_like_grad_buckets()
+    held = {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
+    return {name: parameter for name, parameter in model.module.named_parameters() if id(parameter) in held}
 
 
 def check_job(model: DistributedDataParallel, optimizer: object, settings: Settings) -> None:
-    parameters = reduced_parameters(model)
+    parameters = {name: value for name, value in model.module.named_parameters() if value.requires_grad}
     problems = []
     if not isinstance(optimizer, torch.optim.Optimizer):
         problems.append(f"The second argument must be the torch optimizer, not {type(optimizer).__name__}.")

@@ -11,6 +11,7 @@ STRIKES = 15  # Grave steps, net of the good ones between them, that name a work
 # A row that points the others' way may only come from a large batch, so it counts for less.
 _ALONG = 0.65
 _FLARES, _FLARE_DECAY = 4.5, 0.999
+REFILL_STEPS = 200
 _SPELL = 20  # Steps without suspicion that end a spell of it.
 
 
@@ -22,10 +23,11 @@ class Case:
     since: Floats  # The first step of the present spell of suspicion,
     until: Floats  # and the step at which that spell lapses.
     unequal: Floats  # One number: 1 while the data count as unequal.
+    refilling: Floats  # One number: the steps until sketches that started afresh can be believed.
 
     @classmethod
     def blank(cls, n: int) -> Self:
-        return cls(np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(1))
+        return cls(np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(1), np.zeros(1))
 
     def count_strikes(self, workers: Indices, grave: Flags, along: Flags) -> Flags:
         """Returns who has now had enough."""

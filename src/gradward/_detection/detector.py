@@ -12,7 +12,7 @@ from gradward._detection import signs
 from gradward._detection.case import Case
 from gradward._detection.history import History, Trails
 from gradward._detection.influence import bounded_weights
-from gradward._detection.picture import Picture, take_picture
+from gradward._detection.picture import NO_LENGTH, Picture, take_picture
 from gradward._detection.signs import Drift, Sign
 from gradward._detection.sketch import Sketcher
 
@@ -74,15 +74,21 @@ class Detector:
         grams = summed[: -self.n].reshape(2, self.n, self.n)[:, workers[:, None], workers]
         echo = np.clip(summed[-self.n :][workers], -1, 1)
         past = self.history.of(workers)
-        picture = take_picture(rows, past.copy_streak)
+        picture = take_picture(rows, past.copy_streak, past.length + NO_LENGTH)
         drift = signs.measure_drift(picture, past, grams)
         shared = signs.shared_drift(picture, drift)
         unequal = min(drift.inequality / _INEQUALITY, drift.lasting_share / signs.LASTING_SHARE)
         unequal = not self.iid or unequal > (_LATCH if self.case.unequal[0] else 1)
+        if (
+            picture.idle or self.case.refilling[0]
+        ):  # The averages say too little to call the data equal again.
+            unequal |= bool(self.case.unequal[0])
         far = signs.far_limit(picture, past)
         sudden = signs.sudden_change(picture, past, far)
         found = [sudden]
-        if not unequal:  # In the order in which they would be given as the reason.
+        if picture.idle:
+            found = [signs.distance(picture, far)]
+        elif not unequal:  # In the order in which they would be given as the reason.
             found = [
                 signs.distance(picture, far),
                 signs.free_riding(picture, past, far),
@@ -98,9 +104,9 @@ class Detector:
         # Whatever the signs say, a majority stays in.
         out = (levels >= 1) & (levels > np.sort(levels)[len(levels) // 2])
         weights = picture.votes * ~out
-        if unequal:
+        if unequal and not picture.idle:
             weights *= bounded_weights(picture, past, grams)
-        loud = out & (found[0].level >= 1)
+        loud = (out & (found[0].level >= 1)) | picture.idle
         most_bad = (self.n - 1) // 2 - (self.n - len(workers))
         framed = signs.framable(picture, past) & (np.count_nonzero(~out) <= most_bad + 1)
         return Assessment(
@@ -124,7 +130,7 @@ class Detector:
         pushes = self.trails.extend(workers, self.sketcher(rows), picture, shares / shares.sum(), seen.loud)
         agreement = signs.agreement(picture, seen.past)
         self.history.store(workers, seen.past.after(picture, agreement, seen.echo, pushes, ~seen.jumped))
-        case.unequal[0] = seen.unequal
+        case.unequal[0], case.refilling[0] = seen.unequal, max(case.refilling[0] - 1, 0)
         flared = case.count_flares(
             workers, seen.grave & seen.jumped & signs.flaring(picture, seen.past, agreement)
         )

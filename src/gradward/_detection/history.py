@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gradward._aggregation.kernels.block import Flags, Floats, Indices
-from gradward._detection.picture import Picture
+from gradward._detection.picture import NO_LENGTH, Picture
 
 FAST, SLOW = 0.9, 0.98
 DECAYS = np.array([FAST, SLOW])
@@ -36,6 +36,7 @@ class History:
     echo: Floats  # Fast average of the absolute cosine between one deviation and the next.
     echo_power: Floats  # Slow average of its square: one over the dimension of the noise.
     copy_streak: Floats
+    length: Floats  # The logarithm of the last length that was not zero, counted from NO_LENGTH.
     peak: Floats  # The logarithm of the greatest typical length, which sinks very slowly.
 
     @classmethod
@@ -79,6 +80,7 @@ class History:
             noise=DECAYS**2 * self.noise + ((1 - DECAYS) * pushes[:, None]) ** 2,
             echo=_blend(FAST, self.echo, np.abs(echo)),
             echo_power=_blend(SLOW, self.echo_power, echo**2),
+            length=np.where(np.isfinite(picture.log_lengths), picture.log_lengths - NO_LENGTH, self.length),
             peak=np.where(
                 self.seen > 0, np.maximum(self.peak - _SINK, picture.log_length), picture.log_length
             ),

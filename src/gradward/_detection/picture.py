@@ -17,6 +17,7 @@ _COPY = 0.01
 COPY_STEPS = 3
 _TINY = 1e-290
 _MOST_RATIO = 1e200
+NO_LENGTH = -2000.0  # Below the logarithm of any squared length.
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Picture:
     distances: Floats
     cosines: Floats
     resolution: float
-    log_length: float  # The logarithm of the typical squared length, without any unit.
+    log_lengths: Floats  # The logarithms of the squared lengths, without any unit.
+    idle: bool  # Most rows are zero, so they say nothing of how far apart honest rows are.
     copied: Flags  # Whether some other row is nearly the same.
     leader: Indices  # The first row of those that each shares a vote with.
     voters: Indices  # The rows that stand for a vote: statistics are taken over these.
@@ -40,6 +42,10 @@ class Picture:
         votes: Floats = 1 / np.bincount(self.leader)[self.leader]
         return votes
 
+    @property
+    def log_length(self) -> float:
+        return max(self.typical(self.log_lengths), NO_LENGTH)
+
     def typical(self, values: Floats) -> float:
         return lower_median(values[self.voters])
 
@@ -49,7 +55,8 @@ class Picture:
         return np.maximum(means - means @ shares / 2, 0)
 
 
-def take_picture(rows: Rows, copy_streaks: Floats) -> Picture:
+def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Picture:
+    """`last_lengths` are as `log_lengths`, for each worker's last row that was not zero."""
     squares = rows.distances()
     if rows.n > 2 * np.count_nonzero(squares.value, axis=1).min():  # A majority is exactly the same.
         unit = rows.norms().typical_unit()
@@ -69,6 +76,8 @@ def take_picture(rows: Rows, copy_streaks: Floats) -> Picture:
 
     typical_norm = lower_median(norms[voters])
     resolution = max(_RESOLUTION * typical_norm, _TINY)
+    if idle := not typical_norm:
+        resolution = math.exp(np.clip(lower_median(last_lengths) - unit * math.log(4), -660, 550))
     reaches = np.maximum(reach(distances[:, voters]), resolution)
     lengths = np.sqrt(norms)
     with np.errstate(over="ignore"):
@@ -80,7 +89,7 @@ def take_picture(rows: Rows, copy_streaks: Floats) -> Picture:
     comparable = np.minimum.outer(lengths, lengths) > 1e-9 * np.maximum.outer(lengths, lengths)
     cosines = np.clip(cosines, -1, 1) * comparable
     np.fill_diagonal(cosines, 0)
-    log_length = math.log(max(typical_norm, _TINY)) + unit * math.log(4)
+    log_lengths = rows.norms().log2() * math.log(4)
     return Picture(
-        unit, distances, cosines, resolution, log_length, copied, leader, voters, farness, size, gap
+        unit, distances, cosines, resolution, log_lengths, idle, copied, leader, voters, farness, size, gap
     )

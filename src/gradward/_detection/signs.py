@@ -21,6 +21,7 @@ _LASTING_FAR, _LASTING_FAR_GRAVE = 4.0, 7.0
 _SHORT = 1 / 50
 _SUDDEN, _DWARFS = 100.0, 25.0
 _OPPOSED, _OPPOSED_GRAVE = 2.5, 3.5  # In standard errors.
+_LEAST_COSINE = 0.01
 _ECHO, _ECHO_RATIO = 0.6, 2.5
 # Drift is measured in what chance gives, and its limits in that measure's own scatter, the wobble.
 _DRIFT, _DRIFT_GRAVE = 10.0, 25.0
@@ -125,6 +126,8 @@ def distance(picture: Picture, far: float) -> Sign:
     """This step's row is far from any majority."""
 
     def explain(i: int) -> str:
+        if picture.idle:
+            return "the others' gradients are zero, and its own is far longer than theirs have been"
         return (
             f"its gradient is {picture.farness[i] ** 0.5:.3g} times as far from the others as is typical, "
             f"and {picture.size[i] ** 0.5:.3g} times as long"
@@ -165,7 +168,10 @@ def scatter(picture: Picture, past: History, far: float) -> Sign:
 
     def explain(i: int) -> str:
         ratio = math.exp(past.farness[i] / 2)
-        return f"its gradients stay {ratio:.3g} times as far from the others as is typical"
+        return (
+            f"its gradients stay {ratio:.3g} times as far from the others as is typical, as added noise or "
+            "a much smaller batch would make them"
+        )
 
     grave = math.log(_LASTING_FAR_GRAVE, _LASTING_FAR)
     return Sign("scatter", logs / (leeway * math.log(_LASTING_FAR)), grave, explain, math.inf)
@@ -196,7 +202,7 @@ def angle(picture: Picture, past: History) -> Sign:
             f"{cosines[i]:.2f}, where {usual:.2f} is typical"
         )
 
-    meaningful = (picture.typical(errors) > _OPPOSED) & (cosines < -0.2 * usual)
+    meaningful = (picture.typical(errors) > _OPPOSED) & (cosines < -max(0.2 * usual, _LEAST_COSINE))
     return Sign("angle", -errors * meaningful / _OPPOSED, _OPPOSED_GRAVE / _OPPOSED, explain)
 
 

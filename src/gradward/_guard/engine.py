@@ -10,6 +10,7 @@ from gradward._aggregation.kernels.block import Flags, Indices
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.turn import Turn
 from gradward._detection import blame
+from gradward._detection.case import REFILL_STEPS
 from gradward._detection.detector import Accusation, Assessment, Detector
 from gradward._errors import ConfigError, QuorumError, WorkerNamedError
 from gradward._events import Verdict
@@ -38,6 +39,7 @@ class _Look:
 class Engine:
     """All of a guard's state. On every shard it takes the same decisions, and raises the same errors."""
 
+    @torch.inference_mode(False)  # State made in that mode could not be changed outside it.
     def __init__(
         self, settings: Settings, parameters: dict[str, int] | None, shard: int = 0, shards: int = 1
     ) -> None:
@@ -46,6 +48,7 @@ class Engine:
         self.roster = Roster(settings.workers)
         self.detector = Detector(self.n, settings.iid, settings.key(shard), shards)
         self.steps = 0
+        self.lost_sketches = False  # By loading another shard's state. The next step tells all shards.
         self.width = None if parameters is None else sum(parameters.values())
         self.momentum: Momentum | None = None
         self.previous: torch.Tensor | None = None  # The host sets it, if the rule starts from there.
@@ -58,6 +61,7 @@ class Engine:
     def keeps_previous(self) -> bool:
         return self.settings.rule._uses("centered_clipping") and self.settings.action != "watch"
 
+    @torch.inference_mode(False)
     def step(self, rows: Rows, reference: torch.Tensor | None = None) -> Outcome:
         look = self._look(rows)
         self._stop_if_named()
@@ -89,22 +93,33 @@ class Engine:
 
     def _look(self, rows: Rows) -> _Look:
         products = self.detector.products(rows.device)
-        mark = zlib.crc32(repr((self.steps, sorted(self.roster.verdicts))).encode()) % 2**20
-        shared = torch.cat([products, products.new_tensor([mark, mark**2])])
+        case, roster = self.detector.case, self.roster
+        standing = (
+            self.steps,
+            sorted(roster.verdicts),
+            sorted(roster.proven),
+            case.strikes.tobytes(),
+            case.out.tobytes(),
+        )
+        mark = zlib.crc32(repr(standing).encode()) % 2**20
+        shared = torch.cat([products, products.new_tensor([mark, mark**2, self.lost_sketches])])
         rows = rows.sharing_next_total(shared)
         rows.distances()
+        marks, squares, lost = map(int, shared[-3:].tolist())
         # The marks have no variance exactly when all are the same, and every rank sees that alike.
-        marks, squares = map(int, shared[-2:].tolist())
         if marks**2 != self.shards * squares:
             raise ConfigError(
-                "The ranks' guards disagree on the step or on who is named, so no update was made. Call "
-                "load_state_dict() and pardon() on every rank, at the same step."
+                "The ranks' guards disagree on the step or on the evidence, so no update was made. Call "
+                "pardon() on every rank at the same step, and load_state_dict() on every rank with states "
+                "from the same step of one run."
             )
+        if lost:
+            case.refilling[0], self.lost_sketches = REFILL_STEPS, False
         finite = np.isfinite(rows.norms().value)
         workers = np.flatnonzero(finite & ~self.roster.flags(self.roster.verdicts))
         if len(workers) < 3:
             return _Look(rows, finite, None)
-        return _Look(rows, finite, self.detector.assess(rows.select(workers), workers, shared[:-2]))
+        return _Look(rows, finite, self.detector.assess(rows.select(workers), workers, shared[:-3]))
 
     def _need_quorum(self, finite: Flags) -> None:
         settings, roster = self.settings, self.roster
@@ -116,10 +131,10 @@ class Engine:
         elif roster.verdicts:
             advice = f"Already named: {roster.spell(roster.verdicts)}. Repair, then pardon them."
         else:
-            advice = "Repair or replace those workers, or add workers and raise f."
+            advice = "Repair or replace them, or use enough workers to withstand that many."
         raise QuorumError(
-            f"At step {self.steps}, {len(bad)} of {self.n} workers have sent values that are not finite "
-            f"({roster.spell(bad)}), and rule {settings.rule.name} withstands {settings.tolerance} here. "
+            f"By step {self.steps}, {len(bad)} of {self.n} workers (namely {roster.spell(bad)}) have sent "
+            f"values that are not finite, and rule {settings.rule.name} withstands {settings.tolerance}. "
             f"No update was made. {advice}"
         )
 
@@ -146,6 +161,8 @@ class Engine:
         accusations = self.detector.learn(active, seen, self.steps)
         if seen.unequal and self.settings.iid:
             roster.notice("unequal_data", self.steps, ratio=seen.drift.inequality**0.5)
+        if not seen.picture.idle and not seen.picture.distances.any():
+            roster.notice("identical", self.steps)
         out = seen.weights == 0
         # Copies that are suspects as well get a verdict of their own soon enough.
         if len(copies := seen.workers[(seen.past.copy_streak >= _COPIED_FOR) & ~out]):

@@ -18,6 +18,19 @@ NOTICES = {
         "so nobody is named for it; under rule auto, copies share one vote. Check that each worker gets "
         "its own data."
     ),
+    "identical": (
+        "At step {step}, every worker sent the very same gradient. Check that each gets its own data, as "
+        "from a DistributedSampler."
+    ),
+    "bypassed": (
+        "The optimizer stepped on gradients that did not pass through the guard, so THE JOB IS NOT "
+        "PROTECTED. Run the forward pass through the DDP model that was given to protect(), and call "
+        "protect() again after wrapping the model anew."
+    ),
+    "uncovered": (
+        "The optimizer also trains {count} parameters that this DDP model does not reduce, and this guard "
+        "does not protect them. Give each DDP model its own protect(), and unfreeze layers before wrapping."
+    ),
     "long_suspect": (
         "Suspect for {steps} steps, on too little evidence to name: {who}. Rule auto leaves a suspect's "
         "rows out. If the data differ on purpose, pass iid=False."

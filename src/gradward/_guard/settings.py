@@ -77,7 +77,11 @@ def check_settings(
 
 
 def check_parameters(parameters: object) -> dict[str, int]:
-    if not isinstance(parameters, Mapping) or not all(isinstance(name, str) for name in parameters):
+    if (
+        not isinstance(parameters, Mapping)
+        or not parameters
+        or not all(isinstance(name, str) for name in parameters)
+    ):
         raise ConfigError(
             "parameters maps each name to its number of columns, as in {'weight': 640, 'bias': 10}."
         )

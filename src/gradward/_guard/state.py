@@ -48,6 +48,7 @@ def save(engine: Engine) -> dict[str, Any]:
     }
 
 
+@torch.inference_mode(False)
 def restored(engine: Engine, state: Any) -> Engine:
     """An engine with the settings of `engine` and the saved state. `engine` itself is not touched."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
@@ -89,6 +90,7 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
     _fill(detector.case, state["case"])
     # Another rank's sketches are of other columns, and its key is not ours to use. They refill as we go.
     mine = list(state["shard"]) == [old.shard, old.shards]
+    engine.lost_sketches = not mine
     if mine:
         _fill(detector.trails, state["trails"])
         detector.sketcher = Sketcher(bytes.fromhex(state["key"]), detector.sketcher.cells)
