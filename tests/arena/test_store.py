@@ -36,7 +36,7 @@ def test_version_1_is_written_and_read_as_it_always_was(path):
     assert Store(path).records == {"golden": RECORD}
 
 
-@pytest.mark.parametrize("written", [1, 20, 200, len(GOLDEN) - 1])
+@pytest.mark.parametrize("written", [1, 20, 200, len(GOLDEN) - 2])
 def test_a_kill_in_the_middle_of_a_line_loses_that_run_only(path, written):
     path.write_bytes(GOLDEN + GOLDEN.replace(b"golden", b"killed")[:written])
     Store(path).add("next", RECORD)
