@@ -73,6 +73,22 @@ class TestEqualToPortable:
                 for case in (block, spoiled(block)):
                     assert_same(compiled.measure(case, kind), portable.measure(case, kind))
 
+    @pytest.mark.parametrize("span", [Window(2, 5), Window(3, 4, 5)])
+    @pytest.mark.parametrize("gaps", [1, 5], ids=["from a common sum", "one by one"])
+    def test_mix_and_window_in_one_pass(self, dtype, span, gaps):
+        weights = np.array([np.roll(np.arange(7) >= gaps, shift) for shift in range(7)], dtype=np.float64)
+        mixing = Mixing(weights, weights.sum(1))
+        for block in blocks(7, dtype):
+            # Whole numbers, so that both ways of summing agree on which of two values is nearer.
+            block = Block((block.data * 8).round() * (7 - gaps), block.index)
+            for case in (block, spoiled(block)):
+                result, wanted = torch.zeros(2, block.width, dtype=dtype)
+                mixed = torch.zeros(7, block.width, dtype=torch.float64)
+                compiled.mixed_window(mixing, span)(case, result)
+                portable.mixer(mixing)(case, mixed)
+                portable.window(Block.whole(mixed), span, wanted)
+                assert_same(result, wanted)
+
     @pytest.mark.parametrize(("careful", "centred"), [(False, False), (False, True), (True, False)])
     def test_mix(self, dtype, careful, centred):
         weights = abs(normal(3, 7))

@@ -5,23 +5,30 @@ import torch
 
 from gradward._aggregation.kernels.block import Block, Floats, Mixing
 from gradward._aggregation.rows import Rows
+from gradward._aggregation.squares import Squares
 
 
 class Polar:
-    def __init__(self, rows: Rows, centre: torch.Tensor) -> None:
+    def __init__(self, rows: Rows, centre: torch.Tensor, angles: bool = False) -> None:
+        """`angles` says that `cosines` will be called, so that one pass may serve for the lengths too."""
         self._centre = centre
         self._rows = rows.around(centre)
-        self.squares = self._rows.norms()
+        self._products = self._rows.measure("products") if angles and rows.dtype != torch.float64 else None
+        if self._products is None:
+            self.squares = self._rows.norms()
+        else:
+            self.squares = Squares(np.diagonal(self._products), np.zeros(rows.n, dtype=np.int64))
         self._roots = np.sqrt(self.squares.value)
         self._rescaled = bool(self.squares.shift[self._roots > 0].any())
 
     def cosines(self) -> Floats:
         """Between the directions of each pair of rows; zero for a row that is at the centre."""
-        products = self._rows.summed(
-            lambda _, block: self._rows.kernels.measure(self._in_range(block), "products"),
-            (self._rows.n, self._rows.n),
-            copied=self._rescaled,
-        )
+        if (products := self._products) is None:
+            products = self._rows.summed(
+                lambda _, block: self._rows.kernels.measure(self._in_range(block), "products"),
+                (self._rows.n, self._rows.n),
+                copied=self._rescaled,
+            )
         inverse = self._per_length(np.ones(self._rows.n))
         return products * inverse * inverse[:, None]
 

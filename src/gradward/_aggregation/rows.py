@@ -39,6 +39,17 @@ def _alone(part: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
+class _Mix:
+    mixing: Mixing
+    mix: Callable[[Block, torch.Tensor], None]
+
+    def __call__(self, block: Block) -> Block:
+        out = block.data.new_empty((len(self.mixing.weights), block.width), dtype=torch.float64)
+        self.mix(block, out)
+        return Block.whole(out)
+
+
+@dataclass(frozen=True)
 class Rows:
     """The rows `index` of `blocks` laid side by side, after `changes`, relative to `origin`."""
 
@@ -148,14 +159,7 @@ class Rows:
         return Mixing(weights, weights.sum(1), careful=self.dtype == torch.float64)
 
     def _mixed(self, mixing: Mixing) -> "Rows":
-        mix, n = self.kernels.mixer(mixing), len(mixing.weights)
-
-        def change(block: Block) -> Block:
-            out = block.data.new_empty((n, block.width), dtype=torch.float64)
-            mix(block, out)
-            return Block.whole(out)
-
-        return self.changed(change, n)
+        return self.changed(_Mix(mixing, self.kernels.mixer(mixing)), len(mixing.weights))
 
     # One vector from the rows, for this shard's columns.
 
@@ -181,7 +185,11 @@ class Rows:
         return out
 
     def window(self, span: Window) -> torch.Tensor:
-        out = self.empty_vector()
+        out, last = self.empty_vector(), self.changes[-1] if self.changes else None
+        if isinstance(last, _Mix) and (both := self.kernels.mixed_window(last.mixing, span)):
+            for columns, block in replace(self, changes=self.changes[:-1], origin=None).pieces():
+                both(block, out[columns])
+            return out
         for columns, block in self.pieces():
             self.kernels.window(block, span, out[columns])
         return out

@@ -23,6 +23,9 @@ class Kernels(Protocol):
     def window(self, block: Block, span: Window, out: torch.Tensor) -> None:
         """Write one order statistic for each column to `out`."""
 
+    def mixed_window(self, mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor], None] | None:
+        """A function that does `mixer` and then `window` in one pass, if there is a kernel for that."""
+
     def sketch(self, block: Block, folding: Folding, out: torch.Tensor) -> None:
         """Add each row's sketch to the float64 matrix `out`."""
 

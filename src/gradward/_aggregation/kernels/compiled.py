@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gradward._aggregation.kernels import ir_measure, ir_mix, ir_sketch, ir_window, jit
-from gradward._aggregation.kernels.block import Block, Folding, Indices, Measure, Mixing, Window
+from gradward._aggregation.kernels.block import Block, Floats, Folding, Indices, Measure, Mixing, Window
 
 _NARROWEST = 64  # The most columns that any kernel reads at once.
 _TASK_ELEMENTS = 1 << 16
@@ -45,19 +45,54 @@ def measure(block: Block, kind: Measure) -> torch.Tensor:
 
 
 def mixer(mixing: Mixing) -> Callable[[Block, torch.Tensor], None]:
-    used = mixing.weights != 0
-    starts = np.concatenate([[0], used.sum(1).cumsum()]).astype(np.int64)
-    sources = np.flatnonzero(used).astype(np.int64) % used.shape[1]
-    tables = (starts, sources, mixing.weights[used].astype(np.float64), mixing.divisors.astype(np.float64))
+    based, tables = _tables(mixing)
 
     def mix(block: Block, out: torch.Tensor) -> None:
         block = _readable(block)
         target = _writable(out, block)
         fields = [target.data_ptr(), target.stride(0), len(target), *(table.ctypes.data for table in tables)]
-        kernel = _kernel(ir_mix.source, block.data.dtype, target.dtype, _origin_type(block), mixing.careful)
+        types = block.data.dtype, target.dtype, _origin_type(block)
+        kernel = _kernel(ir_mix.source, *types, mixing.careful, based)
         _run_columns(kernel, block, [*fields, _origin_address(block)], target, out)
 
     return mix
+
+
+def mixed_window(mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor], None] | None:
+    n = len(mixing.weights)
+    if mixing.careful or n > ir_window.UNROLLED_ROWS:
+        return None
+    based, tables = _tables(mixing)
+
+    def run(block: Block, out: torch.Tensor) -> None:
+        block = _readable(block)
+        target = _writable(out, block)
+        kernel = _kernel(ir_window.mixed_source, block.data.dtype, target.dtype, n, span, based)
+        fields = [target.data_ptr(), 0, n, *(table.ctypes.data for table in tables)]
+        _run_columns(kernel, block, fields, target, out)
+
+    return run
+
+
+def _tables(mixing: Mixing) -> tuple[bool, tuple[Indices, Indices, Floats, Floats]]:
+    weights = mixing.weights if mixing.careful else _from_common_sum(mixing.weights)
+    used = weights != 0
+    starts = np.concatenate([[0], used.sum(1).cumsum()]).astype(np.int64)
+    sources = np.flatnonzero(used).astype(np.int64) % used.shape[1]
+    tables = (starts, sources, weights[used].astype(np.float64), mixing.divisors.astype(np.float64))
+    return len(weights) > len(mixing.weights), tables
+
+
+def _from_common_sum(weights: Floats) -> Floats:
+    """The weights as corrections to one more line, that of the rows in most sums, where that saves work.
+
+    A row in most sums cannot be a minority's outlier, so taking it out again cancels nothing of note.
+    """
+    if len(weights) < 4 or not np.isin(weights, (0, 1)).all():
+        return weights
+    common = (2 * weights.sum(0) > len(weights)).astype(np.float64)
+    corrected = np.vstack([weights - common, common])
+    return corrected if np.count_nonzero(corrected) < np.count_nonzero(weights) else weights
 
 
 def window(block: Block, span: Window, out: torch.Tensor) -> None:

@@ -232,10 +232,10 @@ class Accumulator:
 class Average:
     """A weighted mean in double precision. See `Mixing` for what `careful` adds."""
 
-    def __init__(self, code: Emitter, divisor: str, careful: bool) -> None:
+    def __init__(self, code: Emitter, divisor: str, careful: bool, start: str = "zeroinitializer") -> None:
         self._code, self._divisor, self._careful = code, divisor, careful
         self._reciprocal = code.splat(code.value(f"fdiv double 1.0, {divisor}"))
-        self._sum = Accumulator(code)
+        self._sum = Accumulator(code, start)
         if careful:
             self._divided, self._poison = Accumulator(code), Accumulator(code)
             self._least = Accumulator(code, code.splat("0x7FF0000000000000"))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from gradward._aggregation.kernels import ir_mix
 from gradward._aggregation.kernels.block import Window
 from gradward._aggregation.kernels.emitter import Accumulator, Average, Emitter, Machine, Operand
 
@@ -12,6 +13,7 @@ FIELDS = ("out", "network")
 # Up to this many rows the network is written out, to run in registers. Beyond it that takes too long
 # to compile, and a loop reads the network from a table.
 UNROLLED_ROWS = 64
+_LOOP_BYTES = 256
 _PREFETCH_BYTES = 256
 
 
@@ -48,10 +50,53 @@ def exchanges_for(n: int, span: Window) -> tuple[tuple[int, int], ...]:
 
 def source(machine: Machine, stored: torch.dtype, result: torch.dtype, n: int, span: Window) -> str:
     kind = "double" if stored == torch.float64 else "float"
-    code = Emitter(machine.vector_bytes // (8 if kind == "double" else 4), FIELDS)
+    # With fewer vectors abreast, each exchange of the table stalls on the stores of the one before.
+    size = machine.vector_bytes if n <= UNROLLED_ROWS else _LOOP_BYTES
+    code = Emitter(size // (8 if kind == "double" else 4), FIELDS)
+    with code.tasks() as task, code.loop(*code.columns_of(task), code.lanes) as wanted:
+        column = code.inside(wanted, code.lanes)
+
+        def load(number: Operand) -> str:
+            row = code.row(number)
+            for line in range(0, code.lanes * stored.itemsize, 64):
+                code.prefetch(code.element(stored, row, column), _PREFETCH_BYTES + line)
+            return code.load(stored, row, column, kind)
+
+        code.store(result, _window(code, load, kind, result, n, span), code.pointer(code.job["out"]), column)
+    return code.source()
+
+
+def mixed_source(
+    machine: Machine, stored: torch.dtype, result: torch.dtype, n: int, span: Window, based: bool
+) -> str:
+    """The same for `n` mixes of the rows, which then never leave the first-level cache."""
+    code = Emitter(machine.vector_bytes // 8, (*FIELDS, *ir_mix.WEIGHTS))
+    width = ir_mix.ABREAST * code.lanes
+    tile = code.variable("double", n * width)
+    with code.tasks() as task, code.loop(*code.columns_of(task), width) as wanted:
+        first = code.inside(wanted, width)
+        columns = [code.integer("add", first, offset) for offset in range(0, width, code.lanes)]
+        for output, values in ir_mix.mixed(code, stored, columns, [], False, based):
+            line = code.at("double", tile, code.integer("mul", output, width))
+            for k, value in enumerate(values):
+                code.store(torch.float64, value, line, k * code.lanes)
+        with code.loop(0, width, code.lanes) as offset:
+            top = code.at("double", tile, offset)
+
+            def load(number: Operand) -> str:
+                return code.load(torch.float64, top, code.integer("mul", number, width))
+
+            answer = _window(code, load, "double", result, n, span)
+            code.store(result, answer, code.pointer(code.job["out"]), code.integer("add", first, offset))
+    return code.source()
+
+
+def _window(
+    code: Emitter, load: Callable[[Operand], str], kind: str, result: torch.dtype, n: int, span: Window
+) -> str:
+    unrolled = n <= UNROLLED_ROWS
     vector = code.vector(kind)
     values = code.variable(vector, n)
-    unrolled = n <= UNROLLED_ROWS
 
     def repeat(start: int, stop: int, body: Callable[[Operand], None]) -> None:
         if unrolled:
@@ -102,24 +147,18 @@ def source(machine: Machine, stored: torch.dtype, result: torch.dtype, n: int, s
         repeat(0, n - count, slide)
         return mean(0, count)
 
-    with code.tasks() as task, code.loop(*code.columns_of(task), code.lanes) as wanted:
-        column = code.inside(wanted, code.lanes)
-        # Zero times a value is NaN unless the value is finite, which screens the column on the way.
-        poison = [Accumulator(code, kind=kind) for _ in range(min(n, 2) if unrolled else 1)]
+    # Zero times a value is NaN unless the value is finite, which screens the column on the way.
+    poison = [Accumulator(code, kind=kind) for _ in range(min(n, 2) if unrolled else 1)]
 
-        def fetch(number: Operand) -> None:
-            row = code.row(number)
-            code.prefetch(code.element(stored, row, column), _PREFETCH_BYTES)
-            value = code.load(stored, row, column, kind)
-            poison[int(number) % len(poison) if unrolled else 0].add_product(value, "zeroinitializer")
-            code.write(vector, value, values, number)
+    def fetch(number: Operand) -> None:
+        value = load(number)
+        poison[int(number) % len(poison) if unrolled else 0].add_product(value, "zeroinitializer")
+        code.write(vector, value, values, number)
 
-        repeat(0, n, fetch)
-        sort()
-        answer = mean(span.low, span.high)
-        if span.nearest is not None:
-            answer = nearest_mean(answer, span.nearest)
-        screened = code.op("fadd", poison[0].get(), poison[-1].get(), kind)
-        answer = code.op("fadd", answer, code.cast("fpext", screened, kind, "double"))
-        code.store(result, answer, code.pointer(code.job["out"]), column)
-    return code.source()
+    repeat(0, n, fetch)
+    sort()
+    answer = mean(span.low, span.high)
+    if span.nearest is not None:
+        answer = nearest_mean(answer, span.nearest)
+    screened = code.op("fadd", poison[0].get(), poison[-1].get(), kind)
+    return code.op("fadd", answer, code.cast("fpext", screened, kind, "double"))

@@ -48,6 +48,10 @@ def window(block: Block, span: Window, out: torch.Tensor) -> None:
     out.copy_(result + (ordered[0] * 0 + ordered[-1] * 0))
 
 
+def mixed_window(mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor], None] | None:
+    return None
+
+
 def sketch(block: Block, folding: Folding, out: torch.Tensor) -> None:
     spread = folding.places[:, :, None] + torch.arange(SEGMENT, device=out.device)
     signs, cells = (spread[:, side].flatten()[: block.width] for side in range(2))

@@ -16,11 +16,11 @@ from gradward._aggregation.weber import weber_weights
 def geometric_median(rows: Rows, turn: Turn) -> torch.Tensor:
     """The point of least summed distance to the rows, run to convergence. Needs n > 2f.
 
-    Four passes: the coordinate median as a start, lengths and angles from there, and the final mix. The
+    Three passes: the coordinate median as a start, lengths and angles from there, and the final mix. The
     search itself runs on n points in at most n dimensions. Each bad row keeps a pull of one vote.
     """
     start = median(rows, turn)
-    polar = Polar(rows, start)
+    polar = Polar(rows, start, angles=True)
     if 2 * np.count_nonzero(polar.squares.value) <= rows.n:
         return start
     unit = polar.squares.typical_unit()
