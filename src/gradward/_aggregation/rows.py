@@ -105,15 +105,15 @@ class Rows:
                 yield columns, block if self.origin is None else replace(block, origin=self.origin[columns])
             offset += width
 
-    def sharing_next_total(self, extra: torch.Tensor) -> "Rows":
-        """These rows, set to sum `extra` in place along with their next sum, which saves a round trip."""
+    def sharing_next_total(self, extra: torch.Tensor, into: Floats) -> "Rows":
+        """These rows, set to sum `extra` along with their next sum: one round trip, and one wait for it."""
         waiting = [extra]
 
         def total(part: torch.Tensor) -> torch.Tensor:
             if not waiting:
                 return self.total(part)
-            both = self.total(torch.cat([part.flatten(), waiting.pop()]))
-            extra.copy_(both[part.numel() :])
+            both = self.total(torch.cat([part.flatten(), waiting.pop()])).cpu()
+            into[:] = both[part.numel() :].numpy()
             return both[: part.numel()].view(part.shape)
 
         return replace(self, total=total)

@@ -69,8 +69,7 @@ class Detector:
         self.trails.move_to(device)
         return self.trails.products()
 
-    def assess(self, rows: Rows, workers: Indices, products: torch.Tensor) -> Assessment:
-        summed = products.cpu().numpy()
+    def assess(self, rows: Rows, workers: Indices, summed: Floats) -> Assessment:
         grams = summed[: -self.n].reshape(2, self.n, self.n)[:, workers[:, None], workers]
         echo = np.clip(summed[-self.n :][workers], -1, 1)
         past = self.history.of(workers)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from gradward._aggregation.kernels.block import Flags, Indices
+from gradward._aggregation.kernels.transfer import to_device
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.turn import Turn
 from gradward._detection import blame
@@ -102,8 +103,11 @@ class Engine:
             case.out.tobytes(),
         )
         mark = zlib.crc32(repr(standing).encode()) % 2**20
-        shared = torch.cat([products, products.new_tensor([mark, mark**2, self.lost_sketches])])
-        rows = rows.sharing_next_total(shared)
+        mine = torch.cat(
+            [products, to_device(np.array([mark, mark**2, self.lost_sketches], float), rows.device)]
+        )
+        shared = np.empty(len(mine))
+        rows = rows.sharing_next_total(mine, shared)
         rows.distances()
         marks, squares, lost = map(int, shared[-3:].tolist())
         # The marks have no variance exactly when all are the same, and every rank sees that alike.
