@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from gradward._aggregation.kernels.block import Block, Floats, Mixing
+from gradward._aggregation.kernels.transfer import to_device
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.squares import Squares
 
@@ -69,6 +70,6 @@ class Polar:
         centre = rows.new_zeros(()) if block.origin is None else block.origin
         if not self._rescaled:
             return rows - centre
-        factors = torch.tensor(np.ldexp(1.0, -self.squares.shift), device=rows.device)[:, None]
+        factors = to_device(np.ldexp(1.0, -self.squares.shift), rows.device)[:, None]
         down, up = factors.clamp(max=1), factors.clamp(min=1)
         return (rows * down).sub_(centre * down).mul_(up)

@@ -14,6 +14,7 @@ import torch
 
 from gradward._aggregation.kernels import Kernels, kernels_for
 from gradward._aggregation.kernels.block import (
+    DEVICE_PIECE,
     SEGMENT,
     Block,
     Flags,
@@ -23,6 +24,7 @@ from gradward._aggregation.kernels.block import (
     Mixing,
     Window,
 )
+from gradward._aggregation.kernels.transfer import to_device
 from gradward._aggregation.layout import Layout
 from gradward._aggregation.squares import LARGEST, SHIFT, SMALLEST, Squares
 
@@ -89,8 +91,7 @@ class Rows:
         tallest = max(len(self.blocks[0]), self.n)
         # Working copies are float64, and a few of them are alive at once.
         budget = max(_LEAST_PIECE, sum(block.nbytes for block in self.blocks) // 320)
-        if self.device.type == "cpu":
-            budget = min(budget, _CPU_PIECE)
+        budget = min(budget, _CPU_PIECE) if self.device.type == "cpu" else max(budget, DEVICE_PIECE)
         offset = 0
         for data in self.blocks:
             width = data.shape[1]
@@ -139,7 +140,7 @@ class Rows:
         mine = self.layout.find(wanted)
         parts = [torch.empty((self.n, 0), dtype=self.dtype, device=self.device)]
         for span, block in self.pieces():
-            inside = torch.tensor(mine[(mine >= span.start) & (mine < span.stop)], device=self.device)
+            inside = to_device(mine[(mine >= span.start) & (mine < span.stop)], self.device)
             parts.append(Block(block.data[:, inside - span.start], block.index).picked().double())
         return Rows.of([torch.cat(parts, dim=1).double()], total=self.total)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from gradward._aggregation.kernels.block import Flags, Floats, Indices
+from gradward._aggregation.kernels.transfer import to_device
 from gradward._detection.picture import NO_LENGTH, Picture
 
 FAST, SLOW = 0.9, 0.98
@@ -102,7 +103,9 @@ class Trails:
         return cls(*(torch.zeros(shape, dtype=torch.float64, device="cpu") for shape in shapes))
 
     def move_to(self, device: torch.device) -> None:
-        self.averages, self.last, self.echo = (value.to(device) for value in vars(self).values())
+        if self.echo.device != device:
+            moved = (to_device(value.cpu().numpy(), device) for value in vars(self).values())
+            self.averages, self.last, self.echo = moved
 
     def products(self) -> torch.Tensor:
         """This shard's part of the Gram matrices of the averages, then of the echoes, as one vector."""
@@ -118,10 +121,8 @@ class Trails:
         lengths = np.sqrt(np.maximum(picture.from_mix(shares), picture.resolution * 1e-4))
         pushes = np.minimum(lengths / max(picture.typical(lengths), picture.resolution**0.5), LONGEST)
         pushes[loud] = 0  # Such a step is judged by itself, and must not count again once it is over.
-        numbers = torch.tensor(np.stack([shares, 1 / lengths, pushes]), device=sketches.device)
-        index = (
-            slice(None) if len(workers) == len(self.echo) else torch.tensor(workers, device=sketches.device)
-        )
+        numbers = to_device(np.stack([shares, 1 / lengths, pushes]), sketches.device)
+        index = slice(None) if len(workers) == len(self.echo) else to_device(workers, sketches.device)
         # A row at the very end of float64 can overflow its sketch. The clamp bounds what it then adds.
         sketches = sketches.mul_(2.0**-picture.unit).nan_to_num_(0.0, 0.0, 0.0)
         directions = (

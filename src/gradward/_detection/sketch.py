@@ -5,11 +5,11 @@ import hashlib
 import numpy as np
 import torch
 
-from gradward._aggregation.kernels.block import SEGMENT, Folding
+from gradward._aggregation.kernels.block import CELL_STEP, SEGMENT, Folding
+from gradward._aggregation.kernels.transfer import to_device
 from gradward._aggregation.rows import Rows
 
 _SIGNS = 2048  # Few enough to stay in the first-level cache.
-_ALIGN = 8  # Segments start on whole vectors of cells.
 
 
 class Sketcher:
@@ -35,10 +35,10 @@ class Sketcher:
             count = _SIGNS + SEGMENT
             drawn = np.frombuffer(hashlib.shake_256(self.key).digest(2 * count + 4 * segments), dtype="<u2")
             places = (
-                drawn[count:].reshape(segments, 2) % np.array([_SIGNS, self.cells // _ALIGN]) * [1, _ALIGN]
+                drawn[count:].reshape(segments, 2)
+                % np.array([_SIGNS, self.cells // CELL_STEP])
+                * [1, CELL_STEP]
             )
             signs = np.where(drawn[:count] & 1, 1.0, -1.0)
-            known = self._folding = Folding(
-                torch.tensor(signs, device=device), torch.tensor(places, device=device)
-            )
+            known = self._folding = Folding(to_device(signs, device), to_device(places, device))
         return known

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gradward._aggregation.kernels.transfer import to_device
+
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -16,6 +18,9 @@ Flags = NDArray[np.bool_]
 Measure = Literal["norms", "distances", "products"]
 
 SEGMENT = 256  # The columns that a sketch folds as one.
+CELL_STEP = 8  # Segments start on whole vectors of cells.
+# The values worth working on at once off the CPU, where each operation costs the host a launch.
+DEVICE_PIECE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Block:
         """The rows as one tensor, which may be the caller's own memory: read only."""
         if np.array_equal(self.index, np.arange(len(self.data))):
             return self.data
-        return self.data[torch.tensor(self.index, device=self.data.device)]
+        return self.data[to_device(self.index, self.data.device)]
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Block":
         """The block with an element-wise change made to the rows and to the origin."""
@@ -77,7 +82,7 @@ class Folding:
     """A random linear map from rows to short sketches, which keeps products of rows on average.
 
     Segment j of a row is multiplied by the `signs` from `places[j, 0]` on, and added to the sketch's
-    cells from `places[j, 1]` on.
+    cells from `places[j, 1]` on, which is a multiple of `CELL_STEP`.
     """
 
     signs: torch.Tensor

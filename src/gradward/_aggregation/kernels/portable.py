@@ -1,11 +1,13 @@
 """The kernels in plain torch operations, for every device that the compiled ones do not serve."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from gradward._aggregation.kernels.block import SEGMENT, Block, Folding, Measure, Mixing, Window
+from gradward._aggregation.kernels.block import DEVICE_PIECE, SEGMENT, Block, Folding, Measure, Mixing, Window
+from gradward._aggregation.kernels.transfer import to_device
 
 
 def measure(block: Block, kind: Measure) -> torch.Tensor:
@@ -17,18 +19,24 @@ def measure(block: Block, kind: Measure) -> torch.Tensor:
         return norms
     # Differences, not the Gram identity, which cancels when rows are close together.
     lower = rows.new_zeros(len(rows), len(rows))
-    for i in range(1, len(rows)):
-        lower[i, :i] = (rows[:i] - rows[i]).square_().sum(1)
+    step = 1 if rows.device.type == "cpu" else max(1, DEVICE_PIECE // max(1, rows.numel()))
+    for first in range(1, len(rows), step):
+        stop = min(first + step, len(rows))
+        lower[first:stop, : stop - 1] = (rows[: stop - 1] - rows[first:stop, None]).square_().sum(2)
+    lower.tril_(-1)
     return lower + lower.T + norms.diag()
 
 
 def mixer(mixing: Mixing) -> Callable[[Block, torch.Tensor], None]:
     used = np.flatnonzero(mixing.weights.any(0)) if mixing.weights.any() else np.arange(1)
 
+    @functools.cache
+    def tables(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        return to_device(mixing.weights[:, used], device), to_device(mixing.divisors[:, None], device)
+
     def mix(block: Block, out: torch.Tensor) -> None:
         rows = _deviations(Block(block.data, block.index[used], block.origin))
-        weights = torch.tensor(mixing.weights[:, used], device=rows.device)
-        divisors = torch.tensor(mixing.divisors, device=rows.device)[:, None]
+        weights, divisors = tables(rows.device)
         result = weights @ rows / divisors
         if mixing.careful:
             result = _within(result, (weights / divisors) @ rows, rows)
