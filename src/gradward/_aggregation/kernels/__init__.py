@@ -1,7 +1,8 @@
-"""The passes over rows that every rule is made of, compiled for the CPU and in torch elsewhere."""
+"""The passes over rows that every rule is made of, compiled for the CPU, in torch elsewhere, or in Triton."""
 
 import functools
 import logging
+import os
 from collections.abc import Callable
 from typing import Protocol
 
@@ -9,6 +10,9 @@ import torch
 
 from gradward._aggregation.kernels import portable
 from gradward._aggregation.kernels.block import Block, Folding, Measure, Mixing, Window
+from gradward._errors import ConfigError, unknown
+
+VARIABLE = "GRADWARD_KERNELS"
 
 
 class Kernels(Protocol):
@@ -34,7 +38,31 @@ class Kernels(Protocol):
 
 
 def kernels_for(device: torch.device) -> Kernels:
-    return _for_cpu() if device.type == "cpu" else portable
+    """The default for the device, unless the environment names others. Those run, or it is an error."""
+    choice = os.environ.get(VARIABLE)
+    if not choice:
+        return _for_cpu() if device.type == "cpu" else portable
+    if choice == "portable":
+        return portable
+    if choice == "triton":
+        return _in_triton(device)
+    raise unknown(f"value of {VARIABLE}:", choice, ("portable", "triton"))
+
+
+def _in_triton(device: torch.device) -> Kernels:
+    try:
+        from gradward._aggregation.kernels import gpu
+    except ImportError as error:
+        raise ConfigError(
+            f"{VARIABLE}=triton needs Triton, which cannot be imported ({error}). "
+            f"Install gradward[triton], on Linux, or unset {VARIABLE}."
+        ) from error
+    if device.type != "cuda" and not gpu.INTERPRETED:
+        raise ConfigError(
+            f"{VARIABLE}=triton needs rows on a CUDA device, and these are on {device}. Move them, unset "
+            f"{VARIABLE}, or start Python with TRITON_INTERPRET=1 to try the kernels slowly on the CPU."
+        )
+    return gpu
 
 
 @functools.cache
