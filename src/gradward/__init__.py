@@ -3,13 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gradward._errors import ArtefactError, ConfigError, GradwardError, QuorumError, WorkerNamedError
+from gradward._errors import (
+    ArtefactError,
+    ConfigError,
+    GradwardError,
+    QuorumError,
+    WorkerLostError,
+    WorkerNamedError,
+)
 from gradward._events import Event, Verdict
 
 if TYPE_CHECKING:
     from gradward._aggregation import Rule, aggregate
-    from gradward._collective import protect
     from gradward._guard import Guard
+    from gradward._protect import protect
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,13 +28,14 @@ __all__ = [
     "QuorumError",
     "Rule",
     "Verdict",
+    "WorkerLostError",
     "WorkerNamedError",
     "aggregate",
     "protect",
 ]
 
 # These need torch, which takes seconds to import and which `gradward --help` can do without.
-_HOMES = {"Rule": "_aggregation", "aggregate": "_aggregation", "Guard": "_guard", "protect": "_collective"}
+_HOMES = {"Rule": "_aggregation", "aggregate": "_aggregation", "Guard": "_guard", "protect": "_protect"}
 
 if not TYPE_CHECKING:
 

@@ -24,6 +24,14 @@ class WorkerNamedError(GradwardError, RuntimeError):
     """A worker was named, and the guard was told to stop when that happens."""
 
 
+class WorkerLostError(GradwardError, RuntimeError):
+    """The job's ranks can no longer reach each other. `workers` are those that died or hang, if known."""
+
+    def __init__(self, message: str, workers: Iterable[int | str] = ()) -> None:
+        super().__init__(message)
+        self.workers = tuple(workers)
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> ConfigError:
     """The error for a name that is not among `choices`, with the nearest one suggested."""
     known = sorted(choices)

@@ -11,7 +11,7 @@ class Verdict:
     """Why a worker was named. Steps count from 0.
 
     `kind` is the sign that weighed most, `reason` says it in a sentence with the numbers, and
-    `parameters` are those most affected, the worst first.
+    `parameters` are those most affected, the worst first. In a job, `host` and `device` say where it ran.
     """
 
     worker: Worker
@@ -20,12 +20,15 @@ class Verdict:
     kind: str
     reason: str
     parameters: tuple[str, ...]
+    host: str | None = None
+    device: str | None = None
 
     def __str__(self) -> str:
         affected = f" Most affected: {', '.join(map(repr, self.parameters))}." if self.parameters else ""
+        place = "" if self.host is None else f" Host {self.host!r}, device {self.device!r}."
         return (
             f"Worker {self.worker!r} was named at step {self.step}, suspect since step {self.since}: "
-            f"{self.reason}.{affected}"
+            f"{self.reason}.{affected}{place}"
         )
 
 

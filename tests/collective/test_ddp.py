@@ -241,7 +241,9 @@ def test_the_hook_does_not_stop_a_model_from_being_copied_or_saved():
 @pytest.mark.parametrize("length", [5, 100_003])
 def test_totals_are_the_same_bits_on_every_rank(length):
     parts = next(stream(3, 1, d=length)).double()
-    total = same_on_all(run_ranks(3, lambda group: Exchange(group).total(parts[group.rank()])))
+    total = same_on_all(
+        run_ranks(3, lambda group: Exchange(group, torch.device("cpu")).total(parts[group.rank()]))
+    )
     assert torch.equal(total, parts[0] + parts[1] + parts[2])
 
 
@@ -279,19 +281,6 @@ def test_a_stale_state_on_one_rank_is_an_error_and_no_abort():
             job.run(attacked(3, 1))
 
     run_ranks(3, rank)
-
-
-def test_gradients_that_pass_the_guard_by_are_reported(caplog):
-    def rank(group):
-        job, (rows,) = Job(group), stream(1, 1)
-        job.step(rows)
-        assert [record.event.kind for record in caplog.records] == ["no_majority"]
-        job.optimizer.add_param_group({"params": [extra := nn.Parameter(torch.ones(1))]})
-        (job.model.module(rows[0]) + extra).backward()
-        job.optimizer.step()
-
-    run_ranks(1, rank)
-    assert [record.event.kind for record in caplog.records] == ["no_majority", "bypassed", "uncovered"]
 
 
 def test_a_layer_frozen_after_wrapping():

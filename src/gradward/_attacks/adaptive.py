@@ -57,7 +57,7 @@ class Adaptive(Tactic):
             self.shadow = Detector(
                 view.n, iid=True, key=hashlib.sha256(f"guess {self.seed}".encode()).digest()
             )
-        products = self.shadow.products(forged.device)
+        products = self.shadow.products(forged.device).cpu().numpy()
         rows = Rows.of([torch.cat([view.honest, forged])])
         seen = self.shadow.assess(rows, np.arange(view.n), products)
         self.shadow.learn(rows, seen, view.step)

@@ -1,5 +1,6 @@
 """The guard inside a torch.distributed job, where each rank aggregates a shard of the columns."""
 
-from gradward._collective.protect import protect
+from gradward._collective.job import JobGuard
+from gradward._collective.protect import Request, protect_job
 
-__all__ = ["protect"]
+__all__ = ["JobGuard", "Request", "protect_job"]

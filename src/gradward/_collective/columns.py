@@ -19,9 +19,6 @@ class Columns:
             self.width += parameter.numel()
         self._known: tuple[list[Layout], Layout] | None = None
 
-    def __contains__(self, parameter: torch.Tensor) -> bool:
-        return id(parameter) in self._runs
-
     def of_bucket(self, parameters: Iterable[torch.Tensor]) -> Layout:
         return Layout(tuple(self._runs[id(parameter)] for parameter in parameters), self.width)
 

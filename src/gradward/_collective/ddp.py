@@ -3,21 +3,31 @@
 DDP inspects the hook's argument names and refuses string annotations, so they stay as they are.
 """
 
+import functools
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradward._aggregation.aggregate import listed
 from gradward._aggregation.layout import Layout
 from gradward._aggregation.rows import Rows
+from gradward._collective import buffers
 from gradward._collective.columns import Columns
+from gradward._collective.digests import is_plain
+from gradward._collective.eager import eager
 from gradward._collective.exchange import Exchange
-from gradward._errors import ConfigError, GradwardError
-from gradward._guard.base import BaseGuard
-from gradward._guard.engine import Engine
+from gradward._collective.job import ActiveGuard, Job
+from gradward._collective.joining import Attendance, GuardedJoinHook
+from gradward._collective.stand_in import StandIn
+from gradward._collective.weights import Weights
+from gradward._errors import GradwardError, WorkerLostError
+from gradward._guard.engine import Engine, Outcome
 
 
 @dataclass(frozen=True)
@@ -29,31 +39,109 @@ class _Bucket:
     future: torch.futures.Future[torch.Tensor]
 
 
-class DDPGuard(BaseGuard):
-    """What `protect` returns for a DDP model. Workers are the ranks of the model's process group."""
+class DDPGuard(ActiveGuard):
+    _topology = "ddp"
 
-    def __init__(self, engine: Engine, exchange: Exchange, parameters: list[nn.Parameter]) -> None:
-        super().__init__(engine)
-        self._exchange, self._columns = exchange, Columns(parameters, exchange)
+    def __init__(
+        self,
+        engine: Engine,
+        job: Job,
+        exchange: Exchange,
+        model: DistributedDataParallel,
+        interval: int | None,
+    ) -> None:
+        super().__init__(engine, job, exchange)
+        self._model = weakref.proxy(model)
+        self._columns = Columns(job.parameters.values(), exchange)
         self._buckets: list[_Bucket] = []
         # Kept from step to step: fresh memory of this size costs more in page faults than the rule does.
         self._inboxes: list[torch.Tensor] = []
-        self._refusal: GradwardError | None = None
-        self._parameters, self._reduced = parameters, False
+        self._attendance = Attendance(engine.n)
+        self._ignored = set(model.parameters_to_ignore)
+        optimizers = self._turnstile.optimizers
+        self._weights = Weights(
+            job.module, self._ignored, optimizers, exchange, job.meeting.hardware, interval
+        )
+        self._verified = False  # A checkpoint may be loaded between protect() and the first step.
+        settings = engine.settings
+        syncs = getattr(model, "forward_sync_buffers", None)
+        self._shares_buffers = model.broadcast_buffers if syncs is None else syncs
+        self._stock_buffers = engine.n < 3 or settings.action == "watch" or settings.rule.name == "mean"
 
-    def _attach(self, model: DistributedDataParallel, optimizer: torch.optim.Optimizer) -> None:
         model.register_comm_hook(_Link(self), _hook)
-        optimizer.register_step_pre_hook(self._before_optimizer_step)
-        optimizer.register_step_post_hook(self._after_optimizer_step)
+        StandIn(model, "_sync_module_buffers", self._sync_buffers)
+        StandIn(model, "join_hook", self._join_hook)
+        self._handles = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._note_gradient, position))
+            for position, parameter in enumerate(job.parameters.values())
+            if parameter.requires_grad
+        ]
+        with self._liveness.waiting():
+            self._weights.verify(engine, 0, {})
 
-    def __reduce__(self) -> NoReturn:
-        raise ConfigError("A job's guard cannot be copied or pickled. Save guard.state_dict() instead.")
+    @torch.no_grad()
+    def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
+        with self._liveness.waiting():
+            stored = self._job.module.state_dict().keys()
+            combined = {} if self._stock_buffers else self._buffers()
+            buffers.combine(self._exchange, combined.values(), np.flatnonzero(~self._engine.named))
+            saved = {name: buffer for name, buffer in combined.items() if name in stored}
+            return self._weights.vouch(self._engine, saved, state_dict)
 
+    def _gaps(self) -> list[str]:
+        gaps = ["The initial weights, which DDP copies from rank 0 unless init_sync=False.", *super()._gaps()]
+        if self._stock_buffers and self._buffers():
+            gaps.insert(0, "Buffers: they are copied from rank 0, as in plain DDP.")
+        if self._weights.unchecked:
+            gaps.insert(
+                0, f"Not compared between replicas: {listed(sorted(map(repr, self._weights.unchecked)))}."
+            )
+        return gaps
+
+    def _retire(self) -> None:
+        super()._retire()
+        for handle in self._handles:
+            handle.remove()
+
+    @eager
+    def _note_gradient(self, position: int, _: torch.Tensor) -> None:
+        self._turnstile.stray = True
+        self._usage.reached.add(position)
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        named = self._job.module.named_buffers() if self._shares_buffers else ()
+        return {name: buffer for name, buffer in named if name not in self._ignored and is_plain(buffer)}
+
+    @eager
+    def _sync_buffers(self, stock: Callable[[int], None], source: int) -> None:
+        with self._liveness.waiting():
+            if self._stock_buffers:
+                return stock(source)
+            voters = ~self._engine.named
+            if self._model._join_config.enable:
+                voters = self._attendance.present_among(voters, self._exchange)
+            return buffers.combine(self._exchange, self._buffers().values(), np.flatnonzero(voters))
+
+    def _join_hook(self, stock: Callable[..., Any], **keywords: Any) -> GuardedJoinHook:
+        return GuardedJoinHook(stock(**keywords), self._attendance, self._liveness, self._after_join)
+
+    @torch.no_grad()
+    def _after_join(self, stock: Callable[[], None]) -> None:
+        """Stock DDP hands out the weights of the highest rank that finished last, whoever that is."""
+        engine, attendance = self._engine, self._attendance
+        self._weights.uneven |= attendance.was_uneven
+        if engine.settings.action == "watch":
+            stock()
+        else:
+            source = self._weights.follow(attendance.latest(~engine.named), self._buffers())
+            self._turnstile.scale.follow(self._exchange, source)
+
+    @eager
     def _receive(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         """Start each bucket's exchange when it is ready, and judge whole rows once the last is in."""
         gradients, position = bucket.buffer(), bucket.index()
         if position == 0:
-            self._buckets, self._refusal = [], None
+            self._buckets = []
         inbox = self._inbox(position, gradients)
         devices = [] if gradients.device.type == "cpu" else [gradients.device]
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
@@ -62,10 +150,13 @@ class DDPGuard(BaseGuard):
             _Bucket(gradients, layout, inbox, self._exchange.collect(gradients, inbox), future)
         )
         if bucket.is_last():
-            buckets, self._buckets, self._reduced = self._buckets, [], True
+            buckets, self._buckets = self._buckets, []
             del self._inboxes[len(buckets) :]
-            with torch.no_grad():
-                self._reduce(buckets)
+            try:
+                with torch.no_grad(), self._liveness.waiting():
+                    self._deliver(buckets, self._reduce(buckets))
+            except GradwardError as refusal:
+                self._refuse(buckets, refusal)
             for done in buckets:
                 done.future.set_result(done.gradients)
         return future
@@ -79,20 +170,33 @@ class DDPGuard(BaseGuard):
             self._inboxes.append(self._exchange.inbox_for(gradients))
         return self._inboxes[position]
 
-    def _reduce(self, buckets: list[_Bucket]) -> None:
-        engine, exchange = self._engine, self._exchange
+    def _reduce(self, buckets: list[_Bucket]) -> Outcome:
+        engine = self._engine
         for bucket in buckets:
             bucket.arriving.wait()
         layout = self._columns.of_shard([bucket.layout for bucket in buckets])
-        try:
-            update = engine.step(Rows.of([bucket.inbox for bucket in buckets], layout, exchange.total)).update
-        except GradwardError as refusal:
-            self._refuse(buckets, refusal)
-            return
-        finally:
-            engine.roster.take_events()  # They have been logged.
-        if update is None:
-            leaving = [exchange.plain_mean(bucket.gradients) for bucket in buckets]
+        rows = Rows.of([bucket.inbox for bucket in buckets], layout, self._exchange.total)
+        named, step = len(engine.roster.verdicts), engine.steps
+        outcome = self._judge(rows, self._attendance.absent)
+        self._attendance.note(outcome.present)
+        # A new verdict may have its cause in the worker's weights.
+        due = not self._verified or step % self._weights.interval == 0 or len(engine.roster.verdicts) > named
+        if due and outcome.present.all():
+            self._verified = True
+            self._weights.verify(engine, step, {})
+            engine.court(step).stop_if_named()
+        return outcome
+
+    def _deliver(self, buckets: list[_Bucket], outcome: Outcome) -> None:
+        engine, exchange, update = self._engine, self._exchange, outcome.update
+        present = int(outcome.present.sum())
+        divisor = engine.n if present == engine.n or self._model._divide_by_initial_world_size else present
+        if outcome.skip and engine.settings.action != "watch":
+            leaving = []
+            for bucket in buckets:
+                bucket.gradients.fill_(torch.inf)  # What makes every rank's scaler skip.
+        elif update is None:
+            leaving = [exchange.plain_mean(bucket.gradients, divisor) for bucket in buckets]
         else:
             shares = update.split([bucket.inbox.shape[1] for bucket in buckets])
             leaving = [
@@ -105,35 +209,27 @@ class DDPGuard(BaseGuard):
             if engine.previous is None:
                 engine.previous = update.new_empty(self._columns.width)
             for bucket in buckets:
-                bucket.layout.put(bucket.gradients, engine.previous)
+                bucket.layout.put(bucket.gradients / (outcome.scale or 1), engine.previous)
+        if update is not None and divisor != present:
+            for bucket in buckets:
+                bucket.gradients.mul_(present / divisor)
 
     def _refuse(self, buckets: list[_Bucket], refusal: GradwardError) -> None:
         """Raise from `backward()`, once DDP has finished: raising in the hook would break it for good."""
         for bucket in buckets:
             bucket.gradients.zero_()
-        self._refusal = refusal
+        self._turnstile.refusal = refusal
+        if self._attendance.absent:  # This rank runs no backward pass.
+            self._attendance.refusal = refusal
+            return
 
         def fail() -> None:
             raise refusal
 
         # DDP queues its own last step after this hook returns, so ours joins the queue a second time.
+        # With a rank lost, that step would only fail in its turn, and less clearly.
         queue = torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(fail))
-
-    def _before_optimizer_step(self, *_: object) -> None:
-        # Zero gradients are not enough for a caller that swallows the error: momentum would still move.
-        refusal, self._refusal = self._refusal, None
-        if refusal is not None:
-            raise refusal
-
-    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        # Afterwards, since some optimizers run the backward pass inside their step.
-        engine, reduced, self._reduced = self._engine, self._reduced, False
-        if not reduced and any(parameter.grad is not None for parameter in self._parameters):
-            engine.roster.notice("bypassed", engine.steps)
-        trained = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
-        if count := sum(parameter not in self._columns for parameter in trained):
-            engine.roster.notice("uncovered", engine.steps, count=count)
+        queue(fail if isinstance(refusal, WorkerLostError) else lambda: queue(fail))
 
 
 @dataclass(frozen=True)

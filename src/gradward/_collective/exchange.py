@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 # Up to this many values in all, every rank sends its whole part to every other: one round, not two.
-_ONE_ROUND = 1 << 17
+ONE_ROUND = 1 << 17
 
 
 class Exchange:
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.device = group, device
         self.rank, self.size = group.rank(), group.size()
 
     def shares(self, length: int) -> list[int]:
@@ -41,9 +41,22 @@ class Exchange:
         self._all_to_all(parts.view(-1), part.flatten().repeat(self.size), [], []).wait()
         return parts
 
+    def everyones_bytes(self, mine: bytes) -> list[bytes]:
+        """All must be equally long, and not empty."""
+        parts = self.everyones(torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self.device))
+        return [part.tobytes() for part in parts.cpu().numpy()]
+
+    def from_rank(self, source: int, like: torch.Tensor) -> torch.Tensor:
+        """A copy of what `like` is on rank `source`."""
+        values = like.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        self.group.broadcast([values.view(-1).view(torch.uint8)], options).wait()
+        return values
+
     def total(self, part: torch.Tensor) -> torch.Tensor:
         """The sum of every rank's `part`, the same to the bit on all of them."""
-        if part.numel() * self.size <= _ONE_ROUND:
+        if part.numel() * self.size <= ONE_ROUND:
             return _in_order(self.everyones(part)).view(part.shape)
         vector = part.flatten().clone()
         inbox = self.inbox_for(vector)
@@ -51,9 +64,9 @@ class Exchange:
         self.spread(_in_order(inbox), inbox, vector).wait()
         return vector.view(part.shape)
 
-    def plain_mean(self, vector: torch.Tensor) -> Any:
+    def plain_mean(self, vector: torch.Tensor, divisor: int) -> Any:
         """Start stock DDP's own reduction, in place. Nothing else gives its very bits."""
-        return self.group.allreduce([vector.mul_(1 / self.size)])
+        return self.group.allreduce([vector.mul_(1 / divisor)])
 
     def _all_to_all(
         self, into: torch.Tensor, out: torch.Tensor, into_sizes: list[int], out_sizes: list[int]

@@ -1,7 +1,6 @@
-"""Refuses, before any step, a job that the guard could not cover."""
+"""Finds, before any step, everything in a job that the guard could not cover."""
 
-import json
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -9,81 +8,86 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradward._aggregation.aggregate import listed
 from gradward._aggregation.intake import DTYPES
-from gradward._collective.exchange import Exchange
+from gradward._collective.optimizers import held, innermost
 from gradward._errors import ConfigError
-from gradward._guard.settings import Settings
 
-_NOTE_BYTES = 2048
-
-
-def find_ddp(model: object) -> DistributedDataParallel:
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
-    if not isinstance(model, DistributedDataParallel):
-        raise ConfigError(
-            f"protect() takes a DistributedDataParallel model, not {type(model).__name__}. Start the script "
-            "with torchrun, wrap the model, and pass the wrapper. For rows of your own, use gradward.Guard."
-        )
-    return model
+_FOREIGN = {
+    "deepspeed": "DeepSpeed reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
+    "megatron": "Megatron reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
+    "opacus": (
+        "Opacus makes and reduces gradients outside DDP, and its distributed optimizer adds all noise on "
+        "rank 0, where the guard would discard it. The two cannot be combined."
+    ),
+}
 
 
-def reduced_parameters(model: DistributedDataParallel) -> dict[str, nn.Parameter]:
+def refusal(problems: Sequence[str]) -> ConfigError:
+    return ConfigError(
+        problems[0] if len(problems) == 1 else "\n- ".join(["Cannot protect this job:", *problems])
+    )
+
+
+def reduced_parameters(model: DistributedDataParallel) -> dict[str, torch.Tensor]:
     """The parameters whose gradients DDP reduces, in the order of a row."""
     # The reducer keeps what was trainable when the model was wrapped, whatever was frozen since.
     buckets = model.reducer._get_zeros_like_grad_buckets()
-    held = {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
-    return {name: parameter for name, parameter in model.module.named_parameters() if id(parameter) in held}
+    kept = {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
+    return {name: parameter for name, parameter in model.module.named_parameters() if id(parameter) in kept}
 
 
-def check_job(model: DistributedDataParallel, optimizer: object, settings: Settings) -> None:
-    parameters = {name: value for name, value in model.module.named_parameters() if value.requires_grad}
-    problems = []
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        problems.append(f"The second argument must be the torch optimizer, not {type(optimizer).__name__}.")
-    elif not {id(p) for group in optimizer.param_groups for p in group["params"]} & set(
-        map(id, parameters.values())
-    ):
-        problems.append("The optimizer holds none of this model's parameters. Pass the one that trains it.")
-    if model._get_ddp_logging_data().get("comm_hook"):
-        problems.append(
-            "The model already has a communication hook, and DDP allows one. Call protect() once, alone."
-        )
+def foreign_problems(model: object, optimizers: Sequence[object]) -> list[str]:
+    """Frameworks are known by their classes' modules, so that none has to be installed."""
+    parts = [model, *optimizers, *(getattr(optimizer, "optimizer", None) for optimizer in optimizers)]
+    packages = {kind.__module__.partition(".")[0] for part in parts for kind in type(part).__mro__}
+    return [problem for package, problem in _FOREIGN.items() if package in packages]
+
+
+def unwrapped_problem(model: object) -> str:
+    kind = type(model).__name__
+    if kind == "FullyShardedDataParallel":
+        return "The first FSDP cannot be protected. Shard the model with fully_shard(), which is FSDP2."
+    return (
+        f"protect() takes an FSDP2 root or a DistributedDataParallel model, not {kind}. Start the script "
+        "with torchrun, wrap the model, and pass the wrapper. For rows of your own, use gradward.Guard."
+    )
+
+
+def optimizer_problems(model: object, optimizers: Sequence[object]) -> Iterator[str]:
+    if not optimizers:
+        yield "The second argument must be the torch optimizer, or a list of them."
+    ours = set(map(id, model.parameters())) if isinstance(model, nn.Module) else set()
+    for optimizer in map(innermost, optimizers):
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            yield f"The second argument must be the torch optimizer, not {type(optimizer).__name__}."
+        elif not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            yield f"{type(optimizer).__name__} takes no step hooks. Pass the torch optimizer that it wraps."
+        elif ours and ours.isdisjoint(map(id, held(optimizer))):
+            yield "The optimizer holds none of this model's parameters. Pass the one that trains it."
+
+
+def ddp_problems(model: DistributedDataParallel) -> Iterator[str]:
+    if model.logger is not None and model._get_ddp_logging_data().get("comm_hook"):
+        yield "The model already has a communication hook, and DDP allows one. Call protect() once, alone."
+    if hasattr(model, "buffer_hook"):
+        yield "The model already has a hook for its buffers, which the guard combines. Remove it."
     for flag in "skip_all_reduce_unused_params", "_delay_all_reduce_params", "_use_python_reducer":
         if getattr(model, flag, None):
-            problems.append(f"DDP's {flag.lstrip('_')} takes gradients past the guard. Turn it off.")
+            yield f"DDP's {flag.lstrip('_')} takes gradients past the guard. Turn it off."
+    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in model.parameters()):
+        yield "An optimizer in the backward pass steps before the guard has judged. Use a plain one."
+    if len({parameter.device for parameter in model.parameters() if parameter.requires_grad}) > 1:
+        yield "The model spans several devices. Give each rank one device."
+
+
+def parameter_problems(module: nn.Module) -> Iterator[str]:
     sparse = [
         f"{name}.weight".lstrip(".")
-        for name, module in model.module.named_modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        and module.sparse
-        and module.weight.requires_grad
+        for name, table in module.named_modules()
+        if isinstance(table, nn.Embedding | nn.EmbeddingBag) and table.sparse and table.weight.requires_grad
     ]
     if sparse:
-        problems.append(f"Sparse gradients cannot be aggregated: {listed(sparse)}. Use sparse=False.")
-    if odd := [name for name, parameter in parameters.items() if parameter.dtype not in DTYPES]:
-        problems.append(
-            f"Only float32, float64, bfloat16 and float16 can be aggregated, unlike {listed(odd)}."
-        )
-    if len({parameter.device for parameter in parameters.values()}) > 1:
-        problems.append("The model spans several devices. Give each rank one device.")
-    if settings.rule.needs_reference:
-        problems.append("fltrust needs a trusted gradient, which no rank has. Use it with gradward.Guard.")
-    if problems:
-        raise ConfigError(
-            problems[0] if len(problems) == 1 else "\n- ".join(["Cannot protect this job:", *problems])
-        )
-
-
-def agree(exchange: Exchange, device: torch.device, settings: Settings | ConfigError) -> Settings:
-    """Compare settings across ranks. Ranks that differed would later wait for each other for ever."""
-    mine: Any = str(settings) if isinstance(settings, ConfigError) else settings.describe()
-    note = json.dumps(mine).encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES)
-    sent = exchange.everyones(torch.tensor(list(note), dtype=torch.uint8, device=device)).cpu().numpy()
-    if isinstance(settings, ConfigError):
-        raise settings
-    notes = [row.tobytes().decode("ascii", "replace").strip() for row in sent]
-    for rank, other in enumerate(notes):
-        if other != notes[0]:
-            raise ConfigError(
-                f"Every rank must call protect() alike. Rank 0 has {notes[0]} and rank {rank} has {other}."
-            )
-    return settings
+        yield f"Sparse gradients cannot be aggregated: {listed(sparse)}. Use sparse=False."
+    if odd := [
+        name for name, value in module.named_parameters() if value.requires_grad and value.dtype not in DTYPES
+    ]:
+        yield f"Only float32, float64, bfloat16 and float16 can be aggregated, unlike {listed(odd)}."

@@ -1,63 +1,128 @@
-"""The one added line."""
+"""Puts a guard into a job."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
-from gradward._aggregation.rule import Rule
-from gradward._collective import preflight
+from gradward._aggregation.kernels import kernels_for
+from gradward._aggregation.rule import Rule, whole_number
+from gradward._collective import preflight, switch, units
 from gradward._collective.ddp import DDPGuard
 from gradward._collective.exchange import Exchange
+from gradward._collective.fsdp import FSDPGuard
+from gradward._collective.job import Job, JobGuard
+from gradward._collective.meeting import meet
+from gradward._collective.optimizers import innermost
 from gradward._errors import ConfigError
 from gradward._guard.engine import Engine
 from gradward._guard.settings import Action, Settings, check_settings
 
 
-def protect(
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
-    *,
-    rule: Rule | str = "auto",
-    f: int | None = None,
-    action: Action = "exclude",
-    iid: bool = True,
-    momentum: float = 0.0,
-    seed: int | None = None,
-    run_dir: None = None,
-    **options: Any,
-) -> DDPGuard:
-    """Defend a DistributedDataParallel job against bad gradients from a minority of its ranks.
+@dataclass(frozen=True)
+class Request:
+    """The keywords of `protect`."""
 
-    Call it on every rank, with the same arguments, before the first backward pass.
+    rule: Rule | str = "auto"
+    f: int | None = None
+    action: Action = "exclude"
+    iid: bool = True
+    momentum: float = 0.0
+    seed: int | None = None
+    verify_every: int | None = None
+    run_dir: None = None
+    options: dict[str, Any] = field(default_factory=dict)
 
-    Args:
-        rule: How rows become one update. `auto` is the plain mean until a worker looks bad.
-        f: The most ranks that may be bad. Only some static rules need it.
-        action: `exclude` leaves bad ranks out; `watch` names them, and trains exactly as plain DDP;
-            `stop` raises `WorkerNamedError` on every rank when one is named.
-        iid: False if the ranks' data really differ. Then nobody is named for being different.
-        momentum: For static rules: aggregate each rank's running average with this decay, such as 0.9.
-        seed: Makes the detector's secret keys, and so its close calls, repeatable. An attacker who knows
-            the seed can hide from part of the evidence.
-        options: Options of the rule, such as `m` or `radius`.
+    def settings(self, n: int) -> Settings:
+        if self.verify_every is not None:
+            whole_number("verify_every", self.verify_every, least=1)
+        given = self.rule, self.f, self.action, self.iid, self.momentum, self.seed, self.run_dir
+        settings = check_settings(n, *given, self.options, more_keywords=("verify_every",))
+        if settings.rule.needs_reference:
+            raise ConfigError(
+                "fltrust needs a trusted gradient, which no rank has. Use it with gradward.Guard."
+            )
+        return settings
 
-    The guarantee covers any gradient values. It is void if half of the ranks are bad, if a rank alters
-    this code or its messages, or if someone else can reach the job's network. Initial weights and
-    buffers still come from rank 0.
-    """
-    ddp = preflight.find_ddp(model)
-    exchange = Exchange(ddp.process_group)
-    mine: Settings | ConfigError
-    try:
-        mine = check_settings(exchange.size, rule, f, action, iid, momentum, seed, run_dir, options)
-        preflight.check_job(ddp, optimizer, mine)
-    except ConfigError as error:
-        mine = error
-    settings = preflight.agree(exchange, ddp.device, mine)
-    parameters = preflight.reduced_parameters(ddp)
-    sizes = {name: parameter.numel() for name, parameter in parameters.items()}
-    guard = DDPGuard(
-        Engine(settings, sizes, exchange.rank, exchange.size), exchange, list(parameters.values())
+
+def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = False) -> JobGuard:
+    """`alone` says that a trainer runs in a single process, where it does not wrap the model."""
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
+    optimizers = (
+        list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer] * (optimizer is not None)
     )
-    guard._attach(ddp, optimizer)
-    return guard
+    sharded = (
+        units.find_units(model) if isinstance(model, FSDPModule) and isinstance(model, nn.Module) else []
+    )
+    exchange = _exchange(model, sharded)
+    n, device = (exchange.size, exchange.device) if exchange else (1, torch.device("cpu"))
+
+    mode, problems, settings = "on", [], Request().settings(1)
+    try:
+        mode = switch.read_mode()
+        kernels_for(device)
+        settings = request.settings(n)
+    except ConfigError as error:
+        problems.append(str(error))
+    problems += _problems(model, optimizers, sharded, alone)
+    if mode == "off":  # The way out must work whatever else is wrong.
+        problems = []
+    elif mode == "watch":
+        settings = replace(settings, action="watch")
+    terms = {**settings.describe(), "mode": mode, "verify_every": request.verify_every}
+    meeting = meet(exchange, device, preflight.refusal(problems) if problems else terms)
+
+    module = model.module if isinstance(model, DistributedDataParallel) else model
+    parameters = _parameters(model, sharded)
+    sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+    engine = Engine(
+        replace(settings, workers=meeting.workers),
+        sizes or None,
+        exchange.rank if exchange else 0,
+        meeting.seats,
+    )
+    switch.proclaim(mode, engine)
+    if mode == "off":
+        optimizers = [each for each in optimizers if hasattr(innermost(each), "_optimizer_step_pre_hooks")]
+    else:
+        engine.introduce()
+    job = Job(module, parameters, optimizers, meeting, mode)
+    if mode == "off" or exchange is None or (sharded and n == 1):
+        return JobGuard(engine, job)
+    if sharded:
+        return FSDPGuard(engine, job, exchange, sharded)
+    return DDPGuard(engine, job, exchange, model, request.verify_every)
+
+
+def _exchange(model: object, sharded: Sequence[units.Unit]) -> Exchange | None:
+    if isinstance(model, DistributedDataParallel):
+        return Exchange(model.process_group, model.device)
+    if sharded and all(unit.is_one_dimensional for unit in sharded):
+        return Exchange(sharded[0].process_group, sharded[0].group.device)
+    return None
+
+
+def _problems(model: Any, optimizers: list[Optimizer], sharded: list[units.Unit], alone: bool) -> list[str]:
+    foreign = preflight.foreign_problems(model, optimizers)
+    problems = [*(foreign or preflight.optimizer_problems(model, optimizers))]
+    if isinstance(model, DistributedDataParallel):
+        problems += [*preflight.ddp_problems(model), *preflight.parameter_problems(model.module)]
+    elif sharded:
+        problems += [*units.problems(model, sharded), *preflight.parameter_problems(model)]
+    elif not alone and not foreign:
+        problems.insert(0, preflight.unwrapped_problem(model))
+    return problems
+
+
+def _parameters(model: Any, sharded: list[units.Unit]) -> dict[str, torch.Tensor]:
+    if isinstance(model, DistributedDataParallel) and hasattr(model, "reducer"):
+        return preflight.reduced_parameters(model)
+    if sharded:
+        return units.sharded_parameters(model, sharded)
+    named = model.named_parameters() if isinstance(model, nn.Module) else ()
+    return {name: parameter for name, parameter in named if parameter.requires_grad}

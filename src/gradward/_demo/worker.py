@@ -15,7 +15,6 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from gradward._aggregation import aggregate
-from gradward._collective import protect
 from gradward._data import Dataset
 from gradward._demo import lifeline
 from gradward._demo.attacker import Attacker
@@ -23,6 +22,7 @@ from gradward._demo.messages import Messages
 from gradward._demo.plan import PHASES, Plan
 from gradward._demo.task import LEARNING_RATE, MOMENTUM, Task
 from gradward._errors import GradwardError
+from gradward._protect import protect
 
 _PEER_TIMEOUT = timedelta(seconds=60)
 _LINGER_SECONDS = 1.0

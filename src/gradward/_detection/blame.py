@@ -1,4 +1,4 @@
-"""Which parameters a bad row affects most. Worked out only when a worker is named."""
+"""Which parameters a bad row affects most. Worked out only when there is a suspect."""
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
@@ -21,7 +21,7 @@ def column_ranges(width: int) -> dict[str, int]:
 
 def not_finite(rows: Rows, worker: int, parameters: Mapping[str, int]) -> tuple[int, tuple[str, ...]]:
     """How many values of the worker's row are not finite, and the parameters with the most."""
-    counts = _by_parameter(rows, worker, parameters, lambda values, _: (~values.isfinite()).sum())
+    counts = by_parameter(_row(rows, worker), parameters, lambda values, _: (~values.isfinite()).sum(1))[:, 0]
     return int(counts.sum()), _worst(parameters, counts)
 
 
@@ -31,33 +31,35 @@ def most_changed(
     """The parameters where the worker's row is furthest from `centre`, for their number of values."""
 
     def gap(values: torch.Tensor, columns: slice) -> torch.Tensor:
-        return (values.double() * 2.0**-64 - centre[columns].double() * 2.0**-64).abs().sum()
+        return (values.double() * 2.0**-64 - centre[columns].double() * 2.0**-64).abs().sum(1)
 
-    sums = _by_parameter(rows, worker, parameters, gap)
+    sums = by_parameter(_row(rows, worker), parameters, gap)[:, 0]
     return _worst(parameters, sums / np.maximum(list(parameters.values()), 1))
 
 
-def _by_parameter(
+def by_parameter(
     rows: Rows,
-    worker: int,
     parameters: Mapping[str, int],
     part: Callable[[torch.Tensor, slice], torch.Tensor],
 ) -> Floats:
-    """Sum `part` of the worker's values over each parameter's columns, on all shards."""
+    """Sum `part` over each parameter's columns on all shards, into one line of n numbers each."""
     ends = np.cumsum(list(parameters.values()))
-    row = rows.select(np.array([worker]))
-    sums = torch.zeros(len(ends), dtype=torch.float64, device=rows.device)
+    sums = torch.zeros((len(ends), rows.n), dtype=torch.float64, device=rows.device)
     starts = np.cumsum([0, *(length for _, length in rows.layout.runs)])
-    for columns, block in row.pieces(copied=True):
-        values, here = block.picked()[0], columns.start
+    for columns, block in rows.pieces(copied=True):
+        values, here = block.picked(), columns.start
         while here < columns.stop:
             run = int(np.searchsorted(starts, here, side="right")) - 1
             column = rows.layout.runs[run][0] + here - starts[run]
             parameter = int(np.searchsorted(ends, column, side="right"))
             stop = int(min(columns.stop, starts[run + 1], here + ends[parameter] - column))
-            sums[parameter] += part(values[here - columns.start : stop - columns.start], slice(here, stop))
+            sums[parameter] += part(values[:, here - columns.start : stop - columns.start], slice(here, stop))
             here = stop
     return rows.total(sums).cpu().numpy()
+
+
+def _row(rows: Rows, worker: int) -> Rows:
+    return rows.select(np.array([worker]))
 
 
 def _worst(parameters: Mapping[str, int], amounts: Floats) -> tuple[str, ...]:

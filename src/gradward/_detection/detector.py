@@ -1,6 +1,6 @@
 """Turns the signs into this step's weights, and sustained signs into accusations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from gradward._aggregation.rows import Rows
 from gradward._detection import signs
 from gradward._detection.case import Case
 from gradward._detection.history import History, Trails
-from gradward._detection.influence import bounded_weights
+from gradward._detection.influence import bounded_weights, clipped_weights, modest_weights
 from gradward._detection.picture import NO_LENGTH, Picture, take_picture
 from gradward._detection.signs import Drift, Sign
 from gradward._detection.sketch import Sketcher
@@ -20,6 +20,8 @@ from gradward._detection.sketch import Sketcher
 _INEQUALITY = 4.0
 # A condition that holds goes on holding down to this share of the level that set it off.
 _LATCH = 0.8
+# A branch that comes into use is a sudden change too, so its users get this share of that sign's level.
+_EXCUSED_JUMP = 0.7
 _CELLS, _LEAST_CELLS = 1024, 64
 
 
@@ -29,6 +31,7 @@ class Assessment:
 
     workers: Indices
     weights: Floats  # Zero for a worker that is left out.
+    rare_weights: Floats  # The same, for the parameters that only some workers use.
     unequal: bool
     signs: tuple[Sign, ...]
     jumped: Flags
@@ -69,7 +72,10 @@ class Detector:
         self.trails.move_to(device)
         return self.trails.products()
 
-    def assess(self, rows: Rows, workers: Indices, summed: Floats) -> Assessment:
+    def assess(
+        self, rows: Rows, workers: Indices, summed: Floats, excused: Flags | None = None
+    ) -> Assessment:
+        """`excused` are those of `workers` with a known reason to differ. They are clipped, not left out."""
         grams = summed[: -self.n].reshape(2, self.n, self.n)[:, workers[:, None], workers]
         echo = np.clip(summed[-self.n :][workers], -1, 1)
         past = self.history.of(workers)
@@ -98,6 +104,16 @@ class Detector:
                 signs.repetition(picture, past, echo),
                 signs.collusion(shared),
             ]
+        if excused is not None:
+            modest = modest_weights(picture, past)
+            jumps = np.where(excused, _EXCUSED_JUMP * (modest < 1), 1) * sudden.level
+            sudden = replace(sudden, level=jumps)
+            found = [
+                sudden if sign.kind == sudden.kind else replace(sign, level=np.where(excused, 0, sign.level))
+                for sign in found
+            ]
+            if picture.idle:
+                found.append(replace(sudden, level=jumps * excused))
         levels = np.array([sign.level for sign in found]).max(0)
         levels /= np.where(self.case.out[workers], _LATCH, 1)
         # Whatever the signs say, a majority stays in.
@@ -105,12 +121,17 @@ class Detector:
         weights = picture.votes * ~out
         if unequal and not picture.idle:
             weights *= bounded_weights(picture, past, grams)
+        rare_weights = weights
+        if excused is not None:
+            weights = np.where(excused, np.minimum(weights, clipped_weights(picture)), weights)
+            rare_weights = np.where(excused, np.maximum(weights, picture.votes * ~out * modest), weights)
         loud = (out & (found[0].level >= 1)) | picture.idle
         most_bad = (self.n - 1) // 2 - (self.n - len(workers))
         framed = signs.framable(picture, past) & (np.count_nonzero(~out) <= most_bad + 1)
         return Assessment(
             workers,
             weights,
+            rare_weights,
             unequal,
             tuple(found),
             sudden.level >= 1,

@@ -7,7 +7,7 @@ ever more different. So each keeps a say, and the size of that say is bounded.
 import numpy as np
 
 from gradward._aggregation.kernels.block import Floats
-from gradward._aggregation.rules.instant import reach
+from gradward._aggregation.rules.instant import FAR, reach
 from gradward._detection.history import SLOW, History, apart
 from gradward._detection.picture import Picture
 
@@ -24,4 +24,20 @@ def bounded_weights(picture: Picture, past: History, grams: Floats) -> Floats:
     usual = max(picture.typical(lasting), _LEAST_LASTING * picture.typical(past.filled(SLOW)) ** 2)
     discount = np.clip((lasting / usual / _LASTING_RADIUS) ** _STEEPNESS, 1, _MOST_DISCOUNT)
     weights: Floats = 1 / np.sqrt(np.maximum(picture.farness / _STEP_RADIUS, 1)) / discount
+    return weights
+
+
+def clipped_weights(picture: Picture) -> Floats:
+    """Weights with which no row pulls harder than one that is just close enough to stay in."""
+    weights: Floats = 1 / np.sqrt(np.maximum(picture.farness / FAR, 1))
+    return weights
+
+
+def modest_weights(picture: Picture, past: History) -> Floats:
+    """Weights that cut each row to three times the longest typical row of the run.
+
+    This step's typical row is no yardstick for a part of the model that the majority does not train.
+    """
+    peak = np.where(past.seen > 0, np.maximum(past.peak, picture.log_length), picture.log_length)
+    weights: Floats = np.exp(np.minimum(peak + np.log(FAR) - picture.log_lengths, 0) / 2)
     return weights

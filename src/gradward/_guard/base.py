@@ -7,6 +7,7 @@ from gradward._errors import ConfigError
 from gradward._events import Verdict, Worker
 from gradward._guard import state
 from gradward._guard.engine import Engine
+from gradward._guard.summary import Summary, summarise
 
 
 class BaseGuard:
@@ -21,6 +22,10 @@ class BaseGuard:
     def named(self) -> dict[Worker, Verdict]:
         """The workers found bad, each with the evidence."""
         return {verdict.worker: verdict for verdict in self._engine.roster.verdicts.values()}
+
+    def summary(self) -> Summary:
+        """The mode, the tolerance left and what is not covered: a dict that prints as text."""
+        return summarise(self._engine, "local", [])
 
     def pardon(self, worker: Worker) -> None:
         """Let a named worker back in, with a clean record. In a job, call it on all ranks at once."""

@@ -15,6 +15,7 @@ from gradward._errors import ConfigError
 from gradward._events import Event, Worker
 from gradward._guard.base import BaseGuard
 from gradward._guard.engine import Engine, Outcome
+from gradward._guard.look import Situation
 from gradward._guard.settings import Action, check_parameters, check_settings
 
 
@@ -49,22 +50,25 @@ class Guard(BaseGuard):
     ) -> None:
         settings = check_settings(workers, rule, f, action, iid, momentum, seed, run_dir, options)
         super().__init__(Engine(settings, None if parameters is None else check_parameters(parameters)))
+        self._engine.introduce()
 
     def step(self, rows: Any, *, reference: Any = None) -> Step:
         """Take one row from each worker, as an (n, d) tensor or array. `reference` is for `fltrust`."""
         engine = self._engine
         intake, matrix, trusted = self._take(rows, reference)
-        outcome = engine.step(matrix, trusted)
+        outcome = engine.step(matrix, Situation(trusted))
         update = _update(matrix, outcome)
         if engine.keeps_previous:
             engine.previous = update.clone()
         return Step(
-            intake.give_back(update), engine.roster.names(outcome.excluded), engine.roster.take_events()
+            intake.give_back(update),
+            engine.roster.names(np.flatnonzero(outcome.weights == 0)),
+            engine.roster.take_events(),
         )
 
     def _rehearse(self, rows: torch.Tensor, *, reference: Any = None) -> torch.Tensor:
         _, matrix, trusted = self._take(rows, reference)
-        return _update(matrix, self._engine.rehearse(matrix, trusted))
+        return _update(matrix, self._engine.rehearse(matrix, Situation(trusted)))
 
     def _take(self, rows: Any, reference: Any) -> tuple[Intake, Rows, torch.Tensor | None]:
         engine, intake = self._engine, take_rows(rows)

@@ -20,8 +20,8 @@ class Momentum:
         return Rows.of([self.averages], self.layout, like.total)
 
 
-def advanced(before: Momentum | None, rows: Rows, workers: Indices, decay: float) -> Momentum:
-    """The averages after `workers` have sent their `rows`. The others' stand still."""
+def advanced(before: Momentum | None, rows: Rows, workers: Indices, decay: float, scale: float) -> Momentum:
+    """The averages after `workers` have sent `rows`, which are `scale` times too long."""
     dtype = torch.promote_types(rows.dtype, torch.float32)
     averages = torch.zeros((rows.n, rows.width), dtype=dtype, device=rows.device)
     if before is not None and before.layout.plan == rows.layout.plan:
@@ -34,6 +34,8 @@ def advanced(before: Momentum | None, rows: Rows, workers: Indices, decay: float
             new.copy_(rows.layout.take(rows.total(whole)))
     for columns, block in rows.pieces():
         for worker in workers:
-            averages[worker, columns].mul_(decay).add_(block.data[block.index[worker]], alpha=1 - decay)
+            averages[worker, columns].mul_(decay).add_(
+                block.data[block.index[worker]], alpha=(1 - decay) / scale
+            )
     largest = torch.finfo(dtype).max
     return Momentum(averages.clamp_(-largest, largest), rows.layout)

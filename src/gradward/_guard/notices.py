@@ -23,13 +23,41 @@ NOTICES = {
         "from a DistributedSampler."
     ),
     "bypassed": (
-        "The optimizer stepped on gradients that did not pass through the guard, so THE JOB IS NOT "
-        "PROTECTED. Run the forward pass through the DDP model that was given to protect(), and call "
-        "protect() again after wrapping the model anew."
+        "The optimizer stepped on gradients that did not pass through the guard, so they were not even "
+        "watched. Run the forward pass through the model that was given to protect()."
     ),
     "uncovered": (
-        "The optimizer also trains {count} parameters that this DDP model does not reduce, and this guard "
-        "does not protect them. Give each DDP model its own protect(), and unfreeze layers before wrapping."
+        "The optimizer also trains {count} parameters that no protected model reduces, so their gradients "
+        "are not protected. Give each wrapped model its own protect(), and unfreeze layers before wrapping."
+    ),
+    "rare_parameters": (
+        "Workers {who} use the model differently from most: only some train {parameters}, or some rows "
+        "there. While that lasts their pull is bounded, and only a loud fault can get them named."
+    ),
+    "outvoted": (
+        "Only some workers train {parameters}, or some rows there. Rule {rule} can outvote them, which "
+        "would freeze those weights. Rule auto lets them learn."
+    ),
+    "few_present": (
+        "At step {step} only {count} of {n} ranks have data left, too few to withstand f={f}. Such steps "
+        "use rule {rule} on the rows that there are. To avoid them, give all ranks equally many batches."
+    ),
+    "overflow_dropped": (
+        "At step {step}, the gradient of worker {who} overflowed in a way that the loss scale does not "
+        "explain. Such rows are dropped, and the scale stays."
+    ),
+    "replicas_differ": (
+        "At step {step}, no majority of the ranks holds the same {parameters}, so nothing can be repaired. "
+        "All ranks must load the same weights, and run the same optimizer and schedule."
+    ),
+    "repaired": (
+        "At step {step}, the weights of worker {who} differed from the majority's, and were replaced. That "
+        "alone names nobody here: other hardware rounds differently, and so do schedules after Join."
+    ),
+    "switched": "GRADWARD_MODE={mode} is set, so THE JOB IS NOT PROTECTED. Unset it to turn the guard on.",
+    "momentum_reset": (
+        "Worker momentum starts again from zero. To keep it, resume with the same ranks on the same "
+        "machines, each from the state that it saved itself."
     ),
     "long_suspect": (
         "Suspect for {steps} steps, on too little evidence to name: {who}. Rule auto leaves a suspect's "

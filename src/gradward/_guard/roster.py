@@ -1,7 +1,8 @@
 """Who has been named, and what has been said already."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +14,22 @@ from gradward._guard.notices import AFTER_A_PARDON, NOTICES
 NOT_FINITE = "not_finite"
 
 
+class Seat(NamedTuple):
+    """Where a rank runs. It outlives a restart, which may deal the ranks out anew."""
+
+    host: str
+    device: str
+    slot: int  # Counts the ranks that share the host and the device.
+
+
 @dataclass
 class Roster:
     workers: tuple[Worker, ...]
+    seats: tuple[Seat, ...] | None = None
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # By position.
     proven: set[int] = field(default_factory=set)  # Those of them that have sent a value that is not finite.
+    # Seats that were named in an earlier run and are not in this one, each with whether that was proof.
+    away: dict[Seat, tuple[Verdict, bool]] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
     events: list[Event] = field(default_factory=list)  # Since the last step was handed back.
 
@@ -33,6 +45,8 @@ class Roster:
         return listed([repr(name) for name in self.names(positions)])
 
     def name(self, position: int, verdict: Verdict, consequence: str) -> None:
+        if self.seats is not None:
+            verdict = replace(verdict, host=self.seats[position].host, device=self.seats[position].device)
         self.verdicts[position] = verdict
         self.tell("named", verdict.step, f"{verdict} {consequence}", [position])
 

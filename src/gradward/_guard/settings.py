@@ -52,9 +52,10 @@ def check_settings(
     seed: int | None,
     run_dir: object,
     options: dict[str, Any],
+    more_keywords: tuple[str, ...] = (),
 ) -> Settings:
     names = _names(workers)
-    chosen = resolve(rule, f, options, _KEYWORDS)
+    chosen = resolve(rule, f, options, (*_KEYWORDS, *more_keywords))
     tolerance = chosen.check(len(names))
     if action not in get_args(Action):
         raise unknown("action", action, get_args(Action))

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradward._aggregation.layout import Layout
@@ -13,10 +14,14 @@ from gradward._detection.sketch import Sketcher
 from gradward._errors import ArtefactError
 from gradward._events import Verdict
 from gradward._guard.engine import Engine
+from gradward._guard.excuses import Excuses
 from gradward._guard.momentum import Momentum
-from gradward._guard.roster import Roster
+from gradward._guard.overflow import Overflows
+from gradward._guard.roster import Roster, Seat
 
 FORMAT, VERSION = "gradward.guard", 1
+# How many of a record's leading axes run over the workers, where that is not one.
+_WORKER_AXES = {"cosines": 2, "unequal": 0, "refilling": 0, "rare": 0}
 
 
 def save(engine: Engine) -> dict[str, Any]:
@@ -25,13 +30,14 @@ def save(engine: Engine) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "workers": list(roster.workers),
+        "seats": roster.seats and [list(seat) for seat in roster.seats],
         "width": engine.width,
         "steps": engine.steps,
-        "verdicts": [
-            {**asdict(verdict), "parameters": list(verdict.parameters)}
-            for verdict in roster.verdicts.values()
-        ],
+        "verdicts": [_plain(verdict) for verdict in roster.verdicts.values()],
         "proven": sorted(roster.proven),
+        "away": [[list(seat), _plain(verdict), proven] for seat, (verdict, proven) in roster.away.items()],
+        "overflows": _tensors(engine.overflows),
+        "excuses": _tensors(engine.excuses),
         "history": _tensors(detector.history),
         "case": _tensors(detector.case),
         "previous": None if engine.previous is None else engine.previous.to("cpu", copy=True),
@@ -67,56 +73,103 @@ def restored(engine: Engine, state: Any) -> Engine:
 
 
 def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
-    workers, width = old.settings.workers, state["width"]
-    if tuple(state["workers"]) != workers:
-        raise ArtefactError(
-            f"This state is for {len(state['workers'])} workers, and this guard has {old.n} or names them "
-            "differently. Resume with the same workers, or start with a fresh guard."
-        )
+    width, places = state["width"], _places(old, state)
     if None not in (width, old.width) and width != old.width:
         raise ArtefactError(
             f"This state is for gradients of {width} values, not {old.width}. It belongs to another model."
         )
     engine = copy.copy(old)
     engine.steps, engine.width = _count(state["steps"]), old.width if width is None else _count(width)
-    verdicts = [Verdict(**{**saved, "parameters": tuple(saved["parameters"])}) for saved in state["verdicts"]]
-    named = {workers.index(verdict.worker): verdict for verdict in verdicts}
-    if not set(state["proven"]) <= set(named):
-        raise ValueError("a proven worker has no verdict")
-    engine.roster = Roster(workers, named, set(state["proven"]))
-
+    engine.roster = _roster(old.roster, state, places)
     detector = engine.detector = Detector(old.n, old.settings.iid, old.detector.sketcher.key, old.shards)
-    _fill(detector.history, state["history"])
-    _fill(detector.case, state["case"])
+    engine.overflows, engine.excuses = Overflows.blank(old.n), Excuses.blank(old.n, len(old.excuses.rare))
+    records: dict[str, object] = {
+        "history": detector.history,
+        "case": detector.case,
+        "overflows": engine.overflows,
+    }
+    if len(state["excuses"]["rare"]) == len(old.excuses.rare):
+        records["excuses"] = engine.excuses
+    for name, record in records.items():
+        _reseat(record, state[name], places, len(state["workers"]))
+
     # Another rank's sketches are of other columns, and its key is not ours to use. They refill as we go.
-    mine = list(state["shard"]) == [old.shard, old.shards]
+    mine = list(state["shard"]) == [old.shard, old.shards] and places == dict(enumerate(range(old.n)))
     engine.lost_sketches = not mine
     if mine:
-        _fill(detector.trails, state["trails"])
+        for name, value in vars(detector.trails).items():
+            value.copy_(_checked(state["trails"][name], value.shape))
         detector.sketcher = Sketcher(bytes.fromhex(state["key"]), detector.sketcher.cells)
 
     engine.previous = engine.momentum = None
     if state["previous"] is not None and old.keeps_previous:
         engine.previous = _checked(state["previous"], (width,)).clone()
-    if (saved := state["momentum"]) is not None and old.settings.momentum:
-        if not mine:
-            raise ArtefactError(
-                f"With worker momentum each rank must load the state that it saved itself, and this is rank "
-                f"{state['shard'][0]}'s. Save guard.state_dict() on every rank."
-            )
+    if (saved := state["momentum"]) is not None and old.settings.momentum and mine:
         layout = Layout(tuple((_count(a), _count(b)) for a, b in saved["runs"]), width, str(saved["plan"]))
         shape = (old.n, sum(length for _, length in layout.runs))
         engine.momentum = Momentum(_checked(saved["averages"], shape).clone(), layout)
     return engine
 
 
+def _places(engine: Engine, state: Mapping[str, Any]) -> dict[int, int]:
+    """The present position of each saved worker that is still here. In a job, a worker is its seat."""
+    seats = engine.roster.seats
+    if seats is not None and state["seats"] is not None:
+        now = {seat: position for position, seat in enumerate(seats)}
+        saved = [Seat(*seat) for seat, _ in zip(state["seats"], state["workers"], strict=True)]
+        return {position: now[seat] for position, seat in enumerate(saved) if seat in now}
+    if tuple(state["workers"]) != engine.settings.workers:
+        raise ArtefactError(
+            f"This state is for {len(state['workers'])} workers, and this guard has {engine.n} or names them "
+            "differently. Resume with the same workers, or start with a fresh guard."
+        )
+    return dict(enumerate(range(engine.n)))
+
+
+def _roster(old: Roster, state: Mapping[str, Any], places: dict[int, int]) -> Roster:
+    roster = Roster(old.workers, old.seats)
+    verdicts = {state["workers"].index(saved["worker"]): _verdict(saved) for saved in state["verdicts"]}
+    if not set(state["proven"]) <= set(verdicts):
+        raise ValueError("a proven worker has no verdict")
+
+    def bring_back(position: int, verdict: Verdict, proven: bool) -> None:
+        roster.verdicts[position] = replace(verdict, worker=old.workers[position])
+        if proven:
+            roster.proven.add(position)
+
+    for before, verdict in verdicts.items():
+        if before in places:
+            bring_back(places[before], verdict, before in state["proven"])
+        else:
+            roster.away[Seat(*state["seats"][before])] = verdict, before in state["proven"]
+    for fields, saved, proven in state["away"]:
+        seat = Seat(*fields)
+        if old.seats and seat in old.seats:
+            bring_back(old.seats.index(seat), _verdict(saved), proven)
+        else:
+            roster.away[seat] = _verdict(saved), bool(proven)
+    return roster
+
+
+def _plain(verdict: Verdict) -> dict[str, Any]:
+    return {**asdict(verdict), "parameters": list(verdict.parameters)}
+
+
+def _verdict(saved: Mapping[str, Any]) -> Verdict:
+    return Verdict(**{**saved, "parameters": tuple(saved["parameters"])})
+
+
 def _tensors(record: object) -> dict[str, torch.Tensor]:
     return {name: torch.as_tensor(value).to("cpu", copy=True) for name, value in vars(record).items()}
 
 
-def _fill(record: object, saved: Mapping[str, torch.Tensor]) -> None:
+def _reseat(record: object, saved: Mapping[str, torch.Tensor], places: dict[int, int], n: int) -> None:
+    """Fill a blank record from one that was saved for `n` workers."""
+    before, now = np.array(list(places), dtype=np.int64), np.array(list(places.values()), dtype=np.int64)
     for name, value in vars(record).items():
-        torch.as_tensor(value, device="cpu").copy_(_checked(saved[name], value.shape))
+        axes = _WORKER_AXES.get(name, 1)
+        old = _checked(saved[name], (n,) * axes + value.shape[axes:]).cpu().numpy()
+        value[np.ix_(*[now] * axes)] = old[np.ix_(*[before] * axes)]
 
 
 def _checked(value: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

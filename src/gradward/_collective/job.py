@@ -1,0 +1,141 @@
+"""What the guards of DDP and FSDP2 jobs have in common."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradward._aggregation.aggregate import listed
+from gradward._aggregation.rows import Rows
+from gradward._collective.exchange import Exchange
+from gradward._collective.liveness import Liveness
+from gradward._collective.meeting import Meeting
+from gradward._collective.optimizers import Turnstile, held
+from gradward._collective.usage import Usage
+from gradward._errors import ConfigError
+from gradward._guard.base import BaseGuard
+from gradward._guard.engine import Engine, Outcome
+from gradward._guard.look import Situation
+from gradward._guard.summary import Summary, summarise
+
+_GUARDS = WeakIdKeyDictionary()  # For each protected parameter, a weak reference to its guard.
+
+
+@dataclass(frozen=True)
+class Job:
+    module: nn.Module  # Not DDP's wrapper: its reducer holds the guard where no collector can see.
+    parameters: dict[str, torch.Tensor]  # In the order of a row.
+    optimizers: Sequence[Optimizer]
+    meeting: Meeting
+    mode: str
+
+
+class JobGuard(BaseGuard):
+    """What `protect` returns. Workers are ranks. By itself this class only counts the optimizer's steps."""
+
+    _topology = "none"
+
+    def __init__(self, engine: Engine, job: Job, strict: bool = False) -> None:
+        super().__init__(engine)
+        self._job = job
+        for parameter in job.parameters.values():
+            # A model that is wrapped anew no longer passes through its earlier guard.
+            if (earlier := _GUARDS.get(parameter, lambda: None)()) not in (None, self):
+                earlier._retire()
+            _GUARDS[parameter] = weakref.ref(self)
+        self._turnstile = Turnstile(job.optimizers, list(job.parameters.values()), strict, self._on_step)
+
+    def __reduce__(self) -> NoReturn:
+        raise ConfigError("A job's guard cannot be copied or pickled. Save guard.state_dict() instead.")
+
+    def summary(self) -> Summary:
+        """Whether the job is protected, and what is not covered: a dict that prints as text."""
+        engine, turnstile = self._engine, self._turnstile
+        protecting = engine.n >= 3 and engine.settings.action != "watch"
+        return summarise(
+            engine,
+            "off" if self._job.mode == "off" else "collective",
+            self._gaps(),
+            topology=self._topology,
+            optimizer_steps=turnstile.steps,
+            protected_steps=turnstile.guarded_steps * protecting,
+        )
+
+    def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
+        """Make the replicas agree, and return the SHA-256 of the weights that the majority holds.
+
+        Call it on every rank at once, just before saving. Any rank may pass a model's `state_dict`, such as
+        one read back from the file. If that is not what the majority holds, all raise `ArtefactError`.
+        A guard that is off, or has no process group, returns an empty string.
+        """
+        return ""
+
+    def _gaps(self) -> list[str]:
+        return []
+
+    def _on_step(self, optimizer: Optimizer, guarded: bool) -> None:
+        """Called before each step that has gradients."""
+
+    def _retire(self) -> None:
+        self._turnstile.remove()
+
+
+class ActiveGuard(JobGuard):
+    """A guard that gets the job's gradients."""
+
+    def __init__(self, engine: Engine, job: Job, exchange: Exchange) -> None:
+        super().__init__(engine, job, strict=engine.settings.action != "watch")
+        self._exchange = exchange
+        self._liveness = Liveness(exchange, job.meeting)
+        self._usage = Usage(job.module, job.parameters, exchange)
+
+    def _judge(self, rows: Rows, absent: bool = False, sketched: bool = False) -> Outcome:
+        engine, turnstile = self._engine, self._turnstile
+        self._usage.count_lookups()
+        situation = Situation(None, absent, turnstile.scale.value, self._usage.survey, sketched)
+        try:
+            outcome = engine.step(rows, situation)
+        finally:
+            self._liveness.step = engine.steps
+            self._usage.reached.clear()
+            engine.roster.take_events()  # They have been logged.
+        turnstile.note_update(outcome.skip)
+        if engine.settings.action != "watch":
+            turnstile.scale.owed = max(turnstile.scale.owed, outcome.refund)
+        return outcome
+
+    def _gaps(self) -> list[str]:
+        gaps = [
+            "A rank that alters gradward's code or messages, and anyone on the job's network.",
+            "Collectives of the script's own, such as a reduced loss.",
+        ]
+        names = {id(parameter): name for name, parameter in self._job.module.named_parameters()}
+        loose = [
+            repr(names.get(id(parameter), f"a tensor of shape {tuple(parameter.shape)}"))
+            for optimizer in self._turnstile.optimizers
+            for parameter in held(optimizer)
+            if parameter.requires_grad and parameter not in _GUARDS
+        ]
+        if loose:
+            gaps.insert(
+                0, f"Parameters that are trained, but that no protected model reduces: {listed(loose)}."
+            )
+        if any(type(each).__name__ == "ZeroRedundancyOptimizer" for each in self._turnstile.optimizers):
+            gaps.insert(0, "ZeroRedundancyOptimizer: each rank updates some weights for all.")
+        return gaps
+
+    def _on_step(self, optimizer: Optimizer, guarded: bool) -> None:
+        engine = self._engine
+        if not guarded:
+            engine.roster.notice("bypassed", engine.steps)
+        if count := sum(p.grad is not None and p not in _GUARDS for p in held(optimizer)):
+            engine.roster.notice("uncovered", engine.steps, count=count)
+
+    def _retire(self) -> None:
+        super()._retire()
+        self._usage.remove()

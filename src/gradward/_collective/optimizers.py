@@ -1,0 +1,120 @@
+"""Makes sure that every optimizer step is on gradients that came through the guard, and counts them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gradward._collective.eager import eager
+from gradward._collective.scaling import LossScale
+from gradward._errors import ConfigError, GradwardError, QuorumError
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside the wrappers of Accelerate, Lightning and the like."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and inner is not optimizer:
+        optimizer = inner
+    return optimizer
+
+
+def held(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+class Turnstile:
+    """Stands before `optimizer.step()`. With `strict` off it only counts, and tells `on_step`."""
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        parameters: Sequence[torch.Tensor],
+        strict: bool,
+        on_step: Callable[[Optimizer, bool], None],
+    ) -> None:
+        self.optimizers = [innermost(optimizer) for optimizer in optimizers]
+        self.scale = LossScale()
+        self.steps = self.guarded_steps = 0
+        self.stray = False  # Gradients have been added to since the guard last saw them.
+        self.refusal: GradwardError | None = None
+        self._ids = {id(optimizer) for optimizer in (*optimizers, *self.optimizers)}
+        self._ours = set(map(id, parameters))
+        self._strict, self._on_step = strict, on_step
+        self._fresh: set[int] = set()  # The optimizers that have yet to step on the last update.
+        self._skipped = False
+        self._admitted: bool | None = None  # Whether the step under way is guarded. None: it does not count.
+        self._handles = [
+            handle
+            for optimizer in self.optimizers
+            for handle in (
+                optimizer.register_step_pre_hook(self._before),
+                optimizer.register_step_post_hook(self._after),
+            )
+        ]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def note_update(self, skipped: bool) -> None:
+        self._fresh = set(map(id, self.optimizers))
+        self.stray, self.refusal, self._skipped = False, None, skipped
+
+    @eager
+    def _before(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        positional = len(arguments) > 1 and callable(arguments[1])
+        closure = arguments[1] if positional else keywords.get("closure")
+        if closure is None:
+            self._admit(optimizer)
+            return None
+
+        def checked(*given: Any, **named: Any) -> Any:  # The backward pass runs inside the step.
+            loss = closure(*given, **named)
+            self._admit(optimizer)
+            return loss
+
+        if positional:
+            return (arguments[0], checked, *arguments[2:]), keywords
+        return arguments, {**keywords, "closure": checked}
+
+    @eager
+    def _admit(self, optimizer: Optimizer) -> None:
+        self._admitted = None
+        # Zero gradients are not enough for a caller that swallows the error: momentum would still move.
+        if self.refusal is not None:
+            raise self.refusal
+        self.scale.note_step(self._ids)
+        guarded = id(optimizer) in self._fresh and not self.stray
+        if guarded and self._skipped:
+            if self._strict and self.scale.scaler is None:
+                raise QuorumError(
+                    "The gradients are not finite, and no GradScaler is there to skip this step. No update "
+                    "was made. Step through scaler.step(optimizer), or look for the cause in the loss."
+                )
+            return
+        if guarded:
+            self.scale.repay()
+        elif not self._has_gradients(optimizer):  # As when a checkpoint loader builds the optimizer's state.
+            return
+        elif self._strict:
+            raise ConfigError(
+                "This optimizer step would use gradients that did not pass through gradward, so it was "
+                "stopped. Run the forward pass through the model that was given to protect(), not its inner "
+                "module or a copy; put every loss term in that one backward pass; end accumulation outside "
+                "no_sync(); and call protect() again after wrapping the model anew."
+            )
+        self._admitted = guarded
+        self._on_step(optimizer, guarded)
+
+    @eager
+    def _after(self, optimizer: Optimizer, *_: object) -> None:
+        # An optimizer that calls its parent's step() comes here twice.
+        if self._admitted is not None:
+            self.steps += 1
+            self.guarded_steps += self._admitted
+        self._admitted = None
+        self._fresh.discard(id(optimizer))
+
+    def _has_gradients(self, optimizer: Optimizer) -> bool:
+        gradients = (p.grad for p in held(optimizer) if id(p) in self._ours and p.grad is not None)
+        return any(bool(getattr(gradient, "_local_tensor", gradient).any()) for gradient in gradients)

@@ -1,0 +1,83 @@
+"""Compares the ranks' copies of the model, and brings those that differ back in line."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from gradward._aggregation.kernels.block import Flags
+from gradward._collective import digests
+from gradward._collective.exchange import Exchange
+from gradward._collective.optimizers import held
+
+_BEYOND_ROUNDING = 0.01  # Of a tensor's length.
+
+
+@dataclass
+class Differences:
+    digest: bytes = b""  # Of what the voters agree on.
+    odd: dict[int, list[str]] = field(default_factory=dict)  # The tensors in which each rank differs.
+    split: list[str] = field(default_factory=list)  # Those on which there is no agreement.
+    source: int = 0  # A rank that differs in nothing, if there is one.
+    large: set[int] = field(default_factory=set)  # The odd ranks that rounding does not explain.
+
+
+def compare(
+    exchange: Exchange, tensors: Mapping[str, torch.Tensor], voters: Flags, needed: int, repair: bool
+) -> Differences:
+    """Vote on each tensor. The commonest value among `voters` stands, if `needed` of them hold it."""
+    mine = {name: digests.of_tensor(tensor) for name, tensor in tensors.items()}
+    whole = digests.of_all(mine)
+    if len(set(exchange.everyones_bytes(whole))) == 1:
+        return Differences(whole, source=int(voters.argmax()))
+    table = exchange.everyones_bytes(b"".join(mine.values()))
+    found, agreed, large = Differences(), {}, False
+    for index, (name, tensor) in enumerate(tensors.items()):
+        theirs = [line[index * digests.SIZE : (index + 1) * digests.SIZE] for line in table]
+        ((best, votes),) = Counter(theirs[rank] for rank in np.flatnonzero(voters)).most_common(1)
+        agreed[name] = best
+        if votes < needed:
+            found.split.append(name)
+        elif odd := [rank for rank, digest in enumerate(theirs) if digest != best]:
+            for rank in odd:
+                found.odd.setdefault(rank, []).append(name)
+            right = exchange.from_rank(theirs.index(best), tensor).to(tensor.device)
+            if exchange.rank in odd:
+                large |= not bool(
+                    (right.double() - tensor).norm() <= _BEYOND_ROUNDING * right.double().norm()
+                )
+                if repair:
+                    tensor.data.copy_(right)
+    found.digest = digests.of_all(agreed)
+    found.source = next((int(rank) for rank in np.flatnonzero(voters) if rank not in found.odd), 0)
+    found.large = {rank for rank, flag in enumerate(exchange.everyones_bytes(bytes([large]))) if flag[0]}
+    return found
+
+
+def copy_optimizer_state(
+    exchange: Exchange, optimizers: Sequence[Optimizer], source: int, targets: Sequence[int]
+) -> None:
+    """Otherwise the momentum of the wrong weights would pull the repaired ones away again."""
+    tensors = [
+        value
+        for optimizer in optimizers
+        for parameter in held(optimizer)
+        for _, value in sorted(optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0]))
+        if digests.is_plain(value) and value.numel()
+    ]
+    shapes = hashlib.sha256(repr([(tensor.shape, tensor.dtype) for tensor in tensors]).encode()).digest()
+    if len(set(exchange.everyones_bytes(shapes))) == 1:
+        copy_tensors(exchange, tensors, source, targets)
+
+
+def copy_tensors(
+    exchange: Exchange, tensors: Sequence[torch.Tensor], source: int, targets: Sequence[int]
+) -> None:
+    for tensor in tensors:
+        right = exchange.from_rank(source, tensor)
+        if exchange.rank in targets:
+            tensor.data.copy_(right)

@@ -1,0 +1,115 @@
+"""Finds out whether some workers train parts of the model that most do not.
+
+The evidence is what gradient values alone cannot fake: which parameters autograd reached, and which rows
+of an embedding were looked up. A parameter that is all zero on most ranks counts too.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradward._aggregation.kernels.block import Flags, Floats, Indices
+from gradward._aggregation.kernels.transfer import to_device
+from gradward._aggregation.rows import Rows
+from gradward._collective.exchange import Exchange
+from gradward._detection.blame import by_parameter
+from gradward._guard.excuses import Sighting
+
+_CELLS, _LEAST_CELLS = 1 << 16, 1 << 10  # Lookups are counted modulo these: for all tables, and for one.
+_DECAY = 0.98
+_RARE = 0.02  # A row is rare if the median worker looks it up less than this share as often.
+# A worker stands out if this much of its lookups are rare, plus this many times the median worker's share.
+_LEAST_SHARE, _TIMES_TYPICAL = 0.002, 4
+
+
+class _Tap:
+    """An embedding's forward hook. It only keeps the input, which torch.compile can follow."""
+
+    def __init__(self, parameter: int, first: int, cells: int) -> None:
+        self.parameter, self.first, self.cells = parameter, first, cells
+        self.ids: Any = None
+
+    def __call__(self, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if arguments and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+            self.ids = arguments[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (
+            dict.get,
+            {},
+        )  # A hook that hands its arguments back, and needs no gradward.
+
+
+class Usage:
+    def __init__(self, module: nn.Module, parameters: Mapping[str, torch.Tensor], exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._sizes = {name: parameter.numel() for name, parameter in parameters.items()}
+        self.reached: set[int] = set()  # The host fills it, with positions among the parameters.
+        positions = {id(parameter): position for position, parameter in enumerate(parameters.values())}
+        tables = [
+            table
+            for table in module.modules()
+            if isinstance(table, nn.Embedding | nn.EmbeddingBag)
+            and table.weight.requires_grad
+            and id(table.weight) in positions
+        ]
+        self._taps: list[_Tap] = []
+        self._handles = []
+        first = 0
+        for table in tables:
+            cells = min(table.num_embeddings, max(_LEAST_CELLS, _CELLS // len(tables)))
+            self._taps.append(_Tap(positions[id(table.weight)], first, cells))
+            self._handles.append(table.register_forward_pre_hook(self._taps[-1]))
+            first += cells
+        self._lookups = torch.zeros(first, dtype=torch.float32, device=exchange.device)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def count_lookups(self) -> None:
+        if self._taps:
+            self._lookups.mul_(_DECAY)
+        for tap in self._taps:
+            ids, tap.ids = tap.ids, None
+            if type(ids) is torch.Tensor and not ids.is_nested:
+                cells = ids.flatten().to(self._lookups.device) % tap.cells + tap.first
+                self._lookups.index_add_(0, cells, self._lookups.new_ones(()).expand(len(cells)))
+
+    def survey(self, rows: Rows, workers: Indices) -> Sighting:
+        """`rows` are those of `workers`. Every rank takes part, and gets the same answer."""
+        mine = bytes(position in self.reached for position in range(len(self._sizes)))
+        reached = np.array([list(bits) for bits in self._exchange.everyones_bytes(mine)], bool)[workers].T
+        touched = by_parameter(rows, self._sizes, lambda values, _: values.any(1)) > 0
+        # One line for each parameter, and a column for each worker.
+        odd = _minority(reached) | _minority(~reached) | _minority(touched)
+        rare = np.asarray(odd.any(1))
+        if self._taps:
+            for tap, shares in zip(self._taps, self._rare_shares(workers), strict=True):
+                typical = np.sort(shares)[(len(shares) - 1) // 2]
+                odd[tap.parameter] |= shares > _LEAST_SHARE + _TIMES_TYPICAL * typical
+                rare[tap.parameter] |= shares.max() > _LEAST_SHARE
+        return Sighting(workers[odd.any(0)], rare)
+
+    def _rare_shares(self, workers: Indices) -> Floats:
+        """For each table and worker, the share of recent lookups that went to rows which most do not use."""
+        exchange = self._exchange
+        inbox = exchange.inbox_for(self._lookups)
+        exchange.collect(self._lookups, inbox).wait()
+        counts = inbox[to_device(workers, inbox.device)].double()
+        typical = counts.sort(0).values[(len(workers) - 1) // 2]
+        both = torch.stack([counts * (typical < _RARE * counts), counts])
+        start = sum(exchange.shares(len(self._lookups))[: exchange.rank])
+        spans = [(max(tap.first - start, 0), max(tap.first + tap.cells - start, 0)) for tap in self._taps]
+        sums = exchange.total(torch.stack([both[..., a:b].sum(2) for a, b in spans], 1)).cpu().numpy()
+        shares: Floats = sums[0] / np.maximum(sums[1], 1e-9)
+        return shares
+
+
+def _minority(flags: Flags) -> Flags:
+    few: Flags = flags & (2 * flags.sum(1, keepdims=True) <= flags.shape[1])
+    return few

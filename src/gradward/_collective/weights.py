@@ -1,0 +1,119 @@
+"""Keeps a DDP job's replicas the same: when they are compared, and what follows from a difference."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gradward._aggregation.aggregate import listed
+from gradward._aggregation.kernels.block import Flags
+from gradward._collective import digests, replicas
+from gradward._collective.exchange import Exchange
+from gradward._errors import ArtefactError, QuorumError
+from gradward._guard.engine import Engine
+
+# Hashing this many bytes a step is lost in the cost of the step.
+_BYTES_A_STEP, _LEAST_INTERVAL, _MOST_INTERVAL = 1 << 17, 20, 1000
+_WRAPPERS = ("module.", "_orig_mod.")
+
+
+class Weights:
+    def __init__(
+        self,
+        module: nn.Module,
+        ignored: set[str],
+        optimizers: Sequence[Optimizer],
+        exchange: Exchange,
+        hardware: Sequence[str],
+        interval: int | None,
+    ) -> None:
+        self._module, self._optimizers, self._exchange, self._hardware = (
+            module,
+            optimizers,
+            exchange,
+            hardware,
+        )
+        self._ignored = ignored
+        # A lookup rescales the rows that it reads, so these tables differ even in a healthy job.
+        rescaled = {
+            id(table.weight)
+            for table in module.modules()
+            if isinstance(table, nn.Embedding | nn.EmbeddingBag) and table.max_norm is not None
+        }
+        self.unchecked = ignored | {
+            name
+            for name, value in module.named_parameters()
+            if id(value) in rescaled or not digests.is_plain(value)
+        }
+        size = sum(tensor.nbytes for tensor in self._parameters().values())
+        self.interval = interval or min(max(size // _BYTES_A_STEP, _LEAST_INTERVAL), _MOST_INTERVAL)
+        self.uneven = False  # Ranks have taken different numbers of steps, so their schedules may differ.
+        self._agreed_at = 0
+
+    def verify(self, engine: Engine, step: int, buffers: Mapping[str, torch.Tensor]) -> replicas.Differences:
+        """Name and repair the ranks whose weights are not the majority's."""
+        n, roster, court = engine.n, engine.roster, engine.court(step)
+        repair = engine.settings.action != "watch"
+        tensors = {**self._parameters(), **buffers}
+        found = replicas.compare(self._exchange, tensors, np.ones(n, dtype=bool), n // 2 + 1, repair)
+        if found.split:
+            roster.notice("replicas_differ", step, parameters=listed(list(map(repr, found.split)), 3))
+        if found.odd and repair and found.source not in found.odd:
+            replicas.copy_optimizer_state(self._exchange, self._optimizers, found.source, list(found.odd))
+        for rank, names in sorted(found.odd.items()):
+            alike = self._hardware[rank] == self._hardware[found.source]
+            if rank not in roster.verdicts and not self.uneven and (alike or rank in found.large):
+                if court.has_room_for(rank):
+                    reason = f"{len(names)} of its {len(tensors)} weight tensors differed from the majority's"
+                    reason += ", and were repaired" * repair
+                    court.name(rank, min(self._agreed_at, step), "weights", reason, tuple(names[:3]))
+            elif repair and rank not in roster.verdicts:
+                roster.notice("repaired", step, [rank])
+        self._agreed_at = step
+        return found
+
+    def follow(self, leaders: Flags, buffers: Mapping[str, torch.Tensor]) -> int:
+        """Give all ranks the weights that most of `leaders` hold, and blame nobody. Returns one of those."""
+        tensors = {**self._parameters(everything=True), **buffers}
+        source = replicas.compare(self._exchange, tensors, leaders, 1, repair=True).source
+        if len(behind := np.flatnonzero(~leaders)):
+            replicas.copy_optimizer_state(self._exchange, self._optimizers, source, behind.tolist())
+        return source
+
+    def vouch(self, engine: Engine, buffers: Mapping[str, torch.Tensor], state: Any) -> str:
+        found = self.verify(engine, engine.steps, buffers)
+        if found.split:
+            raise QuorumError(
+                f"No majority of the ranks holds the same {listed(list(map(repr, found.split)), 3)}, so "
+                "there is nothing to vouch for. Go back to an earlier checkpoint."
+            )
+        right = state is None or _digest_of(state, [*self._parameters(), *buffers]) == found.digest
+        answers = self._exchange.everyones_bytes(bytes([right]))
+        if wrong := [rank for rank, answer in enumerate(answers) if not answer[0]]:
+            raise ArtefactError(
+                f"The weights given on rank {engine.roster.spell(wrong)} are not those that the majority "
+                "holds. Pass the model's state_dict, and save it again, from another rank if need be."
+            )
+        return found.digest.hex()
+
+    def _parameters(self, everything: bool = False) -> dict[str, torch.Tensor]:
+        left_out = self._ignored if everything else self.unchecked
+        named = self._module.named_parameters()
+        return {name: value for name, value in named if name not in left_out and digests.is_plain(value)}
+
+
+def _digest_of(state: Any, names: Sequence[str]) -> bytes | None:
+    if not isinstance(state, Mapping):
+        return None
+    # A wrapper's state_dict has its own prefix on every key.
+    for _ in range(len(_WRAPPERS) + 1):
+        if all(digests.is_plain(state.get(name)) for name in names):
+            return digests.of_all({name: digests.of_tensor(state[name]) for name in names})
+        prefix = next(
+            (prefix for prefix in _WRAPPERS if all(str(key).startswith(prefix) for key in state)), ""
+        )
+        state = {str(key).removeprefix(prefix): value for key, value in state.items()}
+    return None

@@ -1,0 +1,152 @@
+"""Turns one step's evidence into verdicts, notices and refusals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels.block import Floats
+from gradward._aggregation.rows import Rows
+from gradward._detection import blame
+from gradward._detection.detector import Accusation, Detector
+from gradward._errors import QuorumError, WorkerNamedError
+from gradward._events import Verdict
+from gradward._guard import combining
+from gradward._guard.look import Look
+from gradward._guard.notices import CONSEQUENCES
+from gradward._guard.overflow import Overflows, Ruling
+from gradward._guard.roster import NOT_FINITE, Roster
+from gradward._guard.settings import Settings
+
+_COPIED_FOR = 20
+_LONG_SUSPECT = 300
+
+
+@dataclass(frozen=True)
+class Court:
+    settings: Settings
+    roster: Roster
+    detector: Detector
+    parameters: dict[str, int] | None
+    step: int
+
+    @property
+    def n(self) -> int:
+        return len(self.settings.workers)
+
+    def need_quorum(self, look: Look) -> None:
+        settings, roster = self.settings, self.roster
+        finite = look.finite | bool(look.scale)  # Overflows have a ruling of their own.
+        bad = np.flatnonzero(~finite | roster.flags(roster.proven))
+        unnamed = look.present & ~roster.flags(roster.verdicts)
+        usable = (finite & unnamed).any() or not (unnamed.any() or look.present.all())
+        if settings.action == "watch" or (len(bad) <= settings.tolerance and usable):
+            return
+        if not (finite & look.present).any():
+            advice = "Look for the cause in the model, the loss, its scale or the learning rate."
+        elif roster.verdicts:
+            advice = f"Already named: {roster.spell(roster.verdicts)}. Repair, then pardon them."
+        else:
+            advice = "Repair or replace them, or use enough workers to withstand that many."
+        raise QuorumError(
+            f"By step {self.step}, {len(bad)} of {self.n} workers (namely {roster.spell(bad)}) have sent "
+            f"values that are not finite, and rule {settings.rule.name} withstands {settings.tolerance}. "
+            f"No update was made. {advice}"
+        )
+
+    def stop_if_named(self) -> None:
+        if self.settings.action == "stop" and self.roster.verdicts:
+            verdicts = " ".join(map(str, self.roster.verdicts.values()))
+            raise WorkerNamedError(f"{verdicts} No update was made. Replace or pardon the worker to go on.")
+
+    def name_not_finite(self, look: Look, sketched: bool) -> None:
+        senders = [int(position) for position in np.flatnonzero(~look.finite)]
+        if 2 * len(senders) >= look.present.sum():  # Then it is the model that has diverged.
+            self.roster.notice("diverged", self.step, senders)
+            return
+        for position in senders:
+            self.roster.proven.add(position)
+            if position not in self.roster.verdicts:
+                since = self.detector.case.suspect_since(position, self.step)
+                self.name(position, since, NOT_FINITE, *self._not_finite(look.rows, position, sketched))
+
+    def rule_on_overflow(self, look: Look, overflows: Overflows, sketched: bool) -> Ruling:
+        roster = self.roster
+        counted = look.present & ~roster.flags(roster.verdicts)
+        lost = roster.flags(roster.proven) | (~look.finite & ~counted)
+        spare = self.settings.tolerance - int(lost.sum())
+        ruling = overflows.judge(look, counted, spare, self.settings.iid, self.step)
+        for position in map(int, ruling.guilty):
+            if self.has_room_for(position):
+                reason, affected = self._not_finite(look.rows, position, sketched)
+                reason = f"it keeps overflowing where most others do not, and now {reason}"
+                self.name(position, int(overflows.since[position]), "overflow", reason, affected)
+                roster.proven.add(position)
+        dropped = np.flatnonzero(counted & ~look.finite)
+        if len(dropped) and not ruling.skip and self.settings.action != "watch":
+            roster.notice("overflow_dropped", self.step, dropped)
+        self.need_quorum(look)
+        self.stop_if_named()
+        return ruling
+
+    def weigh(self, look: Look) -> None:
+        roster = self.roster
+        if (seen := look.assessment) is None:
+            return
+        # Among the few that still have data, the bad may be the majority.
+        if not look.present.all() and 2 * np.count_nonzero(seen.weights) <= self.n - len(roster.verdicts):
+            return
+        active = look.rows.select(seen.workers)
+        accusations = self.detector.learn(active, seen, self.step)
+        if seen.unequal and self.settings.iid:
+            roster.notice("unequal_data", self.step, ratio=seen.drift.inequality**0.5)
+        if not seen.picture.idle and not seen.picture.distances.any():
+            roster.notice("identical", self.step)
+        out = seen.weights == 0
+        # Copies that are suspects as well get a verdict of their own soon enough.
+        if len(copies := seen.workers[(seen.past.copy_streak >= _COPIED_FOR) & ~out]):
+            roster.notice("copying", self.step, copies)
+        suspects = seen.workers[out & ~seen.grave]
+        if len(suspects := suspects[self.detector.case.since[suspects] <= self.step - _LONG_SUSPECT]):
+            roster.notice("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
+        for accusation in accusations:
+            if self.has_room_for(accusation.worker):
+                self._convict(look.rows, active.average(seen.weights), accusation)
+
+    def note_weakness(self, look: Look, weights: Floats) -> None:
+        settings, roster = self.settings, self.roster
+        if settings.action == "watch":
+            return
+        details = {"rule": settings.rule.name, "f": settings.tolerance}
+        count = int(look.present.sum())
+        if count < self.n and count < settings.rule.needs(settings.tolerance):
+            rule = settings.rule if settings.rule.needs(0) <= count else combining.MEDIAN
+            roster.notice("few_present", self.step, count=count, rule=rule.name, f=settings.tolerance)
+        if kept := [position for position in sorted(roster.verdicts) if weights[position]]:
+            roster.notice("kept_in", self.step, kept, **details)
+        if roster.verdicts and len(roster.verdicts) >= settings.tolerance:
+            roster.notice("tolerance_spent", self.step, list(roster.verdicts), **details)
+
+    def has_room_for(self, position: int) -> bool:
+        if not (room := 2 * (len(self.roster.verdicts) + 1) < self.n):
+            self.roster.notice("too_many_suspects", self.step, [position])
+        return room
+
+    def name(self, position: int, since: int, kind: str, reason: str, affected: tuple[str, ...]) -> None:
+        verdict = Verdict(self.settings.workers[position], since, self.step, kind, reason, affected)
+        self.roster.name(position, verdict, CONSEQUENCES[self.settings.action])
+
+    def _convict(self, rows: Rows, centre: torch.Tensor, accusation: Accusation) -> None:
+        reason = accusation.reason
+        if len(accusation.partners):
+            reason += f", in step with {self.roster.spell(accusation.partners)}"
+        affected = blame.most_changed(rows, accusation.worker, self._parameters(rows), centre)
+        self.name(accusation.worker, accusation.since, accusation.kind, reason, affected)
+
+    def _not_finite(self, rows: Rows, position: int, sketched: bool) -> tuple[str, tuple[str, ...]]:
+        count, affected = blame.not_finite(rows, position, self._parameters(rows))
+        share = f"{'some' if sketched else count} of the {rows.layout.whole_width}"
+        return f"{share} values in its gradient are not finite", affected
+
+    def _parameters(self, rows: Rows) -> dict[str, int]:
+        return self.parameters or blame.column_ranges(rows.layout.whole_width)

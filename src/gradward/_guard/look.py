@@ -1,0 +1,71 @@
+"""What a step starts from: the rows, and what the host knows besides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels.block import Flags, Floats, Indices
+from gradward._aggregation.kernels.transfer import to_device
+from gradward._aggregation.rows import Rows
+from gradward._aggregation.rules.instant import lower_median
+from gradward._detection.detector import Assessment
+from gradward._errors import ConfigError
+from gradward._guard.excuses import Sighting
+
+_ABSENT = -1
+
+
+@dataclass(frozen=True)
+class Situation:
+    """In a job, each shard tells this of its own worker."""
+
+    reference: torch.Tensor | None = None
+    absent: bool = False  # It has run out of data, and its row means nothing.
+    scale: torch.Tensor | None = None  # What its loss was multiplied by.
+    survey: Callable[[Rows, Indices], Sighting] | None = None
+    sketched: bool = False  # The rows only stand for the real ones, which the host combines.
+
+
+@dataclass(frozen=True)
+class Look:
+    """The same on every shard, but for the rows."""
+
+    rows: Rows
+    finite: Flags
+    present: Flags
+    scale: float  # 0 if the loss is not scaled.
+    products: Floats
+    lost_sketches: bool
+    assessment: Assessment | None = None
+
+
+def take_look(
+    rows: Rows, situation: Situation, products: torch.Tensor, mark: int, lost: bool, shard: int, shards: int
+) -> Look:
+    """Measure the rows. All else that the shards must share travels in the same sum.
+
+    `mark` is a short checksum of the state that they must agree on.
+    """
+    notes = np.zeros(3 + shards)
+    notes[:3], notes[3 + shard] = (mark, mark**2, lost), _ABSENT * situation.absent
+    mine = to_device(notes, rows.device)
+    if situation.scale is not None and not situation.absent:
+        mine[3 + shard] = situation.scale.reshape(())
+    shared = np.empty(len(products) + len(notes))
+    rows = rows.sharing_next_total(torch.cat([products, mine]), shared)
+    rows.distances()
+    marks, squares, anyone_lost = map(int, shared[len(products) :][:3])
+    # The marks have no variance exactly when all are the same, and every rank sees that alike.
+    if marks**2 != shards * squares:
+        raise ConfigError(
+            "The ranks' guards disagree on the step or on the evidence, so no update was made. Call "
+            "pardon() on every rank at the same step, and load_state_dict() on every rank with states "
+            "from the same step of one run."
+        )
+    scales = np.broadcast_to(shared[-shards:], rows.n)
+    present = scales != _ABSENT
+    finite = np.isfinite(rows.norms().value)
+    scale = lower_median(scales[present])
+    return Look(rows, finite, present, scale, shared[: len(products)], bool(anyone_lost))

@@ -1,0 +1,58 @@
+"""Whether the guard is on, and what it leaves uncovered."""
+
+from typing import Any
+
+from gradward._aggregation.aggregate import listed
+from gradward._guard.engine import Engine
+
+_MODES = {
+    "local": "on, in this process",
+    "collective": "on, in collective mode",
+    "watch": "ONLY WATCHING: bad gradients still count",
+    "off": "OFF: nothing is checked",
+}
+
+
+class Summary(dict[str, Any]):
+    """Plain values, fit for JSON, that print as a few lines of text."""
+
+    def __str__(self) -> str:
+        away = [f"{seat['host']!r} ({seat['device']})" for seat in self["named_elsewhere"]]
+        lines = [
+            f"gradward is {_MODES[self['mode']]}. Rule {self['rule']}, {self['n']} workers.",
+            f"Tolerance left: {self['tolerance_left']} of {self['tolerance']} bad workers.",
+            f"Named: {listed([repr(worker) for worker in self['named']]) or 'nobody'}."
+            + (f" Named in an earlier run, and not in this one: {listed(away)}." if away else ""),
+        ]
+        if "optimizer_steps" in self:
+            lines.append(
+                f"Protected: {self['protected_steps']} of {self['optimizer_steps']} optimizer steps."
+            )
+        return "\n".join([*lines, "Not covered:", *(f"- {gap}" for gap in self["not_covered"])])
+
+
+def summarise(engine: Engine, mode: str, gaps: list[str], **more: object) -> Summary:
+    settings, roster = engine.settings, engine.roster
+    if mode != "off" and settings.action == "watch":
+        mode = "watch"
+    open_to = []
+    if mode in ("off", "watch"):
+        open_to = ["Every gradient: the update is the plain mean."]
+    elif engine.n < 3:
+        open_to = ["Every gradient: fewer than 3 workers have no majority."]
+    elif settings.rule.name == "mean" or settings.rule._uses("dnc"):
+        open_to = [f"Finite gradients, until their sender is named: {settings.rule.name} bounds nothing."]
+    tolerance = 0 if open_to else settings.tolerance
+    return Summary(
+        mode=mode,
+        rule=settings.rule.name,
+        action=settings.action,
+        n=engine.n,
+        tolerance=tolerance,
+        tolerance_left=max(tolerance - len(roster.verdicts), 0),
+        named=[verdict.worker for verdict in roster.verdicts.values()],
+        named_elsewhere=[seat._asdict() for seat in roster.away],
+        steps=engine.steps,
+        **more,
+        not_covered=[*open_to, *gaps, "Poison in most workers' data, and a bias below the noise."],
+    )
