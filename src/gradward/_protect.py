@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from gradward._aggregation.rule import Rule
-from gradward._collective import JobGuard, Request, protect_job
+from gradward._collective import JobGuard, Request
 from gradward._guard.settings import Action
+from gradward._integrations import TrainerGuard, protect_any
 
 
 def protect(
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+    model: object,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     *,
     rule: Rule | str = "auto",
     f: int | None = None,
@@ -23,13 +24,15 @@ def protect(
     verify_every: int | None = None,
     run_dir: None = None,
     **options: Any,
-) -> JobGuard:
+) -> JobGuard | TrainerGuard:
     """Defend a DDP or FSDP2 job against bad gradients from a minority of its ranks.
 
     Call it on every rank, with the same arguments, before the first backward pass.
 
     Args:
-        optimizer: The one that trains the model, or a list of them.
+        model: The wrapped model, such as `accelerator.prepare` returns. Or a Trainer of Lightning or
+            Transformers that has yet to start: its checkpoints then hold the guard's state.
+        optimizer: The one that trains the model, or a list of them. A Trainer supplies its own.
         rule: How rows become one update. `auto` is the plain mean until a worker looks bad.
         f: The most ranks that may be bad. Only some static rules need it.
         action: `exclude` leaves bad ranks out; `watch` names them, and trains exactly as plain DDP;
@@ -47,4 +50,4 @@ def protect(
     GRADWARD_MODE to `watch` or `off`. `guard.summary()` says what is in force.
     """
     request = Request(rule, f, action, iid, momentum, seed, verify_every, run_dir, options)
-    return protect_job(model, optimizer, request)
+    return protect_any(model, optimizer, request)

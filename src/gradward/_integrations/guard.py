@@ -1,0 +1,176 @@
+"""The guard of a trainer, which has no wrapped model and no optimizer until it starts."""
+
+import copy
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradward._aggregation.aggregate import listed
+from gradward._collective import JobGuard, Request, protect_job
+from gradward._collective.optimizers import innermost
+from gradward._errors import ConfigError
+from gradward._events import Event, Verdict, Worker, announce
+from gradward._guard.summary import Summary
+from gradward._integrations import saved
+from gradward._integrations.preflight import is_off
+
+_NEW_OPTIMIZER = (
+    "An optimizer that the trainer took on after the model was protected. Its gradients pass through the "
+    "guard, but its steps are not checked or counted, and its state is not repaired."
+)
+
+
+class _Waiting(Summary):
+    def __str__(self) -> str:
+        return (
+            "gradward is WAITING for the trainer to start: nothing is protected yet.\n"
+            f"Named: {listed([repr(worker) for worker in self['named']]) or 'nobody'}."
+        )
+
+
+class TrainerGuard:
+    """What `protect(trainer)` returns. It stands for the job's guard, from one run to the next."""
+
+    def __init__(self, request: Request, n: int) -> None:
+        self._request, self._n = request, n
+        self._job: JobGuard | None = None
+        self._model: weakref.ref[Any] | None = None
+        self._optimizers: list[Any] = []
+        self._gaps: list[str] = []
+        self._held: saved.State | None = None  # Newer than the job's own, and due to be loaded into it.
+        self._last: Summary | None = None  # Of a run in other processes.
+
+    def __repr__(self) -> str:
+        return f"<gradward guard of a trainer: mode={self.summary()['mode']!r}, named={list(self.named)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the verdicts, and waits for a job of its own."""
+        return vars(TrainerGuard(self._request, self._n)) | {"_held": self.state_dict() or None}
+
+    @property
+    def named(self) -> dict[Worker, Verdict]:
+        """The workers found bad, each with the evidence."""
+        if self._held is not None:
+            return saved.reader(self._held).named
+        return {} if self._job is None else self._job.named
+
+    def summary(self) -> Summary:
+        """Whether the job is protected, and what is not covered. Until it starts, the mode is `waiting`."""
+        if self._job is not None:
+            summary = self._job.summary()
+            return Summary(summary, not_covered=[*self._gaps, *summary["not_covered"]])
+        if self._last is not None:
+            return Summary(self._last, named=list(self.named))
+        rule = self._request.rule
+        return _Waiting(
+            mode="waiting",
+            rule=getattr(rule, "name", rule),
+            action=self._request.action,
+            n=self._n,
+            tolerance=0,
+            tolerance_left=0,
+            named=list(self.named),
+            named_elsewhere=[],
+            steps=0 if self._held is None else self._held["steps"],
+            topology="none",
+            optimizer_steps=0,
+            protected_steps=0,
+            not_covered=["Every gradient: training has not started."],
+        )
+
+    def pardon(self, worker: Worker) -> None:
+        """Let a named worker back in, with a clean record. Call it on all ranks at once."""
+        if self._held is not None:
+            reader = saved.reader(self._held)
+            reader.pardon(worker)
+            self._held = saved.shared(reader.state_dict())
+        elif self._job is not None:
+            self._job.pardon(worker)
+        else:
+            raise ConfigError(
+                f"Worker {worker!r} is not named: training has not started. A checkpoint's verdicts arrive "
+                "when it does, so pardon those from a callback."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of everything learnt so far, which is empty at first. Store it privately."""
+        if self._held is not None:
+            return copy.deepcopy(dict(self._held))
+        return {} if self._job is None else self._job.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state. Whether it fits the model shows only once training has started."""
+        if isinstance(state_dict, Mapping) and not state_dict and self._job is None:
+            self._held = None
+        elif self._job is not None:
+            self._job.load_state_dict(state_dict)
+            self._held = None
+        else:
+            saved.reader(state_dict)
+            self._held = copy.deepcopy(dict(state_dict))
+
+    def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
+        """Make the replicas agree, and return the SHA-256 of the majority's weights. Call it on all ranks."""
+        if self._job is not None:
+            return self._job.vouch(state_dict)
+        if is_off():
+            return ""
+        raise ConfigError(
+            "No training has run in this process, so there are no replicas to compare. Call vouch() on "
+            "every rank once the trainer has started, from a callback if it spawns its ranks."
+        )
+
+    def _covers(self, model: object) -> bool:
+        return self._model is not None and self._model() is model
+
+    def _bind(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
+        """Protect this model unless that is done. Cheap enough to call at every step."""
+        inner = [innermost(optimizer) for optimizer in optimizers]
+        changed = not self._gaps and not set(map(id, inner)) <= set(map(id, self._optimizers))
+        if not self._covers(model) or (changed and self.summary()["topology"] == "none"):
+            self._start(model, optimizers, alone)
+            self._model, self._optimizers, self._gaps = weakref.ref(model), inner, []
+        elif changed:  # A wrapper takes its hook only once.
+            self._gaps = [_NEW_OPTIMIZER]
+            announce(Event("new_optimizer", self.summary()["steps"], f"Not covered: {_NEW_OPTIMIZER}"))
+        # A guard that is off only passes the state on to later checkpoints.
+        if self._held is not None and self._job is not None and not is_off():
+            self._job.load_state_dict(self._held)
+            self._held = None
+
+    def _start(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
+        job = protect_job(model, list(optimizers), self._request, alone)
+        if self._held is None and self._job is not None:
+            # Verdicts are about machines, so they outlast a change of model or of its frozen layers.
+            state = self._job.state_dict()
+            fits = state["width"] == job.state_dict()["width"]
+            self._held = state if fits else saved.for_any_model(state)
+        self._job = job
+
+    def _for_checkpoint(self) -> dict[str, Any] | None:
+        """One rank writes a checkpoint, and all of them read it."""
+        state = self.state_dict()
+        return saved.shared(state) if state else None
+
+    def _resume(self, state: saved.State | None) -> None:
+        """Take a checkpoint's state, for the model that is about to be trained."""
+        if state is None:
+            message = "The checkpoint has no state of the guard, so no verdict comes back from it."
+            announce(Event("no_saved_state", 0, message))
+            return
+        if not is_off():
+            saved.reader(state)
+        self._held = state
+
+    def _come_home(self, state: saved.State | None, summary: Mapping[str, Any]) -> None:
+        """Take over what a copy has learnt in another process."""
+        self._held = state
+        if summary["mode"] != "waiting":
+            self._last = Summary(summary)
+
+
+def unbound() -> ConfigError:
+    return ConfigError(
+        "The trainer is about to train a model that gradward has not protected, so it was stopped. Call "
+        "protect(trainer) before training starts, and leave its callback among the trainer's callbacks."
+    )

@@ -1,0 +1,69 @@
+"""The Trainer of Hugging Face Transformers, and its subclasses."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gradward._collective import Request
+from gradward._integrations import accelerate, preflight, saved
+from gradward._integrations.attaching import Hooks, blank_callback, intercept
+from gradward._integrations.guard import TrainerGuard, unbound
+
+FILE = "gradward.pt"
+
+
+def protect(trainer: Any, optimizer: Any, request: Request) -> TrainerGuard:
+    protected = any(isinstance(each, _Hooks) for each in trainer.callback_handler.callbacks)
+    problems = [*preflight.call_problems(optimizer, protected), *dict.fromkeys(_problems(trainer))]
+    preflight.refuse(problems, request, trainer.args.world_size)
+
+    guard = TrainerGuard(request, trainer.args.world_size)
+    callback = blank_callback(_Hooks, "transformers", "TrainerCallback")
+    callback.trainer, callback.guard = trainer, guard
+    trainer.callback_handler.callbacks.insert(0, callback)  # So that the others find the guard at work.
+    intercept(trainer, "training_step", callback.before_step)
+    # Callbacks are not told which checkpoint is resumed, and hear of a save only once older ones are gone.
+    intercept(trainer, "_save_optimizer_and_scheduler", callback.save)
+    intercept(trainer, "_load_optimizer_and_scheduler", callback.load)
+    return guard
+
+
+def _problems(trainer: Any) -> Iterator[str]:
+    arguments = trainer.args
+    if arguments.deepspeed:
+        yield preflight.DEEPSPEED
+    if (getattr(arguments, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 1:
+        yield preflight.FIRST_FSDP
+    yield from accelerate.problems(trainer.accelerator.state)
+    yield from preflight.apart_problems(arguments.world_size, "On CPUs, use TrainingArguments(use_cpu=True).")
+
+
+class _Hooks(Hooks):
+    trainer: Any
+    guard: TrainerGuard
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._bind()
+
+    def before_step(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Runs even if the callback has been removed."""
+        if self.guard._covers(self.trainer.model_wrapped):
+            self._bind()
+        elif not preflight.is_off():
+            raise unbound()
+        return stock(*arguments, **keywords)
+
+    def save(self, stock: Callable[[str], None], output_dir: str) -> None:
+        stock(output_dir)
+        if self.trainer.args.should_save and (state := self.guard._for_checkpoint()) is not None:
+            saved.write(Path(output_dir) / FILE, state)
+
+    def load(self, stock: Callable[[str | None], None], checkpoint: str | None) -> None:
+        stock(checkpoint)
+        if checkpoint is not None:
+            path = Path(checkpoint) / FILE
+            self.guard._resume(saved.read(path) if path.exists() else None)
+
+    def _bind(self) -> None:
+        trainer = self.trainer
+        self.guard._bind(trainer.model_wrapped, [trainer.optimizer], alone=trainer.args.world_size == 1)
