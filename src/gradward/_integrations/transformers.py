@@ -38,11 +38,23 @@ def _problems(trainer: Any) -> Iterator[str]:
     yield from preflight.apart_problems(arguments.world_size, "On CPUs, use TrainingArguments(use_cpu=True).")
 
 
+def _unwrapped_problems(trainer: Any) -> Iterator[str]:
+    """Accelerate never wraps a model that it has already prepared for evaluation."""
+    bare = trainer.model_wrapped is trainer.model and not hasattr(trainer.model, "_get_fsdp_state")
+    if bare and trainer.args.world_size > 1:
+        yield (
+            "The Trainer has not wrapped the model in DDP, so each rank would train alone. It does that "
+            "after evaluate() or predict() has run before train(). Use eval_on_start=True instead."
+        )
+
+
 class _Hooks(Hooks):
     trainer: Any
     guard: TrainerGuard
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if problems := list(_unwrapped_problems(self.trainer)):
+            preflight.refuse(problems, self.guard._request, self.trainer.args.world_size)
         self._bind()
 
     def before_step(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
