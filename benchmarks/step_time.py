@@ -1,4 +1,4 @@
-"""What `gradward.protect` adds to a training step of plain DDP, in time and in memory.
+"""What `gradward.protect` adds to a training step of plain DDP or FSDP2, in time and in memory.
 
     python benchmarks/step_time.py
     python benchmarks/step_time.py --parts time --rules median --batches 32
@@ -18,6 +18,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -25,13 +26,17 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from measuring import against, can_read_peaks, forget_peak, heading, line, machine, peak_bytes, resident_bytes
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
 
 PLAIN, GATHER = "plain DDP", "all-gather + torch.median"
+SHARDED, STREAMED = "plain FSDP2", "auto, streamed"
+BASELINES = (PLAIN, GATHER, SHARDED)
+PARTS = ("time", "fsdp", "memory")
 RULES = ("auto", "median", "trimmed_mean", "krum")
-TIME_TARGETS, MEMORY_TARGET = {256: 1.15, 32: 1.4}, 2
+TIME_TARGETS, FSDP_TARGETS, MEMORY_TARGET = {256: 1.15, 32: 1.4}, {256: 1.25}, 2
 WARM_UP_STEPS, STEPS_PER_ROUND, MEMORY_STEPS = 3, 4, 8
 M_MMAP_THRESHOLD = -3
 
@@ -58,22 +63,33 @@ def tolerance(rule: str, ranks: int) -> int | None:
 
 
 def label(variant: str, ranks: int) -> str:
-    if variant in (PLAIN, GATHER):
+    if variant in (*BASELINES, STREAMED):
         return variant
     f = tolerance(variant, ranks)
     return f"`{variant}`" if f is None else f"`{variant}`, f={f}"
 
 
 def can_run(variant: str, ranks: int) -> bool:
-    return variant in (PLAIN, GATHER) or tolerance(variant, ranks) is not None
+    return variant in (*BASELINES, STREAMED) or tolerance(variant, ranks) is not None
 
 
-def make_step(variant: str, batch: int, hidden: int = 1024) -> Callable[[], None]:
-    model = DistributedDataParallel(make_model(hidden))
+def make_sharded() -> nn.Module:
+    """Each layer is a unit of its own."""
+    model = make_model()
+    for unit in *(layer for layer in model.children() if isinstance(layer, nn.Linear)), model:
+        fully_shard(unit)
+    return model
+
+
+def make_step(variant: str, batch: int, hidden: int = 1024, sharded: bool = False) -> Callable[[], None]:
+    model = make_sharded() if sharded else DistributedDataParallel(make_model(hidden))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     if variant == GATHER:
         model.register_comm_hook(None, gather_median)
-    elif variant != PLAIN:
+    elif variant == STREAMED:
+        with mock.patch("gradward._collective.fsdp.MOST_KEPT_BYTES", 0):
+            gradward.protect(model, optimizer)
+    elif variant not in BASELINES:
         gradward.protect(model, optimizer, rule=variant, f=tolerance(variant, dist.get_world_size()))
     generator = torch.Generator().manual_seed(1 + dist.get_rank())
 
@@ -97,7 +113,7 @@ def seconds_per_step(step: Callable[[], None], count: int) -> float:
 
 
 def time_rounds(variants: list[str], batch: int, rounds: int) -> dict[str, list[float]]:
-    steps = {variant: make_step(variant, batch) for variant in variants}
+    steps = {variant: make_step(variant, batch, sharded=variants[0] == SHARDED) for variant in variants}
     for step in steps.values():
         seconds_per_step(step, WARM_UP_STEPS)
     times: dict[str, list[float]] = {variant: [] for variant in variants}
@@ -142,13 +158,16 @@ def launch(ranks: int, job: Callable[..., Any], *given: Any) -> Any:
 
 
 def report_time(variants: list[str], ranks: int, batch: int, rounds: int) -> None:
-    variants = [PLAIN, *(variant for variant in variants if can_run(variant, ranks))]
-    times = launch(ranks, time_rounds, variants, batch, rounds)
-    note = f"The median of {rounds} rounds, each compared with plain DDP in the same round."
-    heading(f"Step time, {ranks} ranks, batch {batch}", note, ["Variant", "ms", "Over plain DDP", "Target"])
+    """The first variant is the baseline."""
+    variants = [variant for variant in variants if can_run(variant, ranks)]
+    base, times = variants[0], launch(ranks, time_rounds, variants, batch, rounds)
+    note = f"The median of {rounds} rounds, each compared with {base} in the same round."
+    heading(f"Step time, {ranks} ranks, batch {batch}", note, ["Variant", "ms", f"Over {base}", "Target"])
     for variant, values in times.items():
-        ratio = statistics.median(value / plain for value, plain in zip(values, times[PLAIN], strict=True))
-        target = None if variant in (PLAIN, GATHER) else TIME_TARGETS.get(batch)
+        ratio = statistics.median(value / plain for value, plain in zip(values, times[base], strict=True))
+        target = (
+            None if variant in BASELINES else (FSDP_TARGETS if base == SHARDED else TIME_TARGETS).get(batch)
+        )
         line([label(variant, ranks), f"{statistics.median(values) * 1000:.1f}", *against(ratio, target)])
 
 
@@ -170,7 +189,7 @@ def report_memory(variants: list[str], sizes: list[int], gradient_bytes: int) ->
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=["time", "memory"], default=["time", "memory"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rules", nargs="*", default=RULES)
     parser.add_argument("--batches", nargs="+", type=int, default=list(TIME_TARGETS))
     parser.add_argument("--ranks", type=int, default=4, help="for the timings")
@@ -184,13 +203,16 @@ def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if "lo" in psutil.net_if_addrs() else "lo0"
     os.environ["OMP_NUM_THREADS"] = "1"
     # Ranks fork from one process that has these loaded, which saves each of them seconds.
-    mp.set_forkserver_preload(["torch", "torch._dynamo", "gradward._aggregation"])
+    mp.set_forkserver_preload(["torch", "torch._dynamo", "gradward._protect"])
     variants = [*options.rules, GATHER]
     parameters = sum(parameter.numel() for parameter in make_model().parameters())
     print(f"# Cost of `protect`\n\n{machine()}. An MLP of {parameters:,} float32 parameters.")
     if "time" in options.parts:
         for batch in options.batches:
-            report_time(variants, options.ranks, batch, options.rounds)
+            report_time([PLAIN, *variants], options.ranks, batch, options.rounds)
+    if "fsdp" in options.parts:
+        for batch in options.batches:
+            report_time([SHARDED, *options.rules, STREAMED], options.ranks, batch, options.rounds)
     if "memory" in options.parts:
         report_memory(variants, options.memory_ranks, 4 * parameters)
 

@@ -31,7 +31,7 @@ def demo(*options) -> int:
 @pytest.mark.parametrize(
     ("options", "says"),
     [
-        ("--topology fsdp", "Choose from: ddp"),
+        ("--topology ring", "Choose from: ddp, fsdp"),
         ("--workers 0", "from 1 to 32"),
         ("--workers 100000", "from 1 to 32"),
         ("--workers 4 --attackers 2", "--attackers 1 or fewer, or --workers 5 or more"),

@@ -1,7 +1,5 @@
 """Ranks are threads here, over real Gloo. The demo and the example run them as processes."""
 
-import copy
-import pickle
 import random
 import time
 
@@ -14,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradward
 from gradward._aggregation.catalogue import RULES
 from gradward._collective.exchange import Exchange
-from tests.collective.jobs import Job, Puppet
+from tests.collective.jobs import Job, Puppet, same_on_all
 from tests.ranks import run_ranks
 from tests.streams import stream
 
@@ -24,11 +22,6 @@ def attacked(n, steps, d=600, bad=1):
     for rows in steps:
         rows[bad] *= -100
     return steps
-
-
-def same_on_all(results):
-    assert all(torch.equal(result, results[0]) for result in results)
-    return results[0]
 
 
 def locally(steps, **keywords):
@@ -228,14 +221,6 @@ def test_unused_and_frozen_parameters_and_accumulation(option):
         return torch.cat([part.grad for part in puppet.parts])
 
     assert torch.equal(same_on_all(run_ranks(3, rank)), gradward.aggregate(steps[1] + steps[2], "median"))
-
-
-def test_the_hook_does_not_stop_a_model_from_being_copied_or_saved():
-    def rank(group):
-        hooks = Job(group).model._comm_hooks
-        return len(copy.deepcopy(hooks)), len(pickle.dumps(hooks)) < 200
-
-    assert run_ranks(3, rank) == [(1, True)] * 3
 
 
 @pytest.mark.parametrize("length", [5, 100_003])

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
@@ -56,3 +57,18 @@ def test_every_problem_is_listed_at_once():
 
     (text,) = refusals(1, protect)
     assert all(part in text for part in ("words.weight", "waves.weight", "none of this model's parameters"))
+
+
+@pytest.mark.parametrize(
+    ("package", "message"),
+    [("deepspeed.runtime", "DeepSpeed"), ("megatron.core", "Megatron"), ("opacus.optimizers", "Opacus")],
+)
+def test_frameworks_that_reduce_by_themselves_are_refused_along_with_all_else(package, message):
+    def protect(group):
+        model = DistributedDataParallel(nn.Linear(2, 2), process_group=group)
+        model.register_comm_hook(group, allreduce_hook)
+        theirs = type("Optimizer", (torch.optim.SGD,), {"__module__": package})
+        gradward.protect(model, type("Subclass", (theirs,), {})(model.parameters()), rule="medain")
+
+    for text in refusals(3, protect):
+        assert all(part in text for part in (message, "communication hook", "Did you mean 'median'"))

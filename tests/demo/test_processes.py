@@ -180,3 +180,10 @@ def test_silence_ends_the_run(plan):
     with pytest.raises(supervisor.RunError, match="no progress"):
         supervisor.run(replace(plan, steps=100_000), watch=print, should_stop=lambda: False, silence=0.0)
     assert psutil.Process().children() == before
+
+
+def test_the_fsdp_topology(demo):
+    result = demo("--topology", "fsdp", "--workers", 3, "--steps", 40, "--json").result()
+    accuracy = result["accuracy"]
+    assert accuracy["undefended"] + 0.2 < accuracy["clean"] < accuracy["defended"] + 0.03
+    assert result["named"] == result["attackers"] == [2]

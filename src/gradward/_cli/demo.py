@@ -16,7 +16,7 @@ _SIGNALLED = 128  # plus the signal's number is the shell's exit code for it
 
 
 def demo(
-    topology: Annotated[str, typer.Option(help="How the workers are joined: ddp.")] = "ddp",
+    topology: Annotated[str, typer.Option(help="How the workers are joined: ddp or fsdp.")] = "ddp",
     workers: Annotated[int, typer.Option(help="Processes that train, from 1 to 32.")] = 7,
     attackers: Annotated[
         int | None, typer.Option(help="How many attack: a minority. By default, about a third.")
@@ -40,7 +40,7 @@ def demo(
 ) -> None:
     """Watch real processes train while some attack.
 
-    Trains three times on this machine: clean, attacked under plain DDP, and attacked with gradward.protect.
+    Trains three times on this machine: clean, attacked with no defence, and attacked with gradward.protect.
     """
     plan = Plan(
         topology=topology,

@@ -68,9 +68,12 @@ class DDPGuard(ActiveGuard):
         self._shares_buffers = model.broadcast_buffers if syncs is None else syncs
         self._stock_buffers = engine.n < 3 or settings.action == "watch" or settings.rule.name == "mean"
 
-        model.register_comm_hook(_Link(self), _hook)
+        model.register_comm_hook(self, _hook)
+        # Only the Python reducer reads this list, and the model must stay free to be copied and saved.
+        getattr(model, "_comm_hooks", []).clear()
         StandIn(model, "_sync_module_buffers", self._sync_buffers)
         StandIn(model, "join_hook", self._join_hook)
+        StandIn(model, "_pre_forward", self._pre_forward)
         self._handles = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._note_gradient, position))
             for position, parameter in enumerate(job.parameters.values())
@@ -113,6 +116,14 @@ class DDPGuard(ActiveGuard):
         return {name: buffer for name, buffer in named if name not in self._ignored and is_plain(buffer)}
 
     @eager
+    def _pre_forward(self, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
+        """Before its second step, DDP broadcasts the order of its buckets."""
+        if self._model._has_rebuilt_buckets or not torch.is_grad_enabled():
+            return stock(*inputs, **keywords)
+        with self._liveness.waiting():
+            return stock(*inputs, **keywords)
+
+    @eager
     def _sync_buffers(self, stock: Callable[[int], None], source: int) -> None:
         with self._liveness.waiting():
             if self._stock_buffers:
@@ -130,11 +141,15 @@ class DDPGuard(ActiveGuard):
         """Stock DDP hands out the weights of the highest rank that finished last, whoever that is."""
         engine, attendance = self._engine, self._attendance
         self._weights.uneven |= attendance.was_uneven
-        if engine.settings.action == "watch":
-            stock()
-        else:
-            source = self._weights.follow(attendance.latest(~engine.named), self._buffers())
-            self._turnstile.scale.follow(self._exchange, source)
+        if engine.settings.action == "watch" or (
+            engine.settings.rule.name == "mean" and not engine.named.any()
+        ):
+            return stock()
+        leaders = attendance.latest(~engine.named)
+        buffers.combine(self._exchange, self._buffers().values(), np.flatnonzero(leaders))
+        if not attendance.was_uneven:
+            self._weights.verify(engine, engine.steps, {})
+        return self._turnstile.scale.follow(self._exchange, self._weights.follow(leaders))
 
     @eager
     def _receive(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -232,14 +247,5 @@ class DDPGuard(ActiveGuard):
         queue(fail if isinstance(refusal, WorkerLostError) else lambda: queue(fail))
 
 
-@dataclass(frozen=True)
-class _Link:
-    guard: DDPGuard
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # DDP keeps this in the model, which must stay free to be copied and saved. A copy has no hook.
-        return tuple, ()
-
-
-def _hook(link: _Link, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return link.guard._receive(bucket)
+def _hook(guard: DDPGuard, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return guard._receive(bucket)

@@ -15,7 +15,7 @@ from gradward._aggregation.rows import Rows
 from gradward._collective.exchange import Exchange
 from gradward._collective.liveness import Liveness
 from gradward._collective.meeting import Meeting
-from gradward._collective.optimizers import Turnstile, held
+from gradward._collective.optimizers import Gate, Turnstile, held
 from gradward._collective.usage import Usage
 from gradward._errors import ConfigError
 from gradward._guard.base import BaseGuard
@@ -40,7 +40,7 @@ class JobGuard(BaseGuard):
 
     _topology = "none"
 
-    def __init__(self, engine: Engine, job: Job, strict: bool = False) -> None:
+    def __init__(self, engine: Engine, job: Job, gate: Gate = "count") -> None:
         super().__init__(engine)
         self._job = job
         for parameter in job.parameters.values():
@@ -48,7 +48,7 @@ class JobGuard(BaseGuard):
             if (earlier := _GUARDS.get(parameter, lambda: None)()) not in (None, self):
                 earlier._retire()
             _GUARDS[parameter] = weakref.ref(self)
-        self._turnstile = Turnstile(job.optimizers, list(job.parameters.values()), strict, self._on_step)
+        self._turnstile = Turnstile(job.optimizers, list(job.parameters.values()), gate, self._on_step)
 
     def __reduce__(self) -> NoReturn:
         raise ConfigError("A job's guard cannot be copied or pickled. Save guard.state_dict() instead.")
@@ -89,7 +89,7 @@ class ActiveGuard(JobGuard):
     """A guard that gets the job's gradients."""
 
     def __init__(self, engine: Engine, job: Job, exchange: Exchange) -> None:
-        super().__init__(engine, job, strict=engine.settings.action != "watch")
+        super().__init__(engine, job, "report" if engine.settings.action == "watch" else "refuse")
         self._exchange = exchange
         self._liveness = Liveness(exchange, job.meeting)
         self._usage = Usage(job.module, job.parameters, exchange)

@@ -1,7 +1,7 @@
 """Makes sure that every optimizer step is on gradients that came through the guard, and counts them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 from gradward._collective.eager import eager
 from gradward._collective.scaling import LossScale
 from gradward._errors import ConfigError, GradwardError, QuorumError
+
+Gate = Literal["refuse", "report", "count"]  # What becomes of a step that bypassed the guard.
 
 
 def innermost(optimizer: Any) -> Any:
@@ -23,13 +25,13 @@ def held(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 class Turnstile:
-    """Stands before `optimizer.step()`. With `strict` off it only counts, and tells `on_step`."""
+    """Stands before `optimizer.step()`. It tells `on_step` of each step that it lets through."""
 
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
         parameters: Sequence[torch.Tensor],
-        strict: bool,
+        gate: Gate,
         on_step: Callable[[Optimizer, bool], None],
     ) -> None:
         self.optimizers = [innermost(optimizer) for optimizer in optimizers]
@@ -39,7 +41,7 @@ class Turnstile:
         self.refusal: GradwardError | None = None
         self._ids = {id(optimizer) for optimizer in (*optimizers, *self.optimizers)}
         self._ours = set(map(id, parameters))
-        self._strict, self._on_step = strict, on_step
+        self._gate, self._on_step = gate, on_step
         self._fresh: set[int] = set()  # The optimizers that have yet to step on the last update.
         self._skipped = False
         self._admitted: bool | None = None  # Whether the step under way is guarded. None: it does not count.
@@ -86,7 +88,7 @@ class Turnstile:
         self.scale.note_step(self._ids)
         guarded = id(optimizer) in self._fresh and not self.stray
         if guarded and self._skipped:
-            if self._strict and self.scale.scaler is None:
+            if self._gate == "refuse" and self.scale.scaler is None:
                 raise QuorumError(
                     "The gradients are not finite, and no GradScaler is there to skip this step. No update "
                     "was made. Step through scaler.step(optimizer), or look for the cause in the loss."
@@ -94,9 +96,9 @@ class Turnstile:
             return
         if guarded:
             self.scale.repay()
-        elif not self._has_gradients(optimizer):  # As when a checkpoint loader builds the optimizer's state.
-            return
-        elif self._strict:
+        elif self._gate != "count" and not self._has_gradients(optimizer):
+            return  # As when a checkpoint loader builds the optimizer's state.
+        elif self._gate == "refuse":
             raise ConfigError(
                 "This optimizer step would use gradients that did not pass through gradward, so it was "
                 "stopped. Run the forward pass through the model that was given to protect(), not its inner "

@@ -75,6 +75,8 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
     elif mode == "watch":
         settings = replace(settings, action="watch")
     terms = {**settings.describe(), "mode": mode, "verify_every": request.verify_every}
+    if mode == "off":
+        terms = {"mode": mode}
     meeting = meet(exchange, device, preflight.refusal(problems) if problems else terms)
 
     module = model.module if isinstance(model, DistributedDataParallel) else model

@@ -20,9 +20,7 @@ class LossScale:
         """The one in use. Until an optimizer has stepped, any in this process that has scaled a loss."""
         if self._found is None:
             # The first steps may all overflow, and then no optimizer is called that could tell us.
-            self._found = [
-                weakref.ref(item) for item in gc.get_objects() if issubclass(type(item), GradScaler)
-            ]
+            self._found = list(map(weakref.ref, _all_scalers()))
             self._serving = self._found
         alive = (reference() for reference in self._serving)
         return next((s for s in alive if s is not None and getattr(s, "_scale", None) is not None), None)
@@ -48,9 +46,17 @@ class LossScale:
 
     def follow(self, exchange: Exchange, source: int) -> None:
         """Take over the scale of `source`, after steps that this rank's scaler has missed."""
-        scaler = self.scaler
+        scaler, self.owed = self.scaler, 0
         pair = () if scaler is None else (scaler._scale, scaler._growth_tracker)
         if all(flag[0] for flag in exchange.everyones_bytes(bytes([len(pair)]))):
             for tensor in pair:
                 if tensor is not None:
                     tensor.copy_(exchange.from_rank(source, tensor))
+
+
+def _all_scalers() -> list[GradScaler]:
+    kinds = [GradScaler]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    # Not gc.get_objects(): holding a tuple that another thread is still building breaks that thread.
+    return [item for item in gc.get_referrers(*kinds) if issubclass(type(item), GradScaler)]

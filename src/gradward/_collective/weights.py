@@ -75,9 +75,9 @@ class Weights:
         self._agreed_at = step
         return found
 
-    def follow(self, leaders: Flags, buffers: Mapping[str, torch.Tensor]) -> int:
+    def follow(self, leaders: Flags) -> int:
         """Give all ranks the weights that most of `leaders` hold, and blame nobody. Returns one of those."""
-        tensors = {**self._parameters(everything=True), **buffers}
+        tensors = self._parameters(everything=True)
         source = replicas.compare(self._exchange, tensors, leaders, 1, repair=True).source
         if len(behind := np.flatnonzero(~leaders)):
             replicas.copy_optimizer_state(self._exchange, self._optimizers, source, behind.tolist())

@@ -1,4 +1,4 @@
-"""A rank that swaps its gradient for a forged one on its way into DDP."""
+"""A rank that swaps its gradient for a forged one on its way into DDP or FSDP."""
 
 import copy
 from collections.abc import Callable
@@ -26,17 +26,31 @@ class Attacker:
         self._plan, self._task, self._defence = plan, task, defence
         self._attack = make_attack(plan.attack, seed=plan.seed)
         self._place = plan.attacking_ranks.index(rank)
-        self._weights = list(model.parameters())
-        self._twin = copy.deepcopy(model)  # free of hooks, so DDP and the guard see none of this work
-        self._forged: tuple[Tensor, ...] = ()
-        for index, weight in enumerate(self._weights):
-            weight.register_hook(partial(self._swap, index))
+        self._twin = copy.deepcopy(model)  # free of hooks, so the job and the guard see none of this work
+        self._step = 0
+        self._forged: dict[nn.Parameter, Tensor] = {}  # For each of the twin's parameters.
+        self._hooked: set[nn.Parameter] = set()
+        # FSDP has a layer's whole weights only while that layer runs.
+        for layer, twin in zip(model.modules(), self._twin.modules(), strict=True):
+            layer.register_forward_pre_hook(partial(self._follow, twin))
+        model.register_forward_hook(self._forge)
 
     def prepare(self, step: int) -> None:
-        """Forge the gradient that the next backward pass will send."""
-        with torch.no_grad():
-            for twin, weight in zip(self._twin.parameters(), self._weights, strict=True):
-                twin.copy_(weight)
+        """Say which step the next forward and backward pass belong to."""
+        self._step = step
+
+    def _follow(self, twin: nn.Module, layer: nn.Module, _: object) -> None:
+        for name, copied in twin.named_parameters(recurse=False):
+            weight = getattr(layer, name)
+            copied.data.copy_(weight.detach())
+            if copied not in self._hooked and torch.is_grad_enabled():
+                self._hooked.add(copied)
+                weight.register_hook(partial(self._swap, copied))
+
+    def _forge(self, *_: object) -> None:
+        if not torch.is_grad_enabled():
+            return
+        step, weights = self._step, list(self._twin.parameters())
         plan, task = self._plan, self._task
         honest = torch.stack([self._row(*task.batch(step, rank)) for rank in plan.honest_ranks])
         poisoned = (
@@ -47,11 +61,13 @@ class Attacker:
         rows = self._attack.forge(
             View(step, own, honest, lambda bad: self._defence(torch.cat([honest, bad])))
         )
-        self._forged = rows[self._place].split([weight.numel() for weight in self._weights])
+        self._forged = dict(
+            zip(weights, rows[self._place].split([each.numel() for each in weights]), strict=True)
+        )
 
     def _row(self, x: Tensor, y: Tensor) -> Tensor:
         gradients = torch.autograd.grad(cross_entropy(self._twin(x), y), list(self._twin.parameters()))
         return torch.cat([gradient.flatten() for gradient in gradients])
 
-    def _swap(self, index: int, gradient: Tensor) -> Tensor:
-        return self._forged[index].view_as(gradient).clone()
+    def _swap(self, twin: nn.Parameter, gradient: Tensor) -> Tensor:
+        return self._forged[twin].view_as(gradient).clone()

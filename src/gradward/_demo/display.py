@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from gradward._demo.messages import Message
-from gradward._demo.plan import PHASES, Plan
+from gradward._demo.plan import PHASES, TOPOLOGIES, Plan
 from gradward._demo.result import Outcome, Result
 
 _LINES_A_PHASE = 4
@@ -61,8 +61,9 @@ def show_result(result: Result, console: Console) -> None:
         table.add_column(heading, overflow="fold")
     for heading in ("Accuracy", "Points"):
         table.add_column(heading, justify="right", no_wrap=True)
-    table.add_row("clean", "none", "none (plain DDP)", f"{clean.accuracy:.1%}", "")
-    for phase, defence in (("undefended", "none (plain DDP)"), ("defended", f"gradward ({rule})")):
+    plain = f"none (plain {TOPOLOGIES[plan.topology]})"
+    table.add_row("clean", "none", plain, f"{clean.accuracy:.1%}", "")
+    for phase, defence in (("undefended", plain), ("defended", f"gradward ({rule})")):
         outcome = result.outcomes[phase]
         table.add_row(phase, attack, defence, f"{outcome.accuracy:.1%}", _change(outcome, clean))
     console.print(table)

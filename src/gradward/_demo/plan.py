@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 
 PHASES = ("clean", "undefended", "defended")
-TOPOLOGIES = ("ddp",)
+TOPOLOGIES = {"ddp": "DDP", "fsdp": "FSDP2"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ def checked(plan: Plan) -> Plan:
     rule = Rule(plan.rule)
     if rule.needs_reference:
         raise ConfigError(
-            f"Rule {plan.rule} needs a trusted gradient, which no rank of a DDP job has. "
+            f"Rule {plan.rule} needs a trusted gradient, which no rank of a job has. "
             "Choose another, such as auto or median."
         )
     if plan.f is None and rule.needs_f:

@@ -1,4 +1,4 @@
-"""One rank of the demo: the same DDP loop three times, and `protect` in the last."""
+"""One rank of the demo: the same loop three times, and `protect` in the last."""
 
 import logging
 import os
@@ -10,7 +10,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -71,7 +74,7 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Non
     if phase != "clean" and rank in plan.attacking_ranks:
         attacker = Attacker(network, plan, task, rank, _defence(phase, plan))
 
-    model = DistributedDataParallel(network)
+    model = _distribute(network, plan.topology)
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=MOMENTUM)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, plan.steps)
     guard = (
@@ -89,20 +92,39 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Non
         optimizer.step()
         schedule.step()
         tell("step", phase=phase, done=step + 1, loss=loss.item())
-        # All ranks hold the same weights, so all stop at the same step.
-        if not all(weight.isfinite().all() for weight in network.parameters()):
+        if not _is_finite(network):
             diverged_at = step + 1
             break
 
+    accuracy = task.accuracy(network) if rank == 0 or plan.topology == "fsdp" else None  # FSDP needs all.
     if rank == 0:
         tell(
             "trained",
             phase=phase,
-            accuracy=task.accuracy(network),
+            accuracy=accuracy,
             diverged_at=diverged_at,
             seconds=time.monotonic() - started,
             verdicts=[(worker, str(verdict)) for worker, verdict in guard.named.items()] if guard else [],
         )
+
+
+def _distribute(network: nn.Module, topology: str) -> nn.Module:
+    if topology == "ddp":
+        return DistributedDataParallel(network)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for unit in network.get_submodule("hidden"), network:
+        fully_shard(unit, mesh=mesh)
+    return network
+
+
+def _is_finite(network: nn.Module) -> bool:
+    """The same answer on every rank, so that all stop at the same step."""
+    weights = list(network.parameters())
+    shards = [weight.to_local() for weight in weights if isinstance(weight, DTensor)]
+    finite = torch.tensor(int(all(values.isfinite().all() for values in shards or weights)))
+    if shards:
+        dist.all_reduce(finite, dist.ReduceOp.MIN)
+    return bool(finite)
 
 
 def _defence(phase: str, plan: Plan) -> Callable[[Tensor], Tensor]:

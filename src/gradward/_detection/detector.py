@@ -18,6 +18,7 @@ from gradward._detection.sketch import Sketcher
 
 # Data are plainly unequal when the majority's own differences are this far beyond chance, and also large.
 _INEQUALITY = 4.0
+_STEPS_TO_LAST = 3  # Before that, no difference can be called lasting.
 # A condition that holds goes on holding down to this share of the level that set it off.
 _LATCH = 0.8
 # A branch that comes into use is a sudden change too, so its users get this share of that sign's level.
@@ -83,6 +84,7 @@ class Detector:
         drift = signs.measure_drift(picture, past, grams)
         shared = signs.shared_drift(picture, drift)
         unequal = min(drift.inequality / _INEQUALITY, drift.lasting_share / signs.LASTING_SHARE)
+        unequal *= picture.typical(past.seen) >= _STEPS_TO_LAST
         unequal = not self.iid or unequal > (_LATCH if self.case.unequal[0] else 1)
         if (
             picture.idle or self.case.refilling[0]

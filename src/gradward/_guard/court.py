@@ -94,7 +94,8 @@ class Court:
         if (seen := look.assessment) is None:
             return
         # Among the few that still have data, the bad may be the majority.
-        if not look.present.all() and 2 * np.count_nonzero(seen.weights) <= self.n - len(roster.verdicts):
+        most_bad = (self.n - 1) // 2 - len(roster.verdicts)
+        if not look.present.all() and np.count_nonzero(seen.weights) <= most_bad:
             return
         active = look.rows.select(seen.workers)
         accusations = self.detector.learn(active, seen, self.step)

@@ -33,9 +33,10 @@ def save(engine: Engine) -> dict[str, Any]:
         "seats": roster.seats and [list(seat) for seat in roster.seats],
         "width": engine.width,
         "steps": engine.steps,
-        "verdicts": [_plain(verdict) for verdict in roster.verdicts.values()],
+        # Tuples, since torch.distributed.checkpoint takes lists apart, and then needs them equally long.
+        "verdicts": tuple(map(_plain, roster.verdicts.values())),
         "proven": sorted(roster.proven),
-        "away": [[list(seat), _plain(verdict), proven] for seat, (verdict, proven) in roster.away.items()],
+        "away": tuple([list(seat), _plain(v), proven] for seat, (v, proven) in roster.away.items()),
         "overflows": _tensors(engine.overflows),
         "excuses": _tensors(engine.excuses),
         "history": _tensors(detector.history),
