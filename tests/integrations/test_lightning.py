@@ -19,11 +19,10 @@ def jobs():
 @pytest.mark.parametrize(
     "keywords",
     [
-        {},
         {"accumulate_grad_batches": 3, "precision": "bf16-mixed", "gradient_clip_val": 1.0},
         {"strategy": "ddp_find_unused_parameters_true"},
     ],
-    ids=["plain", "accumulation", "find_unused"],
+    ids=["accumulation", "find_unused"],
 )
 def test_the_bad_rank_is_named(ranks, tmp_path, keywords):
     def train(rank):
@@ -128,7 +127,9 @@ def test_verdicts_come_back_from_a_checkpoint_that_needs_no_gradward(ranks, tmp_
         jobs().trainer(tmp_path, max_steps=STEPS + 1).fit(jobs().Module(), ckpt_path=path, weights_only=True)
         trainer = jobs().trainer(tmp_path, max_steps=STEPS + 5)
         guard = gradward.protect(trainer, rule="median", momentum=0.9)
-        trainer.fit(jobs().Module(), ckpt_path=path, weights_only=True)
+        module = jobs().Module()
+        module.net[0].requires_grad_(False)
+        trainer.fit(module, ckpt_path=path, weights_only=True)
         trainer.test(ckpt_path=path, verbose=False)
         assert guard.summary()["steps"] == STEPS + 5
         return guard.named

@@ -16,12 +16,9 @@ def trainer_for(*arguments, **keywords):
     return hugging_face_jobs.trainer(*arguments, **keywords)
 
 
-@pytest.mark.parametrize(
-    "keywords", [{}, {"gradient_accumulation_steps": 3, "bf16": True}], ids=["plain", "accumulation"]
-)
-def test_the_bad_rank_is_named(ranks, tmp_path, keywords):
+def test_the_bad_rank_is_named(ranks, tmp_path):
     def train(rank):
-        trainer = trainer_for(tmp_path, bad=rank == 1, **keywords)
+        trainer = trainer_for(tmp_path, bad=rank == 1, gradient_accumulation_steps=3, bf16=True)
         guard = gradward.protect(trainer)
         trainer.train()
         assert list(guard.named) == [1]

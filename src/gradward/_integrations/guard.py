@@ -99,7 +99,7 @@ class TrainerGuard:
         return {} if self._job is None else self._job.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state. Whether it fits the model shows only once training has started."""
+        """Go on from a saved state, now or when training starts. A refused state changes nothing."""
         if isinstance(state_dict, Mapping) and not state_dict and self._job is None:
             self._held = None
         elif self._job is not None:
@@ -135,36 +135,35 @@ class TrainerGuard:
             announce(Event("new_optimizer", self.summary()["steps"], f"Not covered: {_NEW_OPTIMIZER}"))
         # A guard that is off only passes the state on to later checkpoints.
         if self._held is not None and self._job is not None and not is_off():
-            self._job.load_state_dict(self._held)
+            # Verdicts are about machines, so they outlast a change of model or of its frozen layers.
+            fits = self._held["width"] == self._job.state_dict()["width"]
+            self._job.load_state_dict(self._held if fits else saved.for_any_model(self._held))
             self._held = None
 
     def _start(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
         job = protect_job(model, list(optimizers), self._request, alone)
         if self._held is None and self._job is not None:
-            # Verdicts are about machines, so they outlast a change of model or of its frozen layers.
-            state = self._job.state_dict()
-            fits = state["width"] == job.state_dict()["width"]
-            self._held = state if fits else saved.for_any_model(state)
+            self._held = self._job.state_dict()
         self._job = job
 
-    def _for_checkpoint(self) -> dict[str, Any] | None:
+    def _for_checkpoint(self) -> dict[str, Any]:
         """One rank writes a checkpoint, and all of them read it."""
         state = self.state_dict()
-        return saved.shared(state) if state else None
+        return saved.shared(state) if state else {}
 
     def _resume(self, state: saved.State | None) -> None:
         """Take a checkpoint's state, for the model that is about to be trained."""
         if state is None:
             message = "The checkpoint has no state of the guard, so no verdict comes back from it."
             announce(Event("no_saved_state", 0, message))
-            return
-        if not is_off():
-            saved.reader(state)
-        self._held = state
+        elif state:
+            if not is_off():
+                saved.reader(state)
+            self._held = state
 
-    def _come_home(self, state: saved.State | None, summary: Mapping[str, Any]) -> None:
+    def _come_home(self, state: saved.State, summary: Mapping[str, Any]) -> None:
         """Take over what a copy has learnt in another process."""
-        self._held = state
+        self._held = state or None
         if summary["mode"] != "waiting":
             self._last = Summary(summary)
 

@@ -89,8 +89,7 @@ class _Hooks(Hooks):
         self._bind(trainer)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if (state := self.guard._for_checkpoint()) is not None:
-            checkpoint[KEY] = state
+        checkpoint[KEY] = self.guard._for_checkpoint()
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self.fitting:  # Testing the best checkpoint must not undo the verdicts since.

@@ -67,8 +67,8 @@ class _Hooks(Hooks):
 
     def save(self, stock: Callable[[str], None], output_dir: str) -> None:
         stock(output_dir)
-        if self.trainer.args.should_save and (state := self.guard._for_checkpoint()) is not None:
-            saved.write(Path(output_dir) / FILE, state)
+        if self.trainer.args.should_save:
+            saved.write(Path(output_dir) / FILE, self.guard._for_checkpoint())
 
     def load(self, stock: Callable[[str | None], None], checkpoint: str | None) -> None:
         stock(checkpoint)
