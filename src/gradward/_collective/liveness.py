@@ -1,32 +1,39 @@
 """Names the rank that died or hangs. A failed collective names nobody, or whoever gave up first.
 
-Ranks that are kept waiting sign a list in the job's store, and whoever is missing from it is the cause.
+Ranks that are kept waiting sign a roll in the job's store, and the cause is among those missing from it.
 A healthy job never touches the store.
 """
 
 import contextlib
-import os
-import re
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
-from typing import Any
-
-import torch.distributed as dist
 
 from gradward._aggregation.aggregate import listed
 from gradward._collective.exchange import Exchange
+from gradward._collective.links import Links, is_broken_link, is_timeout
 from gradward._collective.meeting import Meeting
-from gradward._errors import GradwardError, WorkerLostError
+from gradward._collective.roll import Finding, Mark, Roll
+from gradward._collective.roll_call import RollCall
+from gradward._errors import WorkerLostError
 from gradward._events import Event, announce
 
-_BROKEN = re.compile(r"gloo|nccl|connection (closed|reset)|timed out", re.IGNORECASE)
-# In seconds. A healthy rank that is still computing gets three of the longest recent pauses to sign.
-_LEAST_GRACE, _MOST_GRACE, _STORE_PATIENCE, _POLL = 3.0, 120.0, 5.0, 0.05
-_LATEST_WARNING, _USUAL_TIMEOUT = 300.0, 600.0
+# In seconds. A healthy rank that is still computing gets three of the longest recent rounds to sign.
+_LEAST_GRACE, _MOST_GRACE = 6.0, 120.0
+_LATEST_WARNING, _TICK = 300.0, 0.25
+
+_CAUSES = {
+    "died": "{who} died, or left the job early.",
+    "hangs": "the job waited in vain for {who}: hung, suspended or out of reach.",
+    "unsure": "the ranks lost contact, and {who} gave no answer. Not all of those need be at fault.",
+    "alive": "the ranks lost contact, though all are alive. Look at the network, and for a collective "
+    "that only some of them call.",
+    None: "the ranks lost contact, and the job's store does not answer. Look at the store's host, and at "
+    "the logs of the ranks that ended first.",
+}
 
 _WATCHED: "weakref.WeakSet[Liveness]" = weakref.WeakSet()
 
@@ -35,91 +42,64 @@ class Liveness:
     def __init__(self, exchange: Exchange, meeting: Meeting) -> None:
         self.step = 0
         self._rank, self._meeting = exchange.rank, meeting
-        self._store: Any = dist.PrefixStore(f"gradward/{meeting.token}", exchange.group.get_group_store())
-        self._patience = min(_timeout(exchange) / 2, _LATEST_WARNING)
-        self._keeper = _keeper(self._store, meeting)
+        self._links = links = Links(exchange)
+        self._roll = Roll(exchange, meeting, lambda: links.timeout)
         self._since: float | None = None
-        self._left, self._pause = time.monotonic(), 0.0
+        self._left, self._round = time.monotonic(), 0.0
         self._error: WorkerLostError | None = None
         if exchange.size > 1:
-            _watch(self, min(1.0, self._patience / 4))
+            _watch(self)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """Around anything that needs the other ranks. If they are gone, raises `WorkerLostError`."""
-        outer = self._since
-        if outer is None:
+        if outermost := self._since is None:
             self._since = time.monotonic()
-            self._pause = max(0.99 * self._pause, self._since - self._left)
         try:
             yield
         except RuntimeError as error:
-            if _is_broken_link(error):
-                raise self.loss() from error
+            if is_broken_link(error):
+                raise self.loss(error) from error
             raise
         finally:
-            self._since, self._left = outer, time.monotonic()
+            if outermost:
+                now = time.monotonic()
+                # Work and wait together take about as long on every rank, so all allow the same grace.
+                self._round = max(0.999 * self._round, now - self._left)
+                self._since, self._left = None, now
 
-    def loss(self) -> WorkerLostError:
-        """Hold the roll call, once. The store may be as dead as the rank, so a thread does the asking."""
+    def loss(self, error: BaseException) -> WorkerLostError:
+        """Hold the roll call, once."""
         if self._error is None:
-            answers: list[list[int]] = []
-            asking = threading.Thread(target=self._ask, args=(answers,), daemon=True)
-            asking.start()
-            asking.join(self._grace + 2 * _STORE_PATIENCE)
-            self._error = self._explain(answers[0] if answers else None)
+            now, mark = time.monotonic(), _mark(error)
+            # A wait that outlasts the timeout may be this very process, suspended.
+            away = (now if now - self._left > self._links.timeout else self._since or now) - self._left
+            # The other ranks may have failed under another model's guard, and read its roll.
+            for other in self._siblings():
+                with contextlib.suppress(RuntimeError, TimeoutError):
+                    other._roll.sign(mark)
+            grace = min(max(_LEAST_GRACE, 3 * self._round), _MOST_GRACE)
+            call = RollCall(self._roll, self._links, self._rank, len(self._meeting.workers), grace)
+            self._error = self._explain(call.hold(mark, away))
             announce(Event("lost", self.step, str(self._error), self._error.workers))
         return self._error
 
-    @property
-    def _grace(self) -> float:
-        return min(max(_LEAST_GRACE, 3 * self._pause), _MOST_GRACE)
+    def _siblings(self) -> list["Liveness"]:
+        worker = self._meeting.workers[self._rank]
+        return [o for o in list(_WATCHED) if o is not self and o._meeting.workers[o._rank] == worker]
 
-    def _ask(self, answers: list[list[int]]) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._store.append("waiting", f"+{self._rank}")
-            missing = self._missing(lambda: not self._store.check(["lost"]), enough=1)
-            # The first answer stands for all, also for a rank that wakes up later.
-            agreed = self._store.compare_set("lost", "", f"ranks {missing}")
-            answers.append([rank for rank in map(int, re.findall(rb"\d{1,4}", agreed)) if rank < self._n])
-            self._store.add("told", 1)
-            deadline = time.monotonic() + _STORE_PATIENCE / 2
-            # The store ends with its keeper, and the others would take that for the cause.
-            while self._rank == self._keeper and time.monotonic() < deadline:
-                if self._store.add("told", 0) >= self._n - len(answers[0]):
-                    break
-                time.sleep(_POLL)
+    def _explain(self, finding: Finding | None) -> WorkerLostError:
+        ranks, named = (finding.ranks, finding.named) if finding else ((), ())
+        cause = _CAUSES[finding.cause if finding else None].format(who=self._spell(ranks))
+        return WorkerLostError(
+            f"At step {self.step}, {cause} The job cannot go on: restart it from its last checkpoint.",
+            self._workers(named),
+        )
 
-    @property
-    def _n(self) -> int:
-        return len(self._meeting.workers)
+    def _workers(self, ranks: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self._meeting.workers[rank] for rank in ranks)
 
-    def _missing(self, go_on: Callable[[], bool], enough: int) -> list[int]:
-        """Who has not signed by the end of the grace, or as soon as only `enough` have not."""
-        deadline = time.monotonic() + self._grace
-        while True:
-            latest = {
-                int(rank): sign for sign, rank in re.findall(rb"([+-])(\d{1,4})", self._store.get("waiting"))
-            }
-            missing = [rank for rank in range(self._n) if latest.get(rank) != b"+"]
-            if len(missing) <= enough or time.monotonic() > deadline or not go_on():
-                return missing
-            time.sleep(_POLL)
-
-    def _explain(self, missing: list[int] | None) -> WorkerLostError:
-        advice = "The job cannot go on: restart it from its last checkpoint."
-        if missing is None and self._keeper not in (None, self._rank):
-            missing, cause = [self._keeper or 0], "died or hangs, along with the job's store that it keeps"
-        elif missing:
-            cause = "died or hangs: the other ranks arrived, and waited in vain"
-        else:
-            cause = "Every rank is alive" if missing == [] else "The job's store does not answer either"
-            text = f"At step {self.step} the ranks lost contact. {cause}, so look at the network, at the "
-            return WorkerLostError(f"{text}store's host, and for a collective that only some call. {advice}")
-        workers = [self._meeting.workers[rank] for rank in missing]
-        return WorkerLostError(f"At step {self.step}, {self._spell(missing)} {cause}. {advice}", workers)
-
-    def _spell(self, ranks: list[int]) -> str:
+    def _spell(self, ranks: Sequence[int]) -> str:
         workers, seats = self._meeting.workers, self._meeting.seats
         return listed(
             [f"rank {workers[r]} (host {seats[r].host!r}, device {seats[r].device!r})" for r in ranks]
@@ -127,54 +107,49 @@ class Liveness:
 
     def _warn_if_late(self) -> None:
         """NCCL ends the process at its timeout and raises nothing, so the name has to be out before then."""
-        since = self._since
-        if since is None or time.monotonic() - since < self._patience:
+        if (since := self._since) is None:
             return
-        with contextlib.suppress(RuntimeError):
-            self._store.append("waiting", f"+{self._rank}")
-            late = self._missing(lambda: self._since == since, enough=0)
-            if late and self._since == since and self._error is None:
-                waited = f"{time.monotonic() - since:.0f} s for {self._spell(late)}"
-                workers = tuple(self._meeting.workers[rank] for rank in late)
-                announce(
-                    Event("late", self.step, f"At step {self.step}, the job has waited {waited}.", workers)
-                )
-            while self._since == since:
-                time.sleep(_POLL)
-            if self._error is None:
-                self._store.append("waiting", f"-{self._rank}")
+        patience = min(self._links.timeout / 2, _LATEST_WARNING)
+        # Signing well before the roll is read keeps a rank that arrived a little later off the warning.
+        if not self._lasts(since, patience / 2):
+            return
+        late: list[int] = []
+        try:
+            self._roll.sign("waits")
+            if self._lasts(since, patience) and not (signatures := self._roll.read()).failed:
+                late = sorted(signatures.missing)
+        except TimeoutError:
+            late = [rank for rank in [self._roll.keeper] if rank is not None and rank != self._rank]
+        except RuntimeError:
+            pass
+        if late and self._since == since and self._error is None:
+            waited = f"{time.monotonic() - since:.0f} s for {self._spell(late)}"
+            message = f"At step {self.step}, the job has waited {waited}."
+            announce(Event("late", self.step, message, self._workers(late)))
+        self._lasts(since, float("inf"))
+        if self._error is None:
+            with contextlib.suppress(RuntimeError, TimeoutError):
+                self._roll.sign("goes")
+
+    def _lasts(self, since: float, seconds: float) -> bool:
+        """Whether the wait that began at `since` goes on for that long."""
+        while self._since == since and time.monotonic() - since < seconds:
+            time.sleep(_TICK)
+        return self._since == since
 
 
-def _is_broken_link(error: BaseException) -> bool:
-    if isinstance(error, GradwardError) or not isinstance(error, RuntimeError):
-        return False
-    return isinstance(error, dist.DistError) or bool(_BROKEN.search(str(error)))
+def _mark(error: BaseException) -> Mark:
+    return "expired" if is_timeout(error) else "failed"
 
 
-def _timeout(exchange: Exchange) -> float:
-    try:
-        backend = exchange.group._get_backend(exchange.device)
-        return float(backend.options._timeout.total_seconds())
-    except (AttributeError, RuntimeError):  # MPI has none.
-        return _USUAL_TIMEOUT
-
-
-def _keeper(store: dist.Store, meeting: Meeting) -> int | None:
-    """The rank in whose process the store lives. Under torchrun that is the launcher's instead."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    by_rank_0 = isinstance(store, dist.TCPStore) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return meeting.workers.index(0) if by_rank_0 and 0 in meeting.workers else None
-
-
-def _watch(liveness: Liveness, interval: float) -> None:
+def _watch(liveness: Liveness) -> None:
     reference = weakref.ref(liveness)
 
     def watchdog() -> None:
         while (watched := reference()) is not None:
             watched._warn_if_late()
             del watched
-            time.sleep(interval)
+            time.sleep(_TICK)
 
     threading.Thread(target=watchdog, name="gradward-watchdog", daemon=True).start()
     _WATCHED.add(liveness)
@@ -189,7 +164,10 @@ class _LastWords:
         self._before = before
 
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        self._before(kind, error, trace)
-        if _is_broken_link(error):
-            for liveness in list(_WATCHED):
-                liveness.loss()
+        try:
+            # The guard that was last in use, as on the other ranks: they may be waiting under it.
+            latest = max(list(_WATCHED), key=lambda liveness: liveness._left, default=None)
+            if latest is not None and is_broken_link(error):
+                latest.loss(error)
+        finally:
+            self._before(kind, error, trace)

@@ -1,0 +1,73 @@
+"""examples/resume.py under the real launcher: a restart, fewer ranks, and two hosts."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.processes import LOOPBACK
+
+HERE = Path(__file__).parent
+SCRIPT = HERE.parents[1] / "examples" / "resume.py"
+
+
+def run(*command):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    environment.pop("GRADWARD_MACHINE", None)
+    with subprocess.Popen(
+        list(map(str, command)), env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=200)
+        finally:
+            # torchrun ends its workers only if it is asked to, and unshare ignores being asked.
+            process.kill() if command[0] == "bash" else process.terminate()
+    assert process.returncode == 0, errors
+    return output
+
+
+def torchrun(ranks, *arguments):
+    launcher = [sys.executable, HERE / "warm_torchrun.py", "--standalone", "--local-addr=127.0.0.1"]
+    return run(*launcher, f"--nproc-per-node={ranks}", "--max-restarts=1", SCRIPT, *arguments)
+
+
+def two_hosts(first, second, *arguments):
+    return run("bash", HERE / "two_hosts.sh", first, second, sys.executable, SCRIPT, *arguments)
+
+
+def starts(output):
+    return re.findall(r"^starting at (.*)$", output, re.MULTILINE)
+
+
+def accuracy(output):
+    return float(re.findall(r"^accuracy: ([\d.]+)%$", output, re.MULTILINE)[0])
+
+
+def test_a_verdict_outlives_a_killed_rank_and_a_smaller_job(tmp_path):
+    checkpoint = tmp_path / "job.pt"
+    output = torchrun(4, checkpoint, "--bad-rank=1", "--kill-rank=0")
+    assert starts(output) == ["step 0 on 4 ranks, named: []", "step 40 on 4 ranks, named: [1]"]
+    assert accuracy(output) > 90
+    (verdict,) = re.findall(r"^Worker 1 was named at step .*$", output, re.MULTILINE)
+    assert [path.name for path in tmp_path.iterdir()] == ["job.pt"]
+    assert checkpoint.stat().st_mode & 0o077 == 0
+
+    output = torchrun(3, checkpoint, "--steps=160")
+    assert starts(output) == ["step 120 on 3 ranks, named: [1]"]
+    assert verdict in output
+    assert "Named: 1.\n" in output
+    assert accuracy(output) > 90
+
+
+def test_blame_stays_with_the_host_when_two_hosts_swap_their_ranks(tmp_path):
+    checkpoint = tmp_path / "job.pt"
+    output = two_hosts("alder", "birch", checkpoint, "--bad-rank=3", "--steps=80")
+    assert re.findall(r"^Worker (\d) was named .* Host '(\w+)'", output, re.MULTILINE) == [("3", "birch")]
+    assert accuracy(output) > 90
+
+    output = two_hosts("birch", "alder", checkpoint, "--bad-rank=1")
+    assert starts(output) == ["step 80 on 4 ranks, named: [1]"]
+    assert re.findall(r"^Worker (\d) was named .* Host '(\w+)'", output, re.MULTILINE) == [("1", "birch")]
+    assert accuracy(output) > 90
