@@ -90,7 +90,7 @@ def test_later_runs_keep_the_verdicts(ranks, tmp_path):
 
         trainer.optimizer = None
         trainer.train()
-        assert "An optimizer that the trainer took on" in str(guard.summary())
+        assert counts(guard) == (STEPS + 10, STEPS + 10)
 
         trainer.model_wrapped = trainer.model
         trainer.train()

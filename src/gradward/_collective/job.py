@@ -16,6 +16,7 @@ from gradward._collective.exchange import Exchange
 from gradward._collective.liveness import Liveness
 from gradward._collective.meeting import Meeting
 from gradward._collective.optimizers import Gate, Turnstile, held
+from gradward._collective.preflight import foreign_problems, optimizer_problems, refusal
 from gradward._collective.usage import Usage
 from gradward._errors import ConfigError
 from gradward._guard.base import BaseGuard
@@ -80,6 +81,13 @@ class JobGuard(BaseGuard):
 
     def _on_step(self, optimizer: Optimizer, guarded: bool) -> None:
         """Called before each step that has gradients."""
+
+    def _take_on(self, optimizers: Sequence[Optimizer]) -> None:
+        """For a trainer that replaces its optimizers while the model stays wrapped."""
+        module = self._job.module
+        if problems := foreign_problems(module, optimizers) or [*optimizer_problems(module, optimizers)]:
+            raise refusal(problems)
+        self._turnstile.stand_before(optimizers)
 
     def _retire(self) -> None:
         self._turnstile.remove()

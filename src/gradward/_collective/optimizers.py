@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from gradward._collective.eager import eager
 from gradward._collective.scaling import LossScale
@@ -34,17 +35,24 @@ class Turnstile:
         gate: Gate,
         on_step: Callable[[Optimizer, bool], None],
     ) -> None:
-        self.optimizers = [innermost(optimizer) for optimizer in optimizers]
+        self.optimizers: list[Optimizer] = []
         self.scale = LossScale()
         self.steps = self.guarded_steps = 0
         self.stray = False  # Gradients have been added to since the guard last saw them.
         self.refusal: GradwardError | None = None
-        self._ids = {id(optimizer) for optimizer in (*optimizers, *self.optimizers)}
         self._ours = set(map(id, parameters))
         self._gate, self._on_step = gate, on_step
         self._fresh: set[int] = set()  # The optimizers that have yet to step on the last update.
         self._skipped = False
         self._admitted: bool | None = None  # Whether the step under way is guarded. None: it does not count.
+        self._handles: list[RemovableHandle] = []
+        self.stand_before(optimizers)
+
+    def stand_before(self, optimizers: Sequence[Optimizer]) -> None:
+        self.remove()
+        self.optimizers[:] = map(innermost, optimizers)  # Others hold this list.
+        self._ids = {id(optimizer) for optimizer in (*optimizers, *self.optimizers)}
+        self._fresh = set(map(id, self.optimizers)) if self._fresh else set()
         self._handles = [
             handle
             for optimizer in self.optimizers

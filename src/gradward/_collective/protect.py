@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
@@ -60,6 +61,7 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         units.find_units(model) if isinstance(model, FSDPModule) and isinstance(model, nn.Module) else []
     )
     exchange = _exchange(model, sharded)
+    alone &= not dist.is_initialized() or dist.get_world_size() == 1
     n, device = (exchange.size, exchange.device) if exchange else (1, torch.device("cpu"))
 
     mode, problems, settings = "on", [], Request().settings(1)

@@ -14,11 +14,6 @@ from gradward._guard.summary import Summary
 from gradward._integrations import saved
 from gradward._integrations.preflight import is_off
 
-_NEW_OPTIMIZER = (
-    "An optimizer that the trainer took on after the model was protected. Its gradients pass through the "
-    "guard, but its steps are not checked or counted, and its state is not repaired."
-)
-
 
 class _Waiting(Summary):
     def __str__(self) -> str:
@@ -36,7 +31,6 @@ class TrainerGuard:
         self._job: JobGuard | None = None
         self._model: weakref.ref[Any] | None = None
         self._optimizers: list[Any] = []
-        self._gaps: list[str] = []
         self._held: saved.State | None = None  # Newer than the job's own, and due to be loaded into it.
         self._last: Summary | None = None  # Of a run in other processes.
 
@@ -57,8 +51,7 @@ class TrainerGuard:
     def summary(self) -> Summary:
         """Whether the job is protected, and what is not covered. Until it starts, the mode is `waiting`."""
         if self._job is not None:
-            summary = self._job.summary()
-            return Summary(summary, not_covered=[*self._gaps, *summary["not_covered"]])
+            return self._job.summary()
         if self._last is not None:
             return Summary(self._last, named=list(self.named))
         rule = self._request.rule
@@ -126,13 +119,13 @@ class TrainerGuard:
     def _bind(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
         """Protect this model unless that is done. Cheap enough to call at every step."""
         inner = [innermost(optimizer) for optimizer in optimizers]
-        changed = not self._gaps and not set(map(id, inner)) <= set(map(id, self._optimizers))
+        changed = not set(map(id, inner)) <= set(map(id, self._optimizers))
         if not self._covers(model) or (changed and self.summary()["topology"] == "none"):
             self._start(model, optimizers, alone)
-            self._model, self._optimizers, self._gaps = weakref.ref(model), inner, []
-        elif changed:  # A wrapper takes its hook only once.
-            self._gaps = [_NEW_OPTIMIZER]
-            announce(Event("new_optimizer", self.summary()["steps"], f"Not covered: {_NEW_OPTIMIZER}"))
+            self._model, self._optimizers = weakref.ref(model), inner
+        elif changed and self._job is not None:  # A wrapper takes its hook only once.
+            self._job._take_on(optimizers)
+            self._optimizers = inner
         # A guard that is off only passes the state on to later checkpoints.
         if self._held is not None and self._job is not None and not is_off():
             # Verdicts are about machines, so they outlast a change of model or of its frozen layers.
