@@ -103,6 +103,8 @@ def strike(scenario, rank, folder):
     if rank == scenario.busy:
         assert wait_for((folder / "ended").exists)
     if rank not in scenario.victims:
+        if len(scenario.victims) > 1:  # Under load, one could otherwise outlive the roll call.
+            assert wait_for(lambda: all((folder / f"{each}.end").exists() for each in scenario.victims))
         return
     time.sleep(1)  # Gloo may still be sending this rank's part of the barrier.
     match scenario.fault:

@@ -37,7 +37,7 @@ OTHERS = {
     "busy": Scenario("kill", (1,), busy=2),
     "mismatch": Scenario("barrier", (1,), own=True),
 }
-# Seconds from the fault, or from the timeout, to the end of a survivor. It takes under 10 without load.
+# Seconds from the fault, or from the timeout, to the end of a survivor. Most of it allows for load.
 BOUND = 45
 
 

@@ -31,11 +31,29 @@ _CAUSES = {
     "unsure": "the ranks lost contact, and {who} gave no answer. Not all of those need be at fault.",
     "alive": "the ranks lost contact, though all are alive. Look at the network, and for a collective "
     "that only some of them call.",
+    "suspended": "the ranks lost contact, after this one had been suspended. See the others' logs.",
     None: "the ranks lost contact, and the job's store does not answer. Look at the store's host, and at "
     "the logs of the ranks that ended first.",
 }
 
 _WATCHED: "weakref.WeakSet[Liveness]" = weakref.WeakSet()
+
+
+class _Pulse:
+    """Notices that the whole process has stood still."""
+
+    def __init__(self) -> None:
+        self._lapse, self._ended = 0.0, 0.0
+
+    def tick(self) -> None:
+        began = time.monotonic()
+        time.sleep(_TICK)
+        if (now := time.monotonic()) - began > self._lapse or now - self._ended > _MOST_GRACE:
+            self._lapse, self._ended = now - began, now
+
+    def lapsed(self, seconds: float) -> bool:
+        """Whether it has lately done so for that long."""
+        return self._lapse > seconds
 
 
 class Liveness:
@@ -44,6 +62,7 @@ class Liveness:
         self._rank, self._meeting = exchange.rank, meeting
         self._links = links = Links(exchange)
         self._roll = Roll(exchange, meeting, lambda: links.timeout)
+        self._pulse = _Pulse()
         self._since: float | None = None
         self._left, self._round = time.monotonic(), 0.0
         self._error: WorkerLostError | None = None
@@ -71,16 +90,19 @@ class Liveness:
     def loss(self, error: BaseException) -> WorkerLostError:
         """Hold the roll call, once."""
         if self._error is None:
-            now, mark = time.monotonic(), _mark(error)
-            # A wait that outlasts the timeout may be this very process, suspended.
-            away = (now if now - self._left > self._links.timeout else self._since or now) - self._left
+            mark: Mark = "expired" if is_timeout(error) else "failed"
+            away = (self._since or time.monotonic()) - self._left
             # The other ranks may have failed under another model's guard, and read its roll.
             for other in self._siblings():
                 with contextlib.suppress(RuntimeError, TimeoutError):
                     other._roll.sign(mark)
             grace = min(max(_LEAST_GRACE, 3 * self._round), _MOST_GRACE)
             call = RollCall(self._roll, self._links, self._rank, len(self._meeting.workers), grace)
-            self._error = self._explain(call.hold(mark, away))
+            finding = call.hold(mark, away)
+            # The others may have given up on this rank meanwhile, and would now look dead to it.
+            if self._pulse.lapsed(self._links.timeout / 2) and finding != Finding("hangs", (self._rank,)):
+                finding = Finding("suspended", ())
+            self._error = self._explain(finding)
             announce(Event("lost", self.step, str(self._error), self._error.workers))
         return self._error
 
@@ -134,22 +156,18 @@ class Liveness:
     def _lasts(self, since: float, seconds: float) -> bool:
         """Whether the wait that began at `since` goes on for that long."""
         while self._since == since and time.monotonic() - since < seconds:
-            time.sleep(_TICK)
+            self._pulse.tick()
         return self._since == since
 
 
-def _mark(error: BaseException) -> Mark:
-    return "expired" if is_timeout(error) else "failed"
-
-
 def _watch(liveness: Liveness) -> None:
-    reference = weakref.ref(liveness)
+    reference, pulse = weakref.ref(liveness), liveness._pulse
 
     def watchdog() -> None:
         while (watched := reference()) is not None:
             watched._warn_if_late()
             del watched
-            time.sleep(_TICK)
+            pulse.tick()
 
     threading.Thread(target=watchdog, name="gradward-watchdog", daemon=True).start()
     _WATCHED.add(liveness)

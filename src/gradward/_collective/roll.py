@@ -15,7 +15,7 @@ from gradward._collective.meeting import Meeting
 
 Result = TypeVar("Result")
 Mark = Literal["waits", "goes", "failed", "expired"]
-Cause = Literal["died", "hangs", "unsure", "alive"]
+Cause = Literal["died", "hangs", "unsure", "alive", "suspended"]
 
 _CAUSES: tuple[Cause, ...] = ("died", "hangs", "unsure", "alive")
 _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 10.0
