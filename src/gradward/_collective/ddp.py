@@ -3,7 +3,6 @@
 DDP inspects the hook's argument names and refuses string annotations, so they stay as they are.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from gradward._collective.exchange import Exchange
 from gradward._collective.job import ActiveGuard, Job
 from gradward._collective.joining import Attendance, GuardedJoinHook
 from gradward._collective.stand_in import StandIn
+from gradward._collective.weakly import weakly
 from gradward._collective.weights import Weights
 from gradward._errors import GradwardError, WorkerLostError
 from gradward._guard.engine import Engine, Outcome
@@ -75,7 +75,7 @@ class DDPGuard(ActiveGuard):
         StandIn(model, "join_hook", self._join_hook)
         StandIn(model, "_pre_forward", self._pre_forward)
         self._handles = [
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._note_gradient, position))
+            parameter.register_post_accumulate_grad_hook(weakly(self._note_gradient, position))
             for position, parameter in enumerate(job.parameters.values())
             if parameter.requires_grad
         ]

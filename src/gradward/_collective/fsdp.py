@@ -21,6 +21,7 @@ from gradward._collective.job import ActiveGuard, Job
 from gradward._collective.liveness import Liveness
 from gradward._collective.stand_in import StandIn
 from gradward._collective.units import Unit, states
+from gradward._collective.weakly import weakly
 from gradward._errors import ConfigError, GradwardError
 from gradward._guard.engine import Engine, Outcome
 
@@ -60,7 +61,7 @@ class FSDPGuard(ActiveGuard):
         self._positions = {
             id(parameter): position for position, parameter in enumerate(job.parameters.values())
         }
-        self._strayed = False
+        self._strayed, self._shards = False, list[_Shard]()
         self._inboxes: dict[int, torch.Tensor] = {}  # Fresh memory costs more than the rule does.
         self._large = sum(parameter.nbytes for parameter in job.parameters.values()) > MOST_KEPT_BYTES
         self._stream = (
@@ -98,18 +99,19 @@ class FSDPGuard(ActiveGuard):
         if parameter.is_floating_point():
             trained = parameter.requires_grad  # It may be unfrozen later.
             parameter.requires_grad_().register_post_accumulate_grad_hook(
-                functools.partial(self._note, shard)
+                weakly(self._note, len(self._shards))
             )
+            self._shards.append(shard)
             parameter.requires_grad_(trained)
 
-    def _note(self, shard: _Shard, _: torch.Tensor) -> None:
+    def _note(self, position: int, _: torch.Tensor) -> None:
         piece = self._pieces[-1] if self._pieces else None
         if (
             piece
             and piece.inbox is not None
             and sum(each.padded for each in piece.shards) < piece.inbox.shape[1]
         ):
-            piece.shards.append(shard)
+            piece.shards.append(self._shards[position])
         else:  # Its unit has been given another reduce-scatter since.
             self._strayed = True
 
