@@ -19,7 +19,8 @@ from gradward._detection.picture import Picture
 _TAIL_WIDTHS = 6.0  # Where honest distances swing widely, "far" is this many of their swings instead.
 _LASTING_FAR, _LASTING_FAR_GRAVE = 4.0, 7.0
 _SHORT = 1 / 50
-_SUDDEN, _DWARFS = 100.0, 25.0
+_SUDDEN, _DWARFS, _TOWERS = 100.0, 25.0, 400.0
+_CLEARLY_ALONG = 0.25
 _OPPOSED, _OPPOSED_GRAVE = 2.5, 3.5  # In standard errors.
 _LEAST_COSINE = 0.01
 _ECHO, _ECHO_RATIO = 0.6, 2.5
@@ -154,9 +155,10 @@ def flaring(picture: Picture, past: History, cosines: Floats) -> Flags:
 
     A large batch points their way, and a hard sample is no longer than gradients were at the start.
     """
-    dwarfs = picture.log_length + np.log(np.maximum(picture.size, 1e-9)) > past.peak + math.log(_DWARFS)
-    astray = cosines < 0.5 * max(picture.typical(cosines), 0)
-    flags: Flags = dwarfs & astray & (past.seen > 0)
+    excess = picture.log_length + np.log(np.maximum(picture.size, 1e-9)) - past.peak
+    # Once the others hardly agree, any row points their way half of the time.
+    along = np.maximum(0.5 * picture.typical(cosines), _CLEARLY_ALONG * (excess > math.log(_TOWERS)))
+    flags: Flags = (excess > math.log(_DWARFS)) & (cosines < along) & (past.seen > 0)
     return flags
 
 
