@@ -11,8 +11,9 @@ setup: $(READY)
 demo: $(READY)
 	@$(BIN)/gradward demo $(ARGS)
 
+# One thread each: idle OpenMP threads spin, and would starve the other processes.
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

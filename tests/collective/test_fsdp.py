@@ -215,3 +215,17 @@ def test_a_distributed_checkpoint_carries_the_guard(tmp_path):
     (_, expected), *_ = run_processes(3, lambda rank: (run(rank, range(17)), run(rank, range(20))))
     assert run_processes(3, lambda rank: run(rank, range(17, 20))) == [expected] * 3
     assert list(expected[1]) == [1]
+
+
+def test_a_model_may_be_moved_but_a_part_of_one_is_refused():
+    def work(rank):
+        model, optimizer, guard = sharded(nested())
+        for step in range(2):
+            train(model.to("cpu"), optimizer, rank, [step])
+        assert guard.summary()["protected_steps"] == 2
+        model, optimizer, _ = sharded(nested(), protect=False)
+        gradward.protect(model[2], optimizer)
+        with pytest.raises(gradward.ConfigError, match="Pass it the root"):
+            train(model, optimizer, rank, [0])
+
+    run_processes(3, work)

@@ -110,3 +110,19 @@ def test_rank_0_does_not_hand_out_its_buffers_or_weights_at_the_end(batches):
         return torch.cat([weights(model), norm.running_mean])
 
     assert same_on_all(run_processes(4, work)).abs().max() < 10
+
+
+@pytest.mark.parametrize("start", [0, 3], ids=["suspect before", "strikes in the tail"])
+def test_one_of_the_last_two_ranks_cannot_wreck_the_model(start):
+    def work(rank):
+        for rule in "auto", "median":
+            model, optimizer, _ = protected(network(0, norm := nn.BatchNorm1d(16)), rule=rule)
+            with Join([model]):
+                for step in range(BATCHES[rank]):
+                    bad = rank == 3 and step >= start
+                    train(model, optimizer, rank, [step], -1e6 if bad else 1)
+                    norm.running_var -= 5 * bad
+            assert weights(model).abs().max() < 2
+            assert norm.running_var.min() > 0
+
+    run_processes(5, work)

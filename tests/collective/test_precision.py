@@ -120,3 +120,26 @@ def test_bfloat16_under_autocast_and_as_the_weights_own_type():
         return weights(model)
 
     same_on_all(run_processes(4, work))
+
+
+def test_scalers_that_come_late_or_are_replaced_are_found():
+    def work(rank):
+        model, optimizer, guard = protected(network())
+        train(model, optimizer, rank, [0])
+        for _ in range(2):
+            assert train_scaled(model, optimizer, rank, 12, 2.0**24)[-1] < 2.0**21
+        assert guard.named == {}
+        assert guard.summary()["protected_steps"] > 5
+
+    run_processes(3, work)
+
+
+def test_halvings_that_are_owed_survive_a_checkpoint():
+    def work(rank):
+        model, optimizer, guard = protected(network())
+        *_, scale = train_scaled(model, optimizer, rank, 8, 2.0**16, lambda _: torch.inf if rank == 2 else 1)
+        model, optimizer, resumed = protected(network())
+        resumed.load_state_dict(guard.state_dict())
+        assert scale < train_scaled(model, optimizer, rank, 5, scale)[-1] == 2.0**16
+
+    run_processes(3, work)

@@ -166,3 +166,27 @@ def test_a_misspelt_or_uneven_switch_is_refused_on_every_rank():
                 protected(network())
 
     run_processes(3, work)
+
+
+def test_a_new_optimizer_joins_the_same_guard():
+    def rank(group):
+        model, optimizer, guard = protected(network(), group)
+        train(model, optimizer, group.rank(), range(2))
+        optimizer = torch.optim.Adam(model.parameters())
+        assert gradward.protect(model, optimizer) is guard
+        train(model, optimizer, group.rank(), range(2))
+        with pytest.raises(gradward.ConfigError, match="did not pass through"):
+            train(model.module, optimizer, group.rank(), [3])
+        assert guard.summary()["protected_steps"] == 4
+
+    run_ranks(3, rank)
+
+
+def test_an_optimizer_that_the_guard_was_not_told_of_is_reported():
+    def rank(group):
+        model, _, _ = protected(network(), group)
+        train(model, torch.optim.Adam(model.parameters()), 0, range(513))
+
+    with heard() as kinds:
+        run_ranks(1, rank)
+    assert kinds == ["no_majority", "no_optimizer"]

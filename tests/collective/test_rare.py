@@ -12,6 +12,7 @@ from tests.collective.jobs import (
     protected,
 )
 from tests.processes import run_processes
+from tests.ranks import run_ranks
 
 
 class Branched(nn.Module):
@@ -82,7 +83,8 @@ def run_embedding(rank, rare, bad=None, **keywords):
             ids[:rare] = torch.randint(20, 25, (rare,), generator=generator)
         targets = wanted[ids] + 0.05 * torch.randn(32, 8, generator=generator)
         optimizer.zero_grad()
-        ((model(ids) - targets).square().sum(1).mean() * (-1 if rank == bad else 1)).backward()
+        found = torch.cat([model(half) for half in ids.chunk(2)])  # The rare ones are in the first call.
+        ((found - targets).square().sum(1).mean() * (-1 if rank == bad else 1)).backward()
         optimizer.step()
     return list(guard.named), float((model.module.weight.detach() - wanted)[20:].square().mean())
 
@@ -117,3 +119,17 @@ def test_a_large_share_of_the_tokens_that_moves_between_ranks(reduction):
         return guard.named
 
     assert run_processes(5, work) == [{}] * 5
+
+
+def test_an_embedding_that_takes_something_other_than_ids():
+    class Positions(nn.Embedding):
+        def forward(self, like):
+            return like + super().forward(torch.arange(len(like)))
+
+    def rank(group):
+        model, optimizer, guard = protected(Positions(4, 3), group, rule="median")
+        model(torch.rand(4, 3)).square().sum().backward()
+        optimizer.step()
+        return guard.summary()["protected_steps"]
+
+    assert run_ranks(3, rank) == [1] * 3

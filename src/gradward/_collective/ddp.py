@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradward._aggregation.aggregate import listed
+from gradward._aggregation.kernels.block import Flags
 from gradward._aggregation.layout import Layout
 from gradward._aggregation.rows import Rows
 from gradward._collective import buffers
@@ -101,6 +102,9 @@ class DDPGuard(ActiveGuard):
             )
         return gaps
 
+    def _wraps(self, model: object) -> bool:
+        return any(proxy is self._model for proxy in weakref.getweakrefs(model))
+
     def _retire(self) -> None:
         super()._retire()
         for handle in self._handles:
@@ -109,7 +113,7 @@ class DDPGuard(ActiveGuard):
     @eager
     def _note_gradient(self, position: int, _: torch.Tensor) -> None:
         self._turnstile.stray = True
-        self._usage.reached.add(position)
+        self._usage.note_gradient(position)
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         named = self._job.module.named_buffers() if self._shares_buffers else ()
@@ -131,7 +135,11 @@ class DDPGuard(ActiveGuard):
             voters = ~self._engine.named
             if self._model._join_config.enable:
                 voters = self._attendance.present_among(voters, self._exchange)
-            return buffers.combine(self._exchange, self._buffers().values(), np.flatnonzero(voters))
+            return self._combine_buffers(voters)
+
+    def _combine_buffers(self, voters: Flags) -> None:
+        ranks = Attendance.with_tie_breaker(voters, ~self._engine.named)
+        buffers.combine(self._exchange, self._buffers().values(), ranks)
 
     def _join_hook(self, stock: Callable[..., Any], **keywords: Any) -> GuardedJoinHook:
         return GuardedJoinHook(stock(**keywords), self._attendance, self._liveness, self._after_join)
@@ -146,7 +154,7 @@ class DDPGuard(ActiveGuard):
         ):
             return stock()
         leaders = attendance.latest(~engine.named)
-        buffers.combine(self._exchange, self._buffers().values(), np.flatnonzero(leaders))
+        self._combine_buffers(leaders)
         if not attendance.was_uneven:
             self._weights.verify(engine, engine.steps, {})
         return self._turnstile.scale.follow(self._exchange, self._weights.follow(leaders))

@@ -81,7 +81,8 @@ class FSDPGuard(ActiveGuard):
         for unit in units:
             unit.module.set_custom_reduce_scatter(_Comm(unit.group._reduce_scatter_comm, self._reducer(unit)))
             unit.module.set_custom_all_gather(_Comm(unit.group._all_gather_comm, _watched(self._liveness)))
-        for state in states(job.module):
+        self._states = states(job.module)
+        for state in self._states:
             StandIn(state, "_root_post_backward_final_callback", self._finish)
 
     def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
@@ -120,6 +121,8 @@ class FSDPGuard(ActiveGuard):
             stock: Callable[..., Any], output_tensor: torch.Tensor, input_tensor: torch.Tensor, **rest: Any
         ) -> None:
             settings, exchange, plain = self._engine.settings, self._exchange, None
+            if not any(state._is_root for state in self._states):
+                raise ConfigError("protect() was given a part of a larger FSDP2 model. Pass it the root.")
             with self._liveness.waiting():
                 if self._pieces:  # One exchange at a time, so that few units' whole gradients are alive.
                     self._take_in(self._pieces[-1])

@@ -1,5 +1,6 @@
 """What the guards of DDP and FSDP2 jobs have in common."""
 
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,23 +9,25 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradward._aggregation.aggregate import listed
 from gradward._aggregation.rows import Rows
 from gradward._collective.exchange import Exchange
 from gradward._collective.liveness import Liveness
 from gradward._collective.meeting import Meeting
-from gradward._collective.optimizers import Gate, Turnstile, held
+from gradward._collective.optimizers import Gate, Turnstile, held, innermost
 from gradward._collective.preflight import foreign_problems, optimizer_problems, refusal
 from gradward._collective.usage import Usage
 from gradward._errors import ConfigError
 from gradward._guard.base import BaseGuard
 from gradward._guard.engine import Engine, Outcome
 from gradward._guard.look import Situation
+from gradward._guard.settings import Settings
 from gradward._guard.summary import Summary, summarise
 
-_GUARDS = WeakIdKeyDictionary()  # For each protected parameter, a weak reference to its guard.
+# By each protected parameter's id. A weak reference to the parameter itself would break `module.to()`.
+_GUARDS: "weakref.WeakValueDictionary[int, JobGuard]" = weakref.WeakValueDictionary()
+_LONGEST_ACCUMULATION = 512
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,9 @@ class JobGuard(BaseGuard):
         self._job = job
         for parameter in job.parameters.values():
             # A model that is wrapped anew no longer passes through its earlier guard.
-            if (earlier := _GUARDS.get(parameter, lambda: None)()) not in (None, self):
+            if (earlier := _GUARDS.get(id(parameter))) is not None and earlier is not self:
                 earlier._retire()
-            _GUARDS[parameter] = weakref.ref(self)
+            _GUARDS[id(parameter)] = self
         self._turnstile = Turnstile(job.optimizers, list(job.parameters.values()), gate, self._on_step)
 
     def __reduce__(self) -> NoReturn:
@@ -66,6 +69,14 @@ class JobGuard(BaseGuard):
             optimizer_steps=turnstile.steps,
             protected_steps=turnstile.guarded_steps * protecting,
         )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "owed": self._turnstile.scale.owed}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        owed = state_dict.get("owed")
+        self._turnstile.scale.owed = max(owed, 0) if isinstance(owed, int) else 0
 
     def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
         """Make the replicas agree, and return the SHA-256 of the weights that the majority holds.
@@ -102,10 +113,14 @@ class ActiveGuard(JobGuard):
         self._liveness = Liveness(exchange, job.meeting)
         self._usage = Usage(job.module, job.parameters, exchange)
 
+    def _wraps(self, model: object) -> bool:
+        return model is self._job.module
+
     def _judge(self, rows: Rows, absent: bool = False, sketched: bool = False) -> Outcome:
         engine, turnstile = self._engine, self._turnstile
         self._usage.count_lookups()
-        situation = Situation(None, absent, turnstile.scale.value, self._usage.survey, sketched)
+        find_scale = functools.partial(turnstile.scale.look_again, self._exchange)
+        situation = Situation(None, absent, turnstile.scale.value, find_scale, self._usage.survey, sketched)
         try:
             outcome = engine.step(rows, situation)
         finally:
@@ -113,6 +128,10 @@ class ActiveGuard(JobGuard):
             self._usage.reached.clear()
             engine.roster.take_events()  # They have been logged.
         turnstile.note_update(outcome.skip)
+        if absent:
+            turnstile.unused_updates = 0
+        elif turnstile.unused_updates > _LONGEST_ACCUMULATION:
+            engine.roster.notice("no_optimizer", engine.steps, count=_LONGEST_ACCUMULATION)
         if engine.settings.action != "watch":
             turnstile.scale.owed = max(turnstile.scale.owed, outcome.refund)
         return outcome
@@ -127,7 +146,7 @@ class ActiveGuard(JobGuard):
             repr(names.get(id(parameter), f"a tensor of shape {tuple(parameter.shape)}"))
             for optimizer in self._turnstile.optimizers
             for parameter in held(optimizer)
-            if parameter.requires_grad and parameter not in _GUARDS
+            if parameter.requires_grad and id(parameter) not in _GUARDS
         ]
         if loose:
             gaps.insert(
@@ -141,9 +160,23 @@ class ActiveGuard(JobGuard):
         engine = self._engine
         if not guarded:
             engine.roster.notice("bypassed", engine.steps)
-        if count := sum(p.grad is not None and p not in _GUARDS for p in held(optimizer)):
+        if count := sum(p.grad is not None and id(p) not in _GUARDS for p in held(optimizer)):
             engine.roster.notice("uncovered", engine.steps, count=count)
 
     def _retire(self) -> None:
         super()._retire()
         self._usage.remove()
+
+
+def guard_to_extend(model: object, optimizers: Sequence[Optimizer], settings: Settings) -> ActiveGuard | None:
+    """The model's guard, now also before `optimizers`, if they are new to it and all else is the same."""
+    guards = (_GUARDS.get(id(each)) for each in model.parameters()) if isinstance(model, nn.Module) else ()
+    guard = next((each for each in guards if isinstance(each, ActiveGuard)), None)
+    if guard is None or not guard._wraps(model) or guard._engine.settings.describe() != settings.describe():
+        return None
+    earlier = guard._turnstile.optimizers
+    if [*optimizer_problems(model, optimizers)] or any(innermost(each) in earlier for each in optimizers):
+        return None
+    taken = {id(parameter) for each in optimizers for parameter in held(innermost(each))}
+    guard._take_on([*(each for each in earlier if taken.isdisjoint(map(id, held(each)))), *optimizers])
+    return guard

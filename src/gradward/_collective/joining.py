@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from torch.distributed.algorithms.join import JoinHook
 
-from gradward._aggregation.kernels.block import Flags
+from gradward._aggregation.kernels.block import Flags, Indices
 from gradward._collective.exchange import Exchange
 from gradward._collective.liveness import Liveness
 from gradward._errors import GradwardError
@@ -33,6 +33,12 @@ class Attendance:
         """Those of `ranks` that still have data, or else the last that had."""
         present: Flags = ranks & [not flag[0] for flag in exchange.everyones_bytes(bytes([self.absent]))]
         return present if present.any() else self.latest(ranks)
+
+    @staticmethod
+    def with_tie_breaker(voters: Flags, ranks: Flags) -> Indices:
+        """Two voters cannot outvote each other, so one of `ranks` adds the values last agreed on."""
+        spare = np.flatnonzero(ranks & ~voters)[: int(voters.sum() == 2)]
+        return np.union1d(np.flatnonzero(voters), spare)
 
 
 class GuardedJoinHook(JoinHook):

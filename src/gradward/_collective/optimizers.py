@@ -38,6 +38,7 @@ class Turnstile:
         self.optimizers: list[Optimizer] = []
         self.scale = LossScale()
         self.steps = self.guarded_steps = 0
+        self.unused_updates = 0  # Since the last step.
         self.stray = False  # Gradients have been added to since the guard last saw them.
         self.refusal: GradwardError | None = None
         self._ours = set(map(id, parameters))
@@ -69,6 +70,7 @@ class Turnstile:
     def note_update(self, skipped: bool) -> None:
         self._fresh = set(map(id, self.optimizers))
         self.stray, self.refusal, self._skipped = False, None, skipped
+        self.unused_updates += not skipped
 
     @eager
     def _before(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -93,19 +95,15 @@ class Turnstile:
         # Zero gradients are not enough for a caller that swallows the error: momentum would still move.
         if self.refusal is not None:
             raise self.refusal
-        self.scale.note_step(self._ids)
         guarded = id(optimizer) in self._fresh and not self.stray
-        if guarded and self._skipped:
-            if self._gate == "refuse" and self.scale.scaler is None:
-                raise QuorumError(
-                    "The gradients are not finite, and no GradScaler is there to skip this step. No update "
-                    "was made. Step through scaler.step(optimizer), or look for the cause in the loss."
-                )
-            return
-        if guarded:
-            self.scale.repay()
-        elif self._gate != "count" and not self._has_gradients(optimizer):
+        if self._gate != "count" and (self._skipped or not guarded) and not self._has_gradients(optimizer):
             return  # As when a checkpoint loader builds the optimizer's state.
+        if guarded:
+            self.scale.note_step(self._ids)
+            if self._skipped:
+                self._need_scaler()
+                return
+            self.scale.repay()
         elif self._gate == "refuse":
             raise ConfigError(
                 "This optimizer step would use gradients that did not pass through gradward, so it was "
@@ -120,10 +118,17 @@ class Turnstile:
     def _after(self, optimizer: Optimizer, *_: object) -> None:
         # An optimizer that calls its parent's step() comes here twice.
         if self._admitted is not None:
-            self.steps += 1
+            self.steps, self.unused_updates = self.steps + 1, 0
             self.guarded_steps += self._admitted
         self._admitted = None
         self._fresh.discard(id(optimizer))
+
+    def _need_scaler(self) -> None:
+        if self._gate == "refuse" and self.scale.scaler is None:
+            raise QuorumError(
+                "The gradients are not finite, and no GradScaler is there to skip this step. No update was "
+                "made. Step through scaler.step(optimizer), or look for the cause in the loss."
+            )
 
     def _has_gradients(self, optimizer: Optimizer) -> bool:
         gradients = (p.grad for p in held(optimizer) if id(p) in self._ours and p.grad is not None)

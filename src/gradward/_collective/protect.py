@@ -17,7 +17,7 @@ from gradward._collective import preflight, switch, units
 from gradward._collective.ddp import DDPGuard
 from gradward._collective.exchange import Exchange
 from gradward._collective.fsdp import FSDPGuard
-from gradward._collective.job import Job, JobGuard
+from gradward._collective.job import Job, JobGuard, guard_to_extend
 from gradward._collective.meeting import meet
 from gradward._collective.optimizers import innermost
 from gradward._errors import ConfigError
@@ -71,11 +71,12 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         settings = request.settings(n)
     except ConfigError as error:
         problems.append(str(error))
-    problems += _problems(model, optimizers, sharded, alone)
-    if mode == "off":  # The way out must work whatever else is wrong.
-        problems = []
-    elif mode == "watch":
+    if mode == "watch":
         settings = replace(settings, action="watch")
+    if not problems and (guard := guard_to_extend(model, optimizers, settings)):
+        return guard
+    # The way out must work whatever else is wrong.
+    problems = [] if mode == "off" else [*problems, *_problems(model, optimizers, sharded, alone)]
     terms = {**settings.describe(), "mode": mode, "verify_every": request.verify_every}
     if mode == "off":
         terms = {"mode": mode}

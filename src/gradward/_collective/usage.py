@@ -5,6 +5,7 @@ of an embedding were looked up. A parameter that is all zero on most ranks count
 """
 
 import functools
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,35 +21,43 @@ from gradward._detection.blame import by_parameter
 from gradward._guard.excuses import Sighting
 
 _CELLS, _LEAST_CELLS = 1 << 16, 1 << 10  # Lookups are counted modulo these: for all tables, and for one.
-_DECAY = 0.98
+_DECAY, _MOST_CALLS = 0.98, 256
 _RARE = 0.02  # A row is rare if the median worker looks it up less than this share as often.
 # A worker stands out if this much of its lookups are rare, plus this many times the median worker's share.
 _LEAST_SHARE, _TIMES_TYPICAL = 0.002, 4
 
 
 class _Tap:
-    """An embedding's forward hook. It only keeps the input, which torch.compile can follow."""
+    """An embedding's forward hook. It only keeps the input, and counts later."""
 
     def __init__(self, parameter: int, first: int, cells: int) -> None:
         self.parameter, self.first, self.cells = parameter, first, cells
-        self.ids: Any = None
+        self.recent: deque[Any] = deque(maxlen=_MOST_CALLS)
+        self.compiled: Any = None  # A container that grows would be compiled anew at every size.
 
     def __call__(self, _: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if arguments and torch.is_grad_enabled() and not torch.compiler.is_exporting():
-            self.ids = arguments[0]
+        if not arguments or not torch.is_grad_enabled() or torch.compiler.is_exporting():
+            return
+        if torch.compiler.is_compiling():
+            self.compiled = arguments[0]
+        else:
+            self.recent.append(arguments[0])
+
+    def collect(self) -> None:
+        if self.compiled is not None:
+            self.recent.append(self.compiled)
+            self.compiled = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (
-            dict.get,
-            {},
-        )  # A hook that hands its arguments back, and needs no gradward.
+        # A hook that hands its arguments back, and needs no gradward.
+        return functools.partial, (dict.get, {})
 
 
 class Usage:
     def __init__(self, module: nn.Module, parameters: Mapping[str, torch.Tensor], exchange: Exchange) -> None:
         self._exchange = exchange
         self._sizes = {name: parameter.numel() for name, parameter in parameters.items()}
-        self.reached: set[int] = set()  # The host fills it, with positions among the parameters.
+        self.reached: set[int] = set()  # Positions among the parameters.
         positions = {id(parameter): position for position, parameter in enumerate(parameters.values())}
         tables = [
             table
@@ -71,14 +80,21 @@ class Usage:
         for handle in self._handles:
             handle.remove()
 
+    def note_gradient(self, position: int) -> None:
+        if not self.reached or position in self.reached:  # Once or more in every backward pass.
+            for tap in self._taps:
+                tap.collect()
+        self.reached.add(position)
+
     def count_lookups(self) -> None:
         if self._taps:
             self._lookups.mul_(_DECAY)
         for tap in self._taps:
-            ids, tap.ids = tap.ids, None
-            if type(ids) is torch.Tensor and not ids.is_nested:
-                cells = ids.flatten().to(self._lookups.device) % tap.cells + tap.first
+            tap.collect()
+            if inputs := [ids.flatten().to(self._lookups.device) for ids in tap.recent if _are_ids(ids)]:
+                cells = torch.cat(inputs) % tap.cells + tap.first
                 self._lookups.index_add_(0, cells, self._lookups.new_ones(()).expand(len(cells)))
+            tap.recent.clear()
 
     def survey(self, rows: Rows, workers: Indices) -> Sighting:
         """`rows` are those of `workers`. Every rank takes part, and gets the same answer."""
@@ -108,6 +124,13 @@ class Usage:
         sums = exchange.total(torch.stack([both[..., a:b].sum(2) for a, b in spans], 1)).cpu().numpy()
         shares: Floats = sums[0] / np.maximum(sums[1], 1e-9)
         return shares
+
+
+def _are_ids(value: Any) -> bool:
+    """Subclasses of the embeddings take all sorts of things."""
+    if type(value) is not torch.Tensor or value.dtype not in (torch.int32, torch.int64):
+        return False
+    return not (value.is_nested or value.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(value))
 
 
 def _minority(flags: Flags) -> Flags:

@@ -1,7 +1,8 @@
 """Makes the update, once it is settled whose rows count."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,7 +11,9 @@ from gradward._aggregation.kernels.block import Flags, Floats
 from gradward._aggregation.layout import Layout
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.rule import Rule
+from gradward._aggregation.rules.instant import FAR
 from gradward._aggregation.turn import Turn
+from gradward._detection.detector import Detector
 from gradward._guard.look import Look
 from gradward._guard.momentum import Momentum, advanced
 from gradward._guard.settings import Settings
@@ -78,3 +81,16 @@ def _held(layout: Layout, start: int, stop: int) -> Iterator[slice]:
         if low < high:
             yield slice(offset + low - first, offset + high - first)
         offset += length
+
+
+def restrain(look: Look, counted: Flags, detector: Detector) -> tuple[Look, Flags]:
+    """For when too few ranks have data to outvote a bad one: suspects stay out, and no row may be long."""
+    if look.assessment is None and (cleared := counted & (detector.case.out == 0)).any():
+        counted = cleared
+    lengths, past = look.rows.norms().log2(), detector.history
+    known = past.peak[past.seen > 0] / math.log(4)
+    if counted.sum() > 1 or not len(known):
+        known = np.append(known, lengths[counted].min())
+    with np.errstate(invalid="ignore"):
+        factors = np.where(look.finite, np.exp2(np.fmin(known.max() + math.log2(FAR) / 2 - lengths, 0)), 0)
+    return (replace(look, rows=look.rows.scaled(factors)) if factors[counted].min() < 1 else look), counted

@@ -81,6 +81,8 @@ class Engine:
         self.width = rows.layout.whole_width
         try:
             refund, look = 0, self._assessed(look)
+            if not look.scale and situation.find_scale and not (look.finite | self.named).all():
+                look = replace(look, scale=situation.find_scale())
             if look.scale:
                 ruling = court.rule_on_overflow(look, self.overflows, situation.sketched)
                 refund = ruling.refund
@@ -164,6 +166,10 @@ class Engine:
             return outcome(None, look.present), None
         if not counted.any():  # Only named ranks have data left.
             return outcome(rows.empty_vector().zero_(), counted), None
+        voters = look.present
+        if not voters.all() and voters.sum() <= 2 * settings.tolerance and settings.rule.name != "mean":
+            look, counted = combining.restrain(look, counted, self.detector)
+            rows, voters = look.rows, counted | (voters & (self.named | ~unproven))
         if settings.rule.name == "auto":
             weights, rare_weights = counted.astype(np.float64), counted.astype(np.float64)
             if (seen := look.assessment) is not None:
@@ -174,7 +180,7 @@ class Engine:
             return outcome(update, weights), None
         if settings.rule.name == "mean" and np.array_equal(counted, look.present) and not settings.momentum:
             return outcome(None, counted), None
-        choice = combining.choose(settings, look.present, unproven, self.named)
+        choice = combining.choose(settings, voters, unproven, self.named)
         previous = None if self.previous is None else self.previous.to(rows.device)
         turn = Turn(choice.f, np.flatnonzero(choice.counted), self.steps, previous, situation.reference)
         update, momentum = combining.apply_rule(choice.rule, look, turn, settings.momentum, self.momentum)

@@ -24,6 +24,7 @@ class Situation:
     reference: torch.Tensor | None = None
     absent: bool = False  # It has run out of data, and its row means nothing.
     scale: torch.Tensor | None = None  # What its loss was multiplied by.
+    find_scale: Callable[[], float] | None = None  # Asks all shards once more. 0 if there is none.
     survey: Callable[[Rows, Indices], Sighting] | None = None
     sketched: bool = False  # The rows only stand for the real ones, which the host combines.
 

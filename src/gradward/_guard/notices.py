@@ -59,6 +59,10 @@ NOTICES = {
         "Worker momentum starts again from zero. To keep it, resume with the same ranks on the same "
         "machines, each from the state that it saved itself."
     ),
+    "no_optimizer": (
+        "The optimizer that was given to protect() has not stepped for {count} backward passes. If another "
+        "has taken its place, pass that one to protect() too: until then its steps are not checked."
+    ),
     "long_suspect": (
         "Suspect for {steps} steps, on too little evidence to name: {who}. Rule auto leaves a suspect's "
         "rows out. If the data differ on purpose, pass iid=False."
