@@ -230,3 +230,13 @@ def test_the_last_worker_with_data_is_not_named():
 def test_workers_that_all_send_the_same_are_reported():
     played = play(Guard(4), stream(4, 5), lambda step, rows: rows.copy_(rows[0].clone()))
     assert kinds_of_event(played) == ["identical"]
+
+
+def test_a_fixed_shard_that_balances_the_others_near_the_optimum_is_not_opposed_to_them():
+    generator = torch.Generator().manual_seed(0)
+    common, biases = 0.13 * torch.randn(2000, generator=generator), torch.randn(16, 2000, generator=generator)
+    biases = 0.45 * biases + common
+    biases[8] -= 3.5 * common
+    guard = Guard(16, seed=0)
+    steps = [guard.step(biases + torch.randn(16, 2000, generator=generator)) for _ in range(150)]
+    assert not any(step.excluded or step.events for step in steps)

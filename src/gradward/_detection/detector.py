@@ -100,7 +100,7 @@ class Detector:
                 signs.distance(picture, far),
                 signs.free_riding(picture, past, far),
                 signs.scatter(picture, past, far),
-                signs.angle(picture, past),
+                signs.angle(picture, past, drift),
                 sudden,
                 signs.drift(drift),
                 signs.repetition(picture, past, echo),

@@ -192,8 +192,12 @@ def free_riding(picture: Picture, past: History, far: float) -> Sign:
     return Sign("free_riding", logs / max(limit, math.log(1e-5)), 1.0, explain)
 
 
-def angle(picture: Picture, past: History) -> Sign:
-    """The rows point against the others', while those agree among themselves."""
+def angle(picture: Picture, past: History, moved: Drift) -> Sign:
+    """The rows point against the others', while those agree among themselves.
+
+    Near the optimum the gradients of fixed shards cancel, so some must point against the rest. How far
+    they can goes with the size of the shards' biases.
+    """
     errors = past.agreement / np.sqrt(np.maximum(past.agreement_noise, 1e-12))
     cosines = past.agreement / past.filled(SLOW)
     usual = picture.typical(cosines)
@@ -204,7 +208,8 @@ def angle(picture: Picture, past: History) -> Sign:
             f"{cosines[i]:.2f}, where {usual:.2f} is typical"
         )
 
-    meaningful = (picture.typical(errors) > _OPPOSED) & (cosines < -max(0.2 * usual, _LEAST_COSINE))
+    least = max(0.2 * usual, 0.5 * moved.lasting_share, _LEAST_COSINE)
+    meaningful = (picture.typical(errors) > _OPPOSED) & (cosines < -least)
     return Sign("angle", -errors * meaningful / _OPPOSED, _OPPOSED_GRAVE / _OPPOSED, explain)
 
 
