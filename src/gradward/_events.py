@@ -1,9 +1,15 @@
 """What a guard has to say."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Worker = int | str
+Severity = Literal["info", "warning", "error"]
+
+_ROUTINE = {"start", "resumed", "step", "metric", "joined", "departed", "checkpoint", "manifest", "end"}
+_GRAVE = {"lost", "log_failed"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,13 @@ class Event:
     step: int
     message: str
     workers: tuple[Worker, ...] = ()
+    data: Mapping[str, Any] = field(default_factory=dict, hash=False)  # Plain values, by kind.
+
+
+def severity(kind: str) -> Severity:
+    return "info" if kind in _ROUTINE else "error" if kind in _GRAVE else "warning"
 
 
 def announce(event: Event) -> None:
-    logging.getLogger("gradward").warning("gradward: %s", event.message, extra={"event": event})
+    level = logging.getLevelNamesMapping()[severity(event.kind).upper()]
+    logging.getLogger("gradward").log(level, "gradward: %s", event.message, extra={"event": event})
