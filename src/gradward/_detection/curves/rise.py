@@ -1,0 +1,193 @@
+"""Finds where a curve gets worse: at once, for good, or steadily."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .lane import RAISED, Five, Lane
+from .record import Record
+
+# For this many steps after the learning rate was raised, only a blow-up counts.
+GRACE = 100
+# An episode is over after this many steps back at the old level, or at a new one.
+RECOVERED, SETTLED = 15, 80
+
+
+@dataclass(frozen=True)
+class Temper:
+    """How much it takes to raise an alarm. Shares are of the curve's size: see `Rises.size`."""
+
+    pace: float  # of the level, for each value
+    share: float
+    share_raised: float
+    youth: float  # after this many values, the margin is still twice its final width
+    noises: float
+    tails: float
+    wildness: tuple[float, float, float]  # for each lane, how much a wild curve widens the margin
+    steady: bool  # whether a slow rise counts
+    least_size: float = 0.0
+
+
+class Rise(NamedTuple):
+    shape: str  # "jump", "lasting", "steady" or "broken"
+    value: float
+    expected: float
+
+
+@dataclass
+class Episode(Record):
+    """The time after an alarm, in which nothing is learnt and no other alarm is raised."""
+
+    open: bool = False
+    line: float = 0.0
+    peak: float = 0.0
+    peak_step: float = 0.0
+    since_peak: int = 0
+    bad_step: float = 0.0
+    since_bad: int = 0
+
+    def follow(self, step: int, value: float) -> None:
+        self.since_peak += 1
+        self.since_bad += 1
+        if not value <= self.line:
+            self.bad_step, self.since_bad = step, 0
+        if not value <= self.peak + 0.25 * (self.peak - self.line):
+            self.peak_step, self.since_peak = step, 0
+            self.peak = value if math.isfinite(value) else self.peak
+
+    def recovered(self, step: int) -> bool:
+        return self.since_bad >= 2 and step - self.bad_step >= RECOVERED
+
+    def settled(self, step: int) -> bool:
+        return self.since_peak >= 4 and step - self.peak_step >= SETTLED
+
+
+@dataclass
+class Rises(Record):
+    """Judges each value, each median of 5 and each median of 5 such medians against its own past."""
+
+    seen: int = 0
+    start: float = 0.0
+    mean: float = 0.0
+    record: float = 0.0  # the best level ever
+    best: float = 0.0  # the best level since it was last taken anew
+    best_lr: float = 0.0
+    signed: bool = False
+    hurt: bool = False
+    climbing: bool = False
+    summit: float = 0.0
+    grace_until: float = 0.0
+    quick: Lane = field(default_factory=Lane)
+    middle: Lane = field(default_factory=Lane)
+    slow: Lane = field(default_factory=Lane)
+    values: Five = field(default_factory=Five)
+    medians: Five = field(default_factory=Five)
+    episode: Episode = field(default_factory=Episode)
+
+    def see(self, step: int, value: float, lr: float | None, temper: Temper) -> Rise | None:
+        """`value` is NaN where the curve's was not finite."""
+        if lr is not None and self.quick.count and lr > RAISED * self.quick.lr:
+            self.grace_until = step + GRACE
+        if self.episode.open:
+            self._wait(step, value)
+            return None
+        if math.isnan(value):
+            rise: Rise | None = Rise("broken", value, self.quick.level if self.seen else math.nan)
+            line = self.quick.level + self._margin(0, self.quick, step, lr, temper) if self.seen else 0.0
+        else:
+            rise = self._judge(step, value, lr, temper)
+            line = (rise.value + rise.expected) / 2 if rise else 0.0
+            if rise and rise.shape == "jump":
+                line = min(line, rise.expected + self._margin(0, self.quick, step, lr, temper) / 2)
+        if rise:
+            self.hurt = True
+            self.episode = Episode(True, line, rise.value if rise.value > line else line, step, 0, step, 0)
+        return rise
+
+    def forgive(self) -> None:
+        self._take_anew()
+        self.climbing, self.grace_until = False, 0.0
+
+    @property
+    def progress(self) -> float:
+        return max(self.start - self.record, 0.0)
+
+    def size(self, level: float, temper: Temper) -> float:
+        """What a change is measured against: the way that the curve has come, or else its level."""
+        return max(self.progress, abs(level) * (0.1 if self.signed else 1.0), temper.least_size)
+
+    def _take_anew(self) -> None:
+        self.quick.count = self.middle.count = self.slow.count = self.values.held = self.medians.held = 0
+        self.episode.open = False
+
+    def _wait(self, step: int, value: float) -> None:
+        self.episode.follow(step, value)
+        if self.episode.recovered(step) and not self.climbing:
+            self.episode.open = False
+            self.values.held = self.medians.held = 0
+        elif self.episode.settled(step):
+            self._take_anew()
+            self.climbing, self.summit = True, self.episode.line
+
+    def _judge(self, step: int, value: float, lr: float | None, temper: Temper) -> Rise | None:
+        if self._stands_out(0, self.quick, step, value, lr, temper):
+            return Rise("jump", value, self.quick.level)
+        self._learn(value, lr or 0.0, temper)
+        if (median := self.values.add(value)) is None:
+            return None
+        if self._stands_out(1, self.middle, step, median, lr, temper):
+            return Rise("lasting", median, self.middle.level)
+        self.middle.learn(median, lr or 0.0, 0.2)
+        if (broad := self.medians.add(median)) is not None:
+            if self._stands_out(2, self.slow, step, broad, lr, temper):
+                return Rise("lasting", broad, self.slow.level)
+            self.slow.learn(broad, lr or 0.0, 0.3)
+        return self._climb(lr, temper) if temper.steady else None
+
+    def _learn(self, value: float, lr: float, temper: Temper) -> None:
+        self.quick.learn(value, lr, temper.pace)
+        self.seen += 1
+        if self.seen == 1:
+            self.start = self.record = value
+        self.mean += (value - self.mean) / self.seen
+        if self.quick.count >= 3:
+            self.record = min(self.record, self.quick.level)
+        self.signed = self.signed or value * self.start < 0 or (temper.steady and value < 0)
+
+    def _stands_out(
+        self, depth: int, lane: Lane, step: int, value: float, lr: float | None, temper: Temper
+    ) -> bool:
+        excess = value - lane.level
+        if lane.count < 2 or excess <= temper.tails * lane.tail:
+            return False
+        return excess > self._margin(depth, lane, step, lr, temper)
+
+    def _margin(self, depth: int, lane: Lane, step: int, lr: float | None, temper: Temper) -> float:
+        raised = lr is not None and (step < self.grace_until or lr > RAISED * lane.lr)
+        count = max(lane.count, 1)
+        youth = 1 + temper.youth / (count * 5**depth)
+        share = temper.share * youth * (1 + (0 if self.signed else temper.wildness[depth] * lane.wild**2))
+        floor = self.size(lane.level, temper) * (max(share, temper.share_raised) if raised else share)
+        if lr is None:
+            # A restart that we were not told of takes a curve back to about its average.
+            floor += min(max(self.mean - lane.level, 0.0), 0.15 * self.progress)
+        return max(floor, temper.noises * (1 + 3 / count) * lane.noise)
+
+    def _climb(self, lr: float | None, temper: Temper) -> Rise | None:
+        lane = self.middle
+        size = self.size(self.best, temper)
+        if self.climbing:
+            self.summit = max(self.summit, lane.level)
+            self.climbing = self.summit - lane.level < 0.5 * (self.summit - self.record)
+        if lane.count <= 2 or self.climbing or lane.level < self.best:
+            self.best, self.best_lr = lane.level, lane.lr
+            return None
+        share = 0.8 if lr is not None and lane.lr > RAISED * self.best_lr else 0.5
+        # A critic's loss falls below zero and then climbs back as its generator learns.
+        base = max(self.best, self.start) if self.signed else self.best
+        if min(lane.level, lane.last) - base <= max(share * size, temper.noises * self.slow.noise / 2):
+            return None
+        if lane.level - base <= 3 * lane.noise:
+            return None
+        self.climbing, self.summit = True, lane.level
+        return Rise("steady", lane.last, self.best)
