@@ -1,5 +1,5 @@
 """Alarms on a job's training loss and validation metric."""
 
-from .watch import Alarm, LossWatch, MetricWatch
+from gradward._detection.curves.watch import Alarm, LossWatch, MetricWatch
 
 __all__ = ["Alarm", "LossWatch", "MetricWatch"]

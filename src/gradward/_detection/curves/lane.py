@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .record import Record
+from gradward._detection.curves.record import Record
 
 # The learning rate counts as raised once it is this many times the one that a level was learnt at.
 RAISED = 1.1

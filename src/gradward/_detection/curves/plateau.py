@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from .record import Record
+from gradward._detection.curves.record import Record
 
 # A plateau is two stretches in a row, each of at least this many steps.
 STRETCH = 90

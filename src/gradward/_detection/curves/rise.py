@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .lane import RAISED, Five, Lane
-from .record import Record
+from gradward._detection.curves.lane import RAISED, Five, Lane
+from gradward._detection.curves.record import Record
 
 # For this many steps after the learning rate was raised, only a blow-up counts.
 GRACE = 100

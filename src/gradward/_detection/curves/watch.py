@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from .lane import RAISED
-from .plateau import Plateau
-from .record import LARGEST, Record
-from .rise import Rise, Rises, Temper
+from gradward._detection.curves.lane import RAISED
+from gradward._detection.curves.plateau import Plateau
+from gradward._detection.curves.record import LARGEST, Record
+from gradward._detection.curves.rise import Rise, Rises, Temper
 
 LOSS = Temper(
     pace=0.1, share=0.1, share_raised=0.7, youth=30, noises=6, tails=2, wildness=(80, 15, 5), steady=True
