@@ -1,0 +1,60 @@
+"""What the events so far add up to."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradward._events import Worker
+from gradward._live.receiver import Post
+
+# The numbers of a step. Some come only now and then, so the latest of each is kept.
+STEP_FIGURES = ("norm", "spread", "mean", "variance", "loss", "lr")
+
+
+class Standing:
+    def __init__(self) -> None:
+        self.start: Mapping[str, Any] = {}
+        self.named: set[Worker] = set()
+        self.figures: dict[str, float] = {}
+        self.distances: Sequence[int | None] = ()
+        self.left_out: Counter[Worker] = Counter()
+        self.events: Counter[str] = Counter()
+        self.log_failing = False
+
+    @property
+    def summary(self) -> Mapping[str, Any]:
+        return self.start.get("summary") or {}
+
+    @property
+    def tolerance_left(self) -> int | None:
+        tolerance: int | None = self.summary.get("tolerance")
+        return None if tolerance is None else max(tolerance - len(self.named), 0)
+
+    def follow(self, post: Post) -> None:
+        event = post.event
+        self.events[event.kind] += 1
+        match event.kind:
+            case "step":
+                self.figures.update(step_figures(event.data), step=event.step, time=post.time)
+                self.distances = event.data.get("distance") or ()
+                if event.workers:
+                    self.left_out.update(event.workers)
+            case "start":
+                self.start = event.data
+                self.named = set(self.summary.get("named", ()))
+                if self.summary.get("mode") != "off":  # So that a job that never steps shows as stalled.
+                    self.figures["time"] = post.time
+            case "resumed":
+                self.named, self.distances = set(event.workers), ()
+            case "named":
+                self.named.update(event.workers)
+            case "pardoned":
+                self.named.difference_update(event.workers)
+            case "metric":
+                self.figures["metric"] = event.data["value"]
+            case "log_failed" | "log_recovered":
+                self.log_failing = event.kind == "log_failed"
+
+
+def step_figures(data: Mapping[str, Any]) -> dict[str, float]:
+    return {name: data[name] for name in STEP_FIGURES if data.get(name) is not None}
