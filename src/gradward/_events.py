@@ -9,7 +9,7 @@ Worker = int | str
 Severity = Literal["info", "warning", "error"]
 
 _ROUTINE = {"start", "resumed", "step", "metric", "joined", "departed", "checkpoint", "manifest", "end"}
-_GRAVE = {"lost", "log_failed"}
+_GRAVE = {"lost", "log_failed", "refused"}
 
 
 @dataclass(frozen=True)

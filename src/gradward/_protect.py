@@ -7,8 +7,10 @@ import torch
 
 from gradward._aggregation.rule import Rule
 from gradward._collective import JobGuard, Request
+from gradward._guard.outputs import PathLike
 from gradward._guard.settings import Action
 from gradward._integrations import TrainerGuard, protect_any
+from gradward._live import OnEvent
 
 
 def protect(
@@ -22,7 +24,12 @@ def protect(
     momentum: float = 0.0,
     seed: int | None = None,
     verify_every: int | None = None,
-    run_dir: None = None,
+    run_dir: PathLike | None = None,
+    audit_key: PathLike | None = None,
+    heads_dir: PathLike | None = None,
+    on_event: OnEvent = None,
+    rollback: bool | int = False,
+    snapshot_every: int | None = None,
     **options: Any,
 ) -> JobGuard | TrainerGuard:
     """Defend a DDP or FSDP2 job against bad gradients from a minority of its ranks.
@@ -43,11 +50,19 @@ def protect(
             the seed can hide from part of the evidence.
         verify_every: The steps between comparisons of DDP's replicas. By default 20 to 1,000, by the
             model's size.
+        run_dir: A folder for the audit log, which `gradward report` and `gradward audit verify` read.
+        audit_key: A private key from `gradward keygen` to sign it with. By default a new one, never stored.
+        heads_dir: A second folder, out of an intruder's reach, for copies of the log's signed heads.
+        on_event: A function that takes each `Event`, a receiver from `gradward.live`, or a list of them.
+        rollback: When a worker is named, return the model and optimizer to a snapshot from before it was
+            suspect. True keeps 4 snapshots in each rank's host memory, and a number keeps that many.
+        snapshot_every: The steps between those snapshots, by default 100.
         options: Options of the rule, such as `m` or `radius`.
 
     The guarantee covers any gradient values. It is void if half of the ranks are bad, if a rank alters
     this code or its messages, if someone else can reach the job's network, or if the environment sets
     GRADWARD_MODE to `watch` or `off`. `guard.summary()` says what is in force.
     """
-    request = Request(rule, f, action, iid, momentum, seed, verify_every, run_dir, options)
+    evidence = run_dir, audit_key, heads_dir, on_event, rollback, snapshot_every
+    request = Request(rule, f, action, iid, momentum, seed, verify_every, *evidence, options)
     return protect_any(model, optimizer, request)

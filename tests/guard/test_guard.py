@@ -198,7 +198,7 @@ def test_a_name_cannot_forge_a_line_of_the_log(caplog):
         (5, {"iid": "no"}, "True or False"),
         (5, {"momentum": 0.9}, "for static rules"),
         (5, {"rule": "median", "momentum": 1}, "below 1"),
-        (5, {"run_dir": "out"}, "would be ignored"),
+        (5, {"run_dir": 3}, "must be a path"),
         (5, {"seed": -1}, "seed must be a whole number"),
         (5, {"parameters": [3]}, "maps each name"),
         (0, {}, "1 or more"),

@@ -58,6 +58,7 @@ def test_version_1_still_opens():
     again = guard.state_dict()
     for part in "history", "case", "trails", "previous":
         torch.testing.assert_close(again[part], state[part], rtol=0, atol=0)
+    assert (again["vitals"], again["way_back"]) == (state["vitals"], state["way_back"])
     assert torch.equal(again["momentum"]["averages"], state["momentum"]["averages"])
     assert guard.step(next(stream(5, 1, d=40))).excluded == ("b",)
 
@@ -72,6 +73,8 @@ def test_version_1_still_opens():
         (lambda state: state.update(steps=-1), "damaged"),
         (lambda state: state.update(proven=[4]), "damaged"),
         (lambda state: state.pop("case"), "damaged"),
+        (lambda state: state["vitals"].update(loss={}), "not the saved state"),
+        (lambda state: state["way_back"].update(checkpoints=("a",)), "damaged"),
         (lambda state: state["history"].update(seen=torch.zeros(2)), "damaged"),
         (lambda state: state["trails"]["last"].fill_(torch.nan), "damaged"),
     ],

@@ -35,7 +35,9 @@ def demo(
     data_dir: Annotated[Path | None, typer.Option(help="A folder with Fashion-MNIST's IDX files.")] = None,
     steps: Annotated[int, typer.Option(help="Training steps in each of the three runs.")] = 200,
     seed: Annotated[int, typer.Option(help="Fixes the weights, the batches and the attack.")] = 0,
-    out: Annotated[Path | None, typer.Option(help="A folder to save result.json in.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for result.json, the audit log and report.html.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Watch real processes train while some attack.
@@ -53,6 +55,7 @@ def demo(
         data_dir=None if data_dir is None else str(data_dir),
         steps=steps,
         seed=seed,
+        out=None if out is None else os.path.abspath(out),
     )
     # There is nothing to tidy yet, and a KeyboardInterrupt inside torch's import can be swallowed or abort.
     with _on_signal(_exit_at_once):
@@ -79,7 +82,10 @@ def demo(
     else:
         display.show_result(found, console())
     if out is not None:
+        from gradward._report import write_report
+
         log.print(f"Saved {found.save(out)}", soft_wrap=True)
+        log.print(f"Saved {write_report(out).path}", soft_wrap=True)
 
 
 def _exit_at_once(signal_number: int) -> NoReturn:

@@ -2,10 +2,12 @@
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -14,20 +16,30 @@ from gradward._aggregation.aggregate import listed
 from gradward._aggregation.rows import Rows
 from gradward._collective.exchange import Exchange
 from gradward._collective.liveness import Liveness
+from gradward._collective.mail import Mail
 from gradward._collective.meeting import Meeting
 from gradward._collective.optimizers import Gate, Turnstile, held, innermost
 from gradward._collective.preflight import foreign_problems, optimizer_problems, refusal
+from gradward._collective.rollback import Rollback
 from gradward._collective.usage import Usage
-from gradward._errors import ConfigError
+from gradward._errors import ConfigError, GradwardError
+from gradward._guard import readings
 from gradward._guard.base import BaseGuard
 from gradward._guard.engine import Engine, Outcome
 from gradward._guard.look import Situation
+from gradward._guard.monitor import Monitor
+from gradward._guard.readings import Readings
 from gradward._guard.settings import Settings
 from gradward._guard.summary import Summary, summarise
+from gradward._guard.vitals import metric_event
 
 # By each protected parameter's id. A weak reference to the parameter itself would break `module.to()`.
 _GUARDS: "weakref.WeakValueDictionary[int, JobGuard]" = weakref.WeakValueDictionary()
 _LONGEST_ACCUMULATION = 512
+GAPS = (
+    "A rank that alters gradward's code or messages, and anyone on the job's network.",
+    "Collectives of the script's own, such as a reduced loss.",
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,8 @@ class Job:
     optimizers: Sequence[Optimizer]
     meeting: Meeting
     mode: str
+    monitor: Monitor
+    snapshots: tuple[int, int] | None  # How many are kept for a rollback, and the steps between them.
 
 
 class JobGuard(BaseGuard):
@@ -45,14 +59,15 @@ class JobGuard(BaseGuard):
     _topology = "none"
 
     def __init__(self, engine: Engine, job: Job, gate: Gate = "count") -> None:
-        super().__init__(engine)
+        super().__init__(engine, job.monitor)
         self._job = job
         for parameter in job.parameters.values():
             # A model that is wrapped anew no longer passes through its earlier guard.
             if (earlier := _GUARDS.get(id(parameter))) is not None and earlier is not self:
                 earlier._retire()
             _GUARDS[id(parameter)] = self
-        self._turnstile = Turnstile(job.optimizers, list(job.parameters.values()), gate, self._on_step)
+        parameters = list(job.parameters.values())
+        self._turnstile = Turnstile(job.optimizers, parameters, gate, self._on_step, self._on_stepped)
 
     def __reduce__(self) -> NoReturn:
         raise ConfigError("A job's guard cannot be copied or pickled. Save guard.state_dict() instead.")
@@ -63,6 +78,7 @@ class JobGuard(BaseGuard):
         protecting = engine.n >= 3 and engine.settings.action != "watch"
         return summarise(
             engine,
+            self._monitor.recorder,
             "off" if self._job.mode == "off" else "collective",
             self._gaps(),
             topology=self._topology,
@@ -78,6 +94,24 @@ class JobGuard(BaseGuard):
         owed = state_dict.get("owed")
         self._turnstile.scale.owed = max(owed, 0) if isinstance(owed, int) else 0
 
+    def observe(
+        self,
+        loss: Any = None,
+        metric: Any = None,
+        *,
+        chance: float | None = None,
+        lower_is_better: bool = False,
+    ) -> None:
+        """Watch this rank's training loss, or a validation metric. `chance` is what guessing would score.
+
+        It waits for no other rank and no device. The median over the ranks is judged at the next step.
+        """
+        line = Readings()
+        line.add(loss, metric, chance, lower_is_better)
+        if self._engine.n == 1 and self._job.mode != "off":
+            table = readings.as_floats(line.take())[None]
+            self._monitor.hear(self._engine, table, np.ones(1, dtype=bool), self._turnstile.steps)
+
     def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
         """Make the replicas agree, and return the SHA-256 of the weights that the majority holds.
 
@@ -92,6 +126,9 @@ class JobGuard(BaseGuard):
 
     def _on_step(self, optimizer: Optimizer, guarded: bool) -> None:
         """Called before each step that has gradients."""
+
+    def _on_stepped(self) -> None:
+        """Called after it."""
 
     def _take_on(self, optimizers: Sequence[Optimizer]) -> None:
         """For a trainer that replaces its optimizers while the model stays wrapped."""
@@ -110,8 +147,38 @@ class ActiveGuard(JobGuard):
     def __init__(self, engine: Engine, job: Job, exchange: Exchange) -> None:
         super().__init__(engine, job, "report" if engine.settings.action == "watch" else "refuse")
         self._exchange = exchange
-        self._liveness = Liveness(exchange, job.meeting)
+        self._liveness = Liveness(exchange, job.meeting, job.monitor.recorder.tell)
         self._usage = Usage(job.module, job.parameters, exchange)
+        self._readings, self._mail = Readings(), Mail()
+        optimizers = self._turnstile.optimizers
+        self._rollback = None if job.snapshots is None else Rollback(job.module, optimizers, *job.snapshots)
+
+    def observe(
+        self,
+        loss: Any = None,
+        metric: Any = None,
+        *,
+        chance: float | None = None,
+        lower_is_better: bool = False,
+    ) -> None:
+        self._readings.add(loss, metric, chance, lower_is_better)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._readings.take()
+        if self._rollback is not None:
+            self._rollback.forget()
+
+    def close(self) -> None:
+        line = readings.as_floats(self._readings.take())
+        if line[readings.METRIC_SIGN]:  # No step is left to carry it, so it stays this rank's word.
+            last = metric_event(line[None], self._engine.n, self._engine.steps)
+            self._monitor.recorder.tell(last, shared=False)
+        super().close()
+
+    def _share_file(self, kind: str, step: int, data: dict[str, Any]) -> None:
+        self._hear_of_file(kind, step, data, self._engine.roster.names([self._exchange.rank]))
+        self._mail.post([kind, step, data])
 
     def _wraps(self, model: object) -> bool:
         return model is self._job.module
@@ -120,9 +187,16 @@ class ActiveGuard(JobGuard):
         engine, turnstile = self._engine, self._turnstile
         self._usage.count_lookups()
         find_scale = functools.partial(turnstile.scale.look_again, self._exchange)
-        situation = Situation(None, absent, turnstile.scale.value, find_scale, self._usage.survey, sketched)
+        errand, step = self._errand(rows.device), engine.steps
+        situation = Situation(
+            None, absent, turnstile.scale.value, find_scale, self._usage.survey, sketched, errand
+        )
         try:
             outcome = engine.step(rows, situation)
+            self._follow(outcome, step, absent, sketched)
+        except GradwardError as error:
+            self._monitor.note_refusal(error, step)
+            raise
         finally:
             self._liveness.step = engine.steps
             self._usage.reached.clear()
@@ -136,11 +210,26 @@ class ActiveGuard(JobGuard):
             turnstile.scale.owed = max(turnstile.scale.owed, outcome.refund)
         return outcome
 
+    def _errand(self, device: torch.device) -> torch.Tensor:
+        line = self._readings.take()
+        groups = (group for optimizer in self._turnstile.optimizers for group in optimizer.param_groups)
+        rate = next((group.get("lr") for group in groups), None)
+        line[readings.RATE] = rate.reshape(()) if isinstance(rate, torch.Tensor) else float(rate or 0)
+        line[readings.MAIL] = self._mail.pack()
+        return self._monitor.errand(device, self._exchange.rank, self._exchange.size, line)
+
+    def _follow(self, outcome: Outcome, step: int, absent: bool, sketched: bool) -> None:
+        engine, monitor = self._engine, self._monitor
+        table = monitor.table(outcome)
+        for rank, (kind, noted_at, data) in self._mail.deliver(self._exchange, table[:, readings.MAIL]):
+            self._hear_of_file(kind, noted_at, data, engine.roster.names([rank]))
+        monitor.hear(engine, table, outcome.present, step)
+        monitor.after_step(engine, outcome, sketched)
+        if self._rollback is not None:
+            self._rollback.plan(engine, monitor, outcome, absent)
+
     def _gaps(self) -> list[str]:
-        gaps = [
-            "A rank that alters gradward's code or messages, and anyone on the job's network.",
-            "Collectives of the script's own, such as a reduced loss.",
-        ]
+        gaps = list(GAPS)
         names = {id(parameter): name for name, parameter in self._job.module.named_parameters()}
         loose = [
             repr(names.get(id(parameter), f"a tensor of shape {tuple(parameter.shape)}"))
@@ -162,17 +251,37 @@ class ActiveGuard(JobGuard):
             engine.roster.notice("bypassed", engine.steps)
         if count := sum(p.grad is not None and id(p) not in _GUARDS for p in held(optimizer)):
             engine.roster.notice("uncovered", engine.steps, count=count)
+        if self._rollback is not None:
+            self._rollback.before_update()
+
+    def _on_stepped(self) -> None:
+        if self._rollback is not None:
+            self._rollback.after_update(self._engine)
 
     def _retire(self) -> None:
         super()._retire()
         self._usage.remove()
 
 
-def guard_to_extend(model: object, optimizers: Sequence[Optimizer], settings: Settings) -> ActiveGuard | None:
+def close_guards_of(parameters: Iterable[torch.Tensor]) -> None:
+    """A model that is wrapped anew gets a new guard, which may want the same log."""
+    for guard in {guard for each in parameters if (guard := _GUARDS.get(id(each))) is not None}:
+        guard.close()
+
+
+def guard_to_extend(
+    model: object,
+    optimizers: Sequence[Optimizer],
+    settings: Settings,
+    run_dir: Path | None,
+    snapshots: tuple[int, int] | None,
+) -> ActiveGuard | None:
     """The model's guard, now also before `optimizers`, if they are new to it and all else is the same."""
     guards = (_GUARDS.get(id(each)) for each in model.parameters()) if isinstance(model, nn.Module) else ()
     guard = next((each for each in guards if isinstance(each, ActiveGuard)), None)
     if guard is None or not guard._wraps(model) or guard._engine.settings.describe() != settings.describe():
+        return None
+    if (guard._monitor.recorder.run_dir, guard._job.snapshots) != (run_dir, snapshots):
         return None
     earlier = guard._turnstile.optimizers
     if [*optimizer_problems(model, optimizers)] or any(innermost(each) in earlier for each in optimizers):

@@ -19,7 +19,7 @@ from gradward._collective.meeting import Meeting
 from gradward._collective.roll import Finding, Mark, Roll
 from gradward._collective.roll_call import RollCall
 from gradward._errors import WorkerLostError
-from gradward._events import Event, announce
+from gradward._events import Event
 
 # In seconds. A healthy rank that is still computing gets three of the longest recent rounds to sign.
 _LEAST_GRACE, _MOST_GRACE = 6.0, 120.0
@@ -57,8 +57,8 @@ class _Pulse:
 
 
 class Liveness:
-    def __init__(self, exchange: Exchange, meeting: Meeting) -> None:
-        self.step = 0
+    def __init__(self, exchange: Exchange, meeting: Meeting, tell: Callable[[Event], None]) -> None:
+        self.step, self._tell = 0, tell
         self._rank, self._meeting = exchange.rank, meeting
         self._links = links = Links(exchange)
         self._roll = Roll(exchange, meeting, lambda: links.timeout)
@@ -103,7 +103,7 @@ class Liveness:
             if self._pulse.lapsed(self._links.timeout / 2) and finding != Finding("hangs", (self._rank,)):
                 finding = Finding("suspended", ())
             self._error = self._explain(finding)
-            announce(Event("lost", self.step, str(self._error), self._error.workers))
+            self._tell(Event("lost", self.step, str(self._error), self._error.workers))
         return self._error
 
     def _siblings(self) -> list["Liveness"]:
@@ -147,7 +147,7 @@ class Liveness:
         if late and self._since == since and self._error is None:
             waited = f"{time.monotonic() - since:.0f} s for {self._spell(late)}"
             message = f"At step {self.step}, the job has waited {waited}."
-            announce(Event("late", self.step, message, self._workers(late)))
+            self._tell(Event("late", self.step, message, self._workers(late)))
         self._lasts(since, float("inf"))
         if self._error is None:
             with contextlib.suppress(RuntimeError, TimeoutError):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from gradward._collective.exchange import Exchange
 from gradward._errors import ConfigError
+from gradward._guard.outputs import Outputs
 from gradward._guard.roster import Seat
 
 MACHINE_VARIABLE = "GRADWARD_MACHINE"
@@ -27,17 +28,23 @@ class Meeting:
     seats: tuple[Seat, ...]
     hardware: tuple[str, ...]  # Equal where the same arithmetic gives the same bits.
     token: str  # Tells this run's keys in the store from an earlier run's.
+    keys: tuple[str, ...]  # Those that sign the audit logs.
+    tracked: bool  # Some rank has a log or a listener.
 
 
-def meet(exchange: Exchange | None, device: torch.device, terms: dict[str, Any] | ConfigError) -> Meeting:
+def meet(
+    exchange: Exchange | None, device: torch.device, terms: dict[str, Any] | ConfigError, outputs: Outputs
+) -> Meeting:
     """Ranks that differed in `terms` would later wait for each other for ever, so all raise now."""
     mine = {
-        "terms": _shortened(str(terms) if isinstance(terms, ConfigError) else json.dumps(terms), _TEXT_BYTES),
+        "terms": shortened(str(terms) if isinstance(terms, ConfigError) else json.dumps(terms), _TEXT_BYTES),
         "rank": dist.get_rank() if dist.is_initialized() else 0,
-        "host": _shortened(os.environ.get(MACHINE_VARIABLE, "").strip() or socket.gethostname(), _HOST_BYTES),
+        "host": shortened(os.environ.get(MACHINE_VARIABLE, "").strip() or socket.gethostname(), _HOST_BYTES),
         "device": str(device),
         "hardware": _hardware(device),
         "token": secrets.token_hex(8),
+        "key": outputs.key,
+        "tracked": bool(outputs),
     }
     notes: list[Any] = [mine]
     if exchange is not None:
@@ -60,7 +67,8 @@ def meet(exchange: Exchange | None, device: torch.device, terms: dict[str, Any] 
     for place in ((note["host"], note["device"]) for note in notes):
         seats.append(Seat(*place, taken[place]))
         taken[place] += 1
-    return Meeting(workers, tuple(seats), tuple(note["hardware"] for note in notes), notes[0]["token"])
+    hardware, keys, tracked = (tuple(note[name] for note in notes) for name in ("hardware", "key", "tracked"))
+    return Meeting(workers, tuple(seats), hardware, notes[0]["token"], keys, any(tracked))
 
 
 def _hardware(device: torch.device) -> str:
@@ -69,7 +77,7 @@ def _hardware(device: torch.device) -> str:
     return f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()} {torch.get_num_threads()}"
 
 
-def _shortened(text: str, most: int) -> str:
+def shortened(text: str, most: int) -> str:
     """Cut to at most that many bytes of JSON."""
     while len(json.dumps(text)) > most:
         text = text[: len(text) * 3 // 4]

@@ -26,7 +26,7 @@ def held(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 class Turnstile:
-    """Stands before `optimizer.step()`. It tells `on_step` of each step that it lets through."""
+    """Stands before `optimizer.step()`. It calls `on_step` and `on_stepped` around each step it admits."""
 
     def __init__(
         self,
@@ -34,6 +34,7 @@ class Turnstile:
         parameters: Sequence[torch.Tensor],
         gate: Gate,
         on_step: Callable[[Optimizer, bool], None],
+        on_stepped: Callable[[], None],
     ) -> None:
         self.optimizers: list[Optimizer] = []
         self.scale = LossScale()
@@ -42,7 +43,7 @@ class Turnstile:
         self.stray = False  # Gradients have been added to since the guard last saw them.
         self.refusal: GradwardError | None = None
         self._ours = set(map(id, parameters))
-        self._gate, self._on_step = gate, on_step
+        self._gate, self._on_step, self._on_stepped = gate, on_step, on_stepped
         self._fresh: set[int] = set()  # The optimizers that have yet to step on the last update.
         self._skipped = False
         self._admitted: bool | None = None  # Whether the step under way is guarded. None: it does not count.
@@ -120,6 +121,7 @@ class Turnstile:
         if self._admitted is not None:
             self.steps, self.unused_updates = self.steps + 1, 0
             self.guarded_steps += self._admitted
+            self._on_stepped()
         self._admitted = None
         self._fresh.discard(id(optimizer))
 

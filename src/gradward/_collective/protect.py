@@ -13,16 +13,20 @@ from torch.optim import Optimizer
 
 from gradward._aggregation.kernels import kernels_for
 from gradward._aggregation.rule import Rule, whole_number
-from gradward._collective import preflight, switch, units
+from gradward._collective import keepers, preflight, switch, units
 from gradward._collective.ddp import DDPGuard
 from gradward._collective.exchange import Exchange
 from gradward._collective.fsdp import FSDPGuard
-from gradward._collective.job import Job, JobGuard, guard_to_extend
+from gradward._collective.job import GAPS, Job, JobGuard, close_guards_of, guard_to_extend
 from gradward._collective.meeting import meet
 from gradward._collective.optimizers import innermost
 from gradward._errors import ConfigError
 from gradward._guard.engine import Engine
+from gradward._guard.outputs import Outputs, PathLike, check_outputs
 from gradward._guard.settings import Action, Settings, check_settings
+
+_KEYWORDS = ("verify_every", "rollback", "snapshot_every")
+_SNAPSHOTS, _SNAPSHOT_EVERY = 4, 100
 
 
 @dataclass(frozen=True)
@@ -36,19 +40,42 @@ class Request:
     momentum: float = 0.0
     seed: int | None = None
     verify_every: int | None = None
-    run_dir: None = None
+    run_dir: PathLike | None = None
+    audit_key: PathLike | None = None
+    heads_dir: PathLike | None = None
+    on_event: object = None
+    rollback: bool | int = False
+    snapshot_every: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
     def settings(self, n: int) -> Settings:
         if self.verify_every is not None:
             whole_number("verify_every", self.verify_every, least=1)
-        given = self.rule, self.f, self.action, self.iid, self.momentum, self.seed, self.run_dir
-        settings = check_settings(n, *given, self.options, more_keywords=("verify_every",))
+        given = self.rule, self.f, self.action, self.iid, self.momentum, self.seed
+        settings = check_settings(n, *given, self.options, more_keywords=_KEYWORDS)
         if settings.rule.needs_reference:
             raise ConfigError(
                 "fltrust needs a trusted gradient, which no rank has. Use it with gradward.Guard."
             )
         return settings
+
+    def outputs(self) -> Outputs:
+        return check_outputs(self.run_dir, self.audit_key, self.heads_dir, self.on_event)
+
+    def snapshots(self) -> tuple[int, int] | None:
+        """How many are kept, and the steps between them."""
+        keep = _SNAPSHOTS * self.rollback if isinstance(self.rollback, bool) else self.rollback
+        if not (keep := whole_number("rollback", keep, least=0)):
+            if self.snapshot_every is not None:
+                raise ConfigError("snapshot_every is for the rollback's snapshots. Pass rollback=True too.")
+            return None
+        if self.action != "exclude":
+            raise ConfigError(
+                f"rollback changes the model and goes on training, which action={self.action!r} does not. "
+                "Leave one of them out, and see guard.last_clean_checkpoint()."
+            )
+        every = _SNAPSHOT_EVERY if self.snapshot_every is None else self.snapshot_every
+        return keep, whole_number("snapshot_every", every, least=1)
 
 
 def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = False) -> JobGuard:
@@ -65,22 +92,25 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
     n, device = (exchange.size, exchange.device) if exchange else (1, torch.device("cpu"))
 
     mode, problems, settings = "on", [], Request().settings(1)
+    outputs, snapshots = Outputs(), None
     try:
         mode = switch.read_mode()
         kernels_for(device)
         settings = request.settings(n)
+        outputs, snapshots = request.outputs(), request.snapshots()
     except ConfigError as error:
         problems.append(str(error))
     if mode == "watch":
-        settings = replace(settings, action="watch")
-    if not problems and (guard := guard_to_extend(model, optimizers, settings)):
+        settings, snapshots = replace(settings, action="watch"), None
+    if not problems and (guard := guard_to_extend(model, optimizers, settings, outputs.run_dir, snapshots)):
         return guard
     # The way out must work whatever else is wrong.
     problems = [] if mode == "off" else [*problems, *_problems(model, optimizers, sharded, alone)]
     terms = {**settings.describe(), "mode": mode, "verify_every": request.verify_every}
+    terms |= {"run_dir": outputs.run_dir is not None, "rollback": snapshots}
     if mode == "off":
         terms = {"mode": mode}
-    meeting = meet(exchange, device, preflight.refusal(problems) if problems else terms)
+    meeting = meet(exchange, device, preflight.refusal(problems) if problems else terms, outputs)
 
     module = model.module if isinstance(model, DistributedDataParallel) else model
     parameters = _parameters(model, sharded)
@@ -91,13 +121,19 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         exchange.rank if exchange else 0,
         meeting.seats,
     )
+    idle = mode == "off" or exchange is None or (bool(sharded) and n == 1)
+    topology = "none" if idle else "fsdp" if sharded else "ddp"
+    close_guards_of(parameters.values())
+    monitor = keepers.start_monitor(
+        engine, outputs, meeting, exchange, mode, [] if idle else [*GAPS], topology
+    )
     switch.proclaim(mode, engine)
     if mode == "off":
         optimizers = [each for each in optimizers if hasattr(innermost(each), "_optimizer_step_pre_hooks")]
     else:
         engine.introduce()
-    job = Job(module, parameters, optimizers, meeting, mode)
-    if mode == "off" or exchange is None or (sharded and n == 1):
+    job = Job(module, parameters, optimizers, meeting, mode, monitor, snapshots)
+    if idle or exchange is None:
         return JobGuard(engine, job)
     if sharded:
         return FSDPGuard(engine, job, exchange, sharded)

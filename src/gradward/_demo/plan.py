@@ -21,6 +21,7 @@ class Plan:
     data_dir: str | None
     steps: int
     seed: int
+    out: str | None = None  # Where the defended run keeps its audit log.
 
     @property
     def honest_ranks(self) -> range:

@@ -38,7 +38,7 @@ class Result:
         return {
             "format": FORMAT,
             "version": VERSION,
-            "options": asdict(self.plan),
+            "options": {name: value for name, value in asdict(self.plan).items() if name != "out"},
             "accuracy": {phase: outcome.accuracy for phase, outcome in self.outcomes.items()},
             "diverged_at": {phase: outcome.diverged_at for phase, outcome in self.outcomes.items()},
             "seconds": {phase: round(outcome.seconds, 2) for phase, outcome in self.outcomes.items()},

@@ -29,6 +29,7 @@ from gradward._protect import protect
 
 _PEER_TIMEOUT = timedelta(seconds=60)
 _LINGER_SECONDS = 1.0
+_VALIDATIONS = 20
 
 
 class _Notes(logging.Handler):
@@ -77,9 +78,9 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Non
     model = _distribute(network, plan.topology)
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=MOMENTUM)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, plan.steps)
-    guard = (
-        protect(model, optimizer, rule=plan.rule, f=plan.f, seed=plan.seed) if phase == "defended" else None
-    )
+    guard = None
+    if phase == "defended":
+        guard = protect(model, optimizer, rule=plan.rule, f=plan.f, seed=plan.seed, run_dir=plan.out)
 
     diverged_at = None
     for step in range(plan.steps):
@@ -91,11 +92,17 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Non
         loss.backward()
         optimizer.step()
         schedule.step()
+        if guard and plan.out:
+            guard.observe(loss=loss)
+            if (step + 1) % max(plan.steps // _VALIDATIONS, 1) == 0:
+                guard.observe(metric=task.accuracy(network))
         tell("step", phase=phase, done=step + 1, loss=loss.item())
         if not _is_finite(network):
             diverged_at = step + 1
             break
 
+    if guard:
+        guard.close()
     accuracy = task.accuracy(network) if rank == 0 or plan.topology == "fsdp" else None  # FSDP needs all.
     if rank == 0:
         tell(

@@ -27,10 +27,17 @@ from gradward._guard.settings import Settings
 class Outcome:
     update: torch.Tensor | None  # None stands for the plain mean of all rows, which the host takes.
     weights: Floats  # Zero for the rows that had no part in it.
-    present: Flags
-    scale: float = 0.0
+    look: Look
     skip: bool = False  # The loss scale is too high, and there is no update.
     refund: int = 0  # The doublings that the loss scale is owed.
+
+    @property
+    def present(self) -> Flags:
+        return self.look.present
+
+    @property
+    def scale(self) -> float:
+        return self.look.scale
 
 
 class Engine:
@@ -87,7 +94,7 @@ class Engine:
                 ruling = court.rule_on_overflow(look, self.overflows, situation.sketched)
                 refund = ruling.refund
                 if ruling.skip:
-                    return Outcome(None, np.zeros(self.n), look.present, look.scale, True, refund)
+                    return Outcome(None, np.zeros(self.n), look, True, refund)
             else:
                 court.need_quorum(look)
                 court.name_not_finite(look, situation.sketched)
@@ -155,10 +162,10 @@ class Engine:
         return self._assessed(look)
 
     def _combine(self, look: Look, situation: Situation) -> tuple[Outcome, Momentum | None]:
-        settings, roster, rows = self.settings, self.roster, look.rows
+        settings, roster, rows, whole = self.settings, self.roster, look.rows, look
 
         def outcome(update: torch.Tensor | None, weights: Floats | Flags) -> Outcome:
-            return Outcome(update, weights.astype(np.float64), look.present, look.scale)
+            return Outcome(update, weights.astype(np.float64), whole)
 
         unproven = look.finite & ~roster.flags(roster.proven)
         counted = look.present & unproven & ~self.named

@@ -1,5 +1,7 @@
 """The defence without a job: the caller brings the rows."""
 
+import secrets
+import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +13,17 @@ from gradward._aggregation.aggregate import checked_reference
 from gradward._aggregation.intake import Intake, take_rows
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.rule import Rule
-from gradward._errors import ConfigError
+from gradward._audit import Keeper, log_name
+from gradward._errors import ConfigError, GradwardError
 from gradward._events import Event, Worker
-from gradward._guard.base import BaseGuard
+from gradward._guard.base import BaseGuard, open_recorder
 from gradward._guard.engine import Engine, Outcome
 from gradward._guard.look import Situation
+from gradward._guard.monitor import Monitor
+from gradward._guard.outputs import Outputs, PathLike, check_outputs
+from gradward._guard.readings import table_of
 from gradward._guard.settings import Action, check_parameters, check_settings
+from gradward._live import OnEvent, Place
 
 
 @dataclass(frozen=True)
@@ -44,19 +51,29 @@ class Guard(BaseGuard):
         iid: bool = True,
         momentum: float = 0.0,
         seed: int | None = None,
-        run_dir: None = None,
+        run_dir: PathLike | None = None,
+        audit_key: PathLike | None = None,
+        heads_dir: PathLike | None = None,
+        on_event: OnEvent = None,
         parameters: Mapping[str, int] | None = None,
         **options: Any,
     ) -> None:
-        settings = check_settings(workers, rule, f, action, iid, momentum, seed, run_dir, options)
-        super().__init__(Engine(settings, None if parameters is None else check_parameters(parameters)))
-        self._engine.introduce()
+        settings = check_settings(workers, rule, f, action, iid, momentum, seed, options)
+        engine = Engine(settings, None if parameters is None else check_parameters(parameters))
+        super().__init__(engine, _monitor(engine, check_outputs(run_dir, audit_key, heads_dir, on_event)))
+        engine.introduce()
 
     def step(self, rows: Any, *, reference: Any = None) -> Step:
         """Take one row from each worker, as an (n, d) tensor or array. `reference` is for `fltrust`."""
-        engine = self._engine
+        engine, monitor = self._engine, self._monitor
         intake, matrix, trusted = self._take(rows, reference)
-        outcome = engine.step(matrix, Situation(trusted))
+        errand, step = monitor.errand(matrix.device) if monitor.tracks else None, engine.steps
+        try:
+            outcome = engine.step(matrix, Situation(trusted, errand=errand))
+        except GradwardError as error:
+            monitor.note_refusal(error, step)
+            raise
+        monitor.after_step(engine, outcome)
         update = _update(matrix, outcome)
         if engine.keeps_previous:
             engine.previous = update.clone()
@@ -65,6 +82,22 @@ class Guard(BaseGuard):
             engine.roster.names(np.flatnonzero(outcome.weights == 0)),
             engine.roster.take_events(),
         )
+
+    def observe(
+        self,
+        loss: Any = None,
+        metric: Any = None,
+        *,
+        chance: float | None = None,
+        lower_is_better: bool = False,
+    ) -> None:
+        """Watch a training loss or a validation metric: one number, or one for each worker.
+
+        `chance` is what guessing would score. Alarms are among the next step's events.
+        """
+        engine = self._engine
+        table = table_of(engine.n, loss, metric, chance, lower_is_better)
+        self._monitor.hear(engine, table, np.ones(engine.n, dtype=bool), engine.steps)
 
     def _rehearse(self, rows: torch.Tensor, *, reference: Any = None) -> torch.Tensor:
         _, matrix, trusted = self._take(rows, reference)
@@ -80,6 +113,15 @@ class Guard(BaseGuard):
             )
         trusted = checked_reference(engine.settings.rule, reference, intake.matrix)
         return intake, Rows.of([intake.matrix]).select(intake.order), trusted
+
+
+def _monitor(engine: Engine, outputs: Outputs) -> Monitor:
+    if not outputs:
+        return Monitor()
+    place = Place(secrets.token_hex(8), None, socket.gethostname(), True, True, True, outputs.run_name)
+    return Monitor(
+        open_recorder(engine, outputs, place, [Keeper(log_name(None), outputs.key)], "local", []), True
+    )
 
 
 def _update(rows: Rows, outcome: Outcome) -> torch.Tensor:

@@ -27,6 +27,7 @@ class Situation:
     find_scale: Callable[[], float] | None = None  # Asks all shards once more. 0 if there is none.
     survey: Callable[[Rows, Indices], Sighting] | None = None
     sketched: bool = False  # The rows only stand for the real ones, which the host combines.
+    errand: torch.Tensor | None = None  # Numbers that the host wants summed over the shards as well.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Look:
     scale: float  # 0 if the loss is not scaled.
     products: Floats
     lost_sketches: bool
+    errand: Floats
     assessment: Assessment | None = None
 
 
@@ -54,9 +56,11 @@ def take_look(
     mine = to_device(notes, rows.device)
     if situation.scale is not None and not situation.absent:
         mine[3 + shard] = situation.scale.reshape(())
-    shared = np.empty(len(products) + len(notes))
-    rows = rows.sharing_next_total(torch.cat([products, mine]), shared)
+    extra = torch.cat([products, mine] if situation.errand is None else [products, mine, situation.errand])
+    summed = np.empty(len(extra))
+    rows = rows.sharing_next_total(extra, summed)
     rows.distances()
+    shared, errand = summed[: len(products) + len(notes)], summed[len(products) + len(notes) :]
     marks, squares, anyone_lost = map(int, shared[len(products) :][:3])
     # The marks have no variance exactly when all are the same, and every rank sees that alike.
     if marks**2 != shards * squares:
@@ -69,4 +73,4 @@ def take_look(
     present = scales != _ABSENT
     finite = np.isfinite(rows.norms().value)
     scale = lower_median(scales[present])
-    return Look(rows, finite, present, scale, shared[: len(products)], bool(anyone_lost))
+    return Look(rows, finite, present, scale, shared[: len(products)], bool(anyone_lost), errand)

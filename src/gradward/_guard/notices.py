@@ -63,6 +63,11 @@ NOTICES = {
         "The optimizer that was given to protect() has not stepped for {count} backward passes. If another "
         "has taken its place, pass that one to protect() too: until then its steps are not checked."
     ),
+    "few_losses": (
+        "At step {step}, only {count} of {n} ranks handed in a loss. It takes a majority, so that no rank "
+        "can lie about it, and these are ignored. Call guard.observe(loss=...) on every rank."
+    ),
+    "closed": "The guard was closed before step {step}. It still defends the job, but nothing is recorded.",
     "long_suspect": (
         "Suspect for {steps} steps, on too little evidence to name: {who}. Rule auto leaves a suspect's "
         "rows out. If the data differ on purpose, pass iid=False."

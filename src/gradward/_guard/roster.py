@@ -1,8 +1,8 @@
 """Who has been named, and what has been said already."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,10 @@ class Seat(NamedTuple):
     slot: int  # Counts the ranks that share the host and the device.
 
 
+def plain(verdict: Verdict) -> dict[str, Any]:
+    return {**asdict(verdict), "parameters": list(verdict.parameters)}
+
+
 @dataclass
 class Roster:
     workers: tuple[Worker, ...]
@@ -32,6 +36,7 @@ class Roster:
     away: dict[Seat, tuple[Verdict, bool]] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)
     events: list[Event] = field(default_factory=list)  # Since the last step was handed back.
+    listener: Callable[[Event], None] | None = None
 
     def flags(self, positions: Iterable[int]) -> Flags:
         flags = np.zeros(len(self.workers), dtype=bool)
@@ -48,11 +53,20 @@ class Roster:
         if self.seats is not None:
             verdict = replace(verdict, host=self.seats[position].host, device=self.seats[position].device)
         self.verdicts[position] = verdict
-        self.tell("named", verdict.step, f"{verdict} {consequence}", [position])
+        self.tell("named", verdict.step, f"{verdict} {consequence}", [position], plain(verdict))
 
-    def tell(self, kind: str, step: int, message: str, positions: Iterable[int] = ()) -> None:
-        event = Event(kind, step, message, self.names(positions))
+    def tell(
+        self,
+        kind: str,
+        step: int,
+        message: str,
+        positions: Iterable[int] = (),
+        data: dict[str, Any] | None = None,
+    ) -> None:
+        event = Event(kind, step, message, self.names(positions), data or {})
         self.events.append(event)
+        if self.listener is not None:
+            self.listener(event)
         announce(event)
 
     def pardon(self, position: int, step: int) -> None:

@@ -12,7 +12,18 @@ from gradward._errors import ConfigError, unknown
 from gradward._events import Worker
 
 Action = Literal["exclude", "watch", "stop"]
-_KEYWORDS = ("rule", "f", "action", "iid", "momentum", "seed", "run_dir")
+_KEYWORDS = (
+    "rule",
+    "f",
+    "action",
+    "iid",
+    "momentum",
+    "seed",
+    "run_dir",
+    "audit_key",
+    "heads_dir",
+    "on_event",
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,6 @@ def check_settings(
     iid: bool,
     momentum: float,
     seed: int | None,
-    run_dir: object,
     options: dict[str, Any],
     more_keywords: tuple[str, ...] = (),
 ) -> Settings:
@@ -67,11 +77,6 @@ def check_settings(
         raise ConfigError(
             "Worker momentum is for static rules; auto keeps a history of its own. Leave momentum out, "
             "or choose a rule such as 'nnm+trimmed_mean'."
-        )
-    if run_dir is not None:
-        raise ConfigError(
-            "This version writes no run directory, so run_dir would be ignored. Leave it out, and take "
-            "verdicts from guard.named or the 'gradward' logger."
         )
     seed = None if seed is None else whole_number("seed", seed, least=0)
     return Settings(names, chosen, tolerance, action, iid, float(momentum), seed)

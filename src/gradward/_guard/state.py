@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ from gradward._guard.engine import Engine
 from gradward._guard.excuses import Excuses
 from gradward._guard.momentum import Momentum
 from gradward._guard.overflow import Overflows
-from gradward._guard.roster import Roster, Seat
+from gradward._guard.roster import Roster, Seat, plain
+from gradward._guard.vitals import Vitals
+from gradward._guard.way_back import WayBack
 
 FORMAT, VERSION = "gradward.guard", 1
 # How many of a record's leading axes run over the workers, where that is not one.
@@ -34,9 +36,9 @@ def save(engine: Engine) -> dict[str, Any]:
         "width": engine.width,
         "steps": engine.steps,
         # Tuples, since torch.distributed.checkpoint takes lists apart, and then needs them equally long.
-        "verdicts": tuple(map(_plain, roster.verdicts.values())),
+        "verdicts": tuple(map(plain, roster.verdicts.values())),
         "proven": sorted(roster.proven),
-        "away": tuple([list(seat), _plain(v), proven] for seat, (v, proven) in roster.away.items()),
+        "away": tuple([list(seat), plain(v), proven] for seat, (v, proven) in roster.away.items()),
         "overflows": _tensors(engine.overflows),
         "excuses": _tensors(engine.excuses),
         "history": _tensors(detector.history),
@@ -56,7 +58,7 @@ def save(engine: Engine) -> dict[str, Any]:
 
 
 @torch.inference_mode(False)
-def restored(engine: Engine, state: Any) -> Engine:
+def restored(engine: Engine, state: Any) -> tuple[Engine, Vitals, WayBack]:
     """An engine with the settings of `engine` and the saved state. `engine` itself is not touched."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ArtefactError("This is not a guard's state. Pass what guard.state_dict() returned.")
@@ -66,7 +68,7 @@ def restored(engine: Engine, state: Any) -> Engine:
             f"{VERSION}. Upgrade gradward."
         )
     try:
-        return _restored(engine, state)
+        return _restored(engine, state), Vitals.restored(state["vitals"]), WayBack.restored(state["way_back"])
     except ArtefactError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -128,7 +130,7 @@ def _places(engine: Engine, state: Mapping[str, Any]) -> dict[int, int]:
 
 
 def _roster(old: Roster, state: Mapping[str, Any], places: dict[int, int]) -> Roster:
-    roster = Roster(old.workers, old.seats)
+    roster = Roster(old.workers, old.seats, listener=old.listener)
     verdicts = {state["workers"].index(saved["worker"]): _verdict(saved) for saved in state["verdicts"]}
     if not set(state["proven"]) <= set(verdicts):
         raise ValueError("a proven worker has no verdict")
@@ -150,10 +152,6 @@ def _roster(old: Roster, state: Mapping[str, Any], places: dict[int, int]) -> Ro
         else:
             roster.away[seat] = _verdict(saved), bool(proven)
     return roster
-
-
-def _plain(verdict: Verdict) -> dict[str, Any]:
-    return {**asdict(verdict), "parameters": list(verdict.parameters)}
 
 
 def _verdict(saved: Mapping[str, Any]) -> Verdict:

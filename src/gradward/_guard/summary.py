@@ -4,6 +4,7 @@ from typing import Any
 
 from gradward._aggregation.aggregate import listed
 from gradward._guard.engine import Engine
+from gradward._guard.recorder import Recorder
 
 _MODES = {
     "local": "on, in this process",
@@ -28,10 +29,12 @@ class Summary(dict[str, Any]):
             lines.append(
                 f"Protected: {self['protected_steps']} of {self['optimizer_steps']} optimizer steps."
             )
+        if self["run_dir"]:
+            lines.append(f"Audit log: in {self['run_dir']}.")
         return "\n".join([*lines, "Not covered:", *(f"- {gap}" for gap in self["not_covered"])])
 
 
-def summarise(engine: Engine, mode: str, gaps: list[str], **more: object) -> Summary:
+def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **more: object) -> Summary:
     settings, roster = engine.settings, engine.roster
     if mode != "off" and settings.action == "watch":
         mode = "watch"
@@ -43,6 +46,9 @@ def summarise(engine: Engine, mode: str, gaps: list[str], **more: object) -> Sum
     elif settings.rule.name == "mean" or settings.rule._uses("dnc"):
         open_to = [f"Finite gradients, until their sender is named: {settings.rule.name} bounds nothing."]
     tolerance = 0 if open_to else settings.tolerance
+    if recorder.failing or recorder.closed:
+        cause = "it is closed" if recorder.closed else "THE AUDIT LOG CANNOT BE WRITTEN"
+        gaps = [f"The record of these steps: {cause}.", *gaps]
     return Summary(
         mode=mode,
         rule=settings.rule.name,
@@ -53,6 +59,7 @@ def summarise(engine: Engine, mode: str, gaps: list[str], **more: object) -> Sum
         named=[verdict.worker for verdict in roster.verdicts.values()],
         named_elsewhere=[seat._asdict() for seat in roster.away],
         steps=engine.steps,
+        run_dir=recorder.run_dir and str(recorder.run_dir),
         **more,
         not_covered=[*open_to, *gaps, "Poison in most workers' data, and a bias below the noise."],
     )

@@ -1,8 +1,10 @@
 """The guard of a trainer, which has no wrapped model and no optimizer until it starts."""
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gradward._aggregation.aggregate import listed
@@ -10,6 +12,7 @@ from gradward._collective import JobGuard, Request, protect_job
 from gradward._collective.optimizers import innermost
 from gradward._errors import ConfigError
 from gradward._events import Event, Verdict, Worker, announce
+from gradward._guard.outputs import PathLike, check_path
 from gradward._guard.summary import Summary
 from gradward._integrations import saved
 from gradward._integrations.preflight import is_off
@@ -33,13 +36,17 @@ class TrainerGuard:
         self._optimizers: list[Any] = []
         self._held: saved.State | None = None  # Newer than the job's own, and due to be loaded into it.
         self._last: Summary | None = None  # Of a run in other processes.
+        self._notes: list[tuple[str, Path]] = []  # Files that were noted before there was a job to tell.
 
     def __repr__(self) -> str:
         return f"<gradward guard of a trainer: mode={self.summary()['mode']!r}, named={list(self.named)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the verdicts, and waits for a job of its own."""
-        return vars(TrainerGuard(self._request, self._n)) | {"_held": self.state_dict() or None}
+        return vars(TrainerGuard(self._request, self._n)) | {
+            "_held": self.state_dict() or None,
+            "_notes": self._notes,
+        }
 
     @property
     def named(self) -> dict[Worker, Verdict]:
@@ -65,6 +72,7 @@ class TrainerGuard:
             named=list(self.named),
             named_elsewhere=[],
             steps=0 if self._held is None else self._held["steps"],
+            run_dir=None,
             topology="none",
             optimizer_steps=0,
             protected_steps=0,
@@ -113,6 +121,61 @@ class TrainerGuard:
             "every rank once the trainer has started, from a callback if it spawns its ranks."
         )
 
+    def observe(
+        self,
+        loss: Any = None,
+        metric: Any = None,
+        *,
+        chance: float | None = None,
+        lower_is_better: bool = False,
+    ) -> None:
+        """Watch a validation metric, or a loss. Values from before training starts are passed over."""
+        if self._job is not None:
+            self._job.observe(loss, metric, chance=chance, lower_is_better=lower_is_better)
+
+    def note_checkpoint(self, path: PathLike) -> None:
+        """Say that this file or folder holds the model as it is now. The trainer's own are noted for you."""
+        self._note("checkpoint", path)
+
+    def note_manifest(self, path: PathLike) -> None:
+        """Put the SHA-256 of the data's manifest in the audit log."""
+        self._note("manifest", path)
+
+    def last_clean_checkpoint(self, *, margin: int = 0) -> Path | None:
+        """The latest checkpoint that still exists and is from before any named worker was suspect."""
+        guard = self._job if self._held is None else saved.reader(self._held)
+        return None if guard is None else guard.last_clean_checkpoint(margin=margin)
+
+    def close(self) -> None:
+        """End the audit log and the listeners, as the end of the process does. The defence stays on."""
+        if self._job is not None:
+            self._job.close()
+
+    @property
+    def _tracked(self) -> bool:
+        """The same on every rank."""
+        return self._job is not None and self._job._monitor.tracks
+
+    def _note(self, kind: str, path: PathLike) -> None:
+        place = check_path("path", path)
+        if self._job is not None and self._held is None:
+            self._job._note_file(kind, place)
+        elif place.exists():
+            self._notes.append((kind, place))
+        else:
+            raise ConfigError(f"There is no {place}. Note a {kind} after it is written.")
+
+    def _note_saved(self, path: object) -> None:
+        """A checkpoint of the trainer's own. One that is not on this file system is no reason to stop."""
+        with contextlib.suppress(ConfigError):
+            if self._job is not None or self._held is not None:
+                self._note("checkpoint", str(path))
+
+    def _note_loss(self, loss: Any) -> None:
+        with contextlib.suppress(ConfigError):  # A step may return anything, or nothing.
+            if self._tracked:
+                self.observe(loss.get("loss") if isinstance(loss, Mapping) else loss)
+
     def _covers(self, model: object) -> bool:
         return self._model is not None and self._model() is model
 
@@ -132,8 +195,11 @@ class TrainerGuard:
             fits = self._held["width"] == self._job.state_dict()["width"]
             self._job.load_state_dict(self._held if fits else saved.for_any_model(self._held))
             self._held = None
+        while self._notes and self._job is not None:
+            self._job._note_file(*self._notes.pop(0))
 
     def _start(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
+        self.close()
         job = protect_job(model, list(optimizers), self._request, alone)
         if self._held is None and self._job is not None:
             self._held = self._job.state_dict()

@@ -38,6 +38,7 @@ def protect(trainer: Any, optimizer: Any, request: Request, package: str) -> Tra
     # First, so that other callbacks find the guard at work. Lightning needs its checkpointers last.
     trainer.callbacks.insert(0, callback)
     intercept(trainer.strategy, "training_step", callback.before_step)
+    intercept(trainer, "save_checkpoint", callback.save)
     if hasattr(launcher := trainer.strategy.launcher, "get_extra_results"):
         intercept(launcher, "get_extra_results", callback.send_home)
         intercept(launcher, "update_main_process_results", callback.receive)
@@ -94,6 +95,19 @@ class _Hooks(Hooks):
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self.fitting:  # Testing the best checkpoint must not undo the verdicts since.
             self.guard._resume(checkpoint.get(KEY))
+            if trainer.is_global_zero and checkpoint.get(KEY):
+                self.guard._note_saved(trainer.ckpt_path)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        self.guard._note_loss(outputs)
+
+    def save(self, stock: Callable[..., None], filepath: Any, *arguments: Any, **keywords: Any) -> None:
+        stock(filepath, *arguments, **keywords)
+        kinds = {kind.__name__ for kind in type(self.trainer.strategy.checkpoint_io).__mro__}
+        if (
+            self.fitting and self.trainer.is_global_zero and "AsyncCheckpointIO" not in kinds
+        ):  # That one is not done.
+            self.guard._note_saved(filepath)
 
     def before_step(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Runs even if the callback does not: the Tuner hides all callbacks from its trial steps."""

@@ -40,6 +40,8 @@ def refuse(problems: Iterable[str], request: Request, n: int) -> None:
     found = list(problems)
     try:
         request.settings(launched() if n == 1 else n)
+        request.outputs()
+        request.snapshots()
     except ConfigError as error:
         found.insert(0, str(error))
     if found:

@@ -51,6 +51,7 @@ def _unwrapped_problems(trainer: Any) -> Iterator[str]:
 class _Hooks(Hooks):
     trainer: Any
     guard: TrainerGuard
+    saving: str | None = None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if problems := list(_unwrapped_problems(self.trainer)):
@@ -63,18 +64,30 @@ class _Hooks(Hooks):
             self._bind()
         elif not preflight.is_off():
             raise unbound()
-        return stock(*arguments, **keywords)
+        loss = stock(*arguments, **keywords)
+        self.guard._note_loss(loss)
+        return loss
 
     def save(self, stock: Callable[[str], None], output_dir: str) -> None:
         stock(output_dir)
+        self.saving = output_dir
         if self.trainer.args.should_save:
             saved.write(Path(output_dir) / FILE, self.guard._for_checkpoint())
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        if self.guard._tracked:  # Every rank adds a file, and the digest has to cover them all.
+            self.trainer.accelerator.wait_for_everyone()
+        if self.saving is not None and self.trainer.args.should_save:
+            self.guard._note_saved(self.saving)
+        self.saving = None
 
     def load(self, stock: Callable[[str | None], None], checkpoint: str | None) -> None:
         stock(checkpoint)
         if checkpoint is not None:
             path = Path(checkpoint) / FILE
             self.guard._resume(saved.read(path) if path.exists() else None)
+            if path.exists() and self.trainer.args.should_save:
+                self.guard._note_saved(checkpoint)
 
     def _bind(self) -> None:
         trainer = self.trainer

@@ -1,0 +1,76 @@
+"""Which ranks keep an audit log and send alerts: several, since any one may be the intruder."""
+
+import json
+from collections.abc import Sequence
+
+from gradward._audit import Keeper, log_name
+from gradward._collective.exchange import Exchange
+from gradward._collective.meeting import Meeting, shortened
+from gradward._errors import ConfigError, GradwardError
+from gradward._events import Event, announce
+from gradward._guard.base import open_recorder
+from gradward._guard.engine import Engine
+from gradward._guard.monitor import Monitor
+from gradward._guard.outputs import Outputs
+from gradward._guard.roster import Seat
+from gradward._live import Place
+
+# Enough for a majority. A log on every rank would grow with the square of their number.
+_KEEPERS = 3
+_ERROR_BYTES = 1024
+
+
+def choose(seats: Sequence[Seat]) -> list[int]:
+    """Rank 0 and two more, on other hosts where there are any."""
+    firsts: dict[str, int] = {}
+    for rank, seat in enumerate(seats):
+        firsts.setdefault(seat.host, rank)
+    spread = [
+        ranks[share * len(ranks) // _KEEPERS]
+        for ranks in (list(firsts.values()), range(len(seats)))
+        for share in range(_KEEPERS)
+    ]
+    return sorted(list(dict.fromkeys(spread))[:_KEEPERS])
+
+
+def start_monitor(
+    engine: Engine,
+    outputs: Outputs,
+    meeting: Meeting,
+    exchange: Exchange | None,
+    mode: str,
+    gaps: list[str],
+    topology: str,
+) -> Monitor:
+    """If a log or a listener cannot be opened on some rank, all raise."""
+    if not meeting.tracked:
+        return Monitor()
+    rank, seats, chosen = engine.shard, meeting.seats, choose(meeting.seats)
+    host = seats[rank].host
+    first_here = all(seat.host != host for seat in seats[:rank])
+    place = Place(
+        meeting.token, meeting.workers[rank], host, rank == 0, rank in chosen, first_here, outputs.run_name
+    )
+    keepers = [Keeper(log_name(meeting.workers[each]), meeting.keys[each]) for each in chosen]
+    recorder, problem = None, ""
+    try:
+        recorder = open_recorder(
+            engine, outputs, place, keepers, "off" if mode == "off" else "collective", gaps, topology=topology
+        )
+    except GradwardError as error:
+        problem = str(error)
+    if mode == "off":  # The way out must work whatever else is wrong.
+        if problem:
+            announce(Event("log_failed", 0, problem))
+        return Monitor(recorder)
+    problems = [problem]
+    if exchange is not None:
+        mine = json.dumps(shortened(problem, _ERROR_BYTES)).encode().ljust(_ERROR_BYTES)
+        problems = [json.loads(each) for each in exchange.everyones_bytes(mine)]
+    if any(problems):
+        if recorder is not None:
+            recorder.close()
+        raise ConfigError(
+            next(f"On rank {w}: {text}" for w, text in zip(meeting.workers, problems, strict=True) if text)
+        )
+    return Monitor(recorder, tracks=True)

@@ -1,0 +1,101 @@
+"""Follows a guard from step to step: the record of each, the model's health, and the checkpoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels.block import Flags, Floats
+from gradward._aggregation.kernels.transfer import to_device
+from gradward._errors import GradwardError
+from gradward._events import Event
+from gradward._guard import statistics
+from gradward._guard.engine import Engine, Outcome
+from gradward._guard.readings import COLUMNS, Value
+from gradward._guard.recorder import Recorder
+from gradward._guard.vitals import Vitals
+from gradward._guard.way_back import WayBack
+
+_MOMENTS = 3
+
+
+class Monitor:
+    """`tracks` says whether anyone records this guard's steps, on this rank or another."""
+
+    def __init__(self, recorder: Recorder | None = None, tracks: bool = False) -> None:
+        self.recorder, self.tracks = recorder or Recorder(), tracks
+        self.vitals, self.way_back = Vitals(), WayBack()
+        self._moments: torch.Tensor | None = None
+        self._heard: dict[str, float] = {}  # For the next step's record.
+        self._absent: set[int] = set()
+        self._refusing = False
+
+    def state(self) -> dict[str, Any]:
+        return {"vitals": self.vitals.state(), "way_back": self.way_back.state()}
+
+    def resume(self, vitals: Vitals, way_back: WayBack) -> None:
+        self.vitals, self.way_back, self._moments, self._heard = vitals, way_back, None, {}
+
+    def errand(
+        self, device: torch.device, shard: int = 0, shards: int = 0, line: Mapping[int, Value] | None = None
+    ) -> torch.Tensor:
+        """What is to be summed over the shards along with the step: a table of readings, then moments."""
+        line = line or {}
+        numbers, first = np.zeros(shards * COLUMNS + _MOMENTS), shard * COLUMNS
+        for column, value in line.items():
+            if not isinstance(value, torch.Tensor):
+                numbers[first + column] = value
+        errand = to_device(numbers, device)
+        for column, value in line.items():
+            if isinstance(value, torch.Tensor):
+                errand[first + column] = value
+        if self._moments is not None:
+            errand[-_MOMENTS:], self._moments = self._moments, None
+        return errand
+
+    @staticmethod
+    def table(outcome: Outcome) -> Floats:
+        return outcome.look.errand[:-_MOMENTS].reshape(-1, COLUMNS)
+
+    def hear(self, engine: Engine, table: Floats, present: Flags, step: int) -> None:
+        heard = self.vitals.hear(table, present & ~engine.named, engine.roster, step)
+        if heard.metric is not None:
+            self.recorder.tell(heard.metric)
+        for name, value in ("loss", heard.loss), ("lr", heard.rate):
+            if value is not None:
+                self._heard[name] = statistics.short(value)
+
+    def after_step(self, engine: Engine, outcome: Outcome, sketched: bool = False) -> None:
+        step, look, self._refusing = engine.steps - 1, outcome.look, False
+        heard, self._heard = self._heard, {}
+        if not self.tracks:
+            return
+        if self.recorder.closed:
+            engine.roster.notice("closed", step)
+        self._note_attendance(engine, set((~look.present).nonzero()[0].tolist()), step)
+        if self.recorder.wants_steps:
+            data = statistics.step_data(outcome, engine.roster) | heard
+            if look.errand[-_MOMENTS]:
+                data |= statistics.moments(*look.errand[-_MOMENTS:].tolist())
+            left_out = engine.roster.names((outcome.weights == 0).nonzero()[0].tolist())
+            self.recorder.record(Event("step", step, "", left_out, data))
+        if step % statistics.MOMENTS_EVERY == 0 and not (outcome.skip or sketched):
+            update = look.rows.average(outcome.weights) if outcome.update is None else outcome.update
+            self._moments = statistics.partial_moments(update, outcome.scale or 1.0)
+
+    def note_refusal(self, error: GradwardError, step: int) -> None:
+        """The error reaches the caller, so it is not logged as well. A run of them is recorded once."""
+        if not self._refusing:
+            self._refusing = True
+            self.recorder.record(Event("refused", step, str(error)), shared=False)
+
+    def _note_attendance(self, engine: Engine, absent: set[int], step: int) -> None:
+        roster, before, self._absent = engine.roster, self._absent, absent
+        for kind, positions, text in (
+            ("departed", sorted(absent - before), "Out of data"),
+            ("joined", sorted(before - absent), "With data again"),
+        ):
+            if positions:
+                message = f"{text} at step {step}: {roster.spell(positions)}."
+                self.recorder.tell(Event(kind, step, message, roster.names(positions)))
