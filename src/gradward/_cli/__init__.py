@@ -11,7 +11,9 @@ import typer
 
 from gradward import __version__
 from gradward._cli.arena import arena
+from gradward._cli.audit import audit
 from gradward._cli.demo import demo
+from gradward._cli.keygen import keygen
 from gradward._cli.output import print_error
 from gradward._errors import ConfigError, GradwardError
 
@@ -28,6 +30,8 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(arena)
+app.command()(keygen)
+app.add_typer(audit)
 
 
 def _show_version(asked: bool) -> None:

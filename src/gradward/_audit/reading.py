@@ -1,0 +1,28 @@
+"""Reading a log's records without judging them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradward._audit import files, lines
+from gradward._errors import ArtefactError
+
+_MOST_PIECES = 16  # Of one overlong line. A sparse file could go on for terabytes.
+
+
+def read(path: str | os.PathLike[str]) -> Iterator[lines.Record]:
+    """The records in order, in constant memory. Checks nothing, and passes over lines that are no record."""
+    try:
+        with files.open_plain(Path(path)) as file:
+            pieces = 0
+            while pieces < _MOST_PIECES and (line := file.readline(lines.LONGEST_LINE)):
+                record = None
+                if not pieces and line.endswith(b"\n"):
+                    with contextlib.suppress(ValueError):
+                        record = lines.parse(line.rstrip() + b"\n")
+                pieces = 0 if line.endswith(b"\n") else pieces + 1
+                if record:
+                    yield record
+    except OSError as error:
+        raise ArtefactError(f"Cannot read the audit log {files.shown(path)}: {error.strerror}.") from None

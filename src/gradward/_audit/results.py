@@ -1,0 +1,65 @@
+"""What verification finds."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gradward._audit.files import shown
+
+Status = Literal["intact", "running", "crashed", "incomplete", "tampered"]
+
+# These say that something could not be checked. Every other kind says that something was changed.
+UNCHECKED = ("missing", "version")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`record` is the seq of the first bad record, and `line` its line, counted from 1."""
+
+    log: str | None
+    record: int | None
+    line: int | None
+    kind: str
+    message: str
+
+
+def problem(log: str | None, record: int | None, kind: str, what: str) -> Problem:
+    line = None if record is None else record + 1
+    place = "" if record is None else f", line {line} (record {record})"
+    return Problem(log, record, line, kind, shown(f"{log}{place}: {what}" if log else what))
+
+
+@dataclass(frozen=True)
+class LogResult:
+    """`records` counts the good ones from the start. `outvoted`: most of the logs say otherwise."""
+
+    name: str
+    status: Status
+    records: int
+    keys: tuple[str, ...]
+    outvoted: bool
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`signer_checked`: every attempt's key was compared with the keys that the user gave."""
+
+    status: Status
+    signer_checked: bool
+    summary: str
+    logs: tuple[LogResult, ...]
+    problems: tuple[Problem, ...]
+    notes: tuple[str, ...]
+    heads_checked: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def document(self) -> dict[str, Any]:
+        logs = [
+            {**dataclasses.asdict(log), "name": shown(log.name), "keys": list(log.keys)} for log in self.logs
+        ]
+        problems = [{**dataclasses.asdict(one), "log": one.log and shown(one.log)} for one in self.problems]
+        lists = {"logs": logs, "problems": problems, "notes": list(self.notes)}
+        return {"ok": self.ok, **dataclasses.asdict(self), **lists}

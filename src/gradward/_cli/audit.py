@@ -1,0 +1,85 @@
+"""`gradward audit`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gradward._cli.output import console, print_json
+
+if TYPE_CHECKING:
+    from gradward._audit import Verification
+
+_FAILED = 1
+_MOST_SHOWN = 20
+
+audit = typer.Typer(
+    name="audit", help="Check a run's audit log.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+@audit.command()
+def verify(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The job's run_dir.")],
+    key: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="KEY.pub", help="A public key that may have signed. Repeat it for several."),
+    ] = None,
+    heads: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="Heads kept elsewhere: a folder or a file. May be repeated."),
+    ] = None,
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="Pass though some ranks' logs are on other hosts.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Check that no record was edited, moved, added or removed, and that the ranks' logs agree.
+
+    Exits with 1 if not, and names the first bad record. A crash, or a job that is still running, passes.
+    """
+    from gradward import _audit
+
+    result = _audit.verify(run, key or (), heads or (), allow_missing)
+    if as_json:
+        print_json(result.document())
+    else:
+        out = console()
+        out.print(
+            "\n".join(_told(result)).encode(out.encoding, "backslashreplace").decode(out.encoding),
+            soft_wrap=True,
+        )
+    if not result.ok:
+        raise typer.Exit(_FAILED)
+
+
+def _told(result: "Verification") -> Iterator[str]:
+    yield f"{'OK' if result.ok else 'FAILED'} ({result.status}). {result.summary}"
+    yield from _section("Problems", [problem.message for problem in result.problems])
+    logs = [
+        f"{log['name']}: {log['status']}{', outvoted' if log['outvoted'] else ''}, good records: "
+        f"{log['records']:,}, {_keys(log['keys'])}"
+        for log in result.document()["logs"]
+    ]
+    yield from _section("Logs", logs)
+    yield from _section("Notes", result.notes)
+    yield ""
+    if not result.signer_checked:
+        yield "Without --key KEY.pub, a log that was rewritten whole under another key would pass."
+    if result.heads_checked:
+        yield f"Heads kept elsewhere that agree with the logs: {result.heads_checked:,}."
+    else:
+        yield "No head kept elsewhere (--heads) vouches for it, so an older copy of the folder would pass."
+
+
+def _keys(keys: Sequence[str]) -> str:
+    return f"key {keys[0]}" if len(keys) == 1 else f"{len(keys)} keys"
+
+
+def _section(title: str, items: Sequence[str]) -> Iterator[str]:
+    if items:
+        yield f"\n{title}"
+        yield from (f"  {item}" for item in items[:_MOST_SHOWN])
+    if len(items) > _MOST_SHOWN:
+        yield f"  and {len(items) - _MOST_SHOWN:,} more, which --json lists"
