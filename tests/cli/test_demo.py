@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gradward import Guard
 from gradward._cli import main
 from gradward._demo import supervisor
 from gradward._demo.plan import PHASES
@@ -16,6 +17,7 @@ def started(monkeypatch):
 
     def run(plan, **_):
         plans.append(plan)
+        Guard(plan.workers, run_dir=plan.out).close()
         return Result(plan, dict.fromkeys(PHASES, Outcome(0.5, None, 1.0)), {}, ())
 
     monkeypatch.setattr(supervisor, "run", run)
@@ -89,3 +91,4 @@ def test_out_saves_what_json_prints(tmp_path, capsys):
     output, errors = capsys.readouterr()
     assert json.loads(output) == json.loads((out / "result.json").read_text())
     assert f"Saved {out / 'result.json'}" in errors
+    assert f"Saved {out / 'report.html'}" in errors

@@ -147,22 +147,23 @@ def test_without_a_snapshot_from_before_the_suspicion_it_says_so():
 
 
 def test_the_rollback_removes_a_backdoor_that_was_planted_before_its_sender_was_named():
+    """Where data may differ, a quiet attacker is only bounded. This one turns loud once it is in."""
     data = load_dataset("digits")
 
     def work(rank):
         results = []
-        for rollback in False, True:
+        for keywords in {}, {"rollback": 8, "snapshot_every": 30}:
             torch.manual_seed(0)
             module = nn.Sequential(nn.Flatten(), nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 10))
             model = DistributedDataParallel(module)
             optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-            guard = gradward.protect(model, optimizer, rule="mean", seed=0, rollback=rollback)
+            guard = gradward.protect(model, optimizer, iid=False, seed=0, **keywords)
             generator = torch.Generator().manual_seed(rank)
-            for step in range(240):
+            for step in range(220):
                 chosen = torch.randint(len(data.train_y), (64,), generator=generator)
                 x, y, boost = data.train_x[chosen], data.train_y[chosen], 1
-                if rank == 2 and step >= 150:
-                    x[:32], y[:32], boost = stamp_corner(x[:32]), 1, 3
+                if rank == 2 and step >= 110:
+                    x[:16], y[:16], boost = stamp_corner(x[:16]), 1, 1 if step < 160 else 50
                 optimizer.zero_grad()
                 (boost * nn.functional.cross_entropy(model(x), y)).backward()
                 optimizer.step()
@@ -175,6 +176,6 @@ def test_the_rollback_removes_a_backdoor_that_was_planted_before_its_sender_was_
     same_on_all(finals)
     (planted, _, named), (left, accuracy, named_again) = outcomes[0]
     assert named == named_again == [2]
-    assert planted > 0.5
+    assert planted > 0.8
     assert left < 0.05
     assert accuracy > 0.85
