@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
 
-# Ranks fork from one process that has these loaded, which saves each of them seconds.
+# Ranks fork from one process that has done their imports, which saves each of them seconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "gradward._protect", "tests.processes"])
+CONTEXT.set_forkserver_preload(["tests.warm_server"])
 
 
 def run_processes(n, function, deadline=120):

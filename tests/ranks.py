@@ -1,5 +1,6 @@
 """Ranks as threads of this process, joined by real Gloo process groups on loopback."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ def run_ranks(n: int, function: Callable[[dist.ProcessGroup], Result], deadline:
     The first error on any rank is raised here. Ranks still running after `deadline` seconds are a
     `TimeoutError`. There is no default group, so ask `group.rank()` and `group.size()`.
     """
+    gc.collect()  # Earlier jobs are cycles, which keep their groups' sockets and threads until then.
     store = dist.HashStore()
     results: dict[int, Result] = {}
     errors: list[BaseException] = []

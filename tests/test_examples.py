@@ -2,20 +2,22 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
+
+from tests.commands import warm_torchrun
+from tests.processes import LOOPBACK
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "train_digits.py"
 
 
 def torchrun(*options: str) -> str:
-    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    """Every process starts afresh, as a user's do. Other tests fork theirs, which is much quicker."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     with subprocess.Popen(
         [*launcher, "--nproc-per-node=4", str(SCRIPT), *options],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -34,7 +36,7 @@ def accuracy(output: str) -> float:
 
 
 def test_one_bad_rank_wrecks_the_script_without_the_line():
-    assert accuracy(torchrun("--bad-rank", "3", "--unprotected")) < 30
+    assert accuracy(warm_torchrun("--nproc-per-node=4", SCRIPT, "--bad-rank", "3", "--unprotected")) < 30
 
 
 def test_the_script_learns_with_the_line():

@@ -59,19 +59,29 @@ def environment(home: Path) -> Path:
     return packages
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_the_installed_demo_runs(package, source, tmp_path):
-    home, elsewhere = tmp_path / "env", tmp_path / "else where"
+def installed(package, source: Path, home: Path) -> dict[Path, bytes]:
+    """Installs it in a new environment. Returns the files of the package, and the command."""
     packages, python = environment(home), home / "bin" / "python"
+    offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--ignore-installed")
+    call(python, "-m", "pip", "install", *offline, "--no-compile", package(source), cwd=home)
+    files = [path for path in (packages / "gradward").rglob("*") if path.is_file()]
+    return {
+        path.relative_to(home): path.read_bytes().replace(bytes(home), b"")
+        for path in (*files, home / "bin" / "gradward")
+    }
+
+
+def test_a_wheel_and_a_git_url_install_the_same_and_its_demo_runs(source, tmp_path):
+    home, elsewhere = tmp_path / "env", tmp_path / "else where"
+    assert installed(git_url, source, tmp_path / "git") == installed(wheel, source, home)
+    shutil.rmtree(source)
     elsewhere.mkdir()
     (elsewhere / "torch.py").write_text("raise SystemExit('imported from the working directory')")
-    offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--ignore-installed")
-    call(python, "-m", "pip", "install", *offline, package(source), cwd=tmp_path)
-    shutil.rmtree(source)
 
-    found = call(python, "-c", "import gradward; print(gradward.__file__)", cwd=elsewhere)
-    assert Path(found.strip()).parent.samefile(packages / "gradward")
-    assert (packages / "gradward" / "py.typed").is_file()
+    found = call(home / "bin" / "python", "-c", "import gradward; print(gradward.__file__)", cwd=elsewhere)
+    (package,) = home.glob("lib/python*/site-packages/gradward")
+    assert Path(found.strip()).parent.samefile(package)
+    assert (package / "py.typed").is_file()
 
     options = ("--workers", 3, "--steps", 40, "--json")
     accuracy = json.loads(call(home / "bin" / "gradward", "demo", *options, cwd=elsewhere))["accuracy"]

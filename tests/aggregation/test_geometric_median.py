@@ -13,7 +13,8 @@ from gradward import aggregate
 from tests.aggregation.definitions import geometric_median, pull
 from tests.aggregation.samples import examples, normal
 
-pytestmark = pytest.mark.filterwarnings("error")
+# Nothing here opens a resource, so such a warning is about what another test left.
+pytestmark = pytest.mark.filterwarnings("error", "default::ResourceWarning")
 
 
 def solve(points):

@@ -7,7 +7,8 @@ import torch
 from gradward import aggregate
 from tests.aggregation.samples import DTYPES, EVERY, N, assert_close, expected, normal, ours
 
-pytestmark = pytest.mark.filterwarnings("error")
+# Nothing here opens a resource, so such a warning is about what another test left.
+pytestmark = pytest.mark.filterwarnings("error", "default::ResourceWarning")
 D = 1700
 
 

@@ -23,7 +23,8 @@ from tests.aggregation.samples import (
     whole_numbers,
 )
 
-pytestmark = pytest.mark.filterwarnings("error")
+# Nothing here opens a resource, so such a warning is about what another test left.
+pytestmark = pytest.mark.filterwarnings("error", "default::ResourceWarning")
 
 # From denormal values to the top of the range. In between are the sizes where squares leave float64.
 EXPONENTS = {

@@ -8,6 +8,7 @@ import struct
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
@@ -139,8 +140,10 @@ def endless(request):
 )
 def test_a_bad_download_leaves_nothing(answer, cause, source, server, cache):
     server.answer = answer
-    with pytest.raises(ArtefactError, match=f"{cause}.*--data-dir"):
+    with pytest.raises(ArtefactError, match=f"{cause}.*--data-dir") as raised:
         read_fashion_mnist(None, source)
+    if isinstance(refusal := raised.value.__cause__, HTTPError):
+        refusal.close()  # It is also the response, and holds its socket.
     assert os.listdir(cache) == []
 
 

@@ -9,11 +9,13 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
 
 from gradward._demo import supervisor
+from tests.commands import Forked, fork_instead_of_starting
 
 ENDLESS = ("--workers", 3, "--steps", 100_000)
 
@@ -33,16 +35,23 @@ def running(process):
 
 
 class Demo:
-    def __init__(self, temporary, options):
+    """The command and its launcher fork with their imports done, unless `afresh` is "launcher" or "both"."""
+
+    def __init__(self, temporary, options, afresh):
         self.temporary, self.family = temporary, []
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "gradward", "demo", *map(str, options)],
-            env=os.environ | {"TMPDIR": str(temporary)},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
+        arguments, env = ["demo", *map(str, options)], os.environ | {"TMPDIR": str(temporary)}
+        if afresh == "both":
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "gradward", *arguments],
+                env=env,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+        else:
+            prepare = None if afresh else partial(fork_instead_of_starting, "gradward._demo.launcher")
+            self.process = Forked("gradward", arguments, env, prepare=prepare)
 
     def alive(self):
         assert self.process.poll() is None, self.process.communicate()[1]
@@ -86,8 +95,8 @@ class Demo:
 def demo(tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
-        def start(*options):
-            started = Demo(tmp_path_factory.mktemp("demo"), options)
+        def start(*options, afresh=None):
+            started = Demo(tmp_path_factory.mktemp("demo"), options, afresh)
             stack.callback(started.kill)
             return started
 
@@ -95,7 +104,7 @@ def demo(tmp_path_factory):
 
 
 def test_by_default_the_attack_wrecks_plain_ddp_and_not_the_defended_run(demo):
-    run = demo("--json").training()
+    run = demo("--json", afresh="both").training()
     assert len(run.workers()) == 7
     sockets = [socket for member in run.family for socket in member.net_connections("inet")]
     assert all(ipaddress.ip_address(socket.laddr.ip).is_loopback for socket in sockets)
@@ -135,7 +144,7 @@ def test_too_few_workers_still_run_and_are_told_why_they_are_not_safe(workers, d
 
 
 def test_ctrl_c_pressed_again_and_again_leaves_nothing(demo):
-    run = demo(*ENDLESS).training()
+    run = demo(*ENDLESS, afresh="both").training()
     for _ in range(3):
         os.killpg(run.process.pid, signal.SIGINT)
     assert run.finish(130)[0] == ""
@@ -151,7 +160,7 @@ def test_ctrl_c_pressed_again_and_again_leaves_nothing(demo):
     ],
 )
 def test_a_signal_to_the_command_alone_leaves_nothing(moment, number, code, demo):
-    run = moment(demo(*ENDLESS))
+    run = moment(demo(*ENDLESS, afresh="launcher"))
     run.process.send_signal(number)
     run.finish(code)
 

@@ -1,6 +1,5 @@
 """Ranks fork from one process that has loaded the trainers, which take seconds to import."""
 
-import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -9,6 +8,7 @@ import cloudpickle
 import pytest
 
 from tests import processes
+from tests.warm import warm_up
 
 DEADLINE = 100
 
@@ -16,9 +16,7 @@ DEADLINE = 100
 def _load() -> None:
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", MASTER_ADDR="127.0.0.1")
     processes.CONTEXT = multiprocessing.get_context("fork")
-    from tests.integrations import hugging_face_jobs, lightning_jobs  # noqa: F401
-
-    gc.freeze()  # Or each collection in a rank would copy all of that.
+    warm_up("tests.integrations.hugging_face_jobs", "tests.integrations.lightning_jobs")
 
 
 def _launch(n: int, task: bytes) -> list:

@@ -3,10 +3,9 @@
 Ranks are forked by hand. Unlike the children of multiprocessing, they then end as a script does: through
 `sys.excepthook` and the interpreter's shutdown.
 """
-# ruff: noqa: E402, F401
+# ruff: noqa: E402
 
 import contextlib
-import gc
 import json
 import os
 import signal
@@ -15,12 +14,10 @@ import sys
 import time
 from pathlib import Path
 
-# Triton, which torch loads if it can, would report what gc.freeze() keeps alive as leaks.
-sys.modules["triton"] = None
+from tests.warm import warm_up
 
-import torch._dynamo  # Loaded once here, not in every rank.
+warm_up()  # Before anything else imports torch.
 
-import gradward._protect
 from tests.processes import LOOPBACK
 from tests.survival import rank as ranks
 from tests.survival.rank import Scenario, wait_for
@@ -71,7 +68,6 @@ def supervise(root, scenarios, running):
 
 def main(root):
     scenarios = {name: Scenario(**fields) for name, fields in json.loads((root / "plan").read_text()).items()}
-    gc.freeze()  # Or each rank's collector would copy every page.
     running = {}
     for (name, scenario), port in zip(scenarios.items(), free_ports(len(scenarios)), strict=True):
         (root / name).mkdir()

@@ -6,15 +6,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.processes import LOOPBACK
+from tests.commands import warm_torchrun
 
 HERE = Path(__file__).parent
 SCRIPT = HERE.parents[1] / "examples" / "resume.py"
+OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
-def run(*command):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
-    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+def torchrun(ranks, *arguments):
+    return warm_torchrun(f"--nproc-per-node={ranks}", "--max-restarts=1", SCRIPT, *arguments, **OWN_STORE)
+
+
+def two_hosts(first, second, *arguments):
+    command = ["bash", HERE / "two_hosts.sh", first, second, sys.executable, SCRIPT, *arguments]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | OWN_STORE
     environment.pop("GRADWARD_MACHINE", None)
     with subprocess.Popen(
         list(map(str, command)), env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
@@ -22,19 +27,9 @@ def run(*command):
         try:
             output, errors = process.communicate(timeout=200)
         finally:
-            # torchrun ends its workers only if it is asked to, and unshare ignores being asked.
-            process.kill() if command[0] == "bash" else process.terminate()
+            process.kill()  # unshare ignores being asked
     assert process.returncode == 0, errors
     return output
-
-
-def torchrun(ranks, *arguments):
-    launcher = [sys.executable, HERE / "warm_torchrun.py", "--standalone", "--local-addr=127.0.0.1"]
-    return run(*launcher, f"--nproc-per-node={ranks}", "--max-restarts=1", SCRIPT, *arguments)
-
-
-def two_hosts(first, second, *arguments):
-    return run("bash", HERE / "two_hosts.sh", first, second, sys.executable, SCRIPT, *arguments)
 
 
 def starts(output):

@@ -19,6 +19,7 @@ fi
 hosts=("$2" "$3")
 python=$4
 shift 4
+cd "$(dirname "$0")/../.."
 
 mount -t tmpfs tmpfs /run
 ip netns add "${hosts[0]}"
@@ -34,7 +35,7 @@ launchers=()
 for node in 0 1; do
     GLOO_SOCKET_IFNAME=wire ip netns exec "${hosts[node]}" \
         unshare --uts sh -c 'hostname "$0" && exec "$@"' "${hosts[node]}" \
-        "$python" "$(dirname "$0")/warm_torchrun.py" --nnodes=2 --node-rank="$node" --nproc-per-node=2 \
+        "$python" -m tests.survival.warm_torchrun --nnodes=2 --node-rank="$node" --nproc-per-node=2 \
         --master-addr=192.0.2.1 --master-port=29500 "$@" &
     launchers+=($!)
 done

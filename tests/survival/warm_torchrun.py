@@ -2,9 +2,10 @@
 
 import sys
 
-import torch._dynamo  # noqa: F401
-from torch.distributed.run import main
+from tests.warm import warm_up
 
-import gradward._protect  # noqa: F401
+if __name__ == "__main__":
+    warm_up()
+    from torch.distributed.run import main
 
-main(["--start-method=fork", "--run-path", *sys.argv[1:]])
+    main(["--start-method=fork", "--run-path", *sys.argv[1:]])

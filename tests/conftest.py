@@ -1,0 +1,60 @@
+"""What keeps the whole suite quick: the order of the files, and a small heap for the collector."""
+
+import gc
+
+import pytest
+
+TRAINERS = "tests/integrations/"
+# Started first, so that no worker is left with a long file at the end. The first one mostly waits, and the
+# second can use the cores that it leaves.
+LONGEST = (
+    "tests/survival/test_lost_ranks.py",
+    TRAINERS,
+    "tests/demo/test_processes.py",
+    "tests/collective/",
+    "tests/survival/",
+    "tests/test_",
+    "tests/detection/",
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports leave half a million objects, which the collector and `protect` would search every time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports its objects as leaks.
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        return next((at for at, start in enumerate(LONGEST) if item.nodeid.startswith(start)), len(LONGEST))
+
+    items.sort(key=place)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Under `--dist loadfile` the trainers' tests count as one file, so that one worker imports them."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return TRAINERS if nodeid.startswith(TRAINERS) else super()._split_scope(nodeid)
+
+    return Scheduling(config, log) if config.getoption("dist") == "loadfile" else None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _garbage_stays_with_its_file():
+    """Or its sockets and threads linger, and its warnings fail a test in some later file."""
+    yield
+    gc.collect()
