@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from hashlib import sha256
 
 from gradward import Event
@@ -37,9 +38,9 @@ def write(folder, events=None, closed=True, **options):
     log = begin(folder, **options)
     for event in steps(8) if events is None else events:
         log.append(event)
-    left = {path: path.read_bytes() for path in (log.path, log.path.with_suffix(".head"))}
+    left = {} if closed else {path: path.read_bytes() for path in (log.path, log.path.with_suffix(".head"))}
     log.close(END)
-    for path, data in () if closed else left.items():
+    for path, data in left.items():
         path.write_bytes(data)
     return log.path
 
@@ -51,10 +52,12 @@ class Job:
         self.folder, self.attempt = folder, attempt
         self.signers = {rank: Signer.fresh() for rank in ranks}
 
-    def write(self, rank, events=None, **options):
+    def options(self, rank):
         keepers = [Keeper(log_name(one), signer.public) for one, signer in self.signers.items()]
-        options = {"signer": self.signers[rank], "attempt": self.attempt, "keepers": keepers, **options}
-        return write(self.folder, events, rank=rank, **options)
+        return {"signer": self.signers[rank], "attempt": self.attempt, "keepers": keepers}
+
+    def write(self, rank, events=None, **options):
+        return write(self.folder, events, rank=rank, **self.options(rank) | options)
 
     def write_all(self, events=None, **options):
         for rank in self.signers:
@@ -98,3 +101,10 @@ def forge(path, rows, signer):
 def first_problem(result):
     assert not result.ok
     return result.problems[0].kind, result.problems[0].record
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -87,17 +87,15 @@ def _expose_replaced(logs: Mapping[str, Checked], agreeing: Mapping[str, list[Ch
             continue
         for log in (logs[name] for name in _absent(logs, token, group) if name in logs):
             alone = [one for one in log.attempts.values() if len(agreeing[one.token]) == 1]
-            if alone and not log.outvoted:
+            if alone:
                 what = f"only this log has the attempt that starts here, and it lacks the attempt {token} of"
                 lockstep.overrule(log, alone[0].first, what, [other.name for other in group], [])
 
 
 def _absent(logs: Mapping[str, Checked], token: str, witnesses: list[Checked]) -> list[str]:
-    """A broken log may hold the attempt past its first bad record."""
-    names = [keeper.log for keeper in witnesses[0].attempts[token].keepers]
-    return [
-        name for name in names if name not in logs or not (token in logs[name].attempts or logs[name].broken)
-    ]
+    """A broken log may hold the attempt past its first bad record, and an outvoted one has failed already."""
+    excused = {name for name, log in logs.items() if token in log.attempts or log.broken or log.outvoted}
+    return [keeper.log for keeper in witnesses[0].attempts[token].keepers if keeper.log not in excused]
 
 
 def _stepped(token: str, group: list[Checked]) -> bool:

@@ -47,14 +47,8 @@ class Keeper:
 
 def content_of(event: Event, own: Mapping[str, Any] | None = None) -> bytes:
     """What an event says, as a line holds it. `own` is added to its data. Never raises."""
-    if event.kind == "step" and type(event.step) is int and not event.workers and event.message == "":
-        # Nearly every record comes this way, and its few flat keys need no cleaning.
-        with contextlib.suppress(TypeError, ValueError, RecursionError):
-            data = strict.dumps(event.data)
-            if _is_flat(data):
-                return b'"kind":"step","step":%d,"message":"","workers":[],"data":%b' % (event.step, data)
     try:
-        content = _cleaned(
+        content = _plain_step(event) or _cleaned(
             event.kind, event.step, event.message, event.workers, {**event.data, **(own or {})}
         )
         if len(content) < LONGEST_LINE - 1024:
@@ -68,9 +62,19 @@ def content_of(event: Event, own: Mapping[str, Any] | None = None) -> bytes:
     )
 
 
-def _is_flat(data: bytes) -> bool:
-    few = data.count(b"[") + data.count(b"{") < strict.DEEPEST
-    return few and data[:1] == b"{" and b"\\" not in data and len(data) < LONGEST_LINE - 1024
+def _plain_step(event: Event) -> bytes | None:
+    """Nearly every record is a step whose values need no cleaning, which would take longer than the rest."""
+    if event.kind != "step" or type(event.step) is not int or event.message != "":
+        return None
+    if not ({*map(type, event.workers)} <= {int, str} and {*map(type, event.data)} <= {str}):
+        return None
+    try:
+        rest = b'"workers":%b,"data":%b' % (strict.dumps(event.workers), strict.dumps(event.data))
+    except (TypeError, ValueError, RecursionError):
+        return None
+    if rest.count(b"{") != 1 or rest.count(b"[") >= strict.DEEPEST - 1 or b"\\" in rest:
+        return None
+    return b'"kind":"step","step":%d,"message":"",%b' % (event.step, rest)
 
 
 def _cleaned(kind: str, step: int, message: str, workers: Any, data: Mapping[str, Any]) -> bytes:
@@ -115,6 +119,7 @@ def parse(line: bytes) -> Record:
         and type(record.get("time")) in (float, int)
         and type(record.get("kind")) is str
         and type(record.get("step")) is int
+        and abs(record["step"]) < 10**18
         and type(record.get("message")) is str
         and type(record.get("data")) is dict
         and type(workers := record.get("workers")) is list

@@ -45,7 +45,7 @@ class Pen:
             undo.callback(locks.release, self._log)
             self.found = opening.resume(path, self._log, self._head)
             self.tip = Tip(self.found.records, self.found.size, self.found.seal)
-            if self.found.account is None:
+            if not (self.found.records or self.found.damage):
                 self._announce()
             undo.pop_all()
 

@@ -35,7 +35,7 @@ def verify(
     logs = {view.path.name: chain.check(view, trusted, each) for view in views}
     agreeing = keepers.compare(run, logs, any(view.running for view in views))
     absent, notes = keepers.absences(logs, agreeing, allow_missing)
-    outside = kept.check(run, logs, sources, allow_missing)
+    outside = kept.check(run, logs, sources, allow_missing and bool(logs))
 
     found = [one for log in logs.values() for one in sorted(log.problems, key=_by_record)]
     problems = sorted([*found, *absent, *outside.problems], key=lambda one: one.kind in UNCHECKED)
