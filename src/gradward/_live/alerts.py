@@ -35,7 +35,7 @@ class AlertSender(Receiver):
 
 
 def _witnesses(workers: Sequence[Worker], missing: Sequence[Worker]) -> list[Worker]:
-    """A few of the ranks that are left: far apart, and away from the ends and the middle, the keepers'."""
+    """A few of the ranks that are left: far apart, and between the keepers, who sit at the thirds."""
     gone = set(missing)
     left = [worker for worker in workers if worker not in gone]
     if len(left) <= _WITNESSES:

@@ -5,14 +5,15 @@ TensorBoard's own writer has a thread that dies of the first error, and loads Te
 
 import html
 import io
+import os
 import secrets
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto import event_pb2, types_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.compat.proto import event_pb2, types_pb2  # type: ignore[import-untyped]
+from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
 from gradward._errors import ConfigError
 from gradward._events import Event
@@ -36,7 +37,7 @@ class Board(Receiver):
     wants_steps = True
 
     def __init__(self, board: TensorBoard) -> None:
-        self.name, self._folder = repr(board), Path(board.folder).absolute()
+        self.name, self._folder = repr(board), Path(os.path.expanduser(board.folder)).absolute()
         self._standing = Standing()
         self._said: dict[str, tuple[int, int]] = {}
         # Not the file's own buffer, which a forked child would write out a second time.

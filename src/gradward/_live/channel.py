@@ -38,11 +38,10 @@ class Channel:
         self._reported: dict[str, float] = {}
         self._posts: deque[tuple[int, Post]] = deque()
         self._waiting = [0, 0, 0]
-        # Re-entrant, because a signal handler or a finalizer may send in the middle of a send.
+        # Re-entrant, because a signal handler or a finalizer may send or close in the middle of either.
         self._lock = threading.RLock()
         self._arrived = threading.Condition(self._lock)
-        self._closing = threading.Event()
-        self._abandoned = False
+        self._closing = self._abandoned = False
         self._thread = threading.Thread(target=self._run, name="gradward-live", daemon=True)
         self._thread.start()
 
@@ -59,8 +58,8 @@ class Channel:
 
     def finish(self) -> None:
         """Have the thread deliver what waits, and end."""
-        self._closing.set()
         with self._lock:
+            self._closing = True
             self._arrived.notify()
 
     def wait(self, deadline: float) -> None:
@@ -90,7 +89,7 @@ class Channel:
 
     def _await_posts(self) -> bool:
         with self._lock:
-            while not self._posts and not self._closing.is_set():
+            while not self._posts and not self._closing:
                 self._arrived.wait(_TICK if self.receiver.wants_steps else None)
             return bool(self._posts)
 
@@ -105,8 +104,10 @@ class Channel:
             except DeliveryError as error:
                 if not error.passing or self._abandoned:
                     raise
+            with self._lock:
+                self._arrived.wait_for(lambda: self._closing, pause)
             # A receiver that refuses should not cost the exit its whole deadline: one more try, then.
-            if self._closing.wait(pause):
+            if self._closing:
                 time.sleep(_LAST_PAUSE)
                 break
         return self.receiver.take(post)

@@ -22,7 +22,7 @@ _FIGURES = {
 # increase() cannot see a counter's first event unless the counter was there before it, at zero.
 _FROM_ZERO = (
     *("named", "pardoned", "late", "lost", "rolled_back", "no_snapshot", "log_failed", "receiver_failed"),
-    *("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged", "bypassed"),
+    *("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged", "bypassed", "refused"),
     *("repaired", "replicas_differ", "too_many_suspects", "tolerance_spent", "long_suspect"),
 )
 
