@@ -58,11 +58,13 @@ class Plateau(Record):
         self.told, self.older, self.newer, self.growing = False, Stretch(), Stretch(), Stretch()
 
     def stuck(self, target: float, tolerance: float) -> bool:
-        """Whether both stretches are no better than `target`, and the newer no better than the older."""
+        """Whether both stretches are no better than `target`, with no trend between them."""
         older, newer = self.older, self.newer
         if any(s.mean < target - tolerance - min(2 * s.error, tolerance) for s in (older, newer)):
             return False
-        return older.mean - newer.mean <= max(2 * math.hypot(older.error, newer.error), tolerance / 100)
+        gain, error = older.mean - newer.mean, math.hypot(older.error, newer.error)
+        # A blow-up has an error as large as its mean, so a rise is judged by the noise before it.
+        return -max(4 * older.error, tolerance / 2) <= gain <= max(2 * error, tolerance / 100)
 
     def clear_of(self, target: float, tolerance: float) -> bool:
         return all(s.mean + 2 * s.error < target - 3 * tolerance for s in (self.older, self.newer))

@@ -5,27 +5,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradward._detection.curves.lane import RAISED, Five, Lane
+from gradward._detection.curves.margin import Temper, added_noise, least_share, scaled_noise
 from gradward._detection.curves.record import Record
 
 # For this many steps after the learning rate was raised, only a blow-up counts.
 GRACE = 100
 # An episode is over after this many steps back at the old level, or at a new one.
 RECOVERED, SETTLED = 15, 80
-
-
-@dataclass(frozen=True)
-class Temper:
-    """How much it takes to raise an alarm. Shares are of the curve's size: see `Rises.size`."""
-
-    pace: float  # of the level, for each value
-    share: float
-    share_raised: float
-    youth: float  # after this many values, the margin is still twice its final width
-    noises: float
-    tails: float
-    wildness: tuple[float, float, float]  # for each lane, how much a wild curve widens the margin
-    steady: bool  # whether a slow rise counts
-    least_size: float = 0.0
+# No cross-entropy starts above this: it is the logarithm of 500 million classes.
+HIGHEST_ENTROPY = 20
 
 
 class Rise(NamedTuple):
@@ -56,7 +44,7 @@ class Episode(Record):
             self.peak = value if math.isfinite(value) else self.peak
 
     def recovered(self, step: int) -> bool:
-        return self.since_bad >= 2 and step - self.bad_step >= RECOVERED
+        return self.since_bad >= 3 and step - self.bad_step >= RECOVERED
 
     def settled(self, step: int) -> bool:
         return self.since_peak >= 4 and step - self.peak_step >= SETTLED
@@ -76,6 +64,7 @@ class Rises(Record):
     hurt: bool = False
     climbing: bool = False
     summit: float = 0.0
+    since_summit: int = 0
     grace_until: float = 0.0
     quick: Lane = field(default_factory=Lane)
     middle: Lane = field(default_factory=Lane)
@@ -93,15 +82,10 @@ class Rises(Record):
             return None
         if math.isnan(value):
             rise: Rise | None = Rise("broken", value, self.quick.level if self.seen else math.nan)
-            line = self.quick.level + self._margin(0, self.quick, step, lr, temper) if self.seen else 0.0
         else:
             rise = self._judge(step, value, lr, temper)
-            line = (rise.value + rise.expected) / 2 if rise else 0.0
-            if rise and rise.shape == "jump":
-                line = min(line, rise.expected + self._margin(0, self.quick, step, lr, temper) / 2)
         if rise:
-            self.hurt = True
-            self.episode = Episode(True, line, rise.value if rise.value > line else line, step, 0, step, 0)
+            self.report(step, rise, temper)
         return rise
 
     def forgive(self) -> None:
@@ -114,7 +98,21 @@ class Rises(Record):
 
     def size(self, level: float, temper: Temper) -> float:
         """What a change is measured against: the way that the curve has come, or else its level."""
-        return max(self.progress, abs(level) * (0.1 if self.signed else 1.0), temper.least_size)
+        if self.signed:
+            # Zero means nothing to such a curve, and those of games and policies wander far.
+            return max(self.progress, 0.1 * abs(level), 100 * self.quick.noise)
+        # An unscaled regression may start a million times above the level at which it calmly settles.
+        steep = self.start > HIGHEST_ENTROPY and self.quick.wild < 0.1
+        return max(min(self.progress, 10 * level) if steep else self.progress, abs(level), temper.least_size)
+
+    def report(self, step: int, rise: Rise, temper: Temper) -> None:
+        """Open an episode, which ends once the curve is back near the level before `rise`."""
+        before = rise.expected if self.seen else 0.0
+        line = before + max(temper.shares[1] * self.size(before, temper) / 2, 3 * self.quick.noise)
+        if rise.shape != "broken":
+            line = min(line, (rise.value + before) / 2)
+        self.hurt = True
+        self.episode = Episode(True, line, rise.value if rise.value > line else line, step, 0, step, 0)
 
     def _take_anew(self) -> None:
         self.quick.count = self.middle.count = self.slow.count = self.values.held = self.medians.held = 0
@@ -122,12 +120,12 @@ class Rises(Record):
 
     def _wait(self, step: int, value: float) -> None:
         self.episode.follow(step, value)
-        if self.episode.recovered(step) and not self.climbing:
+        if self.episode.recovered(step):
             self.episode.open = False
             self.values.held = self.medians.held = 0
         elif self.episode.settled(step):
             self._take_anew()
-            self.climbing, self.summit = True, self.episode.line
+            self.climbing, self.summit, self.since_summit = True, self.episode.line, 0
 
     def _judge(self, step: int, value: float, lr: float | None, temper: Temper) -> Rise | None:
         if self._stands_out(0, self.quick, step, value, lr, temper):
@@ -135,6 +133,7 @@ class Rises(Record):
         self._learn(value, lr or 0.0, temper)
         if (median := self.values.add(value)) is None:
             return None
+        self._limit_noise(temper)
         if self._stands_out(1, self.middle, step, median, lr, temper):
             return Rise("lasting", median, self.middle.level)
         self.middle.learn(median, lr or 0.0, 0.2)
@@ -154,40 +153,53 @@ class Rises(Record):
             self.record = min(self.record, self.quick.level)
         self.signed = self.signed or value * self.start < 0 or (temper.steady and value < 0)
 
+    def _limit_noise(self, temper: Temper) -> None:
+        """The noise of a blow-up would otherwise hide all else for thousands of values after it."""
+        size = self.size(self.quick.level, temper)
+        for lane in (self.quick, self.middle, self.slow):
+            lane.noise, lane.tail = min(lane.noise, 2 * size), min(lane.tail, 10 * size)
+
     def _stands_out(
         self, depth: int, lane: Lane, step: int, value: float, lr: float | None, temper: Temper
     ) -> bool:
         excess = value - lane.level
-        if lane.count < 2 or excess <= temper.tails * lane.tail:
+        if min(lane.count, self.quick.count) < (8 if self.signed else 2) or excess <= 2 * lane.tail:
             return False
         return excess > self._margin(depth, lane, step, lr, temper)
 
     def _margin(self, depth: int, lane: Lane, step: int, lr: float | None, temper: Temper) -> float:
         raised = lr is not None and (step < self.grace_until or lr > RAISED * lane.lr)
-        count = max(lane.count, 1)
-        youth = 1 + temper.youth / (count * 5**depth)
-        share = temper.share * youth * (1 + (0 if self.signed else temper.wildness[depth] * lane.wild**2))
-        floor = self.size(lane.level, temper) * (max(share, temper.share_raised) if raised else share)
-        if lr is None:
+        size, quick = self.size(lane.level, temper), self.quick
+        share = least_share(depth, lane, 0.0 if self.signed else quick.wild, temper)
+        floor = size * (max(share, temper.share_raised) if raised else share)
+        if lr is None and (progress := min(self.progress, size)):
             # A restart that we were not told of takes a curve back to about its average.
-            floor += min(max(self.mean - lane.level, 0.0), 0.15 * self.progress)
-        return max(floor, temper.noises * (1 + 3 / count) * lane.noise)
+            learnt = progress / (progress + (0.0 if self.signed else abs(lane.level)))
+            floor += learnt**2 * min(max(self.mean - lane.level, 0.0), 0.15 * progress)
+        scaled = 0.0 if self.signed else scaled_noise(depth, lane, quick, temper)
+        return max(floor, added_noise(depth, lane, quick, temper), scaled)
+
+    def _follow_climb(self, lane: Lane) -> None:
+        """A climb that was reported goes on until the level has come halfway down, or has long been flat."""
+        self.since_summit += 1
+        if lane.level > self.summit:
+            self.summit, self.since_summit = lane.level, 0
+        self.climbing = self.since_summit < 60 and lane.level > (self.summit + self.record) / 2
 
     def _climb(self, lr: float | None, temper: Temper) -> Rise | None:
         lane = self.middle
         size = self.size(self.best, temper)
         if self.climbing:
-            self.summit = max(self.summit, lane.level)
-            self.climbing = self.summit - lane.level < 0.5 * (self.summit - self.record)
+            self._follow_climb(lane)
         if lane.count <= 2 or self.climbing or lane.level < self.best:
             self.best, self.best_lr = lane.level, lane.lr
             return None
         share = 0.8 if lr is not None and lane.lr > RAISED * self.best_lr else 0.5
+        share *= 1 if self.signed else 1 + 8 * self.quick.wild * self.quick.wild
         # A critic's loss falls below zero and then climbs back as its generator learns.
         base = max(self.best, self.start) if self.signed else self.best
-        if min(lane.level, lane.last) - base <= max(share * size, temper.noises * self.slow.noise / 2):
+        noise = max(3 * self.slow.noise, (3 + 30 / lane.count) * lane.noise)
+        if min(lane.level, lane.last) - base <= max(share * size, noise):
             return None
-        if lane.level - base <= 3 * lane.noise:
-            return None
-        self.climbing, self.summit = True, lane.level
+        self.climbing, self.summit, self.since_summit = True, lane.level, 0
         return Rise("steady", lane.last, self.best)

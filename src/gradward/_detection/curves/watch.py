@@ -1,21 +1,13 @@
 """The two watches, and what their alarms say."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from gradward._detection.curves.lane import RAISED
-from gradward._detection.curves.plateau import Plateau
+from gradward._detection.curves.margin import ERROR, FRACTION, LOSS, SCORE
+from gradward._detection.curves.plateau import USUAL_CLASSES, Plateau
 from gradward._detection.curves.record import LARGEST, Record
-from gradward._detection.curves.rise import Rise, Rises, Temper
-
-LOSS = Temper(
-    pace=0.1, share=0.1, share_raised=0.7, youth=30, noises=6, tails=2, wildness=(80, 15, 5), steady=True
-)
-METRIC = Temper(
-    pace=0.4, share=0.1, share_raised=0.5, youth=10, noises=5, tails=2, wildness=(10, 5, 5), steady=False
-)
-# An accuracy near chance halves and doubles by luck, so a fraction is never measured against less than this.
-FRACTION = replace(METRIC, least_size=0.4)
+from gradward._detection.curves.rise import Rise, Rises
 
 _SUSPECTS = "Look at the workers flagged near this step, the data and the learning rate."
 _STUCK = "Look at the learning rate, the labels and the workers flagged, and for dead units."
@@ -53,7 +45,10 @@ class _Watch(Record):
     def _fallback(self) -> tuple[float, float] | None:
         """Where the curve started, and how near counts as back there, if it has been far better since."""
         rises = self.rises
-        if rises.progress <= max(0.4 * max(abs(rises.start), abs(rises.record)), 0.0):
+        noise = max(self.plateau.older.deviation, self.plateau.newer.deviation)
+        if not rises.hurt:
+            noise = max(noise, 2 * rises.quick.noise)
+        if rises.progress <= max(0.4 * abs(rises.start), 0.4 * abs(rises.record), 4 * noise):
             return None
         return rises.start, 0.1 * rises.progress
 
@@ -73,19 +68,32 @@ class LossWatch(_Watch):
     """Raises an alarm when the training loss spikes, rises for good, diverges, or stays at chance."""
 
     guess: float = 0.0
+    soaring: int = 0
 
     def see(
         self, step: int, loss: float, lr: float | None = None, chance: float | None = None
     ) -> Alarm | None:
         self._advance(step)
         value, lr, chance = _cut(loss), _known(lr), _known(chance)
-        rise = self.rises.see(step, value, lr, LOSS)
-        paired = not math.isnan(value) and self.plateau.add(step, value, lr or 0.0, 4)
+        rise = self.rises.see(step, value, lr, LOSS) or self._false_start(step, value)
+        paired = abs(value) < LARGEST and self.plateau.add(step, value, lr or 0.0, 4)
         if rise:
             shown = loss if rise.shape in ("jump", "broken") else rise.value
             message = _worsened("training loss", step, rise._replace(value=shown), "rose")
             return Alarm("loss_spike", message, shown, rise.expected)
         return self._plateau(step, chance) if paired else None
+
+    def _false_start(self, step: int, value: float) -> Rise | None:
+        """A blow-up before there is any noise to judge by, of a loss that began as a classifier's does."""
+        rises = self.rises
+        if rises.seen > 12 or rises.hurt:
+            return None
+        self.soaring = self.soaring + 1 if value > max(4 * rises.start, 10) else 0
+        if self.soaring < 3 or not any(0.97 < rises.start / math.log(k) < 1.1 for k in USUAL_CLASSES):
+            return None
+        rise = Rise("jump", value, rises.start)
+        rises.report(step, rise, LOSS)
+        return rise
 
     def _plateau(self, step: int, chance: float | None) -> Alarm | None:
         if (found := self._guessing(chance)) is None:
@@ -107,8 +115,10 @@ class LossWatch(_Watch):
         suspect = rises.hurt or rises.record < 0.6 * mean
         if (rises.record < 0.6 * mean or rises.start < 1.25 * mean) and (k := self.plateau.classes(suspect)):
             return math.log(k), 0.02 * math.log(k), f"a guess among {k} classes"
-        if rises.hurt and (back := self._fallback()):
-            return *back, "at its start"
+        if back := self._fallback():
+            return (*back, "at its start") if rises.hurt else None
+        if rises.hurt and self.soaring >= 3:
+            return rises.start, 0.02 * rises.start, "at its start"
         return None
 
 
@@ -131,9 +141,9 @@ class MetricWatch(_Watch):
         self._advance(step)
         sign = 1.0 if lower_is_better else -1.0
         badness, lr, chance = sign * _cut(value), _known(lr), _known(chance)
-        fraction = not lower_is_better and 0.001 < -self.rises.record <= 1
-        rise = self.rises.see(step, badness, lr, FRACTION if fraction else METRIC)
-        paired = not math.isnan(badness) and self.plateau.add(step, badness, lr or 0.0, 2)
+        temper = ERROR if lower_is_better else FRACTION if 0.001 < -self.rises.record <= 1 else SCORE
+        rise = self.rises.see(step, badness, lr, temper)
+        paired = abs(badness) < LARGEST and self.plateau.add(step, badness, lr or 0.0, 2)
         if rise:
             shown = value if rise.shape in ("jump", "broken") else sign * rise.value
             rise = Rise(rise.shape, shown, sign * rise.expected)
