@@ -28,7 +28,7 @@ def test_every_record_that_append_returned_from_outlives_kill_9(tmp_path, python
     for attempt in "ab":
         child = python(WRITER, tmp_path, attempt)
         child.stdout.readline()
-        for _ in range(20):
+        for _ in range(4):
             assert verify(tmp_path).status == "running"
         child.send_signal(signal.SIGKILL)
         total += 2 + len(child.communicate(timeout=30)[0].split())

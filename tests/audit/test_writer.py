@@ -221,6 +221,22 @@ def test_closing_on_a_full_disk_says_what_is_lost(tmp_path, python):
     assert verify(tmp_path).status == "crashed"
 
 
+def test_no_space_left_is_told_once_with_the_fix(tmp_path, monkeypatch):
+    def pwrite(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    told = []
+    log = begin(tmp_path, on_trouble=lambda *trouble: told.append(trouble))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", pwrite)
+        for event in steps(3):
+            log.append(event)
+    log.close(END)
+    assert [kind for kind, _ in told] == ["log_failed", "log_recovered"]
+    assert "No space left on device. Free some space on that disk. Training goes on." in told[0][1]
+    assert verify(tmp_path).logs[0].records == 5
+
+
 def test_a_sync_that_fails_is_told_and_one_that_hangs_holds_up_no_append(tmp_path, monkeypatch):
     def fdatasync(_):
         entered.set()

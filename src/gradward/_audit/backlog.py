@@ -33,6 +33,7 @@ class Backlog:
     def __init__(self) -> None:
         self._tiers: tuple[deque[Entry], ...] = (deque(), deque(), deque())
         self._size = self._added = self._shared = 0
+        self._ended = False
         self._loss: _Loss | None = None
         self._gap: Entry | None = None
 
@@ -41,7 +42,10 @@ class Backlog:
         return sum(map(len, self._tiers)) + (self._loss.records if self._loss else 0)
 
     def add(self, event: Event, content: bytes, shared: bool) -> None:
+        if self._ended:
+            return
         kind = event.kind
+        self._ended = kind == "end"
         tier = self._tiers[0 if kind == "step" else 1 if severity(kind) == "info" and kind != "end" else 2]
         entry = Entry(self._added, time.time(), self._shared if shared else None, event.step, content)
         # No call parts the counting from the adding, so Ctrl-C cannot leave a number unused.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gradward._audit import files
+from gradward._audit.bell import Bell
 
 _RETRY = 5.0
 
@@ -16,18 +17,18 @@ class Courier:
     def __init__(self, folder: Path, log: str, warn: Callable[[str, str], None]) -> None:
         self._path, self._warn = folder / f"{files.head_name(log)}s", warn
         self._latest = self._delivered = b""
-        self._wake = threading.Event()
+        self._wake = Bell()
         self._closing = self._failing = False
         self._thread = threading.Thread(target=self._run, name="gradward-heads", daemon=True)
         self._thread.start()
 
     def send(self, head: bytes) -> None:
         self._latest = head
-        self._wake.set()
+        self._wake.ring()
 
     def finish(self) -> None:
         self._closing = True
-        self._wake.set()
+        self._wake.ring()
 
     def wait(self, seconds: float) -> None:
         if self._thread is not threading.current_thread():
@@ -38,7 +39,6 @@ class Courier:
     def _run(self) -> None:
         while True:
             self._wake.wait(_RETRY if self._failing else None)
-            self._wake.clear()
             last, head = self._closing, self._latest
             if head != self._delivered:
                 try:

@@ -7,11 +7,13 @@ import os
 import re
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gradward._audit import lines
 from gradward._audit.backlog import LIMIT, Backlog, Entry
+from gradward._audit.bell import Bell
 from gradward._audit.courier import Courier
 from gradward._audit.lines import Keeper
 from gradward._audit.pen import Pen
@@ -53,13 +55,14 @@ class AuditLog:
     ) -> None:
         self.path = Path(folder).absolute() / name
         self._pid, self._on_trouble = os.getpid(), on_trouble
-        # Re-entrant, because a signal handler may append while its own thread is appending.
+        # A signal handler or the collector may append or close on a thread that is in the middle of a write.
+        # So the lock is re-entrant, and such a call only leaves its record in the inbox.
         self._lock = threading.RLock()
-        self._backlog = Backlog()
-        self._busy = self._failing = False
+        self._inbox, self._backlog = deque[tuple[Event, bytes, bool]](), Backlog()
+        self._busy = self._failing = self._closed = False
         self._write_error: OSError | None = None
         self._sync_error: OSError | None = None
-        self._wake, self._closed = threading.Event(), threading.Event()
+        self._wake, self._hurry = Bell(), Bell()
         self._pen = _begin(self.path, signer, attempt, list(keepers) or [Keeper(name, signer.public)], start)
         self._courier = None if heads_dir is None else Courier(Path(heads_dir).absolute(), name, self._tell)
         if self._courier:
@@ -77,39 +80,40 @@ class AuditLog:
 
         `shared`: every keeper of the attempt appends this same event, in the same order.
         """
-        if os.getpid() != self._pid:
-            return
-        content = lines.content_of(event)
-        with self._lock:
-            if self._closed.is_set():
-                return
-            self._backlog.add(event, content, shared)
-            news = self._flush()
-        if event.kind != "step":
-            self._wake.set()
-        if news:
-            self._tell(*news)
+        if self._add(event, shared) and event.kind != "step":
+            self._wake.ring()
 
     def close(self, end: Event) -> None:
         """Write the end record, and wait a few seconds at most for the disk and for `heads_dir`."""
-        if os.getpid() != self._pid:
+        if not self._add(dataclasses.replace(end, kind="end"), shared=False):
             return
+        self._wake.ring()
+        self._hurry.ring()
+        # A call that interrupted the log's own work cannot wait for it. The thread finishes alone.
+        if self._thread is threading.current_thread() or self._lock._is_owned():  # type: ignore[attr-defined]
+            return
+        deadline = time.monotonic() + CLOSE_WITHIN
+        self._thread.join(CLOSE_WITHIN)
+        if self._thread.is_alive():
+            self._tell_what_is_unwritten()
+        if self._courier:
+            self._courier.wait(deadline - time.monotonic())
+
+    def _add(self, event: Event, shared: bool) -> bool:
+        """False if the log is closed, or is another process's."""
+        if os.getpid() != self._pid:
+            return False
+        content = lines.content_of(event)
         with self._lock:
-            if self._closed.is_set():
-                return
-            self._backlog.add(end, lines.content_of(dataclasses.replace(end, kind="end")), shared=False)
-            self._closed.set()
+            if self._closed:
+                return False
+            if event.kind == "end":
+                self._closed = True
+            self._inbox.append((event, content, shared))
             news = self._flush()
-        self._wake.set()
         if news:
             self._tell(*news)
-        deadline = time.monotonic() + CLOSE_WITHIN
-        if self._thread is not threading.current_thread():
-            self._thread.join(CLOSE_WITHIN)
-            if self._courier:
-                self._courier.wait(deadline - time.monotonic())
-        if lost := len(self._backlog):
-            self._tell("log_failed", f"The audit log {self.path} was closed with {lost} records unwritten.")
+        return True
 
     def _flush(self) -> tuple[str, str] | None:
         """Write what waits. Returns what to tell once the lock is free."""
@@ -117,17 +121,26 @@ class AuditLog:
             return None
         try:
             self._busy = True
-            self._pen.write_head()
-            while entry := self._backlog.first():
-                self._pen.write(entry)
-                self._backlog.remove(entry)
-                self._pen.write_head()
-            self._write_error = None
-        except OSError as error:
-            self._write_error = error.with_traceback(None)
+            self._write_error = self._write()
+            return self._news()
         finally:
             self._busy = False
-        return self._news()
+
+    def _write(self) -> OSError | None:
+        try:
+            while entry := self._next():
+                self._pen.write(entry)
+                self._backlog.remove(entry)
+        except OSError as error:
+            return error.with_traceback(None)
+        return None
+
+    def _next(self) -> Entry | None:
+        """The record to write next, once the head covers those before it."""
+        while self._inbox:
+            self._backlog.add(*self._inbox.popleft())
+        self._pen.write_head()
+        return self._backlog.first()
 
     def _news(self) -> tuple[str, str] | None:
         error = self._write_error or self._sync_error
@@ -146,12 +159,12 @@ class AuditLog:
 
     def _tend(self) -> None:
         try:
-            while not self._closed.is_set():
+            while not self._closed:
                 self._wake.wait(SYNC_EVERY)
-                self._wake.clear()
                 self._sync()
-                self._closed.wait(_REST)
+                self._hurry.wait(_REST)
             self._sync(last=True)
+            self._tell_what_is_unwritten()
         finally:
             self._pen.release()
             if self._courier:
@@ -195,6 +208,10 @@ class AuditLog:
                 f"The file system of {self.path} has no locks, so a second guard would take this log over. "
                 "Give each guard its own run_dir, or mount it with flock.",
             )
+
+    def _tell_what_is_unwritten(self) -> None:
+        if lost := len(self._backlog):
+            self._tell("log_failed", f"The audit log {self.path} was closed with {lost} records unwritten.")
 
     def _tell(self, kind: str, message: str) -> None:
         logger = logging.getLogger("gradward")
