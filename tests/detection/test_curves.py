@@ -78,6 +78,14 @@ def test_each_spike_gives_one_alarm_at_any_scale(scale, shift):
     assert loss_alarms(curve) == [(400, "loss_spike"), (800, "loss_spike")]
 
 
+def test_on_a_wild_curve_one_high_value_is_luck_and_two_in_a_row_are_not():
+    def curve(*high):
+        return lambda s, r: 6 if s in high else learning(s, 0.02) * r.lognormvariate(0, min(s / 300, 1.2))
+
+    assert loss_alarms(curve(700)) == []
+    assert loss_alarms(curve(700, 701)) == [(701, "loss_spike")]
+
+
 def test_a_huge_first_loss_hides_no_later_spike():
     def curve(step, rng):
         return (10 if step == 700 else learning(step, 1, 1e5, 10)) * rng.gauss(1, 0.05)

@@ -66,6 +66,9 @@ class Rises(Record):
     summit: float = 0.0
     since_summit: int = 0
     grace_until: float = 0.0
+    warned: bool = False  # whether the last value was over `bar`
+    bar: float = 0.0
+    before: float = 0.0  # the level that `bar` was set from
     quick: Lane = field(default_factory=Lane)
     middle: Lane = field(default_factory=Lane)
     slow: Lane = field(default_factory=Lane)
@@ -111,12 +114,12 @@ class Rises(Record):
         line = before + max(temper.shares[1] * self.size(before, temper) / 2, 3 * self.quick.noise)
         if rise.shape != "broken":
             line = min(line, (rise.value + before) / 2)
-        self.hurt = True
+        self.hurt, self.warned = True, False
         self.episode = Episode(True, line, rise.value if rise.value > line else line, step, 0, step, 0)
 
     def _take_anew(self) -> None:
         self.quick.count = self.middle.count = self.slow.count = self.values.held = self.medians.held = 0
-        self.episode.open = False
+        self.episode.open = self.warned = False
 
     def _wait(self, step: int, value: float) -> None:
         self.episode.follow(step, value)
@@ -130,6 +133,9 @@ class Rises(Record):
     def _judge(self, step: int, value: float, lr: float | None, temper: Temper) -> Rise | None:
         if self._stands_out(0, self.quick, step, value, lr, temper):
             return Rise("jump", value, self.quick.level)
+        if self.warned and value > self.bar:
+            return Rise("lasting", value, self.before)
+        self._set_bar(step, value, lr, temper)
         self._learn(value, lr or 0.0, temper)
         if (median := self.values.add(value)) is None:
             return None
@@ -142,6 +148,14 @@ class Rises(Record):
                 return Rise("lasting", broad, self.slow.level)
             self.slow.learn(broad, lr or 0.0, 0.3)
         return self._climb(lr, temper) if temper.steady else None
+
+    def _set_bar(self, step: int, value: float, lr: float | None, temper: Temper) -> None:
+        """Two high values in a row are rarer than one, and the first must not pass for noise meanwhile."""
+        quick = self.quick
+        self.warned = quick.count >= 10 and value > quick.level + 1.5 * quick.tail
+        if self.warned:
+            self.before, self.bar = quick.level, quick.level + 0.8 * self._margin(1, quick, step, lr, temper)
+            self.warned = value > self.bar
 
     def _learn(self, value: float, lr: float, temper: Temper) -> None:
         self.quick.learn(value, lr, temper.pace)
