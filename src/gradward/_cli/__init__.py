@@ -15,6 +15,7 @@ from gradward._cli.audit import audit
 from gradward._cli.demo import demo
 from gradward._cli.keygen import keygen
 from gradward._cli.output import print_error
+from gradward._cli.report import report
 from gradward._errors import ConfigError, GradwardError
 
 _WRONG_USAGE = 2
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(arena)
+app.command()(report)
 app.command()(keygen)
 app.add_typer(audit)
 

@@ -1,0 +1,129 @@
+"""What is kept of a stretch's step records."""
+
+import math
+import zlib
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradward._events import Worker
+from gradward._report import values
+from gradward._report.columns import SERIES, Batch, Counts, Flags, Floats, Grid
+
+_BATCH = 256
+_BEFORE, _AFTER = 120, 30  # The steps around a verdict that are kept one by one.
+_MOST_CLOSE_UPS = 256
+
+
+class Step(NamedTuple):
+    number: int
+    out: object
+    data: Mapping[str, Any]
+
+
+class Sample(NamedTuple):
+    """One worker at one step, in multiples of the typical worker."""
+
+    step: int
+    distance: float
+    length: float
+
+
+class Steps:
+    def __init__(self, rows: Mapping[Worker, int], grid: Grid) -> None:
+        self.columns = grid.strip()
+        self.count, self.last = 0, -1
+        self.streak: Counts = np.zeros(
+            len(rows), np.int64
+        )  # For how many of the last steps each was suspect.
+        self.last_loss: float | None = None
+        self._rows, self._grid = rows, grid
+        self._waiting: list[Step] = []
+        self._recent: deque[Step] = deque(maxlen=_BEFORE)
+        self._followed: list[tuple[int, int, list[Sample]]] = []
+        # Whose rows counted at each step, exactly. Deflated, that is about a byte a step.
+        self._ledger: list[tuple[bytes, bytes]] = []
+
+    def add(self, step: Step) -> None:
+        self.count, self.last = self.count + 1, step.number
+        self._waiting.append(step)
+        self._recent.append(step)
+        if self._followed:
+            for row, _, samples in self._followed:
+                samples.append(_sample(step, row))
+            self._followed = [followed for followed in self._followed if followed[1] > self.count]
+        if len(self._waiting) == _BATCH:
+            self._flush()
+
+    def close_up(self, row: int) -> list[Sample]:
+        """The worker's latest steps. The list goes on to take the next few."""
+        if len(self._followed) == _MOST_CLOSE_UPS:
+            return []
+        samples = [_sample(step, row) for step in self._recent]
+        self._followed.append((row, self.count + _AFTER, samples))
+        return samples
+
+    def rest(self) -> None:
+        """Let go of the records, for when a log has no more of this stretch."""
+        self._flush()
+        self._recent.clear()
+
+    def counted(self, rows: Counts, low: Counts, high: Counts) -> Counts:
+        """In how many steps from `low` up to, and not with, `high` each of the `rows` had a part."""
+        total = np.zeros(len(rows), np.int64)
+        for numbers, bits in self._ledger:
+            steps = np.frombuffer(zlib.decompress(numbers), np.int64).cumsum()[:, None]
+            packed = np.frombuffer(zlib.decompress(bits), np.uint8).reshape(len(steps), -1)
+            total += (np.unpackbits(packed, 1)[:, rows] & (low <= steps) & (steps < high)).sum(0, np.int64)
+        return total
+
+    def _flush(self) -> None:
+        steps, self._waiting = self._waiting, []
+        if not steps:
+            return
+        numbers = np.array([step.number for step in steps], np.int64)
+        out = self._flags([step.out for step in steps])
+        suspect = self._flags([step.data.get("suspect") for step in steps])
+        excused = self._flags([step.data.get("absent") for step in steps])
+        excused[[step.data.get("skipped") is True for step in steps]] = True
+        series = [[values.number(step.data.get(name)) for name in SERIES] for step in steps]
+        given = np.array([[value is not None for value in row] for row in series])
+        distance = _matrix([step.data.get("distance") for step in steps], len(self._rows))
+        batch = Batch(numbers, distance, suspect, out & ~excused, np.array(series, np.float64), given)
+        self._grid.add(self.columns, batch)
+
+        bits = np.packbits(~(out | excused), 1)
+        self._ledger.append((zlib.compress(np.diff(numbers, prepend=0).data), zlib.compress(bits.tobytes())))
+        self.streak = np.where(suspect.all(0), self.streak + len(steps), suspect[::-1].argmin(0))
+        self.last_loss = next((row[0] for row in reversed(series) if row[0] is not None), self.last_loss)
+
+    def _flags(self, lists: Sequence[object]) -> Flags:
+        flags = np.zeros((len(lists), len(self._rows)), bool)
+        for index, who in enumerate(lists):
+            if who and index and who == lists[index - 1]:  # The named are the same from step to step.
+                flags[index] = flags[index - 1]
+            elif who:
+                flags[index, [self._rows[w] for w in values.workers(who) if w in self._rows]] = True
+        return flags
+
+
+def _matrix(lists: Sequence[Any], n: int) -> Floats:
+    matrix = np.full((len(lists), n), np.nan)
+    for row, percents in zip(matrix, lists, strict=True):
+        if isinstance(percents, list) and len(percents) == n:
+            try:
+                row[:] = percents
+            except (TypeError, ValueError, OverflowError):
+                row[:] = [values.number(percent) for percent in percents]
+    return matrix
+
+
+def _sample(step: Step, row: int) -> Sample:
+    def ratio(name: str) -> float:
+        percents = values.sequence(step.data.get(name))
+        percent = values.number(percents[row]) if row < len(percents) else None
+        return math.nan if percent is None else percent / 100
+
+    return Sample(step.number, ratio("distance"), ratio("length"))

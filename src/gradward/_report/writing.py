@@ -1,0 +1,84 @@
+"""From a run folder to report.html."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradward._audit import Verification
+from gradward._errors import ArtefactError, ConfigError
+from gradward._files import write_atomically
+from gradward._report import answers
+from gradward._report.advice import advice
+from gradward._report.answers import Answer
+from gradward._report.findings import Findings
+from gradward._report.history import read_history
+from gradward._report.page import render
+from gradward._report.values import text
+
+QUESTIONS = {
+    "attacked": ("Was the run attacked?", answers.attacked),
+    "by_whom": ("By whom?", answers.by_whom),
+    "since_when": ("Since when?", answers.since_when),
+    "hurt": ("Was the model hurt?", answers.hurt),
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    answers: dict[str, Answer]
+    advice: list[str]
+    found: Findings
+
+    @property
+    def verification(self) -> Verification:
+        return self.found.history.verification
+
+    @property
+    def asked(self) -> list[tuple[str, str, Answer]]:
+        return [(key, QUESTIONS[key][0], answer) for key, answer in self.answers.items()]
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "report": text(str(self.path), 4096),
+            "answers": {key: {"short": one.short, "detail": one.detail} for key, one in self.answers.items()},
+            "advice": self.advice,
+            "named": list(dict.fromkeys(incident.verdict.worker for incident in self.found.standing)),
+            "verdicts": [
+                {**dataclasses.asdict(one.verdict), "fate": one.fate} for one in self.found.incidents
+            ],
+            "verification": self.verification.document(),
+        }
+
+
+def write_report(
+    folder: Path,
+    out: Path | None = None,
+    keys: Iterable[Path] = (),
+    heads: Iterable[Path] = (),
+    allow_missing: bool = False,
+) -> Report:
+    """Shows only records that verify. Each step adds about a byte to the memory that it takes."""
+    path = folder / "report.html" if out is None else _checked(out)
+    found = Findings.of(read_history(folder, keys, heads, allow_missing))
+    report = Report(path, {key: ask(found) for key, (_, ask) in QUESTIONS.items()}, advice(found), found)
+    try:
+        write_atomically(path, render(found, report.asked, report.advice).encode(errors="backslashreplace"))
+    except OSError as error:
+        raise ArtefactError(
+            f"Could not save {text(str(path))}: {error.strerror}. Choose another place with --out FILE.html."
+        ) from error
+    return report
+
+
+def _checked(out: Path) -> Path:
+    if os.path.isdir(out):
+        return out / "report.html"
+    if out.suffix.lower() not in (".html", ".htm"):  # So that a slip cannot overwrite a log or a key.
+        raise ConfigError(f"--out must be a folder, or a file that ends in .html, not {text(str(out))}.")
+    if not os.path.isdir(out.parent):
+        raise ConfigError(f"There is no folder {text(str(out.parent))}. Make it, or choose another --out.")
+    return out
