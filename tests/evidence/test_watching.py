@@ -74,6 +74,16 @@ def test_one_ranks_loss_is_ignored_aloud_and_its_metric_is_labelled(tmp_path):
     assert not any("loss" in each["data"] for each in log)
 
 
+def test_what_one_rank_said_before_the_majority_spoke_is_forgotten(tmp_path):
+    def hand_in(guard, step, rank):
+        if rank == 0 or step >= 30:
+            guard.observe(metric=(0.99 if step < 30 else 0.5) + 0.001 * (step % 3))
+
+    log, _ = run_job(tmp_path, 3, hand_in, steps=40)
+    assert [each["data"]["reporters"] for each in log if each["kind"] == "metric"] == [1] * 30 + [3] * 10
+    assert "metric_drop" not in [each["kind"] for each in log]
+
+
 def test_micro_batches_are_averaged_and_the_last_metric_is_kept(tmp_path):
     def work(group):
         job = Job(group, sizes=(20,), run_dir=tmp_path)

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gradward._errors import ArtefactError, ConfigError
 from gradward._live import Listener, check_listeners
@@ -30,7 +31,7 @@ class Outputs:
         return "" if self.signer is None else self.signer.public
 
 
-def check_outputs(run_dir: object, audit_key: object, heads_dir: object, on_event: object) -> Outputs:
+def check_outputs(run_dir: object, audit_key: object, heads_dir: object, on_event: Any) -> Outputs:
     listeners = check_listeners(on_event)
     if run_dir is None:
         if audit_key is not None or heads_dir is not None:

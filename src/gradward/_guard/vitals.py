@@ -71,6 +71,8 @@ class Vitals:
         voted = 2 * len(given) > len(lines)
         if not len(given) or (self.metric_voted and not voted):
             return None
+        if voted and not self.metric_voted:
+            self.metric = MetricWatch()  # What a minority said is no yardstick for the majority.
         self.metric_voted = voted
         event = metric_event(given, len(lines), step)
         data = event.data
