@@ -10,6 +10,7 @@ processes and take turns. For memory, each gets processes of its own.
 import argparse
 import ctypes
 import logging
+import math
 import os
 import statistics
 import tempfile
@@ -33,10 +34,12 @@ import gradward
 
 PLAIN, GATHER = "plain DDP", "all-gather + torch.median"
 SHARDED, STREAMED = "plain FSDP2", "auto, streamed"
+LOGGED = "auto, with run_dir and observe"
 BASELINES = (PLAIN, GATHER, SHARDED)
-PARTS = ("time", "fsdp", "memory")
+PARTS = ("time", "fsdp", "logging", "memory")
 RULES = ("auto", "median", "trimmed_mean", "krum")
 TIME_TARGETS, FSDP_TARGETS, MEMORY_TARGET = {256: 1.15, 32: 1.4}, {256: 1.25}, 2
+LOGGING_TARGET, LOGGING_ROUNDS = 1.02, 150
 WARM_UP_STEPS, STEPS_PER_ROUND, MEMORY_STEPS = 3, 4, 8
 M_MMAP_THRESHOLD = -3
 
@@ -84,7 +87,10 @@ def make_sharded() -> nn.Module:
 def make_step(variant: str, batch: int, hidden: int = 1024, sharded: bool = False) -> Callable[[], None]:
     model = make_sharded() if sharded else DistributedDataParallel(make_model(hidden))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    if variant == GATHER:
+    guard = None
+    if variant == LOGGED:
+        guard = gradward.protect(model, optimizer, run_dir=os.environ["RUN_DIR"])
+    elif variant == GATHER:
         model.register_comm_hook(None, gather_median)
     elif variant == STREAMED:
         with mock.patch("gradward._collective.fsdp.MOST_KEPT_BYTES", 0):
@@ -97,7 +103,10 @@ def make_step(variant: str, batch: int, hidden: int = 1024, sharded: bool = Fals
         inputs = torch.rand(batch, 784, generator=generator)
         labels = torch.randint(10, (batch,), generator=generator)
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(inputs), labels).backward()
+        loss = nn.functional.cross_entropy(model(inputs), labels)
+        if guard is not None:
+            guard.observe(loss=loss)
+        loss.backward()
         optimizer.step()
 
     return step
@@ -139,6 +148,7 @@ def peak_growth(variant: str) -> int:
 def run_rank(rank: int, ranks: int, folder: Path, results: Any, job: Callable[..., Any], *given: Any) -> None:
     torch.set_num_threads(1)
     logging.getLogger("gradward").setLevel(logging.ERROR)  # Warnings would land in the middle of a table.
+    os.environ["RUN_DIR"] = str(folder / "run")
     store = dist.FileStore(str(folder / "store"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(minutes=3))
     result = job(*given)
@@ -169,6 +179,17 @@ def report_time(variants: list[str], ranks: int, batch: int, rounds: int) -> Non
             None if variant in BASELINES else (FSDP_TARGETS if base == SHARDED else TIME_TARGETS).get(batch)
         )
         line([label(variant, ranks), f"{statistics.median(values) * 1000:.1f}", *against(ratio, target)])
+
+
+def report_logging(ranks: int, batches: list[int]) -> None:
+    note = f"Over `auto` without them: the mean of {LOGGING_ROUNDS} rounds, and twice its standard error."
+    heading(f"`run_dir` and `observe`, {ranks} ranks", note, ["Batch", "ms", "Time", "Error", "Target"])
+    for batch in batches:
+        times = launch(ranks, time_rounds, ["auto", LOGGED], batch, LOGGING_ROUNDS)
+        logs = [math.log(logged / bare) for bare, logged in zip(*times.values(), strict=True)]
+        ratio, error = math.exp(statistics.mean(logs)), 2 * statistics.stdev(logs) / len(logs) ** 0.5
+        cells = f"{statistics.median(times[LOGGED]) * 1000:.1f}", f"{ratio:.3f}", f"{error:.3f}"
+        line([str(batch), *cells, against(ratio, LOGGING_TARGET)[1]])
 
 
 def report_memory(variants: list[str], sizes: list[int], gradient_bytes: int) -> None:
@@ -213,6 +234,8 @@ def main() -> None:
     if "fsdp" in options.parts:
         for batch in options.batches:
             report_time([SHARDED, *options.rules, STREAMED], options.ranks, batch, options.rounds)
+    if "logging" in options.parts:
+        report_logging(options.ranks, options.batches)
     if "memory" in options.parts:
         report_memory(variants, options.memory_ranks, 4 * parameters)
 

@@ -73,6 +73,13 @@ class TestEqualToPortable:
                 for case in (block, spoiled(block)):
                     assert_same(compiled.measure(case, kind), portable.measure(case, kind))
 
+    @pytest.mark.parametrize(("n", "kind", "centred"), [(4, "distances", False), (7, "products", True)])
+    def test_measure_of_few_long_rows(self, dtype, n, kind, centred, monkeypatch):
+        monkeypatch.setattr(compiled, "_LONG_ROW", 0)
+        for block in blocks(n, dtype, centred):
+            for case in (block, spoiled(block)):
+                assert_same(compiled.measure(case, kind), portable.measure(case, kind))
+
     @pytest.mark.parametrize("span", [Window(2, 5), Window(3, 4, 5)])
     @pytest.mark.parametrize("gaps", [1, 5], ids=["from a common sum", "one by one"])
     def test_mix_and_window_in_one_pass(self, dtype, span, gaps):

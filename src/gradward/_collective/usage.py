@@ -100,7 +100,7 @@ class Usage:
         """`rows` are those of `workers`. Every rank takes part, and gets the same answer."""
         mine = bytes(position in self.reached for position in range(len(self._sizes)))
         reached = np.array([list(bits) for bits in self._exchange.everyones_bytes(mine)], bool)[workers].T
-        touched = by_parameter(rows, self._sizes, lambda values, _: values.any(1)) > 0
+        touched = by_parameter(rows, self._sizes, lambda values, _: values.abs().amax(1)) > 0
         # One line for each parameter, and a column for each worker.
         odd = _minority(reached) | _minority(~reached) | _minority(touched)
         rare = np.asarray(odd.any(1))

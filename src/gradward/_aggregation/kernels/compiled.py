@@ -16,6 +16,7 @@ from gradward._aggregation.kernels.block import Block, Floats, Folding, Indices,
 
 _NARROWEST = 64  # The most columns that any kernel reads at once.
 _TASK_ELEMENTS = 1 << 16
+_LONG_ROW = 1 << 15
 
 
 def measure(block: Block, kind: Measure) -> torch.Tensor:
@@ -33,7 +34,9 @@ def measure(block: Block, kind: Measure) -> torch.Tensor:
     rows = _addresses(block)
     job = [parts * stripes, span, block.width, rows.ctypes.data, n, padded, stripes]
     job += [out.ctypes.data, norms.ctypes.data, scratch.data_ptr(), _origin_address(block)]
-    _kernel(ir_measure.source, block.data.dtype, _origin_type(block), kind).run(job, threads)
+    # A kernel for each n is worth compiling only for long rows.
+    few = n if kind != "norms" and n <= ir_measure.FEW and block.width >= _LONG_ROW else None
+    _kernel(ir_measure.source, block.data.dtype, _origin_type(block), kind, few).run(job, threads)
     with np.errstate(over="ignore", invalid="ignore"):
         lengths = norms[:, 0].sum(0)
         if kind == "norms":

@@ -12,6 +12,7 @@ from gradward._aggregation.kernels.emitter import Accumulator, Emitter, Machine
 # A task is one part of the columns and one stripe of the rows. `out` holds a padded square for each
 # part, of which the lower triangle is filled, and `norms` a line for each task.
 FIELDS = ("n", "padded", "stripes", "out", "norms", "scratch", "origin")
+FEW = 8  # Up to this many rows are read side by side, with no copy.
 TILE = 512
 PITCH = TILE + 8  # Keeps the rows of a tile from sharing cache sets.
 
@@ -21,7 +22,10 @@ def side(machine: Machine) -> int:
     return 4 if machine.registers >= 32 else 3
 
 
-def source(machine: Machine, stored: torch.dtype, origin: torch.dtype | None, kind: Measure) -> str:
+def source(
+    machine: Machine, stored: torch.dtype, origin: torch.dtype | None, kind: Measure, few: int | None
+) -> str:
+    """With `few`, the kernel is for exactly that many rows, and one stripe."""
     code = Emitter(machine.vector_bytes // 8, FIELDS)
     job = code.job
     slot = code.integer("mul", code.take("next_slot"), code.integer("mul", job["padded"], PITCH))
@@ -34,15 +38,66 @@ def source(machine: Machine, stored: torch.dtype, origin: torch.dtype | None, ki
         start, stop = code.columns_of(part)
         with code.loop(start, stop, TILE) as tile:
             count = code.integer("smin", code.integer("sub", stop, tile), TILE)
-            _pack(code, stored, origin, tile, count, norms, None if kind == "norms" else scratch)
-            if kind != "norms":
-                _pairs(code, kind, side(machine), stripe, count, scratch, out)
+            if few:
+                _all_at_once(code, stored, origin, kind, few, tile, count, norms, out)
+            else:
+                _pack(code, stored, origin, tile, count, norms, None if kind == "norms" else scratch)
+                if kind != "norms":
+                    _pairs(code, kind, side(machine), stripe, count, scratch, out)
     return code.source()
 
 
 def _add(code: Emitter, sums: str, target: str, offset: str) -> None:
     total = code.value(f"fadd double {code.read('double', target, offset)}, {code.sum_lanes(sums)}")
     code.write("double", total, target, offset)
+
+
+def _widened(
+    code: Emitter, stored: torch.dtype, origin: torch.dtype | None, row: str, wanted: str, last: bool
+) -> str:
+    column = code.inside(wanted, code.lanes) if last else wanted
+    value = code.load(stored, row, column)
+    if origin:
+        value = code.op("fsub", value, code.load(origin, code.pointer(code.job["origin"]), column))
+    if not last:
+        return value
+    # Lanes that overlap the vector before must not count twice.
+    lane_numbers = "<" + ", ".join(f"i64 {lane}" for lane in range(code.lanes)) + ">"
+    overlap = code.splat(code.integer("sub", wanted, column), "i64")
+    return code.select(code.op("icmp sge", lane_numbers, overlap, "i64"), value, "zeroinitializer")
+
+
+def _all_at_once(
+    code: Emitter,
+    stored: torch.dtype,
+    origin: torch.dtype | None,
+    kind: Measure,
+    n: int,
+    tile: str,
+    count: str,
+    norms: str,
+    out: str,
+) -> None:
+    rows = [code.row(number) for number in range(n)]
+    sums = {(i, j): Accumulator(code) for i in range(n) for j in range(i + 1)}
+
+    def add_up(offset: str, last: bool) -> None:
+        column = code.integer("add", tile, offset)
+        values = [_widened(code, stored, origin, row, column, last) for row in rows]
+        for (i, j), into in sums.items():
+            a, b = values[i], values[j]
+            if kind == "distances" and i != j:
+                a = b = code.op("fsub", a, b)
+            into.add_product(a, b)
+
+    whole = code.integer("and", count, -code.lanes)
+    with code.loop(0, whole, code.lanes) as offset:
+        add_up(offset, last=False)
+    with code.loop(whole, count, code.lanes) as offset:
+        add_up(offset, last=True)
+    for (i, j), into in sums.items():
+        cell = code.integer("add", code.integer("mul", code.job["padded"], i), j)
+        _add(code, into.get(), *((norms, str(i)) if i == j else (out, cell)))
 
 
 def _pack(
@@ -57,23 +112,12 @@ def _pack(
     """Widen a tile of every row into `scratch`, and add up the squared lengths on the way."""
     pace = 4 * code.lanes
     whole = code.integer("and", count, -pace)
-    lane_numbers = "<" + ", ".join(f"i64 {lane}" for lane in range(code.lanes)) + ">"
     with code.loop(0, code.job["n"]) as number:
         row = code.row(number)
         sums = [Accumulator(code) for _ in range(4)]
 
         def copy(offset: str, into: Accumulator, last: bool) -> None:
-            column = wanted = code.integer("add", tile, offset)
-            if last:
-                column = code.inside(wanted, code.lanes)
-            value = code.load(stored, row, column)
-            if origin:
-                value = code.op("fsub", value, code.load(origin, code.pointer(code.job["origin"]), column))
-            if last:  # Lanes that overlap the vector before must not count twice.
-                overlap = code.splat(code.integer("sub", wanted, column), "i64")
-                value = code.select(
-                    code.op("icmp sge", lane_numbers, overlap, "i64"), value, "zeroinitializer"
-                )
+            value = _widened(code, stored, origin, row, code.integer("add", tile, offset), last)
             into.add_product(value, value)
             if scratch:
                 place = code.integer("add", code.integer("mul", number, PITCH), offset)

@@ -19,6 +19,7 @@ from gradward._report.page.axis import Axis
 from gradward._report.stretch import Entry, Stretch
 
 _MOST_CLOSE_UPS, _MOST_VERDICTS, _MOST_EVENTS = 32, 1000, 300
+_ROUTINE_DEPTH = 5
 # The more pressing first. Other events are only in the table.
 _MARKS = {
     "named": "named",
@@ -99,7 +100,8 @@ def _most_telling(events: list[tuple[Stretch, Entry]]) -> list[tuple[Stretch, En
         for indices in by_kind.values()
         for at, index in enumerate(indices)
     }
-    return [events[index] for index in sorted(sorted(depth, key=depth.__getitem__)[:_MOST_EVENTS])]
+    wanted = [at for at in depth if depth[at] < _ROUTINE_DEPTH or severity(events[at][1].kind) != "info"]
+    return [events[index] for index in sorted(sorted(wanted, key=depth.__getitem__)[:_MOST_EVENTS])]
 
 
 def _outcome(incident: Incident) -> str:
