@@ -215,7 +215,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--batches", nargs="+", type=int, default=list(TIME_TARGETS))
     parser.add_argument("--ranks", type=int, default=4, help="for the timings")
     parser.add_argument("--memory-ranks", nargs="+", type=int, default=[2, 4, 8])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     return parser.parse_args()
 
 

@@ -17,7 +17,7 @@ from gradward._aggregation.kernels.block import Flags, Floats, Indices
 from gradward._aggregation.kernels.transfer import to_device
 from gradward._aggregation.rows import Rows
 from gradward._collective.exchange import Exchange
-from gradward._detection.blame import by_parameter
+from gradward._detection.blame import touched
 from gradward._guard.excuses import Sighting
 
 _CELLS, _LEAST_CELLS = 1 << 16, 1 << 10  # Lookups are counted modulo these: for all tables, and for one.
@@ -100,9 +100,8 @@ class Usage:
         """`rows` are those of `workers`. Every rank takes part, and gets the same answer."""
         mine = bytes(position in self.reached for position in range(len(self._sizes)))
         reached = np.array([list(bits) for bits in self._exchange.everyones_bytes(mine)], bool)[workers].T
-        touched = by_parameter(rows, self._sizes, lambda values, _: values.abs().amax(1)) > 0
         # One line for each parameter, and a column for each worker.
-        odd = _minority(reached) | _minority(~reached) | _minority(touched)
+        odd = _minority(reached) | _minority(~reached) | _minority(touched(rows, self._sizes))
         rare = np.asarray(odd.any(1))
         if self._taps:
             for tap, shares in zip(self._taps, self._rare_shares(workers), strict=True):
