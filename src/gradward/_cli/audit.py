@@ -1,11 +1,11 @@
 """`gradward audit`."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gradward._cli.options import AllowMissing, Heads, Keys, Run
 from gradward._cli.output import console, print_json
 
 if TYPE_CHECKING:
@@ -21,18 +21,10 @@ audit = typer.Typer(
 
 @audit.command()
 def verify(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The job's run_dir.")],
-    key: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="KEY.pub", help="A public key that may have signed. Repeat it for several."),
-    ] = None,
-    heads: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="PATH", help="Heads kept elsewhere: a folder or a file. May be repeated."),
-    ] = None,
-    allow_missing: Annotated[
-        bool, typer.Option("--allow-missing", help="Pass though some ranks' logs are on other hosts.")
-    ] = False,
+    run: Run,
+    key: Keys = None,
+    heads: Heads = None,
+    allow_missing: AllowMissing = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Check that no record was edited, moved, added or removed, and that the ranks' logs agree.
