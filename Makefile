@@ -13,6 +13,7 @@ demo: $(READY)
 
 # One thread each: idle OpenMP threads spin, and would starve the other processes.
 test: $(READY)
+	@.ci/packages
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY)
