@@ -4,11 +4,12 @@ import math
 
 import pytest
 
-from gradward import Guard
+from gradward import Guard, QuorumError
 from gradward._report import write_report
+from tests.audit import logs
 from tests.collective.jobs import Job
 from tests.ranks import run_ranks
-from tests.report.runs import guarded, said, saving_in
+from tests.report.runs import SUMMARY, guarded, named, said, saving_in
 from tests.streams import play, scaling, stream
 
 
@@ -51,9 +52,9 @@ def test_a_checkpoint_that_was_overwritten_or_deleted_is_passed_over(tmp_path):
 
     guarded(tmp_path, scaling(4, start=35), before_step=save, action="watch")
     assert "20.pt, saved at step 20" in said(tmp_path)[1]
-    (tmp_path / "20.pt").unlink()
+    (tmp_path / "20.pt").write_text("Overwritten without a note.")
     assert "10.pt, saved at step 10" in said(tmp_path)[1]
-    for step in 0, 10:
+    for step in 0, 10, 20:
         (tmp_path / f"{step}.pt").unlink()
     assert "20.pt, saved at step 20, 15 steps before the suspicion. It is not on this" in said(tmp_path)[1]
 
@@ -102,6 +103,75 @@ def test_an_alarm_without_a_verdict_blames_nobody(last, hurt, tmp_path):
     answers, advice = said(tmp_path)
     assert (answers[1], answers[3]) == ("Nobody is named", hurt)
     assert "Nobody is named for the alarm at step 5" in advice
+
+
+def test_a_state_says_which_of_two_branches_it_is_from(tmp_path):
+    states = {}
+    guarded(tmp_path, scaling(4, start=35), before_step=saving_in(tmp_path, states), action="watch")
+    guarded(tmp_path, state=states[20], action="watch")
+    assert said(tmp_path)[0][3] == "Undone"
+    guarded(tmp_path, steps=5, state=states[40], action="watch")
+    assert said(tmp_path)[0][3] == "Probably"
+    guarded(tmp_path, scaling(4), 5, state=states[20], action="watch")
+    assert said(tmp_path)[0][3] == "Possibly"
+
+
+def test_a_refused_step_is_a_doubt_and_no_lost_record(tmp_path):
+    guard = Guard(4, run_dir=tmp_path)
+    play(guard, stream(4, 5))
+    with pytest.raises(QuorumError):
+        guard.step(next(stream(4, 1)) * math.nan)
+    assert said(tmp_path)[0] == ["Possibly", "Not known", "Step 5", "Possibly"]
+    play(guard, stream(4, 5))
+    assert "refused" in write_report(tmp_path).answers["attacked"].detail
+    assert said(tmp_path)[0][3] == "Not watched"
+    guard.close()
+
+
+@pytest.mark.parametrize(("factor", "steps", "spike"), [(-1e4, 4, 0), (-30, 1, 50)])
+def test_a_burst_too_short_for_a_verdict_is_pointed_out(factor, steps, spike, tmp_path):
+    def observe(guard, step):
+        guard.observe(loss=1 + 0.01 * (step % 3) + spike * (step == 41))
+
+    def burst(step, rows):
+        rows[1] *= factor if 40 <= step < 40 + steps else 1
+
+    guarded(tmp_path, burst, before_step=observe, action="watch")
+    answers, advice = said(tmp_path)
+    assert answers == ["Possibly", "Nobody is named", "Step 40", "Possibly"]
+    assert "hardware of worker 1" in advice
+
+
+def test_a_pardon_or_a_restart_does_not_make_unprotected_steps_safe(tmp_path):
+    def pardon(guard, step):
+        if step == 59:
+            guard.pardon(4)
+
+    guarded(
+        tmp_path / "a",
+        lambda step, rows: step < 30 and scaling(4)(step, rows),
+        before_step=pardon,
+        action="watch",
+    )
+    assert said(tmp_path / "a")[0][3] == "Possibly"
+    guarded(tmp_path / "b", workers=2)
+    guarded(tmp_path / "b", steps=2)
+    answers, advice = said(tmp_path / "b")
+    assert (answers[0], answers[3]) == ("Cannot tell", "Cannot tell")
+    assert "Attempt 1 was not protected" in advice
+
+
+@pytest.mark.parametrize(
+    ("hosts", "who", "now"), [("acdb", "Worker 3", [3]), ("acde", "Worker 1 of attempt 1", [])]
+)
+def test_a_rank_that_is_another_machines_now_is_not_accused(hosts, who, now, tmp_path):
+    for attempt, (names, events) in enumerate(
+        [("abcd", [named(1, 0, 0), logs.step(0)]), (hosts, [logs.step(0)])]
+    ):
+        start = logs.start(summary=SUMMARY, seats=[[name, "cpu"] for name in names])
+        logs.write(tmp_path, events, attempt=str(attempt), first=start)
+    report = write_report(tmp_path)
+    assert (report.answers["by_whom"].short, report.document()["named"]) == (who, now)
 
 
 def test_a_running_job_is_reported_as_far_as_it_has_come(tmp_path):

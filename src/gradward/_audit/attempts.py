@@ -127,4 +127,7 @@ def against(log: Checked, descriptor: int, head: Head, whose: str) -> Problem | 
 def power_loss(head: Head, record: int) -> str:
     if record < head.synced:
         return f"Lost power does not explain it: {head.synced} records were known to be on the disk."
-    return f"Lost power could explain it: only {head.synced} records were known to be on the disk."
+    return (
+        f"Lost power could explain it: only {head.synced} records were known to be on the disk. So could a "
+        "copy of a running job that took the head after the log."
+    )

@@ -85,7 +85,8 @@ class BaseGuard:
         steps, named = self._engine.steps, self.named
         message = f"The guard goes on from step {steps}, with {len(named)} named."
         verdicts = [plain(verdict) for verdict in named.values()]
-        self._monitor.recorder.tell(Event("resumed", steps, message, tuple(named), {"verdicts": verdicts}))
+        data = {"verdicts": verdicts, "origin": state_dict.get("origin")}
+        self._monitor.recorder.tell(Event("resumed", steps, message, tuple(named), data))
 
     def _note_file(self, kind: str, path: Path) -> None:
         try:

@@ -32,7 +32,11 @@ class Monitor:
         self._refusing = False
 
     def state(self) -> dict[str, Any]:
-        return {"vitals": self.vitals.state(), "way_back": self.way_back.state()}
+        return {
+            "vitals": self.vitals.state(),
+            "way_back": self.way_back.state(),
+            "origin": self.recorder.origin,
+        }
 
     def resume(self, vitals: Vitals, way_back: WayBack) -> None:
         self.vitals, self.way_back, self._moments, self._heard = vitals, way_back, None, {}
@@ -88,7 +92,8 @@ class Monitor:
         """The error reaches the caller, so it is not logged as well. A run of them is recorded once."""
         if not self._refusing:
             self._refusing = True
-            self.recorder.record(Event("refused", step, str(error)), shared=False)
+            data = {"error": type(error).__name__}
+            self.recorder.record(Event("refused", step, str(error), data=data), shared=False)
 
     def _note_attendance(self, engine: Engine, absent: set[int], step: int) -> None:
         roster, before, self._absent = engine.roster, self._absent, absent

@@ -81,8 +81,8 @@ NOTICES = {
         "rows, and outvotes them."
     ),
     "tolerance_spent": (
-        "Rule {rule} withstands {f} bad of {n} workers here, and that margin is used up by {who}. Repair "
-        "or replace before another one fails."
+        "Rule {rule} withstands {f} bad of {n} workers here, and that margin is used up (bad: {who}). "
+        "Repair or replace before another one fails."
     ),
 }
 # These are worth saying again once a pardon has changed who is named.

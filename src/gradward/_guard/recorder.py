@@ -29,7 +29,8 @@ class Recorder:
         self.closed = False  # After having had somewhere to write.
         self._log: AuditLog | None = None
         self._dispatcher: Dispatcher | None = None
-        self._step = 0
+        self._step = self._resumptions = 0
+        self._attempt: str | None = None
 
     def __reduce__(self) -> tuple[type["Recorder"], tuple[()]]:
         if self._log is not None or self._dispatcher is not None:
@@ -43,12 +44,17 @@ class Recorder:
         return self._log is not None or (self._dispatcher is not None and self._dispatcher.wants_steps)
 
     @property
+    def origin(self) -> str | None:
+        """Where in the record a state that is saved now comes from. Steps repeat once a job goes back."""
+        return self._attempt and f"{self._attempt}/{self._resumptions}"
+
+    @property
     def failing(self) -> bool:
         return self._log is not None and self._log.failing
 
     def open(self, outputs: Outputs, place: Place, keepers: Sequence[Keeper], start: Event) -> None:
         """Raises `ConfigError` or `ArtefactError`, with nothing left open."""
-        self.run_dir = outputs.run_dir
+        self.run_dir, self._attempt = outputs.run_dir, place.attempt if outputs.run_dir else None
         if outputs.listeners:
             self._dispatcher = _with_second_try(lambda: Dispatcher(outputs.listeners, place, self._trouble))
         try:
@@ -86,6 +92,7 @@ class Recorder:
 
     def record(self, event: Event, shared: bool = True) -> None:
         self._step = event.step + (event.kind == "step")
+        self._resumptions += event.kind == "resumed"
         if (dispatcher := self._dispatcher) is not None:
             dispatcher.send(event)
         if (log := self._log) is not None:

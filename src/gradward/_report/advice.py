@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 
 from gradward._report.answers import place
+from gradward._report.checkpoints import clean_checkpoint
 from gradward._report.findings import Findings
-from gradward._report.incidents import clean_checkpoint
-from gradward._report.values import listed, plural, sentence, spell, text
+from gradward._report.values import FOREVER, Former, listed, plural, spell, text
 
 # Their own messages say what to do.
 _PRESSING = (
@@ -46,53 +46,50 @@ def _record(found: Findings) -> Iterator[str]:
 
 
 def _workers(found: Findings) -> Iterator[str]:
-    if not found.history.stretches:
-        return
-    last = found.history.stretches[-1]
-    if standing := found.standing:
-        here = [each for each in standing if each.worker_in(last) is not None and each.fate != "earlier"]
-        verdicts = [incident.verdict for incident in here or standing]
-        places = listed(filter(None, map(place, verdicts)), 40)
-        who = spell(verdict.worker for verdict in verdicts) + f" on {places}" * bool(places)
+    here = [each for each in found.standing if not isinstance(each.who, Former) and each.fate != "earlier"]
+    if incidents := here or found.standing:
+        places = listed(filter(None, (place(incident.verdict) for incident in incidents)), 120)
+        who = spell((incident.who for incident in incidents), 200) + f" on {places}" * bool(places)
         yield (
             f"Take {who} out of service, and inspect the machine and its data."
             if here
             else f"Inspect {who} before any further use."
         )
     if found.suspects:
-        yield f"Check the data and the hardware of {spell(found.suspects)}."
+        yield f"Check the data and the hardware of {spell((each.who for each in found.suspects), 200)}."
 
 
 def _model(found: Findings) -> Iterator[str]:
-    if found.open:
-        since = min(incident.verdict.since for incident in found.open)
-        needed = found.alarms or found.broken_loss or any(each.counted or each.carried for each in found.open)
-        way_back = _way_back(found, since)
-        if needed:
-            yield way_back
-        elif since:
-            yield f"The model can stay, unless you fear an earlier, quiet attack. If so: {way_back}"
-        else:
-            yield "The model can stay: no named worker ever had a part in it."
-    elif found.alarms:
-        step = found.alarms[0].step
-        yield f"Nobody is named for the alarm at step {step:,}. Check the data and the learning rate there."
-    if rollbacks := [
-        each.rollback for each in found.incidents if each.rollback and not each.rollback.complete
-    ]:
-        yield f"Test the model for a backdoor from before step {rollbacks[-1].to_step:,}."
+    in_full = [suspect.since for suspect in found.suspects if suspect.exposed]
+    since = min([*in_full, *(incident.verdict.since for incident in found.open)], default=FOREVER)
+    unwell = found.unreadable or found.broken_loss or any(alarm.step >= since for alarm in found.alarms)
+    if in_full or any(unwell or each.counted or each.carried for each in found.open):
+        yield _way_back(found, since)
+    elif found.open and since:
+        yield f"The model can stay, unless the attack began quietly. If so: {_way_back(found, since)}"
+    elif found.open:
+        yield "The model can stay: no named worker ever had a part in it."
+    for alarm in [alarm for alarm in found.alarms if alarm.step < since][:1]:
+        yield (
+            f"Nobody is named for the alarm at step {alarm.step:,}. Check the data and the learning rate "
+            "there, and if in doubt go back to before it."
+        )
+    for rollback in [each.rollback for each in found.incidents if each.rollback][-1:]:
+        if not rollback.complete:
+            yield f"Test the model for a backdoor from before step {rollback.to_step:,}."
 
 
 def _way_back(found: Findings, since: int) -> str:
     if (checkpoint := clean_checkpoint(found.history, found.lineage, since)) is None:
         if not since:
-            return "Train again from the start, without the named workers."
-        return f"Resume from a checkpoint of step {since:,} or before. The guard was told of none."
+            return "Train again from the start, without the bad workers."
+        return f"Resume from a checkpoint of step {since:,} or before. None that was noted is that old."
     named = {incident.verdict.worker for incident in found.open}
     return (
         f"Resume from {text(checkpoint.path, 160)}, saved at step {checkpoint.step:,}, "
         f"{plural(since - checkpoint.step, 'step')} before the suspicion."
         + " It is not on this machine." * (not os.path.exists(checkpoint.path))
+        + f" Its SHA-256 begins with {checkpoint.sha256[:16]}." * bool(checkpoint.sha256)
         + " A named worker saved it, so check it first." * bool(named.intersection(checkpoint.workers))
     )
 
@@ -101,11 +98,14 @@ def _job(found: Findings) -> Iterator[str]:
     for attempt in found.history.attempts[-1:]:
         if attempt.exposed:
             yield f"The job is not protected: {attempt.exposed}. Run 3 or more workers under the defaults."
+        elif found.blind:
+            yield f"Attempt {found.blind.number} was not protected. Test the model, or go back to before it."
     for entry in found.latest("refused", "lost", *_PRESSING):
-        yield text(entry.message, 240)
+        if entry.error != "WorkerNamedError":  # That repeats the verdict.
+            yield entry.message
     if found.latest("gap", "log_failed"):
         yield "Make room for the audit log: for a while it could not be written."
     if found.history.verification.status == "crashed" and not found.latest("lost", "refused"):
         yield "The job stopped without closing its log, as in a crash or a kill. Find out why."
     for entry in found.latest(*_WORTH_A_LOOK):
-        yield sentence(text(entry.message, 360))
+        yield entry.message

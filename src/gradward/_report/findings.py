@@ -7,10 +7,21 @@ from typing import Self
 from gradward._events import Worker
 from gradward._report.history import History
 from gradward._report.incidents import Incident, Lineage, find_incidents, lasting, lineage_of
-from gradward._report.stretch import Entry
+from gradward._report.stretch import Attempt, Entry
+from gradward._report.values import Former
 
 ALARMS = ("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged")
-_LASTING_SUSPICION = 20  # Honest workers are left out now and then, for a step or a few.
+# Honest workers are left out now and then, for a step or a few. Less will do for one with a past.
+_LASTING_SUSPICION, _RELAPSE = 20, 3
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """Not named, but suspect for long or by far."""
+
+    who: Worker | Former
+    since: int
+    exposed: str
 
 
 @dataclass(frozen=True)
@@ -19,7 +30,7 @@ class Findings:
     lineage: Lineage
     incidents: list[Incident]
     alarms: list[Entry]  # Those about the latest model.
-    suspects: dict[Worker, int]  # Not named, but suspect from that step to the end.
+    suspects: list[Suspect]
     disputed: list[Entry]  # Verdicts that most of the logs lack.
 
     @classmethod
@@ -28,15 +39,30 @@ class Findings:
         incidents = find_incidents(history, lineage)
         disputed = [entry for _, entry in history.entries("named") if not entry.agreed]
         alarms = lasting(history, lineage, *ALARMS)
-        return cls(history, lineage, incidents, alarms, _suspects(history, incidents), disputed)
+        return cls(history, lineage, incidents, alarms, _suspects(history, lineage, incidents), disputed)
 
     @property
     def standing(self) -> list[Incident]:
-        return [incident for incident in self.incidents if incident.fate != "pardoned"]
+        return [incident for incident in self.incidents if incident.pardon is None]
 
     @property
     def open(self) -> list[Incident]:
-        return [incident for incident in self.incidents if incident.fate == "open"]
+        return [incident for incident in self.standing if incident.fate == "open"]
+
+    @property
+    def blind(self) -> Attempt | None:
+        """The latest attempt in which nobody could be named."""
+        return next((attempt for attempt in reversed(self.history.attempts) if attempt.blind), None)
+
+    @property
+    def outvoted(self) -> list[Entry]:
+        """The steps of the latest model's making that were refused, since too many rows were bad."""
+        refusals = self.history.entries("refused")
+        return [
+            entry
+            for stretch, entry in refusals
+            if entry.error == "QuorumError" and entry.step < self.lineage.get(stretch, -1)
+        ]
 
     @property
     def steps(self) -> int:
@@ -71,10 +97,20 @@ class Findings:
         return list(found.values())
 
 
-def _suspects(history: History, incidents: list[Incident]) -> dict[Worker, int]:
-    if not history.stretches:
-        return {}
-    last = history.stretches[-1]
-    named = {incident.worker_in(last) for incident in incidents if incident.fate in ("open", "rolled_back")}
-    streaks = zip(last.attempt.rows, last.steps.streak.tolist(), strict=True)
-    return {who: last.ends - n for who, n in streaks if n >= _LASTING_SUSPICION and who not in named}
+def _suspects(history: History, lineage: Lineage, incidents: list[Incident]) -> list[Suspect]:
+    found: dict[Worker | Former, Suspect] = {}
+    for stretch, leaves in lineage.items():
+        known = {each.worker_in(stretch) for each in incidents if each.fate in ("open", "rolled_back")}
+        earlier = {each.worker_in(stretch) for each in incidents}
+        for worker, row in stretch.attempt.rows.items():
+            since = leaves if worker in known else stretch.steps.bursts.get(row, leaves)
+            streak = int(stretch.steps.streak[row]) * (stretch is history.stretches[-1])
+            if streak >= (_RELAPSE if worker in earlier else _LASTING_SUSPICION):
+                since = min(since, stretch.ends - streak)
+            if since < leaves:
+                who = history.who(stretch, worker)
+                found.setdefault(who, Suspect(who, since, stretch.attempt.exposed))
+    for incident in incidents:
+        if incident.pardon is None and incident.fate in ("open", "rolled_back"):
+            found.pop(incident.who, None)
+    return sorted(found.values(), key=lambda suspect: suspect.since)

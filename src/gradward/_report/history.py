@@ -25,6 +25,14 @@ class History:
     def attempts(self) -> list[Attempt]:
         return list(dict.fromkeys(stretch.attempt for stretch in self.stretches))
 
+    def who(self, stretch: Stretch, worker: Worker) -> Worker | values.Former:
+        """What that stretch's worker is called now."""
+        seat = next((seat for seat, each in stretch.attempt.seats.items() if each == worker), None)
+        now = self.stretches[-1].attempt.seats
+        return (
+            now[seat] if seat is not None and seat in now else values.Former(worker, stretch.attempt.number)
+        )
+
     def entries(self, *kinds: str) -> list[tuple[Stretch, Entry]]:
         return [(each, entry) for each in self.stretches for entry in each.entries if entry.kind in kinds]
 
@@ -85,6 +93,9 @@ def _entry(record: Record) -> Entry:
     elif kind == "resumed":
         carried = values.sequence(data.get("verdicts"))[: values.MOST_WORKERS]
         entry.verdicts = tuple(verdict(values.mapping(each), (), step) for each in carried)
+        entry.origin = values.text(data.get("origin"), 100)
+    elif kind == "refused":
+        entry.error = values.text(data.get("error"), 40)
     elif kind == "rolled_back":
         entry.to_step, entry.complete = values.whole(data.get("to_step")), data.get("complete") is True
     elif kind in ("checkpoint", "manifest"):
@@ -106,12 +117,15 @@ class _Teller:
         for record in records:
             kind, step, data = record["kind"], values.whole(record["step"]), record["data"]
             if kind == "step":
-                stretch.holes |= step != stretch.ends
                 stretch.steps.add(Step(step, record["workers"], data))
             elif kind == "metric" and (value := values.number(data.get("value"))) is not None:
                 stretch.metric.add(step, value)
             elif kind == "named":
                 self._look_closely(stretch, step, values.workers(record["workers"]))
+            elif kind in ("loss_spike", "metric_drop"):
+                stretch.steps.note_alarm()
+            elif kind == "gap":
+                stretch.holes = True
             elif kind == "resumed":
                 self._resumptions += 1
                 stretch = self._begin(step)
@@ -130,7 +144,7 @@ class _Teller:
             if not self._stretches[-1].steps.count:
                 entries = self._stretches.pop().entries + entries
         steps = Steps(self._attempt.rows, self._grid)
-        self._stretches.append(Stretch(self._attempt, steps, step, self._resumptions > 0, entries=entries))
+        self._stretches.append(Stretch(self._attempt, steps, step, self._resumptions, entries=entries))
         self._named = {
             (entry.verdicts[0].worker, entry.step): entry
             for entry in entries
@@ -145,9 +159,15 @@ class _Teller:
 
 
 def _parent(stretch: Stretch, earlier: list[Stretch]) -> Stretch | None:
-    """The latest stretch that led up to the step at which this one was resumed."""
-    if not stretch.resumed:
+    """The stretch that saved the state from which this one went on. Failing that, the latest that fits."""
+    if not stretch.resumptions:
         return None
-    candidate = next((each for each in reversed(earlier) if each.begins <= stretch.begins <= each.ends), None)
+    origins = [entry.origin for entry in stretch.entries if entry.kind == "resumed" and entry.agreed]
+    if origins and (token := origins[-1].rpartition("/")[0]):
+        if saver := next((each for each in earlier if each.origin == origins[-1]), None):
+            return saver
+        if token != stretch.attempt.token and all(each.attempt.token != token for each in earlier):
+            return None
+    begun = [each for each in reversed(earlier) if each.begins <= stretch.begins]
     # If the end of a log is lost, the checkpoint is from beyond it.
-    return candidate or next((each for each in reversed(earlier) if each.begins <= stretch.begins), None)
+    return next((each for each in begun if stretch.begins <= each.ends), begun[0] if begun else None)

@@ -1,6 +1,5 @@
-"""What became of each verdict, as far as the latest model goes, and the checkpoint to return to."""
+"""What became of each verdict, as far as the latest model goes."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,10 +9,10 @@ from gradward._events import Verdict, Worker
 from gradward._report.history import History
 from gradward._report.steps import Sample
 from gradward._report.stretch import Entry, Seat, Stretch
-from gradward._report.values import FOREVER
+from gradward._report.values import FOREVER, Former
 
 # `behind`: the job went back to before it. `earlier`: a new guard has begun since, on who knows which model.
-Fate = Literal["open", "pardoned", "rolled_back", "behind", "earlier"]
+Fate = Literal["open", "rolled_back", "behind", "earlier"]
 Lineage = dict[Stretch, int]
 
 
@@ -22,6 +21,7 @@ class Incident:
     verdict: Verdict
     stretch: Stretch
     seat: Seat | None
+    who: Worker | Former  # As the latest attempt calls it.
     close_up: list[Sample] = field(default_factory=list)
     carried: bool = False  # It came with a checkpoint, and its steps are in no log here.
     pardon: tuple[Stretch, Entry] | None = None
@@ -53,9 +53,8 @@ def find_incidents(history: History, lineage: Lineage) -> list[Incident]:
             carried = entry.kind == "resumed"
             for verdict in entry.verdicts:
                 if not carried or _identity(verdict) not in known:
-                    found.append(
-                        Incident(verdict, stretch, seats.get(verdict.worker), entry.close_up, carried)
-                    )
+                    seat, who = seats.get(verdict.worker), history.who(stretch, verdict.worker)
+                    found.append(Incident(verdict, stretch, seat, who, entry.close_up, carried))
             known.update(map(_identity, entry.verdicts))
             if entry.kind in ("pardoned", "rolled_back"):
                 _settle(found, stretch, entry, lineage)
@@ -82,8 +81,6 @@ def _settle(incidents: list[Incident], stretch: Stretch, entry: Entry, lineage: 
 
 
 def _fate(incident: Incident, lineage: Lineage, history: History) -> Fate:
-    if incident.pardon is not None:
-        return "pardoned"
     if incident.stretch not in lineage:
         order = history.stretches.index
         return "earlier" if order(incident.stretch) < order(next(iter(lineage))) else "behind"
@@ -98,7 +95,8 @@ def _count(incidents: list[Incident], lineage: Lineage) -> None:
         here = {each: stretch.attempt.rows[who] for each, who in workers.items() if who is not None}
         if here:
             since = np.array([incident.verdict.since for incident in here], np.int64)
-            counts = stretch.steps.counted(np.array([*here.values()]), since, np.full_like(since, leaves))
+            until = np.array([min(each.pardon[1].step, leaves) if each.pardon else leaves for each in here])
+            counts = stretch.steps.counted(np.array([*here.values()]), since, until)
             for incident, count in zip(here, counts.tolist(), strict=True):
                 incident.counted += count
                 incident.exposed = incident.exposed or (stretch.attempt.exposed if count else "")
@@ -117,19 +115,3 @@ def lasting(history: History, lineage: Lineage, *kinds: str) -> list[Entry]:
         else:
             kept.append(entry)
     return kept
-
-
-def clean_checkpoint(history: History, lineage: Lineage, before: int) -> Entry | None:
-    """The latest of the model's checkpoints up to that step that no later one has overwritten.
-
-    One that is on this machine goes first.
-    """
-    holds = {entry.path: entry for _, entry in history.entries("checkpoint")}
-    clean = [
-        entry
-        for entry in lasting(history, lineage, "checkpoint")
-        if entry.step <= before
-        and (holds[entry.path].step, holds[entry.path].sha256) == (entry.step, entry.sha256)
-    ]
-    clean.sort(key=lambda entry: (entry.step, entry.path), reverse=True)
-    return next((entry for entry in clean if os.path.exists(entry.path)), clean[0] if clean else None)

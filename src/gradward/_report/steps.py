@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from gradward._events import Worker
 from gradward._report import values
@@ -15,6 +16,8 @@ from gradward._report.columns import SERIES, Batch, Counts, Flags, Floats, Grid
 _BATCH = 256
 _BEFORE, _AFTER = 120, 30  # The steps around a verdict that are kept one by one.
 _MOST_CLOSE_UPS = 256
+# In percent of the typical distance. Late in training, one hard batch can take an honest worker far.
+_LOUD, _LOUD_STEPS, _NEAR_AN_ALARM, _ALARM_STEPS = 10_000, 3, 1000, 20
 
 
 class Step(NamedTuple):
@@ -39,6 +42,8 @@ class Steps:
             len(rows), np.int64
         )  # For how many of the last steps each was suspect.
         self.last_loss: float | None = None
+        self.bursts: dict[int, int] = {}  # The step at which each row was first suspect and very far off.
+        self._loud = np.zeros((_LOUD_STEPS - 1, len(rows)), bool)
         self._rows, self._grid = rows, grid
         self._waiting: list[Step] = []
         self._recent: deque[Step] = deque(maxlen=_BEFORE)
@@ -64,6 +69,18 @@ class Steps:
         samples = [_sample(step, row) for step in self._recent]
         self._followed.append((row, self.count + _AFTER, samples))
         return samples
+
+    def note_alarm(self) -> None:
+        """Whoever was suspect and far off just before an alarm may have caused it."""
+        recent = list(self._recent)[-_ALARM_STEPS:]
+        distance = _matrix([step.data.get("distance") for step in recent], len(self._rows))
+        far = self._flags([step.data.get("suspect") for step in recent]) & (distance >= _NEAR_AN_ALARM)
+        self._note_bursts(far, [step.number for step in recent])
+
+    def _note_bursts(self, flags: Flags, numbers: Sequence[int]) -> None:
+        for row in np.flatnonzero(flags.any(0)).tolist():
+            first = numbers[int(flags[:, row].argmax())]
+            self.bursts[row] = min(self.bursts.get(row, first), first)
 
     def rest(self) -> None:
         """Let go of the records, for when a log has no more of this stretch."""
@@ -93,6 +110,11 @@ class Steps:
         distance = _matrix([step.data.get("distance") for step in steps], len(self._rows))
         batch = Batch(numbers, distance, suspect, out & ~excused, np.array(series, np.float64), given)
         self._grid.add(self.columns, batch)
+
+        loud = np.concatenate([self._loud, suspect & (distance >= _LOUD)])
+        self._loud = loud[len(steps) :]
+        lasting = np.asarray(sliding_window_view(loud, _LOUD_STEPS, 0).all(2))
+        self._note_bursts(lasting, np.maximum(numbers - _LOUD_STEPS + 1, 0).tolist())
 
         bits = np.packbits(~(out | excused), 1)
         self._ledger.append((zlib.compress(np.diff(numbers, prepend=0).data), zlib.compress(bits.tobytes())))

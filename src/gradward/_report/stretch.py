@@ -64,6 +64,10 @@ class Attempt:
         return len(self.rows)
 
     @property
+    def blind(self) -> bool:
+        return self.mode == "off" or self.n < 3
+
+    @property
     def exposed(self) -> str:
         """Why a bad gradient would count in full, if it would."""
         if self.mode == "off":
@@ -92,6 +96,8 @@ class Entry:
     complete: bool = True
     path: str = ""
     sha256: str = ""
+    origin: str = ""
+    error: str = ""
 
 
 @dataclass
@@ -120,11 +126,16 @@ class Stretch:
     attempt: Attempt
     steps: Steps
     begins: int = 0
-    resumed: bool = False
+    resumptions: int = 0
     metric: Metric = field(default_factory=Metric)
     entries: list[Entry] = field(default_factory=list)
     holes: bool = False  # Some of its steps are in no log.
     parent: "Stretch | None" = None  # The one whose checkpoint it went on from.
+
+    @property
+    def origin(self) -> str:
+        """What a state that was saved in this stretch calls it."""
+        return f"{self.attempt.token}/{self.resumptions}"
 
     @property
     def ends(self) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradward._events import Worker
 
@@ -48,8 +48,17 @@ def workers(value: object) -> tuple[Worker, ...]:
     return tuple(worker for worker in sequence(value)[:MOST_WORKERS] if type(worker) in (int, str))
 
 
-def label(worker: Worker, limit: int = 28) -> str:
+class Former(NamedTuple):
+    """A worker that the latest attempt lacks. Its rank may be another's now."""
+
+    worker: Worker
+    attempt: int
+
+
+def label(worker: Worker | Former, limit: int = 40) -> str:
     """Names are quoted, so that one cannot pass for a part of the sentence around it."""
+    if isinstance(worker, Former):
+        return f"{label(worker.worker, limit)} of attempt {worker.attempt}"
     return f"“{text(worker, limit)}”" if isinstance(worker, str) else text(worker, limit)
 
 
@@ -65,7 +74,7 @@ def listed(names: Iterable[str], room: int = 60) -> str:
     return " and ".join([", ".join(shown[:-1]), shown[-1]]) if len(shown) > 1 else "".join(shown)
 
 
-def spell(who: Iterable[Worker], room: int = 40) -> str:
+def spell(who: Iterable[Worker | Former], room: int = 60) -> str:
     """'worker 3', or 'workers 3 and 5'."""
     distinct = list(dict.fromkeys(who))
     return f"worker{'s' * (len(distinct) != 1)} {listed(map(label, distinct), room)}"

@@ -16,7 +16,7 @@ from gradward._report.answers import Answer
 from gradward._report.findings import Findings
 from gradward._report.history import read_history
 from gradward._report.page import render
-from gradward._report.values import text
+from gradward._report.values import Former, text
 
 QUESTIONS = {
     "attacked": ("Was the run attacked?", answers.attacked),
@@ -42,13 +42,19 @@ class Report:
         return [(key, QUESTIONS[key][0], answer) for key, answer in self.answers.items()]
 
     def document(self) -> dict[str, Any]:
+        standing = dict.fromkeys(incident.who for incident in self.found.standing)
         return {
             "report": text(str(self.path), 4096),
             "answers": {key: {"short": one.short, "detail": one.detail} for key, one in self.answers.items()},
             "advice": self.advice,
-            "named": list(dict.fromkeys(incident.verdict.worker for incident in self.found.standing)),
+            "named": [who for who in standing if not isinstance(who, Former)],
             "verdicts": [
-                {**dataclasses.asdict(one.verdict), "fate": one.fate} for one in self.found.incidents
+                {
+                    **dataclasses.asdict(one.verdict),
+                    "attempt": one.stretch.attempt.number,
+                    "fate": "pardoned" if one.pardon else one.fate,
+                }
+                for one in self.found.incidents
             ],
             "verification": self.verification.document(),
         }

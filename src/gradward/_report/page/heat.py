@@ -57,7 +57,16 @@ def heat_map(found: Findings, axis: Axis) -> HeatMap | None:
     height = len(cells) * min(max(_MOST_ROWS // len(cells), 1), 18)
     groups = [workers[first : first + share] for first in range(0, len(workers), share)]
     names = [" to ".join(text(who, 60) for who in dict.fromkeys((group[0], group[-1]))) for group in groups]
-    return HeatMap(_png(cells), height, _labels(workers, named.tolist(), len(cells) * share, height), names)
+    standing = {incident.who for incident in found.standing}
+    rows_shown = _labelled(named.tolist(), len(cells) * share / height)
+    labels = [
+        (
+            Tick(round(100 * (row + 0.5) / len(cells) / share, 2), text(workers[row], 60)),
+            workers[row] in standing,
+        )
+        for row in rows_shown
+    ]
+    return HeatMap(_png(cells), height, labels, names)
 
 
 def _cells(axis: Axis, rows: dict[Worker, int]) -> Cells:
@@ -84,14 +93,14 @@ def _mark_named(cells: Cells, found: Findings, axis: Axis, rows: dict[Worker, in
                 cells[rows[worker], int(first) : int(np.ceil(end))] = _NAMED
 
 
-def _labels(workers: list[Worker], named: list[bool], slots: int, height: int) -> list[tuple[Tick, bool]]:
-    """As many as fit, those of the named first."""
-    room, taken = _LABEL_HEIGHT * slots / height, list[int]()
+def _labelled(named: list[bool], rows_in_a_pixel: float) -> list[int]:
+    """As many rows as there is room to label, those of the named first."""
+    room, taken = _LABEL_HEIGHT * rows_in_a_pixel, list[int]()
     stride = 1 << int(np.ceil(np.log2(2 * room))) if room > 1 else 1
-    for row in (*np.flatnonzero(named).tolist(), *range(0, len(workers), stride)):
+    for row in (*np.flatnonzero(named).tolist(), *range(0, len(named), stride)):
         if all(abs(row - other) >= room for other in taken):
             taken.append(row)
-    return [(Tick(round(100 * (row + 0.5) / slots, 2), text(workers[row], 60)), named[row]) for row in taken]
+    return taken
 
 
 def _png(cells: Cells) -> str:
