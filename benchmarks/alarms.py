@@ -1,6 +1,6 @@
 """False alarms, detections and delays of the loss and metric alarms, on real training curves.
 
-python benchmarks/alarms.py --seeds 1 --cache build/curves
+python benchmarks/alarms.py --cache build/curves
 """
 
 import argparse
@@ -95,7 +95,7 @@ def faulty(everything: dict[Run, Curves], verbose: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="the alarms were tuned on 0 and 1")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[2], help="the alarms were tuned on 0 and 1")
     parser.add_argument("--cache", type=Path, help="keep the curves in this folder")
     parser.add_argument("--verbose", action="store_true", help="list false, missing and repeated alarms")
     options = parser.parse_args()

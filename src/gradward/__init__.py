@@ -12,13 +12,13 @@ from gradward._errors import (
     WorkerNamedError,
 )
 from gradward._events import Event, Verdict
+from gradward._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gradward._aggregation import Rule, aggregate
     from gradward._guard import Guard
     from gradward._protect import protect
 
-__version__ = "0.1.0"
 __all__ = [
     "ArtefactError",
     "ConfigError",

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from gradward import __version__
 from gradward._arena.defences import UNDEFENDED, make_defence
 from gradward._arena.record import NO_ATTACK, Record, Settings
 from gradward._arena.simulation import run
@@ -12,6 +11,7 @@ from gradward._arena.store import Store, run_key
 from gradward._arena.task import Task
 from gradward._attacks import ATTACKS, make_attack
 from gradward._errors import ConfigError
+from gradward._version import __version__
 
 EVERY_ATTACK = "all"
 

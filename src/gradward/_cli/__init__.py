@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from gradward import __version__
 from gradward._cli.arena import arena
 from gradward._cli.audit import audit
 from gradward._cli.demo import demo
@@ -17,6 +16,7 @@ from gradward._cli.keygen import keygen
 from gradward._cli.output import print_error
 from gradward._cli.report import report
 from gradward._errors import ConfigError, GradwardError
+from gradward._version import __version__
 
 _WRONG_USAGE = 2
 _COULD_NOT_GO_ON = 3

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gradward import __version__
 from gradward._aggregation.rule import whole_number
 from gradward._audit import Keeper
 from gradward._errors import ConfigError
@@ -19,6 +18,7 @@ from gradward._guard.recorder import Recorder
 from gradward._guard.roster import plain
 from gradward._guard.summary import Summary, summarise
 from gradward._live import Place
+from gradward._version import __version__
 
 
 class BaseGuard:

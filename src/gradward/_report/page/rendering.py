@@ -8,7 +8,6 @@ from importlib import resources
 
 import jinja2
 
-from gradward import __version__
 from gradward._events import severity
 from gradward._report import values
 from gradward._report.answers import Answer, place
@@ -17,6 +16,7 @@ from gradward._report.incidents import Incident
 from gradward._report.page import curves, heat
 from gradward._report.page.axis import Axis
 from gradward._report.stretch import Entry, Stretch
+from gradward._version import __version__
 
 _MOST_CLOSE_UPS, _MOST_VERDICTS, _MOST_EVENTS = 32, 1000, 300
 _ROUTINE_DEPTH = 5
