@@ -10,6 +10,7 @@ from gradward._audit import files, lines
 from gradward._audit.heads import Head
 from gradward._audit.lines import Keeper, Record
 from gradward._audit.results import Problem, problem
+from gradward._text import printable
 
 # The parts of a start record that are the same on every rank.
 _COMMON = ("workers", "seats", "settings")
@@ -65,7 +66,7 @@ class Checked:
         self.problems.append(problem(self.name, record, kind, what))
 
     def note(self, what: str) -> None:
-        self.notes.append(files.shown(f"{self.name}: {what}"))
+        self.notes.append(printable(f"{self.name}: {what}"))
 
 
 def begun_by(record: Record, offset: int) -> Attempt:

@@ -20,11 +20,6 @@ def head_name(log: str) -> str:
     return log.removesuffix(".jsonl") + ".head"
 
 
-def shown(text: object) -> str:
-    """Text from a file or its name, safe to print."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
-
-
 def open_plain(path: Path) -> BinaryIO:
     """Open a regular file to read. A pipe, a device or a folder is an OSError, at once."""
     if not stat.S_ISREG(path.stat().st_mode):

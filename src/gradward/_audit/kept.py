@@ -11,6 +11,7 @@ from gradward._audit import attempts, files, heads
 from gradward._audit.attempts import Checked
 from gradward._audit.results import Problem, problem
 from gradward._errors import ConfigError
+from gradward._text import printable
 
 _MOST_UNREADABLE = 1000
 _SMALL = 4 * heads.SIZE
@@ -49,7 +50,7 @@ def sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
 
 def _no_heads(path: object, cause: str) -> ConfigError:
     return ConfigError(
-        f"Cannot read heads from {files.shown(path)}: {cause}. Give the job's heads_dir, a .heads file from "
+        f"Cannot read heads from {printable(path)}: {cause}. Give the job's heads_dir, a .heads file from "
         "it, or a copy of a .head file."
     )
 
@@ -90,9 +91,9 @@ def check(folder: Path, logs: Mapping[str, Checked], given: list[Source], allow_
                 outcome.problems.append(problem(None, None, "head", f"{source.path} is mostly not heads."))
                 break
         if unreadable:
-            outcome.notes.append(files.shown(f"{source.path}: {unreadable} lines are no signed head."))
+            outcome.notes.append(printable(f"{source.path}: {unreadable} lines are no signed head."))
     if given and (bare := [name for name, log in logs.items() if name not in seen and not log.problems]):
-        outcome.notes.append(files.shown(f"No kept head vouches for {', '.join(bare)}."))
+        outcome.notes.append(printable(f"No kept head vouches for {', '.join(bare)}."))
     return outcome
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gradward._audit import files, lines
 from gradward._errors import ArtefactError
+from gradward._text import printable
 
 _MOST_PIECES = 16  # Of one overlong line. A sparse file could go on for terabytes.
 
@@ -25,4 +26,4 @@ def read(path: str | os.PathLike[str]) -> Iterator[lines.Record]:
                 if record:
                     yield record
     except OSError as error:
-        raise ArtefactError(f"Cannot read the audit log {files.shown(path)}: {error.strerror}.") from None
+        raise ArtefactError(f"Cannot read the audit log {printable(path)}: {error.strerror}.") from None

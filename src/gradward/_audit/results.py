@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gradward._audit.files import shown
+from gradward._text import printable
 
 Status = Literal["intact", "running", "crashed", "incomplete", "tampered"]
 
@@ -26,7 +26,7 @@ class Problem:
 def problem(log: str | None, record: int | None, kind: str, what: str) -> Problem:
     line = None if record is None else record + 1
     place = "" if record is None else f", line {line} (record {record})"
-    return Problem(log, record, line, kind, shown(f"{log}{place}: {what}" if log else what))
+    return Problem(log, record, line, kind, printable(f"{log}{place}: {what}" if log else what))
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,11 @@ class Verification:
 
     def document(self) -> dict[str, Any]:
         logs = [
-            {**dataclasses.asdict(log), "name": shown(log.name), "keys": list(log.keys)} for log in self.logs
+            {**dataclasses.asdict(log), "name": printable(log.name), "keys": list(log.keys)}
+            for log in self.logs
         ]
-        problems = [{**dataclasses.asdict(one), "log": one.log and shown(one.log)} for one in self.problems]
+        problems = [
+            {**dataclasses.asdict(one), "log": one.log and printable(one.log)} for one in self.problems
+        ]
         lists = {"logs": logs, "problems": problems, "notes": list(self.notes)}
         return {"ok": self.ok, **dataclasses.asdict(self), **lists}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gradward._audit import files, heads
 from gradward._errors import ConfigError
+from gradward._text import printable
 
 MOST_LOGS = 1000
 _PAUSE = 0.01
@@ -49,11 +50,11 @@ def _names(folder: Path) -> list[str]:
         found = [name for name in os.listdir(folder) if name.startswith("audit")]
     except OSError as error:
         raise ConfigError(
-            f"Cannot read the run folder {files.shown(folder)}: {error.strerror}. Give the job's run_dir."
+            f"Cannot read the run folder {printable(folder)}: {error.strerror}. Give the job's run_dir."
         ) from None
     names = {name.rpartition(".")[0] + ".jsonl" for name in found if name.endswith((".jsonl", ".head"))}
     if len(names) > MOST_LOGS:
-        raise ConfigError(f"{files.shown(folder)} has over {MOST_LOGS} audit logs. Give one job's run_dir.")
+        raise ConfigError(f"{printable(folder)} has over {MOST_LOGS} audit logs. Give one job's run_dir.")
     return sorted(names, key=lambda name: (len(name), name))
 
 
@@ -108,5 +109,5 @@ def _read_head(log: Path) -> tuple[bytes | None, heads.Head | None]:
 
 def _forbidden(error: OSError) -> ConfigError:
     return ConfigError(
-        f"Cannot read {files.shown(error.filename)}: {error.strerror}. Verify as a user who may."
+        f"Cannot read {printable(error.filename)}: {error.strerror}. Verify as a user who may."
     )

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from gradward._audit import chain, files, keepers, kept, snapshot
+from gradward._audit import chain, keepers, kept, snapshot
 from gradward._audit.attempts import Checked
 from gradward._audit.results import UNCHECKED, LogResult, Problem, Status, Verification
 from gradward._errors import ConfigError
 from gradward._signing import fingerprint, load_public
+from gradward._text import plural, printable
 
 _Path = str | os.PathLike[str]
 
@@ -31,7 +32,7 @@ def verify(
     sources = kept.sources(heads)
     views = snapshot.take(run)
     if not views and not sources:
-        raise ConfigError(f"There is no audit log in {files.shown(run)}. Give the run_dir of a guarded job.")
+        raise ConfigError(f"There is no audit log in {printable(run)}. Give the run_dir of a guarded job.")
     logs = {view.path.name: chain.check(view, trusted, each) for view in views}
     agreeing = keepers.compare(run, logs, any(view.running for view in views))
     absent, notes = keepers.absences(logs, agreeing, allow_missing)
@@ -43,7 +44,7 @@ def verify(
     status = _failure(problems) or _overall(results, logs)
     notes = [
         *(note for log in logs.values() for note in _notes(log)),
-        *map(files.shown, notes),
+        *map(printable, notes),
         *outside.notes,
     ]
     summary = _summary(status, results, problems, sum(log.lost for log in logs.values()), bool(trusted))
@@ -96,19 +97,15 @@ def _summary(
     signer = "was checked against your key" if keyed else "was not checked against a key of yours"
     if problems:
         first = problems[0]
-        place = "" if first.log is None else f" at {files.shown(first.log)}"
+        place = "" if first.log is None else f" at {printable(first.log)}"
         place += "" if first.line is None else f", line {first.line} (record {first.record})"
         verdict = "is incomplete" if status == "incomplete" else "was altered or damaged"
         return f"The record {verdict}{place}; the signer {signer}."
     records = sum(result.records for result in results)
-    whole = f"{_some(records, 'record')} in {_some(len(results), 'log')} verified"
-    whole += f", with {_some(lost, 'record')} declared lost" if lost else ""
+    whole = f"{plural(records, 'record')} in {plural(len(results), 'log')} verified"
+    whole += f", with {plural(lost, 'record')} declared lost" if lost else ""
     ending = {
         "running": ", and the job is still running",
         "crashed": ", and the job stopped without closing its log, which is a crash, not tampering",
     }
     return f"{whole}{ending.get(status, '')}; the signer {signer}."
-
-
-def _some(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'' if count == 1 else 's'}"

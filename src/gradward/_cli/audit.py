@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gradward._cli.options import AllowMissing, Heads, Keys, Run
-from gradward._cli.output import console, print_json
+from gradward._cli.output import print_json, print_lines
 
 if TYPE_CHECKING:
     from gradward._audit import Verification
@@ -37,11 +37,7 @@ def verify(
     if as_json:
         print_json(result.document())
     else:
-        out = console()
-        out.print(
-            "\n".join(_told(result)).encode(out.encoding, "backslashreplace").decode(out.encoding),
-            soft_wrap=True,
-        )
+        print_lines(_told(result))
     if not result.ok:
         raise typer.Exit(_FAILED)
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from gradward._cli.output import print_json
+from gradward._text import printable
 
 
 def keygen(
@@ -13,13 +14,12 @@ def keygen(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Make a signing key: KEY for the job, and KEY.pub for whoever verifies."""
-    from gradward._audit.files import shown
     from gradward._signing import fingerprint, write_pair
 
     public_file, public = write_pair(key)
     if as_json:
         print_json({"private": str(key), "public": str(public_file), "fingerprint": fingerprint(public)})
         return
-    print(f"Private key: {shown(key)}  (keep it secret; give it to the job as audit_key)")
-    print(f"Public key:  {shown(public_file)}  (for gradward audit verify --key)")
+    print(f"Private key: {printable(key)}  (keep it secret; give it to the job as audit_key)")
+    print(f"Public key:  {printable(public_file)}  (for gradward audit verify --key)")
     print(f"Fingerprint: {fingerprint(public)}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gradward._cli.options import AllowMissing, Heads, Keys, Run
-from gradward._cli.output import console, print_json
+from gradward._cli.output import print_json, print_lines
 
 _FAILED = 1
 
@@ -34,7 +34,6 @@ def report(
         lines = [f"{question} {one.short}. {one.detail}".strip() for _, question, one in written.asked]
         lines += ["What should I do now?", *(f"  - {step}" for step in written.advice)]
         lines += [f"Audit log: {written.verification.summary}", f"Saved {written.document()['report']}"]
-        shown = console()
-        shown.print("\n".join(lines).encode(shown.encoding, "replace").decode(shown.encoding), soft_wrap=True)
+        print_lines(lines)
     if not written.verification.ok:
         raise typer.Exit(_FAILED)

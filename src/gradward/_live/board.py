@@ -20,7 +20,8 @@ from gradward._events import Event
 from gradward._live.listeners import TensorBoard
 from gradward._live.receiver import DeliveryError, Post, Receiver
 from gradward._live.standing import Standing, step_figures
-from gradward._live.text import cause, clipped, plain
+from gradward._live.text import cause, clipped
+from gradward._text import printable
 
 _TAGS = {
     "norm": "gradient_norm",
@@ -97,7 +98,7 @@ class Board(Receiver):
         value.metadata.plugin_data.plugin_name = "text"
         value.tensor.dtype = types_pb2.DT_STRING
         # Markdown leaves a block of HTML alone, and this is also right with the page's Markdown switched off.
-        text = html.escape(clipped(plain(event.message), _LONGEST_TEXT), quote=False)
+        text = html.escape(clipped(printable(event.message), _LONGEST_TEXT), quote=False)
         value.tensor.string_val.append(f"<p>{text}</p>".encode())
 
     def _write(self, data: bytes) -> None:

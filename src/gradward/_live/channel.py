@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from gradward._events import severity
 from gradward._live.receiver import DeliveryError, Post, Receiver
-from gradward._live.text import clipped, plain
+from gradward._live.text import clipped
+from gradward._text import printable
 
 # Each lane has this much room, so that neither steps nor routine events can crowd out an alert.
 ROOM = 1000
@@ -128,8 +129,8 @@ class Channel:
                 return
             self._reported[trouble] = now
         self._report(
-            f"The receiver {plain(self.receiver.name)} {words}. Events that it has missed: {self.dropped}. "
-            "Training is not affected."
+            f"The receiver {printable(self.receiver.name)} {words}. "
+            f"Events that it has missed: {self.dropped}. Training is not affected."
         )
 
 
@@ -137,5 +138,5 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, DeliveryError):
         return str(error)
     with contextlib.suppress(Exception):
-        return clipped(plain(repr(error)), 300)
+        return clipped(printable(repr(error)), 300)
     return type(error).__name__

@@ -12,7 +12,8 @@ from gradward._live.addresses import split_syslog
 from gradward._live.alerts import AlertSender, alert_id, timestamp
 from gradward._live.listeners import Syslog
 from gradward._live.receiver import DeliveryError, Place, Post
-from gradward._live.text import cause, clipped, plain
+from gradward._live.text import cause, clipped
+from gradward._text import printable
 
 _FACILITY = 1  # user
 _SEVERITIES = {"error": 3, "warning": 4, "info": 6}
@@ -103,7 +104,7 @@ def record(post: Post, place: Place, process: int) -> bytes:
     priority = 8 * _FACILITY + _SEVERITIES[severity(event.kind)]
     header = f"<{priority}>1 {timestamp(post)} {_token(place.host, 255)} gradward {process}"
     front = f"{header} {_token(event.kind, 32)} [{_ELEMENT} {_parameters(post, place)}] "
-    message = clipped(plain(event.message), _LONGEST - len(f"{front}{_BOM}".encode()))
+    message = clipped(printable(event.message), _LONGEST - len(f"{front}{_BOM}".encode()))
     return (front + (message if message.isascii() else _BOM + message)).encode()
 
 
@@ -122,7 +123,7 @@ def _parameters(post: Post, place: Place) -> str:
 
 
 def _value(name: str, value: object) -> str:
-    text = clipped(plain(value), _LONGEST_WORKERS if name == "workers" else _LONGEST_VALUE)
+    text = clipped(printable(value), _LONGEST_WORKERS if name == "workers" else _LONGEST_VALUE)
     return re.sub(r'["\\\]]', r"\\\g<0>", text)
 
 

@@ -1,10 +1,6 @@
 """Keeps users' text from acting as anything else."""
 
-
-def plain(value: object) -> str:
-    """One printable line: control characters, direction marks and lone surrogates become escapes."""
-    text = str(value)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from gradward._text import printable
 
 
 def clipped(text: str, size: int) -> str:
@@ -16,4 +12,4 @@ def clipped(text: str, size: int) -> str:
 def cause(error: object) -> str:
     """What the system said of a failure. An exception's own text is left out, as it may quote a URL."""
     said = getattr(error, "verify_message", None) or getattr(error, "strerror", None)
-    return plain(said or ("timed out" if isinstance(error, TimeoutError) else type(error).__name__))
+    return printable(said or ("timed out" if isinstance(error, TimeoutError) else type(error).__name__))

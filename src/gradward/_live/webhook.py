@@ -18,7 +18,8 @@ from gradward._live.addresses import is_loopback, split_webhook
 from gradward._live.alerts import AlertSender, alert_id, timestamp
 from gradward._live.listeners import Webhook
 from gradward._live.receiver import DeliveryError, Place, Post
-from gradward._live.text import cause, clipped, plain
+from gradward._live.text import cause, clipped
+from gradward._text import printable
 
 FORMAT, VERSION = "gradward.alert", 1
 _LONGEST_TEXT = 2000
@@ -93,7 +94,7 @@ def _for_chat(post: Post, place: Place) -> str:
     """A code span stops Markdown and mentions. Slack reads <...> even there, unless it is escaped."""
     run = "" if place.run is None else f"run {place.run}, "
     rank = "" if place.worker is None else f"rank {place.worker} on "
-    words = clipped(plain(f"{post.event.message} ({run}from {rank}{place.host})"), _LONGEST_TEXT)
+    words = clipped(printable(f"{post.event.message} ({run}from {rank}{place.host})"), _LONGEST_TEXT)
     span = html.escape(words.replace("`", "'"), quote=False)
     return f"gradward {severity(post.event.kind)}: `{span}`"
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from gradward._report.answers import place
 from gradward._report.checkpoints import clean_checkpoint
 from gradward._report.findings import Findings
-from gradward._report.values import FOREVER, Former, listed, plural, spell, text
+from gradward._report.values import FOREVER, Former, listed, spell, text
+from gradward._text import plural
 
 # Their own messages say what to do.
 _PRESSING = (

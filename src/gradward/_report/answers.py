@@ -7,7 +7,8 @@ from gradward._events import Verdict
 from gradward._report.findings import Findings
 from gradward._report.incidents import Incident
 from gradward._report.stretch import Entry
-from gradward._report.values import FOREVER, listed, plural, sentence, spell, text
+from gradward._report.values import FOREVER, listed, sentence, spell, text
+from gradward._text import plural
 
 Tone = Literal["good", "unsure", "bad", "plain"]
 

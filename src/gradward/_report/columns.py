@@ -19,9 +19,8 @@ class Batch:
     """Successive steps, one in each row."""
 
     steps: Counts
-    distance: Floats  # This and the flags have a column for each worker.
+    distance: Floats  # This and `suspect` have a column for each worker.
     suspect: Flags
-    left_out: Flags
     values: Floats  # These two have one for each of SERIES.
     given: Flags
 
@@ -33,7 +32,6 @@ class Column:
     size: int
     distance: Floats  # By worker: the largest, or NaN if never measured.
     suspect: Counts
-    left_out: Counts
     low: Floats  # By series, over its finite values.
     high: Floats
     total: Floats
@@ -50,7 +48,6 @@ class Column:
             len(steps),
             np.fmax.reduce(batch.distance[part]),
             batch.suspect[part].sum(0),
-            batch.left_out[part].sum(0),
             np.fmin.reduce(values),
             np.fmax.reduce(values),
             np.where(finite, values, 0).sum(0),
@@ -65,7 +62,6 @@ class Column:
             self.size + later.size,
             np.fmax(self.distance, later.distance),
             self.suspect + later.suspect,
-            self.left_out + later.left_out,
             np.fmin(self.low, later.low),
             np.fmax(self.high, later.high),
             self.total + later.total,

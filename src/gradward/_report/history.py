@@ -44,8 +44,7 @@ def read_history(folder: Path, keys: Iterable[Path], heads: Iterable[Path], allo
     stretches: list[Stretch] = []
     for number, parts in enumerate(witnesses.believed(verification), 1):
         main = middling(parts)
-        attempt = Attempt.of(main.token, values.number(main.start["time"]), main.start["data"])
-        attempt.number, attempt.logs = number, len(parts)
+        attempt = Attempt.of(main.token, number, main.start["data"])
         stretches += _Teller(attempt, _merged(parts), grid).tell(_records(readers[main.log], main))
     for index, stretch in enumerate(stretches):
         stretch.parent = _parent(stretch, stretches[:index])
@@ -130,7 +129,6 @@ class _Teller:
                 self._resumptions += 1
                 stretch = self._begin(step)
             elif kind == "end":
-                self._attempt.ended = True
                 self._attempt.not_covered = not_covered(data) or self._attempt.not_covered
         stretch.steps.rest()
         # What only other logs hold is still shown.

@@ -38,9 +38,7 @@ class Steps:
     def __init__(self, rows: Mapping[Worker, int], grid: Grid) -> None:
         self.columns = grid.strip()
         self.count, self.last = 0, -1
-        self.streak: Counts = np.zeros(
-            len(rows), np.int64
-        )  # For how many of the last steps each was suspect.
+        self.streak: Counts = np.zeros(len(rows), np.int64)  # The last steps in which each was suspect.
         self.last_loss: float | None = None
         self.bursts: dict[int, int] = {}  # The step at which each row was first suspect and very far off.
         self._loud = np.zeros((_LOUD_STEPS - 1, len(rows)), bool)
@@ -108,7 +106,7 @@ class Steps:
         series = [[values.number(step.data.get(name)) for name in SERIES] for step in steps]
         given = np.array([[value is not None for value in row] for row in series])
         distance = _matrix([step.data.get("distance") for step in steps], len(self._rows))
-        batch = Batch(numbers, distance, suspect, out & ~excused, np.array(series, np.float64), given)
+        batch = Batch(numbers, distance, suspect, np.array(series, np.float64), given)
         self._grid.add(self.columns, batch)
 
         loud = np.concatenate([self._loud, suspect & (distance >= _LOUD)])

@@ -27,33 +27,26 @@ class Attempt:
     """One guard's life."""
 
     token: str
-    time: float | None
+    number: int
     rows: dict[Worker, int]
     seats: dict[Seat, Worker]
     mode: str
-    topology: str
     rule: str
-    action: str
     iid: bool
     tolerance: int
     not_covered: tuple[str, ...]
-    ended: bool = False
-    number: int = 0
-    logs: int = 1  # How many believed logs hold it.
 
     @classmethod
-    def of(cls, token: str, time: float | None, data: Mapping[str, Any]) -> Self:
+    def of(cls, token: str, number: int, data: Mapping[str, Any]) -> Self:
         summary, settings = values.mapping(data.get("summary")), values.mapping(data.get("settings"))
         workers = list(dict.fromkeys(values.workers(data.get("workers"))))
         return cls(
             token,
-            time,
+            number,
             {worker: row for row, worker in enumerate(workers)},
             _seats(workers, data.get("seats")),
             values.text(summary.get("mode"), 20),
-            values.text(summary.get("topology"), 20),
             values.text(settings.get("rule") or summary.get("rule"), 40),
-            values.text(settings.get("action"), 20),
             settings.get("iid") is not False,
             values.whole(summary.get("tolerance")),
             not_covered(data),

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from gradward._events import Worker
+from gradward._text import printable
 
 MOST_WORKERS = 16_384
 FOREVER = 2**53  # Beyond any step, and still exact in a script's numbers.
@@ -18,9 +19,7 @@ def text(value: object, limit: int = 400) -> str:
     """At most `limit` characters, with those that steer a terminal or the text's direction spelt out."""
     if not isinstance(value, str | int | float):
         return ""
-    shown = str(value)[: limit + 1]
-    if not shown.isprintable():
-        shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in shown)
+    shown = printable(str(value)[: limit + 1])
     return shown if len(shown) <= limit else shown[: limit - 1] + "…"
 
 
@@ -78,10 +77,6 @@ def spell(who: Iterable[Worker | Former], room: int = 60) -> str:
     """'worker 3', or 'workers 3 and 5'."""
     distinct = list(dict.fromkeys(who))
     return f"worker{'s' * (len(distinct) != 1)} {listed(map(label, distinct), room)}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def sentence(words: str) -> str:

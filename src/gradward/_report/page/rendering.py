@@ -16,6 +16,7 @@ from gradward._report.incidents import Incident
 from gradward._report.page import curves, heat
 from gradward._report.page.axis import Axis
 from gradward._report.stretch import Entry, Stretch
+from gradward._text import plural
 from gradward._version import __version__
 
 _MOST_CLOSE_UPS, _MOST_VERDICTS, _MOST_EVENTS = 32, 1000, 300
@@ -47,7 +48,7 @@ def render(found: Findings, asked: list[tuple[str, str, Answer]], advice: list[s
         lstrip_blocks=True,
     )
     environment.filters |= {
-        **{each.__name__: each for each in (values.text, values.label, values.moment, values.plural, place)},
+        **{each.__name__: each for each in (values.text, values.label, values.moment, plural, place)},
         "sentence": values.sentence,
         "number": "{:,}".format,
         "severity": severity,
@@ -118,5 +119,5 @@ def _outcome(incident: Incident) -> str:
     if not incident.counted:
         return "From its first suspect step on, its gradient never counted."
     how = f"in full: {incident.exposed}" if incident.exposed else "with a bounded pull"
-    steps = values.plural(incident.counted, "step")
+    steps = plural(incident.counted, "step")
     return f"From its first suspect step on, its gradient counted in {steps}, {how}."
