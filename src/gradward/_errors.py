@@ -24,6 +24,14 @@ class WorkerNamedError(GradwardError, RuntimeError):
     """A worker was named, and the guard was told to stop when that happens."""
 
 
+class RefusedError(GradwardError, RuntimeError):
+    """One side of a connection does not accept the other. `reason` is a word for programs to test."""
+
+    def __init__(self, message: str, reason: str = "refused") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 class WorkerLostError(GradwardError, RuntimeError):
     """The job's ranks can no longer reach each other. `workers` are those that died or hang, if known."""
 

@@ -1,0 +1,1 @@
+"""Certificates: who is who, and the authority that says so."""

@@ -1,0 +1,1 @@
+"""Checks samples on their way into a job."""

@@ -1,0 +1,1 @@
+"""Signed manifests of folders."""

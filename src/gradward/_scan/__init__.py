@@ -1,0 +1,1 @@
+"""Reads a data set, screens it, and writes what was found."""

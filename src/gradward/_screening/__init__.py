@@ -1,0 +1,1 @@
+"""Finds bad and planted samples among arrays in memory."""

@@ -1,0 +1,1 @@
+"""The parameter server and its workers: a gRPC shell around the protocol."""

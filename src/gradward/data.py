@@ -1,0 +1,1 @@
+"""Checks on training data: on the way in, and ahead of time."""
