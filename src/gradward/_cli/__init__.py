@@ -11,6 +11,7 @@ import typer
 
 from gradward._cli.arena import arena
 from gradward._cli.audit import audit
+from gradward._cli.data import data
 from gradward._cli.demo import demo
 from gradward._cli.keygen import keygen
 from gradward._cli.output import print_error
@@ -34,6 +35,7 @@ app.command()(arena)
 app.command()(report)
 app.command()(keygen)
 app.add_typer(audit)
+app.add_typer(data)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,10 @@
+"""`gradward data`: where data came from, and what is wrong with it."""
+
+import typer
+
+data = typer.Typer(
+    name="data",
+    help="Prove where data came from, and find what is wrong with it.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
