@@ -1,1 +1,17 @@
-"""Proof of what a worker runs."""
+"""What a worker runs, and on which machine: measured by the worker, and judged by the server's policy."""
+
+from gradward._attestation.attesters import attester_for
+from gradward._attestation.interface import Attested, Attester, Challenge, Verifier
+from gradward._attestation.measurement import Measurement, measure
+from gradward._attestation.policy import Policy
+
+__all__ = [
+    "Attested",
+    "Attester",
+    "Challenge",
+    "Measurement",
+    "Policy",
+    "Verifier",
+    "attester_for",
+    "measure",
+]

@@ -1,0 +1,15 @@
+"""The attester for the kind that a server asks for."""
+
+from pathlib import Path
+
+from gradward._attestation.interface import KINDS, SELF_REPORTED, Attester
+from gradward._attestation.measurement import Measurer
+from gradward._attestation.self_reported import SelfReportedAttester
+from gradward._errors import unknown
+
+
+def attester_for(kind: str, *, code: Path | None = None, tpm: str | None = None) -> Attester:
+    """`code` is the folder or file to measure, and `tpm` a TCTI. Use each attester from one thread."""
+    if kind == SELF_REPORTED:
+        return SelfReportedAttester(Measurer(code))
+    raise unknown("kind of attestation", kind, KINDS)
