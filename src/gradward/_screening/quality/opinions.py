@@ -1,0 +1,127 @@
+"""Classifiers that score each sample's classes without having seen its label."""
+
+import numpy as np
+from scipy import linalg, sparse
+
+from gradward._screening.quality.neighbours import nearest
+from gradward._screening.quality.spaces import Floats, Indices, blocks, some_of, squared_distances
+
+_LANDMARKS = 1500
+_FOLDS = 8
+
+
+def _one_hot(labels: Indices) -> sparse.csr_array:
+    return sparse.csr_array((np.ones(len(labels), np.float32), (np.arange(len(labels)), labels)))
+
+
+def by_class_means(points: Floats, labels: Indices, most: int) -> tuple[Indices, Floats]:
+    """Linear discriminants: each sample's `most` likeliest classes, its own first, and their scores.
+
+    A sample is taken out of its own class's mean. Memory does not grow with the classes.
+    """
+    sizes = np.bincount(labels).astype(np.float32)
+    means = _one_hot(labels).T @ points / sizes[:, None]
+    within = points - means[labels]
+    variances, axes = np.linalg.eigh((within.T @ within).astype(np.float64) / len(points))
+    # The spread is measured with the sample in it, so it is shrunk where one sample could bend it.
+    floor = (variances.mean() + 1e-6) * (1e-3 + 3 * points.shape[1] / len(points))
+    whiten = (axes / np.sqrt(np.maximum(variances, 0) + floor)).astype(np.float32)
+    means = means @ whiten
+    most = min(most, len(sizes))
+    classes, scores = np.empty((len(points), most), np.intp), np.empty((len(points), most), np.float32)
+    for block in blocks(len(points), 256):
+        squares = squared_distances(points[block] @ whiten, means)
+        own = np.arange(len(squares)), labels[block]
+        size = sizes[labels[block]]
+        left_out = squares[own] * size / (size - 1)
+        squares *= sizes / (sizes + 1)  # The mean of a small class is itself some way off.
+        squares[own] = -1
+        classes[block] = np.argpartition(squares, (0, most - 1), axis=1)[:, :most]
+        squares[own] = left_out
+        scores[block] = -np.take_along_axis(squares, classes[block], 1) / 2
+    return classes, scores
+
+
+def by_neighbours(points: Floats, labels: Indices, classes: Indices, rng: np.random.Generator) -> Floats:
+    """The logarithm of each class's share of the nearest samples, the nearer counting more."""
+    found, _ = nearest(points, 16, rng)
+    votes = np.full(classes.shape, 0.05, np.float32)
+    for place, column in enumerate(found.T):
+        votes += (labels[column][:, None] == classes) / np.float32(place + 2)
+    return np.log(votes)
+
+
+def by_kernel(points: Floats, labels: Indices, rng: np.random.Generator) -> Floats:
+    """Ridge regression on a Gaussian kernel at some landmarks, with each sample left out in closed form."""
+    landmarks = points[some_of(len(points), _LANDMARKS, rng)]
+    between = squared_distances(landmarks, landmarks)
+    width = max(float(np.median(between)), float(between.mean()) / 10, 1e-6) / 1.5
+    between = np.exp(-between.astype(np.float64) / width) + 1e-3 * np.eye(len(landmarks))
+    # In this basis the products below are well enough conditioned for float32.
+    basis = _inverse_root(between)
+    targets = _one_hot(labels).toarray()
+    targets -= targets.mean(axis=0)
+    rows = np.empty((len(points), len(landmarks)), np.float32)
+    for block in blocks(len(points)):
+        rows[block] = _times(basis, np.exp(squared_distances(points[block], landmarks) / -width))
+    root = _inverse_root((rows.T @ rows).astype(np.float64) + 0.3 * np.eye(len(landmarks)))
+    weights = root @ (rows.T @ targets)
+    for block in blocks(len(points)):
+        white = _times(root, rows[block])
+        leverage = np.minimum(np.einsum("ij,ij->i", white, white), 0.99)[:, None]
+        targets[block] = (white @ weights - leverage * targets[block]) / (1 - leverage)
+    return np.asarray(targets)
+
+
+def _inverse_root(matrix: Floats) -> Floats:
+    lower = linalg.cholesky(matrix, lower=True)
+    return np.asfortranarray(linalg.lapack.dtrtri(lower, lower=True)[0], np.float32)
+
+
+def _times(lower: Floats, rows: Floats) -> Floats:
+    """`rows @ lower.T`, at half the cost."""
+    return np.asarray(linalg.blas.strmm(1.0, lower, rows.T, lower=True).T)
+
+
+def by_term_counts(terms: sparse.csr_array, labels: Indices, classes: Indices) -> Floats:
+    """Naive Bayes, with each text's own terms taken out of its class's counts."""
+    smoothing = 0.03
+    counts = sparse.csr_array(_one_hot(labels).T @ terms)
+    counts.sort_indices()
+    totals = counts.sum(axis=1) + smoothing * terms.shape[1]
+    scores = np.zeros(classes.shape, np.float32)
+    for block in blocks(len(labels)):
+        part = terms[block].tocoo()
+        mass = part.sum(axis=1)
+        for place, column in enumerate(classes[block].T if part.nnz else ()):
+            own = column == labels[block]
+            seen = np.maximum(counts[column[part.row], part.col] - own[part.row] * part.data, 0)
+            fit = np.bincount(part.row, part.data * np.log(seen + smoothing), len(column))
+            scores[block, place] = fit - mass * np.log(totals[column] - own * mass)
+    return scores
+
+
+def by_term_weights(terms: sparse.csr_array, labels: Indices, rng: np.random.Generator) -> Floats:
+    """Ridge regression on the terms, fitted to the other folds."""
+    targets = _one_hot(labels).toarray()
+    targets -= targets.mean(axis=0)
+    folds = rng.permutation(len(labels)) % _FOLDS
+    scores = np.zeros_like(targets)
+    for fold in range(_FOLDS):
+        held = folds == fold
+        scores[held] = terms[held] @ _ridge(terms[~held], targets[~held])
+    return np.asarray(scores)
+
+
+def _ridge(rows: sparse.csr_array, targets: Floats, penalty: float = 2.0) -> Floats:
+    """Conjugate gradients for all classes at once, which reads the rows once a step and not once a class."""
+    duals, rest, direction = np.zeros_like(targets), targets.copy(), targets.copy()
+    size = (rest**2).sum(axis=0)
+    for _ in range(12):
+        image = rows @ (rows.T @ direction) + penalty * direction
+        step = size / ((direction * image).sum(axis=0) + 1e-20)
+        duals += step * direction
+        rest -= step * image
+        size, before = (rest**2).sum(axis=0), size
+        direction = rest + size / (before + 1e-20) * direction
+    return np.asarray(rows.T @ duals)

@@ -1,0 +1,90 @@
+"""The linear algebra that the tests share: common units, principal axes and distances."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Indices = NDArray[np.signedinteger[Any]]
+Mask = NDArray[np.bool_]
+
+_FARTHEST = 1e4  # In spreads. Farther values are cut to this, so that float32 squares stay finite.
+
+
+def blocks(n: int, size: int = 2048) -> Iterator[slice]:
+    return (slice(start, min(start + size, n)) for start in range(0, n, size))
+
+
+def blockwise(function: Callable[[Any], Floats], rows: NDArray[Any]) -> Floats:
+    """`function(rows)` as float32, without its temporaries ever being as large as the whole."""
+    size = int(np.clip(2**20 // max(rows[0].size, 1), 1, 2048))
+    result = np.empty((len(rows), *function(rows[:1]).shape[1:]), np.float32)
+    for block in blocks(len(rows), size):
+        result[block] = function(rows[block])
+    return result
+
+
+def some_of(n: int, most: int, rng: np.random.Generator) -> Indices:
+    return np.arange(n) if n <= most else np.sort(rng.choice(n, most, replace=False))
+
+
+def squared_distances(left: Floats, right: Floats) -> Floats:
+    squares: Floats = left @ (-2 * right.T)
+    squares += np.einsum("ij,ij->i", left, left)[:, None]
+    squares += np.einsum("ij,ij->i", right, right)
+    return np.maximum(squares, 0, out=squares)
+
+
+def in_common_units(table: Floats, rng: np.random.Generator, *, one_unit: bool = False) -> Floats:
+    """Each column less its median, over a spread that a few wild values cannot inflate.
+
+    With `one_unit` the columns keep their relative sizes, as a model's features should.
+    """
+    some = table[some_of(len(table), max(500, min(10_000, 2**22 // table.shape[1])), rng)].astype(np.float64)
+    centre = np.median(some, axis=0)
+    spread = np.quantile(np.abs(some - centre), 0.9, axis=0, method="lower") / 1.645
+    # A column that is nearly always the same, such as a rare category, is measured by its whole range.
+    spread = np.where(spread > 0, spread, table.max(axis=0).astype(np.float64) - table.min(axis=0))
+    if one_unit:
+        spread = np.sqrt(np.mean(spread**2))
+    spread = np.where(spread > 0, spread, 1)
+    return blockwise(lambda rows: np.clip((rows - centre) / spread, -_FARTHEST, _FARTHEST), table)
+
+
+@dataclass(frozen=True)
+class Axes:
+    centre: Floats
+    directions: Floats  # (d, k) and orthonormal, widest first.
+    variances: Floats
+
+    @classmethod
+    def of(cls, rows: Floats, most: int, rng: np.random.Generator) -> "Axes":
+        centre = rows.mean(axis=0)
+        centred = rows - centre
+        basis = np.eye(rows.shape[1], dtype=np.float32) if rows.shape[1] <= 2 * most else None
+        if basis is None:
+            basis = rng.standard_normal((rows.shape[1], most + 10), np.float32)
+            for _ in range(3):
+                basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
+        reduced = (centred @ basis).astype(np.float64)
+        variances, turn = np.linalg.eigh(reduced.T @ reduced / len(rows))
+        directions = (basis @ turn[:, ::-1][:, :most]).astype(np.float32)
+        return cls(centre, directions, np.maximum(variances[::-1][:most], 0))
+
+    def place(self, rows: Floats) -> Floats:
+        return (rows - self.centre) @ self.directions
+
+
+def reduced(
+    rows: NDArray[Any], most: int, rng: np.random.Generator, describe: Callable[[Any], Floats] = np.asarray
+) -> Floats:
+    """`describe(rows)` along its `most` principal axes."""
+    width = describe(rows[:1]).shape[1]
+    if width <= most:
+        return blockwise(describe, rows)
+    some = some_of(len(rows), max(500, min(5000, 2**24 // width)), rng)
+    axes = Axes.of(blockwise(describe, rows[some]), most, rng)
+    return blockwise(lambda block: axes.place(describe(block)), rows)
