@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from gradward._attestation.interface import KINDS, SELF_REPORTED, Attester
+from gradward._attestation.interface import KINDS, SELF_REPORTED, TPM, Attester
 from gradward._attestation.measurement import Measurer
 from gradward._attestation.self_reported import SelfReportedAttester
+from gradward._attestation.tpm.attester import TpmAttester
 from gradward._errors import unknown
 
 
@@ -12,4 +13,6 @@ def attester_for(kind: str, *, code: Path | None = None, tpm: str | None = None)
     """`code` is the folder or file to measure, and `tpm` a TCTI. Use each attester from one thread."""
     if kind == SELF_REPORTED:
         return SelfReportedAttester(Measurer(code))
+    if kind == TPM:
+        return TpmAttester(Measurer(code), tpm)
     raise unknown("kind of attestation", kind, KINDS)

@@ -21,14 +21,15 @@ _OUTPUTS = re.compile(
     r"|torchinductor_.*|(tmp-)?checkpoint[-_]\d+"
 )
 _MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+_SHARED = ("/", "/home", "/Users", "/tmp", "/usr/bin", "/usr/local/bin")
 MOST_FILES = 20_000
 MOST_ENTRIES = 500_000
 
 
 def is_shared(folder: Path) -> bool:
     """Whether a folder holds much besides one project."""
-    places = (os.path.expanduser("~"), tempfile.gettempdir(), sysconfig.get_path("scripts"), "/usr/local/bin")
-    return any(Path(place).resolve().is_relative_to(folder) for place in (*places, "/usr/bin"))
+    places = (os.path.expanduser("~"), tempfile.gettempdir(), sysconfig.get_path("scripts"), *_SHARED)
+    return any(Path(place).resolve() == folder for place in places)
 
 
 def located(code: Path | None) -> Path:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Protocol
 
 TPM = "tpm"
@@ -35,7 +36,9 @@ class Attested:
 class Verifier(Protocol):
     """The server's side. It does no I/O, and raises only `RefusedError`, whatever the worker sends."""
 
-    def challenge(self, name: str, certificate: bytes, offer: object) -> Challenge: ...
+    def challenge(
+        self, name: str, certificate: bytes, offer: object, now: datetime | None = None
+    ) -> Challenge: ...
 
     def verify(self, challenge: Challenge, certificate: bytes, evidence: object) -> Attested: ...
 

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from datetime import datetime
 
 from gradward._attestation.allowed import Allowed
 from gradward._attestation.interface import SELF_REPORTED, Attested, Challenge, Message
@@ -13,7 +14,9 @@ from gradward._attestation.messages import DIGEST, check_addressed, digest, hold
 class SelfReportedVerifier:
     allowed: Allowed
 
-    def challenge(self, name: str, certificate: bytes, offer: object) -> Challenge:
+    def challenge(
+        self, name: str, certificate: bytes, offer: object, now: datetime | None = None
+    ) -> Challenge:
         opened(offer, SELF_REPORTED)
         nonce = secrets.token_bytes(DIGEST)
         return Challenge(message_of(SELF_REPORTED, nonce=nonce), name, nonce, holder_of(certificate))

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from gradward._cli.arena import arena
+from gradward._cli.attest import attest
 from gradward._cli.audit import audit
 from gradward._cli.data import data
 from gradward._cli.demo import demo
@@ -35,6 +36,7 @@ app.command()(arena)
 app.command()(report)
 app.command()(keygen)
 app.add_typer(audit)
+app.add_typer(attest)
 app.add_typer(data)
 
 

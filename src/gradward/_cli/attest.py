@@ -1,0 +1,92 @@
+"""`gradward attest`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gradward._cli.output import print_json, print_lines
+from gradward._errors import ConfigError
+from gradward._text import plural, printable
+
+_BOOT_PCRS = range(16)
+_UNUSED = ("00" * 32, "ff" * 32)
+
+attest = typer.Typer(
+    name="attest", help="Say what workers may run.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+@attest.command()
+def measure(
+    code: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[CODE]", help="The folder or file that workers measure. Default: this folder."
+        ),
+    ] = None,
+    tpm: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TCTI", help="Also read this TPM, such as /dev/tpmrm0, for a policy that needs one."
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each file and package.")] = False,
+) -> None:
+    """Measure code and this Python's packages, and print the table to paste into job.toml.
+
+    Run it on a worker that you trust, in the environment that it trains in.
+    """
+    from gradward import _attestation
+    from gradward._attestation.code import is_shared
+    from gradward._attestation.interface import SELF_REPORTED, TPM
+    from gradward._attestation.tpm.attester import describe
+
+    if code is None and is_shared(Path.cwd()):
+        raise ConfigError(
+            f"{printable(Path.cwd())} is a shared folder, so a worker here measures only its script. "
+            "Name it: gradward attest measure train.py"
+        )
+    path = code or Path.cwd()
+    found = _attestation.measure(path)
+    machine, pcrs = (None, {}) if tpm is None else describe(tpm, _BOOT_PCRS)
+    document = {
+        "kind": SELF_REPORTED if tpm is None else TPM,
+        "code": found.code,
+        "packages": found.packages,
+        "machine": machine,
+        "pcrs": {str(index): value for index, value in pcrs.items() if value not in _UNUSED},
+        "files": dict(sorted(found.files.items())),
+        "installed": dict(sorted(found.installed.items())),
+    }
+    if as_json:
+        print_json(document)
+    else:
+        print_lines(_table(document, path, alone=path.is_file() and not is_shared(path.resolve().parent)))
+
+
+def _table(document: dict[str, Any], path: Path, *, alone: bool) -> Iterator[str]:
+    yield "[attestation]"
+    if document["machine"] is None:
+        yield "# Self-reported: this catches mistakes, but a hostile worker can claim any measurement."
+    yield f'kind = "{document["kind"]}"'
+    yield f"# {plural(len(document['files']), 'file')} at {printable(path)}"
+    if alone:
+        yield "# Workers measure their script's whole folder, unless you pass this file as code=."
+    yield f'code = ["{document["code"]}"]'
+    yield f"# {plural(len(document['installed']), 'package')}, with Python itself"
+    yield f'packages = ["{document["packages"]}"]'
+    if document["machine"] is None:
+        return
+    yield "# Put the root and intermediate certificates of your TPMs' makers in this file."
+    yield 'roots = ["tpm-roots.pem"]'
+    yield ""
+    yield "# Without this table, any TPM from those makers is accepted. List every worker by name."
+    yield "# [attestation.machines]"
+    yield f'# "worker-1" = ["{document["machine"]}"]'
+    if document["pcrs"]:
+        yield ""
+        yield "# To require this boot, keep the PCRs that stay the same from one boot to the next."
+        yield "# [attestation.pcrs]"
+        yield from (f'# {index} = ["{value}"]' for index, value in document["pcrs"].items())
