@@ -12,6 +12,7 @@ import typer
 from gradward._cli.arena import arena
 from gradward._cli.attest import attest
 from gradward._cli.audit import audit
+from gradward._cli.ca import ca
 from gradward._cli.data import data
 from gradward._cli.demo import demo
 from gradward._cli.keygen import keygen
@@ -38,6 +39,7 @@ app.command()(keygen)
 app.add_typer(audit)
 app.add_typer(attest)
 app.add_typer(data)
+app.add_typer(ca)
 
 
 def _show_version(asked: bool) -> None:

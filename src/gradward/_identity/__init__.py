@@ -6,8 +6,19 @@ Nothing here imports torch or grpc.
 from gradward._identity.authority import Authority
 from gradward._identity.credentials import Credentials
 from gradward._identity.diagnosis import diagnose
+from gradward._identity.hsm import Token
 from gradward._identity.identity import ROLES, Identity, Role
 from gradward._identity.profile import DEFAULT_LIFETIME
 from gradward._identity.trust import Trust
 
-__all__ = ["DEFAULT_LIFETIME", "ROLES", "Authority", "Credentials", "Identity", "Role", "Trust", "diagnose"]
+__all__ = [
+    "DEFAULT_LIFETIME",
+    "ROLES",
+    "Authority",
+    "Credentials",
+    "Identity",
+    "Role",
+    "Token",
+    "Trust",
+    "diagnose",
+]

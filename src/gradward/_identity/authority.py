@@ -14,6 +14,7 @@ from gradward._errors import ConfigError, RefusedError, unknown
 from gradward._identity import (
     chains,
     credentials,
+    folders,
     issuer,
     keys,
     profile,
@@ -77,7 +78,7 @@ class Authority:
         return cls(issuer.load(_absolute(folder)))
 
     def check(self) -> None:
-        """Raise ConfigError now if a renewal would later: no key, PIN or passphrase, or a read-only folder."""
+        """Raise ConfigError now if renewing would fail for want of the key or of leave to write."""
         with storage.locked(self.folder):
             _ = self.issuer.key
 
@@ -95,7 +96,7 @@ class Authority:
         terms, out, key = Terms.checked(name, role, hosts, lifetime), _absolute(out), keys.generate()
         if taken := credentials.find(out, credentials.KEY):
             raise storage.key_exists(taken)
-        self.check_destination(out, key_id(key.public_key()))
+        folders.check_destination(out, key_id(key.public_key()))
         with storage.new_key(out / credentials.KEY[0], keys.key_pem(key)):
             self.deliver(self._first(terms, key.public_key(), now or datetime.now(UTC)), out)
         return Credentials.load(out)
@@ -174,30 +175,13 @@ class Authority:
             raise ConfigError("This CA has issued nothing yet. Start with `gradward ca issue`.")
         return entries
 
-    def check_destination(self, out: Path, for_key: str) -> None:
-        """Refuse a folder in which a certificate for that key would take the place of something else."""
-        if os.path.lexists(out / issuer.SETTINGS):
-            raise ConfigError(f"{printable(out)} is a CA's own folder. Choose another for credentials.")
-        if file := credentials.find(out, credentials.KEY):
-            held = key_id(keys.load(file).public_key())
-        elif file := credentials.find(out, credentials.CERTIFICATE):
-            held = key_id(certificates(storage.read(file), file)[0].public_key())
-        if file and held != for_key:
-            raise ConfigError(f"{printable(file)} is another holder's, and is kept. Choose another folder.")
-
     def deliver(self, chain_pem: bytes, out: Path) -> None:
-        """Write all that belongs beside the key. Other roots that the folder trusts stay."""
+        """Write all that belongs beside the key."""
         if not self.crl_path.exists():
             with storage.locked(self.folder):
                 self._publish(datetime.now(UTC))
-        files, roots = {}, [self.issuer.chain[-1]]
-        if file := credentials.find(out, credentials.ROOTS):
-            roots = [*dict.fromkeys([*certificates(storage.read(file), file), *roots])]
-        files[file.name if file else credentials.ROOTS[0]] = as_pem(roots)
-        if not (out / credentials.CRL).is_symlink():  # A link to the CA's own list stays current by itself.
-            files[credentials.CRL] = storage.read(self.crl_path, limit=revocations.LARGEST)
-        file = credentials.find(out, credentials.CERTIFICATE)
-        storage.replace(out, files | {file.name if file else credentials.CERTIFICATE[0]: chain_pem})
+        crl = storage.read(self.crl_path, limit=revocations.LARGEST)
+        folders.write(out, chain_pem, self.issuer.chain[-1], crl)
 
     def _first(
         self, terms: Terms, public: keys.PublicKey, now: datetime, *, seen_before: bool = False
@@ -241,8 +225,8 @@ def _admit(terms: Terms, key: str, entries: Iterable[Entry]) -> None:
         held = entry.identity
         if held.key_id == key and (entry.revoked or held.name != terms.name):
             raise ConfigError(
-                f"That key {'was revoked for' if entry.revoked else 'already belongs to'} {held.name}. Make a "
-                "new one with `gradward ca request`."
+                f"That key {'was revoked for' if entry.revoked else 'already belongs to'} {held.name}. "
+                "Make a new one with `gradward ca request`."
             )
         if held.name != terms.name and held.name.lower() == terms.name.lower():
             raise ConfigError(f"{terms.name} differs from {held.name} only in case. Choose another name.")

@@ -1,6 +1,5 @@
 """A folder with a key, its certificate and the roots to trust."""
 
-import contextlib
 import os
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -77,7 +76,7 @@ class Credentials:
         stamps = _stamps(self.folder)
         if stamps == self._seen:
             return self
-        with contextlib.suppress(GradwardError):
+        try:
             new = Credentials.load(self.folder)
             older = new.key_pem == self.key_pem and new.identity.not_before <= self.identity.not_before
             if self._unsaved and older and new.identity.not_after <= self.identity.not_after:
@@ -89,6 +88,10 @@ class Credentials:
                 if new.identity != self.identity:
                     new.check()
                 return new
+        except storage.UnreadableError:
+            return self  # That can pass without the files changing.
+        except GradwardError:
+            pass
         self._seen[:] = stamps
         return self
 

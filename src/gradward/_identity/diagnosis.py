@@ -146,8 +146,8 @@ def _their_fault(error: ssl.SSLCertVerificationError, target: _Target, own: Cred
     if code in _WRONG_HOST:
         hosts = printable(", ".join(hosts_of(theirs)))[:400] if theirs else ""
         return RefusedError(
-            f"{subject} is for {hosts or 'another host'}, not for {printable(target.name)}. Connect by a name "
-            f"that it has, or issue the server a certificate with `--host {printable(target.name)}`.",
+            f"{subject} is for {hosts or 'another host'}, not for {printable(target.name)}. Connect by a "
+            f"name that it has, or issue the server a certificate with `--host {printable(target.name)}`.",
             "wrong_host",
         )
     if code == _EXPIRED:

@@ -73,6 +73,11 @@ def as_pem(chain: Iterable[x509.Certificate]) -> bytes:
     return b"".join(each.public_bytes(Encoding.PEM) for each in chain)
 
 
+def comparable(name: x509.Name) -> str:
+    """TLS matches names whatever their case, spacing and string type, so a revocation must too."""
+    return " ".join(name.rfc4514_string().lower().split())
+
+
 def extension(holder: x509.Certificate | x509.CertificateRevocationList, kind: type[E]) -> E | None:
     try:
         return holder.extensions.get_extension_for_class(kind).value

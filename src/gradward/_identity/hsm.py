@@ -142,8 +142,8 @@ def _session(token: Token, *, write: bool = False) -> Iterator[Any]:
             library = pkcs11.lib(token.module)
         except (RuntimeError, OSError) as error:
             raise ConfigError(
-                f"Cannot load the PKCS#11 library {printable(token.module)}: {_said(error)}. Give the path of "
-                "your HSM's library, and check the HSM's own configuration."
+                f"Cannot load the PKCS#11 library {printable(token.module)}: {_said(error)}. Give the path "
+                "of your HSM's library, and check the HSM's own configuration."
             ) from None
         try:
             with library.get_token(token_label=token.token).open(user_pin=pin, rw=write) as session:

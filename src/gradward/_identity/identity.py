@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gradward._errors import RefusedError
-from gradward._identity.encoding import MALFORMED, certificates, extension
+from gradward._identity.encoding import MALFORMED, certificates, comparable, extension
 
 Role = Literal["server", "worker", "operator"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -34,7 +34,7 @@ class Identity:
     der: bytes = field(repr=False)
     key_id: str
     hosts: tuple[str, ...] = ()
-    issuer: bytes = field(default=b"", repr=False)
+    issuer: str = field(default="", repr=False)
 
     @staticmethod
     def of(pem_or_der: bytes) -> "Identity":
@@ -68,6 +68,10 @@ def key_id(public: PublicKeyTypes) -> str:
     return hashlib.sha256(public.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()
 
 
+def fingerprint(certificate: x509.Certificate) -> str:
+    return hashlib.sha256(certificate.public_bytes(Encoding.DER)).hexdigest()
+
+
 def purpose(role: Role) -> x509.ObjectIdentifier:
     return ExtendedKeyUsageOID.SERVER_AUTH if role == "server" else ExtendedKeyUsageOID.CLIENT_AUTH
 
@@ -96,7 +100,7 @@ def _identity_of(data: bytes) -> Identity:
             der=leaf.public_bytes(Encoding.DER),
             key_id=key_id(leaf.public_key()),
             hosts=hosts_of(leaf),
-            issuer=leaf.issuer.public_bytes(),
+            issuer=comparable(leaf.issuer),
         )
     except MALFORMED:
         raise _bad("cannot be read as X.509, in PEM or DER form") from None

@@ -91,8 +91,8 @@ def create(
     for name in (KEY, CHAIN, ROOTS, CRL, LEDGER):
         if os.path.lexists(folder / name):
             raise ConfigError(
-                f"{printable(folder)} holds {name} but no {SETTINGS}, so it is not a gradward CA, and nothing "
-                "in it is overwritten. Choose another folder."
+                f"{printable(folder)} holds {name} but no {SETTINGS}, so it is not a gradward CA, and "
+                "nothing in it is overwritten. Choose another folder."
             )
     passphrase = None
     given = certificates(storage.read(certificate), certificate) if certificate else None

@@ -6,10 +6,11 @@ from datetime import datetime
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from gradward._errors import ConfigError
 from gradward._identity import chains, storage
-from gradward._identity.encoding import MALFORMED, blocks, extension, parse
+from gradward._identity.encoding import MALFORMED, blocks, comparable, extension, parse
 from gradward._text import printable
 
 LARGEST = 32 * storage.MIB
@@ -20,11 +21,12 @@ _COPY = "Copy the CA's current list again."
 class Revocations:
     """One CA's list, its signature verified."""
 
-    issuer: bytes
+    issuer: str
     number: int
     made: datetime
     stale_after: datetime | None
     serials: frozenset[int]
+    pem: bytes
 
     def older_than(self, other: "Revocations") -> bool:
         return (self.number, self.made) < (other.number, other.made)
@@ -70,16 +72,17 @@ def _verified(
             )
     number = extension(crl, x509.CRLNumber)
     return Revocations(
-        issuer=crl.issuer.public_bytes(),
+        issuer=comparable(crl.issuer),
         number=number.crl_number if number else -1,
         made=crl.last_update_utc,
         stale_after=crl.next_update_utc,
         serials=frozenset(entry.serial_number for entry in crl),
+        pem=crl.public_bytes(Encoding.PEM),
     )
 
 
 def _signed(crl: x509.CertificateRevocationList, signer: x509.Certificate) -> bool:
     usage = extension(signer, x509.KeyUsage)
-    if crl.issuer != signer.subject or (usage and not usage.crl_sign):
+    if comparable(crl.issuer) != comparable(signer.subject) or (usage and not usage.crl_sign):
         return False
     return crl.is_signature_valid(signer.public_key())  # type: ignore[arg-type]  # Else a TypeError.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gradward._errors import ConfigError, RefusedError
 from gradward._identity import revocations, serials, storage
-from gradward._identity.encoding import certificates
+from gradward._identity.encoding import certificates, comparable
 from gradward._identity.identity import Identity, shown
 from gradward._identity.revocations import Revocations
 from gradward._text import printable
@@ -24,9 +24,10 @@ class Trust:
         self._known = certificates(intermediates, "cert.pem") if intermediates else []
         self._path = None if crl is None else os.path.abspath(crl)
         self._lock = threading.Lock()
-        self._lists: dict[bytes, Revocations] = {}
-        self._fallen: frozenset[bytes] = frozenset()
+        self._lists: dict[str, Revocations] = {}
+        self._fallen: frozenset[str] = frozenset()
         self._fault: str | None = None
+        self._uncovered: Identity | None = None
         self._seen: storage.Stamp = None
         self._checked_at = datetime.now(UTC)
         if self._path is not None:
@@ -40,7 +41,14 @@ class Trust:
         """Why new revocations may be going unseen, or None."""
         self._look()
         fault = self._fault or self._stale(max(self._checked_at, datetime.now(UTC)))
-        return fault and f"{fault} Until then the last good list stays in force."
+        if fault:
+            return f"{fault} Until then the last good list stays in force."
+        if self._path and (other := self._uncovered) and other.issuer not in self._lists:
+            return (
+                f"{printable(self._path)} has no list from the CA that issued the certificate of "
+                f"{other.name}, so its revocation would go unseen. Append that CA's list, in PEM."
+            )
+        return None
 
     def check(self, certificate_pem: bytes, now: datetime | None = None) -> Identity:
         """The holder, or RefusedError: "revoked", "expired", "not_yet_valid" or "bad_certificate"."""
@@ -62,6 +70,7 @@ class Trust:
             return True
         listed = self._lists.get(identity.issuer)
         if listed is None:
+            self._uncovered = identity
             return False
         return identity.serial in listed.serials or (
             identity.role is not None and serials.origin(identity.serial) in listed.serials
@@ -90,12 +99,12 @@ class Trust:
         for new in found:
             if new.issuer not in lists or not new.older_than(lists[new.issuer]):
                 lists[new.issuer] = new
-        fallen: set[bytes] = set()
+        fallen: set[str] = set()
         for _ in self._known:  # Once for each level that there can be.
             fallen |= {
-                ca.subject.public_bytes()
+                comparable(ca.subject)
                 for ca in self._known
-                if (above := ca.issuer.public_bytes()) in fallen
+                if (above := comparable(ca.issuer)) in fallen
                 or (above in lists and ca.serial_number in lists[above].serials)
             }
             if not fallen:
