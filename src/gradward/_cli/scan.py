@@ -1,0 +1,136 @@
+"""`gradward data scan`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gradward._cli.output import print_json, print_lines
+from gradward._errors import ConfigError
+from gradward._text import plural, printable
+
+if TYPE_CHECKING:
+    from gradward._scan import Scan
+
+_FINDINGS = 1
+_SHOWN = 5
+
+
+def scan(
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="PATH", help="A folder of images, .npz, IDX, CSV, Parquet or JSON Lines."),
+    ],
+    label: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The labels' column, or none. By default, guessed.")
+    ] = None,
+    text: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="The text's column. Repeat it to join several. By default, guessed."
+        ),
+    ] = None,
+    encoder: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Also use this Hugging Face model, or folder.")
+    ] = None,
+    kinds: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND,...", help="Look only for these: backdoor, corrupt, duplicate, label, outlier."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write scan.json, exclude.txt and gallery.html there.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND,...", help="What exclude.txt lists.  [default: backdoor, corrupt, duplicate]"
+        ),
+    ] = None,
+    max_pixels: Annotated[
+        int | None, typer.Option(metavar="N", help="A larger image is corrupt.  [default: 89478485]")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="For the tests' random choices.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Find corrupt, duplicated, outlying, mislabelled and backdoored samples.
+
+    Exits with 1 if there are findings.
+    """
+    from gradward import _scan
+    from gradward._intake.images import MAX_PIXELS
+    from gradward._scan.findings import EXCLUDED, KINDS, kinds_in
+
+    excluded = kinds_in(exclude or EXCLUDED)
+    if out is not None:
+        _check_out(out, path)
+    elif exclude:
+        raise ConfigError("--exclude chooses what goes into exclude.txt, which needs --out DIR.")
+    with contextlib.redirect_stdout(sys.stderr):
+        found = _scan.scan(
+            path,
+            label=label,
+            text=text or (),
+            encoder=encoder,
+            kinds=kinds or KINDS,
+            max_pixels=MAX_PIXELS if max_pixels is None else max_pixels,
+            seed=seed,
+        )
+    if as_json:
+        print_json(found.document())
+    else:
+        print_lines(map(printable, _summary(found)))
+    if out is not None:
+        found.save(out, excluded)
+        listed = plural(len(found.exclusions(excluded)), "sample")
+        _say(f"Saved scan.json, gallery.html and exclude.txt ({listed}) in {printable(out)}")
+    elif found.findings and not as_json:
+        _say("Add --out DIR for all findings, a gallery and an exclusion list.")
+    if found.findings:
+        raise typer.Exit(_FINDINGS)
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def _check_out(out: Path, data: Path) -> None:
+    """Before the scan, so that its work is not lost."""
+    nearest = next(each for each in (out.absolute(), *out.absolute().parents) if os.path.lexists(each))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise ConfigError(f"Cannot write to {printable(out)}. Give --out a folder that you may write to.")
+    if (
+        data.is_dir()
+        and out.resolve().parent == data.resolve()
+        and not any(map(Path.is_file, data.iterdir()))
+    ):
+        raise ConfigError(f"Loaders would take {printable(out)} for a class. Give --out a folder elsewhere.")
+
+
+def _summary(found: "Scan") -> Iterator[str]:
+    noun = {"images": "image", "text": "text", "table": "row"}[found.form]
+    classes = f" in {found.classes:,} class{'es' * (found.classes != 1)}" if found.classes else ""
+    yield " ".join([f"{found.source}: {plural(found.samples, noun)}{classes}.", *found.read])
+    for backdoor in found.backdoors:
+        tokens = f", with the trigger {' '.join(backdoor.tokens)!r}" if backdoor.tokens else ""
+        members = plural(len(backdoor.samples), noun)
+        yield f"Suspected backdoor: {members} labelled {backdoor.label!r}{tokens}."
+    for kind, count in found.counts.items():
+        yield f"{kind}: {count:,}"
+        for each in [each for each in found.findings if each.kind == kind][:_SHOWN]:
+            where = each.sample if isinstance(each.sample, str) else f"row {each.sample}"
+            line = f" (line {each.line})" if each.line else ""
+            likely = (
+                "" if each.likely_label is None else f" Likely {each.likely_label!r}, not {each.label!r}."
+            )
+            related = f" Like {', '.join(map(str, each.related[:3]))}." if each.related else ""
+            yield f"  {where}{line}: {each.reason}{likely}{related}"
+        if count > _SHOWN:
+            yield f"  and {count - _SHOWN:,} more"
+    yield from (f"Warning: {warning}" for warning in found.warnings)
+    yield "Clean: no findings." if found.clean else f"{plural(len(found.findings), 'finding')}."

@@ -1,0 +1,141 @@
+"""The call: read, test, and name what was found."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from gradward._errors import ConfigError
+from gradward._intake.images import MAX_PIXELS
+from gradward._scan import pictures
+from gradward._scan.arrays import as_array, is_tensor
+from gradward._scan.collection import Collection, collect
+from gradward._scan.encoder import load_encoder
+from gradward._scan.features import Features, over_batches
+from gradward._scan.findings import KINDS, Backdoor, Finding, kinds_in
+from gradward._scan.labels import SEVERAL, Label
+from gradward._scan.previews import Previews
+from gradward._scan.progress import reporting
+from gradward._scan.readers.objects import holds_tensors, read_object
+from gradward._scan.readers.paths import read_path
+from gradward._scan.result import Scan
+from gradward._scan.source import NO_LABEL, Source, Wishes
+from gradward._screening.samples import Kind, Progress, Result, Samples
+
+_ENCODER_SIDE = 256
+
+
+def scan(
+    data: Any,
+    labels: Any = None,
+    *,
+    label: str | None = None,
+    text: str | Iterable[str] = (),
+    features: Any = None,
+    encoder: str | os.PathLike[str] | None = None,
+    kinds: str | Iterable[str] = KINDS,
+    max_pixels: int = MAX_PIXELS,
+    seed: int = 0,
+    progress: bool | Progress = True,
+) -> Scan:
+    """Look for corrupt, duplicated, outlying, mislabelled and backdoored samples.
+
+    `data` is a path, an array, a data frame or a map-style dataset, and `labels` replaces its labels.
+    `label` and `text` name columns, where the guess will not do. `features` is an array with a row for each
+    sample, or a function from a batch to such rows. `encoder` names a Hugging Face model to compute them.
+
+    A clean verdict is no proof: docs/scan.md says what the tests miss.
+    """
+    wanted = kinds_in(kinds)
+    _check(labels, label, features, encoder, max_pixels, seed)
+    whole = features is not None and callable(features)
+    side = max_pixels if whole else _ENCODER_SIDE if encoder else 2 * pictures.SIDE
+    texts = (text,) if isinstance(text, str) else tuple(text)
+    is_path = isinstance(data, str | os.PathLike)
+    with reporting(progress) as report:
+        wishes = Wishes(NO_LABEL if labels is not None else label, texts, max_pixels, side)
+        source = read_path(Path(data), wishes) if is_path else read_object(data, wishes)
+        model = _features(source, features, encoder, data)
+        collection = collect(source, _listed(labels), model, report)
+        results = _tested(collection.samples, wanted, seed, report) if collection.samples else []
+    findings = _findings(collection, results)
+    warnings = [*source.warnings, *collection.warnings, *(note for each in results for note in each.notes)]
+    return Scan(
+        source=os.fspath(data) if is_path else type(data).__name__,
+        form=source.form,
+        samples=source.count,
+        classes=len(collection.classes),
+        # Unreadable samples are always reported: no other test has seen them.
+        kinds=kinds_in([*wanted, "corrupt"]),
+        findings=tuple(sorted(findings, key=lambda each: (KINDS.index(each.kind), -each.score))),
+        backdoors=tuple(_backdoors(collection, results)),
+        read=(*source.chosen, *([f"Features: {os.fspath(encoder)}."] if encoder else [])),
+        warnings=tuple(dict.fromkeys(warnings)),
+        _previews=Previews(collection, source.columns),
+    )
+
+
+def _check(labels: Any, label: Any, features: Any, encoder: Any, max_pixels: int, seed: int) -> None:
+    if isinstance(labels, str) or not (label is None or isinstance(label, str)):
+        raise ConfigError("`labels` takes a label for each sample, and `label` the name of a column.")
+    if labels is not None and label is not None:
+        raise ConfigError("Give `labels` or `label`, not both.")
+    if features is not None and encoder is not None:
+        raise ConfigError("Give `features` or `encoder`, not both.")
+    if max_pixels < 1 or seed < 0:
+        raise ConfigError("The limit on pixels must be at least 1, and the seed at least 0.")
+
+
+def _listed(labels: Any) -> Sequence[Any] | None:
+    if labels is None:
+        return None
+    return list(as_array(labels) if is_tensor(labels) or hasattr(labels, "__array__") else labels)
+
+
+def _features(source: Source, features: Any, encoder: Any, data: Any) -> Features | None:
+    if encoder is not None:
+        return Features(source.count, load_encoder(os.fspath(encoder), source.form))
+    if callable(features):
+        return Features(source.count, over_batches(features, holds_tensors(data)))
+    return None if features is None else Features(source.count, given=features)
+
+
+def _tested(samples: Samples, kinds: Sequence[Kind], seed: int, progress: Progress) -> list[Result]:
+    """The imports are here because they take a second, which a refusal should not wait for."""
+    results = []
+    if "backdoor" in kinds:
+        from gradward._screening.backdoor import find_backdoors
+
+        results.append(find_backdoors(samples, seed=seed, progress=progress))
+    if faults := [kind for kind in kinds if kind not in ("backdoor", "corrupt")]:
+        from gradward._screening.quality import find_faults
+
+        results.append(find_faults(samples, kinds=faults, seed=seed, progress=progress))
+    return results
+
+
+def _findings(found: Collection, results: Sequence[Result]) -> Iterable[Finding]:
+    def label_at(place: int) -> Label:
+        return None if found.labels[place] == SEVERAL else found.labels[place]
+
+    for place, cause in sorted(found.corrupt.items()):
+        yield Finding(found.names[place], "corrupt", 1.0, cause, label_at(place), line=found.lines[place])
+    for flag in (flag for result in results for flag in result.flags):
+        place = found.places[flag.index]
+        yield Finding(
+            found.names[place],
+            flag.kind,
+            round(float(flag.score), 6),
+            flag.reason,
+            label_at(place),
+            None if flag.likely_label is None or flag.likely_label < 0 else found.classes[flag.likely_label],
+            tuple(found.names[found.places[index]] for index in flag.related),
+            found.lines[place],
+        )
+
+
+def _backdoors(found: Collection, results: Sequence[Result]) -> Iterable[Backdoor]:
+    for trigger in (trigger for result in results for trigger in result.triggers):
+        samples = tuple(found.names[found.places[index]] for index in trigger.members)
+        label = found.classes[trigger.label] if 0 <= trigger.label < len(found.classes) else None
+        yield Backdoor(label, samples, tuple(trigger.tokens), trigger.pattern)
