@@ -66,7 +66,7 @@ def _portable(name: str) -> str:
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    waiting, entries, files = [(root, (root.resolve(),))], 0, 0
+    waiting, entries, files = [(root, {root.resolve()})], 0, 0
     while waiting:
         folder, above = waiting.pop()
         for entry in _listed(folder):
@@ -77,7 +77,7 @@ def _walk(root: Path) -> Iterator[Path]:
                 files += 1
                 yield Path(entry)
             elif _may_hold_code(entry) and (real := Path(entry).resolve()) not in above:
-                waiting.append((Path(entry), (*above, real)))
+                waiting.append((Path(entry), above | {real}))
             if files > MOST_FILES or entries > MOST_ENTRIES:
                 raise ConfigError(
                     f"{printable(root)} is too large to measure: the limits are {MOST_FILES:,} files of code "
