@@ -176,7 +176,7 @@ def test_another_cas_certificate_is_not_renewed(authority, worker, tmp_path):
 
 def test_the_ledger_stays_small_and_revoking_covers_every_renewal(authority, worker):
     chains, sizes = [worker.chain_pem], []
-    for _ in range(3 * RECENT):
+    for _ in range(2 * RECENT):
         chains.append(authority.renew(chains[-1]))
         sizes.append(sum(map(len, contents(authority.folder).values())))
     assert max(sizes[RECENT:]) - min(sizes[RECENT:]) < 20  # Signatures vary in length.

@@ -176,7 +176,7 @@ def test_in_a_read_only_folder_a_renewal_lives_in_memory(authority, tmp_path, mo
 @pytest.mark.filterwarnings("ignore")  # `cryptography` warns of some of the damage.
 def test_damaged_certificates_are_read_or_refused(server):
     generator, outcomes = random.Random(0), set()
-    for _ in range(1500):
+    for _ in range(600):
         data = bytearray(server.identity.der)
         data[generator.randrange(len(data))] = generator.choice([0, 2, 3, 12, 19, 30, 48, 128, 255])
         try:

@@ -82,6 +82,7 @@ def diagnose(
 
 
 def _context(credentials: Credentials) -> ssl.SSLContext:
+    # Without VERIFY_X509_STRICT, as in gRPC. It would blame what `openssl req -x509` makes, which works.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     context.load_verify_locations(cadata=credentials.ca_pem.decode())
