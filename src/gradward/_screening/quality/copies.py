@@ -14,6 +14,8 @@ from gradward._screening.quality.spaces import Floats, Indices, Mask, blocks, in
 from gradward._text import plural
 
 _NEIGHBOURS = 8
+_SAME_IMAGE = 0.14  # As a share of the distance to the last of those neighbours.
+_ALIKE = 0.35  # Up to here, the pixels decide.
 _CHANCE = 0.02  # How many coincidences a clean table may be expected to have among what is flagged.
 
 
@@ -60,8 +62,30 @@ def among_images(images: pictures.Images, rng: np.random.Generator) -> Copies:
     distinct, near = originals(first), _no_pairs()
     if len(distinct) > 1:
         found, distances = nearest(reduced(images, 48, rng, pictures.outline)[distinct], _NEIGHBOURS, rng)
-        near = distinct[_pairs(found[:, :3], distances[:, :3] < 0.3 * _room(distances)[:, None])]
+        shares = distances / (_room(distances)[:, None] + 1e-12)
+        maybe = distinct[_pairs(found[:, :2], (shares[:, :2] >= _SAME_IMAGE) & (shares[:, :2] < _ALIKE))]
+        maybe = maybe[:, np.array([_retouched(*images[pair]) for pair in maybe.T], bool)]
+        near = np.concatenate([distinct[_pairs(found, shares < _SAME_IMAGE)], maybe], axis=1)
     return Copies(first, near, "noise, compression or brightness")
+
+
+def _retouched(one: pictures.Images, other: pictures.Images) -> bool:
+    """Whether only brightness and even noise tell two images apart. Look-alikes differ along edges."""
+    unclipped = (np.minimum(one, other) > 0) & (np.maximum(one, other) < 255)
+    if unclipped.sum() < 20:
+        return False
+    left, right = (each[unclipped] - each[unclipped].mean() for each in (one, other))
+    rest = np.zeros(one.shape)
+    rest[unclipped] = right - left * (left @ right) / (left @ left + 1e-9)
+    variance = float((rest**2).sum() / len(left))
+    if variance < 1:
+        return bool(left.var() > 25)
+    smoothness = max((rest[1:] * rest[:-1]).sum(), (rest[:, 1:] * rest[:, :-1]).sum()) / (
+        variance * len(left)
+    )
+    kurtosis = (rest**4).sum() / len(left) / variance**2
+    slack = len(left) ** -0.5
+    return bool(variance < 12**2 and smoothness < 2 * slack and kurtosis < 3 + 10 * slack)
 
 
 def among_rows(table: Floats, rng: np.random.Generator) -> Copies:
@@ -88,21 +112,27 @@ def _too_close(distances: Floats) -> float:
     """The share of a point's room within which chance puts no other. It is tiny in few dimensions."""
     if distances.shape[1] < _NEIGHBOURS:
         return 1e-3
-    logs = np.log(distances[:, 2:].astype(np.float64) + 1e-30)
-    # Levina and Bickel's estimate of the dimension, where it is low, and from beyond the likely copies.
-    dimension = (logs.shape[1] + 1) / (
-        np.quantile((logs[:, -1:] - logs).sum(axis=1) + 2 * (logs[:, -1] - logs[:, 0]), 0.75) + 1e-9
-    )
-    return float(min(0.1, (_CHANCE / distances.size) ** (1 / dimension)))
+    # In d dimensions four times the neighbours take 4^(1/d) times the distance. The nearest is left out,
+    # as it may be a copy, and the quantile finds the parts of the table where d is low.
+    growth = np.quantile(distances[:, -1] / (distances[:, 1] + 1e-12), 0.75)
+    dimension = np.log(_NEIGHBOURS / 2) / np.log(max(growth, 1.001))
+    return float(min(0.15, (_CHANCE / distances.size) ** (1 / dimension)))
 
 
 def _may_coincide(table: Floats, distinct: Indices, found: Indices) -> Mask:
     """Which distinct rows another sample could equal by chance."""
     surprise = np.zeros(len(distinct))
+    continuous = False
     for column in table.T:
-        _, values, counts = np.unique(column[distinct], return_inverse=True, return_counts=True)
-        surprise -= np.log(counts[values] / len(distinct))
+        names, values, counts = np.unique(column[distinct], return_inverse=True, return_counts=True)
+        # After Good and Turing: where values seldom repeat, one that is seen once is far rarer than 1 in n.
+        repeating = (len(distinct) - len(names) + 0.5) / len(distinct)
+        least = 1 / (float(names[-1]) - float(names[0]) + 1) if (names == np.round(names)).all() else 0
+        surprise -= np.log(np.maximum((counts[values] - 1 + repeating) / len(distinct), least))
+        continuous |= repeating < 0.05 and least == 0
     likely: Mask = surprise < np.log(len(table) * len(distinct) / 2 / _CHANCE)
+    if continuous:
+        return likely
     # Columns that depend on each other coincide more often than that. Then many rows also nearly coincide.
     differing = np.empty(len(distinct), np.intp)
     for block in blocks(len(distinct), max(1, 2**18 // table.shape[1])):

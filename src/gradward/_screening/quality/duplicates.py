@@ -11,10 +11,12 @@ from gradward._screening.samples import Flag, Progress, Result, Samples
 from gradward._text import plural
 
 _MOST_RELATED = 5
+_STAGE = "Looking for duplicates"
 
 
 def find_duplicates(samples: Samples, rng: np.random.Generator, progress: Progress) -> Result:
     """Copies are sought in the samples themselves: a model's features are made to merge look-alikes."""
+    progress(_STAGE, 0, 1)
     if samples.images is not None:
         copies = among_images(samples.images, rng)
     elif samples.table is not None:
@@ -31,6 +33,7 @@ def find_duplicates(samples: Samples, rng: np.random.Generator, progress: Progre
     for members in np.split(grouped, np.flatnonzero(np.diff(groups[grouped])) + 1) if len(grouped) else ():
         conflict = len(set(labels[members].tolist()) - {-1}) > 1
         flags += (_conflicting if conflict else _agreeing)(members, labels, copies)
+    progress(_STAGE, 1, 1)
     return Result(tuple(flags), notes=copies.notes)
 
 

@@ -1,80 +1,149 @@
 """Labels that were likely flipped."""
 
+from collections.abc import Callable
+from itertools import count
+
 import numpy as np
 from scipy import sparse
 
 from gradward._screening.quality import noise, opinions, pictures, words
-from gradward._screening.quality.spaces import Floats, Indices, in_common_units, reduced
+from gradward._screening.quality.spaces import Floats, Indices, Mask, in_common_units, reduced
 from gradward._screening.samples import Flag, Progress, Result, Samples
+from gradward._text import plural
 
 _SMALLEST_CLASS = 4
 _FEWEST = 20
+_AXES = 128
 _CANDIDATES = 12
 _MOST_REGRESSED = 128  # Classes. The regressions cost time and memory for each one.
-_FLAGGED = 0.2
-_AXES = 128
+_COVERED = 0.93  # Flags are given until they are expected to hold this share of the flips,
+_LEAST, _ALWAYS = 0.04, 0.3  # within these bounds on the probability of a flip.
+_STAGE, _STEPS = "Testing labels", 5
 
 
 def find_flips(samples: Samples, rng: np.random.Generator, progress: Progress) -> Result:
     if samples.labels is None or not (samples.labels >= 0).any():
         return Result(notes=("Labels were not tested: the samples have none.",))
-    tested = np.flatnonzero(samples.labels >= 0)
-    names, labels, sizes = np.unique(samples.labels[tested], return_inverse=True, return_counts=True)
-    tested = tested[sizes[labels] >= _SMALLEST_CLASS]
+    labelled = np.flatnonzero(samples.labels >= 0)
+    _, labels, sizes = np.unique(samples.labels[labelled], return_inverse=True, return_counts=True)
+    tested = labelled[sizes[labels] >= _SMALLEST_CLASS]
     names, labels = np.unique(samples.labels[tested], return_inverse=True)
     if len(names) < 2 or len(tested) < _FEWEST:
-        return Result(notes=("Labels were not tested: too few.",))
-    classes, scores = _opinions(samples, tested, labels, rng, progress)
-    found = noise.estimate(classes, scores, rng)
-    flags = [
-        Flag(
-            int(tested[i]),
-            "label",
-            float(found.flipped[i]),
-            "Likely flipped.",
-            likely_label=int(names[found.likely[i]]),
+        need = f"two classes of {_SMALLEST_CLASS} or more samples, and {_FEWEST} such samples in all"
+        return Result(notes=(f"Labels were not tested: that takes {need}.",))
+    notes = []
+    if small := len(labelled) - len(tested):
+        notes.append(f"Not tested: {plural(small, 'label')} in classes of under {_SMALLEST_CLASS} samples.")
+
+    steps = count()
+
+    def tick() -> None:
+        progress(_STAGE, next(steps), _STEPS)
+
+    found = noise.estimate(*_opinions(samples, tested, labels, rng, tick), rng)
+    tick()
+    flagged = _worth_flagging(found)
+    flags = tuple(
+        Flag(int(index), "label", float(chance), _reason(chance, found.rate), likely_label=int(likely))
+        for index, chance, likely in zip(
+            tested[flagged], found.flipped[flagged], names[found.likely[flagged]], strict=True
         )
-        for i in np.flatnonzero(found.shown & (found.flipped > _FLAGGED))
-    ]
-    return Result(tuple(flags))
+    )
+    return Result(flags, notes=(*notes, *_summary(found, flagged, labels)))
+
+
+def _worth_flagging(found: noise.Noise) -> Mask:
+    chances = np.sort(found.flipped[found.shown])[::-1]
+    if not len(chances):
+        return found.shown
+    covering = chances[np.searchsorted(np.cumsum(chances), _COVERED * chances.sum())]
+    # A flagged label must at least be more suspect than one picked blindly.
+    return np.asarray(found.shown & (found.flipped >= min(max(covering, _LEAST, 1.2 * found.rate), _ALWAYS)))
+
+
+def _reason(chance: float, rate: float) -> str:
+    return (
+        f"Classifiers that never saw this label give it a {min(chance, 0.99):.0%} chance of being flipped, "
+        f"in a set where about {_percent(rate)} of the labels are."
+    )
+
+
+def _percent(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):g}%"
+
+
+def _summary(found: noise.Noise, flagged: Mask, labels: Indices) -> list[str]:
+    """What the flags are worth, or what their absence is."""
+    doubted = int((found.doubted & ~flagged).sum())
+    if flagged.any():
+        real, rest = found.flipped[flagged].sum(), found.flipped[~flagged].sum()
+        return [
+            f"Of the {plural(int(flagged.sum()), 'flagged label')} about {real:,.0f} should be real flips, "
+            f"most of them among the highest scores. About {rest:,.0f} more may have been missed."
+        ]
+    guessing = np.bincount(labels).max() / len(labels)
+    if 1 - found.doubted.mean() < guessing + 0.2 * (1 - guessing):
+        return [
+            "Flipped labels could not be told from right ones: the classifiers do little better than "
+            "guessing. Features from a model that knows the task would help."
+        ]
+    held = (
+        f"Not flagged: {plural(doubted, 'label')} that the classifiers would not have chosen, "
+        "since the overlap between the classes explains that many."
+    )
+    return [held] if doubted else []
 
 
 def _opinions(
-    samples: Samples, tested: Indices, labels: Indices, rng: np.random.Generator, progress: Progress
+    samples: Samples, tested: Indices, labels: Indices, rng: np.random.Generator, tick: Callable[[], None]
 ) -> tuple[Indices, list[Floats]]:
-    terms = None
-    if samples.texts is not None:
-        terms = _terms([samples.texts[i] for i in tested])
-    if samples.features is not None:
-        points = reduced(in_common_units(samples.features, rng, one_unit=True), _AXES, rng)[tested]
-    elif samples.images is not None:
-        points = reduced(samples.images, _AXES, rng, pictures.appearance)[tested]
-    elif samples.table is not None:
-        points = reduced(2 * np.arcsinh(in_common_units(samples.table, rng) / 2), _AXES, rng)[tested]
+    """Each sample's candidate classes, its own first, and every classifier's scores for them."""
+    tick()
+    terms = None if samples.texts is None else words.terms([samples.texts[index] for index in tested])
+    points = _points(samples, tested, terms, rng)
+    tick()
+    regressions: list[Floats] = []
+    if labels.max() < _MOST_REGRESSED:
+        if terms is not None:
+            regressions.append(opinions.by_term_weights(terms, labels, rng))
+        if terms is None or samples.features is not None:
+            regressions.append(opinions.by_kernel(points, labels, rng))
+    tick()
+    if regressions:
+        pooled = np.mean(regressions, axis=0)
+        classes = opinions.likeliest(pooled, labels, _CANDIDATES)
+        trusted = pooled[np.arange(len(labels)), labels] > pooled.max(axis=1) - 0.5
+        regressions.append(np.concatenate(list(opinions.by_class_means(points, labels, trusted))))
+        scores = [np.take_along_axis(each, classes, 1) for each in regressions]
     else:
-        points = _topics(terms, rng)
-    classes, linear = opinions.by_class_means(points, labels, _CANDIDATES)
-    scores = [linear, opinions.by_neighbours(points, labels, classes, rng)]
-    few = labels.max() < _MOST_REGRESSED
-    if few:
-        scores.append(np.take_along_axis(opinions.by_kernel(points, labels, rng), classes, 1))
+        classes, linear = _among_many(points, labels)
+        scores = [linear]
+    tick()
+    scores.append(opinions.by_neighbours(points, labels, classes, rng))
     if terms is not None:
         scores.append(opinions.by_term_counts(terms, labels, classes))
-        if few:
-            scores.append(np.take_along_axis(opinions.by_term_weights(terms, labels, rng), classes, 1))
+    tick()
     return classes, scores
 
 
-def _terms(texts: list[str]) -> sparse.csr_array:
-    texts = [words.folded(text[: words.LONGEST]) for text in texts]
-    whole = words.presence([*each, *words.pairs_of(each)] for each in map(words.words_of, texts))
-    parts = words.run_presence([text[:600] for text in texts], 4)
-    return sparse.hstack([words.weighted(whole), words.weighted(parts)], format="csr") * np.float32(0.5**0.5)
+def _among_many(points: Floats, labels: Indices) -> tuple[Indices, Floats]:
+    """Candidates and their linear scores, without ever holding a score for every sample and class."""
+    classes, scores = np.empty((len(labels), _CANDIDATES), np.intp), np.empty((len(labels), _CANDIDATES))
+    done = 0
+    for part in opinions.by_class_means(points, labels, np.ones(len(labels), bool)):
+        block, done = slice(done, done + len(part)), done + len(part)
+        classes[block] = opinions.likeliest(part, labels[block], _CANDIDATES)
+        scores[block] = np.take_along_axis(part, classes[block], 1)
+    return classes, scores
 
 
-def _topics(terms: sparse.csr_array, rng: np.random.Generator) -> Floats:
-    """The texts along the main axes of their terms, at unit length."""
-    points = rng.standard_normal((terms.shape[0], 64), np.float32)
-    for _ in range(3):
-        points = np.linalg.qr(terms @ (terms.T @ points))[0]
-    return np.asarray(points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-9))
+def _points(samples: Samples, tested: Indices, terms: sparse.csr_array, rng: np.random.Generator) -> Floats:
+    if samples.features is not None:
+        return reduced(in_common_units(samples.features, rng, one_unit=True), _AXES, rng)[tested]
+    if samples.images is not None:
+        return reduced(samples.images, _AXES, rng, pictures.appearance)[tested]
+    if samples.table is not None:
+        # The curve keeps one wild value from deciding a row's class.
+        table = in_common_units(samples.table, rng)
+        return reduced(table, _AXES, rng, lambda rows: 2 * np.arcsinh(rows / 2))[tested]
+    return words.topics(terms, rng)

@@ -7,17 +7,18 @@ disagreements that thin out away from the boundary between two classes. Flips do
 Everywhere a row holds one sample's candidate classes, with its own label first.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import optimize, special
 
 from gradward._screening.quality.spaces import Floats, Indices, Mask, some_of
 
-_NATURAL = 0.05  # A clean set may seem to have flips at this share of the rate at which its classes overlap.
+_NATURAL = 0.015  # A clean set may seem to have flips at this share of the rate at which its classes overlap.
 _NATURAL_PAIR = 0.5  # The same between two given classes, where it varies much more.
-_EVIDENCE = 4.0  # The log-likelihood ratio that shows noise.
+_EVIDENCE = 3.0  # The log-likelihood ratio that shows noise.
 _HIGHEST = 0.45
+_MOST_FITTED = 30_000
 _MOST_PAIRED = 200  # Classes. Beyond, all pairs share one rate.
 
 
@@ -26,6 +27,7 @@ class Noise:
     rate: float  # The estimated share of changed labels.
     flipped: Floats  # For each sample, the probability that its label is not its class.
     likely: Indices  # The likeliest class other than its label.
+    doubted: Mask  # Whether the classifiers prefer that class.
     shown: Mask  # Whether changes from that class to its label are beyond what a clean set has.
 
 
@@ -61,14 +63,17 @@ class _Opinions:
             value = 0.002 * weights @ weights - np.log(total).sum()
             return value / len(total), (slope + 0.004 * weights) / len(total)
 
-        bounds = [(0, None)] * (len(start) - 2) + [(None, None)] * 2
+        bounds = [(0, None)] * (len(start) - 1) + [(-1, 2)]
         options = {"maxiter": 25, "ftol": 1e-6}
         weights = optimize.minimize(loss, start, jac=True, bounds=bounds, options=options).x
         margin = float(np.median(_margins(self.logits(weights))))
         return np.asarray(weights * max(1, self.least_margin / max(margin, 1e-6)))
 
-    def evidence(self, weights: Floats, passage: Floats) -> float:
-        return float(np.log((self.chances(weights) * passage).sum(axis=1) + 1e-300).sum())
+    def gain(self, weights: Floats, passage: Floats, natural: Floats) -> float:
+        """The log-likelihood ratio of `passage` to the best that can be done with the `natural` one."""
+        noisy = (self.chances(weights) * passage).sum(axis=1)
+        clean = (self.chances(self.fit(weights, natural)) * natural).sum(axis=1)
+        return float(np.log((noisy + 1e-300) / (clean + 1e-300)).sum())
 
     def fit_even(self, weights: Floats) -> tuple[Floats, float]:
         rate = 0.03
@@ -150,51 +155,44 @@ def _pairs_shown(opinions: _Opinions, weights: Floats, rates: Floats, allowed: f
     overlap = spread.T @ spread / (spread.sum(axis=0)[:, None] + 1e-9)
     natural = _with_diagonal(np.minimum(rates, allowed / (count - 1) + _NATURAL_PAIR * overlap))
     passage = opinions.paired(rates)
-    gain = opinions.evidence(weights, passage) - opinions.evidence(
-        opinions.fit(weights, opinions.paired(natural)), opinions.paired(natural)
-    )
+    gain = opinions.gain(weights, passage, opinions.paired(natural))
     # Each pair's own part of that gain, were it alone brought down to its natural rate.
     excess = (rates - natural) * (1 - np.eye(count))
     total = (chances * passage).sum(axis=1, keepdims=True)
     gains = -opinions.by_pair(np.log(np.maximum(1 - chances * opinions.paired(excess) / total, 1e-300)))
     gains -= excess * spread.sum(axis=0)[:, None]
-    return np.asarray(np.minimum(gains, gain) > _EVIDENCE + 2 * np.log(count))
+    return np.asarray(np.minimum(gains, gain) > _EVIDENCE + 1 + 2 * np.log(count))
 
 
 def estimate(classes: Indices, scores: list[Floats], rng: np.random.Generator) -> Noise:
     """`scores` holds each classifier's opinion of the candidate `classes`."""
     labels = classes[:, 0]
     sizes = np.bincount(labels)
-    count = len(sizes)
-    stack = np.stack([*map(_levelled, scores), np.log(sizes / sizes.max())[classes], np.zeros(classes.shape)])
-    everyone = _Opinions(classes, stack.astype(np.float32), count)
-    some = some_of(len(labels), 20_000, rng)
-    opinions = _Opinions(classes[some], everyone.scores[:, some], count)
-    weights, rate = opinions.fit_even(np.array([4 / len(scores)] * len(scores) + [0, 0]))
-    least = _least_margin(opinions.logits(weights), labels[some])
-    if least > np.median(_margins(opinions.logits(weights))):
-        opinions = _Opinions(opinions.classes, opinions.scores, count, least)
+    stack = np.stack([*map(_levelled, scores), np.log(sizes / sizes.max())[classes]], dtype=np.float32)
+    everyone = _Opinions(classes, stack, len(sizes))
+    some = some_of(len(labels), _MOST_FITTED, rng)
+    opinions = _Opinions(classes[some], stack[:, some], len(sizes))
+    weights, rate = opinions.fit_even(np.array([4 / len(scores)] * len(scores) + [0]))
+    logits = opinions.logits(weights)
+    opinions = replace(opinions, least_margin=_least_margin(logits, labels[some]))
+    if opinions.least_margin > np.median(_margins(logits)):
         weights, rate = opinions.fit_even(weights)
-    else:
-        opinions = _Opinions(opinions.classes, opinions.scores, count, least)
 
     allowed = min(rate, _NATURAL * float(1 - opinions.chances(weights).max(axis=1).mean()) + 1e-9)
-    clean = opinions.even(allowed)
-    gain = opinions.evidence(weights, opinions.even(rate)) - opinions.evidence(
-        opinions.fit(weights, clean), clean
-    )
+    gain = opinions.gain(weights, opinions.even(rate), opinions.even(allowed))
     passage, pairs = everyone.even(rate), None
-    if count <= _MOST_PAIRED:
+    if len(sizes) <= _MOST_PAIRED:
         weights, rates = _fit_pairs(opinions, weights, rate)
         passage, pairs = everyone.paired(rates), _pairs_shown(opinions, weights, rates, allowed)
 
-    posterior = _posterior(everyone.chances(weights), passage)
+    chances = everyone.chances(weights)
+    posterior = _posterior(chances, passage)
     likely = classes[np.arange(len(labels)), 1 + posterior[:, 1:].argmax(axis=1)]
     shown = np.full(len(labels), gain > _EVIDENCE)
     if pairs is not None:
         shown |= pairs[likely, labels]
-    flipped = posterior[:, 1:].sum(axis=1)
-    return Noise(float(flipped.mean()), flipped, likely, shown)
+    flipped = np.minimum(posterior[:, 1:].sum(axis=1), 1)
+    return Noise(float(flipped.mean()), flipped, likely, chances[:, 0] <= chances[:, 1:].max(axis=1), shown)
 
 
 def _levelled(scores: Floats) -> Floats:

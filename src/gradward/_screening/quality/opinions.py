@@ -1,10 +1,12 @@
 """Classifiers that score each sample's classes without having seen its label."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy import linalg, sparse
 
 from gradward._screening.quality.neighbours import nearest
-from gradward._screening.quality.spaces import Floats, Indices, blocks, some_of, squared_distances
+from gradward._screening.quality.spaces import Floats, Indices, Mask, blocks, some_of, squared_distances
 
 _LANDMARKS = 1500
 _FOLDS = 8
@@ -14,32 +16,37 @@ def _one_hot(labels: Indices) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(labels), np.float32), (np.arange(len(labels)), labels)))
 
 
-def by_class_means(points: Floats, labels: Indices, most: int) -> tuple[Indices, Floats]:
-    """Linear discriminants: each sample's `most` likeliest classes, its own first, and their scores.
+def likeliest(scores: Floats, labels: Indices, most: int) -> Indices:
+    """Each sample's own class, then the others that score highest."""
+    most = min(most, scores.shape[1])
+    order = -scores
+    order[np.arange(len(labels)), labels] = np.inf
+    return np.column_stack([labels, np.argpartition(order, most - 2, axis=1)[:, : most - 1]])
 
-    A sample is taken out of its own class's mean. Memory does not grow with the classes.
+
+def by_class_means(points: Floats, labels: Indices, trusted: Mask) -> Iterator[Floats]:
+    """Linear discriminants, a block of samples at a time, each sample taken out of its own class's mean.
+
+    A few flips from far away would blur every class, so only the `trusted` are fitted, where they suffice.
     """
-    sizes = np.bincount(labels).astype(np.float32)
-    means = _one_hot(labels).T @ points / sizes[:, None]
-    within = points - means[labels]
-    variances, axes = np.linalg.eigh((within.T @ within).astype(np.float64) / len(points))
+    trusted = trusted | (np.bincount(labels, trusted) < np.maximum(3, np.bincount(labels) / 2))[labels]
+    sizes = np.bincount(labels[trusted]).astype(np.float32)
+    within = points[trusted]
+    means = _one_hot(labels[trusted]).T @ within / sizes[:, None]
+    within -= means[labels[trusted]]
+    variances, axes = np.linalg.eigh((within.T @ within).astype(np.float64) / len(within))
     # The spread is measured with the sample in it, so it is shrunk where one sample could bend it.
-    floor = (variances.mean() + 1e-6) * (1e-3 + 3 * points.shape[1] / len(points))
+    floor = (variances.mean() + 1e-6) * (1e-3 + 3 * points.shape[1] / len(within))
     whiten = (axes / np.sqrt(np.maximum(variances, 0) + floor)).astype(np.float32)
     means = means @ whiten
-    most = min(most, len(sizes))
-    classes, scores = np.empty((len(points), most), np.intp), np.empty((len(points), most), np.float32)
     for block in blocks(len(points), 256):
         squares = squared_distances(points[block] @ whiten, means)
-        own = np.arange(len(squares)), labels[block]
-        size = sizes[labels[block]]
-        left_out = squares[own] * size / (size - 1)
+        rows = np.flatnonzero(trusted[block])
+        own = labels[block][rows]
+        left_out = squares[rows, own] * sizes[own] / (sizes[own] - 1)
         squares *= sizes / (sizes + 1)  # The mean of a small class is itself some way off.
-        squares[own] = -1
-        classes[block] = np.argpartition(squares, (0, most - 1), axis=1)[:, :most]
-        squares[own] = left_out
-        scores[block] = -np.take_along_axis(squares, classes[block], 1) / 2
-    return classes, scores
+        squares[rows, own] = left_out
+        yield np.negative(squares, out=squares)
 
 
 def by_neighbours(points: Floats, labels: Indices, classes: Indices, rng: np.random.Generator) -> Floats:
@@ -104,12 +111,19 @@ def by_term_counts(terms: sparse.csr_array, labels: Indices, classes: Indices) -
 def by_term_weights(terms: sparse.csr_array, labels: Indices, rng: np.random.Generator) -> Floats:
     """Ridge regression on the terms, fitted to the other folds."""
     targets = _one_hot(labels).toarray()
-    targets -= targets.mean(axis=0)
+    shares = targets.mean(axis=0)
+    targets -= shares
     folds = rng.permutation(len(labels)) % _FOLDS
     scores = np.zeros_like(targets)
     for fold in range(_FOLDS):
         held = folds == fold
-        scores[held] = terms[held] @ _ridge(terms[~held], targets[~held])
+        rows = terms[~held]
+        # Terms that lean to some class are penalised less, as in Wang and Manning's NBSVM.
+        seen = rows.T @ (targets[~held] + shares) / shares + 1 / shares.mean() / 8
+        leaning = np.sqrt(np.log(seen).std(axis=1) + 1e-3)
+        leaning /= np.sqrt(np.mean(leaning[rows.indices] ** 2)) if rows.nnz else 1
+        rows.data *= leaning[rows.indices]
+        scores[held] = terms[held] @ (leaning[:, None] * _ridge(rows, targets[~held]))
     return np.asarray(scores)
 
 

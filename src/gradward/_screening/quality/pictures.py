@@ -32,8 +32,8 @@ def planes_of(images: Images) -> Floats:
     return np.moveaxis(images, 3, 1).astype(np.float32, order="C") / np.float32(255)
 
 
-def pixels(images: Images) -> Floats:
-    return shrunk(planes_of(images), 32).reshape(len(images), -1)
+def thumbnail(images: Images) -> Floats:
+    return shrunk(planes_of(images), 14).reshape(len(images), -1)
 
 
 def outline(images: Images) -> Floats:
@@ -56,3 +56,27 @@ def appearance(images: Images) -> Floats:
         along = float(np.cos(angle)) * across + float(np.sin(angle)) * down
         parts.append(2 * np.sqrt(shrunk(np.maximum(along - 0.7 * strength, 0), 7) / 0.3))
     return np.concatenate([part.reshape(len(images), -1) for part in parts], axis=1)
+
+
+MEASURES = ("brightness", "contrast", "grain", "sharpness", "the border's brightness", "colourfulness")
+
+
+def measures(images: Images) -> Floats:
+    """The `MEASURES` of each image. Those that vary by factors are logarithms."""
+    planes = planes_of(images)
+    grey = planes.mean(axis=1)
+    steps = np.concatenate(
+        [np.abs(np.diff(grey, axis=axis)).reshape(len(grey), -1) for axis in (1, 2)], axis=1
+    )
+    steps = steps if steps.size else np.zeros((len(grey), 1), np.float32)
+    border = np.concatenate([grey[:, 0], grey[:, -1], grey[:, :, 0], grey[:, :, -1]], axis=1)
+    contrast = grey.std(axis=(1, 2)) + 0.002
+    columns = [
+        grey.mean(axis=(1, 2)),
+        np.log(contrast),
+        steps.mean(axis=1),
+        np.log((np.sqrt((steps**2).mean(axis=1)) + 0.001) / contrast),
+        border.mean(axis=1),
+        np.abs(planes - grey[:, None]).mean(axis=(1, 2, 3)),
+    ]
+    return np.stack(columns, axis=1)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.feature_extraction import FeatureHasher
 
-from gradward._screening.quality.spaces import Indices, blocks
+from gradward._screening.quality.spaces import Floats, Indices, blocks
 
 LONGEST = 4000  # Characters. The label and outlier tests read no further.
 
@@ -33,10 +33,10 @@ def pairs_of(words: Sequence[str]) -> list[str]:
     return [f"{first} {second}" for first, second in pairwise(["", *words, ""])]
 
 
-def presence(terms: Iterable[Sequence[str]]) -> sparse.csr_array:
+def presence(lists: Iterable[Sequence[str]]) -> sparse.csr_array:
     """A row for each list of terms, with a one in the column that each term hashes to."""
     hasher = FeatureHasher(2**_BITS, input_type="string", alternate_sign=False, dtype=np.float32)
-    return sparse.csr_array(hasher.transform(terms)).sign()
+    return sparse.csr_array(hasher.transform(lists)).sign()
 
 
 def runs(texts: Sequence[str], length: int) -> tuple[Indices, Indices]:
@@ -75,3 +75,40 @@ def weighted(rows: sparse.csr_array) -> sparse.csr_array:
     lengths = np.sqrt(rows.power(2).sum(axis=1))
     rows.data /= np.repeat(lengths, np.diff(rows.indptr))
     return rows
+
+
+def terms(texts: Sequence[str]) -> sparse.csr_array:
+    """Words, pairs of words, and the runs of four characters in each text's opening, weighted."""
+    whole = presence([*each, *pairs_of(each)] for each in (words_of(text[:LONGEST]) for text in texts))
+    parts = run_presence([folded(text[:600]) for text in texts], 4)
+    return sparse.hstack([weighted(whole), weighted(parts)], format="csr") * np.float32(0.5**0.5)
+
+
+def topics(rows: sparse.csr_array, rng: np.random.Generator) -> Floats:
+    """The texts along the main axes of their terms, at unit length."""
+    points: Floats = rng.standard_normal((rows.shape[0], min(64, rows.shape[0] // 4)), np.float32)
+    for _ in range(3):
+        points = np.linalg.qr(rows @ (rows.T @ points))[0]
+    # Through the terms once more, so that equal texts are equal points even where the axes run out.
+    points = rows @ (rows.T @ points)
+    return np.asarray(points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-9))
+
+
+MEASURES = ("length", "rare sequences of characters", "words in no other text", "repetition")
+
+
+def measures(texts: Sequence[str]) -> Floats:
+    """The `MEASURES` of each text. A short text is odd by chance, so its oddness counts for less."""
+    lengths = np.array([len(text) for text in texts])
+    texts = [folded(text[:LONGEST])[:1000] for text in texts]
+    triples, single = run_presence(texts, 3), presence(map(words_of, texts))
+    surprise = np.log(len(texts) / (holders(triples) - 0.7).clip(0.3))
+    distinct, vocabulary = np.diff(triples.indptr), np.maximum(np.diff(single.indptr), 1)
+    columns = [np.log(lengths + 10)]
+    for values, weight in (
+        (triples @ surprise / distinct, distinct / 30),
+        (single @ (holders(single) == 1) / vocabulary, vocabulary / 12),
+        (np.log(np.array([len(text) + 1 for text in texts]) / distinct), distinct * 0 + 1),
+    ):
+        columns.append((values - np.median(values)) * np.sqrt(np.minimum(weight, 1)))
+    return np.stack(columns, axis=1).astype(np.float32)
