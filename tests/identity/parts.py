@@ -8,11 +8,12 @@ from datetime import UTC, datetime, timedelta
 
 import grpc
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 from gradward._errors import RefusedError
+from gradward._identity.keys import key_pem
 
-EC = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256")
-RSA = ("-newkey", "rsa:2048")
+EC, RSA = "ec", "rsa"
 INTERMEDIATE = ("basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign,cRLSign")
 SERVER = ("subjectAltName=DNS:localhost,IP:127.0.0.1",)
 DAY = timedelta(days=1)
@@ -35,6 +36,14 @@ def openssl(*arguments, cwd=None, check=True):
     return done.stdout + done.stderr
 
 
+def new_key(kind, file):
+    """The options that give `openssl req` a key in `file`. It takes up to a second to make an RSA key."""
+    if kind == EC:
+        return "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", file
+    file.write_bytes(key_pem(rsa.generate_private_key(65537, 2048)))
+    return "-new", "-key", file
+
+
 class Foreign:
     """A root, or with `above` an intermediate."""
 
@@ -45,14 +54,14 @@ class Foreign:
         else:
             folder.mkdir()
             subject = ("-subj", f"/O=Elsewhere/CN={folder.name}")
-            openssl("req", "-x509", *kind, "-nodes", *subject, "-keyout", self.key, "-out", self.certificate)
+            openssl("req", "-x509", *new_key(kind, self.key), *subject, "-out", self.certificate)
         self.root = above.root if above else self.certificate
         self.intermediates = self.certificate.read_bytes() if above else b""
         (folder / "index").touch()
 
     def issue(self, out, subject, *extensions, kind=EC):
         out.mkdir()
-        openssl("req", *kind, "-nodes", "-subj", subject, "-keyout", "key.pem", "-out", "csr", cwd=out)
+        openssl("req", *new_key(kind, out / "key.pem"), "-subj", subject, "-out", "csr", cwd=out)
         (out / "extensions").write_text("\n".join(extensions))
         signer = ("-CA", self.certificate, "-CAkey", self.key, "-CAcreateserial")
         more = ("-extfile", "extensions") if extensions else ()
