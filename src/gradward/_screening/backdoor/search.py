@@ -1,0 +1,145 @@
+"""Runs every search that suits the samples, and settles on one account of each backdoor."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradward._screening.backdoor import views
+from gradward._screening.backdoor.directions import marks_along_directions
+from gradward._screening.backdoor.looks import (
+    FEWEST,
+    Floats,
+    Indices,
+    Looks,
+    image_points,
+    survey,
+    table_points,
+)
+from gradward._screening.backdoor.patches import marks_of_patches
+from gradward._screening.backdoor.removal import without_trigger
+from gradward._screening.backdoor.values import coded, marks_of_values
+from gradward._screening.backdoor.verdict import Evidence, Mark, SecondLook, weigh
+
+Groups = dict[int | None, Indices]
+Search = Callable[[Looks, Groups], Iterable[Mark]]
+
+_ROUNDS = 4  # A class can hold several backdoors, and the boldest hides the others.
+
+
+@dataclass(frozen=True)
+class Space:
+    """The samples as images, as a table or as a model's features."""
+
+    looks: Looks
+    searches: list[Search]
+    second_look: SecondLook
+
+
+def image_space(images: NDArray[np.uint8], labels: NDArray[np.int64], rng: np.random.Generator) -> Space:
+    looks = survey(image_points(images, rng), labels, rng)
+    flat = images.reshape(len(images), -1)
+    searches = [
+        _directions(views.pixels(images), 1.0, looks, rng),
+        _directions(views.grain(images), 0.01, looks, rng),
+        partial(marks_of_values, flat, rng=rng, image=True),
+        partial(marks_of_patches, images, rng=rng),
+    ]
+    return Space(
+        looks, searches, partial(without_trigger, flat, partial(image_points, images, rng), looks, rng=rng)
+    )
+
+
+def table_space(table: Floats, labels: NDArray[np.int64], rng: np.random.Generator) -> Space:
+    standard = views.standardised(table, rng)
+    looks = survey(table_points(standard, rng), labels, rng)
+    along = _directions(standard.__getitem__, 1e-3, looks, rng)
+    searches: list[Search] = [
+        # A separate group with the right labels is, in a table, only a kind of its own.
+        lambda looks, groups: (replace(mark, telling=False) for mark in along(looks, groups)),
+        partial(marks_of_values, coded(table), rng=rng, image=False),
+    ]
+    points_of = partial(table_points, standard, rng)
+    return Space(looks, searches, partial(without_trigger, standard, points_of, looks, rng=rng))
+
+
+def _directions(read: views.Reader, floor: float, looks: Looks, rng: np.random.Generator) -> Search:
+    view = views.Whitened(read, np.flatnonzero(looks.distinct), floor, rng)
+    return partial(marks_along_directions, view, rng=rng)
+
+
+def backdoors(spaces: list[Space], rng: np.random.Generator, step: Callable[[], None]) -> list[Evidence]:
+    """The first space is the samples' own. A mark in a model's features may also be judged by that one."""
+    found: list[Evidence] = []
+    taken = np.zeros(len(spaces[0].looks.labels), bool)
+    wanted: set[int | None] = {None, *spaces[0].looks.classes}
+    for _ in range(_ROUNDS):
+        left = [replace(space, looks=space.looks.without(taken)) for space in spaces]
+        passed = []
+        for space in left:
+            groups = _groups(space.looks, wanted)
+            for search in space.searches:
+                for mark in search(space.looks, groups):
+                    if evidence := _judged(mark, [space] if space is left[0] else [left[0], space], rng):
+                        passed.append(evidence)
+                step()
+        wanted = set()
+        for evidence in _one_each(passed, left[0].looks):
+            members = _members(evidence, spaces[0].looks)
+            if len(members := members[~taken[members]]) >= FEWEST:
+                taken[members] = True
+                found.append(replace(evidence, members=members))
+                wanted.add(evidence.mark.label)
+        if not wanted:
+            break
+    return found
+
+
+def _groups(looks: Looks, wanted: set[int | None]) -> Groups:
+    groups: Groups = {label: group for label, group in looks.classes.items() if label in wanted}
+    # When each class is sent to another, the trigger belongs to no class, but to the mislabelled of all.
+    if (
+        None in wanted
+        and len(strange := np.flatnonzero(looks.distinct & (looks.strange > 0.75))) >= 2 * FEWEST
+    ):
+        groups[None] = strange
+    return groups
+
+
+def _judged(mark: Mark, judges: list[Space], rng: np.random.Generator) -> Evidence | None:
+    for space in judges:
+        if evidence := weigh(mark, space.looks, space.second_look, rng):
+            return evidence
+    return None
+
+
+def _one_each(passed: list[Evidence], looks: Looks) -> list[Evidence]:
+    """Several searches often find the same backdoor. The account that explains most, and errs least, wins."""
+
+    def merit(found: Evidence) -> float:
+        fit = looks.strange[found.members] - 0.6 if found.relabelled else np.full(len(found.members), 0.2)
+        return (
+            float(fit.sum()) * found.purity**0.5 / (1 + found.blur) * (0.5 if found.mark.label is None else 1)
+        )
+
+    kept: list[Evidence] = []
+    covered = np.zeros(len(looks.labels), bool)
+    for found in sorted(passed, key=merit, reverse=True):
+        if covered[found.members].mean() < 0.25:
+            kept.append(found)
+            covered[found.members] = True
+    return kept
+
+
+def _members(found: Evidence, looks: Looks) -> Indices:
+    """Copies count too. Near the border, and where the mark also occurs naturally, looks decide."""
+    scores, label = found.mark.scores, found.mark.label
+    border: Floats | float = 0.5
+    if found.relabelled and found.agreement < 0.35 * found.usual:
+        border = 0.7 - 0.35 * looks.strange**2
+        if found.purity < 0.8:
+            border = np.where(looks.strange < 0.5, np.inf, np.maximum(border, 0.5))
+        border = np.where(looks.distinct, border, 0.5)
+    return np.flatnonzero((scores > border) & (looks.labels >= 0 if label is None else looks.labels == label))
