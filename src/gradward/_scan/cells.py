@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
@@ -46,13 +47,15 @@ def leaning(cells: Iterable[Any]) -> int:
 
 @functools.lru_cache(1 << 12)
 def _parsed(cell: str, decimal_comma: bool) -> float | None:
-    text = cell.strip().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-")
     if text.lower() in _GAPS:
         return math.nan
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1]}"
+    elif text.endswith("-"):
+        text = f"-{text[:-1]}"
     text = _ORNAMENTS.sub("", text)
     if _INFINITE.fullmatch(text):
         return float(text)

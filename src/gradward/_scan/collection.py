@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradward._errors import ConfigError
+from gradward._intake.characters import odd_character
 from gradward._scan import pictures
 from gradward._scan.features import Features
 from gradward._scan.labels import Label, classes_of, plain
@@ -59,8 +60,8 @@ def collect(
                 "Scan a part, or features from a model."
             )
         # Such a text stays in, since the character may be a backdoor's trigger.
-        if source.form == "text" and (hidden := _hidden(item.value)):
-            corrupt[place] = hidden
+        if source.form == "text" and (odd := odd_character(item.value)):
+            corrupt[place] = f"Its text {odd}."
         if features:
             features.add(place, item)
     progress("Reading", source.count, source.count)
@@ -97,10 +98,6 @@ def _fault(item: Item) -> str:
         fine = np.isfinite(value) if value.itemsize <= 4 else np.abs(value) <= np.finfo(np.float32).max
         if not fine.all():
             return f"{fine.size - int(fine.sum()):,} of its {fine.size:,} values are NaN or infinite."
-    return ""
-
-
-def _hidden(text: str) -> str:
     return ""
 
 

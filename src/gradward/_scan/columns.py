@@ -23,8 +23,30 @@ Holds = Literal["nothing", "image", "array", "number", "category", "prose", "nam
 # Most telling first.
 LABELS = (
     ("label", "labels"),
-    ("class", "target", "y", "fine_label", "class_label", "class_id", "label_id", "class_index", "targets"),
-    ("category", "sentiment", "label_name", "label_text", "class_name", "outcome", "species", "intent"),
+    (
+        "class",
+        "target",
+        "y",
+        "fine_label",
+        "class_label",
+        "class_id",
+        "label_id",
+        "class_index",
+        "class_idx",
+        "label_idx",
+        "targets",
+    ),
+    (
+        "category",
+        "category_id",
+        "sentiment",
+        "label_name",
+        "label_text",
+        "class_name",
+        "outcome",
+        "species",
+        "intent",
+    ),
 )
 TEXTS = ("text", "sentence", "review", "content", "message", "messages", "tweet", "comment", "body", "sms")
 _INPUTS = ("image", "img", "pixel_values", "x", "input", "inputs", "features", "embedding", "data")
@@ -149,8 +171,10 @@ def _named(columns: Sequence[Column], name: str) -> Column:
 
 
 def _label(rest: Sequence[Column], columns: Sequence[Column]) -> Column | None:
+    has_x = any(each.key == "x" and each.holds == "number" for each in rest)
+    named = [each for each in rest if each.key != "y" or not has_x or each.could_be_classes()]
     for names in LABELS:
-        if found := [each for each in rest if each.key in names]:
+        if found := [each for each in named if each.key in names]:
             break
     else:
         # A table has one plain place for a label without a telling name: at an end.

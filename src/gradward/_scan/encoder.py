@@ -1,8 +1,8 @@
-"""A pretrained model from Hugging Face, as features. Nothing in the model's files is ever run."""
+"""A pretrained model from Hugging Face, as features: safetensors only, and no code from the model."""
 
 import contextlib
-import sys
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from gradward._text import printable
 
 _MOST_TOKENS = 512
 _AT_ONCE = 16
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 _EXAMPLES = {"images": "facebook/dinov2-small", "text": "sentence-transformers/all-MiniLM-L6-v2"}
 
 
@@ -53,9 +54,14 @@ def _loaded(name: str, form: Form) -> tuple[Any, Any]:
     example = f"For {form}, try {_EXAMPLES[form]}."
     preparer: Any = transformers.AutoTokenizer if form == "text" else AutoImageProcessor
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with _without_conversion():
+            # The attention is named, or the model's configuration could name a kernel to download.
             model = transformers.AutoModel.from_pretrained(
-                name, use_safetensors=True, trust_remote_code=False, dtype="float32"
+                name,
+                use_safetensors=True,
+                trust_remote_code=False,
+                dtype="float32",
+                attn_implementation="eager",
             )
             if model.config.is_encoder_decoder:
                 model = model.get_encoder()
@@ -73,6 +79,19 @@ def _loaded(name: str, form: Form) -> tuple[Any, Any]:
     if form == "text" and prepare.pad_token is None:
         prepare.pad_token = prepare.eos_token
     return model, prepare
+
+
+@contextlib.contextmanager
+def _without_conversion() -> Iterator[None]:
+    """Or transformers would ask the hub to convert pickled weights, in a pull request to the model."""
+    before = os.environ.get(_NO_CONVERSION)
+    os.environ[_NO_CONVERSION] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_CONVERSION]
+        if before is not None:
+            os.environ[_NO_CONVERSION] = before
 
 
 def _positions(model: Any) -> int:

@@ -1,6 +1,8 @@
 """From labels as people store them to classes that count from 0."""
 
 import math
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -88,16 +90,31 @@ def _broken(labels: Sequence[Label], given: Sequence[Label]) -> dict[int, str]:
     gaps_are_faults = 10 * (len(labels) - len(given)) <= len(labels)
     odd = sum(not isinstance(each, int) for each in given)
     odd_are_faults = odd <= max(1, len(given) // 100) and len(given) >= 10
-    broken = {}
+    misspelt, broken = _misspelt(given), {}
     for at, label in enumerate(labels):
         if label is None:
             if gaps_are_faults:
                 broken[at] = "Its label is missing or not finite."
         elif label == SEVERAL:
             broken[at] = "Its label is not one class."
+        elif label in misspelt:
+            broken[at] = f"Its label {str(label)[:40]!a} is a rare spelling of {misspelt[label][:40]!a}."
         elif odd_are_faults and not isinstance(label, int):
             broken[at] = f"Its label is {str(label)[:40]!r}, and the others are whole numbers."
     return broken
+
+
+def _misspelt(labels: Sequence[Label]) -> dict[Label, str]:
+    """A loader would make a class of its own out of "Cat." among many "cat"."""
+    counts = Counter(each for each in labels if isinstance(each, str))
+    usual: dict[str, str] = {}
+    rare: dict[Label, str] = {}
+    for name, count in counts.most_common():
+        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+        commonest = usual.setdefault(visible.casefold().strip(" ."), name)
+        if 10 * count <= counts[commonest]:
+            rare[name] = commonest
+    return rare
 
 
 def _without(cause: str) -> str:
