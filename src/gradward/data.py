@@ -1,1 +1,43 @@
 """Checks on training data: on the way in, and ahead of time."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradward._intake.checked import CheckedDataset
+    from gradward._intake.sampler import KeyedSampler
+    from gradward._intake.signed import SignedFolder
+    from gradward._intake.specs import ImageSpec, LabelSpec, TensorSpec, TextSpec
+    from gradward._scan import scan
+
+__all__ = [
+    "CheckedDataset",
+    "ImageSpec",
+    "KeyedSampler",
+    "LabelSpec",
+    "SignedFolder",
+    "TensorSpec",
+    "TextSpec",
+    "scan",
+]
+
+# The wrapper needs torch and the scan needs scikit-learn. Each takes seconds to import.
+_HOMES = {
+    "CheckedDataset": "_intake.checked",
+    "KeyedSampler": "_intake.sampler",
+    "SignedFolder": "_intake.signed",
+    "scan": "_scan",
+    **dict.fromkeys(("ImageSpec", "LabelSpec", "TensorSpec", "TextSpec"), "_intake.specs"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gradward.data' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(f"gradward.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

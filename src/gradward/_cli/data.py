@@ -1,8 +1,19 @@
 """`gradward data`: where data came from, and what is wrong with it."""
 
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from gradward._cli.output import print_json, print_lines
 from gradward._cli.scan import scan
+from gradward._text import plural
+
+_FAILED = 1
 
 data = typer.Typer(
     name="data",
@@ -10,4 +21,188 @@ data = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
 )
+
+_Target = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of data or code, or one file.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+_Roots = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FOLDER", help="Follow links into this folder too. May be repeated."),
+]
+_KEYS = typer.Option(metavar="KEY.pub", help="A public key that may have signed. Repeat it for several.")
+
+
+@data.command()
+def sign(
+    path: _Target,
+    key: Annotated[Path, typer.Option("--key", metavar="KEY", help="A private key from `gradward keygen`.")],
+    out: Annotated[Path, typer.Option(metavar="M", help="The manifest to write.")],
+    source: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Where the data came from. By default, DIR's name.")
+    ] = None,
+    step: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=CODE", help="A preprocessing step, and its file or folder. In order."),
+    ] = None,
+    parent: Annotated[
+        Path | None, typer.Option(metavar="M", help="The manifest of the version before.")
+    ] = None,
+    parent_key: Annotated[
+        Path | None, typer.Option(metavar="KEY.pub", help="The parent's key, if it is another.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Names to leave out, such as .git or '*.log'. May be repeated."),
+    ] = None,
+    allow_root: _Roots = None,
+    as_json: _Json = False,
+) -> None:
+    """Write a signed manifest of every file's digest.
+
+    Exits with 1, and writes nothing, if anything in DIR cannot be hashed.
+    """
+    from gradward._provenance import signing, words
+
+    with _rejection_fails(as_json), _progress() as progress:
+        result = signing.sign(
+            path,
+            key,
+            out,
+            source=source,
+            steps=step or (),
+            parent=parent,
+            parent_key=parent_key,
+            ignore=ignore or (),
+            allow=allow_root or (),
+            progress=progress,
+        )
+    if not (manifest := result.manifest):
+        if as_json:
+            print_json({"ok": False, "status": "problems", "problems": _problems(result.problems)})
+        else:
+            headline = "FAILED. Nothing was signed. Mend these, or leave them out with --ignore."
+            print_lines([headline, *words.troubles(result.problems)])
+        raise typer.Exit(_FAILED)
+    if as_json:
+        print_json({"ok": True, "status": "signed", "manifest": manifest.document(), "problems": []})
+    else:
+        headline = f"Signed {plural(len(manifest.files), 'file')}, {plural(result.size, 'byte')}."
+        print_lines([headline, *words.described(manifest)])
+
+
+@data.command()
+def verify(
+    path: _Target,
+    manifest: Annotated[Path, typer.Option(metavar="M", help="The manifest from `gradward data sign`.")],
+    key: Annotated[list[Path], _KEYS],
+    parent: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="M", help="An earlier version's manifest, to check the chain. May be repeated."),
+    ] = None,
+    allow_root: _Roots = None,
+    as_json: _Json = False,
+) -> None:
+    """Check the manifest's signature, then read every file.
+
+    Exits with 1 if either fails, and names each file that was added, removed, moved or changed.
+    """
+    from gradward._provenance import verification, words
+
+    with _rejection_fails(as_json), _progress() as progress:
+        result = verification.verify(
+            path, manifest, key, parents=parent or (), allow=allow_root or (), progress=progress
+        )
+    if as_json:
+        status = "verified" if result.ok else "differs" if result.changes else "problems"
+        print_json(
+            {"ok": result.ok, "status": status, "manifest": result.manifest.document()}
+            | result.changes.document()
+            | {"problems": _problems(result.problems), "notes": result.notes}
+        )
+    else:
+        if result.ok:
+            lines = [f"OK. The signature holds, and covers {plural(len(result.manifest.files), 'file')}."]
+        else:
+            counts = words.counted(result.changes, len(result.problems))
+            lines = [f"FAILED. The signature holds, but the files differ from those signed: {counts}."]
+            lines += [*words.listed(result.changes), *words.troubles(result.problems), ""]
+        print_lines([*lines, *words.described(result.manifest), *result.notes])
+    if not result.ok:
+        raise typer.Exit(_FAILED)
+
+
+@data.command()
+def diff(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The earlier manifest.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The later manifest.")],
+    key: Annotated[list[Path] | None, _KEYS] = None,
+    as_json: _Json = False,
+) -> None:
+    """Compare two manifests, without the data.
+
+    Exits with 1 if their files differ.
+    """
+    from gradward._provenance import words
+    from gradward._provenance.changes import compare, compare_origins
+    from gradward._provenance.manifest import read_manifest
+    from gradward._signing import load_public
+
+    keys = [load_public(file) for file in key] if key else None
+    with _rejection_fails(as_json):
+        before, after = read_manifest(old, keys), read_manifest(new, keys)
+    changes, fields = compare(before.files, after.files), compare_origins(before.origin, after.origin)
+    follows = after.origin.parent == before.digest
+    if as_json:
+        print_json(
+            {"ok": not changes, "status": "differs" if changes else "same"}
+            | changes.document()
+            | {"fields": fields, "is_parent": follows, "old": before.document(), "new": after.document()}
+        )
+    else:
+        lines = [f"The files differ: {words.counted(changes)}." if changes else "The files are the same."]
+        lines += words.listed(changes)
+        lines += [f"Also different: {', '.join(fields)}."] if fields else []
+        lines += ["", "OLD", *words.described(before), "NEW", *words.described(after), ""]
+        lines.append(f"OLD is {'' if follows else 'not '}the parent of NEW.")
+        lines += [] if keys else ["Without --key KEY.pub, anybody could have signed these."]
+        print_lines(lines)
+    if changes:
+        raise typer.Exit(_FAILED)
+
+
 data.command()(scan)
+
+
+def _problems(problems: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"path": name, "cause": cause} for name, cause in problems.items()]
+
+
+@contextmanager
+def _rejection_fails(as_json: bool) -> Iterator[None]:
+    from gradward._provenance.envelope import RejectedManifest
+
+    try:
+        yield
+    except RejectedManifest as error:
+        if as_json:
+            print_json({"ok": False, "status": error.status, "message": str(error)})
+        else:
+            print_lines([f"FAILED. {error}"])
+        raise typer.Exit(_FAILED) from None
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    """On standard error, from the third second on: one line on a terminal, and a few in a log."""
+    terminal, due = sys.stderr.isatty(), time.monotonic() + 2
+
+    def show(done: int, total: int) -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + (0.2 if terminal else 30)
+            print(f"Hashed {done:,} of {total:,} files", end="\r" if terminal else "\n", file=sys.stderr)
+
+    try:
+        yield show
+    finally:
+        if terminal:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)

@@ -12,6 +12,7 @@ from gradward._files import write_atomically
 from gradward._text import printable
 
 VERSION = 1
+HEADER = f"# gradward exclusions, version {VERSION}"
 LARGEST = 256 << 20
 
 _HEADER = re.compile(r"#\s*gradward exclusions, version (\d{1,9})")
@@ -25,10 +26,10 @@ _NUMBER = re.compile(r"[-+]?[0-9][0-9.,;\s]*")
 def write_exclusions(path: str | os.PathLike[str], samples: Iterable[int | str], source: str) -> None:
     """Write each sample once, in the order given: a row index, or a POSIX path relative to `source`."""
     lines = [
-        f"# gradward exclusions, version {VERSION}",
+        HEADER,
         f"# Source: {printable(source)}",
         "# One sample a line: a row, counted from 0, or a path. To keep a sample, delete its line.",
-        *dict.fromkeys(map(_line, samples)),
+        *dict.fromkeys(map(sample_line, samples)),
     ]
     write_atomically(Path(path), "".join(f"{line}\n" for line in lines).encode())
 
@@ -54,7 +55,7 @@ def read_exclusions(path: str | os.PathLike[str]) -> list[int | str]:
     return list(dict.fromkeys(samples))
 
 
-def _line(sample: int | str) -> str:
+def sample_line(sample: int | str) -> str:
     if not isinstance(sample, str):
         return str(operator.index(sample))
     if not sample.isprintable():

@@ -45,14 +45,19 @@ def class_folders(root: str | os.PathLike[str]) -> Listing:
 
 
 def arrange(
-    files: Iterable[str], folders: Iterable[str], problems: Iterable[tuple[str, str]] = ()
+    files: Iterable[str],
+    folders: Iterable[str],
+    problems: Iterable[tuple[str, str]] = (),
+    endings: tuple[str, ...] = EXTENSIONS,
 ) -> Listing:
     """The listing for these relative paths, given the folders at the top."""
     images, passed_over = [], []
     for path in files:
-        if is_image(path):
+        if hidden(path):
+            continue
+        if path.lower().endswith(endings):
             images.append(path)
-        elif path.lower().endswith(_PASSED_OVER) and not hidden(path):
+        elif endings == EXTENSIONS and path.lower().endswith(_PASSED_OVER):
             passed_over.append(path)
     warnings = []
     if passed_over:
@@ -61,15 +66,15 @@ def arrange(
         return Listing(sorted(images), None, [], warnings, list(problems))
     if len(nested) < len(images):
         warnings.append(_left_out([path for path in images if "/" not in path], "outside the class folders"))
-    nested.sort(key=order)
+    nested.sort(key=_order)
     tops = sorted(folders)
     label_of = {name: label for label, name in enumerate(name for name in tops if not hidden(name))}
     labels = [label_of[path.partition("/")[0]] for path in nested]
-    warnings += class_warnings(tops, set(labels))
+    warnings += _class_warnings(tops, set(labels))
     return Listing(nested, labels, list(label_of), warnings, list(problems))
 
 
-def class_warnings(tops: list[str], used: set[int]) -> Iterator[str]:
+def _class_warnings(tops: list[str], used: set[int]) -> Iterator[str]:
     """What is odd about the sorted folders at the top, given the labels that have images."""
     classes = [name for name in tops if not hidden(name)]
     for name in filter(hidden, tops):
@@ -93,18 +98,14 @@ def hidden(path: str) -> bool:
     return path.startswith((".", "__MACOSX")) or "/." in path or "/__MACOSX" in path
 
 
-def is_image(path: str) -> bool:
-    return path.lower().endswith(EXTENSIONS) and not hidden(path)
-
-
-def order(path: str) -> str:
+def _order(path: str) -> str:
     """Sorts by class, then folder, then name. No name holds a NUL."""
     folder, _, name = path.rpartition("/")
     return f"{path.partition('/')[0]}\0{folder}\0{name}"
 
 
 def _left_out(paths: list[str], why: str) -> str:
-    return f"Left out: {plural(len(paths), 'image')} {why}, such as {printable(min(paths))}."
+    return f"Left out: {plural(len(paths), 'file')} {why}, such as {printable(min(paths))}."
 
 
 def _walk(root: str) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,38 @@
+"""One spelling for each path, on every system."""
+
+import os
+import re
+import unicodedata
+
+LONGEST = 4096
+
+_NOT_RELATIVE = re.compile(r"(?:^|/)\.{0,2}(?:/|\Z)|\0")
+
+
+def canonical(path: str) -> str:
+    """UTF-8 in the composed form (NFC), whatever the locale. Other bytes stay, as lone surrogates."""
+    if path.isascii():
+        return path
+    return unicodedata.normalize("NFC", from_bytes(os.fsencode(path)))
+
+
+def to_bytes(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
+
+
+def from_bytes(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def is_sound(name: str) -> bool:
+    """Whether `name` is canonical, and stays inside its folder."""
+    if not 0 < len(name) <= LONGEST:
+        return False
+    # The pattern is slow, and few names get as far.
+    doubtful = name[0] in "./" or name[-1] == "/" or "/." in name or "//" in name or "\0" in name
+    if doubtful and _NOT_RELATIVE.search(name):
+        return False
+    try:
+        return name.isascii() or name == unicodedata.normalize("NFC", from_bytes(to_bytes(name)))
+    except UnicodeEncodeError:
+        return False
