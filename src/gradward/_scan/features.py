@@ -34,7 +34,9 @@ class Features:
     def finish(self) -> dict[int, str]:
         """The places whose features cannot be used, and why."""
         self._flush()
-        finite = [] if self._rows is None else np.isfinite(self._rows).all(axis=1)
+        if self._rows is None:
+            return {}
+        finite = np.asarray(np.isfinite(self._rows).all(axis=1))
         return {place: "Its features are NaN or infinite." for place in self._seen if not finite[place]}
 
     def of(self, places: Sequence[int]) -> NDArray[np.float32] | None:

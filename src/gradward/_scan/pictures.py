@@ -77,11 +77,9 @@ class Scale:
         self._low, self._factor = float(low), 255 / (float(high - low) or 1)
 
     def out_of_range(self) -> dict[int, str]:
-        usual = "the other images' run from about {:.3g} to {:.3g}".format(*self._usual)
-        return {
-            at: "Its values run from {:.3g} to {:.3g}, and {}.".format(*self._ranges[at], usual)
-            for at in self._wild
-        }
+        usual = f"the other images' run from about {self._usual[0]:.3g} to {self._usual[1]:.3g}"
+        wild = ((at, *self._ranges[at]) for at in self._wild)
+        return {at: f"Its values run from {low:.3g} to {high:.3g}, and {usual}." for at, low, high in wild}
 
     def bytes_of(self, image: NDArray[Any]) -> NDArray[np.uint8]:
         if image.dtype == np.uint8:
