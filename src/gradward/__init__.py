@@ -8,6 +8,7 @@ from gradward._errors import (
     ConfigError,
     GradwardError,
     QuorumError,
+    RefusedError,
     WorkerLostError,
     WorkerNamedError,
 )
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from gradward._aggregation import Rule, aggregate
     from gradward._guard import Guard
     from gradward._protect import protect
+    from gradward._server.worker import connect
 
 __all__ = [
     "ArtefactError",
@@ -26,16 +28,24 @@ __all__ = [
     "GradwardError",
     "Guard",
     "QuorumError",
+    "RefusedError",
     "Rule",
     "Verdict",
     "WorkerLostError",
     "WorkerNamedError",
     "aggregate",
+    "connect",
     "protect",
 ]
 
 # These need torch, which takes seconds to import and which `gradward --help` can do without.
-_HOMES = {"Rule": "_aggregation", "aggregate": "_aggregation", "Guard": "_guard", "protect": "_protect"}
+_HOMES = {
+    "Rule": "_aggregation",
+    "aggregate": "_aggregation",
+    "Guard": "_guard",
+    "protect": "_protect",
+    "connect": "_server.worker",
+}
 
 if not TYPE_CHECKING:
 

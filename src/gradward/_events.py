@@ -9,7 +9,8 @@ Worker = int | str
 Severity = Literal["info", "warning", "error"]
 
 _ROUTINE = {"start", "resumed", "step", "metric", "joined", "departed", "checkpoint", "manifest", "end"}
-_GRAVE = {"lost", "log_failed", "refused"}
+_ROUTINE |= {"attested", "renewed", "quorum", "admitted", "decoy"}
+_GRAVE = {"lost", "log_failed", "refused", "no_quorum", "honeypot", "checkpoint_failed"}
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,10 @@ class Rule:
     def _uses(self, name: str) -> bool:
         return any(link.name == name for link in self._chain)
 
+    @property
+    def _takes_weights(self) -> bool:
+        return all(link.name in ("auto", "mean", "clip") for link in self._chain)
+
     def _bearable(self, n: int, f: int) -> bool:
         for link in self._chain:
             if link.name == "bucketing":

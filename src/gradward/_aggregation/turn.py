@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._aggregation.kernels.block import Indices
+from gradward._aggregation.kernels.block import Floats, Indices
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Turn:
     step: int = 0
     previous: torch.Tensor | None = None  # The last aggregate.
     reference: torch.Tensor | None = None  # A gradient computed on trusted data.
+    weights: Floats | None = None  # What each row is worth, for the rules that take weights.
 
     def generator(self, seed: int) -> np.random.Generator:
         """Random numbers that are the same on every rank, and new at every step."""

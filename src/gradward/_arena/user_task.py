@@ -1,14 +1,9 @@
 """A task from the user's own code: `module:function`, where the function returns a plain dict."""
 
-import contextlib
 import copy
 import dataclasses
 import hashlib
-import importlib
-import os
-import sys
-import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +15,8 @@ from gradward._arena.gradients import trainable, worker_rows
 from gradward._arena.task import Task, builtin_task, device_of
 from gradward._attacks import Trigger, stamp_corner
 from gradward._data import DATASETS
-from gradward._errors import ConfigError, GradwardError, unknown
+from gradward._errors import ConfigError, unknown
+from gradward._user_code import blaming, load_function
 
 REQUIRED = ("model", "train", "test")
 OPTIONAL = ("loss", "optimizer", "trigger", "target")
@@ -35,16 +31,8 @@ def load_task(name: str, folder: Path | None = None) -> Task:
         return builtin_task(name, folder)
     if folder is not None:
         raise ConfigError("A data folder is for fashion-mnist. Your own task loads its own data.")
-    module_name, _, function_name = name.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    with _blaming(f"Cannot import {module_name!r} from the current directory or the Python path"):
-        module = importlib.import_module(module_name.removesuffix(".py").replace("/", "."))
-    function = getattr(module, function_name, None)
-    if not callable(function):
-        found = (key for key, value in vars(module).items() if callable(value) and not key.startswith("_"))
-        raise unknown(f"function of {module_name}", function_name, found)
-    with _blaming(f"Calling {name} with no arguments failed"), torch.random.fork_rng(devices=[]):
+    module, function = load_function(name, Path.cwd())
+    with blaming(f"Calling {name} with no arguments failed"), torch.random.fork_rng(devices=[]):
         # Seeded, so that a task which draws its data with torch is the same task when it is resumed.
         torch.manual_seed(0)
         parts = function()
@@ -66,7 +54,7 @@ def task_from(name: str, parts: object, recipe: str = "") -> Task:
         partial(copy.deepcopy, parts["model"]) if isinstance(parts["model"], nn.Module) else parts["model"]
     )
     with torch.random.fork_rng(devices=[]):
-        with _blaming("The task's 'model' must be an nn.Module, or build one when called with no arguments"):
+        with blaming("The task's 'model' must be an nn.Module, or build one when called with no arguments"):
             model = build()
         if not isinstance(model, nn.Module) or not trainable(model):
             raise ConfigError("The task's 'model' must give an nn.Module with trainable parameters.")
@@ -88,7 +76,7 @@ def task_from(name: str, parts: object, recipe: str = "") -> Task:
 
 
 def _samples(key: str, data: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    with _blaming(f"The task's {key!r} must be a pair (x, y) of tensors or arrays, or a Dataset of pairs"):
+    with blaming(f"The task's {key!r} must be a pair (x, y) of tensors or arrays, or a Dataset of pairs"):
         if isinstance(data, torch.utils.data.Dataset):
             data = next(iter(torch.utils.data.DataLoader(data, batch_size=len(data))))  # type: ignore[arg-type]
         x, y = (torch.as_tensor(part).detach().cpu().contiguous() for part in data)
@@ -104,7 +92,7 @@ def _samples(key: str, data: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def _classes(model: nn.Module, *sets: tuple[Tensor, Tensor]) -> int:
     for x, y in sets:
-        with _blaming(f"The model failed on a batch of shape {tuple(x[:2].shape)}"), torch.no_grad():
+        with blaming(f"The model failed on a batch of shape {tuple(x[:2].shape)}"), torch.no_grad():
             logits = model.eval()(x[:2].to(device_of(model)))
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != 2 or logits.shape[1] < 2:
             got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
@@ -122,9 +110,9 @@ def _try_training(task: Task) -> float:
     torch.manual_seed(0)
     model = task.new_model()
     x, y = (data[None, :2].to(device_of(model)) for data in (task.train_x, task.train_y))
-    with _blaming("The task's 'loss' must turn (scores, labels) into one number with a gradient"):
+    with blaming("The task's 'loss' must turn (scores, labels) into one number with a gradient"):
         rows = worker_rows(model, task.loss, x, y)
-    with _blaming("The task's 'optimizer' must be a function from parameters to a torch optimizer"):
+    with blaming("The task's 'optimizer' must be a function from parameters to a torch optimizer"):
         optimizer = task.optimizer(model.parameters())
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"it returned {type(optimizer).__name__}")
@@ -138,30 +126,9 @@ def _try_trigger(task: Task) -> None:
             f"The backdoor's 'target' is {target!r}. Choose a class from 0 to {task.classes - 1} "
             "that is not the only one in the test set."
         )
-    with _blaming("The task's 'trigger' must turn a batch into a marked batch of the same shape and dtype"):
+    with blaming("The task's 'trigger' must turn a batch into a marked batch of the same shape and dtype"):
         stamped = task.trigger.stamp(batch.clone())
         if (stamped.shape, stamped.dtype) != (batch.shape, batch.dtype):
             raise TypeError(
                 f"{batch.dtype} {tuple(batch.shape)} became {stamped.dtype} {tuple(stamped.shape)}"
             )
-
-
-@contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    """Turn a failure of the user's code into one line that says which part failed, and where."""
-    try:
-        yield
-    except GradwardError:
-        raise
-    except Exception as error:
-        libraries = (
-            str(Path(__file__).parent),
-            str(Path(torch.__file__).parent),
-            str(Path(os.__file__).parent),
-            "<",
-        )
-        frames = [
-            f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)
-        ]
-        where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-        raise ConfigError(f"{what}: {type(error).__name__}: {error}{where}") from error

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from gradward._cli.admin import admin
 from gradward._cli.arena import arena
 from gradward._cli.attest import attest
 from gradward._cli.audit import audit
@@ -18,6 +19,7 @@ from gradward._cli.demo import demo
 from gradward._cli.keygen import keygen
 from gradward._cli.output import print_error
 from gradward._cli.report import report
+from gradward._cli.serve import serve
 from gradward._errors import ConfigError, GradwardError
 from gradward._version import __version__
 
@@ -36,6 +38,8 @@ app.command()(demo)
 app.command()(arena)
 app.command()(report)
 app.command()(keygen)
+app.command()(serve)
+app.add_typer(admin)
 app.add_typer(audit)
 app.add_typer(attest)
 app.add_typer(data)

@@ -16,7 +16,7 @@ _SIGNALLED = 128  # plus the signal's number is the shell's exit code for it
 
 
 def demo(
-    topology: Annotated[str, typer.Option(help="How the workers are joined: ddp or fsdp.")] = "ddp",
+    topology: Annotated[str, typer.Option(help="How the workers are joined: ddp, fsdp or server.")] = "ddp",
     workers: Annotated[int, typer.Option(help="Processes that train, from 1 to 32.")] = 7,
     attackers: Annotated[
         int | None, typer.Option(help="How many attack: a minority. By default, about a third.")

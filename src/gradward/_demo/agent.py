@@ -55,7 +55,7 @@ def launch(plan: Plan, scratch: Path) -> dict[int, int]:
     torch.optim.SGD([torch.zeros(1)])
     spec = WorkerSpec(
         role="worker",
-        local_world_size=plan.workers,
+        local_world_size=plan.workers + (plan.topology == "server"),
         rdzv_handler=_OneMachine(),
         entrypoint=work,
         args=(plan, data, scratch),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from gradward._aggregation import Rule, aggregate
 from gradward._attacks import View, make_attack
 from gradward._demo.plan import Plan
 from gradward._demo.task import Task
@@ -71,3 +72,11 @@ class Attacker:
 
     def _swap(self, twin: nn.Parameter, gradient: Tensor) -> Tensor:
         return self._forged[twin].view_as(gradient).clone()
+
+
+def defence(phase: str, plan: Plan) -> Callable[[Tensor], Tensor]:
+    """What an attacker that searches for its best move takes the job to do with the rows."""
+    if phase == "defended":
+        trusts = Rule(plan.rule).needs_reference  # The first row is honest, and stands in for the server's.
+        return lambda rows: aggregate(rows, plan.rule, f=plan.f, reference=rows[0] if trusts else None)
+    return lambda rows: rows.mean(0)

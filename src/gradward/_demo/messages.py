@@ -4,7 +4,9 @@ A file, unlike a pipe, never blocks its writers, and outlives one that is killed
 """
 
 import json
+import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,3 +39,15 @@ class Messages:
         whole = data[: data.rfind(b"\n") + 1]
         self._read += len(whole)
         return [json.loads(line) for line in whole.splitlines()]
+
+
+class Notes(logging.Handler):
+    """Passes on what the guard logs, which would otherwise be lost with the worker's output."""
+
+    def __init__(self, tell: Callable[..., None]) -> None:
+        super().__init__(logging.WARNING)
+        self._tell = tell
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(getattr(record, "event", None), "kind", None) != "turned_away":  # That repeats a verdict.
+            self._tell("note", text=record.getMessage().removeprefix("gradward: "))

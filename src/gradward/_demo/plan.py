@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 
 PHASES = ("clean", "undefended", "defended")
-TOPOLOGIES = {"ddp": "DDP", "fsdp": "FSDP2"}
+TOPOLOGIES = {"ddp": "DDP", "fsdp": "FSDP2", "server": "server"}
 
 
 @dataclass(frozen=True, kw_only=True)

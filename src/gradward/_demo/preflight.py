@@ -9,6 +9,7 @@ from gradward._attacks import make_attack
 from gradward._data import load_dataset
 from gradward._demo.plan import TOPOLOGIES, Plan
 from gradward._errors import ConfigError, unknown
+from gradward._protocol.terms import tolerance_and_quorum
 
 MAX_WORKERS = 32  # each is a process with a socket to every other
 MAX_STEPS = 100_000
@@ -27,14 +28,16 @@ def checked(plan: Plan) -> Plan:
     _check_minority(plan)
     make_attack(plan.attack, seed=plan.seed)
     rule = Rule(plan.rule)
-    if rule.needs_reference:
+    if rule.needs_reference and plan.topology != "server":
         raise ConfigError(
             f"Rule {plan.rule} needs a trusted gradient, which no rank of a job has. "
-            "Choose another, such as auto or median."
+            "Choose another, such as auto or median, or use --topology server."
         )
     if plan.f is None and rule.needs_f:
         plan = replace(plan, f=plan.attackers)
     Rule(plan.rule, f=plan.f).check(plan.workers)
+    if plan.topology == "server":
+        tolerance_and_quorum(Rule(plan.rule, f=plan.f), plan.workers, None)
     # Loading proves the files good, and has any download happen once rather than in every worker.
     load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
     return plan

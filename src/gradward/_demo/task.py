@@ -56,3 +56,10 @@ class Task:
     def accuracy(self, model: nn.Module) -> float:
         right = model(self.data.test_x).argmax(1) == self.data.test_y
         return int(right.sum()) / len(right)
+
+
+def optimizer_for(
+    model: nn.Module, steps: int
+) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=MOMENTUM)
+    return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)

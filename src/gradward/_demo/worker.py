@@ -10,37 +10,25 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from gradward._aggregation import aggregate
 from gradward._data import Dataset
-from gradward._demo import lifeline
-from gradward._demo.attacker import Attacker
-from gradward._demo.messages import Messages
+from gradward._demo import lifeline, served
+from gradward._demo.attacker import Attacker, defence
+from gradward._demo.messages import Messages, Notes
 from gradward._demo.plan import PHASES, Plan
-from gradward._demo.task import LEARNING_RATE, MOMENTUM, Task
+from gradward._demo.task import Task, optimizer_for
 from gradward._errors import GradwardError
 from gradward._protect import protect
 
 _PEER_TIMEOUT = timedelta(seconds=60)
 _LINGER_SECONDS = 1.0
 _VALIDATIONS = 20
-
-
-class _Notes(logging.Handler):
-    """Passes on what the guard logs, which would otherwise be lost with the worker's output."""
-
-    def __init__(self, tell: Callable[..., None]) -> None:
-        super().__init__(logging.WARNING)
-        self._tell = tell
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._tell("note", text=record.getMessage().removeprefix("gradward: "))
 
 
 def work(plan: Plan, data: Dataset, scratch: Path) -> None:
@@ -50,16 +38,8 @@ def work(plan: Plan, data: Dataset, scratch: Path) -> None:
     lifeline.when_cut(lambda: os._exit(1))
     rank, messages = int(os.environ["RANK"]), Messages(scratch)
     try:
-        store = dist.FileStore(str(scratch / "store"), plan.workers)
-        dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=plan.workers, timeout=_PEER_TIMEOUT
-        )
-        tell = messages.send if rank == 0 else lambda *_, **__: None
-        logging.getLogger("gradward").addHandler(_Notes(tell))
-        for phase in PHASES:
-            _train(phase, plan, Task(data, plan.seed), tell)
-        dist.barrier()
-        dist.destroy_process_group()
+        play = served.play if plan.topology == "server" else _play
+        play(plan, Task(data, plan.seed), rank, scratch)
     except Exception as error:
         text = str(error) if isinstance(error, GradwardError) else f"{type(error).__name__}: {error}"
         messages.send("error", rank=rank, error=text)
@@ -68,16 +48,26 @@ def work(plan: Plan, data: Dataset, scratch: Path) -> None:
         raise
 
 
+def _play(plan: Plan, task: Task, rank: int, scratch: Path) -> None:
+    store = dist.FileStore(str(scratch / "store"), plan.workers)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=plan.workers, timeout=_PEER_TIMEOUT)
+    tell = Messages(scratch).send if rank == 0 else lambda *_, **__: None
+    logging.getLogger("gradward").addHandler(Notes(tell))
+    for phase in PHASES:
+        _train(phase, plan, task, tell)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
 def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> None:
     rank, started = dist.get_rank(), time.monotonic()
     network = task.model()
     attacker = None
     if phase != "clean" and rank in plan.attacking_ranks:
-        attacker = Attacker(network, plan, task, rank, _defence(phase, plan))
+        attacker = Attacker(network, plan, task, rank, defence(phase, plan))
 
     model = _distribute(network, plan.topology)
-    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE, momentum=MOMENTUM)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, plan.steps)
+    optimizer, schedule = optimizer_for(model, plan.steps)
     guard = None
     if phase == "defended":
         guard = protect(model, optimizer, rule=plan.rule, f=plan.f, seed=plan.seed, run_dir=plan.out)
@@ -132,10 +122,3 @@ def _is_finite(network: nn.Module) -> bool:
     if shards:
         dist.all_reduce(finite, dist.ReduceOp.MIN)
     return bool(finite)
-
-
-def _defence(phase: str, plan: Plan) -> Callable[[Tensor], Tensor]:
-    """What an attacker that searches for its best move takes the job to do with the rows."""
-    if phase == "defended":
-        return lambda rows: aggregate(rows, plan.rule, f=plan.f)
-    return lambda rows: rows.mean(0)

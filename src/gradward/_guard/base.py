@@ -1,12 +1,14 @@
 """What every guard offers, wherever its rows come from."""
 
+import secrets
+import socket
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gradward._aggregation.rule import whole_number
-from gradward._audit import Keeper
+from gradward._audit import Keeper, log_name
 from gradward._errors import ConfigError
 from gradward._events import Event, Verdict, Worker
 from gradward._files import digest_of
@@ -17,6 +19,8 @@ from gradward._guard.outputs import Outputs, PathLike, check_path
 from gradward._guard.recorder import Recorder
 from gradward._guard.roster import plain
 from gradward._guard.summary import Summary, summarise
+from gradward._guard.vitals import Vitals
+from gradward._guard.way_back import WayBack
 from gradward._live import Place
 from gradward._version import __version__
 
@@ -81,11 +85,14 @@ class BaseGuard:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state, under this guard's own settings. A refused state changes nothing."""
         self._engine, vitals, way_back = state.restored(self._engine, state_dict)
+        self._resumed(vitals, way_back, state_dict.get("origin"))
+
+    def _resumed(self, vitals: Vitals, way_back: WayBack, origin: str | None) -> None:
         self._monitor.resume(vitals, way_back)
         steps, named = self._engine.steps, self.named
         message = f"The guard goes on from step {steps}, with {len(named)} named."
         verdicts = [plain(verdict) for verdict in named.values()]
-        data = {"verdicts": verdicts, "origin": state_dict.get("origin")}
+        data = {"verdicts": verdicts, "origin": origin}
         self._monitor.recorder.tell(Event("resumed", steps, message, tuple(named), data))
 
     def _note_file(self, kind: str, path: Path) -> None:
@@ -130,6 +137,13 @@ def open_recorder(
         "summary": summary,
     }
     recorder.open(outputs, place, keepers, Event("start", 0, str(summary).partition("\n")[0], data=data))
-    recorder.tell(Event("joined", 0, f"{engine.n} workers take part.", settings.workers))
+    if settings.planned is None:
+        recorder.tell(Event("joined", 0, f"{engine.n} workers take part.", settings.workers))
     roster.listener = recorder.record
     return recorder
+
+
+def open_sole_recorder(engine: Engine, outputs: Outputs, mode: str, gaps: list[str]) -> Recorder:
+    """For a guard that has no other ranks to keep its log."""
+    place = Place(secrets.token_hex(8), None, socket.gethostname(), True, True, True, outputs.run_name)
+    return open_recorder(engine, outputs, place, [Keeper(log_name(None), outputs.key)], mode, gaps)

@@ -34,11 +34,11 @@ def choose(settings: Settings, present: Flags, unproven: Flags, named: Flags) ->
     """Proof lowers f, and suspicion does not.
 
     If the rule cannot do without the suspects' rows at the same f, they stay in: it withstands them, and
-    without them it would withstand less.
+    without them it would withstand less. Where workers come and go, a suspect is barred and has no row.
     """
     rule, counted = settings.rule, present & unproven & ~named
     f = max(settings.tolerance - int(np.count_nonzero(present & ~unproven)), 0)
-    if rule.f is None or not present.all():
+    if rule.f is None or not present.all() or settings.planned:
         f = min(f, rule._most(int(counted.sum())) or 0)
     if rule.needs(f) > counted.sum() and present.all():
         counted = unproven

@@ -65,8 +65,8 @@ class Engine:
         self.previous: torch.Tensor | None = None  # The host sets it, if the rule starts from there.
 
     def introduce(self) -> None:
-        if self.n < 3:
-            self.roster.notice("no_majority", 0)
+        if (self.settings.planned or self.n) < 3:
+            self.roster.notice("no_majority", 0, n=self.settings.planned or self.n)
         if self.settings.action == "watch":
             self.roster.notice("watching", 0)
 
@@ -178,7 +178,8 @@ class Engine:
             look, counted = combining.restrain(look, counted, self.detector)
             rows, voters = look.rows, counted | (voters & (self.named | ~unproven))
         if settings.rule.name == "auto":
-            weights, rare_weights = counted.astype(np.float64), counted.astype(np.float64)
+            weights = counted * (np.ones(self.n) if situation.weights is None else situation.weights)
+            rare_weights = weights.copy()
             if (seen := look.assessment) is not None:
                 weights[seen.workers] *= seen.weights
                 rare_weights[seen.workers] *= seen.rare_weights
@@ -189,6 +190,8 @@ class Engine:
             return outcome(None, counted), None
         choice = combining.choose(settings, voters, unproven, self.named)
         previous = None if self.previous is None else self.previous.to(rows.device)
-        turn = Turn(choice.f, np.flatnonzero(choice.counted), self.steps, previous, situation.reference)
+        senders = np.flatnonzero(choice.counted)
+        worth = None if situation.weights is None else situation.weights[senders]
+        turn = Turn(choice.f, senders, self.steps, previous, situation.reference, worth)
         update, momentum = combining.apply_rule(choice.rule, look, turn, settings.momentum, self.momentum)
         return outcome(update, choice.counted), momentum

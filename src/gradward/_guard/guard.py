@@ -1,7 +1,5 @@
 """The defence without a job: the caller brings the rows."""
 
-import secrets
-import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +11,16 @@ from gradward._aggregation.aggregate import checked_reference
 from gradward._aggregation.intake import Intake, take_rows
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.rule import Rule
-from gradward._audit import Keeper, log_name
 from gradward._errors import ConfigError, GradwardError
 from gradward._events import Event, Worker
-from gradward._guard.base import BaseGuard, open_recorder
+from gradward._guard.base import BaseGuard, open_sole_recorder
 from gradward._guard.engine import Engine, Outcome
 from gradward._guard.look import Situation
 from gradward._guard.monitor import Monitor
 from gradward._guard.outputs import Outputs, PathLike, check_outputs
 from gradward._guard.readings import table_of
 from gradward._guard.settings import Action, check_parameters, check_settings
-from gradward._live import OnEvent, Place
+from gradward._live import OnEvent
 
 
 @dataclass(frozen=True)
@@ -116,12 +113,7 @@ class Guard(BaseGuard):
 
 
 def _monitor(engine: Engine, outputs: Outputs) -> Monitor:
-    if not outputs:
-        return Monitor()
-    place = Place(secrets.token_hex(8), None, socket.gethostname(), True, True, True, outputs.run_name)
-    return Monitor(
-        open_recorder(engine, outputs, place, [Keeper(log_name(None), outputs.key)], "local", []), True
-    )
+    return Monitor(open_sole_recorder(engine, outputs, "local", []), True) if outputs else Monitor()
 
 
 def _update(rows: Rows, outcome: Outcome) -> torch.Tensor:

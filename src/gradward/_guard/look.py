@@ -28,6 +28,7 @@ class Situation:
     survey: Callable[[Rows, Indices], Sighting] | None = None
     sketched: bool = False  # The rows only stand for the real ones, which the host combines.
     errand: torch.Tensor | None = None  # Numbers that the host wants summed over the shards as well.
+    weights: Floats | None = None  # What each row is worth, if the operator has said.
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class Monitor:
             engine.roster.notice("closed", step)
         self._note_attendance(engine, set((~look.present).nonzero()[0].tolist()), step)
         if self.recorder.wants_steps:
-            data = statistics.step_data(outcome, engine.roster) | heard
+            data = self._step_data(engine, outcome) | heard
             if look.errand[-_MOMENTS]:
                 data |= statistics.moments(*look.errand[-_MOMENTS:].tolist())
             left_out = engine.roster.names((outcome.weights == 0).nonzero()[0].tolist())
@@ -94,6 +94,9 @@ class Monitor:
             self._refusing = True
             data = {"error": type(error).__name__}
             self.recorder.record(Event("refused", step, str(error), data=data), shared=False)
+
+    def _step_data(self, engine: Engine, outcome: Outcome) -> dict[str, Any]:
+        return statistics.step_data(outcome, engine.roster)
 
     def _note_attendance(self, engine: Engine, absent: set[int], step: int) -> None:
         roster, before, self._absent = engine.roster, self._absent, absent

@@ -78,9 +78,8 @@ class Roster:
     def notice(self, kind: str, step: int, positions: Collection[int] = (), **details: object) -> None:
         if kind not in self.said:
             self.said.add(kind)
-            message = NOTICES[kind].format(
-                step=step, n=len(self.workers), who=self.spell(positions), **details
-            )
+            facts = {"step": step, "n": len(self.workers), "who": self.spell(positions)}
+            message = NOTICES[kind].format_map(facts | details)
             self.tell(kind, step, message, positions)
 
     def take_events(self) -> tuple[Event, ...]:

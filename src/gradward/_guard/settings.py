@@ -35,6 +35,7 @@ class Settings:
     iid: bool
     momentum: float
     seed: int | None
+    planned: int | None = None  # How many workers the job is meant for, where they come and go.
 
     def key(self, shard: int) -> bytes:
         """The secret behind one shard's sketches."""

@@ -75,6 +75,31 @@ def restored(engine: Engine, state: Any) -> tuple[Engine, Vitals, WayBack]:
         raise ArtefactError(f"The guard's state is damaged ({error!r}). Load another checkpoint.") from error
 
 
+def carry(old: Engine, new: Engine) -> None:
+    """Give `new` what `old` knows of the job, and of the workers that both have."""
+    now = {worker: position for position, worker in enumerate(new.settings.workers)}
+    places = {before: now[worker] for before, worker in enumerate(old.settings.workers) if worker in now}
+    before, after = list(places), list(places.values())
+    for name in "history", "case":
+        _reseat(getattr(new.detector, name), _tensors(getattr(old.detector, name)), places, old.n)
+    trails, theirs = new.detector.trails, old.detector.trails
+    trails.averages[:, after] = theirs.averages[:, before]
+    trails.last[after], trails.echo[after] = theirs.last[before], theirs.echo[before]
+    new.detector.sketcher = old.detector.sketcher
+    new.steps, new.previous = old.steps, old.previous
+    if old.momentum is not None:
+        averages = old.momentum.averages
+        if new.momentum is None:
+            new.momentum = Momentum(averages.new_zeros((new.n, averages.shape[1])), old.momentum.layout)
+        for source, target in places.items():
+            new.momentum.averages[target] = averages[source]
+    roster, kept = new.roster, set(after)
+    roster.said, roster.listener = old.roster.said, old.roster.listener
+    verdicts = {places[at]: verdict for at, verdict in old.roster.verdicts.items() if at in places}
+    roster.verdicts = {at: verdict for at, verdict in roster.verdicts.items() if at not in kept} | verdicts
+    roster.proven = (roster.proven - kept) | {places[at] for at in old.roster.proven if at in places}
+
+
 def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
     width, places = state["width"], _places(old, state)
     if None not in (width, old.width) and width != old.width:
@@ -131,7 +156,7 @@ def _places(engine: Engine, state: Mapping[str, Any]) -> dict[int, int]:
 
 def _roster(old: Roster, state: Mapping[str, Any], places: dict[int, int]) -> Roster:
     roster = Roster(old.workers, old.seats, listener=old.listener)
-    verdicts = {state["workers"].index(saved["worker"]): _verdict(saved) for saved in state["verdicts"]}
+    verdicts = {state["workers"].index(saved["worker"]): verdict_of(saved) for saved in state["verdicts"]}
     if not set(state["proven"]) <= set(verdicts):
         raise ValueError("a proven worker has no verdict")
 
@@ -148,13 +173,13 @@ def _roster(old: Roster, state: Mapping[str, Any], places: dict[int, int]) -> Ro
     for fields, saved, proven in state["away"]:
         seat = Seat(*fields)
         if old.seats and seat in old.seats:
-            bring_back(old.seats.index(seat), _verdict(saved), proven)
+            bring_back(old.seats.index(seat), verdict_of(saved), proven)
         else:
-            roster.away[seat] = _verdict(saved), bool(proven)
+            roster.away[seat] = verdict_of(saved), bool(proven)
     return roster
 
 
-def _verdict(saved: Mapping[str, Any]) -> Verdict:
+def verdict_of(saved: Mapping[str, Any]) -> Verdict:
     return Verdict(**{**saved, "parameters": tuple(saved["parameters"])})
 
 

@@ -9,6 +9,7 @@ from gradward._guard.recorder import Recorder
 _MODES = {
     "local": "on, in this process",
     "collective": "on, in collective mode",
+    "server": "on, in server mode",
     "watch": "ONLY WATCHING: bad gradients still count",
     "off": "OFF: nothing is checked",
 }
@@ -38,10 +39,10 @@ def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **
     settings, roster = engine.settings, engine.roster
     if mode != "off" and settings.action == "watch":
         mode = "watch"
-    open_to = []
+    open_to, n = [], settings.planned or engine.n
     if mode in ("off", "watch"):
         open_to = ["Every gradient: the update is the plain mean."]
-    elif engine.n < 3:
+    elif n < 3:
         open_to = ["Every gradient: fewer than 3 workers have no majority."]
     elif settings.rule.name == "mean" or settings.rule._uses("dnc"):
         open_to = [f"Finite gradients, until their sender is named: {settings.rule.name} bounds nothing."]
@@ -53,7 +54,7 @@ def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **
         mode=mode,
         rule=settings.rule.name,
         action=settings.action,
-        n=engine.n,
+        n=n,
         tolerance=tolerance,
         tolerance_left=max(tolerance - len(roster.verdicts), 0),
         named=[verdict.worker for verdict in roster.verdicts.values()],

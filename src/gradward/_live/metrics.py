@@ -24,6 +24,7 @@ _FROM_ZERO = (
     *("named", "pardoned", "late", "lost", "rolled_back", "no_snapshot", "log_failed", "receiver_failed"),
     *("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged", "bypassed", "refused"),
     *("repaired", "replicas_differ", "too_many_suspects", "tolerance_spent", "long_suspect"),
+    *("no_quorum", "honeypot", "turned_away", "attestation_failed", "step_rejected", "checkpoint_failed"),
 )
 
 
@@ -59,7 +60,7 @@ def _of_the_guard(standing: Standing, place: Place) -> Iterator[Metric]:
 
 
 def _of_the_workers(standing: Standing) -> Iterator[Metric]:
-    workers = standing.start.get("workers") or ()
+    workers = standing.workers
     named = dict.fromkeys(standing.named, 1)
     left_out = {worker: standing.left_out[worker] for worker in workers}
     distances = {w: d / 100 for w, d in zip(workers, standing.distances, strict=False) if d is not None}

@@ -14,6 +14,7 @@ STEP_FIGURES = ("norm", "spread", "mean", "variance", "loss", "lr")
 class Standing:
     def __init__(self) -> None:
         self.start: Mapping[str, Any] = {}
+        self.workers: dict[Worker, None] = {}  # In the order of a step's figures.
         self.named: set[Worker] = set()
         self.figures: dict[str, float] = {}
         self.distances: Sequence[int | None] = ()
@@ -40,10 +41,12 @@ class Standing:
                 if event.workers:
                     self.left_out.update(event.workers)
             case "start":
-                self.start = event.data
+                self.start, self.workers = event.data, dict.fromkeys(event.data.get("workers") or ())
                 self.named = set(self.summary.get("named", ()))
                 if self.summary.get("mode") != "off":  # So that a job that never steps shows as stalled.
                     self.figures["time"] = post.time
+            case "joined":
+                self.workers = self.workers | dict.fromkeys(event.workers)
             case "resumed":
                 self.named, self.distances = set(event.workers), ()
             case "named":

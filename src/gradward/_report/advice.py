@@ -17,8 +17,19 @@ _PRESSING = (
     "bypassed",
     "uncovered",
     "no_optimizer",
+    "honeypot",
+    "attestation_failed",
+    "checkpoint_failed",
 )
-_WORTH_A_LOOK = ("identical", "copying", "unequal_data", "long_suspect", "few_losses", "closed")
+_WORTH_A_LOOK: tuple[str, ...] = (
+    "identical",
+    "copying",
+    "unequal_data",
+    "long_suspect",
+    "few_losses",
+    "closed",
+)
+_WORTH_A_LOOK += ("no_quorum", "step_rejected", "shared_certificate", "revocations_stale")
 
 
 def advice(found: Findings) -> list[str]:

@@ -43,9 +43,10 @@ def read_history(folder: Path, keys: Iterable[Path], heads: Iterable[Path], allo
     readers = {log.name: _audit.read(folder / log.name) for log in verification.logs}
     stretches: list[Stretch] = []
     for number, parts in enumerate(witnesses.believed(verification), 1):
-        main = middling(parts)
-        attempt = Attempt.of(main.token, number, main.start["data"])
-        stretches += _Teller(attempt, _merged(parts), grid).tell(_records(readers[main.log], main))
+        main, entries = middling(parts), _merged(parts)
+        joined = [each for some in entries.values() for each in some if each.kind == "joined" and each.agreed]
+        attempt = Attempt.of(main.token, number, main.start["data"], joined)
+        stretches += _Teller(attempt, entries, grid).tell(_records(readers[main.log], main))
     for index, stretch in enumerate(stretches):
         stretch.parent = _parent(stretch, stretches[:index])
     return History(values.text(folder.resolve().name, 80), verification, stretches, grid.width)

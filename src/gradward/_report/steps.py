@@ -103,6 +103,8 @@ class Steps:
         suspect = self._flags([step.data.get("suspect") for step in steps])
         excused = self._flags([step.data.get("absent") for step in steps])
         excused[[step.data.get("skipped") is True for step in steps]] = True
+        for flags, step in zip(excused, steps, strict=True):  # Those that had not joined yet.
+            flags[len(values.sequence(step.data.get("distance"))) or len(flags) :] = True
         series = [[values.number(step.data.get(name)) for name in SERIES] for step in steps]
         given = np.array([[value is not None for value in row] for row in series])
         distance = _matrix([step.data.get("distance") for step in steps], len(self._rows))
@@ -132,11 +134,11 @@ class Steps:
 def _matrix(lists: Sequence[Any], n: int) -> Floats:
     matrix = np.full((len(lists), n), np.nan)
     for row, percents in zip(matrix, lists, strict=True):
-        if isinstance(percents, list) and len(percents) == n:
+        if isinstance(percents, list) and len(percents) <= n:
             try:
-                row[:] = percents
+                row[: len(percents)] = percents
             except (TypeError, ValueError, OverflowError):
-                row[:] = [values.number(percent) for percent in percents]
+                row[: len(percents)] = [values.number(percent) for percent in percents]
     return matrix
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -37,9 +37,10 @@ class Attempt:
     not_covered: tuple[str, ...]
 
     @classmethod
-    def of(cls, token: str, number: int, data: Mapping[str, Any]) -> Self:
+    def of(cls, token: str, number: int, data: Mapping[str, Any], joined: Iterable["Entry"]) -> Self:
         summary, settings = values.mapping(data.get("summary")), values.mapping(data.get("settings"))
-        workers = list(dict.fromkeys(values.workers(data.get("workers"))))
+        later = (worker for entry in joined for worker in entry.workers)  # On a server they come one by one.
+        workers = list(dict.fromkeys([*values.workers(data.get("workers")), *later]))[: values.MOST_WORKERS]
         return cls(
             token,
             number,

@@ -14,7 +14,7 @@ def middle(n: int, nearest: int | None = None) -> Window:
 
 def mean(rows: Rows, turn: Turn) -> torch.Tensor:
     """The plain mean. No defence: one row moves it anywhere."""
-    return rows.average(np.ones(rows.n))
+    return rows.average(np.ones(rows.n) if turn.weights is None else turn.weights)
 
 
 def median(rows: Rows, turn: Turn) -> torch.Tensor:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gradward._aggregation.kernels.block import Floats
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.rules.neighbours import nearest_first, squared_distances
 from gradward._aggregation.squares import unit_near
@@ -14,6 +15,8 @@ def clip(rows: Rows, turn: Turn, radius: float | None = None) -> Rows:
     """Shorten each row to at most `radius`, by default the median length. Directions are untouched."""
     if radius is not None:
         return clipped(rows, *math.frexp(radius))
+    if turn.weights is not None:
+        return clipped(rows, *_weighted_median_length(rows, turn.weights))
     return clipped(rows, *median_length(rows))
 
 
@@ -41,6 +44,14 @@ def median_length(rows: Rows) -> tuple[float, int]:
     """The median of the rows' lengths, and the exponent of the unit that it is in."""
     unit = unit_near(np.sort(rows.norms().log2())[rows.n // 2])
     return float(np.median(rows.norms().lengths(unit))), unit
+
+
+def _weighted_median_length(rows: Rows, weights: Floats) -> tuple[float, int]:
+    logs = rows.norms().log2()
+    order = np.argsort(logs, kind="stable")
+    middle = order[np.searchsorted(weights[order].cumsum(), weights.sum() / 2)]
+    unit = unit_near(logs[middle])
+    return float(rows.norms().lengths(unit)[middle]), unit
 
 
 def clipped(rows: Rows, radius: float, unit: int) -> Rows:

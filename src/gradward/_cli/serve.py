@@ -1,0 +1,55 @@
+"""`gradward serve`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradward._cli.output import print_json, print_lines
+from gradward._text import printable
+
+
+class _Lines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        text = printable(record.getMessage().removeprefix("gradward: "))
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname.lower()}: {text}"
+
+
+def serve(
+    job: Annotated[Path, typer.Argument(metavar="JOB.TOML", help="The job's settings.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Run a parameter server, for workers that may be wholly hostile.
+
+    Ctrl-C or SIGTERM saves a checkpoint and stops. The same command goes on from the last checkpoint.
+    """
+    from gradward._server.config import read_config
+    from gradward._server.serving import Server
+
+    config = read_config(job)
+    log, handler = logging.getLogger("gradward"), logging.StreamHandler()
+    handler.setFormatter(_Lines())
+    handler.addFilter(lambda record: getattr(getattr(record, "event", None), "kind", "") != "metric")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    server = Server(config)
+    guard, terms = server.job.guard, config.terms
+
+    def listening(address: object) -> None:
+        for line in str(guard.summary()).splitlines()[1:]:
+            log.info("%s", line)
+        log.info("Listening on %s for %d workers. A step needs %d.", address, terms.planned, terms.quorum)
+
+    server.run(listening)
+    named = {str(worker): str(verdict) for worker, verdict in guard.named.items()}
+    model = server.model_file and str(server.model_file)
+    if as_json:
+        print_json({"finished": server.job.finished, "step": guard.steps, "named": named, "model": model})
+    elif model:
+        print_lines(
+            [f"Finished after {guard.steps:,} steps. The model is {printable(model)}.", *named.values()]
+        )
+    else:
+        print_lines([f"Stopped and saved at step {guard.steps:,}. The same command goes on from there."])

@@ -1,0 +1,169 @@
+"""Answers a worker's requests. A refusal changes nothing that the job relies on."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from gradward._errors import RefusedError
+from gradward._protocol import wire
+from gradward._protocol.coordinator import Coordinator
+from gradward._protocol.gate import Gate, Peer, busy
+from gradward._protocol.inbox import Upload
+from gradward._protocol.limits import Allowance
+from gradward._protocol.wire import Head, malformed
+from gradward._text import printable
+
+_BURST, _EACH_SECOND = 24, 4
+_EARNED = 3  # Calls that a counted row pays for, so that a fast job is never slowed.
+_ORDINARY = {
+    "attest",
+    "busy",
+    "no_authority",
+    "too_early",
+    "cut",
+    "usage",
+}  # Refusals that honest workers get.
+
+
+@dataclass(frozen=True)
+class Answer:
+    head: bytes
+    body: Iterable[bytes] = ()
+
+
+@dataclass
+class Exchange:
+    """A call that may bring a row, and that ends with the model or with word to call again."""
+
+    peer: Peer
+    since: int
+    outcome: str  # counted, duplicate, stale, or none if it brought no row.
+    whole: bool  # It needs the frozen parameters too.
+    upload: Upload | None = None
+
+    @property
+    def wants_chunk(self) -> bool:
+        return self.upload is not None and self.upload.live and self.upload.filler.left > 0
+
+
+class Desk:
+    def __init__(self, coordinator: Coordinator, gate: Gate) -> None:
+        self._job, self._gate = coordinator, gate
+        self._allowance = Allowance(_BURST, _EACH_SECOND, coordinator.clock)
+        self._processes: dict[str, tuple[int | None, int]] = {}  # Each name's latest sender, and the step.
+
+    def admit(self, peer: Peer) -> str:
+        """The peer's role. This comes before anything is read from it."""
+        role = self._gate.role(peer)
+        if self._allowance.spend((role, peer.identity.name)) is None:
+            raise busy()
+        return role
+
+    def answer(self, peer: Peer, head: Head) -> Answer | Exchange:
+        identity, gate, op = peer.identity, self._gate, head.need("op", str)
+        if op == "challenge":
+            return Answer(wire.encode(challenge=gate.challenge(identity, head.need("offer", dict))))
+        if op == "attest":
+            gate.verify(identity, head.need("evidence", dict))
+            return Answer(wire.encode())
+        if op == "leave":
+            self._leave(identity.name)
+            return Answer(wire.encode())
+        gate.need_attestation(identity)
+        if op == "exchange":
+            return self._exchange(peer, head)
+        if op == "blueprint":
+            return Answer(wire.encode(), wire.pieces(self._job.learner.blueprint.text))
+        raise RefusedError(
+            f"A worker cannot ask for {op[:40]!a}. It may need an operator's certificate.", "role"
+        )
+
+    def feed(self, exchange: Exchange, chunk: bytes) -> None:
+        name, upload = exchange.peer.identity.name, exchange.upload
+        if upload is not None:
+            self._job.inbox.feed(name, upload, chunk)
+            if upload.live and not upload.filler.left:
+                exchange.outcome = "counted"
+                self._allowance.refund(("worker", name), _EARNED)
+
+    def ready(self, exchange: Exchange) -> bool:
+        name = exchange.peer.identity.name
+        return self._job.may_fetch(name, exchange.since) or self._job.bar(name) is not None
+
+    def conclude(self, exchange: Exchange) -> Answer:
+        """The model if the exchange is ready, and otherwise the reason to wait."""
+        job = self._job
+        self._gate.role(exchange.peer)  # It may have been barred, or revoked, while it waited.
+        if not self.ready(exchange):
+            return Answer(wire.encode(outcome=exchange.outcome, waiting=True, trouble=job.trouble))
+        head = wire.encode(
+            outcome=exchange.outcome,
+            run=job.run,
+            step=job.step,
+            finished=job.finished,
+            local_steps=job.terms.local_steps,
+            whole=exchange.whole,
+        )
+        return Answer(head, self._model(exchange.whole, job.step))
+
+    def refuse(self, peer: Peer, error: RefusedError) -> None:
+        """Put a refusal on the record."""
+        job = self._job
+        try:
+            name = peer.identity.name
+        except RefusedError:
+            name = "?"
+        if error.reason not in _ORDINARY:
+            kind = "attestation_failed" if error.reason.startswith("attestation:") else "turned_away"
+            message = f"{name!r} at {peer.address} was turned away. {printable(error)[:1000]}"
+            job.cry(kind, message, name, reason=error.reason, address=peer.address)
+            if kind == "attestation_failed":
+                job.dismiss(name)
+
+    def _model(self, whole: bool, step: int) -> Iterator[bytes]:
+        """It stops short once the step has closed, so that no slow reader keeps an old model alive."""
+        job = self._job
+        for at in range(len(job.learner.snapshot)):
+            chunk = job.learner.snapshot[at]
+            if job.closing or job.step != step:
+                return
+            yield chunk
+        if whole:
+            yield from job.learner.frozen()
+
+    def _exchange(self, peer: Peer, head: Head) -> Exchange:
+        job, name, blueprint = self._job, peer.identity.name, self._job.learner.blueprint
+        head.only("op", "blueprint", "run", "step", "bytes", "loss", "process")
+        run, step, size = head.get("run", str), head.get("step", int), head.get("bytes", int)
+        loss, process = head.get("loss", float), head.get("process", int)
+        if head.need("blueprint", str) != blueprint.digest:
+            raise RefusedError("The worker's model is not the server's.", "blueprint")
+        if size not in (None, blueprint.submission_bytes):
+            raise malformed(f"a gradient has {blueprint.submission_bytes:,} bytes, not {size:,}")
+        job.hear(name, peer.address)
+        exchange = Exchange(peer, job.step, "none" if size is None else "stale", run != job.run)
+        if size is None or (run, step) != (job.run, job.step) or job.closing or job.finished:
+            return exchange
+        self._note_process(name, process)
+        if name in job.inbox.whole:
+            exchange.outcome = "duplicate"
+        else:
+            exchange.upload = job.inbox.begin(name, loss)
+        return exchange
+
+    def _note_process(self, name: str, process: int | None) -> None:
+        job = self._job
+        before, step = self._processes.get(name, (process, -1))
+        self._processes[name] = process, job.step
+        if before != process and step == job.step:
+            job.cry(
+                "shared_certificate",
+                f"Two processes sent a gradient as {name!r} in step {job.step}, and they have one vote. Give "
+                "each worker its own certificate. If you did, this one was stolen: revoke it.",
+                name,
+            )
+
+    def _leave(self, name: str) -> None:
+        job = self._job
+        if name in job.attendance.active:
+            job.attendance.leave(name)
+            job.cry("departed", f"Worker {name!r} left.", name)

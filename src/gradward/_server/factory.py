@@ -1,0 +1,50 @@
+"""Calls the user's factory, and checks what it made."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from gradward._errors import ConfigError, unknown
+from gradward._protocol.learner import Learner
+from gradward._server.config import Config
+from gradward._user_code import blaming, load_function
+
+_PARTS = ("model", "optimizer", "scheduler", "validation")
+_MAX_RISE = 0.5
+
+
+def make_learner(config: Config) -> Learner:
+    name = config.factory
+    _, function = load_function(name, config.folder)
+    with blaming(f"Calling {name} with no arguments failed"):
+        made = function()
+    parts = (
+        dict(zip(_PARTS, made, strict=False)) if isinstance(made, tuple | list) and len(made) <= 3 else made
+    )
+    if not isinstance(parts, Mapping) or not isinstance(parts.get("optimizer"), torch.optim.Optimizer):
+        raise ConfigError(
+            f"{name} must return (model, optimizer), or a dict with those keys and perhaps 'scheduler' and "
+            f"'validation'. It returned {type(made).__name__}, with no torch optimizer in that place."
+        )
+    for key in parts.keys() - _PARTS:
+        raise unknown(f"key from {name}:", key, _PARTS)
+    if parts.get("validation") is None:
+        if config.max_rise is not None or config.settings.rule.needs_reference:
+            what = "guard.max_rise" if config.max_rise is not None else "Rule fltrust"
+            raise ConfigError(
+                f"{what} needs trusted data. Have {name} return a dict whose 'validation' is a function from "
+                "the model to its loss on that data."
+            )
+        max_rise = math.inf
+    else:
+        max_rise = config.max_rise or _MAX_RISE
+    learner = Learner(
+        parts.get("model"), parts["optimizer"], parts.get("scheduler"), parts.get("validation"), max_rise
+    )
+    held = {id(weight) for group in learner.optimizer.param_groups for weight in group["params"]}
+    if not held & set(map(id, learner.blueprint.tensors("trained"))):
+        raise ConfigError(f"The optimizer from {name} holds none of the model's parameters.")
+    if config.settings.rule.needs_reference:
+        learner.reference()
+    return learner

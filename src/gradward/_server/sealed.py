@@ -1,0 +1,95 @@
+"""A signed safetensors file of nested state. It appears whole or not at all."""
+
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from gradward._errors import ArtefactError
+from gradward._protocol.bodies import chunks
+from gradward._server.trees import Packer, unpack
+from gradward._signing import Signer, fingerprint, signed_by
+
+VERSION = "1"
+
+
+def write_sealed(path: Path, kind: str, state: Mapping[str, Any], signer: Signer) -> None:
+    """A tensor's name is its path in `state`, such as `model.hidden.weight`."""
+    packer = Packer()
+    tree = json.dumps({key: packer.pack(value, key) for key, value in state.items()}, separators=(",", ":"))
+    signature = signer.sign(_domain(kind), _digest(tree, packer.tensors)).decode()
+    metadata = {"gradward": kind, "version": VERSION, "state": tree, "key": signer.public, "sig": signature}
+    write_tensors(path, packer.tensors, metadata)
+
+
+def write_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        try:
+            save_file(tensors, partial, {"format": "pt", **metadata})
+        except SafetensorError as error:
+            raise OSError(0, str(error), str(path)) from None
+        partial.chmod(0o600)  # A checkpoint holds the secret key of the guard's sketches.
+        _sync(partial)
+        partial.replace(path)
+        _sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_sealed(path: Path, kind: str, public: str) -> dict[str, Any]:
+    """Nothing of the state is parsed before the signature has been checked."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise ArtefactError(f"{path} is damaged, or cannot be read: {error}.") from None
+    if metadata.get("gradward") != kind:
+        raise ArtefactError(f"{path} is not a {kind} of gradward's.")
+    if metadata.get("version") != VERSION:
+        raise ArtefactError(
+            f"{path} has format version {metadata.get('version')!r}, and this gradward reads version "
+            f"{VERSION}. Upgrade gradward."
+        )
+    if (key := metadata.get("key", "")) != public:
+        raise ArtefactError(
+            f"{path} was signed by the key {fingerprint(key)!r}, and this job's is {fingerprint(public)!r}. "
+            "If the job's key has changed, set checkpoints.key to the old one."
+        )
+    tree = metadata.get("state", "")
+    if not signed_by(public, _domain(kind), _digest(tree, tensors), metadata.get("sig", "").encode()):
+        raise ArtefactError(f"{path} has been altered or damaged since it was signed.")
+    # The tensors may be views of the mapped file, which is pruned while the job runs.
+    copies = {name: tensors.pop(name).clone() for name in list(tensors)}
+    return {key: unpack(value, copies) for key, value in json.loads(tree).items()}
+
+
+def _domain(kind: str) -> bytes:
+    return f"gradward {kind} {VERSION}\n".encode()
+
+
+def _digest(tree: str, tensors: Mapping[str, torch.Tensor]) -> bytes:
+    names = sorted(tensors)
+    index = [
+        [name, str(tensors[name].dtype).removeprefix("torch."), list(tensors[name].shape)] for name in names
+    ]
+    digest = hashlib.sha256(json.dumps([tree, index], separators=(",", ":")).encode())
+    for chunk in chunks(tensors[name] for name in names):
+        digest.update(chunk)
+    return digest.digest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,140 @@
+"""Carries one gRPC call between the network and the protocol."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from typing import Any
+
+import grpc
+
+from gradward._errors import ArtefactError, RefusedError
+from gradward._protocol import wire
+from gradward._protocol.coordinator import Coordinator
+from gradward._protocol.desk import Answer, Desk, Exchange
+from gradward._protocol.gate import Gate, Peer
+from gradward._protocol.office import ORDERS, Office
+from gradward._protocol.wire import Head
+from gradward._server.addresses import peer_address
+from gradward._server.stepper import Stepper
+from gradward._server.tls import Keyring
+
+POLL_SECONDS = 5.0  # A waiting worker is answered this often, so that it can renew, attest and say why.
+_CALLS_EACH = 3
+
+
+class Service:
+    def __init__(self, job: Coordinator, gate: Gate, stepper: Stepper, keyring: Keyring) -> None:
+        self._job, self._gate, self._stepper, self._keyring = job, gate, stepper, keyring
+        self._desk, self._office = Desk(job, gate), Office(job, gate)
+        self._calls: dict[tuple[str, str], list[asyncio.Task[None]]] = defaultdict(list)
+
+    def handler(self) -> Any:
+        service, _, method = wire.METHOD.lstrip("/").partition("/")
+        return grpc.method_handlers_generic_handler(
+            service, {method: grpc.stream_stream_rpc_method_handler(self._call)}
+        )
+
+    async def _call(self, _: object, context: Any) -> None:
+        certificates = context.auth_context().get("x509_pem_cert") or [b""]
+        peer = Peer(certificates[0], peer_address(context.peer()))
+        try:
+            role = self._desk.admit(peer)
+        except RefusedError as error:
+            # In the status, which needs no reader: a peer that is refused cannot keep its call open.
+            self._end(context, peer, error)
+            return
+        # The oldest call gives way, since it may be on a link that is dead.
+        calls, task = (
+            self._calls[role, peer.identity.name],
+            asyncio.create_task(self._serve(context, peer, role)),
+        )
+        calls.append(task)
+        if len(calls) > _CALLS_EACH:
+            calls.pop(0).cancel()
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            if task in calls:
+                calls.remove(task)
+        if task.cancelled():
+            context.set_code(grpc.StatusCode.ABORTED)
+        else:
+            task.result()
+
+    async def _serve(self, context: Any, peer: Peer, role: str) -> None:
+        try:
+            head = Head(await _read(context))
+            answer = await (
+                self._operator(peer, head) if role == "operator" else self._worker(context, peer, head)
+            )
+            await context.write(answer.head)
+            for chunk in answer.body:
+                await context.write(chunk)
+        except RefusedError as error:
+            self._end(context, peer, error)
+        except grpc.aio.InternalError:  # The peer has gone.
+            return
+
+    def _end(self, context: Any, peer: Peer, error: RefusedError) -> None:
+        self._desk.refuse(peer, error)
+        self._stepper.poke()
+        context.set_code(grpc.StatusCode.PERMISSION_DENIED)
+        context.set_details(wire.refusal(error))
+
+    async def _worker(self, context: Any, peer: Peer, head: Head) -> Answer:
+        desk, stepper = self._desk, self._stepper
+        if head.need("op", str) == "renew":
+            return await self._renew(peer)
+        exchange = desk.answer(peer, head)
+        stepper.poke()
+        if not isinstance(exchange, Exchange):
+            return exchange
+        while exchange.wants_chunk:
+            desk.feed(exchange, await _read(context))
+        stepper.poke()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                while not desk.ready(exchange):
+                    await stepper.news()
+        return desk.conclude(exchange)
+
+    async def _renew(self, peer: Peer) -> Answer:
+        identity = peer.identity
+        self._gate.need_attestation(identity)
+        chain, new = await asyncio.to_thread(self._keyring.renew, identity, peer.certificate)
+        if new:
+            self._job.cry("renewed", f"The certificate of {identity.name!r} was renewed.", identity.name)
+        return Answer(wire.encode(chain=chain.decode()))
+
+    async def _operator(self, peer: Peer, head: Head) -> Answer:
+        if (op := head.need("op", str)) == "status":
+            return Answer(wire.encode(), wire.pieces(wire.encode(**self._office.status())))
+        if op not in ORDERS:
+            raise RefusedError(
+                f"An operator cannot ask for {op[:40]!a}. Workers need certificates of their own.", "role"
+            )
+        # Once begun, an order is carried out and saved, though the operator hangs up.
+        return Answer(wire.encode(done=await asyncio.shield(self._order(peer.identity.name, head))))
+
+    async def _order(self, operator: str, head: Head) -> str:
+        stepper = self._stepper
+        async with stepper.between_steps:
+            done = self._office.carry_out(operator, head)
+            try:
+                await stepper.keep_roster()
+            except ArtefactError as error:
+                raise RefusedError(
+                    f"{done} But that will not outlast a restart. {error}", "not_saved"
+                ) from None
+            finally:
+                stepper.poke()
+                stepper.announce()
+        return done
+
+
+async def _read(context: Any) -> bytes:
+    frame = await context.read()
+    if not isinstance(frame, bytes):
+        raise RefusedError("The call ended before its last chunk.", "cut")
+    return frame

@@ -1,0 +1,166 @@
+"""Puts a server together from its `job.toml`, and runs it to the end."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from gradward._errors import ArtefactError, ConfigError
+from gradward._guard.changing import ChangingGuard
+from gradward._guard.outputs import check_outputs
+from gradward._protocol import wire
+from gradward._protocol.coordinator import Coordinator
+from gradward._protocol.gate import Gate
+from gradward._protocol.learner import Learner
+from gradward._protocol.members import Members
+from gradward._server.addresses import Address
+from gradward._server.config import Config
+from gradward._server.decoy import DecoyEndpoint
+from gradward._server.factory import make_learner
+from gradward._server.service import Service
+from gradward._server.stepper import Stepper
+from gradward._server.store import Store, checkpoints_in
+from gradward._server.tls import Keyring
+from gradward._signing import write_pair
+
+_TEND_SECONDS = 1.0
+_WARN_EVERY = 3600.0
+_FAREWELL_SECONDS = 60.0
+_OWN_DESCRIPTORS, _MOST_CONNECTIONS = 256, 8192
+_OPTIONS = {
+    "grpc.max_receive_message_length": wire.CHUNK,
+    "grpc.max_concurrent_streams": 4,
+    "grpc.compression_enabled_algorithms_bitset": 1,  # None: a small message could unpack into a large one.
+    "grpc.so_reuseport": 0,  # Or a second server would share the port, and the workers.
+    "grpc.server_handshake_timeout_ms": 10_000,
+    "grpc.max_connection_idle_ms": 60_000,
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.keepalive_timeout_ms": 30_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+}
+
+
+class Server:
+    """Making one checks everything and opens the log. `learner` takes the place of the job's factory."""
+
+    def __init__(self, config: Config, learner: Learner | None = None) -> None:
+        self._config, self._keyring, keeping = config, Keyring(config.tls), config.keeping
+        learner = learner or make_learner(config)
+        if keeping.makes_key and not keeping.key.exists() and not checkpoints_in(keeping.run_dir).exists():
+            write_pair(keeping.key)
+        outputs = check_outputs(keeping.log_dir, keeping.key, keeping.heads_dir, list(config.listeners))
+        if outputs.signer is None:
+            raise ConfigError("A server needs run_dir.")
+        self._store = Store(keeping, outputs.signer)
+        saved, roster = self._store.load(learner)
+        members = Members.restored(roster) if roster else Members()
+        members.seats += [name for name in config.terms.listed if name not in members.seats]
+        settings = replace(config.settings, workers=tuple(members.seats))
+        guard = ChangingGuard(settings, learner.blueprint.sizes, config.terms.weights, outputs, self._gaps())
+        if roster:
+            guard.resume(saved, roster["verdicts"])
+        job = self.job = Coordinator(config.terms, settings.rule, learner, guard, members, time.monotonic)
+        check = self._keyring.trust.check
+        self._gate = Gate(config.terms, members, check, job.bar, config.policy, job.cry, job.clock)
+        self._warned: dict[str, float] = {}
+        self.model_file: Path | None = None
+        self.stop: Callable[[], object] = lambda: None  # Safe from any thread, once it listens.
+
+    def run(self, listening: Callable[[Address], object]) -> None:
+        """Until the job is finished, or stopped by SIGINT or SIGTERM. A later run goes on from there."""
+        try:
+            asyncio.run(self._run(listening))
+        finally:
+            self.job.guard.close()
+
+    async def _run(self, listening: Callable[[Address], object]) -> None:
+        job, loop, stepper = self.job, asyncio.get_running_loop(), Stepper(self.job, self._store)
+        self._store.tidy()
+        options = _OPTIONS | {"grpc.max_allowed_incoming_connections": _room_for_connections()}
+        server = grpc.aio.server(
+            handlers=[Service(job, self._gate, stepper, self._keyring).handler()],
+            options=list(options.items()),
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            for endpoint in self._config.endpoints:
+                stack.callback((await DecoyEndpoint(endpoint, job.cry).start()).close)
+            address = self._bind(server)
+            await server.start()
+            stack.push_async_callback(server.stop, 1)
+            stack.callback(asyncio.create_task(self._tend()).cancel)
+            self.stop = lambda: loop.call_soon_threadsafe(stepper.stop)
+            if threading.current_thread() is threading.main_thread():
+                for number in signal.SIGINT, signal.SIGTERM:
+                    loop.add_signal_handler(number, stepper.stop)
+            listening(address)
+            await stepper.run()
+            if job.finished:
+                await self._finish(stepper)
+
+    async def _finish(self, stepper: Stepper) -> None:
+        job = self.job
+        try:
+            self.model_file = await asyncio.to_thread(self._store.export, job.learner)
+        except OSError as error:
+            raise ArtefactError(
+                f"The finished model could not be written: {error.strerror}. It is in the last checkpoint: "
+                "make room, and run the command again."
+            ) from None
+        await stepper.see_off(min(job.terms.deadline, _FAREWELL_SECONDS))
+
+    def _bind(self, server: Any) -> Address:
+        listen = self._config.listen
+        try:
+            return listen._replace(port=server.add_secure_port(str(listen), self._keyring.grpc_credentials()))
+        except RuntimeError:
+            raise ConfigError(
+                f"Cannot listen on {listen}: the port is taken, or the address is not this machine's. Change "
+                "listen in job.toml."
+            ) from None
+
+    async def _tend(self) -> None:
+        while True:
+            warnings: dict[str, str] = {}
+            await asyncio.to_thread(self._keyring.tend, warnings.__setitem__)
+            now = self.job.clock()
+            self._warned = {kind: at for kind, at in self._warned.items() if kind in warnings and now < at}
+            for kind in warnings.keys() - self._warned.keys():
+                self._warned[kind] = now + _WARN_EVERY
+                self.job.cry(kind, warnings[kind])
+            await asyncio.sleep(_TEND_SECONDS)
+
+    def _gaps(self) -> list[str]:
+        terms, policy = self._config.terms, self._config.policy
+        gaps = [
+            "A hostile server. Every worker also sees the whole model until it is barred.",
+            f"Progress while fewer than {terms.quorum} workers answer: the job then waits.",
+        ]
+        if terms.weights:
+            gaps.append("Bad workers that hold half of a step's weight.")
+        if policy is None or policy.kind != "tpm":
+            how = "nothing is attested" if policy is None else "its measurement is self-reported"
+            gaps.append(f"What code a worker runs: {how}.")
+        if self._keyring.crl is None:
+            gaps.append("Revoked certificates: there is no revocation list. Set tls.crl.")
+        return gaps
+
+
+def _room_for_connections() -> int:
+    """A flood of connections must leave the descriptors that a checkpoint needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_CONNECTIONS + _OWN_DESCRIPTORS
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+        soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return max(soft - _OWN_DESCRIPTORS, soft // 2)
+    return _MOST_CONNECTIONS

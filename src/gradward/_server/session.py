@@ -1,0 +1,176 @@
+"""A worker's calls to the server. It tries again, attests and renews by itself, up to a deadline."""
+
+import contextlib
+import logging
+import os
+import random
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from gradward._attestation import Attester, attester_for
+from gradward._errors import ConfigError, GradwardError, QuorumError, RefusedError, WorkerLostError
+from gradward._protocol.blueprint import Blueprint
+from gradward._protocol.bodies import Filler, chunks
+from gradward._server.client import Client, LinkError
+from gradward._text import printable
+
+_SHORT_CALL, _FAREWELL = 60.0, 2.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_QUIET_SECONDS, _COMPLAIN_EVERY = 3.0, 60.0
+_LOG = logging.getLogger("gradward")
+_JITTER = random.SystemRandom()  # The module's own generator is the training script's.
+
+
+@dataclass(frozen=True)
+class Position:
+    """Which of the server's models the worker holds."""
+
+    run: str | None = None
+    step: int = 0
+    finished: bool = False
+    local_steps: int = 1
+
+
+class Session:
+    def __init__(
+        self, client: Client, blueprint: Blueprint, timeout: float, code: Path | None, tpm: str | None
+    ) -> None:
+        self._client, self._blueprint, self._timeout = client, blueprint, timeout
+        self._make_attester: Callable[[str], Attester] = lambda kind: attester_for(kind, code=code, tpm=tpm)
+        self._attesters: dict[str, Attester] = {}
+        self._process, self._pid = secrets.randbits(62), os.getpid()
+        self._renew_at = self._complain_at = self._diagnose_at = 0.0
+        self.position, self.outcome = Position(), "none"
+
+    def exchange(self, row: Sequence[torch.Tensor] | None, loss: float | None = None) -> None:
+        """Hand in a row, if there is one, and load the server's next model.
+
+        The same row is sent again after a broken call. The server counts it once, or calls it stale.
+        """
+        now, pause, to_attest = time.monotonic(), _FIRST_PAUSE, None
+        deadline, self._complain_at, self.outcome = now + self._timeout, now + _QUIET_SECONDS, "none"
+        trouble: GradwardError = QuorumError(f"The server at {self._client.address} did not close the step.")
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                if to_attest:
+                    self._attest(to_attest, min(left, _SHORT_CALL))
+                    to_attest = None
+                self._renew(min(left, _SHORT_CALL))
+                if (waiting := self._try(row if self.outcome == "none" else None, loss, left)) is None:
+                    return
+                if waiting:
+                    trouble = self._complain(QuorumError(waiting))
+                continue
+            except RefusedError as error:
+                if error.reason == "blueprint":
+                    raise self._other_model(min(left, _SHORT_CALL)) from None
+                if error.reason not in ("attest", "busy"):
+                    raise
+                if error.reason == "attest" and not to_attest:
+                    to_attest = str(error)
+                    continue
+                trouble = self._complain(self._lost("it is busy"))
+            except LinkError as error:
+                if time.monotonic() < deadline or not isinstance(trouble, QuorumError):
+                    trouble = self._complain(self._lost(self._cause(error)))
+            time.sleep(min(pause * _JITTER.uniform(0.5, 1), left))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        raise type(trouble)(f"Gave up after {self._timeout:g} s, which timeout= can raise. {trouble}")
+
+    def leave(self) -> None:
+        if os.getpid() == self._pid:  # Not a DataLoader's fork.
+            with contextlib.suppress(GradwardError, LinkError):
+                self._client.ask(_FAREWELL, op="leave")
+            self._client.close()
+
+    def _try(self, row: Sequence[torch.Tensor] | None, loss: float | None, left: float) -> str | None:
+        """None once the model is loaded. Otherwise what holds the step up, if anything."""
+        blueprint, at = self._blueprint, self.position
+        fields = {"op": "exchange", "blueprint": blueprint.digest, "run": at.run, "process": self._process}
+        if row is not None:
+            fields |= {"step": at.step, "bytes": blueprint.submission_bytes, "loss": loss}  # type: ignore[dict-item]
+        with self._client.call(left, chunks(row or ()), **fields) as (head, body):
+            if row is not None:
+                self.outcome = head.need("outcome", str)
+            if head.get("waiting", bool):
+                return printable(head.get("trouble", str) or "")
+            kinds = ("trained", "buffer", "frozen") if head.need("whole", bool) else ("trained", "buffer")
+            filler = Filler(blueprint.tensors(*kinds))
+            for chunk in body:
+                filler.feed(chunk)
+        if filler.left:  # The step closed while the model was on its way.
+            return ""
+        self.position = Position(
+            head.need("run", str),
+            head.need("step", int),
+            head.need("finished", bool),
+            head.need("local_steps", int),
+        )
+        return None
+
+    def _attest(self, kind: str, timeout: float) -> None:
+        if kind not in self._attesters:
+            self._attesters[kind] = self._make_attester(kind)
+        client, attester = self._client, self._attesters[kind]
+        challenge = client.ask(timeout, op="challenge", offer=attester.offer())[0].need("challenge", dict)
+        client.ask(timeout, op="attest", evidence=attester.answer(challenge, client.credentials.identity.der))
+
+    def _renew(self, timeout: float) -> None:
+        client = self._client
+        client.use(client.credentials.refreshed())
+        if not client.credentials.due() or time.monotonic() < self._renew_at:
+            return
+        identity = client.credentials.identity
+        try:
+            chain = client.ask(timeout, op="renew")[0].need("chain", str)
+            client.use(client.credentials.renewed(chain.encode()))
+        except RefusedError as error:
+            if error.reason not in ("no_authority", "too_early", "not_renewed", "bad_renewal"):
+                raise
+            self._renew_at = (
+                time.monotonic() + (identity.not_after - identity.not_before).total_seconds() / 30
+            )
+            _LOG.warning(
+                "gradward: The certificate of %r ends at %s UTC. %s Renew it with `gradward ca renew`: the "
+                "new file is picked up as the job runs.",
+                identity.name,
+                f"{identity.not_after:%Y-%m-%d %H:%M}",
+                error,
+            )
+
+    def _other_model(self, timeout: float) -> ConfigError:
+        try:
+            difference = self._blueprint.difference(
+                self._client.ask(timeout, op="blueprint")[1], "the server's"
+            )
+        except LinkError:
+            difference = "the names, shapes or types of its tensors differ"
+        return ConfigError(f"This model is not the server's: {difference}. Build both with the same code.")
+
+    def _cause(self, error: LinkError) -> str:
+        """A fault in the certificates ends a worker that has never joined. Others wait for a repair."""
+        if time.monotonic() >= self._diagnose_at:
+            self._diagnose_at = time.monotonic() + (_COMPLAIN_EVERY if self.position.run else 0)
+            if (fault := self._client.tls_fault()) is not None:
+                if self.position.run is None:
+                    raise fault
+                self._complain_at = 0
+                return str(fault).rstrip(".")
+        return str(error).rstrip(".")
+
+    def _lost(self, cause: str) -> WorkerLostError:
+        return WorkerLostError(
+            f"The server at {self._client.address} does not answer: {cause}. Check that it runs, and that "
+            "its listen address and the firewall let this machine in."
+        )
+
+    def _complain(self, trouble: GradwardError) -> GradwardError:
+        if time.monotonic() >= self._complain_at:
+            self._complain_at = time.monotonic() + _COMPLAIN_EVERY
+            _LOG.warning("gradward: Waiting. %s", trouble)
+        return trouble

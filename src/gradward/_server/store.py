@@ -1,0 +1,132 @@
+"""What a job keeps in its run_dir: checkpoints, the roster, and the finished model.
+
+The roster is in every checkpoint, and also in a file of its own that is written as soon as anyone is barred.
+So neither a crash nor going back to an older checkpoint lets a barred worker in again.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradward._errors import ArtefactError, ConfigError
+from gradward._protocol.coordinator import Coordinator
+from gradward._protocol.learner import Learner
+from gradward._server.config import Keeping
+from gradward._server.sealed import read_sealed, write_sealed, write_tensors
+from gradward._signing import Signer
+
+MODEL = "model.safetensors"
+_ROSTER = "roster.safetensors"
+
+
+class Store:
+    def __init__(self, keeping: Keeping, signer: Signer) -> None:
+        self._keeping, self._signer = keeping, signer
+        self._folder = checkpoints_in(keeping.run_dir)
+        self._revision = 0
+        self._bars: object = None  # As the roster's file has them.
+        self.saved_step: int | None = None
+        self._tried_step = 0  # A full disk is tried again at the next checkpoint, not at every step.
+
+    def load(self, learner: Learner) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:
+        """Put the latest checkpoint into `learner`. Returns the guard's state and the roster."""
+        rosters, state, path = [], None, self._keeping.run_dir / _ROSTER
+        if found := self._checkpoints():
+            try:
+                state = read_sealed(found[-1], "checkpoint", self._signer.public)
+                if _name(state["guard"]["steps"]) != found[-1].name:
+                    raise ArtefactError(
+                        f"{found[-1]} holds step {state['guard']['steps']}, so it was renamed."
+                    )
+            except ArtefactError as error:
+                back = f"go on from {found[-2].name}" if len(found) > 1 else "start afresh"
+                raise ArtefactError(f"{error} To {back}, move it out of its folder.") from None
+            if state["blueprint"].encode() != learner.blueprint.text:
+                difference = learner.blueprint.difference(state["blueprint"].encode(), "the checkpoint")
+                raise ConfigError(
+                    f"The factory's model is not the one in {found[-1]}: {difference}. Put the model back as "
+                    "it was, or choose a new run_dir."
+                )
+            learner.load(state["model"], state)
+            rosters.append(state["roster"])
+            self.saved_step = self._tried_step = state["guard"]["steps"]
+        if path.exists():
+            try:
+                rosters.append(read_sealed(path, "roster", self._signer.public))
+            except ArtefactError as error:
+                raise ArtefactError(
+                    f"{error} To go on with the checkpoint's roster, move it away, and then evict again "
+                    "whoever was barred since."
+                ) from None
+        roster = max(rosters, key=lambda each: each["revision"], default=None)
+        self._revision = roster["revision"] if roster else 0
+        return state and state["guard"], roster
+
+    def tidy(self) -> None:
+        """Once the run's folder is ours: remove what a killed server left half written."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for folder in self._folder, self._keeping.run_dir:
+            for partial in (*folder.glob(".*.safetensors.*.partial"), *self._folder.glob(".tmp*")):
+                partial.unlink(missing_ok=True)
+
+    def roster(self, job: Coordinator) -> dict[str, Any]:
+        self._revision += 1
+        return {"revision": self._revision, **job.members.state(), "verdicts": job.guard.verdicts()}
+
+    def is_behind(self, roster: Mapping[str, Any]) -> bool:
+        return _bars(roster) != self._bars
+
+    def save_roster(self, roster: Mapping[str, Any]) -> None:
+        write_sealed(self._keeping.run_dir / _ROSTER, "roster", roster, self._signer)
+        self._bars = _bars(roster)
+
+    def is_due(self, step: int) -> bool:
+        return step // self._keeping.every > self._tried_step // self._keeping.every
+
+    def is_unsaved(self, step: int) -> bool:
+        return step != self.saved_step
+
+    def save(self, job: Coordinator, roster: Mapping[str, Any]) -> None:
+        """No step may be computed meanwhile."""
+        learner, guard = job.learner, job.guard
+        path, self._tried_step = self._folder / _name(guard.steps), guard.steps
+        state = {"model": learner.blueprint.model.state_dict(), **learner.state(), "roster": roster}
+        state |= {"blueprint": learner.blueprint.text.decode(), "guard": guard.state_dict(path)}
+        write_sealed(path, "checkpoint", state, self._signer)
+        self.saved_step = guard.steps
+        guard.note_checkpoint(path)
+        clean = guard.last_clean_checkpoint()
+        for old in self._checkpoints()[: -self._keeping.keep]:
+            if old != clean:
+                old.unlink(missing_ok=True)
+
+    def export(self, learner: Learner) -> Path:
+        path, weights = self._keeping.run_dir / MODEL, learner.blueprint.model.state_dict()
+        tensors = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor)}
+        write_tensors(path, {name: _own(tensor) for name, tensor in tensors.items()}, {})
+        return path
+
+    def _checkpoints(self) -> list[Path]:
+        found = (
+            path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+\.safetensors", path.name)
+        )
+        return sorted(found, key=lambda path: (len(path.name), path.name))
+
+
+def checkpoints_in(run_dir: Path) -> Path:
+    return run_dir / "checkpoints"
+
+
+def _own(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08}.safetensors"
+
+
+def _bars(roster: Mapping[str, Any]) -> object:
+    return [roster[key] for key in ("evicted", "admitted", "decoys", "verdicts")]

@@ -1,0 +1,174 @@
+"""Turns an ordinary training loop into a worker, through its optimizer's hooks."""
+
+import atexit
+import logging
+import numbers
+import os
+import weakref
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from gradward._errors import ConfigError
+from gradward._guard import readings
+from gradward._protocol.blueprint import Blueprint
+from gradward._server.client import Client
+from gradward._server.session import Session
+
+_LONGEST_TIMEOUT = 1e8
+_LOG = logging.getLogger("gradward")
+_CONNECTED: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+
+
+def connect(
+    address: str,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    credentials: str | os.PathLike[str],
+    timeout: float = 3600.0,
+    code: str | os.PathLike[str] | None = None,
+    tpm: str | None = None,
+) -> "Link":
+    """Join the job at `address`. From now on `optimizer.step()` sends the gradient and loads the next model.
+
+    It returns once `model` holds the server's weights. `credentials` is this worker's folder from
+    `gradward ca`. `timeout` is the most seconds that one exchange waits, for a server that is down too.
+    If the job asks for attestation, `code` is what to measure and `tpm` says where the TPM is.
+    """
+    blueprint = Blueprint.of(model)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+    if optimizer in _CONNECTED:
+        raise ConfigError("This optimizer is connected already. Close the first link before making another.")
+    trained = set(map(id, blueprint.tensors("trained")))
+    held = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    if strays := sum(id(weight) not in trained for weight in held):
+        raise ConfigError(
+            f"The optimizer trains {strays} parameters that are not in the model, so the server would never "
+            "see them. Put them all in one module."
+        )
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
+        raise ConfigError(f"timeout is in seconds, above 0, not {timeout!r}.")
+    client = Client(address, credentials, "worker")
+    session = Session(client, blueprint, min(float(timeout), _LONGEST_TIMEOUT), code and Path(code), tpm)
+    try:
+        session.exchange(None)
+    except BaseException:
+        client.close()
+        raise
+    return Link(session, blueprint, optimizer)
+
+
+class Link:
+    """A worker's place in a job. It is closed at the end of the process, or of a `with` block."""
+
+    def __init__(self, session: Session, blueprint: Blueprint, optimizer: torch.optim.Optimizer) -> None:
+        self._session, self._blueprint, self._optimizer = session, blueprint, optimizer
+        self._weights = blueprint.tensors("trained")
+        self._readings = readings.Readings()
+        self._start: list[torch.Tensor] = []  # The weights that the local steps began from.
+        self._taken = 0
+        self._left = self._warned = False
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before),
+            optimizer.register_step_post_hook(self._after),
+        ]
+        _CONNECTED.add(optimizer)
+        atexit.register(self.close)
+        self._leave_if_finished()
+
+    @property
+    def step(self) -> int:
+        """The job's step that the model is at. It goes back if the server resumes from a checkpoint."""
+        return self._session.position.step
+
+    @property
+    def finished(self) -> bool:
+        """The job has made all its steps, and the model is the final one."""
+        return self._session.position.finished
+
+    def observe(self, loss: Any) -> None:
+        """Have the loss go with the next exchange, so that the server can watch it."""
+        self._readings.add(loss, None, None, False)
+
+    def close(self) -> None:
+        """Leave the job, so that no step waits for this worker. The optimizer is an ordinary one again."""
+        for hook in self._hooks:
+            hook.remove()
+        if self._hooks:
+            self._hooks = []
+            _CONNECTED.discard(self._optimizer)
+            atexit.unregister(self.close)
+        self._leave()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _before(self, optimizer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if not self.finished and self._session.position.local_steps > 1:
+            if not self._taken:
+                self._start = [
+                    weight.detach().to("cpu", self._blueprint.dtype, copy=True) for weight in self._weights
+                ]
+            return None
+        changed = None
+        if (closure := keywords.get("closure") or (args[1] if len(args) > 1 else None)) is not None:
+            with torch.enable_grad():
+                loss = closure()
+            changed = args[:1], keywords | {"closure": lambda: loss}
+        try:
+            if self.finished:
+                self._warn_of_end()
+            elif not getattr(optimizer, "found_inf", None):  # A fused optimizer is left to skip by itself.
+                self._exchange(
+                    [self._gradient(w, getattr(optimizer, "grad_scale", None)) for w in self._weights]
+                )
+        finally:
+            for weight in self._weights:
+                weight.grad = None  # Which makes the optimizer's own step do nothing.
+        return changed
+
+    def _after(self, *_: object) -> None:
+        if not self._start:
+            return
+        self._taken += 1
+        if self._taken >= self._session.position.local_steps:
+            row, self._start, self._taken = self._start, [], 0
+            self._exchange(
+                [start.sub_(w.detach().cpu()) for start, w in zip(row, self._weights, strict=True)]
+            )
+
+    def _gradient(self, weight: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        if weight.grad is None:
+            return torch.zeros((), dtype=self._blueprint.dtype, device="cpu").expand(weight.shape)
+        gradient = weight.grad.to_dense().to(self._blueprint.dtype)
+        return gradient if scale is None else gradient / scale.to(gradient.device).reshape(())
+
+    def _exchange(self, row: list[torch.Tensor]) -> None:
+        line = readings.as_floats(self._readings.take())
+        loss = float(line[readings.LOSS] / line[readings.LOSS_COUNT]) if line[readings.LOSS_COUNT] else None
+        self._session.exchange([*row, *self._blueprint.tensors("buffer")], loss)
+        self._leave_if_finished()
+
+    def _leave_if_finished(self) -> None:
+        if self.finished:
+            self._leave()
+
+    def _leave(self) -> None:
+        if not self._left:
+            self._left = True
+            self._session.leave()
+
+    def _warn_of_end(self) -> None:
+        if not self._warned:
+            self._warned = True
+            _LOG.warning(
+                "gradward: The job finished at step %d, so further steps change nothing. End the loop when "
+                "link.finished is true.",
+                self.step,
+            )
