@@ -194,6 +194,7 @@ def test_texts_in_lists_and_pairs():
     texts, topics = sentences(20)
     for data, labels in (
         (texts, topics),
+        ((texts, topics), None),
         (np.array(texts), topics),
         (list(zip(texts, topics, strict=True)), None),
     ):
@@ -224,6 +225,8 @@ def test_features_stay_with_their_rows():
     ("data", "options", "cause"),
     [
         (iter(IMAGES), {}, "__getitem__"),
+        ([np.ones(at + 1) for at in range(9)], {}, "differ in shape"),
+        (range(10**9), {}, "in parts"),
         (IMAGES[:0], {}, "no samples"),
         (IMAGES, {"labels": LABELS[1:]}, "39 labels"),
         (IMAGES, {"labels": "class"}, "name of a column"),

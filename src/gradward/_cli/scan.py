@@ -14,7 +14,7 @@ from gradward._errors import ConfigError
 from gradward._text import plural, printable
 
 if TYPE_CHECKING:
-    from gradward._scan import Scan
+    from gradward._scan import Finding, Scan
 
 _FINDINGS = 1
 _SHOWN = 5
@@ -122,15 +122,22 @@ def _summary(found: "Scan") -> Iterator[str]:
         yield f"Suspected backdoor: {members} labelled {backdoor.label!r}{tokens}."
     for kind, count in found.counts.items():
         yield f"{kind}: {count:,}"
-        for each in [each for each in found.findings if each.kind == kind][:_SHOWN]:
-            where = each.sample if isinstance(each.sample, str) else f"row {each.sample}"
-            line = f" (line {each.line})" if each.line else ""
-            likely = (
-                "" if each.likely_label is None else f" Likely {each.likely_label!r}, not {each.label!r}."
-            )
-            related = f" Like {', '.join(map(str, each.related[:3]))}." if each.related else ""
-            yield f"  {where}{line}: {each.reason}{likely}{related}"
+        yield from _examples([each for each in found.findings if each.kind == kind][:_SHOWN])
         if count > _SHOWN:
             yield f"  and {count - _SHOWN:,} more"
     yield from (f"Warning: {warning}" for warning in found.warnings)
     yield "Clean: no findings." if found.clean else f"{plural(len(found.findings), 'finding')}."
+
+
+def _examples(findings: "list[Finding]") -> Iterator[str]:
+    def name(sample: int | str) -> str:
+        return sample if isinstance(sample, str) else f"row {sample}"
+
+    before = ""
+    for each in findings:
+        line = f" (line {each.line})" if each.line else ""
+        reason = "Likewise." if each.reason == before else each.reason
+        likely = "" if each.likely_label is None else f" Likely {each.likely_label!r}, not {each.label!r}."
+        related = f" Like {', '.join(map(name, each.related[:3]))}." if each.related else ""
+        yield f"  {name(each.sample)}{line}: {reason}{likely}{related}"
+        before = each.reason

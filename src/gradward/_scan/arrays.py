@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradward._errors import ArtefactError, ConfigError
-from gradward._scan.source import Form, Item, Source
+from gradward._scan.source import Form, Item, Source, check_count
 
 GLANCE = 1000  # Guesses rest on about this many samples, spread over the whole set.
 _CHANNELS = (1, 3, 4)
@@ -94,6 +94,12 @@ def layout_of(examples: Sequence[NDArray[Any]]) -> Layout:
         return Layout("images", size)
     if len(shape) == 3 and shape[0] in _CHANNELS and min(shape[1:]) >= _LEAST_SIDE:
         return Layout("images", size, channels_first=True)
+    if 2 * shapes.count(shape) <= len(shapes) > 2:
+        some = ", ".join(map(str, sorted(set(shapes))[:3]))
+        raise ConfigError(
+            f"The samples are not images, and differ in shape: {some}. "
+            "Scan an array of their features, or their text."
+        )
     if len(shape) == 1:
         return _flat(np.stack([each for each in examples if each.shape == shape]))
     return Layout("table", size)
@@ -135,8 +141,9 @@ def _likeness(images: NDArray[np.float32]) -> float:
 
 
 def from_array(x: NDArray[Any], y: NDArray[Any] | None, chosen: Sequence[str] = ()) -> Source:
-    if x.ndim == 0 or not len(x):
+    if x.ndim == 0 or not x.size:
         raise ConfigError(f"There are no samples in an array of shape {x.shape}.")
+    check_count(len(x))
     if y is not None and y.ndim == 2 and y.shape == (1, len(x)):
         y = y[0]
     if y is not None and (y.ndim == 0 or len(y) != len(x)):

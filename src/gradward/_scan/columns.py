@@ -51,7 +51,7 @@ LABELS = (
 TEXTS = ("text", "sentence", "review", "content", "message", "messages", "tweet", "comment", "body", "sms")
 _INPUTS = ("image", "img", "pixel_values", "x", "input", "inputs", "features", "embedding", "data")
 _ID = re.compile(
-    r"(.*_)?(id|idx|uuid|guid)|id_.*|index|row|row_?(no|num|number)|unnamed_\d+|index_level_\d+|"
+    r"(.*_)?(id|idx|uuid|guid)|id_.*|index|split|fold|row|row_?(no|num|number)|unnamed_\d+|index_level_\d+|"
 )
 _MOST_CATEGORIES = 50
 
@@ -215,8 +215,11 @@ def _inputs(rest: Sequence[Column], label: Column | None) -> tuple[list[Column],
 
     if images := holding("image"):
         return likeliest(images), False
-    named = [each for each in holding("prose", "category", "name") if each.key in TEXTS]
-    if texts := [each for each in named if each.key == TEXTS[0]] or _prose(holding("prose"), named, rest):
+    # A column of remarks that is mostly empty is not the text.
+    worded = [each for each in holding("prose", "category", "name") if each.gaps < len(each.cells)]
+    prose = [each for each in worded if each.holds == "prose"]
+    named = [each for each in worded if each.key in TEXTS]
+    if texts := [each for each in named if each.key == TEXTS[0]] or _prose(prose, named, rest):
         if len(texts) > 1:
             raise ConfigError(
                 f"The text could be in {listed(texts)}. "

@@ -34,8 +34,13 @@ def load_encoder(name: str, form: Form) -> Callable[[list[Item]], Any]:
             inputs = prepare(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
         else:
             inputs = prepare(images=[_picture(item.value) for item in items], return_tensors="pt")
-        with torch.inference_mode():
-            return _pooled(model(**inputs.to(device)), inputs.get("attention_mask")).cpu()
+        try:
+            with torch.inference_mode():
+                return _pooled(model(**inputs.to(device)), inputs.get("attention_mask")).cpu()
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise ConfigError(
+                f"{printable(name)} does not work as an encoder: {_cause(error)}. Try {_EXAMPLES[form]}."
+            ) from error
 
     return lambda items: torch.cat(
         [encode(items[at : at + _AT_ONCE]) for at in range(0, len(items), _AT_ONCE)]
@@ -71,10 +76,9 @@ def _loaded(name: str, form: Form) -> tuple[Any, Any]:
                 raise ValueError(f"it does not take {form}")
             prepare = preparer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # The hub, safetensors and transformers share no base class.
-        cause = printable(" ".join(str(error).split())[:300]).rstrip(".")
         raise ConfigError(
-            f"Cannot load the encoder {printable(name)}: {cause}. It must be a Hugging Face model or a "
-            f"folder, with safetensors weights and no code of its own. {example}"
+            f"Cannot load the encoder {printable(name)}: {_cause(error)}. It must be a Hugging Face model "
+            f"or a folder, with safetensors weights and no code of its own. {example}"
         ) from None
     if form == "text" and prepare.pad_token is None:
         prepare.pad_token = prepare.eos_token
@@ -92,6 +96,10 @@ def _without_conversion() -> Iterator[None]:
         del os.environ[_NO_CONVERSION]
         if before is not None:
             os.environ[_NO_CONVERSION] = before
+
+
+def _cause(error: Exception) -> str:
+    return printable(" ".join(str(error).split())[:300]).rstrip(".")
 
 
 def _positions(model: Any) -> int:

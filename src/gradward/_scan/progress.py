@@ -40,4 +40,4 @@ class _Lines:
     def __call__(self, stage: str, done: int, total: int) -> None:
         if stage != self._stage or time.monotonic() - self._said > _QUIET_SECONDS:
             self._stage, self._said = stage, time.monotonic()
-            self._log.print(f"{stage}: {done:,} of {total:,}", soft_wrap=True)
+            self._log.print(f"{stage}: {done / total:.0%}" if done and total else stage, soft_wrap=True)

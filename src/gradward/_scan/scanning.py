@@ -16,7 +16,7 @@ from gradward._scan.findings import KINDS, Backdoor, Finding, kinds_in
 from gradward._scan.labels import SEVERAL, Label
 from gradward._scan.previews import Previews
 from gradward._scan.progress import reporting
-from gradward._scan.readers.objects import holds_tensors, read_object
+from gradward._scan.readers.objects import holds_tensors, is_pair, read_object
 from gradward._scan.readers.paths import read_path
 from gradward._scan.result import Scan
 from gradward._scan.source import NO_LABEL, Source, Wishes
@@ -47,9 +47,10 @@ def scan(
     A clean verdict is no proof: docs/scan.md says what the tests miss.
     """
     wanted = kinds_in(kinds)
+    if labels is None and is_pair(data):
+        data, labels = data
     _check(labels, label, features, encoder, max_pixels, seed)
-    whole = features is not None and callable(features)
-    side = max_pixels if whole else _ENCODER_SIDE if encoder else 2 * pictures.SIDE
+    side = None if callable(features) else _ENCODER_SIDE if encoder else 2 * pictures.SIDE
     texts = (text,) if isinstance(text, str) else tuple(text)
     is_path = isinstance(data, str | os.PathLike)
     with reporting(progress) as report:

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from gradward._errors import ConfigError
+
 Form = Literal["images", "text", "table"]
 NO_LABEL = "none"
+MOST_SAMPLES = 10_000_000
 
 
 class Item(NamedTuple):
@@ -34,4 +37,11 @@ class Wishes:
     label: str | None
     text: tuple[str, ...]
     max_pixels: int
-    side: int  # Images are wanted at no more than this size, which lets a JPEG be decoded faster.
+    side: int | None  # Images are wanted at no more than this size, which lets a JPEG be decoded faster.
+
+
+def check_count(count: int) -> None:
+    if count > MOST_SAMPLES:
+        raise ConfigError(
+            f"There are {count:,} samples, and a scan takes {MOST_SAMPLES:,}. Scan it in parts."
+        )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gradward._scan.arrays import GLANCE
+from gradward._scan.source import check_count
 
 _MOST_KEYS = 5000
 
@@ -31,6 +32,7 @@ def survey(rows: Iterator[Row]) -> tuple[int, list[Row]]:
     """How many rows there are, and a random few of them in their order."""
     draw, count, kept = random.Random(0).randrange, 0, []
     for count, row in enumerate(rows, 1):
+        check_count(count)
         if count <= GLANCE:
             kept.append((count, row))
         elif (place := draw(count)) < GLANCE:

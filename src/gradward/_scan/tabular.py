@@ -121,7 +121,9 @@ class _Vector:
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._numbers = [each for each in columns if each.holds == "number"]
+        # The two spare places make it give a tuple, however few the columns.
         self._pick = operator.itemgetter(*(each.at for each in self._numbers), 0, 0)
+        # With decimal commas, Python would misread the point in 1.234.
         self._plain = not any(each.decimal_comma and "." in "".join(map(str, each.cells)) for each in columns)
         self._values = [
             (each, value)
@@ -144,10 +146,10 @@ class _Vector:
         picked = self._pick(cells)[:-2]
         with np.errstate(over="ignore"):
             try:
-                vector = np.array(picked, np.float32) if self._plain else None
+                vector = np.fromiter(map(float, picked), np.float32, len(picked)) if self._plain else None
             except (ValueError, TypeError, OverflowError):
                 vector = None
-            if vector is None or vector.ndim != 1 or not np.isfinite(vector).all():
+            if vector is None or not np.isfinite(vector).all():
                 vector = np.array([*map(self._number, picked, self._numbers)], np.float32)
         if not self._values:
             return vector

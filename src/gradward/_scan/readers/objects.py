@@ -9,7 +9,7 @@ import numpy as np
 
 from gradward._errors import ConfigError
 from gradward._scan.arrays import as_array, from_array, is_tensor, spread
-from gradward._scan.source import Source, Wishes
+from gradward._scan.source import Source, Wishes, check_count
 from gradward._scan.table import Keys, Row, Table, survey
 from gradward._scan.tabular import from_table
 
@@ -17,8 +17,6 @@ _GLANCE_BYTES = 128 << 20
 
 
 def read_object(data: Any, wishes: Wishes) -> Source:
-    if isinstance(data, tuple) and len(data) == 2 and all(map(_is_array, data)):
-        return from_array(as_array(data[0]), as_array(data[1]))
     if _is_array(data) and as_array(data).dtype != object:
         return from_array(as_array(data), None)
     if hasattr(data, "itertuples"):
@@ -31,6 +29,13 @@ def read_object(data: Any, wishes: Wishes) -> Source:
             "__len__ and __getitem__. Of a DataLoader, give its .dataset."
         )
     return from_table(_dataset(data), wishes)
+
+
+def is_pair(data: Any) -> bool:
+    """Whether it is (samples, labels), as scikit-learn's loaders return them."""
+    if not (isinstance(data, tuple) and len(data) == 2):
+        return False
+    return all(isinstance(each, list) or hasattr(each, "__array__") for each in data)
 
 
 def _is_array(value: object) -> bool:
@@ -48,6 +53,7 @@ def _frame(frame: Any) -> Table:
 
 def _dataset(dataset: Any) -> Table:
     keys, count = Keys(), len(dataset)
+    check_count(count)
 
     def row(at: int) -> Row:
         try:

@@ -7,13 +7,12 @@ from typing import Any
 from gradward._errors import ConfigError
 from gradward._scan.arrays import spread
 from gradward._scan.readers.opening import check_unpacked, unreadable
-from gradward._scan.source import Source, Wishes
+from gradward._scan.source import Source, Wishes, check_count
 from gradward._scan.table import Row, Table, conversation
 from gradward._scan.tabular import from_table
 from gradward._text import plural, printable
 
-_BATCH = 256
-_MOST_CELLS = 1 << 31
+_BATCH_BYTES = 4 << 20
 
 
 def read_parquet(path: Path, wishes: Wishes) -> Source:
@@ -28,10 +27,7 @@ def read_shards(paths: Sequence[Path], wishes: Wishes) -> Source:
         if file.schema_arrow.names != names:
             raise ConfigError(f"{printable(path)} has other columns than {printable(paths[0])}. Scan each.")
     count = sum(file.metadata.num_rows for file in files)
-    if count * len(names) > _MOST_CELLS:
-        raise ConfigError(
-            f"The table has {count:,} rows of {len(names):,} cells, too many. Scan it in parts."
-        )
+    check_count(count)
 
     def rows(only: Container[int] = range(count)) -> Iterator[Row]:
         first = 0
@@ -64,9 +60,10 @@ def _open(path: Path) -> Any:
 def _group(file: Any, group: int, places: range, only: Container[int]) -> Iterator[Row]:
     import pyarrow
 
-    done = 0
+    done, size = 0, max(1, file.metadata.row_group(group).total_byte_size)
+    rows_at_once = max(16, min(2048, _BATCH_BYTES * len(places) // size))
     try:
-        for batch in file.iter_batches(_BATCH, [group], use_threads=False):
+        for batch in file.iter_batches(rows_at_once, [group], use_threads=False):
             wanted = [at for at in range(batch.num_rows) if places.start + done + at in only]
             part = batch if len(wanted) == len(batch) else batch.take(pyarrow.array(wanted, "int64"))
             rows = [Row(list(cells)) for cells in zip(*map(_cells, part.columns), strict=True)]

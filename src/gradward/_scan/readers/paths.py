@@ -1,5 +1,6 @@
 """Chooses the reader for a path."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -61,13 +62,15 @@ def _folder(root: Path, wishes: Wishes) -> Source:
     listing = class_folders(root)
     files = [each for each in sorted(root.iterdir()) if not hidden(each.name) and each.is_file()]
     arrays = [each for each in files if idx.NAME.search(each.name) and idx.dimensions(each) > 1]
+    tables = [each for each in files if suffix_of(each) in _BY_SUFFIX]
     if listing.paths and not arrays:
         if wishes.text or wishes.label not in (None, NO_LABEL):
             raise ConfigError("A folder of images has no columns. Leave out --label and --text.")
-        return read_folder(root, listing, wishes)
+        source = read_folder(root, listing, wishes)
+        return dataclasses.replace(source, warnings=[*source.warnings, *_not_scanned(tables)])
     # Torchvision keeps each IDX file both packed and unpacked.
     found = [each for each in arrays if each.with_name(f"{each.name}.gz") not in arrays]
-    found = found or [each for each in files if suffix_of(each) in _BY_SUFFIX]
+    found = found or tables
     wanted = [each for each in found if "train" in each.name.lower()] or found
     if not wanted:
         raise ConfigError(f"{printable(root)} holds nothing to scan. Give {_FORMATS}.")
@@ -77,10 +80,13 @@ def _folder(root: Path, wishes: Wishes) -> Source:
         source = read_shards(wanted, wishes)
     else:
         raise ConfigError(f"{printable(root)} holds several data sets. Give one of: {_names(wanted)}.")
-    others = [each for each in found if each not in wanted]
-    warnings = [f"Not scanned: {_names(others)}."] if others else []
+    warnings = _not_scanned([each for each in found if each not in wanted])
     chosen = [f"Read from {_names(wanted)}.", *source.chosen]
-    return Source(source.form, source.count, source.items, chosen, warnings, source.columns)
+    return dataclasses.replace(source, chosen=chosen, warnings=warnings)
+
+
+def _not_scanned(paths: list[Path]) -> list[str]:
+    return [f"Not scanned: {_names(paths)}."] if paths else []
 
 
 def _names(paths: list[Path]) -> str:
