@@ -90,9 +90,9 @@ def test_every_spelling_of_labels_gives_the_same_classes(labels):
 @pytest.mark.parametrize(
     ("labels", "cause"),
     [
-        (None, "no labels"),
+        (np.arange(40) % 25 * 1000, "continuous"),
         (np.linspace(0, 1, 40), "continuous"),
-        (np.arange(40) * 1000, "too many"),
+        (np.arange(40), "too many"),
         (np.ones((40, 3)), "several labels"),
     ],
 )

@@ -13,6 +13,7 @@ from gradward import _cli
 from gradward._intake.exclusions import read_exclusions
 from gradward._scan import Backdoor, Finding, scan
 from gradward._scan.findings import KINDS, to_exclude
+from gradward.data import CheckedDataset
 from tests.scan.sets import blobs, encoded, read, sentences, stamped, write
 
 GOLDEN = Path(__file__).with_name("golden") / "scan-v1.json"
@@ -48,7 +49,8 @@ def test_findings_keep_their_rows_past_corrupt_ones(run, tmp_path):
     assert [each["label"] for each in document["backdoors"]] == [1]
     assert "Reading" in err
     assert json.loads((tmp_path / "out/scan.json").read_text()) == document
-    assert read_exclusions(tmp_path / "out/exclude.txt") == sorted([1, 301, *planted])
+    kept = CheckedDataset(list(range(600)), exclude=tmp_path / "out/exclude.txt")
+    assert set(range(600)) - {kept[at] for at in range(len(kept))} == {1, 301, *planted}
 
 
 def test_a_folder_is_reported_by_path_and_the_list_takes_the_kinds_asked_for(run, tmp_path):

@@ -53,6 +53,7 @@ WAYS = {
     "R's row names": PLAIN.replace("id,", ""),
     "no header": "\n".join(LINES[1:]),
     "no telling name": PLAIN.replace("label", "animal"),
+    "numpy.savetxt": "# " + PLAIN.replace(",", " ").replace("cat", "0").replace("dog", "1"),
     "gzip": gzip.compress(PLAIN.encode()),
 }
 
@@ -106,6 +107,13 @@ def test_quoted_line_breaks_and_long_cells_are_one_row(tmp_path):
         csv.writer(file).writerows([("review", "sentiment"), *zip(texts, TOPICS, strict=True)])
     assert read(tmp_path / "a.csv")[1].texts == texts
     assert csv.field_size_limit() == limit
+
+
+def test_a_title_with_a_comma_above_a_table_of_words(tmp_path):
+    rows = "".join(f"{text},{topic}\n" for text, topic in zip(TEXTS, TOPICS, strict=True))
+    for top in "Feedback, March\n\nAnswer,Verdict\n", "Answer,Verdict\n\n", "":
+        found, samples = read(saved(tmp_path, top + rows))
+        assert (samples.texts, found.classes) == (TEXTS, 2)
 
 
 def test_tabs_without_quoting_keep_their_quotes(tmp_path):

@@ -70,7 +70,7 @@ class Column:
         return key_of(self.name)
 
     def could_be_classes(self) -> bool:
-        if self.holds not in ("number", "category"):
+        if self.holds not in ("number", "category") or self.gaps > len(self.cells):
             return False
         distinct = set(map(str, self.cells))
         whole = self.holds == "category" or all(

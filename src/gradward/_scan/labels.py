@@ -64,13 +64,12 @@ def classes_of(labels: Sequence[Label], *, free_form: bool = False) -> Classes:
     """`free_form` is for folders, whose names are classes whatever they look like."""
     given = [each for each in labels if each is not None]
     if not given:
-        return Classes(warnings=[_without("There are no labels")])
+        return Classes()  # The tests that need labels say so themselves.
     distinct = set(given)
     several = given.count(SEVERAL)
     if 10 * several > len(given):
         return Classes(warnings=[_without("Samples have several labels each")])
-    fractions = sum(isinstance(each, float) for each in given)
-    if 2 * fractions > len(given) and len(distinct) > min(_MOST_FRACTIONAL_CLASSES, len(given) // 3):
+    if _continuous(given):
         return Classes(warnings=[_without("The target is continuous, not a class")])
     if len(given) >= 20 and 2 * len(distinct) > len(given) and not free_form:
         return Classes(
@@ -83,6 +82,15 @@ def classes_of(labels: Sequence[Label], *, free_form: bool = False) -> Classes:
     ordered = sorted(names, key=lambda each: (isinstance(each, str), each))
     code: dict[Label, int] = {name: at for at, name in enumerate(ordered)}
     return Classes(np.array([code.get(each, -1) for each in labels], np.int64), ordered, broken)
+
+
+def _continuous(labels: Sequence[Label]) -> bool:
+    """Whole numbers too, such as prices, when there are many, each is rare, and they leave gaps."""
+    values = [each for each in labels if isinstance(each, int | float)]
+    distinct = len(set(values))
+    if 2 * sum(isinstance(each, float) for each in values) > len(labels):
+        return distinct > min(_MOST_FRACTIONAL_CLASSES, len(labels) // 3)
+    return distinct > max(_MOST_FRACTIONAL_CLASSES, len(labels) / 4) and max(values) > 1.4 * distinct
 
 
 def _broken(labels: Sequence[Label], given: Sequence[Label]) -> dict[int, str]:

@@ -116,6 +116,11 @@ def _image(cell: Any, wishes: Wishes) -> Image.Image:
     return decode_image(data, max_pixels=wishes.max_pixels, draft=wishes.side)
 
 
+def _common(filled: int) -> float:
+    """Gaps in this many rows are how the table is meant, and no fault of those rows."""
+    return min(max(20, filled / 9), filled + 1)
+
+
 class _Vector:
     """The numbers of a row, and after them a 0 or 1 for each value of each category."""
 
@@ -131,8 +136,7 @@ class _Vector:
             if each.holds == "category"
             for value, _ in Counter(str(cell).strip() for cell in each.cells).most_common(_MOST_VALUES)
         ]
-        # Gaps in a tenth of the rows are how the table is meant, and no fault of those rows.
-        sparse = [each for each in self._numbers if each.gaps >= max(20, len(each.cells) / 9)]
+        sparse = [each for each in self._numbers if each.gaps >= _common(len(each.cells))]
         self._fill = {
             each.at: float(np.median([number(cell, each.decimal_comma) or 0 for cell in each.cells]))
             for each in sparse

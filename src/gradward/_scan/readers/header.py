@@ -1,5 +1,6 @@
 """Finds the header under any title rows, or that there is none."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -33,15 +34,26 @@ def find_header(head: Sequence[Row], wishes: Wishes) -> tuple[list[str], int, st
         # The header is the last row of words before the first of numbers.
         data = next((at for at in wide if not _is_words(rows[at], numeric)), wide[0]) if numeric else None
         before = [at for at in wide if data is not None and at < data]
-        at = before[-1] if before else wide[0]
+        at = before[-1] if before else wide[0] if numeric else _below_titles(head, wide)
         if not before and _is_data(rows[at], rows[at + 1 :], numeric):
             said = f"No header: the data begins on line {head[at].line}, and columns are named from 0."
             return [str(place) for place in range(usual)], at, said
     names = [name.strip() for name in trimmed(rows[at])]
+    if names[:1] == ["#"] and len(names) == usual + 1:  # As numpy.savetxt writes it.
+        del names[0]
     if len(rows[at]) == usual - 1:  # R writes no name above its row names.
         names.insert(0, "")
     names += [str(place) for place in range(len(names), usual)]
     return names, at + 1, f"The header is on line {head[at].line}."
+
+
+def _below_titles(head: Sequence[Row], wide: Sequence[int]) -> int:
+    """In a table of words, only an empty line tells a title with a comma in it from the header."""
+    rows = [row.cells for row in head]
+    for above, at in itertools.pairwise(wide):
+        if head[at].line == (head[above].line or 0) + 1 or _is_data(rows[at], rows[at + 1 :], ()):
+            return above
+    return wide[0]
 
 
 def _mostly_numbers(cells: _Cells) -> bool:
