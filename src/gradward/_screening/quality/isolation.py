@@ -24,14 +24,14 @@ def by_residual(fitted: Floats, rows: Floats, rng: np.random.Generator) -> Float
 
 
 def by_forest(fitted: Floats, rows: Floats, rng: np.random.Generator) -> Floats:
-    forest = IsolationForest(n_estimators=40, random_state=int(rng.integers(2**31)))
+    forest = IsolationForest(n_estimators=32, random_state=int(rng.integers(2**31)))
     return np.asarray(-forest.fit(fitted).score_samples(rows))
 
 
 def by_support(fitted: Floats, rows: Floats, rng: np.random.Generator) -> Floats:
     """A one-class SVM of at most 1,500 rows. Its sum of kernels is turned back into a log distance."""
     fitted = fitted[some_of(len(fitted), 1500, rng)]
-    width = float(fitted.var(axis=0).sum()) / 2 + 1e-9
+    width = float(fitted.var(axis=0).sum()) + 1e-9
     machine = OneClassSVM(nu=0.2, gamma=1 / width).fit(fitted)
     support, weights = machine.support_vectors_.astype(np.float32), machine.dual_coef_[0]
     weights = (weights / weights.sum()).astype(np.float32)
@@ -41,4 +41,4 @@ def by_support(fitted: Floats, rows: Floats, rng: np.random.Generator) -> Floats
         least = squares.min(axis=1)  # Taken out first, or far rows would all underflow to the same zero.
         return np.asarray(least - np.log(np.exp(np.maximum(least[:, None] - squares, -60)) @ weights))
 
-    return np.log(np.maximum(blockwise(distance, rows), 0) + 0.1)
+    return np.log(np.maximum(blockwise(distance, rows), 0) + 0.3)

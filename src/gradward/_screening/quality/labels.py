@@ -113,7 +113,9 @@ def _opinions(
         pooled = np.mean(regressions, axis=0)
         classes = opinions.likeliest(pooled, labels, _CANDIDATES)
         trusted = pooled[np.arange(len(labels)), labels] > pooled.max(axis=1) - 0.5
-        regressions.append(np.concatenate(list(opinions.by_class_means(points, labels, trusted))))
+        # The first fit suits labels that are flipped, and the second those that are a matter of chance.
+        for fitted in (trusted, np.ones_like(trusted)):
+            regressions.append(np.concatenate(list(opinions.by_class_means(points, labels, fitted))))
         scores = [np.take_along_axis(each, classes, 1) for each in regressions]
     else:
         classes, linear = _among_many(points, labels)

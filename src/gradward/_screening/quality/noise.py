@@ -27,7 +27,7 @@ class Noise:
     rate: float  # The estimated share of changed labels.
     flipped: Floats  # For each sample, the probability that its label is not its class.
     likely: Indices  # The likeliest class other than its label.
-    doubted: Mask  # Whether the classifiers prefer that class.
+    doubted: Mask  # Whether the classifiers like that class as well as its label, or better.
     shown: Mask  # Whether changes from that class to its label are beyond what a clean set has.
 
 
@@ -69,11 +69,12 @@ class _Opinions:
         margin = float(np.median(_margins(self.logits(weights))))
         return np.asarray(weights * max(1, self.least_margin / max(margin, 1e-6)))
 
+    def likelihood(self, weights: Floats, passage: Floats) -> float:
+        return float(np.log((self.chances(weights) * passage).sum(axis=1) + 1e-300).sum())
+
     def gain(self, weights: Floats, passage: Floats, natural: Floats) -> float:
         """The log-likelihood ratio of `passage` to the best that can be done with the `natural` one."""
-        noisy = (self.chances(weights) * passage).sum(axis=1)
-        clean = (self.chances(self.fit(weights, natural)) * natural).sum(axis=1)
-        return float(np.log((noisy + 1e-300) / (clean + 1e-300)).sum())
+        return self.likelihood(weights, passage) - self.likelihood(self.fit(weights, natural), natural)
 
     def fit_even(self, weights: Floats) -> tuple[Floats, float]:
         rate = 0.03
@@ -118,8 +119,26 @@ def _least_margin(logits: Floats, labels: Indices) -> float:
         for group in groups
         if len(group)
     ]
-    share = min(float(np.mean(near)) + 1 / len(labels), 0.5)
+    share = min(float(np.mean(near)) + 2 / len(labels), 0.5)
     return float(0.7 * (2 * special.ndtri(share)) ** 2 - 3)
+
+
+def _sharpened(opinions: _Opinions, weights: Floats, rate: float) -> tuple[_Opinions, Floats, float]:
+    """With the least margin imposed, unless flips then explain the labels worse than the samples do.
+
+    That is so where one column splits a table into groups, and others shift the odds within them.
+    """
+    logits = opinions.logits(weights)
+    sharp = replace(opinions, least_margin=_least_margin(logits, opinions.classes[:, 0]))
+    if sharp.least_margin <= np.median(_margins(logits)):
+        return sharp, weights, rate
+    sharp_weights, sharp_rate = sharp.fit_even(weights)
+    cost = opinions.likelihood(weights, opinions.even(rate)) - sharp.likelihood(
+        sharp_weights, sharp.even(sharp_rate)
+    )
+    if sharp_rate < 0.33 and cost < 2 * _EVIDENCE + 0.002 * len(logits):
+        return sharp, sharp_weights, sharp_rate
+    return opinions, weights, rate
 
 
 def _posterior(chances: Floats, passage: Floats) -> Floats:
@@ -161,7 +180,10 @@ def _pairs_shown(opinions: _Opinions, weights: Floats, rates: Floats, allowed: f
     total = (chances * passage).sum(axis=1, keepdims=True)
     gains = -opinions.by_pair(np.log(np.maximum(1 - chances * opinions.paired(excess) / total, 1e-300)))
     gains -= excess * spread.sum(axis=0)[:, None]
-    return np.asarray(np.minimum(gains, gain) > _EVIDENCE + 1 + 2 * np.log(count))
+    gains = np.minimum(gains, gain)
+    sure: Mask = gains > _EVIDENCE + 1 + 2 * np.log(count)  # Each pair is a chance of a false alarm.
+    # Three such pairs show that the set is noisy, so the pairs with fewer flips need no proof of their own.
+    return sure | (sure.sum() >= 3)
 
 
 def estimate(classes: Indices, scores: list[Floats], rng: np.random.Generator) -> Noise:
@@ -172,11 +194,9 @@ def estimate(classes: Indices, scores: list[Floats], rng: np.random.Generator) -
     everyone = _Opinions(classes, stack, len(sizes))
     some = some_of(len(labels), _MOST_FITTED, rng)
     opinions = _Opinions(classes[some], stack[:, some], len(sizes))
-    weights, rate = opinions.fit_even(np.array([4 / len(scores)] * len(scores) + [0]))
-    logits = opinions.logits(weights)
-    opinions = replace(opinions, least_margin=_least_margin(logits, labels[some]))
-    if opinions.least_margin > np.median(_margins(logits)):
-        weights, rate = opinions.fit_even(weights)
+    opinions, weights, rate = _sharpened(
+        opinions, *opinions.fit_even(np.array([4 / len(scores)] * len(scores) + [0]))
+    )
 
     allowed = min(rate, _NATURAL * float(1 - opinions.chances(weights).max(axis=1).mean()) + 1e-9)
     gain = opinions.gain(weights, opinions.even(rate), opinions.even(allowed))
@@ -192,10 +212,11 @@ def estimate(classes: Indices, scores: list[Floats], rng: np.random.Generator) -
     if pairs is not None:
         shown |= pairs[likely, labels]
     flipped = np.minimum(posterior[:, 1:].sum(axis=1), 1)
-    return Noise(float(flipped.mean()), flipped, likely, chances[:, 0] <= chances[:, 1:].max(axis=1), shown)
+    doubted = chances[:, 0] < chances[:, 1:].max(axis=1) + 0.01
+    return Noise(float(flipped.mean()), flipped, likely, doubted, shown)
 
 
 def _levelled(scores: Floats) -> Floats:
     """The best class at 0 and the typical runner-up at -1, so that one start suits every classifier."""
     scores = scores - scores.max(axis=1, keepdims=True)
-    return np.asarray(scores / max(float(_margins(scores).mean()), 1e-6))
+    return np.asarray(scores / max(float(_margins(scores).mean()), 0.02))

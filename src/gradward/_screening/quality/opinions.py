@@ -35,15 +35,21 @@ def by_class_means(points: Floats, labels: Indices, trusted: Mask) -> Iterator[F
     means = _one_hot(labels[trusted]).T @ within / sizes[:, None]
     within -= means[labels[trusted]]
     variances, axes = np.linalg.eigh((within.T @ within).astype(np.float64) / len(within))
-    # The spread is measured with the sample in it, so it is shrunk where one sample could bend it.
-    floor = (variances.mean() + 1e-6) * (1e-3 + 3 * points.shape[1] / len(within))
+    floor = (variances.mean() + 1e-6) * (1e-3 + 2 * points.shape[1] / len(within))
     whiten = (axes / np.sqrt(np.maximum(variances, 0) + floor)).astype(np.float32)
     means = means @ whiten
     for block in blocks(len(points), 256):
-        squares = squared_distances(points[block] @ whiten, means)
+        white = points[block] @ whiten
+        squares = squared_distances(white, means)
         rows = np.flatnonzero(trusted[block])
         own = labels[block][rows]
-        left_out = squares[rows, own] * sizes[own] / (sizes[own] - 1)
+        others = sizes[own] / (sizes[own] - 1)
+        if len(within) < 100 * points.shape[1]:
+            # One of so few bends the spread too. Sherman and Morrison's formula takes it out.
+            offsets, share = white[rows] - means[own], others / len(within)
+            along = (offsets * white[rows]).sum(axis=1, keepdims=True) - offsets @ means.T
+            squares[rows] += along**2 * (share / np.maximum(1 - share * squares[rows, own], 0.01))[:, None]
+        left_out = squares[rows, own] * others
         squares *= sizes / (sizes + 1)  # The mean of a small class is itself some way off.
         squares[rows, own] = left_out
         yield np.negative(squares, out=squares)

@@ -20,8 +20,8 @@ from gradward._screening.samples import Flag, Progress, Result, Samples
 from gradward._text import plural
 
 _FEWEST = 20
-_AGREES = 0.6  # How far towards its fence a test must put a sample to agree with one that puts it beyond.
-_ALONE = 1.3  # How far beyond its fence a test must put a sample to need no other.
+# In units of a test's fence: how far out one test must put a sample alone, or when another agrees.
+_ALONE, _TOGETHER, _AGREES = 1.6, 1.25, 0.6
 _TESTS = ("robust z-score", "PCA", "Isolation Forest", "one-class SVM")
 _STAGE = "Looking for outliers"
 
@@ -61,13 +61,16 @@ def _views(samples: Samples, rng: np.random.Generator) -> Iterator[_View]:
         excuses = np.column_stack([measures[:, [0, 1, 3]], np.log(measures[:, 2] + 0.003)])
         rows = blockwise(pictures.thumbnail, samples.images)
         rows /= rows[some_of(len(rows), 5000, rng)].std(axis=0) + 0.06  # Pixels that seldom vary count more.
-        yield _View(in_common_units(measures, rng), pictures.MEASURES.__getitem__, rows, excuses=excuses)
+        measures = in_common_units(measures, rng, least=list(pictures.MEASURES.values()))
+        yield _View(measures, list(pictures.MEASURES).__getitem__, rows, excuses=excuses)
     elif samples.table is not None:
         table = in_common_units(_unskewed(samples.table), rng)
         yield _View(table, lambda column: f"numeric column {column + 1}", table)
     else:
-        measures = in_common_units(words.measures(samples.texts or ()), rng)
-        yield _View(measures, words.MEASURES.__getitem__, measures)
+        measures = in_common_units(
+            words.measures(samples.texts or ()), rng, least=list(words.MEASURES.values())
+        )
+        yield _View(measures, list(words.MEASURES).__getitem__, measures)
     if samples.features is not None and samples.features is not samples.table:
         rows = in_common_units(samples.features, rng, one_unit=True)
         lengths = blockwise(lambda block: np.log(np.linalg.norm(block, axis=1, keepdims=True) + 1e-3), rows)
@@ -100,7 +103,7 @@ def _by_column(measures: Floats) -> tuple[Floats, Indices]:
         column = measures[:, place].copy()
         for side in (column, -column):
             # A value that is rare but near, such as a seldom used category, is no outlier.
-            reached = np.minimum(reach(side, 2 * measures.shape[1]), side / 4)
+            reached = np.minimum(reach(side, 2 * measures.shape[1]), side / 5)
             which[reached > farthest] = place
             farthest = np.maximum(farthest, reached)
     return farthest, which
@@ -131,8 +134,8 @@ def _as_a_whole(
     if view.excuses is not None and len(rows) >= 200:
         known = np.column_stack([view.excuses, np.ones(len(rows))])
         scores[0] -= known @ np.linalg.lstsq(known[usual], scores[0, usual], rcond=1e-6)[0]
-    # The SVM's tail is the longest on clean data, so its fence stands farther out.
-    return [reach(scores[0]), reach(scores[1]), reach(scores[2]) / 1.7]
+    # The forest and the SVM have the more ragged tails on clean data, so their fences stand farther out.
+    return [reach(scores[0]), reach(scores[1]) / 1.3, reach(scores[2]) / 1.7]
 
 
 def _flags(view: _View, rng: np.random.Generator, tick: Callable[[], None]) -> Iterator[Flag]:
@@ -140,7 +143,7 @@ def _flags(view: _View, rng: np.random.Generator, tick: Callable[[], None]) -> I
     tick()
     reached = np.stack([by_column, *_as_a_whole(view, by_column, rng, tick)], axis=1)
     second, first = np.sort(reached, axis=1)[:, -2:].T
-    for index in np.flatnonzero((first > _ALONE) | ((first > 1) & (second > _AGREES))).tolist():
+    for index in np.flatnonzero((first > _ALONE) | ((first > _TOGETHER) & (second > _AGREES))).tolist():
         z = view.measures[index, which[index]]
         names = (f"{_TESTS[0]} ({z:+,.1f} for {view.name(int(which[index]))})", *_TESTS[1:])
         agreeing = [name for name, each in zip(names, reached[index], strict=True) if each > _AGREES]

@@ -58,25 +58,35 @@ def appearance(images: Images) -> Floats:
     return np.concatenate([part.reshape(len(images), -1) for part in parts], axis=1)
 
 
-MEASURES = ("brightness", "contrast", "grain", "sharpness", "the border's brightness", "colourfulness")
+# Each measure, and a difference in it that is too small to matter.
+MEASURES = {
+    "brightness": 0.02,
+    "contrast": 0.2,
+    "grain": 0.015,
+    "sharpness": 0.05,
+    "the border's brightness": 0.045,
+    "colourfulness": 0.01,
+    "likeness to noise": 0.15,
+}
 
 
 def measures(images: Images) -> Floats:
     """The `MEASURES` of each image. Those that vary by factors are logarithms."""
     planes = planes_of(images)
     grey = planes.mean(axis=1)
-    steps = np.concatenate(
-        [np.abs(np.diff(grey, axis=axis)).reshape(len(grey), -1) for axis in (1, 2)], axis=1
-    )
-    steps = steps if steps.size else np.zeros((len(grey), 1), np.float32)
-    border = np.concatenate([grey[:, 0], grey[:, -1], grey[:, :, 0], grey[:, :, -1]], axis=1)
     contrast = grey.std(axis=(1, 2)) + 0.002
+    steps = [np.diff(grey, axis=axis) for axis in (1, 2) if grey.shape[axis] > 1] or [0 * grey]
+    energies = np.array([(each**2).mean(axis=(1, 2)) for each in steps])
+    # Of each pixel with the next, along the smoother axis: stripes are not noise.
+    correlation = 1 - energies.min(axis=0) / (2 * contrast**2)
+    border = np.concatenate([grey[:, 0], grey[:, -1], grey[:, :, 0], grey[:, :, -1]], axis=1)
     columns = [
         grey.mean(axis=(1, 2)),
         np.log(contrast),
-        steps.mean(axis=1),
-        np.log((np.sqrt((steps**2).mean(axis=1)) + 0.001) / contrast),
+        np.mean([np.abs(each).mean(axis=(1, 2)) for each in steps], axis=0),
+        np.log((np.sqrt(energies.mean(axis=0)) + 0.001) / contrast),
         border.mean(axis=1),
         np.abs(planes - grey[:, None]).mean(axis=(1, 2, 3)),
+        -np.log(np.maximum(correlation, 0.05)),
     ]
     return np.stack(columns, axis=1)

@@ -1,6 +1,6 @@
 """The linear algebra that the tests share: common units, principal axes and distances."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,14 +38,19 @@ def squared_distances(left: Floats, right: Floats) -> Floats:
     return np.maximum(squares, 0, out=squares)
 
 
-def in_common_units(table: Floats, rng: np.random.Generator, *, one_unit: bool = False) -> Floats:
+def in_common_units(
+    table: Floats, rng: np.random.Generator, *, one_unit: bool = False, least: Sequence[float] = ()
+) -> Floats:
     """Each column less its median, over a spread that a few wild values cannot inflate.
 
-    With `one_unit` the columns keep their relative sizes, as a model's features should.
+    With `one_unit` the columns keep their relative sizes, as a model's features should. `least` holds each
+    column's smallest spread, where it is known what difference is too small to matter.
     """
     some = table[some_of(len(table), max(500, min(10_000, 2**22 // table.shape[1])), rng)].astype(np.float64)
     centre = np.median(some, axis=0)
     spread = np.quantile(np.abs(some - centre), 0.9, axis=0, method="lower") / 1.645
+    if least:
+        spread = np.maximum(spread, least)
     # A column that is nearly always the same, such as a rare category, is measured by its whole range.
     spread = np.where(spread > 0, spread, table.max(axis=0).astype(np.float64) - table.min(axis=0))
     if one_unit:

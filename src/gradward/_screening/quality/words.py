@@ -36,7 +36,7 @@ def pairs_of(words: Sequence[str]) -> list[str]:
 def presence(lists: Iterable[Sequence[str]]) -> sparse.csr_array:
     """A row for each list of terms, with a one in the column that each term hashes to."""
     hasher = FeatureHasher(2**_BITS, input_type="string", alternate_sign=False, dtype=np.float32)
-    return sparse.csr_array(hasher.transform(lists)).sign()
+    return _compact(sparse.csr_array(hasher.transform(lists)).sign())
 
 
 def runs(texts: Sequence[str], length: int) -> tuple[Indices, Indices]:
@@ -58,7 +58,15 @@ def run_presence(texts: Sequence[str], length: int) -> sparse.csr_array:
         columns, rows = runs(texts[block], length)
         shape = (block.stop - block.start, 2**_BITS)
         parts.append(sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape).sign())
-    return sparse.vstack(parts, format="csr")
+    return _compact(sparse.vstack(parts, format="csr"))
+
+
+def _compact(rows: sparse.csr_array) -> sparse.csr_array:
+    """Without the columns that nothing hashed to, but with at least one."""
+    used = np.zeros(rows.shape[1], bool)
+    used[0] = used[rows.indices] = True
+    columns = np.cumsum(used, dtype=np.int32) - 1
+    return sparse.csr_array((rows.data, columns[rows.indices], rows.indptr), (rows.shape[0], columns[-1] + 1))
 
 
 def holders(rows: sparse.csr_array) -> Indices:
@@ -94,7 +102,8 @@ def topics(rows: sparse.csr_array, rng: np.random.Generator) -> Floats:
     return np.asarray(points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-9))
 
 
-MEASURES = ("length", "rare sequences of characters", "words in no other text", "repetition")
+# Each measure, and a difference in it that is too small to matter.
+MEASURES = {"length": 0.3, "rare runs of characters": 0.3, "words in no other text": 0.1, "repetition": 0.15}
 
 
 def measures(texts: Sequence[str]) -> Floats:
@@ -108,7 +117,7 @@ def measures(texts: Sequence[str]) -> Floats:
     for values, weight in (
         (triples @ surprise / distinct, distinct / 30),
         (single @ (holders(single) == 1) / vocabulary, vocabulary / 12),
-        (np.log(np.array([len(text) + 1 for text in texts]) / distinct), distinct * 0 + 1),
+        (np.log(np.array([len(text) + 1 for text in texts]) / distinct), 1),
     ):
         columns.append((values - np.median(values)) * np.sqrt(np.minimum(weight, 1)))
     return np.stack(columns, axis=1).astype(np.float32)
