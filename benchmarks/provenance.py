@@ -7,11 +7,11 @@ It needs Linux and about 3 GB in the temporary folder. Files are read from the p
 
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from gradward._signing import Signer, write_pair
 from gradward.data import CheckedDataset, ImageSpec, LabelSpec, SignedFolder, TensorSpec
 
 GRADWARD = Path(sys.executable).with_name("gradward")
-ROUNDS = 5
+ROUNDS = 3
 
 
 def timed(command: list) -> tuple[float, float]:
@@ -45,8 +45,8 @@ def measure_signing(folder: Path) -> None:
         ["Files", "`find` and `sha256sum`", "`data sign`", "`data verify`", "Signing, ratio", "Target"],
     )
     for count, size, name in (
-        (100_000, 1 << 10, "1 KiB"),
-        (100_000, 8 << 10, "8 KiB"),
+        (100_000, 100, "100 bytes"),
+        (100_000, 4 << 10, "4 KiB"),
         (4, 256 << 20, "256 MiB"),
     ):
         with tempfile.TemporaryDirectory(dir=folder) as root:
@@ -87,9 +87,10 @@ def to_tensor(image: Image.Image) -> torch.Tensor:
 def measure_loading(folder: Path) -> None:
     heading(
         "Loading JPEGs",
-        "CPU microseconds a sample, on crops of two photographs at quality 90. The checked side hashes each "
-        "file, and validates before and after the transform.",
-        ["Size", "Transform", "Plain", "Checked", "Ratio", "Target"],
+        "Crops of two photographs at quality 90. Plain is in CPU microseconds a sample, and the others are "
+        "ratios to it. Checked is hashed and finite. Specs add the type and the label, and after the "
+        "transform the shape and the range.",
+        ["Size", "Transform", "Plain", "Checked", "Target", "With specs", "Target"],
     )
     from sklearn.datasets import load_sample_images  # Here, or each spawned worker would import it.
 
@@ -105,19 +106,29 @@ def measure_loading(folder: Path) -> None:
         signed = SignedFolder(root, folder / "m", folder / "key.pub")
         for transform in (None, to_tensor):
             after = transform and (TensorSpec(shape=(3, None, None), low=0, high=1), None)
-            checked = CheckedDataset(signed, (ImageSpec(), LabelSpec(2)), transform=transform, after=after)
-            sides = Plain(sorted(samples), transform), checked
-            times = np.array([[cost(side) for side in sides] for _ in range(9)])
-            cells = [f"{width} x {height}", "resize, to tensor" if transform else "none"]
-            cells += [f"{each * 1e6:.0f}" for each in np.median(times, axis=0)]
-            line([*cells, *against(statistics.median(times[:, 1] / times[:, 0]), 1.1)])
+            plain, checked, specified = costs(
+                Plain(sorted(samples), transform),
+                CheckedDataset(signed, transform=transform),
+                CheckedDataset(signed, (ImageSpec(), LabelSpec(2)), transform=transform, after=after),
+            )
+            cells = [
+                f"{width} x {height}",
+                "resize, to tensor" if transform else "none",
+                f"{plain * 1e6:.0f}",
+            ]
+            line([*cells, *against(checked / plain, 1.1), *against(specified / plain, 1.1)])
 
 
-def cost(dataset: Dataset) -> float:
-    start = time.process_time()
-    for index in range(200):
-        dataset[index]
-    return (time.process_time() - start) / 200
+def costs(*sides: Dataset) -> np.ndarray:
+    """The sides take turns at loading a batch, so that a busy spell falls on all alike."""
+    times = np.zeros((5, 10, len(sides)))
+    for place in np.ndindex(times.shape):
+        _, turn, side = place
+        start = time.process_time()
+        batch = [sides[side][index] for index in range(20 * turn, 20 * turn + 20)]
+        times[place] = (time.process_time() - start) / len(batch)
+        del batch
+    return np.median(times, axis=0).mean(axis=0)
 
 
 def name_of(n: int) -> str:
@@ -152,6 +163,7 @@ class Probe(Dataset):
 
 
 def workers_memory(folder: Path) -> tuple[dict, float]:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     start = time.process_time()
     probe = Probe(folder)
     opening = time.process_time() - start
@@ -168,7 +180,7 @@ def measure_memory(folder: Path) -> None:
         path.write_bytes(b"x")
     results = []
     for count in (1000, 1_000_000):
-        in_fresh_process(write_manifest, folder, count)
+        write_manifest(folder, count)
         results.append(in_fresh_process(workers_memory, folder))
     (small, _), (large, opening) = results
     heading(

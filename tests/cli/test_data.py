@@ -117,7 +117,8 @@ def test_a_manifest_in_the_folder_is_no_hiding_place(tree):
     shutil.copy(inner.manifest, tree.manifest)
     tree.verify()
     inner.manifest.write_text("poison")
-    assert tree.verify("--json", code=1)["added"] == ["manifest.json"]
+    shutil.copy(tree.manifest, tree.root / "shadow.py")
+    assert tree.verify("--json", code=1)["added"] == ["manifest.json", "shadow.py"]
 
 
 def test_keys_in_the_folder_are_refused_or_warned_of(tree):

@@ -24,6 +24,7 @@ SCOTLAND = "\U0001f3f4\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e00
         (torch.full((3, 2), 0.1), UNIT),
         (np.full((3, 2), 0.1, np.float32), UNIT),
         (torch.zeros(0, 2), UNIT),
+        (torch.full((9,), 3e38), None),
         (torch.full((9,), 60000, dtype=torch.float16), None),
         (torch.eye(2).to_sparse(), TensorSpec(high=1)),
         (torch.ones(2, dtype=torch.uint16), TensorSpec(dtype="uint16", low=1)),

@@ -45,3 +45,9 @@ def test_a_list_that_is_unclear_is_refused(tmp_path, text, message):
     (path := tmp_path / "list").write_bytes(text)
     with pytest.raises(ConfigError, match=message):
         read_exclusions(path)
+
+
+def test_an_empty_file_is_warned_of(tmp_path, caplog):
+    (path := tmp_path / "list").touch()
+    assert read_exclusions(path) == []
+    assert "is empty" in caplog.text

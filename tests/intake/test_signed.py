@@ -99,6 +99,8 @@ def test_other_kinds_of_file_under_any_spelling(tmp_path):
     dataset = opened(signed(tmp_path, files), decode=bytes.decode, extensions=".txt", transform=str.upper)
     assert list(dataset) == list(pickle.loads(pickle.dumps(dataset))) == ["MAC", "MIXED", "LATIN"]
     assert list(CheckedDataset(dataset, exclude=["e\u0301.txt", "\udcff.txt"])) == ["MIXED"]
+    with pytest.raises(ConfigError, match="give `decode`"):
+        CheckedDataset(SignedFolder(dataset.root, tmp_path / "manifest.json", tmp_path / "key.pub"))
 
 
 def test_exactly_the_broken_images_are_quarantined(tmp_path):

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, IterableDataset
 from gradward._errors import ArtefactError, ConfigError, unknown
 from gradward._intake.origins import Exclusions, excluded_rows, origin_of
 from gradward._intake.quarantine import Quarantine
-from gradward._intake.signed import position
+from gradward._intake.signed import SignedFolder, position
 from gradward._intake.validation import check_expectation, fault_of
 from gradward._text import printable
 
@@ -48,6 +48,8 @@ class CheckedDataset(Dataset[Any]):
                 f"A {type(dataset).__name__} is no map-style dataset, with a length and samples by index. "
                 "For a folder, give a SignedFolder."
             )
+        if isinstance(dataset, SignedFolder) and not len(dataset):
+            raise ConfigError("The manifest lists no sample. For other files than images, give `decode`.")
         check_expectation("expect", expect)
         check_expectation("after", after)
         if transform is not None and not callable(transform):
@@ -113,13 +115,14 @@ class CheckedDataset(Dataset[Any]):
         if sample is None and self._expect is None:
             return None, "sample is None"
         if (fault := fault_of(sample, self._expect)) or self._transform is None:
-            return sample, fault
+            return sample, fault and f"sample{fault}"
         if isinstance(sample, tuple) and sample:
             parts = (self._transform(sample[0]), *sample[1:])
             sample = sample._make(parts) if hasattr(sample, "_make") else parts
         else:
             sample = self._transform(sample)
-        return sample, fault_of(sample, self._after, "after the transform, sample")
+        fault = fault_of(sample, self._after)
+        return sample, fault and f"after the transform, sample{fault}"
 
 
 def _quarantine(

@@ -1,6 +1,7 @@
 """The exclusion list: a text file that a scan writes, a person edits and a job reads."""
 
 import json
+import logging
 import operator
 import os
 import re
@@ -37,7 +38,9 @@ def write_exclusions(path: str | os.PathLike[str], samples: Iterable[int | str],
 def read_exclusions(path: str | os.PathLike[str]) -> list[int | str]:
     """The samples on the list. A list that was typed from scratch needs no header."""
     samples: list[int | str] = []
-    for number, line in enumerate(_text(Path(path)).split("\n"), 1):
+    if not (text := _text(Path(path))):
+        logging.getLogger("gradward").warning("gradward: The exclusion list %s is empty.", printable(path))
+    for number, line in enumerate(text.split("\n"), 1):
         line = line.strip()
         if (header := _HEADER.match(line)) and int(header[1]) != VERSION:
             raise ConfigError(

@@ -40,19 +40,20 @@ class TensorSpec(Spec):
             object.__setattr__(self, "dtype", _dtype_name(self.dtype))
 
     def fault(self, value: Any) -> str | None:
-        if isinstance(value, int | float | np.generic):
-            value = np.asarray(value)
-        if not (isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and _numeric(value))):
-            return f"is {_type_of(value)}, not a tensor of numbers"
+        if not isinstance(value, torch.Tensor):
+            if isinstance(value, int | float | np.generic):
+                value = np.asarray(value)
+            if not (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
+                return f"is {_type_of(value)}, not a tensor of numbers"
         if self.dtype is not None and _dtype_name(value.dtype) != self.dtype:
             return f"has dtype {_dtype_name(value.dtype)}, not {self.dtype}"
         if self.shape is not None and not _fits(value.shape, self.shape):
             return f"has shape {tuple(value.shape)}, not {tuple(self.shape)}"
         if self.low is None and self.high is None:
             return not_finite(value)
-        least, most = _extremes(value) or (None, None)
-        if least is None or most is None:
+        if not (extremes := _extremes(value)):
             return None
+        least, most = extremes
         if not (math.isfinite(least) and math.isfinite(most)):
             return _NOT_FINITE
         if self.low is not None and least < self.low and least < _rounded(self.low, value):
@@ -133,6 +134,8 @@ class LabelSpec(Spec):
             )
 
     def fault(self, value: Any) -> str | None:
+        if type(value) is int and value in self._allowed:
+            return None
         if isinstance(value, torch.Tensor | np.ndarray):
             if math.prod(value.shape) != 1:
                 return f"has shape {tuple(value.shape)}, and is not one label"
@@ -152,6 +155,9 @@ def not_finite(value: torch.Tensor | np.ndarray) -> str | None:
         return _NOT_FINITE if value.dtype.kind in "fc" and not np.isfinite(value).all() else None
     if not (value.is_floating_point() or value.is_complex()):
         return None
+    # A finite sum settles it in a third of the time. One that is not may only have overflowed.
+    if value.dtype in (torch.float32, torch.float64) and math.isfinite(value.sum().item()):
+        return None
     return None if all(map(math.isfinite, _extremes(value) or ())) else _NOT_FINITE
 
 
@@ -167,7 +173,7 @@ def _extremes(value: torch.Tensor | np.ndarray) -> tuple[float, float] | None:
     if not value.numel():
         return None
     try:
-        least, most = (value.aminmax() if value.is_contiguous() else (value.amin(), value.amax()))[:2]
+        least, most = value.aminmax() if value.is_contiguous() else (value.amin(), value.amax())
     except (NotImplementedError, RuntimeError):  # Wide unsigned integers, and floats of 8 bits.
         least, most = value.double().aminmax()
     return least.item(), most.item()
@@ -191,11 +197,9 @@ def _dtype_name(dtype: Any) -> str:
         raise ConfigError(f"{dtype!r} is no dtype of torch or NumPy.") from None
 
 
-def _numeric(value: np.ndarray) -> bool:
-    return value.dtype.kind in "biufc"
-
-
 def _fits(sizes: Sequence[int], wanted: _Sizes) -> bool:
+    if sizes == wanted:
+        return True
     return len(sizes) == len(wanted) and all(b is None or a == b for a, b in zip(sizes, wanted, strict=True))
 
 

@@ -1,7 +1,8 @@
 """Holds a whole sample to an expectation of the same shape: specs and functions, in tuples and dicts."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ from PIL import Image
 
 from gradward._errors import ConfigError
 from gradward._intake.specs import Spec, not_finite
+
+_SEQUENCES = (tuple, list)
+_ALWAYS_FINE = {int, str}
 
 
 def check_expectation(name: str, expect: Any) -> None:
@@ -25,50 +29,49 @@ def check_expectation(name: str, expect: Any) -> None:
         )
 
 
-def fault_of(value: Any, expect: Any, where: str = "sample") -> str | None:
-    """The first thing that is wrong. A part with no spec of its own must still be finite."""
+def fault_of(value: Any, expect: Any) -> str | None:
+    """The first thing that is wrong, worded to follow "sample". A part with no spec must still be finite."""
+    if expect is None:
+        return _unspecified(value)
     if isinstance(expect, Spec):
         fault = expect.fault(value)
-        return fault and f"{where} {fault}"
-    if isinstance(expect, tuple | list):
-        if not isinstance(value, tuple | list):
-            return f"{where} is of type {type(value).__name__}, not a tuple or a list"
+        return fault and f" {fault}"
+    if isinstance(expect, _SEQUENCES):
+        if not isinstance(value, _SEQUENCES):
+            return f" is of type {type(value).__name__}, not a tuple or a list"
         if len(value) != len(expect):
-            return f"{where} has {len(value)} parts, not {len(expect)}"
-        return _first(enumerate(value), dict(enumerate(expect)), where)
+            return f" has {len(value)} parts, not {len(expect)}"
+        return _first(zip(itertools.count(), value, expect))
     if isinstance(expect, Mapping):
         if not isinstance(value, Mapping):
-            return f"{where} is of type {type(value).__name__}, not a dict"
+            return f" is of type {type(value).__name__}, not a dict"
         if missing := [key for key in expect if key not in value]:
-            return f"{where} has no {missing[0]!r}"
-        return _first(value.items(), expect, where)
+            return f" has no {missing[0]!r}"
+        return _first((key, part, expect.get(key)) for key, part in value.items())
     if isinstance(expect, type):
         if not isinstance(value, expect):
-            return f"{where} is of type {type(value).__name__}, not {expect.__name__}"
-    elif expect is not None and (verdict := expect(value)) is not None and not verdict:
-        return f"{where} fails {getattr(expect, '__name__', 'its check')}"
-    return _unspecified(value, where)
+            return f" is of type {type(value).__name__}, not {expect.__name__}"
+    elif (verdict := expect(value)) is not None and not verdict:
+        return f" fails {getattr(expect, '__name__', 'its check')}"
+    return _unspecified(value)
 
 
-def _first(parts: Any, expect: Mapping[Any, Any], where: str) -> str | None:
-    for key, part in parts:
-        spec = expect.get(key)
-        if spec is None and type(part) in (int, str):
-            continue
-        if fault := fault_of(part, spec, f"{where}[{key!r}]"):
-            return fault
+def _first(parts: Iterable[tuple[Any, Any, Any]]) -> str | None:
+    for key, part, expect in parts:
+        if (expect is not None or type(part) not in _ALWAYS_FINE) and (fault := fault_of(part, expect)):
+            return f"[{key!r}]{fault}"
     return None
 
 
-def _unspecified(value: Any, where: str) -> str | None:
-    if isinstance(value, tuple | list):
-        return _first(enumerate(value), {}, where)
-    if isinstance(value, torch.Tensor | np.ndarray):
-        fault = not_finite(value)
-        return fault and f"{where} {fault}"
-    if isinstance(value, float | np.floating):
-        return None if math.isfinite(value) else f"{where} is {value}"
+def _unspecified(value: Any) -> str | None:
+    if isinstance(value, _SEQUENCES):
+        return _first(zip(itertools.count(), value, itertools.repeat(None)))
     if isinstance(value, Image.Image):
         value.load()  # Pillow opens lazily, and a damaged file would fail later, outside the quarantine.
-        return _unspecified(np.asarray(value), where) if value.mode == "F" else None
-    return _first(value.items(), {}, where) if isinstance(value, Mapping) else None
+        return _unspecified(np.asarray(value)) if value.mode == "F" else None
+    if isinstance(value, torch.Tensor | np.ndarray):
+        fault = not_finite(value)
+        return fault and f" {fault}"
+    if isinstance(value, float | np.floating):
+        return None if math.isfinite(value) else f" is {value}"
+    return fault_of(value, {}) if isinstance(value, Mapping) else None

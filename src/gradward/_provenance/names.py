@@ -1,5 +1,6 @@
 """One spelling for each path, on every system."""
 
+import contextlib
 import os
 import re
 import unicodedata
@@ -13,7 +14,9 @@ def canonical(path: str) -> str:
     """UTF-8 in the composed form (NFC), whatever the locale. Other bytes stay, as lone surrogates."""
     if path.isascii():
         return path
-    return unicodedata.normalize("NFC", from_bytes(os.fsencode(path)))
+    with contextlib.suppress(UnicodeEncodeError):  # Then it came from a text, and not from the disk.
+        path = from_bytes(os.fsencode(path))
+    return unicodedata.normalize("NFC", path)
 
 
 def to_bytes(name: str) -> bytes:

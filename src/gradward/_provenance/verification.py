@@ -9,6 +9,7 @@ from gradward._provenance.changes import Changes, compare
 from gradward._provenance.envelope import RejectedManifest
 from gradward._provenance.hashing import Progress
 from gradward._provenance.manifest import Manifest, read_manifest
+from gradward._provenance.names import canonical
 from gradward._provenance.snapshot import Snapshot, kind_of, name_within, take_snapshot
 from gradward._signing import load_public
 from gradward._text import plural, printable
@@ -55,19 +56,14 @@ def verify(
                 "The public key lies in the folder, so whoever can change the data can replace the key and "
                 "sign again. Use a copy that you got another way."
             )
-        found = {
-            name: digest
-            for name, digest in now.files.items()
-            if name in manifest.files or not _is_ours(name, digest, manifest, own)
-        }
+        # A manifest cannot list itself. Its content is checked too, so that its name is no hiding place.
+        places = (name_within(manifest_file, path), canonical(manifest_file.name))
+        own |= {name for name in places if name and now.files.get(name) == manifest.digest}
+        own -= manifest.files.keys()
+        found = {name: digest for name, digest in now.files.items() if name not in own}
         signed = {name: digest for name, digest in manifest.files.items() if name not in now.problems}
         notes += _folder_notes(manifest, now)
     return Verification(manifest, compare(signed, found), now.problems, notes)
-
-
-def _is_ours(name: str, digest: str, manifest: Manifest, keys: Collection[str]) -> bool:
-    """A manifest cannot list itself. It is known by its content, so that no name is a hiding place."""
-    return digest == manifest.digest or name in keys
 
 
 def _check_chain(manifest: Manifest, parents: Sequence[Path], keys: Collection[str]) -> Iterator[str]:

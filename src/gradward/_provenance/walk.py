@@ -2,6 +2,7 @@
 
 import errno
 import fnmatch
+import operator
 import os
 import re
 import stat
@@ -14,6 +15,7 @@ from gradward._provenance.names import canonical
 from gradward._text import printable
 
 _MOST_VISITS = 100  # Links can reach one folder by a number of ways that doubles with each level.
+_NAME = operator.attrgetter("name")
 _HUB_SNAPSHOT = re.compile(r"(.*/(?:models|datasets|spaces)--[^/]+)/snapshots(?:/.*)?")
 
 
@@ -75,7 +77,7 @@ class Walk:
         seen: set[str] = set()
         try:
             with os.scandir(folder) as entries:
-                for entry in entries:
+                for entry in sorted(entries, key=_NAME):  # Sorted names are quicker to write out.
                     name = prefix + canonical(entry.name)
                     if self._ignored and self._ignored(name):
                         continue
