@@ -13,8 +13,6 @@ from pathlib import Path
 
 from tests import processes
 
-TORCHRUN = ("--standalone", "--local-addr=127.0.0.1", "--start-method=fork", "--run-path")
-
 
 class Forked:
     """Stands in for a `Popen` in a new session, with its output captured as text.
@@ -58,14 +56,26 @@ class Forked:
 
 
 def warm_torchrun(*arguments, cwd=None, **variables):
-    """The output of a job on loopback that must succeed. Its ranks fork from the launcher."""
+    """The output of a job on loopback that must succeed."""
+    with launched("--standalone", "--local-addr=127.0.0.1", *arguments, cwd=cwd, **variables) as launcher:
+        return output_of(launcher)
+
+
+@contextlib.contextmanager
+def launched(*arguments, cwd=None, prepare=None, **variables):
+    """A running torchrun, whose ranks fork from it."""
     env = os.environ | {"GLOO_SOCKET_IFNAME": processes.LOOPBACK, "OMP_NUM_THREADS": "1"} | variables
     env.pop("GRADWARD_MACHINE", None)
-    process = Forked("torch.distributed.run", [*TORCHRUN, *arguments], env, cwd)
+    arguments = ["--start-method=fork", "--run-path", *arguments]
+    launcher = Forked("torch.distributed.run", arguments, env, cwd, prepare)
     try:
-        output, errors = process.communicate(timeout=180)
+        yield launcher
     finally:
-        process.send_signal(signal.SIGTERM)  # unlike a kill, this lets torchrun end its workers
+        launcher.send_signal(signal.SIGTERM)  # unlike a kill, this lets torchrun end its workers
+
+
+def output_of(process):
+    output, errors = process.communicate(timeout=180)
     assert process.returncode == 0, errors
     return output
 

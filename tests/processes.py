@@ -1,11 +1,13 @@
 """Ranks as real processes, with a default Gloo group on loopback."""
 
+import gc
 import multiprocessing
 import os
 import socket
 import tempfile
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -45,6 +47,24 @@ def run_processes(n, function, deadline=120):
         codes = [process.exitcode for process in ranks]
         assert codes == [0] * n, f"Exit codes {codes}, after at most {deadline} s."
         return [cloudpickle.loads((Path(folder) / f"result-{rank}").read_bytes()) for rank in range(n)]
+
+
+def run_processes_after(prepare, n, function, deadline=120):
+    """As `run_processes`, but the ranks fork from a new process that has called `prepare()`."""
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        task = cloudpickle.dumps((prepare, n, function, deadline))
+        return cloudpickle.loads(pool.submit(_prepare_and_run, task).result(2 * deadline))
+
+
+def _prepare_and_run(task):
+    global CONTEXT
+    CONTEXT = multiprocessing.get_context("fork")
+    gc.disable()
+    prepare, *job = cloudpickle.loads(task)
+    prepare()
+    gc.freeze()
+    gc.enable()
+    return cloudpickle.dumps(run_processes(*job))
 
 
 def _wait(ranks, deadline):

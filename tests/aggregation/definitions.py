@@ -72,12 +72,13 @@ def geometric_median(x, f):
     for row in x:
         if pull(x, row) < -1e-9:
             return row
-    here = median(x, f)
+    here, visited = median(x, f), set()
     for _ in range(50_000):
+        visited.add(here.tobytes())
         weights = 1 / np.maximum(norm(x - here, axis=1), 1e-14)
         step = weights @ (x - here) / weights.sum()
         here = here + step
-        if pull(x, here) < 1e-11:
+        if pull(x, here) < 1e-11 or here.tobytes() in visited:  # From here it could only go in circles.
             break
     return here
 

@@ -17,7 +17,7 @@ from tests.collective.jobs import (
     train,
     weights,
 )
-from tests.processes import run_processes
+from tests.processes import run_processes, run_processes_after
 from tests.syncs import PretendedDevice
 
 
@@ -72,6 +72,12 @@ def test_accumulation_with_a_branch_in_the_first_micro_batch_is_one_defended_ste
     run_processes(3, work)
 
 
+def load_the_compiler():
+    """Most of a first compilation is imports and tables, which the ranks can share."""
+    torch.compile(Tied(), backend="aot_eager")(words(0, 0)).backward()
+    torch.compiler.reset()
+
+
 def test_compile_inside_or_outside_ddp_and_a_static_graph_equal_eager():
     def work(rank):
         def run(inside=lambda module: module, outside=lambda model: model, **ddp):
@@ -95,7 +101,7 @@ def test_compile_inside_or_outside_ddp_and_a_static_graph_equal_eager():
             dynamo.reset()
             torch.testing.assert_close(run(outside=lambda m: torch.compile(m, backend="aot_eager")), eager)
 
-    run_processes(3, work)
+    run_processes_after(load_the_compiler, 3, work)
 
 
 def test_sub_groups_have_their_own_guards_and_name_ranks_of_the_whole_job():

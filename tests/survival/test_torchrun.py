@@ -1,15 +1,12 @@
 """examples/resume.py under the real launcher: a restart, fewer ranks, and two hosts."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 from tests.commands import warm_torchrun
+from tests.survival.hosts import torchrun_on_two_hosts
 
-HERE = Path(__file__).parent
-SCRIPT = HERE.parents[1] / "examples" / "resume.py"
+SCRIPT = Path(__file__).parents[2] / "examples" / "resume.py"
 OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
@@ -18,18 +15,7 @@ def torchrun(ranks, *arguments):
 
 
 def two_hosts(first, second, *arguments):
-    command = ["bash", HERE / "two_hosts.sh", first, second, sys.executable, SCRIPT, *arguments]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | OWN_STORE
-    environment.pop("GRADWARD_MACHINE", None)
-    with subprocess.Popen(
-        list(map(str, command)), env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            output, errors = process.communicate(timeout=200)
-        finally:
-            process.kill()  # unshare ignores being asked
-    assert process.returncode == 0, errors
-    return output
+    return torchrun_on_two_hosts((first, second), "--nproc-per-node=2", SCRIPT, *arguments, **OWN_STORE)
 
 
 def starts(output):
