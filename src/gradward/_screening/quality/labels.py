@@ -40,7 +40,8 @@ def find_flips(samples: Samples, rng: np.random.Generator, progress: Progress) -
     def tick() -> None:
         progress(_STAGE, next(steps), _STEPS)
 
-    found = noise.estimate(*_opinions(samples, tested, labels, rng, tick), rng)
+    classes, scores = _opinions(samples, tested, labels, rng, tick)
+    found = noise.estimate(classes, scores, rng, categorical=_has_categories(samples))
     tick()
     flagged = _worth_flagging(found)
     flags = tuple(
@@ -50,6 +51,12 @@ def find_flips(samples: Samples, rng: np.random.Generator, progress: Progress) -
         )
     )
     return Result(flags, notes=(*notes, *_summary(found, flagged, labels)))
+
+
+def _has_categories(samples: Samples) -> bool:
+    if samples.table is None:
+        return False
+    return any(1 < len(np.unique(column)) <= 10 for column in samples.table[:: len(samples) // 2000 + 1].T)
 
 
 def _worth_flagging(found: noise.Noise) -> Mask:

@@ -89,7 +89,8 @@ class _Opinions:
     def by_pair(self, values: Floats) -> Floats:
         """Sums of `values` for each (candidate, label)."""
         cells = self.classes * self.count + self.classes[:, :1]
-        return np.bincount(cells.ravel(), values.ravel(), self.count**2).reshape(self.count, -1)
+        sums = np.bincount(cells.ravel(), values.ravel(), self.count**2)
+        return np.asarray(sums, np.float64).reshape(self.count, -1)
 
 
 def _margins(logits: Floats) -> Floats:
@@ -123,20 +124,27 @@ def _least_margin(logits: Floats, labels: Indices) -> float:
     return float(0.7 * (2 * special.ndtri(share)) ** 2 - 3)
 
 
-def _sharpened(opinions: _Opinions, weights: Floats, rate: float) -> tuple[_Opinions, Floats, float]:
-    """With the least margin imposed, unless flips then explain the labels worse than the samples do.
+def _sharpened(opinions: _Opinions, categorical: bool) -> tuple[_Opinions, Floats, float]:
+    """The weights and the common rate, with the least margin imposed unless the labels then fit worse.
 
-    That is so where one column splits a table into groups, and others shift the odds within them.
+    A category leaves empty ground between classes even when it only shifts the odds, and so may a handful
+    of samples. There the margin may account for a few flips only.
     """
+    experts = len(opinions.scores) - 1
+    weights, rate = opinions.fit_even(np.array([4 / experts] * experts + [0]))
     logits = opinions.logits(weights)
     sharp = replace(opinions, least_margin=_least_margin(logits, opinions.classes[:, 0]))
-    if sharp.least_margin <= np.median(_margins(logits)):
+    margin = np.median(_margins(logits))
+    if margin < 0.5:  # There is nothing to sharpen.
+        return opinions, weights, rate
+    if margin >= sharp.least_margin:
         return sharp, weights, rate
     sharp_weights, sharp_rate = sharp.fit_even(weights)
     cost = opinions.likelihood(weights, opinions.even(rate)) - sharp.likelihood(
         sharp_weights, sharp.even(sharp_rate)
     )
-    if sharp_rate < 0.33 and cost < 2 * _EVIDENCE + 0.002 * len(logits):
+    highest = 0.07 if categorical or len(logits) < 100 else 0.33
+    if sharp_rate < highest and cost < 2 * _EVIDENCE + 0.002 * len(logits):
         return sharp, sharp_weights, sharp_rate
     return opinions, weights, rate
 
@@ -180,13 +188,12 @@ def _pairs_shown(opinions: _Opinions, weights: Floats, rates: Floats, allowed: f
     total = (chances * passage).sum(axis=1, keepdims=True)
     gains = -opinions.by_pair(np.log(np.maximum(1 - chances * opinions.paired(excess) / total, 1e-300)))
     gains -= excess * spread.sum(axis=0)[:, None]
-    gains = np.minimum(gains, gain)
-    sure: Mask = gains > _EVIDENCE + 1 + 2 * np.log(count)  # Each pair is a chance of a false alarm.
-    # Three such pairs show that the set is noisy, so the pairs with fewer flips need no proof of their own.
-    return sure | (sure.sum() >= 3)
+    gains = np.minimum(gains, gain) - 2 * np.log(count)  # Each pair is a chance of a false alarm.
+    # Three likely pairs show that the whole set is noisy, though none might be sure alone.
+    return np.asarray((gains > _EVIDENCE + 1) | ((gains > 1).sum() >= 3))
 
 
-def estimate(classes: Indices, scores: list[Floats], rng: np.random.Generator) -> Noise:
+def estimate(classes: Indices, scores: list[Floats], rng: np.random.Generator, *, categorical: bool) -> Noise:
     """`scores` holds each classifier's opinion of the candidate `classes`."""
     labels = classes[:, 0]
     sizes = np.bincount(labels)
@@ -194,9 +201,7 @@ def estimate(classes: Indices, scores: list[Floats], rng: np.random.Generator) -
     everyone = _Opinions(classes, stack, len(sizes))
     some = some_of(len(labels), _MOST_FITTED, rng)
     opinions = _Opinions(classes[some], stack[:, some], len(sizes))
-    opinions, weights, rate = _sharpened(
-        opinions, *opinions.fit_even(np.array([4 / len(scores)] * len(scores) + [0]))
-    )
+    opinions, weights, rate = _sharpened(opinions, categorical)
 
     allowed = min(rate, _NATURAL * float(1 - opinions.chances(weights).max(axis=1).mean()) + 1e-9)
     gain = opinions.gain(weights, opinions.even(rate), opinions.even(allowed))
