@@ -94,7 +94,9 @@ class ChangingGuard(BaseGuard):
         engine, monitor = self._seated(seats, workers), self._follower
         monitor.seats, monitor.senders, step = seats, slots, engine.steps
         rows = replace(Rows.of([matrix]), index=np.array([slots.get(w, 0) for w in workers]), n=len(workers))
-        weights = np.array([self._weights.get(worker, 1.0) for worker in workers]) if self._weights else None
+        weights = (
+            np.array([self._weights.get(worker, 1.0) for worker in workers], float) if self._weights else None
+        )
         errand = monitor.errand(matrix.device) if monitor.tracks else None
         try:
             self._hear(engine, slots, losses or {}, rate)

@@ -195,7 +195,6 @@ class Coordinator:
         for name in filter(self.bar, self.named):
             self.attendance.leave(name)
         self.attendance.open(self.step)
-        self.inbox.make_room(len(self.attendance.active))
 
     def status(self) -> dict[str, Any]:
         state = (

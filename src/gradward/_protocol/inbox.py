@@ -15,6 +15,7 @@ _SPARE = 2  # Room for this many times the planned workers. Pages that nobody ha
 @dataclass
 class Upload:
     slot: int
+    targets: tuple[torch.Tensor, torch.Tensor]
     filler: Filler
     loss: float | None
     live: bool = True  # Not once its step has closed, or a newer upload has taken its place.
@@ -29,14 +30,14 @@ class Inbox:
         self.uploads: dict[str, Upload] = {}
         self.whole: dict[str, Upload] = {}
 
-    def begin(self, name: str, loss: float | None) -> Upload | None:
-        """None if this step has no room left. The next will."""
+    def begin(self, name: str, loss: float | None) -> Upload:
         self.drop(name)
         taken = {upload.slot for upload in self.uploads.values()}
-        slot = next((slot for slot in range(1, len(self.rows)) if slot not in taken), None)
-        if slot is None:
-            return None
-        upload = self.uploads[name] = Upload(slot, Filler([self.rows[slot], self.buffers[slot]]), loss)
+        slot = min(set(range(1, len(taken) + 2)) - taken)
+        if slot == len(self.rows):
+            self.rows, self.buffers = self._room(_SPARE * slot)
+        targets = self.rows[slot], self.buffers[slot]
+        upload = self.uploads[name] = Upload(slot, targets, Filler(targets), loss)
         return upload
 
     def feed(self, name: str, upload: Upload, chunk: bytes) -> None:
@@ -56,14 +57,14 @@ class Inbox:
     def seal(self) -> dict[str, Upload]:
         """The whole submissions. From now on nothing is written until the next `begin`."""
         whole = dict(self.whole)
+        for upload in whole.values():
+            if (
+                upload.targets[0].data_ptr() != self.rows[upload.slot].data_ptr()
+            ):  # The inbox has grown since.
+                self.rows[upload.slot], self.buffers[upload.slot] = upload.targets
         for name in list(self.uploads):
             self.drop(name)
         return whole
-
-    def make_room(self, workers: int) -> None:
-        """Between steps only."""
-        if workers >= len(self.rows):
-            self.rows, self.buffers = self._room(_SPARE * workers + 1)
 
     def _room(self, height: int) -> tuple[torch.Tensor, torch.Tensor]:
         blueprint = self._blueprint

@@ -54,6 +54,7 @@ class Session:
         """
         now, pause, to_attest = time.monotonic(), _FIRST_PAUSE, None
         deadline, self._complain_at, self.outcome = now + self._timeout, now + _QUIET_SECONDS, "none"
+        self._diagnose_at = now + (_QUIET_SECONDS if self.position.run else 0)
         trouble: GradwardError = QuorumError(f"The server at {self._client.address} did not close the step.")
         while (left := deadline - time.monotonic()) > 0:
             try:

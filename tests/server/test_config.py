@@ -1,0 +1,158 @@
+"""job.toml as people save it, and the factory."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from gradward import ConfigError
+from gradward._server.config import read_config
+from gradward._server.factory import make_learner
+
+ROOT = Path(__file__).parents[2]
+GOLDEN = Path(__file__).parent / "golden" / "job-v1.toml"
+LEAST = 'model = "job:make"\nsteps = 5\nworkers = 4\n{}\n[tls]\ncredentials = "hub"\n{}\n'
+
+
+def read(folder, content):
+    path = folder / "job.toml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_config(path)
+
+
+def test_every_key_of_version_1_keeps_its_meaning():
+    config, folder = read_config(GOLDEN), GOLDEN.parent
+    terms, keeping = config.terms, config.keeping
+    assert (config.factory, str(config.listen), config.max_rise) == ("nets.job:make", "[::1]:7000", 0.25)
+    assert (terms.steps, terms.deadline, terms.grace, terms.local_steps) == (100_000, 120, 0.5, 4)
+    assert (terms.listed, terms.f, terms.quorum) == (("a", "b", "c.example.org", "d"), 1, 4)
+    assert (terms.weights["c.example.org"], terms.operators, terms.decoys) == (1.5, {"ops"}, {"gpu-9"})
+    assert config.settings.describe() == {
+        "rule": "clip+mean",
+        "f": 1,
+        "action": "stop",
+        "iid": True,
+        "momentum": 0.5,
+    }
+    assert [*vars(config.tls).values()] == [folder / "hub", folder / "ca", folder / "lists/crl.pem"]
+    assert (keeping.run_dir, keeping.key, keeping.heads_dir) == (
+        folder / "out",
+        folder / "k",
+        folder / "heads",
+    )
+    assert (keeping.every, keeping.keep, config.policy.every) == (7, 2, 60)
+    assert [str(each) for each in config.endpoints] == ["127.0.0.1:29500"]
+    assert [type(each).__name__ for each in config.listeners] == [
+        "Prometheus",
+        "TensorBoard",
+        "Webhook",
+        "Syslog",
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_editors_of_all_kinds_give_the_same_settings(tmp_path, encoding, newline):
+    text = LEAST.format('run_dir = "größe" # é', "")
+    assert read(tmp_path, text.replace("\n", newline).encode(encoding)) == read(tmp_path, text)
+
+
+def test_the_example_in_the_docs_is_valid(tmp_path):
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/job-toml.md").read_text(), re.DOTALL)
+    assert read(tmp_path, text).settings.iid is False
+
+
+def test_the_docs_give_the_true_quorums(tmp_path):
+    rows = re.findall(r"^\|[^|]+((?:\| \d+ ){7})\|$", (ROOT / "docs/server.md").read_text(), re.MULTILINE)
+    assert len(rows) == 4
+    for n, *stated in zip(*(map(int, row.split("|")[1:]) for row in rows), strict=True):
+        terms = read(tmp_path, LEAST.format("", "").replace("workers = 4", f"workers = {n}")).terms
+        assert stated == [terms.quorum, terms.f, n - terms.quorum]
+
+
+@pytest.mark.parametrize(
+    ("top", "rest", "words"),
+    [
+        ("dedline = 3", "", "Did you mean 'deadline'"),
+        ("", "deadline = 3", r"tls\.deadline is in the wrong place. Move it at the top"),
+        ('rule = "median"', "", r"Move it under \[guard\]"),
+        ("", '[gaurd]\nrule = "x"', "Did you mean 'guard'"),
+        ("", '[guard]\nrule = "medain"', r"\[guard\] .*Did you mean 'median'"),
+        ("", '[guard]\nrule = "krum"\nf = 1', "needs at least 5 workers"),
+        ("", '[guard]\nrule = "monna"\nf = 1', "A server has none"),
+        ("", '[guard]\nrule = "mean"\nf = 2', r"guard\.f = 2 leaves no honest majority"),
+        ("", "[guard]\niid = False", "near 'iid'.*lower case"),
+        ("", '[guard]\niid = "no"', r"guard\.iid must be true or false"),
+        ("", "[guard]\naction = []", "Unknown action"),
+        ("quorum = 2", "[guard]\nf = 1", "quorum must be from 3"),
+        ("deadline = 0", "", "deadline must be seconds above 0"),
+        ("deadline = nan", "", "deadline must be seconds above 0"),
+        ('deadline = "2 weeks"', "", "deadline must be seconds above 0"),
+        ("deadline = 2,5", "", "decimal point"),
+        ('local_steps = "4"', "", "local_steps must be a whole number.*without quotes"),
+        ("listen = 7420", "", "listen must be a host and a port"),
+        ('listen = "0.0.0.0:99999"', "", "listen must be a host and a port"),
+        ("run_dir = runs/a", "", "Text needs quotes"),
+        ("run_dir = \u201cruns\u201d", "", "straight quotes"),
+        ('run_dir = "C:\\Users\\me"', "", "forward slashes"),
+        ("version = 2", "", "Upgrade"),
+        ("guard = 3", "", "must be a table"),
+        ("", "[weights]\na = 1", "needs the workers by name"),
+        ("", '[attestation]\nkind = "tmp"', "tpm"),
+        ("", "[alerts]\nprometheus = 0", r"\[alerts\] Prometheus needs a port"),
+    ],
+)
+def test_a_mistake_gets_the_key_and_the_fix(tmp_path, top, rest, words):
+    with pytest.raises(ConfigError, match=rf"job\.toml.*{words}"):
+        read(tmp_path, LEAST.format(top, rest))
+
+
+@pytest.mark.parametrize(
+    ("rest", "words"),
+    [
+        ("[weights]\na = 1\nb = 1", r"weights\.c is missing"),
+        ("[weights]\na = 1\nb = 1\nc = -1", r"weights\.c must be a number above 0"),
+        ("[weights]\na = 1\nb = 1\ncc = 1", "Did you mean 'c'"),
+        ('[weights]\na = 1\nb = 1\nc = 1\n[guard]\nrule = "median"', "cannot take"),
+        ('[honeypot]\ndecoys = "a"', "'a' is in two"),
+    ],
+)
+def test_names_must_agree(tmp_path, rest, words):
+    with pytest.raises(ConfigError, match=words):
+        read(tmp_path, LEAST.format("", rest).replace("workers = 4", 'workers = ["a", "b", "c"]'))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(b"", "model is missing"), (b"# \xe9\n", "line 1, is not UTF-8"), (b"#" * 2**21, "1 MiB")],
+    ids=["empty", "latin-1", "huge"],
+)
+def test_a_file_that_is_no_job_is_refused(tmp_path, content, words):
+    with pytest.raises(ConfigError, match=words):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("result", "rest", "words"),
+    [
+        ("model", "", r"must return \(model, optimizer\)"),
+        ("1 / 0", "", r"ZeroDivisionError.*factory\d+\.py:5"),
+        ("dict(model=model, optimizer=own, sheduler=1)", "", "Did you mean 'scheduler'"),
+        ("torch.nn.Linear(2, 2), own", "", "none of the model's parameters"),
+        ("model, own", '[guard]\nrule = "fltrust"', "needs trusted data"),
+        (
+            "dict(model=model, optimizer=own, validation=lambda m: 1.0)",
+            '[guard]\nrule = "fltrust"',
+            "gradient",
+        ),
+        ("dict(model=model, optimizer=own, validation=lambda m: m.bias)", "", "into one loss"),
+    ],
+)
+def test_a_wrong_factory_is_explained(tmp_path, monkeypatch, result, rest, words):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    module = f"factory{abs(hash(result + rest))}"
+    body = "model = torch.nn.Linear(2, 2)\n own = torch.optim.SGD(model.parameters())"
+    (tmp_path / f"{module}.py").write_text(f"import torch\ndef make():\n {body}\n return {result}\n")
+    with pytest.raises(ConfigError, match=words):
+        make_learner(read(tmp_path, LEAST.format("", rest).replace("job:make", f"{module}:make")))
