@@ -19,6 +19,7 @@ _NATURAL_PAIR = 0.5  # The same between two given classes, where it varies much 
 _EVIDENCE = 3.0  # The log-likelihood ratio that shows noise.
 _HIGHEST = 0.45
 _MOST_FITTED = 30_000
+_HANDFUL = 100  # Samples.
 _MOST_PAIRED = 200  # Classes. Beyond, all pairs share one rate.
 
 
@@ -143,7 +144,7 @@ def _sharpened(opinions: _Opinions, categorical: bool) -> tuple[_Opinions, Float
     cost = opinions.likelihood(weights, opinions.even(rate)) - sharp.likelihood(
         sharp_weights, sharp.even(sharp_rate)
     )
-    highest = 0.07 if categorical or len(logits) < 100 else 0.33
+    highest = 0.07 if categorical or len(logits) < _HANDFUL else 0.33
     if sharp_rate < highest and cost < 2 * _EVIDENCE + 0.002 * len(logits):
         return sharp, sharp_weights, sharp_rate
     return opinions, weights, rate
@@ -217,6 +218,8 @@ def estimate(classes: Indices, scores: list[Floats], rng: np.random.Generator, *
     if pairs is not None:
         shown |= pairs[likely, labels]
     flipped = np.minimum(posterior[:, 1:].sum(axis=1), 1)
+    # Among a handful, chance alone can make a clean split with many exceptions.
+    shown &= len(labels) >= _HANDFUL or bool(flipped.mean() < 0.2)
     doubted = chances[:, 0] < chances[:, 1:].max(axis=1) + 0.01
     return Noise(float(flipped.mean()), flipped, likely, doubted, shown)
 
