@@ -46,10 +46,10 @@ def until(condition):
     return found
 
 
-def together(*functions):
+def together(*functions, wait=2 * WAIT):
     pool = ThreadPoolExecutor(len(functions))
     try:
-        return [future.result(WAIT) for future in [pool.submit(function) for function in functions]]
+        return [future.result(wait) for future in [pool.submit(function) for function in functions]]
     finally:
         pool.shutdown(wait=False)
 

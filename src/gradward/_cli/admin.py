@@ -1,5 +1,6 @@
 """`gradward admin`."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -79,6 +80,7 @@ def _order(server: str, credentials: Path, as_json: bool, **fields: object) -> N
 
 
 def _ask(server: str, credentials: Path, timeout: float, **fields: object) -> Any:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its own account of a failure only gets in the way.
     from gradward._server.client import Client, LinkError
 
     client = Client(server, credentials, "operator")

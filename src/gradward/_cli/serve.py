@@ -1,6 +1,7 @@
 """`gradward serve`."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,7 @@ def serve(
 
     Ctrl-C or SIGTERM saves a checkpoint and stops. The same command goes on from the last checkpoint.
     """
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or strangers' failed handshakes would fill the log.
     from gradward._server.config import read_config
     from gradward._server.serving import Server
 

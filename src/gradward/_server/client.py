@@ -20,6 +20,7 @@ _OPTIONS = {
     "grpc.enable_http_proxy": 0,
     "grpc.enable_retries": 0,  # They would buffer the gradient.
     "grpc.use_local_subchannel_pool": 1,
+    "grpc.client_idle_timeout_ms": 20_000,  # Before the server hangs up, which gRPC would log each time.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 2000,
     # These end a call on a link that has gone dead without a word.

@@ -38,6 +38,9 @@ _OWN_DESCRIPTORS, _MOST_CONNECTIONS = 256, 8192
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.CHUNK,
     "grpc.max_concurrent_streams": 4,
+    # Left to tune its window, gRPC buffers whole gradients that have not been read yet.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 4 * wire.CHUNK,
     "grpc.compression_enabled_algorithms_bitset": 1,  # None: a small message could unpack into a large one.
     "grpc.so_reuseport": 0,  # Or a second server would share the port, and the workers.
     "grpc.server_handshake_timeout_ms": 10_000,
