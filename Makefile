@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+INSTALL ?= $(BIN)/python -m pip install
 
 .PHONY: setup demo test lint
 
@@ -24,7 +25,7 @@ lint: $(READY)
 
 # Set-up writes to standard error, which leaves standard output to `make demo ARGS=--json`.
 $(READY): pyproject.toml constraints.txt | $(BIN)/pip
-	@$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]" >&2
+	@$(INSTALL) --constraint constraints.txt --editable ".[dev]" >&2
 	@touch $@
 
 $(BIN)/pip:

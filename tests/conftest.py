@@ -15,6 +15,10 @@ LONGEST = (
     "tests/survival/",
     "tests/test_",
     "tests/detection/",
+    "tests/server/",
+    "tests/evidence/",
+    "tests/screening/",
+    "tests/scan/",
 )
 
 
@@ -56,5 +60,7 @@ def pytest_xdist_make_scheduler(config, log):
 @pytest.fixture(scope="module", autouse=True)
 def _garbage_stays_with_its_file():
     """Or its sockets and threads linger, and its warnings fail a test in some later file."""
+    gc.collect()
+    gc.freeze()  # What earlier files have imported would be searched again by every job.
     yield
     gc.collect()

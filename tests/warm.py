@@ -29,9 +29,11 @@ def _compile_the_usual_kernels():
 
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
     generator = torch.Generator().manual_seed(0)
-    for n, rule in (3, "auto"), (3, "median"), (5, "median"):
+    for n, rule in (3, "auto"), (3, "median"), (4, "median"), (5, "median"):
         guard = gradward.Guard(n, rule, seed=0)
         for factor in 1, 1, -100:
             rows = torch.randn(n, 100, generator=generator)
             rows[0] *= factor
             guard.step(rows)
+    rows[0] = torch.nan  # For the kernel that measures lengths alone.
+    gradward.aggregate(rows, "median")

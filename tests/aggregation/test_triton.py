@@ -2,9 +2,7 @@
 
 import json
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ from gradward._aggregation import kernels
 from gradward._aggregation.kernels import compiled, portable
 from gradward._aggregation.kernels.block import CELL_STEP, SEGMENT, Block, Folding, Mixing, Window
 from tests.aggregation.samples import DTYPES, assert_close, normal, whole_numbers
+from tests.commands import Forked, output_of
 from tests.streams import stream
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -250,14 +249,13 @@ def test_the_same_bits_every_time(rule, monkeypatch):
 
 def test_the_kernels_compile_for_a_real_card(tmp_path):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.aggregation.ahead_of_time", "--dtypes", "bfloat16"]
-    command += ["--kernels", "phocas", "distances", "centred mix", "sketch"]
+    options = ["--dtypes", "bfloat16", "--kernels", "phocas", "distances", "centred mix", "sketch"]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    run = subprocess.run(
-        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
-    found = [json.loads(line) for line in run.stdout.splitlines()]
+    compiler = Forked("tests.aggregation.ahead_of_time", options, environment)
+    try:
+        found = [json.loads(line) for line in output_of(compiler).splitlines()]
+    finally:
+        compiler.kill()
     assert len(found) == 4
     for kernel in found:
         assert kernel["vector_loads"], kernel
