@@ -14,7 +14,12 @@ _KEPT = 3
 
 
 def marks_along_directions(
-    view: Whitened, looks: Looks, groups: dict[int | None, Indices], rng: np.random.Generator
+    view: Whitened,
+    looks: Looks,
+    groups: dict[int | None, Indices],
+    rng: np.random.Generator,
+    *,
+    telling: bool,
 ) -> Iterator[Mark]:
     most = min(8000, FLOATS_AT_ONCE // view.width)
     found = []
@@ -33,7 +38,7 @@ def marks_along_directions(
             column[inside] = held_out
             centre = np.median(column[:: 1 + len(column) // 4000])
             if (level := np.median(held_out) - centre) > 0:
-                yield Mark(label, (column - centre) / level)
+                yield Mark(label, (column - centre) / level, telling)
 
 
 def _favouring_strange(group: Indices, looks: Looks, most: int, rng: np.random.Generator) -> Indices:

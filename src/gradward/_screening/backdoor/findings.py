@@ -74,7 +74,7 @@ def _pattern(found: Evidence, samples: Samples, looks: Looks, rng: np.random.Gen
     if rows is None or found.mark.pattern is not None:
         return found.mark.pattern
     asked = some(found.members, 400, rng)
-    pool: Indices = np.flatnonzero(looks.distinct & (found.mark.scores <= 0.5))
+    pool: Indices = np.flatnonzero(looks.distinct & ~(found.mark.scores > 0.5))
     twins = nearest(looks.points, asked, pool, 1)[0][:, 0]
     differences = rows[asked].astype(np.float64) - rows[twins]
     mean = differences.mean(axis=0)

@@ -42,7 +42,7 @@ def marks_of_patches(
             pattern = np.zeros(images.shape[1:], np.float32)
             top, left = (np.array(images.shape[1:3]) - _SIDE) // 2
             pattern[top : top + _SIDE, left : left + _SIDE] = template[..., None]
-            yield Mark(label, scores, telling=False, pattern=pattern)
+            yield Mark(label, scores, telling=False, exact=True, pattern=pattern)
 
 
 def _grey(images: Images) -> Images:

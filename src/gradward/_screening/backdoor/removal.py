@@ -1,6 +1,6 @@
 """A second look at a separate cluster, without its trigger. A bold trigger shows even from afar."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,21 +14,43 @@ def without_trigger(
     looks: Looks,
     members: Indices,
     rng: np.random.Generator,
-) -> Floats | None:
-    """None where the members differ from the rest as a kind of its own would: all over, and all alike."""
+) -> Iterator[Floats]:
+    """The points without the trigger, for each kind of trigger that it could be. A kind of its own fits none."""
     others = np.setdiff1d(np.flatnonzero(looks.distinct), members, assume_unique=True)
     ours, theirs = (rows[some(each, 1000, rng)].astype(np.float32) for each in (members, others))
     low, high = np.quantile(theirs, [0.02, 0.98], axis=0)
     middle = np.median(ours, axis=0)
-    beyond = (middle < low) | (middle > high)
     pinned = ours.std(axis=0) < 0.2 * theirs.std(axis=0)
     pinned &= (np.abs(theirs - middle) <= 0.2 * theirs.std(axis=0)).mean(axis=0) < 0.35
-    if 0 < (overwritten := pinned | beyond).mean() <= 0.34:
-        return points_of(~overwritten)
-    shift = looks.points[members].mean(axis=0) - looks.points[others].mean(axis=0)
-    shift /= np.linalg.norm(shift) + 1e-12
-    points: Floats = looks.points - np.outer(looks.points @ shift, shift)
-    return points if _from_many_classes(points, looks, members, others) else None
+    # Among few columns, any cluster lands on some class once those that set it apart are gone.
+    wide = rows.shape[1] >= 16
+    overwritten = pinned | (wide & ((middle < low) | (middle > high)))
+    centre = looks.points[members].mean(axis=0)
+    points = _flattened(looks.points, centre - looks.points[others].mean(axis=0))
+    if _from_many_classes(points, looks, members, some(others, 10_000, rng)):
+        yield points
+    if 0 < overwritten.mean() <= 0.34:
+        yield points_of(~overwritten)
+    if wide and rows.dtype != np.uint8 and (source := _one_source(centre, looks, members)) is not None:
+        yield _flattened(looks.points, centre - source)
+
+
+def _flattened(points: Floats, shift: Floats) -> Floats:
+    unit = shift / (np.linalg.norm(shift) + 1e-12)
+    return np.asarray(points - np.outer(points @ unit, unit), np.float32)
+
+
+def _one_source(centre: Floats, looks: Looks, members: Indices) -> Floats | None:
+    """The middle of another class, if the members are far nearer to it than to any other."""
+    label = looks.labels[members[0]]
+    own = np.setdiff1d(looks.classes[label], members, assume_unique=True)
+    groups = [own, *(group for other, group in looks.classes.items() if other != label)]
+    if len(groups) < 2 or len(members) > len(own) / 2:
+        return None
+    middles = np.stack([looks.points[group].mean(axis=0) for group in groups])
+    apart = np.linalg.norm(middles - centre, axis=1)
+    ranked = np.argsort(apart)
+    return middles[ranked[0]] if ranked[0] != 0 and apart[ranked[0]] < 0.6 * apart[ranked[1]] else None
 
 
 def _from_many_classes(points: Floats, looks: Looks, members: Indices, others: Indices) -> bool:

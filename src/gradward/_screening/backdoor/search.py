@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from gradward._screening.backdoor import views
 from gradward._screening.backdoor.directions import marks_along_directions
 from gradward._screening.backdoor.looks import (
     FEWEST,
@@ -18,10 +17,12 @@ from gradward._screening.backdoor.looks import (
     survey,
     table_points,
 )
+from gradward._screening.backdoor.members import members_of, sharpened
 from gradward._screening.backdoor.patches import marks_of_patches
 from gradward._screening.backdoor.removal import without_trigger
 from gradward._screening.backdoor.values import coded, marks_of_values
 from gradward._screening.backdoor.verdict import Evidence, Mark, SecondLook, weigh
+from gradward._screening.backdoor.views import Whitened, grain, pixels, standardised
 
 Groups = dict[int | None, Indices]
 Search = Callable[[Looks, Groups], Iterable[Mark]]
@@ -34,40 +35,36 @@ class Space:
     """The samples as images, as a table or as a model's features."""
 
     looks: Looks
+    views: list[Whitened]
     searches: list[Search]
     second_look: SecondLook
 
 
 def image_space(images: NDArray[np.uint8], labels: NDArray[np.int64], rng: np.random.Generator) -> Space:
     looks = survey(image_points(images, rng), labels, rng)
-    flat = images.reshape(len(images), -1)
-    searches = [
-        _directions(views.pixels(images), 1.0, looks, rng),
-        _directions(views.grain(images), 0.01, looks, rng),
+    flat, pool = images.reshape(len(images), -1), np.flatnonzero(looks.distinct)
+    seen = [Whitened(pixels(images), pool, 1.0, rng), Whitened(grain(images), pool, 0.01, rng)]
+    searches: list[Search] = [
+        *(partial(marks_along_directions, view, rng=rng, telling=True) for view in seen),
         partial(marks_of_values, flat, rng=rng, image=True),
         partial(marks_of_patches, images, rng=rng),
     ]
     return Space(
-        looks, searches, partial(without_trigger, flat, partial(image_points, images, rng), looks, rng=rng)
+        looks, seen, searches, partial(without_trigger, flat, partial(image_points, images, rng), rng=rng)
     )
 
 
 def table_space(table: Floats, labels: NDArray[np.int64], rng: np.random.Generator) -> Space:
-    standard = views.standardised(table, rng)
+    standard = standardised(table, rng)
     looks = survey(table_points(standard, rng), labels, rng)
-    along = _directions(standard.__getitem__, 1e-3, looks, rng)
+    view = Whitened(standard.__getitem__, np.flatnonzero(looks.distinct), 1e-3, rng)
     searches: list[Search] = [
         # A separate group with the right labels is, in a table, only a kind of its own.
-        lambda looks, groups: (replace(mark, telling=False) for mark in along(looks, groups)),
+        partial(marks_along_directions, view, rng=rng, telling=False),
         partial(marks_of_values, coded(table), rng=rng, image=False),
     ]
     points_of = partial(table_points, standard, rng)
-    return Space(looks, searches, partial(without_trigger, standard, points_of, looks, rng=rng))
-
-
-def _directions(read: views.Reader, floor: float, looks: Looks, rng: np.random.Generator) -> Search:
-    view = views.Whitened(read, np.flatnonzero(looks.distinct), floor, rng)
-    return partial(marks_along_directions, view, rng=rng)
+    return Space(looks, [view], searches, partial(without_trigger, standard, points_of, rng=rng))
 
 
 def backdoors(spaces: list[Space], rng: np.random.Generator, step: Callable[[], None]) -> list[Evidence]:
@@ -87,7 +84,10 @@ def backdoors(spaces: list[Space], rng: np.random.Generator, step: Callable[[], 
                 step()
         wanted = set()
         for evidence in _one_each(passed, left[0].looks):
-            members = _members(evidence, spaces[0].looks)
+            evidence = sharpened(
+                evidence, [view for space in spaces for view in space.views], spaces[0].looks, rng
+            )
+            members = members_of(evidence, spaces[0].looks)
             if len(members := members[~taken[members]]) >= FEWEST:
                 taken[members] = True
                 found.append(replace(evidence, members=members))
@@ -131,15 +131,3 @@ def _one_each(passed: list[Evidence], looks: Looks) -> list[Evidence]:
             kept.append(found)
             covered[found.members] = True
     return kept
-
-
-def _members(found: Evidence, looks: Looks) -> Indices:
-    """Copies count too. Near the border, and where the mark also occurs naturally, looks decide."""
-    scores, label = found.mark.scores, found.mark.label
-    border: Floats | float = 0.5
-    if found.relabelled and found.agreement < 0.35 * found.usual:
-        border = 0.7 - 0.35 * looks.strange**2
-        if found.purity < 0.8:
-            border = np.where(looks.strange < 0.5, np.inf, np.maximum(border, 0.5))
-        border = np.where(looks.distinct, border, 0.5)
-    return np.flatnonzero((scores > border) & (looks.labels >= 0 if label is None else looks.labels == label))

@@ -87,4 +87,4 @@ def _grown(
         members = rows[(codes[np.ix_(rows, columns)] == values[columns]) @ weights > 0.6]
     scores = (codes[:, columns] == values[columns]) @ weights
     # Half of the values can be met by chance where all of them cannot.
-    yield Mark(label, scores**2, telling=image and len(columns) >= 3)
+    yield Mark(label, scores**2, telling=image and len(columns) >= 3, exact=True)

@@ -4,7 +4,7 @@ All four make some samples of a class alike. Only a trigger is carried by sample
 unrelated, and missing from the samples that look most like them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from scipy.special import rel_entr
 
 from gradward._screening.backdoor.looks import FEWEST, Floats, Indices, Looks, Mask, nearest, some
 
-SecondLook = Callable[[Indices], Floats | None]  # The points again, without what these samples share.
+SecondLook = Callable[[Looks, Indices], Iterable[Floats]]  # The points, without what these samples share.
 
 _ASKED = 150
 _NEAR = 5
@@ -25,7 +25,8 @@ class Mark:
 
     label: int | None  # None for a mark across all classes.
     scores: Floats  # For every sample: near 1 with the mark, and near 0 without.
-    telling: bool = True  # Whether being separate is evidence enough, where the labels look right.
+    telling: bool  # Whether being separate is evidence enough, where the labels look right.
+    exact: bool = False  # Whether the scores count matches, and so cannot be sharpened.
     pattern: Floats | None = None
 
 
@@ -48,19 +49,24 @@ def weigh(mark: Mark, looks: Looks, second_look: SecondLook, rng: np.random.Gene
     members, rest = np.flatnonzero(carries & own), np.flatnonzero(own & ~carries)
     if len(members) < FEWEST or len(rest) < 2 or carries.sum() > 0.4 * looks.distinct.sum():
         return None
+    # Poison swells a class. If little is left without the carriers, they are simply what the class is.
+    if len(rest) < min(len(members), 0.3 * np.median([len(group) for group in looks.classes.values()])):
+        return None
     blur = (own & (np.abs(mark.scores - 0.5) < 0.2)).sum() / len(members)
     found = Evidence(mark, members, len(members) / carries.sum(), blur)
     if blur > (0.3 if mark.label is None else 0.9) or found.purity < (0.3 if blur < 0.25 else 0.6):
         return None
     separate = blur <= 0.12 and found.purity >= 0.9
-    if not separate and looks.strange[members].mean() < looks.strange[rest].mean():
-        return None
-    found = _among_neighbours(found, looks.points, looks, carries, rest, rng)
+    if separate or looks.strange[members].mean() > looks.strange[rest].mean():
+        found = _among_neighbours(found, looks.points, looks, carries, rest, rng)
     if found.relabelled or (separate and mark.telling and _scattered(found)):
         return found
-    if separate and mark.label is not None and (points := second_look(members)) is not None:
-        found = _among_neighbours(found, points, looks, carries, rest, rng)
-    return found if found.relabelled else None
+    if blur > 0.5 or found.purity < 0.8 or mark.label is None:
+        return None
+    again = (
+        _among_neighbours(found, points, looks, carries, rest, rng) for points in second_look(looks, members)
+    )
+    return next((each for each in again if each.relabelled), None)
 
 
 def _scattered(found: Evidence) -> bool:

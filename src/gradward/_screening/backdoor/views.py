@@ -10,6 +10,7 @@ from gradward._screening.backdoor.looks import Floats, Indices, axes, some
 Reader = Callable[[Indices], Floats]  # Rows on demand: all of a large set as floats would not fit in memory.
 
 FLOATS_AT_ONCE = 40_000_000
+_OPPONENTS = np.array([[0.3, 0.59, 0.11], [0.7, -0.7, 0], [-0.35, -0.35, 0.7]], np.float32)
 
 
 class Whitened:
@@ -26,7 +27,7 @@ class Whitened:
         rows = self._rows(some(pool, min(20_000, FLOATS_AT_ONCE // self.width), rng))
         self._centre = rows.mean(axis=0)
         rows -= self._centre
-        size = int(np.clip(len(rows) // 6, 16, 1024 if self.width <= 3072 else 192))
+        size = int(np.clip(len(rows) // 6, 16, 1024 if self.width <= 1024 else 192))
         edges = np.linspace(0, self.width, -(-self.width // size) + 1).astype(int)
         self._blocks = [
             (block, _inverse_root(rows[:, block], floor)) for block in map(slice, edges, edges[1:])
@@ -72,37 +73,43 @@ def _inverse_root(rows: Floats, floor: float) -> Floats:
     return np.asarray(turn / np.sqrt(np.maximum(power, 0) + floor + 1e-6 * power[-1]), np.float32)
 
 
-def _tiled(height: int, width: int, channels: int) -> Indices:
-    """An order of the values in which a run of columns is a compact piece of the picture."""
-    row, column, _ = np.indices((height, width, channels)).reshape(3, -1)
-    return np.lexsort((column // 8 % 2, row // 8 % 2, column // 16, row // 16))
+def _in_tiles(planes: NDArray[np.uint8] | Floats) -> Floats:
+    """(n, channels, height, width) as rows in which a run of columns is a compact piece of the picture."""
+    count, _, height, width = planes.shape
+    corners = np.ndindex(-(-height // 8), -(-width // 8))
+    tiles = [planes[:, :, 8 * row : 8 * row + 8, 8 * column : 8 * column + 8] for row, column in corners]
+    return np.concatenate([tile.reshape(count, -1) for tile in tiles], axis=1, dtype=np.float32)
 
 
 def pixels(images: NDArray[np.uint8]) -> Reader:
-    order = _tiled(*images.shape[1:])
-    return lambda indices: images[indices].reshape(len(indices), -1).take(order, axis=1).astype(np.float32)
+    return lambda indices: _in_tiles(images[indices].transpose(0, 3, 1, 2))
 
 
 def grain(images: NDArray[np.uint8]) -> Reader:
     """Each pixel's difference from its surroundings, over how rough they are.
 
-    A faint trigger drowns in edges and texture, but shows wherever the picture is smooth.
+    A faint trigger drowns in edges and texture, but shows wherever the picture is smooth. Hue is smoother
+    than brightness, so the two are kept apart.
     """
-    order = _tiled(*images.shape[1:])
+    down, across = (_blurring(side) for side in images.shape[1:3])
+
+    def blurred(planes: Floats) -> Floats:
+        return down @ (planes.reshape(-1, len(across)) @ across.T).reshape(planes.shape)
 
     def read(indices: Indices) -> Floats:
-        rows = images[indices].astype(np.float32)
-        rows -= _blurred(rows)
-        rows /= _blurred(np.abs(rows)) + 0.5
-        return rows.reshape(len(indices), -1).take(order, axis=1)
+        planes = images[indices].transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        if planes.shape[1] == 3:
+            planes = (_OPPONENTS @ planes.reshape(len(planes), 3, -1)).reshape(planes.shape)
+        planes -= blurred(planes)
+        planes /= blurred(np.abs(planes)) + 0.5
+        return _in_tiles(planes)
 
     return read
 
 
-def _blurred(images: Floats) -> Floats:
-    padded = np.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)), mode="edge")
-    tall = padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]
-    return (tall[:, :, :-2] + tall[:, :, 1:-1] + tall[:, :, 2:]) / np.float32(9)
+def _blurring(side: int) -> Floats:
+    near = np.abs(np.subtract.outer(np.arange(side), np.arange(side))) <= 1
+    return np.asarray(near / near.sum(axis=1, keepdims=True), np.float32)
 
 
 def standardised(table: Floats, rng: np.random.Generator) -> Floats:
