@@ -34,11 +34,12 @@ import gradward
 
 PLAIN, GATHER = "plain DDP", "all-gather + torch.median"
 SHARDED, STREAMED = "plain FSDP2", "auto, streamed"
-LOGGED = "auto, with run_dir and observe"
+LOGGED, VERIFIED = "auto, with run_dir and observe", "auto, verify=True"
 BASELINES = (PLAIN, GATHER, SHARDED)
 PARTS = ("time", "fsdp", "logging", "memory")
 RULES = ("auto", "median", "trimmed_mean", "krum")
 TIME_TARGETS, FSDP_TARGETS, MEMORY_TARGET = {256: 1.15, 32: 1.4}, {256: 1.25}, 2
+VERIFIED_TARGETS = {256: 1.5}
 LOGGING_TARGET, LOGGING_ROUNDS = 1.02, 150
 WARM_UP_STEPS, STEPS_PER_ROUND, MEMORY_STEPS = 3, 4, 8
 M_MMAP_THRESHOLD = -3
@@ -66,13 +67,15 @@ def tolerance(rule: str, ranks: int) -> int | None:
 
 
 def label(variant: str, ranks: int) -> str:
-    if variant in (*BASELINES, STREAMED):
+    if variant in (*BASELINES, STREAMED, VERIFIED):
         return variant
     f = tolerance(variant, ranks)
     return f"`{variant}`" if f is None else f"`{variant}`, f={f}"
 
 
 def can_run(variant: str, ranks: int) -> bool:
+    if variant == VERIFIED:
+        return ranks >= 3
     return variant in (*BASELINES, STREAMED) or tolerance(variant, ranks) is not None
 
 
@@ -90,6 +93,8 @@ def make_step(variant: str, batch: int, hidden: int = 1024, sharded: bool = Fals
     guard = None
     if variant == LOGGED:
         guard = gradward.protect(model, optimizer, run_dir=os.environ["RUN_DIR"])
+    elif variant == VERIFIED:
+        gradward.protect(model, optimizer, verify=True)
     elif variant == GATHER:
         model.register_comm_hook(None, gather_median)
     elif variant == STREAMED:
@@ -175,9 +180,10 @@ def report_time(variants: list[str], ranks: int, batch: int, rounds: int) -> Non
     heading(f"Step time, {ranks} ranks, batch {batch}", note, ["Variant", "ms", f"Over {base}", "Target"])
     for variant, values in times.items():
         ratio = statistics.median(value / plain for value, plain in zip(values, times[base], strict=True))
-        target = (
-            None if variant in BASELINES else (FSDP_TARGETS if base == SHARDED else TIME_TARGETS).get(batch)
+        targets = (
+            VERIFIED_TARGETS if variant == VERIFIED else FSDP_TARGETS if base == SHARDED else TIME_TARGETS
         )
+        target = None if variant in BASELINES else targets.get(batch)
         line([label(variant, ranks), f"{statistics.median(values) * 1000:.1f}", *against(ratio, target)])
 
 
@@ -204,7 +210,7 @@ def report_memory(variants: list[str], sizes: list[int], gradient_bytes: int) ->
             cells = ["needs more ranks", ""]
             if can_run(variant, ranks):
                 extra = (launch(ranks, peak_growth, variant) - plain) / gradient_bytes
-                cells = against(extra, None if variant == GATHER else MEMORY_TARGET)
+                cells = against(extra, None if variant in (VERIFIED, GATHER) else MEMORY_TARGET)
             line([label(variant, ranks), str(ranks), *cells])
 
 
@@ -225,7 +231,7 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     # Ranks fork from one process that has these loaded, which saves each of them seconds.
     mp.set_forkserver_preload(["torch", "torch._dynamo", "gradward._protect"])
-    variants = [*options.rules, GATHER]
+    variants = [*options.rules, VERIFIED, GATHER]
     parameters = sum(parameter.numel() for parameter in make_model().parameters())
     print(f"# Cost of `protect`\n\n{machine()}. An MLP of {parameters:,} float32 parameters.")
     if "time" in options.parts:

@@ -10,7 +10,7 @@ Severity = Literal["info", "warning", "error"]
 
 _ROUTINE = {"start", "resumed", "step", "metric", "joined", "departed", "checkpoint", "manifest", "end"}
 _ROUTINE |= {"attested", "renewed", "quorum", "admitted", "decoy"}
-_GRAVE = {"lost", "log_failed", "refused", "no_quorum", "honeypot", "checkpoint_failed"}
+_GRAVE = {"lie", "lost", "log_failed", "refused", "no_quorum", "honeypot", "checkpoint_failed"}
 
 
 @dataclass(frozen=True)

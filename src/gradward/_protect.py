@@ -23,6 +23,7 @@ def protect(
     iid: bool = True,
     momentum: float = 0.0,
     seed: int | None = None,
+    verify: bool = False,
     verify_every: int | None = None,
     run_dir: PathLike | None = None,
     audit_key: PathLike | None = None,
@@ -48,6 +49,8 @@ def protect(
         momentum: For static rules: aggregate each rank's running average with this decay, such as 0.9.
         seed: Makes the detector's secret keys, and so its close calls, repeatable. An attacker who knows
             the seed can hide from part of the evidence.
+        verify: Under DDP, also check each rank's share of the aggregation before the update is applied. A
+            lie raises `WorkerNamedError` on every honest rank. Not all rules can be checked.
         verify_every: The steps between comparisons of DDP's replicas. By default 20 to 1,000, by the
             model's size.
         run_dir: A folder for the audit log, which `gradward report` and `gradward audit verify` read.
@@ -59,10 +62,10 @@ def protect(
         snapshot_every: The steps between those snapshots, by default 100.
         options: Options of the rule, such as `m` or `radius`.
 
-    The guarantee covers any gradient values. It is void if half of the ranks are bad, if a rank alters
-    this code or its messages, if someone else can reach the job's network, or if the environment sets
-    GRADWARD_MODE to `watch` or `off`. `guard.summary()` says what is in force.
+    The guarantee covers any gradient values. It is void if half of the ranks are bad, if someone else
+    can reach the job's network, if the environment sets GRADWARD_MODE to `watch` or `off`, or, without
+    `verify`, if a rank alters this code or its messages. `guard.summary()` says what is in force.
     """
     evidence = run_dir, audit_key, heads_dir, on_event, rollback, snapshot_every
-    request = Request(rule, f, action, iid, momentum, seed, verify_every, *evidence, options)
+    request = Request(rule, f, action, iid, momentum, seed, verify_every, *evidence, options, verify)
     return protect_any(model, optimizer, request)

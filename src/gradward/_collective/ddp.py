@@ -4,7 +4,7 @@ DDP inspects the hook's argument names and refuses string annotations, so they s
 """
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradward._aggregation.aggregate import listed
-from gradward._aggregation.kernels.block import Flags
+from gradward._aggregation.kernels.block import Flags, Indices
 from gradward._aggregation.layout import Layout
 from gradward._aggregation.rows import Rows
 from gradward._collective import buffers
@@ -32,7 +32,7 @@ from gradward._guard.engine import Engine, Outcome
 
 
 @dataclass(frozen=True)
-class _Bucket:
+class Bucket:
     gradients: torch.Tensor
     layout: Layout
     inbox: torch.Tensor
@@ -54,7 +54,7 @@ class DDPGuard(ActiveGuard):
         super().__init__(engine, job, exchange)
         self._model = weakref.proxy(model)
         self._columns = Columns(job.parameters.values(), exchange)
-        self._buckets: list[_Bucket] = []
+        self._buckets: list[Bucket] = []
         # Kept from step to step: fresh memory of this size costs more in page faults than the rule does.
         self._inboxes: list[torch.Tensor] = []
         self._attendance = Attendance(engine.n)
@@ -67,7 +67,8 @@ class DDPGuard(ActiveGuard):
         settings = engine.settings
         syncs = getattr(model, "forward_sync_buffers", None)
         self._shares_buffers = model.broadcast_buffers if syncs is None else syncs
-        self._stock_buffers = engine.n < 3 or settings.action == "watch" or settings.rule.name == "mean"
+        stock = engine.n < 3 or settings.action == "watch" or settings.rule.name == "mean"
+        self._stock_buffers = stock and self._mode != "verified"
 
         model.register_comm_hook(self, _hook)
         # Only the Python reducer reads this list, and the model must stay free to be copied and saved.
@@ -88,7 +89,7 @@ class DDPGuard(ActiveGuard):
         with self._liveness.waiting():
             stored = self._job.module.state_dict().keys()
             combined = {} if self._stock_buffers else self._buffers()
-            buffers.combine(self._exchange, combined.values(), np.flatnonzero(~self._engine.named))
+            self._middle(combined.values(), np.flatnonzero(~self._engine.named))
             saved = {name: buffer for name, buffer in combined.items() if name in stored}
             return self._weights.vouch(self._engine, saved, state_dict)
 
@@ -139,7 +140,10 @@ class DDPGuard(ActiveGuard):
 
     def _combine_buffers(self, voters: Flags) -> None:
         ranks = Attendance.with_tie_breaker(voters, ~self._engine.named)
-        buffers.combine(self._exchange, self._buffers().values(), ranks)
+        self._middle(self._buffers().values(), ranks)
+
+    def _middle(self, tensors: Iterable[torch.Tensor], voters: Indices) -> None:
+        buffers.combine(self._exchange, tensors, voters)
 
     def _join_hook(self, stock: Callable[..., Any], **keywords: Any) -> GuardedJoinHook:
         return GuardedJoinHook(stock(**keywords), self._attendance, self._liveness, self._after_join)
@@ -170,7 +174,7 @@ class DDPGuard(ActiveGuard):
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
         layout = self._columns.of_bucket(bucket.parameters())
         self._buckets.append(
-            _Bucket(gradients, layout, inbox, self._exchange.collect(gradients, inbox), future)
+            Bucket(gradients, layout, inbox, self._exchange.collect(gradients, inbox), future)
         )
         if bucket.is_last():
             buckets, self._buckets = self._buckets, []
@@ -193,12 +197,11 @@ class DDPGuard(ActiveGuard):
             self._inboxes.append(self._exchange.inbox_for(gradients))
         return self._inboxes[position]
 
-    def _reduce(self, buckets: list[_Bucket]) -> Outcome:
+    def _reduce(self, buckets: list[Bucket]) -> Outcome:
         engine = self._engine
         for bucket in buckets:
             bucket.arriving.wait()
-        layout = self._columns.of_shard([bucket.layout for bucket in buckets])
-        rows = Rows.of([bucket.inbox for bucket in buckets], layout, self._exchange.total)
+        rows = self._rows(buckets, self._columns.of_shard([bucket.layout for bucket in buckets]))
         named, step = len(engine.roster.verdicts), engine.steps
         outcome = self._judge(rows, self._attendance.absent)
         self._attendance.note(outcome.present)
@@ -210,7 +213,10 @@ class DDPGuard(ActiveGuard):
             engine.court(step).stop_if_named()
         return outcome
 
-    def _deliver(self, buckets: list[_Bucket], outcome: Outcome) -> None:
+    def _rows(self, buckets: list[Bucket], layout: Layout) -> Rows:
+        return Rows.of([bucket.inbox for bucket in buckets], layout, self._exchange.total)
+
+    def _deliver(self, buckets: list[Bucket], outcome: Outcome) -> None:
         engine, exchange, update = self._engine, self._exchange, outcome.update
         present = int(outcome.present.sum())
         divisor = engine.n if present == engine.n or self._model._divide_by_initial_world_size else present
@@ -237,7 +243,7 @@ class DDPGuard(ActiveGuard):
             for bucket in buckets:
                 bucket.gradients.mul_(present / divisor)
 
-    def _refuse(self, buckets: list[_Bucket], refusal: GradwardError) -> None:
+    def _refuse(self, buckets: list[Bucket], refusal: GradwardError) -> None:
         """Raise from `backward()`, once DDP has finished: raising in the hook would break it for good."""
         for bucket in buckets:
             bucket.gradients.zero_()

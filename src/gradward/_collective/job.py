@@ -56,7 +56,7 @@ class Job:
 class JobGuard(BaseGuard):
     """What `protect` returns. Workers are ranks. By itself this class only counts the optimizer's steps."""
 
-    _topology = "none"
+    _topology, _mode = "none", "collective"
 
     def __init__(self, engine: Engine, job: Job, gate: Gate = "count") -> None:
         super().__init__(engine, job.monitor)
@@ -79,7 +79,7 @@ class JobGuard(BaseGuard):
         return summarise(
             engine,
             self._monitor.recorder,
-            "off" if self._job.mode == "off" else "collective",
+            "off" if self._job.mode == "off" else self._mode,
             self._gaps(),
             topology=self._topology,
             optimizer_steps=turnstile.steps,
@@ -144,12 +144,16 @@ class JobGuard(BaseGuard):
 class ActiveGuard(JobGuard):
     """A guard that gets the job's gradients."""
 
+    _usual_gaps: tuple[str, ...] = GAPS
+    _usage_kind, _mail_kind = Usage, Mail
+    _one_mix = False  # Whether all columns must have the same weights.
+
     def __init__(self, engine: Engine, job: Job, exchange: Exchange) -> None:
         super().__init__(engine, job, "report" if engine.settings.action == "watch" else "refuse")
         self._exchange = exchange
         self._liveness = Liveness(exchange, job.meeting, job.monitor.recorder.tell)
-        self._usage = Usage(job.module, job.parameters, exchange)
-        self._readings, self._mail = Readings(), Mail()
+        self._usage = self._usage_kind(job.module, job.parameters, exchange)
+        self._readings, self._mail = Readings(), self._mail_kind()
         optimizers = self._turnstile.optimizers
         self._rollback = None if job.snapshots is None else Rollback(job.module, optimizers, *job.snapshots)
 
@@ -188,9 +192,8 @@ class ActiveGuard(JobGuard):
         self._usage.count_lookups()
         find_scale = functools.partial(turnstile.scale.look_again, self._exchange)
         errand, step = self._errand(rows.device), engine.steps
-        situation = Situation(
-            None, absent, turnstile.scale.value, find_scale, self._usage.survey, sketched, errand
-        )
+        known = absent, turnstile.scale.value, find_scale, self._usage.survey, sketched, errand
+        situation = Situation(None, *known, one_mix=self._one_mix)
         try:
             outcome = engine.step(rows, situation)
             self._follow(outcome, step, absent, sketched)
@@ -229,7 +232,7 @@ class ActiveGuard(JobGuard):
             self._rollback.plan(engine, monitor, outcome, absent)
 
     def _gaps(self) -> list[str]:
-        gaps = list(GAPS)
+        gaps = list(self._usual_gaps)
         names = {id(parameter): name for name, parameter in self._job.module.named_parameters()}
         loose = [
             repr(names.get(id(parameter), f"a tensor of shape {tuple(parameter.shape)}"))
@@ -275,6 +278,7 @@ def guard_to_extend(
     settings: Settings,
     run_dir: Path | None,
     snapshots: tuple[int, int] | None,
+    verify: bool,
 ) -> ActiveGuard | None:
     """The model's guard, now also before `optimizers`, if they are new to it and all else is the same."""
     guards = (_GUARDS.get(id(each)) for each in model.parameters()) if isinstance(model, nn.Module) else ()
@@ -282,6 +286,8 @@ def guard_to_extend(
     if guard is None or not guard._wraps(model) or guard._engine.settings.describe() != settings.describe():
         return None
     if (guard._monitor.recorder.run_dir, guard._job.snapshots) != (run_dir, snapshots):
+        return None
+    if (guard._mode == "verified") != verify:
         return None
     earlier = guard._turnstile.optimizers
     if [*optimizer_problems(model, optimizers)] or any(innermost(each) in earlier for each in optimizers):

@@ -54,9 +54,8 @@ def start_monitor(
     keepers = [Keeper(log_name(meeting.workers[each]), meeting.keys[each]) for each in chosen]
     recorder, problem = None, ""
     try:
-        recorder = open_recorder(
-            engine, outputs, place, keepers, "off" if mode == "off" else "collective", gaps, topology=topology
-        )
+        shown = mode if mode in ("off", "verified") else "collective"
+        recorder = open_recorder(engine, outputs, place, keepers, shown, gaps, topology=topology)
     except GradwardError as error:
         problem = str(error)
     if mode == "off":  # The way out must work whatever else is wrong.

@@ -30,4 +30,8 @@ class Mail:
             parcels, self._parcel = exchange.everyones_bytes(self._parcel.ljust(size)), b""
             for rank, parcel in enumerate(parcels):
                 if rank != exchange.rank:
-                    yield from ((rank, json.loads(line)) for line in parcel.rstrip().splitlines())
+                    yield from ((rank, letter) for letter in self._open(parcel))
+
+    @staticmethod
+    def _open(parcel: bytes) -> Iterator[Any]:
+        return map(json.loads, parcel.rstrip().splitlines())

@@ -20,12 +20,15 @@ from gradward._collective.fsdp import FSDPGuard
 from gradward._collective.job import GAPS, Job, JobGuard, close_guards_of, guard_to_extend
 from gradward._collective.meeting import meet
 from gradward._collective.optimizers import innermost
+from gradward._collective.verified import guard as verified
+from gradward._collective.verified.exchange import VerifiedExchange
+from gradward._collective.verified.preflight import job_problems, settings_problems
 from gradward._errors import ConfigError
 from gradward._guard.engine import Engine
 from gradward._guard.outputs import Outputs, PathLike, check_outputs
 from gradward._guard.settings import Action, Settings, check_settings
 
-_KEYWORDS = ("verify_every", "rollback", "snapshot_every")
+_KEYWORDS = ("verify", "verify_every", "rollback", "snapshot_every")
 _SNAPSHOTS, _SNAPSHOT_EVERY = 4, 100
 
 
@@ -47,6 +50,7 @@ class Request:
     rollback: bool | int = False
     snapshot_every: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    verify: bool = False
 
     def settings(self, n: int) -> Settings:
         if self.verify_every is not None:
@@ -57,6 +61,10 @@ class Request:
             raise ConfigError(
                 "fltrust needs a trusted gradient, which no rank has. Use it with gradward.Guard."
             )
+        if not isinstance(self.verify, bool):
+            raise ConfigError(f"verify must be True or False, not {self.verify!r}.")
+        if self.verify and (problems := [*settings_problems(settings)]):
+            raise preflight.refusal(problems)
         return settings
 
     def outputs(self) -> Outputs:
@@ -102,15 +110,21 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         problems.append(str(error))
     if mode == "watch":
         settings, snapshots = replace(settings, action="watch"), None
-    if not problems and (guard := guard_to_extend(model, optimizers, settings, outputs.run_dir, snapshots)):
+    verify = request.verify is True and mode == "on"
+    if verify:
+        problems += job_problems(model, optimizers, n)
+    alike = settings, outputs.run_dir, snapshots, verify
+    if not problems and (guard := guard_to_extend(model, optimizers, *alike)):
         return guard
     # The way out must work whatever else is wrong.
     problems = [] if mode == "off" else [*problems, *_problems(model, optimizers, sharded, alone)]
     terms = {**settings.describe(), "mode": mode, "verify_every": request.verify_every}
-    terms |= {"run_dir": outputs.run_dir is not None, "rollback": snapshots}
+    terms |= {"run_dir": outputs.run_dir is not None, "rollback": snapshots, "verify": verify}
     if mode == "off":
         terms = {"mode": mode}
     meeting = meet(exchange, device, preflight.refusal(problems) if problems else terms, outputs)
+    if verify and exchange is not None:
+        exchange = VerifiedExchange(exchange, meeting)
 
     module = model.module if isinstance(model, DistributedDataParallel) else model
     parameters = _parameters(model, sharded)
@@ -124,9 +138,9 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
     idle = mode == "off" or exchange is None or (bool(sharded) and n == 1)
     topology = "none" if idle else "fsdp" if sharded else "ddp"
     close_guards_of(parameters.values())
-    monitor = keepers.start_monitor(
-        engine, outputs, meeting, exchange, mode, [] if idle else [*GAPS], topology
-    )
+    gaps = [] if idle else [*(verified.GAPS if verify else GAPS)]
+    shown = "verified" if verify else mode
+    monitor = keepers.start_monitor(engine, outputs, meeting, exchange, shown, gaps, topology)
     switch.proclaim(mode, engine)
     if mode == "off":
         optimizers = [each for each in optimizers if hasattr(innermost(each), "_optimizer_step_pre_hooks")]
@@ -137,6 +151,8 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         return JobGuard(engine, job)
     if sharded:
         return FSDPGuard(engine, job, exchange, sharded)
+    if isinstance(exchange, VerifiedExchange):
+        return verified.VerifiedGuard(engine, job, exchange, model, request.verify_every)
     return DDPGuard(engine, job, exchange, model, request.verify_every)
 
 

@@ -101,7 +101,7 @@ class Usage:
         mine = bytes(position in self.reached for position in range(len(self._sizes)))
         reached = np.array([list(bits) for bits in self._exchange.everyones_bytes(mine)], bool)[workers].T
         # One line for each parameter, and a column for each worker.
-        odd = _minority(reached) | _minority(~reached) | _minority(touched(rows, self._sizes))
+        odd = _minority(reached) | _minority(~reached) | _minority(self._touched(rows, workers))
         rare = np.asarray(odd.any(1))
         if self._taps:
             for tap, shares in zip(self._taps, self._rare_shares(workers), strict=True):
@@ -110,17 +110,27 @@ class Usage:
                 rare[tap.parameter] |= shares.max() > _LEAST_SHARE
         return Sighting(workers[odd.any(0)], rare)
 
-    def _rare_shares(self, workers: Indices) -> Floats:
-        """For each table and worker, the share of recent lookups that went to rows which most do not use."""
+    def _touched(self, rows: Rows, workers: Indices) -> Flags:
+        return touched(rows, self._sizes)
+
+    def _counts(self, workers: Indices) -> tuple[torch.Tensor, int]:
+        """The workers' lookups in the cells that this rank looks at, and the first of those."""
         exchange = self._exchange
         inbox = exchange.inbox_for(self._lookups)
         exchange.collect(self._lookups, inbox).wait()
-        counts = inbox[to_device(workers, inbox.device)].double()
+        start = sum(exchange.shares(len(self._lookups))[: exchange.rank])
+        return inbox[to_device(workers, inbox.device)].double(), start
+
+    def _total(self, part: torch.Tensor) -> torch.Tensor:
+        return self._exchange.total(part)
+
+    def _rare_shares(self, workers: Indices) -> Floats:
+        """For each table and worker, the share of recent lookups that went to rows which most do not use."""
+        counts, start = self._counts(workers)
         typical = counts.sort(0).values[(len(workers) - 1) // 2]
         both = torch.stack([counts * (typical < _RARE * counts), counts])
-        start = sum(exchange.shares(len(self._lookups))[: exchange.rank])
         spans = [(max(tap.first - start, 0), max(tap.first + tap.cells - start, 0)) for tap in self._taps]
-        sums = exchange.total(torch.stack([both[..., a:b].sum(2) for a, b in spans], 1)).cpu().numpy()
+        sums = self._total(torch.stack([both[..., a:b].sum(2) for a, b in spans], 1)).cpu().numpy()
         shares: Floats = sums[0] / np.maximum(sums[1], 1e-9)
         return shares
 

@@ -184,6 +184,7 @@ class Engine:
                 weights[seen.workers] *= seen.weights
                 rare_weights[seen.workers] *= seen.rare_weights
             sizes = list((self.parameters or {}).values())
+            rare_weights = weights if situation.one_mix else rare_weights
             update = combining.weighted_mean(rows, weights, rare_weights, sizes, self.excuses.rare)
             return outcome(update, weights), None
         if settings.rule.name == "mean" and np.array_equal(counted, look.present) and not settings.momentum:

@@ -15,6 +15,7 @@ from gradward._errors import ConfigError
 from gradward._guard.excuses import Sighting
 
 _ABSENT = -1
+MARKS = 3  # The notes that come before each shard's loss scale.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Situation:
     sketched: bool = False  # The rows only stand for the real ones, which the host combines.
     errand: torch.Tensor | None = None  # Numbers that the host wants summed over the shards as well.
     weights: Floats | None = None  # What each row is worth, if the operator has said.
+    one_mix: bool = False  # Rare parameters get no weights of their own, which could not be verified.
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,17 @@ def take_look(
 
     `mark` is a short checksum of the state that they must agree on.
     """
-    notes = np.zeros(3 + shards)
-    notes[:3], notes[3 + shard] = (mark, mark**2, lost), _ABSENT * situation.absent
+    notes = np.zeros(MARKS + shards)
+    notes[:MARKS], notes[MARKS + shard] = (mark, mark**2, lost), _ABSENT * situation.absent
     mine = to_device(notes, rows.device)
     if situation.scale is not None and not situation.absent:
-        mine[3 + shard] = situation.scale.reshape(())
+        mine[MARKS + shard] = situation.scale.reshape(())
     extra = torch.cat([products, mine] if situation.errand is None else [products, mine, situation.errand])
     summed = np.empty(len(extra))
     rows = rows.sharing_next_total(extra, summed)
     rows.distances()
     shared, errand = summed[: len(products) + len(notes)], summed[len(products) + len(notes) :]
-    marks, squares, anyone_lost = map(int, shared[len(products) :][:3])
+    marks, squares, anyone_lost = map(int, shared[len(products) :][:MARKS])
     # The marks have no variance exactly when all are the same, and every rank sees that alike.
     if marks**2 != shards * squares:
         raise ConfigError(

@@ -17,7 +17,7 @@ from gradward._guard.recorder import Recorder
 from gradward._guard.vitals import Vitals
 from gradward._guard.way_back import WayBack
 
-_MOMENTS = 3
+MOMENTS = 3
 
 
 class Monitor:
@@ -46,7 +46,7 @@ class Monitor:
     ) -> torch.Tensor:
         """What is to be summed over the shards along with the step: a table of readings, then moments."""
         line = line or {}
-        numbers, first = np.zeros(shards * COLUMNS + _MOMENTS), shard * COLUMNS
+        numbers, first = np.zeros(shards * COLUMNS + MOMENTS), shard * COLUMNS
         for column, value in line.items():
             if not isinstance(value, torch.Tensor):
                 numbers[first + column] = value
@@ -55,12 +55,12 @@ class Monitor:
             if isinstance(value, torch.Tensor):
                 errand[first + column] = value
         if self._moments is not None:
-            errand[-_MOMENTS:], self._moments = self._moments, None
+            errand[-MOMENTS:], self._moments = self._moments, None
         return errand
 
     @staticmethod
     def table(outcome: Outcome) -> Floats:
-        return outcome.look.errand[:-_MOMENTS].reshape(-1, COLUMNS)
+        return outcome.look.errand[:-MOMENTS].reshape(-1, COLUMNS)
 
     def hear(self, engine: Engine, table: Floats, present: Flags, step: int) -> None:
         heard = self.vitals.hear(table, present & ~engine.named, engine.roster, step)
@@ -80,8 +80,8 @@ class Monitor:
         self._note_attendance(engine, set((~look.present).nonzero()[0].tolist()), step)
         if self.recorder.wants_steps:
             data = self._step_data(engine, outcome) | heard
-            if look.errand[-_MOMENTS]:
-                data |= statistics.moments(*look.errand[-_MOMENTS:].tolist())
+            if look.errand[-MOMENTS]:
+                data |= statistics.moments(*look.errand[-MOMENTS:].tolist())
             left_out = engine.roster.names((outcome.weights == 0).nonzero()[0].tolist())
             self.recorder.record(Event("step", step, "", left_out, data))
         if step % statistics.MOMENTS_EVERY == 0 and not (outcome.skip or sketched):

@@ -9,6 +9,7 @@ from gradward._guard.recorder import Recorder
 _MODES = {
     "local": "on, in this process",
     "collective": "on, in collective mode",
+    "verified": "on, in verified collective mode",
     "server": "on, in server mode",
     "watch": "ONLY WATCHING: bad gradients still count",
     "off": "OFF: nothing is checked",

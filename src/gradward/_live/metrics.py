@@ -23,7 +23,7 @@ _FIGURES = {
 _FROM_ZERO = (
     *("named", "pardoned", "late", "lost", "rolled_back", "no_snapshot", "log_failed", "receiver_failed"),
     *("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged", "bypassed", "refused"),
-    *("repaired", "replicas_differ", "too_many_suspects", "tolerance_spent", "long_suspect"),
+    *("repaired", "replicas_differ", "too_many_suspects", "tolerance_spent", "long_suspect", "lie"),
     *("no_quorum", "honeypot", "turned_away", "attestation_failed", "step_rejected", "checkpoint_failed"),
 )
 

@@ -11,6 +11,7 @@ from gradward._text import plural
 
 # Their own messages say what to do.
 _PRESSING = (
+    "lie",
     "tolerance_spent",
     "too_many_suspects",
     "replicas_differ",
@@ -113,7 +114,7 @@ def _job(found: Findings) -> Iterator[str]:
         elif found.blind:
             yield f"Attempt {found.blind.number} was not protected. Test the model, or go back to before it."
     for entry in found.latest("refused", "lost", *_PRESSING):
-        if entry.error != "WorkerNamedError":  # That repeats the verdict.
+        if entry.error not in ("WorkerNamedError", "LieError"):  # That repeats the verdict.
             yield entry.message
     if found.latest("gap", "log_failed"):
         yield "Make room for the audit log: for a while it could not be written."

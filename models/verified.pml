@@ -1,0 +1,189 @@
+/*
+ * One check of verified mode, for 4 ranks of which one lies. docs/verified.md says what it leaves out.
+ *
+ *   spin -a verified.pml && gcc -DSAFETY -o pan pan.c && ./pan
+ *
+ * Rounds are collectives, so the ranks move in lockstep, and all choice is the liar's: what it sends to
+ * each rank in each round. The ranks are alike, so rank 3 stands for any liar.
+ *
+ * Each of these breaks the protocol, and Spin must then find an error:
+ *   -DNO_RELAY    nobody passes an objection on
+ *   -DNO_TAGS     the views leave out what each rank has received of the update
+ *   -DEARLY_COIN  the coin is opened before the update has arrived
+ *   -DTRUSTING    one vote is enough to name a rank
+ */
+
+#define N 4
+#define LIAR 3
+#define MOST_BAD 1
+#define HONEST(i) for (i : 0 .. LIAR - 1)
+
+/* The liar's share of the result: right, rounded another way, or false. The sketches see a false one, unless
+   the liar knew the coin and hid the change where they are blind. */
+#define RIGHT 0
+#define ROUNDED 1
+#define FALSE 2
+#define HIDDEN 3
+
+byte share[N];    /* Of the liar's shard, as each rank has received it. */
+bit opened[N];    /* Whether the liar's secret, as each rank has received it, fits its commitment. */
+byte witness[N];  /* The liar's sketches, as each has them: true, false for owner 0, or for itself. */
+byte view[N];
+byte doubts[N];   /* A bit for each owner. */
+bit alarmed[N];
+bit heard[N];     /* The liar's signed objection. */
+
+bit applied[N];
+byte alone[N];    /* The ranks that each names as liars, a bit for each, */
+byte paired[N];   /* and those that it names together with the liar. */
+
+byte i, j, count;
+
+#define OBJECTION 255
+#define OBJECTS(r) (doubts[r] != 0 || !opened[r])
+#define SIGNED(r) (OBJECTS(r) -> OBJECTION : view[r])
+
+/* The liar declares 0 or 1. It may sign both, and show each to any ranks in round 1. In round 2 it lacks the
+   second signature for anything new. All must get the same value, or NOTHING. */
+#define NOTHING 2
+byte shown[N], got[N];
+inline check_declaring() {
+    HONEST(i) { if :: shown[i] = 0 :: shown[i] = 1 :: shown[i] = 2 :: shown[i] = 3 fi }
+    HONEST(i) {
+        count = shown[i];
+#ifndef NO_RELAY
+        HONEST(j) { count = count | shown[j] }
+#endif
+        got[i] = (count == 1 -> 0 : (count == 2 -> 1 : NOTHING))
+    }
+    assert(got[0] == got[1] && got[1] == got[2])
+}
+
+/* Given that, a declaration is one choice for all. */
+byte said;
+inline declare() { if :: said = 0 :: said = 1 :: said = NOTHING fi }
+
+#define OPEN(r) (alone[r] == 0 && paired[r] == 0)
+
+/* Rank i compares the reports on one of the liar's messages. The liar says that it sent `claim`. */
+#define contest(message, claim) \
+    if \
+    :: OPEN(i) -> \
+        HONEST(j) { if :: message[j] != claim -> paired[i] = paired[i] | (1 << j); count++ :: else fi }; \
+        if :: count > MOST_BAD -> paired[i] = 0; alone[i] = 1 << LIAR :: else fi; \
+        count = 0 \
+    :: else \
+    fi
+
+#ifdef TRUSTING
+#define CARRIED(votes) ((votes) > 0)
+#else
+#define CARRIED(votes) ((votes) > MOST_BAD)
+#endif
+
+active proctype check() {
+    byte claim, frame, votes;
+
+    if :: atomic { check_declaring() }; goto done :: skip fi;
+
+    /* The liar delivers its share, opens its commitment, and sends its sketches. */
+    HONEST(i) {
+        if
+#ifdef EARLY_COIN
+        :: share[i] = HIDDEN
+#endif
+        :: share[i] = RIGHT
+        :: share[i] = ROUNDED
+        :: share[i] = FALSE
+        fi;
+        if :: opened[i] = 1 :: opened[i] = 0 fi;
+        if :: witness[i] = 0 :: witness[i] = 1 :: witness[i] = 2 fi
+    }
+    atomic {
+        HONEST(i) {
+            view[i] = opened[i] + 2 * witness[i];
+#ifndef NO_TAGS
+            view[i] = view[i] + 8 * share[i];
+#endif
+            doubts[i] = (witness[i] == 1 -> 1 : 0) | (share[i] == FALSE || witness[i] == 2 -> 1 << LIAR : 0)
+        }
+    }
+    /* A sketch may also be off by bad luck, and then is for all who hold it. */
+    if :: skip :: HONEST(i) { doubts[i] = doubts[i] | 2 } fi;
+
+    /* Round 1: all sign their views. The liar may show its objection to some only. Round 2: it is passed on. */
+    HONEST(i) { if :: heard[i] = 1 :: heard[i] = 0 fi }
+    atomic {
+        HONEST(i) {
+            alarmed[i] = OBJECTS(i) || heard[i];
+            HONEST(j) {
+                alarmed[i] = alarmed[i] || SIGNED(j) != SIGNED(i);
+#ifndef NO_RELAY
+                alarmed[i] = alarmed[i] || heard[j]
+#endif
+            }
+        }
+        HONEST(i) { view[i] = 0 }
+        heard[0] = heard[0] || heard[1] || heard[2]; heard[1] = 0; heard[2] = 0
+    }
+    /* Otherwise they would now wait in different collectives, or some would apply the update and some not. */
+    assert(alarmed[0] == alarmed[1] && alarmed[1] == alarmed[2]);
+
+    if
+    :: !alarmed[0]
+    :: else ->
+        /* The hearing. The liar reports on its own messages, and may report falsely on rank 0's. */
+        declare();
+        if :: claim = 0 :: claim = 1 :: claim = 2 fi;
+        atomic {
+            HONEST(i) {
+                if :: said == NOTHING -> alone[i] = 1 << LIAR :: else fi;
+                contest(opened, claim % 2);
+                if :: OPEN(i) && said == 1 -> paired[i] = 1 :: else fi;
+                contest(share, claim);
+                contest(witness, witness[claim]);
+                if :: OPEN(i) && !opened[i] -> alone[i] = 1 << LIAR :: else fi
+            }
+            claim = 0; said = 0;
+            /* Nothing is left to decide, so all such states are one. */
+            if
+            :: !OPEN(0) && !OPEN(1) && !OPEN(2) ->
+                HONEST(i) { share[i] = 0; opened[i] = 0; witness[i] = 0; doubts[i] = 0; heard[i] = 0 }
+            :: else
+            fi;
+            skip
+        }
+
+        /* The audit of each doubted shard is exact. The liar votes against any rank that it likes. */
+        declare();
+        if :: frame = 0 :: frame = 1 fi;
+        atomic {
+            HONEST(i) {
+                votes = 0;
+                HONEST(j) {
+                    if
+                    :: share[j] == FALSE || witness[j] != 0 -> votes++
+                    :: else -> votes = votes + (doubts[j] == 0 && heard[0])
+                    fi
+                }
+                if
+                :: OPEN(i) && (said == NOTHING || CARRIED(votes)) -> alone[i] = 1 << LIAR
+                :: else
+                fi;
+                if :: OPEN(i) && CARRIED(said) -> alone[i] = 1 << frame :: else fi
+            }
+        }
+    fi;
+
+    HONEST(i) { applied[i] = OPEN(i) }
+    HONEST(i) {
+        /* All conclude the same. */
+        assert(applied[i] == applied[0] && alone[i] == alone[0] && paired[i] == paired[0]);
+        /* What is applied is right, and the same to the bit. */
+        assert(!applied[i] || (share[i] <= ROUNDED && share[i] == share[0]));
+        /* No honest rank is named alone. */
+        assert(alone[i] == 0 || alone[i] == 1 << LIAR)
+    }
+done:
+    skip
+}
