@@ -26,7 +26,9 @@ def tamper(step, rows):
 )
 @pytest.mark.parametrize("pause", [0, 8, 30])
 def test_a_resumed_guard_goes_on_exactly(keywords, pause):
-    steps = [rows for rows, _ in play(Guard(9), stream(9, 90), tamper)]
+    steps = list(stream(9, 90))
+    for step, rows in enumerate(steps):
+        tamper(step, rows)
     whole, resumed = Guard(9, **keywords), Guard(9, **keywords)
     play(whole, steps[:pause])
     state = whole.state_dict()
