@@ -1,0 +1,1 @@
+"""Computes a worker's gradient again, for DDP and for the server."""

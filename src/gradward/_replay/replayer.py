@@ -1,0 +1,122 @@
+"""Runs the user's function, and gives the gradient that a worker should have sent."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from gradward._errors import ConfigError, GradwardError
+from gradward._events import Worker
+from gradward._replay.dice import Dice
+from gradward._replay.sandbox import Slot, lent
+from gradward._replay.terms import Rebuild
+from gradward._user_code import blaming
+
+# Ten times or so what another order of additions does to a float32 activation.
+_NUDGE, _NUDGES = 2.0**-19, 8
+_MARGIN = 2
+
+
+@dataclass(frozen=True)
+class Job:
+    """One worker's step."""
+
+    worker: Worker
+    step: int
+    seed: int
+    scale: float = 1.0
+    buffers: Mapping[Slot, torch.Tensor] = field(default_factory=dict)  # Those that have changed since.
+
+
+class Replayer:
+    """With `modes`, each module is put back in the mode that it has now. Otherwise it runs as it is."""
+
+    def __init__(
+        self, rebuild: Rebuild, module: nn.Module, parameters: Sequence[torch.Tensor], modes: bool = False
+    ) -> None:
+        self._rebuild, self._module, self._parameters = rebuild, module, list(parameters)
+        self._modes = [(part, part.training) for part in module.modules()] if modes else []
+        self.running = False
+        self.trouble: str | None = None  # The latest error from the user's function.
+
+    def gradient(
+        self, job: Job, change: Callable[[torch.Tensor], torch.Tensor] | None = None
+    ) -> list[torch.Tensor] | None:
+        """One tensor for each parameter. None if the function fails, since other ranks may be waiting."""
+        self.running = True
+        try:
+            with blaming(f"For worker {job.worker!r} at step {job.step}, replay raised"):
+                return self._gradient(job, change)
+        except GradwardError as error:
+            self.trouble = str(error)
+            return None
+        finally:
+            self.running = False
+
+    def leeway(self, job: Job) -> float:
+        """How far rounding alone may move this gradient, as a share of its length.
+
+        No fixed tolerance is safe: when a ReLU's input is nearly zero, or two experts nearly tie, the last
+        bit decides and the gradient jumps. So nudge the weights, each way in turn, and see what happens.
+        """
+        if (plain := self.gradient(job)) is None:
+            return math.inf
+        most = 0.0
+        for turn in range(2 * _NUDGES):
+            generator = torch.Generator(plain[0].device).manual_seed(turn // 2)
+            if (nudged := self.gradient(job, functools.partial(_nudged, generator, (-1) ** turn))) is None:
+                return math.inf
+            moved = _length(one.double() - other for one, other in zip(plain, nudged, strict=True))
+            most = max(most, moved) if math.isfinite(moved) else math.inf
+        return most and _MARGIN * most / (_length(plain) or math.ulp(0))
+
+    def _gradient(self, job: Job, change: Callable[[torch.Tensor], torch.Tensor] | None) -> list[torch.Tensor]:
+        module, device = self._module, self._parameters[0].device
+        dice = Dice(device)
+        dice.start(job.seed)
+        with lent(module, device, job.buffers, change) as stand_ins:
+            for part, training in self._modes:
+                part.training = training
+            handles = dice.attach(module)
+            try:
+                with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+                    for loss in _losses(self._rebuild(module, job.worker, job.step)):
+                        with torch.autocast(device.type, enabled=False):  # A generator may yield inside one.
+                            torch.autograd.backward(loss if job.scale == 1 else loss * job.scale)
+            finally:
+                for handle in handles:
+                    handle.remove()
+            weights = [stand_ins[id(weight)] for weight in self._parameters]
+        return [
+            each.grad.to_dense() if each.requires_grad and each.grad is not None else torch.zeros_like(each)
+            for each in weights
+        ]
+
+
+def _losses(returned: object) -> Iterator[torch.Tensor]:
+    several = isinstance(returned, Iterable) and not isinstance(returned, torch.Tensor)
+    for loss in returned if several else [returned]:  # type: ignore[attr-defined]
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
+            what = type(loss).__name__
+            if isinstance(loss, torch.Tensor):
+                what = f"a tensor of shape {tuple(loss.shape)}" + " with no gradient" * (not loss.requires_grad)
+            raise ConfigError(
+                f"replay gave {what}. It must return the loss, or yield each micro-batch's, as a tensor of "
+                "one value, and leave backward() to gradward."
+            )
+        yield loss
+
+
+def _nudged(generator: torch.Generator, sign: int, weight: torch.Tensor) -> torch.Tensor:
+    # In 16 bits a smaller nudge would be rounded away. This one moves some weights by their last bit.
+    size = sign * max(_NUDGE, torch.finfo(weight.dtype).eps / 8)
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    noise = torch.randn(weight.shape, generator=generator, dtype=wide, device=generator.device)
+    return torch.empty_like(weight).copy_(weight * (1 + size * noise.to(weight.device)))
+
+
+def _length(parts: Iterable[torch.Tensor]) -> float:
+    return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))
