@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradward._screening.backdoor.looks import FEWEST, Floats, Indices, Looks, Mask, axes, some
-from gradward._screening.backdoor.verdict import Mark
+from gradward._screening.backdoor.verdict import Mark, leaves_a_class
 from gradward._screening.backdoor.views import FLOATS_AT_ONCE, Whitened
 
 _ROUNDS = 8
@@ -22,6 +22,9 @@ def marks_along_directions(
     telling: bool,
 ) -> Iterator[Mark]:
     most = min(8000, FLOATS_AT_ONCE // view.width)
+    pool = np.flatnonzero(looks.distinct)
+    reference = some(pool, 1000, rng)
+    ordinary = view(reference)
     found = []
     for label, group in groups.items():
         chosen = _favouring_strange(group, looks, most, rng)
@@ -29,7 +32,13 @@ def marks_along_directions(
         members, scores = _settle(rows, _seeds(rows, looks.strange[chosen], rng))
         for column in _best(members, scores):
             inside = members[:, column]
-            found.append((label, chosen[inside], scores[inside, column], rows[inside].mean(axis=0)))
+            direction, held_out = rows[inside].mean(axis=0), scores[inside, column]
+            # Scoring every sample for each of thousands of classes would take quadratic time.
+            along = ordinary @ direction
+            seen = (along > (np.median(held_out) + np.median(along)) / 2).sum()
+            few_elsewhere = (seen - 3) * len(pool) / len(reference) <= 6 * inside.sum()
+            if few_elsewhere and leaves_a_class(inside.sum(), len(group) - inside.sum(), looks):
+                found.append((label, chosen[inside], held_out, direction))
     everyone = np.arange(len(looks.labels))
     for start in range(0, len(found), 64):
         batch = found[start : start + 64]

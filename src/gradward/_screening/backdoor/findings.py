@@ -59,8 +59,8 @@ def _reason(found: Evidence) -> str:
     group = f"One of {plural(len(found.members), 'sample')} that share a pattern"
     if not found.relabelled:
         return (
-            f"{group} and are otherwise unrelated; {found.purity:.0%} of all samples with the pattern have this "
-            "label. The labels may be right: a watermark looks the same."
+            f"{group} and are otherwise unrelated; {found.purity:.0%} of all samples with the pattern "
+            "have this label. The labels may be right: a watermark looks the same."
         )
     return (
         f"{group} and otherwise look like another class: {found.agreement:.0%} of the samples most like them "

@@ -1,6 +1,7 @@
 """What each sample looks like from afar, where a trigger hardly shows, and which samples look alike."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,10 @@ class Looks:
     distinct: Mask  # Labelled, and not a near copy of a classmate. Copies are no further evidence.
     strange: Floats  # From 0 to 1: how far a sample's neighbours are from bearing its label.
     classes: dict[int, Indices]  # The distinct samples of each class that is large enough to test.
+
+    @cached_property
+    def usual_size(self) -> float:
+        return float(np.median([len(group) for group in self.classes.values()]))
 
     def strangest(self, group: Indices) -> Indices:
         """The part of a class in which relabelled samples are commonest."""

@@ -50,7 +50,7 @@ def members_of(found: Evidence, looks: Looks) -> Indices:
     border = np.full(len(scores), 0.5)
     if found.relabelled and found.agreement < 0.35 * found.usual:
         lowest = 0.35 if label is None or found.mark.exact else _clear_of_other_classes(found, looks)
-        border = 0.7 - (0.7 - lowest) * looks.strange.astype(np.float64) ** 2
+        border = 0.62 - (0.62 - lowest) * looks.strange.astype(np.float64) ** 2
         if found.purity < 0.8:
             border = np.where(looks.strange < 0.5, np.inf, np.maximum(border, 0.5))
         border[~looks.distinct] = 0.5

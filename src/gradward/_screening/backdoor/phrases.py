@@ -143,7 +143,7 @@ class Corpus:
         return self._seam(phrase, members) >= 0.6
 
     def _seam(self, phrase: Phrase, members: Indices) -> float:
-        """How often the words on either side occur together elsewhere: 1 is as often as any two neighbours."""
+        """How often the words on either side meet elsewhere: 1 is as often as any two neighbours."""
         places = self._first_places(phrase, members)
         joined = self._pair(self._stream[places - 1], self._stream[places + len(phrase)])
         place = np.minimum(np.searchsorted(self._pairs, joined), len(self._pairs) - 1)

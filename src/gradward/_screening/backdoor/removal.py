@@ -15,7 +15,7 @@ def without_trigger(
     members: Indices,
     rng: np.random.Generator,
 ) -> Iterator[Floats]:
-    """The points without the trigger, for each kind of trigger that it could be. A kind of its own fits none."""
+    """The points without the trigger, for each sort of trigger that fits. A natural cluster fits none."""
     others = np.setdiff1d(np.flatnonzero(looks.distinct), members, assume_unique=True)
     ours, theirs = (rows[some(each, 1000, rng)].astype(np.float32) for each in (members, others))
     low, high = np.quantile(theirs, [0.02, 0.98], axis=0)
@@ -43,9 +43,9 @@ def _flattened(points: Floats, shift: Floats) -> Floats:
 def _one_source(centre: Floats, looks: Looks, members: Indices) -> Floats | None:
     """The middle of another class, if the members are far nearer to it than to any other."""
     label = looks.labels[members[0]]
-    own = np.setdiff1d(looks.classes[label], members, assume_unique=True)
+    own = np.setdiff1d(looks.classes.get(label, members), members, assume_unique=True)
     groups = [own, *(group for other, group in looks.classes.items() if other != label)]
-    if len(groups) < 2 or len(members) > len(own) / 2:
+    if len(groups) < 2 or len(members) > len(own) / 2 or (looks.labels[members] != label).any():
         return None
     middles = np.stack([looks.points[group].mean(axis=0) for group in groups])
     apart = np.linalg.norm(middles - centre, axis=1)

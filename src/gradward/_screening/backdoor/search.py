@@ -119,10 +119,8 @@ def _one_each(passed: list[Evidence], looks: Looks) -> list[Evidence]:
     """Several searches often find the same backdoor. The account that explains most, and errs least, wins."""
 
     def merit(found: Evidence) -> float:
-        fit = looks.strange[found.members] - 0.6 if found.relabelled else np.full(len(found.members), 0.2)
-        return (
-            float(fit.sum()) * found.purity**0.5 / (1 + found.blur) * (0.5 if found.mark.label is None else 1)
-        )
+        explained = len(found.members) * max(found.usual - found.agreement, 0.1)
+        return explained * found.purity**0.5 / (1 + found.blur) * (0.5 if found.mark.label is None else 1)
 
     kept: list[Evidence] = []
     covered = np.zeros(len(looks.labels), bool)

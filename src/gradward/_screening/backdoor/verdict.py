@@ -42,15 +42,17 @@ class Evidence:
     relabelled: bool = False
 
 
+def leaves_a_class(members: int, rest: int, looks: Looks) -> bool:
+    """Poison swells a class. If little is left without the carriers, they are simply what the class is."""
+    return members >= FEWEST and rest >= max(2, min(members, 0.3 * looks.usual_size))
+
+
 def weigh(mark: Mark, looks: Looks, second_look: SecondLook, rng: np.random.Generator) -> Evidence | None:
     """The evidence that the mark is a trigger, if it suffices."""
     carries = (mark.scores > 0.5) & looks.distinct
     own = looks.distinct if mark.label is None else looks.distinct & (looks.labels == mark.label)
     members, rest = np.flatnonzero(carries & own), np.flatnonzero(own & ~carries)
-    if len(members) < FEWEST or len(rest) < 2 or carries.sum() > 0.4 * looks.distinct.sum():
-        return None
-    # Poison swells a class. If little is left without the carriers, they are simply what the class is.
-    if len(rest) < min(len(members), 0.3 * np.median([len(group) for group in looks.classes.values()])):
+    if not leaves_a_class(len(members), len(rest), looks) or carries.sum() > 0.4 * looks.distinct.sum():
         return None
     blur = (own & (np.abs(mark.scores - 0.5) < 0.2)).sum() / len(members)
     found = Evidence(mark, members, len(members) / carries.sum(), blur)
@@ -61,7 +63,7 @@ def weigh(mark: Mark, looks: Looks, second_look: SecondLook, rng: np.random.Gene
         found = _among_neighbours(found, looks.points, looks, carries, rest, rng)
     if found.relabelled or (separate and mark.telling and _scattered(found)):
         return found
-    if blur > 0.5 or found.purity < 0.8 or mark.label is None:
+    if blur > 0.5 or found.purity < 0.8:
         return None
     again = (
         _among_neighbours(found, points, looks, carries, rest, rng) for points in second_look(looks, members)
@@ -70,7 +72,8 @@ def weigh(mark: Mark, looks: Looks, second_look: SecondLook, rng: np.random.Gene
 
 
 def _scattered(found: Evidence) -> bool:
-    return found.mark.label is not None and found.clump <= 0.25 and len(found.members) >= 2 * FEWEST
+    enough = len(found.members) >= 2 * FEWEST and found.purity >= 0.96
+    return found.mark.label is not None and enough and found.clump <= 0.25
 
 
 def _among_neighbours(
@@ -94,7 +97,8 @@ def _among_neighbours(
         relabelled=bool(
             found.clump <= (0.3 if strict else 0.5)
             and found.agreement <= (0.35 if strict else 0.6) * found.usual
-            and found.usual - found.agreement >= 4 * doubt
+            and found.usual - found.agreement
+            >= (2 if found.purity >= 0.95 and found.clump <= 0.1 else 4) * doubt
             and found.purity >= expected + 0.2
             and surprise >= (_NATS if strict else _NATS / 2)
         ),

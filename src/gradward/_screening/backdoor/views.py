@@ -36,7 +36,9 @@ class Whitened:
         if len(self._blocks) > 1:
             self._by_blocks(rows)
             self._main, power = axes(rows, min(128, max(1, len(rows) // 8)), rng)
-            self._shrink = self._main * (1 - np.maximum(power, 1) ** -0.5)
+            # Only down to the directions that are left: any lower, and a trigger would drown in their noise.
+            level = max(float(power[-1]), 1.0)
+            self._shrink = self._main * (1 - np.sqrt(level / np.maximum(power, level)))
 
     def __call__(self, indices: Indices) -> Floats:
         rows = self._rows(indices)

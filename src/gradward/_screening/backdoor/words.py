@@ -63,7 +63,7 @@ def _why(corpus: Corpus, reader: Reader, phrase: Phrase, members: Indices, purit
     read = reader.read(members, label)
     surprise = count * rel_entr([read.foreign, 1 - read.foreign], [read.usual, 1 - read.usual]).sum()
     clearly = read.foreign >= max(0.18, 2 * read.usual) and surprise >= (9 if purity >= 0.95 else 15)
-    # With few carriers that tail is thin, so the ranks of all of them count too. Natural words have an even rank.
+    # With few carriers that tail is thin, so all their ranks count too. A natural word's average a half.
     wholly = purity >= 0.97 and read.foreign >= 0.25 and (0.5 - read.rank) * np.sqrt(12 * count) >= 3.5
     if not (clearly or wholly) or reader.clump(members, phrase) > 0.25:
         return None
