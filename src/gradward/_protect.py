@@ -11,6 +11,8 @@ from gradward._guard.outputs import PathLike
 from gradward._guard.settings import Action
 from gradward._integrations import TrainerGuard, protect_any
 from gradward._live import OnEvent
+from gradward._topology.gossip_guard import GossipGuard
+from gradward._topology.protect import protect_topology
 
 
 def protect(
@@ -23,6 +25,7 @@ def protect(
     iid: bool = True,
     momentum: float = 0.0,
     seed: int | None = None,
+    topology: str | None = None,
     verify: bool = False,
     verify_every: int | None = None,
     run_dir: PathLike | None = None,
@@ -32,7 +35,7 @@ def protect(
     rollback: bool | int = False,
     snapshot_every: int | None = None,
     **options: Any,
-) -> JobGuard | TrainerGuard:
+) -> JobGuard | TrainerGuard | GossipGuard:
     """Defend a DDP or FSDP2 job against bad gradients from a minority of its ranks.
 
     Call it on every rank, with the same arguments, before the first backward pass.
@@ -49,6 +52,9 @@ def protect(
         momentum: For static rules: aggregate each rank's running average with this decay, such as 0.9.
         seed: Makes the detector's secret keys, and so its close calls, repeatable. An attacker who knows
             the seed can hide from part of the evidence.
+        topology: Under DDP, `hierarchical` aggregates within each host and then across hosts, `tree` does
+            so to any depth, and `gossip` mixes weights between neighbours only. Options go in the name, as
+            in `"tree(fanout=4)"`. Each withstands fewer bad ranks than the default: see `guard.summary()`.
         verify: Under DDP, also check each rank's share of the aggregation before the update is applied. A
             lie raises `WorkerNamedError` on every honest rank. Not all rules can be checked.
         verify_every: The steps between comparisons of DDP's replicas. By default 20 to 1,000, by the
@@ -68,4 +74,6 @@ def protect(
     """
     evidence = run_dir, audit_key, heads_dir, on_event, rollback, snapshot_every
     request = Request(rule, f, action, iid, momentum, seed, verify_every, *evidence, options, verify)
+    if topology is not None:
+        return protect_topology(model, optimizer, request, topology)
     return protect_any(model, optimizer, request)

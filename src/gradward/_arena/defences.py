@@ -2,16 +2,30 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from gradward._aggregation import Rule, aggregate
+from gradward._aggregation.rows import Rows
 from gradward._arena.record import Settings
 from gradward._errors import ConfigError, unknown
+from gradward._guard import Guard
+from gradward._guard.look import Situation
+from gradward._guard.settings import Settings as GuardSettings
+from gradward._guard.settings import check_settings
 from gradward._spec import parse_call
+from gradward._topology import tolerance
+from gradward._topology.ascent import Ascent, Local
+from gradward._topology.neighbourhood import Neighbourhood
+from gradward._topology.plans import Graph, Group
+from gradward._topology.spec import parse_topology
 
 UNDEFENDED = "mean"
 DEFAULT_MOMENTUM = 0.9
+ON = "@"  # Between a rule and its topology.
 
 
 class Defence(Protocol):
@@ -53,8 +67,6 @@ class Guarded:
     """
 
     def __init__(self, name: str, settings: Settings, f: int) -> None:
-        from gradward import Guard, Rule
-
         momentum, rule = _split_momentum(name)
         described = Rule(rule, f=f)
         self.name = name
@@ -79,11 +91,81 @@ class Guarded:
         return {int(worker): verdict.step for worker, verdict in self.guard.named.items()}
 
 
-def make_defence(name: str, settings: Settings, f: int | None = None) -> Defence:
+class Grouped:
+    """A job's own tree of groups, with every group in this process."""
+
+    needs_reference = False
+
+    def __init__(self, name: str, root: Group, settings: GuardSettings, report: dict[str, Any]) -> None:
+        self.name, self.report, self.engine = name, report, Ascent(root, settings)
+
+    def step(self, rows: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
+        self.engine.carrier = Local(rows)
+        outcome = self.engine.step(Rows.of([rows]), Situation())
+        return self.engine.carrier.update(), np.flatnonzero(outcome.weights == 0).tolist()
+
+    def probe(self, rows: Tensor, reference: Tensor | None) -> Tensor:
+        self.engine.carrier = Local(rows)
+        self.engine.rehearse(Rows.of([rows]), Situation())
+        return self.engine.carrier.update()
+
+    def named(self) -> Mapping[int, int]:
+        """A named group accuses none of its workers. It is among the run's warnings."""
+        return {worker: verdict.step for worker, verdict in self.engine.roster.verdicts.items()}
+
+
+class Gossip:
+    """Every worker's own guard. It mixes weights, so there is no step that all share."""
+
+    needs_reference = False
+
+    def __init__(self, name: str, graph: Graph, settings: GuardSettings, report: dict[str, Any]) -> None:
+        self.name, self.report, self.graph, self._rule = name, report, graph, settings.rule
+        self.guards = [
+            Neighbourhood(graph, worker, settings, None) for worker in range(len(settings.workers))
+        ]
+
+    def mix(self, worker: int, before: Tensor, weights: Tensor) -> tuple[Tensor, list[int]]:
+        """A worker's new weights from everyone's, and the workers that it left out."""
+        around = self.graph.around(worker)
+        rows, in_step = [weights[each] for each in around], np.ones(len(around), dtype=bool)
+        mixed, outcome = self.guards[worker].mix(before, rows, in_step)
+        return mixed, [each for each, weight in zip(around, outcome.weights, strict=True) if not weight]
+
+    def probe(self, rows: Tensor, victim: int) -> Tensor:
+        """Roughly what one worker makes of these gradients: its rule, without its history."""
+        return aggregate(rows[torch.tensor(self.graph.around(victim))], self._rule)
+
+    def named(self) -> Mapping[int, int]:
+        """When each was first named by any other worker."""
+        steps: dict[int, int] = {}
+        for guard in self.guards:
+            for verdict in (verdict for at, verdict in guard.roster.verdicts.items() if at):
+                steps[int(verdict.worker)] = min(verdict.step, steps.get(int(verdict.worker), verdict.step))
+        return steps
+
+
+def _with_topology(name: str, settings: Settings, f: int) -> Grouped | Gossip:
+    defence, _, spec = name.partition(ON)
+    momentum, rule = _split_momentum(defence.strip())
+    topology, told = parse_topology(spec), f if Rule(rule).needs_f else None
+    plan = topology.plan(topology.simulated_hosts(settings.workers))
+    given = settings.iid, momentum or 0.0, settings.seed
+    fitted = tolerance.fitted(
+        check_settings(settings.workers, rule, told, "exclude", *given, {}), topology, plan
+    )
+    report = tolerance.report(topology, plan, fitted)
+    return (
+        Gossip(name, plan, fitted, report) if isinstance(plan, Graph) else Grouped(name, plan, fitted, report)
+    )
+
+
+def make_defence(name: str, settings: Settings, f: int | None = None) -> Defence | Gossip:
     """A fresh defence for one run. `f` is by default the number of attackers in `settings`."""
     if name == UNDEFENDED:
         return PlainMean()
-    return Guarded(name, settings, settings.attackers if f is None else f)
+    make = _with_topology if ON in name else Guarded
+    return make(name, settings, settings.attackers if f is None else f)
 
 
 def _split_momentum(name: str) -> tuple[float | None, str]:

@@ -11,6 +11,7 @@ from gradward._arena.scoreboard import WINNING_BACKDOOR, WINNING_LOSS, Panel, Sc
 from gradward._arena.store import Store
 from gradward._arena.task import Task
 from gradward._arena.tournament import Tournament
+from gradward._topology.tolerance import in_words
 
 # Wide enough for any table to be measured without being squeezed.
 UNLIMITED = 10_000
@@ -57,6 +58,8 @@ def show(board: Scoreboard, console: Console) -> None:
         console.print(
             f"{defence} is beaten by: {', '.join(winners) or 'none of these attacks'}", soft_wrap=True
         )
+    for defence, report in board.tournament.tolerances().items():
+        console.print(f"{defence}: {in_words(report)}", soft_wrap=True)
     if early := sum(record.ended is not None for record in board.records):
         console.print(f"Runs that diverged or were stopped early: {early}. A diverged model scores 0.")
     for warning in dict.fromkeys(text for record in board.records for text in record.warnings):
@@ -67,7 +70,7 @@ def _table(panel: Panel, defences: tuple[str, ...]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("attack")
     for defence in defences:
-        table.add_column(Text(defence.replace("+", "+\n")), justify="right")
+        table.add_column(Text(defence.replace("+", "+\n").replace("@", "\n@")), justify="right")
     for attack, entries in panel.rows.items():
         cells = (Text(f"*{e.text}", "bold red") if e.lost else Text(e.text) for e in entries)
         table.add_row(Text(attack), *cells)

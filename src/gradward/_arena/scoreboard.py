@@ -92,6 +92,7 @@ class Scoreboard:
             "version": VERSION,
             "task": self.records[0].task,
             **dataclasses.asdict(self.tournament),
+            "tolerances": self.tournament.tolerances(),
             "cells": [
                 dataclasses.asdict(cell) | {"attack_wins": self.attack_wins(cell)}
                 for cell in self.cells.values()

@@ -1,16 +1,18 @@
 """One training run: a cluster simulated in one process, with one attack and one defence."""
 
+import copy
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradward._arena import shards
-from gradward._arena.defences import Defence
+from gradward._arena.defences import Defence, Gossip
 from gradward._arena.gradients import set_gradient, trainable, worker_rows
 from gradward._arena.record import NO_ATTACK, Record, Settings
 from gradward._arena.task import Task, device_of
@@ -43,14 +45,16 @@ class Cluster:
 
     def rows(self, step: int) -> Tensor:
         """Every worker's true gradient of its next batch, the attackers' batches being poisoned."""
+        return worker_rows(self.model, self.task.loss, *self._batches(step), keeper=self.honest[0])
+
+    def _batches(self, step: int) -> tuple[Tensor, Tensor]:
         samples = next(self.batches)
         x = self.task.train_x.index_select(0, samples.flatten()).unflatten(0, samples.shape)
         y = self.task.train_y[samples]
         if self.attack:
             for worker in self.attackers:
                 x[worker], y[worker] = self.attack.poison(x[worker], y[worker], self.task.classes, step)
-        x, y = x.to(self.device), y.to(self.device)
-        return worker_rows(self.model, self.task.loss, x, y, keeper=self.honest[0])
+        return x.to(self.device), y.to(self.device)
 
     def reference(self) -> Tensor:
         """The gradient of a small clean sample."""
@@ -59,13 +63,16 @@ class Cluster:
 
     def forge(self, step: int, rows: Tensor, defence: Defence, reference: Tensor | None) -> None:
         """Put what the attackers send in place of their rows."""
+        self._forge(step, rows, lambda tried: defence.probe(tried, reference))
+
+    def _forge(self, step: int, rows: Tensor, update_for: Callable[[Tensor], Tensor]) -> None:
         if not self.attack or not self.attackers:
             return
         bad, good = (torch.tensor(workers, device=self.device) for workers in (self.attackers, self.honest))
 
         def probe(candidates: Tensor) -> Tensor:
             try:
-                return defence.probe(rows.index_copy_(0, bad, candidates), reference)
+                return update_for(rows.index_copy_(0, bad, candidates))
             except QuorumError:
                 # A refused step moves nothing.
                 return torch.zeros_like(rows[0])
@@ -75,13 +82,63 @@ class Cluster:
 
     def apply(self, step: int, update: Tensor) -> None:
         """One optimizer step. The rate falls to zero over the second half, to steady the final accuracy."""
-        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+        self._descend(step, update, self.model, self.optimizer)
+
+    def _descend(self, step: int, update: Tensor, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        for group, rate in zip(optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * min(1.0, 2 * (1 - step / self.settings.steps))
-        set_gradient(self.model, update)
-        self.optimizer.step()
+        set_gradient(model, update)
+        optimizer.step()
+
+    def advance(self, step: int, defence: Any) -> Collection[int]:
+        """One whole step. Returns the workers that were left out of it."""
+        rows = self.rows(step)
+        reference = self.reference() if defence.needs_reference else None
+        self.forge(step, rows, defence, reference)
+        update, excluded = defence.step(rows, reference)
+        self.apply(step, update)
+        return list(excluded)
+
+    def judged(self) -> list[nn.Module]:
+        """The models of which the worst is the run's result."""
+        return [self.model]
 
     def diverged(self) -> bool:
         return not all(math.isfinite(parameter.detach().abs().max()) for parameter in trainable(self.model))
+
+
+class Swarm(Cluster):
+    """For gossip, where each worker has a model and an optimizer of its own."""
+
+    def __init__(self, task: Task, attack: Attack | None, settings: Settings) -> None:
+        super().__init__(task, attack, settings)
+        self.models = [copy.deepcopy(self.model) for _ in range(settings.workers)]
+        self.optimizers = [task.optimizer(model.parameters()) for model in self.models]
+        self.model = self.models[self.honest[0]]
+
+    def advance(self, step: int, defence: Gossip) -> Collection[int]:
+        """A worker counts as left out if any honest one left it out."""
+        batches = zip(self.models, *self._batches(step), strict=True)
+        rows = torch.cat([worker_rows(model, self.task.loss, x[None], y[None]) for model, x, y in batches])
+        victim = max(self.honest, key=lambda each: len({*defence.graph.around(each)} & {*self.attackers}))
+        self._forge(step, rows, lambda tried: defence.probe(tried, victim))
+        before = self._weights()
+        for row, model, optimizer in zip(rows, self.models, self.optimizers, strict=True):
+            self._descend(step, row, model, optimizer)
+        after, excluded = self._weights(), set[int]()
+        for worker, model in enumerate(self.models):
+            mixed, left_out = defence.mix(worker, before[worker], after)
+            excluded.update(left_out if worker in self.honest else ())
+            parameters = trainable(model)
+            for each, part in zip(parameters, mixed.split([p.numel() for p in parameters]), strict=True):
+                each.data.copy_(part.view(each.shape))
+        return excluded
+
+    def judged(self) -> list[nn.Module]:
+        return [self.models[worker] for worker in self.honest]
+
+    def _weights(self) -> Tensor:
+        return torch.stack([torch.cat([p.detach().flatten() for p in trainable(m)]) for m in self.models])
 
 
 @contextmanager
@@ -104,7 +161,11 @@ def _overheard() -> Iterator[list[str]]:
 
 
 def run(
-    task: Task, attack: str, defence: Defence, settings: Settings, on_step: Callable[[], None] | None = None
+    task: Task,
+    attack: str,
+    defence: Defence | Gossip,
+    settings: Settings,
+    on_step: Callable[[], None] | None = None,
 ) -> Record:
     """Train `task` through a fresh `defence` under `attack`, which is a spec or `"none"`.
 
@@ -115,26 +176,23 @@ def run(
     ended = None
     with torch.random.fork_rng(devices=[]), _overheard() as said:
         torch.manual_seed(settings.seed)
-        cluster = Cluster(task, plan, settings)
+        cluster = (Swarm if isinstance(defence, Gossip) else Cluster)(task, plan, settings)
         for step in range(settings.steps):
-            rows = cluster.rows(step)
-            reference = cluster.reference() if defence.needs_reference else None
-            cluster.forge(step, rows, defence, reference)
             try:
-                update, excluded = defence.step(rows, reference)
+                excluded = cluster.advance(step, defence)
             except QuorumError as error:
                 ended = f"stopped at step {step}: {error}"
                 break
             for worker in excluded:
                 left_out[worker] += 1
-            cluster.apply(step, update)
             if on_step:
                 on_step()
             if cluster.diverged():
                 ended = f"diverged at step {step}: {DIVERGED}"
                 break
-        accuracy = task.accuracy(cluster.model)
-        backdoor = task.backdoor_success(cluster.model) if not plan or plan.plants_backdoor else None
+        accuracy = min(map(task.accuracy, cluster.judged()))
+        planted = not plan or plan.plants_backdoor
+        backdoor = max(map(task.backdoor_success, cluster.judged())) if planted else None
 
     def share(workers: list[int]) -> float:
         return sum(left_out[worker] for worker in workers) / max(1, len(workers) * (step + 1))

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from gradward._arena.defences import UNDEFENDED, make_defence
+from gradward._arena.defences import ON, UNDEFENDED, Gossip, Grouped, make_defence
 from gradward._arena.record import NO_ATTACK, Record, Settings
 from gradward._arena.simulation import run
 from gradward._arena.store import Store, run_key
@@ -14,6 +15,7 @@ from gradward._errors import ConfigError
 from gradward._version import __version__
 
 EVERY_ATTACK = "all"
+FLAT = "flat"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Tournament:
                 for defence in self.defences:
                     yield Bout(attack, defence, dataclasses.replace(self.settings, seed=seed))
 
+    def tolerances(self) -> dict[str, dict[str, Any]]:
+        """What each defence with a topology withstands."""
+        made = (make_defence(name, self.settings, self.f) for name in self.defences if ON in name)
+        return {each.name: each.report for each in made if isinstance(each, Grouped | Gossip)}
+
     def stored(self, task: Task, bout: Bout, store: Store | None) -> Record | None:
         return store.records.get(self._key(task, bout)) if store else None
 
@@ -68,14 +75,20 @@ def plan(
     *,
     seeds: int = 1,
     f: int | None = None,
+    topologies: Sequence[str] = (FLAT,),
 ) -> Tournament:
     """A tournament that includes both baselines, with every name checked before anything is trained."""
     if seeds < 1:
         raise ConfigError(f"seeds must be at least 1, not {seeds}.")
     named = [name for spec in _separated(attacks) for name in (ATTACKS if spec == EVERY_ATTACK else [spec])]
+    placed = [
+        name if topology == FLAT or ON in name else f"{name}{ON}{topology}"
+        for name in _separated(defences)
+        for topology in _separated(topologies)
+    ]
     tournament = Tournament(
         attacks=tuple(dict.fromkeys([NO_ATTACK, *named])),
-        defences=tuple(dict.fromkeys([UNDEFENDED, *_separated(defences)])),
+        defences=tuple(dict.fromkeys([UNDEFENDED, *placed])),
         settings=settings,
         seeds=seeds,
         f=settings.attackers if f is None else f,

@@ -14,6 +14,8 @@ from gradward._files import write_atomically
 
 ATTACKS = "scaling,sign_flip,nan,ipm,alie,min_max,mimic,label_flip,backdoor"
 DEFENCES = "median,krum,momentum+nnm+trimmed_mean,auto"
+# With a topology: these run in groups of any size.
+SMALL_DEFENCES = "median,auto"
 _INTERRUPTED = 130
 
 
@@ -34,6 +36,10 @@ def arena(
             "--rule",
             help=f"Rules to set beside the plain mean.  [default: {DEFENCES.replace(',', ', ')}]",
         ),
+    ] = None,
+    topology: Annotated[
+        list[str] | None,
+        typer.Option(help="flat, hierarchical, tree or gossip. Each defence runs on each.  [default: flat]"),
     ] = None,
     workers: Annotated[int, typer.Option(help="Simulated workers.")] = 16,
     attackers: Annotated[int | None, typer.Option(help="How many attack. By default, about a fifth.")] = None,
@@ -71,7 +77,11 @@ def arena(
         iid=dirichlet is None if iid is None else iid,
         seed=seed,
     )
-    planned = tournament.plan(attack or [ATTACKS], defence or [DEFENCES], settings, seeds=seeds, f=f)
+    topologies = topology or [tournament.FLAT]
+    defences = defence or [DEFENCES if topologies == [tournament.FLAT] else SMALL_DEFENCES]
+    planned = tournament.plan(
+        attack or [ATTACKS], defences, settings, seeds=seeds, f=f, topologies=topologies
+    )
     log = console(stderr=True)
     try:
         # Whatever the user's task prints must not end up in the JSON.

@@ -10,16 +10,24 @@ from typing import Annotated, NoReturn
 import typer
 
 from gradward._cli.output import console, print_json
-from gradward._demo.plan import Plan, default_attackers
+from gradward._demo.plan import SHAPE_WORKERS, WORKERS, Plan, default_attackers, shape_of
 
 _SIGNALLED = 128  # plus the signal's number is the shell's exit code for it
 
 
 def demo(
-    topology: Annotated[str, typer.Option(help="How the workers are joined: ddp, fsdp or server.")] = "ddp",
-    workers: Annotated[int, typer.Option(help="Processes that train, from 1 to 32.")] = 7,
+    topology: Annotated[
+        str, typer.Option(help="How the workers are joined: ddp, fsdp, server, hierarchical, tree or gossip.")
+    ] = "ddp",
+    workers: Annotated[
+        int | None,
+        typer.Option(help="Processes that train, from 1 to 32. By default 7, or 9 with groups or gossip."),
+    ] = None,
     attackers: Annotated[
-        int | None, typer.Option(help="How many attack: a minority. By default, about a third.")
+        int | None,
+        typer.Option(
+            help="How many attack: a minority. By default about a third, or 1 with groups or gossip."
+        ),
     ] = None,
     attack: Annotated[
         str, typer.Option(help="Such as scaling, sign_flip, noise, nan, label_flip, ipm or alie.")
@@ -44,10 +52,14 @@ def demo(
 
     Trains three times on this machine: clean, attacked with no defence, and attacked with gradward.protect.
     """
+    if workers is None:
+        workers = SHAPE_WORKERS if shape_of(topology) else WORKERS
+    if attackers is None:
+        attackers = min(default_attackers(workers), 1 if shape_of(topology) else workers)
     plan = Plan(
         topology=topology,
         workers=workers,
-        attackers=default_attackers(workers) if attackers is None else attackers,
+        attackers=attackers,
         attack=attack,
         rule=rule,
         f=f,
@@ -85,7 +97,8 @@ def demo(
         from gradward._report import write_report
 
         log.print(f"Saved {found.save(out)}", soft_wrap=True)
-        log.print(f"Saved {write_report(out).path}", soft_wrap=True)
+        logs = out / "rank-0" if plan.shape == "gossip" else out  # There, each rank keeps its own.
+        log.print(f"Saved {write_report(logs, out / 'report.html').path}", soft_wrap=True)
 
 
 def _exit_at_once(signal_number: int) -> NoReturn:

@@ -11,6 +11,7 @@ from rich.table import Table
 from gradward._demo.messages import Message
 from gradward._demo.plan import PHASES, TOPOLOGIES, Plan
 from gradward._demo.result import Outcome, Result
+from gradward._topology.tolerance import in_words
 
 _LINES_A_PHASE = 4
 
@@ -56,12 +57,13 @@ def show_result(result: Result, console: Console) -> None:
     plan, clean = result.plan, result.outcomes["clean"]
     attack = plan.attack if plan.attackers else "none"
     rule = plan.rule if plan.f is None else f"{plan.rule}, f={plan.f}"
+    rule += f", {plan.topology}" if plan.shape else ""
     table = Table(box=box.SIMPLE_HEAD)
     for heading in ("Run", "Attack", "Defence"):
         table.add_column(heading, overflow="fold")
     for heading in ("Accuracy", "Points"):
         table.add_column(heading, justify="right", no_wrap=True)
-    plain = f"none (plain {TOPOLOGIES[plan.topology]})"
+    plain = f"none (plain {TOPOLOGIES.get(plan.topology, 'DDP')})"
     table.add_row("clean", "none", plain, f"{clean.accuracy:.1%}", "")
     for phase, defence in (("undefended", plain), ("defended", f"gradward ({rule})")):
         outcome = result.outcomes[phase]
@@ -85,6 +87,8 @@ def _remarks(result: Result) -> Iterator[str]:
         yield f"  {result.verdicts[rank]}"
     if wronged := sorted(named - attackers):
         yield f"Named though honest: {_ranks(wronged)}."
+    if result.withstood:
+        yield in_words(result.withstood)
     for note in result.notes:
         yield f"Note: {note}"
 

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 
 PHASES = ("clean", "undefended", "defended")
 TOPOLOGIES = {"ddp": "DDP", "fsdp": "FSDP2", "server": "server"}
+# These take options, and are set beside plain DDP. Nine workers make three groups of three.
+SHAPES, SHAPE_WORKERS, WORKERS = ("hierarchical", "tree", "gossip"), 9, 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +26,10 @@ class Plan:
     out: str | None = None  # Where the defended run keeps its audit log.
 
     @property
+    def shape(self) -> str | None:
+        return shape_of(self.topology)
+
+    @property
     def honest_ranks(self) -> range:
         return range(self.workers - self.attackers)
 
@@ -37,6 +43,11 @@ class Plan:
     @classmethod
     def from_json(cls, text: str) -> "Plan":
         return cls(**json.loads(text))
+
+
+def shape_of(topology: str) -> str | None:
+    name = topology.partition("(")[0].strip()
+    return name if name in SHAPES else None
 
 
 def default_attackers(workers: int) -> int:

@@ -3,13 +3,17 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gradward._aggregation import Rule
 from gradward._attacks import make_attack
 from gradward._data import load_dataset
-from gradward._demo.plan import TOPOLOGIES, Plan
+from gradward._demo.plan import SHAPES, TOPOLOGIES, Plan
 from gradward._errors import ConfigError, unknown
+from gradward._guard.settings import check_settings
 from gradward._protocol.terms import tolerance_and_quorum
+from gradward._topology import tolerance
+from gradward._topology.spec import parse_topology
 
 MAX_WORKERS = 32  # each is a process with a socket to every other
 MAX_STEPS = 100_000
@@ -20,8 +24,8 @@ def checked(plan: Plan) -> Plan:
     """`plan` with `f` filled in where the rule needs it. Raises ConfigError if it cannot run."""
     if os.name != "posix":
         raise ConfigError("The demo needs POSIX process groups. On Windows, run it under WSL.")
-    if plan.topology not in TOPOLOGIES:
-        raise unknown("topology", plan.topology, TOPOLOGIES)
+    if plan.topology not in TOPOLOGIES and not plan.shape:
+        raise unknown("topology", plan.topology, [*TOPOLOGIES, *SHAPES])
     _within("--workers", plan.workers, 1, MAX_WORKERS)
     _within("--steps", plan.steps, 1, MAX_STEPS)
     _within("--seed", plan.seed, 0, MAX_SEED)
@@ -38,9 +42,20 @@ def checked(plan: Plan) -> Plan:
     Rule(plan.rule, f=plan.f).check(plan.workers)
     if plan.topology == "server":
         tolerance_and_quorum(Rule(plan.rule, f=plan.f), plan.workers, None)
+    withstood(plan)
     # Loading proves the files good, and has any download happen once rather than in every worker.
     load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
     return plan
+
+
+def withstood(plan: Plan) -> dict[str, Any] | None:
+    """What the plan's groups or neighbourhoods withstand, if it has any."""
+    if not plan.shape:
+        return None
+    topology = parse_topology(plan.topology)
+    laid_out = topology.plan(topology.simulated_hosts(plan.workers))
+    settings = check_settings(plan.workers, plan.rule, plan.f, "exclude", True, 0.0, None, {})
+    return tolerance.report(topology, laid_out, tolerance.fitted(settings, topology, laid_out))
 
 
 def _within(option: str, value: int, least: int, most: int) -> None:

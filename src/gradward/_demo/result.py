@@ -33,6 +33,7 @@ class Result:
     outcomes: Mapping[str, Outcome]
     verdicts: Mapping[int, str]
     notes: tuple[str, ...]
+    withstood: Mapping[str, Any] | None = None  # By a topology of groups or neighbourhoods.
 
     def document(self) -> dict[str, Any]:
         return {
@@ -46,6 +47,7 @@ class Result:
             "named": sorted(self.verdicts),
             "verdicts": {str(rank): self.verdicts[rank] for rank in sorted(self.verdicts)},
             "notes": list(self.notes),
+            **({"withstands": dict(self.withstood)} if self.withstood else {}),
         }
 
     def save(self, folder: Path) -> Path:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from gradward._demo.messages import Message, Messages
 from gradward._demo.plan import Plan
+from gradward._demo.preflight import withstood
 from gradward._demo.result import Outcome, Result
 from gradward._errors import GradwardError
 
@@ -146,10 +147,13 @@ def _log_tail(scratch: Path) -> str:
 def _result(plan: Plan, messages: list[Message]) -> Result:
     trained = {message["phase"]: message for message in messages if message["kind"] == "trained"}
     verdicts = dict(trained["defended"]["verdicts"])
+    for message in sorted((each for each in messages if each["kind"] == "named"), key=lambda m: m["by"]):
+        verdicts.setdefault(message["worker"], message["verdict"])
     notes = dict.fromkeys(message["text"] for message in messages if message["kind"] == "note")
     return Result(
         plan,
         {phase: Outcome(m["accuracy"], m["diverged_at"], m["seconds"]) for phase, m in trained.items()},
         verdicts,
         tuple(note for note in notes if not note.startswith(tuple(verdicts.values()))),
+        withstood(plan),
     )

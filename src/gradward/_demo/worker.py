@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
+from gradward._collective.meeting import MACHINE_VARIABLE
 from gradward._data import Dataset
 from gradward._demo import lifeline, served
 from gradward._demo.attacker import Attacker, defence
@@ -25,6 +27,7 @@ from gradward._demo.plan import PHASES, Plan
 from gradward._demo.task import Task, optimizer_for
 from gradward._errors import GradwardError
 from gradward._protect import protect
+from gradward._topology.spec import parse_topology
 
 _PEER_TIMEOUT = timedelta(seconds=60)
 _LINGER_SECONDS = 1.0
@@ -53,13 +56,19 @@ def _play(plan: Plan, task: Task, rank: int, scratch: Path) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=plan.workers, timeout=_PEER_TIMEOUT)
     tell = Messages(scratch).send if rank == 0 else lambda *_, **__: None
     logging.getLogger("gradward").addHandler(Notes(tell))
+    if plan.shape:
+        os.environ[MACHINE_VARIABLE] = parse_topology(plan.topology).simulated_hosts(plan.workers)[rank]
     for phase in PHASES:
-        _train(phase, plan, task, tell)
+        guard = _train(phase, plan, task, tell)
+    if plan.shape == "gossip" and rank in plan.honest_ranks:  # Each knows only its own neighbours.
+        for worker, verdict in guard.named.items():
+            Messages(scratch).send("named", by=rank, worker=worker, verdict=str(verdict))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> None:
+def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Any:
+    """Returns the guard, if the phase has one."""
     rank, started = dist.get_rank(), time.monotonic()
     network = task.model()
     attacker = None
@@ -68,9 +77,12 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Non
 
     model = _distribute(network, plan.topology)
     optimizer, schedule = optimizer_for(model, plan.steps)
-    guard = None
+    guard: Any = None
     if phase == "defended":
-        guard = protect(model, optimizer, rule=plan.rule, f=plan.f, seed=plan.seed, run_dir=plan.out)
+        topology = plan.topology if plan.shape else None
+        guard = protect(
+            model, optimizer, rule=plan.rule, f=plan.f, seed=plan.seed, topology=topology, run_dir=plan.out
+        )
 
     diverged_at = None
     for step in range(plan.steps):
@@ -94,6 +106,11 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Non
     if guard:
         guard.close()
     accuracy = task.accuracy(network) if rank == 0 or plan.topology == "fsdp" else None  # FSDP needs all.
+    if guard and plan.shape == "gossip":  # The models differ, so the worst honest one stands for all.
+        worst = torch.tensor(task.accuracy(network) if rank in plan.honest_ranks else 1, dtype=torch.float64)
+        dist.all_reduce(worst, dist.ReduceOp.MIN)
+        accuracy = worst.item()
+    named = guard.named if guard else {}
     if rank == 0:
         tell(
             "trained",
@@ -101,12 +118,14 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Non
             accuracy=accuracy,
             diverged_at=diverged_at,
             seconds=time.monotonic() - started,
-            verdicts=[(worker, str(verdict)) for worker, verdict in guard.named.items()] if guard else [],
+            # A verdict on a whole group accuses none of its ranks, and stays among the notes.
+            verdicts=[(worker, str(verdict)) for worker, verdict in named.items() if isinstance(worker, int)],
         )
+    return guard
 
 
 def _distribute(network: nn.Module, topology: str) -> nn.Module:
-    if topology == "ddp":
+    if topology != "fsdp":
         return DistributedDataParallel(network)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for unit in network.get_submodule("hidden"), network:

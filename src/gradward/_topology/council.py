@@ -1,0 +1,174 @@
+"""One group's guard. Its rows are its children's, whole or as one member's share of the columns."""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels.block import Flags, Floats
+from gradward._aggregation.kernels.transfer import to_device
+from gradward._aggregation.rows import Rows
+from gradward._aggregation.rules.coordinate import middle
+from gradward._detection.case import REFILL_STEPS
+from gradward._detection.detector import Detector
+from gradward._events import Event, Verdict, Worker
+from gradward._guard.engine import Engine
+from gradward._guard.look import Look, Situation
+from gradward._guard.roster import Roster
+from gradward._guard.settings import Settings
+from gradward._topology.plans import LEAST_MAJORITY, Group, Members
+from gradward._topology.tolerance import borne
+
+# A child this many times the usual size has so little noise that it would seem to contribute nothing.
+_MOST_SIZE_RATIO = 8
+LEFT_OUT, SUSPECT, FARNESS = range(MARKS := 3)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What the whole job knows of each worker before a step."""
+
+    present: Flags
+    sound: Flags  # Its row is finite, and always has been.
+    counted: Flags  # Present and sound, and neither it nor a group of its is named.
+    excuses: Floats
+    verdicts: Mapping[Members, Verdict]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    update: torch.Tensor
+    marks: Floats  # A line for each child.
+
+
+class QuietRoster(Roster):
+    """Only the group's members hear this one, so its events wait to be told to the whole job."""
+
+    def tell(
+        self,
+        kind: str,
+        step: int,
+        message: str,
+        positions: Iterable[int] = (),
+        data: dict[str, Any] | None = None,
+    ) -> None:
+        self.events.append(Event(kind, step, message, tuple(positions), data or {}))
+
+
+def name_of(group: Group, workers: tuple[Worker, ...]) -> Worker:
+    return workers[group.members[0]] if len(group.members) == 1 else group.label(workers)
+
+
+class Council(Engine):
+    def __init__(
+        self, group: Group, job: Settings, parameters: dict[str, int] | None, rank: int | None
+    ) -> None:
+        """With a `rank`, this is that member's shard."""
+        names = tuple(name_of(child, job.workers) for child in group.children)
+        sizes = np.array([len(child.members) for child in group.children])
+        settings = replace(
+            job,
+            workers=names,
+            tolerance=borne(job.rule, len(names)),
+            action="exclude",
+            iid=job.iid and bool(sizes.max() <= _MOST_SIZE_RATIO * _usual(sizes)),
+            momentum=job.momentum if group.level == 1 else 0.0,
+        )
+        super().__init__(settings, parameters, 0 if rank is None else group.members.index(rank))
+        self.group, self.shards = group, 1 if rank is None else len(group.members)
+        self.roster, self.detector = QuietRoster(names), self._new_detector()
+
+    @torch.inference_mode(False)
+    def hear(self, rows: Rows, standing: Standing, step: int, learn: bool) -> Finding:
+        self.steps, self.width = step, rows.layout.whole_width
+        present, sound, sizes = self._attendance(standing)
+        evened = self._evened(rows, sizes)
+        look = self._assessed(self._seen(evened, present, sound, standing.scale))
+        if learn:
+            self.court(step).weigh(look)
+        name = self.settings.rule.name
+        # By size, so that with no suspect the job gets the plain mean. In any vote a child counts once.
+        weights = np.maximum(sizes, 1.0) if name in ("auto", "mean") else None
+        look = look if evened is rows else replace(look, rows=rows)
+        outcome, momentum = self._combine(look, Situation(weights=weights))
+        update = rows.average(outcome.weights * sizes) if outcome.update is None else outcome.update
+        if learn:
+            self.momentum = momentum or self.momentum
+            if self.keeps_previous:
+                self.previous = update.new_zeros(self.width)
+                rows.layout.put(update / (standing.scale or 1), self.previous)
+        suspect, farness = self.named, np.full(self.n, np.nan)
+        if (seen := look.assessment) is not None:
+            suspect[seen.workers], farness[seen.workers] = seen.weights == 0, seen.picture.farness
+        return Finding(update, np.stack([outcome.weights == 0, suspect, farness], 1))
+
+    def discount(self) -> None:
+        """The group itself is suspect. Its majority may be the bad ones, and must not get anyone named."""
+        self.detector.case.strikes[:] = self.detector.case.flares[:] = 0
+
+    def forget(self, members: Members) -> None:
+        """Give a clean record to the children that are among these pardoned workers."""
+        for position, child in enumerate(self.group.children):
+            if set(child.members) <= set(members):
+                self.detector.forget(position)
+                if self.momentum is not None:
+                    self.momentum.averages[position] = 0
+
+    def _new_detector(self) -> Detector:
+        return Detector(self.n, self.settings.iid, self.settings.key(self.shard), self.shards)
+
+    def _attendance(self, standing: Standing) -> tuple[Flags, Flags, Floats]:
+        """Take over the job's verdicts. Returns who has a row, whose is sound, and the workers in each."""
+        self.roster.verdicts = {}
+        present, sound, sizes = np.zeros(self.n, bool), np.zeros(self.n, bool), np.zeros(self.n)
+        for position, child in enumerate(self.group.children):
+            members = list(child.members)
+            if (verdict := standing.verdicts.get(child.members)) is not None:
+                self.roster.verdicts[position] = verdict
+            sizes[position], sound[position] = standing.counted[members].sum(), standing.sound[members].any()
+            self.excuses.steps_left[position] = standing.excuses[members].max()
+            # A group that has nobody left sends zeros, which are no row.
+            present[position] = standing.present[members].any() and (
+                not child.children or not sound[position] or sizes[position] > 0
+            )
+        return present, sound, sizes
+
+    def _evened(self, rows: Rows, sizes: Floats) -> Rows:
+        """The rows to judge. A small child is noisier through no fault, so it is drawn to the middle."""
+        live = np.flatnonzero(sizes)
+        if len(live) < LEAST_MAJORITY or sizes[live].min() >= (usual := _usual(sizes[live])):
+            return rows
+        centre, evened = rows.select(live).window(middle(len(live))), rows.blocks[0].clone()
+        for position in live[sizes[live] < usual]:
+            share = float(sizes[position] / usual) ** 0.5
+            evened[position].mul_(share).add_(centre, alpha=1 - share)
+        return Rows.of([evened], rows.layout, rows.total)
+
+    def _seen(self, rows: Rows, present: Flags, sound: Flags, scale: float) -> Look:
+        case = self.detector.case
+        mark = zlib.crc32(np.concatenate([case.strikes, case.out, self.detector.history.seen]).tobytes())
+        mark %= 2**20
+        notes = to_device(np.array([mark, mark**2, self.lost_sketches], dtype=np.float64), rows.device)
+        extra = torch.cat([self.detector.products(rows.device), notes])
+        summed = np.empty(len(extra))
+        measured = Rows.of(rows.blocks, rows.layout, rows.total).sharing_next_total(extra, summed)
+        measured.distances()
+        marks, squares, lost = map(int, summed[-3:])
+        if marks**2 != self.shards * squares:  # Members that loaded different ranks' states would part ways.
+            self.detector, self.lost_sketches = self._new_detector(), True
+            return self._seen(rows, present, sound, scale)
+        if lost:
+            case.refilling[0], self.lost_sketches, self.momentum = REFILL_STEPS, False, None
+            if self.settings.momentum:
+                self.roster.notice("momentum_reset", self.steps)
+        finite = np.isfinite(measured.norms().value) & sound
+        return Look(measured, finite, present, scale, summed[:-3], bool(lost), summed[:0])
+
+
+def _usual(sizes: Floats) -> float:
+    """The size that a majority reaches."""
+    return float(np.sort(sizes)[(len(sizes) - 1) // 2])

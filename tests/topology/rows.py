@@ -1,0 +1,29 @@
+"""Made-up gradients, and a tree that judges them in one process."""
+
+import torch
+
+from gradward._aggregation.rows import Rows
+from gradward._guard.look import Situation
+from gradward._guard.settings import check_settings
+from gradward._topology import tolerance
+from gradward._topology.ascent import Ascent, Local
+from gradward._topology.spec import parse_topology
+
+
+def honest(steps, n, width=600, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(steps, n, width, generator=generator) + torch.randn(
+        steps, 1, width, generator=generator
+    )
+
+
+def climb(steps, spec, hosts=None, rule="auto", f=None, momentum=0.0):
+    n, topology, updates = steps.shape[1], parse_topology(spec), []
+    root = topology.plan(list(hosts or "a" * n))
+    engine = Ascent(
+        root, tolerance.fitted(check_settings(n, rule, f, "exclude", True, momentum, 0, {}), topology, root)
+    )
+    for rows in steps:
+        engine.carrier = Local(rows)
+        updates.append(engine.step(Rows.of([rows]), Situation()).update)
+    return torch.stack(updates), engine

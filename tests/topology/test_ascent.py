@@ -1,0 +1,50 @@
+"""The decisions of a tree, with no job around it."""
+
+import pytest
+import torch
+
+from gradward import QuorumError
+from tests.topology.rows import climb, honest
+
+
+@pytest.mark.parametrize("hosts", ["aaabbbccc", "a" * 16 + "b" * 16 + "c", "aaaaaabc", "aaab", "aabbcc"])
+def test_with_no_attack_it_is_the_plain_mean_and_nobody_is_named(hosts):
+    steps = honest(24, len(hosts))
+    updates, engine = climb(steps, "hierarchical", hosts)
+    torch.testing.assert_close(updates, steps.mean(1))
+    assert not engine.barred.any()
+
+
+def test_a_bad_host_counts_once_though_it_has_most_of_the_ranks():
+    steps = honest(18, 11)
+    steps[:, :7] *= -10
+    updates, engine = climb(steps, "hierarchical", "aaaaaaabbcc")
+    torch.testing.assert_close(updates, steps[:, 7:].mean(1))
+    assert [verdict.worker for verdict in engine.groups_named.values()] == ["host a"]
+    assert not engine.roster.verdicts
+
+
+def test_a_bad_majority_cannot_have_its_honest_neighbour_named():
+    steps = honest(30, 9)
+    steps[:, 7:] = 0.01 * steps[:, 7:] - 0.1 * steps[:, :6].mean(1, keepdim=True)
+    steps[:, 6] *= 3  # Loud beside the two, if not beside everyone.
+    _, engine = climb(steps, "tree")
+    assert not engine.roster.verdicts
+    assert list(engine.groups_named) == [(6, 7, 8)]
+
+
+@pytest.mark.parametrize("rule", ["auto", "median", "mean", "centered_clipping"])
+@pytest.mark.parametrize(("hosts", "bad"), [("aabb", [1]), ("aaab", [3]), ("aaaabbbbcccc", [4, 5, 6, 7])])
+def test_values_that_are_not_finite_do_not_spread(rule, hosts, bad):
+    steps = honest(2, len(hosts))
+    steps[0, bad, 5] = torch.nan
+    updates, engine = climb(steps, "hierarchical", hosts, rule)
+    assert updates.isfinite().all()
+    assert sorted(engine.roster.verdicts) == bad
+
+
+def test_too_many_of_them_stop_the_job():
+    steps = honest(1, 9)
+    steps[0, :6] = torch.inf
+    with pytest.raises(QuorumError, match="6 of 9"):
+        climb(steps, "tree")
