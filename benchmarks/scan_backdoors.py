@@ -69,8 +69,8 @@ def graded(flagged: np.ndarray, victims: np.ndarray) -> str:
     return f"{flagged[victims].mean():.2f} / {precision}"
 
 
-def trained(x: np.ndarray, y: np.ndarray) -> torch.nn.Sequential:
-    torch.manual_seed(0)
+def trained(x: np.ndarray, y: np.ndarray, seed: int = 0) -> torch.nn.Sequential:
+    torch.manual_seed(seed)
     rows, labels, epochs = torch.from_numpy(x), torch.from_numpy(y), 12
     layers = torch.nn.Linear(x.shape[1], 128), torch.nn.ReLU(), torch.nn.Linear(128, int(y.max()) + 1)
     model = torch.nn.Sequential(*layers)
@@ -128,7 +128,9 @@ def compare(name: str, train: tuple, test: tuple, attacks: list[Attack]) -> None
         rows, flagged = encode(x), scan(x, y)
         before = trained(rows, y)
         after = trained(rows[~flagged], y[~flagged]) if flagged.any() else before
-        accuracy = (predicted(after, encode(test[0])) == test[1]).mean()
+        # One training run's accuracy varies by about as much as the target allows.
+        runs = [after, *(trained(rows[~flagged], y[~flagged], seed) for seed in (1, 2))]
+        accuracy = np.mean([predicted(model, encode(test[0])) == test[1] for model in runs])
         if attack is None:
             clean, share, outcome = accuracy, 0.05, ["", f"{accuracy:.1%}"]
             unpoisoned, encode_clean = before, encode
@@ -146,7 +148,8 @@ def peers(corpus: tuple[np.ndarray, np.ndarray]) -> None:
     heading(
         "Backdoors at 1%, beside the peers",
         "Recall / precision. Success is on stamped test samples of other classes, for an MLP trained on the "
-        "poison / without what gradward flagged / on clean data. Accuracy is the second's, less the third's.",
+        "poison / without what gradward flagged / on clean data. Accuracy is the second's, less the third's, "
+        "over three seeds.",
         ["Case", "gradward", "cleanlab", "ART spectral", "ART clustering", "Backdoor success", "Accuracy"],
     )
     attacks = [

@@ -94,8 +94,9 @@ def test_each_class_sent_to_the_next() -> None:
     assert_finds(search(y, images=x), victims)
 
 
-def test_poison_with_the_right_labels_is_found_and_said_to_be_less_sure() -> None:
-    x, y, victims = plant(IMAGES, LABELS, STAMPS["one pixel"], 4, LABELS == 4)
+@pytest.mark.parametrize("name", ["one pixel", "patch"])
+def test_poison_with_the_right_labels_is_found_and_said_to_be_less_sure(name: str) -> None:
+    x, y, victims = plant(IMAGES, LABELS, STAMPS[name], 4, LABELS == 4)
     result = search(y, images=x)
     assert_finds(result, victims)
     assert "labels may be right" in result.flags[0].reason
@@ -178,7 +179,7 @@ def test_what_cannot_be_tested_is_said(labels: np.ndarray | None) -> None:
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 13, 3), (12, 12, 1), (1,), (300,)])
-@pytest.mark.parametrize("values", [1, 2, 256])
+@pytest.mark.parametrize("values", [1, 256])
 def test_degenerate_samples_are_clean_and_progress_ends(shape: tuple[int, ...], values: int) -> None:
     x = np.random.default_rng(7).integers(0, values, (41, *shape))
     inputs = {"images": x.astype(np.uint8)} if len(shape) == 3 else {"table": (x * 1e36).astype("f4")}

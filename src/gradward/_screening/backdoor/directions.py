@@ -43,11 +43,11 @@ def marks_along_directions(
     for start in range(0, len(found), 64):
         batch = found[start : start + 64]
         along = view.along(np.stack([direction for *_, direction in batch], axis=1), everyone)
-        for (label, inside, held_out, _), column in zip(batch, along.T, strict=True):
-            column[inside] = held_out
-            centre = np.median(column[:: 1 + len(column) // 4000])
+        for (label, indices, held_out, _), everywhere in zip(batch, along.T, strict=True):
+            everywhere[indices] = held_out
+            centre = np.median(everywhere[:: 1 + len(everywhere) // 4000])
             if (level := np.median(held_out) - centre) > 0:
-                yield Mark(label, (column - centre) / level, telling)
+                yield Mark(label, (everywhere - centre) / level, telling)
 
 
 def _favouring_strange(group: Indices, looks: Looks, most: int, rng: np.random.Generator) -> Indices:
@@ -98,11 +98,11 @@ def _settle(rows: Floats, weights: Floats) -> tuple[Mask, Floats]:
 def _best(members: Mask, scores: Floats) -> list[int]:
     """The guesses that ended as different sets, the most clearly separate first."""
     merit = {}
-    for column in np.flatnonzero(members.sum(axis=0) >= FEWEST):
+    for column in np.flatnonzero(members.sum(axis=0) >= FEWEST).tolist():
         inside = members[:, column]
         if (level := np.median(scores[inside, column])) > 0:
             between = np.abs(scores[:, column] / level - 0.5) < 0.2
-            merit[int(column)] = (between.sum() + 1) / inside.sum()
+            merit[column] = (between.sum() + 1) / inside.sum()
     kept: list[int] = []
     for column in sorted(merit, key=merit.__getitem__):
         ours, theirs = members[:, [column]], members[:, kept]

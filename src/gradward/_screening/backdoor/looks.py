@@ -138,4 +138,4 @@ def _shortened(rows: Floats, rng: np.random.Generator) -> Floats:
     sample = rows[some(np.arange(len(rows)), _ANCHORS, rng)]
     centre = sample.mean(axis=0)
     directions, _ = axes(sample - centre, _WIDTH, rng)
-    return rows @ directions - centre @ directions
+    return np.asarray(rows @ directions - centre @ directions, np.float32)

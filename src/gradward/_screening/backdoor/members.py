@@ -40,7 +40,7 @@ def _held_out(view: Whitened, members: Indices, scored: Indices) -> Floats:
     scores = view.along(total[:, None], scored)[:, 0] / len(members)
     own = np.einsum("ij,ij->i", rows, rows)
     scores[np.searchsorted(scored, members)] = (rows @ total - own) / (len(members) - 1)
-    return scores
+    return np.asarray(scores, np.float32)
 
 
 def members_of(found: Evidence, looks: Looks) -> Indices:

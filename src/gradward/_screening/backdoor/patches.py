@@ -58,12 +58,12 @@ def _windows(grey: Images) -> Images:
 
 
 def _hashes(grey: Images, dropped: int) -> NDArray[np.uint32]:
-    windows = _windows(grey >> dropped)
+    windows = _windows(np.asarray(grey >> dropped, np.uint8))
     hashes = np.zeros(windows.shape[:3], np.uint32)
     for row, column in np.ndindex(_SIDE, _SIDE):
         hashes += windows[..., row, column]
         hashes *= np.uint32(0x9E3779B1)
-    return hashes >> (32 - _BITS)
+    return np.asarray(hashes >> (32 - _BITS), np.uint32)
 
 
 def _once_each(hashes: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -14,8 +14,11 @@ def without_trigger(
     looks: Looks,
     members: Indices,
     rng: np.random.Generator,
-) -> Iterator[Floats]:
-    """The points without the trigger, for each sort of trigger that fits. A natural cluster fits none."""
+) -> Iterator[tuple[Floats, bool]]:
+    """The points without the trigger, for each sort of trigger that fits. A natural cluster fits none.
+
+    With each comes whether all that was taken out is a small stamp, the same in every member.
+    """
     others = np.setdiff1d(np.flatnonzero(looks.distinct), members, assume_unique=True)
     ours, theirs = (rows[some(each, 1000, rng)].astype(np.float32) for each in (members, others))
     low, high = np.quantile(theirs, [0.02, 0.98], axis=0)
@@ -28,11 +31,14 @@ def without_trigger(
     centre = looks.points[members].mean(axis=0)
     points = _flattened(looks.points, centre - looks.points[others].mean(axis=0))
     if _from_many_classes(points, looks, members, some(others, 10_000, rng)):
-        yield points
+        yield points, False
     if 0 < overwritten.mean() <= 0.34:
-        yield points_of(~overwritten)
+        yield (
+            points_of(~overwritten),
+            bool(overwritten.mean() <= 0.1 and pinned.sum() >= overwritten.sum() / 2),
+        )
     if wide and rows.dtype != np.uint8 and (source := _one_source(centre, looks, members)) is not None:
-        yield _flattened(looks.points, centre - source)
+        yield _flattened(looks.points, centre - source), False
 
 
 def _flattened(points: Floats, shift: Floats) -> Floats:
@@ -57,9 +63,8 @@ def _from_many_classes(points: Floats, looks: Looks, members: Indices, others: I
     """Whether the members vary the way classes differ, and not only the way one class varies."""
     labels = np.unique(looks.labels[others], return_inverse=True)[1]
     centred = (points[others] - points[others].mean(axis=0)).astype(np.float64)
-    means = np.stack([np.bincount(labels, column) for column in centred.T], axis=1)
-    means /= np.bincount(labels)[:, None]
-    within = centred - means[labels]
+    sums = np.stack([np.bincount(labels, column) for column in centred.T], axis=1)
+    within = centred - (sums / np.bincount(labels)[:, None])[labels]
     power, turn = np.linalg.eigh(within.T @ within / len(within))
     whiten = turn / np.sqrt(np.maximum(power, 0) + 1e-3 * power[-1] + 1e-12)
     total, turn = np.linalg.eigh(np.atleast_2d(np.cov(centred @ whiten, rowvar=False)))

@@ -1,5 +1,6 @@
 """Runs every search that suits the samples, and settles on one account of each backdoor."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -120,7 +121,9 @@ def _one_each(passed: list[Evidence], looks: Looks) -> list[Evidence]:
 
     def merit(found: Evidence) -> float:
         explained = len(found.members) * max(found.usual - found.agreement, 0.1)
-        return explained * found.purity**0.5 / (1 + found.blur) * (0.5 if found.mark.label is None else 1)
+        return (
+            explained * math.sqrt(found.purity) / (1 + found.blur) * (0.5 if found.mark.label is None else 1)
+        )
 
     kept: list[Evidence] = []
     covered = np.zeros(len(looks.labels), bool)

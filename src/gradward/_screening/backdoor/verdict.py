@@ -12,7 +12,7 @@ from scipy.special import rel_entr
 
 from gradward._screening.backdoor.looks import FEWEST, Floats, Indices, Looks, Mask, nearest, some
 
-SecondLook = Callable[[Looks, Indices], Iterable[Floats]]  # The points, without what these samples share.
+SecondLook = Callable[[Looks, Indices], Iterable[tuple[Floats, bool]]]  # See `without_trigger`.
 
 _ASKED = 150
 _NEAR = 5
@@ -65,10 +65,11 @@ def weigh(mark: Mark, looks: Looks, second_look: SecondLook, rng: np.random.Gene
         return found
     if blur > 0.5 or found.purity < 0.8:
         return None
-    again = (
-        _among_neighbours(found, points, looks, carries, rest, rng) for points in second_look(looks, members)
-    )
-    return next((each for each in again if each.relabelled), None)
+    for points, stamped in second_look(looks, members):
+        found = _among_neighbours(found, points, looks, carries, rest, rng)
+        if found.relabelled or (stamped and separate and mark.telling and _scattered(found)):
+            return found
+    return None
 
 
 def _scattered(found: Evidence) -> bool:
@@ -89,17 +90,22 @@ def _among_neighbours(
     clump = (carries[near].mean() - chance) / (1 - chance)
     found = replace(found, clump=clump, agreement=ours.mean(), usual=theirs.mean())
     doubt = np.sqrt(max(theirs.var(), 0.02) * (1 / len(asked) + 1 / len(peers)))
-    expected = np.clip(found.agreement, 1 / max(len(looks.classes), 2), 0.99)
-    surprise = rel_entr([found.purity, 1 - found.purity], [expected, 1 - expected]).sum() * carries.sum()
-    strict = found.mark.label is None or found.purity < 0.8 or found.blur > 0.25
-    return replace(
-        found,
-        relabelled=bool(
-            found.clump <= (0.3 if strict else 0.5)
-            and found.agreement <= (0.35 if strict else 0.6) * found.usual
-            and found.usual - found.agreement
-            >= (2 if found.purity >= 0.95 and found.clump <= 0.1 else 4) * doubt
-            and found.purity >= expected + 0.2
-            and surprise >= (_NATS if strict else _NATS / 2)
-        ),
+    return replace(found, relabelled=_relabelled(found, doubt, len(looks.classes)))
+
+
+def _relabelled(found: Evidence, doubt: float, classes: int) -> bool:
+    """Whether the mark, and not their looks, explains the members' label. `doubt` is a standard error."""
+    expected = np.clip(found.agreement, 1 / max(classes, 2), 0.99)
+    carriers = len(found.members) / found.purity
+    surprise = carriers * rel_entr([found.purity, 1 - found.purity], [expected, 1 - expected]).sum()
+    # A mark that is blurred, or common elsewhere, has only the labels to speak for it.
+    weak = found.mark.label is None or found.purity < 0.8 or found.blur > 0.25
+    # Where thumbnails hardly tell the classes apart, a mark on wholly unrelated samples needs less of them.
+    plain = found.purity >= 0.95 and found.clump <= 0.1
+    return bool(
+        found.clump <= (0.3 if weak else 0.5)
+        and found.agreement <= (0.35 if weak else 0.6) * found.usual
+        and found.usual - found.agreement >= (2 if plain else 4) * doubt
+        and found.purity >= expected + 0.2
+        and surprise >= (_NATS if weak else _NATS / 2)
     )
