@@ -31,6 +31,7 @@ def test_a_bad_majority_cannot_have_its_honest_neighbour_named():
     _, engine = climb(steps, "tree")
     assert not engine.roster.verdicts
     assert list(engine.groups_named) == [(6, 7, 8)]
+    assert len({str(line) for line in engine.marks[6:]}) == 1  # Nor does the record single it out.
 
 
 @pytest.mark.parametrize("rule", ["auto", "median", "mean", "centered_clipping"])

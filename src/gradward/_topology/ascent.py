@@ -176,7 +176,11 @@ class Ascent(Engine):
             finding = council.hear(self.carrier.gather(group), standing, self.steps, learn)
             self.carrier.keep(group, finding.update)
             for child, line in zip(group.children, finding.marks, strict=True):
-                marks[list(child.members)] = np.fmax(marks[list(child.members)], line)
+                # What a suspect group says of its members is not believed: the outlier may be the honest one.
+                members = list(child.members)
+                out = np.fmax(marks[members, LEFT_OUT], line[LEFT_OUT])
+                marks[members] = line if line[SUSPECT] else np.fmax(marks[members], line)
+                marks[members, LEFT_OUT] = out
                 doubted += child.walk() if line[SUSPECT] and learn else ()
         for council in self.councils:
             if council.group in doubted:

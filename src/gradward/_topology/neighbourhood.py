@@ -15,6 +15,10 @@ from gradward._guard.settings import Settings
 from gradward._topology.plans import Graph
 from gradward._topology.tolerance import borne
 
+# The optimizer's momentum makes weights differ lastingly on equal data too, and an absent neighbour has not
+# run out of data.
+_MISLEADING = {"unequal_data", "few_present"}
+
 
 class Neighbourhood(Engine):
     """Its workers are this one, then its neighbours. A row is the way from this one's weights to theirs."""
@@ -39,8 +43,7 @@ class Neighbourhood(Engine):
             if theirs is not None:
                 torch.sub(origin, theirs.to(origin.device), out=row)
         self._present = np.array([theirs is not None for theirs in weights])
-        # The optimizer's momentum makes weights differ lastingly on equal data too, so this would mislead.
-        self.roster.said.add("unequal_data")
+        self.roster.said |= _MISLEADING
         rows = Rows.of([matrix])
         outcome = self.step(rows, Situation(errand=origin.new_zeros(MOMENTS, dtype=torch.float64)))
         update = rows.average(outcome.weights) if outcome.update is None else outcome.update

@@ -42,7 +42,7 @@ class TreeMonitor(Monitor):
         for key in "norm", "spread":
             data.pop(key, None)
         if isinstance(engine, Ascent) and not outcome.skip:
-            suspects = engine.roster.names(np.flatnonzero(engine.marks[:, SUSPECT] * ~engine.barred))
+            suspects = engine.roster.names(np.flatnonzero(engine.marks[:, SUSPECT] * ~engine.named))
             data["suspect"] = tuple(dict.fromkeys([*data["suspect"], *suspects]))
             data["distance"] = statistics._percent(engine.marks[:, FARNESS])
         if outcome.update is not None:
