@@ -11,6 +11,7 @@ from gradward._guard.outputs import PathLike
 from gradward._guard.settings import Action
 from gradward._integrations import TrainerGuard, protect_any
 from gradward._live import OnEvent
+from gradward._replay.terms import Rebuild
 from gradward._topology.gossip_guard import GossipGuard
 from gradward._topology.protect import protect_topology
 
@@ -28,6 +29,10 @@ def protect(
     topology: str | None = None,
     verify: bool = False,
     verify_every: int | None = None,
+    replay: Rebuild | None = None,
+    replay_share: float | None = None,
+    replay_tolerance: float | None = None,
+    redundancy: int = 1,
     run_dir: PathLike | None = None,
     audit_key: PathLike | None = None,
     heads_dir: PathLike | None = None,
@@ -59,6 +64,14 @@ def protect(
             lie raises `WorkerNamedError` on every honest rank. Not all rules can be checked.
         verify_every: The steps between comparisons of DDP's replicas. By default 20 to 1,000, by the
             model's size.
+        replay: Under DDP, a function of `(model, worker, step)` that returns that rank's loss at that step,
+            or yields one for each micro-batch. Other ranks then recompute some gradients, and name a rank
+            whose gradient is not what its batch gives. The guard seeds dropout.
+        replay_share: The share of gradients that are audited, by default 0.1.
+        replay_tolerance: How far a gradient may be from its replay, as a share of its length. By default
+            0.001 for 32 or 64 bits on the CPU, and otherwise 0.01.
+        redundancy: Under DDP, groups of this many ranks compute the same batch, and each group's majority
+            stands. `gradward.voting_group` tells the sampler. `rule` and `f` are then about groups.
         run_dir: A folder for the audit log, which `gradward report` and `gradward audit verify` read.
         audit_key: A private key from `gradward keygen` to sign it with. By default a new one, never stored.
         heads_dir: A second folder, out of an intruder's reach, for copies of the log's signed heads.
@@ -73,7 +86,8 @@ def protect(
     `verify`, if a rank alters this code or its messages. `guard.summary()` says what is in force.
     """
     evidence = run_dir, audit_key, heads_dir, on_event, rollback, snapshot_every
-    request = Request(rule, f, action, iid, momentum, seed, verify_every, *evidence, options, verify)
+    proof = verify, replay, replay_share, replay_tolerance, redundancy
+    request = Request(rule, f, action, iid, momentum, seed, verify_every, *evidence, options, *proof)
     if topology is not None:
         return protect_topology(model, optimizer, request, topology)
     return protect_any(model, optimizer, request)

@@ -2,5 +2,6 @@
 
 from gradward._collective.job import JobGuard
 from gradward._collective.protect import Request, protect_job
+from gradward._collective.voting.groups import voting_group
 
-__all__ = ["JobGuard", "Request", "protect_job"]
+__all__ = ["JobGuard", "Request", "protect_job", "voting_group"]

@@ -1,7 +1,7 @@
 """Combines the ranks' buffers, such as BatchNorm's statistics, which DDP would copy from rank 0."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -10,7 +10,12 @@ from gradward._aggregation.kernels.block import Indices
 from gradward._collective.exchange import ONE_ROUND, Exchange
 
 
-def combine(exchange: Exchange, buffers: Iterable[torch.Tensor], voters: Indices) -> None:
+def combine(
+    exchange: Exchange,
+    buffers: Iterable[torch.Tensor],
+    voters: Indices,
+    middle: Callable[[torch.Tensor, Indices], torch.Tensor] = middle_row,
+) -> None:
     """Set each element to its lower median over `voters`: a value that one of them holds, of its own type."""
     alike: dict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
     for buffer in buffers:
@@ -21,10 +26,10 @@ def combine(exchange: Exchange, buffers: Iterable[torch.Tensor], voters: Indices
     for dtype, tensors in alike.items():
         mine = torch.cat([tensor.flatten().to(exchange.device, carrier(dtype)) for tensor in tensors])
         if len(mine) * exchange.size <= ONE_ROUND:
-            mine = middle_row(exchange.everyones(mine), voters)
+            mine = middle(exchange.everyones(mine), voters)
         else:
             inbox = exchange.inbox_for(mine)
             exchange.collect(mine, inbox).wait()
-            exchange.spread(middle_row(inbox, voters), inbox, mine).wait()
+            exchange.spread(middle(inbox, voters), inbox, mine).wait()
         for tensor, values in zip(tensors, mine.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(values.view(tensor.shape))

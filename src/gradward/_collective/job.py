@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,7 +26,7 @@ from gradward._errors import ConfigError, GradwardError
 from gradward._guard import readings
 from gradward._guard.base import BaseGuard
 from gradward._guard.engine import Engine, Outcome
-from gradward._guard.look import Situation
+from gradward._guard.look import Look, Proof, Situation
 from gradward._guard.monitor import Monitor
 from gradward._guard.readings import Readings
 from gradward._guard.settings import Settings
@@ -147,6 +147,7 @@ class ActiveGuard(JobGuard):
     _usual_gaps: tuple[str, ...] = GAPS
     _usage_kind, _mail_kind = Usage, Mail
     _one_mix = False  # Whether all columns must have the same weights.
+    _prove: Callable[[Look], Sequence[Proof]] | None = None
 
     def __init__(self, engine: Engine, job: Job, exchange: Exchange) -> None:
         super().__init__(engine, job, "report" if engine.settings.action == "watch" else "refuse")
@@ -193,7 +194,7 @@ class ActiveGuard(JobGuard):
         find_scale = functools.partial(turnstile.scale.look_again, self._exchange)
         errand, step = self._errand(rows.device), engine.steps
         known = absent, turnstile.scale.value, find_scale, self._usage.survey, sketched, errand
-        situation = Situation(None, *known, one_mix=self._one_mix)
+        situation = Situation(None, *known, one_mix=self._one_mix, prove=self._prove)
         try:
             outcome = engine.step(rows, situation)
             self._follow(outcome, step, absent, sketched)
@@ -283,7 +284,7 @@ def guard_to_extend(
     """The model's guard, now also before `optimizers`, if they are new to it and all else is the same."""
     guards = (_GUARDS.get(id(each)) for each in model.parameters()) if isinstance(model, nn.Module) else ()
     guard = next((each for each in guards if isinstance(each, ActiveGuard)), None)
-    if guard is None or not guard._wraps(model) or guard._engine.settings.describe() != settings.describe():
+    if guard is None or not guard._wraps(model) or guard._engine.asked != settings.describe():
         return None
     if (guard._monitor.recorder.run_dir, guard._job.snapshots) != (run_dir, snapshots):
         return None

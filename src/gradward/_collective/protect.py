@@ -13,22 +13,36 @@ from torch.optim import Optimizer
 
 from gradward._aggregation.kernels import kernels_for
 from gradward._aggregation.rule import Rule, whole_number
-from gradward._collective import keepers, preflight, switch, units
+from gradward._collective import keepers, preflight, redoing, switch, units
 from gradward._collective.ddp import DDPGuard
 from gradward._collective.exchange import Exchange
 from gradward._collective.fsdp import FSDPGuard
 from gradward._collective.job import GAPS, Job, JobGuard, close_guards_of, guard_to_extend
 from gradward._collective.meeting import meet
 from gradward._collective.optimizers import innermost
+from gradward._collective.replayed.guard import ReplayGuard
 from gradward._collective.verified import guard as verified
 from gradward._collective.verified.exchange import VerifiedExchange
 from gradward._collective.verified.preflight import job_problems, settings_problems
+from gradward._collective.voting.engine import VotingEngine
+from gradward._collective.voting.groups import count_groups
+from gradward._collective.voting.guard import VotingGuard, VotingMonitor
 from gradward._errors import ConfigError
 from gradward._guard.engine import Engine
 from gradward._guard.outputs import Outputs, PathLike, check_outputs
 from gradward._guard.settings import Action, Settings, check_settings
+from gradward._replay.terms import Rebuild, check_replay
 
-_KEYWORDS = ("verify", "verify_every", "rollback", "snapshot_every")
+_KEYWORDS = (
+    "replay",
+    "replay_share",
+    "replay_tolerance",
+    "redundancy",
+    "verify",
+    "verify_every",
+    "rollback",
+    "snapshot_every",
+)
 _SNAPSHOTS, _SNAPSHOT_EVERY = 4, 100
 
 
@@ -51,12 +65,28 @@ class Request:
     snapshot_every: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     verify: bool = False
+    replay: Rebuild | None = None
+    replay_share: float | None = None
+    replay_tolerance: float | None = None
+    redundancy: int = 1
 
     def settings(self, n: int) -> Settings:
         if self.verify_every is not None:
             whole_number("verify_every", self.verify_every, least=1)
         given = self.rule, self.f, self.action, self.iid, self.momentum, self.seed
-        settings = check_settings(n, *given, self.options, more_keywords=_KEYWORDS)
+        groups, checks = count_groups(n, self.redundancy), {}
+        if replay := check_replay(self.replay, self.replay_share, self.replay_tolerance):
+            checks["replay"] = {"share": replay.share, "tolerance": replay.tolerance}
+        if voting := self.redundancy > 1:
+            checks["redundancy"] = {"size": int(self.redundancy), "groups": groups, "tolerance": None}
+        if problems := [*redoing.keyword_problems(bool(replay), voting, self.verify is True)]:
+            raise preflight.refusal(problems)
+        try:
+            settings = check_settings(groups, *given, self.options, more_keywords=_KEYWORDS)
+        except ConfigError as error:
+            note = f" With redundancy={self.redundancy}, the rule's workers are the {groups} groups."
+            raise ConfigError(f"{error}{note * voting}") from None
+        settings = replace(settings, checks=checks)
         if settings.rule.needs_reference:
             raise ConfigError(
                 "fltrust needs a trusted gradient, which no rank has. Use it with gradward.Guard."
@@ -104,7 +134,8 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
     try:
         mode = switch.read_mode()
         kernels_for(device)
-        settings = request.settings(n)
+        settings = redoing.settled(request.settings(n), model)
+        problems += redoing.job_problems(settings, model, n)
         outputs, snapshots = request.outputs(), request.snapshots()
     except ConfigError as error:
         problems.append(str(error))
@@ -135,6 +166,8 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         exchange.rank if exchange else 0,
         meeting.seats,
     )
+    if "redundancy" in settings.checks and mode != "off":
+        engine = redoing.voting_engine(settings, sizes, meeting, engine.shard, device)
     idle = mode == "off" or exchange is None or (bool(sharded) and n == 1)
     topology = "none" if idle else "fsdp" if sharded else "ddp"
     close_guards_of(parameters.values())
@@ -146,6 +179,8 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         optimizers = [each for each in optimizers if hasattr(innermost(each), "_optimizer_step_pre_hooks")]
     else:
         engine.introduce()
+    if isinstance(engine, VotingEngine):
+        monitor = VotingMonitor(monitor.recorder, monitor.tracks)
     job = Job(module, parameters, optimizers, meeting, mode, monitor, snapshots)
     if idle or exchange is None:
         return JobGuard(engine, job)
@@ -153,6 +188,10 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         return FSDPGuard(engine, job, exchange, sharded)
     if isinstance(exchange, VerifiedExchange):
         return verified.VerifiedGuard(engine, job, exchange, model, request.verify_every)
+    if isinstance(engine, VotingEngine):
+        return VotingGuard(engine, job, exchange, model, request.verify_every)
+    if request.replay is not None:
+        return ReplayGuard(engine, job, exchange, model, request.verify_every, request.replay)
     return DDPGuard(engine, job, exchange, model, request.verify_every)
 
 

@@ -4,9 +4,10 @@ The evidence is what gradient values alone cannot fake: which parameters autogra
 of an embedding were looked up. A parameter that is all zero on most ranks counts too.
 """
 
+import contextlib
 import functools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,16 @@ class Usage:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+    @contextlib.contextmanager
+    def unheard(self) -> Iterator[None]:
+        """For forward passes on other workers' data. This step's own lookups have been counted."""
+        try:
+            yield
+        finally:
+            for tap in self._taps:
+                tap.recent.clear()
+                tap.compiled = None
 
     def note_gradient(self, position: int) -> None:
         if not self.reached or position in self.reached:  # Once or more in every backward pass.

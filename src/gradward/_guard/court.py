@@ -1,5 +1,6 @@
 """Turns one step's evidence into verdicts, notices and refusals."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from gradward._detection.detector import Accusation, Detector
 from gradward._errors import QuorumError, WorkerNamedError
 from gradward._events import Verdict
 from gradward._guard import combining
-from gradward._guard.look import Look
+from gradward._guard.look import Look, Proof
 from gradward._guard.notices import CONSEQUENCES
 from gradward._guard.overflow import Overflows, Ruling
 from gradward._guard.roster import NOT_FINITE, Roster
@@ -48,10 +49,11 @@ class Court:
             advice = f"Already named: {roster.spell(roster.verdicts)}. Repair, then pardon them."
         else:
             advice = "Repair or replace them, or use enough workers to withstand that many."
+        or_false = " or failed an audit" * ("replay" in settings.checks)
         raise QuorumError(
             f"By step {self.step}, {len(bad)} of {self.n} workers (namely {roster.spell(bad)}) have sent "
-            f"values that are not finite, and rule {settings.rule.name} withstands {settings.tolerance}. "
-            f"No update was made. {advice}"
+            f"values that are not finite{or_false}, and rule {settings.rule.name} withstands "
+            f"{settings.tolerance}. No update was made. {advice}"
         )
 
     def stop_if_named(self) -> None:
@@ -69,6 +71,13 @@ class Court:
             if position not in self.roster.verdicts:
                 since = self.detector.case.suspect_since(position, self.step)
                 self.name(position, since, NOT_FINITE, *self._not_finite(look.rows, position, sketched))
+
+    def name_proven(self, proofs: Iterable[Proof]) -> None:
+        for proof in proofs:
+            if (position := proof.position) not in self.roster.verdicts and self.has_room_for(position):
+                since = min(proof.since, self.detector.case.suspect_since(position, self.step))
+                self.roster.proven.add(position)
+                self.name(position, since, proof.kind, proof.reason, proof.parameters)
 
     def rule_on_overflow(self, look: Look, overflows: Overflows, sketched: bool) -> Ruling:
         roster = self.roster

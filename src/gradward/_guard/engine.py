@@ -71,6 +71,11 @@ class Engine:
             self.roster.notice("watching", 0)
 
     @property
+    def asked(self) -> dict[str, object]:
+        """The settings as the user gave them."""
+        return self.settings.describe()
+
+    @property
     def keeps_previous(self) -> bool:
         return self.settings.rule._uses("centered_clipping") and self.settings.action != "watch"
 
@@ -98,7 +103,7 @@ class Engine:
             else:
                 court.need_quorum(look)
                 court.name_not_finite(look, situation.sketched)
-            look = self._surveyed(look, situation)
+            look = self._surveyed(self._audited(look, situation, court), situation)
             court.weigh(look)
             court.stop_if_named()
             outcome, momentum = self._combine(look, situation)
@@ -141,6 +146,14 @@ class Engine:
             return look
         rows, excused = look.rows.select(workers), self.excuses.of(workers)
         return replace(look, assessment=self.detector.assess(rows, workers, look.products, excused))
+
+    def _audited(self, look: Look, situation: Situation, court: Court) -> Look:
+        """A row that is proven false counts as little as one that is not finite."""
+        if situation.prove is None or not (proofs := situation.prove(look)):
+            return look
+        court.name_proven(proofs)
+        sound = look.finite & ~self.roster.flags(proof.position for proof in proofs)
+        return self._assessed(replace(look, finite=sound, assessment=None))
 
     def _surveyed(self, look: Look, situation: Situation) -> Look:
         """Before anyone is left out, ask whether they only train other parts of the model."""

@@ -1,6 +1,6 @@
 """What a step starts from: the rows, and what the host knows besides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,17 @@ MARKS = 3  # The notes that come before each shard's loss scale.
 
 
 @dataclass(frozen=True)
+class Proof:
+    """The host has found that a row is not what its worker should have sent."""
+
+    position: int
+    since: int
+    kind: str
+    reason: str
+    parameters: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Situation:
     """In a job, each shard tells this of its own worker."""
 
@@ -31,6 +42,7 @@ class Situation:
     errand: torch.Tensor | None = None  # Numbers that the host wants summed over the shards as well.
     weights: Floats | None = None  # What each row is worth, if the operator has said.
     one_mix: bool = False  # Rare parameters get no weights of their own, which could not be verified.
+    prove: "Callable[[Look], Sequence[Proof]] | None" = None  # The host's own audit of the rows.
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,19 @@ NOTICES = {
         "Worker {who} looks bad too, but naming it would leave no majority. The assumption that most "
         "workers are honest and alike may not hold."
     ),
+    "auditor_wrong": (
+        "At step {step}, the replay that worker {who} made of another's gradient was wrong, as a majority "
+        "showed. Nobody is named for that, and others audit in its place. Check its hardware, and that it "
+        "can read every worker's data."
+    ),
+    "replay_unsettled": (
+        "At step {step}, the gradient of worker {who} did not match its replays, but rounding may explain "
+        "that, or the replays differ among themselves. Such rows count, and nobody is named for them."
+    ),
+    "split_vote": (
+        "At step {step}, workers {who} found no majority in their group. Such a group is left out of the "
+        "step, and nobody is named. {advice}"
+    ),
     "kept_in": (
         "Without named workers ({who}), rule {rule} could not withstand f={f}. So it still sees their "
         "rows, and outvotes them."

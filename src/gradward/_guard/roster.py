@@ -31,7 +31,7 @@ class Roster:
     workers: tuple[Worker, ...]
     seats: tuple[Seat, ...] | None = None
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # By position.
-    proven: set[int] = field(default_factory=set)  # Those of them that have sent a value that is not finite.
+    proven: set[int] = field(default_factory=set)  # Those of them against whom there is proof.
     # Seats that were named in an earlier run and are not in this one, each with whether that was proof.
     away: dict[Seat, tuple[Verdict, bool]] = field(default_factory=dict)
     said: set[str] = field(default_factory=set)

@@ -4,7 +4,7 @@ import hashlib
 import numbers
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from gradward._aggregation.rule import MAX_WORKERS, Rule, resolve, whole_number
@@ -36,6 +36,8 @@ class Settings:
     momentum: float
     seed: int | None
     planned: int | None = None  # How many workers the job is meant for, where they come and go.
+    # The terms of `replay` or of `redundancy`, under that keyword. The host carries them out.
+    checks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
 
     def key(self, shard: int) -> bytes:
         """The secret behind one shard's sketches."""
@@ -51,6 +53,7 @@ class Settings:
             "action": self.action,
             "iid": self.iid,
             "momentum": self.momentum,
+            **self.checks,
         }
 
 

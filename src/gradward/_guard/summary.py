@@ -27,6 +27,15 @@ class Summary(dict[str, Any]):
             f"Named: {listed([repr(worker) for worker in self['named']]) or 'nobody'}."
             + (f" Named in an earlier run, and not in this one: {listed(away)}." if away else ""),
         ]
+        if replay := self.get("replay"):
+            lines.append(
+                f"Replay audits: {100 * replay['share']:g}% of gradients, to within "
+                f"{100 * replay['tolerance']:g}%. Audited so far: {replay.get('audited', 0)}."
+            )
+        if vote := self.get("redundancy"):
+            lines.append(
+                f"Voting: groups of {vote['size']} or more. The rule runs over {vote['groups']} of them."
+            )
         if "optimizer_steps" in self:
             lines.append(
                 f"Protected: {self['protected_steps']} of {self['optimizer_steps']} optimizer steps."
@@ -48,6 +57,13 @@ def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **
     elif settings.rule.name == "mean" or settings.rule._uses("dnc"):
         open_to = [f"Finite gradients, until their sender is named: {settings.rule.name} bounds nothing."]
     tolerance = 0 if open_to else settings.tolerance
+    quiet, checks = "a bias below the noise", {} if mode == "off" else settings.checks
+    if "replay" in checks:
+        quiet = "a bias within the replays' tolerance or not yet audited"
+    if "redundancy" in checks and mode != "watch" and n >= 3:  # The vote holds under any rule.
+        open_to, tolerance, quiet = [], settings.tolerance, "a quiet bias that a group's majority shares"
+        if not checks["redundancy"]["bad_groups"]:
+            open_to = ["A group with a bad majority: the rule cannot bound one among these groups."]
     if recorder.failing or recorder.closed:
         cause = "it is closed" if recorder.closed else "THE AUDIT LOG CANNOT BE WRITTEN"
         gaps = [f"The record of these steps: {cause}.", *gaps]
@@ -62,6 +78,7 @@ def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **
         named_elsewhere=[seat._asdict() for seat in roster.away],
         steps=engine.steps,
         run_dir=recorder.run_dir and str(recorder.run_dir),
+        **{name: dict(terms) for name, terms in checks.items()},
         **more,
-        not_covered=[*open_to, *gaps, "Poison in most workers' data, and a bias below the noise."],
+        not_covered=[*open_to, *gaps, f"Poison in most workers' data, and {quiet}."],
     )

@@ -26,7 +26,8 @@ _CAUSES = (
 class Docket:
     def __init__(self, share: float, tolerance: float) -> None:
         self.share, self.tolerance = share, tolerance
-        self._audited = self._void = self._trials = self._failures = 0
+        self._audited = self._void = self._trials = 0
+        self._working = True
         self._first: int | None = None
         self._cleared: dict[Worker, int] = {}  # The latest step at which each worker passed.
 
@@ -39,7 +40,7 @@ class Docket:
 
     def note(self, engine: Engine, audited: int, passed: Collection[int]) -> None:
         self._first = engine.steps if self._first is None else self._first
-        self._audited, self._trials, self._failures = self._audited + audited, self._trials + 1, 0
+        self._audited, self._trials, self._working = self._audited + audited, self._trials + 1, True
         self._cleared |= dict.fromkeys(engine.roster.names(passed), engine.steps)
 
     def note_void(self, engine: Engine, gaps: Collection[float], count: int, trouble: str | None) -> None:
@@ -55,8 +56,8 @@ class Docket:
             message += f" If it is only rounding, raise replay_tolerance from {self.tolerance:g}."
         if self.on_trial and engine.settings.action != "watch":
             raise ConfigError(f"{message} No update was made.")
-        self._void, self._trials, self._failures = self._void + count, self._trials + 1, self._failures + 1
-        if self._void // count & (self._void // count - 1) == 0:  # At the first, second, fourth and so on.
+        self._void, self._trials, self._working = self._void + 1, self._trials + 1, False
+        if self._void.bit_count() == 1:  # At the first, second, fourth and so on.
             engine.roster.tell("replay_failed", step, f"{message} Until that changes, audits prove nothing.")
 
     def proof(
@@ -71,11 +72,16 @@ class Docket:
         )
         return Proof(position, since, "replay", reason, affected)
 
+    def gaps(self, usual: list[str]) -> list[str]:
+        """What a summary lists as not covered."""
+        failing = ["Every audit: THE REPLAY FUNCTION DID NOT MATCH THE WORKERS at the last one."]
+        return failing * (not self._working) + usual
+
     def summary(self) -> dict[str, Any]:
         return {
             "share": self.share,
             "tolerance": self.tolerance,
             "audited": self._audited,
-            "void": self._void,
-            "working": not self._failures,
+            "void_steps": self._void,
+            "working": self._working,
         }

@@ -73,7 +73,9 @@ class Replayer:
             most = max(most, moved) if math.isfinite(moved) else math.inf
         return most and _MARGIN * most / (_length(plain) or math.ulp(0))
 
-    def _gradient(self, job: Job, change: Callable[[torch.Tensor], torch.Tensor] | None) -> list[torch.Tensor]:
+    def _gradient(
+        self, job: Job, change: Callable[[torch.Tensor], torch.Tensor] | None
+    ) -> list[torch.Tensor]:
         module, device = self._module, self._parameters[0].device
         dice = Dice(device)
         dice.start(job.seed)
@@ -102,7 +104,9 @@ def _losses(returned: object) -> Iterator[torch.Tensor]:
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
             what = type(loss).__name__
             if isinstance(loss, torch.Tensor):
-                what = f"a tensor of shape {tuple(loss.shape)}" + " with no gradient" * (not loss.requires_grad)
+                what = f"a tensor of shape {tuple(loss.shape)}" + " with no gradient" * (
+                    not loss.requires_grad
+                )
             raise ConfigError(
                 f"replay gave {what}. It must return the loss, or yield each micro-batch's, as a tensor of "
                 "one value, and leave backward() to gradward."

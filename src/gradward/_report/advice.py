@@ -12,6 +12,8 @@ from gradward._text import plural
 # Their own messages say what to do.
 _PRESSING = (
     "lie",
+    "replay_failed",
+    "split_vote",
     "tolerance_spent",
     "too_many_suspects",
     "replicas_differ",
@@ -27,6 +29,7 @@ _WORTH_A_LOOK: tuple[str, ...] = (
     "copying",
     "unequal_data",
     "long_suspect",
+    "auditor_wrong",
     "few_losses",
     "closed",
 )

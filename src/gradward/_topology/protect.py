@@ -97,6 +97,11 @@ def protect_topology(model: Any, optimizer: Any, request: Request, spec: object)
 def _keyword_problems(request: Request, topology: Topology) -> Iterator[str]:
     if request.verify:
         yield f"verify checks one exchange among all ranks, which {topology.name} does not have. Choose one."
+    if request.replay is not None or request.redundancy != 1:
+        yield (
+            f"replay and redundancy compare rows in one exchange among all ranks, which {topology.name} does "
+            "not have. Leave them out, or the topology."
+        )
     if request.rollback or request.snapshot_every is not None:
         yield (
             f"rollback needs verdicts on single ranks that all ranks share, and {topology.name} gives others "

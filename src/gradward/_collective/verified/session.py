@@ -15,6 +15,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from gradward._aggregation.kernels.block import Floats
+from gradward._collective.coin import commitment
 from gradward._collective.exchange import Exchange
 from gradward._collective.meeting import Meeting
 from gradward._collective.verified.agreement import Agreement
@@ -148,9 +149,7 @@ class Session:
         chosen = set(ranks)
         return bytes(rank in chosen for rank in range(self.n))
 
-    @staticmethod
-    def _commitment(rank: int, secret: bytes) -> bytes:
-        return digest(b"gradward coin 1" + bytes([rank]) + secret)
+    _commitment = staticmethod(commitment)
 
 
 def split(joined: bytes, count: int) -> list[bytes]:

@@ -1,0 +1,1 @@
+"""Redundancy under DDP: groups of ranks compute the same batch, and vote."""

@@ -1,0 +1,217 @@
+"""One step under redundancy: the ranks vote, and then an ordinary engine judges one row for each group."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from gradward._aggregation.kernels.block import Flags, Floats, Indices
+from gradward._aggregation.rows import Rows
+from gradward._collective.voting.ballot import NOBODY, Ballot, are_misdealt
+from gradward._collective.voting.groups import withstood
+from gradward._detection import blame
+from gradward._detection.case import REFILL_STEPS
+from gradward._detection.detector import Detector
+from gradward._errors import ConfigError, QuorumError
+from gradward._events import Event
+from gradward._guard import state
+from gradward._guard.engine import Engine, Outcome
+from gradward._guard.excuses import Excuses, Sighting
+from gradward._guard.look import Look, Situation
+from gradward._guard.roster import Seat
+from gradward._guard.settings import Settings
+from gradward._replay import gaps
+
+# Where rounding might explain one dissent, it takes this many, less a share of the agreements between them.
+_DISSENTS, _FORGIVEN = 2.5, 0.02
+_SAME_DATA = (
+    "All members of a group must get the same batches, as from DistributedSampler(data, "
+    "*gradward.voting_group(redundancy)), and the same random numbers outside the model: seed augmentation "
+    "and loaders by the group, not by the rank."
+)
+
+
+class GroupEngine(Engine):
+    """Its workers are the groups, while its columns are shared among the ranks."""
+
+    @torch.inference_mode(False)
+    def __init__(
+        self, settings: Settings, parameters: dict[str, int] | None, shard: int, shards: int
+    ) -> None:
+        super().__init__(settings, parameters, shard)
+        self.shards, self.excuses = shards, Excuses.blank(self.n, len(parameters or ()))
+        self.detector = Detector(self.n, settings.iid, settings.key(shard), shards)
+        self.present, self.scale = np.ones(self.n, dtype=bool), 0.0
+
+    def _look(self, rows: Rows, situation: Situation) -> Look:
+        products = self.detector.products(rows.device)
+        summed = np.empty(len(products))
+        rows = rows.sharing_next_total(products, summed)
+        rows.distances()
+        finite = np.isfinite(rows.norms().value) | ~self.present
+        return Look(rows, finite, self.present, self.scale, summed, False, np.empty(0))
+
+
+class VotingEngine(Engine):
+    """`settings` are for the groups. The roster here is of ranks, and so is all that leaves this class."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        workers: tuple[int, ...],
+        members: list[Indices],
+        parameters: dict[str, int] | None,
+        shard: int,
+        seats: tuple[Seat, ...],
+        arithmetic: Sequence[object],
+    ) -> None:
+        """Ranks with the same `arithmetic`, if that is not None, compute the same bits."""
+        bounds = len(members) >= 3 and settings.rule.name != "mean" and not settings.rule._uses("dnc")
+        bad_groups = settings.tolerance * bounds
+        terms = {**settings.checks["redundancy"], "bad_groups": bad_groups}
+        most, tolerance = withstood(members, bad_groups), terms["tolerance"]
+        own = replace(settings, workers=workers, tolerance=most, checks={"redundancy": terms})
+        super().__init__(own, parameters, shard, seats)
+        self.members, self._arithmetic, self._tolerance = members, arithmetic, tolerance
+        names = tuple(f"group {index}" for index in range(len(members)))
+        # Only ranks are stopped for, and they are named once the group's step is over.
+        self._terms = replace(
+            settings, workers=names, action="watch" if settings.action == "watch" else "exclude"
+        )
+        self.groups = GroupEngine(self._terms, parameters, shard, self.n)
+        self.group_of = np.arange(self.n) % len(members)
+        self.judged: Outcome | None = None  # The groups' latest step.
+        self._dissents, self._agreed = np.zeros(self.n), False
+
+    @property
+    def asked(self) -> dict[str, object]:
+        return self._terms.describe() | {"action": self.settings.action}
+
+    def restored_groups(self, saved: Mapping[str, Any]) -> GroupEngine:
+        """From a guard's state. That of a job with other groups leaves them a clean record."""
+        groups = GroupEngine(self._terms, self.parameters, self.shard, self.n)
+        if isinstance(own := saved.get("groups"), Mapping) and own.get("workers") == [*self._terms.workers]:
+            return cast(GroupEngine, state.restored(groups, {**saved, **own})[0])
+        return groups
+
+    def resume(self, groups: GroupEngine) -> None:
+        self.groups, self._dissents, self._agreed = groups, np.zeros(self.n), False
+        self.lost_sketches |= groups.lost_sketches
+
+    def pardon(self, position: int) -> None:
+        super().pardon(position)
+        self._dissents[position] = 0
+        self._readmit(int(self.group_of[position]))
+
+    @torch.inference_mode(False)
+    def step(self, rows: Rows, situation: Situation) -> Outcome:
+        look, court = self._look(rows, situation), self.court(self.steps)
+        court.stop_if_named()
+        try:
+            if not look.scale and situation.find_scale and not (look.finite | self.named).all():
+                look = replace(look, scale=situation.find_scale())
+            apart = gaps.between(look.rows)
+            apart[np.ix_(~look.finite, ~look.finite)] = 0  # An overflow is the same whatever its values.
+            ballot = Ballot.take(self.members, apart, ~self.named, self._tolerance)
+            self._need_majorities(ballot, apart)
+            judged = self.judged = self._judge_groups(rows, look, ballot, situation)
+            self._name_groups(ballot)
+            self._name_dissenters(look, ballot, judged)
+            court.stop_if_named()
+        finally:
+            self.steps += 1
+        if self.settings.action == "watch" or judged.skip:
+            return Outcome(None, np.full(self.n, float(not judged.skip)), look, judged.skip, judged.refund)
+        update = judged.look.rows.average(judged.weights) if judged.update is None else judged.update
+        weights = judged.weights[self.group_of] * ballot.backers
+        # The vote cannot tell -0 from 0, and adding 0 makes them one.
+        return Outcome(update.add_(0.0), weights, look, False, judged.refund)
+
+    def _need_majorities(self, ballot: Ballot, apart: Floats) -> None:
+        step, roster, watching = self.steps, self.roster, self.settings.action == "watch"
+        if not self._agreed and are_misdealt(self.members, apart, self._tolerance):
+            ballot.speakers[:], ballot.backers[:], ballot.gaps[:] = NOBODY, False, np.nan
+        seated = np.array([not self.named[group].all() for group in self.members]) & ~self.groups.named
+        split = np.flatnonzero((ballot.speakers == NOBODY) & seated)
+        if 2 * len(split) < seated.sum():
+            self._agreed = True
+        elif not watching:
+            message = (
+                f"At step {step}, {len(split)} of {seated.sum()} groups have no majority for any gradient. "
+                f"Nobody is named for that, and no update was made. {_SAME_DATA}"
+            )
+            raise QuorumError(message) if self._agreed else ConfigError(message)
+        if len(split):
+            ranks = np.concatenate([self.members[index] for index in split])
+            roster.notice("split_vote", step, sorted(ranks.tolist()), advice=_SAME_DATA)
+
+    def _judge_groups(self, rows: Rows, look: Look, ballot: Ballot, situation: Situation) -> Outcome:
+        groups, speakers = self.groups, ballot.speakers
+        if look.lost_sketches:
+            groups.detector.case.refilling[0], groups.momentum = REFILL_STEPS, None
+        for index in list(groups.roster.verdicts):
+            if not self.named[self.members[index]].any():  # Its machines have been replaced.
+                self._readmit(index)
+        groups.steps, groups.previous, groups.roster.listener = self.steps, self.previous, self._relay
+        groups.present, groups.scale = speakers != NOBODY, look.scale
+        # Measured afresh, so that the figures do not depend on which member's copy stands.
+        chosen = replace(rows, index=np.maximum(speakers, 0), n=len(speakers), _measured={})
+
+        def survey(some: Rows, indices: Indices) -> Sighting:
+            seen = situation.survey(some, speakers[indices])  # type: ignore[misc]
+            return Sighting(self.group_of[seen.workers], seen.parameters)
+
+        try:
+            if not groups.present.any():  # Only a guard that watches gets this far.
+                return Outcome(None, np.zeros(groups.n), replace(look, rows=chosen))
+            return groups.step(chosen, Situation(survey=situation.survey and survey))
+        finally:
+            groups.roster.take_events()
+
+    def _readmit(self, index: int) -> None:
+        if index in self.groups.roster.verdicts:
+            self.groups.pardon(index)
+
+    def _relay(self, event: Event) -> None:
+        """The groups' notices go on the record under their ranks."""
+        if event.kind not in ("named", "pardoned") and self.roster.listener is not None:
+            groups = [self.members[self._terms.workers.index(name)] for name in event.workers]
+            self.roster.listener(replace(event, workers=self.roster.names(r for g in groups for r in g)))
+
+    def _name_groups(self, ballot: Ballot) -> None:
+        for index, verdict in self.groups.roster.verdicts.items():
+            group = self.members[index]
+            for rank in group[ballot.backers[group]].tolist() if verdict.step == self.steps else ():
+                reason = f"it is in the majority of group {index}, and {verdict.reason}"
+                self.court(self.steps).name(rank, verdict.since, verdict.kind, reason, verdict.parameters)
+
+    def _name_dissenters(self, look: Look, ballot: Ballot, judged: Outcome) -> None:
+        court, self._dissents = self.court(self.steps), np.maximum(self._dissents - _FORGIVEN, 0)
+        credible = self._credible(judged)[self.group_of] & ~self.named
+        for rank in np.flatnonzero(~ballot.backers & (ballot.gaps > 0) & credible).tolist():
+            speaker, gap = int(ballot.speakers[self.group_of[rank]]), float(ballot.gaps[rank])
+            alike = self._arithmetic[rank] is not None and self._arithmetic[rank] == self._arithmetic[speaker]
+            if not alike and gap <= self._tolerance:
+                continue
+            self._dissents[rank] += 1
+            sure = gap > self._tolerance and (alike or not (look.finite[rank] or look.scale))
+            if (sure or self._dissents[rank] >= _DISSENTS) and court.has_room_for(rank):
+                how = f"{gaps.percent(gap)} away from" if look.finite[rank] else "not finite, unlike"
+                group = self.members[self.group_of[rank]]
+                others = self.roster.spell(group[ballot.backers[group]])
+                reason = f"its gradient is {how} the one that ranks {others} computed from the same batch"
+                centre = look.rows.average_of([speaker])
+                affected = blame.most_changed(look.rows, rank, self.parameters or {}, centre)
+                # Its rows never stood, so there is nothing earlier to roll back.
+                court.name(rank, self.steps, "dissent", reason, affected)
+
+    def _credible(self, judged: Outcome) -> Flags:
+        """Where the majority itself looks bad, the dissenter may be the honest one."""
+        if not self.groups.present.any():
+            return self.groups.present
+        credible: Flags = judged.look.finite & ~self.groups.named
+        if (seen := judged.look.assessment) is not None:
+            credible[seen.workers] &= seen.weights > 0
+        return credible

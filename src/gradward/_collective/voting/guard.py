@@ -1,0 +1,74 @@
+"""DDP's hook, with a vote in each group of ranks."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from gradward._aggregation.buffers import middle_row
+from gradward._aggregation.kernels.block import Indices
+from gradward._collective import buffers
+from gradward._collective.exchange import Exchange
+from gradward._collective.job import Job
+from gradward._collective.seeded import SeededGuard
+from gradward._collective.voting.engine import VotingEngine
+from gradward._errors import ConfigError
+from gradward._guard import state, statistics
+from gradward._guard.engine import Engine, Outcome
+from gradward._guard.monitor import Monitor
+
+
+class VotingGuard(SeededGuard):
+    _engine: VotingEngine
+
+    def __init__(
+        self,
+        engine: VotingEngine,
+        job: Job,
+        exchange: Exchange,
+        model: DistributedDataParallel,
+        interval: int | None,
+    ) -> None:
+        super().__init__(engine, job, exchange, model, interval, int(engine.group_of[exchange.rank]))
+        self._stock_buffers = engine.settings.action == "watch"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "groups": state.save(self._engine.groups)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        state.restored(self._engine, state_dict)  # Both parts are checked before either changes anything.
+        groups = self._engine.restored_groups(state_dict)
+        super().load_state_dict(state_dict)
+        self._engine.resume(groups)
+
+    def _middle(self, tensors: Iterable[torch.Tensor], voters: Indices) -> None:
+        """Within each group first, where an honest majority holds the very same values."""
+        engine = self._engine
+        teams = [np.intersect1d(group, voters) for group in engine.members]
+        teams = [team for team, out in zip(teams, engine.groups.named, strict=True) if len(team) and not out]
+
+        def middle(rows: torch.Tensor, _: Indices) -> torch.Tensor:
+            return middle_row(torch.stack([middle_row(rows, team) for team in teams]), np.arange(len(teams)))
+
+        buffers.combine(self._exchange, tensors, voters, middle)
+
+    def _join_hook(self, stock: Callable[..., Any], **keywords: Any) -> NoReturn:
+        raise ConfigError(
+            "redundancy cannot go with Join, since a rank without data has no vote. Give every group the "
+            "same number of batches, as DistributedSampler does."
+        )
+
+
+class VotingMonitor(Monitor):
+    """Records for each rank how far its group was from the other groups."""
+
+    def _step_data(self, engine: Engine, outcome: Outcome) -> dict[str, Any]:
+        data = super()._step_data(engine, outcome)
+        if isinstance(engine, VotingEngine) and engine.judged is not None and not outcome.skip:
+            if engine.judged.look.assessment is not None:
+                distances = statistics.step_data(engine.judged, engine.groups.roster)["distance"]
+                data["distance"] = [distances[group] for group in engine.group_of]
+            data["suspect"] = engine.roster.names(np.flatnonzero((outcome.weights == 0) & ~engine.named))
+        return data

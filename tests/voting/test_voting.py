@@ -1,0 +1,102 @@
+import io
+
+import pytest
+import torch
+
+import gradward
+from gradward._collective import voting_group
+from gradward._report import write_report
+from tests.collective.jobs import loss_of, network, protected, weights
+from tests.ranks import run_ranks
+from tests.replay.jobs import noisy, run, take_turns
+
+
+def voted(n, r, attack=None, steps=5, **keywords):
+    """`attack` maps ranks to the factor on their loss, from step 1 on."""
+
+    def factor(rank, step):
+        return (attack or {}).get(rank, 1) if step else 1
+
+    def job(group):
+        lot = voting_group(r, group).group
+        return run(group, steps, factor=factor, lot=lot, redundancy=r, **keywords)
+
+    return run_ranks(n, job)
+
+
+@pytest.mark.parametrize("rule", ["auto", "mean", "median"])
+def test_a_bad_minority_in_every_group_changes_no_bit(rule, monkeypatch, tmp_path):
+    take_turns(monkeypatch)
+    clean, guard, kinds = voted(9, 3, rule=rule, make=noisy)[0]
+    assert not guard.named
+    assert not {"copying", "identical", "split_vote"} & set(kinds)
+    attack = {0: -50, 4: float("nan"), 8: 1 + 1e-6}
+    for state, guard, _ in voted(9, 3, attack, rule=rule, make=noisy, run_dir=tmp_path):
+        assert torch.equal(state, clean)
+        assert {v.worker: (v.kind, v.step) for v in guard.named.values()} == {
+            0: ("dissent", 1),
+            4: ("dissent", 1),
+            8: ("dissent", 3),
+        }
+    assert "from the same batch" in write_report(tmp_path).path.read_text()
+
+
+def test_the_run_is_that_of_one_rank_for_each_group():
+    state, guard, _ = voted(7, 2)[0]
+    assert torch.equal(state, run_ranks(3, lambda group: run(group, 5))[0][0])
+    assert "groups of 2 or more. The rule runs over 3" in str(guard.summary())
+
+
+def test_a_group_without_a_majority_is_left_out_and_nobody_is_named():
+    _, guard, kinds = voted(6, 2, {0: 3}, 3)[0]
+    assert "split_vote" in kinds
+    assert not guard.named
+
+
+def test_the_rule_catches_a_bad_majority_and_its_dissenter_is_spared():
+    results = voted(9, 3, {0: -1000, 3: -1000}, 30, make=network)
+    assert set(results[0][1].named) == {0, 3}
+    assert results[0][1].summary()["tolerance"] == 3
+
+
+@pytest.mark.parametrize("lot", [lambda rank: rank, lambda rank: rank // 3])
+def test_members_with_other_data_are_an_error(lot):
+    def job(group):
+        model, _, guard = protected(network(), group, redundancy=3)
+        with pytest.raises(gradward.ConfigError, match="voting_group"):
+            loss_of(model, 0, lot(group.rank())).backward()
+        return guard.named
+
+    assert run_ranks(6, job) == [{}] * 6
+
+
+def test_a_resumed_run_is_the_same():
+    def job(group, pause):
+        module, lot = network(), voting_group(2, group).group
+        model, optimizer, guard = protected(module, group, redundancy=2, rule="median", momentum=0.5)
+        for step in range(5):
+            if step == pause:
+                torch.save(guard.state_dict(), file := io.BytesIO())
+                guard._engine.groups.momentum = None
+                guard.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+            optimizer.zero_grad()
+            loss_of(model, step, lot).backward()
+            optimizer.step()
+        return weights(model)
+
+    assert torch.equal(run_ranks(6, lambda g: job(g, 3))[0], run_ranks(6, lambda g: job(g, None))[0])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"redundancy": 4}, "at least 4 ranks"),
+        ({"redundancy": 0}, "redundancy"),
+        ({"redundancy": 3, "rule": "krum", "f": 1}, "the rule's workers are the 1 groups"),
+        ({"redundancy": 3, "verify": True}, "verify=True cannot go with redundancy"),
+        ({"redundancy": 3, "topology": "tree"}, "one exchange among all ranks"),
+    ],
+)
+def test_refusals(keywords, words):
+    with pytest.raises(gradward.ConfigError, match=words):
+        run_ranks(3, lambda group: protected(network(), group, **keywords))
