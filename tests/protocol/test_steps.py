@@ -161,3 +161,37 @@ def test_an_order_that_makes_no_sense_is_refused(op, name, words):
     bench.join()
     with pytest.raises(RefusedError, match=words):
         bench.order(op, name)
+
+
+def test_leaving_just_before_each_deadline_counts_as_missing_it():
+    bench = Bench(4, rule="median")
+    for _ in range(40):
+        bench.join("w3")
+        for name in bench.names[:3]:
+            bench.send(name, 1.0)
+        bench.now += 0.6 + 0.99 * bench.job.seconds_left()
+        if bench.job.seconds_left():
+            bench.call("w3", wire.encode(op="leave"))
+        bench.close()
+    assert bench.now < 40 * 0.6 + 2 * 8
+
+
+def test_a_seat_that_was_given_up_does_not_stand_in_for_a_named_worker():
+    bench = Bench(3)
+    bench.join("trial")
+    bench.call("trial", wire.encode(op="leave"))
+    bench.step([1.0, 1.0, torch.nan])
+    assert bench.step([1.0, 1.0]).tolist() == [1] * 16
+
+
+def test_one_more_bad_worker_than_f_costs_a_step_and_is_named():
+    bench = Bench(5, rule="trimmed_mean", f=1)
+    bench.step([torch.nan, *honest(4, 0)])
+    assert not bench.step([0.0, torch.nan, *honest(3, 1)]).any()
+    assert list(bench.guard.named) == ["w0", "w1"]
+    assert bench.step([1.0] * 5).tolist() == [1] * 16
+
+
+def test_nobody_is_admitted_without_a_weight():
+    with pytest.raises(RefusedError, match=r"add the name and its weight to job\.toml"):
+        Bench(3, weights={"w0": 0.5, "w1": 0.3, "w2": 0.2}).order("admit", "elm")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
@@ -169,3 +170,16 @@ def test_tensors_cross_chunks_unchanged(dtype):
     assert all(map(torch.equal, sent, received))
     with pytest.raises(RefusedError):
         filler.feed(b"x")
+
+
+def test_a_worker_of_version_1_is_still_understood():
+    golden, bench = (
+        json.loads((Path(__file__).parent / "golden/exchange-v1.json").read_text()),
+        Bench(1, 2, "mean"),
+    )
+    bench.job.run = "r"
+    call = bench.call("w0", golden["head"].encode(), [bytes.fromhex(golden["body"])])
+    bench.close()
+    answer = bench.desk.conclude(call)
+    assert wire.Head(answer.head).fields.items() >= golden["answer"].items()
+    assert b"".join(answer.body).hex() == golden["model"]

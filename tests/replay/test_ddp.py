@@ -8,7 +8,7 @@ from torch import nn
 import gradward
 from gradward._collective.replayed.jury import rounds
 from gradward._report import write_report
-from tests.collective.jobs import batch, loss_of, network, protected
+from tests.collective.jobs import batch, loss_of, network, protected, train
 from tests.ranks import run_ranks
 from tests.replay.jobs import noisy, normed, rebuild, run, take_turns
 
@@ -158,3 +158,30 @@ def test_every_other_rank_is_as_likely_an_auditor():
 def test_refusals(n, keywords, words):
     with pytest.raises(gradward.ConfigError, match=words):
         run_ranks(n, lambda group: protected(normed(), group, **keywords))
+
+
+def test_calling_the_ddp_model_is_an_error_and_no_hang():
+    def job(group):
+        model, _, _ = protected(network(), group, replay=lambda _, worker, step: rebuild(model, worker, step))
+        with pytest.raises(gradward.ConfigError, match="the model that it is handed"):
+            loss_of(model, 0, group.rank()).backward()
+
+    run_ranks(3, job)
+
+
+def test_recurrent_and_unused_layers_under_join():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.cell, self.unused = nn.Embedding(2, 4), nn.LSTM(4, 3), nn.Linear(2, 2)
+
+        def forward(self, x):
+            return self.cell(self.table((x.T > 0).long()))[0][-1]
+
+    def job(group):
+        model, optimizer, guard = protected(Net(), group, {"find_unused_parameters": True}, **ALWAYS)
+        with model.join():
+            train(model, optimizer, group.rank(), range(2 + min(group.rank(), 1) + (group.rank() > 2)))
+        return guard.named, guard.summary()["replay"]["audited"]
+
+    assert run_ranks(5, job) == [({}, 5 + 5 + 4)] * 5

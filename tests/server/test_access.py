@@ -3,15 +3,19 @@
 import json
 import shutil
 import socket
+import threading
 import time
 from datetime import UTC, datetime, timedelta
 
+import grpc
 import pytest
 
 import gradward
 from gradward import _cli
 from gradward._attestation import measure
 from gradward._identity import Authority, Credentials
+from gradward._protocol import wire
+from gradward._report import write_report
 from tests.attestation.tpms import software_tpm
 from tests.attestation.workers import project, use_packages
 from tests.server.jobs import WAIT, loss_on, together, until
@@ -164,8 +168,12 @@ def test_a_decoy_raises_an_alarm_and_gets_nothing(site, admin):
                         client.ask(WAIT, op=op, blueprint=job.learner.blueprint.digest)
         until(lambda: len(site.heard("honeypot")) == 6)
         assert not job.members.seats
+        together(*site.workers(3, stop_at=1))
     alarms = site.records("honeypot")
     assert [alarm["workers"] for alarm in alarms] == [["gpu-9"]] * 3 + [["gpu-10"]] * 3
+    page = write_report(site.run_dir).path.read_text()
+    assert "Possibly" in page
+    assert "No sign of it" not in page
     assert alarms[0]["data"]["address"].startswith("127.0.0.1:")
 
 
@@ -242,3 +250,30 @@ def test_only_a_fresh_quote_from_the_workers_own_tpm_gets_the_model(site, code):
         site.worker("w", code=folder, tpm=tpm.tcti)()
     assert site.records("attested")[-1]["data"]["method"] == "tpm"
     assert len(site.records("step")) == 1
+
+
+@pytest.mark.parametrize(("role", "held_after"), [("operator", 0), ("worker", 0), ("worker", 1)])
+def test_a_call_that_was_opened_before_a_revocation_does_not_keep_its_rights(site, role, held_after):
+    revoked = threading.Event()
+    with (
+        site.serving(workers=["a", "b", "c"]) as job,
+        site.client("a" if role == "worker" else "ops", role) as client,
+    ):
+        upload = wire.encode(
+            op="exchange", blueprint=job.learner.blueprint.digest, run=job.run, step=0, bytes=36
+        )
+        frames = [upload, bytes(36)] if role == "worker" else [wire.encode(op="evict", name="b")]
+
+        def held():
+            yield from frames[:held_after]
+            revoked.wait(WAIT)
+            yield from frames[held_after:]
+
+        call = client._method()(held(), timeout=WAIT)
+        until(lambda: job.inbox.uploads if held_after else site.server._gate.operators or role == "worker")
+        site.authority.revoke(client.credentials.identity.name)
+        revoked.set()
+        with pytest.raises(grpc.RpcError, match="revoked"):
+            list(call)
+        assert not job.inbox.whole
+        assert not job.members.evicted

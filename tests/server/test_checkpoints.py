@@ -143,3 +143,22 @@ def test_the_files_of_version_1_still_open(site):
     assert made["optimizer"].param_groups[0]["lr"] == 0.05
     assert made["optimizer"].state[made["model"].weight]["step"] == 3
     assert made["model"].weight[0, 0].item() == pytest.approx(-0.25, abs=0.01)
+
+
+def test_a_changed_learning_rate_is_taken_up_and_said(site, checkpoint):
+    with site.serving(made := parts(lr=0.001)):
+        assert made["optimizer"].param_groups[0]["lr"] == 0.001
+    assert "lr from 0.1 to 0.001" in site.records("settings_changed")[0]["message"]
+
+
+def test_a_server_killed_after_its_last_step_comes_back_for_the_workers(site):
+    with site.serving(workers=1, steps=1):
+        link, _, optimizer = site.connect("w")
+        link._session.leave, stale = lambda: None, link._session.position
+        optimizer.step()
+    link._session.position, link._left = stale, False  # As if the answer had never come.
+    del link._session.leave
+    with site.serving(workers=1, steps=1) as job:
+        optimizer.step()
+        assert link.finished
+        until(lambda: not job.stragglers)

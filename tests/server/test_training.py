@@ -102,7 +102,7 @@ class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
         self.big, self.frozen = nn.Parameter(torch.randn(1100, 1000)), nn.Linear(8, 8).requires_grad_(False)
-        self.norm, self.out, self.unused = nn.BatchNorm1d(8), nn.Linear(8, 1), nn.Linear(3, 3).bfloat16()
+        self.norm, self.out, self.unused = nn.BatchNorm1d(8), nn.Linear(8, 1), nn.Linear(3, 1).bfloat16()
         self.conv = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
         self.tied, self.empty = self.out, nn.Parameter(torch.zeros(0))
         self.register_buffer("mask", torch.tensor([True, False, True]))
@@ -202,3 +202,42 @@ def test_wrong_arguments_are_refused_before_any_call(site):
     ):
         with pytest.raises(gradward.ConfigError, match=words):
             gradward.connect(address, model, own, **{"credentials": folder} | options)
+
+
+@pytest.mark.parametrize("local_steps", [1, 2])
+def test_an_optimizer_that_calls_its_parents_step_counts_once(site, local_steps):
+    class Logging(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    with site.serving(workers=1, local_steps=local_steps):
+        optimizer = Logging((model := network()).parameters())
+        with gradward.connect(site.address, model, optimizer, credentials=site.credentials("w")) as link:
+            for step in range(4):
+                loss_on(model, "w", step).backward()
+                optimizer.step()
+    assert link.step == 4 // local_steps
+
+
+def test_unfreezing_a_parameter_later_is_an_error(site):
+    def half_frozen():
+        (model := network()).bias.requires_grad_(False)
+        return model
+
+    with site.serving(parts(half_frozen), workers=1):
+        link, model, optimizer = site.connect("w", half_frozen)
+        model.bias.requires_grad_()
+        loss_on(model, "w", 0).backward()
+        with link, pytest.raises(gradward.ConfigError, match="unfrozen"):
+            optimizer.step()
+    assert not model.bias
+
+
+def test_a_worker_that_is_late_for_the_last_step_still_gets_the_finished_model(site):
+    with site.serving(workers=4, steps=1, deadline=0.3):
+        late = site.connect("late")
+        model, *_ = together(*site.workers(3))
+        until(lambda: site.server.model_file)
+        late[2].step()
+    assert late[0].finished
+    assert torch.equal(late[1].weight, model.weight)

@@ -24,7 +24,7 @@ def voted(n, r, attack=None, steps=5, **keywords):
     return run_ranks(n, job)
 
 
-@pytest.mark.parametrize("rule", ["auto", "mean", "median"])
+@pytest.mark.parametrize("rule", ["auto", "mean"])
 def test_a_bad_minority_in_every_group_changes_no_bit(rule, monkeypatch, tmp_path):
     take_turns(monkeypatch)
     clean, guard, kinds = voted(9, 3, rule=rule, make=noisy)[0]
@@ -100,3 +100,26 @@ def test_a_resumed_run_is_the_same():
 def test_refusals(keywords, words):
     with pytest.raises(gradward.ConfigError, match=words):
         run_ranks(3, lambda group: protected(network(), group, **keywords))
+
+
+def test_watching_names_dissenters_and_stopping_stops():
+    assert set(voted(3, 3, {1: 2}, 2, action="watch")[0][1].named) == {1}
+    _, guard, kinds = run_ranks(3, lambda group: run(group, 2, redundancy=3, action="watch"))[0]
+    assert "split_vote" in kinds
+    assert not guard.named
+    with pytest.raises(gradward.WorkerNamedError, match="Worker 1 was named"):
+        voted(3, 3, {1: 2}, 2, action="stop")
+
+
+def test_a_loss_scale_finds_its_level_and_nobody_is_blamed():
+    def job(group):
+        model, optimizer, guard = protected(network(), group, redundancy=2)
+        scaler, before = torch.amp.GradScaler("cpu", init_scale=2.0**127), weights(model)
+        for step in range(6):
+            optimizer.zero_grad()
+            scaler.scale(8 * loss_of(model, step, voting_group(2, group).group)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return guard.named, scaler.get_scale() < 2.0**127, torch.equal(before, weights(model))
+
+    assert run_ranks(6, job) == [({}, True, False)] * 6

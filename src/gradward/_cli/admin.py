@@ -55,7 +55,7 @@ def evict(
 
 @admin.command()
 def pardon(name: Name, credentials: Folder, server: Server = _LOCAL, as_json: Json = False) -> None:
-    """Let a named or evicted worker back in, with a clean record."""
+    """Let a named or evicted worker back in, with a clean record. It also undoes `decoy`."""
     _order(server, credentials, as_json, op="pardon", name=name)
 
 

@@ -39,6 +39,9 @@ def demo(
             "--f", help="Bad workers to withstand. For a rule that needs it, --attackers by default."
         ),
     ] = None,
+    replay: Annotated[
+        float | None, typer.Option(help="The share of gradients to recompute elsewhere, such as 0.1.")
+    ] = None,
     dataset: Annotated[str, typer.Option(help="digits (no download) or fashion-mnist.")] = "digits",
     data_dir: Annotated[Path | None, typer.Option(help="A folder with Fashion-MNIST's IDX files.")] = None,
     steps: Annotated[int, typer.Option(help="Training steps in each of the three runs.")] = 200,
@@ -68,6 +71,7 @@ def demo(
         steps=steps,
         seed=seed,
         out=None if out is None else os.path.abspath(out),
+        replay=replay,
     )
     # There is nothing to tidy yet, and a KeyboardInterrupt inside torch's import can be swallowed or abort.
     with _on_signal(_exit_at_once):

@@ -58,6 +58,7 @@ def show_result(result: Result, console: Console) -> None:
     attack = plan.attack if plan.attackers else "none"
     rule = plan.rule if plan.f is None else f"{plan.rule}, f={plan.f}"
     rule += f", {plan.topology}" if plan.shape else ""
+    rule += f", replay {plan.replay:g}" if plan.replay else ""
     table = Table(box=box.SIMPLE_HEAD)
     for heading in ("Run", "Attack", "Defence"):
         table.add_column(heading, overflow="fold")

@@ -24,6 +24,7 @@ class Plan:
     steps: int
     seed: int
     out: str | None = None  # Where the defended run keeps its audit log.
+    replay: float | None = None  # The share of gradients that it audits.
 
     @property
     def shape(self) -> str | None:

@@ -12,6 +12,7 @@ from gradward._demo.plan import SHAPES, TOPOLOGIES, Plan
 from gradward._errors import ConfigError, unknown
 from gradward._guard.settings import check_settings
 from gradward._protocol.terms import tolerance_and_quorum
+from gradward._replay.terms import check_share
 from gradward._topology import tolerance
 from gradward._topology.spec import parse_topology
 
@@ -30,6 +31,7 @@ def checked(plan: Plan) -> Plan:
     _within("--steps", plan.steps, 1, MAX_STEPS)
     _within("--seed", plan.seed, 0, MAX_SEED)
     _check_minority(plan)
+    _check_replay(plan)
     make_attack(plan.attack, seed=plan.seed)
     rule = Rule(plan.rule)
     if rule.needs_reference and plan.topology != "server":
@@ -61,6 +63,14 @@ def withstood(plan: Plan) -> dict[str, Any] | None:
 def _within(option: str, value: int, least: int, most: int) -> None:
     if not least <= value <= most:
         raise ConfigError(f"{option} must be from {least} to {most:,}, not {value}.")
+
+
+def _check_replay(plan: Plan) -> None:
+    if plan.replay is None:
+        return
+    check_share(plan.replay, "--replay")
+    if plan.topology not in ("ddp", "server") or plan.workers < 3:
+        raise ConfigError("--replay needs --topology ddp or server, and 3 workers or more.")
 
 
 def _check_minority(plan: Plan) -> None:

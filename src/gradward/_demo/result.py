@@ -36,10 +36,11 @@ class Result:
     withstood: Mapping[str, Any] | None = None  # By a topology of groups or neighbourhoods.
 
     def document(self) -> dict[str, Any]:
+        left_out = ("out",) if self.plan.replay else ("out", "replay")
         return {
             "format": FORMAT,
             "version": VERSION,
-            "options": {name: value for name, value in asdict(self.plan).items() if name != "out"},
+            "options": {name: value for name, value in asdict(self.plan).items() if name not in left_out},
             "accuracy": {phase: outcome.accuracy for phase, outcome in self.outcomes.items()},
             "diverged_at": {phase: outcome.diverged_at for phase, outcome in self.outcomes.items()},
             "seconds": {phase: round(outcome.seconds, 2) for phase, outcome in self.outcomes.items()},

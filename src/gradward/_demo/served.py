@@ -19,7 +19,9 @@ from gradward._demo.task import Task, optimizer_for
 from gradward._errors import RefusedError, WorkerLostError
 from gradward._files import write_atomically
 from gradward._identity import Authority
+from gradward._protocol.auditor import Auditor
 from gradward._protocol.learner import Learner
+from gradward._replay.terms import ReplayTerms
 
 _PATIENCE, _POLL_SECONDS = 120.0, 0.02
 _TRUSTED_SAMPLES = 256
@@ -71,7 +73,13 @@ def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
             def validation(model: nn.Module) -> torch.Tensor:
                 return cross_entropy(model(x), y)
 
-    server = Server(config, Learner(model, *optimizer_for(model, plan.steps), validation))
+    auditor = None
+    if phase == "defended" and plan.replay:
+        terms = ReplayTerms(
+            lambda net, name, step: task.loss(net, _names(plan).index(name), step), plan.replay, None
+        )
+        auditor = Auditor(terms, model, plan.seed)
+    server = Server(config, Learner(model, *optimizer_for(model, plan.steps), validation, auditor=auditor))
     diverged, ended = scratch / f"{phase}.diverged", threading.Event()
 
     def stop_if_diverged() -> None:

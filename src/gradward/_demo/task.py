@@ -52,6 +52,10 @@ class Task:
         chosen = torch.from_numpy(generator.integers(len(self.data.train_y), size=BATCH))
         return self.data.train_x[chosen], self.data.train_y[chosen]
 
+    def loss(self, model: nn.Module, rank: int, step: int) -> Tensor:
+        x, y = self.batch(step, rank)
+        return nn.functional.cross_entropy(model(x), y)
+
     @torch.no_grad()
     def accuracy(self, model: nn.Module) -> float:
         right = model(self.data.test_x).argmax(1) == self.data.test_y

@@ -81,7 +81,15 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Any
     if phase == "defended":
         topology = plan.topology if plan.shape else None
         guard = protect(
-            model, optimizer, rule=plan.rule, f=plan.f, seed=plan.seed, topology=topology, run_dir=plan.out
+            model,
+            optimizer,
+            rule=plan.rule,
+            f=plan.f,
+            seed=plan.seed,
+            topology=topology,
+            replay=task.loss if plan.replay else None,
+            replay_share=plan.replay,
+            run_dir=plan.out,
         )
 
     diverged_at = None

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from gradward._aggregation.rows import Rows
-from gradward._errors import GradwardError
+from gradward._errors import GradwardError, QuorumError
 from gradward._events import Event, Worker
 from gradward._guard import readings, state
 from gradward._guard.base import BaseGuard, open_sole_recorder
 from gradward._guard.engine import Engine, Outcome
-from gradward._guard.look import Situation
+from gradward._guard.look import Look, Situation
 from gradward._guard.monitor import Monitor
 from gradward._guard.outputs import Outputs
 from gradward._guard.roster import plain
@@ -106,6 +106,10 @@ class ChangingGuard(BaseGuard):
             monitor.after_step(engine, replace(outcome, update=update))
         except GradwardError as error:
             monitor.note_refusal(error, step)
+            if isinstance(error, QuorumError):  # Or the same sender could spoil every step.
+                finite, sent = np.isfinite(rows.norms().value), np.array([w in slots for w in workers])
+                look = Look(rows, finite, sent, 0, np.zeros(0), False, np.zeros(0))
+                engine.court(step).name_not_finite(look, False)
             raise
         finally:
             engine.roster.take_events()
@@ -178,9 +182,9 @@ class ChangingGuard(BaseGuard):
             self._settle()
             self._view = self._carried(self._engine, workers)
         view, rule = self._view, self._settings.rule
-        view.settings = replace(
-            view.settings, tolerance=(rule._most(view.n) or 0) if rule.f is None else rule.f
-        )
+        tolerance = (rule._most(view.n) or 0) if rule.f is None else rule.f
+        # The proven are barred, so however many there have been, they cannot spoil this step.
+        view.settings = replace(view.settings, tolerance=max(tolerance, len(view.roster.proven)))
         return view
 
     def _carried(self, source: Engine, workers: tuple[str, ...]) -> Engine:

@@ -9,7 +9,8 @@ from gradward._protocol.wire import CHUNK, malformed
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
     """Of a contiguous tensor on the CPU. Writing to them writes to the tensor."""
-    return tensor.detach().reshape(-1).view(torch.uint8).numpy().data
+    # A tensor of one value counts as contiguous whatever its stride, and `view` would refuse that.
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def chunks(tensors: Iterable[torch.Tensor]) -> Iterator[bytes]:

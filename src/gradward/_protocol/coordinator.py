@@ -59,10 +59,10 @@ class Coordinator:
     @property
     def quorum(self) -> int:
         """A named worker stands for one of the f until another has taken its place."""
-        terms, seats = self.terms, self.members.seats
+        terms = self.terms
         if not self.named or not self._bars:
             return terms.quorum
-        missing = terms.planned - sum(self.bar(name) is None for name in seats)
+        missing = terms.planned - len(self.attendance.active)
         return max(terms.quorum - max(min(len(self.named), terms.f, missing), 0), self._rule.needs(0))
 
     @property
@@ -80,6 +80,11 @@ class Coordinator:
             return "an operator evicted it."
         return self.named.get(name) if self._bars else None
 
+    @property
+    def stragglers(self) -> list[str]:
+        """Those that may still call for the model."""
+        return [name for name in self.members.seats if name not in self.members.left and not self.bar(name)]
+
     def note_verdicts(self) -> None:
         """The reason is left out, since the worker hears this: it would teach an attacker the limits."""
         named = self.guard.named.items()
@@ -96,6 +101,7 @@ class Coordinator:
             tell = self.cry.always if new else self.cry
             tell("joined", f"Worker {name!r} joined from {address}.", name, address=address)
             attendance.active.add(name)
+            self.members.left.discard(name)
         if self._opened is None:
             self._opened = self.clock()
         if not self.closing and (self._starting or len(attendance.awaited) < self.quorum):
@@ -166,7 +172,7 @@ class Coordinator:
         except WorkerNamedError:
             return
         except QuorumError:
-            # Those who caused it may have been named, or have left, by the next step.
+            # If a minority caused it, they have been named. Otherwise the model has diverged.
             self._void_steps += 1
             if self._void_steps == _MOST_VOID_STEPS:
                 raise

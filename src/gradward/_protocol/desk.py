@@ -80,6 +80,8 @@ class Desk:
     def feed(self, exchange: Exchange, chunk: bytes) -> None:
         name, upload = exchange.peer.identity.name, exchange.upload
         if upload is not None:
+            if upload.filler.left <= len(chunk):
+                self._gate.role(exchange.peer)  # An upload can be drawn out past a revocation.
             self._job.inbox.feed(name, upload, chunk)
             if upload.live and not upload.filler.left:
                 exchange.outcome = "counted"
@@ -99,6 +101,7 @@ class Desk:
             outcome=exchange.outcome,
             run=job.run,
             step=job.step,
+            steps=job.terms.steps,
             finished=job.finished,
             local_steps=job.terms.local_steps,
             whole=exchange.whole,
@@ -164,6 +167,7 @@ class Desk:
 
     def _leave(self, name: str) -> None:
         job = self._job
+        job.members.left.add(name)
         if name in job.attendance.active:
-            job.attendance.leave(name)
+            job.attendance.leave(name, None if name in job.inbox.whole else job.step)
             job.cry("departed", f"Worker {name!r} left.", name)

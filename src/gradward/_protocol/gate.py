@@ -54,6 +54,7 @@ class Gate:
     ) -> None:
         self._terms, self._members, self._check, self._bar = terms, members, check, bar
         self.policy, self._cry, self._clock = policy, cry, clock
+        self.operators: set[str] = set()  # Those seen so far.
         self._challenges: dict[str, tuple[Challenge, float]] = {}
         # For a name, the key that attested, what it showed, and until when that holds.
         self._attested: dict[str, tuple[str, Attested, float]] = {}
@@ -77,6 +78,7 @@ class Gate:
             raise busy()  # What a real worker may hear too.
         self._check(peer.certificate)
         if identity.role == "operator" or (identity.role is None and name in terms.operators):
+            self.operators.add(name)
             return "operator"
         known = name in terms.listed or name in self._members.admitted
         if identity.role == "server" or not (known or (identity.role == "worker" and not terms.listed)):

@@ -42,6 +42,10 @@ class Learner:
         self._validation, self._max_rise = validation, max_rise
         self._trained = self.blueprint.tensors("trained")
         self._rejections = 0
+        self._options = [
+            _plain_options(group) for group in optimizer.param_groups
+        ]  # As the factory set them.
+        self.remarks: list[str] = []
         self.loss: float | None = None  # On the trusted data.
         self.snapshot: list[bytes] = []
         self._refresh()
@@ -87,6 +91,7 @@ class Learner:
             "optimizer": self.optimizer.state_dict(),
             "optimizer_type": type(self.optimizer).__name__,
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
+            "options": self._options,
             "first_loss": self._first_loss,
             "rejections": self._rejections,
         }
@@ -103,8 +108,25 @@ class Learner:
             self.optimizer.load_state_dict(state["optimizer"])
             if self.scheduler is not None:
                 self.scheduler.load_state_dict(state["scheduler"])
+        self._take_up_changes(state["options"])
         self._refresh()
         self._first_loss, self._rejections = state["first_loss"], state["rejections"]
+
+    def _take_up_changes(self, before: list[dict[str, Any]]) -> None:
+        """Loading has put the old learning rate and the like back. A scheduler would do so again."""
+        for group, old, new in zip(self.optimizer.param_groups, before, self._options, strict=True):
+            if changed := {key: value for key, value in new.items() if old.get(key, value) != value}:
+                words = ", ".join(f"{key} from {old[key]} to {value}" for key, value in changed.items())
+                if self.scheduler is None:
+                    group.update(changed)
+                    self.remarks.append(f"The factory has changed {words}. The job goes on with that.")
+                else:
+                    self.remarks.append(
+                        f"The factory has changed {words}, which is IGNORED: the checkpoint's schedule goes "
+                        "on."
+                    )
+        if self.scheduler is not None:
+            self._options = before
 
     def _refresh(self) -> None:
         self.snapshot, self.loss = self.take_snapshot(), self._measure()
@@ -162,3 +184,7 @@ class Learner:
     def _validated(self) -> Any:
         model = self.blueprint.model.eval()
         return self._validation and self._validation(model)
+
+
+def _plain_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}

@@ -11,6 +11,7 @@ class Members:
     evicted: dict[str, str] = field(default_factory=dict)  # Each with the operator's reason.
     admitted: set[str] = field(default_factory=set)
     decoys: set[str] = field(default_factory=set)
+    left: set[str] = field(default_factory=set)  # They said so, and need not be told of the job's end.
 
     def state(self) -> dict[str, Any]:
         return {
@@ -18,8 +19,13 @@ class Members:
             "evicted": dict(self.evicted),
             "admitted": sorted(self.admitted),
             "decoys": sorted(self.decoys),
+            "left": sorted(self.left),
         }
 
     @classmethod
     def restored(cls, state: Mapping[str, Any]) -> Self:
-        return cls(list(state["seats"]), dict(state["evicted"]), set(state["admitted"]), set(state["decoys"]))
+        return cls(
+            list(state["seats"]),
+            dict(state["evicted"]),
+            *(set(state[key]) for key in ("admitted", "decoys", "left")),
+        )

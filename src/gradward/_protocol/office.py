@@ -41,6 +41,9 @@ class Office:
             self._pardon(name)
             kind, done = "admitted", f"Worker {name!r} was let back in by {operator!r}."
         elif op == "admit":
+            if job.terms.weights or self._gate.is_decoy(name):
+                why = "This job has weights: add the name and its weight to job.toml, and restart the server."
+                raise RefusedError(f"{name!r} is a decoy." if self._gate.is_decoy(name) else why, "usage")
             members.admitted.add(name)
             kind, done = "admitted", f"Worker {name!r} was admitted by {operator!r}."
         else:
@@ -49,15 +52,20 @@ class Office:
             kind, done = "decoy", f"{name!r} was made a decoy by {operator!r}."
         if job.bar(name) is not None:
             job.dismiss(name)
+            if (others := len(job.attendance.active)) < job.quorum:
+                done += (
+                    f" A step needs {job.quorum} workers and {others} are active, so the job waits for more."
+                )
         job.cry.always(kind, done, name, operator=operator)
         return done
 
     def _pardon(self, name: str) -> None:
         job = self._job
-        if name not in job.named and name not in job.members.evicted:
+        if name not in {*job.named, *job.members.evicted, *job.members.decoys}:
             barred = ", ".join(map(repr, {**job.named, **job.members.evicted})) or "nobody"
             raise RefusedError(f"{name!r} is neither named nor evicted. Barred now: {barred}.", "usage")
         job.members.evicted.pop(name, None)
+        job.members.decoys.discard(name)
         if name in job.named:
             job.guard.pardon(name)
             job.note_verdicts()
@@ -71,7 +79,7 @@ class Office:
 
     def _need_unused(self, name: str, operator: str) -> None:
         job = self._job
-        if name in {operator, *job.members.seats, *job.terms.operators}:
+        if name in {operator, *job.members.seats, *job.terms.operators, *self._gate.operators}:
             raise RefusedError(f"{name!r} is in real use. A decoy needs a name of its own.", "usage")
 
     def _worker(self, name: str) -> dict[str, Any]:

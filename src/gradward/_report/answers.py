@@ -36,7 +36,9 @@ def attacked(found: Findings) -> Answer:
         return Answer("Possibly", doubt, "unsure")
     if found.incidents:
         who = spell(incident.who for incident in found.incidents)
-        return Answer("Named, then pardoned", f"The job's own code pardoned {who}.", "unsure")
+        return Answer(
+            "Named, then pardoned", f"An operator, or the job's own code, pardoned {who}.", "unsure"
+        )
     unequal = found.latest("unequal_data") or not found.history.attempts[-1].iid
     limit = (
         "The workers' data differ, so only a loud attack would be named."
@@ -60,6 +62,8 @@ def _doubt(found: Findings) -> str:
         return "No worker was named, but an audit log was altered or damaged."
     if found.disputed:
         return "A verdict stands in only a minority of the logs, so it is not believed."
+    if signs := found.latest("honeypot", "attestation_failed", "shared_certificate", "evicted"):
+        return text(signs[0].message, 200)
     if found.suspects:
         return f"There is too little evidence to name {spell(each.who for each in found.suspects)}."
     if found.outvoted:

@@ -20,8 +20,16 @@ class Part:
     until: int = 0
     _kinds: dict[str, deque[Record]] = field(default_factory=dict)
 
+    _joined: set[str] = field(default_factory=set)
+
     def note(self, record: Record) -> None:
-        self._kinds.setdefault(record["kind"], deque(maxlen=_MOST_OF_A_KIND)).append(record)
+        kind = record["kind"]
+        # A worker's first joining gives it its column, so later ones must not push that out.
+        if kind == "joined" and len(self._joined) < _MOST_OF_A_KIND:
+            who = repr(record["workers"])[:200]
+            kind = kind if who in self._joined else "first joined"
+            self._joined.add(who)
+        self._kinds.setdefault(kind, deque(maxlen=_MOST_OF_A_KIND)).append(record)
 
     @property
     def token(self) -> str:

@@ -70,12 +70,22 @@ class Client:
         """The answer's head and chunks. Raises `RefusedError` or `LinkError`, also while they are read."""
         self.use(self.credentials.refreshed())
         self.credentials.check()
-        answer = self._method()(chain([wire.encode(**fields)], body), timeout=timeout)
+        faults: list[Exception] = []
+
+        def frames() -> Iterator[bytes]:
+            try:
+                yield from chain([wire.encode(**fields)], body)
+            except Exception as fault:  # gRPC would swallow it, and blame the network.
+                faults.append(fault)
+
+        answer = self._method()(frames(), timeout=timeout)
         try:
             if (first := next(answer, None)) is None:
                 raise LinkError("the server gave no answer")
             yield Head(first), answer
         except grpc.RpcError as error:
+            if faults:
+                raise faults[0] from None
             if error.code() == grpc.StatusCode.PERMISSION_DENIED:
                 raise wire.read_refusal(error.details() or "") from None
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:

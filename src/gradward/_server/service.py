@@ -20,6 +20,7 @@ from gradward._server.tls import Keyring
 
 POLL_SECONDS = 5.0  # A waiting worker is answered this often, so that it can renew, attest and say why.
 _CALLS_EACH = 3
+_HEAD_SECONDS = 30.0
 
 
 class Service:
@@ -27,6 +28,10 @@ class Service:
         self._job, self._gate, self._stepper, self._keyring = job, gate, stepper, keyring
         self._desk, self._office = Desk(job, gate), Office(job, gate)
         self._calls: dict[tuple[str, str], list[asyncio.Task[None]]] = defaultdict(list)
+
+    @property
+    def busy(self) -> bool:
+        return any(calls for (role, _), calls in self._calls.items() if role == "worker")
 
     def handler(self) -> Any:
         service, _, method = wire.METHOD.lstrip("/").partition("/")
@@ -64,7 +69,9 @@ class Service:
 
     async def _serve(self, context: Any, peer: Peer, role: str) -> None:
         try:
-            head = Head(await _read(context))
+            async with asyncio.timeout(_HEAD_SECONDS):
+                head = Head(await _read(context))
+            self._gate.role(peer)  # A call that was opened early must not keep its rights.
             answer = await (
                 self._operator(peer, head) if role == "operator" else self._worker(context, peer, head)
             )
@@ -73,7 +80,7 @@ class Service:
                 await context.write(chunk)
         except RefusedError as error:
             self._end(context, peer, error)
-        except grpc.aio.InternalError:  # The peer has gone.
+        except (grpc.aio.InternalError, TimeoutError):  # The peer has gone, or says nothing.
             return
 
     def _end(self, context: Any, peer: Peer, error: RefusedError) -> None:
@@ -115,12 +122,13 @@ class Service:
                 f"An operator cannot ask for {op[:40]!a}. Workers need certificates of their own.", "role"
             )
         # Once begun, an order is carried out and saved, though the operator hangs up.
-        return Answer(wire.encode(done=await asyncio.shield(self._order(peer.identity.name, head))))
+        return Answer(wire.encode(done=await asyncio.shield(self._order(peer, head))))
 
-    async def _order(self, operator: str, head: Head) -> str:
+    async def _order(self, peer: Peer, head: Head) -> str:
         stepper = self._stepper
         async with stepper.between_steps:
-            done = self._office.carry_out(operator, head)
+            self._gate.role(peer)
+            done = self._office.carry_out(peer.identity.name, head)
             try:
                 await stepper.keep_roster()
             except ArtefactError as error:

@@ -33,7 +33,6 @@ from gradward._signing import write_pair
 
 _TEND_SECONDS = 1.0
 _WARN_EVERY = 3600.0
-_FAREWELL_SECONDS = 60.0
 _OWN_DESCRIPTORS, _MOST_CONNECTIONS = 256, 8192
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.CHUNK,
@@ -66,6 +65,8 @@ class Server:
         self._store = Store(keeping, outputs.signer)
         saved, roster = self._store.load(learner)
         members = Members.restored(roster) if roster else Members()
+        if config.terms.weights and (unweighed := members.admitted - config.terms.weights.keys()):
+            members.admitted -= unweighed  # They come back once job.toml lists them, with a weight.
         members.seats += [name for name in config.terms.listed if name not in members.seats]
         settings = replace(config.settings, workers=tuple(members.seats))
         guard = ChangingGuard(settings, learner.blueprint.sizes, config.terms.weights, outputs, self._gaps())
@@ -74,6 +75,8 @@ class Server:
         job = self.job = Coordinator(config.terms, settings.rule, learner, guard, members, time.monotonic)
         check = self._keyring.trust.check
         self._gate = Gate(config.terms, members, check, job.bar, config.policy, job.cry, job.clock)
+        for message in learner.remarks:
+            job.cry.always("settings_changed", message)
         self._warned: dict[str, float] = {}
         self.model_file: Path | None = None
         self.stop: Callable[[], object] = lambda: None  # Safe from any thread, once it listens.
@@ -88,9 +91,10 @@ class Server:
     async def _run(self, listening: Callable[[Address], object]) -> None:
         job, loop, stepper = self.job, asyncio.get_running_loop(), Stepper(self.job, self._store)
         self._store.tidy()
+        service = Service(job, self._gate, stepper, self._keyring)
         options = _OPTIONS | {"grpc.max_allowed_incoming_connections": _room_for_connections()}
         server = grpc.aio.server(
-            handlers=[Service(job, self._gate, stepper, self._keyring).handler()],
+            handlers=[service.handler()],
             options=list(options.items()),
         )
         async with contextlib.AsyncExitStack() as stack:
@@ -107,9 +111,10 @@ class Server:
             listening(address)
             await stepper.run()
             if job.finished:
-                await self._finish(stepper)
+                await self._export()
+                await stepper.see_off(lambda: service.busy)
 
-    async def _finish(self, stepper: Stepper) -> None:
+    async def _export(self) -> None:
         job = self.job
         try:
             self.model_file = await asyncio.to_thread(self._store.export, job.learner)
@@ -118,7 +123,6 @@ class Server:
                 f"The finished model could not be written: {error.strerror}. It is in the last checkpoint: "
                 "make room, and run the command again."
             ) from None
-        await stepper.see_off(min(job.terms.deadline, _FAREWELL_SECONDS))
 
     def _bind(self, server: Any) -> Address:
         listen = self._config.listen

@@ -20,6 +20,7 @@ from gradward._server.client import Client, LinkError
 from gradward._text import printable
 
 _SHORT_CALL, _FAREWELL = 60.0, 2.0
+_AFTER_THE_END = 300.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _QUIET_SECONDS, _COMPLAIN_EVERY = 3.0, 60.0
 _LOG = logging.getLogger("gradward")
@@ -34,6 +35,7 @@ class Position:
     step: int = 0
     finished: bool = False
     local_steps: int = 1
+    steps: int = 0
 
 
 class Session:
@@ -77,11 +79,13 @@ class Session:
                     continue
                 trouble = self._complain(self._lost("it is busy"))
             except LinkError as error:
+                if self.position.step + 1 == self.position.steps:  # It has most likely finished without us.
+                    deadline = min(deadline, time.monotonic() + _AFTER_THE_END)
                 if time.monotonic() < deadline or not isinstance(trouble, QuorumError):
                     trouble = self._complain(self._lost(self._cause(error)))
             time.sleep(min(pause * _JITTER.uniform(0.5, 1), left))
             pause = min(2 * pause, _LONGEST_PAUSE)
-        raise type(trouble)(f"Gave up after {self._timeout:g} s, which timeout= can raise. {trouble}")
+        raise type(trouble)(f"Gave up after {round(deadline - now, 3):g} s: see timeout=. {trouble}")
 
     def leave(self) -> None:
         if os.getpid() == self._pid:  # Not a DataLoader's fork.
@@ -111,6 +115,7 @@ class Session:
             head.need("step", int),
             head.need("finished", bool),
             head.need("local_steps", int),
+            head.need("steps", int),
         )
         return None
 
@@ -165,9 +170,11 @@ class Session:
         return str(error).rstrip(".")
 
     def _lost(self, cause: str) -> WorkerLostError:
+        at = self.position
+        ended = f" It was at step {at.step:,} of {at.steps:,}, and may have finished." * bool(at.run)
         return WorkerLostError(
-            f"The server at {self._client.address} does not answer: {cause}. Check that it runs, and that "
-            "its listen address and the firewall let this machine in."
+            f"The server at {self._client.address} does not answer: {cause}.{ended} Check that it runs, and "
+            "that its listen address and the firewall let this machine in."
         )
 
     def _complain(self, trouble: GradwardError) -> GradwardError:

@@ -11,6 +11,7 @@ from gradward._protocol.coordinator import Coordinator
 from gradward._server.store import Store
 
 _LONGEST_NAP = 3600.0
+_LEAST_FAREWELL = 10.0
 
 
 class Stepper:
@@ -53,24 +54,31 @@ class Stepper:
                     async with self.between_steps:
                         await self._step()
                     continue
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(left or _LONGEST_NAP, _LONGEST_NAP)):
-                        await self._poked.wait()
+                await self._nap(left or _LONGEST_NAP)
             async with self.between_steps:
                 await self._keep(True, strict=True)
 
-    async def see_off(self, seconds: float) -> None:
-        """Wait that long at most for the workers to fetch the finished model, and leave."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self._job.attendance.active and not self._stopping:
-                    self._poked.clear()
-                    await self._poked.wait()
+    async def see_off(self, busy: Callable[[], bool]) -> None:
+        """Stay until all have fetched the finished model and left. A late one has two deadlines to call."""
+        job = self._job
+        patience = max(2 * job.terms.deadline, _LEAST_FAREWELL)
+        until = job.clock() + patience
+        # A download that is under way gets as long again.
+        while job.stragglers and not self._stopping and job.clock() < until + patience * busy():
+            self._poked.clear()
+            await self._nap(min(patience, 1))
+        async with self.between_steps:
+            await self._keep(False, anyway=True)
 
-    async def keep_roster(self) -> None:
+    async def _nap(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(seconds, _LONGEST_NAP)):
+                await self._poked.wait()
+
+    async def keep_roster(self, anyway: bool = False) -> None:
         """With `between_steps` held. Raises `ArtefactError` if it cannot be written."""
         roster = self._store.roster(self._job)
-        if self._store.is_behind(roster):
+        if anyway or self._store.is_behind(roster):
             await self._write("The roster", self._store.save_roster, roster)
 
     async def _step(self) -> None:
@@ -88,10 +96,10 @@ class Stepper:
         if store.is_due(job.step):
             await self._keep(True)
 
-    async def _keep(self, checkpoint: bool, strict: bool = False) -> None:
+    async def _keep(self, checkpoint: bool, strict: bool = False, anyway: bool = False) -> None:
         job, store = self._job, self._store
         try:
-            await self.keep_roster()
+            await self.keep_roster(anyway)
             if checkpoint and store.is_unsaved(job.guard.steps):
                 await self._write("A checkpoint", lambda roster: store.save(job, roster), store.roster(job))
         except ArtefactError as error:

@@ -26,14 +26,13 @@ class Store:
     def __init__(self, keeping: Keeping, signer: Signer) -> None:
         self._keeping, self._signer = keeping, signer
         self._folder = checkpoints_in(keeping.run_dir)
-        self._revision = 0
         self._bars: object = None  # As the roster's file has them.
         self.saved_step: int | None = None
         self._tried_step = 0  # A full disk is tried again at the next checkpoint, not at every step.
 
     def load(self, learner: Learner) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:
         """Put the latest checkpoint into `learner`. Returns the guard's state and the roster."""
-        rosters, state, path = [], None, self._keeping.run_dir / _ROSTER
+        roster, state, path = None, None, self._keeping.run_dir / _ROSTER
         if found := self._checkpoints():
             try:
                 state = read_sealed(found[-1], "checkpoint", self._signer.public)
@@ -51,18 +50,22 @@ class Store:
                     "it was, or choose a new run_dir."
                 )
             learner.load(state["model"], state)
-            rosters.append(state["roster"])
+            roster = state["roster"]
             self.saved_step = self._tried_step = state["guard"]["steps"]
         if path.exists():
             try:
-                rosters.append(read_sealed(path, "roster", self._signer.public))
+                newer = read_sealed(path, "roster", self._signer.public)
             except ArtefactError as error:
                 raise ArtefactError(
                     f"{error} To go on with the checkpoint's roster, move it away, and then evict again "
                     "whoever was barred since."
                 ) from None
-        roster = max(rosters, key=lambda each: each["revision"], default=None)
-        self._revision = roster["revision"] if roster else 0
+            # The file has every bar, but not every seat: it is written only when the bars change.
+            seats = dict.fromkeys([*newer["seats"], *(roster["seats"] if roster else ())])
+            left = set(newer["left"]) & set(
+                roster["left"] if roster and not newer["ended"] else newer["left"]
+            )
+            roster = newer | {"seats": list(seats), "left": left}
         return state and state["guard"], roster
 
     def tidy(self) -> None:
@@ -73,8 +76,7 @@ class Store:
                 partial.unlink(missing_ok=True)
 
     def roster(self, job: Coordinator) -> dict[str, Any]:
-        self._revision += 1
-        return {"revision": self._revision, **job.members.state(), "verdicts": job.guard.verdicts()}
+        return {**job.members.state(), "verdicts": job.guard.verdicts(), "ended": job.finished}
 
     def is_behind(self, roster: Mapping[str, Any]) -> bool:
         return _bars(roster) != self._bars

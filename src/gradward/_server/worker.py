@@ -4,6 +4,7 @@ import atexit
 import logging
 import numbers
 import os
+import sys
 import weakref
 from pathlib import Path
 from typing import Any, Self
@@ -67,6 +68,7 @@ class Link:
     def __init__(self, session: Session, blueprint: Blueprint, optimizer: torch.optim.Optimizer) -> None:
         self._session, self._blueprint, self._optimizer = session, blueprint, optimizer
         self._weights = blueprint.tensors("trained")
+        self._trained = set(map(id, self._weights))
         self._readings = readings.Readings()
         self._start: list[torch.Tensor] = []  # The weights that the local steps began from.
         self._taken = 0
@@ -110,6 +112,9 @@ class Link:
         self.close()
 
     def _before(self, optimizer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if _is_nested(optimizer):
+            return None
+        self._refuse_strays()
         if not self.finished and self._session.position.local_steps > 1:
             if not self._taken:
                 self._start = [
@@ -133,8 +138,16 @@ class Link:
                 weight.grad = None  # Which makes the optimizer's own step do nothing.
         return changed
 
-    def _after(self, *_: object) -> None:
-        if not self._start:
+    def _refuse_strays(self) -> None:
+        held = (weight for group in self._optimizer.param_groups for weight in group["params"])
+        if any(weight.grad is not None and id(weight) not in self._trained for weight in held):
+            raise ConfigError(
+                "A parameter has been unfrozen or added since connect(), and the server does not train it. "
+                "Make it trainable from the start, in the server's model too."
+            )
+
+    def _after(self, optimizer: Any, *_: object) -> None:
+        if not self._start or _is_nested(optimizer):
             return
         self._taken += 1
         if self._taken >= self._session.position.local_steps:
@@ -172,3 +185,14 @@ class Link:
                 "link.finished is true.",
                 self.step,
             )
+
+
+def _is_nested(optimizer: object) -> bool:
+    """Whether the calling hook runs for a subclass's `super().step()`. A count would go wrong after an error."""
+    wrapper = sys._getframe(2)
+    frame = wrapper.f_back
+    while frame is not None:
+        if frame.f_code is wrapper.f_code and frame.f_locals.get("self") is optimizer:
+            return True
+        frame = frame.f_back
+    return False

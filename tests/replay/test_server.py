@@ -1,0 +1,105 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import gradward
+from gradward._protocol.auditor import Auditor
+from gradward._protocol.bodies import chunks
+from gradward._protocol.learner import Learner
+from gradward._replay.replayer import Job, Replayer
+from gradward._replay.terms import ReplayTerms
+from gradward._server.config import read_config
+from gradward._server.factory import make_learner
+from gradward._server.seeding import Seeding
+from tests.protocol.bench import Bench
+from tests.replay.jobs import noisy, rebuild, take_turns
+from tests.server.jobs import Site, loss_on, network, parts, together
+
+
+def by_name(model, name, step):
+    return rebuild(model, int(name[1:]), step)
+
+
+def served(steps, change, replay=by_name):
+    model = noisy()
+    auditor = Auditor(ReplayTerms(replay, 1, None), model, 0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    bench = Bench(5, learner=Learner(model, optimizer, None, lambda net: rebuild(net, 9, 0), auditor=auditor))
+    for step in range(steps):
+        for name in [name for name in bench.names if not bench.job.bar(name)]:
+            mine = copy.deepcopy(model).train()
+            Seeding(mine, list(mine.parameters())).start(auditor.seed(name, step))
+            if name == "w1":  # Its scaler skips the first try.
+                (torch.inf * by_name(mine, name, step)).backward()
+                mine.zero_grad()
+            by_name(mine, name, step).backward()
+            row = change(name, step, torch.cat([each.grad.flatten() for each in mine.parameters()]))
+            bench.call(name, bench.head(), chunks([row, *mine.buffers()]))
+        bench.close()
+    return bench
+
+
+def test_a_faint_bias_is_named_and_left_out_and_clipping_is_not():
+    def attack(by):
+        return lambda name, step, row: row + by if (name, step) == ("w4", 2) else row * (0.3 if name == "w0" else 1)
+
+    bench = served(4, attack(0.001))
+    assert [(v.worker, v.kind, v.step) for v in bench.guard.named.values()] == [("w4", "replay", 2)]
+    assert torch.equal(bench.weights, served(4, attack(torch.nan)).weights)
+    assert bench.guard.summary()["replay"]["audited"] == 19
+
+
+def test_a_wrong_function_stops_the_server_at_the_start():
+    with pytest.raises(gradward.ConfigError, match="could not repeat 4 of 5"):
+        served(1, lambda name, step, row: row, lambda model, name, step: by_name(model, "w0", step))
+
+
+def test_a_relu_on_the_edge_widens_the_limit():
+    def leeway(bias):
+        layer = nn.Linear(1, 2)
+        layer.weight.data[:], layer.bias.data[:] = 1, torch.tensor([bias, 1])
+        replayer = Replayer(lambda net, *_: net(torch.ones(1)).relu().sum(), layer, list(layer.parameters()))
+        return replayer.leeway(Job(0, 0, 0))
+
+    assert leeway(-1 - 1e-7) > 1
+    assert leeway(-1.01) < 1e-4
+
+
+def test_workers_get_their_seeds_over_the_network(tmp_path, monkeypatch):
+    take_turns(monkeypatch)
+
+    def make():
+        return nn.Sequential(nn.Dropout(0.2), network())
+
+    site, made = Site(tmp_path), parts(make)
+    made["auditor"] = Auditor(ReplayTerms(loss_on, 1, None), made["model"], 0)
+    with site.serving(made, steps=3) as job:
+        together(*site.workers(3, make=make))
+    assert not job.guard.named
+    assert job.guard.summary()["replay"]["audited"] == 9
+
+
+def factory():
+    return parts(replay=loss_on)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"local_steps": 2}, "local_steps above 1"),
+        ({"guard": {"replay_share": "10%"}}, "guard.replay_share is the share"),
+        ({"guard": {"redundancy": 3}}, "redundancy is for DDP"),
+        ({"model": "tests.server.jobs:parts", "guard": {"replay_share": 0.5}}, "Give replay too"),
+    ],
+)
+def test_refusals(tmp_path, settings, words):
+    path = Site(tmp_path).write(**{"model": "tests.replay.test_server:factory"} | settings)
+    with pytest.raises(gradward.ConfigError, match=words):
+        make_learner(read_config(path))
+
+
+def test_the_share_comes_from_the_job_file(tmp_path):
+    path = Site(tmp_path).write(model="tests.replay.test_server:factory", guard={"replay_share": 0.25})
+    assert make_learner(read_config(path)).auditor.terms == {"share": 0.25, "tolerance": 0.001}
