@@ -1,4 +1,4 @@
-"""One torchrun job on two hosts, each a network namespace with a host name of its own."""
+"""Several hosts on one machine, each a network namespace with a host name of its own."""
 
 import contextlib
 import ctypes
@@ -17,11 +17,11 @@ _CLONE_NEWUTS = 0x04000000
 
 def torchrun_on_two_hosts(hosts, *arguments, **variables):
     """The output of both launchers, which must succeed."""
-    with _wired(hosts) as keeper, contextlib.ExitStack() as stack:
+    with wired(hosts) as keeper, contextlib.ExitStack() as stack:
         launchers = []
         for node, host in enumerate(hosts):
             options = f"--node-rank={node}", *_RENDEZVOUS, *arguments
-            move = partial(_move_to, keeper, host)
+            move = partial(move_to, keeper, host)
             launchers.append(
                 stack.enter_context(launched(*options, prepare=move, GLOO_SOCKET_IFNAME="wire", **variables))
             )
@@ -29,9 +29,9 @@ def torchrun_on_two_hosts(hosts, *arguments, **variables):
 
 
 @contextlib.contextmanager
-def _wired(hosts):
+def wired(hosts):
     """Yields the folder in /proc of the process that keeps the namespaces."""
-    command = ["bash", Path(__file__).with_name("two_hosts.sh"), *hosts]
+    command = ["bash", Path(__file__).with_name("hosts.sh"), *hosts]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as keeper:
         try:
             assert select.select([keeper.stdout], [], [], 60)[0], "The hosts were not ready in time."
@@ -41,7 +41,7 @@ def _wired(hosts):
             keeper.kill()
 
 
-def _move_to(keeper, host):
+def move_to(keeper, host):
     """As `ip netns exec` and `unshare --uts` would, but with no exec, which would lose the imports."""
     if os.geteuid() != 0:
         _enter(keeper / "ns/user")

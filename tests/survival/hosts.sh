@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Wires two hosts together, each a network namespace, says "ready", and keeps them until its input ends:
-#     two_hosts.sh HOST_AT_192.0.2.1 HOST_AT_192.0.2.2
+# Wires hosts to one switch, each a network namespace, says "ready", and keeps them until its input ends:
+#     hosts.sh HOST_AT_192.0.2.1 HOST_AT_192.0.2.2 ...
 # The namespaces are made inside private ones, so their names clash with nothing, no packet can leave, and
 # they vanish with their last process.
 set -euo pipefail
@@ -16,12 +16,12 @@ if [[ $1 != --inside ]]; then
     exec "${isolate[@]}" bash "$0" --inside "$@"
 fi
 
-hosts=("$2" "$3")
+hosts=("${@:2}")
 mount -t tmpfs tmpfs /run
-ip netns add "${hosts[0]}"
-ip netns add "${hosts[1]}"
-ip link add wire netns "${hosts[0]}" type veth peer name wire netns "${hosts[1]}"
-for node in 0 1; do
+ip link add switch up type bridge
+for node in "${!hosts[@]}"; do
+    ip netns add "${hosts[node]}"
+    ip link add "port$node" master switch up type veth peer name wire netns "${hosts[node]}"
     ip -n "${hosts[node]}" address add "192.0.2.$((node + 1))/24" dev wire
     ip -n "${hosts[node]}" link set wire up
     ip -n "${hosts[node]}" link set lo up
