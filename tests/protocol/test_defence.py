@@ -77,7 +77,7 @@ def test_a_step_that_damages_the_validation_loss_is_taken_back_whole():
     bench.step([1.0] * 3)
     snapshot = list(bench.learner.snapshot)
     assert not bench.step([1.0, 1.0, -300.0]).any()
-    assert bench.learner.snapshot == snapshot
+    assert list(bench.learner.snapshot) == snapshot
     assert [event.data["before"] for event in bench.events if event.kind == "step_rejected"] == [81]
     assert bench.step([1.0] * 3).tolist() == [1.5] * 16  # The momentum is as it was.
 

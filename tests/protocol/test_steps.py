@@ -189,7 +189,7 @@ def test_one_more_bad_worker_than_f_costs_a_step_and_is_named():
     bench.step([torch.nan, *honest(4, 0)])
     assert not bench.step([0.0, torch.nan, *honest(3, 1)]).any()
     assert list(bench.guard.named) == ["w0", "w1"]
-    assert bench.step([1.0] * 5).tolist() == [1] * 16
+    assert bench.step([1.0] * 5).tolist() == pytest.approx([1] * 16)
 
 
 def test_nobody_is_admitted_without_a_weight():

@@ -43,7 +43,9 @@ def served(steps, change, replay=by_name):
 
 def test_a_faint_bias_is_named_and_left_out_and_clipping_is_not():
     def attack(by):
-        return lambda name, step, row: row + by if (name, step) == ("w4", 2) else row * (0.3 if name == "w0" else 1)
+        return lambda name, step, row: (
+            row + by if (name, step) == ("w4", 2) else row * (0.3 if name == "w0" else 1)
+        )
 
     bench = served(4, attack(0.001))
     assert [(v.worker, v.kind, v.step) for v in bench.guard.named.values()] == [("w4", "replay", 2)]

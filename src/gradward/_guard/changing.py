@@ -4,8 +4,9 @@ Each step is judged among the workers that sent a row, as if the job had no othe
 majorities are majorities of that step, however many have left. What is known of the absent is kept aside.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from gradward._events import Event, Worker
 from gradward._guard import readings, state
 from gradward._guard.base import BaseGuard, open_sole_recorder
 from gradward._guard.engine import Engine, Outcome
-from gradward._guard.look import Look, Situation
+from gradward._guard.look import Look, Proof, Situation
 from gradward._guard.monitor import Monitor
 from gradward._guard.outputs import Outputs
 from gradward._guard.roster import plain
@@ -55,6 +56,7 @@ class ChangingGuard(BaseGuard):
         self._settings, self._parameters, self._weights, self._gaps = settings, parameters, weights, gaps
         engine = Engine(settings, parameters)
         self._view: Engine | None = None  # The latest step's workers. It is ahead of `_engine`.
+        self.amend: Callable[[Summary], Summary] = Summary  # Adds what only the host knows.
         self._follower = _Monitor()
         if outputs:
             self._follower = _Monitor(open_sole_recorder(engine, outputs, "server", gaps), True)
@@ -71,7 +73,7 @@ class ChangingGuard(BaseGuard):
         self._monitor.recorder.tell(event)
 
     def summary(self) -> Summary:
-        return summarise(self._engine, self._monitor.recorder, "server", self._gaps)
+        return self.amend(summarise(self._engine, self._monitor.recorder, "server", self._gaps))
 
     def step(
         self,
@@ -83,6 +85,7 @@ class ChangingGuard(BaseGuard):
         losses: Mapping[str, float] | None = None,
         rate: float | None = None,
         reference: torch.Tensor | None = None,
+        prove: Callable[[Engine, Look], Sequence[Proof]] | None = None,
     ) -> torch.Tensor:
         """The update from the rows `slots` of `matrix`, whose row 0 is all zeros.
 
@@ -98,9 +101,10 @@ class ChangingGuard(BaseGuard):
             np.array([self._weights.get(worker, 1.0) for worker in workers], float) if self._weights else None
         )
         errand = monitor.errand(matrix.device) if monitor.tracks else None
+        audit = None if prove is None else partial(prove, engine)
         try:
             self._hear(engine, slots, losses or {}, rate)
-            outcome = engine.step(rows, Situation(reference, errand=errand, weights=weights))
+            outcome = engine.step(rows, Situation(reference, errand=errand, weights=weights, prove=audit))
             if (update := outcome.update) is None:
                 update = rows.average(outcome.weights if weights is None else outcome.weights * weights)
             monitor.after_step(engine, replace(outcome, update=update))

@@ -1,10 +1,13 @@
 """Tensors as a stream of chunks, and back. Neither way holds a second copy of the model."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 import torch
 
 from gradward._protocol.wire import CHUNK, malformed
+
+_SHARED = 8
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -15,6 +18,10 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def chunks(tensors: Iterable[torch.Tensor]) -> Iterator[bytes]:
     """The values, one tensor after another. All chunks but the last are full."""
+    return map(b"".join, _cut(tensors))
+
+
+def _cut(tensors: Iterable[torch.Tensor]) -> Iterator[list[memoryview]]:
     pieces: list[memoryview] = []
     room = CHUNK
     for tensor in tensors:
@@ -23,10 +30,24 @@ def chunks(tensors: Iterable[torch.Tensor]) -> Iterator[bytes]:
             pieces.append(rest[:room])
             rest, room = rest[room:], room - len(pieces[-1])
             if not room:
-                yield b"".join(pieces)
+                yield pieces
                 pieces, room = [], CHUNK
     if pieces:
-        yield b"".join(pieces)
+        yield pieces
+
+
+class SharedChunks:
+    """The chunks of tensors that stay as they are while they are read, for many readers.
+
+    Readers keep roughly in step, so the latest few chunks serve most of them, and the rest need no room.
+    """
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        pieces = list(_cut(tensors))
+        self._count, self._chunk = len(pieces), lru_cache(_SHARED)(lambda at: b"".join(pieces[at]))
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self._chunk, range(self._count))
 
 
 class Filler:

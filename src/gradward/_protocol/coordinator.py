@@ -46,6 +46,8 @@ class Coordinator:
         self.closing = self.starved = False
         self._opened: float | None = None  # The first step's time counts from the first worker's call.
         self._quorate: float | None = None
+        if learner.auditor:
+            guard.amend = learner.auditor.amended
         self._void_steps = 0
         self.named: dict[str, str] = {}
         self._action = guard.summary()["action"]
@@ -168,6 +170,7 @@ class Coordinator:
                 losses={name: up.loss for name, up in batch.uploads.items() if up.loss is not None},
                 rate=learner.rate,
                 reference=self._reference(slots) if self._rule.needs_reference else None,
+                prove=learner.auditor.audit if learner.auditor else None,
             )
         except WorkerNamedError:
             return
@@ -181,9 +184,8 @@ class Coordinator:
         named = guard.named if self._bars else ()
         damage = learner.apply(update, self.inbox.buffers[[at for n, at in slots.items() if n not in named]])
         del update
-        if damage is None:
-            learner.snapshot = learner.take_snapshot()
-        else:
+        learner.take_snapshot()
+        if damage is not None:
             self.cry.always(
                 "step_rejected",
                 f"Step {self.step} was taken back: it would have raised the validation loss from "

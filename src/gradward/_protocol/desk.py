@@ -97,6 +97,7 @@ class Desk:
         self._gate.role(exchange.peer)  # It may have been barred, or revoked, while it waited.
         if not self.ready(exchange):
             return Answer(wire.encode(outcome=exchange.outcome, waiting=True, trouble=job.trouble))
+        auditor = job.learner.auditor
         head = wire.encode(
             outcome=exchange.outcome,
             run=job.run,
@@ -105,6 +106,7 @@ class Desk:
             finished=job.finished,
             local_steps=job.terms.local_steps,
             whole=exchange.whole,
+            seed=auditor and auditor.seed(exchange.peer.identity.name, job.step),
         )
         return Answer(head, self._model(exchange.whole, job.step))
 
@@ -123,10 +125,9 @@ class Desk:
                 job.dismiss(name)
 
     def _model(self, whole: bool, step: int) -> Iterator[bytes]:
-        """It stops short once the step has closed, so that no slow reader keeps an old model alive."""
+        """It stops short once the step has closed, since the model then changes."""
         job = self._job
-        for at in range(len(job.learner.snapshot)):
-            chunk = job.learner.snapshot[at]
+        for chunk in job.learner.snapshot:
             if job.closing or job.step != step:
                 return
             yield chunk

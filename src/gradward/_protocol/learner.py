@@ -11,8 +11,9 @@ import torch
 
 from gradward._aggregation.buffers import carrier, middle_row
 from gradward._errors import ConfigError
+from gradward._protocol.auditor import Auditor
 from gradward._protocol.blueprint import Blueprint
-from gradward._protocol.bodies import Filler, chunks
+from gradward._protocol.bodies import Filler, SharedChunks, chunks
 from gradward._user_code import blaming
 
 # A loss that has fallen to near zero moves by large factors for no reason, so rises are measured against at
@@ -37,17 +38,15 @@ class Learner:
         scheduler: Any = None,
         validation: Callable[[torch.nn.Module], Any] | None = None,
         max_rise: float = math.inf,
+        auditor: Auditor | None = None,
     ) -> None:
         self.blueprint, self.optimizer, self.scheduler = Blueprint.of(model), optimizer, scheduler
-        self._validation, self._max_rise = validation, max_rise
+        self._validation, self._max_rise, self.auditor = validation, max_rise, auditor
         self._trained = self.blueprint.tensors("trained")
         self._rejections = 0
-        self._options = [
-            _plain_options(group) for group in optimizer.param_groups
-        ]  # As the factory set them.
+        self._options = list(map(_plain_options, optimizer.param_groups))  # As the factory set them.
         self.remarks: list[str] = []
         self.loss: float | None = None  # On the trusted data.
-        self.snapshot: list[bytes] = []
         self._refresh()
         self._first_loss = self.loss
 
@@ -69,12 +68,13 @@ class Learner:
         """`buffers` has the bytes of each sender's. With damage, all but the schedule is as it was."""
         guarded = self.loss is not None and self._max_rise < math.inf
         backup = {key: copy.deepcopy(value) for key, value in self.optimizer.state.items()} if guarded else {}
+        weights = list(self.snapshot) if guarded else []
         self._step(update)
         self._combine(buffers)
         damage, loss = None, self._measure()
         if guarded and loss is not None and self.loss is not None and not loss <= self._limit(self.loss):
             damage = Damage(self.loss, loss)
-            self._take_back(backup)
+            self._take_back(weights, backup)
         else:
             self.loss, self._rejections = loss, 0
         if self.scheduler is not None:
@@ -82,9 +82,9 @@ class Learner:
                 self.scheduler.step()
         return damage
 
-    def take_snapshot(self) -> list[bytes]:
-        """What workers are sent. Unlike the model, it does not change under a slow reader."""
-        return list(chunks(self.blueprint.tensors("trained", "buffer")))
+    def take_snapshot(self) -> None:
+        """What workers are sent. It may be a view of the model, so it holds only until the step closes."""
+        self.snapshot = SharedChunks(self.blueprint.tensors("trained", "buffer"))
 
     def state(self) -> dict[str, Any]:
         return {
@@ -129,7 +129,8 @@ class Learner:
             self._options = before
 
     def _refresh(self) -> None:
-        self.snapshot, self.loss = self.take_snapshot(), self._measure()
+        self.loss = self._measure()
+        self.take_snapshot()
         if self.loss is not None and not math.isfinite(self.loss):
             raise ConfigError(f"The model's validation loss is {self.loss} at the start. It must be finite.")
 
@@ -163,9 +164,9 @@ class Learner:
             rows = sent if values.dtype == torch.bool else sent.view(values.dtype).to(carrier(values.dtype))
             values.copy_(middle_row(rows, np.arange(len(rows))).view(values.shape))
 
-    def _take_back(self, backup: Mapping[torch.Tensor, Any]) -> None:
+    def _take_back(self, weights: list[bytes], backup: Mapping[torch.Tensor, Any]) -> None:
         filler = Filler(self.blueprint.tensors("trained", "buffer"))
-        for chunk in self.snapshot:
+        for chunk in weights:
             filler.feed(chunk)
         self.optimizer.state.clear()
         self.optimizer.state.update(backup)

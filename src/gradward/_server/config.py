@@ -12,6 +12,7 @@ from gradward._guard.settings import Settings, check_settings
 from gradward._live import Listener
 from gradward._live.listeners import Prometheus, Syslog, TensorBoard, Webhook
 from gradward._protocol.terms import Terms, tolerance_and_quorum
+from gradward._replay.terms import check_share, check_tolerance
 from gradward._server.addresses import DEFAULT_PORT, Address, parse_address
 from gradward._server.tables import Table, read_toml
 
@@ -22,7 +23,17 @@ _KEYS = {
         *("deadline", "grace", "quorum", "local_steps"),
     ),
     "tls": ("credentials", "authority", "crl", "operators"),
-    "guard": ("rule", "f", "action", "iid", "momentum", "seed", "max_rise"),
+    "guard": (
+        "rule",
+        "f",
+        "action",
+        "iid",
+        "momentum",
+        "seed",
+        "max_rise",
+        "replay_share",
+        "replay_tolerance",
+    ),
     "checkpoints": ("every", "keep", "key", "heads_dir"),
     "honeypot": ("decoys", "endpoints"),
     "alerts": ("prometheus", "tensorboard", "webhook", "syslog"),
@@ -57,6 +68,8 @@ class Config:
     terms: Terms
     settings: Settings
     max_rise: float | None
+    replay_share: float | None
+    replay_tolerance: float | None
     tls: Tls
     keeping: Keeping
     policy: Policy | None
@@ -79,6 +92,8 @@ def _config(top: Table, path: Path) -> Config:
         )
     top.only((*_KEYS[""], *filter(None, _KEYS), *_OPEN_TABLES), _HOMES)
     tables = {name: top.table(name) for name in filter(None, _KEYS)}
+    if "redundancy" in tables["guard"].values:
+        raise ConfigError("guard.redundancy is for DDP. A server has replay audits: see guard.replay_share.")
     for name, table in tables.items():
         table.only(_KEYS[name], _HOMES)
     tls, guard, keeping = tables["tls"], tables["guard"], tables["checkpoints"]
@@ -95,6 +110,7 @@ def _config(top: Table, path: Path) -> Config:
         terms,
         settings,
         guard.number("max_rise", "a share above 0, such as 0.5, or inf", None, infinite=True),
+        *_replay(guard),
         Tls(
             tls.path("credentials", "the folder that `gradward ca issue` made for the server"),
             tls.path("authority", "the folder that `gradward ca init` made", None),
@@ -163,6 +179,13 @@ def _terms(top: Table, tables: dict[str, Table]) -> tuple[Terms, Settings]:
         weights,
     )
     return terms, replace(settings, workers=(), tolerance=f, planned=planned)
+
+
+def _replay(guard: Table) -> tuple[float | None, float | None]:
+    share = guard.values.get("replay_share")
+    with _under("guard"):
+        tolerance = check_tolerance(guard.values.get("replay_tolerance"))
+        return None if share is None else check_share(share, "guard.replay_share"), tolerance
 
 
 def _weights(table: Table, listed: tuple[str, ...]) -> dict[str, float]:

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 import torch
 
 from gradward._errors import ConfigError, unknown
+from gradward._protocol.auditor import Auditor
 from gradward._protocol.learner import Learner
+from gradward._replay.terms import check_replay
 from gradward._server.config import Config
 from gradward._user_code import blaming, load_function
 
-_PARTS = ("model", "optimizer", "scheduler", "validation")
+_PARTS = ("model", "optimizer", "scheduler", "validation", "replay")
 _MAX_RISE = 0.5
 
 
@@ -24,8 +26,9 @@ def make_learner(config: Config) -> Learner:
     )
     if not isinstance(parts, Mapping) or not isinstance(parts.get("optimizer"), torch.optim.Optimizer):
         raise ConfigError(
-            f"{name} must return (model, optimizer), or a dict with those keys and perhaps 'scheduler' and "
-            f"'validation'. It returned {type(made).__name__}, with no torch optimizer in that place."
+            f"{name} must return (model, optimizer), or a dict with those keys and perhaps 'scheduler', "
+            f"'validation' and 'replay'. It returned {type(made).__name__}, with no torch optimizer in that "
+            "place."
         )
     for key in parts.keys() - _PARTS:
         raise unknown(f"key from {name}:", key, _PARTS)
@@ -39,8 +42,9 @@ def make_learner(config: Config) -> Learner:
         max_rise = math.inf
     else:
         max_rise = config.max_rise or _MAX_RISE
+    model, auditor = parts.get("model"), _auditor(config, parts)
     learner = Learner(
-        parts.get("model"), parts["optimizer"], parts.get("scheduler"), parts.get("validation"), max_rise
+        model, parts["optimizer"], parts.get("scheduler"), parts.get("validation"), max_rise, auditor
     )
     held = {id(weight) for group in learner.optimizer.param_groups for weight in group["params"]}
     if not held & set(map(id, learner.blueprint.tensors("trained"))):
@@ -48,3 +52,15 @@ def make_learner(config: Config) -> Learner:
     if config.settings.rule.needs_reference:
         learner.reference()
     return learner
+
+
+def _auditor(config: Config, parts: Mapping[str, object]) -> Auditor | None:
+    if (terms := check_replay(parts.get("replay"), config.replay_share, config.replay_tolerance)) is None:
+        return None
+    if config.terms.local_steps > 1:
+        raise ConfigError(
+            "Replay audits do not work with local_steps above 1: a row then depends on the worker's optimizer, "
+            "whose state only the worker knows. Drop one of the two."
+        )
+    seed = config.settings.seed
+    return Auditor(terms, parts.get("model"), torch.initial_seed() if seed is None else seed)

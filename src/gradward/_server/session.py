@@ -36,6 +36,7 @@ class Position:
     finished: bool = False
     local_steps: int = 1
     steps: int = 0
+    seed: int | None = None  # For its forward passes, if the server replays them.
 
 
 class Session:
@@ -116,6 +117,7 @@ class Session:
             head.need("finished", bool),
             head.need("local_steps", int),
             head.need("steps", int),
+            head.get("seed", int),
         )
         return None
 

@@ -15,6 +15,7 @@ from gradward._errors import ConfigError
 from gradward._guard import readings
 from gradward._protocol.blueprint import Blueprint
 from gradward._server.client import Client
+from gradward._server.seeding import Seeding
 from gradward._server.session import Session
 
 _LONGEST_TIMEOUT = 1e8
@@ -69,7 +70,7 @@ class Link:
         self._session, self._blueprint, self._optimizer = session, blueprint, optimizer
         self._weights = blueprint.tensors("trained")
         self._trained = set(map(id, self._weights))
-        self._readings = readings.Readings()
+        self._readings, self._seeding = readings.Readings(), Seeding(blueprint.model, self._weights)
         self._start: list[torch.Tensor] = []  # The weights that the local steps began from.
         self._taken = 0
         self._left = self._warned = False
@@ -79,7 +80,7 @@ class Link:
         ]
         _CONNECTED.add(optimizer)
         atexit.register(self.close)
-        self._leave_if_finished()
+        self._take_up_step()
 
     @property
     def step(self) -> int:
@@ -166,15 +167,17 @@ class Link:
         line = readings.as_floats(self._readings.take())
         loss = float(line[readings.LOSS] / line[readings.LOSS_COUNT]) if line[readings.LOSS_COUNT] else None
         self._session.exchange([*row, *self._blueprint.tensors("buffer")], loss)
-        self._leave_if_finished()
+        self._take_up_step()
 
-    def _leave_if_finished(self) -> None:
+    def _take_up_step(self) -> None:
+        self._seeding.start(self._session.position.seed)
         if self.finished:
             self._leave()
 
     def _leave(self) -> None:
         if not self._left:
             self._left = True
+            self._seeding.remove()
             self._session.leave()
 
     def _warn_of_end(self) -> None:
@@ -188,7 +191,7 @@ class Link:
 
 
 def _is_nested(optimizer: object) -> bool:
-    """Whether the calling hook runs for a subclass's `super().step()`. A count would go wrong after an error."""
+    """Whether the calling hook runs for a subclass's `super().step()`. An error would upset a count."""
     wrapper = sys._getframe(2)
     frame = wrapper.f_back
     while frame is not None:
