@@ -59,8 +59,8 @@ def _auditor(config: Config, parts: Mapping[str, object]) -> Auditor | None:
         return None
     if config.terms.local_steps > 1:
         raise ConfigError(
-            "Replay audits do not work with local_steps above 1: a row then depends on the worker's optimizer, "
-            "whose state only the worker knows. Drop one of the two."
+            "Replay audits do not work with local_steps above 1: a row then depends on the worker's "
+            "optimizer, whose state only the worker knows. Drop one of the two."
         )
     seed = config.settings.seed
     return Auditor(terms, parts.get("model"), torch.initial_seed() if seed is None else seed)
