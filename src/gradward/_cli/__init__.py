@@ -14,12 +14,14 @@ from gradward._cli.arena import arena
 from gradward._cli.attest import attest
 from gradward._cli.audit import audit
 from gradward._cli.ca import ca
+from gradward._cli.check import check
 from gradward._cli.data import data
 from gradward._cli.demo import demo
 from gradward._cli.keygen import keygen
 from gradward._cli.output import print_error
 from gradward._cli.report import report
 from gradward._cli.serve import serve
+from gradward._cli.wireguard import wireguard
 from gradward._errors import ConfigError, GradwardError
 from gradward._version import __version__
 
@@ -35,10 +37,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo)
+app.command()(check)
 app.command()(arena)
 app.command()(report)
 app.command()(keygen)
 app.command()(serve)
+app.command()(wireguard)
 app.add_typer(admin)
 app.add_typer(audit)
 app.add_typer(attest)

@@ -1,0 +1,1 @@
+"""Python, read as syntax trees."""

@@ -1,0 +1,177 @@
+"""Calls that let what a job reads run code, change on the way, or be aimed at one worker."""
+
+import ast
+import re
+
+from gradward._posture.addresses import check_download
+from gradward._posture.code.calls import Call
+from gradward._posture.code.values import Ref, Value
+from gradward._posture.findings import Severity
+from gradward._posture.survey import UNKNOWN, Survey
+
+_TORCH_LOAD = re.compile(r"torch\.load")
+_FROM_URL = re.compile(r"torch\.hub\.load_state_dict_from_url|torch\.utils\.model_zoo\.load_url")
+_PICKLE = re.compile(
+    r"(pickle|dill|cloudpickle)\.(loads?|Unpickler)|joblib\.load|pandas\.read_pickle|shelve\.open"
+    r"|marshal\.loads?|jsonpickle\.decode|yaml\.unsafe_load(_all)?|torch\.package\.PackageImporter"
+)
+_NUMPY, _YAML = re.compile(r"numpy\.load"), re.compile(r"yaml\.load(_all)?")
+_OBJECTS = re.compile(
+    r"torch\.distributed\.(all_gather_object|gather_object|(broadcast|scatter|recv)_object_list|rpc\.init_rpc)"
+    r"|accelerate\.utils\.(operations\.)?(gather_object|broadcast_object_list)"
+    r"|horovod\.torch\.(broadcast|allgather)_object"
+    r"|mpi4py\.MPI\.COMM_WORLD\.(bcast|i?recv|sendrecv|(all)?gather|scatter|(all)?reduce|alltoall)"
+)
+_HUB = re.compile(r"torch\.hub\.(load|list|help)")
+_CLIENTS = (
+    r"(requests|httpx|aiohttp|urllib3?|boto3|botocore|s3fs|fsspec|gdown|wget|smart_open|ssl|minio|pooch)\..*"
+)
+_CLIENT = re.compile(_CLIENTS)
+_FETCH = re.compile(
+    r"(requests|httpx|aiohttp|urllib3)\.(.*\.)?(get|post|request|stream)|.*\.(urlopen|urlretrieve|load_url)"
+    r"|(.*\.)?_?(maybe_)?download\w*|pandas\.read_\w+|numpy\.(loadtxt|genfromtxt)|datasets\.load_dataset"
+    r"|(fsspec|smart_open)\.open|webdataset\.\w+|pooch\.retrieve|torch\.hub\.\w+_url\w*|.*\.get_file"
+)
+_FETCH_WORD = re.compile(r"_?(maybe_)?download\w*|urlopen|urlretrieve")
+_UNVERIFIED = re.compile(r"ssl\._create_(unverified|stdlib)_context")
+_SAMPLER = re.compile(
+    r"torch\.utils\.data\.(distributed\.)?DistributedSampler|datasets\.distributed\.split_dataset_by_node"
+)
+_SECRET = re.compile(r"(secrets\.\w+|os\.urandom|int\.from_bytes|random\.SystemRandom\(\)\.\w+)\(\)")
+_RANK, _SIZE = re.compile(r"rank|process_index", re.I), re.compile(r"world|replicas|num_proc|size", re.I)
+_COMMIT = re.compile(r"(.*:)?[0-9a-f]{40}")
+# weights_only is the default from torch 2.6. Ranges are tried on these releases.
+_OLD = re.compile(r"[01]\.|2(\.[0-5](\D|$)|$)")
+_RELEASES = [f"{major}.{minor}.{patch}" for major in (1, 2, 3) for minor in range(30) for patch in range(3)]
+_OLD_RELEASES = [release for release in _RELEASES if _OLD.match(release)]
+_NEW_RELEASES = [release for release in _RELEASES if not _OLD.match(release)]
+
+
+def check_call(survey: Survey, call: Call) -> None:
+    for rule in _loading, _pickles, _remote_code, _transport, _sharding:
+        rule(survey, call)
+
+
+def _loading(survey: Survey, call: Call) -> None:
+    if not (name := call.named(_TORCH_LOAD) or call.named(_FROM_URL)):
+        if call.word == "load_from_checkpoint" and call.may_be("weights_only", False):
+            survey.add(
+                "torch-load", "high", call.place, "With weights_only=False, a checkpoint can run any code."
+            )
+        return
+    given = [each for each in call.argument("weights_only") if each is not None]
+    severity: Severity
+    if call.may_be("weights_only", False) or (not given and call.argument("pickle_module", 2)):
+        severity, why = "high", "is told to unpickle anything, so the file can run any code"
+    elif given and all(isinstance(each, int) for each in given):
+        return
+    elif given:
+        severity, why = "low", "gets weights_only from a value that is known only when it runs"
+    elif name != "torch.load":
+        severity, why = "medium", "unpickles what it downloads, unless it is given weights_only=True"
+    else:
+        severity, why = _by_version(survey)
+    survey.add("torch-load", severity, call.place, f"{name} {why}.")
+
+
+def _by_version(survey: Survey) -> tuple[Severity, str]:
+    safe = False
+    for need in (need for need in survey.needs if need.name == "torch"):
+        pin = need.pin or ""
+        old = bool(_OLD.match(pin)) if pin else any(need.versions.filter(_OLD_RELEASES))
+        if old and (pin or not any(need.versions.filter(_NEW_RELEASES))):
+            return "high", f"has no weights_only, and with torch{need.versions} the file can run any code"
+        safe |= not old
+    if safe:
+        return "low", "has no weights_only. That is safe in the torch required here, but not before 2.6"
+    return (
+        "medium",
+        "has no weights_only, and nothing rules out a torch before 2.6, which runs the file's code",
+    )
+
+
+def _pickles(survey: Survey, call: Call) -> None:
+    name = call.named(_PICKLE)
+    if call.named(_NUMPY) and call.may_be("allow_pickle", True):
+        name = "numpy.load with allow_pickle"
+    if call.named(_YAML) and any(
+        re.search(r"\.C?(Unsafe)?Loader$", each) for each in call.refers("Loader", 1)
+    ):
+        name = "yaml.load with this Loader"
+    own = call.refers("data", 0)
+    if name and not (own and all(each.endswith(".dumps()") for each in own)):  # That is only a copy.
+        survey.add("pickle", "high", call.place, f"{name} runs whatever code its input asks for.")
+    if name := call.named(_OBJECTS):
+        message = f"{name} unpickles other ranks' bytes, so one bad rank can run code on the rest."
+        survey.add("object-collective", "high", call.place, message)
+
+
+def _remote_code(survey: Survey, call: Call) -> None:
+    if call.may_be("trust_remote_code", True) and call.word not in ("dict", "update"):
+        what, pins = "trust_remote_code=True", call.texts("code_revision") or call.texts("revision")
+    elif (name := call.named(_HUB)) and "local" not in call.texts("source"):
+        what, pins = name, call.texts("repo_or_dir", 0)
+    else:
+        return
+    if pins and all(map(_COMMIT.fullmatch, pins)):
+        survey.add("remote-code", "low", call.place, f"{what} runs a repository's code, at a fixed commit.")
+    else:
+        survey.add(
+            "remote-code", "high", call.place, f"{what} runs whatever code the repository has that day."
+        )
+
+
+def _transport(survey: Survey, call: Call) -> None:
+    client = call.named(_CLIENT)
+    if call.named(_FETCH) or _FETCH_WORD.fullmatch(call.word):
+        hashed = any(re.search(r"sha\d|hash|checksum", str(key)) for key in call.keywords)
+        for text in call.all_texts():
+            check_download(survey, text, call.place, hashed and not call.may_be("check_hash", False))
+    # A session that is passed in has no known type, so its method's name has to do.
+    unknown = call.word in ("get", "post", "put", "head", "request") or call.word.startswith("download")
+    off = ["verify"] * unknown + ["verify", "ssl", "verify_ssl", "cert_check"] * bool(client)
+    no_certificate = [*call.texts("cert_reqs"), *call.refers("cert_reqs")] if client else []
+    if (
+        any(call.may_be(keyword, False) for keyword in off)
+        or any(each.endswith("NONE") for each in no_certificate)
+        or call.named(_UNVERIFIED)
+    ):
+        survey.add("tls-verification-off", "high", call.place, "Any server's certificate is accepted here.")
+
+
+def turns_verification_off(attribute: str, owners: set[str], values: list[Value]) -> bool:
+    """Whether storing one of `values` in that attribute does."""
+    names = [value.name for value in values if isinstance(value, Ref)]
+    if attribute in ("verify", "check_hostname") and any(value is False for value in values):
+        return attribute == "check_hostname" or any(map(_CLIENT.fullmatch, owners))
+    return any(_UNVERIFIED.fullmatch(name) or name.endswith("ssl.CERT_NONE") for name in names)
+
+
+def _sharding(survey: Survey, call: Call) -> None:
+    if name := call.named(_SAMPLER):
+        secret = any(map(_SECRET.fullmatch, call.refers("seed", 4)))
+        evaluates = call.node.args and re.search(r"val|test|dev", getattr(call.node.args[0], "id", ""))
+        if secret or evaluates:
+            return
+        how = (
+            "in order" if call.may_be("shuffle", False) or "split" in name else "by a seed that is no secret"
+        )
+        message = (
+            f"{name.rpartition('.')[2]} deals samples {how}, so poison can be aimed at one rank or step."
+        )
+        survey.add("predictable-sharding", "low", call.place, message)
+    elif call.word == "shard" and UNKNOWN not in call.keywords:
+        given = [*call.node.args, *(each.value for each in call.node.keywords)]
+        if len(given) >= 2 and (is_by_rank(given[1], given[0]) or is_by_rank(given[0], given[1])):
+            survey.add("predictable-sharding", "low", call.place, BY_POSITION)
+
+
+BY_POSITION = "Samples are dealt by position, so poison can be aimed at one rank."
+
+
+def is_by_rank(index: ast.AST | None, stride: ast.AST | None) -> bool:
+    def word(node: ast.AST | None) -> str:
+        node = node.func if isinstance(node, ast.Call) else node
+        return str(getattr(node, "attr", getattr(node, "id", "")))
+
+    return bool(_RANK.search(word(index)) and _SIZE.search(word(stride)))

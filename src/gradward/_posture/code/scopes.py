@@ -1,0 +1,191 @@
+"""Where each name in a module is bound, and which of those bindings a use can see."""
+
+import ast
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_MOST_BINDINGS = 16
+
+
+@dataclass(eq=False)
+class Scope:
+    parent: "Scope | None" = None
+    node: ast.AST | None = None
+    bindings: "dict[str, list[Binding]]" = field(default_factory=dict)
+
+    @property
+    def function(self) -> str | None:
+        """The plain top-level function that this is in, which runs only if something names it."""
+        scope = self
+        while scope.parent and scope.parent.parent:
+            scope = scope.parent
+        node = scope.node
+        return node.name if isinstance(node, ast.FunctionDef) and not node.decorator_list else None
+
+
+class Spot(NamedTuple):
+    scope: Scope
+    blocks: tuple[int, ...]  # The branches and loops that enclose it, within the scope.
+
+
+class Binding(NamedTuple):
+    value: ast.AST | str | None  # An expression or a definition; the name of what is imported; or unknown.
+    spot: Spot
+    end: tuple[int, int]
+    each: bool = False  # The name takes the value's items, as in a `for`.
+
+
+class Index:
+    """One pass over a module. Branches that can never run are left out."""
+
+    def __init__(self, tree: ast.Module, package: str) -> None:
+        self.top, self._package = Scope(), package
+        self.calls: list[tuple[ast.Call, Spot]] = []
+        self.stores: list[tuple[ast.expr, ast.expr, Spot]] = []  # Into attributes and items.
+        self.slices: list[ast.Slice] = []
+        self.attributes: dict[str, list[Binding]] = {}  # Of `self`, and argparse's defaults as `--name`.
+        self.items: dict[str, list[tuple[ast.expr, Binding]]] = {}  # Keys put into a named dict.
+        self.stars: list[str] = []
+        self.imports: set[str] = set()
+        self.used: set[str] = set()
+        stack: list[tuple[ast.AST, Spot]] = [(tree, Spot(self.top, ()))]
+        while stack:
+            node, spot = stack.pop()
+            if type(node) is ast.Name:
+                self.used.add(node.id)
+            elif type(node) is not ast.Constant:
+                self._note(node, spot)
+                stack += reversed(self._children(node, spot))
+
+    def visible(self, name: ast.Name, spot: Spot) -> list[Binding]:
+        scope: Scope | None = spot.scope
+        while scope is not None:
+            found = scope.bindings.get(name.id, [])
+            if found and scope is spot.scope:
+                earlier = [each for each in found if each.end <= (name.lineno, name.col_offset)]
+                return latest(earlier, spot.blocks) or [each for each in found if each.each][:_MOST_BINDINGS]
+            if found and not isinstance(scope.node, ast.ClassDef):
+                return latest(found, ())
+            scope = scope.parent
+        return []
+
+    def _children(self, node: ast.AST, spot: Spot) -> list[tuple[ast.AST, Spot]]:
+        if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+            inner = Spot(Scope(spot.scope, node), ())
+            if not isinstance(node, ast.ClassDef):
+                self._parameters(node.args, spot, inner)
+            body = node.body if isinstance(node.body, list) else [node.body]
+            outer = [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt)]
+            outer = [child for child in outer if child is not node.body]
+            return [*((child, spot) for child in outer), *((child, inner) for child in body)]
+        if isinstance(node, ast.If) and isinstance(node.test, ast.Constant):
+            return [(child, spot) for child in (node.body if node.test.value else node.orelse)]
+        children: list[tuple[ast.AST, Spot]] = []
+        for name in node._fields:
+            value = getattr(node, name, None)
+            if isinstance(value, list):
+                branch = name in ("body", "orelse") and not isinstance(node, ast.Module | ast.With)
+                within = Spot(spot.scope, (*spot.blocks, id(value))) if branch else spot
+                children += [(child, within) for child in value if isinstance(child, ast.AST)]
+            elif isinstance(value, ast.AST) and name != "ctx":
+                children.append((value, spot))
+        return children
+
+    def _parameters(self, given: ast.arguments, outer: Spot, inner: Spot) -> None:
+        plain = [*given.posonlyargs, *given.args]
+        defaults = dict(zip(reversed(plain), reversed(given.defaults), strict=False))
+        defaults |= {
+            key: value for key, value in zip(given.kwonlyargs, given.kw_defaults, strict=True) if value
+        }
+        for parameter in filter(None, (*plain, *given.kwonlyargs, given.vararg, given.kwarg)):
+            found = inner.scope.bindings[parameter.arg] = [Binding(None, inner, (0, 0))]
+            if parameter in defaults:
+                found.append(Binding(defaults[parameter], outer._replace(blocks=(0,)), (0, 0)))
+
+    def _note(self, node: ast.AST, spot: Spot) -> None:
+        match node:
+            case ast.Attribute():
+                self.used.add(node.attr)
+            case ast.Call():
+                self.calls.append((node, spot))
+                self._note_call(node, spot)
+            case ast.Assign():
+                for target in node.targets:
+                    self._bind(target, node.value, spot, node)
+            case ast.AnnAssign(value=ast.expr() as value) | ast.NamedExpr(value=value):
+                self._bind(node.target, value, spot, node)
+            case ast.withitem(optional_vars=ast.expr() as target):
+                self._bind(target, node.context_expr, spot, target)
+            case ast.For() | ast.comprehension():
+                self._bind(node.target, node.iter, spot, node.iter, each=True)
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                self._bind(ast.Name(node.name), node, spot, node)
+            case ast.Import() | ast.ImportFrom():
+                self._note_import(node, spot)
+            case ast.Slice(step=ast.expr(), lower=ast.expr()):
+                self.slices.append(node)
+
+    def _note_import(self, node: ast.Import | ast.ImportFrom, spot: Spot) -> None:
+        base = ""
+        if isinstance(node, ast.ImportFrom):
+            parents = self._package.split(".")
+            above = parents[: max(len(parents) - node.level + 1, 0)] if node.level else []
+            base = ".".join(filter(None, (*above, node.module)))
+        for alias in node.names:
+            if alias.name == "*":
+                self.stars.append(base)
+                self.imports.add(base)
+                continue
+            whole = f"{base}.{alias.name}".lstrip(".")
+            self.imports.add(whole)
+            if alias.asname:
+                self.used.add(alias.name)
+            name = alias.asname or alias.name.partition(".")[0]
+            self._bind(ast.Name(name), whole if alias.asname or base else name, spot, node)
+
+    def _note_call(self, call: ast.Call, spot: Spot) -> None:
+        match call:
+            case ast.Call(func=ast.Attribute(attr="add_argument")):
+                default = next((each.value for each in call.keywords if each.arg == "default"), None)
+                for flag in call.args if default else ():
+                    if isinstance(flag, ast.Constant) and str(flag.value).startswith("--"):
+                        name = "--" + str(flag.value)[2:].replace("-", "_")
+                        self.attributes.setdefault(name, []).append(Binding(default, spot, (0, 0)))
+            case ast.Call(func=ast.Attribute(attr="update", value=ast.Name(id=name))):
+                for each in call.keywords:
+                    binding = Binding(each.value, spot, (0, 0))
+                    self.items.setdefault(name, []).append((ast.Constant(each.arg), binding))
+
+    def _bind(
+        self, target: ast.expr, value: ast.AST | str | None, spot: Spot, whole: ast.AST, each: bool = False
+    ) -> None:
+        end = getattr(whole, "end_lineno", 0), getattr(whole, "end_col_offset", 0)
+        binding = Binding(value, spot, end, each)
+        match target:
+            case ast.Name():
+                spot.scope.bindings.setdefault(target.id, []).append(binding)
+                if isinstance(spot.scope.node, ast.ClassDef) and isinstance(value, ast.expr):
+                    self.attributes.setdefault(target.id, []).append(binding)
+            case ast.Tuple() | ast.List():
+                paired = isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts) and not each
+                for at, part in enumerate(target.elts):
+                    self._bind(
+                        part, value.elts[at] if paired and isinstance(value, ast.Tuple) else None, spot, whole
+                    )
+            case ast.Attribute(value=ast.Name(id="self")):
+                self.attributes.setdefault(target.attr, []).append(binding)
+            case ast.Subscript(value=ast.Name(id=name)):
+                self.items.setdefault(name, []).append((target.slice, binding))
+        if isinstance(target, ast.Attribute | ast.Subscript) and isinstance(value, ast.expr):
+            self.stores.append((target, value, spot))
+
+
+def latest(bindings: list[Binding], blocks: tuple[int, ...]) -> list[Binding]:
+    """The last binding that is sure to have happened on the way into `blocks`, and those after it."""
+    found = []
+    for binding in reversed(bindings[-_MOST_BINDINGS:]):
+        found.append(binding)
+        if binding.spot.blocks == blocks[: len(binding.spot.blocks)]:
+            break
+    return found

@@ -1,0 +1,148 @@
+"""Every kind of finding, with its usual fix."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Severity = Literal["high", "medium", "low"]
+SEVERITIES: tuple[Severity, ...] = ("high", "medium", "low")
+
+
+class Kind(NamedTuple):
+    area: str
+    title: str
+    fix: str
+
+
+# Findings of one severity are ranked in this order.
+KINDS = {
+    "manifest-mismatch": Kind(
+        "supply",
+        "Code differs from its signed manifest",
+        "Restore the signed version. If the change is yours, review it and run `gradward data sign` again.",
+    ),
+    "undefended-reduction": Kind(
+        "code",
+        "Gradients are averaged with no defence",
+        "Call gradward.protect(model, optimizer) on every rank, after wrapping the model.",
+    ),
+    "guard-off": Kind(
+        "code", "The guard bounds nothing", "Use the default rule and action, and unset GRADWARD_MODE."
+    ),
+    "torch-load": Kind(
+        "code",
+        "torch.load may run code from the file",
+        "Pass weights_only=True and pin a current torch, or use safetensors.",
+    ),
+    "pickle": Kind(
+        "code", "Unpickling runs code from its input", "Store JSON, safetensors or plain arrays instead."
+    ),
+    "object-collective": Kind(
+        "code",
+        "A collective unpickles what peers send",
+        "Send tensors instead, such as JSON's bytes in a uint8 tensor.",
+    ),
+    "remote-code": Kind(
+        "code",
+        "Code from a remote repository is run",
+        "Copy the code into the project and review it, or pin it to a reviewed commit's full hash.",
+    ),
+    "tls-verification-off": Kind(
+        "code",
+        "TLS verification is off",
+        "Leave verification on. For a private CA, give the path of its certificate instead.",
+    ),
+    "plain-http": Kind(
+        "code", "A download is not encrypted", "Use https, and check the download's SHA-256 or its manifest."
+    ),
+    "privileged": Kind(
+        "containers",
+        "A container has power over its host",
+        "Remove the setting. Ask for GPUs and RDMA as devices, which needs at most the capability IPC_LOCK.",
+    ),
+    "key-permissions": Kind("channel", "Other users can get at a private key", "Run `chmod 600` on it."),
+    "writable-store": Kind(
+        "channel",
+        "Other users can write the rendezvous file",
+        "Put the file in a folder of mode 700 that belongs to the job's user.",
+    ),
+    "open-store": Kind(
+        "channel",
+        "The rendezvous store takes any client",
+        "Let only the job's hosts reach its port, with a firewall or a network policy. On one machine, a "
+        "file:// store in a folder of mode 700 opens no such port.",
+    ),
+    "plaintext-channel": Kind(
+        "channel",
+        "Ranks talk with no encryption, authentication or integrity check",
+        "Join the hosts with `gradward wireguard` and use the variables that it gives, or use "
+        "`gradward serve`.",
+    ),
+    "certificate-expiry": Kind(
+        "channel",
+        "A certificate is out of date, or soon will be",
+        "Renew it, with `gradward ca renew` if that issued it.",
+    ),
+    "vulnerable-dependency": Kind(
+        "supply", "A dependency has a known vulnerability", "No fixed release is known. Read the advisory."
+    ),
+    "host-network": Kind(
+        "containers",
+        "A container shares its host's network",
+        "Give it a network of its own, and publish only the ports that others need.",
+    ),
+    "no-tolerance": Kind(
+        "topology",
+        "The job withstands no bad worker",
+        "Use three or more workers, and a rule and topology that suit their number.",
+    ),
+    "root-user": Kind(
+        "containers", "A container may run as root", "Run it as a user with a number other than 0."
+    ),
+    "no-network-policy": Kind(
+        "containers",
+        "No network policy guards a pod",
+        "Add a NetworkPolicy that selects the pod and lets in only the job's own pods.",
+    ),
+    "unpinned-image": Kind(
+        "containers", "An image can change under its name", "Name it by digest: IMAGE:TAG@sha256:DIGEST."
+    ),
+    "unpinned-requirement": Kind(
+        "supply", "A requirement is not pinned", "Pin it with ==, or install from a lock file with hashes."
+    ),
+    "predictable-sharding": Kind(
+        "code",
+        "Outsiders can tell which worker gets which sample",
+        "Deal the samples with gradward.data.KeyedSampler and a secret key.",
+    ),
+    "not-examined": Kind(
+        "check", "A file could not be examined", "Mend the file, or suppress this with a reason."
+    ),
+    "bad-suppression": Kind(
+        "check",
+        "A suppression has no effect",
+        "Write `# gradward: ignore[ID] REASON`, or `ID FILES REASON` in .gradward-ignore.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """`file` counts from the examined folder. With none, it is the environment or the running job."""
+
+    file: str | None = None
+    line: int | None = None
+    last: int | None = None  # Where a statement of several lines ends.
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    place: Place
+    message: str
+    fix: str
+
+    @property
+    def rank(self) -> tuple[int, int, str, int, str]:
+        kind, place = list(KINDS).index(self.id), self.place
+        return SEVERITIES.index(self.severity), kind, place.file or "", place.line or 0, self.message

@@ -1,0 +1,76 @@
+"""Private keys that others can get at, and certificates that run out."""
+
+import os
+import re
+import stat
+from datetime import datetime, timedelta
+
+from cryptography import x509
+
+from gradward._errors import ConfigError
+from gradward._identity.encoding import certificates
+from gradward._identity.identity import ROLE_PREFIX, shown
+from gradward._posture.findings import Place, Severity
+from gradward._posture.survey import Survey, quoted
+from gradward._posture.walk import Source, Unreadable, read
+
+_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|^PrivateKey *= *[A-Za-z0-9+/]{43}=", re.MULTILINE)
+_BARE_KEY = re.compile(rb"[A-Za-z0-9+/]{43}=\s*|\x30(\x81.|\x82..|.)\x02\x01[\x00\x01].{30,}", re.DOTALL)
+_LONGEST_CHAIN = 20  # More are a store of public roots, where some are always running out.
+_START = 1 << 20
+_DUE, _SOON, _SOON_IF_RENEWED = timedelta(days=30), timedelta(days=14), timedelta(days=3)
+
+
+def check_secret(survey: Survey, source: Source, now: datetime) -> bool:
+    """Whether it holds a key or a certificate."""
+    data, suffix = read(source.path, _START, whole=False), source.path.suffix.lower()
+    plain = data.replace(b"\0", b"")  # As UTF-16 has.
+    key = _KEY.search(plain) or (suffix in (".key", ".der") and _BARE_KEY.fullmatch(data))
+    if key:
+        _check_mode(survey, source, b"ENCRYPTED" in plain)
+    marked = plain.count(b"-----BEGIN CERTIFICATE-----")
+    if marked > _LONGEST_CHAIN:
+        survey.skip(source.name, "it is a bundle of many CAs")
+    elif marked or (suffix in (".crt", ".cer", ".der") and not key):
+        try:
+            chain = certificates(data, source.name)
+        except ConfigError:
+            raise Unreadable("it holds no certificate, or a damaged one") from None
+        for certificate in chain:
+            _check_dates(survey, Place(source.name), certificate, now)
+        return True
+    return bool(key)
+
+
+def _check_mode(survey: Survey, source: Source, encrypted: bool) -> None:
+    mode = stat.S_IMODE(os.stat(source.path).st_mode)
+    severity: Severity
+    if mode & (stat.S_IROTH | stat.S_IWOTH):
+        severity, who = "high", "every user"
+    elif mode & (stat.S_IRGRP | stat.S_IWGRP):
+        # Kubernetes mounts a secret so, for the pod's own group.
+        severity, who = "low" if mode == 0o440 else "medium", "its group"
+    else:
+        return
+    message = f"This {'encrypted ' * encrypted}private key has mode {mode:o}, which opens it to {who}."
+    fix = "Run `chmod 600` on it. If others may have read it, replace it."
+    survey.add("key-permissions", "low" if encrypted else severity, Place(source.name), message, fix)
+
+
+def _check_dates(survey: Survey, place: Place, certificate: x509.Certificate, now: datetime) -> None:
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    subject, left = certificate.subject.rfc4514_string(), end - now
+    name = f"The certificate of {quoted(subject)}"
+    # The server renews gradward's own once they are due, so a short life is no news there.
+    renewed = f"OU={ROLE_PREFIX}" in subject
+    if left <= timedelta():
+        survey.add("certificate-expiry", "high", place, f"{name} expired at {shown(end)}.")
+    elif start > now:
+        message = f"{name} is not valid before {shown(start)}."
+        survey.add("certificate-expiry", "medium", place, message, "Check the clocks.")
+    elif left < min(_DUE, (end - start) / 3) or (left < _SOON and not renewed):
+        survey.add("certificate-expiry", "medium", place, f"{name} expires at {shown(end)}.")
+    elif left < _SOON_IF_RENEWED:
+        survey.add(
+            "certificate-expiry", "low", place, f"{name} expires at {shown(end)}, unless it is renewed."
+        )

@@ -1,0 +1,1 @@
+"""How the job is started: shell and Slurm scripts, .env files, launchers' flags, and variables."""

@@ -1,0 +1,60 @@
+"""The report as SARIF 2.1.0, for code scanning."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from gradward._posture.findings import KINDS
+from gradward._version import __version__
+
+_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+_LEVELS = {"high": "error", "medium": "warning", "low": "note"}
+
+
+def as_sarif(report: Mapping[str, Any]) -> dict[str, Any]:
+    rules = [
+        {
+            "id": name,
+            "shortDescription": {"text": kind.title},
+            "help": {"text": kind.fix},
+            "properties": {"tags": ["security", kind.area]},
+        }
+        for name, kind in KINDS.items()
+    ]
+    notes = [
+        {"level": "warning", "message": _message(f"{each['what']}: not checked, since {each['why']}.")}
+        for each in report["not_checked"]
+    ]
+    run = {
+        "tool": {"driver": {"name": "gradward", "version": __version__, "rules": rules}},
+        "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notes}],
+        "results": [_result(report, finding) for finding in (*report["findings"], *report["suppressed"])],
+        "properties": {key: report[key] for key in ("channels", "topologies", "advisories", "manifest")},
+    }
+    return {"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}
+
+
+def _message(text: str) -> dict[str, str]:
+    """In SARIF, braces mark placeholders and brackets mark links."""
+    return {"text": text.translate({ord("{"): "{{", ord("}"): "}}", ord("["): "\\[", ord("]"): "\\]"})}
+
+
+def _result(report: Mapping[str, Any], finding: Mapping[str, Any]) -> dict[str, Any]:
+    # Code scanning refuses a result with no location, and wants paths from where it was started.
+    path = Path(os.path.abspath(os.path.join(report["root"], finding["file"] or "")))
+    inside = path.is_relative_to(Path.cwd())
+    uri = quote(os.fsencode(path.relative_to(Path.cwd()).as_posix())) if inside else path.as_uri()
+    region = {"region": {"startLine": finding["line"]}} if finding["line"] else {}
+    result = {
+        "ruleId": finding["id"],
+        "ruleIndex": list(KINDS).index(finding["id"]),
+        "level": _LEVELS[finding["severity"]],
+        "message": _message(f"{finding['message']} Fix: {finding['fix']}"),
+        "locations": [{"physicalLocation": {"artifactLocation": {"uri": uri}, **region}}],
+    }
+    if "reason" in finding:
+        kind = "inSource" if finding["inline"] else "external"
+        result["suppressions"] = [{"kind": kind, "justification": finding["reason"]}]
+    return result

@@ -1,0 +1,1 @@
+"""What the job installs, and whether its code is what was signed."""

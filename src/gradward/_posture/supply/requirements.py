@@ -1,0 +1,143 @@
+"""Requirements, as pip's files, pyproject.toml, lock files and conda's environments list them."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from gradward._posture.addresses import check_download, shown
+from gradward._posture.findings import Place, Severity
+from gradward._posture.launch.flags import Flags
+from gradward._posture.survey import UNKNOWN, Need, Survey, quoted
+from gradward._posture.walk import Source
+from gradward._posture.yaml_nodes import Node
+
+_INDEXES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
+_INCLUDES = ("-r", "--requirement", "-c", "--constraint")
+_VALUED = (*_INDEXES, *_INCLUDES, "--trusted-host", "-t", "--target", "--prefix", "--python", "--root")
+_VALUED += ("--only-binary", "--no-binary", "--cache-dir", "--timeout", "--retries", "--root-user-action")
+_LONGEST = 2000
+
+
+def read_requirements(survey: Survey, source: Source, text: str) -> list[Path]:
+    """Returns the files that it includes."""
+    included = []
+    locks = "constraints" in source.path.name or "lock" in source.path.name
+    for line, place in _lines(source.name, text):
+        if line.startswith("-") and not line.startswith(("-e", "--editable")):
+            flags = Flags(re.sub(r"^(-[rcif])(?=[^\s=])", r"\1 ", line).split())
+            _check_indexes(survey, flags, place)
+            for name in flags.all(*_INCLUDES):
+                if "://" in name:
+                    survey.skip(shown(name), "requirements at a URL are not fetched")
+                else:
+                    included.append(Path(os.path.normpath(source.path.parent / name)))
+        elif not _add(survey, re.split(r"\s--", line)[0], place, None if locks else "medium"):
+            survey.unreadable(source.name, "this line is no requirement that pip accepts", place.line)
+    return included
+
+
+def check_install(survey: Survey, words: list[str], place: Place) -> None:
+    """The arguments of `pip install`."""
+    flags = Flags(words)
+    _check_indexes(survey, flags, place)
+    for before, word in zip(["", *words], words, strict=False):
+        tool = word in ("pip", "setuptools", "wheel")
+        if before not in _VALUED and not word.startswith("-") and UNKNOWN not in word and not tool:
+            _add(survey, word, place, None if flags.has("-c", "--constraint") else "low")
+
+
+def read_project(survey: Survey, source: Source, text: str, values: Mapping[str, Any]) -> None:
+    """A pyproject.toml, a Pipfile or a lock file in TOML."""
+    lines: dict[str, int] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        for word in re.findall(r"""["']([^"']+)["']|^\s*([\w.-]+)\s*=""", line[:_LONGEST]):
+            lines.setdefault(word[0] or word[1], number)
+        if named := re.match(r'name = "(.+)"', line):  # A lock file also lists it under those that need it.
+            lines[named[1]] = number
+    for line in _listed(_within(values, "project", "dependencies")):
+        _add(survey, str(line), Place(source.name, lines.get(str(line))), "low")
+    for table in _within(values, "tool", "poetry", "dependencies"), values.get("packages"):
+        for name, wanted in table.items() if isinstance(table, dict) else ():
+            version = str(wanted.get("version", "*") if isinstance(wanted, dict) else wanted)
+            spec = re.sub(r"^[\^~](?=\d)", ">=", "==" * version[:1].isdigit() + version.removeprefix("*"))
+            if name != "python":
+                _add(survey, name + spec, Place(source.name, lines.get(name)), "low")
+    for package in _listed(values.get("package") or values.get("packages")):
+        local = _within(package, "source", "editable") or _within(package, "source", "virtual")
+        if (name := _within(package, "name")) and (version := _within(package, "version")) and not local:
+            _add(survey, f"{name}=={version}", Place(source.name, lines.get(str(name))), None)
+
+
+def read_conda(survey: Survey, document: Node) -> None:
+    for item in document["dependencies"]:
+        for line in item["pip"]:
+            _add(survey, line.text, line.place, "medium")
+        if found := re.fullmatch(r"(?:.*::)?([\w.-]+) *(?:(==?)|([<>!~]))?(.*)", item.text[:_LONGEST]):
+            if not (found[2] or (found[4] and not found[3])) and found[1] != "pip":
+                survey.add("unpinned-requirement", "low", item.place, f"{quoted(item.text)} is not pinned.")
+            if found[1] == "pytorch":
+                version = found[4].partition("=")[0] if found[2] else ""
+                _add(survey, f"torch=={version}" if version else item.text[2:], item.place, None)
+    survey.skip(f"Known vulnerabilities of conda's packages in {document.place.file}", "pip-audit has none")
+
+
+def check_pins(survey: Survey) -> None:
+    locked = {need.name for need in survey.needs if need.pin and need.loose is None}
+    for need in survey.needs:
+        if need.loose and not need.pin and need.name not in locked:
+            message = f"{quoted(need.name + str(need.versions))} installs whatever is newest on the day."
+            survey.add("unpinned-requirement", need.loose, need.place, message)
+
+
+def _lines(file: str, text: str) -> Iterator[tuple[str, Place]]:
+    parts: list[str] = []
+    for number, line in enumerate(f"{text}\n".split("\n"), 1):
+        parts.append(re.split(r"(?:^|\s)#", line)[0].strip())
+        if not parts[-1].endswith("\\"):
+            if whole := " ".join(part.removesuffix("\\") for part in parts).strip():
+                yield whole, Place(file, number - len(parts) + 1, number)
+            parts = []
+
+
+def _add(survey: Survey, line: str, place: Place, loose: Severity | None) -> bool:
+    """Whether the line is a requirement."""
+    line = re.sub(r"^(-e|--editable)[\s=]*", "", line.strip())[:_LONGEST]
+    if found := re.search(r"\b[a-z+]+://\S+", line):
+        url, hashed = found[0], bool(re.search(r"@[0-9a-f]{40}\b|[#&]sha256=", found[0]))
+        check_download(survey, url, place, hashed)
+        if not url.startswith("file:"):
+            survey.skip(f"Known vulnerabilities of {shown(url)}", "it does not come from an index")
+            if loose and not hashed:
+                fix = "Add the commit's full hash after an @, or the archive's #sha256=."
+                survey.add("unpinned-requirement", loose, place, f"{shown(url)} can change.", fix)
+        return True
+    if re.match(r"[./~$]|[\w.-]+/|.*\.(whl|tar\.gz|zip)\b", line):
+        return True  # Something on this disk.
+    try:
+        wanted = Requirement(line)
+    except InvalidRequirement:
+        return False
+    survey.needs.append(Need(canonicalize_name(wanted.name), wanted.specifier, place, loose))
+    return True
+
+
+def _check_indexes(survey: Survey, flags: Flags, place: Place) -> None:
+    for url in flags.all(*_INDEXES, *_INCLUDES):
+        check_download(survey, url, place)
+    for host in flags.all("--trusted-host"):
+        survey.add("tls-verification-off", "high", place, f"pip accepts any certificate from {shown(host)}.")
+
+
+def _within(table: Any, *keys: str) -> Any:
+    for key in keys:
+        table = table.get(key) if isinstance(table, dict) else None
+    return table
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []

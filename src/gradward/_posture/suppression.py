@@ -1,0 +1,102 @@
+"""Findings that the project has accepted, each with its reason."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradward._errors import unknown
+from gradward._posture.findings import KINDS, Finding, Place
+from gradward._posture.survey import Survey, quoted
+from gradward._posture.walk import Source, Unreadable
+from gradward._text import printable
+
+FILE = ".gradward-ignore"
+_MARK = re.compile(r"gradward: *ignore\b *(?:\[([^\]]*)\])?(.*)", re.IGNORECASE)
+_LINE = re.compile(r'(\S+)\s*(?:"([^"]*)"|(\S*))(.*)')
+# Whoever can change the code can add a suppression too.
+_NEVER = "manifest-mismatch"
+
+
+@dataclass(frozen=True)
+class Suppression:
+    ids: tuple[str, ...]
+    reason: str
+    place: Place
+    line: int | None = None  # For a comment: the line that it is about.
+    files: str | None = None
+
+
+def sift(survey: Survey) -> list[tuple[Finding, Suppression | None]]:
+    """Every finding once, with what suppresses it."""
+    general = [each for each in _listed(survey) if _sound(survey, each)]
+    inline: dict[str | None, list[Suppression]] = {}
+    for each in _inline(survey):
+        if _sound(survey, each):
+            inline.setdefault(each.place.file, []).append(each)
+    return [
+        (
+            finding,
+            next(
+                filter(lambda s: _covers(s, finding), [*inline.get(finding.place.file, ()), *general]), None
+            ),
+        )
+        for finding in dict.fromkeys(survey.findings)
+    ]
+
+
+def _covers(suppression: Suppression, finding: Finding) -> bool:
+    place = finding.place
+    if finding.id == _NEVER or not {finding.id, "*"} & {*suppression.ids}:
+        return False
+    if suppression.files is not None:
+        pattern = suppression.files.removeprefix("./").rstrip("/")
+        return any(fnmatch.fnmatchcase(place.file or "", each) for each in (pattern, f"{pattern}/*"))
+    return place.line is not None and place.line <= (suppression.line or 0) <= (place.last or place.line)
+
+
+def _sound(survey: Survey, suppression: Suppression) -> bool:
+    wrong = [name for name in suppression.ids if name not in KINDS and (name != "*" or not suppression.files)]
+    if not suppression.ids:
+        why = "It names no finding."
+    elif wrong:
+        why = str(unknown("finding", quoted(wrong[0]), KINDS)).partition(" Choose from")[0]
+    elif _NEVER in suppression.ids:
+        why = f"{_NEVER} cannot be suppressed."
+    elif not re.search(r"\w", suppression.reason):
+        why = "It gives no reason."
+    else:
+        return True
+    survey.add("bad-suppression", "low", suppression.place, f"This suppression is not honoured. {why}")
+    return False
+
+
+def _inline(survey: Survey) -> Iterator[Suppression]:
+    for file, comments in survey.comments.items():
+        alone = {line for line, _, whole in comments if whole}
+        for line, text, _ in comments:
+            if found := _MARK.search(text):
+                about = line
+                while about in alone:
+                    about += 1
+                ids = tuple((found[1] or "").lower().replace(",", " ").split())
+                yield Suppression(ids, _reason(found[2]), Place(file, line), about)
+
+
+def _listed(survey: Survey) -> Iterator[Suppression]:
+    if not os.path.lexists(path := survey.root / FILE):
+        return
+    try:
+        lines = Source(path, FILE, "suppressions").text().split("\n")
+    except Unreadable as why:
+        survey.unreadable(FILE, str(why))
+        return
+    for number, line in enumerate(lines, 1):
+        if (found := _LINE.match(line.strip())) and not line.lstrip().startswith("#"):
+            ids, files = tuple(found[1].lower().split(",")), found[2] or found[3] or ""
+            yield Suppression(ids, _reason(found[4]), Place(FILE, number), files=files)
+
+
+def _reason(text: str) -> str:
+    return printable(text.strip(" \t#:-\u2013\u2014")[:500])
