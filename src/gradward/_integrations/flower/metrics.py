@@ -1,0 +1,59 @@
+"""What the typical node reports. A minority can neither add a metric, remove one, nor move it far."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from flwr.app import MetricRecord, RecordDict
+
+_LOSSES = ("train_loss", "loss")
+
+
+def middle_metrics(contents: Sequence[RecordDict], count_key: str) -> dict[str, MetricRecord]:
+    """The lower median of each metric that most of `contents` have, by the name of its record."""
+    sent = [
+        {
+            (name, key, len(value) if isinstance(value, list) else None): value
+            for name, record in content.metric_records.items()
+            for key, value in record.items()
+        }
+        for content in contents
+    ]
+    records: dict[str, MetricRecord] = {}
+    for form, senders in Counter(form for each in sent for form in each).items():
+        if 2 * senders > len(sent):
+            name, key, length = form
+            given: list[Any] = [each[form] for each in sent if form in each]
+            records.setdefault(name, MetricRecord())[key] = (
+                _middle(given, len(sent))
+                if length is None
+                else _alike([_middle(column, len(sent)) for column in zip(*given, strict=True)])
+            )
+    records = records or {"metrics": MetricRecord()}
+    for record in records.values():  # The strategy divides the one reply's count by itself.
+        count = record.get(count_key, 0)
+        record[count_key] = count if not isinstance(count, list) and 0 < count < math.inf else 1
+    return records
+
+
+def training_loss(content: RecordDict) -> float | None:
+    found = (record.get(key) for key in _LOSSES for record in content.metric_records.values())
+    return next((float(_bounded(value)) for value in found if isinstance(value, int | float)), None)
+
+
+def _middle(values: Sequence[float], voters: int) -> float:
+    """NaN sorts last, and so does silence: among the senders alone, the bad might be the majority."""
+    numbers = sorted(_bounded(value) for value in values if value == value)
+    return numbers[(voters - 1) // 2] if 2 * len(numbers) >= voters else math.nan
+
+
+def _alike(values: list[float]) -> list[float]:
+    """Flower refuses a list that mixes whole numbers and floats."""
+    return values if all(isinstance(value, int) for value in values) else list(map(float, values))
+
+
+def _bounded(value: float) -> float:
+    """A whole number may be too large to be a float."""
+    return math.inf if value > sys.float_info.max else -math.inf if value < -sys.float_info.max else value

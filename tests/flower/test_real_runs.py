@@ -1,0 +1,59 @@
+"""Real ServerApps and ClientApps in Flower's runtime, which only these tests pay to import."""
+
+import json
+import re
+import runpy
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from flwr.serverapp.strategy import FedAvg, FedMedian, Krum
+
+from gradward import _audit
+from gradward._report.answers import attacked
+from gradward._report.findings import Findings
+from gradward._report.history import read_history
+from gradward.flower import Guarded
+
+ALL = {"fraction_evaluate": 0.0, "min_train_nodes": 9}
+EXAMPLE = Path(__file__).parents[2] / "examples" / "flower"
+
+
+def test_with_a_nan_node_and_an_alie_node_it_learns_names_both_and_beats_flowers_own_rules(tmp_path):
+    from tests.flower.federation import Federation
+
+    federation = Federation(9, images="digits", rate=0.3, pooled=True)
+    clean, hostile = federation.run(FedAvg(**ALL), 40), replace(federation, nan=1, alie=1)
+    guarded = hostile.run(Guarded(FedAvg(**ALL), seed=0, run_dir=tmp_path), 40)
+    krum = hostile.run(Krum(num_malicious_nodes=2, **ALL), 40)
+    median = hostile.run(FedMedian(**ALL), 40)
+
+    assert guarded.accuracy >= clean.accuracy - 0.015 > 0.9
+    assert guarded.accuracy >= max(krum.accuracy, median.accuracy)
+    assert sorted(guarded.named) == [0, 1]
+    assert (guarded.named[0].kind, guarded.named[0].step) == ("not_finite", 0)
+
+    history = read_history(tmp_path, (), (), False)
+    found = Findings.of(history)
+    assert history.verification.status == "intact"
+    assert (found.steps, found.observed, attacked(found).short) == (40, True, "Yes")
+    assert {each.who for each in found.standing} == {verdict.worker for verdict in guarded.named.values()}
+
+
+def test_the_example_learns_with_batch_norm_and_names_its_nan_node(tmp_path, capsys):
+    from tests.flower.runtime import simulate
+
+    app = runpy.run_path(str(EXAMPLE / "guarded_digits.py"))
+    config = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+
+    def main(grid, context):
+        context.run_config.update(config | {"run-dir": str(tmp_path), "rounds": 3})
+        torch.manual_seed(0)
+        app["server"](grid, context)
+
+    simulate(main, app["client"], config["nodes"])
+    accuracy, named = re.search(r"accuracy: ([\d.]+)%, named: (.*)", capsys.readouterr().out).groups()
+    assert float(accuracy) > 85
+    assert len(json.loads(named)) == 1
+    assert _audit.verify(tmp_path, (), (), False).status == "intact"
