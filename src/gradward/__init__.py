@@ -18,6 +18,7 @@ from gradward._version import __version__ as __version__
 if TYPE_CHECKING:
     from gradward._aggregation import Rule, aggregate
     from gradward._guard import Guard
+    from gradward._privacy.making import make_private
     from gradward._protect import protect
     from gradward._server.worker import connect
 
@@ -35,6 +36,7 @@ __all__ = [
     "WorkerNamedError",
     "aggregate",
     "connect",
+    "make_private",
     "protect",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "Guard": "_guard",
     "protect": "_protect",
     "connect": "_server.worker",
+    "make_private": "_privacy.making",
 }
 
 if not TYPE_CHECKING:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from gradward._aggregation.rule import Rule
-from gradward._collective import JobGuard, Request
+from gradward._collective import JobGuard, Request, private, switch
+from gradward._errors import ConfigError
 from gradward._guard.outputs import PathLike
 from gradward._guard.settings import Action
 from gradward._integrations import TrainerGuard, protect_any
 from gradward._live import OnEvent
+from gradward._privacy import is_private
 from gradward._replay.terms import Rebuild
 from gradward._topology.gossip_guard import GossipGuard
 from gradward._topology.protect import protect_topology
@@ -88,6 +90,9 @@ def protect(
     evidence = run_dir, audit_key, heads_dir, on_event, rollback, snapshot_every
     proof = verify, replay, replay_share, replay_tolerance, redundancy
     request = Request(rule, f, action, iid, momentum, seed, verify_every, *evidence, options, *proof)
-    if topology is not None:
+    if topology is not None and is_private(model):
+        if switch.read_mode() != "off":
+            raise ConfigError(private.TOPOLOGY)
+    elif topology is not None:
         return protect_topology(model, optimizer, request, topology)
     return protect_any(model, optimizer, request)

@@ -42,6 +42,9 @@ def demo(
     replay: Annotated[
         float | None, typer.Option(help="The share of gradients to recompute elsewhere, such as 0.1.")
     ] = None,
+    epsilon: Annotated[
+        float | None, typer.Option(help="Each worker's privacy budget in all three runs, such as 8.")
+    ] = None,
     dataset: Annotated[str, typer.Option(help="digits (no download) or fashion-mnist.")] = "digits",
     data_dir: Annotated[Path | None, typer.Option(help="A folder with Fashion-MNIST's IDX files.")] = None,
     steps: Annotated[int, typer.Option(help="Training steps in each of the three runs.")] = 200,
@@ -72,6 +75,7 @@ def demo(
         seed=seed,
         out=None if out is None else os.path.abspath(out),
         replay=replay,
+        epsilon=epsilon,
     )
     # There is nothing to tidy yet, and a KeyboardInterrupt inside torch's import can be swallowed or abort.
     with _on_signal(_exit_at_once):

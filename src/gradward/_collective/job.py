@@ -25,6 +25,7 @@ from gradward._collective.usage import Usage
 from gradward._errors import ConfigError, GradwardError
 from gradward._guard import readings
 from gradward._guard.base import BaseGuard
+from gradward._guard.budgets import Budgets
 from gradward._guard.engine import Engine, Outcome
 from gradward._guard.look import Look, Proof, Situation
 from gradward._guard.monitor import Monitor
@@ -32,6 +33,7 @@ from gradward._guard.readings import Readings
 from gradward._guard.settings import Settings
 from gradward._guard.summary import Summary, summarise
 from gradward._guard.vitals import metric_event
+from gradward._privacy import Account
 
 # By each protected parameter's id. A weak reference to the parameter itself would break `module.to()`.
 _GUARDS: "weakref.WeakValueDictionary[int, JobGuard]" = weakref.WeakValueDictionary()
@@ -51,6 +53,7 @@ class Job:
     mode: str
     monitor: Monitor
     snapshots: tuple[int, int] | None  # How many are kept for a rollback, and the steps between them.
+    account: Account | None = None  # If the model is private.
 
 
 class JobGuard(BaseGuard):
@@ -75,6 +78,7 @@ class JobGuard(BaseGuard):
     def summary(self) -> Summary:
         """Whether the job is protected, and what is not covered: a dict that prints as text."""
         engine, turnstile = self._engine, self._turnstile
+        self._note_own_spending()
         protecting = engine.n >= 3 and engine.settings.action != "watch"
         return summarise(
             engine,
@@ -84,6 +88,7 @@ class JobGuard(BaseGuard):
             topology=self._topology,
             optimizer_steps=turnstile.steps,
             protected_steps=turnstile.guarded_steps * protecting,
+            **self._monitor.budgets.summary(),
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -107,10 +112,23 @@ class JobGuard(BaseGuard):
         It waits for no other rank and no device. The median over the ranks is judged at the next step.
         """
         line = Readings()
-        line.add(loss, metric, chance, lower_is_better)
+        self._read(line, loss, metric, chance, lower_is_better)
         if self._engine.n == 1 and self._job.mode != "off":
             table = readings.as_floats(line.take())[None]
             self._monitor.hear(self._engine, table, np.ones(1, dtype=bool), self._turnstile.steps)
+
+    def _read(self, line: Readings, loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> None:
+        line.add(loss, metric, chance, lower_is_better)
+        if loss is not None and self._job.account is not None:
+            line.drop_loss()
+            self._job.account.withhold_loss()
+
+    def _note_own_spending(self) -> None:
+        """For a guard that gets no gradients, and so hears from no other rank."""
+        if self._job.account is not None:
+            mine = self._engine.settings.workers[self._engine.shard]
+            self._monitor.budgets = Budgets()
+            self._monitor.budgets.hear(mine, self._job.account.claim())
 
     def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
         """Make the replicas agree, and return the SHA-256 of the weights that the majority holds.
@@ -166,7 +184,10 @@ class ActiveGuard(JobGuard):
         chance: float | None = None,
         lower_is_better: bool = False,
     ) -> None:
-        self._readings.add(loss, metric, chance, lower_is_better)
+        self._read(self._readings, loss, metric, chance, lower_is_better)
+
+    def _note_own_spending(self) -> None:
+        """Each step brings every rank's."""
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -220,6 +241,8 @@ class ActiveGuard(JobGuard):
         rate = next((group.get("lr") for group in groups), None)
         line[readings.RATE] = rate.reshape(()) if isinstance(rate, torch.Tensor) else float(rate or 0)
         line[readings.MAIL] = self._mail.pack()
+        if self._job.account is not None:
+            line[readings.EPSILON] = self._job.account.epsilon
         return self._monitor.errand(device, self._exchange.rank, self._exchange.size, line)
 
     def _follow(self, outcome: Outcome, step: int, absent: bool, sketched: bool) -> None:
@@ -227,6 +250,9 @@ class ActiveGuard(JobGuard):
         table = monitor.table(outcome)
         for rank, (kind, noted_at, data) in self._mail.deliver(self._exchange, table[:, readings.MAIL]):
             self._hear_of_file(kind, noted_at, data, engine.roster.names([rank]))
+        if self._job.account is not None:
+            spent = table[:, readings.EPSILON].tolist()
+            monitor.budgets.update(dict(zip(engine.settings.workers, spent, strict=True)))
         monitor.hear(engine, table, outcome.present, step)
         monitor.after_step(engine, outcome, sketched)
         if self._rollback is not None:

@@ -10,14 +10,12 @@ from gradward._aggregation.aggregate import listed
 from gradward._aggregation.intake import DTYPES
 from gradward._collective.optimizers import held, innermost
 from gradward._errors import ConfigError
+from gradward._privacy import OPACUS
 
 _FOREIGN = {
     "deepspeed": "DeepSpeed reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
     "megatron": "Megatron reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
-    "opacus": (
-        "Opacus makes and reduces gradients outside DDP, and its distributed optimizer adds all noise on "
-        "rank 0, where the guard would discard it. The two cannot be combined."
-    ),
+    "opacus": OPACUS,
 }
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from gradward._aggregation.kernels import kernels_for
 from gradward._aggregation.rule import Rule, whole_number
-from gradward._collective import keepers, preflight, redoing, switch, units
+from gradward._collective import keepers, preflight, private, redoing, switch, units
 from gradward._collective.ddp import DDPGuard
 from gradward._collective.exchange import Exchange
 from gradward._collective.fsdp import FSDPGuard
@@ -31,6 +31,7 @@ from gradward._errors import ConfigError
 from gradward._guard.engine import Engine
 from gradward._guard.outputs import Outputs, PathLike, check_outputs
 from gradward._guard.settings import Action, Settings, check_settings
+from gradward._privacy import account_of
 from gradward._replay.terms import Rebuild, check_replay
 
 _KEYWORDS = (
@@ -130,12 +131,14 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
     n, device = (exchange.size, exchange.device) if exchange else (1, torch.device("cpu"))
 
     mode, problems, settings = "on", [], Request().settings(1)
-    outputs, snapshots = Outputs(), None
+    outputs, snapshots, account = Outputs(), None, None
     try:
         mode = switch.read_mode()
+        account = account_of(model)
         kernels_for(device)
         settings = redoing.settled(request.settings(n), model)
         problems += redoing.job_problems(settings, model, n)
+        problems += private.problems(settings) if account else ()
         outputs, snapshots = request.outputs(), request.snapshots()
     except ConfigError as error:
         problems.append(str(error))
@@ -153,7 +156,9 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
     terms |= {"run_dir": outputs.run_dir is not None, "rollback": snapshots, "verify": verify}
     if mode == "off":
         terms = {"mode": mode}
+    terms |= {"private": True} if account else {}
     meeting = meet(exchange, device, preflight.refusal(problems) if problems else terms, outputs)
+    budgets = account and private.agree(account, exchange, meeting, None if mode == "off" else settings)
     if verify and exchange is not None:
         exchange = VerifiedExchange(exchange, meeting)
 
@@ -181,7 +186,8 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         engine.introduce()
     if isinstance(engine, VotingEngine):
         monitor = VotingMonitor(monitor.recorder, monitor.tracks)
-    job = Job(module, parameters, optimizers, meeting, mode, monitor, snapshots)
+    monitor.budgets = budgets or monitor.budgets
+    job = Job(module, parameters, optimizers, meeting, mode, monitor, snapshots, account)
     if idle or exchange is None:
         return JobGuard(engine, job)
     if sharded:

@@ -20,6 +20,7 @@ from gradward._aggregation.rows import Rows
 from gradward._collective.exchange import Exchange
 from gradward._detection.blame import touched
 from gradward._guard.excuses import Sighting
+from gradward._privacy import is_private
 
 _CELLS, _LEAST_CELLS = 1 << 16, 1 << 10  # Lookups are counted modulo these: for all tables, and for one.
 _DECAY, _MOST_CALLS = 0.98, 256
@@ -62,7 +63,7 @@ class Usage:
         positions = {id(parameter): position for position, parameter in enumerate(parameters.values())}
         tables = [
             table
-            for table in module.modules()
+            for table in (() if is_private(module) else module.modules())  # Lookups have no noise.
             if isinstance(table, nn.Embedding | nn.EmbeddingBag)
             and table.weight.requires_grad
             and id(table.weight) in positions

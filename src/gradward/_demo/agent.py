@@ -14,6 +14,7 @@ from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous.api import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
 from gradward._data import load_dataset
+from gradward._demo import private
 from gradward._demo.plan import Plan
 from gradward._demo.worker import work
 
@@ -53,6 +54,8 @@ def launch(plan: Plan, scratch: Path) -> dict[int, int]:
     data = load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
     # The first optimizer imports torch's compiler, which is as slow as torch: once here, not in each fork.
     torch.optim.SGD([torch.zeros(1)])
+    if plan.epsilon is not None:  # Likewise Opacus, and the search for the noise.
+        private.terms_of(plan, data)
     spec = WorkerSpec(
         role="worker",
         local_world_size=plan.workers + (plan.topology == "server"),

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from gradward._aggregation import Rule, aggregate
 from gradward._attacks import View, make_attack
+from gradward._demo import private
 from gradward._demo.plan import Plan
 from gradward._demo.task import Task
 
@@ -19,6 +20,7 @@ class Attacker:
 
     It has the same weights as everyone and knows every batch, so it works out all the gradients itself.
     The attack is deterministic, so colluders agree without talking. `defence` maps all rows to the update.
+    Under `--epsilon` it knows no other's batch or noise, and makes do with rows that are alike.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class Attacker:
         self._place = plan.attacking_ranks.index(rank)
         self._twin = copy.deepcopy(model)  # free of hooks, so the job and the guard see none of this work
         self._step = 0
+        self._terms = None if plan.epsilon is None else private.terms_of(plan, task.data)
         self._forged: dict[nn.Parameter, Tensor] = {}  # For each of the twin's parameters.
         self._hooked: set[nn.Parameter] = set()
         # FSDP has a layer's whole weights only while that layer runs.
@@ -53,12 +56,12 @@ class Attacker:
             return
         step, weights = self._step, list(self._twin.parameters())
         plan, task = self._plan, self._task
-        honest = torch.stack([self._row(*task.batch(step, rank)) for rank in plan.honest_ranks])
-        poisoned = (
-            self._attack.poison(*task.batch(step, rank), task.data.classes, step)
+        honest = torch.stack([self._row(rank, *task.batch(step, rank)) for rank in plan.honest_ranks])
+        poisoned = {
+            rank: self._attack.poison(*task.batch(step, rank), task.data.classes, step)
             for rank in plan.attacking_ranks
-        )
-        own = torch.stack([self._row(x, y) for x, y in poisoned])
+        }
+        own = torch.stack([self._row(rank, x, y) for rank, (x, y) in poisoned.items()])
         rows = self._attack.forge(
             View(step, own, honest, lambda bad: self._defence(torch.cat([honest, bad])))
         )
@@ -66,7 +69,9 @@ class Attacker:
             zip(weights, rows[self._place].split([each.numel() for each in weights]), strict=True)
         )
 
-    def _row(self, x: Tensor, y: Tensor) -> Tensor:
+    def _row(self, rank: int, x: Tensor, y: Tensor) -> Tensor:
+        if self._terms is not None:
+            return private.lookalike(self._twin, x, y, self._terms, [self._plan.seed, self._step, rank, 1])
         gradients = torch.autograd.grad(cross_entropy(self._twin(x), y), list(self._twin.parameters()))
         return torch.cat([gradient.flatten() for gradient in gradients])
 

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from gradward._demo.messages import Message
-from gradward._demo.plan import PHASES, TOPOLOGIES, Plan
+from gradward._demo.plan import DELTA, PHASES, TOPOLOGIES, Plan
 from gradward._demo.result import Outcome, Result
 from gradward._topology.tolerance import in_words
 
@@ -82,6 +82,11 @@ def _remarks(result: Result) -> Iterator[str]:
     for phase, outcome in result.outcomes.items():
         if outcome.diverged_at is not None:
             yield f"The {phase} run ended at step {outcome.diverged_at}: its weights were no longer finite."
+    if result.spent:
+        yield (
+            f"All three runs were differentially private: no worker spent more than epsilon "
+            f"{max(result.spent.values()):.3g} in a run, at delta {DELTA:g}."
+        )
     attackers, named = set(result.plan.attacking_ranks), set(result.verdicts)
     yield f"Attacking: {_ranks(sorted(attackers))}. Named by the guard: {_ranks(sorted(named))}."
     for rank in sorted(named):

@@ -7,6 +7,7 @@ PHASES = ("clean", "undefended", "defended")
 TOPOLOGIES = {"ddp": "DDP", "fsdp": "FSDP2", "server": "server"}
 # These take options, and are set beside plain DDP. Nine workers make three groups of three.
 SHAPES, SHAPE_WORKERS, WORKERS = ("hierarchical", "tree", "gossip"), 9, 7
+DELTA = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Plan:
     seed: int
     out: str | None = None  # Where the defended run keeps its audit log.
     replay: float | None = None  # The share of gradients that it audits.
+    epsilon: float | None = None  # Each worker's privacy budget, in each run.
 
     @property
     def shape(self) -> str | None:

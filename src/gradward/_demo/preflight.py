@@ -8,6 +8,7 @@ from typing import Any
 from gradward._aggregation import Rule
 from gradward._attacks import make_attack
 from gradward._data import load_dataset
+from gradward._demo import private
 from gradward._demo.plan import SHAPES, TOPOLOGIES, Plan
 from gradward._errors import ConfigError, unknown
 from gradward._guard.settings import check_settings
@@ -46,7 +47,9 @@ def checked(plan: Plan) -> Plan:
         tolerance_and_quorum(Rule(plan.rule, f=plan.f), plan.workers, None)
     withstood(plan)
     # Loading proves the files good, and has any download happen once rather than in every worker.
-    load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
+    data = load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
+    if plan.epsilon is not None:
+        private.terms_of(plan, data)
     return plan
 
 

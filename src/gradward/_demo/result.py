@@ -3,11 +3,11 @@
 import json
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradward._demo.plan import Plan
+from gradward._demo.plan import DELTA, Plan
 from gradward._errors import ArtefactError, ConfigError
 from gradward._files import write_atomically
 
@@ -34,9 +34,10 @@ class Result:
     verdicts: Mapping[int, str]
     notes: tuple[str, ...]
     withstood: Mapping[str, Any] | None = None  # By a topology of groups or neighbourhoods.
+    spent: Mapping[str, float] = field(default_factory=dict)  # The largest epsilon of any worker, by phase.
 
     def document(self) -> dict[str, Any]:
-        left_out = ("out",) if self.plan.replay else ("out", "replay")
+        left_out = {"out", *(name for name in ("replay", "epsilon") if getattr(self.plan, name) is None)}
         return {
             "format": FORMAT,
             "version": VERSION,
@@ -49,6 +50,7 @@ class Result:
             "verdicts": {str(rank): self.verdicts[rank] for rank in sorted(self.verdicts)},
             "notes": list(self.notes),
             **({"withstands": dict(self.withstood)} if self.withstood else {}),
+            **({"privacy": {"epsilon": dict(self.spent), "delta": DELTA}} if self.spent else {}),
         }
 
     def save(self, folder: Path) -> Path:

@@ -15,6 +15,7 @@ from gradward._aggregation import Rule
 from gradward._demo.attacker import Attacker, defence
 from gradward._demo.messages import Messages, Notes
 from gradward._demo.plan import PHASES, Plan
+from gradward._demo.private import Feed
 from gradward._demo.task import Task, optimizer_for
 from gradward._errors import RefusedError, WorkerLostError
 from gradward._files import write_atomically
@@ -109,16 +110,18 @@ def _work(phase: str, plan: Plan, task: Task, rank: int, scratch: Path) -> None:
     if phase != "clean" and rank in plan.attacking_ranks:
         attacker = Attacker(model, plan, task, rank, defence(phase, plan))
     optimizer = torch.optim.SGD(model.parameters())
+    feed = Feed(plan, task, rank, model, optimizer)
     address, credentials = _awaited(scratch / f"{phase}.address"), scratch / _names(plan)[rank]
     try:
         with connect(address, model, optimizer, credentials=credentials, timeout=_PATIENCE) as link:
             while not link.finished:
                 if attacker:
                     attacker.prepare(link.step)
-                x, y = task.batch(link.step, rank)
+                x, y = feed.batch(link.step)
                 loss = cross_entropy(model(x), y)
                 loss.backward()
-                link.observe(loss)
+                if plan.epsilon is None:
+                    link.observe(loss)
                 optimizer.step()
                 if rank == 0:
                     tell("step", phase=phase, done=link.step, loss=loss.item())
@@ -128,6 +131,8 @@ def _work(phase: str, plan: Plan, task: Task, rank: int, scratch: Path) -> None:
     except RefusedError as error:
         if error.reason != "barred":
             raise
+    finally:
+        tell("spent", phase=phase, epsilon=feed.epsilon)
 
 
 def _awaited(path: Path) -> str:

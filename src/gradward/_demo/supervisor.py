@@ -150,10 +150,12 @@ def _result(plan: Plan, messages: list[Message]) -> Result:
     for message in sorted((each for each in messages if each["kind"] == "named"), key=lambda m: m["by"]):
         verdicts.setdefault(message["worker"], message["verdict"])
     notes = dict.fromkeys(message["text"] for message in messages if message["kind"] == "note")
+    spent = [each for each in messages if each["kind"] == "spent" and each["epsilon"] is not None]
     return Result(
         plan,
         {phase: Outcome(m["accuracy"], m["diverged_at"], m["seconds"]) for phase, m in trained.items()},
         verdicts,
         tuple(note for note in notes if not note.startswith(tuple(verdicts.values()))),
         withstood(plan),
+        {phase: max(m["epsilon"] for m in spent if m["phase"] == phase) for phase in trained if spent},
     )

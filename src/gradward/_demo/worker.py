@@ -24,6 +24,7 @@ from gradward._demo import lifeline, served
 from gradward._demo.attacker import Attacker, defence
 from gradward._demo.messages import Messages, Notes
 from gradward._demo.plan import PHASES, Plan
+from gradward._demo.private import Feed
 from gradward._demo.task import Task, optimizer_for
 from gradward._errors import GradwardError
 from gradward._protect import protect
@@ -77,6 +78,7 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Any
 
     model = _distribute(network, plan.topology)
     optimizer, schedule = optimizer_for(model, plan.steps)
+    feed = Feed(plan, task, rank, model, optimizer)
     guard: Any = None
     if phase == "defended":
         topology = plan.topology if plan.shape else None
@@ -96,14 +98,15 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Any
     for step in range(plan.steps):
         if attacker:
             attacker.prepare(step)
-        x, y = task.batch(step, rank)
+        x, y = feed.batch(step)
         optimizer.zero_grad()
         loss = cross_entropy(model(x), y)
         loss.backward()
         optimizer.step()
         schedule.step()
         if guard and plan.out:
-            guard.observe(loss=loss)
+            if plan.epsilon is None:
+                guard.observe(loss=loss)
             if (step + 1) % max(plan.steps // _VALIDATIONS, 1) == 0:
                 guard.observe(metric=task.accuracy(network))
         tell("step", phase=phase, done=step + 1, loss=loss.item())
@@ -120,6 +123,7 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Any
         accuracy = worst.item()
     named = guard.named if guard else {}
     if rank == 0:
+        tell("spent", phase=phase, epsilon=feed.epsilon)  # The ranks' terms and steps are the same.
         tell(
             "trained",
             phase=phase,

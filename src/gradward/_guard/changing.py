@@ -73,7 +73,12 @@ class ChangingGuard(BaseGuard):
         self._monitor.recorder.tell(event)
 
     def summary(self) -> Summary:
-        return self.amend(summarise(self._engine, self._monitor.recorder, "server", self._gaps))
+        private = self._monitor.budgets.summary()
+        return self.amend(summarise(self._engine, self._monitor.recorder, "server", self._gaps, **private))
+
+    def hear_privacy(self, worker: str, claim: object) -> None:
+        """What a worker says it has spent, or None if it is not private. Safe beside a running step."""
+        self._monitor.budgets.hear(worker, claim)
 
     def step(
         self,

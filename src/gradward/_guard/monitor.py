@@ -11,6 +11,7 @@ from gradward._aggregation.kernels.transfer import to_device
 from gradward._errors import GradwardError
 from gradward._events import Event
 from gradward._guard import statistics
+from gradward._guard.budgets import Budgets
 from gradward._guard.engine import Engine, Outcome
 from gradward._guard.readings import COLUMNS, Value
 from gradward._guard.recorder import Recorder
@@ -26,6 +27,7 @@ class Monitor:
     def __init__(self, recorder: Recorder | None = None, tracks: bool = False) -> None:
         self.recorder, self.tracks = recorder or Recorder(), tracks
         self.vitals, self.way_back = Vitals(), WayBack()
+        self.budgets = Budgets()
         self._moments: torch.Tensor | None = None
         self._heard: dict[str, float] = {}  # For the next step's record.
         self._absent: set[int] = set()
@@ -73,6 +75,8 @@ class Monitor:
     def after_step(self, engine: Engine, outcome: Outcome, sketched: bool = False) -> None:
         step, look, self._refusing = engine.steps - 1, outcome.look, False
         heard, self._heard = self._heard, {}
+        if self.budgets.is_due(step):
+            self.tell_budgets(engine)
         if not self.tracks:
             return
         if self.recorder.closed:
@@ -87,6 +91,12 @@ class Monitor:
         if step % statistics.MOMENTS_EVERY == 0 and not (outcome.skip or sketched):
             update = look.rows.average(outcome.weights) if outcome.update is None else outcome.update
             self._moments = statistics.partial_moments(update, outcome.scale or 1.0)
+
+    def tell_budgets(self, engine: Engine) -> None:
+        if (event := self.budgets.news(max(engine.steps - 1, 0))) is not None:
+            self.recorder.tell(event)
+            if engine.settings.iid and (odd := self.budgets.unequal(engine.settings.workers)):
+                engine.roster.notice("unequal_noise", event.step, odd)
 
     def note_refusal(self, error: GradwardError, step: int) -> None:
         """The error reaches the caller, so it is not logged as well. A run of them is recorded once."""

@@ -13,6 +13,11 @@ NOTICES = {
         "quiet attacks may go unnamed. If the data are meant to differ, pass iid=False; if not, shuffle "
         "them across the workers."
     ),
+    "unequal_noise": (
+        "Workers {who} say that they add much more or much less noise for privacy than most do, which can "
+        "get them left out or named. Give all the same noise_multiplier, clip and batch size, or set iid to "
+        "false."
+    ),
     "copying": (
         "Workers {who} keep sending nearly the same gradient as another of them. One may be the original, "
         "so nobody is named for it; under rule auto, copies share one vote. Check that each worker gets "

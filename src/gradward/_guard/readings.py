@@ -12,7 +12,7 @@ from gradward._aggregation.kernels.block import Floats
 from gradward._errors import ConfigError
 
 # The columns of the table of readings, which has a line for each worker. A sign of 0 stands for none given.
-LOSS, LOSS_COUNT, LOSS_CHANCE, METRIC, METRIC_SIGN, METRIC_CHANCE, RATE, MAIL = range(COLUMNS := 8)
+LOSS, LOSS_COUNT, LOSS_CHANCE, METRIC, METRIC_SIGN, METRIC_CHANCE, RATE, MAIL, EPSILON = range(COLUMNS := 9)
 
 Value = float | torch.Tensor
 
@@ -33,6 +33,9 @@ class Readings:
             new[METRIC] = _number("metric", metric)
             new[METRIC_SIGN], new[METRIC_CHANCE] = -1.0 if lower_is_better else 1.0, level
         self.line.update(new)
+
+    def drop_loss(self) -> None:
+        self.line = {at: each for at, each in self.line.items() if at not in (LOSS, LOSS_COUNT, LOSS_CHANCE)}
 
     def take(self) -> dict[int, Value]:
         line, self.line = self.line, {}

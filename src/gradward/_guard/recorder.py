@@ -15,7 +15,7 @@ from gradward._live import Dispatcher, Place
 # One rank may have these without the others, so they are no part of what the logs must agree on.
 _LOCAL = {
     *("bypassed", "uncovered", "no_optimizer", "late", "lost", "resumed", "rolled_back"),
-    *("checkpoint", "manifest", "log_failed", "log_recovered", "receiver_failed"),
+    *("checkpoint", "manifest", "log_failed", "log_recovered", "receiver_failed", "privacy"),
 }
 _DRAIN_SECONDS = 5.0
 _OPEN: "weakref.WeakValueDictionary[Path, Recorder]" = weakref.WeakValueDictionary()

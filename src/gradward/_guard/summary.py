@@ -3,6 +3,7 @@
 from typing import Any
 
 from gradward._aggregation.aggregate import listed
+from gradward._guard import budgets
 from gradward._guard.engine import Engine
 from gradward._guard.recorder import Recorder
 
@@ -36,6 +37,13 @@ class Summary(dict[str, Any]):
             lines.append(
                 f"Voting: groups of {vote['size']} or more. The rule runs over {vote['groups']} of them."
             )
+        if masked := self.get("secure_groups"):
+            lines.append(
+                f"Secure aggregation: groups of {masked['size']} or more. The rule runs over "
+                f"{masked['groups']} of them."
+            )
+        if claims := self.get("privacy"):
+            lines.append(budgets.in_words(claims))
         if "optimizer_steps" in self:
             lines.append(
                 f"Protected: {self['protected_steps']} of {self['optimizer_steps']} optimizer steps."
@@ -64,6 +72,8 @@ def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **
         open_to, tolerance, quiet = [], settings.tolerance, "a quiet bias that a group's majority shares"
         if not checks["redundancy"]["bad_groups"]:
             open_to = ["A group with a bad majority: the rule cannot bound one among these groups."]
+    if more.get("privacy"):
+        gaps = [*gaps, budgets.GAP]
     if recorder.failing or recorder.closed:
         cause = "it is closed" if recorder.closed else "THE AUDIT LOG CANNOT BE WRITTEN"
         gaps = [f"The record of these steps: {cause}.", *gaps]

@@ -10,7 +10,7 @@ from gradward._events import Worker
 from gradward._report import values
 from gradward._report.columns import Grid
 from gradward._report.steps import Step, Steps
-from gradward._report.stretch import Attempt, Entry, Stretch, not_covered, verdict
+from gradward._report.stretch import Attempt, Entry, Stretch, not_covered, spendings, verdict
 from gradward._report.witnesses import Part, Record, Witnesses, middling
 
 
@@ -94,6 +94,8 @@ def _entry(record: Record) -> Entry:
         carried = values.sequence(data.get("verdicts"))[: values.MOST_WORKERS]
         entry.verdicts = tuple(verdict(values.mapping(each), (), step) for each in carried)
         entry.origin = values.text(data.get("origin"), 100)
+    elif kind == "privacy":
+        entry.spendings = tuple(spendings(data))
     elif kind == "refused":
         entry.error = values.text(data.get("error"), 40)
     elif kind == "rolled_back":

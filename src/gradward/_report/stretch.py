@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -73,6 +73,15 @@ class Attempt:
         return "" if self.tolerance else f"rule {self.rule} bounds nothing"
 
 
+class Spending(NamedTuple):
+    """What a private worker says of itself."""
+
+    worker: Worker
+    epsilon: float
+    budget: float
+    delta: float
+
+
 @dataclass(eq=False)
 class Entry:
     """An event, however many logs have it."""
@@ -92,6 +101,7 @@ class Entry:
     sha256: str = ""
     origin: str = ""
     error: str = ""
+    spendings: tuple[Spending, ...] = ()
 
 
 @dataclass
@@ -149,6 +159,13 @@ def verdict(data: Mapping[str, Any], fallback: tuple[Worker, ...], step: int) ->
         values.text(data.get("host"), 120) or None,
         values.text(data.get("device"), 40) or None,
     )
+
+
+def spendings(data: Mapping[str, Any]) -> Iterator[Spending]:
+    for claim in map(values.mapping, values.sequence(data.get("workers"))[: values.MOST_WORKERS]):
+        figures = (values.number(claim.get(name)) for name in Spending._fields[1:])
+        if len(sound := [each for each in figures if each is not None and math.isfinite(each)]) == 3:
+            yield from (Spending(worker, *sound) for worker in values.workers([claim.get("worker")]))
 
 
 def not_covered(data: Mapping[str, Any]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from gradward._report.answers import Answer
 from gradward._report.findings import Findings
 from gradward._report.history import read_history
 from gradward._report.page import render
+from gradward._report.privacy import spent
 from gradward._report.values import Former, text
 
 QUESTIONS = {
@@ -43,6 +44,7 @@ class Report:
 
     def document(self) -> dict[str, Any]:
         standing = dict.fromkeys(incident.who for incident in self.found.standing)
+        privacy = [{**one.spending._asdict(), "step": one.step} for one in spent(self.found.history)]
         return {
             "report": text(str(self.path), 4096),
             "answers": {key: {"short": one.short, "detail": one.detail} for key, one in self.answers.items()},
@@ -56,6 +58,7 @@ class Report:
                 }
                 for one in self.found.incidents
             ],
+            **({"privacy": privacy} if privacy else {}),
             "verification": self.verification.document(),
         }
 

@@ -15,6 +15,7 @@ from gradward._report.findings import ALARMS, Findings
 from gradward._report.incidents import Incident
 from gradward._report.page import curves, heat
 from gradward._report.page.axis import Axis
+from gradward._report.privacy import spent
 from gradward._report.stretch import Entry, Stretch
 from gradward._text import plural
 from gradward._version import __version__
@@ -71,6 +72,7 @@ def render(found: Findings, asked: list[tuple[str, str, Answer]], advice: list[s
             (incident, _outcome(incident), curves.close_up(incident) if index < _MOST_CLOSE_UPS else None)
             for index, incident in enumerate(incidents)
         ],
+        spent=spent(history),
         events=_most_telling(events),
         all_events=len(events),
         script=script,

@@ -1,0 +1,85 @@
+"""One worker's budget, and what it has spent."""
+
+import logging
+from dataclasses import dataclass
+
+from gradward._errors import ConfigError
+from gradward._privacy import renyi
+from gradward._privacy.ledger import Ledger, Run
+
+_LOG = logging.getLogger("gradward")
+
+
+@dataclass(frozen=True)
+class Terms:
+    epsilon: float
+    delta: float
+    noise_multiplier: float
+    clip: float
+    sample_rate: float
+    batch: int  # What the noised sum is divided by. A batch's true size would give a sample away.
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation in each value of a gradient."""
+        return self.noise_multiplier * self.clip / self.batch
+
+
+class Account:
+    """`steps` is the most that it allows in all, counting those in the ledger."""
+
+    def __init__(self, terms: Terms, steps: int | None, ledger: Ledger | None) -> None:
+        self.terms, self.ledger = terms, ledger
+        self._history = [] if ledger is None else ledger.history
+        self._said: set[str] = set()
+        self.parameters: tuple[object, ...] = ()  # Held, so that no others can take over their ids.
+        self.steps_left = renyi.steps_within(
+            terms.epsilon, terms.delta, self._history, terms.noise_multiplier, terms.sample_rate
+        )
+        if steps is not None:
+            self.limit(max(steps - self.steps, 0))
+        self.epsilon = renyi.epsilon_of(self._history, terms.delta)
+
+    @property
+    def steps(self) -> int:
+        return sum(run.steps for run in self._history)
+
+    def limit(self, steps_left: int) -> None:
+        self.steps_left = min(self.steps_left, steps_left)
+
+    def spend(self) -> None:
+        """Pay for one step. If this raises, the gradient must not be made."""
+        if self.steps_left <= 0:
+            raise ConfigError(f"{self.ending} No further gradient is released.")
+        kind = self.terms.noise_multiplier, self.terms.sample_rate
+        before = sum(run.steps for run in self._history if run[:2] == kind)
+        history = [*(run for run in self._history if run[:2] != kind), Run(*kind, before + 1)]
+        if self.ledger is not None:
+            self.ledger.record(history)
+        self._history, self.steps_left = history, self.steps_left - 1
+        self.epsilon = renyi.epsilon_of(history, self.terms.delta)
+
+    @property
+    def ending(self) -> str:
+        return (
+            f"The privacy budget allows no more steps: {self.steps:,} have spent epsilon {self.epsilon:.3g} "
+            f"of {self.terms.epsilon:g} on this worker."
+        )
+
+    def claim(self) -> dict[str, float]:
+        """What others are told. It follows from the terms and the count of steps, and from no sample."""
+        terms = self.terms
+        return {"epsilon": self.epsilon, "budget": terms.epsilon, "delta": terms.delta, "noise": terms.noise}
+
+    def withhold_loss(self) -> None:
+        self.warn(
+            "loss",
+            "The training loss has no noise, so a private worker keeps it to itself, and it is not watched. "
+            "Watch a metric on public data instead.",
+        )
+
+    def warn(self, kind: str, message: str) -> None:
+        """Once, and on this worker alone: never in the audit log."""
+        if kind not in self._said:
+            self._said.add(kind)
+            _LOG.warning("gradward: %s", message)

@@ -1,0 +1,39 @@
+"""Noise and batches from the operating system's generator.
+
+No seed stands behind them. Ranks often share `torch.manual_seed`, and equal noise cancels by subtraction.
+"""
+
+import math
+import os
+
+import numpy as np
+import torch
+
+_BITS = 52
+_AT_ONCE = 1 << 20
+
+
+def uniform(count: int) -> torch.Tensor:
+    """Float64, symmetric about a half, and never 0 or 1."""
+    cells = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(64 - _BITS)
+    return torch.from_numpy((cells + 0.5) * 2.0**-_BITS)
+
+
+def add_noise(values: torch.Tensor, deviation: float) -> None:
+    """Add Gaussian noise in place, to contiguous float64 values."""
+    for part in values.view(-1).split(_AT_ONCE):
+        part.add_(torch.special.ndtri(uniform(len(part))).to(part.device), alpha=deviation)
+
+
+def poisson_sample(count: int, rate: float) -> torch.Tensor:
+    """Positions below `count`, each there with probability `rate`, whatever the others are."""
+    if rate >= 1:
+        return torch.arange(count)
+    # The gaps between them are geometric, so the cost follows the batch and not the data set.
+    found, last = [], -1.0
+    while last < count:
+        gaps = (uniform(math.ceil(count * rate) + 16).log() / math.log1p(-rate)).floor() + 1
+        places = last + gaps.cumsum(0)
+        found.append(places[places < count])
+        last = float(places[-1])
+    return torch.cat(found).long()
