@@ -28,13 +28,17 @@ from gradward._protocol.terms import Terms, tolerance_and_quorum
 @cache
 def _authority():
     folder = tempfile.TemporaryDirectory()
-    return Authority.init(folder.name), folder
+    return Authority.init(Path(folder.name, "ca")), folder
 
 
 @cache
+def credentials(name, role="worker"):
+    authority, folder = _authority()
+    return authority.issue(name, role, Path(tempfile.mkdtemp(dir=folder.name), name))
+
+
 def peer(name, role="worker"):
-    with tempfile.TemporaryDirectory() as folder:
-        return Peer(_authority()[0].issue(name, role, Path(folder, name)).chain_pem, "192.0.2.1:1")
+    return Peer(credentials(name, role).chain_pem, "192.0.2.1:1")
 
 
 class Vector(nn.Module):

@@ -98,8 +98,9 @@ def _ask(server: str, credentials: Path, timeout: float, **fields: object) -> An
 
 def _status_lines(found: Mapping[str, Any]) -> Iterator[str]:
     summary, workers = found["summary"], found["workers"]
+    rows = "groups" if "groups" in found else "gradients"
     yield (
-        f"Step {found['step']:,} of {found['steps']:,}: {found['state']}. {found['received']} gradients are "
+        f"Step {found['step']:,} of {found['steps']:,}: {found['state']}. {found['received']} {rows} are "
         f"in, and {found['quorum']} are needed."
     )
     yield from filter(None, [found["trouble"]])
@@ -113,5 +114,7 @@ def _status_lines(found: Mapping[str, Any]) -> Iterator[str]:
         proof = worker["attestation"] and f"attestation: {worker['attestation']['kind']}"
         facts = "; ".join(filter(None, (last, proof, worker["reason"])))
         yield f"  {worker['name']:{width}}  {worker['state']:7}  {facts}"
+    if found.get("groups"):
+        yield f"Masked groups: {'; '.join(map(', '.join, found['groups']))}."
     if found["decoys"]:
         yield f"Decoys: {', '.join(found['decoys'])}."

@@ -37,12 +37,12 @@ def serve(
     log.setLevel(logging.INFO)
     log.propagate = False
     server = Server(config)
-    guard, terms = server.job.guard, config.terms
+    guard, terms, least = server.job.guard, config.terms, server.job.least_workers
 
     def listening(address: object) -> None:
         for line in str(guard.summary()).splitlines()[1:]:
             log.info("%s", line)
-        log.info("Listening on %s for %d workers. A step needs %d.", address, terms.planned, terms.quorum)
+        log.info("Listening on %s for %d workers. A step needs %d.", address, terms.planned, least)
 
     server.run(listening)
     named = {str(worker): str(verdict) for worker, verdict in guard.named.items()}

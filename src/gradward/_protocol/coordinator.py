@@ -4,7 +4,7 @@ One thread calls everything but `compute`, which another may run between `close_
 """
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,7 @@ class Coordinator:
         self.run = secrets.token_hex(16)  # New at each start, since steps repeat after a restart.
         self.step = self._first_step = guard.steps
         self.cry = Crier(guard.tell, lambda: self.step, clock)
-        self.inbox, self.attendance = Inbox(learner.blueprint, terms.planned), Attendance()
+        self.inbox, self.attendance = self._new_inbox(), Attendance()
         self.closing = self.starved = False
         self._opened: float | None = None  # The first step's time counts from the first worker's call.
         self._quorate: float | None = None
@@ -64,8 +64,18 @@ class Coordinator:
         terms = self.terms
         if not self.named or not self._bars:
             return terms.quorum
-        missing = terms.planned - len(self.attendance.active)
+        size = terms.group_size or 1
+        missing = terms.planned // size - len(self.attendance.active) // size
         return max(terms.quorum - max(min(len(self.named), terms.f, missing), 0), self._rule.needs(0))
+
+    @property
+    def least_workers(self) -> int:
+        return self.quorum * (self.terms.group_size or 1)
+
+    @property
+    def phase(self) -> object:
+        """When this changes within a step, the calls that wait should look again."""
+        return self.starved
 
     @property
     def trouble(self) -> str | None:
@@ -106,8 +116,11 @@ class Coordinator:
             self.members.left.discard(name)
         if self._opened is None:
             self._opened = self.clock()
-        if not self.closing and (self._starting or len(attendance.awaited) < self.quorum):
-            attendance.awaited.add(name)
+        self._await(name)
+
+    def expects(self, name: str) -> bool:
+        """Whether a row from that worker can count in this step."""
+        return True
 
     def dismiss(self, name: str) -> None:
         """Neither count the worker's row, nor wait for one."""
@@ -125,23 +138,32 @@ class Coordinator:
 
     def seconds_left(self) -> float | None:
         """Until the step closes: 0 is now, and None is not before some worker acts."""
-        if self.closing or self.finished or self._opened is None or (self.trouble and not self.starved):
+        if self._is_idle() or self._opened is None:
             return None
-        terms, now, sent, quorum = self.terms, self.clock(), self.inbox.whole.keys(), self.quorum
-        left = self._opened + terms.deadline - now
-        if len(sent) < quorum:
+        left, awaited = self._opened + self.terms.deadline - self.clock(), self.attendance.awaited
+        if self._received < self.quorum:
             self._quorate = None
-            if left <= 0 and not self.starved:
-                self.starved = True
-                self.cry("no_quorum", self._shortage(), present=len(sent), quorum=quorum)
-            return left if left > 0 else None
+            return self._starve(left)
+        until_closing = self._until_closing(left)
+        if self._starting and len(awaited) + self._barred < self.terms.planned:
+            return max(left, 0)
+        return 0 if awaited <= self.inbox.whole.keys() else until_closing
+
+    def _is_idle(self) -> bool:
+        return self.closing or self.finished or bool(self.trouble and not self.starved)
+
+    def _starve(self, left: float) -> float | None:
+        if left <= 0 and not self.starved:
+            self.starved = True
+            self.cry("no_quorum", self._shortage(), present=self._received, quorum=self.quorum)
+        return left if left > 0 else None
+
+    def _until_closing(self, left: float) -> float:
+        """For a step that has its quorum."""
+        now, grace = self.clock(), self.terms.grace
         if self._quorate is None:
             self._quorate = now
-        if self._starting and len(self.attendance.awaited) + self._barred < terms.planned:
-            return max(left, 0)
-        if self.attendance.awaited <= sent:
-            return 0
-        return max(left if terms.grace is None else min(left, self._quorate + terms.grace - now), 0)
+        return max(left if grace is None else min(left, self._quorate + grace - now), 0)
 
     def _shortage(self) -> str:
         return (
@@ -160,18 +182,9 @@ class Coordinator:
 
     def compute(self, batch: Batch) -> None:
         """Judge the rows and update the model. Raises what must stop the job."""
-        learner, guard, slots = self.learner, self.guard, {n: up.slot for n, up in batch.uploads.items()}
+        learner = self.learner
         try:
-            update = guard.step(
-                batch.seats,
-                self.inbox.rows,
-                slots,
-                retired=batch.evicted,
-                losses={name: up.loss for name, up in batch.uploads.items() if up.loss is not None},
-                rate=learner.rate,
-                reference=self._reference(slots) if self._rule.needs_reference else None,
-                prove=learner.auditor.audit if learner.auditor else None,
-            )
+            update, buffers = self._judge(batch)
         except WorkerNamedError:
             return
         except QuorumError:
@@ -181,8 +194,7 @@ class Coordinator:
                 raise
             return
         self._void_steps = 0
-        named = guard.named if self._bars else ()
-        damage = learner.apply(update, self.inbox.buffers[[at for n, at in slots.items() if n not in named]])
+        damage = learner.apply(update, buffers)
         del update
         learner.take_snapshot()
         if damage is not None:
@@ -194,7 +206,7 @@ class Coordinator:
                 after=damage.after,
             )
         if learner.loss is not None:
-            guard.observe(learner.loss)
+            self.guard.observe(learner.loss)
 
     def open_step(self) -> None:
         self.step, self._opened, self._quorate = self.guard.steps, self.clock(), None
@@ -219,7 +231,7 @@ class Coordinator:
             "trouble": self.trouble,
             "step": self.step,
             "steps": self.terms.steps,
-            "received": len(self.inbox.whole),
+            "received": self._received,
             "quorum": self.quorum,
         }
 
@@ -231,11 +243,40 @@ class Coordinator:
     def _barred(self) -> int:
         return sum(self.bar(name) is not None for name in self.members.seats)
 
-    def _reference(self, slots: Mapping[str, int]) -> torch.Tensor:
+    @property
+    def _received(self) -> int:
+        return len(self.inbox.whole)
+
+    def _new_inbox(self) -> Inbox:
+        blueprint = self.learner.blueprint
+        width = sum(blueprint.sizes.values())
+        return Inbox(blueprint.dtype, width, blueprint.nbytes("buffer"), self.terms.planned)
+
+    def _await(self, name: str) -> None:
+        if not self.closing and (self._starting or len(self.attendance.awaited) < self.quorum):
+            self.attendance.awaited.add(name)
+
+    def _judge(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The update, and the buffers that have a say."""
+        learner, rows, slots = self.learner, self.inbox.rows, {n: up.slot for n, up in batch.uploads.items()}
+        update = self.guard.step(
+            batch.seats,
+            rows,
+            slots,
+            retired=batch.evicted,
+            losses={name: up.loss for name, up in batch.uploads.items() if up.loss is not None},
+            rate=learner.rate,
+            reference=self._reference(rows, slots.values()) if self._rule.needs_reference else None,
+            prove=learner.auditor.audit if learner.auditor else None,
+        )
+        named = self.guard.named if self._bars else ()
+        return update, self.inbox.buffers[[at for name, at in slots.items() if name not in named]]
+
+    def _reference(self, rows: torch.Tensor, slots: Iterable[int]) -> torch.Tensor:
         reference = self.learner.reference()
         if self.terms.local_steps == 1 or not (length := float(reference.norm(dtype=torch.float64))):
             return reference
         # Rows are then changes of the weights, whose size only the workers know.
-        lengths = [float(self.inbox.rows[slot].norm(dtype=torch.float64)) for slot in slots.values()]
+        lengths = [float(rows[slot].norm(dtype=torch.float64)) for slot in slots]
         typical = float(torch.tensor(lengths, dtype=torch.float64).sort().values[(len(lengths) - 1) // 2])
         return (reference * (typical / length)).nan_to_num_(0.0, 0.0, 0.0)

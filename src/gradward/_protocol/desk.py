@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from gradward._errors import RefusedError
 from gradward._protocol import wire
@@ -9,6 +10,7 @@ from gradward._protocol.coordinator import Coordinator
 from gradward._protocol.gate import Gate, Peer, busy
 from gradward._protocol.inbox import Upload
 from gradward._protocol.limits import Allowance
+from gradward._protocol.masked.masker import unmasked
 from gradward._protocol.wire import Head, malformed
 from gradward._text import printable
 
@@ -16,12 +18,15 @@ _BURST, _EACH_SECOND = 24, 4
 _EARNED = 3  # Calls that a counted row pays for, so that a fast job is never slowed.
 _ORDINARY = {
     "attest",
+    "card",
     "busy",
     "no_authority",
     "too_early",
     "cut",
     "usage",
-}  # Refusals that honest workers get.
+}  # Honest workers get these.
+_FIELDS = ("op", "blueprint", "run", "step", "bytes", "loss", "process", "privacy")
+_MASKING_FIELDS = ("secure_groups", "card", "withheld")
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Exchange:
 
     peer: Peer
     since: int
-    outcome: str  # counted, duplicate, stale, or none if it brought no row.
+    outcome: str  # counted, duplicate, stale, withheld, or none if it brought no row.
     whole: bool  # It needs the frozen parameters too.
     upload: Upload | None = None
 
@@ -97,7 +102,6 @@ class Desk:
         self._gate.role(exchange.peer)  # It may have been barred, or revoked, while it waited.
         if not self.ready(exchange):
             return Answer(wire.encode(outcome=exchange.outcome, waiting=True, trouble=job.trouble))
-        auditor = job.learner.auditor
         head = wire.encode(
             outcome=exchange.outcome,
             run=job.run,
@@ -106,7 +110,7 @@ class Desk:
             finished=job.finished,
             local_steps=job.terms.local_steps,
             whole=exchange.whole,
-            seed=auditor and auditor.seed(exchange.peer.identity.name, job.step),
+            **self._extras(exchange.peer.identity.name),
         )
         return Answer(head, self._model(exchange.whole, job.step))
 
@@ -134,25 +138,48 @@ class Desk:
         if whole:
             yield from job.learner.frozen()
 
+    def _extras(self, name: str) -> dict[str, Any]:
+        auditor = self._job.learner.auditor
+        return {"seed": auditor and auditor.seed(name, self._job.step)}
+
     def _exchange(self, peer: Peer, head: Head) -> Exchange:
-        job, name, blueprint = self._job, peer.identity.name, self._job.learner.blueprint
-        head.only("op", "blueprint", "run", "step", "bytes", "loss", "process")
-        run, step, size = head.get("run", str), head.get("step", int), head.get("bytes", int)
-        loss, process = head.get("loss", float), head.get("process", int)
-        if head.need("blueprint", str) != blueprint.digest:
-            raise RefusedError("The worker's model is not the server's.", "blueprint")
-        if size not in (None, blueprint.submission_bytes):
-            raise malformed(f"a gradient has {blueprint.submission_bytes:,} bytes, not {size:,}")
+        job, name = self._job, peer.identity.name
+        run, step, process = head.get("run", str), head.get("step", int), head.get("process", int)
+        brings = head.get("bytes", int) is not None or head.get("withheld", str) is not None
+        self._vet(name, head)
         job.hear(name, peer.address)
-        exchange = Exchange(peer, job.step, "none" if size is None else "stale", run != job.run)
-        if size is None or (run, step) != (job.run, job.step) or job.closing or job.finished:
+        job.guard.hear_privacy(name, head.get("privacy", dict))
+        exchange = Exchange(peer, job.step, "stale" if brings else "none", run != job.run)
+        if not brings or (run, step) != (job.run, job.step) or job.closing or job.finished:
             return exchange
         self._note_process(name, process)
         if name in job.inbox.whole:
             exchange.outcome = "duplicate"
-        else:
-            exchange.upload = job.inbox.begin(name, loss)
+        elif job.expects(name):
+            self._take(exchange, head)
         return exchange
+
+    def _vet(self, name: str, head: Head) -> None:
+        job, size, least = self._job, head.get("bytes", int), head.get("secure_groups", int)
+        head.only(*_FIELDS, *_MASKING_FIELDS)
+        head.get("loss", float)
+        if head.need("blueprint", str) != job.learner.blueprint.digest:
+            raise RefusedError("The worker's model is not the server's.", "blueprint")
+        # A row for an earlier run is only stale, though that run may have had other settings.
+        if size not in (None, job.inbox.submission_bytes) and head.get("run", str) == job.run:
+            raise malformed(f"a gradient has {job.inbox.submission_bytes:,} bytes, not {size:,}")
+        if least is not None and least > job.terms.group_size:
+            raise unmasked(least, job.terms.group_size or None)
+        if head.get("privacy", dict) is not None and job.learner.auditor:
+            raise RefusedError(
+                "This job audits gradients by replay, which needs a worker's samples and would name it for "
+                "its noise. Turn off replay, or make_private().",
+                "privacy",
+            )
+
+    def _take(self, exchange: Exchange, head: Head) -> None:
+        head.need("bytes", int)
+        exchange.upload = self._job.inbox.begin(exchange.peer.identity.name, head.get("loss", float))
 
     def _note_process(self, name: str, process: int | None) -> None:
         job = self._job

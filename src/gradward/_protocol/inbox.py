@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._protocol.blueprint import Blueprint
 from gradward._protocol.bodies import Filler
 from gradward._protocol.wire import CHUNK, malformed
 
@@ -24,8 +23,9 @@ class Upload:
 class Inbox:
     """Row 0 stays zero, and stands in for a worker that is barred."""
 
-    def __init__(self, blueprint: Blueprint, planned: int) -> None:
-        self._blueprint = blueprint
+    def __init__(self, dtype: torch.dtype, width: int, buffer_bytes: int, planned: int) -> None:
+        self._dtype, self._widths = dtype, (width * dtype.itemsize, buffer_bytes)
+        self.submission_bytes = sum(self._widths)
         self.rows, self.buffers = self._room(_SPARE * planned + 1)
         self.uploads: dict[str, Upload] = {}
         self.whole: dict[str, Upload] = {}
@@ -58,17 +58,13 @@ class Inbox:
         """The whole submissions. From now on nothing is written until the next `begin`."""
         whole = dict(self.whole)
         for upload in whole.values():
-            if (
-                upload.targets[0].data_ptr() != self.rows[upload.slot].data_ptr()
-            ):  # The inbox has grown since.
+            if upload.targets[0].data_ptr() != self.rows[upload.slot].data_ptr():  # The inbox has grown.
                 self.rows[upload.slot], self.buffers[upload.slot] = upload.targets
         for name in list(self.uploads):
             self.drop(name)
         return whole
 
     def _room(self, height: int) -> tuple[torch.Tensor, torch.Tensor]:
-        blueprint = self._blueprint
-        widths = sum(blueprint.sizes.values()) * blueprint.dtype.itemsize, blueprint.nbytes("buffer")
         # Unlike torch's, numpy's zeros are not written, so they take no memory until they are used.
-        rows, buffers = (torch.from_numpy(np.zeros((height, width), np.uint8)) for width in widths)
-        return rows.view(blueprint.dtype), buffers
+        rows, buffers = (torch.from_numpy(np.zeros((height, width), np.uint8)) for width in self._widths)
+        return rows.view(self._dtype), buffers

@@ -52,10 +52,8 @@ class Office:
             kind, done = "decoy", f"{name!r} was made a decoy by {operator!r}."
         if job.bar(name) is not None:
             job.dismiss(name)
-            if (others := len(job.attendance.active)) < job.quorum:
-                done += (
-                    f" A step needs {job.quorum} workers and {others} are active, so the job waits for more."
-                )
+            if (others := len(job.attendance.active)) < (needed := job.least_workers):
+                done += f" A step needs {needed} workers and {others} are active, so the job waits for more."
         job.cry.always(kind, done, name, operator=operator)
         return done
 

@@ -20,6 +20,7 @@ class Terms:
     operators: frozenset[str] = frozenset()
     decoys: frozenset[str] = frozenset()
     weights: Mapping[str, float] = field(default_factory=dict)
+    group_size: int = 0  # If rows are masked in groups. Then f and the quorum count groups.
 
 
 def tolerance_and_quorum(rule: Rule, planned: int, quorum: int | None) -> tuple[int, int]:

@@ -82,7 +82,7 @@ class Client:
         try:
             if (first := next(answer, None)) is None:
                 raise LinkError("the server gave no answer")
-            yield Head(first), answer
+            yield Head(first, wire.CHUNK), answer  # It may hold a whole group's certificates.
         except grpc.RpcError as error:
             if faults:
                 raise faults[0] from None

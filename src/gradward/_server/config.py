@@ -11,6 +11,8 @@ from gradward._errors import ConfigError, unknown
 from gradward._guard.settings import Settings, check_settings
 from gradward._live import Listener
 from gradward._live.listeners import Prometheus, Syslog, TensorBoard, Webhook
+from gradward._protocol.masked.masker import check_size
+from gradward._protocol.masked.terms import clash, group_terms
 from gradward._protocol.terms import Terms, tolerance_and_quorum
 from gradward._replay.terms import check_share, check_tolerance
 from gradward._server.addresses import DEFAULT_PORT, Address, parse_address
@@ -20,7 +22,7 @@ VERSION = 1
 _KEYS = {
     "": (
         *("version", "model", "steps", "workers", "listen", "run_dir"),
-        *("deadline", "grace", "quorum", "local_steps"),
+        *("deadline", "grace", "quorum", "local_steps", "secure_groups"),
     ),
     "tls": ("credentials", "authority", "crl", "operators"),
     "guard": (
@@ -159,7 +161,15 @@ def _terms(top: Table, tables: dict[str, Table]) -> tuple[Terms, Settings]:
         raise ConfigError(
             f"guard.rule {rule.name} cannot take [weights]: it counts every row alike. Use auto or clip+mean."
         )
-    f, quorum = tolerance_and_quorum(rule, planned, top.whole("quorum", 1, None))
+    size, quorum = 0, top.whole("quorum", 1, None)
+    if "secure_groups" in top.values:
+        size = check_size(top.values["secure_groups"], "secure_groups")
+        if weights or settings.momentum:
+            raise clash("[weights]" if weights else "guard.momentum")
+        settings = replace(settings, checks={"secure_groups": {"size": size, "groups": planned // size}})
+    f, quorum = (
+        group_terms(rule, planned, size, quorum) if size else tolerance_and_quorum(rule, planned, quorum)
+    )
     operators, decoys = tables["tls"].texts("operators", "ops"), tables["honeypot"].texts("decoys", "gpu-9")
     if both := ({*listed, *operators} & {*decoys}) | ({*listed} & {*operators}):
         raise ConfigError(
@@ -177,6 +187,7 @@ def _terms(top: Table, tables: dict[str, Table]) -> tuple[Terms, Settings]:
         frozenset(operators),
         frozenset(decoys),
         weights,
+        size,
     )
     return terms, replace(settings, workers=(), tolerance=f, planned=planned)
 

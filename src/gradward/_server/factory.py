@@ -8,6 +8,7 @@ import torch
 from gradward._errors import ConfigError, unknown
 from gradward._protocol.auditor import Auditor
 from gradward._protocol.learner import Learner
+from gradward._protocol.masked.terms import clash
 from gradward._replay.terms import check_replay
 from gradward._server.config import Config
 from gradward._user_code import blaming, load_function
@@ -57,6 +58,8 @@ def make_learner(config: Config) -> Learner:
 def _auditor(config: Config, parts: Mapping[str, object]) -> Auditor | None:
     if (terms := check_replay(parts.get("replay"), config.replay_share, config.replay_tolerance)) is None:
         return None
+    if config.terms.group_size:
+        raise clash("replay")
     if config.terms.local_steps > 1:
         raise ConfigError(
             "Replay audits do not work with local_steps above 1: a row then depends on the worker's "

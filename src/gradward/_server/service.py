@@ -24,9 +24,9 @@ _HEAD_SECONDS = 30.0
 
 
 class Service:
-    def __init__(self, job: Coordinator, gate: Gate, stepper: Stepper, keyring: Keyring) -> None:
+    def __init__(self, job: Coordinator, gate: Gate, desk: Desk, stepper: Stepper, keyring: Keyring) -> None:
         self._job, self._gate, self._stepper, self._keyring = job, gate, stepper, keyring
-        self._desk, self._office = Desk(job, gate), Office(job, gate)
+        self._desk, self._office = desk, Office(job, gate)
         self._calls: dict[tuple[str, str], list[asyncio.Task[None]]] = defaultdict(list)
 
     @property

@@ -15,11 +15,17 @@ import grpc
 
 from gradward._errors import ArtefactError, ConfigError
 from gradward._guard.changing import ChangingGuard
-from gradward._guard.outputs import check_outputs
+from gradward._guard.outputs import Outputs, check_outputs
 from gradward._protocol import wire
 from gradward._protocol.coordinator import Coordinator
+from gradward._protocol.desk import Desk
 from gradward._protocol.gate import Gate
 from gradward._protocol.learner import Learner
+from gradward._protocol.masked import terms as masked
+from gradward._protocol.masked.cards import CardReader
+from gradward._protocol.masked.coordinator import GroupCoordinator
+from gradward._protocol.masked.desk import GroupDesk
+from gradward._protocol.masked.guard import GroupGuard
 from gradward._protocol.members import Members
 from gradward._server.addresses import Address
 from gradward._server.config import Config
@@ -57,6 +63,8 @@ class Server:
     def __init__(self, config: Config, learner: Learner | None = None) -> None:
         self._config, self._keyring, keeping = config, Keyring(config.tls), config.keeping
         learner = learner or make_learner(config)
+        if config.terms.group_size and learner.auditor:
+            raise masked.clash("replay")
         if keeping.makes_key and not keeping.key.exists() and not checkpoints_in(keeping.run_dir).exists():
             write_pair(keeping.key)
         outputs = check_outputs(keeping.log_dir, keeping.key, keeping.heads_dir, list(config.listeners))
@@ -68,11 +76,14 @@ class Server:
         if config.terms.weights and (unweighed := members.admitted - config.terms.weights.keys()):
             members.admitted -= unweighed  # They come back once job.toml lists them, with a weight.
         members.seats += [name for name in config.terms.listed if name not in members.seats]
-        settings = replace(config.settings, workers=tuple(members.seats))
-        guard = ChangingGuard(settings, learner.blueprint.sizes, config.terms.weights, outputs, self._gaps())
+        guard = self._guard(learner, members, outputs)
         if roster:
             guard.resume(saved, roster["verdicts"])
-        job = self.job = Coordinator(config.terms, settings.rule, learner, guard, members, time.monotonic)
+        kind: Any = GroupCoordinator if config.terms.group_size else Coordinator
+        self.job: Coordinator = kind(
+            config.terms, config.settings.rule, learner, guard, members, time.monotonic
+        )
+        job = self.job
         check = self._keyring.trust.check
         self._gate = Gate(config.terms, members, check, job.bar, config.policy, job.cry, job.clock)
         for message in learner.remarks:
@@ -91,7 +102,7 @@ class Server:
     async def _run(self, listening: Callable[[Address], object]) -> None:
         job, loop, stepper = self.job, asyncio.get_running_loop(), Stepper(self.job, self._store)
         self._store.tidy()
-        service = Service(job, self._gate, stepper, self._keyring)
+        service = Service(job, self._gate, self._desk(), stepper, self._keyring)
         options = _OPTIONS | {"grpc.max_allowed_incoming_connections": _room_for_connections()}
         server = grpc.aio.server(
             handlers=[service.handler()],
@@ -113,6 +124,17 @@ class Server:
             if job.finished:
                 await self._export()
                 await stepper.see_off(lambda: service.busy)
+
+    def _guard(self, learner: Learner, members: Members, outputs: Outputs) -> ChangingGuard:
+        terms, settings = self._config.terms, replace(self._config.settings, workers=tuple(members.seats))
+        if terms.group_size:
+            return GroupGuard(settings, learner.blueprint, outputs, self._gaps())
+        return ChangingGuard(settings, learner.blueprint.sizes, terms.weights, outputs, self._gaps())
+
+    def _desk(self) -> Desk:
+        if isinstance(self.job, GroupCoordinator):
+            return GroupDesk(self.job, self._gate, CardReader(self._keyring.roots, self._keyring.trust.check))
+        return Desk(self.job, self._gate)
 
     async def _export(self) -> None:
         job = self.job
@@ -147,10 +169,13 @@ class Server:
 
     def _gaps(self) -> list[str]:
         terms, policy = self._config.terms, self._config.policy
+        least = terms.quorum * (terms.group_size or 1)
         gaps = [
             "A hostile server. Every worker also sees the whole model until it is barred.",
-            f"Progress while fewer than {terms.quorum} workers answer: the job then waits.",
+            f"Progress while fewer than {least} workers answer: the job then waits.",
         ]
+        if terms.group_size:
+            gaps += masked.gaps(terms, self._keyring.renews)
         if terms.weights:
             gaps.append("Bad workers that hold half of a step's weight.")
         if policy is None or policy.kind != "tpm":

@@ -7,15 +7,17 @@ import random
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 
 from gradward._attestation import Attester, attester_for
 from gradward._errors import ConfigError, GradwardError, QuorumError, RefusedError, WorkerLostError
+from gradward._privacy import Account
 from gradward._protocol.blueprint import Blueprint
 from gradward._protocol.bodies import Filler, chunks
+from gradward._protocol.masked.masker import Masker, Parcel
 from gradward._server.client import Client, LinkError
 from gradward._text import printable
 
@@ -41,8 +43,16 @@ class Position:
 
 class Session:
     def __init__(
-        self, client: Client, blueprint: Blueprint, timeout: float, code: Path | None, tpm: str | None
+        self,
+        client: Client,
+        blueprint: Blueprint,
+        masker: Masker,
+        timeout: float,
+        code: Path | None,
+        tpm: str | None,
     ) -> None:
+        self._masker = masker
+        self.account: Account | None = None
         self._client, self._blueprint, self._timeout = client, blueprint, timeout
         self._make_attester: Callable[[str], Attester] = lambda kind: attester_for(kind, code=code, tpm=tpm)
         self._attesters: dict[str, Attester] = {}
@@ -55,7 +65,8 @@ class Session:
 
         The same row is sent again after a broken call. The server counts it once, or calls it stale.
         """
-        now, pause, to_attest = time.monotonic(), _FIRST_PAUSE, None
+        parcel = None if row is None else self._masker.wrap(row, loss)
+        now, pause, to_attest, owes_card = time.monotonic(), _FIRST_PAUSE, None, False
         deadline, self._complain_at, self.outcome = now + self._timeout, now + _QUIET_SECONDS, "none"
         self._diagnose_at = now + (_QUIET_SECONDS if self.position.run else 0)
         trouble: GradwardError = QuorumError(f"The server at {self._client.address} did not close the step.")
@@ -65,7 +76,10 @@ class Session:
                     self._attest(to_attest, min(left, _SHORT_CALL))
                     to_attest = None
                 self._renew(min(left, _SHORT_CALL))
-                if (waiting := self._try(row if self.outcome == "none" else None, loss, left)) is None:
+                if owes_card:
+                    self._show_card(min(left, _SHORT_CALL))
+                    owes_card = False
+                if (waiting := self._try(parcel if self.outcome == "none" else None, left)) is None:
                     return
                 if waiting:
                     trouble = self._complain(QuorumError(waiting))
@@ -73,8 +87,13 @@ class Session:
             except RefusedError as error:
                 if error.reason == "blueprint":
                     raise self._other_model(min(left, _SHORT_CALL)) from None
-                if error.reason not in ("attest", "busy"):
+                if error.reason not in ("attest", "card", "busy"):
                     raise
+                if error.reason == "card":
+                    self._masker.begin(str(error))
+                    if not owes_card:
+                        owes_card = True
+                        continue
                 if error.reason == "attest" and not to_attest:
                     to_attest = str(error)
                     continue
@@ -94,14 +113,14 @@ class Session:
                 self._client.ask(_FAREWELL, op="leave")
             self._client.close()
 
-    def _try(self, row: Sequence[torch.Tensor] | None, loss: float | None, left: float) -> str | None:
+    def _try(self, parcel: Parcel | None, left: float) -> str | None:
         """None once the model is loaded. Otherwise what holds the step up, if anything."""
-        blueprint, at = self._blueprint, self.position
-        fields = {"op": "exchange", "blueprint": blueprint.digest, "run": at.run, "process": self._process}
-        if row is not None:
-            fields |= {"step": at.step, "bytes": blueprint.submission_bytes, "loss": loss}  # type: ignore[dict-item]
-        with self._client.call(left, chunks(row or ()), **fields) as (head, body):
-            if row is not None:
+        blueprint = self._blueprint
+        with self._client.call(left, chunks(parcel.body if parcel else ()), **self._fields(parcel)) as (
+            head,
+            body,
+        ):
+            if parcel is not None:
                 self.outcome = head.need("outcome", str)
             if head.get("waiting", bool):
                 return printable(head.get("trouble", str) or "")
@@ -111,6 +130,7 @@ class Session:
                 filler.feed(chunk)
         if filler.left:  # The step closed while the model was on its way.
             return ""
+        self._masker.sit(head)
         self.position = Position(
             head.need("run", str),
             head.need("step", int),
@@ -120,6 +140,24 @@ class Session:
             head.get("seed", int),
         )
         return None
+
+    def _fields(self, parcel: Parcel | None) -> dict[str, object]:
+        at, masker = self.position, self._masker
+        fields: dict[str, object] = {"op": "exchange", "blueprint": self._blueprint.digest}
+        fields |= {"run": at.run, "process": self._process}
+        if parcel is not None:
+            fields |= {"step": at.step, **parcel.fields}
+        if masker.least is not None:
+            fields["secure_groups"] = masker.least
+        if (card := masker.card(self._client.credentials)) is not None:
+            fields["card"] = card.digest
+        if self.account is not None:
+            fields["privacy"] = self.account.claim()
+        return fields
+
+    def _show_card(self, timeout: float) -> None:
+        if (card := self._masker.card(self._client.credentials)) is not None:
+            self._client.ask(timeout, op="card", run=self._masker.run, card=asdict(card))
 
     def _attest(self, kind: str, timeout: float) -> None:
         if kind not in self._attesters:

@@ -47,8 +47,8 @@ class Stepper:
                 await self._keep(True, strict=True)
             while not (job.finished or self._stopping):
                 self._poked.clear()
-                was_starved, left = job.starved, job.seconds_left()
-                if job.starved and not was_starved:
+                phase, left = job.phase, job.seconds_left()
+                if job.phase != phase:
                     self.announce()
                 if left == 0:
                     async with self.between_steps:

@@ -33,6 +33,7 @@ class Keyring:
         except RefusedError as error:
             raise ConfigError(str(error)) from None
         self.crl = tls.crl or (self._authority.crl_path if self._authority else own.crl_path)
+        self.roots = own.ca_pem
         self.trust = Trust(own.ca_pem, self.crl, own.chain_pem)
 
     @property

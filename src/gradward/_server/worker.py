@@ -13,7 +13,9 @@ import torch
 
 from gradward._errors import ConfigError
 from gradward._guard import readings
+from gradward._privacy import account_of
 from gradward._protocol.blueprint import Blueprint
+from gradward._protocol.masked.masker import Masker, check_size
 from gradward._server.client import Client
 from gradward._server.seeding import Seeding
 from gradward._server.session import Session
@@ -32,14 +34,17 @@ def connect(
     timeout: float = 3600.0,
     code: str | os.PathLike[str] | None = None,
     tpm: str | None = None,
+    secure_groups: int | None = None,
 ) -> "Link":
     """Join the job at `address`. From now on `optimizer.step()` sends the gradient and loads the next model.
 
     It returns once `model` holds the server's weights. `credentials` is this worker's folder from
     `gradward ca`. `timeout` is the most seconds that one exchange waits, for a server that is down too.
-    If the job asks for attestation, `code` is what to measure and `tpm` says where the TPM is.
+    If the job asks for attestation, `code` is what to measure and `tpm` says where the TPM is. With
+    `secure_groups`, the gradient leaves only under masks, in a group of at least that many workers.
     """
     blueprint = Blueprint.of(model)
+    account = account_of(model, optimizer)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
     if optimizer in _CONNECTED:
@@ -53,8 +58,10 @@ def connect(
         )
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
         raise ConfigError(f"timeout is in seconds, above 0, not {timeout!r}.")
-    client = Client(address, credentials, "worker")
-    session = Session(client, blueprint, min(float(timeout), _LONGEST_TIMEOUT), code and Path(code), tpm)
+    masker = Masker(blueprint, None if secure_groups is None else check_size(secure_groups, "secure_groups"))
+    client, seconds = Client(address, credentials, "worker"), min(float(timeout), _LONGEST_TIMEOUT)
+    session = Session(client, blueprint, masker, seconds, code and Path(code), tpm)
+    session.account = account
     try:
         session.exchange(None)
     except BaseException:
@@ -94,7 +101,10 @@ class Link:
 
     def observe(self, loss: Any) -> None:
         """Have the loss go with the next exchange, so that the server can watch it."""
-        self._readings.add(loss, None, None, False)
+        if (account := self._session.account) is None:
+            self._readings.add(loss, None, None, False)
+        else:  # A private worker's loss has no noise.
+            account.withhold_loss()
 
     def close(self) -> None:
         """Leave the job, so that no step waits for this worker. The optimizer is an ordinary one again."""

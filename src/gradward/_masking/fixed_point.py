@@ -1,0 +1,97 @@
+"""A row as 32-bit words, whose sum over a group cannot overflow, and that sum as floats again.
+
+Each part of the row has an exponent e, and holds values from -2**e to 2**e. Five words follow the parts:
+two zeros, which show whether the masks cancelled; a zero that shows whether all gave a loss; and the loss.
+"""
+
+import math
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.uint32]
+Values = NDArray[np.floating[Any]]
+
+WORD, _SIGNED = np.dtype("<u4"), np.dtype("<i4")
+BLOCK = 1 << 15  # Words at a time, so that every pass after the first finds them in the cache.
+TRAILER = 5
+MOST_EXPONENT = 80  # Either way. Within it, float32 holds every factor below.
+
+
+@dataclass(frozen=True)
+class Encoded:
+    words: Words
+    clipped: bool
+
+
+@dataclass(frozen=True)
+class Decoded:
+    peaks: list[float]  # The largest size in each part of the mean.
+    loss: float | None
+
+
+def quantum(exponent: int, members: int) -> float:
+    """What one unit of a word is worth."""
+    return 2.0 ** (exponent - _bits(members))
+
+
+def encode(
+    parts: Sequence[Values], exponents: Sequence[int], members: int, loss: float | None
+) -> Encoded | None:
+    """None if a value is not finite. One beyond its range becomes the end of that range."""
+    words, clipped = np.empty(sum(map(len, parts)) + TRAILER, WORD), False
+    signed = words.view(_SIGNED)
+    for at, start, span in _blocks(list(map(len, parts))):
+        values, limit = parts[at][start : start + span.stop - span.start], 2.0 ** exponents[at]
+        low, high = float(values.min()), float(values.max())
+        if not (math.isfinite(low) and math.isfinite(high)):
+            return None
+        if max(-low, high) > limit:
+            values, clipped = values.clip(-limit, limit), True
+        scaled = values * (1 / quantum(exponents[at], members))
+        signed[span] = np.rint(scaled, out=scaled)
+    words[-TRAILER:] = 0
+    if loss is not None and abs(loss) < 2.0 ** _bits(members):
+        signed[-2:] = round(loss), round((loss - round(loss)) / quantum(0, members))
+    else:  # Zeros would leave the others' losses in the open.
+        words[-3:] = np.frombuffer(secrets.token_bytes(3 * WORD.itemsize), WORD)
+    return Encoded(words, clipped)
+
+
+def decode(rows: Sequence[Words], sizes: Sequence[int], exponents: Sequence[int]) -> Decoded | None:
+    """Put the mean of a group's rows in the first one's place, as float32. None unless the masks cancel."""
+    members, peaks = len(rows), [0.0] * len(sizes)
+    *checks, no_loss, whole, fraction = _total(rows, slice(-TRAILER, None)).tolist()
+    if any(checks):
+        return None
+    means = rows[0].view(np.float32)
+    for at, _, span in _blocks(sizes):
+        mean = means[span]
+        mean[:] = _total(rows, span)
+        mean *= quantum(exponents[at], members) / members
+        peaks[at] = max(peaks[at], float(mean.max()), -float(mean.min()))
+    return Decoded(peaks, None if no_loss else (whole + fraction * quantum(0, members)) / members)
+
+
+def _bits(members: int) -> int:
+    return 31 - members.bit_length()
+
+
+def _total(rows: Sequence[Words], span: slice) -> NDArray[np.int32]:
+    total = rows[0][span] + rows[1][span]
+    for row in rows[2:]:
+        total += row[span]
+    return total.view(_SIGNED)
+
+
+def _blocks(sizes: Sequence[int]) -> Iterator[tuple[int, int, slice]]:
+    """The part, the place within it, and the place among the words."""
+    offset = 0
+    for at, size in enumerate(sizes):
+        for start in range(0, size, BLOCK):
+            yield at, start, slice(offset + start, offset + min(start + BLOCK, size))
+        offset += size

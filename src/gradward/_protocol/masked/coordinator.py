@@ -1,0 +1,209 @@
+"""The steps of a masked job. A group that lacks a member is dropped whole, and no mask is ever revealed."""
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from gradward._aggregation.aggregate import listed
+from gradward._aggregation.rule import Rule
+from gradward._errors import QuorumError
+from gradward._masking.dealer import Groups
+from gradward._masking.fixed_point import TRAILER, WORD, decode
+from gradward._protocol.coordinator import Batch, Coordinator
+from gradward._protocol.inbox import Inbox
+from gradward._protocol.learner import Learner
+from gradward._protocol.limits import Clock
+from gradward._protocol.masked import parts
+from gradward._protocol.masked.cards import Card
+from gradward._protocol.masked.guard import GroupGuard, Sums
+from gradward._protocol.masked.masker import WITHHELD
+from gradward._protocol.members import Members
+from gradward._protocol.terms import Terms
+from gradward._text import plural
+
+
+@dataclass(frozen=True)
+class _Table:
+    """What the workers of one step are told. It never changes within that step."""
+
+    groups: Groups
+    cards: dict[str, Card]
+    exponents: list[int]
+
+
+class GroupCoordinator(Coordinator):
+    """The quorum and f count groups."""
+
+    guard: GroupGuard
+
+    def __init__(
+        self, terms: Terms, rule: Rule, learner: Learner, guard: GroupGuard, members: Members, clock: Clock
+    ) -> None:
+        self._sizes = parts.sizes_of(learner.blueprint)
+        super().__init__(terms, rule, learner, guard, members, clock)
+        self.cards: dict[str, Card] = {}
+        self._table: _Table | None = None
+        self._withheld: dict[str, str] = {}
+        self._enough = False  # The step that has closed had its quorum.
+        self._before: Collection[str] = ()  # Those seated in the last step,
+        self._absent: set[str] = set()  # and those of them whose row did not come.
+
+    def take_card(self, name: str, card: Card) -> None:
+        """With a new key, as after its restart, a worker cannot cancel the masks of this step's group."""
+        if name in self.cards and self.cards[name].key != card.key:
+            self._give_up_on(name)
+        self.cards[name] = card
+
+    def withhold(self, name: str, reason: str) -> None:
+        if name not in self.inbox.whole:
+            self._give_up_on(name)
+            self._withheld[name] = reason
+            message = f"Worker {name!r} sent nothing in step {self.step}: {WITHHELD[reason]}."
+            self.cry("withheld", message, name, reason=reason)
+
+    def masking(self, name: str) -> dict[str, Any]:
+        if (table := self._table) is None or name not in table.cards:
+            return {}
+        group = next(group for group in table.groups if name in group)
+        return {"group": {mate: asdict(table.cards[mate]) for mate in group}, "exponents": table.exponents}
+
+    def expects(self, name: str) -> bool:
+        return name in self.attendance.awaited
+
+    def may_fetch(self, name: str, since: int) -> bool:
+        """A worker without a seat follows the model, and its gradients go nowhere."""
+        if self.closing or self.finished:
+            return not self.closing
+        if self._table is None or name in self.inbox.whole:
+            return False
+        return self.expects(name) or (name not in self._table.cards and since < self.step)
+
+    @property
+    def phase(self) -> object:
+        return self.starved, self._table is None
+
+    def seconds_left(self) -> float | None:
+        if self._is_idle() or self._opened is None:
+            return None
+        left = self._opened + self.terms.deadline - self.clock()
+        if self._table is None:
+            if self._starting and left > 0 and len(self._available()) + self._barred < self.terms.planned:
+                return left
+            return self.terms.deadline if self._seat() else self._starve(left)
+        silent = self.attendance.awaited - self.inbox.whole.keys()
+        if self._received >= self.quorum:
+            return self._until_closing(left) if silent else 0
+        self._quorate = None
+        if len(self._available() - silent) < self.least_workers:
+            return self._starve(left)
+        # Other groups would do. In case it is the deadline that is too short, each void step doubles it.
+        return max(left + self.terms.deadline * (2**self._void_steps - 1), 0) if silent else 0
+
+    def close_step(self) -> Batch:
+        self._before = self._table.cards.keys() if self._table else ()
+        self._absent = set(self._before).difference(self.inbox.whole)
+        if (count := self._received) < self.quorum:
+            self.starved = False
+            self.cry("void_step", f"Step {self.step} makes no update. {self._incomplete(count)}")
+        elif count < 3 <= self.terms.planned // self.terms.group_size:
+            message = f"Step {self.step} has {plural(count, 'group')}, too few to outvote a bad one."
+            self.cry("few_groups", f"{message} Add workers, or set guard.f so that such a step waits.")
+        self._enough = count >= self.quorum
+        return super().close_step()
+
+    def open_step(self) -> None:
+        super().open_step()
+        self._table, self._withheld, self.attendance.awaited = None, {}, set()
+        if not self.finished:
+            self._seat()
+
+    def status(self) -> dict[str, Any]:
+        return super().status() | {"groups": self._table.groups if self._table else []}
+
+    @property
+    def _received(self) -> int:
+        return len(self._complete(self.inbox.whole))
+
+    def _new_inbox(self) -> Inbox:
+        return Inbox(torch.float32, sum(self._sizes) + TRAILER, 0, self.terms.planned)
+
+    def _await(self, name: str) -> None:
+        """Only a seat does that."""
+
+    def _available(self) -> set[str]:
+        return {name for name in self.attendance.active if name in self.cards and self.bar(name) is None}
+
+    def _give_up_on(self, name: str) -> None:
+        if name not in self.inbox.whole:
+            self.attendance.awaited.discard(name)
+            self.inbox.drop(name)
+
+    def _seat(self) -> bool:
+        available, dealer = self._available(), self.guard.dealer
+        if len(available) < self.least_workers:
+            return False
+        absent = self._absent | set(self._before).difference(available)
+        if 2 * len(absent) < len(self._before):  # Otherwise the fault is the job's.
+            dealer.note_dropouts(absent, self.step - 1)
+        names = dealer.choose(available, self.step, self.least_workers)
+        cards = {name: self.cards[name] for name in names}
+        self._table = _Table(self.guard.seat(names, absent), cards, self.guard.ranges.exponents)
+        self.attendance.awaited, self._opened = set(names), self.clock()
+        if self.starved:
+            self.starved = False
+            self.cry("quorum", f"Step {self.step} has enough workers again.")
+        return True
+
+    def _complete(self, senders: Collection[str]) -> dict[int, tuple[str, ...]]:
+        groups = self._table.groups if self._table else ()
+        return {at: group for at, group in enumerate(groups) if all(name in senders for name in group)}
+
+    def _shortage(self) -> str:
+        return (
+            f"No quorum at step {self.step}: it needs {plural(self.quorum, 'complete group')} of "
+            f"{self.terms.group_size}, and has {self._received}. Workers that are there: "
+            f"{len(self._available())}. No update is made until the groups are complete. Start or repair "
+            "workers, or raise the deadline."
+        )
+
+    def _incomplete(self, count: int) -> str:
+        words = f"It has {plural(count, 'complete group')} and needs {self.quorum}."
+        words += f" Nothing came from {listed([repr(name) for name in sorted(self._absent)])}."
+        return words + "".join(
+            f" One says that {WITHHELD[why]}." for why in sorted({*self._withheld.values()})
+        )
+
+    def _judge(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        complete, guard, exponents = self._complete(batch.uploads), self.guard, self.guard.ranges.exponents
+        words, width = self.inbox.rows.numpy().view(WORD), sum(self.learner.blueprint.sizes.values())
+        slots = {at: [batch.uploads[name].slot for name in group] for at, group in complete.items()}
+        found = {
+            at: decode([words[s] for s in slots[at]], self._sizes, exponents) for at in slots if self._enough
+        }
+        sound = {at: decoded for at, decoded in found.items() if decoded is not None}
+        if not sound:
+            guard.pass_over(batch.seats)
+            self._weigh(found.keys())
+            why = "In no group did the masks cancel." if found else self._incomplete(len(complete))
+            raise QuorumError(f"Step {self.step} and those before it made no update. {why}")
+        means, matrix = {at: slots[at][0] for at in sound}, self.inbox.rows[:, :width]
+        losses = {at: decoded.loss for at, decoded in sound.items() if decoded.loss is not None}
+        reference = self._reference(matrix, means.values()) if self._rule.needs_reference else None
+        sums = Sums(matrix, means, losses, found.keys() - sound.keys())
+        update = guard.judge(batch.seats, sums, self.learner.rate, reference)
+        buffers = self.learner.blueprint.tensors("buffer")
+        guard.ranges.follow([decoded.peaks for decoded in sound.values()], parts.least_ranges(buffers))
+        self._weigh(sums.garbled)
+        return update, parts.changed(buffers, self.inbox.rows[list(means.values()), width:-TRAILER])
+
+    def _weigh(self, garbled: Collection[int]) -> None:
+        not_finite = [name for name, reason in self._withheld.items() if reason == "not_finite"]
+        if spoilt := self.guard.weigh(garbled, self._absent, not_finite):
+            self.cry(
+                "regrouped",
+                f"After step {self.step} all are regrouped, since {plural(len(spoilt), 'group')} had a bad "
+                "sum. Nobody is named for one grouping.",
+                groups=spoilt,
+            )

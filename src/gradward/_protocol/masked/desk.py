@@ -1,0 +1,52 @@
+"""Answers the workers of a masked job, which takes no row from one whose card it has not checked."""
+
+from typing import Any
+
+from gradward._errors import RefusedError
+from gradward._protocol import wire
+from gradward._protocol.desk import Answer, Desk, Exchange
+from gradward._protocol.gate import Gate, Peer
+from gradward._protocol.masked.cards import Card, CardReader
+from gradward._protocol.masked.coordinator import GroupCoordinator
+from gradward._protocol.masked.masker import WITHHELD
+from gradward._protocol.wire import Head, malformed
+
+
+class GroupDesk(Desk):
+    _job: GroupCoordinator
+
+    def __init__(self, coordinator: GroupCoordinator, gate: Gate, reader: CardReader) -> None:
+        super().__init__(coordinator, gate)
+        self._reader = reader
+
+    def answer(self, peer: Peer, head: Head) -> Answer | Exchange:
+        if head.need("op", str) != "card":
+            return super().answer(peer, head)
+        job, own = self._job, peer.identity
+        self._gate.need_attestation(own)
+        if head.need("run", str) != job.run:
+            raise RefusedError(job.run, "card")
+        # Its mates check it too. But if they had to refuse it, they would be the ones to miss the step.
+        card = Card.read(head.need("card", dict))
+        if self._reader.verify(card, own.name, job.run)[0].der != own.der:
+            raise RefusedError(job.run, "card")
+        job.take_card(own.name, card)
+        return Answer(wire.encode())
+
+    def _vet(self, name: str, head: Head) -> None:
+        super()._vet(name, head)
+        if head.get("withheld", str) not in (None, *WITHHELD):
+            raise malformed("withheld gives no known reason")
+        card = self._job.cards.get(name)
+        if card is None or card.digest != head.get("card", str):
+            raise RefusedError(self._job.run, "card")
+
+    def _take(self, exchange: Exchange, head: Head) -> None:
+        if (reason := head.get("withheld", str)) is None:
+            super()._take(exchange, head)
+        else:
+            self._job.withhold(exchange.peer.identity.name, reason)
+            exchange.outcome = "withheld"
+
+    def _extras(self, name: str) -> dict[str, Any]:
+        return {"masking": self._job.masking(name)}
