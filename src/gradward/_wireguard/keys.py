@@ -1,0 +1,56 @@
+"""WireGuard's keys: X25519, written in base64."""
+
+import base64
+import os
+import re
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+
+from gradward._errors import ConfigError
+from gradward._text import printable
+
+
+def is_key(text: str) -> bool:
+    return re.fullmatch("[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=", text) is not None
+
+
+def is_usable(public: str) -> bool:
+    """A few keys, such as all zeros, give every peer the same secret."""
+    try:
+        X25519PrivateKey.generate().exchange(X25519PublicKey.from_public_bytes(base64.b64decode(public)))
+    except ValueError:
+        return False
+    return True
+
+
+def make(path: Path) -> str:
+    """Write a private key where there is none. Returns the public one."""
+    key = X25519PrivateKey.generate()
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(base64.b64encode(key.private_bytes_raw()) + b"\n")
+            file.flush()
+            os.fsync(descriptor)
+    except BaseException:
+        path.unlink()
+        raise
+    return _public(key)
+
+
+def public_of(path: Path) -> str | None:
+    """The public half of the private key in `path`, if there is such a file."""
+    if not os.path.lexists(path):
+        return None
+    text = path.read_text("ascii", "replace").strip() if path.is_file() and path.stat().st_size < 100 else ""
+    if not is_key(text):
+        raise ConfigError(
+            f"{printable(path)} is not a WireGuard key, and is kept. Put the host's key back, or move the "
+            "file away."
+        )
+    return _public(X25519PrivateKey.from_private_bytes(base64.b64decode(text)))
+
+
+def _public(key: X25519PrivateKey) -> str:
+    return base64.b64encode(key.public_key().public_bytes_raw()).decode()

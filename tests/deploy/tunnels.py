@@ -1,0 +1,58 @@
+"""Real tunnels between the hosts of `tests.survival.hosts`, from what `gradward wireguard` wrote."""
+
+import contextlib
+import re
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from tests.survival.hosts import move_to
+
+_HAND_OVER = """
+import socket, sys
+back, *kind = map(int, sys.argv[1:])
+made = socket.socket(*kind)
+socket.send_fds(socket.socket(fileno=back), [b"."], [made.fileno()])
+"""
+
+
+@contextlib.contextmanager
+def tunnel(keeper, host, folder):
+    command = ["unshare", "--mount", "bash", Path(__file__).with_name("tunnel.sh"), folder]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stderr=log, preexec_fn=partial(move_to, keeper, host), **pipes)
+        try:
+            ready = select.select([process.stdout], [], [], 60)[0] and process.stdout.readline() == "ready\n"
+            log.seek(0)
+            assert ready, log.read()
+            yield
+        finally:
+            process.stdin.close()
+            process.stdout.close()
+            process.wait(60)
+
+
+def variables(folder):
+    """What sourcing the host's gradward.env sets."""
+    return dict(re.findall(r"^export (\w+)=([\w.]+)$", (folder / "gradward.env").read_text(), re.MULTILINE))
+
+
+def run_on(keeper, host, *command, **options):
+    move = partial(move_to, keeper, host)
+    return subprocess.run(list(map(str, command)), preexec_fn=move, timeout=60, **options)
+
+
+def socket_on(keeper, host, family=socket.AF_INET, kind=socket.SOCK_STREAM):
+    """A socket of that host's, for use in this process."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        numbers = theirs.fileno(), int(family), int(kind)
+        run_on(
+            keeper, host, sys.executable, "-IS", "-c", _HAND_OVER, *numbers, pass_fds=numbers[:1], check=True
+        )
+        return socket.socket(family, kind, 0, socket.recv_fds(ours, 1, 1)[1][0])
