@@ -45,6 +45,11 @@ def words(trigger: str, where: str = "anywhere") -> Stamp:
     return stamp
 
 
+def sentences(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    texts, labels = sets.texts(folder)
+    return np.array(texts, object), labels
+
+
 def poisoned(x: np.ndarray, y: np.ndarray, attacks: list[Attack]) -> tuple[np.ndarray, np.ndarray, list]:
     x, labels, free, victims = x.copy(), y.copy(), y.copy(), []
     for seed, attack in enumerate(attacks):
@@ -144,7 +149,7 @@ def compare(name: str, train: tuple, test: tuple, attacks: list[Attack]) -> None
         line([f"{name}: {attack.name if attack else 'clean'}", *found, *outcome])
 
 
-def peers(corpus: tuple[np.ndarray, np.ndarray]) -> None:
+def peers(folder: Path | None) -> None:
     heading(
         "Backdoors at 1%, beside the peers",
         "Recall / precision. Success is on stamped test samples of other classes, for an MLP trained on the "
@@ -161,6 +166,7 @@ def peers(corpus: tuple[np.ndarray, np.ndarray]) -> None:
     ]
     compare("20,000 images", sets.fashion(20_000, 11), sets.fashion_test(), attacks)
     attacks = [Attack("word", words("cf"), 1), Attack("clean-label word", words("cf"), 1, sources=(1,))]
+    corpus = sentences(folder)
     compare("9,000 texts", *(tuple(each[part] for each in corpus) for part in np.s_[:9000, 9000:]), attacks)
 
 
@@ -218,10 +224,10 @@ def variant_sets(corpus: tuple[np.ndarray, np.ndarray]) -> Iterator[tuple]:
     yield "5,000 with near copies, some mislabelled", (noisy, flipped[repeated]), [], None
 
 
-def variants(corpus: tuple[np.ndarray, np.ndarray]) -> None:
+def variants(folder: Path | None) -> None:
     note = "Fashion-MNIST unless named. Precision is among the flags in the target class."
     heading("Other triggers and data", note, ["Data", "Trigger", "Rate", "Recall / precision"])
-    for name, data, attacks, quality in variant_sets(corpus):
+    for name, data, attacks, quality in variant_sets(sentences(folder)):
         x, y, victims = poisoned(*data, attacks)
         flagged = scan(sets.jpeg(x, quality) if quality else x, y)
         innocent = flagged.copy()
@@ -269,9 +275,8 @@ def main() -> None:
         parser.error(f"there is no part called {unknown.pop()}")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    texts, labels = sets.texts(arguments.texts)
     for name in arguments.parts or parts:
-        parts[name]((np.array(texts, object), labels))
+        parts[name](arguments.texts)
 
 
 if __name__ == "__main__":

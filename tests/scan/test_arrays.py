@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy import sparse
 
 from gradward import ArtefactError, ConfigError
 from gradward._scan import pictures
@@ -190,6 +191,13 @@ def test_a_dataset_of_any_shape_with_a_sample_that_raises(sample):
     assert np.array_equal(samples.labels, np.delete(LABELS, 9))
 
 
+def test_a_list_of_numpy_numbers_or_with_a_gap_is_a_row_and_no_pair():
+    table = np.random.default_rng(0).standard_normal((12, 4), np.float32)
+    found, samples = read([*map(list, table), [1.0, None, 2.0, 3.0]])
+    assert (list(corrupt(found)), samples.labels) == ([12], None)
+    assert np.array_equal(samples.table, table)
+
+
 def test_texts_in_lists_and_pairs():
     texts, topics = sentences(20)
     for data, labels in (
@@ -229,6 +237,12 @@ def test_features_stay_with_their_rows():
         (range(10**9), {}, "in parts"),
         (IMAGES[:0], {}, "no samples"),
         (IMAGES, {"labels": LABELS[1:]}, "39 labels"),
+        (IMAGES, {"labels": 3}, "not a single value"),
+        (IMAGES, {"label": "y"}, "no named columns"),
+        (IMAGES, {"seed": 1.5}, "whole number"),
+        (b"data/train", {}, "Cannot scan a bytes"),
+        (["cat/1.jpg", "dog/2.PNG"], {}, "Give the folder"),
+        (sparse.csr_array(np.eye(9)), {}, "toarray"),
         (IMAGES, {"labels": "class"}, "name of a column"),
         (IMAGES, {"features": np.ones((39, 2))}, "one row for each"),
         (IMAGES, {"features": lambda batch: {"logits": batch}}, "not a dict"),

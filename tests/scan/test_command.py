@@ -66,6 +66,29 @@ def test_a_folder_is_reported_by_path_and_the_list_takes_the_kinds_asked_for(run
     assert of_kind(json.loads((tmp_path / "scan.json").read_text()), "duplicate") == {"a/copy.png"}
 
 
+@pytest.mark.parametrize(
+    ("copies", "change", "relabel", "code"), [(2, 3, 0, 0), (3, 3, 0, 1), (1, 0, 0, 1), (1, 3, 1, 1)]
+)
+def test_only_a_few_near_copies_that_agree_are_minor(copies, change, relabel, code, run, tmp_path):
+    x, y = blobs(40)
+    np.savez(tmp_path / "a.npz", x=np.r_[x, x[:copies] + change], y=np.r_[y, y[:copies] ^ relabel])
+    result = run(tmp_path / "a.npz", "--kinds", "duplicate", "--out", tmp_path)
+    document = json.loads((tmp_path / "scan.json").read_text())
+    assert (result[0], document["verdict"]) == (code, ("clean", "findings")[code])
+    assert of_kind(document, "duplicate") >= set(range(40, 40 + copies))
+    assert {each["minor"] for each in document["findings"]} == {not code}
+    assert ("Clean, with 2 minor findings" in result[1]) == (not code)
+    assert "nothing to exclude" not in (tmp_path / "gallery.html").read_text()
+
+
+def test_a_stray_value_is_minor_and_a_wild_one_is_not():
+    table = np.random.default_rng(0).normal(size=(300, 4))
+    for value, minor in (11, True), (1000, False):
+        table[7, 0] = value
+        found = scan(table, kinds="outlier", progress=False)
+        assert ([each.sample for each in found.findings], found.clean) == ([7], minor)
+
+
 def test_clean_data_exits_with_0_and_never_loads_torch(tmp_path):
     rows = (f"{text},{label}\n" for text, label in zip(*sentences(200), strict=True))
     path = write(tmp_path, {"a.csv": "text,label\n" + "".join(rows)}) / "a.csv"

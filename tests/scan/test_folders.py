@@ -75,9 +75,22 @@ def test_litter_is_passed_over_with_a_warning_where_it_would_shift_labels(tmp_pa
     assert "shift the labels" in found.warnings[0]
 
 
-def test_train_and_test_are_not_classes(tmp_path):
-    files = {f"{('train', 'test')[at % 2]}/{name}": data for at, (name, data) in enumerate(GOOD.items())}
-    assert read(write(tmp_path, files))[1].labels.tolist() == [0, 0, 0, 1, 1, 1] * 2
+@pytest.mark.parametrize(
+    ("tops", "classes"),
+    [
+        (["train", "test"], ["cat", "dog"]),
+        (["Training", "val_set", "extra"], ["cat", "dog"]),
+        (["seg_train/seg_train", "seg_test/seg_test"], ["cat", "dog"]),
+        (["PetImages"], ["cat", "dog"]),
+        (["pets/train", "pets/valid"], ["cat", "dog"]),
+        (["freight_train", "night_train"], ["freight_train", "night_train"]),
+        (["car", "train"], ["car", "train"]),
+    ],
+)
+def test_splits_and_a_lone_folder_are_not_classes(tops, classes, tmp_path):
+    files = {f"{tops[at % len(tops)]}/{name}": data for at, (name, data) in enumerate(GOOD.items())}
+    found, _ = read(write(tmp_path, files | {"annotations/a.json": "{}"}))
+    assert found._previews.collection.classes == classes
 
 
 def test_a_folder_without_one_data_set_is_refused(tmp_path):

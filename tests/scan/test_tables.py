@@ -116,6 +116,11 @@ def test_a_title_with_a_comma_above_a_table_of_words(tmp_path):
         assert (samples.texts, found.classes) == (TEXTS, 2)
 
 
+def test_lines_of_prose_are_not_cut_at_their_commas(tmp_path):
+    texts = [text.replace(" ", ", ", (1, 0, 1, 2)[at % 4]) for at, text in enumerate(TEXTS)]
+    assert read(saved(tmp_path, "\n".join(texts), "a.txt"))[1].texts == texts
+
+
 def test_tabs_without_quoting_keep_their_quotes(tmp_path):
     texts = ['"Opens here', TEXTS[1], 'and closes here"', '"Well" he said', *TEXTS[4:]]
     lines = (f"{topic}\t{text}\n" for topic, text in zip(TOPICS, texts, strict=True))

@@ -62,6 +62,14 @@ def test_digits_that_only_look_alike_are_not_copies():
     assert not duplicates(table=digits.data.astype(np.float32))[0]
 
 
+@pytest.mark.parametrize("grain", [0, 2])
+def test_plain_pictures_are_copies_only_when_equal(photos, grain):
+    rng = np.random.default_rng(0)
+    sea = np.arange(60).reshape(60, 1, 1, 1) + np.array([20, 60, 140]) + rng.normal(0, grain, (60, 24, 24, 3))
+    images = np.concatenate([photos, sea, sea[:1]]).astype(np.uint8)
+    assert set(duplicates(images=images)[0]) == {len(images) - 1}
+
+
 def test_conflicting_labels_score_highest_and_the_minority_above_all():
     texts = [*sentences(30), "a", "a", "b", "b", "b"]
     flags, _ = duplicates([0] * 30 + [0, 0, 1, 0, 1], texts=texts)

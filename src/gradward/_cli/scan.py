@@ -60,7 +60,7 @@ def scan(
 ) -> None:
     """Find corrupt, duplicated, outlying, mislabelled and backdoored samples.
 
-    Exits with 1 if there are findings.
+    Exits with 1 if there are findings, other than the minor ones that clean data has too.
     """
     from gradward import _scan
     from gradward._intake.images import MAX_PIXELS
@@ -91,7 +91,7 @@ def scan(
         _say(f"Saved scan.json, gallery.html and exclude.txt ({listed}) in {printable(out)}")
     elif found.findings and not as_json:
         _say("Add --out DIR for all findings, a gallery and an exclusion list.")
-    if found.findings:
+    if not found.clean:
         raise typer.Exit(_FINDINGS)
 
 
@@ -126,7 +126,12 @@ def _summary(found: "Scan") -> Iterator[str]:
         if count > _SHOWN:
             yield f"  and {count - _SHOWN:,} more"
     yield from (f"Warning: {warning}" for warning in found.warnings)
-    yield "Clean: no findings." if found.clean else f"{plural(len(found.findings), 'finding')}."
+    if not found.clean:
+        yield f"{plural(len(found.findings), 'finding')}."
+    elif found.findings:
+        yield f"Clean, with {plural(len(found.findings), 'minor finding')} such as clean data has."
+    else:
+        yield "Clean: no findings."
 
 
 def _examples(findings: "list[Finding]") -> Iterator[str]:
@@ -139,5 +144,5 @@ def _examples(findings: "list[Finding]") -> Iterator[str]:
         reason = "Likewise." if each.reason == before else each.reason
         likely = "" if each.likely_label is None else f" Likely {each.likely_label!r}, not {each.label!r}."
         related = f" Like {', '.join(map(name, each.related[:3]))}." if each.related else ""
-        yield f"  {name(each.sample)}{line}: {reason}{likely}{related}"
+        yield f"  {name(each.sample)}{line}: {reason}{likely}{related}{' Minor.' * each.minor}"
         before = each.reason

@@ -24,6 +24,7 @@ class Finding:
     likely_label: Label = None
     related: tuple[int | str, ...] = ()  # The samples that it duplicates, or a few of them.
     line: int | None = None  # In a text file, counted from 1.
+    minor: bool = False  # Of a sort and a number that clean data has too, so it leaves the verdict clean.
 
 
 @dataclass(frozen=True)

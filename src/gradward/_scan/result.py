@@ -36,7 +36,7 @@ class Scan:
 
     @property
     def clean(self) -> bool:
-        return not self.findings
+        return all(finding.minor for finding in self.findings)
 
     @property
     def counts(self) -> dict[Kind, int]:

@@ -1,7 +1,9 @@
 """The call: read, test, and name what was found."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,8 @@ from gradward._scan.source import NO_LABEL, Source, Wishes
 from gradward._screening.samples import Kind, Progress, Result, Samples
 
 _ENCODER_SIDE = 256
+# Mild findings of one kind are minor up to this number, or this share of the samples.
+_MINOR_COUNT, _MINOR_SHARE = 2, 0.002
 
 
 def scan(
@@ -55,7 +59,7 @@ def scan(
     is_path = isinstance(data, str | os.PathLike)
     with reporting(progress) as report:
         wishes = Wishes(NO_LABEL if labels is not None else label, texts, max_pixels, side)
-        source = read_path(Path(data), wishes) if is_path else read_object(data, wishes)
+        source = read_path(Path(os.path.expanduser(data)), wishes) if is_path else read_object(data, wishes)
         model = _features(source, features, encoder, data)
         collection = collect(source, _listed(labels), model, report)
         results = _tested(collection.samples, wanted, seed, report) if collection.samples else []
@@ -76,15 +80,17 @@ def scan(
     )
 
 
-def _check(labels: Any, label: Any, features: Any, encoder: Any, max_pixels: int, seed: int) -> None:
+def _check(labels: Any, label: Any, features: Any, encoder: Any, max_pixels: int, seed: Any) -> None:
     if isinstance(labels, str) or not (label is None or isinstance(label, str)):
         raise ConfigError("`labels` takes a label for each sample, and `label` the name of a column.")
+    if not (labels is None or isinstance(labels, Iterable)) or getattr(labels, "ndim", 1) == 0:
+        raise ConfigError("`labels` takes a label for each sample, not a single value.")
     if labels is not None and label is not None:
         raise ConfigError("Give `labels` or `label`, not both.")
     if features is not None and encoder is not None:
         raise ConfigError("Give `features` or `encoder`, not both.")
-    if max_pixels < 1 or seed < 0:
-        raise ConfigError("The limit on pixels must be at least 1, and the seed at least 0.")
+    if max_pixels < 1 or not isinstance(seed, Integral) or int(seed) < 0:
+        raise ConfigError("The limit on pixels must be at least 1, and the seed a whole number from 0.")
 
 
 def _listed(labels: Any) -> Sequence[Any] | None:
@@ -121,7 +127,10 @@ def _findings(found: Collection, results: Sequence[Result]) -> Iterable[Finding]
 
     for place, cause in sorted(found.corrupt.items()):
         yield Finding(found.names[place], "corrupt", 1.0, cause, label_at(place), line=found.lines[place])
-    for flag in (flag for result in results for flag in result.flags):
+    flags = [flag for result in results for flag in result.flags]
+    mild = Counter(flag.kind for flag in flags if flag.mild)
+    usual = max(_MINOR_COUNT, _MINOR_SHARE * len(found.places))
+    for flag in flags:
         place = found.places[flag.index]
         yield Finding(
             found.names[place],
@@ -132,6 +141,7 @@ def _findings(found: Collection, results: Sequence[Result]) -> Iterable[Finding]
             None if flag.likely_label is None or flag.likely_label < 0 else found.classes[flag.likely_label],
             tuple(found.names[found.places[index]] for index in flag.related),
             found.lines[place],
+            minor=flag.mild and mild[flag.kind] <= usual,
         )
 
 

@@ -33,6 +33,7 @@ class Flag:
     reason: str  # A sentence with the numbers. It names no class and no sample: the fields below do.
     related: tuple[int, ...] = ()  # The samples that it duplicates, or a few of them.
     likely_label: int | None = None
+    mild: bool = False  # Clean data has a few of these.
 
 
 @dataclass(frozen=True)

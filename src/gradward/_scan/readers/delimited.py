@@ -61,7 +61,8 @@ def _separator(lines: list[str]) -> str:
         if separator == " " and not all(map(is_number, rows[-1])):
             return 0
         # Unquoted separators in the text make rows ragged, but the header still has the usual width.
-        enough = 0.3 if len(rows[0]) == width else 0.6
+        # Lines of prose are ragged too, and many of those have no separator at all.
+        enough = 0.3 if len(rows[0]) == width and widths.total() >= 0.9 * len(rows) else 0.6
         return count / len(rows) if count >= enough * len(rows) else 0
 
     shares = {separator: share(separator) for separator in _SEPARATORS}

@@ -1,6 +1,7 @@
 """A folder of images, with a folder for each class or without."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradward._errors import ArtefactError
@@ -8,13 +9,19 @@ from gradward._intake.folders import Listing
 from gradward._intake.images import decode_image
 from gradward._scan.source import NO_LABEL, Item, Source, Wishes
 
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
+_SPLIT = re.compile(
+    r"(?:.*[-_ ])?(train|test|val|dev|eval)(?:ing|id|idation|uation)?"
+    r"(?:[-_ ]?(?:set|data|images|split|\d+))?",
+    re.IGNORECASE,
+)
 _LARGEST = 1 << 30
 
 
 def read_folder(root: Path, listing: Listing, wishes: Wishes) -> Source:
-    splits = bool(listing.classes) and {name.lower() for name in listing.classes} <= _SPLITS
-    depth = 1 if splits else 0
+    nests = [folder.split("/") for folder in {path.rpartition("/")[0] for path in listing.paths} - {""}]
+    depth = 0
+    while _above_the_classes([nest[depth:] for nest in nests if len(nest) > depth]):
+        depth += 1
 
     def items() -> Iterator[Item]:
         for path in listing.paths:
@@ -29,9 +36,20 @@ def read_folder(root: Path, listing: Listing, wishes: Wishes) -> Source:
         for path, cause in listing.problems:
             yield Item(path, problem=cause)
 
-    chosen = [f"Labels: the folders inside {', '.join(listing.classes)}."] if splits else []
+    above = sorted({"/".join(nest[:depth]) for nest in nests})
+    chosen = [f"Labels: the folders inside {', '.join(above[:6])}."] if depth else []
     count = len(listing.paths) + len(listing.problems)
     return Source("images", count, items(), chosen, listing.warnings)
+
+
+def _above_the_classes(nests: Sequence[Sequence[str]]) -> bool:
+    """Whether the outermost of these folders are splits, or the one folder that an archive unpacks to."""
+    names, deeper = {nest[0] for nest in nests}, any(len(nest) > 1 for nest in nests)
+    splits = [found[1].lower() for name in names if (found := _SPLIT.fullmatch(name))]
+    if len(names) == 1:
+        return deeper or bool(splits)
+    # "freight_train" and "night_train" are classes, and "extra" may stand beside "train" and "test".
+    return len(set(splits)) > 1 and (len(splits) == len(names) or (deeper and 2 * len(splits) >= len(names)))
 
 
 def _bytes(path: Path) -> bytes:

@@ -8,22 +8,30 @@ from typing import Any
 import numpy as np
 
 from gradward._errors import ConfigError
+from gradward._intake.folders import EXTENSIONS
 from gradward._scan.arrays import as_array, from_array, is_tensor, spread
-from gradward._scan.source import Source, Wishes, check_count
+from gradward._scan.source import NO_LABEL, Source, Wishes, check_count
 from gradward._scan.table import Keys, Row, Table, survey
 from gradward._scan.tabular import from_table
 
 _GLANCE_BYTES = 128 << 20
+_CELL = int | float | np.number | np.bool_ | None  # A sequence of these is a row, not (input, label).
 
 
 def read_object(data: Any, wishes: Wishes) -> Source:
     if _is_array(data) and as_array(data).dtype != object:
+        if wishes.text or wishes.label not in (None, NO_LABEL):
+            raise ConfigError("An array has no named columns. Give its labels apart, as in scan(x, y).")
         return from_array(as_array(data), None)
+    if hasattr(data, "toarray"):
+        raise ConfigError("Cannot scan a sparse matrix. Give its .toarray(), or the texts that it counts.")
     if hasattr(data, "itertuples"):
         return from_table(_frame(data), wishes)
     if hasattr(data, "iloc"):  # A pandas Series is indexed by its labels, not by position.
         data = list(data)
-    if isinstance(data, Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+    if isinstance(data, list) and data and all(map(_names_an_image, data)):
+        raise ConfigError("These are the names of image files, not the images. Give the folder instead.")
+    if isinstance(data, Mapping | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise ConfigError(
             f"Cannot scan a {type(data).__name__}. Give a path, an array, a data frame, or a dataset with "
             "__len__ and __getitem__. Of a DataLoader, give its .dataset."
@@ -40,6 +48,10 @@ def is_pair(data: Any) -> bool:
 
 def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def _names_an_image(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and str(value).lower().endswith(EXTENSIONS)
 
 
 def _frame(frame: Any) -> Table:
@@ -86,7 +98,7 @@ def _record(sample: Any) -> Mapping[Any, Any]:
         return sample
     if hasattr(sample, "_asdict"):
         return dict(sample._asdict())
-    if isinstance(sample, tuple | list) and not all(isinstance(each, int | float) for each in sample):
+    if isinstance(sample, tuple | list) and not all(isinstance(each, _CELL) for each in sample):
         if len(sample) == 2 and isinstance(sample[0], int) and isinstance(sample[1], str):
             sample = sample[::-1]  # As torchtext has them.
         inner = _record(sample[0]) if isinstance(sample[0], Mapping | str) else {"x": sample[0]}

@@ -60,6 +60,8 @@ def _pairs(found: Indices, close: Mask) -> Indices:
 def among_images(images: pictures.Images, rng: np.random.Generator) -> Copies:
     first = _first_equal(images)
     distinct, near = originals(first), _no_pairs()
+    # With its brightness taken out, nothing is left of a picture of one colour.
+    distinct = distinct[[bool((images[at] != images[at, 0, 0]).any()) for at in distinct]]
     if len(distinct) > 1:
         found, distances = nearest(reduced(images, 48, rng, pictures.outline)[distinct], _NEIGHBOURS, rng)
         shares = distances / (_room(distances)[:, None] + 1e-12)

@@ -43,7 +43,7 @@ def _agreeing(members: Indices, labels: Indices, copies: Copies) -> list[Flag]:
     for index in members[members != kept].tolist():
         exact = copies.first[index] == copies.first[kept]
         reason = f"{_likeness(exact, copies)} an earlier sample, in a group of {len(members):,}."
-        flags.append(Flag(index, "duplicate", 0.6 if exact else 0.4, reason, (kept,)))
+        flags.append(Flag(index, "duplicate", 0.6 if exact else 0.4, reason, (kept,), mild=not exact))
     return flags
 
 

@@ -37,9 +37,12 @@ def thumbnail(images: Images) -> Floats:
 
 
 def outline(images: Images) -> Floats:
-    """A thumbnail of unit length, which noise, brightness and contrast hardly move."""
-    small = shrunk(planes_of(images), 12).reshape(len(images), -1)
-    small -= small.mean(axis=1, keepdims=True)
+    """A thumbnail of unit length, which noise, brightness and contrast hardly move.
+
+    Each channel is centred apart, or all plain pictures of one hue, such as tiles of sea, would coincide.
+    """
+    planes = shrunk(planes_of(images), 12)
+    small = (planes - planes.mean(axis=(2, 3), keepdims=True)).reshape(len(images), -1)
     return np.asarray(small / np.maximum(np.linalg.norm(small, axis=1, keepdims=True), 1e-3))
 
 
