@@ -46,7 +46,10 @@ def is_remote(address: str) -> bool:
 def is_plain(url: str) -> bool:
     scheme, host, _ = _parts(url)
     plain = scheme.rpartition("+")[2] in ("http", "ftp", "git")
-    return plain and bool(host) and not is_local(url) and not is_wildcard(url)
+    metadata = host.startswith(
+        ("169.254.", "metadata.google.internal")
+    )  # Answered by the machine's own host.
+    return plain and bool(host) and not (is_local(url) or is_wildcard(url) or metadata)
 
 
 def check_download(survey: Survey, url: str, place: Place, hashed: bool = False) -> None:

@@ -96,12 +96,16 @@ def _row(channel: str, used: bool, safe: bool, note: str) -> dict[str, Any]:
 
 
 def _used(survey: Survey, launch: Launch) -> Iterator[str]:
-    named = launch.backend or " ".join(group.value for group in survey.groups)
-    # Torch chooses between these two by the device.
-    backends = [backend for backend in _BACKENDS if backend in named] or ["nccl", "gloo"]
+    backends: set[str] = set()
+    for named in [launch.backend] if launch.backend else [group.value for group in survey.groups] or [""]:
+        # Where none is named, torch chooses between two by the device.
+        backends.update([backend for backend in _BACKENDS if backend in named] or ["nccl", "gloo"])
     if "nccl" in backends:
         yield "NCCL over TCP"
-        if launch.value("NCCL_IB_DISABLE") != "1" and launch.value("NCCL_NET").lower() != "socket":
+        plugin = launch.value("FI_PROVIDER") or launch.value("NCCL_NET_PLUGIN") not in ("", "none")
+        if launch.value("NCCL_NET").lower() != "socket" and (
+            plugin or launch.value("NCCL_IB_DISABLE") != "1"
+        ):
             yield "NCCL over RDMA"
     yield from (channel for channel in ("Gloo", "MPI") if channel.lower() in backends)
 

@@ -22,7 +22,7 @@ from gradward._posture.supply.manifest import check_manifest
 from gradward._posture.supply.requirements import check_pins
 from gradward._posture.suppression import sift
 from gradward._posture.survey import Survey, in_tests
-from gradward._posture.walk import Source, companions, source_of, walk
+from gradward._posture.walk import Source, companions, kind_of, source_of, walk
 from gradward._text import printable
 
 PathLike = str | os.PathLike[str]
@@ -50,7 +50,7 @@ def check(
     """
     if path is None:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
-        path = script if script and os.path.isfile(script) else None
+        path = script if script and os.path.isfile(script) and kind_of(Path(script), guess=True) else None
     target, signed = (None if each is None else Path(each) for each in (path, manifest))
     return examine(target, fail_on, signed, [Path(key)] if key else [], None, offline=True, running=True)
 

@@ -25,10 +25,13 @@ from gradward._posture.yaml_nodes import Node
 _FIRST = ("dotenv", "requirements", "toml", "other_requirements", "yaml")
 _THEN = ("dockerfile", "shell", "key")
 _OURS = re.compile(
-    r"""^\W*(apiVersion|services|distributed_type|dependencies|images)["']?\s*:""", re.MULTILINE
+    r"""(?:^[ \t"']*+(?:services|distributed_type|dependencies|images|containers)|apiVersion)["' ]*:""",
+    re.MULTILINE,
 )
+_TRUSTS = re.compile(r"[ \t-]*+trust_remote_code: *(true|yes)\b", re.IGNORECASE)
 _TOML = re.compile(r"pyproject\.toml|pylock.*\.toml|.*\.lock|pipfile", re.IGNORECASE)
-_TEMPLATE = re.compile(r"\{\{[^{}]*\}\}|\{%[^%]*%\}")
+# Some templates are valid YAML too, with a mapping where a value is to come.
+_TEMPLATE = re.compile(r"^[ \t-]*+(?:[\w./-]++: *)?\{[{%]|\{\{-? *\.(?:Values|Release)", re.MULTILINE)
 _RENDER = "Render it, as with `helm template`, and check the result. Then suppress this with a reason."
 
 
@@ -113,19 +116,21 @@ class Reader:
 
     def _yaml(self, source: Source, text: str) -> bool:
         survey = self._survey
+        trusting = [number for number, line in enumerate(text.split("\n"), 1) if _TRUSTS.match(line)]
+        for number in trusting:
+            survey.add(
+                "remote-code",
+                "high",
+                Place(source.name, number),
+                "This setting runs a hub repository's code.",
+            )
         if not _OURS.search(text):
-            return False
-        try:
-            documents = yaml_nodes.documents(text, source.name)
-        except Unreadable:
-            if not _TEMPLATE.search(text):
-                raise
-            documents = []
-        if not documents or re.search(r"^[^#\n\"']*\{\{-? *(\.|include|toYaml|if )", text, re.MULTILINE):
+            return bool(trusting)
+        if _TEMPLATE.search(text):
             _read_template(survey, source.name, text)
             return False
-        for document in documents:
-            if document["apiVersion"] or (document["images"] and "kustomization" in source.path.name):
+        for document in yaml_nodes.documents(text, source.name):
+            if document["kind"] or (document["images"] and "kustomization" in source.path.name):
                 self._resources.append(document)
             elif document["services"].fields():
                 read_compose(survey, document)
@@ -137,7 +142,7 @@ class Reader:
 
     def _toml(self, source: Source, text: str) -> bool:
         listing = _TOML.fullmatch(source.path.name)
-        if not listing and not (re.search(r"^\s*workers\s*=", text, re.MULTILINE) and "tls" in text):
+        if not listing and not (re.search(r"^[ \t]*workers[ \t]*=", text, re.MULTILINE) and "tls" in text):
             return False
         try:
             values = tomllib.loads(text)

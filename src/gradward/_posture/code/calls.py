@@ -25,12 +25,17 @@ def place_of(file: str, node: ast.expr) -> Place:
     return Place(file, node.lineno, node.end_lineno)
 
 
+def word_of(node: ast.AST | None) -> str:
+    """The last word of a name, an attribute or a call, as typed."""
+    node = node.func if isinstance(node, ast.Call) else node
+    return str(getattr(node, "attr", getattr(node, "id", "")))
+
+
 class Call:
     def __init__(self, node: ast.Call, spot: Spot, values: Values, file: str) -> None:
         self.node, self.spot, self.values, self.place = node, spot, values, place_of(file, node)
         self.names = sorted(_usual(name) for name in values.names(node.func, spot))
-        # Its last word as typed, which is all that is known of a method on an unknown object.
-        self.word: str = getattr(node.func, "attr", getattr(node.func, "id", ""))
+        self.word = word_of(node)  # All that is known of a method on an unknown object.
 
     def named(self, pattern: re.Pattern[str]) -> str | None:
         return next((name for name in self.names if pattern.fullmatch(name)), None)

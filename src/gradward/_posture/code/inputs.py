@@ -3,8 +3,8 @@
 import ast
 import re
 
-from gradward._posture.addresses import check_download
-from gradward._posture.code.calls import Call
+from gradward._posture.addresses import check_download, is_plain
+from gradward._posture.code.calls import Call, word_of
 from gradward._posture.code.values import Ref, Value
 from gradward._posture.findings import Severity
 from gradward._posture.survey import UNKNOWN, Survey
@@ -32,7 +32,8 @@ _FETCH = re.compile(
     r"|(.*\.)?_?(maybe_)?download\w*|pandas\.read_\w+|numpy\.(loadtxt|genfromtxt)|datasets\.load_dataset"
     r"|(fsspec|smart_open)\.open|webdataset\.\w+|pooch\.retrieve|torch\.hub\.\w+_url\w*|.*\.get_file"
 )
-_FETCH_WORD = re.compile(r"_?(maybe_)?download\w*|urlopen|urlretrieve")
+_FETCH_WORD = re.compile(r"_?(maybe_)?(download|fetch)\w*|urlopen|urlretrieve")
+_FETCHED = re.compile(r"(requests|httpx)\.|urllib\.request\.urlopen")
 _UNVERIFIED = re.compile(r"ssl\._create_(unverified|stdlib)_context")
 _SAMPLER = re.compile(
     r"torch\.utils\.data\.(distributed\.)?DistributedSampler|datasets\.distributed\.split_dataset_by_node"
@@ -59,6 +60,8 @@ def _loading(survey: Survey, call: Call) -> None:
                 "torch-load", "high", call.place, "With weights_only=False, a checkpoint can run any code."
             )
         return
+    if _is_copy(call):
+        return
     given = [each for each in call.argument("weights_only") if each is not None]
     severity: Severity
     if call.may_be("weights_only", False) or (not given and call.argument("pickle_module", 2)):
@@ -72,6 +75,28 @@ def _loading(survey: Survey, call: Call) -> None:
     else:
         severity, why = _by_version(survey)
     survey.add("torch-load", severity, call.place, f"{name} {why}.")
+
+
+def _is_copy(call: Call) -> bool:
+    """Whether it loads only what this process has just saved in memory."""
+    sources = call.argument("f", 0)
+    made = [each for each in sources if isinstance(each, Ref) and each.made]
+    saved = [
+        word_of(each.args[1])
+        for each, spot in call.values.index.calls
+        if _saves(each) and spot.scope is call.spot.scope
+    ]
+    filled = bool(call.node.args) and word_of(call.node.args[0]) in saved
+    own = (
+        each.name.endswith(".dumps()")
+        or (each.name == "io.BytesIO()" and filled and not getattr(each.made, "args", ()))
+        for each in made
+    )
+    return bool(sources) and made == sources and all(own)
+
+
+def _saves(call: ast.Call) -> bool:
+    return len(call.args) > 1 and word_of(call) in ("save", "dump")
 
 
 def _by_version(survey: Survey) -> tuple[Severity, str]:
@@ -98,8 +123,7 @@ def _pickles(survey: Survey, call: Call) -> None:
         re.search(r"\.C?(Unsafe)?Loader$", each) for each in call.refers("Loader", 1)
     ):
         name = "yaml.load with this Loader"
-    own = call.refers("data", 0)
-    if name and not (own and all(each.endswith(".dumps()") for each in own)):  # That is only a copy.
+    if name and not _is_copy(call):
         survey.add("pickle", "high", call.place, f"{name} runs whatever code its input asks for.")
     if name := call.named(_OBJECTS):
         message = f"{name} unpickles other ranks' bytes, so one bad rank can run code on the rest."
@@ -111,21 +135,21 @@ def _remote_code(survey: Survey, call: Call) -> None:
         what, pins = "trust_remote_code=True", call.texts("code_revision") or call.texts("revision")
     elif (name := call.named(_HUB)) and "local" not in call.texts("source"):
         what, pins = name, call.texts("repo_or_dir", 0)
+    elif call.names in (["exec"], ["eval"]) and any(map(_FETCHED.match, call.refers("source", 0))):
+        what, pins = f"{call.word} of a download", []
     else:
         return
     if pins and all(map(_COMMIT.fullmatch, pins)):
         survey.add("remote-code", "low", call.place, f"{what} runs a repository's code, at a fixed commit.")
     else:
-        survey.add(
-            "remote-code", "high", call.place, f"{what} runs whatever code the repository has that day."
-        )
+        survey.add("remote-code", "high", call.place, f"{what} runs whatever code its source has that day.")
 
 
 def _transport(survey: Survey, call: Call) -> None:
     client = call.named(_CLIENT)
     if call.named(_FETCH) or _FETCH_WORD.fullmatch(call.word):
         hashed = any(re.search(r"sha\d|hash|checksum", str(key)) for key in call.keywords)
-        for text in call.all_texts():
+        for text in [*filter(is_plain, call.all_texts())][:1]:
             check_download(survey, text, call.place, hashed and not call.may_be("check_hash", False))
     # A session that is passed in has no known type, so its method's name has to do.
     unknown = call.word in ("get", "post", "put", "head", "request") or call.word.startswith("download")
@@ -150,8 +174,8 @@ def turns_verification_off(attribute: str, owners: set[str], values: list[Value]
 def _sharding(survey: Survey, call: Call) -> None:
     if name := call.named(_SAMPLER):
         secret = any(map(_SECRET.fullmatch, call.refers("seed", 4)))
-        evaluates = call.node.args and re.search(r"val|test|dev", getattr(call.node.args[0], "id", ""))
-        if secret or evaluates:
+        evaluates = call.node.args and re.search(r"(^|_)(e?val|test|dev($|_))", word_of(call.node.args[0]))
+        if secret or evaluates or call.argument("num_replicas", 1) == [1]:
             return
         how = (
             "in order" if call.may_be("shuffle", False) or "split" in name else "by a seed that is no secret"
@@ -170,8 +194,4 @@ BY_POSITION = "Samples are dealt by position, so poison can be aimed at one rank
 
 
 def is_by_rank(index: ast.AST | None, stride: ast.AST | None) -> bool:
-    def word(node: ast.AST | None) -> str:
-        node = node.func if isinstance(node, ast.Call) else node
-        return str(getattr(node, "attr", getattr(node, "id", "")))
-
-    return bool(_RANK.search(word(index)) and _SIZE.search(word(stride)))
+    return bool(_RANK.search(word_of(index)) and _SIZE.search(word_of(stride)))

@@ -60,7 +60,8 @@ def _notebook(raw: str) -> Parsed:
         cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(raw)["cells"]]
     except (ValueError, KeyError, TypeError, RecursionError):
         raise Unreadable("it is not a notebook of format 4") from None
-    result, joined = Parsed("", ast.Module([], [])), []
+    result = Parsed("", ast.Module([], []))
+    joined: list[str] = []
     # Jupyter writes a cell's lines one to a line, under its "source".
     starts = [number for number, line in enumerate(raw.split("\n"), 1) if re.match(r'\s*"source": ', line)]
     for index, (kind, text) in enumerate(cells):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from gradward._posture.code.calls import Call, place_of
+from gradward._posture.code.calls import Call, place_of, word_of
 from gradward._posture.code.scopes import Index
 from gradward._posture.code.values import Ref, Table
 from gradward._posture.findings import Place, Severity
@@ -73,9 +73,7 @@ def note_call(survey: Survey, outline: Outline, call: Call, index: Index) -> Non
         outline.sites += _lightning(survey, call, name)
     elif call.named(_TRAINER):
         outline.sites.append(Site(place, "The Trainer", function, _TRAINER_FIX, False, True))
-    elif call.named(_PREPARE) or (
-        call.word == "prepare" and "Accelerator" in index.used and _on_accelerator(call)
-    ):
+    elif _prepares_model(call, index):
         outline.sites.append(Site(place, "Accelerate", function, certain=False))
     elif (name := call.named(_SUMS)) and call.node.args and _is_gradient(call.node.args[0], call, index):
         outline.sites.append(Site(place, f"{name} of a gradient", function, _OTHER_FIX))
@@ -85,12 +83,17 @@ def note_call(survey: Survey, outline: Outline, call: Call, index: Index) -> Non
         _note_group(survey, call)
 
 
-def _on_accelerator(call: Call) -> bool:
-    owner = getattr(call.node.func, "value", None)
-    return "accelerator" in getattr(owner, "attr", getattr(owner, "id", ""))
+def _prepares_model(call: Call, index: Index) -> bool:
+    passed_in = call.word == "prepare" and "accelerator" in word_of(getattr(call.node.func, "value", None))
+    if not (call.named(_PREPARE) or (passed_in and "Accelerator" in index.used)):
+        return False
+    return not all(re.search(r"loader|(^|_)dls?$|batches", word_of(each).lower()) for each in call.node.args)
 
 
 def _lightning(survey: Survey, call: Call, name: str) -> Iterator[Site]:
+    used = call.values.index.used
+    if used & {"predict", "test", "validate", "eval"} and not used & {"fit", "backward"}:
+        return
     strategies = " ".join([*call.texts("strategy"), *call.refers("strategy")]).lower()
     given = call.argument("devices") or call.argument("gpus")
     counts = [len(each.entries.get(None, ())) if isinstance(each, Table) else each for each in given]
@@ -115,7 +118,7 @@ def _lightning(survey: Survey, call: Call, name: str) -> Iterator[Site]:
 def _is_gradient(node: ast.AST, call: Call, index: Index, depth: int = 3) -> bool:
     """Whether it is made of `.grad`, and is not just a figure about one, such as its norm."""
     parts = list(ast.walk(node))
-    words = [getattr(part, "attr", getattr(part, "id", "")) for part in parts]
+    words = [word_of(part) for part in parts]
     if any(re.search(r"norm|^(sum|max|isnan|isinf|isfinite|numel|any|all|zeros\w*|len)$", w) for w in words):
         return False
     if any(re.fullmatch(r"(main_|flat_)?grad(ient)?s?", word) for word in words):

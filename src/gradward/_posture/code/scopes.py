@@ -34,6 +34,7 @@ class Binding(NamedTuple):
     spot: Spot
     end: tuple[int, int]
     each: bool = False  # The name takes the value's items, as in a `for`.
+    maybe: bool = False  # A parameter's default, or what one caller passes.
 
 
 class Index:
@@ -49,6 +50,7 @@ class Index:
         self.stars: list[str] = []
         self.imports: set[str] = set()
         self.used: set[str] = set()
+        self._functions: dict[str, list[tuple[list[str], Scope]]] = {}
         stack: list[tuple[ast.AST, Spot]] = [(tree, Spot(self.top, ()))]
         while stack:
             node, spot = stack.pop()
@@ -57,6 +59,8 @@ class Index:
             elif type(node) is not ast.Constant:
                 self._note(node, spot)
                 stack += reversed(self._children(node, spot))
+        for call, spot in self.calls:
+            self._pass_arguments(call, spot)
 
     def visible(self, name: ast.Name, spot: Spot) -> list[Binding]:
         scope: Scope | None = spot.scope
@@ -75,6 +79,9 @@ class Index:
             inner = Spot(Scope(spot.scope, node), ())
             if not isinstance(node, ast.ClassDef):
                 self._parameters(node.args, spot, inner)
+                names = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
+                names = [name for name in names if name not in ("self", "cls")]
+                self._functions.setdefault(getattr(node, "name", ""), []).append((names, inner.scope))
             body = node.body if isinstance(node.body, list) else [node.body]
             outer = [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt)]
             outer = [child for child in outer if child is not node.body]
@@ -101,7 +108,23 @@ class Index:
         for parameter in filter(None, (*plain, *given.kwonlyargs, given.vararg, given.kwarg)):
             found = inner.scope.bindings[parameter.arg] = [Binding(None, inner, (0, 0))]
             if parameter in defaults:
-                found.append(Binding(defaults[parameter], outer._replace(blocks=(0,)), (0, 0)))
+                found.append(Binding(defaults[parameter], outer, (0, 0), maybe=True))
+
+    def _pass_arguments(self, call: ast.Call, spot: Spot) -> None:
+        """Into a function of this module, if only one has that name."""
+        match call.func:
+            case ast.Name(id=name) | ast.Attribute(value=ast.Name(id="self"), attr=name):
+                known = self._functions.get(name, [])
+            case _:
+                return
+        for names, scope in known if len(known) == 1 else ():
+            for key, value in (
+                *zip(names, call.args, strict=False),
+                *((k.arg, k.value) for k in call.keywords),
+            ):
+                found = scope.bindings.get(key or "", [])
+                if 0 < len(found) < _MOST_BINDINGS // 2 and found[0].end == (0, 0):
+                    found.insert(1, Binding(value, spot, (0, 0), maybe=True))
 
     def _note(self, node: ast.AST, spot: Spot) -> None:
         match node:
@@ -186,6 +209,6 @@ def latest(bindings: list[Binding], blocks: tuple[int, ...]) -> list[Binding]:
     found = []
     for binding in reversed(bindings[-_MOST_BINDINGS:]):
         found.append(binding)
-        if binding.spot.blocks == blocks[: len(binding.spot.blocks)]:
+        if not binding.maybe and binding.spot.blocks == blocks[: len(binding.spot.blocks)]:
             break
     return found

@@ -39,7 +39,7 @@ class Values:
     """`link` follows a name into the project's other modules."""
 
     def __init__(self, index: Index, link: Link) -> None:
-        self._index, self._link, self._depth = index, link, 0
+        self.index, self._link, self._depth = index, link, 0
         self._known: dict[ast.AST, list[Value]] = {}
 
     def of(self, node: ast.AST, spot: Spot) -> list[Value]:
@@ -77,7 +77,7 @@ class Values:
         """What other modules can import. No syntax tree is kept alive by it."""
         return {
             name: [_detached(value) for value in _distinct(self._bound(latest(bindings, ())))]
-            for name, bindings in self._index.top.bindings.items()
+            for name, bindings in self.index.top.bindings.items()
         }
 
     def _evaluate(self, node: ast.AST, spot: Spot) -> Iterable[Value]:
@@ -92,6 +92,8 @@ class Values:
                 return self._attribute(node, spot)
             case ast.Call():
                 return self._called(node, spot)
+            case ast.ClassDef() if any(getattr(part, "name", "") == "find_class" for part in node.body):
+                return [Ref(f"class {node.name}")]  # An unpickler that decides for itself what may be loaded.
             case ast.ClassDef():
                 bases = (value for base in node.bases for value in self.of(base, spot))
                 return [Ref(f"class {node.name}"), *bases]
@@ -117,19 +119,19 @@ class Values:
         return [UNKNOWN]
 
     def _named(self, node: ast.Name, spot: Spot) -> Iterator[Value]:
-        if not (bindings := self._index.visible(node, spot)):
-            for base in self._index.stars:
+        if not (bindings := self.index.visible(node, spot)):
+            for base in self.index.stars:
                 yield from self._link(Ref(f"{base}.{node.id}"))
             yield Ref(node.id)
         for value in self._bound(bindings):
             if isinstance(value, Table):
-                added = self._index.items.get(node.id, [])[:64]
+                added = self.index.items.get(node.id, [])[:64]
                 pairs = [(key, each.value) for key, each in added if each.spot.scope is spot.scope]
                 value = Table(value.entries | self._table(pairs, spot).entries)
             yield value
 
     def _bound(self, bindings: Iterable[Binding]) -> Iterator[Value]:
-        for value, spot, _, each in bindings:
+        for value, spot, _, each, _ in bindings:
             if isinstance(value, str):
                 yield from self._link(Ref(value))
             elif value is None:
@@ -139,7 +141,7 @@ class Values:
                     yield from _items(found, [UNKNOWN]) if each else [found]
 
     def _attribute(self, node: ast.Attribute, spot: Spot) -> Iterator[Value]:
-        attributes = self._index.attributes
+        attributes = self.index.attributes
         if isinstance(node.value, ast.Name) and node.value.id in ("self", "cls"):
             yield from self._bound(attributes.get(node.attr, [])[:_MOST])
             yield UNKNOWN
@@ -172,7 +174,7 @@ class Values:
                 yield from map(Ref, self.texts(given[0], spot))
             elif name == "getattr" and len(given) > 1:
                 pairs = itertools.product(sorted(self.names(given[0], spot)), self.texts(given[1], spot))
-                yield from [Ref(f"{owner}.{attribute}") for owner, attribute in pairs] or [UNKNOWN]
+                yield from _distinct(Ref(f"{owner}.{attribute}") for owner, attribute in pairs)
             elif name == "functools.partial" and given:
                 yield from (Ref(each, None, self.keywords(call, spot)) for each in self.names(given[0], spot))
             elif name == "dict":
@@ -188,7 +190,7 @@ class Values:
     def _table(self, pairs: Iterable[tuple[ast.expr | None, object]], spot: Spot) -> Table:
         entries: dict[object, list[Value]] = {}
         for key, node in pairs:
-            values = self.of(node, spot) if isinstance(node, ast.expr) else [UNKNOWN]
+            values: list[Value] = self.of(node, spot) if isinstance(node, ast.expr) else [UNKNOWN]
             for value in values if key is None else ():
                 entries |= value.entries if isinstance(value, Table) else {UNKNOWN: []}
             if key is not None:

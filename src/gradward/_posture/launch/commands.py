@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from itertools import pairwise
 from pathlib import Path
 
 from gradward._posture.addresses import check_download
@@ -20,10 +21,11 @@ _BEFORE = {"export", "env", "declare", "local", "readonly", "exec", "sudo", "tim
 _BEFORE |= {"if", "then", "elif", "else", "do", "while", "until", "!", "{"}
 _INERT = {"echo", "printf", "grep", "pkill", "pgrep", "which", "command", "type", "for", "[", "[[", "test"}
 _INERT |= {"cd", "cp", "mv", "rm", "ls", "mkdir", "cat", "sed", "ln", "touch", "chmod", "source", "."}
-_INSTALLERS = {"conda", "mamba", "micromamba", "apt", "apt-get", "poetry"}
+
 # What `gradward wireguard` writes for a host, in a file that is usually outside the project.
 _WIREGUARD = {"GLOO_SOCKET_IFNAME": "gradward", "NCCL_SOCKET_IFNAME": "gradward", "NCCL_NET": "Socket"}
 _WIREGUARD |= {"PET_NNODES": UNKNOWN, "PET_MASTER_ADDR": UNKNOWN}
+_PROBE = re.compile(r"/(healthz?|ready|readyz|livez|ping|metrics)/?$")
 _DEEPEST, _MOST_VARIABLES = 4, 1000
 
 
@@ -64,7 +66,7 @@ class Script:
             self._file = own
 
     def set(self, name: str, value: str, place: Place) -> None:
-        setting = Setting(value, place)
+        name, setting = name[:200], Setting(value, place)
         if (
             name in self.variables
             or len(self.variables) < _MOST_VARIABLES
@@ -88,7 +90,7 @@ class Script:
             len(words),
         )
         assignments, words = words[:start], words[start:]
-        before = dict(self.variables) if words else self.variables
+        before = dict(self.variables) if words and assignments else self.variables
         for found in filter(None, map(shell.ASSIGNMENT.match, assignments)):
             earlier = self.variables.get(found[1]) if found[2] else None
             self.set(found[1], f"{earlier.value[:4096]} {found[3]}" if earlier else found[3], place)
@@ -120,7 +122,7 @@ class Script:
         if any(re.fullmatch(r"pip[\d.]*", name) for name in names):
             if "install" in words:
                 check_install(survey, words[words.index("install") + 1 :], place)
-        elif names.isdisjoint(_INSTALLERS) and (
+        elif names.isdisjoint(("install", "add", "clone", "pull")) and (
             launch := launch_of(words, place, self.variables, self._slurm)
         ):
             survey.launches.append(launch)
@@ -128,8 +130,9 @@ class Script:
 
 def _check_transfers(survey: Survey, words: list[str], names: set[str], flags: Flags, place: Place) -> None:
     if not names.isdisjoint(("curl", "wget", "aria2c", "git")):
-        for word in words:
-            check_download(survey, word, place)
+        for before, word in pairwise(words):
+            if before != "-x" and "proxy" not in before and not _PROBE.search(word):
+                check_download(survey, word, place)
     else:
         for name, value in flags.pairs:
             if re.search(r"data|model|weights|checkpoint|shards", name):

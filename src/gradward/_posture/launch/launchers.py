@@ -23,7 +23,10 @@ def launch_of(
     start = next((at for at, name in enumerate(names) if name in known), None)
     if start is not None and names[start] == "accelerate" and names[start + 1 : start + 2] != ["launch"]:
         start = None
-    launch, every = Launch(place, variables=dict(variables)), Flags(words)
+    every = Flags(words)
+    if start is None and "srun" not in names and not every.has(*_URLS):
+        return None
+    launch = Launch(place, variables=dict(variables))
     if "srun" in names:
         slurm = Flags([*words[names.index("srun") : start], *(f"{k}={v}" for k, v in slurm.pairs)])
     allotted = slurm.get("--nodes", "-N")
@@ -35,7 +38,7 @@ def launch_of(
         launch.total = count(slurm.get("--ntasks", "-n"))
         if (launch.total or launch.each or 1) == 1 and (launch.nodes or 1) == 1:
             return None
-    elif not every.has(*_URLS):
+    elif not every.has(*_URLS):  # Some other use of srun.
         return None
     if url := every.get(*_URLS):
         launch.store = Setting(url, place)

@@ -10,13 +10,13 @@ from gradward._posture.walk import Source
 
 TRUE = ("1", "y", "yes", "true", "on")
 _OF_A_JOB = re.compile(
-    r"(NCCL|GLOO|MASTER|TORCH_FORCE|PET)_\w+|GRADWARD_MODE|TORCHELASTIC_RUN_ID|(LOCAL_)?WORLD_SIZE|SLURM_(NNODES|NTASKS)"
+    r"(NCCL|GLOO|MASTER|TORCH_FORCE|PET)_\w+|GRADWARD_MODE|TORCHELASTIC_RUN_ID|FI_PROVIDER|(LOCAL_)?WORLD_SIZE|SLURM_(NNODES|NTASKS)"
     r"|PYTHONHTTPSVERIFY|CURL_CA_BUNDLE|HF_ENDPOINT|\w*TRUST_REMOTE_CODE"
 )
 _DOWNLOADS = re.compile(
     r"HF_ENDPOINT|\w*INDEX_URL|\w*(DATA|MODEL|WEIGHTS|CHECKPOINT|S3)\w*_(URL|URI|ENDPOINT)"
 )
-_LINE = re.compile(r"""\s*(?:export\s+)?([A-Za-z_][\w.]*)\s*[=:]\s*(?:"([^"]*)"|'([^']*)'|(.*))""")
+_LINE = re.compile(r"""\s*(?:export\s+)?([A-Za-z_][\w.]{0,200})\s*[=:]\s*(?:"([^"]*)"|'([^']*)'|(.*))""")
 
 
 def check_variable(survey: Survey, name: str, setting: Setting) -> None:

@@ -55,6 +55,10 @@ def check_advisories(survey: Survey, offline: bool) -> dict[str, Any]:
     loose = sorted({need.name for need in survey.needs} - {name for name, _ in pins})
     if done and loose:
         survey.skip(f"{_WHAT} of {quoted(', '.join(loose))}", "no version is pinned")
+    if done:
+        survey.notes.append(
+            f"pip-audit looked up {plural(len(done), 'pinned release')}, but not what they pull in."
+        )
     whole = len(done) == len(pins) and not loose
     return {
         "status": "not checked" if not done else "checked" if whole else "partly checked",

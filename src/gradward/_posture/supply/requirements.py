@@ -18,7 +18,16 @@ from gradward._posture.yaml_nodes import Node
 
 _INDEXES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
 _INCLUDES = ("-r", "--requirement", "-c", "--constraint")
-_VALUED = (*_INDEXES, *_INCLUDES, "--trusted-host", "-t", "--target", "--prefix", "--python", "--root")
+_VALUED: tuple[str, ...] = (
+    *_INDEXES,
+    *_INCLUDES,
+    "--trusted-host",
+    "-t",
+    "--target",
+    "--prefix",
+    "--python",
+    "--root",
+)
 _VALUED += ("--only-binary", "--no-binary", "--cache-dir", "--timeout", "--retries", "--root-user-action")
 _LONGEST = 2000
 

@@ -1,0 +1,247 @@
+import json
+
+import pytest
+
+from tests.posture.projects import as_marked, checked, found, protected, write
+
+REDUCTION = "undefended-reduction"
+
+
+def test_names_are_followed_through_every_kind_of_alias(tmp_path):
+    script = """
+        import functools, importlib, pickle as p, torch as t
+        from torch import load as fetch
+        from dill import *
+        import compat
+        from compat import restore
+        from star import *
+
+        a = p.loads(blob)  # <- pickle high
+        b = fetch(path, weights_only=False)  # <- torch-load high
+        c = loads(blob)  # <- pickle high
+        again = t.serialization.load
+        again(path)  # <- torch-load medium
+        getattr(p, "load")(file)  # <- pickle high
+        importlib.import_module("pickle").load(file)  # <- pickle high
+        functools.partial(t.load, weights_only=True)(path)
+        functools.partial(t.load, weights_only=compat.SAFE)(path)  # <- torch-load high
+        restore(path)  # <- torch-load medium
+        compat.serial.loads(blob)  # <- pickle high
+        thaw(blob)  # <- pickle high
+
+        class Saver:
+            def __init__(self):
+                self.read = p.load
+
+            def get(self):
+                return self.read(self.file)  # <- pickle high
+    """
+    compat = """
+        from torch import load as restore
+        try:
+            import cPickle as serial
+        except ImportError:
+            import json as serial
+        SAFE = False
+    """
+    as_marked(tmp_path, {"a.py": script, "compat.py": compat, "star.py": "from pickle import loads as thaw"})
+
+
+def test_comments_strings_and_namesakes_raise_no_alarm(tmp_path):
+    script = '''
+        """torch.load(path), pickle.loads(blob) and http://example.org/licence"""
+        import io, json, pickle, torch, numpy, requests, yaml
+        from pickle import load
+        from json import load
+        from safetensors.torch import load_file
+        # pickle.load(file)
+        print("pickle.load(file); trust_remote_code=True")
+        load(file), json.loads(text), load_file(path), numpy.load(path), model.load(path)
+        pickle.dump(thing, file), pickle.loads(pickle.dumps(thing)), yaml.load(text, yaml.SafeLoader)
+        NAMESPACE = "http://www.w3.org/2000/svg"
+        requests.get("https://example.org"), requests.get("http://localhost:80/a", verify="ca.pem")
+        Model.from_pretrained("name", trust_remote_code=False), signed(thing, verify=False)
+        options = {"weights_only": True}
+        torch.load(path, **options), torch.hub.load("here", "net", source="local")
+
+        def shadowed(pickle, torch):
+            return pickle.load(file), torch.load(path)
+
+        def copy(module):
+            buffer = io.BytesIO()
+            torch.save(module, buffer)
+            return torch.load(buffer, weights_only=False)
+
+        class Strict(pickle.Unpickler):
+            def find_class(self, module, name):
+                raise ValueError(name)
+
+        Strict(file).load()
+        if False:
+            pickle.load(file)
+    '''
+    assert as_marked(tmp_path, {"a.py": script})["ok"]
+
+
+def test_unsafe_inputs(tmp_path):
+    script = """
+        import argparse, io, os, secrets, ssl, subprocess, urllib.request
+        import httpx, joblib, numpy as np, pandas as pd, requests, torch, yaml
+        import torch.distributed as dist
+        from mpi4py import MPI
+        from torch.utils.data import DistributedSampler
+
+        np.load(path, allow_pickle=True)  # <- pickle high
+        joblib.load(path)  # <- pickle high
+        yaml.load(text, Loader=yaml.UnsafeLoader)  # <- pickle high
+        buffer = io.BytesIO()
+        bucket.download_fileobj(name, buffer)
+        torch.load(buffer, weights_only=False)  # <- torch-load high
+        torch.load(path, weights_only=choice())  # <- torch-load low
+        torch.hub.load_state_dict_from_url("https://example.org/w")  # <- torch-load medium
+        dist.all_gather_object(out, mine)  # <- object-collective high
+        dist.broadcast_object_list(items)  # <- object-collective high
+        MPI.COMM_WORLD.bcast(thing)  # <- object-collective high
+        MPI.COMM_WORLD.Bcast(array)
+
+        options = dict(torch_dtype="auto")
+        options["trust_remote_code"] = True
+        Model.from_pretrained("name", **options)  # <- remote-code high
+        Model.from_pretrained("name", trust_remote_code=True, revision="COMMIT")  # <- remote-code low
+        torch.hub.load("owner/repo", "net")  # <- remote-code high
+
+        BASE = "http://user:hunter2@data.example.org"
+        urllib.request.urlretrieve(f"{BASE}/{name}.tar?token=hunter2", "a")  # <- plain-http medium
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--data-url", default=BASE + "/a.csv")
+        args = parser.parse_args()
+        pd.read_csv(args.data_url)  # <- plain-http medium
+        for url in ["https://example.org/a", "ftp://example.org/b"]:
+            download_url(url, "data")  # <- plain-http medium
+
+        def get(address):
+            return requests.get(address)  # <- plain-http medium
+
+        get(BASE)
+        exec(requests.get("https://example.org/a.py").text)  # <- remote-code high
+        subprocess.run(["curl", "-k", "https://example.org/a"])  # <- tls-verification-off high
+        httpx.Client(verify=False)  # <- tls-verification-off high
+        with requests.Session() as session:
+            session.verify = False  # <- tls-verification-off high
+        ssl._create_default_https_context = ssl._create_unverified_context  # <- tls-verification-off high
+        os.environ["CURL_CA_BUNDLE"] = ""  # <- tls-verification-off high
+
+        DistributedSampler(train)  # <- predictable-sharding low
+        DistributedSampler(train, seed=secrets.randbits(32)), DistributedSampler(val_set)
+        files[dist.get_rank() :: dist.get_world_size()]  # <- predictable-sharding low
+        train.shard(num_shards=world_size, index=rank)  # <- predictable-sharding low
+        pixels[start::stride]
+    """.replace("COMMIT", "a" * 40)
+    ids = (
+        "pickle torch-load object-collective remote-code plain-http tls-verification-off predictable-sharding"
+    )
+    assert "hunter2" not in str(as_marked(tmp_path, {"a.py": script}, *ids.split()))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "severity"),
+    [
+        ("torch==2.5.1+cu121", "high"),
+        ("torch>=2.0,<2.6", "high"),
+        ("torch~=2.4.0", "high"),
+        ("torch>=2.1", "medium"),
+        ("numpy==2.0", "medium"),
+        ("Torch >= 2.6", "low"),
+        ("torch==2.10.0", "low"),
+    ],
+)
+def test_a_bare_torch_load_is_ranked_by_what_is_pinned(tmp_path, wanted, severity):
+    report = checked(tmp_path, {"a.py": "import torch\ntorch.load(path)", "requirements.txt": wanted})
+    assert found(report, "torch-load") == {("a.py", 2, "torch-load", severity)}
+
+
+def test_each_way_to_average_gradients_is_found(tmp_path):
+    script = """
+        import accelerate, deepspeed, lightning as L, torch, transformers
+        import torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        from torch.nn.parallel import DistributedDataParallel as DDP
+
+        DDP(network)  # <- undefended-reduction high
+        fully_shard(layer)  # <- undefended-reduction high
+        fully_shard(network)
+        deepspeed.initialize(model=network)  # <- undefended-reduction high
+        L.Trainer(devices=1).fit(module)
+        L.Trainer(strategy="ddp").fit(module)  # <- undefended-reduction high
+
+        class Mine(transformers.Trainer): ...
+
+        Mine(network)  # <- undefended-reduction medium
+        accelerator = accelerate.Accelerator()
+        accelerator.prepare(eval_loader)
+        accelerator.prepare(network, optimizer)  # <- undefended-reduction medium
+
+        def by_hand(network):
+            dist.all_reduce(loss), dist.all_reduce(grad_norm), dist.all_reduce(weight.grad.norm())
+            flat = torch.cat([each.grad.view(-1) for each in network.parameters()])
+            dist.all_reduce(flat)  # <- undefended-reduction high
+    """
+    as_marked(tmp_path, {"a.py": script}, REDUCTION)
+
+
+def test_protect_covers_only_the_model_that_it_is_given(tmp_path):
+    script = """
+        import torch
+        from gradward import protect as defend
+        from torch.nn.parallel import DistributedDataParallel as DDP
+
+        artist = Artist()
+        if many:
+            artist = DDP(artist)
+        critic = DDP(Critic())  # <- undefended-reduction high
+        defend(torch.compile(artist), optimizer)
+        torch.distributed.all_reduce(extra.grad)  # <- undefended-reduction high
+    """
+    as_marked(tmp_path, {"a.py": script}, REDUCTION)
+
+
+def test_protect_counts_in_another_file_of_the_same_program(tmp_path):
+    wrap = "import torch\ndef wrap(net):\n    return torch.nn.parallel.DistributedDataParallel(net)"
+    files = {
+        "src/job/__init__.py": "",
+        "src/job/build.py": wrap,
+        "src/job/safety.py": "import gradward as g\ndef defend(*parts): g.protect(*parts)",
+        "src/job/run.py": "from .build import wrap\nfrom . import safety\nsafety.defend(wrap(net), sgd)",
+        "train.py": "import job.run",
+        "forgot.py": f"from job import safety\n{wrap}  # <- undefended-reduction high",
+        "tests/test_it.py": "import forgot, gradward\ngradward.protect(forgot.wrap(net), optimizer)",
+    }
+    as_marked(tmp_path, files, REDUCTION)
+    report = checked(tmp_path / "train.py")
+    assert report["ok"]
+    assert "src/job/build.py" in report["examined"]
+    assert "forgot.py" not in report["examined"]
+
+
+@pytest.mark.parametrize("more", [', action="watch"', ', rule="mean"'])
+def test_a_guard_that_bounds_nothing_fails(tmp_path, more):
+    report = checked(tmp_path, {"a.py": protected(more=more)})
+    assert found(report, "guard-off") == {("a.py", 4, "guard-off", "high")}
+
+
+def test_a_notebook_is_placed_by_its_files_lines_and_a_broken_cell_hides_no_other(tmp_path):
+    cells = [
+        ("markdown", "pickle.load(file)"),
+        ("code", "%matplotlib inline\nimport pickle as p\n!wget http://example.org/a.tar"),
+        ("code", "def broken(:"),
+        ("code", "x = 1\np.load(file)"),
+    ]
+    listed = [{"cell_type": kind, "source": text.splitlines(True)} for kind, text in cells]
+    lines = json.dumps({"cells": listed}, indent=1).split("\n")
+    report = checked(write(tmp_path, {"a.ipynb": "\n".join(lines)}))
+    at = {each["id"]: (lines[each["line"] - 1], each["message"]) for each in report["findings"]}
+    assert at.keys() == {"pickle", "plain-http", "not-examined"}
+    assert "p.load(file)" in at["pickle"][0]
+    assert at["pickle"][1].startswith("Cell 4, line 2")
+    assert "wget" in at["plain-http"][0]
+    assert "broken" in at["not-examined"][0]
