@@ -196,3 +196,11 @@ def test_the_fsdp_topology(demo):
     accuracy = result["accuracy"]
     assert accuracy["undefended"] + 0.2 < accuracy["clean"] < accuracy["defended"] + 0.03
     assert result["named"] == result["attackers"] == [2]
+
+
+def test_the_server_topology_with_masks(demo):
+    options = ("--topology", "server", "--secure-groups", 2, "--attack", "nan", "--steps", 12, "--json")
+    result = demo(*options).result()
+    assert result["named"] == result["attackers"] == [6]
+    assert result["diverged_at"] == {"clean": None, "undefended": 1, "defended": None}
+    assert result["accuracy"]["defended"] > result["accuracy"]["clean"] - 0.1 > 0.5

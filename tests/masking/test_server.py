@@ -7,6 +7,8 @@ from torch import nn
 
 import gradward
 from gradward._audit import verify
+from gradward._demo.plan import Plan
+from gradward._demo.preflight import checked
 from gradward._server.config import read_config
 from gradward._server.factory import make_learner
 from tests.masking.test_arithmetic import looks_uniform
@@ -110,3 +112,18 @@ def test_what_cannot_work_is_refused_with_the_reason(site, settings, words):
 def test_the_quorum_counts_groups(site, workers, quorum, f):
     terms = read_config(site.write(workers=workers, secure_groups=3)).terms
     assert (terms.quorum, terms.f) == (quorum, f)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"topology": "ddp"}, "needs --topology server"),
+        ({"replay": 0.1}, "cannot go with replay"),
+        ({"attackers": 2}, "takes 15 workers, not 10"),
+    ],
+)
+def test_the_demo_refuses_what_cannot_work(options, words):
+    usual = {"topology": "server", "workers": 10, "attackers": 1, "attack": "nan", "rule": "auto", "f": None}
+    plan = Plan(**usual | options, dataset="digits", data_dir=None, steps=1, seed=0, secure_groups=3)
+    with pytest.raises(gradward.ConfigError, match=words):
+        checked(plan)

@@ -43,6 +43,7 @@ class Stateful(nn.Module):
         super().__init__()
         self.norm = nn.BatchNorm1d(2).half()
         self.register_buffer("mask", torch.tensor([-torch.inf, 1e30, torch.nan]))
+        self.register_buffer("least", torch.tensor(torch.inf))
         self.register_buffer("flag", torch.tensor(False))
         self.register_buffer("count", torch.tensor(2**60))
         self.register_buffer("phase", torch.tensor([1j]))
@@ -56,14 +57,15 @@ def test_buffers_and_the_loss_go_under_the_masks_too():
     for at, model in enumerate(player.model for player in table.players.values()):
         model.norm.running_mean += at
         model.count += 1
+        model.least.fill_(-2.5)
         model.phase *= 2
         model.flag.fill_(True)
-    assert table.players["w0"].wrap(GARBAGE).fields.keys() == {"bytes"}
     table.step(table.rows(), {name: float(name[1:]) for name in table.names})
     model = table.learner.blueprint.model
     assert model.norm.running_mean.tolist() == pytest.approx([middle] * 2, rel=1e-3)
     assert (model.count.item(), model.flag.item(), model.phase.item()) == (2**60 + 1, True, 2j)
     torch.testing.assert_close(model.mask, Stateful().mask, equal_nan=True, rtol=0, atol=0)
+    assert model.least == -2.5
     assert heard == pytest.approx([middle])
 
 
@@ -137,11 +139,19 @@ def test_an_attacker_spoils_only_its_own_group_and_is_named_across_a_restart(row
     close(table.step(rows := table.rows(w4=None)), mean(rows))
 
 
+def test_unequal_data_are_no_ground_for_suspicion():
+    table, generator = Table(9), torch.Generator().manual_seed(0)
+    biases = 3 * torch.randn(9, 16, generator=generator) * torch.tensor([8] + [1] * 8)[:, None]
+    for _ in range(8):
+        table.step({name: row + bias for (name, row), bias in zip(table.rows().items(), biases, strict=True)})
+    assert table.guard.dealer.deals == 1
+
+
 @pytest.mark.parametrize("action", ["exclude", "stop"])
 def test_a_worker_whose_gradient_is_not_finite_sends_nothing_and_is_named(action):
     table = Table(action=action)
     group, rows = table.group_of("w2"), table.rows(w2=torch.full((16,), torch.nan))
-    close(table.step(rows), mean(rows, group) * (action == "exclude"))
+    close(table.step(rows), mean(rows, group))
     assert [(verdict.worker, verdict.kind) for verdict in table.guard.named.values()] == [
         ("w2", "not_finite")
     ]

@@ -45,7 +45,7 @@ def test_the_bound_holds_at_odds_short_enough_to_measure(monkeypatch):
 def test_a_late_fault_ends_a_deal_only_if_it_lasts():
     suspicion = Suspicion()
     suspicion.open((("a", "b"), ("c", "d"), ("e", "f")))
-    assert not any(suspicion.note(step, {0: step % 5 == 4, 1: False}) for step in range(103))
+    assert not any(suspicion.note(step, {0: step % 10 == 9, 1: False}) for step in range(103))
     assert [suspicion.note(step, {1: True}) for step in range(103, 118)] == [False] * 14 + [True]
     assert suspicion.close((), 1) == [("c", "d")]
     assert {name: record.since for name, record in suspicion.records.items()} == {"c": 103, "d": 103}

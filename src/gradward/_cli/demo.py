@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gradward._cli.output import console, print_json
-from gradward._demo.plan import SHAPE_WORKERS, WORKERS, Plan, default_attackers, shape_of
+from gradward._demo.plan import Plan, default_attackers, default_workers, shape_of
 
 _SIGNALLED = 128  # plus the signal's number is the shell's exit code for it
 
@@ -45,6 +45,10 @@ def demo(
     epsilon: Annotated[
         float | None, typer.Option(help="Each worker's privacy budget in all three runs, such as 8.")
     ] = None,
+    secure_groups: Annotated[
+        int | None,
+        typer.Option(help="On the server, mask gradients in groups of this size. With 3, ten workers train."),
+    ] = None,
     dataset: Annotated[str, typer.Option(help="digits (no download) or fashion-mnist.")] = "digits",
     data_dir: Annotated[Path | None, typer.Option(help="A folder with Fashion-MNIST's IDX files.")] = None,
     steps: Annotated[int, typer.Option(help="Training steps in each of the three runs.")] = 200,
@@ -59,9 +63,10 @@ def demo(
     Trains three times on this machine: clean, attacked with no defence, and attacked with gradward.protect.
     """
     if workers is None:
-        workers = SHAPE_WORKERS if shape_of(topology) else WORKERS
+        workers = default_workers(topology, secure_groups)
     if attackers is None:
-        attackers = min(default_attackers(workers), 1 if shape_of(topology) else workers)
+        rows = workers // max(secure_groups or 1, 1)
+        attackers = min(default_attackers(rows), 1 if shape_of(topology) else workers)
     plan = Plan(
         topology=topology,
         workers=workers,
@@ -76,6 +81,7 @@ def demo(
         out=None if out is None else os.path.abspath(out),
         replay=replay,
         epsilon=epsilon,
+        secure_groups=secure_groups,
     )
     # There is nothing to tidy yet, and a KeyboardInterrupt inside torch's import can be swallowed or abort.
     with _on_signal(_exit_at_once):

@@ -59,6 +59,7 @@ def show_result(result: Result, console: Console) -> None:
     rule = plan.rule if plan.f is None else f"{plan.rule}, f={plan.f}"
     rule += f", {plan.topology}" if plan.shape else ""
     rule += f", replay {plan.replay:g}" if plan.replay else ""
+    rule += f", masked groups of {plan.secure_groups}" if plan.secure_groups else ""
     table = Table(box=box.SIMPLE_HEAD)
     for heading in ("Run", "Attack", "Defence"):
         table.add_column(heading, overflow="fold")

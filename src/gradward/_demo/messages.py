@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 Message = dict[str, Any]
+_LEFT_TO_VERDICTS = ("turned_away", "regrouped")
 
 
 class Messages:
@@ -49,5 +50,5 @@ class Notes(logging.Handler):
         self._tell = tell
 
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(getattr(record, "event", None), "kind", None) != "turned_away":  # That repeats a verdict.
+        if getattr(getattr(record, "event", None), "kind", None) not in _LEFT_TO_VERDICTS:
             self._tell("note", text=record.getMessage().removeprefix("gradward: "))

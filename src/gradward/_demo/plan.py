@@ -7,6 +7,7 @@ PHASES = ("clean", "undefended", "defended")
 TOPOLOGIES = {"ddp": "DDP", "fsdp": "FSDP2", "server": "server"}
 # These take options, and are set beside plain DDP. Nine workers make three groups of three.
 SHAPES, SHAPE_WORKERS, WORKERS = ("hierarchical", "tree", "gossip"), 9, 7
+MAX_WORKERS = 32  # Each is a process with a socket to every other.
 DELTA = 1e-5
 
 
@@ -27,6 +28,7 @@ class Plan:
     out: str | None = None  # Where the defended run keeps its audit log.
     replay: float | None = None  # The share of gradients that it audits.
     epsilon: float | None = None  # Each worker's privacy budget, in each run.
+    secure_groups: int | None = None  # The size of the groups in which the defended run masks its gradients.
 
     @property
     def shape(self) -> str | None:
@@ -51,6 +53,12 @@ class Plan:
 def shape_of(topology: str) -> str | None:
     name = topology.partition("(")[0].strip()
     return name if name in SHAPES else None
+
+
+def default_workers(topology: str, secure_groups: int | None) -> int:
+    if secure_groups:  # Three groups are left once the attacker is named.
+        return min(max(3 * secure_groups + 1, 1), MAX_WORKERS)
+    return SHAPE_WORKERS if shape_of(topology) else WORKERS
 
 
 def default_attackers(workers: int) -> int:

@@ -9,15 +9,16 @@ from gradward._aggregation import Rule
 from gradward._attacks import make_attack
 from gradward._data import load_dataset
 from gradward._demo import private
-from gradward._demo.plan import SHAPES, TOPOLOGIES, Plan
+from gradward._demo.plan import MAX_WORKERS, SHAPES, TOPOLOGIES, Plan
 from gradward._errors import ConfigError, unknown
 from gradward._guard.settings import check_settings
+from gradward._protocol.masked.masker import check_size
+from gradward._protocol.masked.terms import clash, group_terms
 from gradward._protocol.terms import tolerance_and_quorum
 from gradward._replay.terms import check_share
 from gradward._topology import tolerance
 from gradward._topology.spec import parse_topology
 
-MAX_WORKERS = 32  # each is a process with a socket to every other
 MAX_STEPS = 100_000
 MAX_SEED = 2**32 - 1
 
@@ -33,6 +34,7 @@ def checked(plan: Plan) -> Plan:
     _within("--seed", plan.seed, 0, MAX_SEED)
     _check_minority(plan)
     _check_replay(plan)
+    _check_groups(plan)
     make_attack(plan.attack, seed=plan.seed)
     rule = Rule(plan.rule)
     if rule.needs_reference and plan.topology != "server":
@@ -43,7 +45,9 @@ def checked(plan: Plan) -> Plan:
     if plan.f is None and rule.needs_f:
         plan = replace(plan, f=plan.attackers)
     Rule(plan.rule, f=plan.f).check(plan.workers)
-    if plan.topology == "server":
+    if plan.secure_groups:
+        group_terms(Rule(plan.rule, f=plan.f), plan.workers, plan.secure_groups, None)
+    elif plan.topology == "server":
         tolerance_and_quorum(Rule(plan.rule, f=plan.f), plan.workers, None)
     withstood(plan)
     # Loading proves the files good, and has any download happen once rather than in every worker.
@@ -74,6 +78,21 @@ def _check_replay(plan: Plan) -> None:
     check_share(plan.replay, "--replay")
     if plan.topology not in ("ddp", "server") or plan.workers < 3:
         raise ConfigError("--replay needs --topology ddp or server, and 3 workers or more.")
+
+
+def _check_groups(plan: Plan) -> None:
+    if plan.secure_groups is None:
+        return
+    size = check_size(plan.secure_groups, "--secure-groups")
+    if plan.topology != "server":
+        raise ConfigError("--secure-groups needs --topology server, which is where gradients are masked.")
+    if plan.replay:
+        raise clash("replay")
+    if plan.attackers and plan.workers < (needed := (2 * plan.attackers + 1) * size):
+        raise ConfigError(
+            f"Each attacker spoils its group of {size}, and most groups must stay honest. For --attackers "
+            f"{plan.attackers} that takes {needed} workers, not {plan.workers}."
+        )
 
 
 def _check_minority(plan: Plan) -> None:

@@ -37,7 +37,8 @@ class Result:
     spent: Mapping[str, float] = field(default_factory=dict)  # The largest epsilon of any worker, by phase.
 
     def document(self) -> dict[str, Any]:
-        left_out = {"out", *(name for name in ("replay", "epsilon") if getattr(self.plan, name) is None)}
+        optional = "replay", "epsilon", "secure_groups"
+        left_out = {"out", *(name for name in optional if getattr(self.plan, name) is None)}
         return {
             "format": FORMAT,
             "version": VERSION,

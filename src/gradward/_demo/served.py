@@ -45,6 +45,10 @@ def _names(plan: Plan) -> list[str]:
     return [f"worker-{rank}" for rank in range(plan.workers)]
 
 
+def _group_size(phase: str, plan: Plan) -> int | None:
+    return plan.secure_groups if phase == "defended" else None
+
+
 def _job_file(phase: str, plan: Plan, scratch: Path) -> Path:
     guard: dict[str, object] = {"rule": "mean", "action": "watch"}
     if phase == "defended":
@@ -52,6 +56,8 @@ def _job_file(phase: str, plan: Plan, scratch: Path) -> Path:
     top = {"model": "demo:unused", "steps": plan.steps, "workers": _names(plan), "listen": "127.0.0.1:0"}
     settings = top | {"tls.credentials": "server", "tls.authority": "ca", "checkpoints.every": plan.steps}
     settings |= {f"guard.{key}": value for key, value in guard.items() if value is not None}
+    if size := _group_size(phase, plan):
+        settings["secure_groups"] = size
     path = scratch / f"{phase}.toml"
     path.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
     return path
@@ -113,7 +119,14 @@ def _work(phase: str, plan: Plan, task: Task, rank: int, scratch: Path) -> None:
     feed = Feed(plan, task, rank, model, optimizer)
     address, credentials = _awaited(scratch / f"{phase}.address"), scratch / _names(plan)[rank]
     try:
-        with connect(address, model, optimizer, credentials=credentials, timeout=_PATIENCE) as link:
+        with connect(
+            address,
+            model,
+            optimizer,
+            credentials=credentials,
+            timeout=_PATIENCE,
+            secure_groups=_group_size(phase, plan),
+        ) as link:
             while not link.finished:
                 if attacker:
                     attacker.prepare(link.step)

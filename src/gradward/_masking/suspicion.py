@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from gradward._masking.dealer import Groups
 
 ODDS = 1e9
+FIRST_STEPS = 3  # Of a deal. In these, a group with other data cannot be told from a bad one.
 _SUSPECT_ODDS = 1e3
 _MISTAKES = 0.1  # The share of deals in which a group of honest workers may be found spoilt.
 _STRIKES, _FORGIVEN = 15.0, 0.5  # As for a worker without masks.
@@ -81,7 +82,7 @@ class Suspicion:
     @property
     def _limit(self) -> float:
         """A fault that is there from a deal's start ends it at once. A later one has to last."""
-        return min(max(self.age, 1) / 2, _STRIKES)
+        return min(max(self.age - FIRST_STEPS, 1) / 2, _STRIKES)
 
     def _add(self, name: str, evidence: float, clear: float) -> None:
         record = self.records[name]

@@ -22,10 +22,11 @@ from gradward._guard.roster import NOT_FINITE
 from gradward._guard.settings import Settings
 from gradward._masking.dealer import Dealer, Groups
 from gradward._masking.ranges import Ranges
-from gradward._masking.suspicion import Record, Suspicion
+from gradward._masking.suspicion import FIRST_STEPS, Record, Suspicion
 from gradward._protocol.blueprint import Blueprint
 from gradward._protocol.masked.parts import sizes_of
 
+_BLATANT = 12.0**2  # Times the typical squared distance. Even unequal data do not explain that.
 _RELAYED = {"unequal_data"}  # The other notices would be about groups, under the name of workers.
 
 
@@ -99,8 +100,11 @@ class GroupGuard(ChangingGuard):
         engine.steps += 1
         if engine.keeps_previous:
             engine.previous = update.clone()
-        seen = outcome.look.assessment
-        grave = [False] * len(sound) if seen is None else seen.grave.tolist()
+        grave = [False] * len(sound)
+        if (seen := outcome.look.assessment) is not None:
+            grave = (
+                seen.grave & ((seen.past.seen >= FIRST_STEPS) | (seen.picture.farness >= _BLATANT))
+            ).tolist()
         rank = {name: sound.index(at) for name, at in place.items()}
         self._record(view, replace(outcome, update=update), rank, sums.garbled, grave)
         self._findings = dict(zip(sound, grave, strict=True))
@@ -116,7 +120,7 @@ class GroupGuard(ChangingGuard):
     ) -> list[tuple[str, ...]]:
         """After each step. Returns the groups that were found spoilt, if that has ended the deal."""
         engine, suspicion, step = self._engine, self.suspicion, self.steps - 1
-        court, before, spoilt = engine.court(step), len(self.named), []
+        court, spoilt = engine.court(step), []
         diverged = 2 * len(not_finite) >= sum(map(len, suspicion.groups))
         findings = self._findings | dict.fromkeys(garbled, True)
         if findings and suspicion.note(step, findings):
@@ -126,16 +130,12 @@ class GroupGuard(ChangingGuard):
             for name, record in suspicion.take_guilty().items()
         }
         if not diverged:
-            charges |= dict.fromkeys(
-                not_finite, (step, NOT_FINITE, "it says that its gradient is not finite")
-            )
+            charges |= dict.fromkeys(not_finite, (step, NOT_FINITE, "it says that its values are not finite"))
         for name, charge in charges.items():
             position = engine.settings.workers.index(name)
             if name not in self.named and court.has_room_for(position):
                 court.name(position, *charge, ())
         engine.roster.take_events()
-        if len(self.named) > before:
-            court.stop_if_named()
         return spoilt
 
     def pardon(self, worker: Worker) -> None:

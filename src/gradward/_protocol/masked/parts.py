@@ -29,10 +29,10 @@ def widened(buffer: torch.Tensor) -> torch.Tensor:
 
 
 def change(buffer: torch.Tensor, before: torch.Tensor) -> Values:
-    """Constants have none, even those that are not finite."""
+    """Constants have none, even those that are not finite. A value that becomes finite counts from zero."""
     now = widened(buffer)
     same = (now == before) | (now.isnan() & before.isnan())
-    return (now - before).double().masked_fill_(same, 0).numpy()
+    return (now - before.nan_to_num(0, 0, 0)).double().masked_fill_(same, 0).numpy()
 
 
 def least_ranges(buffers: Sequence[torch.Tensor]) -> list[float]:
@@ -50,7 +50,8 @@ def changed(buffers: Sequence[torch.Tensor], changes: torch.Tensor) -> torch.Ten
     for buffer in buffers:
         values = widened(buffer)
         moved, start = middle[start : start + len(values)], start + len(values)
-        values += moved if values.is_floating_point() else moved.round().long()
+        moved = moved if values.is_floating_point() else moved.round().long()
+        values = torch.where(moved == 0, values, values.nan_to_num(0, 0, 0) + moved)
         results.append(values.to(torch.view_as_real(buffer).dtype if buffer.is_complex() else buffer.dtype))
     raw = bytearray().join(chunks(results))
     return torch.frombuffer(raw, dtype=torch.uint8)[None] if raw else torch.empty((1, 0), dtype=torch.uint8)
