@@ -26,12 +26,13 @@ def take_turns(monkeypatch):
     enter, leave, gradient = Dice.enter, Dice.leave, Replayer.gradient
 
     def entering(self):
-        _GENERATOR.acquire(timeout=30)
+        if self._held is None:
+            _GENERATOR.acquire(timeout=30)
         enter(self)
 
-    def leaving(self):
+    def leaving(self, finished=True):
         if self._held is not None:
-            leave(self)
+            leave(self, finished)
             _GENERATOR.release()
 
     def alone(*arguments):

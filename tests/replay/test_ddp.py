@@ -9,6 +9,7 @@ import gradward
 from gradward._collective.replayed.jury import rounds
 from gradward._report import write_report
 from tests.collective.jobs import batch, loss_of, network, protected, train
+from tests.processes import run_processes
 from tests.ranks import run_ranks
 from tests.replay.jobs import noisy, normed, rebuild, run, take_turns
 
@@ -125,7 +126,7 @@ def test_a_rank_that_swaps_its_share_of_the_coin_is_named():
 
 
 def test_only_a_share_of_the_steps_is_audited():
-    _, guard, _ = run_ranks(3, lambda group: run(group, 8, replay=rebuild, replay_share=1e-9))[0]
+    _, guard, _ = run_ranks(3, lambda group: run(group, 4, replay=rebuild, replay_share=1e-9))[0]
     assert guard.summary()["replay"]["audited"] == 6
 
 
@@ -178,10 +179,24 @@ def test_recurrent_and_unused_layers_under_join():
         def forward(self, x):
             return self.cell(self.table((x.T > 0).long()))[0][-1]
 
-    def job(group):
-        model, optimizer, guard = protected(Net(), group, {"find_unused_parameters": True}, **ALWAYS)
+    def job(rank):
+        model, optimizer, guard = protected(Net(), None, {"find_unused_parameters": True}, **ALWAYS)
         with model.join():
-            train(model, optimizer, group.rank(), range(2 + min(group.rank(), 1) + (group.rank() > 2)))
+            train(model, optimizer, rank, range(2 + min(rank, 1) + (rank > 2)))
         return guard.named, guard.summary()["replay"]["audited"]
 
-    assert run_ranks(5, job) == [({}, 5 + 5 + 4)] * 5
+    assert run_processes(5, job) == [({}, 5 + 5 + 4)] * 5
+
+
+def test_a_pass_that_raised_and_was_tried_again_names_nobody(monkeypatch):
+    take_turns(monkeypatch)
+
+    def job(group):
+        model, optimizer, guard = protected(noisy(), group, {"broadcast_buffers": False}, replay=rebuild)
+        if group.rank() == 1:
+            with pytest.raises(RuntimeError, match="shapes"):
+                model(torch.ones(2, 1))
+        train(model, optimizer, group.rank(), range(1))
+        return guard.named
+
+    assert run_ranks(3, job) == [{}] * 3

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradward
 from gradward._protocol.auditor import Auditor
@@ -67,6 +68,30 @@ def test_a_relu_on_the_edge_widens_the_limit():
 
     assert leeway(-1 - 1e-7) > 1
     assert leeway(-1.01) < 1e-4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_replay_leaves_the_gradients_outside_the_model_alone(reentrant):
+    layer, temperature = nn.Linear(1, 1), nn.Parameter(torch.tensor(3.0))
+    temperature.grad = torch.tensor(7.0)
+
+    def loss(net, *_):
+        return checkpoint(net, torch.ones(1, requires_grad=True), use_reentrant=reentrant) * temperature
+
+    gradient = Replayer(loss, layer, list(layer.parameters())).gradient(Job(0, 0, 0))
+    assert [float(each) for each in (*gradient, temperature.grad)] == [3, 3, 7]
+
+
+def test_a_workers_pass_that_raised_does_not_shift_its_masks():
+    model = nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 2))
+    seeding, x = Seeding(model, list(model.parameters())), torch.ones(64)
+    seeding.start(5)
+    first, second = model(x), model(x)
+    seeding.start(5)
+    with pytest.raises(RuntimeError, match="shapes"):
+        model(x[:3])
+    assert torch.equal(model(x), first)
+    assert not torch.equal(first, second)
 
 
 def test_workers_get_their_seeds_over_the_network(tmp_path, monkeypatch):

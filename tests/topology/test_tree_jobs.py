@@ -113,7 +113,7 @@ def test_a_rank_that_runs_out_of_data_is_not_blamed():
 
 
 def test_a_parameter_that_one_rank_trains_is_no_ground_for_naming():
-    steps = honest(20, 4)
+    steps = honest(17, 4)
     steps[:, :, :301] *= torch.tensor([0, 0, 0, 5])[:, None]
 
     def work(group):

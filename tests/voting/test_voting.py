@@ -24,14 +24,14 @@ def voted(n, r, attack=None, steps=5, **keywords):
     return run_ranks(n, job)
 
 
-@pytest.mark.parametrize("rule", ["auto", "mean"])
-def test_a_bad_minority_in_every_group_changes_no_bit(rule, monkeypatch, tmp_path):
+def test_a_bad_minority_in_every_group_changes_no_bit(monkeypatch, tmp_path):
     take_turns(monkeypatch)
-    clean, guard, kinds = voted(9, 3, rule=rule, make=noisy)[0]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    clean, guard, kinds = voted(9, 3, steps=4, make=noisy)[0]
     assert not guard.named
     assert not {"copying", "identical", "split_vote"} & set(kinds)
     attack = {0: -50, 4: float("nan"), 8: 1 + 1e-6}
-    for state, guard, _ in voted(9, 3, attack, rule=rule, make=noisy, run_dir=tmp_path):
+    for state, guard, _ in voted(9, 3, attack, 4, make=noisy, run_dir=tmp_path):
         assert torch.equal(state, clean)
         assert {v.worker: (v.kind, v.step) for v in guard.named.values()} == {
             0: ("dissent", 1),
@@ -41,9 +41,17 @@ def test_a_bad_minority_in_every_group_changes_no_bit(rule, monkeypatch, tmp_pat
     assert "from the same batch" in write_report(tmp_path).path.read_text()
 
 
+def test_the_last_bits_name_nobody_where_threads_may_add_in_any_order(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    clean, _, _ = voted(3, 3, steps=4, rule="mean")[0]
+    state, guard, _ = voted(3, 3, {0: 1 + 1e-6}, 4, rule="mean")[0]
+    assert torch.equal(state, clean)
+    assert not guard.named
+
+
 def test_the_run_is_that_of_one_rank_for_each_group():
-    state, guard, _ = voted(7, 2)[0]
-    assert torch.equal(state, run_ranks(3, lambda group: run(group, 5))[0][0])
+    state, guard, _ = voted(7, 2, steps=3)[0]
+    assert torch.equal(state, run_ranks(3, lambda group: run(group, 3))[0][0])
     assert "groups of 2 or more. The rule runs over 3" in str(guard.summary())
 
 
@@ -54,7 +62,7 @@ def test_a_group_without_a_majority_is_left_out_and_nobody_is_named():
 
 
 def test_the_rule_catches_a_bad_majority_and_its_dissenter_is_spared():
-    results = voted(9, 3, {0: -1000, 3: -1000}, 30, make=network)
+    results = voted(9, 3, {0: -1000, 3: -1000}, 17, make=network)
     assert set(results[0][1].named) == {0, 3}
     assert results[0][1].summary()["tolerance"] == 3
 

@@ -56,12 +56,13 @@ class Dice:
     def enter(self) -> None:
         self._held = self._held or Generators(self._device)  # The last pass may have ended in an error.
         self._held.seed(seed_of(self._seed, self.passes))
-        self.passes += 1
 
-    def leave(self) -> None:
+    def leave(self, finished: bool = True) -> None:
+        """A pass that has raised does not count, so a worker that tries again still matches its replay."""
         held, self._held = self._held, None
         if held is not None:
             held.restore()
+            self.passes += finished
 
     def attach(self, module: nn.Module, before: Callable[[], None] | None = None) -> list[RemovableHandle]:
         def enter() -> None:
@@ -72,7 +73,8 @@ class Dice:
 
         return [
             module.register_forward_pre_hook(_Hook(enter), prepend=True),
-            module.register_forward_hook(_Hook(self.leave), always_call=True),
+            module.register_forward_hook(_Hook(self.leave)),
+            module.register_forward_hook(_Hook(lambda: self.leave(finished=False)), always_call=True),
         ]
 
 

@@ -1,5 +1,6 @@
 """Runs the user's function, and gives the gradient that a worker should have sent."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -82,16 +83,15 @@ class Replayer:
         with lent(module, device, job.buffers, change) as stand_ins:
             for part, training in self._modes:
                 part.training = training
-            handles = dice.attach(module)
+            handles, weights = dice.attach(module), [stand_ins[id(weight)] for weight in self._parameters]
             try:
                 with torch.enable_grad(), torch.autocast(device.type, enabled=False):
                     for loss in _losses(self._rebuild(module, job.worker, job.step)):
                         with torch.autocast(device.type, enabled=False):  # A generator may yield inside one.
-                            torch.autograd.backward(loss if job.scale == 1 else loss * job.scale)
+                            _backward(loss if job.scale == 1 else loss * job.scale, weights)
             finally:
                 for handle in handles:
                     handle.remove()
-            weights = [stand_ins[id(weight)] for weight in self._parameters]
         return [
             each.grad.to_dense() if each.requires_grad and each.grad is not None else torch.zeros_like(each)
             for each in weights
@@ -112,6 +112,25 @@ def _losses(returned: object) -> Iterator[torch.Tensor]:
                 "one value, and leave backward() to gradward."
             )
         yield loss
+
+
+def _backward(loss: torch.Tensor, weights: Sequence[torch.Tensor]) -> None:
+    """Leaves the gradients of all else alone, such as a critic's or a learned temperature's."""
+    nodes, seen = [loss.grad_fn], {None, loss.grad_fn}
+    for node in nodes:
+        for earlier, _ in node.next_functions if node else ():
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    if not any("CheckpointFunction" in type(node).__name__ for node in nodes):
+        return torch.autograd.backward(loss, inputs=[each for each in weights if each.requires_grad])
+    # Reentrant checkpointing refuses `inputs`, so the other gradients are set aside instead.
+    others = {node.variable for node in nodes if node and hasattr(node, "variable")} - set(weights)
+    with contextlib.ExitStack() as undo:
+        for leaf in others:
+            undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        return torch.autograd.backward(loss)
 
 
 def _nudged(generator: torch.Generator, sign: int, weight: torch.Tensor) -> torch.Tensor:

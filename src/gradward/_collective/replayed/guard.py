@@ -131,10 +131,12 @@ class ReplayGuard(SeededGuard):
 
     def _panel(self, buckets: list[Bucket], look: Look) -> Panel:
         engine, self._replayer.trouble = self._engine, None
+        # A step in eval mode takes no copies, and those of an earlier step would be stale.
+        buffers = self._earlier_buffers if self._dice_step == engine.steps else {}
 
         def job_of(rank: int) -> replayer.Job:
             worker, scale = engine.settings.workers[rank], look.scale or 1.0
-            return replayer.Job(worker, engine.steps, self._seed(rank), scale, self._earlier_buffers)
+            return replayer.Job(worker, engine.steps, self._seed(rank), scale, buffers)
 
         rest = self._job.parameters, buckets, look.rows.layout, look.rows.norms().log2()
         return Panel(self._exchange, self._replayer, job_of, *rest)

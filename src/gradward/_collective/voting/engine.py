@@ -67,7 +67,7 @@ class VotingEngine(Engine):
         seats: tuple[Seat, ...],
         arithmetic: Sequence[object],
     ) -> None:
-        """Ranks with the same `arithmetic`, if that is not None, compute the same bits."""
+        """Ranks with the same `arithmetic`, if that is not None, differ at most in their last bits."""
         bounds = len(members) >= 3 and settings.rule.name != "mean" and not settings.rule._uses("dnc")
         bad_groups = settings.tolerance * bounds
         terms = {**settings.checks["redundancy"], "bad_groups": bad_groups}
@@ -82,6 +82,7 @@ class VotingEngine(Engine):
         )
         self.groups = GroupEngine(self._terms, parameters, shard, self.n)
         self.group_of = np.arange(self.n) % len(members)
+        self.exact = False  # Not even in those. The host knows.
         self.judged: Outcome | None = None  # The groups' latest step.
         self._dissents, self._agreed = np.zeros(self.n), False
 
@@ -193,7 +194,7 @@ class VotingEngine(Engine):
         for rank in np.flatnonzero(~ballot.backers & (ballot.gaps > 0) & credible).tolist():
             speaker, gap = int(ballot.speakers[self.group_of[rank]]), float(ballot.gaps[rank])
             alike = self._arithmetic[rank] is not None and self._arithmetic[rank] == self._arithmetic[speaker]
-            if not alike and gap <= self._tolerance:
+            if not (alike and self.exact) and gap <= self._tolerance:
                 continue
             self._dissents[rank] += 1
             sure = gap > self._tolerance and (alike or not (look.finite[rank] or look.scale))

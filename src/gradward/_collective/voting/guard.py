@@ -33,6 +33,10 @@ class VotingGuard(SeededGuard):
     ) -> None:
         super().__init__(engine, job, exchange, model, interval, int(engine.group_of[exchange.rank]))
         self._stock_buffers = engine.settings.action == "watch"
+        # Several threads add into one place in no fixed order, as in the gradient of `x[index]`.
+        exact = torch.get_num_threads() == 1 or torch.are_deterministic_algorithms_enabled()
+        with self._liveness.waiting():
+            engine.exact = all(said[0] for said in exchange.everyones_bytes(bytes([exact])))
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "groups": state.save(self._engine.groups)}
