@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradward._aggregation.kernels.block import Floats
 from gradward._aggregation.kernels.transfer import to_device
 from gradward._aggregation.rows import Rows
 from gradward._aggregation.rules.instant import FAR, lower_median, reach
@@ -27,6 +28,11 @@ class SharedSketcher(Sketcher):
         super().__init__(keys[shard], cells)
         self.shards = [Sketcher(key, cells) for key in keys]
         self.told = np.zeros((len(keys), len(keys) * cells))
+
+    def of_own(self, shards: Sequence[Sequence[torch.Tensor]]) -> Floats:
+        """What this rank tells of its gradient, which comes by owner and then by bucket."""
+        rows = (Rows.of([part[None] for part in parts]) for parts in shards)
+        return torch.cat([fold(row) for fold, row in zip(self.shards, rows, strict=True)]).cpu().numpy()
 
     def __call__(self, rows: Rows) -> torch.Tensor:
         """As told, but no further from the rest than the checked distances allow."""

@@ -58,8 +58,15 @@ class Session:
         return parts
 
     def post(self, mine: bytes) -> list[bytes]:
-        sent = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self.exchange.device)
-        return [part.tobytes() for part in self.direct(sent).cpu().numpy()]
+        """As `direct`, in fewer calls of torch: a step has many such rounds."""
+        size, device = len(mine), self.exchange.device
+        out, into = (
+            torch.frombuffer(each, dtype=torch.uint8).to(device)
+            for each in (bytearray(mine) * self.n, bytearray(size * self.n))
+        )
+        self.exchange._all_to_all(into, out, [size] * self.n, [size] * self.n).wait()
+        heard = into.cpu().numpy().data
+        return [heard[at : at + size].tobytes() for at in range(0, len(heard), size)]
 
     def tell(self, matter: str, mine: bytes) -> list[bytes]:
         """One round, whose messages the next `settle` compares."""
@@ -68,8 +75,8 @@ class Session:
         return messages
 
     def tell_numbers(self, matter: str, mine: Floats) -> Floats:
-        messages = self.tell(matter, mine.astype("<f8").tobytes())
-        return np.stack([np.frombuffer(each, "<f8") for each in messages]).reshape(self.n, *mine.shape)
+        messages = self.tell(matter, mine.astype("<f8", copy=False).tobytes())
+        return np.frombuffer(bytearray().join(messages), "<f8").reshape(self.n, *mine.shape)
 
     def note(self, matter: str, digests: list[bytes]) -> None:
         self._view.append((matter, [each.ljust(DIGEST, b"\0") for each in digests]))

@@ -1,5 +1,6 @@
 """A step's checks: of the statistics before anyone is judged, and of the update before it is applied."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -30,7 +31,7 @@ class Step:
     ) -> None:
         self._session, self._noise, self._history, self._inboxes = session, noise, history, inboxes
         self._row = self._by_owner(row)
-        self._own = [_one_row(parts) for parts in self._row]
+        self._stacks = _stacked(self._row)
         self._measurements: list[Measurement] = []
         self._extra: tuple[torch.Tensor, Floats] | None = None
         self._mixed: tuple[Callable[[Blocks], torch.Tensor], torch.Tensor] | None = None
@@ -51,11 +52,10 @@ class Step:
         self._measurements.append(claim)
 
         sketcher, cells = Sketcher(session.flip(), self._noise.cells), self._noise.cells
-        lines = [
-            torch.cat([sketcher(own), lasting(own)], dim=1) if extra else sketcher(own)
-            for own, lasting in zip(self._own, self._history.shards, strict=True)
-        ]
-        both = session.tell_numbers("the sketches of its gradient", torch.cat(lines).cpu().numpy())
+        lines = _folded(sketcher, self._stacks)
+        if extra is not None:
+            lines = np.hstack([lines, self._history.of_own(self._row)])
+        both = session.tell_numbers("the sketches of its gradient", lines)
         sketches = both[..., :cells]
         with np.errstate(all="ignore"):
             doubts = self._noise.doubts(errors := claim.errors(sketches))
@@ -73,17 +73,15 @@ class Step:
         session, mix, arrived = self._session, self._mix(share, scale), self._by_owner(update)
         key = session.flip()
         sketcher = Sketcher(key, self._noise.cells)
-        tags, folded, lines = [], [], []
-        for own, mine, theirs in zip(self._own, self._row, arrived, strict=True):  # While it is in the cache.
-            folded.append(_folded(sketcher, _one_row(theirs)))
-            tags.append(_tag(key, theirs))
-            lines.append(np.append(_folded(sketcher, own), _apart(mine, theirs)))
-        session.note("its share of the update", tags)
-        told = session.tell_numbers("the sketches of its gradient", np.stack(lines))
+        folded = _folded(sketcher, _stacked(arrived))
+        session.note("its share of the update", [_tag(key, theirs) for theirs in arrived])
+        apart = [[_apart(mine, theirs)] for mine, theirs in zip(self._row, arrived, strict=True)]
+        lines = np.hstack([_folded(sketcher, self._stacks), apart])
+        told = session.tell_numbers("the sketches of its gradient", lines)
         sketches, distances = told[..., :-1], told[..., -1]
         with np.errstate(all="ignore"):
             width = sum(map(len, arrived[0]))
-            doubts = mix.doubts(self._measurements[0].parts, width, sketches, np.stack(folded), distances)
+            doubts = mix.doubts(self._measurements[0].parts, width, sketches, folded, distances)
             # Only now is a liar's own row pinned down, by the update. So it is measured once more.
             for claim in self._measurements:
                 doubts = np.maximum(doubts, self._noise.doubts(claim.errors(sketches)))
@@ -117,20 +115,25 @@ class Step:
         return list(zip(*shares, strict=True))
 
 
-def _one_row(parts: Blocks) -> Rows:
-    return Rows.of([part[None] for part in parts])
+def _stacked(shards: list[Blocks]) -> list[Rows]:
+    """Neighbouring shards of one shape as the rows of a matrix, with no copy, so that one call folds all."""
+    stacks = []
+    for widths, alike in itertools.groupby(shards, lambda parts: [part.shape[0] for part in parts]):
+        first, *rest = alike
+        shapes = (((1 + len(rest), width), (width, 1)) for width in widths)
+        stacks.append(Rows.of([part.as_strided(*shape) for part, shape in zip(first, shapes, strict=True)]))
+    return stacks
 
 
-def _folded(sketcher: Sketcher, row: Rows) -> Floats:
-    return sketcher(row)[0].cpu().numpy()
+def _folded(sketcher: Sketcher, stacks: list[Rows]) -> Floats:
+    return torch.cat([sketcher(rows) for rows in stacks]).cpu().numpy()
 
 
 def _apart(mine: Blocks, theirs: Blocks) -> float:
     kernels, total = kernels_for(mine[0].device), 0.0
     for row, update in zip(mine, theirs, strict=True):
-        for start in range(0, len(row), _PIECE):
-            span = slice(start, start + _PIECE)
-            total += float(kernels.measure(Block(row[None, span], _FIRST, update[span]), "norms"))
+        for one, other in zip(_pieces(row), _pieces(update), strict=True):
+            total += float(kernels.measure(Block(one[None], _FIRST, other), "norms"))
     return total
 
 
@@ -138,7 +141,11 @@ def _tag(key: bytes, parts: Blocks) -> bytes:
     """GMAC as a hash: much faster than SHA-256, and safe since the key comes after the data are fixed."""
     tagger = Cipher(algorithms.AES(key), modes.GCM(bytes(12))).encryptor()
     for part in parts:
-        for piece in part.view(torch.uint8).split(_PIECE):
-            tagger.authenticate_additional_data(piece.cpu().numpy().data)
+        for piece in _pieces(part):
+            tagger.authenticate_additional_data(piece.view(torch.uint8).cpu().numpy().data)
     tagger.finalize()
     return tagger.tag
+
+
+def _pieces(part: torch.Tensor) -> Blocks:
+    return part.split(_PIECE) if part.numel() > _PIECE else [part] * bool(part.numel())
