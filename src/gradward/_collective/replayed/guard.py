@@ -109,7 +109,7 @@ class ReplayGuard(SeededGuard):
             return []
         panel = self._panel(buckets, look)
         auditors = [rank for rank in bench if rank not in self._doubted]
-        auditor_of, gaps = {}, {}
+        auditor_of, gaps = dict[int, int](), dict[int, float]()
         for pairs in filter(None, rounds(key, targets, auditors if len(auditors) >= majority else bench)):
             auditor_of |= {target: auditor for auditor, target in pairs.items()}
             gaps |= panel.check(pairs)

@@ -38,7 +38,7 @@ class Hearing:
 
     def witnesses(self, limit: float) -> Indices:
         """A majority that agrees with its first member and not with the suspect, or else nobody."""
-        against = self.jurors[self.gaps[self.suspect, self.jurors] > limit]
+        against: Indices = self.jurors[self.gaps[self.suspect, self.jurors] > limit]
         for first in against:
             others = against[(self.gaps[first, against] <= limit) & (against != first)]
             if 1 + len(others) >= self.majority:
