@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import gradward
+from gradward._guard.budgets import Budgets
 from gradward._protocol.auditor import Auditor
 from gradward._replay.terms import ReplayTerms
 from gradward._report import write_report
@@ -82,3 +83,17 @@ def test_a_server_that_replays_turns_a_private_worker_away_before_it_spends(tmp_
     with site.serving(made | {"auditor": auditor}), pytest.raises(gradward.RefusedError, match="replay"):
         gradward.connect(site.address, model, optimizer, credentials=site.credentials("w0"), timeout=WAIT)
     assert loader.epsilon == 0
+
+
+def test_claims_that_are_not_numbers_are_dropped():
+    budgets, sound = Budgets(), {"epsilon": 1.0, "budget": 8, "delta": 1e-5, "noise": 0.1}
+    for bad in (
+        {},
+        [],
+        "1",
+        *(sound | {"epsilon": value} for value in (float("nan"), -1, "1", 10**400, None)),
+    ):
+        budgets.hear("w0", bad)
+    assert budgets.summary() == {}
+    budgets.hear("w0", sound | {"more": "<script>"})
+    assert budgets.summary() == {"privacy": [{"worker": "w0", **sound}]}

@@ -117,6 +117,10 @@ class JobGuard(BaseGuard):
             table = readings.as_floats(line.take())[None]
             self._monitor.hear(self._engine, table, np.ones(1, dtype=bool), self._turnstile.steps)
 
+    def close(self) -> None:
+        self._note_own_spending()
+        super().close()
+
     def _read(self, line: Readings, loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> None:
         line.add(loss, metric, chance, lower_is_better)
         if loss is not None and self._job.account is not None:

@@ -73,7 +73,7 @@ class BaseGuard:
     def close(self) -> None:
         """End the audit log and the listeners, as the end of the process does. The defence stays on."""
         steps = self._engine.steps
-        self._monitor.tell_budgets(self._engine)
+        self._monitor.tell_budgets(max(steps - 1, 0))
         end = Event(
             "end", steps, f"The guard was closed after {steps} steps.", data={"summary": self.summary()}
         )

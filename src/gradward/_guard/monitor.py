@@ -76,7 +76,9 @@ class Monitor:
         step, look, self._refusing = engine.steps - 1, outcome.look, False
         heard, self._heard = self._heard, {}
         if self.budgets.is_due(step):
-            self.tell_budgets(engine)
+            self.tell_budgets(step)
+            if engine.settings.iid and (odd := self.budgets.unequal(engine.settings.workers)):
+                engine.roster.notice("unequal_noise", step, odd)
         if not self.tracks:
             return
         if self.recorder.closed:
@@ -92,11 +94,9 @@ class Monitor:
             update = look.rows.average(outcome.weights) if outcome.update is None else outcome.update
             self._moments = statistics.partial_moments(update, outcome.scale or 1.0)
 
-    def tell_budgets(self, engine: Engine) -> None:
-        if (event := self.budgets.news(max(engine.steps - 1, 0))) is not None:
+    def tell_budgets(self, step: int) -> None:
+        if (event := self.budgets.news(step)) is not None:
             self.recorder.tell(event)
-            if engine.settings.iid and (odd := self.budgets.unequal(engine.settings.workers)):
-                engine.roster.notice("unequal_noise", event.step, odd)
 
     def note_refusal(self, error: GradwardError, step: int) -> None:
         """The error reaches the caller, so it is not logged as well. A run of them is recorded once."""

@@ -1,6 +1,7 @@
 """`gradward.make_private`."""
 
-import importlib.util
+import importlib
+import logging
 import numbers
 from typing import Any, Literal, get_args
 
@@ -75,8 +76,16 @@ def make_private(
 
 
 def need_opacus() -> None:
-    if importlib.util.find_spec("opacus") is None:
-        raise ConfigError("Differential privacy needs Opacus. Run: pip install 'gradward[privacy]'")
+    # Its import calls logging.basicConfig(), which does nothing while the root logger has a handler.
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        importlib.import_module("opacus")
+    except ImportError as error:
+        raise ConfigError(
+            f"Differential privacy needs Opacus ({error}). Run: pip install 'gradward[privacy]'"
+        ) from error
+    finally:
+        logging.root.removeHandler(placeholder)
 
 
 def check_terms(

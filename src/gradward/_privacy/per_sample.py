@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gradward._errors import ConfigError
 
 Formula = Callable[[nn.Module, list[Tensor], Tensor], dict[Tensor, Tensor]]
+_COLUMNS = 1 << 14  # A longer sum in float32 falls short, and the sample would exceed the clip.
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,8 @@ def gradients_of(calls: list[Call], size: int, factor: int) -> dict[Tensor, Tens
 
 
 def lengths_of(gradients: dict[Tensor, Tensor]) -> Tensor:
-    parts = [torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64) for rows in gradients.values()]
-    lengths: Tensor = torch.linalg.vector_norm(torch.stack(parts), dim=0)
+    blocks = (block for rows in gradients.values() for block in rows.split(_COLUMNS, 1))
+    lengths: Tensor = torch.stack([block.norm(dim=1).double() for block in blocks]).norm(dim=0)
     return lengths
 
 

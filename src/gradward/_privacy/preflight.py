@@ -65,13 +65,14 @@ def _layer_problems(module: nn.Module) -> Iterator[str]:
         if isinstance(layer, _BatchNorm) or getattr(layer, "track_running_stats", False):
             mixing.append(shown)
         elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-            tables += [shown] * bool(layer.max_norm is not None or layer.sparse or layer.scale_grad_by_freq)
+            odd = layer.sparse or layer.scale_grad_by_freq or isinstance(layer, nn.EmbeddingBag)
+            tables += [shown] * (layer.max_norm is not None or (odd and layer.weight.requires_grad))
         elif type(layer) in ModuleValidator.VALIDATORS and any(p.requires_grad for p in layer.parameters()):
             others += [shown] * bool(ModuleValidator.VALIDATORS[type(layer)](layer))
     if mixing:
         yield f"Statistics of the batch mix samples, and leave without noise: {listed(mixing)}. {_FIX}."
     if tables:
-        yield f"max_norm, sparse and scale_grad_by_freq show which rows were used: {listed(tables)}."
+        yield f"Use nn.Embedding, without max_norm, sparse and scale_grad_by_freq, for {listed(tables)}."
     if others:
         yield f"Opacus has no gradients by sample for {listed(others)}. {_FIX}."
 
@@ -80,7 +81,8 @@ def need_same_parameters(module: nn.Module, known: Mapping[str, Tensor]) -> None
     named = module.named_parameters()
     if new := [repr(name) for name, each in named if each.requires_grad and known.get(name) is not each]:
         raise ConfigError(
-            f"{listed(new)} would get gradients without noise. Unfreeze and add layers before make_private()."
+            f"{listed(new)} would get gradients without noise. Unfreeze and add layers before "
+            "make_private(), and do not shard the model."
         )
 
 

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import math
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -30,8 +29,9 @@ def epsilon_of(history: Iterable[Run], delta: float) -> float:
 
     if not (spent := [steps * _of_one_step(noise, rate) for noise, rate, steps in history if steps]):
         return 0.0
-    with warnings.catch_warnings(action="ignore"):  # That the best order is the first or the last.
-        return max(float(rdp.get_privacy_spent(orders=ORDERS, rdp=sum(spent), delta=delta)[0]), 0.0)
+    # Opacus warns, at every step, if the best order is the first or the last. These two never are.
+    orders, bounds = (1.01, *ORDERS, 1024), np.array([np.inf, *np.sum(spent, 0), np.inf])
+    return max(float(rdp.get_privacy_spent(orders=orders, rdp=bounds, delta=delta)[0]), 0.0)
 
 
 def steps_within(epsilon: float, delta: float, history: list[Run], noise: float, rate: float) -> int:
