@@ -80,9 +80,11 @@ def trained(x: np.ndarray, y: np.ndarray, seed: int = 0) -> torch.nn.Sequential:
     layers = torch.nn.Linear(x.shape[1], 128), torch.nn.ReLU(), torch.nn.Linear(128, int(y.max()) + 1)
     model = torch.nn.Sequential(*layers)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, epochs * -(-len(y) // 200))
+    # Of even size: a last batch of one sample, which exclusions can leave, costs half a point of accuracy.
+    batches = -(-len(y) // 200)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, epochs * batches)
     for _ in range(epochs):
-        for batch in torch.randperm(len(y)).split(200):
+        for batch in torch.randperm(len(y)).tensor_split(batches):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(rows[batch]), labels[batch]).backward()
             optimizer.step()

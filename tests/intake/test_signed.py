@@ -119,16 +119,15 @@ def test_exactly_the_broken_images_are_quarantined(tmp_path):
         opened(tree, max_pixels=10)[0]
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_loader_workers_share_one_quarantine(tree, tmp_path, start):
+# The fork server's workers get the same pickle as spawned ones, and need not import torch again.
+@pytest.mark.parametrize("context", ["fork", CONTEXT], ids=["inherited", "pickled"])
+def test_loader_workers_share_one_quarantine(tree, tmp_path, context):
     put(tree.root, {"bird/1.jpg": b"planted"})
     log = tmp_path / "run" / "bad.txt"
     dataset = CheckedDataset(opened(tree), transform=np.array, on_bad="quarantine", max_bad=2, log=log)
-    # A spawned worker takes seconds to import torch. Those of the fork server get the same pickle.
-    for context, workers in [("fork", 2)] if start == "fork" else [("spawn", 1), (CONTEXT, 2)]:
-        loader = DataLoader(dataset, 2, num_workers=workers, multiprocessing_context=context, timeout=200)
-        assert [images.shape for images, _ in loader] == [(2, 16, 24, 3)] * 6
-        assert list(dataset.quarantined) == read_exclusions(log) == ["bird/1.jpg"]
+    loader = DataLoader(dataset, 2, num_workers=2, multiprocessing_context=context, timeout=200)
+    assert [images.shape for images, _ in loader] == [(2, 16, 24, 3)] * 6
+    assert list(dataset.quarantined) == read_exclusions(log) == ["bird/1.jpg"]
     put(tree.root, {"bird/2.jpg": b"planted", "bird/4.jpg": b"planted"})  # One for each worker.
     batches = iter(loader)
     with pytest.raises(ArtefactError, match="Too many bad samples: 3"):

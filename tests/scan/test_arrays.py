@@ -13,6 +13,7 @@ from scipy import sparse
 
 from gradward import ArtefactError, ConfigError
 from gradward._scan import pictures
+from gradward._scan.readers import opening
 from tests.scan.sets import blobs, corrupt, read, sentences, write
 
 IMAGES, LABELS = blobs(40)
@@ -109,7 +110,7 @@ def test_rare_bad_labels_are_corrupt_and_minus_one_is_no_label():
     assert samples.labels[:3].tolist() == [-1, 0, 1]
 
 
-def test_an_archive_is_never_unpickled_or_believed(tmp_path):
+def test_an_archive_is_never_unpickled_or_believed(tmp_path, monkeypatch):
     class Trap:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
@@ -119,7 +120,8 @@ def test_an_archive_is_never_unpickled_or_believed(tmp_path):
     with pytest.raises(ArtefactError, match="pickled"):
         read(path)
     assert not (tmp_path / "ran").exists()
-    for shape, chunks, cause in ((10**6, 10**6), 0, "declares the shape"), ((130, 1 << 20), 130, "zip bomb"):
+    monkeypatch.setattr(opening, "_ALWAYS_ALLOWED", 1 << 20)
+    for shape, chunks, cause in ((10**6, 10**6), 0, "declares the shape"), ((2, 1 << 20), 2, "zip bomb"):
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive, archive.open("x.npy", "w") as file:
             np.lib.format.write_array_header_1_0(
                 file, {"descr": "u1", "fortran_order": False, "shape": shape}
@@ -246,6 +248,8 @@ def test_features_stay_with_their_rows():
         (IMAGES, {"labels": "class"}, "name of a column"),
         (IMAGES, {"features": np.ones((39, 2))}, "one row for each"),
         (IMAGES, {"features": lambda batch: {"logits": batch}}, "not a dict"),
+        (IMAGES, {"features": torch.nn.Linear(12, 2)}, "failed on a torch.uint8 tensor"),
+        ([Image.new("L", (9, 9))], {"features": torch.nn.Flatten()}, "failed on a list of Image"),
         (np.ones((9, 3)), {"encoder": "any"}, "images or text"),
     ],
 )

@@ -83,7 +83,7 @@ def test_only_a_few_near_copies_that_agree_are_minor(copies, change, relabel, co
 
 def test_a_stray_value_is_minor_and_a_wild_one_is_not():
     table = np.random.default_rng(0).normal(size=(300, 4))
-    for value, minor in (11, True), (1000, False):
+    for value, minor in (7, True), (1000, False):
         table[7, 0] = value
         found = scan(table, kinds="outlier", progress=False)
         assert ([each.sample for each in found.findings], found.clean) == ([7], minor)

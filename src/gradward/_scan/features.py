@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gradward._errors import ArtefactError, ConfigError
 from gradward._scan.arrays import as_array, is_tensor, numbers
 from gradward._scan.source import Item
+from gradward._text import printable
 
 _BATCH = 64
 
@@ -86,9 +87,25 @@ def over_batches(function: Callable[[Any], Any], tensors: bool) -> Callable[[lis
             if module is not None and (weight := next(module.parameters(), None)) is not None:
                 batch = batch.to(weight.device, weight.dtype if batch.is_floating_point() else None)
         with torch.no_grad(), _evaluating(module):
-            return function(batch)
+            try:
+                return function(batch)
+            except (AttributeError, RuntimeError, TypeError) as error:
+                if module is None:
+                    raise
+                raise _misfit(batch, error) from error
 
     return call
+
+
+def _misfit(batch: Any, error: Exception) -> ConfigError:
+    if is_tensor(batch):
+        given = f"a {batch.dtype} tensor of shape {tuple(batch.shape)}"
+    else:
+        given = f"a list of {type(batch[0]).__name__} objects"
+    return ConfigError(
+        f"The model failed on {given}: {printable(str(error)[:200]).rstrip('.')}. Scan a dataset that "
+        "gives what the model takes, or give as `features` a function that prepares the batch."
+    )
 
 
 @contextlib.contextmanager

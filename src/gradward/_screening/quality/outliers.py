@@ -22,7 +22,7 @@ from gradward._text import plural
 _FEWEST = 20
 # In units of a test's fence: how far out one test must put a sample alone, or when another agrees.
 _ALONE, _TOGETHER, _AGREES = 1.6, 1.25, 0.6
-_GROSS = 3.0  # Real sets have a stray sample or two short of this.
+_GROSS = 0.8  # Real sets have a stray sample or two with a lower score.
 _TESTS = ("robust z-score", "PCA", "Isolation Forest", "one-class SVM")
 _STAGE = "Looking for outliers"
 
@@ -152,7 +152,8 @@ def _flags(view: _View, rng: np.random.Generator, tick: Callable[[], None]) -> I
             f"Far from the other samples{view.source}, by {len(agreeing)} of 4 tests: {', '.join(agreeing)}."
         )
         strength = float(np.maximum(reached[index], 0).sum())
-        yield Flag(index, "outlier", strength / (1 + strength), reason, mild=bool(first[index] < _GROSS))
+        score = strength / (1 + strength)
+        yield Flag(index, "outlier", score, reason, mild=score < _GROSS)
 
 
 def _in_distant_classes(flagged: Indices, labels: Indices | None) -> Mask:
