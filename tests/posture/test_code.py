@@ -174,6 +174,9 @@ def test_each_way_to_average_gradients_is_found(tmp_path):
         L.Trainer(devices=1).fit(module)
         L.Trainer(strategy="ddp").fit(module)  # <- undefended-reduction high
 
+        from flwr.serverapp.strategy import FedAvg, Krum
+        FedAvg(), Krum()  # <- undefended-reduction high
+
         class Mine(transformers.Trainer): ...
 
         Mine(network)  # <- undefended-reduction medium
@@ -221,6 +224,37 @@ def test_protect_counts_in_another_file_of_the_same_program(tmp_path):
     assert report["ok"]
     assert "src/job/build.py" in report["examined"]
     assert "forgot.py" not in report["examined"]
+
+
+def test_protected_trainers_pass(tmp_path):
+    files = {
+        "a.py": """
+            import gradward, pytorch_lightning as pl
+            def main():
+                trainer = pl.Trainer(strategy="ddp", devices=4)
+                gradward.protect(trainer)
+        """,
+        "b.py": """
+            import accelerate, gradward
+            model, optimizer = accelerate.Accelerator().prepare(model, optimizer)
+            gradward.protect(model, optimizer)
+        """,
+        "c.py": """
+            import gradward, torch
+            class Job:
+                def wrap(self):
+                    self.model = torch.nn.parallel.DistributedDataParallel(self.model)
+                def guard(self):
+                    gradward.protect(self.model, self.optimizer)
+        """,
+        "d.py": """
+            import gradward, torch
+            model = Network()
+            torch.distributed.fsdp.fully_shard(model)
+            gradward.protect(model, optimizer)
+        """,
+    }
+    assert as_marked(tmp_path, files, REDUCTION)["ok"]
 
 
 @pytest.mark.parametrize("more", [', action="watch"', ', rule="mean"'])

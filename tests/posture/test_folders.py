@@ -40,6 +40,7 @@ def test_nothing_is_run_and_what_cannot_be_read_fails_the_check(tmp_path):
         "trap.sh": f"X=$(touch {ran})\nsource trap.sh\n" + "X=$X$X$X$X\n" * 40,
         "circle.py": "from circle import a as b\nfrom circle import *\na = b\nb = a.c\nb(a, d)",
         "retired.yaml": "# apiVersion: v1",
+        "number.py": "import os\nos.environ['A'] = 0x" + "f" * 9000,
         "notes.yaml": "{{ not a deployment",
         "env/pyvenv.cfg": "",
         "env/lib/a.py": BAD,

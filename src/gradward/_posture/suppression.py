@@ -31,29 +31,25 @@ class Suppression:
 def sift(survey: Survey) -> list[tuple[Finding, Suppression | None]]:
     """Every finding once, with what suppresses it."""
     general = [each for each in _listed(survey) if _sound(survey, each)]
-    inline: dict[str | None, list[Suppression]] = {}
+    inline: dict[tuple[str | None, int | None], list[Suppression]] = {}
     for each in _inline(survey):
         if _sound(survey, each):
-            inline.setdefault(each.place.file, []).append(each)
-    return [
-        (
-            finding,
-            next(
-                filter(lambda s: _covers(s, finding), [*inline.get(finding.place.file, ()), *general]), None
-            ),
-        )
-        for finding in dict.fromkeys(survey.findings)
-    ]
+            inline.setdefault((each.place.file, each.line), []).append(each)
+
+    def excuse(finding: Finding) -> Suppression | None:
+        file, first = finding.place.file, finding.place.line or 0
+        lines = range(first, (finding.place.last or first) + 1)
+        near = (each for line in lines for each in inline.get((file, line), ()))
+        return next((each for each in (*near, *general) if _covers(each, finding)), None)
+
+    return [(finding, excuse(finding)) for finding in dict.fromkeys(survey.findings)]
 
 
 def _covers(suppression: Suppression, finding: Finding) -> bool:
-    place = finding.place
     if finding.id == _NEVER or not {finding.id, "*"} & {*suppression.ids}:
         return False
-    if suppression.files is not None:
-        pattern = suppression.files.removeprefix("./").rstrip("/")
-        return any(fnmatch.fnmatchcase(place.file or "", each) for each in (pattern, f"{pattern}/*"))
-    return place.line is not None and place.line <= (suppression.line or 0) <= (place.last or place.line)
+    pattern = (suppression.files or "*").removeprefix("./").rstrip("/")
+    return any(fnmatch.fnmatchcase(finding.place.file or "", each) for each in (pattern, f"{pattern}/*"))
 
 
 def _sound(survey: Survey, suppression: Suppression) -> bool:
@@ -74,14 +70,12 @@ def _sound(survey: Survey, suppression: Suppression) -> bool:
 
 def _inline(survey: Survey) -> Iterator[Suppression]:
     for file, comments in survey.comments.items():
-        alone = {line for line, _, whole in comments if whole}
-        for line, text, _ in comments:
+        about: dict[int, int] = {}  # Comments on lines of their own are about the next other line.
+        for line, text, alone in reversed(comments):
+            about[line] = about.get(line + 1, line + 1) if alone else line
             if found := _MARK.search(text):
-                about = line
-                while about in alone:
-                    about += 1
                 ids = tuple((found[1] or "").lower().replace(",", " ").split())
-                yield Suppression(ids, _reason(found[2]), Place(file, line), about)
+                yield Suppression(ids, _reason(found[2]), Place(file, line), about[line])
 
 
 def _listed(survey: Survey) -> Iterator[Suppression]:

@@ -79,24 +79,14 @@ def _loading(survey: Survey, call: Call) -> None:
 
 def _is_copy(call: Call) -> bool:
     """Whether it loads only what this process has just saved in memory."""
-    sources = call.argument("f", 0)
-    made = [each for each in sources if isinstance(each, Ref) and each.made]
-    saved = [
-        word_of(each.args[1])
-        for each, spot in call.values.index.calls
-        if _saves(each) and spot.scope is call.spot.scope
-    ]
-    filled = bool(call.node.args) and word_of(call.node.args[0]) in saved
-    own = (
-        each.name.endswith(".dumps()")
-        or (each.name == "io.BytesIO()" and filled and not getattr(each.made, "args", ()))
-        for each in made
-    )
-    return bool(sources) and made == sources and all(own)
-
-
-def _saves(call: ast.Call) -> bool:
-    return len(call.args) > 1 and word_of(call) in ("save", "dump")
+    match call.argument("f", 0):
+        case [Ref(name=name)] if name.endswith(".dumps()"):
+            return True
+        case [Ref(name="io.BytesIO()", made=ast.Call(args=[]))] if call.node.args:
+            saves = (each for each, spot in call.values.index.calls if spot.scope is call.spot.scope)
+            buffers = (each.args[1] for each in saves if each.args[1:] and word_of(each) in ("save", "dump"))
+            return word_of(call.node.args[0]) in map(word_of, buffers)
+    return False
 
 
 def _by_version(survey: Survey) -> tuple[Severity, str]:

@@ -15,6 +15,7 @@ _TRAINER_FIX = "Call gradward.protect(trainer) on every rank, before training st
 _OTHER_FIX = (
     "gradward cannot guard this. Train with DDP or FSDP2, and call gradward.protect(model, optimizer)."
 )
+_FLOWER_FIX = "Wrap the strategy in gradward.flower.Guarded."
 _DDP = re.compile(
     r"torch\.(nn\.parallel\.(distributed\.)?DistributedDataParallel|distributed\..*\.replicate)"
 )
@@ -26,6 +27,8 @@ _OTHER = re.compile(
     r"torch\.distributed\..*\.FullyShardedDataParallel|deepspeed\.initialize|horovod\.\w+\.DistributedOptimizer"
     r"|(apex|megatron|fairscale)\..*\.\w*DataParallel|ray\.train\.torch\.prepare_model"
 )
+_FLOWER = re.compile(r"flwr\.server(app)?\.strategy\.(\w+\.)?Fed(AvgM?|Prox|Adam|Adagrad|Yogi)")
+_GUARDED = re.compile(r"gradward\.flower\.Guarded")
 _SUMS = re.compile(
     r"torch\.distributed\.(all_reduce|reduce|reduce_scatter)(_\w+)?|horovod\.torch\.allreduce_?"
 )
@@ -77,6 +80,10 @@ def note_call(survey: Survey, outline: Outline, call: Call, index: Index) -> Non
         outline.sites.append(Site(place, "Accelerate", function, certain=False))
     elif (name := call.named(_SUMS)) and call.node.args and _is_gradient(call.node.args[0], call, index):
         outline.sites.append(Site(place, f"{name} of a gradient", function, _OTHER_FIX))
+    elif name := call.named(_FLOWER):
+        outline.sites.append(Site(place, f"Flower's {name.rpartition('.')[2]}", function, _FLOWER_FIX))
+    elif call.named(_GUARDED):
+        outline.shields.append(Shield(function, None))
     elif call.named(_PROTECT):
         _note_protect(survey, outline, call)
     elif not in_tests(place.file):
@@ -86,6 +93,8 @@ def note_call(survey: Survey, outline: Outline, call: Call, index: Index) -> Non
 def _prepares_model(call: Call, index: Index) -> bool:
     passed_in = call.word == "prepare" and "accelerator" in word_of(getattr(call.node.func, "value", None))
     if not (call.named(_PREPARE) or (passed_in and "Accelerator" in index.used)):
+        return False
+    if call.may_be("evaluation_mode", True):
         return False
     return not all(re.search(r"loader|(^|_)dls?$|batches", word_of(each).lower()) for each in call.node.args)
 
@@ -184,8 +193,9 @@ def check_sites(survey: Survey, outlines: Mapping[str, Outline], guarded: bool) 
             covered.update(own)
     launched = any((launch.workers or 2) > 1 for launch in survey.launches)
     for name, outline in outlines.items():
-        if outline.sites and not in_tests(name) and not survey.groups:
-            survey.groups.append(Setting("", outline.sites[0].place))
+        collective = [site for site in outline.sites if site.fix != _FLOWER_FIX]
+        if collective and not in_tests(name) and not survey.groups:
+            survey.groups.append(Setting("", collective[0].place))
         said = set()
         for site in outline.sites:
             if site.fix != _OTHER_FIX and (guarded or site in covered):

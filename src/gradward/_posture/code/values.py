@@ -82,9 +82,11 @@ class Values:
 
     def _evaluate(self, node: ast.AST, spot: Spot) -> Iterable[Value]:
         match node:
+            case ast.Constant(value=int() as number) if number >= 2**64:
+                return [UNKNOWN]
             case ast.Constant(value=str() | int() | float() | None as value):
                 return [value[:_LONGEST_TEXT] if isinstance(value, str) else value]
-            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() as number)):
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() as number)) if number < 2**64:
                 return [-number]
             case ast.Name():
                 return self._named(node, spot)

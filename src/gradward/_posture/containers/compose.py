@@ -31,7 +31,7 @@ def read_compose(survey: Survey, document: Node) -> None:
             rules.privileged(survey, "Privileged mode", service["privileged"].place)
         if value(service["pid"]) == "host":
             rules.privileged(survey, "Sharing the host's processes", service["pid"].place)
-        if value(service["network_mode"]) == "host":
+        if value(service["network_mode"]).lower() == "host":
             rules.host_network(survey, service["network_mode"].place)
         for capability in service["cap_add"]:
             rules.check_capability(survey, capability.text, capability.place)

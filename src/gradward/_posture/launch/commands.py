@@ -26,7 +26,7 @@ _INERT |= {"cd", "cp", "mv", "rm", "ls", "mkdir", "cat", "sed", "ln", "touch", "
 _WIREGUARD = {"GLOO_SOCKET_IFNAME": "gradward", "NCCL_SOCKET_IFNAME": "gradward", "NCCL_NET": "Socket"}
 _WIREGUARD |= {"PET_NNODES": UNKNOWN, "PET_MASTER_ADDR": UNKNOWN}
 _PROBE = re.compile(r"/(healthz?|ready|readyz|livez|ping|metrics)/?$")
-_DEEPEST, _MOST_VARIABLES = 4, 1000
+_DEEPEST, _MOST_VARIABLES, _MOST_COMMANDS = 4, 1000, 20_000
 
 
 class Script:
@@ -78,7 +78,10 @@ class Script:
     def read(self, text: str, line: int, depth: int = 0, within: Place | None = None) -> None:
         """`within` is the statement that holds the text, if its own lines are not the file's."""
         commands, _, unclosed = shell.split(text, line)
-        for command in commands:
+        if len(commands) > _MOST_COMMANDS:
+            why = f"what follows its first {_MOST_COMMANDS:,} commands"
+            self._survey.unreadable(self._file, why, commands[_MOST_COMMANDS].line)
+        for command in commands[:_MOST_COMMANDS]:
             place = within or Place(self._file, command.line, command.last)
             self.run(list(shell.expand(command.words, self.variables)), place, depth)
         if unclosed is not None and not depth:
