@@ -94,7 +94,9 @@ class Table(Bench):
             self.terms, rule, self.learner, self.guard, members, lambda: self.now
         )
         self.gate = Gate(self.terms, members, lambda _: None, job.bar, None, job.cry, job.clock)
-        self.desk = GroupDesk(job, self.gate, CardReader(credentials("w0", "worker").ca_pem, lambda _: None))
+        self.desk = GroupDesk(
+            job, self.gate, lambda: CardReader(credentials("w0", "worker").ca_pem, lambda _: None)
+        )
         self.office, self.players = Office(job, self.gate), {name: Player(self, name) for name in self.names}
         self.seat_all()
 

@@ -7,12 +7,14 @@ from torch import nn
 
 import gradward
 from gradward._audit import verify
+from gradward._cli.admin import _status_lines
 from gradward._demo.plan import Plan
 from gradward._demo.preflight import checked
+from gradward._protocol.wire import Head
 from gradward._server.config import read_config
 from gradward._server.factory import make_learner
 from tests.masking.test_arithmetic import looks_uniform
-from tests.server.jobs import Site, loss_on, network, parts, together
+from tests.server.jobs import WAIT, Site, loss_on, network, parts, together
 
 
 @pytest.fixture
@@ -57,6 +59,9 @@ def test_workers_follow_a_restart_and_go_on_without_one_that_has_left(site):
     with site.serving(**settings) as job:
         workers = together(*(lambda at=at: site.connect(f"w{at}") for at in range(4)))
         groups = job.status()["groups"]
+        with site.client("ops", "operator") as operator:
+            status = Head(operator.ask(WAIT, op="status")[1]).fields
+        assert f"Masked groups: {', '.join(groups[0])}; {', '.join(groups[1])}." in _status_lines(status)
 
         def train(link, model, optimizer, name, until):
             while link.step < until:
@@ -85,6 +90,23 @@ def test_a_worker_that_insists_does_not_join_a_job_that_offers_less(site, settin
         site.connect("w", secure_groups=True)
 
 
+def test_local_steps_and_a_trusted_reference_work_under_masks(site):
+    class Wide(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.double())
+
+    def make():
+        return Wide(8, 1, dtype=torch.float64)
+
+    made = parts(make, lr=1.0, validation=lambda model: loss_on(model, "server", 0))
+    with site.serving(
+        made, workers=2, steps=3, secure_groups=2, local_steps=2, guard={"rule": "fltrust"}
+    ) as job:
+        first = job.learner.loss
+        together(*site.workers(2, make=make))
+    assert job.learner.loss < first / 2
+
+
 def replayed():
     return parts(replay=loss_on)
 
@@ -107,7 +129,7 @@ def test_what_cannot_work_is_refused_with_the_reason(site, settings, words):
 
 
 @pytest.mark.parametrize(
-    ("workers", "quorum", "f"), [(3, 1, 0), (9, 2, 0), (10, 3, 1), (15, 4, 1), (21, 5, 2)]
+    ("workers", "quorum", "f"), [(3, 1, 0), (8, 1, 0), (9, 2, 0), (10, 3, 1), (15, 4, 1), (21, 5, 2)]
 )
 def test_the_quorum_counts_groups(site, workers, quorum, f):
     terms = read_config(site.write(workers=workers, secure_groups=3)).terms

@@ -1,5 +1,8 @@
 """The steps of a masked job: sums, dropouts and attackers."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -137,6 +140,15 @@ def test_an_attacker_spoils_only_its_own_group_and_is_named_across_a_restart(row
     assert (name, verdict.kind, verdict.since) == ("w4", "groups", 0)
     assert "bad in 23 of 23 random groupings" in verdict.reason
     close(table.step(rows := table.rows(w4=None)), mean(rows))
+
+
+def test_a_state_of_version_1_goes_on():
+    golden = json.loads((Path(__file__).parent / "golden" / "state-v1.json").read_text())
+    table = Table(9, saved=Table(9).guard.state_dict() | {"masking": golden})
+    assert table.job.masking("w0")["exponents"] == [9]
+    assert list(table.group_of("w4")) == ["w3", "w4", "w5"]
+    table.step(table.rows(w4=GARBAGE))
+    assert [(verdict.worker, verdict.since) for verdict in table.guard.named.values()] == [("w4", 3)]
 
 
 def test_unequal_data_are_no_ground_for_suspicion():

@@ -133,7 +133,8 @@ class Server:
 
     def _desk(self) -> Desk:
         if isinstance(self.job, GroupCoordinator):
-            return GroupDesk(self.job, self._gate, CardReader(self._keyring.roots, self._keyring.trust.check))
+            keyring = self._keyring
+            return GroupDesk(self.job, self._gate, lambda: CardReader(keyring.roots, keyring.trust.check))
         return Desk(self.job, self._gate)
 
     async def _export(self) -> None:

@@ -33,8 +33,11 @@ class Keyring:
         except RefusedError as error:
             raise ConfigError(str(error)) from None
         self.crl = tls.crl or (self._authority.crl_path if self._authority else own.crl_path)
-        self.roots = own.ca_pem
         self.trust = Trust(own.ca_pem, self.crl, own.chain_pem)
+
+    @property
+    def roots(self) -> bytes:
+        return self._own.ca_pem
 
     @property
     def renews(self) -> bool:

@@ -187,10 +187,12 @@ class GroupCoordinator(Coordinator):
             guard.pass_over(batch.seats)
             self._weigh(found.keys())
             why = "In no group did the masks cancel." if found else self._incomplete(len(complete))
+            if "repeat" in self._withheld.values():
+                why += " Draw a new batch for each step, or restart the workers and accept that leak."
             raise QuorumError(f"Step {self.step} and those before it made no update. {why}")
         means, matrix = {at: slots[at][0] for at in sound}, self.inbox.rows[:, :width]
         losses = {at: decoded.loss for at, decoded in sound.items() if decoded.loss is not None}
-        reference = self._reference(matrix, means.values()) if self._rule.needs_reference else None
+        reference = self._reference(matrix, means.values()).float() if self._rule.needs_reference else None
         sums = Sums(matrix, means, losses, found.keys() - sound.keys())
         update = guard.judge(batch.seats, sums, self.learner.rate, reference)
         buffers = self.learner.blueprint.tensors("buffer")

@@ -1,5 +1,6 @@
 """Answers the workers of a masked job, which takes no row from one whose card it has not checked."""
 
+from collections.abc import Callable
 from typing import Any
 
 from gradward._errors import RefusedError
@@ -15,7 +16,8 @@ from gradward._protocol.wire import Head, malformed
 class GroupDesk(Desk):
     _job: GroupCoordinator
 
-    def __init__(self, coordinator: GroupCoordinator, gate: Gate, reader: CardReader) -> None:
+    def __init__(self, coordinator: GroupCoordinator, gate: Gate, reader: Callable[[], CardReader]) -> None:
+        """`reader` is made for each card, since the roots can change as the job runs."""
         super().__init__(coordinator, gate)
         self._reader = reader
 
@@ -28,7 +30,7 @@ class GroupDesk(Desk):
             raise RefusedError(job.run, "card")
         # Its mates check it too. But if they had to refuse it, they would be the ones to miss the step.
         card = Card.read(head.need("card", dict))
-        if self._reader.verify(card, own.name, job.run)[0].der != own.der:
+        if self._reader().verify(card, own.name, job.run)[0].der != own.der:
             raise RefusedError(job.run, "card")
         job.take_card(own.name, card)
         return Answer(wire.encode())

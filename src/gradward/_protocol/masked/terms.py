@@ -31,7 +31,8 @@ def group_terms(rule: Rule, planned: int, size: int, quorum: int | None) -> tupl
             f"group for one worker. {error}"
         ) from None
     if quorum is None and rule.f is None:
-        needed = min(needed, max((planned - 1) // size, rule.needs(0)))
+        # Two groups withstand no more than one does, so then one is enough.
+        needed = min(needed, max((planned - 1) // size if planned >= 3 * size else 1, rule.needs(0)))
         f = rule._most(needed) or 0
     return f, needed
 
