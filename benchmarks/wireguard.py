@@ -103,7 +103,7 @@ def work(rank: int, keeper: Path, folder: Path, options: argparse.Namespace) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batches", type=int, nargs="*", default=[256, 4096])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, wired(HOSTS) as keeper, contextlib.ExitStack() as stack:

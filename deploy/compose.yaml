@@ -22,6 +22,7 @@ x-worker: &worker
   <<: *hardened
   command: [python, -m, worker, "gradward-server:7420", /run/secrets/credentials]
   restart: on-failure:6
+  shm_size: 1g  # For a DataLoader's processes.
   depends_on:
     gradward-server: {condition: service_healthy}
   # A connection to port 7420 (1CFC) is open (01). One that works or waits for a quorum has it; one that hangs loses it.

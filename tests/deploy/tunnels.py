@@ -39,7 +39,7 @@ def tunnel(keeper, host, folder):
 
 def variables(folder):
     """What sourcing the host's gradward.env sets."""
-    return dict(re.findall(r"^export (\w+)=([\w.]+)$", (folder / "gradward.env").read_text(), re.MULTILINE))
+    return dict(re.findall(r"^export (\w+)=([\w.=]+)$", (folder / "gradward.env").read_text(), re.MULTILINE))
 
 
 def run_on(keeper, host, *command, **options):

@@ -88,4 +88,5 @@ export PET_NNODES={len(peers)}
 export PET_NODE_RANK={peers.index(own)}
 export PET_MASTER_ADDR={peers[0].address}
 export PET_LOCAL_ADDR={own.address}
+export PET_RDZV_CONF=is_host={int(own is peers[0])}
 """

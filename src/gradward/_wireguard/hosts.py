@@ -18,7 +18,7 @@ MOST_HOSTS = 1000
 DEFAULT_PORT = 51820
 _LARGEST = 1 << 20
 _LOWEST_PORT = 1024
-_FORM = "Write one host a line, as in `gpu-1 192.0.2.1`, and start a comment with #."
+_FORM = "Write one host a line, as in `gpu-1 192.0.2.1`. Put titles and remarks after a #."
 _SEPARATORS = re.compile(r"[\s,;|\"'\u2018\u2019\u201c\u201d]+")
 _LABEL = r"[a-z0-9][a-z0-9_-]{0,62}"
 _HEADING = re.compile(
@@ -128,7 +128,7 @@ def _name_and_port(word: str) -> tuple[str, int | None]:
     if name == "localhost" or (ip and (ip.is_loopback or ip.is_unspecified or ip.is_multicast)):
         raise ConfigError(f"other hosts cannot reach {name}. Give the host's address on the network.")
     if ip is None and not _is_name(name):
-        if re.search(r"\[\d", word):
+        if re.search(r"[\w-]\[\d", word):
             raise ConfigError(f"{word[:80]!a} is a range. Write it out, as `scontrol show hostnames` does.")
         raise ConfigError(f"{word[:80]!a} is neither a host's name nor an IP address. {_FORM}")
     return str(ip or name), int(port) if port else None
