@@ -20,7 +20,7 @@ ALL = {"fraction_evaluate": 0.0, "min_train_nodes": 9}
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flower"
 
 
-def test_with_a_nan_node_and_an_alie_node_it_learns_names_both_and_beats_flowers_own_rules(tmp_path):
+def test_with_a_nan_node_and_an_alie_node_it_learns_names_both_and_is_as_good_as_flowers_rules(tmp_path):
     from tests.flower.federation import Federation
 
     federation = Federation(9, images="digits", rate=0.3, pooled=True)
