@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--attackers", type=int, default=6, help="of 16 workers")
     parser.add_argument("--attack", action="append", help="repeat it for several")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
     logging.getLogger("gradward").setLevel(logging.CRITICAL)

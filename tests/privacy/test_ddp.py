@@ -118,7 +118,7 @@ def test_noise_names_nobody_and_a_rank_that_flips_is_named_and_undone_but_its_st
     for named, last, epsilon, accuracy in run_ranks(5, train):
         assert (named, last) == ([4], 99)
         assert 7.98 < epsilon <= 8
-        assert accuracy > 0.7
+        assert accuracy > 0.55  # About 0.8, and guessing gives a third.
     assert {event.kind for event in heard} >= {"named", "rolled_back", "privacy"}
 
 

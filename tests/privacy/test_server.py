@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -97,3 +98,21 @@ def test_claims_that_are_not_numbers_are_dropped():
     assert budgets.summary() == {}
     budgets.hear("w0", sound | {"more": "<script>"})
     assert budgets.summary() == {"privacy": [{"worker": "w0", **sound}]}
+
+
+def test_masks_go_over_the_noise_and_the_server_still_hears_each_epsilon(tmp_path):
+    site, names = Site(tmp_path), [f"w{at}" for at in range(3)]
+
+    def train(name):
+        optimizer, loader = private(model := wide(), samples(ord(name[-1])))
+        with gradward.connect(site.address, model, optimizer, credentials=tmp_path / name, timeout=WAIT):
+            row = step(model, optimizer, *next(iter(loader)))[0]
+        return row, model.weight.detach().flatten(), loader.epsilon
+
+    for name in names:
+        site.credentials(name)
+    with site.serving(jobs.parts(wide, lr=1), steps=1, secure_groups=3) as job:
+        rows, ends, epsilons = zip(*together(*(partial(train, name) for name in names)), strict=True)
+    torch.testing.assert_close(ends[0], -torch.stack(rows).mean(0), atol=1e-3, rtol=0)
+    spent = {claim["worker"]: claim["epsilon"] for claim in job.guard.summary()["privacy"]}
+    assert spent == pytest.approx(dict(zip(names, epsilons, strict=True)), rel=1e-4)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from gradward._aggregation.aggregate import listed
 from gradward._collective.exchange import Exchange
@@ -39,7 +40,7 @@ def agree(
             account.ledger.check()  # By now all ranks have opened theirs.
     except GradwardError as error:
         problem = shortened(str(error), _ERROR_BYTES)
-    notes = [{"problem": problem, "left": account.steps_left, **account.claim()}]
+    notes: list[Any] = [{"problem": problem, "left": account.steps_left, **account.claim()}]
     if exchange is not None:
         mine = json.dumps(notes[0]).encode().ljust(_NOTE_BYTES)
         notes = [json.loads(each) for each in exchange.everyones_bytes(mine)]

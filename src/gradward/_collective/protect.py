@@ -130,7 +130,8 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
     alone &= not dist.is_initialized() or dist.get_world_size() == 1
     n, device = (exchange.size, exchange.device) if exchange else (1, torch.device("cpu"))
 
-    mode, problems, settings = "on", [], Request().settings(1)
+    problems: list[str] = []
+    mode, settings = "on", Request().settings(1)
     outputs, snapshots, account = Outputs(), None, None
     try:
         mode = switch.read_mode()
@@ -138,7 +139,8 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
         kernels_for(device)
         settings = redoing.settled(request.settings(n), model)
         problems += redoing.job_problems(settings, model, n)
-        problems += private.problems(settings) if account else ()
+        if account is not None:
+            problems += private.problems(settings)
         outputs, snapshots = request.outputs(), request.snapshots()
     except ConfigError as error:
         problems.append(str(error))

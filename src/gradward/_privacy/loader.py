@@ -110,7 +110,7 @@ class PrivateLoader:
             if self._empty_passes > _MOST_EMPTY_PASSES:
                 raise ConfigError(f"{account.ending} End the loop when loader.steps_left is 0.")
         self._passes = this = self._passes + 1
-        batches = iter(self._loader if account.steps_left else ())
+        batches: Iterator[Any] = iter(self._loader if account.steps_left else ())
         for _ in range(len(self)):
             if not account.steps_left:
                 account.warn("spent", f"{account.ending} The loader yields nothing from now on.")

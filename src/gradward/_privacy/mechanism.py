@@ -66,7 +66,7 @@ class Mechanism:
         self._buffers: dict[str, Tensor] = {}
         self._checked = False
         layers = {layer.module: layer for layer in per_sample.layers_of(module)}
-        eager = torch.compiler.disable
+        eager: Callable[[Any], Any] = torch.compiler.disable
         for layer in layers.values():
             layer.module.register_forward_hook(
                 _Hook(eager(functools.partial(self._tap, layer))), prepend=True
@@ -84,7 +84,8 @@ class Mechanism:
         preflight.need_same_parameters(module, self.parameters)
         calls: list[Call] = []
         trained = [each for each in self.parameters.values() if each.requires_grad]
-        self._forward = _Gate.apply(functools.partial(self._release, calls), *trained), calls
+        gate = _Gate.apply(functools.partial(self._release, calls), *trained)  # type: ignore[no-untyped-call]
+        self._forward = gate, calls
 
     def _end(self, module: nn.Module, *_: object) -> None:
         self._forward, before, self._buffers = None, self._buffers, {}
@@ -100,7 +101,7 @@ class Mechanism:
             )
         gate, calls = self._forward
         calls.append(Call(layer, [each.detach() if isinstance(each, Tensor) else each for each in inputs]))
-        return _Tap.apply(calls[-1], gate, output)
+        return _Tap.apply(calls[-1], gate, output)  # type: ignore[no-untyped-call]
 
     def _release(self, calls: list[Call]) -> None:
         size, self.batch, terms = self.batch, None, self.account.terms
