@@ -13,7 +13,7 @@ FROM python:3.11-slim@sha256:${PYTHON_DIGEST}
 # A new volume takes this folder's owner.
 RUN install -d -o 10001 -g 10001 -m 0700 /var/lib/gradward
 COPY --from=build /opt/gradward /opt/gradward
-COPY deploy/serve.py examples/server/*.py /job/
+COPY examples/server/*.py /job/
 WORKDIR /job
 # The user has no entry in /etc/passwd. torch names its cache after USER, and /tmp is the one place for caches.
 ENV PATH=/opt/gradward/bin:/usr/local/bin:/usr/bin:/bin \
@@ -30,4 +30,4 @@ STOPSIGNAL SIGINT
 # Port 7420 (1CFC) is being listened on (0A).
 HEALTHCHECK --interval=10s --start-period=10m \
     CMD ["grep", "-qsE", ":1CFC 0+:0000 0A ", "/proc/net/tcp", "/proc/net/tcp6"]
-CMD ["python", "-m", "serve", "/etc/gradward/job.toml"]
+CMD ["python", "-m", "gradward", "serve", "/etc/gradward/job.toml"]

@@ -17,7 +17,9 @@ from gradward._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gradward._aggregation import Rule, aggregate
+    from gradward._collective import voting_group
     from gradward._guard import Guard
+    from gradward._posture import check
     from gradward._privacy.making import make_private
     from gradward._protect import protect
     from gradward._server.worker import connect
@@ -35,9 +37,11 @@ __all__ = [
     "WorkerLostError",
     "WorkerNamedError",
     "aggregate",
+    "check",
     "connect",
     "make_private",
     "protect",
+    "voting_group",
 ]
 
 # These need torch, which takes seconds to import and which `gradward --help` can do without.
@@ -48,6 +52,8 @@ _HOMES = {
     "protect": "_protect",
     "connect": "_server.worker",
     "make_private": "_privacy.making",
+    "voting_group": "_collective",
+    "check": "_posture",
 }
 
 if not TYPE_CHECKING:

@@ -54,6 +54,16 @@ def test_a_faint_bias_is_named_and_left_out_and_clipping_is_not():
     assert bench.guard.summary()["replay"]["audited"] == 19
 
 
+@pytest.mark.parametrize(("cleared", "anew"), [(None, False), (True, True), (False, True)])
+def test_only_cleared_gradients_begin_a_step_anew(cleared, anew):
+    model = nn.Sequential(nn.Linear(4, 64), nn.Dropout())
+    Seeding(model, list(model.parameters())).start(7)
+    (0 * (first := model(torch.ones(4))).sum()).backward()
+    if cleared is not None:
+        model.zero_grad(set_to_none=cleared)
+    assert torch.equal(model(torch.ones(4)), first) == anew
+
+
 def test_a_wrong_function_stops_the_server_at_the_start():
     with pytest.raises(gradward.ConfigError, match="could not repeat 4 of 5"):
         served(1, lambda name, step, row: row, lambda model, name, step: by_name(model, "w0", step))

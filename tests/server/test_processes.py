@@ -46,9 +46,9 @@ def start():
         yield start
 
 
-def output(process):
+def output(process, code=0):
     out, errors = process.communicate(2 * WAIT)
-    assert process.returncode == 0, errors
+    assert process.returncode == code, errors
     return out
 
 
@@ -123,7 +123,7 @@ def test_after_kill_9_at_any_moment_the_job_ends_as_if_nothing_had_happened(site
             time.sleep(pause)
             server.send_signal(number)
             if number == signal.SIGTERM:
-                assert json.loads(output(server))["finished"] is False
+                assert json.loads(output(server, 3))["finished"] is False
             server.communicate(WAIT)
         return json.loads(output(serve(**settings)))
 

@@ -23,7 +23,7 @@ def serve(
 ) -> None:
     """Run a parameter server, for workers that may be wholly hostile.
 
-    Ctrl-C or SIGTERM saves a checkpoint and stops. The same command goes on from the last checkpoint.
+    Ctrl-C or SIGTERM saves a checkpoint and stops, with exit code 3. The same command goes on from there.
     """
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or strangers' failed handshakes would fill the log.
     from gradward._server.config import read_config
@@ -55,3 +55,5 @@ def serve(
         )
     else:
         print_lines([f"Stopped and saved at step {guard.steps:,}. The same command goes on from there."])
+    if not server.job.finished:  # Or a supervisor would take the job for complete.
+        raise typer.Exit(3)

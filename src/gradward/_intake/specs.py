@@ -16,7 +16,7 @@ _Sizes = Sequence[int | None]
 
 
 class Spec:
-    def fault(self, value: Any) -> str | None:
+    def _fault(self, value: Any) -> str | None:
         raise NotImplementedError
 
 
@@ -39,7 +39,7 @@ class TensorSpec(Spec):
         if self.dtype is not None:
             object.__setattr__(self, "dtype", _dtype_name(self.dtype))
 
-    def fault(self, value: Any) -> str | None:
+    def _fault(self, value: Any) -> str | None:
         if not isinstance(value, torch.Tensor):
             if isinstance(value, int | float | np.generic):
                 value = np.asarray(value)
@@ -78,7 +78,7 @@ class ImageSpec(Spec):
         if self.mode is not None and self.mode not in Image.MODES:
             raise ConfigError(f"Pillow has no mode {self.mode!r}. Choose from: {', '.join(Image.MODES)}.")
 
-    def fault(self, value: Any) -> str | None:
+    def _fault(self, value: Any) -> str | None:
         if not isinstance(value, Image.Image):
             return f"is {_type_of(value)}, not a Pillow image"
         if self.mode is not None and value.mode != self.mode:
@@ -103,7 +103,7 @@ class TextSpec(Spec):
         if self.max_length is not None and self.max_length < self.min_length:
             raise ConfigError(f"No text is between {self.min_length} and {self.max_length} characters long.")
 
-    def fault(self, value: Any) -> str | None:
+    def _fault(self, value: Any) -> str | None:
         if isinstance(value, bytes):
             try:
                 value = value.decode()
@@ -133,7 +133,7 @@ class LabelSpec(Spec):
                 f"`classes` is the number of classes, or the labels themselves, not {classes!r}."
             )
 
-    def fault(self, value: Any) -> str | None:
+    def _fault(self, value: Any) -> str | None:
         if type(value) is int and value in self._allowed:
             return None
         if isinstance(value, torch.Tensor | np.ndarray):

@@ -34,7 +34,7 @@ def fault_of(value: Any, expect: Any) -> str | None:
     if expect is None:
         return _unspecified(value)
     if isinstance(expect, Spec):
-        fault = expect.fault(value)
+        fault = expect._fault(value)
         return fault and f" {fault}"
     if isinstance(expect, _SEQUENCES):
         if not isinstance(value, _SEQUENCES):

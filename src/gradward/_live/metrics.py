@@ -25,6 +25,7 @@ _FROM_ZERO = (
     *("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged", "bypassed", "refused"),
     *("repaired", "replicas_differ", "too_many_suspects", "tolerance_spent", "long_suspect", "lie"),
     *("no_quorum", "honeypot", "turned_away", "attestation_failed", "step_rejected", "checkpoint_failed"),
+    *("group_named", "replay_failed", "split_vote"),
 )
 
 

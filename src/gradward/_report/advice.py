@@ -81,8 +81,8 @@ def _model(found: Findings) -> Iterator[str]:
     unwell = found.unreadable or found.broken_loss or any(alarm.step >= since for alarm in found.alarms)
     if in_full or any(unwell or each.counted or each.carried for each in found.open):
         yield _way_back(found, since)
-    elif found.open and since:
-        yield f"The model can stay, unless the attack began quietly. If so: {_way_back(found, since)}"
+    elif late := [each.verdict.since for each in found.open if each.verdict.since]:
+        yield f"The model can stay, unless the attack began quietly. If so: {_way_back(found, min(late))}"
     elif found.open:
         yield "The model can stay: no named worker ever had a part in it."
     for alarm in [alarm for alarm in found.alarms if alarm.step < since][:1]:

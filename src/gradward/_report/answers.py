@@ -62,7 +62,9 @@ def _doubt(found: Findings) -> str:
         return "No worker was named, but an audit log was altered or damaged."
     if found.disputed:
         return "A verdict stands in only a minority of the logs, so it is not believed."
-    if signs := found.latest("honeypot", "attestation_failed", "shared_certificate", "evicted"):
+    if signs := found.latest(
+        "honeypot", "attestation_failed", "shared_certificate", "evicted", "group_named"
+    ):
         return text(signs[0].message, 200)
     if found.suspects:
         return f"There is too little evidence to name {spell(each.who for each in found.suspects)}."

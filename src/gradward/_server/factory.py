@@ -65,5 +65,5 @@ def _auditor(config: Config, parts: Mapping[str, object]) -> Auditor | None:
             "Replay audits do not work with local_steps above 1: a row then depends on the worker's "
             "optimizer, whose state only the worker knows. Drop one of the two."
         )
-    seed = config.settings.seed
-    return Auditor(terms, parts.get("model"), torch.initial_seed() if seed is None else seed)
+    # Not guard.seed: workers could guess a small one from what they are sent, and so the detector's keys.
+    return Auditor(terms, parts.get("model"), torch.initial_seed())

@@ -9,7 +9,8 @@ from gradward._replay.dice import Dice
 
 class Seeding:
     def __init__(self, model: torch.nn.Module, weights: Sequence[torch.Tensor]) -> None:
-        self._weights, self._dice, self._backed = weights, Dice(weights[0].device), False
+        self._weights, self._dice = weights, Dice(weights[0].device)
+        self._versions: dict[int, int] = {}  # Of the gradients, as the latest backward pass left them.
         self._model, self.handles = model, list[torch.utils.hooks.RemovableHandle]()
 
     def start(self, seed: int | None) -> None:
@@ -19,20 +20,26 @@ class Seeding:
         if not self.handles:
             self.handles = self._dice.attach(self._model, self._before)
             self.handles += [each.register_post_accumulate_grad_hook(self._note) for each in self._weights]
-        self._backed = False
+        self._versions.clear()
         return self._dice.start(seed)
 
     def remove(self) -> None:
         while self.handles:
             self.handles.pop().remove()
 
-    def _note(self, _: torch.Tensor) -> None:
-        self._backed = True
+    def _note(self, weight: torch.Tensor) -> None:
+        if weight.grad is not None:
+            self._versions[id(weight)] = weight.grad._version
 
     def _before(self) -> None:
         """A step that is begun anew, as after a GradScaler has skipped it, gets the same numbers again."""
-        if self._backed:
-            self._backed = False
-            sizes = [each.grad.norm().double() for each in self._weights if each.grad is not None]
-            if not 0 < float(sum(sizes)) < torch.inf:
+        if versions := self._versions:
+            self._versions = {}
+            gradients = {id(each): each.grad for each in self._weights if each.grad is not None}
+            size = float(sum(each.norm().double() for each in gradients.values()))
+            # A micro-batch's gradient may be zero by itself, as when all of its labels are masked.
+            untouched = all(
+                key in gradients and gradients[key]._version == at for key, at in versions.items()
+            )
+            if not size < torch.inf or not (size or untouched):
                 self._dice.passes = 0
