@@ -1,6 +1,6 @@
 """Fine-tunes a language model with the Transformers Trainer, with one line added to defend it.
 
-pip install "gradward[transformers]"
+pip install ".[transformers]"
 torchrun --standalone --nproc-per-node 3 examples/finetune_language_model.py --bad-rank 2
 torchrun --standalone --nproc-per-node 3 examples/finetune_language_model.py --bad-rank 2 --unprotected
 """
