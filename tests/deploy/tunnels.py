@@ -7,10 +7,9 @@ import socket
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
-from tests.survival.hosts import move_to
+from tests.survival.hosts import entering
 
 _HAND_OVER = """
 import socket, sys
@@ -22,10 +21,11 @@ socket.send_fds(socket.socket(fileno=back), [b"."], [made.fileno()])
 
 @contextlib.contextmanager
 def tunnel(keeper, host, folder):
-    command = ["unshare", "--mount", "bash", Path(__file__).with_name("tunnel.sh"), folder]
+    script = Path(__file__).with_name("tunnel.sh")
+    command = [*entering(keeper, host), "unshare", "--mount", "bash", script, folder]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, stderr=log, preexec_fn=partial(move_to, keeper, host), **pipes)
+        process = subprocess.Popen(command, stderr=log, **pipes)
         try:
             ready = select.select([process.stdout], [], [], 60)[0] and process.stdout.readline() == "ready\n"
             log.seek(0)
@@ -43,8 +43,7 @@ def variables(folder):
 
 
 def run_on(keeper, host, *command, **options):
-    move = partial(move_to, keeper, host)
-    return subprocess.run(list(map(str, command)), preexec_fn=move, timeout=60, **options)
+    return subprocess.run([*entering(keeper, host), *map(str, command)], timeout=60, **options)
 
 
 def socket_on(keeper, host, family=socket.AF_INET, kind=socket.SOCK_STREAM):

@@ -50,6 +50,12 @@ def move_to(keeper, host):
     socket.sethostname(host)
 
 
+def entering(keeper, host):
+    """What to put before a command. With a `preexec_fn`, gRPC would wake in the child, and abort."""
+    user = [f"--user={keeper / 'ns/user'}", "--preserve-credentials"] if os.geteuid() != 0 else []
+    return ["nsenter", *user, f"--net={keeper / 'root/run/netns' / host}"]
+
+
 def _enter(namespace):
     with namespace.open("rb") as file:
         _call("setns", file.fileno(), 0)
