@@ -1,7 +1,6 @@
 """The manifests' own commands, probes and mounts, with the keys that the docs make."""
 
 import contextlib
-import json
 import os
 import re
 import shlex
@@ -104,7 +103,7 @@ def finish(server, *workers):
     (said,) = set(map(output_of, workers))
     assert "accuracy" in said
     server.send_signal(STOP)  # Or it would stay a while for the fourth worker.
-    assert json.loads(output_of(server))["step"] == STEPS
+    assert f"Finished after {STEPS} steps" in output_of(server)
 
 
 def test_kubernetes_pods_outlast_an_eviction_and_see_a_revocation(keys, cluster, tmp_path):

@@ -47,6 +47,9 @@ def channels(report):
         ),
         ("#SBATCH -N4\nsrun torchrun --nnodes $SLURM_NNODES --nproc-per-node 2 train.py", 8, True),
         ("#SBATCH --nodes=2\n#SBATCH --ntasks-per-node=5\nsrun python train.py", 10, True),
+        ("srun -N2 -n6 python train.py", 6, True),
+        ("#SBATCH --nodes 2\nexport MASTER_ADDR=$(hostname) WORLD_SIZE=4\nsrun ./worker", 4, True),
+        ("mpirun -np 3 poetry run python train.py", 3, False),
         ('srun bash -c "torchrun --nnodes=2:4 --nproc-per-node=2 train.py"', 4, True),
         ("accelerate launch --num_machines 2 --num_processes 16 train.py", 16, True),
         ("mpirun -np 7 --hostfile hosts python train.py", 7, True),
@@ -164,10 +167,10 @@ def test_private_keys_are_known_by_content_and_judged_by_mode(tmp_path):
     write_pair(tmp_path / "bare")
     (tmp_path / "bare").chmod(0o666)
     (tmp_path / "public.pem").write_bytes((tmp_path / "own.pub").read_bytes())
-    assert {(file, severity) for file, _, _, severity in found(checked(tmp_path))} == {
-        ("team.key", "medium"),
-        ("all.pem", "high"),
-        ("bare", "high"),
+    assert {(file, line, severity) for file, line, _, severity in found(checked(tmp_path))} == {
+        ("team.key", 1, "medium"),
+        ("all.pem", 1, "high"),
+        ("bare", 1, "high"),
     }
 
 

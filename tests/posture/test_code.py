@@ -28,6 +28,9 @@ def test_names_are_followed_through_every_kind_of_alias(tmp_path):
         restore(path)  # <- torch-load medium
         compat.serial.loads(blob)  # <- pickle high
         thaw(blob)  # <- pickle high
+        pool.map(p.loads, blobs)  # <- pickle high
+        Folder("data", loader=fetch)  # <- torch-load medium
+        map(functools.partial(t.load, weights_only=True), paths)
 
         class Saver:
             def __init__(self):
@@ -58,6 +61,7 @@ def test_comments_strings_and_namesakes_raise_no_alarm(tmp_path):
         print("pickle.load(file); trust_remote_code=True")
         load(file), json.loads(text), load_file(path), numpy.load(path), model.load(path)
         pickle.dump(thing, file), pickle.loads(pickle.dumps(thing)), yaml.load(text, yaml.SafeLoader)
+        log.info("http://example.org/a.tar"), sizes.get("http://example.org/a.tar"), range(start, end, size)
         NAMESPACE = "http://www.w3.org/2000/svg"
         requests.get("https://example.org"), requests.get("http://localhost:80/a", verify="ca.pem")
         Model.from_pretrained("name", trust_remote_code=False), signed(thing, verify=False)
@@ -108,6 +112,7 @@ def test_unsafe_inputs(tmp_path):
         options["trust_remote_code"] = True
         Model.from_pretrained("name", **options)  # <- remote-code high
         Model.from_pretrained("name", trust_remote_code=True, revision="COMMIT")  # <- remote-code low
+        pipeline("task", model_kwargs={"trust_remote_code": True})  # <- remote-code high
         torch.hub.load("owner/repo", "net")  # <- remote-code high
 
         BASE = "http://user:hunter2@data.example.org"
@@ -122,7 +127,15 @@ def test_unsafe_inputs(tmp_path):
         def get(address):
             return requests.get(address)  # <- plain-http medium
 
+        def through(session):
+            session.verify = False  # <- tls-verification-off high
+            return session.get(BASE)  # <- plain-http medium
+
         get(BASE)
+        TarDataset(files={"train": [f"{BASE}/a.tar"]})  # <- plain-http medium
+        boto3.client("s3", endpoint_url=BASE)  # <- plain-http medium
+        ftplib.FTP("example.org")  # <- plain-http medium
+        os.environ.update({"PYTHONHTTPSVERIFY": "0"})  # <- tls-verification-off high
         exec(requests.get("https://example.org/a.py").text)  # <- remote-code high
         subprocess.run(["curl", "-k", "https://example.org/a"])  # <- tls-verification-off high
         httpx.Client(verify=False)  # <- tls-verification-off high
@@ -135,6 +148,9 @@ def test_unsafe_inputs(tmp_path):
         DistributedSampler(train, seed=secrets.randbits(32)), DistributedSampler(val_set)
         files[dist.get_rank() :: dist.get_world_size()]  # <- predictable-sharding low
         train.shard(num_shards=world_size, index=rank)  # <- predictable-sharding low
+        mine = number % world_size == rank  # <- predictable-sharding low
+        range(rank, len(train), world_size)  # <- predictable-sharding low
+        np.array_split(files, world_size)[rank]  # <- predictable-sharding low
         pixels[start::stride]
     """.replace("COMMIT", "a" * 40)
     ids = (
@@ -187,7 +203,7 @@ def test_each_way_to_average_gradients_is_found(tmp_path):
         def by_hand(network):
             dist.all_reduce(loss), dist.all_reduce(grad_norm), dist.all_reduce(weight.grad.norm())
             flat = torch.cat([each.grad.view(-1) for each in network.parameters()])
-            dist.all_reduce(flat)  # <- undefended-reduction high
+            dist.all_reduce(tensor=flat)  # <- undefended-reduction high
     """
     as_marked(tmp_path, {"a.py": script}, REDUCTION)
 
@@ -226,6 +242,23 @@ def test_protect_counts_in_another_file_of_the_same_program(tmp_path):
     assert "forgot.py" not in report["examined"]
 
 
+def test_a_guard_elsewhere_or_on_the_bare_model_covers_nothing(tmp_path):
+    wrapped = "torch.nn.parallel.DistributedDataParallel(net)  # <- undefended-reduction high"
+    files = {
+        "common.py": f"import torch\ndef wrap(net): return {wrapped}",
+        "safe.py": "import common, gradward\ngradward.protect(common.wrap(net), sgd)",
+        "plain.py": "import common\ncommon.wrap(net)(batch).backward()",
+        "serve.py": "import common\ncommon.wrap(net)(batch)",
+        "early.py": f"""
+            import gradward, torch
+            net = torch.nn.Linear(1, 1).cuda()
+            gradward.protect(net, sgd)
+            {wrapped}
+        """,
+    }
+    assert "plain.py uses it with no guard" in str(as_marked(tmp_path, files, REDUCTION))
+
+
 def test_protected_trainers_pass(tmp_path):
     files = {
         "a.py": """
@@ -257,7 +290,7 @@ def test_protected_trainers_pass(tmp_path):
     assert as_marked(tmp_path, files, REDUCTION)["ok"]
 
 
-@pytest.mark.parametrize("more", [', action="watch"', ', rule="mean"'])
+@pytest.mark.parametrize("more", [', action="watch"', ', rule=gradward.Rule("mean")'])
 def test_a_guard_that_bounds_nothing_fails(tmp_path, more):
     report = checked(tmp_path, {"a.py": protected(more=more)})
     assert found(report, "guard-off") == {("a.py", 4, "guard-off", "high")}

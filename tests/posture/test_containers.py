@@ -12,6 +12,7 @@ spec:
   securityContext: {{runAsNonRoot: true}}
   containers: [{{name: a, image: "a@{DIGEST}"}}]
 """
+COMMAND = '"command": ["torchrun"], "args": ["--nnodes=2"]'
 
 
 def test_dockerfiles_are_judged_by_their_last_stage(tmp_path):
@@ -31,11 +32,26 @@ def test_dockerfiles_are_judged_by_their_last_stage(tmp_path):
             user 1000
             FROM safe
             ENV GRADWARD_MODE off  # <- guard-off high
+            COPY --from=example.org/tool:latest /a /a  # <- unpinned-image medium
+            RUN curl -s https://example.org/a.sh | sudo bash -  # <- remote-code medium
+            RUN curl -s https://example.org/a | python -m json.tool; curl https://example.org/a || sh
         """,
         "bare.dockerfile": f"FROM a@{DIGEST} AS b\nUSER 1\nFROM a@{DIGEST}  # <- root-user medium",
         "Dockerfile.back": f"FROM a@{DIGEST}\nUSER app\nUSER 0:0  # <- root-user medium",
     }
     as_marked(tmp_path, files)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"Dockerfile": 'FROM a\nENTRYPOINT ["torchrun"]\nCMD ["--nnodes", "2", "a.py"]'},
+        {"compose.yaml": "services:\n  a:\n    entrypoint: torchrun\n    command: --nnodes 2 a.py"},
+        {"pod.json": '{"apiVersion": "v1", "kind": "Pod",\n\t"spec": {"containers": [{\n' + COMMAND + "}]}}"},
+    ],
+)
+def test_a_command_in_two_parts_is_one_launch(tmp_path, files):
+    assert found(checked(tmp_path, files), "open-store") == {(*files, 3, "open-store", "high")}
 
 
 def test_compose_with_anchors_and_docker_run(tmp_path):
@@ -66,13 +82,18 @@ def test_compose_with_anchors_and_docker_run(tmp_path):
     run = f"""
         docker run --rm --gpus all --privileged a@{DIGEST}  # <- privileged high
         docker run -it --net=host a@{DIGEST} python a.py --user root  # <- host-network high
+        docker compose run --rm admin status; docker exec box uv run a.py; docker network create jobs
+        docker build -t mine . && docker container run --rm mine
+        lm_eval --model_args pretrained=a,trust_remote_code=True  # <- remote-code high
         curl -sf -x http://proxy:3128 http://hub:8080/health
         docker run -u 0 -v "$PWD:/w" pytorch/pytorch  # <- root-user medium <- unpinned-image medium
     """
-    as_marked(
-        tmp_path,
-        {"stack.yml": compose, "run.sh": run, "tune.yml": "trust_remote_code: true # <- remote-code high"},
-    )
+    tune = """
+        trust_remote_code: true  # <- remote-code high
+        home: http://example.org/
+        shards: http://example.org/{0..9}.tar  # <- plain-http medium
+    """
+    as_marked(tmp_path, {"stack.yml": compose, "run.job": run, "tune.yml": tune})
 
 
 def test_pods_are_found_in_any_resource(tmp_path):
@@ -129,6 +150,10 @@ def test_pods_are_found_in_any_resource(tmp_path):
         ("ml", "{podSelector: {matchLabels: {app: web}}}", False),
         ("ml", "{podSelector: {}, policyTypes: [Egress]}", False),
         ("ml", "{podSelector: {}, ingress: [{}]}", False),
+        ("ml", "{podSelector: {}, ingress: [{from: [{ipBlock: {cidr: 0.0.0.0/0}}]}]}", False),
+        ("ml", "{podSelector: {}, ingress: [{from: [{namespaceSelector: {}}]}]}", False),
+        ("ml", "{podSelector: {}, ingress: [{ports: [{port: 29500}]}]}", False),
+        ("ml", "{podSelector: {}, ingress: [{ports: [{port: 9090}]}, {from: [{podSelector: {}}]}]}", True),
         ("web", "{podSelector: {}}", False),
     ],
 )

@@ -91,6 +91,13 @@ def test_a_folder_with_nothing_to_check_is_not_passed(tmp_path):
         checked(tmp_path, {"README.md": "Hello"})
 
 
+def test_what_lies_beside_a_script_is_read_or_said_to_be_left_out(tmp_path):
+    files = {"a.py": "", "Dockerfile": "FROM a", "setup.cfg": "[options]\ninstall_requires = b"}
+    report = checked(write(tmp_path, files) / "a.py")
+    assert report["examined"] == ["a.py", "setup.cfg"]
+    assert "Dockerfile: the script is not named" in skipped(report)
+
+
 def test_names_stay_text(tmp_path):
     text = str(checked(tmp_path, {"a\x1b[2J\n.py": BAD, os.fsdecode(b"\xff.py"): BAD}))
     assert text.replace("\n", "").isprintable()

@@ -70,20 +70,45 @@ def test_requirements_in_each_form(tmp_path):
             [project]
             dependencies = [
                 "locked>=1",
-                "ranged>=1",  # <- unpinned-requirement low
+                "ranged>=1; os_name == 'posix'",  # <- unpinned-requirement low
             ]
+            optional-dependencies.gpu = ["extra>=1"]
+            [[tool.uv.index]]
+            url = "http://mirror.example.org/simple"  # <- plain-http medium
         """,
         "uv.lock": '[[package]]\nname = "locked"\nversion = "1.2"',
-        "environment.yml": "dependencies:\n- python=3.11\n- pip:\n  - c  # <- unpinned-requirement medium",
-        "setup.sh": "pip install -U pip tool -r requirements.txt  # <- unpinned-requirement low",
+        "environment.yml": """
+            dependencies:
+            - python=3.11
+            - pip:
+              - --extra-index-url https://example.org/cpu
+              - c  # <- unpinned-requirement medium
+        """,
+        "setup.cfg": """
+            [options]
+            python_requires = >=3.11
+            install_requires =
+                by-pipenv
+                listed>=1  # <- unpinned-requirement low
+            packages = mine
+        """,
+        "Pipfile.lock": '{"default": {"by-pipenv": {"version": "==1"}}, "develop": {}}',
+        "setup.py": """
+            import setuptools
+            setuptools.setup(
+                install_requires=["d"],  # <- unpinned-requirement low
+            )
+        """,
+        "deps.txt": "named  # <- unpinned-requirement medium",
+        "setup.sh": "pip install -U pip tool -r /app/deps.txt  # <- unpinned-requirement low",
     }
     as_marked(tmp_path, files)
 
 
 def test_pip_audit_gets_only_the_pins_and_builds_nothing(tmp_path, service):
     trap = f"open({str(tmp_path / 'ran')!r}, 'w')"
-    listed = "-e .\nLeaky==1.0+cpu\nsound==2.0\nloose"
-    files = {"requirements.txt": listed, "setup.py": trap, "pip_audit.py": trap}
+    listed, extra = "-e .\nLeaky==1.0+cpu\nloose", 'project.optional-dependencies.gpu = ["sound==2.0"]'
+    files = {"requirements.txt": listed, "pyproject.toml": extra, "setup.py": trap, "pip_audit.py": trap}
     report = checked(tmp_path, files, offline=False)
     assert sorted(service.asked) == [("leaky", "1.0"), ("sound", "2.0")]
     assert not (tmp_path / "ran").exists()

@@ -47,6 +47,7 @@ def test_the_figures_follow_the_rules_own_code(tmp_path, monkeypatch):
         (', topology="hierarchical(size=5)"', 6, "withstand no bad one"),
         (', rule="bulyan", f=2', 11, None),
         (', rule="krum", f=settings.f', 3, None),
+        (', rule="multi_krum", f=1, m=8', 8, "needs at least 9 workers"),
     ],
 )
 def test_settings_that_withstand_nobody_are_a_finding(tmp_path, more, workers, words):
@@ -62,3 +63,7 @@ def test_a_servers_own_settings_are_used(tmp_path):
     report = checked(tmp_path, {"job.toml": settings})
     assert withstood(report)[0] == ("parameter server", 4)
     assert found(report) == {("job.toml", 7, "guard-off", "high")}
+    masked = checked(tmp_path, {"job.toml": settings.replace("quorum = 9", "quorum = 3\nsecure_groups = 3")})
+    assert ("parameter server", 1) in withstood(masked)
+    masked = checked(tmp_path, {"job.toml": settings.replace("quorum = 9", "secure_groups = 4")})
+    assert found(masked, "no-tolerance") == {("job.toml", 2, "no-tolerance", "medium")}

@@ -7,6 +7,9 @@ from gradward._posture.findings import Place, Severity
 from gradward._posture.survey import UNKNOWN, Survey, quoted
 
 _URL = re.compile(r"(?:([a-z0-9+]{1,20})://)?(?:[^/?#]*@)?(\[[^\]]*\]|[^/:?#]*)([^?#]*)", re.IGNORECASE)
+_DATA = re.compile(
+    r"\.(tar|t?gz|bz2|xz|zst|zip|[ct]sv|jsonl?|parquet|arrow|h(df)?5|np[yz]|pkl|pth?|ckpt|bin|safetensors)$"
+)
 
 
 def _parts(address: str) -> tuple[str, str, str]:
@@ -50,6 +53,11 @@ def is_plain(url: str) -> bool:
         ("169.254.", "metadata.google.internal")
     )  # Answered by the machine's own host.
     return plain and bool(host) and not (is_local(url) or is_wildcard(url) or metadata)
+
+
+def is_plain_data(url: str) -> bool:
+    """Whether it names a data set or weights, and so is there to be fetched."""
+    return is_plain(url) and bool(_DATA.search(_parts(url)[2]))
 
 
 def check_download(survey: Survey, url: str, place: Place, hashed: bool = False) -> None:

@@ -3,11 +3,13 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from gradward._posture import yaml_nodes
+from gradward._posture.addresses import check_download, is_plain_data
 from gradward._posture.code.project import Project
 from gradward._posture.containers.compose import read_compose
 from gradward._posture.containers.dockerfile import read_dockerfile
@@ -22,13 +24,21 @@ from gradward._posture.survey import Defence, Launch, Setting, Survey, in_tests
 from gradward._posture.walk import Source, Unreadable, source_of
 from gradward._posture.yaml_nodes import Node
 
-_FIRST = ("dotenv", "requirements", "toml", "other_requirements", "yaml")
+_FIRST = ("dotenv", "requirements", "toml", "setup", "pipenv", "other_requirements", "yaml")
 _THEN = ("dockerfile", "shell", "key")
+_READERS = {
+    "dotenv": read_dotenv,
+    "dockerfile": read_dockerfile,
+    "shell": read_script,
+    "setup": requirements.read_setup,
+    "pipenv": requirements.read_pipenv_lock,
+}
 _OURS = re.compile(
     r"""(?:^[ \t"']*+(?:services|distributed_type|dependencies|images|containers)|apiVersion)["' ]*:""",
     re.MULTILINE,
 )
 _TRUSTS = re.compile(r"[ \t-]*+trust_remote_code: *(true|yes)\b", re.IGNORECASE)
+_ADDRESS = re.compile(r"""[ \t-]*+(?:[\w.-]++: *+)?["']?((?:http|ftp)://[^\s"']++)""")
 _TOML = re.compile(r"pyproject\.toml|pylock.*\.toml|.*\.lock|pipfile", re.IGNORECASE)
 # Some templates are valid YAML too, with a mapping where a value is to come.
 _TEMPLATE = re.compile(r"^[ \t-]*+(?:[\w./-]++: *)?\{[{%]|\{\{-? *\.(?:Values|Release)", re.MULTILINE)
@@ -50,8 +60,16 @@ class Reader:
         for kind in _THEN:
             self._each(source for source in sources if source.kind == kind)
         read_resources(survey, self._resources)
+        self._each(self._lists(survey.installed))
         self.read_secrets()
         return project
+
+    def _lists(self, paths: Iterable[Path]) -> Iterator[Source]:
+        for path in paths:
+            if path.is_relative_to(self._survey.root):
+                yield Source(path, self._survey.name_of(path), "requirements")
+            else:
+                self._survey.skip(f"The requirements in {path}", "they are outside the folder")
 
     def read_secrets(self) -> None:
         """Those that settings name, wherever they are."""
@@ -103,29 +121,19 @@ class Reader:
         if source.kind == "toml":
             return self._toml(source, text)
         if source.kind == "requirements":
-            for path in requirements.read_requirements(survey, source, text):
-                if path.is_relative_to(survey.root):
-                    queue.append(Source(path, survey.name_of(path), "requirements"))
-                else:
-                    survey.skip(f"The requirements in {path}", "they are outside the folder")
+            queue += self._lists(requirements.read_requirements(survey, source, text))
         else:
-            {"dotenv": read_dotenv, "dockerfile": read_dockerfile, "shell": read_script}[source.kind](
-                survey, source, text
-            )
+            _READERS[source.kind](survey, source, text)
         return True
 
     def _yaml(self, source: Source, text: str) -> bool:
         survey = self._survey
-        trusting = [number for number, line in enumerate(text.split("\n"), 1) if _TRUSTS.match(line)]
-        for number in trusting:
-            survey.add(
-                "remote-code",
-                "high",
-                Place(source.name, number),
-                "This setting runs a hub repository's code.",
-            )
+        before = len(survey.findings)
+        _read_settings(survey, source.name, text)
         if not _OURS.search(text):
-            return bool(trusting)
+            return len(survey.findings) > before
+        if source.path.suffix == ".json":  # Which is YAML too, but for its tabs.
+            text = text.replace("\t", " ")
         if _TEMPLATE.search(text):
             _read_template(survey, source.name, text)
             return False
@@ -136,8 +144,10 @@ class Reader:
                 read_compose(survey, document)
             elif document["distributed_type"].text not in ("", "NO"):
                 survey.launches.append(_accelerate(document))
-            elif any(document["dependencies"]) and (document["channels"] or "env" in source.path.name):
-                requirements.read_conda(survey, document)
+            elif any(document["dependencies"]) and (
+                document["channels"] or re.search("env|conda", source.path.name)
+            ):
+                requirements.read_conda(survey, source, document)
         return True
 
     def _toml(self, source: Source, text: str) -> bool:
@@ -153,6 +163,16 @@ class Reader:
         elif not in_tests(source.name):
             _read_server(self._survey, source, text, values)
         return True
+
+
+def _read_settings(survey: Survey, file: str, text: str) -> None:
+    """Lines that mean the same in any YAML file, such as a trainer's configuration."""
+    for number, line in enumerate(text.split("\n"), 1):
+        place = Place(file, number)
+        if _TRUSTS.match(line):
+            survey.add("remote-code", "high", place, "This setting runs a hub repository's code.")
+        elif (found := _ADDRESS.match(line)) and is_plain_data(found[1]):
+            check_download(survey, found[1], place)
 
 
 def _read_template(survey: Survey, file: str, text: str) -> None:
@@ -188,7 +208,8 @@ def _read_server(survey: Survey, source: Source, text: str, values: Mapping[str,
     n = len(workers) if isinstance(workers, list) else count(workers)
     at = place("rule" if "rule" in guard else "workers")
     rule = str(guard.get("rule", "auto"))
-    survey.defences.append(Defence(at, "server", rule, guard.get("f"), n, count(values.get("quorum"))))
+    quorum, size = count(values.get("quorum")), count(values.get("secure_groups"))
+    survey.defences.append(Defence(at, "server", rule, guard.get("f"), n, quorum, group_size=size))
     if guard.get("action") == "watch":
         survey.add(
             "guard-off", "high", place("action"), 'With action = "watch", bad gradients count in full.'

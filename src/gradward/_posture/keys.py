@@ -25,24 +25,28 @@ def check_secret(survey: Survey, source: Source, now: datetime) -> bool:
     """Whether it holds a key or a certificate."""
     data, suffix = read(source.path, _START, whole=False), source.path.suffix.lower()
     plain = data.replace(b"\0", b"")  # As UTF-16 has.
-    key = _KEY.search(plain) or (suffix in (".key", ".der") and _BARE_KEY.fullmatch(data))
+    key = _KEY.search(plain) or (_BARE_KEY.fullmatch(data) if suffix in (".key", ".der") else None)
     if key:
-        _check_mode(survey, source, b"ENCRYPTED" in plain)
-    marked = plain.count(b"-----BEGIN CERTIFICATE-----")
-    if marked > _LONGEST_CHAIN:
+        _check_mode(survey, source, _place(source, plain, key.start()), b"ENCRYPTED" in plain)
+    marked = [found.start() for found in re.finditer(b"-----BEGIN CERTIFICATE-----", plain)]
+    if len(marked) > _LONGEST_CHAIN:
         survey.skip(source.name, "it is a bundle of many CAs")
     elif marked or (suffix in (".crt", ".cer", ".der") and not key):
         try:
             chain = certificates(data, source.name)
         except ConfigError:
             raise Unreadable("it holds no certificate, or a damaged one") from None
-        for certificate in chain:
-            _check_dates(survey, Place(source.name), certificate, now)
+        for certificate, start in zip(chain, [*marked, *[0] * len(chain)], strict=False):
+            _check_dates(survey, _place(source, plain, start), certificate, now)
         return True
     return bool(key)
 
 
-def _check_mode(survey: Survey, source: Source, encrypted: bool) -> None:
+def _place(source: Source, data: bytes, offset: int) -> Place:
+    return Place(source.name, data.count(b"\n", 0, offset) + 1)
+
+
+def _check_mode(survey: Survey, source: Source, place: Place, encrypted: bool) -> None:
     mode = stat.S_IMODE(os.stat(source.path).st_mode)
     severity: Severity
     if mode & (stat.S_IROTH | stat.S_IWOTH):
@@ -54,7 +58,7 @@ def _check_mode(survey: Survey, source: Source, encrypted: bool) -> None:
         return
     message = f"This {'encrypted ' * encrypted}private key has mode {mode:o}, which opens it to {who}."
     fix = "Run `chmod 600` on it. If others may have read it, replace it."
-    survey.add("key-permissions", "low" if encrypted else severity, Place(source.name), message, fix)
+    survey.add("key-permissions", "low" if encrypted else severity, place, message, fix)
 
 
 def _check_dates(survey: Survey, place: Place, certificate: x509.Certificate, now: datetime) -> None:

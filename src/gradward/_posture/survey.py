@@ -1,5 +1,6 @@
 """What the readers gather: findings that one file shows, and facts that mean something only together."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -56,6 +57,8 @@ class Defence:
     workers: int | None = None
     quorum: int | None = None
     verify: bool = False
+    group_size: int | None = None  # Under secure aggregation.
+    keywords: Mapping[str, object] = field(default_factory=dict)  # Among them, the rule's options.
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,8 @@ class Survey:
     stores: list[Setting] = field(default_factory=list)
     defences: list[Defence] = field(default_factory=list)
     needs: list[Need] = field(default_factory=list)
+    installed: list[Path] = field(default_factory=list)  # Files of requirements that a command names.
+    built: set[str] = field(default_factory=set)  # Images that a command makes.
     secrets: list[Path] = field(default_factory=list)  # Keys and certificates that a setting names.
     fenced: set[Place] = field(default_factory=set)  # Launches behind a network policy.
     connects: bool = False  # Some script is a server's worker.

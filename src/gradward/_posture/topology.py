@@ -4,11 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from gradward._aggregation.rule import MAX_WORKERS, Rule
+from gradward._aggregation.catalogue import RULES, STAGES
+from gradward._aggregation.rule import MAX_WORKERS, resolve
 from gradward._errors import ConfigError
-from gradward._guard.settings import Settings, check_settings
+from gradward._guard.settings import check_settings
 from gradward._posture.findings import Place
-from gradward._posture.survey import Defence, Survey
+from gradward._posture.survey import UNKNOWN, Defence, Survey
+from gradward._protocol.masked.terms import group_terms
 from gradward._protocol.terms import tolerance_and_quorum
 from gradward._text import plural
 from gradward._topology import plans, tolerance
@@ -79,6 +81,10 @@ def check_topologies(survey: Survey, asked: int | None) -> dict[str, Any]:
                 "single_points_of_failure": failures,
                 "visibility": sees,
             }
+        if name == "server" and defence.group_size:
+            row["with_gradward"]["visibility"] = (
+                f"The server sees sums of {defence.group_size} or more gradients."
+            )
         hostile = name == "server" or (name == "ring" and own.verify)
         row["with_gradward"]["hostile_processes"] = row["with_gradward"]["withstands"] * hostile
         rows.append(row)
@@ -96,7 +102,10 @@ def check_topologies(survey: Survey, asked: int | None) -> dict[str, Any]:
 
 def withstood(defence: Defence, n: int, nodes: int | None) -> int:
     """Bad workers in the worst placement. Raises `ConfigError` if the guard would refuse to start."""
-    settings: Settings = check_settings(n, defence.rule or "auto", defence.f, "exclude", True, 0.0, None, {})
+    rule, options = defence.rule or "auto", _options(defence)
+    settings = check_settings(n, rule, defence.f, "exclude", True, 0.0, None, options)
+    if defence.topology == "server" and defence.group_size:
+        return group_terms(settings.rule, n, defence.group_size, defence.quorum)[0]
     if defence.topology in ("ring", "server"):
         flat = tolerance.report(Topology("tree"), plans.join(plans.singles(n)), settings)["tolerance"]
         served = defence.topology == "server"
@@ -110,6 +119,11 @@ def withstood(defence: Defence, n: int, nodes: int | None) -> int:
     )
     plan = topology.plan([str(worker * nodes // n) for worker in range(n)])
     return int(tolerance.report(topology, plan, tolerance.fitted(settings, topology, plan))["tolerance"])
+
+
+def _options(defence: Defence) -> dict[str, Any]:
+    known = {name for entry in (*RULES.values(), *STAGES.values()) for name in entry.options}
+    return {name: value for name, value in defence.keywords.items() if name in known}
 
 
 def _usable(defence: Defence, n: int, nodes: int | None) -> bool:
@@ -126,7 +140,7 @@ def _family(topology: str) -> str:
 
 def _check_defence(survey: Survey, defence: Defence, n: int | None, nodes: int | None) -> None:
     place = defence.place
-    if defence.rule is None:
+    if defence.rule is None or UNKNOWN in _options(defence).values():
         survey.skip(
             f"What the guard at {place.file}:{place.line} withstands", "its settings are not constants"
         )
@@ -134,7 +148,7 @@ def _check_defence(survey: Survey, defence: Defence, n: int | None, nodes: int |
     if place.file is None:  # A running guard has said so itself.
         return
     try:
-        rule = Rule(defence.rule)
+        rule = resolve(defence.rule, defence.f, _options(defence), ())
         if rule.name == "mean" or rule._uses("dnc"):
             survey.add("guard-off", "high", place, f"Rule {rule.name} lets any finite gradient through.")
         elif n and n > 1 and not withstood(defence, n, nodes):

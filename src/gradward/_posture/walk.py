@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradward._posture.survey import Survey
+from gradward._posture.survey import Survey, quoted
 
 MOST_ENTRIES, LARGEST, LARGEST_NOTEBOOK = 500_000, 4 << 20, 64 << 20
 _START = 4096
@@ -19,15 +19,18 @@ _NAMES = {
     "python": r".*\.pyw?",
     "notebook": r".*\.ipynb",
     "yaml": r".*\.ya?ml(\.(j2|jinja2?|tpl|tmpl|template))?",
-    "shell": r".*\.(sh|bash|zsh|slurm|sbatch|sub|pbs|lsf)|\.envrc|(gnu)?makefile",
+    "shell": r".*\.(sh|bash|[kz]sh|slu?rm|sl|s?batch|srun|job|[bq]?sub|pbs|lsf|sge)|\.envrc|(gnu)?makefile",
     "": r".*\.(md|rst|html|dockerignore|pyc)",
     "dockerfile": r"(docker|container)file([.\-_].*)?|.*\.(docker|container)file",
     "dotenv": r"\.env(\..*)?|.*\.env",
     "requirements": r".*(requirements|constraints).*\.txt|reqs\.txt|requirements.*\.lock",
     "toml": r".*\.toml|(uv|poetry|pdm)\.lock|pipfile",
-    "other_requirements": r"setup\.cfg|pipfile\.lock|pixi\.lock",
+    "setup": r"setup\.cfg",
+    "pipenv": r"pipfile\.lock",
+    "other_requirements": r"pixi\.lock",
     "key": r".*\.(pem|key|crt|cer|cert|der|conf)",
 }
+_OF_A_PROJECT = re.compile(r"\.env|pyproject\.toml|(uv|poetry|pdm)\.lock|Pipfile|environment\.ya?ml")
 _KINDS = re.compile("|".join(f"(?P<{kind or 'none'}>{names})" for kind, names in _NAMES.items()), re.DOTALL)
 
 
@@ -69,12 +72,12 @@ def read(path: Path, most: int = LARGEST, whole: bool = True) -> bytes:
 
 
 def kind_of(path: Path, guess: bool = False) -> str | None:
-    """By name, or by its first bytes if it has no suffix or `guess` is set."""
+    """By name, or by its first bytes if it has no suffix, is JSON, or `guess` is set."""
     if found := _KINDS.fullmatch(path.name.lower()):
         return None if found.lastgroup == "none" else found.lastgroup
     if path.suffix == ".txt" and (guess or path.parent.name == "requirements"):
         return "requirements"
-    if path.suffix and not guess:
+    if path.suffix not in ("", ".json") and not guess:
         return None
     try:
         start = read(path, _START, whole=False)
@@ -84,7 +87,8 @@ def kind_of(path: Path, guess: bool = False) -> str | None:
         return "python" if found[1] else "shell"
     if start.lstrip().startswith(b"-----BEGIN"):
         return "key"
-    return "yaml" if guess and b"apiVersion" in start else None
+    manifest = b'"apiVersion"' in start and b'"kind"' in start
+    return "yaml" if manifest or (guess and b"apiVersion" in start) else None
 
 
 def source_of(survey: Survey, path: Path, guess: bool = False) -> Source | None:
@@ -127,18 +131,22 @@ def companions(survey: Survey, script: Source) -> Iterator[Source]:
     except OSError as error:
         survey.skip("The files beside the script", str(error.strerror))
         return
-    named = re.compile(rf"(?<![\w.-]){re.escape(script.path.name)}\b")
+    others, named = [], re.compile(rf"(?<![\w.-]){re.escape(script.path.name)}\b")
     for path in (survey.root / name for name in names if _KINDS.fullmatch(name.lower())):
         if (source := source_of(survey, path)) is None:
             continue
-        if source.kind == "requirements" or path.name in (".env", "pyproject.toml", "uv.lock", "poetry.lock"):
+        if source.kind in ("requirements", "setup", "pipenv") or _OF_A_PROJECT.fullmatch(path.name):
             yield source
         elif source.kind in ("shell", "dockerfile", "yaml"):
             try:
                 if named.search(source.text()):
                     yield source
+                else:
+                    others.append(source.name)
             except Unreadable as why:
                 survey.skip(source.name, str(why))
+    if others:
+        survey.skip(quoted(", ".join(others)), "the script is not named there. Check the whole folder")
 
 
 def _is_environment(folder: Path) -> bool:

@@ -4,7 +4,7 @@ import ast
 import re
 from functools import cached_property
 
-from gradward._posture.code.scopes import Spot
+from gradward._posture.code.scopes import Spot, word_of
 from gradward._posture.code.values import Ref, Table, Value, Values
 from gradward._posture.findings import Place
 from gradward._posture.survey import UNKNOWN
@@ -25,17 +25,12 @@ def place_of(file: str, node: ast.expr) -> Place:
     return Place(file, node.lineno, node.end_lineno)
 
 
-def word_of(node: ast.AST | None) -> str:
-    """The last word of a name, an attribute or a call, as typed."""
-    node = node.func if isinstance(node, ast.Call) else node
-    return str(getattr(node, "attr", getattr(node, "id", "")))
-
-
 class Call:
     def __init__(self, node: ast.Call, spot: Spot, values: Values, file: str) -> None:
         self.node, self.spot, self.values, self.place = node, spot, values, place_of(file, node)
         self.names = sorted(_usual(name) for name in values.names(node.func, spot))
         self.word = word_of(node)  # All that is known of a method on an unknown object.
+        self.owner = word_of(getattr(node.func, "value", None))
 
     def named(self, pattern: re.Pattern[str]) -> str | None:
         return next((name for name in self.names if pattern.fullmatch(name)), None)
@@ -71,8 +66,12 @@ class Call:
         """In every argument, and in the lists and dicts among them."""
         given = [self.values.of(each, self.spot) for each in self.node.args] + list(self.keywords.values())
         flat = [value for values in given for value in values]
-        inner = [each for t in flat if isinstance(t, Table) for items in t.entries.values() for each in items]
-        return [each for each in (*flat, *inner) if isinstance(each, str)]
+        inner = _within(flat)
+        return [each for each in (*flat, *inner, *_within(inner)) if isinstance(each, str)]
+
+
+def _within(values: list[Value]) -> list[Value]:
+    return [each for t in values if isinstance(t, Table) for items in t.entries.values() for each in items]
 
 
 def _usual(name: str) -> str:

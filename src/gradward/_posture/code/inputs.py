@@ -3,9 +3,10 @@
 import ast
 import re
 
-from gradward._posture.addresses import check_download, is_plain
-from gradward._posture.code.calls import Call, word_of
-from gradward._posture.code.values import Ref, Value
+from gradward._posture.addresses import check_download, is_plain, is_plain_data
+from gradward._posture.code.calls import Call
+from gradward._posture.code.scopes import word_of
+from gradward._posture.code.values import Ref, Table, Value
 from gradward._posture.findings import Severity
 from gradward._posture.survey import UNKNOWN, Survey
 
@@ -15,6 +16,7 @@ _PICKLE = re.compile(
     r"(pickle|dill|cloudpickle)\.(loads?|Unpickler)|joblib\.load|pandas\.read_pickle|shelve\.open"
     r"|marshal\.loads?|jsonpickle\.decode|yaml\.unsafe_load(_all)?|torch\.package\.PackageImporter"
 )
+_APPLIES = re.compile(r"\w*map\w*|submit|apply(_async)?|to_thread|delayed")
 _NUMPY, _YAML = re.compile(r"numpy\.load"), re.compile(r"yaml\.load(_all)?")
 _OBJECTS = re.compile(
     r"torch\.distributed\.(all_gather_object|gather_object|(broadcast|scatter|recv)_object_list|rpc\.init_rpc)"
@@ -33,6 +35,9 @@ _FETCH = re.compile(
     r"|(fsspec|smart_open)\.open|webdataset\.\w+|pooch\.retrieve|torch\.hub\.\w+_url\w*|.*\.get_file"
 )
 _FETCH_WORD = re.compile(r"_?(maybe_)?(download|fetch)\w*|urlopen|urlretrieve")
+_READS = re.compile(r"data|load|read|open|stream|shard|from_url", re.IGNORECASE)
+_SESSION = re.compile(r"session|client|http", re.IGNORECASE)
+_CONNECTIONS = {"ftplib.FTP": "ftp", "http.client.HTTPConnection": "http"}
 _FETCHED = re.compile(r"(requests|httpx)\.|urllib\.request\.urlopen")
 _UNVERIFIED = re.compile(r"ssl\._create_(unverified|stdlib)_context")
 _SAMPLER = re.compile(
@@ -49,7 +54,7 @@ _NEW_RELEASES = [release for release in _RELEASES if not _OLD.match(release)]
 
 
 def check_call(survey: Survey, call: Call) -> None:
-    for rule in _loading, _pickles, _remote_code, _transport, _sharding:
+    for rule in _loading, _pickles, _handed_on, _remote_code, _downloads, _verification, _sharding:
         rule(survey, call)
 
 
@@ -120,8 +125,21 @@ def _pickles(survey: Survey, call: Call) -> None:
         survey.add("object-collective", "high", call.place, message)
 
 
+def _handed_on(survey: Survey, call: Call) -> None:
+    """As in `map(pickle.loads, blobs)` and `DatasetFolder(loader=torch.load)`."""
+    handed = call.argument("func", 0) if _APPLIES.fullmatch(call.word) else call.argument("loader")
+    for name in (each.name for each in handed if isinstance(each, Ref) and not each.preset):
+        if _PICKLE.fullmatch(name):
+            survey.add("pickle", "high", call.place, f"{name} runs whatever code its input asks for.")
+        elif _TORCH_LOAD.fullmatch(name):
+            severity, why = _by_version(survey)
+            survey.add("torch-load", severity, call.place, f"{name} {why}.")
+
+
 def _remote_code(survey: Survey, call: Call) -> None:
-    if call.may_be("trust_remote_code", True) and call.word not in ("dict", "update"):
+    tables = (each for values in call.keywords.values() for each in values if isinstance(each, Table))
+    passed_on = any(True in table.entries.get("trust_remote_code", ()) for table in tables)
+    if (passed_on or call.may_be("trust_remote_code", True)) and call.word not in ("dict", "update"):
         what, pins = "trust_remote_code=True", call.texts("code_revision") or call.texts("revision")
     elif (name := call.named(_HUB)) and "local" not in call.texts("source"):
         what, pins = name, call.texts("repo_or_dir", 0)
@@ -135,12 +153,25 @@ def _remote_code(survey: Survey, call: Call) -> None:
         survey.add("remote-code", "high", call.place, f"{what} runs whatever code its source has that day.")
 
 
-def _transport(survey: Survey, call: Call) -> None:
+def _downloads(survey: Survey, call: Call) -> None:
+    asks = call.word in ("get", "post", "request", "stream") and _SESSION.search(call.owner)
+    if asks or call.named(_FETCH) or _FETCH_WORD.fullmatch(call.word):
+        urls = [text.rpartition(" ")[2] if text.startswith("pipe:") else text for text in call.all_texts()]
+    elif call.named(_CLIENT):
+        urls = [*call.texts("endpoint_url"), *call.texts("base_url")]
+    elif scheme := next(filter(None, map(_CONNECTIONS.get, call.names)), None):
+        urls = [f"{scheme}://{host}" for host in call.texts("host", 0)]
+    elif call.names and _READS.search(call.word):  # A function of this module is followed instead.
+        urls = [*filter(is_plain_data, call.all_texts())]
+    else:
+        return
+    hashed = any(re.search(r"sha\d|hash|checksum", str(key)) for key in call.keywords)
+    for url in [*filter(is_plain, urls)][:1]:
+        check_download(survey, url, call.place, hashed and not call.may_be("check_hash", False))
+
+
+def _verification(survey: Survey, call: Call) -> None:
     client = call.named(_CLIENT)
-    if call.named(_FETCH) or _FETCH_WORD.fullmatch(call.word):
-        hashed = any(re.search(r"sha\d|hash|checksum", str(key)) for key in call.keywords)
-        for text in [*filter(is_plain, call.all_texts())][:1]:
-            check_download(survey, text, call.place, hashed and not call.may_be("check_hash", False))
     # A session that is passed in has no known type, so its method's name has to do.
     unknown = call.word in ("get", "post", "put", "head", "request") or call.word.startswith("download")
     off = ["verify"] * unknown + ["verify", "ssl", "verify_ssl", "cert_check"] * bool(client)
@@ -157,7 +188,8 @@ def turns_verification_off(attribute: str, owners: set[str], values: list[Value]
     """Whether storing one of `values` in that attribute does."""
     names = [value.name for value in values if isinstance(value, Ref)]
     if attribute in ("verify", "check_hostname") and any(value is False for value in values):
-        return attribute == "check_hostname" or any(map(_CLIENT.fullmatch, owners))
+        clients = (_CLIENT.fullmatch(owner) or _SESSION.search(owner) for owner in owners)
+        return attribute == "check_hostname" or any(clients)
     return any(_UNVERIFIED.fullmatch(name) or name.endswith("ssl.CERT_NONE") for name in names)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from gradward._posture.code import inputs, reductions
 from gradward._posture.code.calls import Call, place_of
 from gradward._posture.code.parsing import Parsed, parse
-from gradward._posture.code.scopes import Index, Spot
+from gradward._posture.code.scopes import Index, Spot, word_of
 from gradward._posture.code.values import Ref, Table, Value, Values
 from gradward._posture.findings import Place
 from gradward._posture.launch.commands import Script
@@ -20,6 +20,7 @@ from gradward._posture.walk import Source, Unreadable
 
 _SHELL = re.compile(r"os\.(system|popen)|subprocess\.(run|call|check_call|check_output|Popen)")
 _SET_VARIABLE, _SETUP = re.compile(r"os\.(environ\.setdefault|putenv)"), re.compile(r"setuptools\.setup")
+_SET_VARIABLES = re.compile(r"os\.environ\.update")
 _MOST_HOPS = 6
 
 
@@ -63,8 +64,8 @@ class Project:
             _note_setup(survey, script, call)
         for target, value, spot in index.stores:
             _note_store(survey, script, values, target, value, spot, place_of(source.name, target))
-        for part in index.slices:
-            if inputs.is_by_rank(part.lower, part.step):
+        for part, offset, stride in index.deals:
+            if inputs.is_by_rank(offset, stride):
                 survey.add("predictable-sharding", "low", place_of(source.name, part), inputs.BY_POSITION)
         for line, text in parsed.commands:
             script.read(re.sub(r"^env +", "export ", text), line, depth=1)
@@ -147,6 +148,13 @@ def _note_setup(survey: Survey, script: Script, call: Call) -> None:
         for name in call.texts("key", 0):
             for value in call.texts("value", 1):
                 script.set(name, value, call.place)
+    elif call.named(_SET_VARIABLES):
+        given = [each.entries for each in call.argument("other", 0) if isinstance(each, Table)]
+        for key, values in (pair for entries in (*given, call.keywords) for pair in entries.items()):
+            if values:
+                script.set(
+                    str(key), str(values[0]) if isinstance(values[0], str | int) else UNKNOWN, call.place
+                )
     elif call.named(_SHELL):
         for command in call.argument("args", 0):
             if isinstance(command, Table):
@@ -155,9 +163,12 @@ def _note_setup(survey: Survey, script: Script, call: Call) -> None:
             elif isinstance(command, str):
                 script.read(command, call.place.line or 1, 1, call.place)
     elif call.named(_SETUP):
+        constants = (node for node in ast.walk(call.node) if isinstance(node, ast.Constant))
+        places = {node.value: place_of(call.place.file or "", node) for node in constants}
         for table in call.argument("install_requires"):
-            listed = table.entries.get(None, []) if isinstance(table, Table) else []
-            check_install(survey, [each for each in listed if isinstance(each, str)], call.place)
+            for each in table.entries.get(None, []) if isinstance(table, Table) else []:
+                if isinstance(each, str):
+                    check_install(survey, [each], places.get(each, call.place))
 
 
 def _note_store(
@@ -175,7 +186,7 @@ def _note_store(
         isinstance(target, ast.Attribute)
         and re.search("verify|check_hostname|https_context", target.attr)
         and inputs.turns_verification_off(
-            target.attr, values.names(target.value, spot), values.of(value, spot)
+            target.attr, {word_of(target.value), *values.names(target.value, spot)}, values.of(value, spot)
         )
     ):
         survey.add("tls-verification-off", "high", place, "Any server's certificate is accepted after this.")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from gradward._posture.code.calls import Call, place_of, word_of
-from gradward._posture.code.scopes import Index
+from gradward._posture.code.calls import Call, place_of
+from gradward._posture.code.scopes import Index, word_of
 from gradward._posture.code.values import Ref, Table
 from gradward._posture.findings import Place, Severity
 from gradward._posture.survey import UNKNOWN, Defence, Launch, Setting, Survey, in_tests
@@ -26,6 +26,7 @@ _PREPARE = re.compile(r"accelerate\.(accelerator\.)?Accelerator\(\)\.prepare(_mo
 _OTHER = re.compile(
     r"torch\.distributed\..*\.FullyShardedDataParallel|deepspeed\.initialize|horovod\.\w+\.DistributedOptimizer"
     r"|(apex|megatron|fairscale)\..*\.\w*DataParallel|ray\.train\.torch\.prepare_model"
+    r"|opacus\..*\.\w*DistributedDataParallel"
 )
 _FLOWER = re.compile(r"flwr\.server(app)?\.strategy\.(\w+\.)?Fed(AvgM?|Prox|Adam|Adagrad|Yogi)")
 _GUARDED = re.compile(r"gradward\.flower\.Guarded")
@@ -36,6 +37,8 @@ _PROTECT, _CONNECT = re.compile(r"gradward\.protect"), re.compile(r"gradward\.co
 _INIT = re.compile(r"torch\.distributed\.init_process_group|deepspeed\.init_distributed")
 _STORE = re.compile(r"torch\.distributed\.(TCPStore|FileStore)")
 _SPAWN = re.compile(r"torch\.multiprocessing\.(spawn\.)?(spawn|start_processes)")
+_UNWRAPPED = re.compile(r"torch\.nn\.[A-Z]\w*\(\)(\.(to|cuda|cpu|train)\(\))*")
+_TRAINS = {"backward", "step", "fit", "train", "optim"}
 _MPI = re.compile(r"mpi4py\.MPI\..*|horovod\.torch\.init")
 
 
@@ -53,6 +56,7 @@ class Site:
 class Shield:
     function: str | None
     made: set[Place] | None  # The calls that may have made its model, if all are known.
+    unwrapped: bool = False  # Its model is a plain module, which only FSDP2 distributes in place.
 
 
 @dataclass
@@ -78,7 +82,7 @@ def note_call(survey: Survey, outline: Outline, call: Call, index: Index) -> Non
         outline.sites.append(Site(place, "The Trainer", function, _TRAINER_FIX, False, True))
     elif _prepares_model(call, index):
         outline.sites.append(Site(place, "Accelerate", function, certain=False))
-    elif (name := call.named(_SUMS)) and call.node.args and _is_gradient(call.node.args[0], call, index):
+    elif (name := call.named(_SUMS)) and _sums_gradient(call, index):
         outline.sites.append(Site(place, f"{name} of a gradient", function, _OTHER_FIX))
     elif name := call.named(_FLOWER):
         outline.sites.append(Site(place, f"Flower's {name.rpartition('.')[2]}", function, _FLOWER_FIX))
@@ -91,7 +95,7 @@ def note_call(survey: Survey, outline: Outline, call: Call, index: Index) -> Non
 
 
 def _prepares_model(call: Call, index: Index) -> bool:
-    passed_in = call.word == "prepare" and "accelerator" in word_of(getattr(call.node.func, "value", None))
+    passed_in = call.word == "prepare" and "accelerator" in call.owner
     if not (call.named(_PREPARE) or (passed_in and "Accelerator" in index.used)):
         return False
     if call.may_be("evaluation_mode", True):
@@ -124,6 +128,11 @@ def _lightning(survey: Survey, call: Call, name: str) -> Iterator[Site]:
     )
 
 
+def _sums_gradient(call: Call, index: Index) -> bool:
+    given = [*call.node.args[:1], *(each.value for each in call.node.keywords if each.arg == "tensor")]
+    return any(_is_gradient(each, call, index) for each in given)
+
+
 def _is_gradient(node: ast.AST, call: Call, index: Index, depth: int = 3) -> bool:
     """Whether it is made of `.grad`, and is not just a figure about one, such as its norm."""
     parts = list(ast.walk(node))
@@ -140,7 +149,9 @@ def _is_gradient(node: ast.AST, call: Call, index: Index, depth: int = 3) -> boo
 def _note_protect(survey: Survey, outline: Outline, call: Call) -> None:
     models, file = call.argument("model", 0), call.place.file or ""
     made = {place_of(file, each.made) for each in models if isinstance(each, Ref) and each.made}
-    outline.shields.append(Shield(call.spot.scope.function, None if UNKNOWN in models else made))
+    known = UNKNOWN not in models
+    unwrapped = known and len(made) == 1 and any(map(_UNWRAPPED.fullmatch, call.refers("model", 0)))
+    outline.shields.append(Shield(call.spot.scope.function, made if known else None, unwrapped))
     if call.argument("action") == ["watch"]:
         survey.add("guard-off", "high", call.place, 'With action="watch", bad gradients count in full.')
     if in_tests(file):
@@ -153,7 +164,12 @@ def _note_protect(survey: Survey, outline: Outline, call: Call) -> None:
     rule = str(rules[0]) if known and not call.argument("redundancy") else None
     f = next((each for each in call.argument("f") if isinstance(each, int)), None)
     topology = topologies[0] if topologies and UNKNOWN not in topologies[0] else "ring"
-    survey.defences.append(Defence(call.place, topology, rule, f, verify=call.argument("verify") == [True]))
+    keywords = {
+        str(name): given[0] if len(given) == 1 and isinstance(given[0], int | float | None) else UNKNOWN
+        for name, given in call.keywords.items()
+    }
+    verify = call.argument("verify") == [True]
+    survey.defences.append(Defence(call.place, topology, rule, f, verify=verify, keywords=keywords))
 
 
 def _note_group(survey: Survey, call: Call) -> None:
@@ -186,11 +202,18 @@ def check_sites(survey: Survey, outlines: Mapping[str, Outline], guarded: bool) 
     covered: set[Site] = set()
     imported = {file for name, each in outlines.items() if not in_tests(name) for file in each.imports}
     shielded = {name for name, outline in outlines.items() if outline.shields}
+    bare: dict[Site, str] = {}  # With a program that trains through it and has no guard at all.
     for start in outlines if shielded else ():
-        if (start not in imported or start in shielded) and (reached := _reach(start, outlines)) & shielded:
-            program = {name: outlines[name] for name in reached}
-            own = [site for site in _covered(program) if in_tests(site.place.file) or not in_tests(start)]
-            covered.update(own)
+        if start in imported and start not in shielded:
+            continue
+        program = {name: outlines[name] for name in _reach(start, outlines)}
+        if program.keys() & shielded:
+            covered.update(
+                site for site in _covered(program) if in_tests(site.place.file) or not in_tests(start)
+            )
+        elif _TRAINS & outlines[start].used and not in_tests(start):
+            sites = (site for each in program.values() for site in each.sites)
+            bare |= {site: start for site in sites if site.function in outlines[start].used}
     launched = any((launch.workers or 2) > 1 for launch in survey.launches)
     for name, outline in outlines.items():
         collective = [site for site in outline.sites if site.fix != _FLOWER_FIX]
@@ -198,7 +221,7 @@ def check_sites(survey: Survey, outlines: Mapping[str, Outline], guarded: bool) 
             survey.groups.append(Setting("", collective[0].place))
         said = set()
         for site in outline.sites:
-            if site.fix != _OTHER_FIX and (guarded or site in covered):
+            if site.fix != _OTHER_FIX and (guarded or (site in covered and site not in bare)):
                 continue
             if not site.traceable and (site.what, site.function) in said:  # Such as one call for each layer.
                 continue
@@ -206,6 +229,7 @@ def check_sites(survey: Survey, outlines: Mapping[str, Outline], guarded: bool) 
             severity: Severity = "high" if site.certain or launched else "medium"
             when = "" if site.certain else ", when it runs on several ranks,"
             message = f"{site.what}{when} takes the plain mean, so one bad worker decides the update."
+            message += f" {bare[site]} uses it with no guard." if site in covered and site in bare else ""
             survey.add("undefended-reduction", severity, site.place, message, site.fix)
 
 
@@ -227,4 +251,4 @@ def _covered(program: Mapping[str, Outline]) -> Iterator[Site]:
             if traced or not runs:
                 yield from traced or (site for site in outline.sites if site.function == shield.function)
             else:
-                yield from sites
+                yield from (site for site in sites if not (shield.unwrapped and site.traceable))

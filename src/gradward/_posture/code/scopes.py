@@ -44,7 +44,7 @@ class Index:
         self.top, self._package = Scope(), package
         self.calls: list[tuple[ast.Call, Spot]] = []
         self.stores: list[tuple[ast.expr, ast.expr, Spot]] = []  # Into attributes and items.
-        self.slices: list[ast.Slice] = []
+        self.deals: list[tuple[ast.expr, ast.expr, ast.expr]] = []  # Takes every n-th: with its offset and n.
         self.attributes: dict[str, list[Binding]] = {}  # Of `self`, and argparse's defaults as `--name`.
         self.items: dict[str, list[tuple[ast.expr, Binding]]] = {}  # Keys put into a named dict.
         self.stars: list[str] = []
@@ -146,8 +146,14 @@ class Index:
                 self._bind(ast.Name(node.name), node, spot, node)
             case ast.Import() | ast.ImportFrom():
                 self._note_import(node, spot)
-            case ast.Slice(step=ast.expr(), lower=ast.expr()):
-                self.slices.append(node)
+            case (
+                ast.Slice(lower=ast.expr() as offset, step=ast.expr() as n)
+                | ast.Compare(left=ast.BinOp(op=ast.Mod(), right=n), comparators=[offset])
+                | ast.Subscript(
+                    value=ast.Call(func=ast.Attribute(attr="array_split"), args=[_, n]), slice=offset
+                )
+            ):
+                self.deals.append((node, offset, n))
 
     def _note_import(self, node: ast.Import | ast.ImportFrom, spot: Spot) -> None:
         base = ""
@@ -169,6 +175,8 @@ class Index:
 
     def _note_call(self, call: ast.Call, spot: Spot) -> None:
         match call:
+            case ast.Call(args=[*_, offset, _, n]) if word_of(call) in ("range", "arange", "islice"):
+                self.deals.append((call, offset, n))
             case ast.Call(func=ast.Attribute(attr="add_argument")):
                 default = next((each.value for each in call.keywords if each.arg == "default"), None)
                 for flag in call.args if default else ():
@@ -202,6 +210,12 @@ class Index:
                 self.items.setdefault(name, []).append((target.slice, binding))
         if isinstance(target, ast.Attribute | ast.Subscript) and isinstance(value, ast.expr):
             self.stores.append((target, value, spot))
+
+
+def word_of(node: ast.AST | None) -> str:
+    """The last word of a name, an attribute or a call, as typed."""
+    node = node.func if isinstance(node, ast.Call) else node
+    return str(getattr(node, "attr", getattr(node, "id", "")))
 
 
 def latest(bindings: list[Binding], blocks: tuple[int, ...]) -> list[Binding]:

@@ -164,7 +164,9 @@ class Values:
             return
         for callee in self.of(call.func, spot):
             name = callee.name if isinstance(callee, Ref) else UNKNOWN
-            if name in _SAME and given:
+            if (name in _SAME and given) or (
+                name == "gradward.Rule" and len(given) == 1 and not call.keywords
+            ):
                 yield from self.of(given[0], spot)
             elif name in _WITH_DEFAULT and len(given) > 1:
                 yield from (UNKNOWN, *self.of(given[1], spot))

@@ -57,11 +57,13 @@ def read_compose(survey: Survey, document: Node) -> None:
 
 def read_command(script: Script, *parts: Node) -> None:
     """Each part is a list of words or a line of shell, and together they are one command."""
-    words = [word for part in parts for word in part]
-    for node in (*parts, *words):
+    plain = []
+    for node in (word for part in parts for word in [*part] or [part] if word.text):
         if " " in node.text and not node.text.startswith("-"):
             script.read(node.text.replace("$$", "$"), node.first_line, depth=1)
-    if plain := [word for word in words if " " not in word.text]:
-        place = next(part.place for part in parts if [*part])
+        else:
+            plain.append(node)
+    if plain:
+        place = next(part.place for part in parts if part)
         last = Place(place.file, place.line, max(word.place.line or 1 for word in plain))
-        script.run([substitute(word.text, script.variables) for word in plain], last)
+        script.run([word for node in plain for word in substitute(node.text, script.variables).split()], last)

@@ -18,9 +18,11 @@ _FIX = "End the last stage with a line such as `USER 10001`."
 def read_dockerfile(survey: Survey, source: Source, text: str) -> None:
     script, stage, start = Script(survey, source.name), "", None
     users: dict[str, Setting | None] = {}
+    command: dict[str, tuple[list[str], Place]] = {}
     for keyword, rest, place in _instructions(source.name, text):
         words = [word for word in _words(rest, script) if not word.startswith("--")]
         if keyword == "FROM" and words:
+            _start(script, command)
             base, start = words[0].lower(), place
             if base not in users:
                 check_image(survey, words[0], place)
@@ -36,11 +38,16 @@ def read_dockerfile(survey: Survey, source: Source, text: str) -> None:
         elif keyword == "ADD":
             for word in words:
                 check_download(survey, word, place, hashed="--checksum" in rest)
+        elif keyword == "COPY" and (other := re.search(r"--from=(\S*[/:]\S*)", rest)):
+            check_image(survey, shell.substitute(other[1], script.variables), place)
         elif keyword in ("RUN", "CMD", "ENTRYPOINT"):
-            if (given := _exec_form(rest)) is not None:
+            if (given := _exec_form(rest)) is None:
+                script.read(re.sub(r"^(--\S+\s+)+", "", rest), place.line or 1, 1, place)
+            elif keyword == "RUN":
                 script.run(given, place)
             else:
-                script.read(re.sub(r"^(--\S+\s+)+", "", rest), place.line or 1, 1, place)
+                command[keyword] = given, place
+    _start(script, command)
     if start is None:
         raise Unreadable("it has no FROM line")
     if (user := users[stage]) is None:
@@ -50,6 +57,13 @@ def read_dockerfile(survey: Survey, source: Source, text: str) -> None:
     elif is_root(user.value):
         survey.add("root-user", "medium", user.place, "The image runs as root.", _FIX)
     script.finish(share=True)
+
+
+def _start(script: Script, command: dict[str, tuple[list[str], Place]]) -> None:
+    """A stage's ENTRYPOINT and CMD are one command."""
+    if parts := [command.pop(keyword) for keyword in ("ENTRYPOINT", "CMD") if keyword in command]:
+        _, place = max(parts, key=lambda part: len(part[0]))
+        script.run([word for words, _ in parts for word in words], place)
 
 
 def _words(rest: str, script: Script) -> list[str]:

@@ -42,7 +42,7 @@ def read_resources(survey: Survey, documents: Sequence[Node]) -> None:
                 f"No network policy limits who can connect to {quoted(name)}: any pod in the cluster can."
             )
             survey.add("no-network-policy", "medium", resource["kind"].place, message)
-        elif not any(pod.spec["hostNetwork"].is_true for pod in pods):
+        elif pods and not any(pod.spec["hostNetwork"].is_true for pod in pods):
             survey.fenced.update(launch.place for launch in survey.launches[launches:])
         if resource["kind"].text == "Service" and resource["spec"]["type"].text in (
             "NodePort",
@@ -94,7 +94,7 @@ def _read_pod(survey: Survey, pod: _Pod, overrides: Sequence[Node]) -> bool:
         script = Script(survey, spec.place.file or "")
         for variable in container["env"]:
             value = UNKNOWN if variable["valueFrom"] else variable["value"].text
-            script.set(variable["name"].text, value, variable.place)
+            script.set(variable["name"].text, value, variable["value"].place)
         read_command(script, container["command"], container["args"])
         script.finish()
     return whole
@@ -127,8 +127,20 @@ def _fenced(pod: _Pod, policies: Sequence[Node]) -> bool:
         selector = policy["spec"]["podSelector"] or policy["spec"]["endpointSelector"]
         if len(spaces) < 2 and "Ingress" in types and _selects(selector, pod.labels):
             chosen.append(policy)
-    # Policies add up, so one rule that is empty lets everyone in.
-    return bool(chosen) and all(rule.fields() for policy in chosen for rule in policy["spec"]["ingress"])
+    # Policies add up, so one open rule lets everyone in.
+    return bool(chosen) and not any(_is_open(rule) for policy in chosen for rule in policy["spec"]["ingress"])
+
+
+def _is_open(rule: Node) -> bool:
+    """Whether anyone may connect to every port, or to the store's. Cilium's keys also start with `from`."""
+    peers = [peer for key, listed in rule.fields().items() if key.startswith("from") for peer in listed]
+    anyone = not peers or any(
+        (peer["ipBlock"]["cidr"].text.endswith("/0") and not peer["ipBlock"]["except"])
+        or (peer["namespaceSelector"] and not any(each.fields() for each in peer.fields().values()))
+        for peer in peers
+    )
+    ports = {port["port"].text for port in rule["ports"]} or (set() if rule["toPorts"] else {""})
+    return anyone and not ports.isdisjoint(("", *rules.STORE_PORTS))
 
 
 def _selects(selector: Node, labels: dict[str, str]) -> bool:

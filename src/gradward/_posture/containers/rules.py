@@ -7,9 +7,12 @@ from gradward._posture.launch.flags import Flags
 from gradward._posture.survey import UNKNOWN, Survey, quoted
 
 _POWERS = {"ALL", "SYS_ADMIN", "SYS_MODULE", "SYS_RAWIO", "DAC_READ_SEARCH"}
-_STORE_PORTS = ("29400", "29500")
+STORE_PORTS = ("29400", "29500")
 # The flags of `docker run` that take no value.
-_SWITCHES = re.compile(r"-[ditP]+|--(rm|privileged|init|detach|interactive|tty|read-only|publish-all)|-.*=.*")
+_SWITCHES = re.compile(
+    r"-[ditqDP]+|-.*=.*|--(rm|privileged|init|detach|interactive|tty|read-only|publish-all|quiet|replace"
+    r"|no-healthcheck|oom-kill-disable|sig-proxy|debug|tls|tlsverify)"
+)
 
 
 def check_image(survey: Survey, image: str, place: Place) -> None:
@@ -43,7 +46,7 @@ def check_mount(survey: Survey, path: str, place: Place) -> None:
 def check_port(survey: Survey, mapping: str, place: Place) -> None:
     """`mapping` is Docker's `[HOST:][PUBLISHED:]PORT`."""
     port = mapping.partition("/")[0].rpartition(":")[2]
-    if port in _STORE_PORTS and not mapping.startswith(("127.", "[::1]")):
+    if port in STORE_PORTS and not mapping.startswith(("127.", "[::1]")):
         message = f"Port {port}, torch's rendezvous store, is published. Any client can overwrite it."
         survey.add("open-store", "high", place, message)
 
@@ -57,13 +60,29 @@ def host_network(survey: Survey, place: Place) -> None:
     survey.add("host-network", "high", place, message)
 
 
-def check_run(survey: Survey, words: list[str], place: Place) -> None:
-    """The arguments of `docker run`."""
+def check_engine(survey: Survey, words: list[str], place: Place) -> None:
+    """The arguments of `docker`."""
+    verb, *rest = words[_after_flags(words) :] or [""]
+    if verb in ("container", "image", "buildx") and rest:
+        verb, *rest = rest
+    if verb in ("run", "create"):
+        _check_run(survey, rest, place)
+    elif verb == "build":
+        survey.built.update(tag.removesuffix(":latest") for tag in Flags(rest).all("-t", "--tag"))
+
+
+def _after_flags(words: list[str]) -> int:
     at = 0
     while at < len(words) and (words[at].startswith("-") or words[at] == UNKNOWN):
         at += 1 if _SWITCHES.fullmatch(words[at]) or words[at] == UNKNOWN else 2
-    flags = Flags(words[:at])
-    check_image(survey, "".join(words[at : at + 1]) if UNKNOWN not in words[:at] else UNKNOWN, place)
+    return at
+
+
+def _check_run(survey: Survey, words: list[str], place: Place) -> None:
+    at = _after_flags(words)
+    flags, image = Flags(words[:at]), "".join(words[at : at + 1]) if UNKNOWN not in words[:at] else UNKNOWN
+    if image.removesuffix(":latest") not in survey.built:  # That one is judged by its Dockerfile.
+        check_image(survey, image, place)
     if flags.get("--privileged") not in (None, "false"):
         privileged(survey, "--privileged", place)
     if flags.get("--pid") == "host":

@@ -6,11 +6,11 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
-from gradward._posture.addresses import check_download
-from gradward._posture.containers.rules import check_run
+from gradward._posture.addresses import check_download, is_plain_data
+from gradward._posture.containers.rules import check_engine
 from gradward._posture.findings import Place
 from gradward._posture.launch import shell
-from gradward._posture.launch.flags import Flags
+from gradward._posture.launch.flags import Flags, count
 from gradward._posture.launch.launchers import launch_of
 from gradward._posture.launch.variables import check_variable, imply_launch
 from gradward._posture.supply.requirements import check_install
@@ -25,6 +25,9 @@ _INERT |= {"cd", "cp", "mv", "rm", "ls", "mkdir", "cat", "sed", "ln", "touch", "
 # What `gradward wireguard` writes for a host, in a file that is usually outside the project.
 _WIREGUARD = {"GLOO_SOCKET_IFNAME": "gradward", "NCCL_SOCKET_IFNAME": "gradward", "NCCL_NET": "Socket"}
 _WIREGUARD |= {"PET_NNODES": UNKNOWN, "PET_MASTER_ADDR": UNKNOWN}
+_ENGINES = ("docker", "nvidia-docker", "podman", "nerdctl")
+_RUNS_INPUT = re.compile(r"(sudo (-\S+ )*)?(\w+=\S* )*(\S*/)?((ba|z)?sh( -.*)?|python[\d.]*( -( .*)?)?)")
+_TRUSTS = re.compile(r"(?:^|,)trust_remote_code=true\b", re.IGNORECASE)
 _PROBE = re.compile(r"/(healthz?|ready|readyz|livez|ping|metrics)/?$")
 _DEEPEST, _MOST_VARIABLES, _MOST_COMMANDS = 4, 1000, 20_000
 
@@ -41,20 +44,19 @@ class Script:
         """With `share`, the channels' settings hold however the job is launched."""
         survey = self._survey
         if len(survey.launches) == self._launches:
-            imply_launch(survey, self._file, self.variables)
+            imply_launch(survey, self._file, self.variables, count(self._slurm.get("--nodes", "-N")))
         for name, setting in self.variables.items() if share else ():
             if name.startswith(("NCCL_", "GLOO_")):
                 survey.environment[name] = setting
 
+    def _find(self, name: str) -> Path | None:
+        root, tail = self._survey.root, name.rpartition(f"{UNKNOWN}/")[2]
+        paths = (Path(os.path.normpath(base / tail)) for base in ((root / self._file).parent, root))
+        return next((each for each in paths if each.is_relative_to(root) and os.path.isfile(each)), None)
+
     def source(self, name: str, place: Place, depth: int = 0) -> None:
         """Takes the variables of another file in the project."""
-        survey, tail = self._survey, name.rpartition(f"{UNKNOWN}/")[2]
-        paths = (
-            Path(os.path.normpath(base / tail)) for base in ((survey.root / self._file).parent, survey.root)
-        )
-        path = next(
-            (each for each in paths if each.is_relative_to(survey.root) and os.path.isfile(each)), None
-        )
+        survey, path = self._survey, self._find(name)
         if path is None and name.endswith("/gradward.env"):
             self.variables |= {variable: Setting(value, place) for variable, value in _WIREGUARD.items()}
         elif path and (file := survey.name_of(path)) not in self._sourced and depth < _DEEPEST:
@@ -81,9 +83,18 @@ class Script:
         if len(commands) > _MOST_COMMANDS:
             why = f"what follows its first {_MOST_COMMANDS:,} commands"
             self._survey.unreadable(self._file, why, commands[_MOST_COMMANDS].line)
+        download: Place | None = None
         for command in commands[:_MOST_COMMANDS]:
             place = within or Place(self._file, command.line, command.last)
-            self.run(list(shell.expand(command.words, self.variables)), place, depth)
+            words = list(shell.expand(command.words, self.variables))
+            if download and _RUNS_INPUT.fullmatch(" ".join(words)[:200]):
+                message, fix = (
+                    "This runs whatever script is downloaded.",
+                    "Save it, and check its SHA-256 first.",
+                )
+                self._survey.add("remote-code", "medium", download, message, fix)
+            download = place if command.piped and not {"curl", "wget"}.isdisjoint(words[:2]) else None
+            self.run(words, place, depth)
         if unclosed is not None and not depth:
             self._survey.unreadable(self._file, "what follows a quote that is never closed", unclosed)
 
@@ -109,22 +120,28 @@ class Script:
     def _examine(self, words: list[str], place: Place, depth: int) -> None:
         survey, flags = self._survey, Flags(words)
         names = {word.rpartition("/")[2] for word in words}
-        if not names.isdisjoint(("docker", "podman", "nerdctl", "mpirun", "mpiexec")):
+        if not names.isdisjoint((*_ENGINES, "mpirun", "mpiexec")):
             for found in filter(None, map(shell.ASSIGNMENT.match, flags.all("-e", "--env", "-x"))):
                 self.set(found[1], found[3], place)
-            if "run" in words:
-                check_run(survey, words[words.index("run") + 1 :], place)
+        for at in [at for at, word in enumerate(words, 1) if word.rpartition("/")[2] in _ENGINES][:1]:
+            check_engine(survey, words[at:], place)
         if not names.isdisjoint(("sh", "bash", "ssh", "sbatch")) and depth < _DEEPEST:
             for inner in flags.all("-c", "-lc", "-ec", "-xc", "-exc", "-euc", "-euxc", "--wrap"):
                 self.read(inner, place.line or 1, depth + 1, place)
         _check_transfers(survey, words, names, flags, place)
-        if (flags.get("--trust-remote-code") or "").lower() not in ("false", "0", "no") and flags.has(
-            "--trust-remote-code"
-        ):
+        trusts = {value.lower() for value in flags.all("--trust-remote-code")} - {"false", "0", "no"}
+        if trusts or any(map(_TRUSTS.search, words)):
             survey.add("remote-code", "high", place, "--trust-remote-code runs a hub repository's code.")
         if any(re.fullmatch(r"pip[\d.]*", name) for name in names):
             if "install" in words:
                 check_install(survey, words[words.index("install") + 1 :], place)
+                for name in flags.all("-r", "--requirement"):
+                    if path := self._find(name) or self._find(name.rpartition("/")[2]):  # As in an image.
+                        survey.installed.append(path)
+                    else:
+                        survey.skip(
+                            f"The requirements at {place.file}:{place.line}", "their file was not found"
+                        )
         elif names.isdisjoint(("install", "add", "clone", "pull")) and (
             launch := launch_of(words, place, self.variables, self._slurm)
         ):
@@ -138,7 +155,7 @@ def _check_transfers(survey: Survey, words: list[str], names: set[str], flags: F
                 check_download(survey, word, place)
     else:
         for name, value in flags.pairs:
-            if re.search(r"data|model|weights|checkpoint|shards", name):
+            if re.search(r"data|model|weights|checkpoint|shards", name) or is_plain_data(value):
                 check_download(survey, value, place)
     short = "curl" in names and any(re.fullmatch(r"-[fsSLOvJ#]*k[a-zA-Z]*", word) for word in words)
     long = ("curl" in names and flags.has("--insecure")) or flags.has(
@@ -154,13 +171,7 @@ def read_script(survey: Survey, source: Source, text: str) -> None:
     comments = shell.split(text)[1]
     survey.comments[source.name] = comments
     directives = [line.split("#")[1].split()[1:] for _, line, _ in comments if line.startswith("#SBATCH")]
-    words = [
-        part
-        for line in directives
-        for word in line
-        for part in re.sub(r"^(-[Nn])(\d)", r"\1 \2", word).split()
-    ]
-    script = Script(survey, source.name, Flags(words))
+    script = Script(survey, source.name, Flags([word for line in directives for word in line]))
     script.read(text, 1)
     script.finish()
 

@@ -14,7 +14,9 @@ class Flags:
         # Whether a variable that is not known may hold more flags.
         self.hidden = any(b == UNKNOWN and not a.startswith("-") for a, b in pairwise(words))
         for word, following in zip(words, [*words[1:], "-"], strict=False):
-            if word.startswith("-"):
+            if re.fullmatch(r"-[Nn][0-9][\d-]*", word):  # As Slurm takes them.
+                self.pairs.append((word[:2], word[2:]))
+            elif word.startswith("-"):
                 name, equals, value = word.partition("=")
                 value = value if equals else "" if following.startswith("-") else following
                 self.pairs.append((name.replace("_", "-"), value))

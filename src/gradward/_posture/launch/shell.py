@@ -28,6 +28,7 @@ class Command:
     words: list[str]  # As typed, with their quotes.
     line: int
     last: int
+    piped: bool  # Into the next.
 
 
 def split(text: str, line: int = 1) -> tuple[list[Command], list[tuple[int, str, bool]], int | None]:
@@ -56,7 +57,7 @@ def split(text: str, line: int = 1) -> tuple[list[Command], list[tuple[int, str,
                 words, array = [*words, array[0] + "\\ ".join(array[1:])], None
         elif kind == "end":
             if words:
-                commands.append(Command(words, first, line))
+                commands.append(Command(words, first, line, token[0] == "|" and text[at] != "|"))
             words = []
             if here and token[0] == "\n":
                 end = re.compile(rf"^[ \t]*{here}$", re.MULTILINE).search(text, at)

@@ -60,9 +60,13 @@ def read_dotenv(survey: Survey, source: Source, text: str) -> None:
     imply_launch(survey, source.name, from_here)
 
 
-def imply_launch(survey: Survey, file: str, variables: Mapping[str, Setting]) -> None:
+def imply_launch(
+    survey: Survey, file: str, variables: Mapping[str, Setting], nodes: int | None = None
+) -> None:
     """For a file with no launcher in it, that still says where the ranks meet."""
     for name in "MASTER_ADDR", "PET_MASTER_ADDR", "GLOO_DEVICE_TRANSPORT", "WORLD_SIZE":
         if name in variables and variables[name].place.file == file:
-            survey.launches.append(Launch(variables[name].place, variables=dict(variables), implied=True))
+            survey.launches.append(
+                Launch(variables[name].place, nodes, variables=dict(variables), implied=True)
+            )
             return

@@ -1,8 +1,9 @@
 """Requirements, as pip's files, pyproject.toml, lock files and conda's environments list them."""
 
+import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from gradward._posture.addresses import check_download, shown
 from gradward._posture.findings import Place, Severity
 from gradward._posture.launch.flags import Flags
 from gradward._posture.survey import UNKNOWN, Need, Survey, quoted
-from gradward._posture.walk import Source
+from gradward._posture.walk import Source, Unreadable
 from gradward._posture.yaml_nodes import Node
 
 _INDEXES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
@@ -29,14 +30,21 @@ _VALUED: tuple[str, ...] = (
     "--root",
 )
 _VALUED += ("--only-binary", "--no-binary", "--cache-dir", "--timeout", "--retries", "--root-user-action")
+_VALUED += ("--progress-bar", "--default-timeout", "--upgrade-strategy", "--cert", ">", ">>", "2>")
 _LONGEST = 2000
 
 
 def read_requirements(survey: Survey, source: Source, text: str) -> list[Path]:
     """Returns the files that it includes."""
-    included = []
     locks = "constraints" in source.path.name or "lock" in source.path.name
-    for line, place in _lines(source.name, text):
+    return _read_lines(survey, source, _lines(source.name, text), None if locks else "medium")
+
+
+def _read_lines(
+    survey: Survey, source: Source, lines: Iterable[tuple[str, Place]], loose: Severity | None
+) -> list[Path]:
+    included = []
+    for line, place in lines:
         if line.startswith("-") and not line.startswith(("-e", "--editable")):
             flags = Flags(re.sub(r"^(-[rcif])(?=[^\s=])", r"\1 ", line).split())
             _check_indexes(survey, flags, place)
@@ -45,7 +53,7 @@ def read_requirements(survey: Survey, source: Source, text: str) -> list[Path]:
                     survey.skip(shown(name), "requirements at a URL are not fetched")
                 else:
                     included.append(Path(os.path.normpath(source.path.parent / name)))
-        elif not _add(survey, re.split(r"\s--", line)[0], place, None if locks else "medium"):
+        elif not _add(survey, re.split(r"\s-[-fi]", line)[0], place, loose):
             survey.unreadable(source.name, "this line is no requirement that pip accepts", place.line)
     return included
 
@@ -64,13 +72,20 @@ def read_project(survey: Survey, source: Source, text: str, values: Mapping[str,
     """A pyproject.toml, a Pipfile or a lock file in TOML."""
     lines: dict[str, int] = {}
     for number, line in enumerate(text.split("\n"), 1):
-        for word in re.findall(r"""["']([^"']+)["']|^\s*([\w.-]+)\s*=""", line[:_LONGEST]):
-            lines.setdefault(word[0] or word[1], number)
+        for word in re.findall(r"""'([^']+)'|"([^"]+)"|^\s*([\w.-]+)\s*=""", line[:_LONGEST]):
+            lines.setdefault("".join(word), number)
         if named := re.match(r'name = "(.+)"', line):  # A lock file also lists it under those that need it.
             lines[named[1]] = number
-    for line in _listed(_within(values, "project", "dependencies")):
-        _add(survey, str(line), Place(source.name, lines.get(str(line))), "low")
-    for table in _within(values, "tool", "poetry", "dependencies"), values.get("packages"):
+    project, poetry = values.get("project"), _within(values, "tool", "poetry")
+    optional = *_values(_within(project, "optional-dependencies")), *_values(values.get("dependency-groups"))
+    # Extras are ranges by custom, and may never be installed. Their pins are still worth looking up.
+    pinned = [line for each in optional for line in _listed(each) if "==" in str(line).partition(";")[0]]
+    for line in map(str, (*_listed(_within(project, "dependencies")), *pinned)):
+        _add(survey, line, Place(source.name, lines.get(line)), "low")
+    for indexes in _within(values, "tool", "uv", "index"), _within(poetry, "source"), values.get("source"):
+        for url in (str(_within(index, "url")) for index in _listed(indexes)):
+            check_download(survey, url, Place(source.name, lines.get(url)))
+    for table in _within(poetry, "dependencies"), values.get("packages"):
         for name, wanted in table.items() if isinstance(table, dict) else ():
             version = str(wanted.get("version", "*") if isinstance(wanted, dict) else wanted)
             spec = re.sub(r"^[\^~](?=\d)", ">=", "==" * version[:1].isdigit() + version.removeprefix("*"))
@@ -82,10 +97,32 @@ def read_project(survey: Survey, source: Source, text: str, values: Mapping[str,
             _add(survey, f"{name}=={version}", Place(source.name, lines.get(str(name))), None)
 
 
-def read_conda(survey: Survey, document: Node) -> None:
+def read_setup(survey: Survey, source: Source, text: str) -> None:
+    """A setup.cfg."""
+    listing = False
+    for number, whole in enumerate(text.split("\n"), 1):
+        line = re.split(r"(?:^|\s)#|^\s*;", whole)[0].rstrip()
+        if line and not line[0].isspace():
+            key, _, line = line.partition("=")
+            listing = key.strip() == "install_requires"
+        if listing:
+            _add(survey, line, Place(source.name, number), "low")
+
+
+def read_pipenv_lock(survey: Survey, source: Source, text: str) -> None:
+    try:
+        locked = [pair for group in ("default", "develop") for pair in json.loads(text)[group].items()]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Unreadable("it is not a lock file of Pipenv") from None
+    lines = {line.strip(' \t":{'): number for number, line in enumerate(text.split("\n"), 1)}
+    for name, entry in locked:
+        _add(survey, f"{name}{_within(entry, 'version') or ''}", Place(source.name, lines.get(name)), None)
+
+
+def read_conda(survey: Survey, source: Source, document: Node) -> None:
     for item in document["dependencies"]:
-        for line in item["pip"]:
-            _add(survey, line.text, line.place, "medium")
+        lines = [(line.text, line.place) for line in item["pip"] if line.text]
+        survey.installed += _read_lines(survey, source, lines, "medium")
         if found := re.fullmatch(r"(?:.*::)?([\w.-]+) *(?:(==?)|([<>!~]))?(.*)", item.text[:_LONGEST]):
             if not (found[2] or (found[4] and not found[3])) and found[1] != "pip":
                 survey.add("unpinned-requirement", "low", item.place, f"{quoted(item.text)} is not pinned.")
@@ -146,6 +183,10 @@ def _within(table: Any, *keys: str) -> Any:
     for key in keys:
         table = table.get(key) if isinstance(table, dict) else None
     return table
+
+
+def _values(table: object) -> list[Any]:
+    return list(table.values()) if isinstance(table, dict) else []
 
 
 def _listed(value: object) -> list[Any]:
