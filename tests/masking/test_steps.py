@@ -170,6 +170,13 @@ def test_a_worker_whose_gradient_is_not_finite_sends_nothing_and_is_named(action
     assert bool(table.job.trouble) == (action == "stop")
 
 
+def test_the_first_to_report_a_diverged_model_are_not_named():
+    table = Table(12)
+    late = dict.fromkeys(table.names[-3:])
+    table.step(table.rows(**dict.fromkeys(table.names[:5], torch.full((16,), torch.nan)), **late))
+    assert not table.guard.named
+
+
 def test_a_diverged_job_names_nobody_and_ends():
     table = Table(6)
     for _ in range(9):

@@ -60,6 +60,14 @@ def test_dropping_out_does_not_clear_a_record():
     assert list(suspicion.records) == ["a"]
 
 
+def test_groups_that_were_brought_back_are_no_evidence():
+    suspicion = Suspicion()
+    suspicion.open((("a", "b"), ("c", "d"), ("e", "f")), random=False)
+    suspicion.note(0, {0: True})
+    assert suspicion.close((), 1) == [("a", "b")]
+    assert not suspicion.records
+
+
 def test_deals_are_even_and_uniform():
     dealer, mates = Dealer("secret"), Counter()
     assert sorted(map(len, dealer.deal(NAMES[:11], 3))) == [3, 4, 4]

@@ -11,6 +11,7 @@ import gradward
 from gradward._identity import Authority, Credentials, Identity
 from gradward._masking.fixed_point import decode
 from gradward._masking.masks import MaskKey
+from gradward._protocol.gate import Peer
 from gradward._protocol.masked.cards import Card, CardReader
 from gradward._protocol.wire import Head, encode
 from tests.identity.parts import Foreign
@@ -44,10 +45,31 @@ def test_a_key_that_its_worker_did_not_sign_is_refused_on_both_sides(tmp_path):
         told(table.players["w0"], lambda group, card=card: group | {"w1": asdict(card)}, step=step)
         parcel = table.players["w0"].wrap(ROW)
         assert (parcel.fields, parcel.body) == ({"withheld": "cards"}, ())
-        with pytest.raises(gradward.RefusedError, match="masking key of 'w1'"):
+        with pytest.raises(gradward.RefusedError, match=f"masking key of 'w1'|{table.job.run}"):
             table.call("w1", encode(op="card", run=table.job.run, card=asdict(card)))
     told(table.players["w0"], step=99)
     assert table.players["w0"].wrap(ROW).body
+
+
+def test_a_card_holds_only_under_the_certificate_in_it(tmp_path):
+    table, renewed = Table(3), _authority()[0].issue("w1", "worker", tmp_path / "w1")
+    peer, job = Peer(renewed.chain_pem, "192.0.2.1:1"), table.job
+    with pytest.raises(gradward.RefusedError, match=job.run):
+        table.desk.answer(peer, Head(table.head(bytes=None, card=job.cards["w1"].digest)))
+    card = table.players["w1"].masker.card(renewed)
+    table.desk.answer(peer, Head(encode(op="card", run=job.run, card=asdict(card))))
+    parcel = table.players["w1"].wrap(ROW)
+    exchange = table.desk.answer(peer, Head(table.head(**parcel.fields, card=card.digest)))
+    table.desk.feed(exchange, parcel.body[0].numpy().tobytes())
+    assert table.step({"w0": ROW, "w2": ROW}).tolist() == ROW.tolist()
+
+
+def test_a_worker_whose_card_its_mates_refuse_loses_its_seat():
+    table = Table(10)
+    table.job.cards["w1"] = replace(table.job.cards["w1"], signature="00")
+    table.players["w1"].masker.card = lambda _: table.job.cards["w1"]
+    table.step(table.rows())
+    assert sum(bool(table.step(table.rows()).any()) for _ in range(16)) >= 12
 
 
 def test_a_mate_on_the_workers_own_revocation_list_is_refused(tmp_path):

@@ -38,9 +38,10 @@ class Suspicion:
     strikes: list[float] = field(default_factory=list)
     struck_at: list[int] = field(default_factory=list)
     records: dict[str, Record] = field(default_factory=dict)
+    random: bool = True  # Groups that have been brought back are no new trial.
 
-    def open(self, groups: Groups) -> None:
-        self.groups, self.age = groups, 0
+    def open(self, groups: Groups, random: bool = True) -> None:
+        self.groups, self.age, self.random = groups, 0, random
         self.strikes, self.struck_at = [0.0] * len(groups), [0] * len(groups)
 
     def note(self, step: int, grave: Mapping[int, bool]) -> bool:
@@ -60,7 +61,7 @@ class Suspicion:
         groups, n = self.groups, sum(map(len, self.groups))
         bad = max(bad, (len(groups) - 1) // 2, 1)
         spoilt = [at for at, strikes in enumerate(self.strikes) if 2 * strikes >= self._limit]
-        for at, group in enumerate(groups):
+        for at, group in enumerate(groups if self.random else ()):
             clear = (1 - _MISTAKES) * _no_bad_mate(n, len(group), bad)
             if at not in spoilt:
                 for name in self.records.keys() & set(group).difference(absent):

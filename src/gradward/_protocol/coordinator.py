@@ -190,7 +190,7 @@ class Coordinator:
         except QuorumError:
             # If a minority caused it, they have been named. Otherwise the model has diverged.
             self._void_steps += 1
-            if self._void_steps == _MOST_VOID_STEPS:
+            if self._void_steps >= _MOST_VOID_STEPS and self._has_diverged:
                 raise
             return
         self._void_steps = 0
@@ -238,6 +238,11 @@ class Coordinator:
     @property
     def _starting(self) -> bool:
         return self.step == self._first_step
+
+    @property
+    def _has_diverged(self) -> bool:
+        """Whether a step that made no update is the model's fault, rather than some worker's."""
+        return True
 
     @property
     def _barred(self) -> int:

@@ -146,7 +146,7 @@ class Desk:
         job, name = self._job, peer.identity.name
         run, step, process = head.get("run", str), head.get("step", int), head.get("process", int)
         brings = head.get("bytes", int) is not None or head.get("withheld", str) is not None
-        self._vet(name, head)
+        self._vet(peer, head)
         job.hear(name, peer.address)
         job.guard.hear_privacy(name, head.get("privacy", dict))
         exchange = Exchange(peer, job.step, "stale" if brings else "none", run != job.run)
@@ -159,7 +159,7 @@ class Desk:
             self._take(exchange, head)
         return exchange
 
-    def _vet(self, name: str, head: Head) -> None:
+    def _vet(self, peer: Peer, head: Head) -> None:
         job, size, least = self._job, head.get("bytes", int), head.get("secure_groups", int)
         head.only(*_FIELDS, *_MASKING_FIELDS)
         head.get("loss", float)

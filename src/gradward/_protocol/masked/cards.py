@@ -12,7 +12,7 @@ from typing import Any, Self
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric import ec, padding
 from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 
 from gradward._errors import RefusedError
 from gradward._identity import Credentials, Identity, chains, keys
@@ -45,6 +45,13 @@ class Card:
             raise malformed(f"a card has at most {_LONGEST:,} characters, with its chain of certificates")
         return cls(**fields)
 
+    @property
+    def certificate(self) -> bytes | None:
+        """The first of the chain as DER, unchecked."""
+        with contextlib.suppress(*MALFORMED):
+            return certificates(self.chain.encode(), "The card")[0].public_bytes(Encoding.DER)
+        return None
+
     @functools.cached_property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()
@@ -62,14 +69,15 @@ class CardReader:
         with contextlib.suppress(InvalidSignature, *MALFORMED):
             chain, key, now = card.chain.encode(), bytes.fromhex(card.key), datetime.now(UTC)
             leaf, *others = certificates(chain, "The card")
-            identity, path = Identity.of(chain), chains.path(leaf, others, self._roots)
+            der = leaf.public_bytes(Encoding.DER)  # Identities are cached, and the text around it can vary.
+            identity, path = Identity.of(der), chains.path(leaf, others, self._roots)
             if not path or not all(
                 ca.not_valid_before_utc <= now < ca.not_valid_after_utc for ca in path[1:]
             ):
                 raise _bad(name, "has a certificate that is not from a valid CA in ca.pem")
             if identity.name != name or identity.role not in ("worker", None) or not serves(leaf, "worker"):
                 raise _bad(name, "has a certificate that is not that worker's")
-            self._check(chain)
+            self._check(der)
             public: Any = keys.usable(leaf.public_key(), "The card")
             public.verify(bytes.fromhex(card.signature), _claim(run, name, key), *_scheme(public))
             self._trial.agree(key)

@@ -20,6 +20,7 @@ class GroupDesk(Desk):
         """`reader` is made for each card, since the roots can change as the job runs."""
         super().__init__(coordinator, gate)
         self._reader = reader
+        self._shown: dict[str, bytes] = {}  # The certificate in each name's card.
 
     def answer(self, peer: Peer, head: Head) -> Answer | Exchange:
         if head.need("op", str) != "card":
@@ -30,17 +31,20 @@ class GroupDesk(Desk):
             raise RefusedError(job.run, "card")
         # Its mates check it too. But if they had to refuse it, they would be the ones to miss the step.
         card = Card.read(head.need("card", dict))
-        if self._reader().verify(card, own.name, job.run)[0].der != own.der:
+        if card.certificate != own.der:  # First, since a made-up chain can be slow to check.
             raise RefusedError(job.run, "card")
+        self._reader().verify(card, own.name, job.run)
+        self._shown[own.name] = own.der
         job.take_card(own.name, card)
         return Answer(wire.encode())
 
-    def _vet(self, name: str, head: Head) -> None:
-        super()._vet(name, head)
+    def _vet(self, peer: Peer, head: Head) -> None:
+        super()._vet(peer, head)
         if head.get("withheld", str) not in (None, *WITHHELD):
             raise malformed("withheld gives no known reason")
-        card = self._job.cards.get(name)
-        if card is None or card.digest != head.get("card", str):
+        # The gate checks the certificate of each call. Another could expire unseen, and spoil its group.
+        name, der = peer.identity.name, peer.identity.der
+        if self._shown.get(name) != der or self._job.cards[name].digest != head.get("card", str):
             raise RefusedError(self._job.run, "card")
 
     def _take(self, exchange: Exchange, head: Head) -> None:

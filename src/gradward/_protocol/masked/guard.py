@@ -27,6 +27,7 @@ from gradward._protocol.blueprint import Blueprint
 from gradward._protocol.masked.parts import sizes_of
 
 _BLATANT = 12.0**2  # Times the typical squared distance. Even unequal data do not explain that.
+_EARLIER = 4
 _RELAYED = {"unequal_data"}  # The other notices would be about groups, under the name of workers.
 
 
@@ -65,18 +66,23 @@ class GroupGuard(ChangingGuard):
         self._monitor = self._scribe
         self.dealer, self.suspicion = Dealer(settings.key(-1).hex()), Suspicion()
         self.ranges = Ranges.first(len(sizes_of(blueprint)))
+        self.earlier: list[Groups] = []  # The latest deals that had a model first, newest first.
         self._size = settings.checks["secure_groups"]["size"]
         self._judge: Engine | None = None  # It lasts as long as a deal.
         self._findings: dict[int, bool] = {}  # Whether each sound group of the last step looked bad.
 
-    def seat(self, names: Collection[str], absent: Collection[str]) -> Groups:
+    def seat(self, names: Collection[str], absent: Collection[str], new_model: bool) -> Groups:
         """The groups of the next step. They are the last one's if they can be."""
-        suspicion = self.suspicion
-        if {name for group in suspicion.groups for name in group} != set(names):
-            suspicion.close(absent, self._settings.tolerance)
-            suspicion.open(self.dealer.deal(names, self._size))
-            self._judge = None
-        return suspicion.groups
+        if {name for group in self.suspicion.groups for name in group} != set(names):
+            self._open(self.dealer.deal(names, self._size), absent, random=True)
+        if new_model and (groups := self.suspicion.groups) not in self.earlier[:1]:
+            self.earlier = [groups, *self.earlier][:_EARLIER]
+        return self.suspicion.groups
+
+    def bring_back(self, groups: Groups, absent: Collection[str]) -> Groups:
+        if groups != self.suspicion.groups:
+            self._open(groups, absent, random=False)
+        return groups
 
     def judge(
         self, seats: Sequence[str], sums: Sums, rate: float | None, reference: torch.Tensor | None
@@ -121,7 +127,6 @@ class GroupGuard(ChangingGuard):
         """After each step. Returns the groups that were found spoilt, if that has ended the deal."""
         engine, suspicion, step = self._engine, self.suspicion, self.steps - 1
         court, spoilt = engine.court(step), []
-        diverged = 2 * len(not_finite) >= sum(map(len, suspicion.groups))
         findings = self._findings | dict.fromkeys(garbled, True)
         if findings and suspicion.note(step, findings):
             spoilt = suspicion.close(absent, self._settings.tolerance)
@@ -129,8 +134,7 @@ class GroupGuard(ChangingGuard):
             name: (record.since, "groups", _reason(record))
             for name, record in suspicion.take_guilty().items()
         }
-        if not diverged:
-            charges |= dict.fromkeys(not_finite, (step, NOT_FINITE, "it says that its values are not finite"))
+        charges |= dict.fromkeys(not_finite, (step, NOT_FINITE, "it says that its values are not finite"))
         for name, charge in charges.items():
             position = engine.settings.workers.index(name)
             if name not in self.named and court.has_room_for(position):
@@ -148,6 +152,7 @@ class GroupGuard(ChangingGuard):
             "dealer": asdict(self.dealer),
             "suspicion": asdict(self.suspicion),
             "ranges": asdict(self.ranges),
+            "earlier": self.earlier,
         }
         return super().state_dict(checkpoint) | {"masking": own | {"size": self._size}}
 
@@ -158,6 +163,12 @@ class GroupGuard(ChangingGuard):
             records = {name: Record(**fields) for name, fields in own["suspicion"]["records"].items()}
             deal = own["suspicion"] if own["size"] == self._size else {}
             self.suspicion = Suspicion(**deal | {"records": records})
+            self.earlier = [tuple(map(tuple, groups)) for groups in own["earlier"] if deal]
+
+    def _open(self, groups: Groups, absent: Collection[str], random: bool) -> None:
+        self.suspicion.close(absent, self._settings.tolerance)
+        self.suspicion.open(groups, random)
+        self._judge = None
 
     def _for(self, seats: Sequence[str]) -> Engine:
         if len(seats) != self._engine.n:
