@@ -283,7 +283,7 @@ class TestChoice:
         monkeypatch.setitem(sys.modules, "triton", None)
         monkeypatch.delitem(sys.modules, "gradward._aggregation.kernels.gpu", raising=False)
         monkeypatch.delattr(kernels, "gpu", raising=False)
-        with pytest.raises(ConfigError, match=r"Install gradward\[triton\]"):
+        with pytest.raises(ConfigError, match=r"pip install 'gradward\[triton\]'"):
             aggregate(torch.ones(3, 2))
 
     def test_rows_on_the_cpu_without_the_interpreter(self, interpreter, monkeypatch):

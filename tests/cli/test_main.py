@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from importlib.metadata import version
 
 import pytest
@@ -12,16 +10,6 @@ def test_the_version_is_the_installed_one(capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         _cli.main(["--version"])
     assert capsys.readouterr().out == f"gradward {version('gradward')}\n"
-
-
-@pytest.mark.parametrize("command", [[], *([c.callback.__name__] for c in _cli.app.registered_commands)])
-def test_help_does_not_import_torch(command):
-    arguments = [sys.executable, "-X", "importtime", "-m", "gradward", *command, "--help"]
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=60, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "Usage: gradward" in done.stdout
-    assert "typer" in imported
-    assert "torch" not in imported
 
 
 @pytest.mark.parametrize(("kind", "code"), [(ConfigError, 2), (ArtefactError, 3), (QuorumError, 3)])

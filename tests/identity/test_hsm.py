@@ -103,5 +103,5 @@ def test_what_is_missing_is_named(held, authority, tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="another CA than the one asked for"):
         Authority.init(authority.folder, hsm=Token(MODULE, "vault"))
     monkeypatch.setitem(sys.modules, "pkcs11", None)
-    with pytest.raises(ConfigError, match=r'pip install "\.\[hsm\]"'):
+    with pytest.raises(ConfigError, match=r"pip install 'gradward\[hsm\]'"):
         Authority.init(tmp_path / "new", hsm=Token(MODULE, "vault"))

@@ -3,7 +3,9 @@
 A subcommand imports torch inside its function, so that `--help` and `--version` answer at once.
 """
 
+import contextlib
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -17,23 +19,30 @@ from gradward._cli.ca import ca
 from gradward._cli.check import check
 from gradward._cli.data import data
 from gradward._cli.demo import demo
+from gradward._cli.groups import Group
 from gradward._cli.keygen import keygen
-from gradward._cli.output import print_error
+from gradward._cli.output import COULD_NOT_GO_ON, WRONG_USAGE, say
 from gradward._cli.report import report
 from gradward._cli.serve import serve
+from gradward._cli.streams import sturdy
 from gradward._cli.wireguard import wireguard
 from gradward._errors import ConfigError, GradwardError
 from gradward._version import __version__
 
-_WRONG_USAGE = 2
-_COULD_NOT_GO_ON = 3
+_PURPOSE = """Keep PyTorch distributed training learning when some workers send bad gradients.
 
-app = typer.Typer(
-    name="gradward",
+Results go to standard output, and progress and errors to standard error. With --json, standard output is one
+JSON document, or empty if there is no result.
+
+Exit codes: 0 fine; 1 findings or failed verification; 2 wrong usage or configuration; 3 the run could not go
+on; 130 Ctrl-C.
+"""
+
+app = Group(
+    "gradward",
+    _PURPOSE,
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo)
@@ -62,17 +71,33 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Keep PyTorch distributed training learning when some workers send bad gradients.
-
-    Exit codes: 0 fine; 1 findings or failed verification; 2 wrong usage or configuration; 3 the run could
-    not go on.
-    """
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with its code."""
+    with (
+        sturdy(sys.stdout) as out,
+        sturdy(sys.stderr) as errors,
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(errors),
+    ):
+        code = _run(arguments)
+        if out.failure and not isinstance(out.failure, BrokenPipeError):
+            say(f"Error: Cannot write to standard output: {out.failure.strerror}.")
+            code = COULD_NOT_GO_ON
+    sys.exit(code)
+
+
+def _run(arguments: Sequence[str] | None) -> int | str | None:
     try:
         app(args=arguments, prog_name="gradward")
-    except GradwardError as error:
-        print_error(error)
-        sys.exit(_WRONG_USAGE if isinstance(error, ConfigError) else _COULD_NOT_GO_ON)
+    except SystemExit as end:
+        return end.code
+    except (GradwardError, OSError) as error:
+        say(f"Error: {error}")
+        return WRONG_USAGE if isinstance(error, ConfigError) else COULD_NOT_GO_ON
+    except Exception:  # Python would exit with 1, which a script would take for findings.
+        traceback.print_exc()
+        return COULD_NOT_GO_ON
+    return 0

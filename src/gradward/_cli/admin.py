@@ -7,23 +7,19 @@ from typing import Annotated, Any
 
 import typer
 
+from gradward._cli.groups import Group
+from gradward._cli.options import Json
 from gradward._cli.output import print_json, print_lines
 from gradward._errors import ConfigError, RefusedError, WorkerLostError
 from gradward._text import printable
 
-admin = typer.Typer(
-    name="admin",
-    help="Look at a running server, and bar or pardon its workers.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
+admin = Group("admin", "Look at a running server, and bar or pardon its workers.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The name in the certificate.")]
 Server = Annotated[str, typer.Option(metavar="HOST:PORT", envvar="GRADWARD_SERVER", help="The server.")]
 Folder = Annotated[
     Path, typer.Option(metavar="FOLDER", envvar="GRADWARD_CREDENTIALS", help="An operator's credentials.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _LOCAL = "localhost"
 _STATUS_SECONDS, _ORDER_SECONDS = 30.0, 600.0  # An order waits for the step, or the checkpoint, in progress.
 
@@ -46,7 +42,9 @@ def evict(
     name: Name,
     credentials: Folder,
     server: Server = _LOCAL,
-    reason: Annotated[str | None, typer.Option(help="For the audit log. The worker is not told.")] = None,
+    reason: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="For the audit log. The worker is not told.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Bar a worker from this job, whatever certificate it has under that name."""

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from gradward._cli.groups import Group
+from gradward._cli.options import Json
 from gradward._cli.output import print_json, print_lines
 from gradward._errors import ConfigError
 from gradward._text import plural, printable
@@ -13,9 +15,7 @@ from gradward._text import plural, printable
 _BOOT_PCRS = range(16)
 _UNUSED = ("00" * 32, "ff" * 32)
 
-attest = typer.Typer(
-    name="attest", help="Say what workers may run.", no_args_is_help=True, rich_markup_mode=None
-)
+attest = Group("attest", "Measure the code and packages that a server's workers may run.")
 
 
 @attest.command()
@@ -32,7 +32,7 @@ def measure(
             metavar="TCTI", help="Also read this TPM, such as /dev/tpmrm0, for a policy that needs one."
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each file and package.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Measure code and this Python's packages, and print the table to paste into job.toml.
 

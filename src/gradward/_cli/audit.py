@@ -1,22 +1,20 @@
 """`gradward audit`."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from gradward._cli.options import AllowMissing, Heads, Keys, Run
-from gradward._cli.output import print_json, print_lines
+from gradward._cli.groups import Group
+from gradward._cli.options import AllowMissing, Heads, Json, Keys, Run
+from gradward._cli.output import FAILED, print_json, print_lines
 
 if TYPE_CHECKING:
     from gradward._audit import Verification
 
-_FAILED = 1
 _MOST_SHOWN = 20
 
-audit = typer.Typer(
-    name="audit", help="Check a run's audit log.", no_args_is_help=True, rich_markup_mode=None
-)
+audit = Group("audit", "Check a run's audit log.")
 
 
 @audit.command()
@@ -25,7 +23,7 @@ def verify(
     key: Keys = None,
     heads: Heads = None,
     allow_missing: AllowMissing = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Check that no record was edited, moved, added or removed, and that the ranks' logs agree.
 
@@ -39,7 +37,7 @@ def verify(
     else:
         print_lines(_told(result))
     if not result.ok:
-        raise typer.Exit(_FAILED)
+        raise typer.Exit(FAILED)
 
 
 def _told(result: "Verification") -> Iterator[str]:

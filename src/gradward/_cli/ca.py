@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gradward._cli.groups import Group
+from gradward._cli.options import Json, check_out
 from gradward._cli.output import print_json, print_lines
 from gradward._errors import ConfigError
 from gradward._text import plural, printable
@@ -14,12 +16,7 @@ from gradward._text import plural, printable
 if TYPE_CHECKING:
     from gradward._identity import Authority, Identity
 
-ca = typer.Typer(
-    name="ca",
-    help="Issue and revoke the server mode's certificates.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
+ca = Group("ca", "Issue and revoke the server mode's certificates.")
 
 _HERE = Path("ca")
 Ca = Annotated[Path, typer.Option("--ca", metavar="FOLDER", help="The CA's folder.")]
@@ -33,7 +30,6 @@ Hosts = Annotated[
 ]
 Valid = Annotated[str, typer.Option("--valid", metavar="TIME", help="How long it lasts, as in 12h or 30d.")]
 Out = Annotated[Path | None, typer.Option("--out", metavar="FOLDER", help="Where to write. Default: ./NAME.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 @ca.command()
@@ -150,6 +146,7 @@ def sign(
     authority, lifetime, out = Authority.open(folder), durations.parse(valid), (out or Path(name)).absolute()
     asked = storage.read(file / requests.REQUEST if os.path.isdir(file) else file)
     folders.check_destination(out, key_id(requests.key_of(asked)))
+    check_out(out)
     chain = authority.sign(asked, name, role, hosts=host or (), lifetime=lifetime)
     authority.deliver(chain, out)
     notes = [
@@ -180,6 +177,7 @@ def renew(
     old = Identity.of(certificate)
     out = (out or home or Path(old.name)).absolute()
     folders.check_destination(out, old.key_id)
+    check_out(out)
     chain = authority.renew(certificate, lifetime=lifetime)
     authority.deliver(chain, out)
     notes = ["If its key is elsewhere, copy these files into that folder. A running job picks them up."]

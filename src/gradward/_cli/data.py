@@ -9,26 +9,19 @@ from typing import Annotated
 
 import typer
 
-from gradward._cli.output import print_json, print_lines
+from gradward._cli.groups import Group
+from gradward._cli.options import KEYS, Json, Keys
+from gradward._cli.output import FAILED, print_json, print_lines
 from gradward._cli.scan import scan
 from gradward._text import plural
 
-_FAILED = 1
-
-data = typer.Typer(
-    name="data",
-    help="Prove where data came from, and find what is wrong with it.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
+data = Group("data", "Prove where data came from, and find what is wrong with it.")
 
 _Target = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of data or code, or one file.")]
-_Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _Roots = Annotated[
     list[Path] | None,
-    typer.Option(metavar="FOLDER", help="Follow links into this folder too. May be repeated."),
+    typer.Option(metavar="FOLDER", help="Follow links into this folder too. Repeat it for several."),
 ]
-_KEYS = typer.Option(metavar="KEY.pub", help="A public key that may have signed. Repeat it for several.")
 
 
 @data.command()
@@ -51,10 +44,12 @@ def sign(
     ] = None,
     ignore: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Names to leave out, such as .git or '*.log'. May be repeated."),
+        typer.Option(
+            metavar="PATTERN", help="Names to leave out, as .git or '*.log'. Repeat it for several."
+        ),
     ] = None,
     allow_root: _Roots = None,
-    as_json: _Json = False,
+    as_json: Json = False,
 ) -> None:
     """Write a signed manifest of every file's digest.
 
@@ -81,7 +76,7 @@ def sign(
         else:
             headline = "FAILED. Nothing was signed. Mend these, or leave them out with --ignore."
             print_lines([headline, *words.troubles(result.problems)])
-        raise typer.Exit(_FAILED)
+        raise typer.Exit(FAILED)
     if as_json:
         print_json({"ok": True, "status": "signed", "manifest": manifest.document(), "problems": []})
     else:
@@ -93,13 +88,13 @@ def sign(
 def verify(
     path: _Target,
     manifest: Annotated[Path, typer.Option(metavar="M", help="The manifest from `gradward data sign`.")],
-    key: Annotated[list[Path], _KEYS],
+    key: Annotated[list[Path], KEYS],
     parent: Annotated[
         list[Path] | None,
-        typer.Option(metavar="M", help="An earlier version's manifest, to check the chain. May be repeated."),
+        typer.Option(metavar="M", help="An earlier manifest, to check the chain. Repeat it for several."),
     ] = None,
     allow_root: _Roots = None,
-    as_json: _Json = False,
+    as_json: Json = False,
 ) -> None:
     """Check the manifest's signature, then read every file.
 
@@ -127,15 +122,15 @@ def verify(
             lines += [*words.listed(result.changes), *words.troubles(result.problems), ""]
         print_lines([*lines, *words.described(result.manifest), *result.notes])
     if not result.ok:
-        raise typer.Exit(_FAILED)
+        raise typer.Exit(FAILED)
 
 
 @data.command()
 def diff(
     old: Annotated[Path, typer.Argument(metavar="OLD", help="The earlier manifest.")],
     new: Annotated[Path, typer.Argument(metavar="NEW", help="The later manifest.")],
-    key: Annotated[list[Path] | None, _KEYS] = None,
-    as_json: _Json = False,
+    key: Keys = None,
+    as_json: Json = False,
 ) -> None:
     """Compare two manifests, without the data.
 
@@ -166,7 +161,7 @@ def diff(
         lines += [] if keys else ["Without --key KEY.pub, anybody could have signed these."]
         print_lines(lines)
     if changes:
-        raise typer.Exit(_FAILED)
+        raise typer.Exit(FAILED)
 
 
 data.command()(scan)
@@ -187,7 +182,7 @@ def _rejection_fails(as_json: bool) -> Iterator[None]:
             print_json({"ok": False, "status": error.status, "message": str(error)})
         else:
             print_lines([f"FAILED. {error}"])
-        raise typer.Exit(_FAILED) from None
+        raise typer.Exit(FAILED) from None
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """`gradward data scan`."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gradward._cli.output import print_json, print_lines
+from gradward._cli.options import Json, Seed, check_out
+from gradward._cli.output import FAILED, print_json, print_lines, say
 from gradward._errors import ConfigError
 from gradward._text import plural, printable
 
 if TYPE_CHECKING:
     from gradward._scan import Finding, Scan
 
-_FINDINGS = 1
 _SHOWN = 5
 
 
@@ -44,7 +43,8 @@ def scan(
         ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write scan.json, exclude.txt and gallery.html there.")
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write scan.json, exclude.txt and gallery.html there."),
     ] = None,
     exclude: Annotated[
         list[str] | None,
@@ -55,8 +55,8 @@ def scan(
     max_pixels: Annotated[
         int | None, typer.Option(metavar="N", help="A larger image is corrupt.  [default: 89478485]")
     ] = None,
-    seed: Annotated[int, typer.Option(help="For the tests' random choices.")] = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    seed: Seed = 0,
+    as_json: Json = False,
 ) -> None:
     """Find corrupt, duplicated, outlying, mislabelled and backdoored samples.
 
@@ -70,7 +70,7 @@ def scan(
     if out is not None:
         _check_out(out, path)
     elif exclude:
-        raise ConfigError("--exclude chooses what goes into exclude.txt, which needs --out DIR.")
+        raise ConfigError("--exclude chooses what goes into exclude.txt, which needs --out FOLDER.")
     with contextlib.redirect_stdout(sys.stderr):
         found = _scan.scan(
             path,
@@ -88,22 +88,17 @@ def scan(
     if out is not None:
         found.save(out, excluded)
         listed = plural(len(found.exclusions(excluded)), "sample")
-        _say(f"Saved scan.json, gallery.html and exclude.txt ({listed}) in {printable(out)}")
+        say(f"Saved scan.json, gallery.html and exclude.txt ({listed}) in {printable(out)}")
     elif found.findings and not as_json:
-        _say("Add --out DIR for all findings, a gallery and an exclusion list.")
+        say("Add --out FOLDER for all findings, a gallery and an exclusion list.")
     if not found.clean:
-        raise typer.Exit(_FINDINGS)
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr)
+        raise typer.Exit(FAILED)
 
 
 def _check_out(out: Path, data: Path) -> None:
-    """Before the scan, so that its work is not lost."""
-    nearest = next(each for each in (out.absolute(), *out.absolute().parents) if os.path.lexists(each))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise ConfigError(f"Cannot write to {printable(out)}. Give --out a folder that you may write to.")
+    from gradward._scan.result import FILES
+
+    check_out(out, *FILES)
     if (
         data.is_dir()
         and out.resolve().parent == data.resolve()

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from gradward._cli.output import print_json, print_lines
+from gradward._cli.options import Json
+from gradward._cli.output import COULD_NOT_GO_ON, print_json, print_lines
 from gradward._text import printable
 
 
@@ -19,7 +20,7 @@ class _Lines(logging.Formatter):
 
 def serve(
     job: Annotated[Path, typer.Argument(metavar="JOB.TOML", help="The job's settings.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Run a parameter server, for workers that may be wholly hostile.
 
@@ -56,4 +57,4 @@ def serve(
     else:
         print_lines([f"Stopped and saved at step {guard.steps:,}. The same command goes on from there."])
     if not server.job.finished:  # Or a supervisor would take the job for complete.
-        raise typer.Exit(3)
+        raise typer.Exit(COULD_NOT_GO_ON)

@@ -20,7 +20,6 @@ from gradward._topology import tolerance
 from gradward._topology.spec import parse_topology
 
 MAX_STEPS = 100_000
-MAX_SEED = 2**32 - 1
 
 
 def checked(plan: Plan) -> Plan:
@@ -31,7 +30,6 @@ def checked(plan: Plan) -> Plan:
         raise unknown("topology", plan.topology, [*TOPOLOGIES, *SHAPES])
     _within("--workers", plan.workers, 1, MAX_WORKERS)
     _within("--steps", plan.steps, 1, MAX_STEPS)
-    _within("--seed", plan.seed, 0, MAX_SEED)
     _check_minority(plan)
     _check_replay(plan)
     _check_groups(plan)

@@ -1,14 +1,13 @@
 """What a demo found, and its versioned JSON form."""
 
 import json
-import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gradward._demo.plan import DELTA, Plan
-from gradward._errors import ArtefactError, ConfigError
+from gradward._errors import ArtefactError
 from gradward._files import write_atomically
 
 FORMAT = "gradward-demo"
@@ -61,16 +60,3 @@ class Result:
         except OSError as error:
             raise ArtefactError(f"Could not save {path}: {error.strerror}. Choose another --out.") from error
         return path
-
-
-def prepare_folder(folder: Path) -> None:
-    """Make `folder`, and prove now that a result can be saved there later."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot write in {folder}: {error.strerror}. Give --out a folder that you can write to."
-        ) from error
-    if (folder / FILE_NAME).is_dir():
-        raise ConfigError(f"{folder / FILE_NAME} is a folder. Move it, or choose another --out.")

@@ -131,7 +131,7 @@ def _session(token: Token, *, write: bool = False) -> Iterator[Any]:
     try:
         import pkcs11
     except ImportError:
-        raise ConfigError('A key in an HSM needs the hsm extra: pip install ".[hsm]" in a clone.') from None
+        raise ConfigError("A key in an HSM needs an extra: pip install 'gradward[hsm]'") from None
     pin, label = keys.secret(PIN, "The token's PIN"), repr(token.token)
     attempt = (token.module, token.token, hashlib.sha256(os.fsencode(pin)).digest())
     wrong_pin = ConfigError(f"The token {label} refuses the PIN. Put the right one in {PIN} or {PIN}_FILE.")

@@ -71,10 +71,11 @@ def write_report(
     allow_missing: bool = False,
 ) -> Report:
     """Shows only records that verify. Each step adds about a byte to the memory that it takes."""
-    path = folder / "report.html" if out is None else _checked(out)
+    path = destination(folder, out)
     found = Findings.of(read_history(folder, keys, heads, allow_missing))
     report = Report(path, {key: ask(found) for key, (_, ask) in QUESTIONS.items()}, advice(found), found)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, render(found, report.asked, report.advice).encode(errors="backslashreplace"))
     except OSError as error:
         raise ArtefactError(
@@ -83,8 +84,10 @@ def write_report(
     return report
 
 
-def _checked(out: Path) -> Path:
-    if os.path.isdir(out):
+def destination(folder: Path, out: Path | None) -> Path:
+    if out is None:
+        return folder / "report.html"
+    if os.path.isdir(out) or not (out.suffix or os.path.lexists(out)):
         return out / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):  # So that a slip cannot overwrite a log or a key.
         raise ConfigError(f"--out must be a folder, or a file that ends in .html, not {text(str(out))}.")

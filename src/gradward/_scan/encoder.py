@@ -51,9 +51,7 @@ def _loaded(name: str, form: Form) -> tuple[Any, Any]:
     try:
         import transformers
     except ImportError:
-        raise ConfigError(
-            'An encoder needs transformers. In a clone of gradward: pip install ".[encoders]"'
-        ) from None
+        raise ConfigError("An encoder needs an extra: pip install 'gradward[encoders]'") from None
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     example = f"For {form}, try {_EXAMPLES[form]}."

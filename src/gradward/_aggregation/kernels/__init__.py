@@ -55,7 +55,7 @@ def _in_triton(device: torch.device) -> Kernels:
     except ImportError as error:
         raise ConfigError(
             f"{VARIABLE}=triton needs Triton, which cannot be imported ({error}). "
-            f"Install gradward[triton], on Linux, or unset {VARIABLE}."
+            f"Unset {VARIABLE}, or on Linux: pip install 'gradward[triton]'"
         ) from error
     if device.type != "cuda" and not gpu.INTERPRETED:
         raise ConfigError(

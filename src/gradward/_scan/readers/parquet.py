@@ -46,7 +46,7 @@ def _open(path: Path) -> Any:
         import pyarrow
         from pyarrow import parquet
     except ImportError:
-        raise ConfigError('Parquet needs pyarrow. In a clone of gradward: pip install ".[parquet]"') from None
+        raise ConfigError("Parquet needs an extra: pip install 'gradward[parquet]'") from None
     try:
         file = parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
     except (OSError, pyarrow.ArrowException) as error:
