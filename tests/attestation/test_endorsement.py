@@ -29,7 +29,7 @@ def rewritten(certificate, maker, old, new):
     assert old in signed.whole
     body = signed.whole.replace(old, new)
     signature = b"\0" + maker.key.sign(body, ec.ECDSA(hashes.SHA256()))
-    body += algorithm.whole + bytes([der.BITS, len(signature)]) + signature
+    body += algorithm.whole + bytes([0x03, len(signature)]) + signature  # A bit string.
     return b"\x30\x82" + len(body).to_bytes(2) + body
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-BOOLEAN, INTEGER, BITS, OCTETS, OID, UTC_TIME, SEQUENCE = 0x01, 0x02, 0x03, 0x04, 0x06, 0x17, 0x30
+BOOLEAN, INTEGER, UTC_TIME = 0x01, 0x02, 0x17
 
 
 class Element(NamedTuple):
