@@ -204,6 +204,11 @@ def test_each_way_to_average_gradients_is_found(tmp_path):
             dist.all_reduce(loss), dist.all_reduce(grad_norm), dist.all_reduce(weight.grad.norm())
             flat = torch.cat([each.grad.view(-1) for each in network.parameters()])
             dist.all_reduce(tensor=flat)  # <- undefended-reduction high
+            dist.reduce_scatter_tensor(shard, grad_buffer)  # <- undefended-reduction high
+            dist.all_gather(losses, loss.mean())
+            for each in network.parameters():
+                dist.all_gather(rows, each.grad)  # <- undefended-reduction high
+                dist.all_reduce(each.data)  # <- undefended-reduction high
     """
     as_marked(tmp_path, {"a.py": script}, REDUCTION)
 

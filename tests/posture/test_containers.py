@@ -85,6 +85,9 @@ def test_compose_with_anchors_and_docker_run(tmp_path):
         docker compose run --rm admin status; docker exec box uv run a.py; docker network create jobs
         docker build -t mine . && docker container run --rm mine
         lm_eval --model_args pretrained=a,trust_remote_code=True  # <- remote-code high
+        NEWEST=$(curl -Ik https://example.org/a)  # <- tls-verification-off high
+        bash -c "$(curl -s https://example.org/a.sh)"  # <- remote-code medium
+        bash <(wget -qO- https://example.org/a.sh)  # <- remote-code medium
         curl -sf -x http://proxy:3128 http://hub:8080/health
         docker run -u 0 -v "$PWD:/w" pytorch/pytorch  # <- root-user medium <- unpinned-image medium
     """

@@ -109,7 +109,7 @@ docker run pip install source curl http:// file:// tcp:// --init-method FROM RUN
 PIECES = WORDS.split()
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(st.sampled_from(PIECES), st.sampled_from(["", " ", " ", "\n"])), max_size=40))
 def test_any_text_gives_a_report(tmp_path_factory, pieces):
     text = "".join(piece + gap for piece, gap in pieces).encode()

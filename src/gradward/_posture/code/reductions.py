@@ -33,6 +33,10 @@ _GUARDED = re.compile(r"gradward\.flower\.Guarded")
 _SUMS = re.compile(
     r"torch\.distributed\.(all_reduce|reduce|reduce_scatter)(_\w+)?|horovod\.torch\.allreduce_?"
 )
+_GATHERS = re.compile(r"torch\.distributed\.(all_)?gather(_into_tensor)?")
+_GRADIENT = re.compile(
+    r"((main|flat\w*|local|avg)_)?grad(ient)?s?(_(buf(fer)?|bucket|data|flat|tensor|vec(tor)?))?"
+)
 _PROTECT, _CONNECT = re.compile(r"gradward\.protect"), re.compile(r"gradward\.connect")
 _INIT = re.compile(r"torch\.distributed\.init_process_group|deepspeed\.init_distributed")
 _STORE = re.compile(r"torch\.distributed\.(TCPStore|FileStore)")
@@ -82,8 +86,8 @@ def note_call(survey: Survey, outline: Outline, call: Call, index: Index) -> Non
         outline.sites.append(Site(place, "The Trainer", function, _TRAINER_FIX, False, True))
     elif _prepares_model(call, index):
         outline.sites.append(Site(place, "Accelerate", function, certain=False))
-    elif (name := call.named(_SUMS)) and _sums_gradient(call, index):
-        outline.sites.append(Site(place, f"{name} of a gradient", function, _OTHER_FIX))
+    elif (name := call.named(_SUMS) or call.named(_GATHERS)) and (what := _averaged(call, index)):
+        outline.sites.append(Site(place, f"{name} of {what}", function, _OTHER_FIX))
     elif name := call.named(_FLOWER):
         outline.sites.append(Site(place, f"Flower's {name.rpartition('.')[2]}", function, _FLOWER_FIX))
     elif call.named(_GUARDED):
@@ -128,9 +132,24 @@ def _lightning(survey: Survey, call: Call, name: str) -> Iterator[Site]:
     )
 
 
-def _sums_gradient(call: Call, index: Index) -> bool:
-    given = [*call.node.args[:1], *(each.value for each in call.node.keywords if each.arg == "tensor")]
-    return any(_is_gradient(each, call, index) for each in given)
+def _averaged(call: Call, index: Index) -> str | None:
+    """What a collective averages, if that decides the update."""
+    gathers = call.named(_GATHERS)
+    if gathers and (
+        "mean" not in index.used or index.used & {"aggregate", "Guard", "median", "sort", "topk"}
+    ):
+        return None  # The rows may go to a robust rule.
+    named = [each.value for each in call.node.keywords if each.arg in ("tensor", "input")]
+    given = [*call.node.args[: 2 if gathers or "scatter" in call.word else 1], *named]
+    if any(_is_gradient(each, call, index) for each in given):
+        return "a gradient"
+    match given:
+        case [ast.Name() as name] | [ast.Attribute(value=ast.Name() as name, attr="data")]:
+            if any(
+                each.each and word_of(each.value) == "parameters" for each in index.visible(name, call.spot)
+            ):
+                return "the weights"
+    return None
 
 
 def _is_gradient(node: ast.AST, call: Call, index: Index, depth: int = 3) -> bool:
@@ -139,7 +158,7 @@ def _is_gradient(node: ast.AST, call: Call, index: Index, depth: int = 3) -> boo
     words = [word_of(part) for part in parts]
     if any(re.search(r"norm|^(sum|max|isnan|isinf|isfinite|numel|any|all|zeros\w*|len)$", w) for w in words):
         return False
-    if any(re.fullmatch(r"(main_|flat_)?grad(ient)?s?", word) for word in words):
+    if any(map(_GRADIENT.fullmatch, words)):
         return True
     names = [part for part in parts if isinstance(part, ast.Name)][:4] if depth else []
     sources = (each.value for name in names for each in index.visible(name, call.spot)[:4])

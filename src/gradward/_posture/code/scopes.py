@@ -212,7 +212,7 @@ class Index:
             self.stores.append((target, value, spot))
 
 
-def word_of(node: ast.AST | None) -> str:
+def word_of(node: object) -> str:
     """The last word of a name, an attribute or a call, as typed."""
     node = node.func if isinstance(node, ast.Call) else node
     return str(getattr(node, "attr", getattr(node, "id", "")))

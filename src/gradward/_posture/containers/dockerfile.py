@@ -38,7 +38,7 @@ def read_dockerfile(survey: Survey, source: Source, text: str) -> None:
         elif keyword == "ADD":
             for word in words:
                 check_download(survey, word, place, hashed="--checksum" in rest)
-        elif keyword == "COPY" and (other := re.search(r"--from=(\S*[/:]\S*)", rest)):
+        elif keyword == "COPY" and (other := re.search(r"--from=([^\s/:=]*+[/:]\S*)", rest)):
             check_image(survey, shell.substitute(other[1], script.variables), place)
         elif keyword in ("RUN", "CMD", "ENTRYPOINT"):
             if (given := _exec_form(rest)) is None:

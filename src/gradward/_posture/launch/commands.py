@@ -3,13 +3,11 @@
 import contextlib
 import os
 import re
-from itertools import pairwise
 from pathlib import Path
 
-from gradward._posture.addresses import check_download, is_plain_data
 from gradward._posture.containers.rules import check_engine
 from gradward._posture.findings import Place
-from gradward._posture.launch import shell
+from gradward._posture.launch import shell, transfers
 from gradward._posture.launch.flags import Flags, count
 from gradward._posture.launch.launchers import launch_of
 from gradward._posture.launch.variables import check_variable, imply_launch
@@ -26,9 +24,7 @@ _INERT |= {"cd", "cp", "mv", "rm", "ls", "mkdir", "cat", "sed", "ln", "touch", "
 _WIREGUARD = {"GLOO_SOCKET_IFNAME": "gradward", "NCCL_SOCKET_IFNAME": "gradward", "NCCL_NET": "Socket"}
 _WIREGUARD |= {"PET_NNODES": UNKNOWN, "PET_MASTER_ADDR": UNKNOWN}
 _ENGINES = ("docker", "nvidia-docker", "podman", "nerdctl")
-_RUNS_INPUT = re.compile(r"(sudo (-\S+ )*)?(\w+=\S* )*(\S*/)?((ba|z)?sh( -.*)?|python[\d.]*( -( .*)?)?)")
 _TRUSTS = re.compile(r"(?:^|,)trust_remote_code=true\b", re.IGNORECASE)
-_PROBE = re.compile(r"/(healthz?|ready|readyz|livez|ping|metrics)/?$")
 _DEEPEST, _MOST_VARIABLES, _MOST_COMMANDS = 4, 1000, 20_000
 
 
@@ -83,18 +79,15 @@ class Script:
         if len(commands) > _MOST_COMMANDS:
             why = f"what follows its first {_MOST_COMMANDS:,} commands"
             self._survey.unreadable(self._file, why, commands[_MOST_COMMANDS].line)
-        download: Place | None = None
+        before: shell.Command | None = None
         for command in commands[:_MOST_COMMANDS]:
             place = within or Place(self._file, command.line, command.last)
-            words = list(shell.expand(command.words, self.variables))
-            if download and _RUNS_INPUT.fullmatch(" ".join(words)[:200]):
-                message, fix = (
-                    "This runs whatever script is downloaded.",
-                    "Save it, and check its SHA-256 first.",
-                )
-                self._survey.add("remote-code", "medium", download, message, fix)
-            download = place if command.piped and not {"curl", "wget"}.isdisjoint(words[:2]) else None
-            self.run(words, place, depth)
+            if fetch := transfers.executed(before, command):
+                transfers.runs_download(self._survey, within or Place(self._file, fetch.line, command.last))
+            for inner in transfers.substituted(command) if depth < _DEEPEST else ():
+                self.read(inner, command.line, depth + 1, place)
+            self.run(list(shell.expand(command.words, self.variables)), place, depth)
+            before = command
         if unclosed is not None and not depth:
             self._survey.unreadable(self._file, "what follows a quote that is never closed", unclosed)
 
@@ -128,7 +121,7 @@ class Script:
         if not names.isdisjoint(("sh", "bash", "ssh", "sbatch")) and depth < _DEEPEST:
             for inner in flags.all("-c", "-lc", "-ec", "-xc", "-exc", "-euc", "-euxc", "--wrap"):
                 self.read(inner, place.line or 1, depth + 1, place)
-        _check_transfers(survey, words, names, flags, place)
+        transfers.check(survey, words, names, flags, place)
         trusts = {value.lower() for value in flags.all("--trust-remote-code")} - {"false", "0", "no"}
         if trusts or any(map(_TRUSTS.search, words)):
             survey.add("remote-code", "high", place, "--trust-remote-code runs a hub repository's code.")
@@ -146,23 +139,6 @@ class Script:
             launch := launch_of(words, place, self.variables, self._slurm)
         ):
             survey.launches.append(launch)
-
-
-def _check_transfers(survey: Survey, words: list[str], names: set[str], flags: Flags, place: Place) -> None:
-    if not names.isdisjoint(("curl", "wget", "aria2c", "git")):
-        for before, word in pairwise(words):
-            if before != "-x" and "proxy" not in before and not _PROBE.search(word):
-                check_download(survey, word, place)
-    else:
-        for name, value in flags.pairs:
-            if re.search(r"data|model|weights|checkpoint|shards", name) or is_plain_data(value):
-                check_download(survey, value, place)
-    short = "curl" in names and any(re.fullmatch(r"-[fsSLOvJ#]*k[a-zA-Z]*", word) for word in words)
-    long = ("curl" in names and flags.has("--insecure")) or flags.has(
-        "--no-check-certificate", "--no-verify-ssl"
-    )
-    if short or long or "http.sslverify=false" in " ".join(words).lower().replace("sslverify ", "sslverify="):
-        survey.add("tls-verification-off", "high", place, "This download accepts any server's certificate.")
 
 
 def read_script(survey: Survey, source: Source, text: str) -> None:

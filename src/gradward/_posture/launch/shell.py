@@ -9,10 +9,11 @@ from gradward._posture.survey import UNKNOWN, Setting
 _LONGEST_VALUE = 8192
 _INNER = r"\$\((?:[^()]|\([^()]*+\))*+\)|\$\{[^{}\n]*+\}"  # Quotes within these are their own.
 _QUOTED = rf'(?:\\.|{_INNER}|[^"\\])*+'
-_PART = rf"""'[^']*+'|"{_QUOTED}"|\\.|{_INNER}|`[^`]*+`"""
+_PART = rf"""\$'(?:\\.|[^'\\])*+'|'[^']*+'|"{_QUOTED}"|\\.|{_INNER}|`[^`]*+`"""
 _TOKEN = re.compile(
-    r"(?P<space>[^\S\n]+|\\\n)|(?P<comment>#[^\n]*)|<<-?\s*['\"]?(?P<here>[A-Za-z_]\w*)['\"]?"
-    rf"|(?P<array>[A-Za-z_]\w*+\+?=)\(|(?P<word>(?:{_PART}|[^\s;&|()'\"\\`])++)|(?P<end>[\n;&|()])|(?P<odd>.)",
+    r"(?P<space>[^\S\n]+|\\\n)|(?P<comment>#[^\n]*)|<<-?\s*['\"\\]?(?P<here>[A-Za-z_]\w*)['\"]?"
+    rf"|(?P<array>[A-Za-z_]\w*+\+?=)\(|(?P<word>(?:{_PART}|[^\s;&|()<'\"\\`])++|<+)"
+    r"|(?P<end>[\n;&|()])|(?P<odd>.)",
     re.DOTALL,
 )
 _PIECE = re.compile(rf"""'([^']*)'|"({_QUOTED})"|\\(.)|((?:{_INNER}|[^'"\\])+)""", re.DOTALL)
