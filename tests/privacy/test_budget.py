@@ -59,6 +59,23 @@ def test_a_ledger_of_version_1_composes_with_new_steps_up_to_the_last_that_fits(
     assert private(network(), epsilon=4, ledger=ledger)[1].steps_left > 0
 
 
+def test_a_restart_says_so_if_its_ledger_is_behind_its_optimizer_or_will_not_last(tmp_path, caplog):
+    def resume(ledger, state=None):
+        optimizer = torch.optim.AdamW((model := network()).parameters())
+        optimizer.load_state_dict(state or optimizer.state_dict())
+        for x, y in batches(private(model, optimizer=optimizer, ledger=tmp_path / ledger)[1], 3):
+            step(model, optimizer, x, y)
+        return optimizer.state_dict()
+
+    state = resume("0.json", resume("0.json"))
+    assert not caplog.text
+    resume("1.json", state)  # As when a host comes back under another rank.
+    assert "has made 6 steps, and the privacy ledger counts 1." in caplog.text
+    (loud := tmp_path / "1.json").write_text(GOLDEN.read_text().replace("30", "1").replace("3.0", "2.1"))
+    assert 0 < private(network(), epsilon=3, steps=20, ledger=loud)[1].steps_left < 15
+    assert "The ledger's 5 steps were made on other terms" in caplog.text
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_step_counts_though_the_process_is_killed_as_its_gradient_first_shows(tmp_path):
     ledger = tmp_path / "new folder" / "worker.json"

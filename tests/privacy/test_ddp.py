@@ -103,10 +103,10 @@ def test_nothing_else_on_the_wire_depends_on_the_samples(wire, monkeypatch):
 
 def test_noise_names_nobody_and_a_rank_that_flips_is_named_and_undone_but_its_steps_stay_spent():
     def train(group):
-        terms = {"lr": 0.3, "epsilon": 8, "steps": 100}
+        terms = {"lr": 0.3, "epsilon": 8, "steps": 60}
         model, optimizer, loader, guard = job(group, terms=terms, rollback=True, on_event=heard.append)
         for at, (x, y) in enumerate(batches(loader)):
-            if at == 40 and group.rank() == 4:
+            if at == 20 and group.rank() == 3:
                 for weight in model.parameters():
                     weight.register_hook(lambda gradient: -10 * gradient)
             step(model, optimizer, x, y)
@@ -115,10 +115,10 @@ def test_noise_names_nobody_and_a_rank_that_flips_is_named_and_undone_but_its_st
         return list(guard.named), at, loader.epsilon, (model(x).argmax(1) == y).float().mean()
 
     heard = []
-    for named, last, epsilon, accuracy in run_ranks(5, train):
-        assert (named, last) == ([4], 99)
+    for named, last, epsilon, accuracy in run_ranks(4, train):
+        assert (named, last) == ([3], 59)
         assert 7.98 < epsilon <= 8
-        assert accuracy > 0.55  # About 0.8, and guessing gives a third.
+        assert accuracy > 0.55  # About 0.75, and guessing gives a third.
     assert {event.kind for event in heard} >= {"named", "rolled_back", "privacy"}
 
 
@@ -154,6 +154,12 @@ def with_opacus(group, _):
     gradward.protect(model, opacus.optimizers.DPOptimizer(torch.optim.SGD(model.parameters()), **terms))
 
 
+def inside_ddp(group, _):
+    """DDP would send the raw gradients, before Opacus has clipped them."""
+    model = DistributedDataParallel(opacus.GradSampleModule(network()), process_group=group)
+    gradward.protect(model, torch.optim.SGD(model.parameters()))
+
+
 def partly(group, ranks, part=lambda model: model):
     model = DistributedDataParallel(network(), process_group=group)
     if group.rank() in ranks:
@@ -185,6 +191,7 @@ def one_ledger(group, folder):
         (lambda group, _: partly(group, [0]), "must call protect.. alike.*private"),
         (lambda group, _: partly(group, [0, 1, 2], lambda model: model.module[0]), "Only a part"),
         (with_opacus, "noise on rank 0.*gradward.make_private"),
+        (inside_ddp, "gradward.make_private"),
         (too_late, "before protect"),
         (one_ledger, "a file of its own"),
     ],

@@ -29,7 +29,7 @@ class Net(nn.Module):
         for name, layer in layers.items():
             setattr(self, name, layer)
 
-    def forward(self, x):
+    def forward(self, x, mask=None):
         return self.run(self, x)
 
 
@@ -43,7 +43,26 @@ def two(forward):
     return Net(forward, a=nn.Linear(12, 12), b=nn.Linear(12, 3))
 
 
+def tokens(x):
+    return (x.abs() * 3).int() % 3
+
+
+def padded():
+    layers = {"table": nn.Embedding(3, 8, 0), "norm": nn.LayerNorm(8, bias=False), "head": nn.Linear(8, 3)}
+    return Net(lambda m, x: m.head(m.norm(m.table(tokens(x)).mean(1))), **layers)
+
+
+def with_gain(forward, **layers):
+    return Net(forward, gain=nn.Parameter(torch.ones(12)), b=nn.Linear(12, 3), **layers)
+
+
 MODELS = {
+    "padding, and a norm without a bias": padded,
+    "channels last, and reflection": lambda: Net(
+        lambda m, x: m.b(m.a(x.view(-1, 2, 2, 3).permute(0, 3, 1, 2))).mean((2, 3)),
+        a=nn.Conv2d(3, 3, 3, padding=1),
+        b=nn.Conv2d(3, 3, 3, padding=1, padding_mode="reflect"),
+    ),
     "convolution, norms and in-place": lambda: nn.Sequential(
         nn.Unflatten(1, (1, 3, 4)),
         nn.Conv2d(1, 4, 2),
@@ -61,9 +80,7 @@ MODELS = {
     "checkpointed": lambda: two(
         lambda m, x: m.b(checkpoint(lambda v: m.a(v).tanh(), x, use_reentrant=False))
     ),
-    "no formula": lambda: Net(
-        lambda m, x: m.b(x * m.gain), gain=nn.Parameter(torch.ones(12)), b=nn.Linear(12, 3)
-    ),
+    "no formula": lambda: with_gain(lambda m, x: m.b(x * m.gain)),
     "recurrent": lambda: Net(lambda m, x: m.a(x.view(-1, 3, 4))[0][:, -1], a=DPLSTM(4, 3, batch_first=True)),
 }
 
@@ -80,6 +97,27 @@ def test_but_for_the_noise_the_gradient_is_the_sum_of_clipped_ones_over_the_mean
     optimizer, loader = private(model, clip=1.5)
     for x, y in batches(loader, 2):
         torch.testing.assert_close(step(model, optimizer, x, y)[0], clipped_sum(plain, x, y, 1.5) / BATCH)
+
+
+def test_noise_leaves_the_padding_row_alone_unless_a_tied_layer_trains_it():
+    for model, moves in (padded(), False), (tied(), True):
+        model.table.padding_idx = 0
+        optimizer, loader = private(model)
+        step(model, optimizer, *next(iter(loader)))
+        assert model.table.weight.grad.any(1).tolist() == [moves, True, True]
+
+
+def test_a_forward_pass_keeps_its_own_batch_and_that_is_released_once():
+    _, loader = private(model := network(), batch=128)
+    (x, y), left = next(iter(loader)), loader.steps_left
+    first, second = cross_entropy(model(x), y), cross_entropy(model(x), y)
+    first.backward()
+    next(iter(loader))  # Another batch, of the same size.
+    with pytest.raises(gradward.ConfigError, match="has no new batch"):
+        second.backward()
+    model.requires_grad_(False)(x.requires_grad_()).sum().backward()  # As some attack libraries do.
+    assert x.grad.any()
+    assert loader.steps_left == left - 1
 
 
 def test_a_summed_loss_autocast_and_a_gradient_by_the_input_change_nothing(silent):
@@ -145,7 +183,7 @@ def test_ranks_keep_disjoint_shards_on_equal_terms():
         sampler = DistributedSampler(data, 4, rank)
         _, loader = private(model := network(), DataLoader(data, 3, sampler=sampler))
         shards.append(next(iter(loader))[0].tolist())
-        sampler.set_epoch(1)
+        loader.sampler.set_epoch(1)
         assert next(iter(loader))[0].tolist() == shards[-1]
         terms.add(account_of(model).terms)
     assert sorted(each for shard in shards for each in shard) == list(range(10))
@@ -176,6 +214,9 @@ def unfrozen(model, x, _):
         (None, lambda m, x, y: m(x.repeat(2, 1))[: len(x)], "its rows are not the samples"),
         (None, unfrozen, "'extra' would get gradients without noise"),
         (lambda m, x: m.b(m.a(x) @ m.a.weight * 9), None, "'a.weight' do not add up"),
+        (lambda m, x: m.b(x + 1e-3 * m.a.weight[0]), None, "'a.weight' do not add up"),
+        (lambda m, x: m.b((h := m.a(x)) - h.mean(0)), None, "After layer 'a' the model mixes"),
+        (lambda m, x: m.b(m.a(x).roll(1, 0)).roll(-1, 0), None, "or reorders the samples"),
         (counting, None, "changed the buffers 'seen'"),
     ],
 )
@@ -187,6 +228,23 @@ def test_what_would_leak_or_go_wrong_is_stopped(forward, use, message):
         cross_entropy(use(model, x, y) if use else model(x), y).backward()
     assert model.a.weight.grad is None
     assert model.seen == 0
+
+
+@pytest.mark.parametrize(
+    ("forward", "layers", "more", "message"),
+    [
+        (lambda m, x: m.b(m.drop(x * m.gain)), {"drop": nn.Dropout()}, {}, "holds 'gain' itself"),
+        (lambda m, x: m.b(nn.functional.dropout(x * m.gain)), {}, {}, "cannot be rerun"),
+        (lambda m, x: m.b(x * m.gain), {}, {"mask": torch.ones(12)}, "not called as a function of one"),
+    ],
+)
+def test_parameters_that_opacus_cannot_follow_are_refused_with_the_fix(forward, layers, more, message):
+    def train(model):
+        x, y = next(iter(private(model)[1]))
+        cross_entropy(model(x, **more), y).backward()
+
+    with pytest.raises(gradward.ConfigError, match=f"outermost module.*{message}.*a small module"):
+        train(with_gain(forward, **layers))
 
 
 def test_a_loss_scaler_is_refused_before_any_weight_moves():
@@ -237,6 +295,7 @@ def test_every_unfit_layer_is_listed_at_once_and_opacus_repairs_them():
         ({"data": DataLoader([])}, "no samples"),
         ({"data": DataLoader(samples(), batch_size=None)}, "batch_size"),
         ({"data": DataLoader(samples(), sampler=WeightedRandomSampler([1, 2], 2))}, "the same chance"),
+        ({"data": opacus.data_loader.DPDataLoader(samples(), sample_rate=0.1)}, "not Opacus's"),
         ({"optimizer": torch.optim.SGD(network().parameters())}, "not in the model"),
     ],
 )

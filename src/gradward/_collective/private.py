@@ -60,5 +60,5 @@ def agree(
             f"The noise of rank {noises} is far from the others', so it could be named though honest. Give "
             "all ranks the same noise_multiplier, clip and batch size, or pass iid=False."
         )
-    account.limit(max(min(int(note["left"]) for note in notes), 0))
+    account.limit(min(int(note["left"]) for note in notes), "Another rank has used up its own.")
     return budgets

@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+import torch
+
 from gradward._errors import ConfigError
 from gradward._privacy import renyi
 from gradward._privacy.ledger import Ledger, Run
@@ -36,16 +38,38 @@ class Account:
         self.steps_left = renyi.steps_within(
             terms.epsilon, terms.delta, self._history, terms.noise_multiplier, terms.sample_rate
         )
-        if steps is not None:
-            self.limit(max(steps - self.steps, 0))
         self.epsilon = renyi.epsilon_of(self._history, terms.delta)
+        self._cause, self._compared = "", False
+        if steps is not None:
+            if 0 < self.steps_left < steps - self.steps:
+                self.warn(
+                    "short",
+                    f"The ledger's {self.steps:,} steps were made on other terms, so the privacy budget "
+                    f"lasts for {self.steps_left:,} more, and not until steps={steps}.",
+                )
+            self.limit(steps - self.steps, f"That uses up steps={steps}, which counts earlier runs too.")
 
     @property
     def steps(self) -> int:
         return sum(run.steps for run in self._history)
 
-    def limit(self, steps_left: int) -> None:
-        self.steps_left = min(self.steps_left, steps_left)
+    def limit(self, steps_left: int, cause: str) -> None:
+        if steps_left < self.steps_left:
+            self.steps_left, self._cause = max(steps_left, 0), f" {cause}"
+
+    def compare_with(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """An optimizer's hook. One like Adam counts its steps, and so shows a ledger that has been lost."""
+        if self._compared or not optimizer.state:
+            return
+        self._compared = True
+        made = next(iter(optimizer.state.values())).get("step", 0)
+        if isinstance(made, int | float | torch.Tensor) and made > self.steps:
+            self.warn(
+                "behind",
+                f"The optimizer has made {int(made):,} steps, and the privacy ledger counts {self.steps:,}. "
+                "If the others used this worker's samples, THE EPSILON THAT IT REPORTS IS TOO LOW. Resume "
+                "with the ledger that counted them.",
+            )
 
     def spend(self) -> None:
         """Pay for one step. If this raises, the gradient must not be made."""
@@ -63,7 +87,7 @@ class Account:
     def ending(self) -> str:
         return (
             f"The privacy budget allows no more steps: {self.steps:,} have spent epsilon {self.epsilon:.3g} "
-            f"of {self.terms.epsilon:g} on this worker."
+            f"of {self.terms.epsilon:g} on this worker.{self._cause}"
         )
 
     def claim(self) -> dict[str, float]:

@@ -10,6 +10,7 @@ from torch.utils import data
 
 from gradward._errors import ConfigError
 from gradward._privacy import chance
+from gradward._privacy.registry import is_from_opacus
 
 if TYPE_CHECKING:
     from gradward._privacy.mechanism import Mechanism
@@ -25,6 +26,10 @@ class Draws(data.Sampler[list[int]]):
     def __init__(self, loader: Any) -> None:
         if not isinstance(loader, data.DataLoader):
             raise ConfigError(f"The third argument must be a torch DataLoader, not {type(loader).__name__}.")
+        if is_from_opacus(loader):
+            raise ConfigError(
+                "Pass the plain DataLoader, not Opacus's. make_private() draws its own batches."
+            )
         if isinstance(loader.dataset, data.IterableDataset) or loader.batch_size is None:
             raise ConfigError(
                 "Batches are drawn at random by index, so the loader needs a data set with a length and a "
@@ -73,7 +78,8 @@ class PrivateLoader:
     """Iterate over it as over the DataLoader. Once the budget allows no more steps, it yields nothing."""
 
     def __init__(self, loader: Any, draws: Draws, mechanism: "Mechanism") -> None:
-        self.dataset = loader.dataset
+        # For loops that read them. The sampler's `set_epoch` changes nothing.
+        self.dataset, self.batch_size, self.sampler = loader.dataset, draws.batch, loader.sampler
         kept = {name: getattr(loader, name) for name in (*_KEPT, *_KEPT_TOO)}
         self._loader = data.DataLoader(loader.dataset, batch_sampler=draws, **kept)
         self._draws, self._mechanism, self._account = draws, mechanism, mechanism.account
@@ -118,5 +124,5 @@ class PrivateLoader:
             if this != self._passes:  # Its sizes are another pass's by now.
                 raise ConfigError("A private loader allows one pass at a time. Evaluate with the plain one.")
             batch = next(batches)
-            self._mechanism.batch = self._draws.sizes.popleft()
+            self._mechanism.batch = [self._draws.sizes.popleft()]
             yield batch

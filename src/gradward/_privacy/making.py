@@ -72,6 +72,7 @@ def make_private(
     mechanism = Mechanism(module, account, loss_reduction == "mean")
     registry.register(mechanism.parameters.values(), account)
     optimizer.register_step_pre_hook(preflight.need_no_scaler)
+    optimizer.register_step_pre_hook(account.compare_with)
     return PrivateLoader(loader, draws, mechanism)
 
 

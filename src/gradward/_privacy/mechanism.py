@@ -8,7 +8,6 @@ the same order.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -17,11 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from gradward._errors import ConfigError
-from gradward._privacy import chance, per_sample, preflight
+from gradward._privacy import chance, mixing, per_sample, preflight
 from gradward._privacy.account import Account
 from gradward._privacy.per_sample import Call, Layer
 
 _ROUNDING = 0.05  # Of a sample's mean length: wide enough for bfloat16.
+_PROBES = 3  # The batches on which the model is tried for mixing samples.
 
 
 class _Gate(torch.autograd.Function):
@@ -60,19 +60,21 @@ class Mechanism:
     def __init__(self, module: nn.Module, account: Account, averaged: bool) -> None:
         self.account, self._averaged = account, averaged
         self.parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
-        self.batch: int | None = None  # The size of the loader's latest, until it has been used.
+        self.batch: list[int] = []  # The size of the loader's latest, until a backward pass takes it.
         self._released: dict[str, _Released] = {}
         self._forward: tuple[Tensor, list[Call]] | None = None
         self._buffers: dict[str, Tensor] = {}
-        self._checked = False
+        self._checked, self._probes = False, _PROBES
+        self._padding = per_sample.padding_of(module)
         layers = {layer.module: layer for layer in per_sample.layers_of(module)}
+        per_sample.prepare(layers.values())
         eager: Callable[[Any], Any] = torch.compiler.disable
         for layer in layers.values():
             layer.module.register_forward_hook(
-                _Hook(eager(functools.partial(self._tap, layer))), prepend=True
+                _Hook(functools.partial(self._tap, layer)), prepend=True, with_kwargs=True
             )
-        module.register_forward_pre_hook(_Hook(eager(self._begin)), prepend=True)
-        module.register_forward_hook(_Hook(eager(self._end)), always_call=True)
+        module.register_forward_pre_hook(_Hook(self._begin), prepend=True)
+        module.register_forward_hook(_Hook(self._end), always_call=True)
         for name, parameter in self.parameters.items():
             # Not a method: the collector cannot see a tensor's hooks, and would never free the model.
             parameter.register_hook(eager(functools.partial(_swap, self._released, name)))
@@ -82,35 +84,45 @@ class Mechanism:
         if not torch.is_grad_enabled():
             return
         preflight.need_same_parameters(module, self.parameters)
-        calls: list[Call] = []
-        trained = [each for each in self.parameters.values() if each.requires_grad]
-        gate = _Gate.apply(functools.partial(self._release, calls), *trained)  # type: ignore[no-untyped-call]
-        self._forward = gate, calls
+        if trained := [each for each in self.parameters.values() if each.requires_grad]:
+            calls: list[Call] = []
+            release = functools.partial(self._release, calls, self.batch)
+            self._forward = _Gate.apply(release, *trained), calls  # type: ignore[no-untyped-call]
 
-    def _end(self, module: nn.Module, *_: object) -> None:
-        self._forward, before, self._buffers = None, self._buffers, {}
+    def _end(self, module: nn.Module, _: object, output: object) -> None:
+        forward, self._forward, before, self._buffers = self._forward, None, self._buffers, {}
         preflight.need_same_buffers(module, before)
+        if forward is not None and self._probes and (size := sum(self.batch)) > 1:
+            mixing.need_samples_apart(output, *forward, size)
+            self._probes -= 1
 
-    def _tap(self, layer: Layer, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+    def _tap(
+        self, layer: Layer, _: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], output: Any
+    ) -> Any:
         if self._forward is None or not torch.is_grad_enabled():
             return None
-        if not inputs or not isinstance(output, Tensor):
+        dropped = layer.is_rerun and any(
+            isinstance(each, Tensor) for each in (*inputs[1:], *keywords.values())
+        )
+        if dropped or not (inputs and isinstance(inputs[0], Tensor) and isinstance(output, Tensor)):
             raise ConfigError(
-                f"Layer {layer.name!r} has parameters of its own, so it must take its input by position and "
-                "return one tensor. Move those parameters into a small module that does."
+                f"{layer.shown} has parameters of its own, and is not called as a function of one tensor. "
+                f"{per_sample.MOVE}."
             )
         gate, calls = self._forward
         calls.append(Call(layer, [each.detach() if isinstance(each, Tensor) else each for each in inputs]))
         return _Tap.apply(calls[-1], gate, output)  # type: ignore[no-untyped-call]
 
-    def _release(self, calls: list[Call]) -> None:
-        size, self.batch, terms = self.batch, None, self.account.terms
+    def _release(self, calls: list[Call], batch: list[int]) -> None:
+        """`batch` is the one that was the latest when the forward pass began."""
         self._released.clear()
-        if size is None:
+        if not batch:
             raise ConfigError(
                 "A private model allows one forward and one backward pass for each batch of the loader that "
-                "make_private() returned, and this one has no new batch. No gradient was released."
+                "make_private() returned, and this one has no new batch. No gradient was released. Train on "
+                "that loader, and keep none of its batches for later, as itertools.cycle does."
             )
+        size, terms = batch.pop(), self.account.terms
         factor = size if self._averaged else 1
         found = per_sample.gradients_of(calls, size, factor) if size else {}
         calls.clear()
@@ -131,7 +143,10 @@ class Mechanism:
                     plain += rows.sum(0) / factor
             chance.add_noise(total, terms.noise_multiplier * terms.clip)
             gradient = torch.empty_like(parameter).copy_(total.div_(terms.batch).view(parameter.shape))
-            slack = _ROUNDING * float(lengths.sum()) / factor if check else math.inf
+            if parameter in self._padding:
+                gradient[self._padding[parameter]] = 0
+            # One that no layer has used has no rounding to excuse it, and would never train.
+            slack = _ROUNDING * float(lengths.sum()) / factor if check and rows is not None else 0.0
             self._released[name] = _Released(gradient, plain, slack)
 
 
@@ -157,6 +172,7 @@ class _Hook:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *arguments: Any) -> Any:
         return self._function(*arguments)
 

@@ -9,10 +9,12 @@ from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 
 from gradward._aggregation.aggregate import listed
 from gradward._errors import ConfigError
-from gradward._privacy.registry import OPACUS, is_from_opacus, is_private
+from gradward._privacy import per_sample
+from gradward._privacy.registry import OPACUS, is_from_opacus, is_hooked_by_opacus, is_private
 
 _DEPTH = 16  # Frames between a hook and the scaler's step.
 _FIX = "opacus.validators.ModuleValidator.fix(model) returns a model without them"
@@ -23,14 +25,14 @@ def problems(module: object, optimizer: object) -> Iterator[str]:
         yield f"The first argument must be a torch.nn.Module, not {type(module).__name__}."
     elif not isinstance(optimizer, torch.optim.Optimizer):
         yield f"The second argument must be the torch optimizer, not {type(optimizer).__name__}."
-    elif is_from_opacus(optimizer) or any(hasattr(each, "grad_sample") for each in module.parameters()):
+    elif is_from_opacus(optimizer) or is_hooked_by_opacus(module):
         yield OPACUS
     elif is_private(module):
         yield "This model is private already. Call make_private() once, and keep the loader that it returns."
     else:
         yield from _optimizer_problems(module, optimizer)
         yield from _parameter_problems(module)
-        yield from _layer_problems(module)
+        yield from [*_layer_problems(module)] or _rerun_problems(module)
 
 
 def _optimizer_problems(module: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[str]:
@@ -75,6 +77,19 @@ def _layer_problems(module: nn.Module) -> Iterator[str]:
         yield f"Use nn.Embedding, without max_norm, sparse and scale_grad_by_freq, for {listed(tables)}."
     if others:
         yield f"Opacus has no gradients by sample for {listed(others)}. {_FIX}."
+
+
+def _rerun_problems(module: nn.Module) -> Iterator[str]:
+    for layer in per_sample.layers_of(module):
+        drops = (isinstance(each, _DropoutNd) and each.training and each.p for each in layer.module.modules())
+        if isinstance(layer.module, nn.RNNBase | nn.RNNCellBase):
+            yield f"{layer.shown} has no gradients by sample. Use DPRNN, DPGRU or DPLSTM, from opacus.layers."
+        elif layer.is_rerun and (any(drops) or [*layer.module.buffers()]):
+            own = listed([repr(name) for name, _ in layer.module.named_parameters(recurse=False)])
+            yield (
+                f"{layer.shown} holds {own} itself, so it must be rerun for each sample, which its dropout "
+                f"or its buffers forbid. {per_sample.MOVE}."
+            )
 
 
 def need_same_parameters(module: nn.Module, known: Mapping[str, Tensor]) -> None:

@@ -32,9 +32,13 @@ def is_from_opacus(part: object) -> bool:
     return any(kind.__module__.partition(".")[0] == "opacus" for kind in type(part).__mro__)
 
 
+def is_hooked_by_opacus(model: object) -> bool:
+    return isinstance(model, nn.Module) and any(hasattr(each, "grad_sample") for each in model.parameters())
+
+
 def account_of(model: object, optimizer: object = None) -> Account | None:
     """None for an ordinary model. Raises `ConfigError` if some of its gradient would leave without noise."""
-    if is_from_opacus(optimizer):
+    if is_from_opacus(optimizer) or is_hooked_by_opacus(model):
         raise ConfigError(OPACUS)
     if not isinstance(model, nn.Module) or not is_private(model):
         return None
