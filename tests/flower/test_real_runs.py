@@ -17,6 +17,7 @@ from gradward._report.history import read_history
 from gradward.flower import Guarded
 
 ALL = {"fraction_evaluate": 0.0, "min_train_nodes": 9}
+ROUNDS = 40
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flower"
 
 
@@ -24,20 +25,20 @@ def test_with_a_nan_node_and_an_alie_node_it_learns_names_both_and_is_as_good_as
     from tests.flower.federation import Federation
 
     federation = Federation(9, images="digits", rate=0.3, pooled=True)
-    clean, hostile = federation.run(FedAvg(**ALL), 40), replace(federation, nan=1, alie=1)
-    guarded = hostile.run(Guarded(FedAvg(**ALL), seed=0, run_dir=tmp_path), 40)
-    krum = hostile.run(Krum(num_malicious_nodes=2, **ALL), 40)
-    median = hostile.run(FedMedian(**ALL), 40)
+    clean, hostile = federation.run(FedAvg(**ALL), ROUNDS), replace(federation, nan=1, alie=1)
+    guarded = hostile.run(Guarded(FedAvg(**ALL), seed=0, run_dir=tmp_path), ROUNDS)
+    krum = hostile.run(Krum(num_malicious_nodes=2, **ALL), ROUNDS)
+    median = hostile.run(FedMedian(**ALL), 2)  # The first NaN stays in its model for good.
 
     assert guarded.accuracy >= clean.accuracy - 0.015 > 0.9
-    assert guarded.accuracy >= max(krum.accuracy, median.accuracy)
+    assert guarded.accuracy >= krum.accuracy > 0.2 > median.accuracy
     assert sorted(guarded.named) == [0, 1]
     assert (guarded.named[0].kind, guarded.named[0].step) == ("not_finite", 0)
 
     history = read_history(tmp_path, (), (), False)
     found = Findings.of(history)
     assert history.verification.status == "intact"
-    assert (found.steps, found.observed, attacked(found).short) == (40, True, "Yes")
+    assert (found.steps, found.observed, attacked(found).short) == (ROUNDS, True, "Yes")
     assert {each.who for each in found.standing} == {verdict.worker for verdict in guarded.named.values()}
 
 

@@ -4,19 +4,22 @@ import importlib
 import io
 import math
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import strategy as stock
 from flwr.serverapp.strategy import FedAvg
 
 import gradward
 from gradward import ArtefactError, ConfigError, QuorumError, WorkerNamedError
+from gradward._report import write_report
 from gradward._report.findings import Findings
 from gradward._report.history import read_history
 from gradward.flower import Guarded
+from tests.docs.pages import examples
 from tests.flower.bench import (
     FIRST,
     Grid,
@@ -69,6 +72,21 @@ def test_with_no_attack_the_weights_are_the_strategys_own_and_buffers_keep_their
     assert grid.asked == plain.asked
 
 
+def test_the_manuals_example_runs_and_its_record_says_flower(tmp_path, monkeypatch):
+    def node(message):
+        rng = np.random.default_rng(message.metadata.dst_node_id)
+        return reply(message, {"weight": rng.normal(size=(1, 20)).astype(np.float32)})
+
+    monkeypatch.chdir(tmp_path)
+    names = {"FedAdam": stock.FedAdam, "ArrayRecord": ArrayRecord, "grid": Grid(8, usual=node)}
+    (source,) = examples("gradward.flower")
+    exec(source, names := names | {"model": torch.nn.Linear(20, 1, bias=False)})
+    assert len(names["result"].train_metrics_clientapp) > 1
+    report = write_report(Path("runs/job"))
+    assert report.verification.ok
+    assert "Rule auto, mode flower." in report.path.read_text()
+
+
 def test_running_statistics_and_masks_take_the_median_and_pass_the_optimizer_by():
     def node(variance):
         return lambda message: reply(message, trained(message) | {"norm.running_var": np.float16([variance])})
@@ -118,6 +136,16 @@ def test_named_nodes_outside_the_sample_use_up_none_of_its_tolerance(caplog):
     assert abs(result.arrays["bias"].numpy()).max() < 0.1
     assert len(strategy.start(Grid(5, {1: NAN}), model(), 1).arrays)
     assert positions(strategy) == {1, 8}
+
+
+@pytest.mark.parametrize("iid", [True, False])
+def test_a_much_larger_shard_is_warned_of_once_before_its_longer_updates_could_name_it(iid, caplog):
+    def large(message):
+        return reply(message, trained(message, 2), {"num-examples": 20})
+
+    Guarded(fedavg(), iid=iid).start(Grid(5, {2: large}), model(), 3)
+    warned = [(event.step, event.workers) for event in told(caplog, "unequal_shards")]
+    assert warned == [(0, (str(FIRST + 2),))] * iid
 
 
 def test_a_named_node_has_no_say_in_evaluation_until_it_is_pardoned():

@@ -45,6 +45,8 @@ class _Monitor(Monitor):
 class ChangingGuard(BaseGuard):
     """`settings.workers` are those known so far. `gaps` is what this host leaves uncovered."""
 
+    _mode = "server"
+
     def __init__(
         self,
         settings: Settings,
@@ -59,7 +61,7 @@ class ChangingGuard(BaseGuard):
         self.amend: Callable[[Summary], Summary] = Summary  # Adds what only the host knows.
         self._follower = _Monitor()
         if outputs:
-            self._follower = _Monitor(open_sole_recorder(engine, outputs, "server", gaps), True)
+            self._follower = _Monitor(open_sole_recorder(engine, outputs, self._mode, gaps), True)
         super().__init__(engine, self._follower)
         engine.introduce()
         engine.roster.take_events()
@@ -74,7 +76,7 @@ class ChangingGuard(BaseGuard):
 
     def summary(self) -> Summary:
         private = self._monitor.budgets.summary()
-        return self.amend(summarise(self._engine, self._monitor.recorder, "server", self._gaps, **private))
+        return self.amend(summarise(self._engine, self._monitor.recorder, self._mode, self._gaps, **private))
 
     def hear_privacy(self, worker: str, claim: object) -> None:
         """What a worker says it has spent, or None if it is not private. Safe beside a running step."""

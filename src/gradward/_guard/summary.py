@@ -12,6 +12,7 @@ _MODES = {
     "collective": "on, in collective mode",
     "verified": "on, in verified collective mode",
     "server": "on, in server mode",
+    "flower": "on, behind a Flower strategy",
     "watch": "ONLY WATCHING: bad gradients still count",
     "off": "OFF: nothing is checked",
 }

@@ -1,9 +1,10 @@
 """What the typical node reports. A minority can neither add a metric, remove one, nor move it far."""
 
 import math
+import statistics
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flwr.app import MetricRecord, RecordDict
@@ -41,6 +42,18 @@ def middle_metrics(contents: Sequence[RecordDict], count_key: str) -> dict[str, 
 def training_loss(content: RecordDict) -> float | None:
     found = (record.get(key) for key in _LOSSES for record in content.metric_records.values())
     return next((float(_bounded(value)) for value in found if isinstance(value, int | float)), None)
+
+
+def unusual_counts(answers: Mapping[str, RecordDict], count_key: str) -> list[str]:
+    """The nodes whose count of samples is over 1.5 times from the typical. It is their own word."""
+    counts = {
+        node: count
+        for node, content in answers.items()
+        for record in content.metric_records.values()
+        if isinstance(count := record.get(count_key), int | float) and 0 < count < math.inf
+    }
+    typical = statistics.median_low(counts.values() or [0])
+    return [node for node, count in counts.items() if 2 * max(count, typical) > 3 * min(count, typical)]
 
 
 def _middle(values: Sequence[float], voters: int) -> float:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from numpy.typing import NDArray
 
+from gradward._aggregation.aggregate import listed
 from gradward._aggregation.rule import MAX_WORKERS
 from gradward._errors import ArtefactError
 from gradward._guard import state
@@ -24,9 +25,15 @@ _GAPS = [
     "Many node ids in one hand, or a named node that comes back under a new id.",
     "A round in which half of the replies are bad, as sampling can bring about by chance.",
 ]
+_UNEQUAL_SHARDS = (
+    "Nodes {} say that they hold many more or fewer samples than most. If they take more or fewer local "
+    "steps for that, they can be named though honest. Give all the same number of steps, or pass iid=False."
+)
 
 
 class RoundGuard(ChangingGuard):
+    _mode = "flower"  # Not "server": no certificate stands behind a node id.
+
     def __init__(self, settings: Settings, sizes: dict[str, int], outputs: Outputs) -> None:
         super().__init__(settings, sizes, {}, outputs, _GAPS)
         self.cry = Crier(self.tell, lambda: self.steps, time.monotonic)
@@ -62,6 +69,11 @@ class RoundGuard(ChangingGuard):
         elif node not in self._seats:
             self.cry("turned_away", f"The guard follows {MAX_WORKERS:,} nodes. New ones are no longer asked.")
         return node in self._seats
+
+    def note_unequal_shards(self, nodes: Collection[str]) -> None:
+        if "unequal_shards" not in (said := self._engine.roster.said):
+            said.add("unequal_shards")
+            self.cry.always("unequal_shards", _UNEQUAL_SHARDS.format(listed([*nodes])), *nodes)
 
     def judge(
         self,

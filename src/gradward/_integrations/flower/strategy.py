@@ -128,7 +128,7 @@ class Guarded(Strategy):
 
     def summary(self) -> None:
         facts = self._settings.rule.name, self._settings.action, self._outputs.run_dir or "none"
-        logging.getLogger("flwr").info("\t├──> gradward: rule %s, action %s, audit log %s", *facts)
+        logging.getLogger("flwr").info("\t├──> gradward: mode flower, rule %s, action %s, log %s", *facts)
         self._wrapped.summary()
 
     def configure_train(

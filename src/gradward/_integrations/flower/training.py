@@ -11,7 +11,7 @@ from gradward._errors import QuorumError
 from gradward._events import Event
 from gradward._guard.settings import Settings
 from gradward._integrations.flower.arrays import Layout, MalformedError, Values, middle_buffers
-from gradward._integrations.flower.metrics import middle_metrics, training_loss
+from gradward._integrations.flower.metrics import middle_metrics, training_loss, unusual_counts
 from gradward._integrations.flower.poll import Poll
 from gradward._integrations.flower.rounds import RoundGuard
 
@@ -46,6 +46,8 @@ class Training:
             guard.pass_round()
             self._skip(guard, step, why)
             return None
+        if self.settings.iid and (odd := unusual_counts({node: answers[node] for node in sound}, count_key)):
+            guard.note_unequal_shards(odd)
         losses = {node: loss for node in sound if (loss := training_loss(answers[node])) is not None}
         try:
             update = guard.judge(rows, slots, self.poll.barred, losses)
