@@ -244,5 +244,6 @@ def test_help_imports_nothing_slow_and_the_package_no_extra():
     extras = {"accelerate", "flwr", "lightning", "opacus", "pip_audit", "pkcs11", "prometheus_client"}
     extras |= {"pyarrow", "tensorboard", "transformers", "triton"}
     slow = {"torch", "numpy", "grpc", "cryptography", "jinja2", "llvmlite", "PIL", "scipy", "sklearn", "yaml"}
+    slow |= {"pydantic", "rich"}
     assert ("typer" in for_help, for_help & (slow | extras)) == (True, set())
     assert ("numpy" in for_the_package, for_the_package & {"torch", *extras}) == (True, set())

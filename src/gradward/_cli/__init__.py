@@ -19,7 +19,7 @@ from gradward._cli.ca import ca
 from gradward._cli.check import check
 from gradward._cli.data import data
 from gradward._cli.demo import demo
-from gradward._cli.groups import Group
+from gradward._cli.groups import HELP, Group
 from gradward._cli.keygen import keygen
 from gradward._cli.output import COULD_NOT_GO_ON, WRONG_USAGE, say
 from gradward._cli.report import report
@@ -43,7 +43,7 @@ app = Group(
     _PURPOSE,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": HELP},
 )
 app.command()(demo)
 app.command()(check)

@@ -1,25 +1,32 @@
-"""Groups of commands, whose help is plain text under every release of typer."""
+"""Groups of commands, whose help is quick and plain under every release of typer."""
 
 import inspect
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import typer
-from typer.core import TyperArgument, TyperCommand
+from typer import core
+
+HELP = ["-h", "--help"]
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class _Command(TyperCommand):
-    """Typer 0.20, the last that Flower allows, escapes `[required]` and loses the help of arguments."""
-
+class _Command(core.TyperCommand):
     def get_help(self, ctx: Any) -> str:
+        """Typer 0.20, the last that Flower allows, loses the help of arguments under click 8.5."""
         declared = inspect.get_annotations(inspect.unwrap(cast(Any, self.callback)))
-        for each in self.params:
-            if isinstance(each, TyperArgument) and each.name:
-                each.help = declared[each.name].__metadata__[0].help
-        return super().get_help(ctx).replace("\\[", "[")
+        for each in self._arguments():
+            each.help = declared[str(each.name)].__metadata__[0].help
+        # It would also import most of rich, only to print `[required]` with a backslash.
+        had, vars(core)["HAS_RICH"] = vars(core).get("HAS_RICH"), False
+        try:
+            return super().get_help(ctx)
+        finally:
+            vars(core)["HAS_RICH"] = had
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         """Later releases put each in braces, as if it were a choice."""
-        return ["[OPTIONS]", *(str(each.metavar) for each in self.params if isinstance(each, TyperArgument))]
+        return ["[OPTIONS]", *(str(each.metavar) for each in self._arguments())]
 
     def format_arguments(self, ctx: Any, formatter: Any) -> None:
         """Typer lists them itself, and click 8.5 would do so again."""
@@ -28,10 +35,30 @@ class _Command(TyperCommand):
         """The whole first sentence, which a list of commands would cut off."""
         return super().get_short_help_str(200)
 
+    def _arguments(self) -> list[core.TyperArgument]:
+        return [each for each in self.params if isinstance(each, core.TyperArgument)]
+
+
+class _Group(core.TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Answers a bare request for help before parsing, for which later releases load pydantic."""
+        if args and args[-1] in HELP:
+            asked = ctx
+            for word in args[:-1]:
+                if not (command := getattr(asked.command, "commands", {}).get(word)):
+                    break
+                asked = type(ctx)(command, parent=asked, info_name=word)
+            else:
+                print(asked.get_help(), flush=True)
+                ctx.exit()
+        return super().parse_args(ctx, args)
+
 
 class Group(typer.Typer):
     def __init__(self, name: str, purpose: str, **settings: Any) -> None:
-        super().__init__(name=name, help=purpose, no_args_is_help=True, rich_markup_mode=None, **settings)
+        super().__init__(
+            name=name, help=purpose, cls=_Group, no_args_is_help=True, rich_markup_mode=None, **settings
+        )
 
-    def command(self, name: str | None = None, **settings: Any) -> Any:
+    def command(self, name: str | None = None, **settings: Any) -> Callable[[_F], _F]:
         return super().command(name, cls=_Command, **settings)
