@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import ctypes
+import os
+import platform
 import resource
 import signal
 import threading
@@ -40,6 +43,7 @@ from gradward._signing import write_pair
 _TEND_SECONDS = 1.0
 _WARN_EVERY = 3600.0
 _OWN_DESCRIPTORS, _MOST_CONNECTIONS = 256, 8192
+_M_ARENA_MAX = -8
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.CHUNK,
     "grpc.max_concurrent_streams": 4,
@@ -94,6 +98,8 @@ class Server:
 
     def run(self, listening: Callable[[Address], object]) -> None:
         """Until the job is finished, or stopped by SIGINT or SIGTERM. A later run goes on from there."""
+        if threading.current_thread() is threading.main_thread():  # Then the process is the server's.
+            _share_one_heap()
         try:
             asyncio.run(self._run(listening))
         finally:
@@ -185,6 +191,12 @@ class Server:
         if self._keyring.crl is None:
             gaps.append("Revoked certificates: there is no revocation list. Set tls.crl.")
         return gaps
+
+
+def _share_one_heap() -> None:
+    """glibc gives each of gRPC's threads a heap, and each heap keeps the most that it has ever buffered."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _room_for_connections() -> int:
