@@ -8,6 +8,8 @@ from gradward._server.trees import Packer, unpack
 from tests.masking.table import GARBAGE, Player, Table, mean
 from tests.masking.test_steps import close
 
+pytestmark = pytest.mark.usefixtures("cards_read_once")
+
 
 def seconds_held(table):
     """Lets the pause pass, if there is one."""
@@ -75,6 +77,23 @@ def test_gradients_that_repeat_go_back_to_their_groups(server_restarts):
     assert table.groups == groups
     assert not table.guard.suspicion.random
     close(table.step(rows), mean(rows))
+
+
+def test_a_newcomer_voids_few_of_the_steps_that_are_done_again():
+    table = Table(4, 2)
+    rows = [table.rows(1 + at) for at in range(8)]
+    for each in rows:
+        table.step(each)
+    for name in "ab":
+        table.names.append(name)
+        restart(table, name)
+    table.guard.dealer.deal = lambda *_: (("a", "w0", "w1"), ("b", "w2", "w3"))
+    table.step(table.rows(a=None, b=None))
+    voids = 0
+    for each in rows:
+        while not table.step({"a": torch.rand(16), "b": torch.rand(16)} | each).any():
+            voids += 1
+    assert voids == 4
 
 
 def test_one_worker_cannot_have_earlier_groups_brought_back():

@@ -12,6 +12,8 @@ from gradward._protocol.wire import encode
 from gradward._server.trees import Packer, unpack
 from tests.masking.table import GARBAGE, Player, Table, mean
 
+pytestmark = pytest.mark.usefixtures("cards_read_once")
+
 
 def close(update, expected):
     torch.testing.assert_close(update, expected, rtol=2e-6, atol=0)

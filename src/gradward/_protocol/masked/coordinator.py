@@ -25,6 +25,7 @@ from gradward._protocol.terms import Terms
 from gradward._text import plural
 
 _MOST_DOUBLINGS = 3  # Of the deadline.
+_LONGEST_STAY = 256
 _SOON = 1e-3
 _ANY_DEAL = "any new deal"
 
@@ -57,6 +58,7 @@ class GroupCoordinator(Coordinator):
         self._retries, self._cause = Retries(terms.deadline, clock), ""  # Why the last step was void.
         self._diverged = False
         self._repeating = False  # Most workers have the very gradient that they have sent in another group.
+        self._stay, self._stay_until = 1, 0  # In steps, with the groups that were brought back for that.
 
     def take_card(self, name: str, card: Card) -> None:
         """With a new key, as after its restart, a worker cannot cancel the masks of this step's group."""
@@ -176,10 +178,13 @@ class GroupCoordinator(Coordinator):
             mates = (group for group in table.groups if refusing.intersection(group))
             guard.dealer.note_dropouts(self._absent.union(*mates), self.step - 1)
         if not self._void_steps:
-            self._retries, self._repeating = Retries(self.terms.deadline, self.clock), False
+            self._retries = Retries(self.terms.deadline, self.clock)
+            self._repeating &= self.step < self._stay_until
         elif 2 * len(self._saying("repeat")) > len(seated):
             guard.earlier = [groups for groups in guard.earlier if not {*table.groups} <= {*groups}]
-            self._repeating = True
+            # After a restart the gradients repeat for as long as the steps do, so each stay is longer.
+            self._repeating, self._stay_until = True, self.step + self._stay
+            self._stay = min(2 * self._stay, _LONGEST_STAY)
             self._retries.note_failure(_ANY_DEAL, for_good=True)
         elif not self._diverged:
             self._retries.note_failure(table.seating)
