@@ -202,3 +202,19 @@ def test_what_cannot_work_is_refused_on_every_rank(start, message, tmp_path):
             start(group, tmp_path)
 
     run_ranks(3, refused)
+
+
+def test_opacus_around_a_protected_job_is_stopped_at_its_first_step():
+    """Its optimizer replaces the guard's update, and then calls the one that protect() was given."""
+
+    def train(group):
+        model = DistributedDataParallel(network(), process_group=group)
+        gradward.protect(model, plain := torch.optim.SGD(model.parameters(), lr=1))
+        terms = {"noise_multiplier": 1, "max_grad_norm": 1, "expected_batch_size": BATCH}
+        wrapped = opacus.GradSampleModule(model)
+        x, y = samples(group.rank())[:BATCH]
+        with pytest.raises(gradward.ConfigError, match="Opacus's own"):
+            step(wrapped, opacus.optimizers.DPOptimizer(plain, **terms), x.requires_grad_(), y)
+        assert torch.equal(model.module[0].weight, network()[0].weight)
+
+    run_ranks(3, train)

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from gradward._collective.eager import eager
 from gradward._collective.scaling import LossScale
 from gradward._errors import ConfigError, GradwardError, QuorumError
+from gradward._privacy import OPACUS
 
 Gate = Literal["refuse", "report", "count"]  # What becomes of a step that bypassed the guard.
 
@@ -96,6 +97,10 @@ class Turnstile:
         # Zero gradients are not enough for a caller that swallows the error: momentum would still move.
         if self.refusal is not None:
             raise self.refusal
+        # An optimizer of Opacus's, put around ours after protect(), has replaced the guard's update by now.
+        first = next((each for each in held(optimizer) if each.requires_grad), None)
+        if self._gate == "refuse" and hasattr(first, "summed_grad"):
+            raise ConfigError(OPACUS)
         guarded = id(optimizer) in self._fresh and not self.stray
         if self._gate != "count" and (self._skipped or not guarded) and not self._has_gradients(optimizer):
             return  # As when a checkpoint loader builds the optimizer's state.

@@ -180,7 +180,8 @@ class Link:
         self._take_up_step()
 
     def _take_up_step(self) -> None:
-        self._seeding.start(self._session.position.seed)
+        # Dropout that the server can predict would tell it about a private worker's batch.
+        self._seeding.start(None if self._session.account else self._session.position.seed)
         if self.finished:
             self._leave()
 
