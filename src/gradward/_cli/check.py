@@ -5,11 +5,9 @@ from typing import Annotated
 
 import typer
 
-from gradward._cli.options import Keys
-from gradward._cli.output import print_json, print_lines
+from gradward._cli.options import Json, Keys
+from gradward._cli.output import FAILED, print_json, print_lines
 from gradward._errors import ConfigError
-
-_FAILED = 1
 
 
 def check(
@@ -28,7 +26,7 @@ def check(
     fail_on: Annotated[
         str, typer.Option(metavar="SEVERITY", help="The least that fails: high, medium or low.")
     ] = "medium",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Json = False,
     sarif: Annotated[bool, typer.Option("--sarif", help="Print the result as SARIF 2.1.0.")] = False,
 ) -> None:
     """Say where a job is exposed: its code, channels, topology, dependencies and containers.
@@ -46,4 +44,4 @@ def check(
     else:
         print_lines([str(report).lstrip("\n")])
     if not report["ok"]:
-        raise typer.Exit(_FAILED)
+        raise typer.Exit(FAILED)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gradward._cli.options import Json
 from gradward._cli.output import print_json, print_lines
 from gradward._text import plural, printable
 
@@ -23,7 +24,7 @@ def wireguard(
         str | None,
         typer.Option(metavar="CIDR", help="The tunnel's addresses. Default: as before, or 10.74.20.0/22."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Write each host's WireGuard set-up, to encrypt and authenticate a collective job's traffic.
 
