@@ -1,6 +1,8 @@
-"""What keeps the whole suite quick: the order of the files, and a small heap for the collector."""
+"""What keeps the whole suite quick: the order of the files, the scheduler, and a small heap for the collector."""
 
+import contextlib
 import gc
+import os
 
 import pytest
 
@@ -16,10 +18,18 @@ LONGEST = (
     "tests/test_",
     "tests/detection/",
     "tests/server/",
+    "tests/flower/",
+    "tests/deploy/",
     "tests/evidence/",
     "tests/screening/",
     "tests/scan/",
 )
+
+
+def pytest_configure():
+    """With more ranks than cores, threads that interrupt each other on waking waste much of their time."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(wrapper=True)
