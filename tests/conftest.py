@@ -1,4 +1,4 @@
-"""What keeps the whole suite quick: the order of the files, the scheduler, and a small heap for the collector."""
+"""What keeps the whole suite quick: the order of the files, the scheduler, and a small heap to collect."""
 
 import contextlib
 import gc
