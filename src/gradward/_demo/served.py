@@ -49,6 +49,10 @@ def _group_size(phase: str, plan: Plan) -> int | None:
     return plan.secure_groups if phase == "defended" else None
 
 
+def _divergence(phase: str, name: str, scratch: Path) -> Path:
+    return scratch / f"{phase}.{name}.diverged"
+
+
 def _job_file(phase: str, plan: Plan, scratch: Path) -> Path:
     guard: dict[str, object] = {"rule": "mean", "action": "watch"}
     if phase == "defended":
@@ -87,11 +91,16 @@ def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
         )
         auditor = Auditor(terms, model, plan.seed)
     server = Server(config, Learner(model, *optimizer_for(model, plan.steps), validation, auditor=auditor))
-    diverged, ended = scratch / f"{phase}.diverged", threading.Event()
+    ended = threading.Event()
+
+    def diverged() -> dict[str, int]:
+        marks = {name: _divergence(phase, name, scratch) for name in _names(plan)}
+        return {name: int(mark.read_text()) for name, mark in marks.items() if mark.exists()}
 
     def stop_if_diverged() -> None:
+        """It goes by the marks, since a worker's farewell may not get through on a busy machine."""
         while not ended.wait(_POLL_SECONDS):
-            if diverged.exists() and not server.job.attendance.active:
+            if (gone := diverged()) and set(server.job.attendance.active) <= gone.keys():
                 server.stop()
                 return
 
@@ -103,7 +112,7 @@ def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
         "trained",
         phase=phase,
         accuracy=task.accuracy(model),
-        diverged_at=int(diverged.read_text()) if diverged.exists() else None,
+        diverged_at=min(diverged().values(), default=None),
         seconds=time.monotonic() - started,
         verdicts=[(_names(plan).index(str(worker)), str(verdict)) for worker, verdict in named.items()],
     )
@@ -139,7 +148,7 @@ def _work(phase: str, plan: Plan, task: Task, rank: int, scratch: Path) -> None:
                 if rank == 0:
                     tell("step", phase=phase, done=link.step, loss=loss.item())
                 if not all(weight.isfinite().all() for weight in model.parameters()):
-                    write_atomically(scratch / f"{phase}.diverged", str(link.step).encode())
+                    write_atomically(_divergence(phase, credentials.name, scratch), str(link.step).encode())
                     return
     except RefusedError as error:
         if error.reason != "barred":
