@@ -1,11 +1,35 @@
-"""Writing files so that nobody ever reads half of one, and taking their digests."""
+"""Reading the files that people save, writing files whole or not at all, and taking their digests."""
 
+import codecs
 import errno
 import hashlib
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+
+from gradward._errors import ConfigError
+from gradward._text import printable
+
+_LARGEST_TYPED = 1 << 20
+
+
+def read_typed(path: Path, what: str) -> bytes:
+    """A file that a person has written, and so a small one. `what` it holds is for the error."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_TYPED + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {printable(path)}: {error.strerror}.") from None
+    if len(data) > _LARGEST_TYPED:
+        raise ConfigError(f"{printable(path)} is over {_LARGEST_TYPED >> 20} MiB, too large for {what}.")
+    return data
+
+
+def decoded(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that PowerShell's `>` writes, without its byte order mark."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

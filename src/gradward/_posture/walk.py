@@ -1,6 +1,5 @@
 """Finds the files that matter in a folder, and reads them without trusting what they are."""
 
-import codecs
 import os
 import re
 import stat
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradward._files import decoded
 from gradward._posture.survey import Survey, quoted
 
 MOST_ENTRIES, LARGEST, LARGEST_NOTEBOOK = 500_000, 4 << 20, 64 << 20
@@ -51,8 +51,7 @@ class Source:
     def text(self) -> str:
         """With a line feed at each line's end."""
         data = read(self.path, LARGEST_NOTEBOOK if self.kind == "notebook" else LARGEST)
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+        text = decoded(data, "replace")
         if "\0" in text:
             raise Unreadable("it is not text in UTF-8, or in UTF-16 with a byte order mark")
         return re.sub(r"\r\n?", "\n", text)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from gradward._errors import ConfigError, unknown
+from gradward._files import decoded, read_typed
 from gradward._text import printable
 
-_LARGEST = 1 << 20
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _MISSING: Any = object()
 _HINTS = (
@@ -27,17 +27,11 @@ _HINTS = (
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ConfigError(f"{path} is not a file. Give the path of a job.toml.")
+    data = read_typed(path, "a job's settings")
     try:
-        if path.exists() and not path.is_file():
-            raise ConfigError(f"{path} is not a file. Give the path of a job.toml.")
-        with path.open("rb") as file:
-            data = file.read(_LARGEST + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > _LARGEST:
-        raise ConfigError(f"{path} is over {_LARGEST >> 20} MiB, too large for a job's settings.")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decoded(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None

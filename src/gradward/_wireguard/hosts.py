@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradward._errors import ConfigError
+from gradward._files import decoded, read_typed
 from gradward._text import plural, printable
 from gradward._wireguard import keys
 
 MOST_HOSTS = 1000
 DEFAULT_PORT = 51820
-_LARGEST = 1 << 20
 _LOWEST_PORT = 1024
 _FORM = "Write one host a line, as in `gpu-1 192.0.2.1`. Put titles and remarks after a #."
 _SEPARATORS = re.compile(r"[\s,;|\"'\u2018\u2019\u201c\u201d]+")
@@ -73,15 +73,8 @@ def _is_name(text: str) -> bool:
 
 
 def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {printable(path)}: {error.strerror}.") from None
-    if len(data) > _LARGEST:
-        raise ConfigError(f"{printable(path)} is over {_LARGEST >> 20} MiB, too large for a list of hosts.")
     # Hosts are ASCII, so only a comment can be in another encoding.
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    text = decoded(read_typed(path, "a list of hosts"), "replace")
     return re.sub(r"\Asep=.|[\u200b\ufeff\x1a]", "", unicodedata.normalize("NFKC", text))
 
 
