@@ -123,8 +123,13 @@ def test_lengths_of_time():
         (" 7 Days ", 168),
         ("2w", 336),
         ("3600s", 1),
+        ("1h30m", 1.5),
+        ("1h 29min 59s 1000ms", 1.5),
+        ("0.5000000000001h", 0.5),
     ):
         assert durations.parse(text) == timedelta(hours=hours)
-    for text in ("", "d", "-1d", "1,5h", "6M", "1 month", "1h30", "1e9s"):
+    for text in ("", "d", "-1d", "1,5h", "6M", "1 month", "1h30", "1e9s", "30"):
         with pytest.raises(ConfigError, match="not a length of time"):
             durations.parse(text)
+    for text, seconds in (("500ms", 0.5), (" 30 ", 30), ("0.25", 0.25), ("2 min", 120), ("1h30m", 5400)):
+        assert durations.seconds(text, unit_optional=True) == seconds

@@ -8,6 +8,7 @@ from gradward._errors import ConfigError
 _SECONDS = {
     word: seconds
     for words, seconds in (
+        ("ms msec msecs millisecond milliseconds", 0.001),
         ("s sec secs second seconds", 1),
         ("m min mins minute minutes", 60),
         ("h hr hrs hour hours", 3600),
@@ -17,15 +18,24 @@ _SECONDS = {
     )
     for word in words.split()
 }
-_PART = r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*([A-Za-z]+)"
+_NUMBER = r"\s*(\d{1,9}(?:\.\d+)?)\s*"
+_PART = rf"{_NUMBER}([A-Za-z]+)"
+
+
+def seconds(text: str, *, unit_optional: bool = False) -> float:
+    """The seconds in `500ms`, `90s`, `1h30m` or `7 days`. `M` is refused: it could be months or minutes.
+
+    `unit_optional` is for a setting that is documented in seconds, where `30` cannot mean 30 days.
+    """
+    if unit_optional and re.fullmatch(_NUMBER, text):
+        return float(text.strip())
+    parts = re.findall(_PART, text) if re.fullmatch(rf"(?:{_PART}){{1,7}}\s*", text) else []
+    if not parts or any(unit == "M" or unit.lower() not in _SECONDS for _, unit in parts):
+        raise ConfigError(
+            f"{text[:40]!a} is not a length of time. Give a number and a unit, as in 500ms, 90s, 1h30m or 7d."
+        )
+    return sum(float(number) * _SECONDS[unit.lower()] for number, unit in parts)
 
 
 def parse(text: str) -> timedelta:
-    """`90s`, `12h`, `1d12h` or `7 days`. A bare number has no unit, and `M` could be months or minutes."""
-    parts = re.findall(_PART, text) if re.fullmatch(rf"(?:{_PART}){{1,6}}\s*", text) else []
-    if not parts or any(unit == "M" or unit.lower() not in _SECONDS for _, unit in parts):
-        raise ConfigError(
-            f"{text[:40]!a} is not a length of time. Give a number and a unit, as in 90s, 30m, 12h, 7d or 2w."
-        )
-    seconds = sum(float(number) * _SECONDS[unit.lower()] for number, unit in parts)
-    return timedelta(seconds=min(seconds, 1e12))
+    return timedelta(seconds=min(seconds(text), 1e12))
