@@ -1,10 +1,16 @@
-"""Reading the files that people save, writing files whole or not at all, and taking their digests."""
+"""Reading the files that people save, writing files whole or not at all, and taking their digests.
+
+The file calls that differ on Windows are here too, so that no other module needs to know.
+"""
 
 import codecs
+import contextlib
 import errno
 import hashlib
 import os
 import secrets
+import stat
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +18,39 @@ from gradward._errors import ConfigError
 from gradward._text import printable
 
 _LARGEST_TYPED = 1 << 20
+
+# Flags for `os.open`. BINARY keeps line ends as they are, NO_WAIT opens a named pipe that has no other end,
+# and NO_FOLLOW refuses a link. Windows has no pipes in folders, and only privileged users make links there.
+BINARY: int = getattr(os, "O_BINARY", 0)
+NO_WAIT: int = BINARY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOCTTY", 0)
+NO_FOLLOW: int = BINARY | getattr(os, "O_NOFOLLOW", 0)
+_SEEKING = threading.Lock()
+
+
+def without_waiting(name: str, flags: int) -> int:
+    """An `opener` for `open` that does not wait for a named pipe's other end. Reads and writes do wait."""
+    descriptor = os.open(name, flags | NO_WAIT, 0o666)
+    if NO_WAIT != BINARY:
+        os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def read_at(descriptor: int, count: int, offset: int) -> bytes:
+    """As `os.pread`, except that on Windows it moves the descriptor's position."""
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, count, offset)
+    with _SEEKING:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, count)
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
+    """As `os.pwrite`, except that on Windows it moves the descriptor's position."""
+    if hasattr(os, "pwrite"):
+        return os.pwrite(descriptor, data, offset)
+    with _SEEKING:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.write(descriptor, data)
 
 
 def read_typed(path: Path, what: str) -> bytes:
@@ -33,16 +72,62 @@ def decoded(data: bytes, errors: str = "strict") -> str:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replace `path` with `data`. If that fails or is interrupted, `path` is as it was."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    """Replace `path` with `data`, keeping its permissions. If that fails or is cut off, `path` is as it was.
+
+    A link is replaced, not followed. A device, a pipe or a socket is refused.
+    """
+    partial = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial")  # Within 255 bytes.
     try:
-        with partial.open("xb") as file:
+        mode = _permissions_to_keep(path)
+        _create(partial, data, 0o666 if mode is None else mode)
+        try:
+            if mode is not None:
+                with contextlib.suppress(OSError):  # Undoes the umask, where the file system has modes.
+                    partial.chmod(mode)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+    sync_folder(path.parent)
+
+
+def write_new(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """Write a file that must never replace another, such as a key. If that fails, none is left."""
+    _create(path, data, mode)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make new and renamed files outlast a power cut. Windows and some file systems have no way to."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _create(path: Path, data: bytes, mode: int) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, mode)
+    try:
+        with open(descriptor, "wb") as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+            os.fsync(descriptor)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _permissions_to_keep(path: Path) -> int | None:
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):  # The system itself refuses to replace a folder.
+        raise OSError(errno.EINVAL, "not a regular file")
+    return None if path.is_symlink() else mode & 0o777
 
 
 def digest_of(path: Path) -> tuple[str, int]:

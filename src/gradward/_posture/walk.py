@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradward._files import decoded
+from gradward._files import decoded, without_waiting
 from gradward._posture.survey import Survey, quoted
 
 MOST_ENTRIES, LARGEST, LARGEST_NOTEBOOK = 500_000, 4 << 20, 64 << 20
@@ -64,7 +64,7 @@ def read(path: Path, most: int = LARGEST, whole: bool = True) -> bytes:
         if whole and status.st_size > most:
             raise Unreadable(f"it is over the limit of {most >> 20} MiB")
         # If a pipe has taken its place since, this still does not wait.
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        with open(path, "rb", opener=without_waiting) as file:
             return file.read(most) or b""
     except (OSError, ValueError) as error:
         raise Unreadable(f"it cannot be read ({getattr(error, 'strerror', error)})") from None

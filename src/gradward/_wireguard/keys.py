@@ -8,6 +8,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from gradward._errors import ConfigError
+from gradward._files import write_new
 from gradward._text import printable
 
 
@@ -27,15 +28,7 @@ def is_usable(public: str) -> bool:
 def make(path: Path) -> str:
     """Write a private key where there is none. Returns the public one."""
     key = X25519PrivateKey.generate()
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(base64.b64encode(key.private_bytes_raw()) + b"\n")
-            file.flush()
-            os.fsync(descriptor)
-    except BaseException:
-        path.unlink()
-        raise
+    write_new(path, base64.b64encode(key.private_bytes_raw()) + b"\n")
     return _public(key)
 
 
