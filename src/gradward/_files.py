@@ -71,14 +71,15 @@ def decoded(data: bytes, errors: str = "strict") -> str:
     return data.decode("utf-16" if wide else "utf-8-sig", errors)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replace `path` with `data`, keeping its permissions. If that fails or is cut off, `path` is as it was.
+def write_atomically(path: Path, data: bytes, mode: int | None = None) -> None:
+    """Replace `path` with `data`. If that fails or is interrupted, `path` is as it was.
 
-    A link is replaced, not followed. A device, a pipe or a socket is refused.
+    Without a `mode` it keeps its permissions. A link is replaced, not followed. A device or pipe is refused.
     """
     partial = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial")  # Within 255 bytes.
     try:
-        mode = _permissions_to_keep(path)
+        kept = _permissions_to_keep(path)
+        mode = kept if mode is None else mode
         _create(partial, data, 0o666 if mode is None else mode)
         try:
             if mode is not None:

@@ -1,5 +1,6 @@
 """The files of `gradward wireguard`, brought up by wg-quick on hosts that are network namespaces."""
 
+import base64
 import contextlib
 import json
 import shutil
@@ -19,6 +20,8 @@ from tests.survival.hosts import move_to, wired
 
 MEMBERS, REMOVED, STRANGER = ("alder", "birch", "cedar"), "elm", "fir"
 STORE, OPENED = 29500, 60999
+# For elm alone, since the system may hand the same port to a listener that the others must not reach.
+SITE_RULE = f"ip saddr 192.0.2.4 tcp dport {OPENED} accept\n"
 _EVERY_PROTOCOL, _RECEIVE_BUFFER = 3, 1 << 22
 
 
@@ -36,11 +39,10 @@ def mesh(tmp_path_factory):
             shutil.copytree(root / "out", root / "installed", dirs_exist_ok=True)
         folders = {name: root / "installed" / name for name in names}
         (root / "own.key").rename(folders["cedar"] / "gradward.key")
-        (folders["alder"] / "gradward-site.nft").write_text(f"tcp dport {OPENED} accept\n")
+        (folders["alder"] / "gradward-site.nft").write_text(SITE_RULE)
         up = {name: stack.enter_context(contextlib.ExitStack()) for name in (*MEMBERS, REMOVED)}
-        for name, held in up.items():
-            held.enter_context(tunnel(keeper, name, folders[name]))
-        yield SimpleNamespace(keeper=keeper, folders=folders, up=up)
+        shell = {name: held.enter_context(tunnel(keeper, name, folders[name])) for name, held in up.items()}
+        yield SimpleNamespace(keeper=keeper, folders=folders, up=up, shell=shell)
 
 
 @contextlib.contextmanager
@@ -61,10 +63,19 @@ def tapped(keeper, host, interface):
         yield drain
 
 
+def over_ip(packets):
+    """Less IGMP, with which the kernel announces the switch's multicast groups whenever it likes."""
+    return [packet for packet in packets if packet[0] >> 4 == 4 and packet[9] != socket.IPPROTO_IGMP]
+
+
 def test_a_protected_job_runs_and_the_wire_shows_nothing_of_it(mesh):
     script = Path(__file__).with_name("marked_job.py")
     with contextlib.ExitStack() as stack:
         taps = [stack.enter_context(tapped(mesh.keeper, "alder", each)) for each in ("wire", "gradward")]
+        with socket_on(mesh.keeper, "alder", kind=socket.SOCK_DGRAM) as member:  # So that there is some.
+            group = socket.inet_aton("239.0.0.1") + socket.inet_aton("192.0.2.1")
+            member.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, group)
+            until(lambda: any(each[0] >> 4 == 4 and each[9] == socket.IPPROTO_IGMP for each in taps[0]()))
         launchers = [
             stack.enter_context(
                 launched(script, prepare=partial(move_to, mesh.keeper, name), **variables(mesh.folders[name]))
@@ -84,9 +95,8 @@ def test_a_protected_job_runs_and_the_wire_shows_nothing_of_it(mesh):
     assert any(MARK in packet for packet in inside)
     assert any(b"stored" + MARK[:8] in packet for packet in inside)
     assert not any(MARK[:8] in packet for packet in wire)
-    over_ip = [packet for packet in wire if packet[0] >> 4 == 4]
-    assert {packet[9] for packet in over_ip} == {socket.IPPROTO_UDP}
-    assert sum(map(len, over_ip)) > sum(map(len, inside))
+    assert {packet[9] for packet in over_ip(wire)} == {socket.IPPROTO_UDP}
+    assert sum(map(len, over_ip(wire))) > sum(map(len, over_ip(inside)))
 
 
 def reaches(mesh, source, address, port, patience):
@@ -106,15 +116,34 @@ def test_the_stores_ports_answer_in_the_tunnel_only(mesh, port):
     assert not reaches(mesh, STRANGER, "192.0.2.1", port, 30)
 
 
-@pytest.mark.parametrize("port", [22, OPENED])
-def test_other_services_and_a_sites_own_rules_are_left_alone(mesh, port):
-    assert reaches(mesh, STRANGER, "192.0.2.1", port, 30)
+@pytest.mark.parametrize(("source", "port"), [(STRANGER, 22), (REMOVED, OPENED)])
+def test_other_services_and_a_sites_own_rules_are_left_alone(mesh, source, port):
+    assert reaches(mesh, source, "192.0.2.1", port, 30)
+
+
+@pytest.mark.parametrize("host", ["birch", "cedar"], ids=["key made here", "its own key"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        pytest.param("(dropins=(); reload)", id="the stock unit"),
+        pytest.param("install && reload", id="new files"),
+        pytest.param("sed -i /^PrivateKey/d /etc/wireguard/gradward.conf && reload", id="without the key"),
+    ],
+)
+def test_a_reload_keeps_the_tunnel_up_and_drops_a_peer_that_is_not_listed(mesh, host, steps):
+    shell, unlisted = mesh.shell[host], base64.b64encode(bytes(range(32))).decode()
+    shell(f"wg set gradward peer {unlisted}")
+    shell(steps)
+    shell("[[ $(wg show gradward private-key | wg pubkey) == $(wg pubkey </etc/wireguard/gradward.key) ]]")
+    shell(f'[[ $(wg show gradward peers) != *"{unlisted}"* ]]')
+    shell("[[ $(stat -c %a /etc/wireguard/gradward.conf) == 600 ]]")
+    assert reaches(mesh, host, "10.74.20.1", STORE, 30)
 
 
 def test_a_removed_host_gets_no_handshake(mesh):
     with tapped(mesh.keeper, REMOVED, "wire") as drain:
         assert not reaches(mesh, REMOVED, "10.74.20.1", STORE, 0.5)
-        senders = {socket.inet_ntoa(packet[12:16]) for packet in drain() if packet[0] >> 4 == 4}
+        senders = {socket.inet_ntoa(packet[12:16]) for packet in until(lambda: over_ip(drain()))}
     assert senders == {"192.0.2.4"}
 
 

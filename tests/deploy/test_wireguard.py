@@ -3,10 +3,12 @@
 import base64
 import errno
 import json
+import os
 import re
 import shutil
 import stat
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,8 @@ from gradward import _cli
 from gradward._errors import ConfigError
 from gradward._wireguard import mesh, read_hosts
 
-GOLDEN = Path(__file__).with_name("golden") / "mesh-v1"
+GOLDEN = Path(__file__).with_name("golden")
+TWO = "alder 192.0.2.1\nbirch [2001:db8::2]:40000\n"
 THREE = "alder 192.0.2.1\nbirch 192.0.2.2\ncedar 192.0.2.3\n"
 PUBLIC = base64.b64encode(bytes(range(32))).decode()
 
@@ -45,20 +48,36 @@ def identities(result):
     return {host["name"]: (host["address"], host["public_key"]) for host in result["hosts"]}
 
 
-def test_each_key_is_private_in_one_file_and_is_what_wg_makes_of_it(run, out):
+def test_each_key_is_in_two_private_files_and_is_what_wg_makes_of_it(run, out):
     said, result = run(THREE), run(THREE, "--json")
     for name, (_, public) in identities(result).items():
         file = out / name / "gradward.key"
-        assert [stat.S_IMODE(each.stat().st_mode) for each in (file, file.parent, out)] == [
-            0o600,
-            0o700,
-            0o700,
-        ]
+        private = file, file.with_suffix(".conf"), file.parent, out
+        assert [stat.S_IMODE(each.stat().st_mode) for each in private] == [0o600, 0o600, 0o700, 0o700]
         secret = file.read_text()
         assert (
             subprocess.check_output(["wg", "pubkey"], input=secret, text=True, timeout=60).strip() == public
         )
-        assert ("".join(contents(out).values()) + said + str(result)).count(secret.strip()) == 1
+        assert ("".join(contents(out).values()) + said + str(result)).count(secret.strip()) == 2
+        assert f"\nPrivateKey = {secret}" in file.with_suffix(".conf").read_text()
+
+
+def test_git_leaves_a_new_folder_out(run, out, tmp_path):
+    run(THREE)
+    git = partial(subprocess.check_output, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, timeout=60)
+    git(["git", "init", "--quiet"])
+    assert git(["git", "status", "--porcelain"]) == b"?? hosts\n"
+
+
+def test_an_edited_file_is_copied_before_it_is_replaced(run, out):
+    run(THREE)
+    conf = out / "birch/gradward.conf"
+    conf.write_text(conf.read_text().replace("ListenPort", "MTU = 1280\nListenPort"))
+    copy = out / "_replaced-birch-1/gradward.conf"
+    assert f"Its copy is {copy}" in run(THREE.replace("cedar", "elm"))
+    assert ("MTU = 1280" in copy.read_text(), "PrivateKey" in copy.read_text()) == (True, False)
+    assert run(THREE, "--json")["copies"] == []
+    assert list(out.glob("_replaced*/*")) == [copy]
 
 
 def test_adding_removing_and_reordering_keep_the_others(run, out):
@@ -83,6 +102,7 @@ def test_keys_may_be_deleted_here_once_they_are_on_their_hosts(run, out):
         key.unlink()
     assert identities(run(THREE, "--json")) == identities(first)
     assert not list(out.glob("*/gradward.key"))
+    assert "PrivateKey" not in "".join(text for name, text in contents(out).items() if name[-3:] != ".sh")
 
 
 def test_a_hosts_own_key_takes_the_place_of_the_one_made_here(run, out):
@@ -103,7 +123,9 @@ def test_the_subnet_is_remembered_and_changing_it_keeps_the_keys(run):
 
 
 def test_a_full_disk_loses_no_key_and_the_same_command_completes(run, out, monkeypatch):
-    def full(path, data):
+    out.mkdir()
+
+    def full(path, *_):
         raise OSError(errno.ENOSPC, "No space left on device", path)
 
     with monkeypatch.context() as patch:
@@ -115,19 +137,46 @@ def test_a_full_disk_loses_no_key_and_the_same_command_completes(run, out, monke
     assert keys.items() < contents(out).items()
 
 
-def test_the_first_versions_folder_is_read_and_written_the_same(run, out):
-    shutil.copytree(GOLDEN, out)
-    for file in list(out.glob("*/*")):
-        file.unlink()
-    run("alder 192.0.2.1\nbirch [2001:db8::2]:40000\n")
-    assert contents(out) == contents(GOLDEN)
+@pytest.mark.parametrize("version", ["mesh-v1", "mesh-v2"])
+def test_a_stored_folder_keeps_its_keys_and_addresses(run, out, version):
+    shutil.copytree(GOLDEN / version, out)
+    result = run(TWO, "--json")
+    assert not any(host["new_key"] for host in result["hosts"])
+    assert {name: text for name, text in contents(out).items() if "_replaced" not in name} == contents(
+        GOLDEN / "mesh-v2"
+    )
+
+
+def test_a_first_versions_folder_with_its_keys_gets_a_private_configuration(run, out):
+    first = run(THREE, "--json")
+    hosts = {
+        name: {"address": address, "public_key": key} for name, (address, key) in identities(first).items()
+    }
+    (out / "_mesh.json").write_text(json.dumps({"version": 1, "subnet": first["subnet"], "hosts": hosts}))
+    (conf := out / "alder/gradward.conf").unlink()
+    shutil.copy(GOLDEN / "mesh-v1/alder/gradward.conf", conf)
+    conf.chmod(0o644)
+    assert identities(run(THREE, "--json")) == identities(first)
+    assert (stat.S_IMODE(conf.stat().st_mode), "\nPrivateKey = " in conf.read_text()) == (0o600, True)
+
+
+def test_a_huge_record_is_refused_unread(run, out):
+    run(THREE)
+    os.truncate(out / "_mesh.json", 3 << 30)
+    assert "_mesh.json is over 1 MiB" in run(THREE, code=2)
+
+
+def test_the_largest_record_is_within_that_limit(run, out):
+    run(TWO + f"elm 192.0.2.4 {PUBLIC}")
+    entry = json.loads((out / "_mesh.json").read_text())["hosts"]["elm"]
+    assert len(json.dumps({"hosts": {f"{n:0200}": entry for n in range(1000)}}, indent=2)) < 1 << 20
 
 
 @pytest.mark.parametrize(
     ("file", "text", "words"),
     [
         ("_mesh.json", "{", "is damaged"),
-        ("_mesh.json", '{"version": 2}', "upgrade gradward"),
+        ("_mesh.json", '{"version": 3}', "upgrade gradward"),
         ("alder/gradward.key", "", "is not a WireGuard key"),
         ("birch/gradward.key", None, "alder and birch have the same key"),
     ],

@@ -1,6 +1,7 @@
 """Real tunnels between the hosts of `tests.survival.hosts`, from what `gradward wireguard` wrote."""
 
 import contextlib
+import os
 import re
 import select
 import socket
@@ -21,16 +22,24 @@ socket.send_fds(socket.socket(fileno=back), [b"."], [made.fileno()])
 
 @contextlib.contextmanager
 def tunnel(keeper, host, folder):
+    """Yields a function that runs a line of shell among the host's files, which must succeed."""
     script = Path(__file__).with_name("tunnel.sh")
     command = [*entering(keeper, host), "unshare", "--mount", "bash", script, folder]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(command, stderr=log, **pipes)
+
+        def expect(line):
+            answer = select.select([process.stdout], [], [], 60)[0] and process.stdout.readline()
+            assert answer == f"{line}\n", os.pread(log.fileno(), 1 << 20, 0).decode()
+
+        def run(command):
+            print(command, file=process.stdin, flush=True)
+            expect(0)
+
         try:
-            ready = select.select([process.stdout], [], [], 60)[0] and process.stdout.readline() == "ready\n"
-            log.seek(0)
-            assert ready, log.read()
-            yield
+            expect("ready")
+            yield run
         finally:
             process.stdin.close()
             process.stdout.close()

@@ -47,7 +47,8 @@ def wireguard(
         for peer in mesh.peers
     ]
     retired = [{"name": name, "public_key": public} for name, public in mesh.retired.items()]
-    print_json({"folder": str(out), "subnet": str(mesh.subnet), "hosts": rows, "retired": retired})
+    changes = {"retired": retired, "copies": [str(path) for path in mesh.copies]}
+    print_json({"folder": str(out), "subnet": str(mesh.subnet), "hosts": rows, **changes})
 
 
 def _lines(mesh: "Mesh", out: Path) -> Iterator[str]:
@@ -59,8 +60,11 @@ def _lines(mesh: "Mesh", out: Path) -> Iterator[str]:
         table.append((host.name, host.endpoint, str(peer.address), key))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-    yield "Copy the files of each folder to that host's /etc/wireguard, privately: gradward.key is secret."
+    yield "Copy the files of each folder to that host's /etc/wireguard, privately."
+    yield "gradward.key and gradward.conf are secret. To keep no key here, delete it and run this again."
     yield "There, run `wg-quick up gradward`, and source gradward.env before torchrun."
+    for path in mesh.copies:
+        yield f"A file that may have been edited was replaced. Its copy is {path}"
     for name, public in mesh.retired.items():
         yield f"The old key of {name} is let in until every host has its new files, or has run:"
         yield f"  wg set gradward peer {public} remove"

@@ -1,5 +1,10 @@
-"""The text of one host's files. None holds a secret: the key is a file of its own."""
+"""The text of one host's files.
 
+`systemctl reload` gives the interface the key in its configuration, or none. So the configuration holds the
+private key. Where only the host has that key, a script on the host copies it in.
+"""
+
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
@@ -8,6 +13,8 @@ from gradward._wireguard.hosts import Host
 
 INTERFACE = "gradward"
 KEY = f"{INTERFACE}.key"
+CONFIGURATION = f"{INTERFACE}.conf"
+_SCRIPT = f"{INTERFACE}.sh"
 _HOME = "/etc/wireguard"
 _HEAD = "# Written by `gradward wireguard`, which replaces it. Change the list of hosts instead."
 
@@ -19,15 +26,23 @@ class Peer:
     public_key: str
 
 
-def files_of(own: Peer, peers: Sequence[Peer], subnet: IPv4Network) -> dict[str, str]:
+def files_of(
+    own: Peer, private_key: str | None, peers: Sequence[Peer], subnet: IPv4Network
+) -> dict[str, str]:
     return {
-        f"{INTERFACE}.conf": _configuration(own, peers, subnet),
+        CONFIGURATION: _configuration(own, private_key, peers, subnet),
         f"{INTERFACE}.nft": _firewall(subnet),
         f"{INTERFACE}.env": _environment(own, peers),
+        _SCRIPT: _key_script(),
     }
 
 
-def _configuration(own: Peer, peers: Sequence[Peer], subnet: IPv4Network) -> str:
+def without_key(content: bytes) -> bytes:
+    return re.sub(rb"(?im)^[ \t]*PrivateKey[ \t]*=.*\n?", b"", content)
+
+
+def _configuration(own: Peer, private_key: str | None, peers: Sequence[Peer], subnet: IPv4Network) -> str:
+    key = f"\nPrivateKey = {private_key}" if private_key else ""
     # A peer may send from its own address only, so no host can pass for another.
     others = (
         f"""
@@ -41,13 +56,42 @@ AllowedIPs = {peer.address}/32
         if peer is not own
     )
     return f"""{_HEAD}
-[Interface]
+[Interface]{key}
 # {own.host.name}
 Address = {own.address}/{subnet.prefixlen}
 ListenPort = {own.host.port}
 PreUp = nft -f {_HOME}/{INTERFACE}.nft
 PostUp = wg set %i private-key {_HOME}/{KEY}
+PostUp = sh {_HOME}/{_SCRIPT} || echo 'Restart %i after a change: a reload may not work.' >&2
 {"".join(others)}"""
+
+
+def _key_script() -> str:
+    return f"""{_HEAD}
+# A reload takes the private key from {CONFIGURATION}, so this copies the host's own key into that file.
+set -eu
+
+# A newly copied {CONFIGURATION} lacks the key again, so systemd must run this before each reload.
+unit=/run/systemd/system/wg-quick@{INTERFACE}.service.d
+if [ -d /run/systemd/system ] && [ ! -e $unit/key.conf ]; then
+    mkdir -p $unit
+    cat >$unit/key.conf <<'END'
+[Service]
+ExecReload=
+ExecReload=/bin/sh {_HOME}/{_SCRIPT}
+ExecReload=/bin/bash -c 'exec wg syncconf {INTERFACE} <(exec wg-quick strip {INTERFACE})'
+END
+    systemctl daemon-reload || echo 'Run `systemctl daemon-reload` before any reload of {INTERFACE}.' >&2
+fi
+
+cd {_HOME}
+umask 077
+key=$(cat {KEY})
+echo "PrivateKey = $key" | grep -qxFf - {CONFIGURATION} && exit
+echo "PrivateKey = $key" |
+    sed -e '/^PrivateKey/d' -e '/^.Interface.$/r /dev/stdin' {CONFIGURATION} >.{CONFIGURATION}.partial
+mv .{CONFIGURATION}.partial {CONFIGURATION}
+"""
 
 
 def _firewall(subnet: IPv4Network) -> str:

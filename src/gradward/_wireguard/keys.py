@@ -26,14 +26,14 @@ def is_usable(public: str) -> bool:
 
 
 def make(path: Path) -> str:
-    """Write a private key where there is none. Returns the public one."""
-    key = X25519PrivateKey.generate()
-    write_new(path, base64.b64encode(key.private_bytes_raw()) + b"\n")
-    return _public(key)
+    """Write a private key where there is none, and return it."""
+    private = base64.b64encode(X25519PrivateKey.generate().private_bytes_raw())
+    write_new(path, private + b"\n")
+    return private.decode()
 
 
-def public_of(path: Path) -> str | None:
-    """The public half of the private key in `path`, if there is such a file."""
+def read(path: Path) -> str | None:
+    """The private key in `path`, if there is such a file."""
     if not os.path.lexists(path):
         return None
     text = path.read_text("ascii", "replace").strip() if path.is_file() and path.stat().st_size < 100 else ""
@@ -42,8 +42,9 @@ def public_of(path: Path) -> str | None:
             f"{printable(path)} is not a WireGuard key, and is kept. Put the host's key back, or move the "
             "file away."
         )
-    return _public(X25519PrivateKey.from_private_bytes(base64.b64decode(text)))
+    return text
 
 
-def _public(key: X25519PrivateKey) -> str:
+def public_of(private: str) -> str:
+    key = X25519PrivateKey.from_private_bytes(base64.b64decode(private))
     return base64.b64encode(key.public_key().public_bytes_raw()).decode()

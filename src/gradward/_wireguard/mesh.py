@@ -1,6 +1,7 @@
 """The folder of a mesh. Whatever else changes in the list, a host keeps its key and its tunnel address."""
 
 import contextlib
+import hashlib
 import ipaddress
 import itertools
 import json
@@ -9,19 +10,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
+from typing import NamedTuple
 
 from gradward._errors import ConfigError
-from gradward._files import write_atomically
+from gradward._files import read_typed, write_atomically, write_new
 from gradward._text import printable
 from gradward._wireguard import keys
-from gradward._wireguard.files import KEY, Peer, files_of
+from gradward._wireguard.files import CONFIGURATION, KEY, Peer, files_of, without_key
 from gradward._wireguard.hosts import Host
 
-VERSION = 1
+VERSION = 2
 DEFAULT_SUBNET = "10.74.20.0/22"
 RECORD = "_mesh.json"  # No host's name starts like that.
 
-_Known = Mapping[str, tuple[IPv4Address, str]]
+
+class _Recorded(NamedTuple):
+    address: IPv4Address
+    public_key: str
+    digests: Mapping[str, str]  # Of its files, as they were written. Version 1 has none.
+
+
+_Known = Mapping[str, _Recorded]
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Mesh:
     peers: tuple[Peer, ...]
     new_keys: tuple[str, ...]  # The hosts that are new, or whose key is.
     retired: Mapping[str, str]  # The public keys that are no longer let in, by their host's name.
+    copies: tuple[Path, ...]  # Of replaced files that may have been edited.
 
 
 def write_mesh(hosts: Sequence[Host], folder: Path, subnet: str | None = None) -> Mesh:
@@ -37,25 +47,40 @@ def write_mesh(hosts: Sequence[Host], folder: Path, subnet: str | None = None) -
     try:
         recorded, known = _read_record(folder / RECORD)
         network = _subnet(subnet or recorded, hosts)
-        held = {host.name: keys.public_of(folder / host.name / KEY) for host in hosts}
-        recalled = {name: public for name, (_, public) in known.items()}
-        chosen = {host.name: host.public_key or held[host.name] or recalled.get(host.name) for host in hosts}
+        private = {host.name: key for host in hosts if (key := keys.read(folder / host.name / KEY))}
+        held = {name: keys.public_of(key) for name, key in private.items()}
+        recalled = {name: each.public_key for name, each in known.items()}
+        chosen = {h.name: h.public_key or held.get(h.name) or recalled.get(h.name) for h in hosts}
         _refuse_shared(chosen)
 
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not folder.is_dir():
+            folder.mkdir(mode=0o700, parents=True)
+            write_atomically(folder / ".gitignore", b"# This folder holds private keys.\n*\n")
         # A stale key must not be copied over the one that a host has made, or serve a host that comes back.
-        stale = {name for name, public in held.items() if public not in (None, chosen[name])}
+        stale = {name for name, public in held.items() if public != chosen[name]}
         for name in stale | (known.keys() - chosen.keys()):
             _set_aside(folder, name)
+            private.pop(name, None)
         addresses, peers = _addresses(hosts, known, network), []
         for host in hosts:
             (folder / host.name).mkdir(mode=0o700, exist_ok=True)
-            public = chosen[host.name] or keys.make(folder / host.name / KEY)
+            if not (public := chosen[host.name]):
+                private[host.name] = keys.make(folder / host.name / KEY)
+                public = keys.public_of(private[host.name])
             peers.append(Peer(host, addresses[host.name], public))
+        written, copies = {}, []
         for peer in peers:
-            for name, text in files_of(peer, peers, network).items():
-                write_atomically(folder / peer.host.name / name, text.encode())
-        _write_record(folder / RECORD, network, peers)
+            name = peer.host.name
+            files = {
+                file: text.encode()
+                for file, text in files_of(peer, private.get(name), peers, network).items()
+            }
+            digests = {file: _digest(content) for file, content in files.items()}
+            copies += _copy_edited(folder / name, digests, known[name].digests if name in known else {})
+            for file, content in files.items():
+                write_atomically(folder / name / file, content, 0o600 if file == CONFIGURATION else None)
+            written[name] = _Recorded(peer.address, peer.public_key, digests)
+        _write_record(folder / RECORD, network, written)
     except OSError as error:
         raise ConfigError(
             f"Cannot use {printable(error.filename or folder)}: {error.strerror}. Give a folder that you can "
@@ -67,6 +92,7 @@ def write_mesh(hosts: Sequence[Host], folder: Path, subnet: str | None = None) -
         tuple(peers),
         tuple(peer.host.name for peer in peers if peer.public_key != recalled.get(peer.host.name)),
         {name: public for name, public in recalled.items() if public not in in_use},
+        tuple(copies),
     )
 
 
@@ -104,7 +130,8 @@ def _refuse_shared(chosen: Mapping[str, str | None]) -> None:
 
 def _addresses(hosts: Sequence[Host], known: _Known, network: IPv4Network) -> dict[str, IPv4Address]:
     inside = range(int(network.network_address) + 1, int(network.broadcast_address))
-    kept = {h.name: known[h.name][0] for h in hosts if h.name in known and int(known[h.name][0]) in inside}
+    earlier = {host.name: known[host.name].address for host in hosts if host.name in known}
+    kept = {name: address for name, address in earlier.items() if int(address) in inside}
     free = itertools.filterfalse(set(kept.values()).__contains__, network.hosts())
     return {host.name: kept.get(host.name) or next(free) for host in hosts}
 
@@ -112,27 +139,52 @@ def _addresses(hosts: Sequence[Host], known: _Known, network: IPv4Network) -> di
 def _set_aside(folder: Path, name: str) -> None:
     # By the listing, so that a name from the record can be no path.
     if name in os.listdir(folder):
-        places = (folder / f"_retired-{name}-{number}" for number in itertools.count(1))
-        (folder / name).rename(next(place for place in places if not os.path.lexists(place)))
+        (folder / name).rename(_unused(folder, f"_retired-{name}"))
+
+
+def _copy_edited(home: Path, new: Mapping[str, str], last: Mapping[str, str]) -> list[Path]:
+    """Copies a host's files that are neither as last written nor as they will be, less the private key."""
+    old = {file: read_typed(home / file, "a host's file") for file in new if (home / file).is_file()}
+    edited = [file for file, content in old.items() if _digest(content) not in (new[file], last.get(file))]
+    if not edited:
+        return []
+    (aside := _unused(home.parent, f"_replaced-{home.name}")).mkdir(mode=0o700)
+    for file in edited:
+        write_new(aside / file, without_key(old[file]))
+    return [aside / file for file in edited]
+
+
+def _unused(folder: Path, stem: str) -> Path:
+    places = (folder / f"{stem}-{number}" for number in itertools.count(1))
+    return next(place for place in places if not os.path.lexists(place))
+
+
+def _digest(content: bytes) -> str:
+    """Short, since it only has to show an edit."""
+    return hashlib.sha256(without_key(content)).hexdigest()[:16]
 
 
 def _read_record(path: Path) -> tuple[str, _Known]:
     if not os.path.lexists(path):
         return DEFAULT_SUBNET, {}
+    content = read_typed(path, "the record of a mesh") if path.is_file() else b""
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        record = json.loads(path.read_bytes() if path.is_file() else "")
-        if record["version"] == VERSION:
-            known = {n: (IPv4Address(h["address"]), h["public_key"]) for n, h in record["hosts"].items()}
-            distinct = len({address for address, _ in known.values()}) == len(known)
-            if distinct and all(keys.is_key(public) for _, public in known.values()):
+        record = json.loads(content)
+        if record["version"] in (1, VERSION):
+            known = {
+                name: _Recorded(IPv4Address(host["address"]), host["public_key"], {**host.get("digests", {})})
+                for name, host in record["hosts"].items()
+            }
+            distinct = len({each.address for each in known.values()}) == len(known)
+            if distinct and all(keys.is_key(each.public_key) for each in known.values()):
                 return str(IPv4Network(record["subnet"])), known
     raise ConfigError(
-        f"{printable(path)} is damaged, or not of version {VERSION}. Restore it, or upgrade gradward. If you "
-        "move it away, the keys in the folder are kept and the tunnel's addresses are dealt anew."
+        f"{printable(path)} is damaged, or of a version after {VERSION}. Restore it, or upgrade gradward. If "
+        "you move it away, the keys in the folder are kept and the tunnel's addresses are dealt anew."
     )
 
 
-def _write_record(path: Path, network: IPv4Network, peers: Sequence[Peer]) -> None:
-    hosts = {peer.host.name: {"address": str(peer.address), "public_key": peer.public_key} for peer in peers}
+def _write_record(path: Path, network: IPv4Network, known: _Known) -> None:
+    hosts = {name: each._asdict() | {"address": str(each.address)} for name, each in known.items()}
     record = {"version": VERSION, "subnet": str(network), "hosts": hosts}
     write_atomically(path, json.dumps(record, indent=2).encode() + b"\n")
