@@ -1,16 +1,19 @@
 """FSDP2, on real processes."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 
 import gradward
 from gradward._collective import fsdp
+from gradward._collective.exchange import Exchange
 from tests.collective.jobs import (
     heard,
     loss_of,
@@ -168,6 +171,50 @@ def test_accumulation_loss_scaling_and_refusals():
 
     (scale,) = set(run_processes(3, work))
     assert 2**12 < scale < 2**21
+
+
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="An older torch cannot recover.")
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_failed_backward_pass_leaves_nothing_behind(streamed):
+    def fail(_):
+        raise MemoryError
+
+    def work(rank):
+        if streamed:
+            stream_everything()
+        results = []
+        for keywords in {"protect": False}, {}, {"rule": "mean"}, {"action": "watch"}:
+            model, optimizer, _ = sharded(nested(), **keywords)
+            for step in range(2):
+                hook = model[0].register_forward_hook(lambda _, __, out: out.register_hook(fail) and None)
+                with pytest.raises(MemoryError):
+                    loss_of(model, 9, rank).backward()
+                hook.remove()
+                model.reset_iter_state()
+                train(model, optimizer, rank, [step])
+            results.append(whole(model.parameters()))
+        torch.testing.assert_close(results[1:], results[:1] * 3)
+
+    run_processes(3, work)
+
+
+def test_the_stream_waits_for_each_exchange_before_fsdp_may_reuse_its_input():
+    """Under NCCL a collective runs on a stream of its own, and FSDP knows only of the one that it gave."""
+
+    def work(rank):
+        collect, call, in_flight, left = Exchange.collect, fsdp._Comm.__call__, [], []
+
+        def launch(*arguments):
+            in_flight.append(collect(*arguments))
+            return SimpleNamespace(wait=lambda: in_flight.pop(0).wait())
+
+        Exchange.collect = launch
+        fsdp._Comm.__call__ = lambda *given, **named: (call(*given, **named), left.append(len(in_flight)))[0]
+        model, optimizer, _ = sharded(nested())
+        train(model, optimizer, rank, range(2))
+        return set(left)
+
+    assert run_processes(3, work) == [{0}] * 3
 
 
 def test_what_cannot_be_covered_is_refused():

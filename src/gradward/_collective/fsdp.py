@@ -44,7 +44,6 @@ class _Piece:
     """One call of the reduce-scatter."""
 
     inbox: torch.Tensor | None
-    arriving: Any
     divisors: tuple[float, float, float]
     stock: torch.Tensor | None  # FSDP's own result, for the modes that must give its very bits.
     shards: list[_Shard] = field(default_factory=list)
@@ -83,6 +82,8 @@ class FSDPGuard(ActiveGuard):
             unit.module.set_custom_all_gather(_Comm(unit.group._all_gather_comm, _watched(self._liveness)))
         self._states = states(job.module)
         for state in self._states:
+            begin = functools.partial(self._begin, state)
+            StandIn(state, "_register_root_post_backward_final_callback", begin)
             StandIn(state, "_root_post_backward_final_callback", self._finish)
 
     def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
@@ -124,7 +125,7 @@ class FSDPGuard(ActiveGuard):
             if not any(state._is_root for state in self._states):
                 raise ConfigError("protect() was given a part of a larger FSDP2 model. Pass it the root.")
             with self._liveness.waiting():
-                if self._pieces:  # One exchange at a time, so that few units' whole gradients are alive.
+                if self._pieces:  # At once, so that few units' whole gradients are alive.
                     self._take_in(self._pieces[-1])
                 if settings.action == "watch" or settings.rule.name == "mean":
                     stock(
@@ -133,8 +134,10 @@ class FSDPGuard(ActiveGuard):
                         **rest,
                     )
                 inbox = self._inbox(len(self._pieces), input_tensor)
-                work = exchange.collect(input_tensor, inbox)
-            self._pieces.append(_Piece(inbox, work, unit.divisors(input_tensor.dtype), plain))
+                # FSDP reuses the input once this stream has got past the call. Under NCCL only the stream
+                # waits here, and the backward pass goes on.
+                exchange.collect(input_tensor, inbox).wait()
+            self._pieces.append(_Piece(inbox, unit.divisors(input_tensor.dtype), plain))
             output_tensor.zero_()
 
         return reduce
@@ -151,8 +154,7 @@ class FSDPGuard(ActiveGuard):
         inbox, engine = piece.inbox, self._engine
         if inbox is None:
             return
-        piece.arriving.wait()
-        piece.inbox = piece.arriving = None
+        piece.inbox = None
         lengths = [shard.padded for shard in piece.shards]
         if sum(lengths) != inbox.shape[1]:
             raise ConfigError(
@@ -166,6 +168,13 @@ class FSDPGuard(ActiveGuard):
             piece.blocks = [self._stream.sketch(engine, block) for block in blocks]
             if engine.settings.action != "watch":
                 piece.candidates = self._stream.candidates(engine, blocks)
+
+    @eager
+    def _begin(self, state: Any, stock: Callable[[], None]) -> None:
+        """FSDP calls this as the backward pass reaches each unit."""
+        if not state._state_ctx.post_backward_final_callback_queued:
+            self._pieces, self._strayed = [], False  # Left by a pass that ended in an error.
+        stock()
 
     @eager
     def _finish(self, stock: Callable[[], None]) -> None:
