@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.fsdp import fully_shard
 
 import gradward
+from gradward._audit import verify
 from tests.collective.jobs import (
     heard,
     loss_of,
@@ -150,6 +152,28 @@ def test_the_environment_turns_the_guard_down_loudly(value, mode, named, monkeyp
         run_ranks(3, rank)
     assert kinds.count("switched") == 3
     assert f"GRADWARD_MODE={mode} is set, so THE JOB IS NOT PROTECTED" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("topology", ["ddp", "tree", "fsdp"])
+def test_off_runs_no_collective_of_its_own(topology, tmp_path):
+    def work(rank):
+        os.environ["GRADWARD_MODE"] = "off"
+        keywords, results = {"topology": "tree"} if topology == "tree" else {}, []
+        for line in False, True:
+            before = torch.distributed.group.WORLD._get_sequence_number_for_group()
+            model = (fully_shard if topology == "fsdp" else nn.parallel.DistributedDataParallel)(network())
+            optimizer = torch.optim.Adam(model.parameters())
+            if line:
+                guard = gradward.protect(model, optimizer, run_dir=tmp_path, **keywords)
+            train(model, optimizer, rank, range(3))
+            count = torch.distributed.group.WORLD._get_sequence_number_for_group() - before
+            results.append((count, loss_of(model, 9, rank).item()))
+        guard.close()
+        assert results[0] == results[1]
+        assert (results[0][0] > 0, guard.summary()["n"]) == (True, 3)
+
+    run_processes(3, work)
+    assert verify(tmp_path).status == "intact"
 
 
 def test_off_works_on_a_job_that_would_be_refused(monkeypatch):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from gradward._collective.exchange import Exchange
+from gradward._collective.store_exchange import StoreExchange
 from gradward._errors import ConfigError
 from gradward._guard.outputs import Outputs
 from gradward._guard.roster import Seat
@@ -38,7 +39,6 @@ def meet(
     """Ranks that differed in `terms` would later wait for each other for ever, so all raise now."""
     mine = {
         "terms": shortened(str(terms) if isinstance(terms, ConfigError) else json.dumps(terms), _TEXT_BYTES),
-        "rank": dist.get_rank() if dist.is_initialized() else 0,
         "host": shortened(os.environ.get(MACHINE_VARIABLE, "").strip() or socket.gethostname(), _HOST_BYTES),
         "device": str(device),
         "hardware": _hardware(device),
@@ -48,14 +48,15 @@ def meet(
     }
     notes: list[Any] = [mine]
     if exchange is not None:
-        notes = [
-            json.loads(note)
-            for note in exchange.everyones_bytes(json.dumps(mine).encode().ljust(_NOTE_BYTES))
-        ]
+        # A rank that is off joins no collective, not even one that would tell it that the others are on.
+        store = StoreExchange(exchange)
+        off = isinstance(terms, dict) and terms["mode"] == "off"
+        note = json.dumps(mine).encode().ljust(_NOTE_BYTES)
+        channel = store if b"1" in store.everyones_bytes(b"%d" % off) else exchange
+        notes = [json.loads(each) for each in channel.everyones_bytes(note)]
     if isinstance(terms, ConfigError):
         raise terms
-    ranks = tuple(note["rank"] for note in notes)
-    workers = ranks if len(set(ranks)) == len(ranks) else tuple(range(len(ranks)))
+    workers = _workers(exchange)
     for worker, note in zip(workers, notes, strict=True):
         if note["terms"] != notes[0]["terms"]:
             raise ConfigError(
@@ -69,6 +70,16 @@ def meet(
         taken[place] += 1
     hardware, keys, tracked = (tuple(note[name] for note in notes) for name in ("hardware", "key", "tracked"))
     return Meeting(workers, tuple(seats), hardware, notes[0]["token"], keys, any(tracked))
+
+
+def _workers(exchange: Exchange | None) -> tuple[int, ...]:
+    """From this rank's own knowledge, so that no other can pass itself off under another number."""
+    if exchange is None:
+        return (dist.get_rank() if dist.is_initialized() else 0,)
+    try:
+        return tuple(dist.get_process_group_ranks(exchange.group))
+    except KeyError:  # The group was made by hand, and is part of no larger job.
+        return tuple(range(exchange.size))
 
 
 def _hardware(device: torch.device) -> str:

@@ -21,6 +21,7 @@ from gradward._collective.job import GAPS, Job, JobGuard, close_guards_of, guard
 from gradward._collective.meeting import meet
 from gradward._collective.optimizers import innermost
 from gradward._collective.replayed.guard import ReplayGuard
+from gradward._collective.store_exchange import StoreExchange
 from gradward._collective.verified import guard as verified
 from gradward._collective.verified.exchange import VerifiedExchange
 from gradward._collective.verified.preflight import job_problems, settings_problems
@@ -152,12 +153,12 @@ def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = Fals
     alike = settings, outputs.run_dir, snapshots, verify
     if not problems and (guard := guard_to_extend(model, optimizers, *alike)):
         return guard
-    # The way out must work whatever else is wrong.
+    # GRADWARD_MODE=off skips validation, so that it works on any job.
     problems = [] if mode == "off" else [*problems, *_problems(model, optimizers, sharded, alone)]
     terms = {**settings.describe(), "mode": mode, "verify_every": request.verify_every}
     terms |= {"run_dir": outputs.run_dir is not None, "rollback": snapshots, "verify": verify}
     if mode == "off":
-        terms = {"mode": mode}
+        terms, exchange = {"mode": mode}, exchange and StoreExchange(exchange)
     terms |= {"private": True} if account else {}
     meeting = meet(exchange, device, preflight.refusal(problems) if problems else terms, outputs)
     budgets = account and private.agree(account, exchange, meeting, None if mode == "off" else settings)
