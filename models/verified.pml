@@ -11,6 +11,7 @@
  *   -DNO_TAGS     the views leave out what each rank has received of the update
  *   -DEARLY_COIN  the coin is opened before the update has arrived
  *   -DTRUSTING    one vote is enough to name a rank
+ *   -DUNCHAINED   a signature covers the value, but not the signatures before it
  */
 
 #define N 4
@@ -81,10 +82,69 @@ inline declare() { if :: said = 0 :: said = 1 :: said = NOTHING fi }
 #define CARRIED(votes) ((votes) > MOST_BAD)
 #endif
 
+/* The two signed rounds of an agreement, chain by chain, and the vote on who had grounds to object. A value is
+   1 for an objection and 0 for the view. The liar sees each round's messages before it sends its own, and may
+   put any signatures that it has seen in any order. */
+#define NOBODY N
+bit objects[N];
+byte found[N];    /* The first signers of the other value that each has accepted, a bit for each. */
+byte relayed[N];  /* The first signer of the chain that each has passed on, with its own signature after it. */
+#define AUTHORED(r, value) (r == LIAR || objects[r] == value)
+#define RELAYED(r, value, author) (r == LIAR || (objects[r] != value && relayed[r] == author))
+#ifdef UNCHAINED
+#define SIGNS(r, value) (AUTHORED(r, value) || relayed[r] != NOBODY)
+#define VALID(value, first, second) (first != second && SIGNS(first, value) && SIGNS(second, value))
+#else
+#define VALID(value, first, second) (first != second && AUTHORED(first, value) && RELAYED(second, value, first))
+#endif
+#define ANY_RANK(r) if :: r = 0 :: r = 1 :: r = 2 :: r = LIAR fi
+#define CALM (!objects[0] && !objects[1] && !objects[2])
+#define VOTES(r) ((found[0] >> r & 1) + (found[1] >> r & 1) + (found[2] >> r & 1))
+
+byte first, second;
+inline check_objecting() {
+    HONEST(i) { if :: objects[i] = 0 :: objects[i] = 1 fi }
+    HONEST(i) {
+        HONEST(j) { found[i] = found[i] | (objects[j] != objects[i] -> 1 << j : 0) }
+        /* The liar sends its own signature on the other value, an honest rank's, or nothing. */
+        ANY_RANK(first);
+        if :: AUTHORED(first, !objects[i]) -> found[i] = found[i] | 1 << first :: skip fi;
+        if
+        :: found[i] == 0 -> relayed[i] = NOBODY
+        :: found[i] & 1 -> relayed[i] = 0
+        :: found[i] & 2 -> relayed[i] = 1
+        :: found[i] & 4 -> relayed[i] = 2
+        :: found[i] & 8 -> relayed[i] = LIAR
+        fi
+    }
+    /* A rank that has found nothing yet accepts the first valid chain, and the liar's may come first. */
+    HONEST(i) {
+        ANY_RANK(first); ANY_RANK(second);
+        if :: !found[i] && VALID(!objects[i], first, second) -> found[i] = 1 << first :: skip fi;
+        HONEST(j) {
+            if
+            :: !found[i] && relayed[j] != NOBODY && objects[j] == objects[i] -> found[i] = 1 << relayed[j]
+            :: else
+            fi
+        }
+        first = 0; second = 0;
+        alarmed[i] = objects[i] || found[i] != 0
+    }
+    assert(alarmed[0] == alarmed[1] && alarmed[1] == alarmed[2]);
+    /* Honest ranks vote only if none of them is near objecting. The liar votes against them all. */
+    if
+    :: CALM && alarmed[0] ->
+        HONEST(i) { alone[0] = alone[0] | CARRIED(VOTES(i) + 1) << i }
+        alone[0] = alone[0] | CARRIED(VOTES(LIAR)) << LIAR;
+        assert(alone[0] == 1 << LIAR)
+    :: else
+    fi
+}
+
 active proctype check() {
     byte claim, frame, votes;
 
-    if :: atomic { check_declaring() }; goto done :: skip fi;
+    if :: atomic { check_declaring() }; goto done :: check_objecting(); goto done :: skip fi;
 
     /* The liar delivers its share, opens its commitment, and sends its sketches. */
     HONEST(i) {
@@ -111,7 +171,8 @@ active proctype check() {
     /* A sketch may also be off by bad luck, and then is for all who hold it. */
     if :: skip :: HONEST(i) { doubts[i] = doubts[i] | 2 } fi;
 
-    /* Round 1: all sign their views. The liar may show its objection to some only. Round 2: it is passed on. */
+    /* The agreement, whose chains `check_objecting` has gone through. Round 1: all sign their views. The liar
+       may show its objection to some only. Round 2: it is passed on. */
     HONEST(i) { if :: heard[i] = 1 :: heard[i] = 0 fi }
     atomic {
         HONEST(i) {

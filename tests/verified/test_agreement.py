@@ -58,6 +58,21 @@ def test_an_objection_shown_to_one_rank_reaches_all_or_none(now, signers, occasi
     assert hold(lambda agreement, _: agreement.dissent(b"view"), whispers) == [heard] * HONEST
 
 
+def test_signatures_hold_only_in_the_order_in_which_they_were_given():
+    chain = signed(b"nope", [4, 1, 3])[4:]
+    links = [chain[at : at + Notary.size(1)] for at in range(0, len(chain), Notary.size(1))]
+    orders = [order for count in (1, 2, 3) for order in itertools.permutations(links, count)]
+    valid = [signers for order in orders if (signers := NOTARIES[0].signers(1, b"nope", b"".join(order)))]
+    assert valid == [[4], [4, 1], [4, 1, 3]]
+
+
+def test_a_rank_that_copies_anothers_key_cannot_use_its_signatures():
+    keys = [KEYS[r].public_key().public_bytes_raw() for r in (0, 1, 1)]
+    chain = Notary(1, KEYS[1], keys).endorsed(1, b"view")
+    reader = Notary(0, KEYS[0], keys)
+    assert (reader.signers(1, b"view", chain), reader.signers(1, b"view", b"\3" + chain[1:])) == ([1], [])
+
+
 @pytest.mark.parametrize(
     ("whispers", "value"),
     [

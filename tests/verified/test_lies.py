@@ -1,6 +1,7 @@
 """Ranks that break the protocol. Honest ranks apply the same right update, or none and name the liar."""
 
 import pickle
+import queue
 
 import numpy as np
 import pytest
@@ -202,6 +203,39 @@ def test_two_liars_among_five_cannot_make_a_bad_row_win_krum():
     assert caught(results["both"], liars).workers == (3,)
     assert caught(results["cover"], liars).workers == (3,)
     assert caught(results["accuse"], liars).workers == (3, 4)
+
+
+def test_a_liar_that_reorders_a_relayed_chain_is_named_and_its_victim_is_not():
+    """Rank 0 objects to rank 1 alone, and sends all the chain that rank 1 passes on, with rank 1 in front."""
+    relays, objection = queue.Queue(), b"\xff" * 32
+
+    def scene(job):
+        agreement = session_of(job)._agreement
+        post = agreement._post
+
+        def send(messages):
+            out = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
+            job.guard._exchange._all_to_all(torch.empty_like(out), out, [], []).wait()
+
+        def dissent(view):
+            agreement._occasion += 1
+            values = [objection if rank == 1 else view for rank in range(N)]
+            send([each + agreement._notary.endorsed(agreement._occasion, each) for each in values])
+            chain = relays.get(timeout=30)
+            send([objection + chain[65:] + chain[:65]] * N)
+            return {1}
+
+        def overheard(mine):  # As if rank 0 received before it sent.
+            if mine.startswith(objection):
+                relays.put(mine[32:])
+            return post(mine)
+
+        if job.rank == 0:
+            agreement.dissent = dissent
+        elif job.rank == 1:
+            agreement._post = overheard
+
+    assert caught(play(N, {"swap": scene})["swap"], [0]).workers == (0,)
 
 
 def test_a_liar_that_fits_its_own_sketch_to_a_false_update_is_caught():

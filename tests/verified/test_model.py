@@ -34,6 +34,7 @@ def test_no_liar_breaks_the_protocol(tmp_path):
         ("NO_TAGS", "share"),
         ("EARLY_COIN", "share"),
         ("TRUSTING", "alone"),
+        ("UNCHAINED", "alone"),
     ],
 )
 def test_a_broken_variant_is_rejected(tmp_path, variant, broken):
