@@ -2,15 +2,15 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import stat
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import filelock
+
 from gradward._errors import ConfigError
-from gradward._files import write_atomically
+from gradward._files import without_waiting, write_atomically, write_new
 from gradward._text import printable
 
 MIB = 1024 * 1024
@@ -34,8 +34,7 @@ def stamp(path: str | Path) -> Stamp:
 
 def read(path: Path, *, limit: int = MIB, fix: str = "Check the path and its permissions.") -> bytes:
     try:
-        # Not blocking, since opening a named pipe would wait for ever.
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        with open(path, "rb", opener=without_waiting) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise OSError(errno.EINVAL, "not a regular file")
             data = file.read(min(os.fstat(file.fileno()).st_size, limit) + 1)
@@ -61,7 +60,6 @@ def replace(folder: Path, files: Mapping[str, bytes]) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for name, data in files.items():
             write_atomically(folder / name, data)
-        _sync(folder)
 
 
 @contextlib.contextmanager
@@ -70,14 +68,10 @@ def new_key(path: Path, pem: bytes) -> Iterator[None]:
     with writing(path.parent):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            write_new(path, pem)
         except FileExistsError:
             raise key_exists(path) from None
     try:
-        with writing(path.parent), open(descriptor, "wb") as file:
-            file.write(pem)
-            file.flush()
-            os.fsync(descriptor)
         yield
     except BaseException:
         path.unlink(missing_ok=True)
@@ -94,41 +88,13 @@ def key_exists(path: Path) -> ConfigError:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep out other processes, and other threads, since each opens the file anew."""
-    with writing(folder):
-        descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        deadline = time.monotonic() + _PATIENCE
-        while not _taken(descriptor, folder):
-            if time.monotonic() > deadline:
+    with contextlib.ExitStack() as stack:
+        with writing(folder):
+            try:
+                stack.enter_context(filelock.FileLock(folder / "lock", mode=0o600).acquire(_PATIENCE, 0.002))
+            except filelock.Timeout:
                 raise ConfigError(
                     f"Another process has held the CA in {printable(folder)} for {_PATIENCE:g} s. "
                     "End it if it hangs, and try again."
-                )
-            time.sleep(0.002)
-        try:
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a fork shares the descriptor.
-    finally:
-        os.close(descriptor)
-
-
-def _taken(descriptor: int, folder: Path) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot lock {printable(folder)}: {error.strerror}. Keep the CA on a file system with flock."
-        ) from None
-    return True
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+                ) from None
+        yield

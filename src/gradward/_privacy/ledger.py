@@ -4,13 +4,14 @@ It is no part of a checkpoint, since going back to one does not take back what h
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import filelock
 
 from gradward._errors import ArtefactError, ConfigError
 from gradward._files import write_atomically
@@ -71,25 +72,16 @@ class Ledger:
         with self._reporting():
             if make_folder:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.with_name(f".{self.path.name}.lock").open("ab") as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise self._shared() from None
-                try:
+            try:
+                with filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=0):
                     yield
-                finally:
-                    fcntl.flock(lock, fcntl.LOCK_UN)  # A loader's fork may have a copy of the descriptor.
+            except filelock.Timeout:
+                raise self._shared() from None
 
     def _write(self, history: list[Run]) -> None:
         runs = [run._asdict() for run in history]
         document = {"format": FORMAT, "version": VERSION, "holder": self._holder, "history": runs}
         write_atomically(self.path, (json.dumps(document, indent=1) + "\n").encode())
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)  # Or a power cut could bring the earlier count back.
-        finally:
-            os.close(folder)
 
     def _read(self) -> tuple[object, list[Run]]:
         self.path.stat()

@@ -5,10 +5,11 @@ import hashlib
 import os
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+import filelock
 
 from gradward._errors import ConfigError
 from gradward._text import printable
@@ -31,7 +32,7 @@ def tcti_of(given: str | None) -> str:
 def lock_of(tcti: str) -> Path:
     """Not under TMPDIR, which schedulers set for each task."""
     chip = "chip" if tcti.startswith(("device", "tabrmd")) else hashlib.sha256(os.fsencode(tcti)).hexdigest()
-    return Path("/tmp", f"gradward-tpm-{chip[:16]}.lock")
+    return Path("/tmp", f"gradward-tpm-turn-{chip[:16]}.lock")
 
 
 @dataclass(frozen=True)
@@ -93,35 +94,15 @@ def turn(tcti: str) -> Iterator[Tools]:
         yield Tools(tcti, Path(folder))
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    import fcntl  # A server on Windows imports this module too.
-
+def _locked(path: Path) -> contextlib.AbstractContextManager[object]:
     try:
-        # In two steps, since Linux refuses O_CREAT on another user's file in /tmp.
-        with contextlib.suppress(FileExistsError):
-            path.touch(exist_ok=False)
-            path.chmod(0o644)
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        return filelock.FileLock(path, mode=0o666).acquire(TURN_SECONDS, 0.02)  # Other users share the TPM.
+    except filelock.Timeout:
+        raise ConfigError(
+            f"The TPM was not free in {TURN_SECONDS:g} seconds. End the process that holds {path}."
+        ) from None
     except OSError as error:
         raise ConfigError(
             f"Cannot open {path}, by which workers take turns at the TPM: {error.strerror}. "
             "Remove it, or make /tmp writable."
         ) from None
-    try:
-        deadline = time.monotonic() + TURN_SECONDS
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() > deadline:
-                raise ConfigError(
-                    f"The TPM was not free in {TURN_SECONDS:g} seconds. End the process that holds {path}."
-                )
-            time.sleep(0.02)
-        try:
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A data loader forked meanwhile shares the descriptor.
-    finally:
-        os.close(descriptor)
