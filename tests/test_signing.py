@@ -45,6 +45,7 @@ def test_a_signature_holds_for_its_key_domain_and_message_only():
 SAVED = {
     "as made": lambda text: text,
     "on Windows": lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
+    "by PowerShell": lambda text: text.decode().encode("utf-16"),
     "from YAML": lambda text: b"\n  " + text.replace(b"\n", b" \n  "),
     "without a last newline": bytes.strip,
 }
@@ -71,7 +72,7 @@ REFUSED = {
     "public ECDSA": (load_public, public(OTHER_KIND), "another algorithm"),
     "cut short": (load_private, private()[:60], "holds no key"),
     "empty": (load_public, b"", "holds no key"),
-    "UTF-16": (load_public, public().decode().encode("utf-16"), "as UTF-8 text"),
+    "a byte that is not text": (load_private, private()[:60] + b"\xf6" + private()[60:], "holds no key"),
     "a checkpoint": (load_private, bytes(2**17), "too large"),
 }
 

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from gradward._errors import ConfigError
+from gradward._files import decoded, without_waiting, write_new
 
 _LARGEST_KEY_FILE = 64 * 1024
 _MAKE_ONE = "Make a pair with `gradward keygen KEY`."
@@ -96,11 +97,8 @@ def write_pair(path: Path) -> tuple[Path, str]:
     made: list[Path] = []
     try:
         for target, data, mode in ((path, private, 0o600), (public_path, public, 0o644)):
-            with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                made.append(target)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+            write_new(target, data, mode)
+            made.append(target)
     except OSError as error:
         for half in made:
             half.unlink()
@@ -116,9 +114,7 @@ def write_pair(path: Path) -> tuple[Path, str]:
 
 def _read(path: str | os.PathLike[str]) -> bytes:
     try:
-        # Not blocking at the open, since a named pipe may have no writer. Pipes from a shell do work.
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            os.set_blocking(file.fileno(), True)
+        with open(path, "rb", opener=without_waiting) as file:  # Pipes from a shell do work.
             data = file.read(_LARGEST_KEY_FILE + 1)
     except FileNotFoundError:
         raise ConfigError(f"There is no key file {path}. {_MAKE_ONE}") from None
@@ -128,15 +124,14 @@ def _read(path: str | os.PathLike[str]) -> bytes:
         raise ConfigError(
             f"{path} is over {_LARGEST_KEY_FILE // 1024} KiB, too large to be a key. {_MAKE_ONE}"
         )
-    return "\n".join(
-        line.strip() for line in data.decode("utf-8-sig", "replace").strip().splitlines()
-    ).encode()
+    # A key is base64, so a replaced byte cannot pass for part of one. A comment beside it may hold any.
+    return "\n".join(line.strip() for line in decoded(data, "replace").strip().splitlines()).encode()
 
 
 def _no_key(path: object, error: Exception) -> ConfigError:
     if isinstance(error, UnsupportedAlgorithm):
         return _other_algorithm(path)
-    return ConfigError(f"{path} holds no key in PEM or OpenSSH form, as UTF-8 text. {_MAKE_ONE}")
+    return ConfigError(f"{path} holds no key in PEM or OpenSSH form. {_MAKE_ONE}")
 
 
 def _other_algorithm(path: object) -> ConfigError:

@@ -14,6 +14,7 @@ TABLE = {"kind": "tpm", "code": A, "packages": [A], "roots": "roots.pem"}
 def base(tmp_path):
     (tmp_path / "roots.pem").write_bytes(pem := ROOT.public_bytes(PEM))
     (tmp_path / "windows.pem").write_bytes(b"\xef\xbb\xbf# Ours\r\n" + 2 * pem.replace(b"\n", b"\r\n"))
+    (tmp_path / "wide.pem").write_text(pem.decode(), "utf-16")
     (tmp_path / "root.cer").write_bytes(ROOT.public_bytes(DER))
     (tmp_path / "cut.pem").write_bytes(pem[:93] + pem[158:])
     (tmp_path / "page.html").write_text("<h1>Not found</h1>")
@@ -25,12 +26,12 @@ def test_values_are_read_as_other_tools_print_them(base):
         kind = "TPM"
         code = "sha256:{A}"
         packages = [" {A.upper()} "]
-        roots = ["windows.pem", "root.cer"]
+        roots = ["windows.pem", "root.cer", "wide.pem"]
         pcrs.7 = "0x{A.upper()}"
         machines."ann.example.org" = "{":".join(["AB"] * 32)}"
     """
     policy = Policy.from_table(tomllib.loads(text), base)
-    assert (policy.kind, policy.every, len(policy.verifier.roots)) == ("tpm", 600.0, 3)
+    assert (policy.kind, policy.every, len(policy.verifier.roots)) == ("tpm", 600.0, 4)
     assert policy.verifier.allowed.code == policy.verifier.allowed.packages == {A}
     assert (policy.verifier.pcrs, policy.verifier.machines) == ({7: {A}}, {"ann.example.org": {A}})
     assert Policy.from_table(TABLE | {"every": 0.5}, base).every == 0.5

@@ -1,11 +1,15 @@
 """Certificates and lists from openssl, and its CAs taken over."""
 
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from gradward import ConfigError
-from gradward._identity import Authority, Credentials, Identity, Trust, diagnose
+from gradward._identity import Authority, Credentials, Identity, Trust, diagnose, keys
 from tests.identity.parts import EC, RSA, SERVER, Foreign, answer, days, openssl, reason, serving
 
 
@@ -153,3 +157,55 @@ def test_an_encrypted_key_stays_encrypted(root, tmp_path, monkeypatch):
         with pytest.raises(ConfigError, match="passphrase does not open"):
             call()
     assert [entry.status() for entry in authority.list()] == ["valid"]
+
+
+@pytest.fixture
+def adopt(root, tmp_path, monkeypatch):
+    """Takes over a key that is encrypted under `passphrase`, with `saved` in the passphrase's file."""
+    monkeypatch.setenv("GRADWARD_CA_PASSPHRASE_FILE", str(file := tmp_path / "passphrase"))
+
+    def run(passphrase, saved):
+        file.write_bytes(saved)
+        (key := tmp_path / "key").write_bytes(keys.key_pem(keys.load(root.key), passphrase))
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        Authority.init(folder, certificate=root.certificate, key=key)
+        Authority.open(folder).check()
+        return keys.load(folder / "ca-key.pem", passphrase)
+
+    return run
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_passphrase_file_is_read_exactly(adopt, encoding, caplog):
+    adopt("pässwort ".encode(), "pässwort \r\n".encode(encoding))
+    for other in "pösswort ", "pässwort":
+        with pytest.raises(ConfigError, match="does not open"):
+            adopt("pässwort ".encode(), other.encode(encoding))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le", "utf-32"])
+def test_a_passphrase_file_in_another_encoding_is_an_error_with_two_fixes(adopt, encoding, monkeypatch):
+    for text in "pässwort", "pösswort", "password":
+        if (saved := text.encode(encoding)) != text.encode():
+            with pytest.raises(ConfigError, match=r"PASSPHRASE_FILE, is not UTF-8.*Save it as UTF-8"):
+                adopt(text.encode(), saved)
+    monkeypatch.delenv("GRADWARD_CA_PASSPHRASE_FILE")
+    monkeypatch.setenv("GRADWARD_CA_PASSPHRASE", os.fsdecode(b"p\xe4sswort"))
+    adopt(b"p\xe4sswort", b"")
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_a_key_stored_under_a_misread_passphrase_opens_with_a_warning(adopt, encoding, caplog):
+    saved = "pässwort\n".encode(encoding)
+    adopt(saved.decode("utf-8", "replace").rstrip("\n").encode(), saved)
+    assert "Give it a new one" in caplog.text
+
+
+def test_a_byte_that_is_not_text_is_an_error_in_a_key_and_harmless_beside_it(root, tmp_path):
+    pem, file = root.key.read_bytes(), tmp_path / "key"
+    file.write_bytes(b"friendlyName: J\xf6rg\n" + pem)
+    assert keys.load(file).public_key() == keys.load(root.key).public_key()
+    file.write_bytes(pem[:200] + b"\xf6" + pem[200:])
+    with pytest.raises(ConfigError, match="damaged"):
+        keys.load(file)

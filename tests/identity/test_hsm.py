@@ -88,7 +88,10 @@ def test_the_pin_may_be_in_a_file_and_a_wrong_one_is_tried_once(tmp_path, monkey
             with pytest.raises(ConfigError, match="refuses the PIN"):
                 authority.renew(worker.chain_pem)
             patch.setattr(pkcs11, "lib", None)
-    file.write_text(f"{PIN}\r\n")
+    file.write_bytes(b"p\xe4sswort")
+    with pytest.raises(ConfigError, match="is not UTF-8"):
+        Authority.open(authority.folder).check()
+    file.write_text(f"{PIN}\r\n", "utf-16")
     assert worker.renewed(authority.renew(worker.chain_pem)) != worker
 
 

@@ -1,6 +1,5 @@
 """PEM and DER, as other tools write them and as people paste them."""
 
-import codecs
 import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -10,6 +9,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from gradward._errors import ConfigError
+from gradward._files import decoded
 from gradward._text import printable
 
 T = TypeVar("T")
@@ -32,8 +32,8 @@ def blocks(data: bytes, label: str) -> list[bytes] | None:
     """The PEM blocks whose label ends in `label`, or None if this is not PEM. A cut block is a ValueError."""
     if data[:1] == b"\x30" and data[1:2] >= b"\x80":  # DER, whose strings may hold anything.
         return None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>` writes UTF-16.
-    _, *parts = _BEGIN.split(data.decode("utf-16" if wide else "utf-8", "replace"))
+    # A block is base64, so a replaced byte is an error there. The text between blocks may hold any.
+    _, *parts = _BEGIN.split(decoded(data, "replace"))
     found = []
     for name, rest in zip(parts[::2], parts[1::2], strict=True):
         body, end, after = rest.partition(f"-----END {name}-----")

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import secrets
 import threading
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 from cryptography.hazmat.primitives.serialization import load_der_public_key
 
 from gradward._errors import ConfigError
-from gradward._identity import keys
+from gradward._identity import keys, passphrases
 from gradward._text import printable
 
 PIN = "GRADWARD_HSM_PIN"
@@ -132,8 +131,11 @@ def _session(token: Token, *, write: bool = False) -> Iterator[Any]:
         import pkcs11
     except ImportError:
         raise ConfigError("A key in an HSM needs an extra: pip install 'gradward[hsm]'") from None
-    pin, label = keys.secret(PIN, "The token's PIN"), repr(token.token)
-    attempt = (token.module, token.token, hashlib.sha256(os.fsencode(pin)).digest())
+    try:
+        pin, label = passphrases.read(PIN, "The token's PIN").decode(), repr(token.token)
+    except UnicodeDecodeError:
+        raise ConfigError(f"{PIN} is not UTF-8, as PKCS#11 needs a PIN to be. Set it in UTF-8.") from None
+    attempt = (token.module, token.token, hashlib.sha256(pin.encode()).digest())
     wrong_pin = ConfigError(f"The token {label} refuses the PIN. Put the right one in {PIN} or {PIN}_FILE.")
     with _ONE_SESSION:
         if attempt in _WRONG_PINS:

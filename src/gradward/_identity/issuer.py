@@ -10,7 +10,7 @@ from pathlib import Path
 from cryptography import x509
 
 from gradward._errors import ArtefactError, ConfigError
-from gradward._identity import chains, hsm, keys, profile, storage
+from gradward._identity import chains, hsm, keys, passphrases, profile, storage
 from gradward._identity.encoding import as_pem, certificates, extension
 from gradward._identity.hsm import Token
 from gradward._identity.identity import key_id, shown
@@ -24,7 +24,6 @@ SETTINGS, KEY, CHAIN, ROOTS, CRL, LEDGER = (
     "crl.pem",
     "issued",
 )
-PASSPHRASE = "GRADWARD_CA_PASSPHRASE"
 _FORMAT, _VERSION = "gradward-ca", 1
 _RESTORE = "Restore the CA's folder from a backup."
 
@@ -52,7 +51,7 @@ class Issuer:
     @cached_property
     def key(self) -> keys.Key:
         """Fetched at first use, so that listing needs no PIN or passphrase."""
-        key = hsm.key(self.token) if self.token else _unlocked(self.folder / KEY)[0]
+        key = hsm.key(self.token) if self.token else passphrases.unlock(self.folder / KEY)[0]
         _match(key, self.certificate, self.token or self.folder / KEY)
         return key
 
@@ -99,7 +98,7 @@ def create(
     if token:
         key = hsm.key(token) if given else hsm.generate(token)
     elif key_file:
-        key, passphrase = _unlocked(key_file)
+        key, passphrase = passphrases.unlock(key_file)
     else:
         key = keys.generate()
     chain = _adopted(given, key, certificate, token or key_file, now) if given else [profile.root(key, now)]
@@ -148,14 +147,6 @@ def _adopted(
                 f"A certificate in {name} expired at {shown(each.not_valid_after_utc)}. Give a current one."
             )
     return chain
-
-
-def _unlocked(file: Path) -> tuple[keys.Key, bytes | None]:
-    try:
-        return keys.load(file), None
-    except keys.EncryptedKeyError:
-        passphrase = os.fsencode(keys.secret(PASSPHRASE, f"The passphrase of {printable(file)}"))
-    return keys.load(file, passphrase), passphrase
 
 
 def _match(key: keys.Key, certificate: x509.Certificate, source: object) -> None:

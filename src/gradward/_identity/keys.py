@@ -1,6 +1,5 @@
-"""Private keys in files, and the secrets that unlock a CA's."""
+"""Private keys in files."""
 
-import os
 from pathlib import Path
 
 from cryptography.hazmat.primitives import serialization
@@ -69,15 +68,3 @@ def load(path: Path, passphrase: bytes | None = None) -> Key:
         ) from None
     usable(key.public_key(), path)
     return key  # type: ignore[return-value]  # `usable` has ruled out the other kinds.
-
-
-def secret(variable: str, what: str) -> str:
-    """From the environment, or the file that it names. A command line would be seen by every user."""
-    if file := os.environ.get(f"{variable}_FILE"):
-        data = storage.read(Path(file), fix=f"Check {variable}_FILE.")
-        value = data.decode("utf-8-sig", "replace").rstrip("\r\n")
-    else:
-        value = os.environ.get(variable, "")
-    if not value:
-        raise ConfigError(f"{what} is needed. Put it in {variable}, or in a file named by {variable}_FILE.")
-    return value

@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 
 from gradward._attestation.tpm import der
+from gradward._files import decoded
 
 _oid = bytes.fromhex
 _RSA_KEYS = (_oid("2a864886f70d010101"), _oid("2a864886f70d010107"))  # The second is RSAES-OAEP.
@@ -97,7 +98,9 @@ class Certificate:
 
 def certificates_of(file: bytes) -> list[Certificate]:
     """Those in a PEM or DER file. Raises `ValueError`."""
-    blocks = der.certificates_in(file) or [base64.b64decode(each) for each in _PEM.findall(file)]
+    blocks = der.certificates_in(file) or [
+        base64.b64decode(each) for each in _PEM.findall(decoded(file, "replace").encode())
+    ]
     return [Certificate.read(each) for each in blocks]
 
 
