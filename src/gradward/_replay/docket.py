@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from gradward._errors import ConfigError
@@ -10,12 +11,13 @@ from gradward._events import Worker
 from gradward._guard.engine import Engine
 from gradward._guard.look import Proof
 from gradward._replay.gaps import percent
-from gradward._text import printable
+from gradward._text import plural, printable
 
 # The first steps are always audited, so that a wrong function shows at once. The second catches one that
 # counts the steps in its own way.
 _TRIALS = 2
 _LIKE_ROUNDING = 0.05
+_SHOWN = 3
 _CAUSES = (
     "It must give the very loss that the loop does: the same batch for that worker and step, with the same "
     "autocast, micro-batches and divisor, and no random numbers outside the model but those that follow from "
@@ -51,6 +53,7 @@ class Docket:
         step, typical = engine.steps, statistics.median_low(gaps)
         message = f"At step {step}, replay could not repeat {len(gaps)} of {count} gradients"
         message += f", which it missed by {percent(typical)} or so" * math.isfinite(typical)
+        message += ", on weights where the optimizer would amplify that" * (typical <= self.tolerance)
         message += f". Nobody is named for that. {printable(trouble) if trouble else _CAUSES}"
         if typical < _LIKE_ROUNDING:
             message += f" If it is only rounding, raise replay_tolerance from {self.tolerance:g}."
@@ -63,14 +66,26 @@ class Docket:
     def proof(
         self, engine: Engine, position: int, gap: float, limit: float, by: str, affected: tuple[str, ...]
     ) -> Proof:
-        """It may have cheated at any step since it last passed."""
-        passed = self._cleared.get(engine.settings.workers[position])
-        since = min(engine.steps, self._first or 0) if passed is None else passed + 1
         reason = (
             f"its gradient is {percent(gap)} away from what {by} computed from its batch, where rounding "
             f"explains {percent(limit)} at most"
         )
-        return Proof(position, since, "replay", reason, affected)
+        return Proof(position, self._since(engine, position), "replay", reason, affected)
+
+    def proof_by_weight(self, engine: Engine, position: int, counts: Sequence[int], by: str) -> Proof:
+        """`counts` are the values in each parameter that rounding does not explain."""
+        reason = (
+            f"its gradient differs from what {by} computed from its batch on {plural(sum(counts), 'weight')} "
+            "that the batch hardly touches, where the optimizer would amplify the change"
+        )
+        most = Counter(dict(zip(engine.parameters or (), counts, strict=False))).most_common(_SHOWN)
+        affected = tuple(name for name, count in most if count)
+        return Proof(position, self._since(engine, position), "replay", reason, affected)
+
+    def _since(self, engine: Engine, position: int) -> int:
+        """It may have cheated at any step since it last passed."""
+        passed = self._cleared.get(engine.settings.workers[position])
+        return min(engine.steps, self._first or 0) if passed is None else passed + 1
 
     def gaps(self, usual: list[str]) -> list[str]:
         """What a summary lists as not covered."""

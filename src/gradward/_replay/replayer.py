@@ -11,13 +11,14 @@ from torch import nn
 
 from gradward._errors import ConfigError, GradwardError
 from gradward._events import Worker
+from gradward._replay import gaps
 from gradward._replay.dice import Dice
 from gradward._replay.sandbox import Slot, lent
 from gradward._replay.terms import Rebuild
 from gradward._user_code import blaming
 
 # Ten times or so what another order of additions does to a float32 activation.
-_NUDGE, _NUDGES = 2.0**-19, 8
+_NUDGE, _NUDGES = 2.0**-19, 16
 _MARGIN = 2
 
 
@@ -38,7 +39,7 @@ class Replayer:
     def __init__(
         self, rebuild: Rebuild, module: nn.Module, parameters: Sequence[torch.Tensor], modes: bool = False
     ) -> None:
-        self._rebuild, self._module, self._parameters = rebuild, module, list(parameters)
+        self._rebuild, self._module, self.parameters = rebuild, module, list(parameters)
         self._modes = [(part, part.training) for part in module.modules()] if modes else []
         self.running = False
         self.trouble: str | None = None  # The latest error from the user's function.
@@ -65,25 +66,24 @@ class Replayer:
         """
         if (plain := self.gradient(job)) is None:
             return math.inf
-        most = 0.0
-        for turn in range(2 * _NUDGES):
-            generator = torch.Generator(plain[0].device).manual_seed(turn // 2)
-            if (nudged := self.gradient(job, functools.partial(_nudged, generator, (-1) ** turn))) is None:
-                return math.inf
-            moved = _length(one.double() - other for one, other in zip(plain, nudged, strict=True))
-            most = max(most, moved) if math.isfinite(moved) else math.inf
-        return most and _MARGIN * most / (_length(plain) or math.ulp(0))
+        others = (self.nudged(job, turn) for turn in range(_NUDGES))
+        return _MARGIN * max(math.inf if other is None else gaps.apart(plain, other) for other in others)
+
+    def nudged(self, job: Job, turn: int, size: float = 0.0) -> list[torch.Tensor] | None:
+        """The gradient with each weight off by about `size` of itself, or else by its last bits."""
+        generator = torch.Generator(self.parameters[0].device).manual_seed(turn // 2)
+        return self.gradient(job, functools.partial(_nudged, generator, (-1) ** turn, max(size, _NUDGE)))
 
     def _gradient(
         self, job: Job, change: Callable[[torch.Tensor], torch.Tensor] | None
     ) -> list[torch.Tensor]:
-        module, device = self._module, self._parameters[0].device
+        module, device = self._module, self.parameters[0].device
         dice = Dice(device)
         dice.start(job.seed)
         with lent(module, device, job.buffers, change) as stand_ins:
             for part, training in self._modes:
                 part.training = training
-            handles, weights = dice.attach(module), [stand_ins[id(weight)] for weight in self._parameters]
+            handles, weights = dice.attach(module), [stand_ins[id(weight)] for weight in self.parameters]
             try:
                 with torch.enable_grad(), torch.autocast(device.type, enabled=False):
                     for loss in _losses(self._rebuild(module, job.worker, job.step)):
@@ -133,13 +133,9 @@ def _backward(loss: torch.Tensor, weights: Sequence[torch.Tensor]) -> None:
         return torch.autograd.backward(loss)
 
 
-def _nudged(generator: torch.Generator, sign: int, weight: torch.Tensor) -> torch.Tensor:
+def _nudged(generator: torch.Generator, sign: int, size: float, weight: torch.Tensor) -> torch.Tensor:
     # In 16 bits a smaller nudge would be rounded away. This one moves some weights by their last bit.
-    size = sign * max(_NUDGE, torch.finfo(weight.dtype).eps / 8)
+    size = sign * max(size, torch.finfo(weight.dtype).eps / 8)
     wide = torch.promote_types(weight.dtype, torch.float32)
     noise = torch.randn(weight.shape, generator=generator, dtype=wide, device=generator.device)
     return torch.empty_like(weight).copy_(weight * (1 + size * noise.to(weight.device)))
-
-
-def _length(parts: Iterable[torch.Tensor]) -> float:
-    return math.hypot(*(float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts))

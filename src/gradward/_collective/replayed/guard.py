@@ -8,18 +8,16 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from gradward._aggregation.kernels.block import Floats
-from gradward._aggregation.kernels.transfer import to_device
 from gradward._aggregation.layout import Layout
 from gradward._aggregation.rows import Rows
 from gradward._collective import replicas
-from gradward._collective.coin import SHARE, Coin
+from gradward._collective.coin import Coin
 from gradward._collective.ddp import Bucket
 from gradward._collective.eager import eager
 from gradward._collective.exchange import Exchange
 from gradward._collective.job import Job
 from gradward._collective.replayed.jury import Hearing, rounds
-from gradward._collective.replayed.panel import Panel
+from gradward._collective.replayed.panel import Panel, Report
 from gradward._collective.seeded import SeededGuard
 from gradward._errors import ConfigError
 from gradward._events import Event, announce
@@ -27,12 +25,11 @@ from gradward._guard.engine import Engine
 from gradward._guard.look import Look, Proof
 from gradward._guard.summary import Summary
 from gradward._replay import replayer
+from gradward._replay.amplified import WeightCheck
 from gradward._replay.docket import Docket
 from gradward._replay.sandbox import Slot, buffers_now
 from gradward._replay.terms import Rebuild
 from gradward._text import printable
-
-_WORDS = 2 * SHARE // 4  # A share and a pledge, as numbers that a float64 sum carries unharmed.
 
 
 class ReplayGuard(SeededGuard):
@@ -52,7 +49,7 @@ class ReplayGuard(SeededGuard):
         self._coin = Coin(exchange.rank)
         with self._liveness.waiting():
             self._coin.pledges = exchange.everyones_bytes(self._coin.pledge())
-        self._shown: Floats | None = None
+        self._shown: tuple[torch.Tensor, Any] | None = None  # All shares of the coin, and their arrival.
         self._earlier_buffers: dict[Slot, torch.Tensor] = {}
         self._doubted: set[int] = set()  # Their replays have been wrong, so others audit in their place.
 
@@ -76,22 +73,27 @@ class ReplayGuard(SeededGuard):
         return super()._pre_forward(stock, *inputs, **keywords)
 
     def _rows(self, buckets: list[Bucket], layout: Layout) -> Rows:
-        """Every row is in by now. Only then does this rank show its share, along with the step's sum."""
+        """Every row is in by now. Only then does this rank show its share, while the rows are measured.
+
+        It goes straight to each rank: in a sum, one rank could write into another's place and get it named.
+        """
         if self._shown is not None:  # The last step ended before its audit.
-            self._toss()
-        words = np.zeros((self._engine.n, _WORDS))
-        words[self._exchange.rank] = np.frombuffer(self._coin.show(), "<u4")
-        self._shown, self._prove = np.empty(words.size), functools.partial(self._audit, buckets)
-        rows = super()._rows(buckets, layout)
-        return rows.sharing_next_total(to_device(words.ravel(), rows.device), self._shown)
+            self._toss(*self._shown)
+        exchange = self._exchange
+        mine = torch.frombuffer(bytearray(self._coin.show() * exchange.size), dtype=torch.uint8)
+        shares = torch.empty_like(mine := mine.to(exchange.device))
+        self._shown = shares, exchange._all_to_all(shares, mine, [], [])
+        self._prove = functools.partial(self._audit, buckets, *self._shown)
+        return super()._rows(buckets, layout)
 
-    def _toss(self) -> tuple[bytes, set[int]]:
-        with np.errstate(invalid="ignore"):
-            words, self._shown = np.asarray(self._shown).astype("<u4").reshape(-1, _WORDS), None
-        return self._coin.toss([line.tobytes() for line in words], self._engine.roster.verdicts)
+    def _toss(self, shares: torch.Tensor, arriving: Any) -> tuple[bytes, set[int]]:
+        self._shown = None
+        arriving.wait()
+        lines = shares.view(self._exchange.size, -1).cpu().numpy()
+        return self._coin.toss([line.tobytes() for line in lines], self._engine.roster.proven)
 
-    def _audit(self, buckets: list[Bucket], look: Look) -> list[Proof]:
-        (key, cheats), docket, step = self._toss(), self._docket, self._engine.steps
+    def _audit(self, buckets: list[Bucket], shares: torch.Tensor, arriving: Any, look: Look) -> list[Proof]:
+        (key, cheats), docket, step = self._toss(shares, arriving), self._docket, self._engine.steps
         reason = "it showed another share of the coin that draws the audits than it had pledged"
         proofs = [Proof(rank, step, "lie", reason, ()) for rank in sorted(cheats)]
         if cheats or docket.on_trial or int.from_bytes(key[:8], "little") < docket.share * 2**64:
@@ -101,32 +103,42 @@ class ReplayGuard(SeededGuard):
 
     def _proofs(self, buckets: list[Bucket], look: Look, key: bytes) -> list[Proof]:
         engine, docket, tolerance = self._engine, self._docket, self._docket.tolerance
-        majority = int(np.count_nonzero(~engine.named)) // 2 + 1
+        # A rank that statistics have named may be honest. Without it, the bad could be the majority here.
+        unproven = ~engine.roster.flags(engine.roster.proven)
+        majority = int(np.count_nonzero(unproven)) // 2 + 1
         # A rank that has run out of data has old weights, so it can no more judge than be judged.
-        bench = np.flatnonzero(look.present & ~engine.named).tolist()
-        targets = [rank for rank in bench if look.finite[rank]]
+        bench = np.flatnonzero(look.present & unproven).tolist()
+        # Zeros, as from a rank that pads its epoch, can steer nothing.
+        idle = [rank for rank in bench if look.rows.norms().value[rank] == 0]
+        targets = [rank for rank in bench if look.finite[rank] and rank not in idle]
         if len(bench) <= majority or not targets:
             return []
         panel = self._panel(buckets, look)
         auditors = [rank for rank in bench if rank not in self._doubted]
-        auditor_of, gaps = dict[int, int](), dict[int, float]()
+        reports: dict[int, tuple[int, Report]] = {}
         for pairs in filter(None, rounds(key, targets, auditors if len(auditors) >= majority else bench)):
-            auditor_of |= {target: auditor for auditor, target in pairs.items()}
-            gaps |= panel.check(pairs)
-        unmatched: dict[int, Hearing] = {}
-        for suspect in [rank for rank in targets if gaps[rank] > tolerance]:
+            reports |= {pairs[auditor]: (auditor, report) for auditor, report in panel.check(pairs).items()}
+        missed, proofs, unsettled = dict[int, float](), [], []
+        for suspect, (auditor, report) in sorted(reports.items()):
+            if report.gap <= tolerance and not any(report.counts):
+                continue
             jurors = [rank for rank in bench if rank != suspect]
             hearing = Hearing(suspect, np.array(jurors), panel.hear(suspect, jurors), majority)
-            if hearing.gap > tolerance:
-                unmatched[suspect] = hearing
-            elif hearing.gaps[suspect, auditor_of[suspect]] > tolerance:
-                self._doubt(auditor_of[suspect])
-            if 2 * len(unmatched) >= len(bench):
-                missed = [each.gap for each in unmatched.values()]
-                docket.note_void(engine, missed, len(bench), self._replayer.trouble)
+            if proof := self._convict(panel, hearing):
+                proofs.append(proof)
+            elif hearing.gap > tolerance:
+                unsettled.append(suspect)
+            else:
+                if hearing.gaps[suspect, auditor] > tolerance or any(report.counts):
+                    self._doubt(auditor)
+                continue
+            missed[suspect] = hearing.gap
+            if 2 * len(missed) >= len(bench) - len(idle):
+                docket.note_void(engine, missed.values(), len(bench) - len(idle), self._replayer.trouble)
                 return []
-        proofs = [proof for each in unmatched.values() if (proof := self._convict(panel, each))]
-        docket.note(engine, len(targets), [rank for rank in targets if rank not in unmatched])
+        if unsettled:
+            engine.roster.notice("replay_unsettled", engine.steps, unsettled)
+        docket.note(engine, len(targets), [rank for rank in targets if rank not in missed])
         return proofs
 
     def _panel(self, buckets: list[Bucket], look: Look) -> Panel:
@@ -138,25 +150,34 @@ class ReplayGuard(SeededGuard):
             worker, scale = engine.settings.workers[rank], look.scale or 1.0
             return replayer.Job(worker, engine.steps, self._seed(rank), scale, buffers)
 
-        rest = self._job.parameters, buckets, look.rows.layout, look.rows.norms().log2()
-        return Panel(self._exchange, self._replayer, job_of, *rest)
+        tolerance = self._docket.tolerance
+        weights = WeightCheck(self._replayer, self._turnstile.optimizers, tolerance)
+        rest = self._job.parameters, buckets, look.rows.layout
+        return Panel(self._exchange, self._replayer, weights, tolerance, job_of, *rest)
 
     def _convict(self, panel: Panel, hearing: Hearing) -> Proof | None:
-        suspect = hearing.suspect
-        limit = max(self._docket.tolerance, panel.leeway(suspect, hearing.jurors.tolist()))
-        if not len(witnesses := hearing.witnesses(limit)) or self._has_drifted(suspect):
-            self._engine.roster.notice("replay_unsettled", self._engine.steps, [suspect])
+        """By the whole gradient, or else weight by weight. Either takes a majority."""
+        engine, docket, suspect, jurors = self._engine, self._docket, hearing.suspect, hearing.jurors.tolist()
+        if self._has_drifted(suspect):
             return None
-        gap, by = float(np.median(hearing.gaps[suspect, witnesses])), f"{len(witnesses)} other ranks"
-        return self._docket.proof(
-            self._engine, suspect, gap, limit, by, panel.most_changed(suspect, witnesses[0])
-        )
+        if len(hearing.witnesses(docket.tolerance)):
+            limit = max(docket.tolerance, panel.leeway(suspect, jurors))
+            if len(witnesses := hearing.witnesses(limit)):
+                gap, by = float(np.median(hearing.gaps[suspect, witnesses])), f"{len(witnesses)} other ranks"
+                return docket.proof(
+                    engine, suspect, gap, limit, by, panel.most_changed(suspect, witnesses[0])
+                )
+        reports = panel.check(dict.fromkeys(jurors, suspect), thorough=True).values()
+        found = sorted((report.counts for report in reports if any(report.counts)), key=sum)
+        if len(found) < hearing.majority:
+            return None
+        return docket.proof_by_weight(engine, suspect, found[len(found) // 2], f"{len(found)} other ranks")
 
     def _has_drifted(self, rank: int) -> bool:
         """After an uneven Join the ranks' schedules may differ, and so their weights, through no fault."""
         if not self._weights.uneven:
             return False
-        voters = ~self._engine.named
+        voters = ~self._engine.roster.flags(self._engine.roster.proven)
         return rank in replicas.compare(self._exchange, self._job.parameters, voters, 1, repair=False).odd
 
     def _doubt(self, auditor: int) -> None:

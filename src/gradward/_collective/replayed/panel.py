@@ -1,10 +1,11 @@
 """Has ranks compute each other's gradients, and measures how far those are from what was sent.
 
-A replay travels as a gradient does, so each rank compares its own columns, and an auditor has no say beyond
-the values that it computes. Every rank calls each method at once, and gets the same answer.
+No one rank's finding names anybody. Every rank calls each method at once, and gets the same answer.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,34 +17,51 @@ from gradward._collective.ddp import Bucket
 from gradward._collective.exchange import Exchange
 from gradward._detection import blame
 from gradward._replay import gaps
+from gradward._replay.amplified import WeightCheck
 from gradward._replay.replayer import Job, Replayer
 
 
+class Report(NamedTuple):
+    """One rank's comparison of another's gradient with its replay."""
+
+    gap: float
+    counts: list[int]  # For each parameter, the values that rounding does not explain.
+
+
 class Panel:
-    """`job_of` describes a rank's step, and `lengths` are the logarithms of those of the rows."""
+    """`job_of` describes a rank's step."""
 
     def __init__(
         self,
         exchange: Exchange,
         replayer: Replayer,
+        weights: WeightCheck,
+        tolerance: float,
         job_of: Callable[[int], Job],
         parameters: Mapping[str, torch.Tensor],
         buckets: Sequence[Bucket],
         layout: Layout,
-        lengths: Floats,
     ) -> None:
         self._exchange, self._replayer, self._job_of = exchange, replayer, job_of
-        self._parameters, self._buckets, self._layout, self._lengths = parameters, buckets, layout, lengths
+        self._parameters, self._buckets, self._layout = parameters, buckets, layout
+        self._weights, self._tolerance = weights, tolerance
 
-    def check(self, targets: Mapping[int, int]) -> dict[int, float]:
-        """Each auditor replays its target. Returns each target's gap."""
-        replays = self._replays(targets.get(self._exchange.rank))
-        for inbox, bucket in zip(replays, self._buckets, strict=True):
-            for auditor, target in targets.items():
-                inbox[auditor] -= bucket.inbox[target]
-        apart = self._rows(replays).select(np.array(list(targets))).norms().log2()
-        found = gaps.relative(apart, self._lengths[list(targets.values())])
-        return dict(zip(targets.values(), found.tolist(), strict=True))
+    def check(self, targets: Mapping[int, int], thorough: bool = False) -> dict[int, Report]:
+        """Each auditor gets its target's gradient and replays it. Returns what each auditor has found.
+
+        Within the tolerance it compares weight by weight. `thorough` adds what only rounding puts beyond it.
+        """
+        mine, sent = [0.0] * (1 + len(self._parameters)), self._fetch(targets)
+        if (target := targets.get(self._exchange.rank)) is not None:
+            job = self._job_of(target)
+            replay = self._replayer.gradient(job)
+            mine[0] = gap = math.inf if replay is None else gaps.apart(sent, replay)
+            close = gap <= self._tolerance or (thorough and gap <= self._replayer.leeway(job) < math.inf)
+            if close and replay is not None:
+                mine[1:] = self._weights.count(job, sent, replay, gap)
+        said = self._exchange.everyones(torch.tensor(mine, dtype=torch.float64, device=self._exchange.device))
+        lines = said.cpu().tolist()
+        return {rank: Report(lines[rank][0], list(map(int, lines[rank][1:]))) for rank in targets}
 
     def hear(self, suspect: int, jurors: Sequence[int]) -> Floats:
         """All jurors replay one suspect. Returns the gaps between all ranks' versions of its gradient."""
@@ -61,6 +79,25 @@ class Panel:
         rows = self._versions(suspect, [witness])
         sizes = {name: each.numel() for name, each in self._parameters.items()}
         return blame.most_changed(rows, suspect, sizes, rows.average_of([witness]))
+
+    def _fetch(self, targets: Mapping[int, int]) -> list[torch.Tensor]:
+        """The gradient that this rank's target has sent, by parameter, from the owners of its columns."""
+        exchange, parts = self._exchange, {}
+        auditing, wanted = exchange.rank in targets, [targets[rank] for rank in sorted(targets)]
+        for bucket in self._buckets:
+            arriving = exchange.shares(len(bucket.gradients) * auditing)
+            leaving = [bucket.inbox.shape[1] * (rank in targets) for rank in range(exchange.size)]
+            row = bucket.gradients.new_empty(sum(arriving))
+            exchange._all_to_all(row, bucket.inbox[wanted].flatten(), arriving, leaving).wait()
+            if auditing:
+                runs = bucket.layout.runs
+                parts |= dict(zip(runs, row.split([size for _, size in runs]), strict=True))
+        sent, first = [], 0
+        for weight in self._parameters.values() if auditing else ():
+            strides = torch.empty_like(weight, device="meta").stride()
+            sent.append(parts[first, weight.numel()].as_strided(weight.shape, strides))
+            first += weight.numel()
+        return sent
 
     def _versions(self, suspect: int, jurors: Sequence[int]) -> Rows:
         replays = self._replays(suspect if self._exchange.rank in jurors else None)
