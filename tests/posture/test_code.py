@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.posture.projects import as_marked, checked, found, protected, write
+from tests.posture.projects import as_marked, checked, found, protected, skipped, write
 
 REDUCTION = "undefended-reduction"
 
@@ -64,7 +64,7 @@ def test_comments_strings_and_namesakes_raise_no_alarm(tmp_path):
         log.info("http://example.org/a.tar"), sizes.get("http://example.org/a.tar"), range(start, end, size)
         NAMESPACE = "http://www.w3.org/2000/svg"
         requests.get("https://example.org"), requests.get("http://localhost:80/a", verify="ca.pem")
-        Model.from_pretrained("name", trust_remote_code=False), signed(thing, verify=False)
+        Model.from_pretrained("./name", trust_remote_code=False), signed(thing, verify=False)
         options = {"weights_only": True}
         torch.load(path, **options), torch.hub.load("here", "net", source="local")
 
@@ -157,6 +157,131 @@ def test_unsafe_inputs(tmp_path):
         "pickle torch-load object-collective remote-code plain-http tls-verification-off predictable-sharding"
     )
     assert "hunter2" not in str(as_marked(tmp_path, {"a.py": script}, *ids.split()))
+
+
+def test_loaders_that_unpickle_inside_a_library(tmp_path):
+    script = """
+        import deepspeed, numpy, torch
+        import torch.distributed.checkpoint as dcp
+        from megatron.core import dist_checkpointing
+        from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+        from torch.distributed.checkpoint.state_dict_loader import load
+
+        dcp.load(state, checkpoint_id=path)  # <- pickle high
+        load(state, storage_reader=dcp.FileSystemReader(path))  # <- pickle high
+        dcp.load_state_dict(state, reader)  # <- pickle high
+        dcp.FileSystemReader(path).read_metadata()  # <- pickle high
+        dcp_to_torch_save(path, out)  # <- pickle high
+        dist_checkpointing.load(state, path)  # <- pickle high
+        engine.load_checkpoint(path)  # <- pickle high
+        torch.jit.load(path)  # <- pickle high
+        torch.export.load(path)  # <- pickle high
+        numpy.load(path, None, True)  # <- pickle high
+        accelerator.register_for_checkpointing(schedule)
+        accelerator.load_state(path)  # <- pickle high
+        Model.from_pretrained("./here", weights_only=False)  # <- torch-load high
+        trainer.fit(module, ckpt_path=path, weights_only=False)  # <- torch-load high
+
+        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(path))
+        dcp.save(state, checkpoint_id=path), model.load_state_dict(state), load_checkpoint(path)
+        trainer.save_checkpoint(path, weights_only=False)
+    """
+    as_marked(tmp_path, {"a.py": script})
+
+
+def test_files_that_are_run_as_code(tmp_path):
+    script = """
+        import ast, importlib.util, pathlib, runpy, sys, urllib.request
+
+        exec(open(sys.argv[1]).read())  # <- executed-file medium
+        exec(open("missing.py").read())  # <- executed-file medium
+        exec(compile(pathlib.Path(path).read_text(), path, "exec"))  # <- executed-file medium
+        with open(path) as file:
+            text = file.read().strip()
+            rows = [eval(line) for line in file]  # <- executed-file medium
+        settings = eval(text)  # <- executed-file medium
+        runpy.run_path(path)  # <- executed-file medium
+        importlib.util.spec_from_file_location("config", path)  # <- executed-file medium
+        code = urllib.request.urlopen(url).read().decode()
+        exec(compile(code, url, "exec"))  # <- remote-code high
+        exec(open("configurator.py").read())  # <- executed-file low
+
+        ast.literal_eval(text), model.eval(), eval("1 + 1"), compile(text, path, "exec")
+    """
+    files = {"a.py": script, "configurator.py": "exec(open(name).read())  # <- executed-file medium"}
+    report = as_marked(tmp_path, files)
+    assert checked(tmp_path / "a.py")["findings"] == report["findings"]
+
+
+def test_what_comes_from_a_hub_needs_a_commit(tmp_path):
+    script = """
+        import datasets, peft, timm, torch, transformers
+        from huggingface_hub import hf_hub_download, snapshot_download
+        from transformers import AutoModel, AutoTokenizer
+
+        NAME, PINNED = "owner/net", "COMMIT"
+        AutoModel.from_pretrained("gpt2")  # <- unpinned-download medium
+        AutoTokenizer.from_pretrained(NAME, revision="main")  # <- unpinned-download medium
+        AutoModel.from_pretrained(args.model)  # <- unpinned-download low
+        AutoModel.from_pretrained(NAME, **options())  # <- unpinned-download low
+        peft.PeftModel.from_pretrained(base, "owner/adapter")  # <- unpinned-download medium
+        hf_hub_download(NAME, "weights.bin")  # <- unpinned-download medium
+        snapshot_download(repo_id=NAME, revision=None)  # <- unpinned-download medium
+        datasets.load_dataset("owner/texts")  # <- unpinned-download medium
+        transformers.pipeline("fill-mask", model=NAME)  # <- unpinned-download medium
+        timm.create_model("hf_hub:owner/net")  # <- unpinned-download medium
+
+        AutoModel.from_pretrained(NAME, revision=PINNED), AutoModel.from_pretrained(NAME, revision=args.at)
+        AutoModel.from_pretrained("./net"), AutoModel.from_pretrained("/models/net")
+        AutoModel.from_pretrained("saved"), AutoModel.from_pretrained(f"{out}/checkpoint-500")
+        AutoModel.from_pretrained(NAME, local_files_only=True), peft.PeftModel.from_pretrained(base, "./own")
+        datasets.load_dataset("json", data_files=files), torch.nn.Embedding.from_pretrained(weights)
+        timm.create_model("hf_hub:owner/net@COMMIT"), timm.create_model("resnet18")
+    """.replace("COMMIT", "a" * 40)
+    as_marked(tmp_path, {"a.py": script, "saved/config.json": "{}"})
+
+
+def test_rpc_is_one_finding_for_the_project_and_a_suppression_covers_only_its_own_call(tmp_path):
+    calls = "from torch.distributed import rpc\n" + "rpc.init_rpc(name)\n" * 5
+    files = {"a.py": calls, "b.py": calls, "c.py": calls}
+    (finding,) = checked(tmp_path, files)["findings"]
+    places = [(each["file"], each["line"]) for each in (finding, *finding["also"])]
+    assert places == [(name, line) for name in files for line in range(2, 7)]
+
+    excused = calls.replace("(name)", "(name)  # gradward: ignore[object-collective] a demo", 1)
+    report = checked(tmp_path, {"a.py": excused})
+    assert found(report) == {("a.py", 3, "object-collective", "high")}
+    assert f"Also at {tmp_path}/a.py:4, " in str(report)
+
+
+def test_what_a_file_repeats_many_times_is_said_once(tmp_path):
+    script = "import pickle, torch\n" + "torch.load(path)\n" * 15 + "pickle.load(file)\n" * 2
+    report = checked(tmp_path, {"a.py": script, "b.py": "import torch\ntorch.load(path)"})
+    assert [(each["file"], each["line"], len(each.get("also", ()))) for each in report["findings"]] == [
+        ("a.py", 17, 0),
+        ("a.py", 18, 0),
+        ("a.py", 2, 14),
+        ("b.py", 2, 0),
+    ]
+
+
+def test_a_module_among_the_tests_counts_in_full_if_the_job_imports_it(tmp_path):
+    files = {
+        "train.py": "from test import metrics",
+        "test/metrics.py": "import pickle\npickle.load(file)  # <- pickle high",
+        "test/fixtures.py": "import pickle\npickle.load(file)  # <- pickle low",
+        "conftest.py": "from test import fixtures",
+    }
+    as_marked(tmp_path, files)
+
+
+def test_a_notebooks_magics_are_read_or_listed(tmp_path):
+    texts = ["%%px\nimport pickle\npickle.load(a)", "%timeit -n 3 pickle.loads(b)", "%%sql\nselect 1"]
+    texts.append("%%writefile run.sh\nwget http://example.org/a.tar")
+    cells = [{"cell_type": "code", "source": text} for text in texts]
+    report = checked(tmp_path, {"a.ipynb": json.dumps({"cells": cells})})
+    assert sorted(each["message"][:6] for each in report["findings"]) == ["Cell 1", "Cell 2", "Cell 4"]
+    assert "The %%sql cells of a.ipynb" in skipped(report)
 
 
 @pytest.mark.parametrize(

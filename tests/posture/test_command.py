@@ -89,13 +89,35 @@ def test_the_documents_keep_their_form(tmp_path, run, monkeypatch, flag, golden)
     monkeypatch.chdir(tmp_path)
     code, out, _ = run("job", flag)
     assert code == 1
-    assert shape(json.loads(out)) == shape(json.loads((GOLDEN / golden).read_text()))
+    expected = json.loads((GOLDEN / golden).read_text())
+    for each in expected.get("runs", ()):  # GitHub would show these as open.
+        each["results"] = [result for result in each["results"] if "suppressions" not in result]
+    assert shape(json.loads(out)) == shape(expected)
+
+
+def test_sarif_has_no_suppressed_finding_and_every_place_of_a_repeated_one(tmp_path, run):
+    script = "import pickle, torch\npickle.load(a)  # gradward: ignore[pickle] ours\n"
+    write(tmp_path, {"a.py": script + "torch.distributed.rpc.init_rpc(name)\n" * 3})
+    (document,) = json.loads(run(tmp_path, "--sarif")[1])["runs"]
+    (result,) = document["results"]
+    assert document["tool"]["driver"]["rules"][result["ruleIndex"]]["id"] == "object-collective"
+    places = result["locations"] + result["relatedLocations"]
+    assert [each["physicalLocation"]["region"]["startLine"] for each in places] == [3, 4, 5]
+
+
+def test_a_file_that_was_not_examined_fails_at_any_severity(tmp_path, run):
+    write(tmp_path, {"a.py": "x = 1", "tests/old.py": "print 'old'"})
+    assert run(tmp_path)[0] == 0
+    write(tmp_path, {"train.py": "import pickle\npickle.load(file)\nprint 'old'"})
+    code, out, _ = run(tmp_path, "--fail-on", "high")
+    assert (code, out.splitlines()[-1].endswith("for what it could not check.")) == (1, True)
 
 
 def shape(value, key=None):
     """Without the wording, and what depends on the installation."""
     if isinstance(value, dict):
-        return {key: shape(each, key) for key, each in value.items() if key not in ("rules", "gloo_tls")}
+        varying = ("rules", "ruleIndex", "gloo_tls")
+        return {key: shape(each, key) for key, each in value.items() if key not in varying}
     if isinstance(value, list):
         return [shape(each) for each in value]
     return "words" if isinstance(value, str) and (" " in value or re.match(r"0\.\d", value)) else value

@@ -1,6 +1,7 @@
 """Whatever a folder holds, the check ends, and says what it could not examine."""
 
 import os
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from gradward import ConfigError
 from gradward._posture import walk
+from gradward._posture.examination import examine
 from tests.posture.projects import checked, found, skipped, write
 
 BAD = "import pickle\npickle.load(file)\n"
@@ -96,6 +98,38 @@ def test_what_lies_beside_a_script_is_read_or_said_to_be_left_out(tmp_path):
     report = checked(write(tmp_path, files) / "a.py")
     assert report["examined"] == ["a.py", "setup.cfg"]
     assert "Dockerfile: the script is not named" in skipped(report)
+
+
+def test_what_may_belong_to_the_job_and_cannot_be_opened_fails_the_check(tmp_path, monkeypatch):
+    def refusing(name, flags):
+        if os.path.basename(name) in ("launch", "run.sh"):
+            raise PermissionError(13, "Permission denied")
+        return os.open(name, flags)
+
+    write(tmp_path, {"a.py": "", "launch": "#!/bin/sh", "run.sh": "torchrun a.py"})
+    monkeypatch.setattr(walk, "without_waiting", refusing)  # Root may open any file.
+    assert {file for file, *_ in found(checked(tmp_path), "not-examined")} == {"launch", "run.sh"}
+    assert found(checked(tmp_path / "a.py")) == {("run.sh", None, "not-examined", "medium")}
+
+
+def test_code_that_is_imported_through_a_link_is_read(tmp_path):
+    write(tmp_path, {"job/a.py": "import common.io", "shared/io.py": BAD})
+    (tmp_path / "job/common").symlink_to(tmp_path / "shared")
+    assert found(checked(tmp_path / "job")) == {("common/io.py", 2, "pickle", "high")}
+
+
+def test_code_that_is_not_read_is_listed(tmp_path):
+    files = {"pyproject.toml": "", "src/mine/__init__.py": BAD, "scripts/a.py": "import mine, torch"}
+    write(
+        tmp_path, files | {"scripts/run.sh": "python -c 'import a'\npython3 - <<E\nimport a\nE\npython a.py"}
+    )
+    said = skipped(checked(tmp_path / "scripts/a.py"))
+    assert re.findall(r"The imported module (\w+)", said) == ["mine"]
+    assert re.findall(r"The Python at run.sh:(\d)", said) == ["1", "2"]
+
+
+def test_with_no_script_and_no_job_nothing_is_passed():
+    assert not examine(None, "high", None, [], None, offline=True, running=True, environment={})["ok"]
 
 
 def test_names_stay_text(tmp_path):

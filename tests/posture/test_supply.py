@@ -128,12 +128,22 @@ def test_without_an_answer_it_says_not_checked(tmp_path, service, offline, quest
     assert report["advisories"] == {"status": "not checked", "pins": 0}
     assert "Known vulnerabilities: not checked" in str(report)
     assert "clean" not in str(report)
+    assert report["ok"] is offline
+    assert found(report) == (set() if offline else {("requirements.txt", None, "not-audited", "medium")})
+
+
+@pytest.mark.parametrize("more", ["", "-r https://example.org/more.txt", "-r ../more.txt"])
+def test_the_audit_is_whole_only_if_every_list_was_read(tmp_path, service, more):
+    report = checked(tmp_path, {"requirements.txt": f"sound==2.0\n{more}"}, offline=False)
+    assert report["advisories"]["status"] == ("partly checked" if more else "checked")
+    assert report["ok"] is ("../" not in more)
 
 
 def test_without_pip_audit_it_names_the_extra(tmp_path, service, monkeypatch):
     monkeypatch.setitem(sys.modules, "pip_audit", None)
     report = checked(tmp_path, {"requirements.txt": "leaky==1.0"}, offline=False)
     assert "gradward[audit]" in skipped(report)
+    assert not report["ok"]
     assert not service.asked
 
 

@@ -31,7 +31,8 @@ def check(
 ) -> None:
     """Say where a job is exposed: its code, channels, topology, dependencies and containers.
 
-    Nothing in PATH is run. Exits with 1 if a finding is of the severity that fails, or worse.
+    Nothing in PATH is run. Exits with 1 if a finding is of the severity that fails or worse, or if a file
+    could not be read or the vulnerabilities could not be looked up.
     """
     from gradward._posture.examination import examine
     from gradward._posture.sarif import as_sarif

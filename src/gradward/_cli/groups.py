@@ -18,11 +18,12 @@ class _Command(core.TyperCommand):
         for each in self._arguments():
             each.help = declared[str(each.name)].__metadata__[0].help
         # It would also import most of rich, only to print `[required]` with a backslash.
-        had, vars(core)["HAS_RICH"] = vars(core).get("HAS_RICH"), False
+        switch, off = ("HAS_RICH", False) if hasattr(core, "HAS_RICH") else ("rich", None)  # As in 0.18.
+        had, vars(core)[switch] = vars(core).get(switch), off
         try:
             return super().get_help(ctx)
         finally:
-            vars(core)["HAS_RICH"] = had
+            vars(core)[switch] = had
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         """Later releases put each in braces, as if it were a choice."""

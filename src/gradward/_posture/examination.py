@@ -1,6 +1,7 @@
 """The whole check, for the command and for a running job."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,11 +11,11 @@ from typing import Any
 
 from gradward._errors import ConfigError, unknown
 from gradward._posture.channel import check_channels, gloo_has_tls
-from gradward._posture.code.reductions import check_sites
+from gradward._posture.code.reductions import Outline, check_sites, reach
 from gradward._posture.files import Reader
-from gradward._posture.findings import SEVERITIES, Finding, Severity
+from gradward._posture.findings import SEVERITIES, Finding, Place, Severity
 from gradward._posture.launch.variables import read_environment
-from gradward._posture.report import VERSION, Report, described
+from gradward._posture.report import VERSION, Report, described, folded, is_gap
 from gradward._posture.running import read_job
 from gradward._posture.stores import check_stores, settle_launches
 from gradward._posture.supply.advisories import check_advisories
@@ -27,6 +28,7 @@ from gradward._text import printable
 
 PathLike = str | os.PathLike[str]
 _KINDS = "Python, notebooks, shell, .env, requirements, Dockerfiles, Compose, Kubernetes, job.toml and keys"
+_TOOLING = re.compile(r"(^|/)(conftest\.py|test_[^/]*|bench(mark)?s?/.*)$")
 
 
 def check(
@@ -44,7 +46,8 @@ def check(
 
     Args:
         path: A script or a project, which is read and never run. By default, the running script.
-        fail_on: The result's `ok` is false if a finding is of this severity or worse.
+        fail_on: The result's `ok` is false if a finding is of this severity or worse, or if a file could
+            not be read.
         manifest: A manifest of `path`, from `gradward data sign`.
         key: The public key that signed it.
     """
@@ -82,11 +85,14 @@ def examine(
 
     read_environment(survey, environment)
     inherited, reader = dict(survey.environment), Reader(survey, datetime.now(UTC))
-    project = reader.read(_sources(survey, path), follow=path is not None and not path.is_dir())
+    project = reader.read(_sources(survey, path))
     if running:
         survey.environment = inherited
     job = read_job(survey) if running else None
-    if path is None:
+    if path is None and job is None:
+        message = "Nothing was examined: this process runs no script file, and has started no process group."
+        survey.add("not-examined", "medium", Place(), message, "Give a path, or call check after protect.")
+    elif path is None:
         survey.skip("The code", "this process runs no script file")
     elif not survey.examined and not any(finding.place.file for finding in survey.findings):
         raise ConfigError(f"{printable(path)} holds nothing that can be checked. That is {_KINDS}.")
@@ -101,6 +107,7 @@ def examine(
         facts = {"channels": check_channels(survey), "gloo_tls": gloo_has_tls()}
         facts["topologies"] = check_topologies(survey, workers)
     facts |= {"advisories": check_advisories(survey, offline), "manifest": signature, "job": job}
+    _lower_in_tests(survey, project.outlines)
     return _report(survey, folder, SEVERITIES[: SEVERITIES.index(fail_on) + 1], facts)
 
 
@@ -113,12 +120,11 @@ def _sources(survey: Survey, path: Path | None) -> list[Source]:
 
 
 def _report(survey: Survey, folder: Path, failing: Sequence[str], facts: Mapping[str, Any]) -> Report:
-    survey.findings = list(map(_weighed, survey.findings))
     sifted = sorted(sift(survey), key=lambda pair: pair[0].rank)
-    findings = [described(survey, finding, None) for finding, reason in sifted if reason is None]
+    findings = list(folded(survey, [finding for finding, reason in sifted if reason is None]))
     return Report(
         version=VERSION,
-        ok=not any(finding["severity"] in failing for finding in findings),
+        ok=not any(finding["severity"] in failing or is_gap(finding) for finding in findings),
         fail_on=failing[-1],
         root=str(folder),
         findings=findings,
@@ -130,8 +136,14 @@ def _report(survey: Survey, folder: Path, failing: Sequence[str], facts: Mapping
     )
 
 
-def _weighed(finding: Finding) -> Finding:
-    """Tests load pickles and keep keys on purpose, and are no part of the job."""
-    if in_tests(finding.place.file) and finding.id != "manifest-mismatch":
-        return replace(finding, severity="low")
-    return finding
+def _lower_in_tests(survey: Survey, outlines: Mapping[str, Outline]) -> None:
+    """Tests load pickles and keep keys on purpose, and are no part of the job unless it imports them."""
+    used = reach({name for name in outlines if not in_tests(name) and not _TOOLING.search(name)}, outlines)
+
+    def is_lowered(finding: Finding) -> bool:
+        file = finding.place.file
+        return in_tests(file) and file not in used and finding.id not in ("manifest-mismatch", "not-audited")
+
+    survey.findings = [
+        replace(each, severity="low") if is_lowered(each) else each for each in survey.findings
+    ]

@@ -42,6 +42,7 @@ _ADDRESS = re.compile(r"""[ \t-]*+(?:[\w.-]++: *+)?["']?((?:http|ftp)://[^\s"']+
 _TOML = re.compile(r"pyproject\.toml|pylock.*\.toml|.*\.lock|pipfile", re.IGNORECASE)
 # Some templates are valid YAML too, with a mapping where a value is to come.
 _TEMPLATE = re.compile(r"^[ \t-]*+(?:[\w./-]++: *)?\{[{%]|\{\{-? *\.(?:Values|Release)", re.MULTILINE)
+_MOST_SECRETS = 100
 _RENDER = "Render it, as with `helm template`, and check the result. Then suppress this with a reason."
 
 
@@ -51,12 +52,12 @@ class Reader:
         self._resources: list[Node] = []
         self._seen: set[str] = set()
 
-    def read(self, sources: Iterable[Source], follow: bool) -> Project:
+    def read(self, sources: Iterable[Source]) -> Project:
         survey, sources = self._survey, list(sources)
         for kind in _FIRST:
             self._each(source for source in sources if source.kind == kind)
         project = Project(survey, (source for source in sources if source.kind in ("python", "notebook")))
-        project.read(follow)
+        project.read()
         for kind in _THEN:
             self._each(source for source in sources if source.kind == kind)
         read_resources(survey, self._resources)
@@ -69,7 +70,8 @@ class Reader:
             if path.is_relative_to(self._survey.root):
                 yield Source(path, self._survey.name_of(path), "requirements")
             else:
-                self._survey.skip(f"The requirements in {path}", "they are outside the folder")
+                fix = "Check a folder that holds it too, or suppress this with a reason."
+                self._survey.unreadable(path.as_posix(), "these requirements are outside the folder", fix=fix)
 
     def read_secrets(self) -> None:
         """Those that settings name, wherever they are."""
@@ -80,8 +82,10 @@ class Reader:
                     f"The keys and certificates at {survey.name_of(named)}", "they are not on this machine"
                 )
                 continue
-            paths = sorted(named.glob("*"))[:100] if named.is_dir() else [named]
-            found = (source_of(survey, path, guess=True) for path in paths)
+            paths = sorted(named.glob("*")) if named.is_dir() else [named]
+            if paths[_MOST_SECRETS:]:
+                survey.skip(f"The rest of {survey.name_of(named)}", f"it has over {_MOST_SECRETS} files")
+            found = (source_of(survey, path, guess=True) for path in paths[:_MOST_SECRETS])
             self._each(source for source in found if source and source.kind == "key")
 
     def _each(self, sources: Iterable[Source]) -> None:
@@ -107,7 +111,7 @@ class Reader:
         if source.kind == "key":
             return check_secret(survey, source, self._now)
         if source.kind == "other_requirements":
-            survey.skip(f"The requirements in {source.name}", "that format is not read")
+            survey.skip_requirements(f"The requirements in {source.name}", "that format is not read")
             return False
         text = source.text()
         if "gradward:" in text.lower():

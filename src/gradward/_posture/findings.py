@@ -46,6 +46,11 @@ KINDS = {
         "Code from a remote repository is run",
         "Copy the code into the project and review it, or pin it to a reviewed commit's full hash.",
     ),
+    "executed-file": Kind(
+        "code",
+        "A file is run as code",
+        "Read settings as TOML or JSON, and values with ast.literal_eval. Import code as a module.",
+    ),
     "tls-verification-off": Kind(
         "code",
         "TLS verification is off",
@@ -106,6 +111,11 @@ KINDS = {
     "unpinned-image": Kind(
         "containers", "An image can change under its name", "Name it by digest: IMAGE:TAG@sha256:DIGEST."
     ),
+    "unpinned-download": Kind(
+        "supply",
+        "A model or data set can change under its name",
+        "Pass revision= the full hash of a commit that you have reviewed, or load a folder of your own.",
+    ),
     "unpinned-requirement": Kind(
         "supply", "A requirement is not pinned", "Pin it with ==, or install from a lock file with hashes."
     ),
@@ -117,12 +127,19 @@ KINDS = {
     "not-examined": Kind(
         "check", "A file could not be examined", "Mend the file, or suppress this with a reason."
     ),
+    "not-audited": Kind(
+        "check",
+        "Known vulnerabilities could not be looked up",
+        "Install gradward[audit] and let it reach its service, or pass --offline to do without.",
+    ),
     "bad-suppression": Kind(
         "check",
         "A suppression has no effect",
         "Write `# gradward: ignore[ID] REASON`, or `ID FILES REASON` in .gradward-ignore.",
     ),
 }
+# What was not checked could hide a finding of any severity, so these fail under every `fail_on`.
+GAPS = ("not-examined", "not-audited")
 
 
 @dataclass(frozen=True)
@@ -141,6 +158,7 @@ class Finding:
     place: Place
     message: str
     fix: str
+    once: bool = False  # It is one choice for the whole project, however many places show it.
 
     @property
     def rank(self) -> tuple[int, int, str, int, str]:

@@ -12,7 +12,7 @@ from gradward._identity.encoding import certificates
 from gradward._identity.identity import ROLE_PREFIX, shown
 from gradward._posture.findings import Place, Severity
 from gradward._posture.survey import Survey, quoted
-from gradward._posture.walk import Source, Unreadable, read
+from gradward._posture.walk import HAS_MODES, NO_MODES, Source, Unreadable, read
 
 _KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|^PrivateKey *= *[A-Za-z0-9+/]{43}=", re.MULTILINE)
 _BARE_KEY = re.compile(rb"[A-Za-z0-9+/]{43}=\s*|\x30(\x81.|\x82..|.)\x02\x01[\x00\x01].{30,}", re.DOTALL)
@@ -47,6 +47,9 @@ def _place(source: Source, data: bytes, offset: int) -> Place:
 
 
 def _check_mode(survey: Survey, source: Source, place: Place, encrypted: bool) -> None:
+    if not HAS_MODES:
+        survey.skip(f"The permissions of {source.name}", NO_MODES)
+        return
     mode = stat.S_IMODE(os.stat(source.path).st_mode)
     severity: Severity
     if mode & (stat.S_IROTH | stat.S_IWOTH):

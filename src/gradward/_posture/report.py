@@ -2,26 +2,53 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gradward._posture.findings import KINDS, SEVERITIES, Finding
+from gradward._posture.findings import GAPS, KINDS, SEVERITIES, Finding, Place
 from gradward._posture.suppression import Suppression
 from gradward._posture.survey import Survey
 from gradward._text import plural, printable
 
 VERSION = 1
-_MOST_SHOWN = 200
+_MOST_SHOWN, _MOST_REPEATS, _MOST_PLACES = 200, 5, 20
 
 
 def described(survey: Survey, finding: Finding, suppression: Suppression | None) -> dict[str, Any]:
-    file, line, message = finding.place.file, finding.place.line, finding.message
-    if line and (cells := survey.cells.get(file or "")):
-        line, cell = cells[min(line, len(cells)) - 1]
-        message = f"{cell}: {message}"
+    line, cell = _located(survey, finding.place)
+    message = f"{cell}: {finding.message}" if cell else finding.message
     found = {"id": finding.id, "severity": finding.severity, "area": KINDS[finding.id].area}
     more = {"reason": suppression.reason, "inline": suppression.files is None} if suppression else {}
-    return {**found, "file": file, "line": line, "message": message, "fix": finding.fix, **more}
+    return {**found, "file": finding.place.file, "line": line, "message": message, "fix": finding.fix, **more}
+
+
+def folded(survey: Survey, findings: Sequence[Finding]) -> Iterator[dict[str, Any]]:
+    """In the same order. What is said many times in a file is said once, with the other places as `also`."""
+
+    def key(each: Finding) -> object:
+        return each.id, each.severity, each.message, None if each.once else each.place.file
+
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(key(finding), []).append(finding)
+    for finding in findings:
+        group = groups[key(finding)]
+        if len(group) <= (1 if finding.once else _MOST_REPEATS):
+            yield described(survey, finding, None)
+        elif finding is group[0]:
+            also = [{"file": each.place.file, "line": _located(survey, each.place)[0]} for each in group[1:]]
+            yield described(survey, finding, None) | {"also": also}
+
+
+def is_gap(finding: Mapping[str, Any]) -> bool:
+    """A low one is among the tests, where all that it could hide is low too."""
+    return finding["id"] in GAPS and finding["severity"] != "low"
+
+
+def _located(survey: Survey, place: Place) -> tuple[int | None, str | None]:
+    """The line in the file, and in a notebook the cell."""
+    cells = survey.cells.get(place.file or "")
+    return cells[min(place.line, len(cells)) - 1] if place.line and cells else (place.line, None)
 
 
 class Report(dict[str, Any]):
@@ -33,6 +60,11 @@ class Report(dict[str, Any]):
         for finding in findings[:_MOST_SHOWN]:
             yield f"{finding['severity'].upper():<7}{self._where(finding)}  [{finding['id']}]"
             yield f"       {finding['message']}"
+            if also := finding.get("also"):
+                rest = f" and {len(also) - _MOST_PLACES:,} more, which --json lists" * (
+                    len(also) > _MOST_PLACES
+                )
+                yield f"       Also at {', '.join(map(self._where, also[:_MOST_PLACES]))}{rest}."
             yield f"       Fix: {finding['fix']}"
         yield from _more(findings)
         if self["channels"]:
@@ -46,10 +78,11 @@ class Report(dict[str, Any]):
                 yield from (f"\n{title}", *(f"  {line}" for line in lines[:_MOST_SHOWN]), *_more(lines))
         counts = Counter(finding["severity"] for finding in findings)
         found = ", ".join(f"{counts[level]:,} {level}" for level in SEVERITIES if counts[level]) or "none"
+        gaps = ", and for what it could not check" * any(map(is_gap, findings))
         yield (
             f"\n{'OK' if self['ok'] else 'FAILED'}. Findings in {plural(len(self['examined']), 'file')}: "
             f"{found}. Suppressed: {len(suppressed):,}. Not checked: {len(skipped):,}. "
-            f"It fails from {self['fail_on']} up."
+            f"It fails from {self['fail_on']} up{gaps}."
         )
 
     def _where(self, finding: Mapping[str, Any]) -> str:

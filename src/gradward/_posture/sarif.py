@@ -30,7 +30,8 @@ def as_sarif(report: Mapping[str, Any]) -> dict[str, Any]:
     run = {
         "tool": {"driver": {"name": "gradward", "version": __version__, "rules": rules}},
         "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notes}],
-        "results": [_result(report, finding) for finding in (*report["findings"], *report["suppressed"])],
+        # GitHub does not read a result's `suppressions`, and would show a suppressed finding as open.
+        "results": [_result(report, finding) for finding in report["findings"]],
         "properties": {key: report[key] for key in ("channels", "topologies", "advisories", "manifest")},
     }
     return {"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}
@@ -42,19 +43,22 @@ def _message(text: str) -> dict[str, str]:
 
 
 def _result(report: Mapping[str, Any], finding: Mapping[str, Any]) -> dict[str, Any]:
-    # Code scanning refuses a result with no location, and wants paths from where it was started.
-    path = Path(os.path.abspath(os.path.join(report["root"], finding["file"] or "")))
-    inside = path.is_relative_to(Path.cwd())
-    uri = quote(os.fsencode(path.relative_to(Path.cwd()).as_posix())) if inside else path.as_uri()
-    region = {"region": {"startLine": finding["line"]}} if finding["line"] else {}
     result = {
         "ruleId": finding["id"],
         "ruleIndex": list(KINDS).index(finding["id"]),
         "level": _LEVELS[finding["severity"]],
         "message": _message(f"{finding['message']} Fix: {finding['fix']}"),
-        "locations": [{"physicalLocation": {"artifactLocation": {"uri": uri}, **region}}],
+        "locations": [_location(report, finding)],
     }
-    if "reason" in finding:
-        kind = "inSource" if finding["inline"] else "external"
-        result["suppressions"] = [{"kind": kind, "justification": finding["reason"]}]
+    if also := finding.get("also"):
+        result["relatedLocations"] = [{"id": n, **_location(report, each)} for n, each in enumerate(also, 1)]
     return result
+
+
+def _location(report: Mapping[str, Any], place: Mapping[str, Any]) -> dict[str, Any]:
+    # Code scanning refuses a result with no location, and wants paths from where it was started.
+    path = Path(os.path.abspath(os.path.join(report["root"], place["file"] or "")))
+    inside = path.is_relative_to(Path.cwd())
+    uri = quote(os.fsencode(path.relative_to(Path.cwd()).as_posix())) if inside else path.as_uri()
+    region = {"region": {"startLine": place["line"]}} if place["line"] else {}
+    return {"physicalLocation": {"artifactLocation": {"uri": uri}, **region}}

@@ -9,6 +9,7 @@ from gradward._posture.addresses import is_remote, is_wildcard, shown
 from gradward._posture.findings import Place
 from gradward._posture.launch.flags import count
 from gradward._posture.survey import UNKNOWN, Launch, Setting, Survey, in_tests, quoted
+from gradward._posture.walk import HAS_MODES, NO_MODES
 
 _CLOSED_PORTS = {29400, 29500, *range(32768, 61000)}  # By the firewall that `gradward wireguard` writes.
 _PUBLIC = re.compile(r"/(tmp|var/tmp|dev/shm)/[^/]*")
@@ -88,6 +89,9 @@ def _check_file(survey: Survey, store: Setting) -> None:
     path, what = Path(os.path.normpath(survey.root / text)), f"The permissions of the store {quoted(text)}"
     if UNKNOWN in str(path.parent) or text.startswith(UNKNOWN):
         survey.skip(what, "its folder is known only when the job runs")
+        return
+    if not HAS_MODES:
+        survey.skip(what, NO_MODES)
         return
     # Whoever can write to the nearest folder that exists can make the rest first.
     nearest = next(each for each in path.parents if os.path.exists(each))

@@ -96,11 +96,20 @@ class Survey:
     built: set[str] = field(default_factory=set)  # Images that a command makes.
     secrets: list[Path] = field(default_factory=list)  # Keys and certificates that a setting names.
     fenced: set[Place] = field(default_factory=set)  # Launches behind a network policy.
+    unlisted: bool = False  # Some requirements are missing from `needs`.
     connects: bool = False  # Some script is a server's worker.
 
-    def add(self, id: str, severity: Severity, place: Place, message: str, fix: str | None = None) -> None:
+    def add(
+        self,
+        id: str,
+        severity: Severity,
+        place: Place,
+        message: str,
+        fix: str | None = None,
+        once: bool = False,
+    ) -> None:
         message = printable(message[:_LONGEST_MESSAGE])
-        self.findings.append(Finding(id, severity, place, message, printable(fix or KINDS[id].fix)))
+        self.findings.append(Finding(id, severity, place, message, printable(fix or KINDS[id].fix), once))
 
     def unreadable(self, file: str, why: str, line: int | None = None, fix: str | None = None) -> None:
         """For a file that could hide any finding, so that the check does not pass."""
@@ -108,6 +117,10 @@ class Survey:
 
     def skip(self, what: str, why: str) -> None:
         self.not_checked.append((printable(what), printable(why)))
+
+    def skip_requirements(self, what: str, why: str) -> None:
+        self.unlisted = True
+        self.skip(what, why)
 
     def name_of(self, path: Path) -> str:
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()

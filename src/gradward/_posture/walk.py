@@ -12,6 +12,8 @@ from gradward._files import decoded, without_waiting
 from gradward._posture.survey import Survey, quoted
 
 MOST_ENTRIES, LARGEST, LARGEST_NOTEBOOK = 500_000, 4 << 20, 64 << 20
+# On Windows every file's mode says that anyone may read it.
+HAS_MODES, NO_MODES = hasattr(os, "getuid"), "the access control lists of Windows are not read"
 _START = 4096
 _CACHES = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".hypothesis"}
 _INSTALLED = {"node_modules", "site-packages", "dist-packages", ".tox", ".nox"}
@@ -78,10 +80,9 @@ def kind_of(path: Path, guess: bool = False) -> str | None:
         return "requirements"
     if path.suffix not in ("", ".json") and not guess:
         return None
-    try:
-        start = read(path, _START, whole=False)
-    except Unreadable:
+    if not os.path.isfile(path):
         return None
+    start = read(path, _START, whole=False)
     if found := re.match(r"#!.*?\b(?:(python)|(?:ba|z|da|k)?sh\b)", start.decode("latin-1")):
         return "python" if found[1] else "shell"
     if start.lstrip().startswith(b"-----BEGIN"):
@@ -91,7 +92,12 @@ def kind_of(path: Path, guess: bool = False) -> str | None:
 
 
 def source_of(survey: Survey, path: Path, guess: bool = False) -> Source | None:
-    return Source(path, survey.name_of(path), kind) if (kind := kind_of(path, guess)) else None
+    try:
+        kind = kind_of(path, guess)
+    except Unreadable as why:
+        survey.unreadable(survey.name_of(path), str(why))
+        return None
+    return Source(path, survey.name_of(path), kind) if kind else None
 
 
 def walk(survey: Survey) -> Iterator[Source]:
@@ -128,7 +134,7 @@ def companions(survey: Survey, script: Source) -> Iterator[Source]:
     try:
         names = sorted(os.listdir(survey.root))
     except OSError as error:
-        survey.skip("The files beside the script", str(error.strerror))
+        survey.unreadable(".", f"the folder of the script cannot be read ({error.strerror})")
         return
     others, named = [], re.compile(rf"(?<![\w.-]){re.escape(script.path.name)}\b")
     for path in (survey.root / name for name in names if _KINDS.fullmatch(name.lower())):
@@ -143,7 +149,7 @@ def companions(survey: Survey, script: Source) -> Iterator[Source]:
                 else:
                     others.append(source.name)
             except Unreadable as why:
-                survey.skip(source.name, str(why))
+                survey.unreadable(source.name, str(why))
     if others:
         survey.skip(quoted(", ".join(others)), "the script is not named there. Check the whole folder")
 

@@ -5,6 +5,7 @@ import re
 
 from gradward._posture.addresses import check_download, is_plain, is_plain_data
 from gradward._posture.code.calls import Call
+from gradward._posture.code.hubs import COMMIT, check_hub
 from gradward._posture.code.scopes import word_of
 from gradward._posture.code.values import Ref, Table, Value
 from gradward._posture.findings import Severity
@@ -13,17 +14,35 @@ from gradward._posture.survey import UNKNOWN, Survey
 _TORCH_LOAD = re.compile(r"torch\.load")
 _FROM_URL = re.compile(r"torch\.hub\.load_state_dict_from_url|torch\.utils\.model_zoo\.load_url")
 _PICKLE = re.compile(
-    r"(pickle|dill|cloudpickle)\.(loads?|Unpickler)|joblib\.load|pandas\.read_pickle|shelve\.open"
-    r"|marshal\.loads?|jsonpickle\.decode|yaml\.unsafe_load(_all)?|torch\.package\.PackageImporter"
+    r"(pickle|dill|(ray\.)?cloudpickle|compress_pickle)\._?(loads?|Unpickler)|dill\.load_(session|module)"
+    r"|(sklearn\.externals\.)?joblib\.load|pandas\.(io\.pickle\.)?read_pickle|shelve\.open"
+    r"|marshal\.loads?|jsonpickle\.(decode|loads)|yaml\.unsafe_load(_all)?|torch\.package\.PackageImporter"
+    r"|torch\.storage\._load_from_bytes|mlflow\.(pytorch|sklearn|pyfunc)\.load_model"
 )
+# Readers of checkpoints that unpickle, or run the model's own code, and have no setting to stop it.
+_CHECKPOINTS = re.compile(
+    r"torch\.distributed\.(_shard\.)?checkpoint\.(\w+\.)?(load|load_state_dict|_load_state_dict_from_keys"
+    r"|load_sharded_optimizer_state_dict|dcp_to_torch_save|torch_save_to_dcp|FileSystemReader\(\)\.read_metadata)"
+    r"|megatron\.core\.dist_checkpointing\.(serialization\.)?load\w*"
+    r"|deepspeed\.utils\.zero_to_fp32\.\w+_zero_checkpoint\w*"
+    r"|torch\.(jit|export)\.load|torch\._inductor\.aoti_load_package"
+)
+_SAFETENSORS = re.compile(r".*HuggingFaceStorageReader\(\)")
+_CHECKPOINT_FIX = (
+    "Check the checkpoint against a signed manifest first, or keep it where only the job can write. Then "
+    "suppress this with that reason. Take other people's weights as safetensors."
+)
+_RESTORES = re.compile(r".*(load|restore|resume|from_pretrained).*|fit|validate|test|predict")
 _APPLIES = re.compile(r"\w*map\w*|submit|apply(_async)?|to_thread|delayed")
 _NUMPY, _YAML = re.compile(r"numpy\.load"), re.compile(r"yaml\.load(_all)?")
 _OBJECTS = re.compile(
-    r"torch\.distributed\.(all_gather_object|gather_object|(broadcast|scatter|recv)_object_list|rpc\.init_rpc)"
+    r"torch\.distributed\.(all_gather_object|gather_object|(broadcast|scatter|recv)_object_list)"
+    r"|torch\.distributed\.optim\.ZeroRedundancyOptimizer\(\)\.consolidate_state_dict"
     r"|accelerate\.utils\.(operations\.)?(gather_object|broadcast_object_list)"
     r"|horovod\.torch\.(broadcast|allgather)_object"
     r"|mpi4py\.MPI\.COMM_WORLD\.(bcast|i?recv|sendrecv|(all)?gather|scatter|(all)?reduce|alltoall)"
 )
+_RPC = re.compile(r"torch\.distributed\.rpc\.init_rpc")
 _HUB = re.compile(r"torch\.hub\.(load|list|help)")
 _CLIENTS = (
     r"(requests|httpx|aiohttp|urllib3?|boto3|botocore|s3fs|fsspec|gdown|wget|smart_open|ssl|minio|pooch)\..*"
@@ -38,14 +57,12 @@ _FETCH_WORD = re.compile(r"_?(maybe_)?(download|fetch)\w*|urlopen|urlretrieve")
 _READS = re.compile(r"data|load|read|open|stream|shard|from_url", re.IGNORECASE)
 _SESSION = re.compile(r"session|client|http", re.IGNORECASE)
 _CONNECTIONS = {"ftplib.FTP": "ftp", "http.client.HTTPConnection": "http"}
-_FETCHED = re.compile(r"(requests|httpx)\.|urllib\.request\.urlopen")
 _UNVERIFIED = re.compile(r"ssl\._create_(unverified|stdlib)_context")
 _SAMPLER = re.compile(
     r"torch\.utils\.data\.(distributed\.)?DistributedSampler|datasets\.distributed\.split_dataset_by_node"
 )
 _SECRET = re.compile(r"(secrets\.\w+|os\.urandom|int\.from_bytes|random\.SystemRandom\(\)\.\w+)\(\)")
 _RANK, _SIZE = re.compile(r"rank|process_index", re.I), re.compile(r"world|replicas|num_proc|size", re.I)
-_COMMIT = re.compile(r"(.*:)?[0-9a-f]{40}")
 # weights_only is the default from torch 2.6. Ranges are tried on these releases.
 _OLD = re.compile(r"[01]\.|2(\.[0-5](\D|$)|$)")
 _RELEASES = [f"{major}.{minor}.{patch}" for major in (1, 2, 3) for minor in range(30) for patch in range(3)]
@@ -54,13 +71,22 @@ _NEW_RELEASES = [release for release in _RELEASES if not _OLD.match(release)]
 
 
 def check_call(survey: Survey, call: Call) -> None:
-    for rule in _loading, _pickles, _handed_on, _remote_code, _downloads, _verification, _sharding:
+    for rule in (
+        _loading,
+        _pickles,
+        _checkpoints,
+        _handed_on,
+        _remote_code,
+        _downloads,
+        _verification,
+        _sharding,
+    ):
         rule(survey, call)
 
 
 def _loading(survey: Survey, call: Call) -> None:
     if not (name := call.named(_TORCH_LOAD) or call.named(_FROM_URL)):
-        if call.word == "load_from_checkpoint" and call.may_be("weights_only", False):
+        if _RESTORES.fullmatch(call.word) and call.may_be("weights_only", False):
             survey.add(
                 "torch-load", "high", call.place, "With weights_only=False, a checkpoint can run any code."
             )
@@ -112,8 +138,12 @@ def _by_version(survey: Survey) -> tuple[Severity, str]:
 
 def _pickles(survey: Survey, call: Call) -> None:
     name = call.named(_PICKLE)
-    if call.named(_NUMPY) and call.may_be("allow_pickle", True):
+    if call.named(_NUMPY) and True in call.argument("allow_pickle", 2):
         name = "numpy.load with allow_pickle"
+    if call.may_be("allow_dangerous_deserialization", True):
+        name = f"{call.word} with allow_dangerous_deserialization"
+    if call.word == "load_model" and call.may_be("safe_mode", False):
+        name = "load_model without safe_mode"
     if call.named(_YAML) and any(
         re.search(r"\.C?(Unsafe)?Loader$", each) for each in call.refers("Loader", 1)
     ):
@@ -123,6 +153,34 @@ def _pickles(survey: Survey, call: Call) -> None:
     if name := call.named(_OBJECTS):
         message = f"{name} unpickles other ranks' bytes, so one bad rank can run code on the rest."
         survey.add("object-collective", "high", call.place, message)
+    elif call.named(_RPC):
+        message = "Torch's RPC runs whatever a peer sends, so one bad rank can run code on the rest."
+        fix = (
+            "Use collectives of tensors, or let only trusted hosts reach the job, with `gradward wireguard`."
+        )
+        survey.add("object-collective", "high", call.place, message, fix, once=True)
+
+
+def _checkpoints(survey: Survey, call: Call) -> None:
+    name, index = call.named(_CHECKPOINTS), call.values.index
+    # An engine comes out of a tuple, and an accelerator is often passed in, so the methods' names have to do.
+    if (
+        call.word == "load_checkpoint"
+        and "deepspeed" in index.imports
+        and re.search("engine|model", call.owner)
+    ):
+        name = "DeepSpeed's load_checkpoint"
+    elif (
+        call.word == "load_state"
+        and "accelerator" in call.owner
+        and "register_for_checkpointing" in index.used
+    ):
+        name = "Accelerate's load_state, for registered objects,"
+    readers = call.argument("storage_reader")
+    safe = readers and all(isinstance(each, Ref) and _SAFETENSORS.fullmatch(each.name) for each in readers)
+    if name and not safe:
+        message = f"{name} runs whatever code the checkpoint asks for."
+        survey.add("pickle", "high", call.place, message, _CHECKPOINT_FIX)
 
 
 def _handed_on(survey: Survey, call: Call) -> None:
@@ -143,11 +201,10 @@ def _remote_code(survey: Survey, call: Call) -> None:
         what, pins = "trust_remote_code=True", call.texts("code_revision") or call.texts("revision")
     elif (name := call.named(_HUB)) and "local" not in call.texts("source"):
         what, pins = name, call.texts("repo_or_dir", 0)
-    elif call.names in (["exec"], ["eval"]) and any(map(_FETCHED.match, call.refers("source", 0))):
-        what, pins = f"{call.word} of a download", []
     else:
+        check_hub(survey, call)
         return
-    if pins and all(map(_COMMIT.fullmatch, pins)):
+    if pins and all(map(COMMIT.fullmatch, pins)):
         survey.add("remote-code", "low", call.place, f"{what} runs a repository's code, at a fixed commit.")
     else:
         survey.add("remote-code", "high", call.place, f"{what} runs whatever code its source has that day.")

@@ -23,6 +23,7 @@ class Parsed:
     cells: list[tuple[int, str]] = field(default_factory=list)
     commands: list[tuple[int, str]] = field(default_factory=list)  # Lines for the shell.
     broken: list[tuple[int, str]] = field(default_factory=list)
+    foreign: list[str] = field(default_factory=list)  # The magics of cells in other languages.
 
     def comments(self) -> list[tuple[int, str, bool]]:
         found = []
@@ -78,10 +79,11 @@ def _notebook(raw: str) -> Parsed:
 
 
 def _python_of(lines: list[str], first: int, result: Parsed) -> list[str]:
-    if re.match(r"%%(bash|sh|script)\b", lines[0]):
+    if re.match(r"%%(bash|sh|script(?! +python)|(write)?file .*\.(sh|slurm|sbatch))\b", lines[0]):
         result.commands.append((first + 1, "\n".join(lines[1:])))
         return [""] * len(lines)
-    if re.match(r"%%(?!time|capture|prun|(write)?file .*\.py)", lines[0]):
+    if re.match(r"%%(?!time|capture|prun|px|(script +)?python|(write)?file .*\.py)", lines[0]):
+        result.foreign.append(lines[0].strip())
         return [""] * len(lines)
     with contextlib.suppress(Unreadable):
         _tree("\n".join(lines))
@@ -91,7 +93,7 @@ def _python_of(lines: list[str], first: int, result: Parsed) -> list[str]:
         if continued:
             result.commands[-1] = result.commands[-1][0], f"{result.commands[-1][1]}\n{line}"
             kept.append("")
-        elif timed := re.match(r"(\s*)%time +(.*)", line):
+        elif timed := re.match(r"(\s*)%(?:time(?:it)?|prun|px) +(?:-[nr] *\d+ +)*([^-\s].*)", line):
             kept.append(timed[1] + timed[2])
         elif magic := re.match(r"(\s*)(?:\w+ *= *)?[!%?](.*)", line):
             result.commands.append((number, magic[2]))

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from gradward._posture.code import inputs, reductions
 from gradward._posture.code.calls import Call, place_of
+from gradward._posture.code.execution import check_execution
 from gradward._posture.code.parsing import Parsed, parse
 from gradward._posture.code.scopes import Index, Spot, word_of
 from gradward._posture.code.values import Ref, Table, Value, Values
 from gradward._posture.findings import Place
 from gradward._posture.launch.commands import Script
 from gradward._posture.supply.requirements import check_install
-from gradward._posture.survey import UNKNOWN, Survey, in_tests
+from gradward._posture.survey import UNKNOWN, Survey, in_tests, quoted
 from gradward._posture.walk import Source, Unreadable
 
 _SHELL = re.compile(r"os\.(system|popen)|subprocess\.(run|call|check_call|check_output|Popen)")
@@ -31,10 +32,13 @@ class Project:
         self._linked: dict[tuple[str, Path], list[Value]] = {}
         self._module = functools.cache(self._find)
         self._bases = functools.cache(self._search_path)
+        tops = (each for each in (survey.root, *survey.root.parents) if _is_project(each))
+        top = next(tops, survey.root)
+        self._above = [] if top == survey.root else [top, top / "src"]
         self.outlines: dict[str, reductions.Outline] = {}
 
-    def read(self, follow: bool) -> None:
-        """With `follow`, also the modules that they import from under the same folder."""
+    def read(self) -> None:
+        """Also the modules that they import from under the same folder, even through a link."""
         survey, seen = self._survey, {source.name for source in self._queue}
         for source in self._queue:
             try:
@@ -45,7 +49,7 @@ class Project:
                 survey.unreadable(source.name, "it is nested too deeply")
             else:
                 survey.examined.add(source.name)
-                for name in sorted(self.outlines[source.name].imports - seen) if follow else ():
+                for name in sorted(self.outlines[source.name].imports - seen):
                     seen.add(name)
                     self._queue.append(Source(survey.root / name, name, "python"))
 
@@ -55,11 +59,15 @@ class Project:
         values = Values(index, lambda ref: self._link(ref, folder))
         outline = self.outlines[source.name] = reductions.Outline(used=index.used)
         for name in index.imports:
-            outline.imports.update(survey.name_of(path) for path, _ in self._along(name, folder))
+            if found := [survey.name_of(path) for path, _ in self._along(name, folder)]:
+                outline.imports.update(found)
+            else:
+                self._note_if_outside(name.partition(".")[0])
         script = Script(survey, source.name)
         for node, spot in index.calls:
             call = Call(node, spot, values, source.name)
             inputs.check_call(survey, call)
+            outline.imports |= check_execution(survey, call)
             reductions.note_call(survey, outline, call, index)
             _note_setup(survey, script, call)
         for target, value, spot in index.stores:
@@ -69,6 +77,8 @@ class Project:
                 survey.add("predictable-sharding", "low", place_of(source.name, part), inputs.BY_POSITION)
         for line, text in parsed.commands:
             script.read(re.sub(r"^env +", "export ", text), line, depth=1)
+        for magic in parsed.foreign:
+            survey.skip(f"The {quoted(magic)} cells of {source.name}", "they are neither Python nor shell")
         for line, why in parsed.broken:
             survey.unreadable(source.name, why, line)
         script.finish(share=not in_tests(source.name))
@@ -76,6 +86,14 @@ class Project:
             survey.cells[source.name] = parsed.cells
         if "gradward:" in parsed.text.lower():
             survey.comments[source.name] = parsed.comments()
+
+    def _note_if_outside(self, name: str) -> None:
+        """As when `scripts/train.py` imports the package beside `scripts`."""
+        for base in self._above:
+            path = self._module(base, name)
+            if path and path.suffix == ".py" and not path.is_relative_to(self._survey.root):
+                why = f"it lies outside the folder. Check {base}"
+                self._survey.skip(f"The imported module {name}", why)
 
     def _package(self, folder: Path) -> str:
         """Its name from the examined folder, under which relative imports are found again."""
@@ -141,6 +159,10 @@ class Project:
             except Unreadable:  # It is reported when its own turn comes.
                 self._exports[path] = {}, []
         return self._exports[path]
+
+
+def _is_project(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in (".git", "pyproject.toml", "setup.py"))
 
 
 def _note_setup(survey: Survey, script: Script, call: Call) -> None:

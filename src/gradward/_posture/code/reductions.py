@@ -225,7 +225,7 @@ def check_sites(survey: Survey, outlines: Mapping[str, Outline], guarded: bool) 
     for start in outlines if shielded else ():
         if start in imported and start not in shielded:
             continue
-        program = {name: outlines[name] for name in _reach(start, outlines)}
+        program = {name: outlines[name] for name in reach({start}, outlines)}
         if program.keys() & shielded:
             covered.update(
                 site for site in _covered(program) if in_tests(site.place.file) or not in_tests(start)
@@ -252,8 +252,9 @@ def check_sites(survey: Survey, outlines: Mapping[str, Outline], guarded: bool) 
             survey.add("undefended-reduction", severity, site.place, message, site.fix)
 
 
-def _reach(start: str, outlines: Mapping[str, Outline]) -> set[str]:
-    reached, queue = {start}, [start]
+def reach(starts: set[str], outlines: Mapping[str, Outline]) -> set[str]:
+    """Those modules, and all that they import."""
+    reached, queue = {*starts}, [*starts]
     while queue:
         fresh = (outlines[queue.pop()].imports & outlines.keys()) - reached
         reached |= fresh

@@ -88,7 +88,10 @@ class Script:
                 self.read(inner, command.line, depth + 1, place)
             self.run(list(shell.expand(command.words, self.variables)), place, depth)
             before = command
-        if unclosed is not None and not depth:
+        if unclosed is not None and depth:  # The text was only taken for shell, and may be something else.
+            what = f"The rest of the command at {self._file}:{within.line if within else unclosed}"
+            self._survey.skip(what, "a quote is never closed")
+        elif unclosed is not None:
             self._survey.unreadable(self._file, "what follows a quote that is never closed", unclosed)
 
     def run(self, words: list[str], place: Place, depth: int = 0) -> None:
@@ -121,6 +124,8 @@ class Script:
         if not names.isdisjoint(("sh", "bash", "ssh", "sbatch")) and depth < _DEEPEST:
             for inner in flags.all("-c", "-lc", "-ec", "-xc", "-exc", "-euc", "-euxc", "--wrap"):
                 self.read(inner, place.line or 1, depth + 1, place)
+        if re.fullmatch(r"(.*/)?python[\d.]*", words[0]) and words[1:2] in (["-c"], ["-"], []):
+            survey.skip(f"The Python at {place.file}:{place.line}", "it is inside a shell command")
         transfers.check(survey, words, names, flags, place)
         trusts = {value.lower() for value in flags.all("--trust-remote-code")} - {"false", "0", "no"}
         if trusts or any(map(_TRUSTS.search, words)):
@@ -132,9 +137,8 @@ class Script:
                     if path := self._find(name) or self._find(name.rpartition("/")[2]):  # As in an image.
                         survey.installed.append(path)
                     else:
-                        survey.skip(
-                            f"The requirements at {place.file}:{place.line}", "their file was not found"
-                        )
+                        what = f"The requirements at {place.file}:{place.line}"
+                        survey.skip_requirements(what, "their file was not found")
         elif names.isdisjoint(("install", "add", "clone", "pull")) and (
             launch := launch_of(words, place, self.variables, self._slurm)
         ):

@@ -22,7 +22,7 @@ _MOST_NAMED = 5
 
 
 class _NoAnswer(Exception):
-    pass
+    """Its text completes "since "."""
 
 
 def check_advisories(survey: Survey, offline: bool) -> dict[str, Any]:
@@ -32,11 +32,11 @@ def check_advisories(survey: Survey, offline: bool) -> dict[str, Any]:
         if version := _public(need.pin):
             pins.setdefault((need.name, version), need.place)
     done: set[tuple[str, str]] = set()
+    if offline or not pins:
+        why = "the check was told to stay offline" if pins else "no requirement is pinned to one version"
+        survey.skip(_WHAT, why)
+        return {"status": "not checked", "pins": 0}
     try:
-        if not pins:
-            raise _NoAnswer("no requirement is pinned to one version")
-        if offline:
-            raise _NoAnswer("the check was told to stay offline")
         if importlib.util.find_spec("pip_audit") is None:
             raise _NoAnswer("pip-audit is not installed. Install the extra gradward[audit]")
         left, end = list(pins), time.monotonic() + DEADLINE
@@ -52,6 +52,9 @@ def check_advisories(survey: Survey, offline: bool) -> dict[str, Any]:
                     _report(survey, f"{name} {version}", found, pins[name, version])
     except _NoAnswer as why:
         survey.skip(_WHAT + " of some pins" * bool(done), str(why))
+        place = next(place for pin, place in pins.items() if pin not in done)
+        message = f"{plural(len(pins) - len(done), 'pinned release')} could not be looked up: {why}."
+        survey.add("not-audited", "medium", Place(place.file), message)
     loose = sorted({need.name for need in survey.needs} - {name for name, _ in pins})
     if done and loose:
         survey.skip(f"{_WHAT} of {quoted(', '.join(loose))}", "no version is pinned")
@@ -59,7 +62,9 @@ def check_advisories(survey: Survey, offline: bool) -> dict[str, Any]:
         survey.notes.append(
             f"pip-audit looked up {plural(len(done), 'pinned release')}, but not what they pull in."
         )
-    whole = len(done) == len(pins) and not loose
+    gaps = (finding.place.file or "" for finding in survey.findings if finding.id == "not-examined")
+    unread = not all(file.endswith((".py", ".ipynb")) for file in gaps)  # It may list more requirements.
+    whole = len(done) == len(pins) and not loose and not survey.unlisted and not unread
     return {
         "status": "not checked" if not done else "checked" if whole else "partly checked",
         "pins": len(done),

@@ -50,7 +50,7 @@ def _read_lines(
             _check_indexes(survey, flags, place)
             for name in flags.all(*_INCLUDES):
                 if "://" in name:
-                    survey.skip(shown(name), "requirements at a URL are not fetched")
+                    survey.skip_requirements(shown(name), "requirements at a URL are not fetched")
                 else:
                     included.append(Path(os.path.normpath(source.path.parent / name)))
         elif not _add(survey, re.split(r"\s-[-fi]", line)[0], place, loose):
@@ -129,7 +129,8 @@ def read_conda(survey: Survey, source: Source, document: Node) -> None:
             if found[1] == "pytorch":
                 version = found[4].partition("=")[0] if found[2] else ""
                 _add(survey, f"torch=={version}" if version else item.text[2:], item.place, None)
-    survey.skip(f"Known vulnerabilities of conda's packages in {document.place.file}", "pip-audit has none")
+    what = f"Known vulnerabilities of conda's packages in {document.place.file}"
+    survey.skip_requirements(what, "pip-audit has none")
 
 
 def check_pins(survey: Survey) -> None:
@@ -157,7 +158,9 @@ def _add(survey: Survey, line: str, place: Place, loose: Severity | None) -> boo
         url, hashed = found[0], bool(re.search(r"@[0-9a-f]{40}\b|[#&]sha256=", found[0]))
         check_download(survey, url, place, hashed)
         if not url.startswith("file:"):
-            survey.skip(f"Known vulnerabilities of {shown(url)}", "it does not come from an index")
+            survey.skip_requirements(
+                f"Known vulnerabilities of {shown(url)}", "it does not come from an index"
+            )
             if loose and not hashed:
                 fix = "Add the commit's full hash after an @, or the archive's #sha256=."
                 survey.add("unpinned-requirement", loose, place, f"{shown(url)} can change.", fix)
