@@ -80,10 +80,10 @@ def test_few_columns_and_heavy_tails_name_nobody(n, d):
     assert not guard.named
 
 
-def test_one_bad_step_is_left_out_without_alarm_and_forgiven_at_once():
+def test_one_bad_step_is_left_out_reported_and_forgiven_at_once():
     played = play(Guard(5, seed=0), stream(5, 60), lambda step, rows: step == 30 and rows[2].mul_(1e6))
     assert [(at, step.excluded) for at, (_, step) in enumerate(played) if step.excluded] == [(30, (2,))]
-    assert not kinds_of_event(played)
+    assert kinds_of_event(played) == ["outlier"]
 
 
 def test_a_verdict_says_who_since_when_why_and_where():
@@ -196,7 +196,7 @@ def test_it_never_names_half_of_the_workers():
 def test_a_suspect_that_is_never_named_is_reported_in_the_end():
     played = play(guard := Guard(8, seed=0), stream(8, 450), lambda step, rows: rows[0].add_(0.19 * LEAN))
     assert not guard.named
-    assert kinds_of_event(played) == ["long_suspect"]
+    assert kinds_of_event(played) == ["left_out", "long_suspect"]
 
 
 def test_without_history_it_drops_only_far_rows():

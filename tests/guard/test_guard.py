@@ -54,25 +54,26 @@ def test_arrays_and_names():
     assert isinstance(step.update, np.ndarray)
     assert step.update.tolist() == [2, 3]
     assert step.excluded == ("oak",)
-    assert list(guard.named) == ["oak"]
+    assert [(event.kind, event.workers) for event in step.events] == [("not_finite", ("oak",))]
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
 @pytest.mark.parametrize("rule", ["auto", "mean", "trimmed_mean", "krum"])
-def test_one_value_that_is_not_finite_names_its_sender_and_counts_against_f(rule, value):
-    guard = Guard(7, rule, f=2, parameters={"weight": 590, "bias": 10})
+def test_a_value_that_is_not_finite_is_dropped_and_reported_and_repeats_name_its_sender(rule, value):
+    guard = Guard(8, rule, f=2, parameters={"weight": 590, "bias": 10})
 
     def tamper(step, rows):
-        if step == 3:
+        if step in (3, 6, 8):
             rows[2, 595] = value
 
-    played = play(guard, stream(7, 5), tamper)
+    played = play(guard, stream(8, 10), tamper)
+    assert [at for at, (_, step) in enumerate(played) if step.excluded] == [3, 6, 8, 9]
+    assert kinds_of_event(played) == ["not_finite", "not_finite", "named"]
     verdict = guard.named[2]
-    assert (verdict.step, verdict.since, verdict.kind, verdict.parameters) == (3, 3, "not_finite", ("bias",))
+    assert (verdict.step, verdict.since, verdict.kind, verdict.parameters) == (8, 3, "not_finite", ("bias",))
     assert "1 of the 600 values" in str(verdict)
-    for rows, step in played[3:]:
-        assert step.excluded == (2,)
-        assert torch.equal(step.update, aggregate(rows[[0, 1, 3, 4, 5, 6]], rule, f=1))
+    for rows, step in played[3], played[9]:
+        assert torch.equal(step.update, aggregate(rows[[0, 1, 3, 4, 5, 6, 7]], rule, f=2))
 
 
 def test_too_many_bad_rows_make_no_update_and_the_guard_goes_on():
@@ -82,16 +83,6 @@ def test_too_many_bad_rows_make_no_update_and_the_guard_goes_on():
         guard.step(first)
     assert not guard.named
     assert torch.equal(guard.step(second).update, aggregate(second, "median"))
-
-
-def test_proof_adds_up_over_steps_until_a_pardon():
-    guard, (first, second) = Guard(5, "trimmed_mean", f=1), stream(5, 2)
-    first[0] = second[1] = torch.nan
-    assert "tolerance_spent" in [event.kind for event in guard.step(first).events]
-    with pytest.raises(QuorumError, match="Already named: 0"):
-        guard.step(second)
-    guard.pardon(0)
-    assert guard.step(second).excluded == (1,)
 
 
 @pytest.mark.parametrize("rule", ["auto", "mean", "median", "multi_krum", "nnm+trimmed_mean"])

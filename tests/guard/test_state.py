@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from gradward import ArtefactError, Guard
 from tests.streams import play, scaling, stream
@@ -65,11 +66,39 @@ def test_version_1_still_opens():
     assert guard.step(next(stream(5, 1, d=40))).excluded == ("b",)
 
 
+def test_version_2_still_opens():
+    guard = Guard(["a", "b", "c", "d", "e"])
+    guard.load_state_dict(state := torch.load(GOLDEN.with_name("guard-v2.pt"), weights_only=True))
+    assert {worker: verdict.kind for worker, verdict in guard.named.items()} == {"b": "distance"}
+    assert guard.summary()["left_out"] == [{"worker": "b", "steps": 30}, {"worker": "d", "steps": 1}]
+    torch.testing.assert_close(guard.state_dict()["away"], state["away"], rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_version_1_opens_from_a_distributed_checkpoint(tmp_path):
+    state = torch.load(GOLDEN, weights_only=True) | {"previous": None, "momentum": None}
+    dcp.save({"guard": state}, checkpoint_id=tmp_path)
+    guard = Guard(["a", "b", "c", "d", "e"])
+    dcp.load({"guard": guard}, checkpoint_id=tmp_path)
+    assert list(guard.named) == ["b"]
+
+
+def test_a_nan_that_version_1_took_for_proof_does_not_count_against_f():
+    state = torch.load(GOLDEN, weights_only=True)
+    state.update(verdicts=({**state["verdicts"][0], "kind": "not_finite"},), proven=[1])
+    guard = Guard(["a", "b", "c", "d", "e"], "trimmed_mean", f=1)
+    guard.load_state_dict(state)
+    rows = next(stream(5, 1, d=40))
+    rows[4] = 1e9
+    assert guard.step(rows).update.abs().max() < 10
+    assert guard.named["b"].kind == "not_finite"
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (lambda state: state.clear(), "not a guard's state"),
-        (lambda state: state.update(version=2), "Upgrade gradward"),
+        (lambda state: state.update(version=3), "Upgrade gradward"),
         (lambda state: state.update(workers=[0, 1, 2]), "is for 3 workers"),
         (lambda state: state.update(width=7), "another model"),
         (lambda state: state.update(steps=-1), "damaged"),

@@ -59,7 +59,9 @@ class Stream:
             wary = combining.MEDIAN._apply(rows.select(kept), Turn(0, kept))
             return Candidates(rows.average(weights) if weights.any() else wary, wary)
         unproven = ~engine.roster.flags(engine.roster.proven)
-        choice = combining.choose(engine.settings, np.ones(engine.n, dtype=bool), unproven, named)
+        choice = combining.choose(
+            engine.settings, np.ones(engine.n, dtype=bool), unproven, named, engine.tolerance
+        )
         kept = np.flatnonzero(choice.counted)
         update = choice.rule._apply(rows.select(kept), Turn(choice.f, kept))
         return Candidates(update, update)

@@ -29,11 +29,11 @@ class Case:
     def blank(cls, n: int) -> Self:
         return cls(np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(1), np.zeros(1))
 
-    def count_strikes(self, workers: Indices, grave: Flags, along: Flags) -> Flags:
-        """Returns who has now had enough."""
+    def count_strikes(self, workers: Indices, grave: Flags, along: Flags, share: float) -> Flags:
+        """Returns who has now had enough. `share` is this backward pass's part of an optimizer step."""
         # A burden that moves from worker to worker must drain faster than it can build up.
         change = np.where(grave, np.where(along, _ALONG, 1), -max(0.5, 3 / len(workers)))
-        self.strikes[workers] = np.maximum(self.strikes[workers] + change, 0)
+        self.strikes[workers] = np.maximum(self.strikes[workers] + share * change, 0)
         return grave & (self.strikes[workers] >= STRIKES)
 
     def count_flares(self, workers: Indices, flaring: Flags) -> Flags:
@@ -51,6 +51,11 @@ class Case:
             self.flares[suspects] > 0.25, 1 / (1 - _FLARE_DECAY), _SPELL + 2 * self.strikes[suspects]
         )
         self.until[suspects], self.out[workers] = step + pause, out
+
+    def recent_suspects(self, step: int) -> Flags:
+        """Who was left out when last judged, if that was lately or there was more against it."""
+        flags: Flags = (self.out > 0) & ((step < self.until) | (self.strikes > 2))
+        return flags
 
     def suspect_since(self, worker: int, step: int) -> int:
         return int(self.since[worker]) if step < self.until[worker] else step

@@ -116,16 +116,20 @@ class Detector:
             ]
             if picture.idle:
                 found.append(replace(sudden, level=jumps * excused))
+        if picture.zero.any():
+            found = [replace(sign, level=np.where(picture.zero, 0, sign.level)) for sign in found]
         levels = np.array([sign.level for sign in found]).max(0)
         levels /= np.where(self.case.out[workers], _LATCH, 1)
         # Whatever the signs say, a majority stays in.
         out = (levels >= 1) & (levels > np.sort(levels)[len(levels) // 2])
         weights = picture.votes * ~out
         if unequal and not picture.idle:
-            weights *= bounded_weights(picture, past, grams)
+            weights *= np.where(picture.zero, 1, bounded_weights(picture, past, grams))
         rare_weights = weights
         if excused is not None:
-            weights = np.where(excused, np.minimum(weights, clipped_weights(picture)), weights)
+            weights = np.where(
+                excused & ~picture.zero, np.minimum(weights, clipped_weights(picture)), weights
+            )
             rare_weights = np.where(excused, np.maximum(weights, picture.votes * ~out * modest), weights)
         loud = (out & (found[0].level >= 1)) | picture.idle
         most_bad = (self.n - 1) // 2 - (self.n - len(workers))
@@ -136,7 +140,7 @@ class Detector:
             rare_weights,
             unequal,
             tuple(found),
-            sudden.level >= 1,
+            (sudden.level >= 1) & ~picture.zero,
             loud,
             framed,
             shared,
@@ -146,9 +150,10 @@ class Detector:
             echo,
         )
 
-    def learn(self, rows: Rows, seen: Assessment, step: int) -> list[Accusation]:
+    def learn(self, rows: Rows, seen: Assessment, step: int, share: float = 1.0) -> list[Accusation]:
+        """`share` is this backward pass's part of an optimizer step."""
         workers, picture, case = seen.workers, seen.picture, self.case
-        shares = seen.weights / np.maximum(picture.farness, 1)
+        shares = seen.weights / np.maximum(picture.farness, 1) * np.where(picture.zero, 1e-9, 1)
         pushes = self.trails.extend(workers, self.sketcher(rows), picture, shares / shares.sum(), seen.loud)
         agreement = signs.agreement(picture, seen.past)
         self.history.store(workers, seen.past.after(picture, agreement, seen.echo, pushes, ~seen.jumped))
@@ -156,7 +161,7 @@ class Detector:
         flared = case.count_flares(
             workers, seen.grave & seen.jumped & signs.flaring(picture, seen.past, agreement)
         )
-        struck = case.count_strikes(workers, seen.grave, agreement > 0)
+        struck = case.count_strikes(workers, seen.grave, agreement > 0, share)
         case.note_out(workers, seen.weights == 0, step)
         return [self._accuse(seen, int(i), struck[i]) for i in np.flatnonzero(struck | flared)]
 

@@ -69,11 +69,11 @@ class History:
         size = np.clip(np.log(np.maximum(picture.size, 1e-9)), -_WIDEST, _WIDEST)
         habit = self.habit + calm * (1 - SLOW) * (np.log(picture.farness) - self.habit)
         plausible = np.minimum(picture.farness, picture.size) < _PLAUSIBLE
-        return History(
+        after = History(
             seen=self.seen + 1,
             farness=_blend(FAST, self.farness, farness),
             size=_blend(FAST, self.size, size),
-            habit=np.where((self.seen == 0) & plausible, np.log(picture.farness), habit),
+            habit=np.where((self.length == 0) & plausible, np.log(picture.farness), habit),
             swing=_blend(SLOW, self.swing, farness**2),
             cosines=_blend(SLOW, self.cosines, picture.cosines),
             agreement=_blend(SLOW, self.agreement, agreement),
@@ -87,6 +87,9 @@ class History:
             ),
             copy_streak=(self.copy_streak + 1) * picture.copied,
         )
+        for name in "farness", "size", "habit", "swing", "echo", "echo_power":  # Zeros say nothing of these.
+            getattr(after, name)[picture.zero] = getattr(self, name)[picture.zero]
+        return after
 
 
 @dataclass
@@ -120,7 +123,9 @@ class Trails:
         """Add this step's deviations from the mix `shares`. Returns the lengths with which they entered."""
         lengths = np.sqrt(np.maximum(picture.from_mix(shares), picture.resolution * 1e-4))
         pushes = np.minimum(lengths / max(picture.typical(lengths), picture.resolution**0.5), LONGEST)
-        pushes[loud] = 0  # Such a step is judged by itself, and must not count again once it is over.
+        pushes[loud | picture.zero] = (
+            0  # A loud step is judged by itself, and must not count again once it is over.
+        )
         numbers = to_device(np.stack([shares, 1 / lengths, pushes]), sketches.device)
         index = slice(None) if len(workers) == len(self.echo) else to_device(workers, sketches.device)
         # A row at the very end of float64 can overflow its sketch. The clamp bounds what it then adds.

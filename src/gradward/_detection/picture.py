@@ -30,6 +30,7 @@ class Picture:
     resolution: float
     log_lengths: Floats  # The logarithms of the squared lengths, without any unit.
     idle: bool  # Most rows are zero, so they say nothing of how far apart honest rows are.
+    zero: Flags  # The rows that are exactly zero while most are not, as from a rank that pads its epoch.
     copied: Flags  # Whether some other row is nearly the same.
     leader: Indices  # The first row of those that each shares a vote with.
     voters: Indices  # The rows that stand for a vote: statistics are taken over these.
@@ -67,7 +68,8 @@ def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Pict
 
     same = distances <= _COPY * np.minimum(lower_median(reach(distances)), np.minimum.outer(norms, norms))
     # A majority that agrees is the truth, and must not be reduced to one vote.
-    copied = (same.sum(1) > 1) & (2 * same.sum(1) <= rows.n)
+    zero = rows.norms().value == 0
+    copied = (same.sum(1) > 1) & (2 * same.sum(1) <= rows.n) & ~zero
     lasting = copied & (copy_streaks >= COPY_STEPS - 1)
     leader = np.where(lasting, (same & lasting).argmax(1), everyone)
     voters = np.unique(leader)
@@ -79,9 +81,16 @@ def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Pict
     if idle := not typical_norm:
         resolution = math.exp(np.clip(lower_median(last_lengths) - unit * math.log(4), -660, 550))
     reaches = np.maximum(reach(distances[:, voters]), resolution)
+    # A zero row is closer to the others than a real one would be, and must not make them look far or long.
+    zero &= not idle
+    usual_reaches = reaches
+    if zero.any():
+        last = np.exp(np.clip(last_lengths - unit * math.log(4), -660, 550))
+        typical_norm = lower_median(np.where(zero, np.maximum(last, typical_norm), norms)[voters])
+        usual_reaches = np.where(zero, np.maximum(reaches, np.minimum(last, reaches[~zero].max())), reaches)
     lengths = np.sqrt(norms)
     with np.errstate(over="ignore"):
-        farness = np.minimum(reaches / lower_median(reaches[voters]), _MOST_RATIO)
+        farness = np.minimum(reaches / lower_median(usual_reaches[voters]), _MOST_RATIO)
         gap = reaches / max(typical_norm, _TINY)
         size = np.minimum(norms / typical_norm, _MOST_RATIO) if typical_norm else np.ones(rows.n)
         cosines = (norms + norms[:, None] - distances) / np.maximum(2 * lengths * lengths[:, None], _TINY)
@@ -91,5 +100,17 @@ def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Pict
     np.fill_diagonal(cosines, 0)
     log_lengths = rows.norms().log2() * math.log(4)
     return Picture(
-        unit, distances, cosines, resolution, log_lengths, idle, copied, leader, voters, farness, size, gap
+        unit,
+        distances,
+        cosines,
+        resolution,
+        log_lengths,
+        idle,
+        zero,
+        copied,
+        leader,
+        voters,
+        farness,
+        size,
+        gap,
     )

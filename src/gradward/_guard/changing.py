@@ -22,7 +22,7 @@ from gradward._guard.engine import Engine, Outcome
 from gradward._guard.look import Look, Proof, Situation
 from gradward._guard.monitor import Monitor
 from gradward._guard.outputs import Outputs
-from gradward._guard.roster import plain
+from gradward._guard.roster import can_be_proof, plain
 from gradward._guard.settings import Settings
 from gradward._guard.summary import Summary, summarise
 
@@ -97,6 +97,7 @@ class ChangingGuard(BaseGuard):
         """The update from the rows `slots` of `matrix`, whose row 0 is all zeros.
 
         `seats` are all workers so far, in a lasting order. The `retired` no longer count among the bad.
+        A named worker's row has no weight, but still counts in the majority that the others are judged by.
         """
         # The named keep their places, so that naming never makes room to name a majority.
         barred = set(self.named) - set(retired) if self._settings.action != "watch" else set()
@@ -120,13 +121,14 @@ class ChangingGuard(BaseGuard):
             if isinstance(error, QuorumError):  # Or the same sender could spoil every step.
                 finite, sent = np.isfinite(rows.norms().value), np.array([w in slots for w in workers])
                 look = Look(rows, finite, sent, 0, np.zeros(0), False, np.zeros(0))
-                engine.court(step).name_not_finite(look, False)
+                engine.court(step).note_not_finite(look, engine.tally, False)
             raise
         finally:
             engine.roster.take_events()
             self._engine.steps = engine.steps = step + 1
             if {verdict.worker for verdict in engine.roster.verdicts.values()} - set(self.named):
                 state.carry(engine, self._engine)
+            self._engine.tally.totals[[seats.index(worker) for worker in workers]] = engine.tally.totals
         if engine.keeps_previous:
             engine.previous = update.clone()
         return update
@@ -167,10 +169,13 @@ class ChangingGuard(BaseGuard):
         before, roster.verdicts, roster.proven = set(roster.verdicts), {}, set()
         for fields in map(dict, verdicts):
             position = roster.workers.index(fields["worker"])
-            roster.proven |= {position} if fields.pop("proven") else set()
-            roster.verdicts[position] = state.verdict_of(fields)
+            proven = fields.pop("proven")
+            verdict = roster.verdicts[position] = state.verdict_of(fields)
+            if proven and can_be_proof(verdict):
+                roster.proven.add(position)
         for pardoned in before - set(roster.verdicts):
             self._engine.detector.forget(pardoned)
+            self._engine.tally.forget(pardoned)
         self._resumed(vitals, way_back, saved.get("origin"))
 
     def _hear(

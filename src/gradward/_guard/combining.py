@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from gradward._aggregation.rows import Rows
 from gradward._aggregation.rule import Rule
 from gradward._aggregation.rules.instant import FAR
 from gradward._aggregation.turn import Turn
-from gradward._detection.detector import Detector
+from gradward._detection.history import History
 from gradward._guard.look import Look
 from gradward._guard.momentum import Momentum, advanced
 from gradward._guard.settings import Settings
@@ -30,25 +30,26 @@ class Choice:
     counted: Flags
 
 
-def choose(settings: Settings, present: Flags, unproven: Flags, named: Flags) -> Choice:
-    """Proof lowers f, and suspicion does not.
+def choose(settings: Settings, present: Flags, usable: Flags, named: Flags, f: int) -> Choice:
+    """`f` is how many of the `usable` rows may be bad. A verdict may be wrong, so it does not lower that.
 
-    If the rule cannot do without the suspects' rows at the same f, they stay in: it withstands them, and
-    without them it would withstand less. Where workers come and go, a suspect is barred and has no row.
+    If the rule cannot withstand f without the named workers' rows, they stay in, and it outvotes them.
     """
-    rule, counted = settings.rule, present & unproven & ~named
-    f = max(settings.tolerance - int(np.count_nonzero(present & ~unproven)), 0)
-    if rule.f is None or not present.all() or settings.planned:
-        f = min(f, rule._most(int(counted.sum())) or 0)
-    if rule.needs(f) > counted.sum() and present.all():
-        counted = unproven
-    return Choice(rule if rule.needs(f) <= counted.sum() else MEDIAN, f, counted)
+    rule, usable = settings.rule, present & usable
+    count, counted = int(usable.sum()), usable & ~named
+    f = min(f, rule._most(count) or 0)
+    if rule.needs(f) > counted.sum():
+        counted = usable
+    return Choice(rule if rule.needs(f) <= count else MEDIAN, f, counted)
 
 
 def apply_rule(
-    rule: Rule, look: Look, turn: Turn, decay: float, before: Momentum | None
+    rule: Rule, look: Look, turn: Turn, decay: float, before: Momentum | None, cap: float | None
 ) -> tuple[torch.Tensor, Momentum | None]:
-    """The update, at the rows' own loss scale. State and radii are in unscaled units."""
+    """The update, at the rows' own loss scale. State and radii are in unscaled units.
+
+    `cap` is as `length_cap` gives it, if the rows must be clipped.
+    """
     rows, momentum, scale = look.rows, None, look.scale or 1.0
     if decay:
         momentum = advanced(before, rows, turn.senders, decay, scale)
@@ -57,6 +58,8 @@ def apply_rule(
         rows = rows.select(turn.senders).scaled(np.full(len(turn.senders), 1 / scale))
     else:
         rows, scale = rows.select(turn.senders), 1.0
+    if cap is not None:
+        rows = clipped(rows, np.ones(rows.n, dtype=bool), cap - math.log2(scale))
     update = rule._apply(rows, turn)
     return (update if scale == 1 else update * scale).to(look.rows.dtype), momentum
 
@@ -83,14 +86,20 @@ def _held(layout: Layout, start: int, stop: int) -> Iterator[slice]:
         offset += length
 
 
-def restrain(look: Look, counted: Flags, detector: Detector) -> tuple[Look, Flags]:
-    """For when too few ranks have data to outvote a bad one: suspects stay out, and no row may be long."""
-    if look.assessment is None and (cleared := counted & (detector.case.out == 0)).any():
-        counted = cleared
-    lengths, past = look.rows.norms().log2(), detector.history
-    known = past.peak[past.seen > 0] / math.log(4)
-    if counted.sum() > 1 or not len(known):
-        known = np.append(known, lengths[counted].min())
+def length_cap(look: Look, counted: Flags, history: History) -> float:
+    """For when the honest rows may be no majority: log2 of a length that bad ones cannot raise.
+
+    That is three times the longest typical row of the run, or the shortest row now if that is longer.
+    """
+    lengths, known = look.rows.norms().log2(), history.peak[history.seen > 0] / math.log(4)
+    lengths = lengths[counted & np.isfinite(lengths)]
+    if len(lengths) > 1 or (len(lengths) and not len(known)):
+        known = np.append(known, lengths.min())
+    return float(known.max(initial=-math.inf)) + math.log2(FAR) / 2
+
+
+def clipped(rows: Rows, counted: Flags, cap: float) -> Rows:
+    """The `counted` rows, each cut to a length of 2 ** cap."""
     with np.errstate(invalid="ignore"):
-        factors = np.where(look.finite, np.exp2(np.fmin(known.max() + math.log2(FAR) / 2 - lengths, 0)), 0)
-    return (replace(look, rows=look.rows.scaled(factors)) if factors[counted].min() < 1 else look), counted
+        factors = np.where(counted, np.exp2(np.fmin(cap - rows.norms().log2(), 0)), 0)
+    return rows.scaled(factors) if factors[counted].min() < 1 else rows

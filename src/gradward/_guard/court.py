@@ -14,10 +14,11 @@ from gradward._errors import QuorumError, WorkerNamedError
 from gradward._events import Verdict
 from gradward._guard import combining
 from gradward._guard.look import Look, Proof
-from gradward._guard.notices import CONSEQUENCES
+from gradward._guard.notices import CONSEQUENCES, REPORTS
 from gradward._guard.overflow import Overflows, Ruling
-from gradward._guard.roster import NOT_FINITE, Roster
+from gradward._guard.roster import NOT_FINITE, OVERFLOW, Roster
 from gradward._guard.settings import Settings
+from gradward._guard.tally import NEVER_SENT, WINDOW, Tally, is_due
 
 _COPIED_FOR = 20
 _LONG_SUSPECT = 300
@@ -51,7 +52,7 @@ class Court:
             advice = "Repair or replace them, or use enough workers to withstand that many."
         or_false = " or failed an audit" * ("replay" in settings.checks)
         raise QuorumError(
-            f"By step {self.step}, {len(bad)} of {self.n} workers (namely {roster.spell(bad)}) have sent "
+            f"At step {self.step}, {len(bad)} of {self.n} workers (namely {roster.spell(bad)}) have sent "
             f"values that are not finite{or_false}, and rule {settings.rule.name} withstands "
             f"{settings.tolerance}. No update was made. {advice}"
         )
@@ -61,16 +62,22 @@ class Court:
             verdicts = " ".join(map(str, self.roster.verdicts.values()))
             raise WorkerNamedError(f"{verdicts} No update was made. Replace or pardon the worker to go on.")
 
-    def name_not_finite(self, look: Look, sketched: bool) -> None:
-        senders = [int(position) for position in np.flatnonzero(~look.finite)]
-        if 2 * len(senders) >= look.present.sum():  # Then it is the model that has diverged.
-            self.roster.notice("diverged", self.step, senders)
+    def note_not_finite(self, look: Look, tally: Tally, sketched: bool) -> None:
+        """One such gradient may come from a bad sample. Only a worker that keeps sending them is named."""
+        roster, senders = self.roster, ~look.finite & look.present
+        if 2 * senders.sum() >= look.present.sum():  # Then it is the model that has diverged.
+            roster.notice("diverged", self.step, np.flatnonzero(senders).tolist())
             return
-        for position in senders:
-            self.roster.proven.add(position)
-            if position not in self.roster.verdicts:
-                since = self.detector.case.suspect_since(position, self.step)
-                self.name(position, since, NOT_FINITE, *self._not_finite(look.rows, position, sketched))
+        new = tally.count_not_finite(senders & ~roster.flags(roster.verdicts), self.step)
+        for position in np.flatnonzero(new).tolist():
+            count = int(tally.not_finite[position])
+            if tally.repeats_faults(position) and self.has_room_for(position):
+                reason, affected = self._not_finite(look.rows, position, sketched)
+                first = int(tally.fault_since[position])
+                since = min(first, self.detector.case.suspect_since(position, self.step))
+                self.name(position, since, NOT_FINITE, f"{reason}, as on {count - 1} steps before", affected)
+            elif is_due(count):
+                self._report(NOT_FINITE, position, count=count)
 
     def name_proven(self, proofs: Iterable[Proof]) -> None:
         for proof in proofs:
@@ -79,18 +86,17 @@ class Court:
                 self.roster.proven.add(position)
                 self.name(position, since, proof.kind, proof.reason, proof.parameters)
 
-    def rule_on_overflow(self, look: Look, overflows: Overflows, sketched: bool) -> Ruling:
+    def rule_on_overflow(self, look: Look, overflows: Overflows, sketched: bool, share: float) -> Ruling:
         roster = self.roster
         counted = look.present & ~roster.flags(roster.verdicts)
         lost = roster.flags(roster.proven) | (~look.finite & ~counted)
         spare = self.settings.tolerance - int(lost.sum())
-        ruling = overflows.judge(look, counted, spare, self.settings.iid, self.step)
+        ruling = overflows.judge(look, counted, spare, self.settings.iid, self.step, share)
         for position in map(int, ruling.guilty):
             if self.has_room_for(position):
                 reason, affected = self._not_finite(look.rows, position, sketched)
                 reason = f"it keeps overflowing where most others do not, and now {reason}"
-                self.name(position, int(overflows.since[position]), "overflow", reason, affected)
-                roster.proven.add(position)
+                self.name(position, int(overflows.since[position]), OVERFLOW, reason, affected)
         dropped = np.flatnonzero(counted & ~look.finite)
         if len(dropped) and not ruling.skip and self.settings.action != "watch":
             roster.notice("overflow_dropped", self.step, dropped)
@@ -98,30 +104,54 @@ class Court:
         self.stop_if_named()
         return ruling
 
-    def weigh(self, look: Look) -> None:
+    def weigh(self, look: Look, share: float = 1.0) -> None:
         roster = self.roster
         if (seen := look.assessment) is None:
             return
         # Among the few that still have data, the bad may be the majority.
-        most_bad = (self.n - 1) // 2 - len(roster.verdicts)
+        most_bad = (self.n - 1) // 2 - len(roster.proven)
         if not look.present.all() and np.count_nonzero(seen.weights) <= most_bad:
             return
         active = look.rows.select(seen.workers)
-        accusations = self.detector.learn(active, seen, self.step)
+        accusations = self.detector.learn(active, seen, self.step, share)
         if seen.unequal and self.settings.iid:
             roster.notice("unequal_data", self.step, ratio=seen.drift.inequality**0.5)
         if not seen.picture.idle and not seen.picture.distances.any():
             roster.notice("identical", self.step)
-        out = seen.weights == 0
+        out, unnamed = seen.weights == 0, ~roster.flags(roster.verdicts)[seen.workers]
         # Copies that are suspects as well get a verdict of their own soon enough.
-        if len(copies := seen.workers[(seen.past.copy_streak >= _COPIED_FOR) & ~out]):
+        if len(copies := seen.workers[(seen.past.copy_streak >= _COPIED_FOR) & ~out & unnamed]):
             roster.notice("copying", self.step, copies)
-        suspects = seen.workers[out & ~seen.grave]
+        suspects = seen.workers[out & ~seen.grave & unnamed]
         if len(suspects := suspects[self.detector.case.since[suspects] <= self.step - _LONG_SUSPECT]):
             roster.notice("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
         for accusation in accusations:
-            if self.has_room_for(accusation.worker):
+            if accusation.worker not in roster.verdicts and self.has_room_for(accusation.worker):
                 self._convict(look.rows, active.average(seen.weights), accusation)
+
+    def note_extremes(self, look: Look, tally: Tally) -> None:
+        """Gradients that are far too long, and those that are zero."""
+        roster, step = self.roster, self.step
+        for position, times in tally.count_outliers(look, step).items():
+            if position not in roster.verdicts and is_due(count := int(tally.outliers[position])):
+                self._report("outlier", position, times=float(f"{times:.3g}"), count=count)
+        for position in np.flatnonzero(tally.count_zeros(look, step)).tolist():
+            if position in roster.verdicts:
+                continue
+            run = int(tally.zero_run[position])
+            if run >= NEVER_SENT and not tally.sent[position] and self.has_room_for(position):
+                reason = f"it contributes nothing: all {run} of its gradients so far are zero"
+                self.name(position, step - run + 1, "free_riding", reason, ())
+            elif run % WINDOW == 0 and is_due(run // WINDOW):
+                self._report("idle", position, steps=run)
+
+    def note_left_out(self, look: Look, weights: Floats, tally: Tally) -> None:
+        for position in np.flatnonzero(
+            tally.count_left_out(look.present & (weights == 0), self.step)
+        ).tolist():
+            if position not in self.roster.verdicts and is_due(tally.spells[position]):
+                steps, of = int(tally.window[position].sum()), min(WINDOW, self.step + 1)
+                self._report("left_out", position, steps=steps, of=of, count=int(tally.left_out[position]))
 
     def note_weakness(self, look: Look, weights: Floats) -> None:
         settings, roster = self.settings, self.roster
@@ -145,6 +175,10 @@ class Court:
     def name(self, position: int, since: int, kind: str, reason: str, affected: tuple[str, ...]) -> None:
         verdict = Verdict(self.settings.workers[position], since, self.step, kind, reason, affected)
         self.roster.name(position, verdict, CONSEQUENCES[self.settings.action])
+
+    def _report(self, kind: str, position: int, **data: object) -> None:
+        message = REPORTS[kind].format(step=self.step, who=self.roster.spell([position]), **data)
+        self.roster.tell(kind, self.step, message, [position], data)
 
     def _convict(self, rows: Rows, centre: torch.Tensor, accusation: Accusation) -> None:
         reason = accusation.reason

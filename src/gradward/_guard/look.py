@@ -15,6 +15,7 @@ from gradward._errors import ConfigError
 from gradward._guard.excuses import Sighting
 
 _ABSENT = -1
+_FURTHER_PASS = 2048  # Above any number of shards, so that it can share a note with a count of them.
 MARKS = 3  # The notes that come before each shard's loss scale.
 
 
@@ -43,6 +44,7 @@ class Situation:
     weights: Floats | None = None  # What each row is worth, if the operator has said.
     one_mix: bool = False  # Rare parameters get no weights of their own, which could not be verified.
     prove: "Callable[[Look], Sequence[Proof]] | None" = None  # The host's own audit of the rows.
+    same_step: bool = False  # A further backward pass, with no optimizer step since the last.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Look:
     lost_sketches: bool
     errand: Floats
     assessment: Assessment | None = None
+    same_step: bool = False
 
 
 def take_look(
@@ -67,7 +70,8 @@ def take_look(
     `mark` is a short checksum of the state that they must agree on.
     """
     notes = np.zeros(MARKS + shards)
-    notes[:MARKS], notes[MARKS + shard] = (mark, mark**2, lost), _ABSENT * situation.absent
+    flags = lost + _FURTHER_PASS * (situation.same_step and not situation.absent)
+    notes[:MARKS], notes[MARKS + shard] = (mark, mark**2, flags), _ABSENT * situation.absent
     mine = to_device(notes, rows.device)
     if situation.scale is not None and not situation.absent:
         mine[MARKS + shard] = situation.scale.reshape(())
@@ -76,7 +80,8 @@ def take_look(
     rows = rows.sharing_next_total(extra, summed)
     rows.distances()
     shared, errand = summed[: len(products) + len(notes)], summed[len(products) + len(notes) :]
-    marks, squares, anyone_lost = map(int, shared[len(products) :][:MARKS])
+    marks, squares, flags = map(int, shared[len(products) :][:MARKS])
+    further, anyone_lost = divmod(flags, _FURTHER_PASS)
     # The marks have no variance exactly when all are the same, and every rank sees that alike.
     if marks**2 != shards * squares:
         raise ConfigError(
@@ -88,4 +93,7 @@ def take_look(
     present = scales != _ABSENT
     finite = np.isfinite(rows.norms().value)
     scale = lower_median(scales[present])
-    return Look(rows, finite, present, scale, shared[: len(products)], bool(anyone_lost), errand)
+    same_step = bool(2 * further > np.count_nonzero(shared[-shards:] != _ABSENT))
+    return Look(
+        rows, finite, present, scale, shared[: len(products)], bool(anyone_lost), errand, None, same_step
+    )

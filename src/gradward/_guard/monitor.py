@@ -31,6 +31,7 @@ class Monitor:
         self._moments: torch.Tensor | None = None
         self._heard: dict[str, float] = {}  # For the next step's record.
         self._absent: set[int] = set()
+        self._left_out: set[int] = set()  # Of any backward pass of the latest step.
         self._refusing = False
 
     def state(self) -> dict[str, Any]:
@@ -74,7 +75,11 @@ class Monitor:
 
     def after_step(self, engine: Engine, outcome: Outcome, sketched: bool = False) -> None:
         step, look, self._refusing = engine.steps - 1, outcome.look, False
-        heard, self._heard = self._heard, {}
+        left_out = set((outcome.weights == 0).nonzero()[0].tolist())
+        if look.same_step:
+            self._after_further_pass(engine, outcome, left_out)
+            return
+        heard, self._heard, self._left_out = self._heard, {}, left_out
         if self.budgets.is_due(step):
             self.tell_budgets(step)
             if engine.settings.iid and (odd := self.budgets.unequal(engine.settings.workers)):
@@ -88,8 +93,7 @@ class Monitor:
             data = self._step_data(engine, outcome) | heard
             if look.errand[-MOMENTS]:
                 data |= statistics.moments(*look.errand[-MOMENTS:].tolist())
-            left_out = engine.roster.names((outcome.weights == 0).nonzero()[0].tolist())
-            self.recorder.record(Event("step", step, "", left_out, data))
+            self.recorder.record(Event("step", step, "", engine.roster.names(sorted(left_out)), data))
         if step % statistics.MOMENTS_EVERY == 0 and not (outcome.skip or sketched):
             update = look.rows.average(outcome.weights) if outcome.update is None else outcome.update
             self._moments = statistics.partial_moments(update, outcome.scale or 1.0)
@@ -104,6 +108,15 @@ class Monitor:
             self._refusing = True
             data = {"error": type(error).__name__}
             self.recorder.record(Event("refused", step, str(error), data=data), shared=False)
+
+    def _after_further_pass(self, engine: Engine, outcome: Outcome, left_out: set[int]) -> None:
+        """A step has one record, from its first pass, and one more for each pass that leaves out others."""
+        if (others := left_out - self._left_out) and self.tracks and self.recorder.wants_steps:
+            data = self._step_data(engine, outcome) | {"pass": engine.passes[0]}
+            self.recorder.record(
+                Event("step", engine.steps - 1, "", engine.roster.names(sorted(others)), data)
+            )
+        self._left_out |= left_out
 
     def _step_data(self, engine: Engine, outcome: Outcome) -> dict[str, Any]:
         return statistics.step_data(outcome, engine.roster)

@@ -1,5 +1,6 @@
-"""What the guard tells people, other than verdicts. Each kind is said once."""
+"""What the guard tells people, other than verdicts."""
 
+# Each of these is said once.
 NOTICES = {
     "no_majority": (
         "With fewer than 3 workers there is no majority, and this job has {n}. A bad gradient cannot be "
@@ -99,8 +100,28 @@ NOTICES = {
         "rows, and outvotes them."
     ),
     "tolerance_spent": (
-        "Rule {rule} withstands {f} bad of {n} workers here, and that margin is used up (bad: {who}). "
-        "Repair or replace before another one fails."
+        "Rule {rule} withstands {f} bad of {n} workers here, and that many are named ({who}). Repair or "
+        "replace them before another one fails."
+    ),
+}
+# These are about one worker, and are said again each time that their count doubles.
+REPORTS = {
+    "not_finite": (
+        "At step {step}, the gradient of worker {who} was not finite ({count} so far). A bad sample or a "
+        "hardware fault can cause that. A worker that keeps sending such gradients is named."
+    ),
+    "outlier": (
+        "At step {step}, the gradient of worker {who} was {times:g} times as long as is typical ({count} so "
+        "far). Check its hardware and its data."
+    ),
+    "left_out": (
+        "Worker {who} has been left out of {steps} of the last {of} steps ({count} in all), so the model "
+        "learns less from its data. Check its hardware and its data. If the workers' data differ on "
+        "purpose, pass iid=False."
+    ),
+    "idle": (
+        "Worker {who} has sent nothing but zeros for {steps} steps running, and they count in the mean. "
+        "Unless it is padding an epoch, check its data and its loss."
     ),
 }
 # These are worth saying again once a pardon has changed who is named.

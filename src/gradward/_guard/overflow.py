@@ -35,15 +35,15 @@ class Overflows:
     def blank(cls, n: int) -> Self:
         return cls(np.zeros(n), np.zeros(n), np.zeros(n))
 
-    def judge(self, look: Look, counted: Flags, spare: int, iid: bool, step: int) -> Ruling:
-        """`spare` is how many rows the rule can lose."""
+    def judge(self, look: Look, counted: Flags, spare: int, iid: bool, step: int, share: float) -> Ruling:
+        """`spare` is how many rows the rule can lose, and `share` this backward pass's part of a step."""
         over, fine = counted & ~look.finite, counted & look.finite
         if over.any() and over.sum() >= fine.sum():
             return Ruling(True, np.arange(0), 0)
         patience = 1 if iid else 2
         self.since[over & (self.counts == 0)] = step
-        self.counts[over] += 1
-        self.counts[fine] = np.maximum(self.counts[fine] - 0.5, 0)
+        self.counts[over] += share
+        self.counts[fine] = np.maximum(self.counts[fine] - 0.5 * share, 0)
         self.skips[self.counts == 0] = 0
         if not over.any():
             return Ruling(False, np.arange(0), 0)

@@ -11,7 +11,7 @@ from gradward._aggregation.kernels.block import Flags
 from gradward._events import Event, Verdict, Worker, announce
 from gradward._guard.notices import AFTER_A_PARDON, NOTICES
 
-NOT_FINITE = "not_finite"
+NOT_FINITE, OVERFLOW = "not_finite", "overflow"
 
 
 class Seat(NamedTuple):
@@ -24,6 +24,11 @@ class Seat(NamedTuple):
 
 def plain(verdict: Verdict) -> dict[str, Any]:
     return {**asdict(verdict), "parameters": list(verdict.parameters)}
+
+
+def can_be_proof(verdict: Verdict) -> bool:
+    """Healthy workers send values that are not finite too. Stored states may still list those as proof."""
+    return verdict.kind not in (NOT_FINITE, OVERFLOW)
 
 
 @dataclass

@@ -17,17 +17,19 @@ from gradward._guard.engine import Engine
 from gradward._guard.excuses import Excuses
 from gradward._guard.momentum import Momentum
 from gradward._guard.overflow import Overflows
-from gradward._guard.roster import Roster, Seat, plain
+from gradward._guard.roster import Roster, Seat, can_be_proof, plain
+from gradward._guard.tally import Tally
 from gradward._guard.vitals import Vitals
 from gradward._guard.way_back import WayBack
 
-FORMAT, VERSION = "gradward.guard", 1
+FORMAT, VERSION = "gradward.guard", 2
 # How many of a record's leading axes run over the workers, where that is not one.
-_WORKER_AXES = {"cosines": 2, "unequal": 0, "refilling": 0, "rare": 0}
+_WORKER_AXES = {"cosines": 2, "unequal": 0, "refilling": 0, "rare": 0, "longest": 0}
 
 
 def save(engine: Engine) -> dict[str, Any]:
     detector, roster, momentum = engine.detector, engine.roster, engine.momentum
+    away = tuple([list(seat), plain(v), proven] for seat, (v, proven) in roster.away.items())
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -38,7 +40,8 @@ def save(engine: Engine) -> dict[str, Any]:
         # Tuples, since torch.distributed.checkpoint takes lists apart, and then needs them equally long.
         "verdicts": tuple(map(plain, roster.verdicts.values())),
         "proven": sorted(roster.proven),
-        "away": tuple([list(seat), plain(v), proven] for seat, (v, proven) in roster.away.items()),
+        # It also refuses a checkpoint that lacks a key, so the tally shares one that version 1 has.
+        "away": (away, _tensors(engine.tally)),
         "overflows": _tensors(engine.overflows),
         "excuses": _tensors(engine.excuses),
         "history": _tensors(detector.history),
@@ -62,9 +65,9 @@ def restored(engine: Engine, state: Any) -> tuple[Engine, Vitals, WayBack]:
     """An engine with the settings of `engine` and the saved state. `engine` itself is not touched."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ArtefactError("This is not a guard's state. Pass what guard.state_dict() returned.")
-    if state.get("version") != VERSION:
+    if state.get("version") not in range(1, VERSION + 1):
         raise ArtefactError(
-            f"This state has format version {state.get('version')!r}, and this gradward reads version "
+            f"This state has format version {state.get('version')!r}, and this gradward reads up to version "
             f"{VERSION}. Upgrade gradward."
         )
     try:
@@ -82,6 +85,7 @@ def carry(old: Engine, new: Engine) -> None:
     before, after = list(places), list(places.values())
     for name in "history", "case":
         _reseat(getattr(new.detector, name), _tensors(getattr(old.detector, name)), places, old.n)
+    _reseat(new.tally, _tensors(old.tally), places, old.n)
     trails, theirs = new.detector.trails, old.detector.trails
     trails.averages[:, after] = theirs.averages[:, before]
     trails.last[after], trails.echo[after] = theirs.last[before], theirs.echo[before]
@@ -108,7 +112,9 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
         )
     engine = copy.copy(old)
     engine.steps, engine.width = _count(state["steps"]), old.width if width is None else _count(width)
-    engine.roster = _roster(old.roster, state, places)
+    away, tally = (state["away"], None) if state["version"] == 1 else state["away"]
+    engine.roster, engine.tally = _roster(old.roster, state, away, places), Tally.blank(old.n)
+    engine.passes = 1, 1
     detector = engine.detector = Detector(old.n, old.settings.iid, old.detector.sketcher.key, old.shards)
     engine.overflows, engine.excuses = Overflows.blank(old.n), Excuses.blank(old.n, len(old.excuses.rare))
     records: dict[str, object] = {
@@ -120,6 +126,10 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
         records["excuses"] = engine.excuses
     for name, record in records.items():
         _reseat(record, state[name], places, len(state["workers"]))
+    if tally is None:
+        engine.tally.sent[:] = detector.history.length > 0
+    else:
+        _reseat(engine.tally, tally, places, len(state["workers"]))
 
     # Another rank's sketches are of other columns, and its key is not ours to use. They refill as we go.
     mine = list(state["shard"]) == [old.shard, old.shards] and places == dict(enumerate(range(old.n)))
@@ -154,7 +164,7 @@ def _places(engine: Engine, state: Mapping[str, Any]) -> dict[int, int]:
     return dict(enumerate(range(engine.n)))
 
 
-def _roster(old: Roster, state: Mapping[str, Any], places: dict[int, int]) -> Roster:
+def _roster(old: Roster, state: Mapping[str, Any], away: Any, places: dict[int, int]) -> Roster:
     roster = Roster(old.workers, old.seats, listener=old.listener)
     verdicts = {state["workers"].index(saved["worker"]): verdict_of(saved) for saved in state["verdicts"]}
     if not set(state["proven"]) <= set(verdicts):
@@ -162,7 +172,7 @@ def _roster(old: Roster, state: Mapping[str, Any], places: dict[int, int]) -> Ro
 
     def bring_back(position: int, verdict: Verdict, proven: bool) -> None:
         roster.verdicts[position] = replace(verdict, worker=old.workers[position])
-        if proven:
+        if proven and can_be_proof(verdict):
             roster.proven.add(position)
 
     for before, verdict in verdicts.items():
@@ -170,7 +180,7 @@ def _roster(old: Roster, state: Mapping[str, Any], places: dict[int, int]) -> Ro
             bring_back(places[before], verdict, before in state["proven"])
         else:
             roster.away[Seat(*state["seats"][before])] = verdict, before in state["proven"]
-    for fields, saved, proven in state["away"]:
+    for fields, saved, proven in away:
         seat = Seat(*fields)
         if old.seats and seat in old.seats:
             bring_back(old.seats.index(seat), verdict_of(saved), proven)

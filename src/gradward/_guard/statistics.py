@@ -28,7 +28,7 @@ def step_data(outcome: Outcome, roster: Roster) -> dict[str, Any]:
             lengths[usable] = squares[usable] / typical if typical else np.where(squares[usable], np.inf, 1)
     if (seen := look.assessment) is not None:
         distances[seen.workers] = seen.picture.farness
-        suspect[seen.workers] = seen.weights == 0
+        suspect[seen.workers] = (seen.weights == 0) & ~roster.flags(roster.verdicts)[seen.workers]
     data: dict[str, Any] = {
         "suspect": roster.names(suspect.nonzero()[0].tolist()),
         "absent": roster.names((~look.present).nonzero()[0].tolist()),

@@ -29,6 +29,9 @@ class Summary(dict[str, Any]):
             f"Named: {listed([repr(worker) for worker in self['named']]) or 'nobody'}."
             + (f" Named in an earlier run, and not in this one: {listed(away)}." if away else ""),
         ]
+        if left_out := sorted(self["left_out"], key=lambda each: -each["steps"]):
+            counts = [f"{each['worker']!r} of {each['steps']}" for each in left_out]
+            lines.append(f"Left out of some of the {self['steps']} steps: worker {listed(counts)}.")
         if replay := self.get("replay"):
             lines.append(
                 f"Replay audits: {100 * replay['share']:g}% of gradients, to within "
@@ -86,6 +89,11 @@ def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **
         tolerance=tolerance,
         tolerance_left=max(tolerance - len(roster.verdicts), 0),
         named=[verdict.worker for verdict in roster.verdicts.values()],
+        left_out=[
+            {"worker": worker, "steps": int(steps)}
+            for worker, steps in zip(roster.workers, engine.tally.left_out, strict=True)
+            if steps
+        ],
         named_elsewhere=[seat._asdict() for seat in roster.away],
         steps=engine.steps,
         run_dir=recorder.run_dir and str(recorder.run_dir),
