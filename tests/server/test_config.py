@@ -58,6 +58,20 @@ def test_editors_of_all_kinds_give_the_same_settings(tmp_path, encoding, newline
     assert read(tmp_path, text.replace("\n", newline).encode(encoding)) == read(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("500ms", 0.5), ("1h30m", 5400), (" 30 ", 30), ("2 min", 120), ("1.5d", 129600), ("2 weeks", 1209600)],
+)
+def test_times_are_written_as_everywhere_else(tmp_path, text, seconds):
+    assert read(tmp_path, LEAST.format(f'deadline = "{text}"', "")).terms.deadline == seconds
+
+
+@pytest.mark.parametrize("name", ["a\\nb", "a\\n", "a\\u0000", "a" * 65])
+def test_a_name_that_no_certificate_can_have_is_refused(tmp_path, name):
+    with pytest.raises(ConfigError, match=r"workers has 'a.*on one line"):
+        read(tmp_path, LEAST.format("", "").replace("workers = 4", f'workers = ["{name}", "b", "c"]'))
+
+
 def test_the_example_in_the_docs_is_valid(tmp_path):
     (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/job-toml.md").read_text(), re.DOTALL)
     assert read(tmp_path, text).settings.iid is False
@@ -88,7 +102,10 @@ def test_the_docs_give_the_true_quorums(tmp_path):
         ("quorum = 2", "[guard]\nf = 1", "quorum must be from 3"),
         ("deadline = 0", "", "deadline must be seconds above 0"),
         ("deadline = nan", "", "deadline must be seconds above 0"),
-        ('deadline = "2 weeks"', "", "deadline must be seconds above 0"),
+        ('deadline = "2 months"', "", "deadline must be seconds above 0"),
+        ('deadline = "0ms"', "", "deadline must be seconds above 0"),
+        ("", 'operators = "ops\\n"', r"tls\.operators has 'ops\\n', which no certificate can be named"),
+        ("", '[honeypot]\ndecoys = ["a\\u202eb"]', r"honeypot\.decoys has 'a\\u202eb'"),
         ("deadline = 2,5", "", "decimal point"),
         ('local_steps = "4"', "", "local_steps must be a whole number.*without quotes"),
         ("listen = 7420", "", "listen must be a host and a port"),

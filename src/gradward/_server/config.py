@@ -140,7 +140,7 @@ def _terms(top: Table, tables: dict[str, Table]) -> tuple[Terms, Settings]:
     guard = tables["guard"]
     listed: tuple[str, ...] = ()
     if isinstance(top.values.get("workers"), list):
-        listed = top.texts("workers", "gpu-1")
+        listed = top.names("workers", "gpu-1")
     elif type(top.values.get("workers")) is not int:
         raise top.wrong("workers", 'their number, or their names, as in ["gpu-1", "gpu-2", "gpu-3"]')
     planned = len(listed) or top.whole("workers", 1)
@@ -170,7 +170,7 @@ def _terms(top: Table, tables: dict[str, Table]) -> tuple[Terms, Settings]:
     f, quorum = (
         group_terms(rule, planned, size, quorum) if size else tolerance_and_quorum(rule, planned, quorum)
     )
-    operators, decoys = tables["tls"].texts("operators", "ops"), tables["honeypot"].texts("decoys", "gpu-9")
+    operators, decoys = tables["tls"].names("operators", "ops"), tables["honeypot"].names("decoys", "gpu-9")
     if both := ({*listed, *operators} & {*decoys}) | ({*listed} & {*operators}):
         raise ConfigError(
             f"{min(both)!r} is in two of workers, tls.operators and honeypot.decoys. Give each name one part."

@@ -1,5 +1,6 @@
 """Reads a TOML file and its tables. Every error gives the key and the fix."""
 
+import contextlib
 import math
 import os
 import re
@@ -10,9 +11,10 @@ from typing import Any
 
 from gradward._errors import ConfigError, unknown
 from gradward._files import decoded, read_typed
+from gradward._identity import durations
+from gradward._identity.identity import LONGEST_NAME
 from gradward._text import printable
 
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _MISSING: Any = object()
 _HINTS = (
     (r"[\u201c\u201d\u2018\u2019]", 'Use straight quotes, "like these".'),
@@ -101,13 +103,13 @@ class Table:
         return math.inf if value > 1e300 else float(value)
 
     def seconds(self, key: str, default: Any) -> Any:
-        wanted = 'seconds above 0, such as 30 or "2m"'
-        if isinstance(text := self.values.get(key), str):
-            found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([a-z]*)\s*", text)
-            if not found or (found[2] or "s") not in _UNITS or not float(found[1]):
-                raise self.wrong(key, wanted)
-            return float(found[1]) * _UNITS[found[2] or "s"]
-        return self.number(key, wanted, default)
+        wanted = 'seconds above 0, such as 30, "2m" or "1h30m"'
+        if not isinstance(text := self.values.get(key), str):
+            return self.number(key, wanted, default)
+        with contextlib.suppress(ConfigError):
+            if seconds := durations.seconds(text, unit_optional=True):
+                return seconds
+        raise self.wrong(key, wanted)
 
     def flag(self, key: str, default: bool) -> bool:
         if not isinstance(value := self.values.get(key, default), bool):
@@ -124,3 +126,14 @@ class Table:
         if len(set(texts)) < len(texts):
             raise self.wrong(key, "a list with nothing in it twice")
         return texts
+
+    def names(self, key: str, example: str) -> tuple[str, ...]:
+        """Only such as a certificate can have. No other could ever join."""
+        names, given = self.texts(key, example), self.values.get(key, [])
+        for name in [given] if isinstance(given, str) else given:
+            if not name.isprintable() or len(name.strip()) > LONGEST_NAME:
+                raise ConfigError(
+                    f"{self._prefix}{key} has {name[:80]!a}, which no certificate can be named. A name has "
+                    f"up to {LONGEST_NAME} printable characters, on one line."
+                )
+        return names
