@@ -84,6 +84,6 @@ def test_a_step_that_damages_the_validation_loss_is_taken_back_whole():
 
 def test_momentum_that_does_the_damage_cannot_hold_the_job_for_ever():
     bench = Bench(3, rule="mean", learner=validated(momentum=0.9))
-    bench.step([9.0] * 3)
-    moved = [bool(bench.step([0.5] * 3).any()) for _ in range(3)]
+    bench.step([11.0] * 3)
+    moved = [bool(bench.step([-0.5] * 3).any()) for _ in range(3)]
     assert moved == [False, False, True]

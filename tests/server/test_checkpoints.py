@@ -82,7 +82,7 @@ def rewritten(path, change):
         (lambda path: rewritten(path, lambda tensors, _: tensors["model.bias"].add_(1e-6)), "altered"),
         (lambda path: rewritten(path, lambda _, meta: meta.update(state=meta["state"] + " ")), "altered"),
         (lambda path: rewritten(path, lambda _, meta: meta.update(key=Signer.fresh().public)), "signed by"),
-        (lambda path: rewritten(path, lambda _, meta: meta.update(version="2")), "Upgrade"),
+        (lambda path: rewritten(path, lambda _, meta: meta.update(version="3")), "Upgrade"),
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
         (lambda path: shutil.copy(path.with_name("step-00000000.safetensors"), path), "renamed"),
         (lambda path: shutil.copy(path.parents[1] / "roster.safetensors", path), "not a checkpoint"),

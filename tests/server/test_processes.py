@@ -1,49 +1,24 @@
 """`gradward serve` as a real process: across machines, killed, and for many steps."""
 
-import contextlib
 import json
 import os
 import re
 import shlex
 import shutil
 import signal
-import socket
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
 import psutil
-import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.commands import Forked
 from tests.server.jobs import WAIT, Site, together, until
 from tests.survival.hosts import move_to, wired
 
 ROOT = Path(__file__).parents[2]
-FACTORY = """
-import torch
-
-def make():
-    model = torch.nn.Linear(8, 1)
-    torch.nn.init.zeros_(model.weight), torch.nn.init.zeros_(model.bias)
-    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-"""
-
-
-@pytest.fixture
-def start():
-    """Starts `python -m module`, and sees that it ends with the test."""
-    with contextlib.ExitStack() as stack:
-
-        def start(module, *arguments, cwd, prepare=None):
-            process = Forked(module, arguments, dict(os.environ), cwd, prepare)
-            stack.callback(process.kill)
-            return process
-
-        yield start
 
 
 def output(process, code=0):
@@ -97,14 +72,6 @@ def test_the_how_to_works_on_four_machines(tmp_path, start):
 def _move(keeper, host):
     move_to(keeper, host)
     sys.path.insert(0, os.getcwd())  # As `python worker.py` would.
-
-
-@pytest.fixture
-def serve(site, start):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        site.address = f"127.0.0.1:{probe.getsockname()[1]}"
-    (site.folder / "job.py").write_text(FACTORY)
-    return lambda **settings: start("gradward", "serve", site.write(**settings), "--json", cwd=site.folder)
 
 
 def test_after_kill_9_at_any_moment_the_job_ends_as_if_nothing_had_happened(site, serve, tmp_path):

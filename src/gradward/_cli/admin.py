@@ -110,7 +110,8 @@ def _status_lines(found: Mapping[str, Any]) -> Iterator[str]:
     for worker in workers:
         last = "no step yet" if worker["last_step"] is None else f"last in step {worker['last_step']:,}"
         proof = worker["attestation"] and f"attestation: {worker['attestation']['kind']}"
-        facts = "; ".join(filter(None, (last, proof, worker["reason"])))
+        kept = worker["state"] == "named" and not worker.get("barred", True) and "not barred"
+        facts = "; ".join(filter(None, (kept, last, proof, worker["reason"])))
         yield f"  {worker['name']:{width}}  {worker['state']:7}  {facts}"
     if found.get("groups"):
         yield f"Masked groups: {'; '.join(map(', '.join, found['groups']))}."

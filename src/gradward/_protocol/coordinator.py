@@ -3,25 +3,28 @@
 One thread calls everything but `compute`, which another may run between `close_step` and `open_step`.
 """
 
+import math
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from gradward._aggregation.aggregate import listed
 from gradward._aggregation.rule import MAX_WORKERS, Rule
 from gradward._errors import QuorumError, RefusedError, WorkerNamedError
 from gradward._guard.changing import ChangingGuard
 from gradward._protocol.attendance import Attendance
 from gradward._protocol.inbox import Inbox, Upload
-from gradward._protocol.learner import Learner
+from gradward._protocol.learner import Damage, Learner
 from gradward._protocol.limits import Clock, Crier
 from gradward._protocol.members import Members
+from gradward._protocol.progress import Failure, Progress
 from gradward._protocol.terms import Terms
 from gradward._text import plural
 
-_MOST_VOID_STEPS = 10
+_MOST_VOID_STEPS, _MOST_STEPS_TAKEN_BACK = 10, 100  # In a row.
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,14 @@ class Coordinator:
         self._quorate: float | None = None
         if learner.auditor:
             guard.amend = learner.auditor.amended
-        self._void_steps = 0
+        self._void_steps = self._taken_back = 0
+        self.progress = Progress(learner.digest(), self.step)
+        self.progress.note_validation(learner.loss)
+        self.failure: str | None = None  # Why the job has ended badly.
+        self.unsaved: str | None = None  # Why it cannot end yet.
         self.named: dict[str, str] = {}
+        self.witnesses: set[str] = set()  # Named, and not barred, since a quorum needs them.
+        self._proven: set[str] = set()
         self._action = guard.summary()["action"]
         self._bars = self._action != "watch"
         self.note_verdicts()
@@ -60,13 +69,13 @@ class Coordinator:
 
     @property
     def quorum(self) -> int:
-        """A named worker stands for one of the f until another has taken its place."""
+        """Proof against a worker spends one of the f, until it is replaced. A mere verdict may be wrong."""
         terms = self.terms
-        if not self.named or not self._bars:
+        if not self._proven or not self._bars:
             return terms.quorum
         size = terms.group_size or 1
         missing = terms.planned // size - len(self.attendance.active) // size
-        return max(terms.quorum - max(min(len(self.named), terms.f, missing), 0), self._rule.needs(0))
+        return max(terms.quorum - max(min(len(self._proven), terms.f, missing), 0), self._rule.needs(0))
 
     @property
     def least_workers(self) -> int:
@@ -80,17 +89,19 @@ class Coordinator:
     @property
     def trouble(self) -> str | None:
         """Why no step can close, if that is so."""
+        if self.unsaved is not None:
+            return self.unsaved
         if self._action == "stop" and (named := self.named.keys() - self.members.evicted.keys()):
             return (
                 f"Training has stopped, since worker {min(named)!r} was named. It goes on when an operator "
                 "has evicted or pardoned that worker."
             )
-        return self._shortage() if self.starved else None
+        return self._starvation() if self.starved else None
 
     def bar(self, name: str) -> str | None:
         if name in self.members.evicted:
             return "an operator evicted it."
-        return self.named.get(name) if self._bars else None
+        return self.named.get(name) if self._bars and name not in self.witnesses else None
 
     @property
     def stragglers(self) -> list[str]:
@@ -101,6 +112,44 @@ class Coordinator:
         """The reason is left out, since the worker hears this: it would teach an attacker the limits."""
         named = self.guard.named.items()
         self.named = {str(name): f"it was named at step {verdict.step}." for name, verdict in named}
+        self.witnesses &= self.named.keys()
+        self._proven = self._proven_names()
+
+    @property
+    def bars_will_change(self) -> bool:
+        """Between `compute` and `open_step`."""
+        return self.guard.named.keys() != self.named.keys() or self.next_witnesses() != self.witnesses
+
+    def next_witnesses(self) -> set[str]:
+        """The named workers that a quorum cannot do without. One that has been barred stays so.
+
+        Barring them would stop the job, and a lower quorum would hand it to whoever had them named wrongly.
+        """
+        if not self._bars or not (named := list(map(str, self.guard.named))):
+            return set()
+        proven, attendance = self._proven_names(), self.attendance
+        unbarred = [name for name in named if name in self.witnesses or name not in self.named]
+        kept = [name for name in unbarred if name not in proven and name not in self.members.evicted]
+        senders = (attendance.active & attendance.last_step.keys()) - (set(named) - set(kept))
+        for name in list(kept):
+            if self._suffice(senders - {name}):
+                senders.discard(name)
+                kept.remove(name)
+        return set(kept)
+
+    def resume(self, progress: Mapping[str, Any] | None, witnesses: Iterable[str]) -> None:
+        self.witnesses = self.named.keys() & witnesses
+        if progress is not None:
+            self.progress = Progress.restored(progress)
+            self.progress.note_validation(self.learner.loss)
+
+    def assess(self) -> Failure | None:
+        """What is wrong with the model, if the job ends now. No step may be computed meanwhile."""
+        if not self.learner.is_finite:
+            return Failure(True, "its weights are not finite")
+        if (failure := self.progress.divergence()) or self.guard.steps < self.terms.steps:
+            return failure
+        return self.progress.standstill(self.learner.digest(), getattr(self.guard, "stuck", False))
 
     def hear(self, name: str, address: str) -> None:
         """The worker wants to take part."""
@@ -155,7 +204,7 @@ class Coordinator:
     def _starve(self, left: float) -> float | None:
         if left <= 0 and not self.starved:
             self.starved = True
-            self.cry("no_quorum", self._shortage(), present=self._received, quorum=self.quorum)
+            self.cry("no_quorum", self._starvation(), present=self._received, quorum=self.quorum)
         return left if left > 0 else None
 
     def _until_closing(self, left: float) -> float:
@@ -164,6 +213,14 @@ class Coordinator:
         if self._quorate is None:
             self._quorate = now
         return max(left if grace is None else min(left, self._quorate + grace - now), 0)
+
+    def _starvation(self) -> str:
+        if not (suspects := sorted(self.named.keys() - self._proven)) or not self._bars:
+            return self._shortage()
+        return (
+            f"{self._shortage()} The quorum is not lowered for {listed(list(map(repr, suspects)))}, since a "
+            "verdict without proof may be wrong: add a worker in its place, or run `gradward admin pardon`."
+        )
 
     def _shortage(self) -> str:
         return (
@@ -186,29 +243,42 @@ class Coordinator:
         try:
             update, buffers = self._judge(batch)
         except WorkerNamedError:
+            self._note_step(False, None, None)
             return
         except QuorumError:
-            # If a minority caused it, they have been named. Otherwise the model has diverged.
             self._void_steps += 1
+            self._note_step(False, math.inf if self._has_diverged else None, None)
             if self._void_steps >= _MOST_VOID_STEPS and self._has_diverged:
                 raise
             return
         self._void_steps = 0
-        damage = learner.apply(update, buffers)
+        length = float(update.norm(dtype=torch.promote_types(update.dtype, torch.float32)))
+        try:
+            damage = learner.apply(update, buffers)
+        except Exception:  # The guard has counted the step, and what was learnt is about to be saved.
+            self._note_step(True, length, None)
+            raise
         del update
         learner.take_snapshot()
-        if damage is not None:
-            self.cry.always(
-                "step_rejected",
-                f"Step {self.step} was taken back: it would have raised the validation loss from "
-                f"{damage.before:.4g} to {damage.after:.4g}. If this goes on, look at the learning rate.",
-                before=damage.before,
-                after=damage.after,
-            )
+        self._note_step(damage is None or damage.kept > 0, length, getattr(self.guard, "loss", None))
         if learner.loss is not None:
             self.guard.observe(learner.loss)
+        self._taken_back = self._taken_back + 1 if damage and not damage.kept else 0
+        if damage is not None:
+            self._tell_of(damage)
+        if self.progress.not_finite >= _MOST_VOID_STEPS and not learner.is_finite:
+            raise QuorumError(f"Training has stopped at step {self.step}.")
 
     def open_step(self) -> None:
+        witnesses = self.next_witnesses()
+        for name in sorted(witnesses - self.witnesses):
+            self.cry.always(
+                "witness",
+                f"Worker {name!r} is not barred, since the quorum needs it. It still gets the model, and its "
+                "gradient still helps to outvote others. Add a worker in its place, and it is barred.",
+                name,
+            )
+        self.witnesses = witnesses
         self.step, self._opened, self._quorate = self.guard.steps, self.clock(), None
         self.closing = self.starved = False
         self.note_verdicts()
@@ -218,7 +288,11 @@ class Coordinator:
 
     def status(self) -> dict[str, Any]:
         state = (
-            "finished"
+            "waiting for room"
+            if self.unsaved
+            else "failed"
+            if self.failure
+            else "finished"
             if self.finished
             else "no quorum"
             if self.starved
@@ -228,7 +302,7 @@ class Coordinator:
         )
         return {
             "state": "waiting for workers" if self._starting and state == "training" else state,
-            "trouble": self.trouble,
+            "trouble": self.trouble or self.failure,
             "step": self.step,
             "steps": self.terms.steps,
             "received": self._received,
@@ -252,6 +326,35 @@ class Coordinator:
     def _received(self) -> int:
         return len(self.inbox.whole)
 
+    def _proven_names(self) -> set[str]:
+        return {verdict["worker"] for verdict in self.guard.verdicts() if verdict["proven"]}
+
+    def _suffice(self, names: Collection[str]) -> bool:
+        """Whether those workers make a quorum, in which no f of them hold half of the weight."""
+        weights = sorted((self.terms.weights.get(name, 0) for name in names), reverse=True)
+        outweighed = self.terms.weights and 2 * sum(weights[: self.terms.f]) >= sum(weights)
+        return len(names) >= self.least_workers and not outweighed
+
+    def _note_step(self, updated: bool, length: float | None, loss: float | None) -> None:
+        self.progress.note_step(updated, length, loss)
+        self.progress.note_validation(self.learner.loss)
+
+    def _tell_of(self, damage: Damage) -> None:
+        harm = f"would have raised the validation loss from {damage.before:.4g} to {damage.after:.4g}"
+        data = {"before": damage.before, "after": damage.after}
+        if damage.kept:
+            message = f"Step {self.step} was cut to 1/{1 / damage.kept:.0f} of its length: whole, it {harm}."
+            self.cry("step_shortened", message, **data, kept=damage.kept)
+            return
+        message = f"Step {self.step} was taken back: it {harm}. If this goes on, look at the learning rate."
+        self.cry.always("step_rejected", message, **data)
+        if self._taken_back >= _MOST_STEPS_TAKEN_BACK:
+            raise QuorumError(
+                f"The job makes no progress: {self._taken_back} steps in a row were taken back, and the last "
+                f"{harm}. Look at the learning rate, and at whether the validation data are like the "
+                "workers'. With guard.max_rise = inf, no step is taken back."
+            )
+
     def _new_inbox(self) -> Inbox:
         blueprint = self.learner.blueprint
         width = sum(blueprint.sizes.values())
@@ -274,8 +377,9 @@ class Coordinator:
             reference=self._reference(rows, slots.values()) if self._rule.needs_reference else None,
             prove=learner.auditor.audit if learner.auditor else None,
         )
-        named = self.guard.named if self._bars else ()
-        return update, self.inbox.buffers[[at for name, at in slots.items() if name not in named]]
+        # The named keep their say in the median, or a wrong verdict could leave the honest in a minority.
+        liars = self._proven_names() if self._bars else ()
+        return update, self.inbox.buffers[[at for name, at in slots.items() if name not in liars]]
 
     def _reference(self, rows: torch.Tensor, slots: Iterable[int]) -> torch.Tensor:
         reference = self.learner.reference()

@@ -1,6 +1,7 @@
-"""The server's model and optimizer: applies an update, and takes it back if it does damage."""
+"""The server's model and optimizer: applies an update, and shortens it or takes it back if it does damage."""
 
 import copy
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,19 +14,23 @@ from gradward._aggregation.buffers import carrier, middle_row
 from gradward._errors import ConfigError
 from gradward._protocol.auditor import Auditor
 from gradward._protocol.blueprint import Blueprint
-from gradward._protocol.bodies import Filler, SharedChunks, chunks
+from gradward._protocol.bodies import SharedChunks, chunks
+from gradward._protocol.schedule import Schedule
 from gradward._user_code import blaming
 
 # A loss that has fallen to near zero moves by large factors for no reason, so rises are measured against at
 # least this share of the first.
 _LEAST_YARDSTICK = 0.1
+_MOVING = ("trained", "buffer")
 _MOMENTA = ("momentum_buffer", "exp_avg")
+_MOST_HALVINGS = 10
 
 
 @dataclass(frozen=True)
 class Damage:
     before: float
-    after: float
+    after: float  # With the whole step.
+    kept: float = 0.0  # The share of the step that was made.
 
 
 class Learner:
@@ -40,15 +45,30 @@ class Learner:
         max_rise: float = math.inf,
         auditor: Auditor | None = None,
     ) -> None:
-        self.blueprint, self.optimizer, self.scheduler = Blueprint.of(model), optimizer, scheduler
+        self.blueprint, self.optimizer = Blueprint.of(model), optimizer
+        self._schedule = Schedule(optimizer, scheduler)
         self._validation, self._max_rise, self.auditor = validation, max_rise, auditor
         self._trained = self.blueprint.tensors("trained")
+        self._began_finite = self._finite()  # A mask may hold -inf on purpose.
         self._rejections = 0
-        self._options = list(map(_plain_options, optimizer.param_groups))  # As the factory set them.
         self.remarks: list[str] = []
+        self.half_stepped = False  # The optimizer failed in mid-step, so the state is not fit to be saved.
         self.loss: float | None = None  # On the trusted data.
         self._refresh()
+        if self.loss is not None and not math.isfinite(self.loss):
+            raise ConfigError(f"The model's validation loss is {self.loss} at the start. It must be finite.")
         self._first_loss = self.loss
+
+    @property
+    def is_finite(self) -> bool:
+        """This reads all the trained weights, as `digest` does."""
+        return self._finite() >= self._began_finite
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in chunks(self._trained):
+            digest.update(chunk)
+        return digest.hexdigest()
 
     @property
     def rate(self) -> float | None:
@@ -65,77 +85,56 @@ class Learner:
         return torch.cat([part.to_dense().flatten().to("cpu", self.blueprint.dtype) for part in parts])
 
     def apply(self, update: torch.Tensor, buffers: torch.Tensor) -> Damage | None:
-        """`buffers` has the bytes of each sender's. With damage, all but the schedule is as it was."""
-        guarded = self.loss is not None and self._max_rise < math.inf
-        backup = {key: copy.deepcopy(value) for key, value in self.optimizer.state.items()} if guarded else {}
-        weights = list(self.snapshot) if guarded else []
-        self._step(update)
-        self._combine(buffers)
-        damage, loss = None, self._measure()
-        if guarded and loss is not None and self.loss is not None and not loss <= self._limit(self.loss):
-            damage = Damage(self.loss, loss)
-            self._take_back(weights, backup)
-        else:
-            self.loss, self._rejections = loss, 0
-        if self.scheduler is not None:
-            with blaming("The scheduler's step(), which gets no argument, failed"):
-                self.scheduler.step()
-        return damage
+        """`buffers` has the bytes of each sender's. The schedule goes on whatever becomes of the step."""
+        before = self.loss if self._max_rise < math.inf else None
+        if before is None:
+            self._advance(update, buffers)
+            self.loss = None if self._validation is None else self._measure()
+            return None
+        backup = {key: copy.deepcopy(value) for key, value in self.optimizer.state.items()}
+        weights = [tensor.detach().to("cpu", copy=True) for tensor in self.blueprint.tensors(*_MOVING)]
+        self._advance(update, buffers)
+        if -math.inf < (after := self._measure()) <= self._limit(before):
+            self.loss, self._rejections = after, 0
+            return None
+        # Damage that comes again with new gradients may be that of steps which are merely too long.
+        if self._rejections and (kept := self._shorten(weights, before)):
+            return Damage(before, after, kept)
+        self._take_back(weights, backup)
+        return Damage(before, after)
 
     def take_snapshot(self) -> None:
         """What workers are sent. It may be a view of the model, so it holds only until the step closes."""
-        self.snapshot = SharedChunks(self.blueprint.tensors("trained", "buffer"))
+        self.snapshot = SharedChunks(self.blueprint.tensors(*_MOVING))
 
     def state(self) -> dict[str, Any]:
-        return {
-            "optimizer": self.optimizer.state_dict(),
-            "optimizer_type": type(self.optimizer).__name__,
-            "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
-            "options": self._options,
-            "first_loss": self._first_loss,
-            "rejections": self._rejections,
-        }
+        return {**self._schedule.state(), "first_loss": self._first_loss, "rejections": self._rejections}
 
-    def load(self, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        saved = state["optimizer_type"], state["scheduler"] is not None
-        if saved != (type(self.optimizer).__name__, self.scheduler is not None):
-            raise ConfigError(
-                f"The checkpoint is of {saved[0]} {'with' if saved[1] else 'without'} a scheduler, and the "
-                "factory now makes something else. Put it back, or choose a new run_dir."
-            )
-        with blaming("The checkpoint does not fit the factory's optimizer"):
+    def load(self, weights: Mapping[str, Any], state: Mapping[str, Any], step: int) -> None:
+        self.remarks = self._schedule.load(state, step)
+        with blaming("The checkpoint does not fit the factory's model"):
             self.blueprint.model.load_state_dict(weights)
-            self.optimizer.load_state_dict(state["optimizer"])
-            if self.scheduler is not None:
-                self.scheduler.load_state_dict(state["scheduler"])
-        self._take_up_changes(state["options"])
         self._refresh()
-        self._first_loss, self._rejections = state["first_loss"], state["rejections"]
+        # The factory may have gained a validation function since.
+        self._first_loss = self._first_loss if state["first_loss"] is None else state["first_loss"]
+        self._rejections = state["rejections"]
 
-    def _take_up_changes(self, before: list[dict[str, Any]]) -> None:
-        """Loading has put the old learning rate and the like back. A scheduler would do so again."""
-        for group, old, new in zip(self.optimizer.param_groups, before, self._options, strict=True):
-            if changed := {key: value for key, value in new.items() if old.get(key, value) != value}:
-                words = ", ".join(f"{key} from {old[key]} to {value}" for key, value in changed.items())
-                if self.scheduler is None:
-                    group.update(changed)
-                    self.remarks.append(f"The factory has changed {words}. The job goes on with that.")
-                else:
-                    self.remarks.append(
-                        f"The factory has changed {words}, which is IGNORED: the checkpoint's schedule goes "
-                        "on."
-                    )
-        if self.scheduler is not None:
-            self._options = before
+    def _finite(self) -> set[int]:
+        return {at for at, tensor in enumerate(self._trained) if tensor.isfinite().all()}
 
     def _refresh(self) -> None:
-        self.loss = self._measure()
+        self.loss = None if self._validation is None else self._measure()
         self.take_snapshot()
-        if self.loss is not None and not math.isfinite(self.loss):
-            raise ConfigError(f"The model's validation loss is {self.loss} at the start. It must be finite.")
 
     def _limit(self, loss: float) -> float:
         return loss + self._max_rise * max(abs(loss), _LEAST_YARDSTICK * abs(self._first_loss or 0))
+
+    def _advance(self, update: torch.Tensor, buffers: torch.Tensor) -> None:
+        self.half_stepped = True
+        self._step(update)
+        self.half_stepped = False
+        self._combine(buffers)
+        self._schedule.step()
 
     def _step(self, update: torch.Tensor) -> None:
         for weight, part in zip(
@@ -164,10 +163,23 @@ class Learner:
             rows = sent if values.dtype == torch.bool else sent.view(values.dtype).to(carrier(values.dtype))
             values.copy_(middle_row(rows, np.arange(len(rows))).view(values.shape))
 
-    def _take_back(self, weights: list[bytes], backup: Mapping[torch.Tensor, Any]) -> None:
-        filler = Filler(self.blueprint.tensors("trained", "buffer"))
-        for chunk in weights:
-            filler.feed(chunk)
+    def _shorten(self, weights: list[torch.Tensor], before: float) -> float:
+        """Halves the step until it lowers the loss, and returns the share that is left, or else 0.
+
+        Taking it back would also undo the optimizer's warm-up: Adam would make its first step for ever.
+        """
+        count = len(self._trained)
+        _restore(self.blueprint.tensors("buffer"), weights[count:])
+        for halvings in range(1, _MOST_HALVINGS + 1):
+            for weight, old in zip(self._trained, weights[:count], strict=True):
+                weight.data.lerp_(old.to(weight.device), 0.5)
+            if -math.inf < (loss := self._measure()) < before:
+                self.loss = loss
+                return 0.5**halvings
+        return 0.0
+
+    def _take_back(self, weights: list[torch.Tensor], backup: Mapping[torch.Tensor, Any]) -> None:
+        _restore(self.blueprint.tensors(*_MOVING), weights)
         self.optimizer.state.clear()
         self.optimizer.state.update(backup)
         self._rejections += 1
@@ -176,9 +188,7 @@ class Learner:
                 for momentum in (state[key] for key in _MOMENTA if state.get(key) is not None):
                     momentum.zero_()
 
-    def _measure(self) -> float | None:
-        if self._validation is None:
-            return None
+    def _measure(self) -> float:
         with torch.no_grad(), blaming("The validation function must turn the model into one loss"):
             return float(self._validated())
 
@@ -187,5 +197,6 @@ class Learner:
         return self._validation and self._validation(model)
 
 
-def _plain_options(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
+def _restore(tensors: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.detach().copy_(value)

@@ -87,6 +87,7 @@ class Office:
         return {
             "name": name,
             "state": "evicted" if name in job.members.evicted else "named" if verdict else state,
+            "barred": job.bar(name) is not None,
             "last_step": job.attendance.last_step.get(name),
             "weight": job.terms.weights.get(name, 1.0),
             "attestation": attested and asdict(attested),

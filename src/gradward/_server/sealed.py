@@ -13,18 +13,20 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from gradward._errors import ArtefactError
+from gradward._files import sync_folder
 from gradward._protocol.bodies import chunks
 from gradward._server.trees import Packer, unpack
 from gradward._signing import Signer, fingerprint, signed_by
 
-VERSION = "1"
+VERSION = "2"
+_READS = "1", VERSION  # The state of version 1 lacks some keys.
 
 
 def write_sealed(path: Path, kind: str, state: Mapping[str, Any], signer: Signer) -> None:
     """A tensor's name is its path in `state`, such as `model.hidden.weight`."""
     packer = Packer()
     tree = json.dumps({key: packer.pack(value, key) for key, value in state.items()}, separators=(",", ":"))
-    signature = signer.sign(_domain(kind), _digest(tree, packer.tensors)).decode()
+    signature = signer.sign(_domain(kind, VERSION), _digest(tree, packer.tensors)).decode()
     metadata = {"gradward": kind, "version": VERSION, "state": tree, "key": signer.public, "sig": signature}
     write_tensors(path, packer.tensors, metadata)
 
@@ -39,7 +41,7 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[s
         partial.chmod(0o600)  # A checkpoint holds the secret key of the guard's sketches.
         _sync(partial)
         partial.replace(path)
-        _sync(path.parent)
+        sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -54,10 +56,10 @@ def read_sealed(path: Path, kind: str, public: str) -> dict[str, Any]:
         raise ArtefactError(f"{path} is damaged, or cannot be read: {error}.") from None
     if metadata.get("gradward") != kind:
         raise ArtefactError(f"{path} is not a {kind} of gradward's.")
-    if metadata.get("version") != VERSION:
+    if (version := metadata.get("version", "")) not in _READS:
         raise ArtefactError(
-            f"{path} has format version {metadata.get('version')!r}, and this gradward reads version "
-            f"{VERSION}. Upgrade gradward."
+            f"{path} has format version {version!r}, and this gradward reads up to version {VERSION}. "
+            "Upgrade gradward."
         )
     if (key := metadata.get("key", "")) != public:
         raise ArtefactError(
@@ -65,15 +67,17 @@ def read_sealed(path: Path, kind: str, public: str) -> dict[str, Any]:
             "If the job's key has changed, set checkpoints.key to the old one."
         )
     tree = metadata.get("state", "")
-    if not signed_by(public, _domain(kind), _digest(tree, tensors), metadata.get("sig", "").encode()):
+    if not signed_by(
+        public, _domain(kind, version), _digest(tree, tensors), metadata.get("sig", "").encode()
+    ):
         raise ArtefactError(f"{path} has been altered or damaged since it was signed.")
     # The tensors may be views of the mapped file, which is pruned while the job runs.
     copies = {name: tensors.pop(name).clone() for name in list(tensors)}
     return {key: unpack(value, copies) for key, value in json.loads(tree).items()}
 
 
-def _domain(kind: str) -> bytes:
-    return f"gradward {kind} {VERSION}\n".encode()
+def _domain(kind: str, version: str) -> bytes:
+    return f"gradward {kind} {version}\n".encode()
 
 
 def _digest(tree: str, tensors: Mapping[str, torch.Tensor]) -> bytes:

@@ -16,7 +16,7 @@ from typing import Any
 
 import grpc
 
-from gradward._errors import ArtefactError, ConfigError
+from gradward._errors import ConfigError
 from gradward._guard.changing import ChangingGuard
 from gradward._guard.outputs import Outputs, check_outputs
 from gradward._protocol import wire
@@ -34,7 +34,7 @@ from gradward._server.addresses import Address
 from gradward._server.config import Config
 from gradward._server.decoy import DecoyEndpoint
 from gradward._server.factory import make_learner
-from gradward._server.service import Service
+from gradward._server.service import POLL_SECONDS, Service
 from gradward._server.stepper import Stepper
 from gradward._server.store import Store, checkpoints_in
 from gradward._server.tls import Keyring
@@ -82,22 +82,26 @@ class Server:
         members.seats += [name for name in config.terms.listed if name not in members.seats]
         guard = self._guard(learner, members, outputs)
         if roster:
-            guard.resume(saved, roster["verdicts"])
+            guard.resume(saved and saved["guard"], roster["verdicts"])
         kind: Any = GroupCoordinator if config.terms.group_size else Coordinator
         self.job: Coordinator = kind(
             config.terms, config.settings.rule, learner, guard, members, time.monotonic
         )
         job = self.job
+        job.resume(saved and saved["progress"], roster.get("witnesses", ()) if roster else ())
         check = self._keyring.trust.check
         self._gate = Gate(config.terms, members, check, job.bar, config.policy, job.cry, job.clock)
         for message in learner.remarks:
             job.cry.always("settings_changed", message)
         self._warned: dict[str, float] = {}
-        self.model_file: Path | None = None
         self.stop: Callable[[], object] = lambda: None  # Safe from any thread, once it listens.
 
+    @property
+    def model_file(self) -> Path | None:
+        return self._store.model_file
+
     def run(self, listening: Callable[[Address], object]) -> None:
-        """Until the job is finished, or stopped by SIGINT or SIGTERM. A later run goes on from there."""
+        """Until the job is finished, or stopped by a signal. A later run goes on from there."""
         if threading.current_thread() is threading.main_thread():  # Then the process is the server's.
             _share_one_heap()
         try:
@@ -119,16 +123,17 @@ class Server:
                 stack.callback((await DecoyEndpoint(endpoint, job.cry).start()).close)
             address = self._bind(server)
             await server.start()
-            stack.push_async_callback(server.stop, 1)
+            stack.push_async_callback(_shut, server)
             stack.callback(asyncio.create_task(self._tend()).cancel)
             self.stop = lambda: loop.call_soon_threadsafe(stepper.stop)
             if threading.current_thread() is threading.main_thread():
-                for number in signal.SIGINT, signal.SIGTERM:
+                # A terminal that closes sends SIGHUP, unless nohup has had it ignored.
+                hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+                for number in signal.SIGINT, signal.SIGTERM, *hang_up:
                     loop.add_signal_handler(number, stepper.stop)
             listening(address)
             await stepper.run()
             if job.finished:
-                await self._export()
                 await stepper.see_off(lambda: service.busy)
 
     def _guard(self, learner: Learner, members: Members, outputs: Outputs) -> ChangingGuard:
@@ -142,16 +147,6 @@ class Server:
             keyring = self._keyring
             return GroupDesk(self.job, self._gate, lambda: CardReader(keyring.roots, keyring.trust.check))
         return Desk(self.job, self._gate)
-
-    async def _export(self) -> None:
-        job = self.job
-        try:
-            self.model_file = await asyncio.to_thread(self._store.export, job.learner)
-        except OSError as error:
-            raise ArtefactError(
-                f"The finished model could not be written: {error.strerror}. It is in the last checkpoint: "
-                "make room, and run the command again."
-            ) from None
 
     def _bind(self, server: Any) -> Address:
         listen = self._config.listen
@@ -191,6 +186,13 @@ class Server:
         if self._keyring.crl is None:
             gaps.append("Revoked certificates: there is no revocation list. Set tls.crl.")
         return gaps
+
+
+async def _shut(server: Any) -> None:
+    """gRPC prints a traceback for each call that is still winding up when the event loop closes."""
+    await server.stop(1)
+    if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(calls, timeout=2 * POLL_SECONDS)
 
 
 def _share_one_heap() -> None:

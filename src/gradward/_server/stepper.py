@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
 
-from gradward._errors import ArtefactError
+from gradward._errors import ArtefactError, QuorumError
 from gradward._protocol.coordinator import Coordinator
 from gradward._server.store import Store
 
 _LONGEST_NAP = 3600.0
 _LEAST_FAREWELL = 10.0
+_FIRST_RETRY, _LONGEST_RETRY = 0.25, 5.0
 
 
 class Stepper:
@@ -21,14 +22,16 @@ class Stepper:
         # One thread, so that torch and the kernels keep one pool.
         self._thread = ThreadPoolExecutor(1, "gradward-step")
         self._poked, self._news = asyncio.Event(), asyncio.Event()
-        self._stopping = False
+        self._stops = 0
+        self._assessed = self._diverged = False
 
     def poke(self) -> None:
         """Something has happened that may close the step."""
         self._poked.set()
 
     def stop(self) -> None:
-        self._stopping = True
+        """Save, and end. Asked twice, it no longer waits for room on the disk."""
+        self._stops += 1
         self.poke()
 
     def announce(self) -> None:
@@ -40,23 +43,19 @@ class Stepper:
         await self._news.wait()
 
     async def run(self) -> None:
-        """Until the job is finished or stopped. Either way, all its steps are then on the disk."""
+        """Until the job is finished or stopped, or fails. In each case what it has learnt is then saved."""
         job = self._job
         with self._thread:
             async with self.between_steps:
-                await self._keep(True, strict=True)
-            while not (job.finished or self._stopping):
-                self._poked.clear()
-                phase, left = job.phase, job.seconds_left()
-                if job.phase != phase:
-                    self.announce()
-                if left == 0:
-                    async with self.between_steps:
-                        await self._step()
-                    continue
-                await self._nap(left or _LONGEST_NAP)
-            async with self.between_steps:
-                await self._keep(True, strict=True)
+                await self._keep(True)
+            try:
+                await self._train()
+            except Exception as error:
+                await self._save_at_any_cost(error)
+                if isinstance(error, QuorumError):
+                    raise QuorumError(job.failure) from None
+                raise
+            await self._save_at_any_cost()
 
     async def see_off(self, busy: Callable[[], bool]) -> None:
         """Stay until all have fetched the finished model and left. A late one has two deadlines to call."""
@@ -64,56 +63,131 @@ class Stepper:
         patience = max(2 * job.terms.deadline, _LEAST_FAREWELL)
         until = job.clock() + patience
         # A download that is under way gets as long again.
-        while job.stragglers and not self._stopping and job.clock() < until + patience * busy():
+        while job.stragglers and not self._stops and job.clock() < until + patience * busy():
             self._poked.clear()
             await self._nap(min(patience, 1))
         async with self.between_steps:
-            await self._keep(False, anyway=True)
+            with contextlib.suppress(ArtefactError):  # It only spares a restart the wait for those who left.
+                await self.keep_roster(anyway=True)
+
+    async def keep_roster(self, anyway: bool = False) -> None:
+        """With `between_steps` held. Raises `ArtefactError` if it cannot be written."""
+        roster = self._store.roster(self._job)
+        if anyway or self._store.is_behind(roster):
+            await _write("The roster", partial(self._store.save_roster, roster))
+
+    async def _train(self) -> None:
+        job = self._job
+        while not (job.finished or self._stops):
+            self._poked.clear()
+            phase, left = job.phase, job.seconds_left()
+            if job.phase != phase:
+                self.announce()
+            if left == 0:
+                async with self.between_steps:
+                    await self._step()
+            else:
+                await self._nap(left or _LONGEST_NAP)
 
     async def _nap(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(seconds, _LONGEST_NAP)):
                 await self._poked.wait()
 
-    async def keep_roster(self, anyway: bool = False) -> None:
-        """With `between_steps` held. Raises `ArtefactError` if it cannot be written."""
-        roster = self._store.roster(self._job)
-        if anyway or self._store.is_behind(roster):
-            await self._write("The roster", self._store.save_roster, roster)
-
     async def _step(self) -> None:
         job, store = self._job, self._store
         if job.seconds_left() != 0:  # An operator has acted meanwhile.
             return
         await asyncio.get_running_loop().run_in_executor(self._thread, job.compute, job.close_step())
-        # Workers must not hear of a verdict, or of the end, that a crash could still undo.
+        # Workers should not hear of a verdict, or of the end, that a crash could still undo. On a full disk
+        # they get the finished model all the same, since theirs may be the only copies to survive.
         if job.guard.steps >= job.terms.steps:
-            await self._keep(True, strict=True)
-        elif job.guard.named.keys() != job.named.keys():
-            await self._keep(False)
+            with contextlib.suppress(ArtefactError):
+                await self._save_the_end()
+        elif job.bars_will_change:
+            await self._try_to_keep(False)
         job.open_step()
         self.announce()
-        if store.is_due(job.step):
-            await self._keep(True)
+        if store.is_due(job.step) and not job.finished:
+            await self._try_to_keep(True)
 
-    async def _keep(self, checkpoint: bool, strict: bool = False, anyway: bool = False) -> None:
-        job, store = self._job, self._store
+    async def _try_to_keep(self, checkpoint: bool) -> None:
         try:
-            await self.keep_roster(anyway)
-            if checkpoint and store.is_unsaved(job.guard.steps):
-                await self._write("A checkpoint", lambda roster: store.save(job, roster), store.roster(job))
+            await self._keep(checkpoint)
         except ArtefactError as error:
-            job.cry("checkpoint_failed", f"{error}{'' if strict else ' Training goes on.'}")
-            if strict:
-                raise
+            self._job.cry("checkpoint_failed", f"{error} Training goes on.")
 
-    async def _write(
-        self, what: str, save: Callable[[Mapping[str, Any]], None], roster: Mapping[str, Any]
-    ) -> None:
+    async def _keep(self, checkpoint: bool) -> None:
+        job, store = self._job, self._store
+        await self.keep_roster()
+        if checkpoint and store.is_unsaved(job.guard.steps):
+            await _write("A checkpoint", partial(store.save, job, store.roster(job)))
+
+    async def _save_at_any_cost(self, cause: Exception | None = None) -> None:
+        """What is in memory is the only copy, so a full disk is waited out."""
+        job, pause = self._job, _FIRST_RETRY
+        while True:
+            self._poked.clear()
+            try:
+                async with self.between_steps:
+                    await self._save_the_end(cause)
+                job.unsaved = None
+                return
+            except ArtefactError as error:
+                if self._stops > 1:
+                    raise ArtefactError(f"{error} {self._what_is_lost()}") from None
+                if job.unsaved is None:
+                    job.unsaved = (
+                        f"{error} The server waits, and keeps the model of step {job.guard.steps:,} until it "
+                        "is saved. To end without it, send SIGTERM or press Ctrl-C twice in all."
+                    )
+                    job.cry.always("checkpoint_failed", job.unsaved)
+            stops, until = self._stops, job.clock() + pause
+            while self._stops == stops and (left := until - job.clock()) > 0:  # Workers' calls poke too.
+                self._poked.clear()
+                await self._nap(left)
+            pause = min(2 * pause, _LONGEST_RETRY)
+
+    async def _save_the_end(self, cause: Exception | None = None) -> None:
+        """It can be called again, and then writes only what is missing."""
+        job, store = self._job, self._store
+        if not self._assessed:
+            self._assessed = True
+            await asyncio.to_thread(self._assess, cause)
+        whole = not job.learner.half_stepped
         try:
-            await asyncio.get_running_loop().run_in_executor(None, save, roster)
-        except OSError as error:
-            raise ArtefactError(
-                f"{what} could not be written: {error.strerror}. Make room in run_dir, or mend its "
-                "permissions."
-            ) from None
+            if whole and not self._diverged and store.model_file is None:
+                await _write("The model", partial(store.export, job))
+        finally:  # Either file may be possible where the other is not.
+            await self._keep(whole)
+
+    def _assess(self, cause: Exception | None) -> None:
+        job = self._job
+        failure = job.assess()
+        self._diverged = failure is not None and failure.diverged
+        if failure is None and cause is None:
+            return
+        words = [str(each) for each in (cause, failure) if each is not None]
+        if self._diverged and (good := self._store.last_good(job)) is not None:
+            words.append(
+                f"The last good checkpoint is {good}. To go on from it, mend the cause, such as the learning "
+                "rate, and move any newer ones out of its folder."
+            )
+        job.failure = " ".join(words)
+        job.cry.always("job_failed", job.failure)
+
+    def _what_is_lost(self) -> str:
+        saved, step = self._store.saved_step, self._job.guard.steps
+        if saved == step:
+            return "The last checkpoint has all the steps: make room, and run the command again."
+        kept = f"only in {self._store.model_file}" if self._store.model_file else "lost"
+        return f"The steps from {saved:,} to {step:,} are {kept}. The same command does them again."
+
+
+async def _write(what: str, save: Callable[[], object]) -> None:
+    try:
+        await asyncio.to_thread(save)
+    except OSError as error:
+        raise ArtefactError(
+            f"{what} could not be written: {error.strerror}. Make room in run_dir, or mend its permissions."
+        ) from None

@@ -1,9 +1,10 @@
-"""What a job keeps in its run_dir: checkpoints, the roster, and the finished model.
+"""What a job keeps in its run_dir: checkpoints, the roster, and the model.
 
 The roster is in every checkpoint, and also in a file of its own that is written as soon as anyone is barred.
 So neither a crash nor going back to an older checkpoint lets a barred worker in again.
 """
 
+import contextlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 
 from gradward._errors import ArtefactError, ConfigError
+from gradward._events import Event
+from gradward._files import digest_of
 from gradward._protocol.coordinator import Coordinator
 from gradward._protocol.learner import Learner
 from gradward._server.config import Keeping
@@ -28,10 +31,11 @@ class Store:
         self._folder = checkpoints_in(keeping.run_dir)
         self._bars: object = None  # As the roster's file has them.
         self.saved_step: int | None = None
+        self.model_file: Path | None = None  # Once this run has written it.
         self._tried_step = 0  # A full disk is tried again at the next checkpoint, not at every step.
 
     def load(self, learner: Learner) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:
-        """Put the latest checkpoint into `learner`. Returns the guard's state and the roster."""
+        """Put the latest checkpoint into `learner`. Returns it, and the roster."""
         roster, state, path = None, None, self._keeping.run_dir / _ROSTER
         if found := self._checkpoints():
             try:
@@ -49,7 +53,7 @@ class Store:
                     f"The factory's model is not the one in {found[-1]}: {difference}. Put the model back as "
                     "it was, or choose a new run_dir."
                 )
-            learner.load(state["model"], state)
+            learner.load(state["model"], state, state["guard"]["steps"])
             roster = state["roster"]
             self.saved_step = self._tried_step = state["guard"]["steps"]
         if path.exists():
@@ -66,7 +70,7 @@ class Store:
                 roster["left"] if roster and not newer["ended"] else newer["left"]
             )
             roster = newer | {"seats": list(seats), "left": left}
-        return state and state["guard"], roster
+        return state and {key: state.get(key) for key in ("guard", "progress")}, roster
 
     def tidy(self) -> None:
         """Once the run's folder is ours: remove what a killed server left half written."""
@@ -76,7 +80,8 @@ class Store:
                 partial.unlink(missing_ok=True)
 
     def roster(self, job: Coordinator) -> dict[str, Any]:
-        return {**job.members.state(), "verdicts": job.guard.verdicts(), "ended": job.finished}
+        named = {"verdicts": job.guard.verdicts(), "witnesses": sorted(job.next_witnesses())}
+        return {**job.members.state(), **named, "ended": job.finished}
 
     def is_behind(self, roster: Mapping[str, Any]) -> bool:
         return _bars(roster) != self._bars
@@ -92,24 +97,42 @@ class Store:
         return step != self.saved_step
 
     def save(self, job: Coordinator, roster: Mapping[str, Any]) -> None:
-        """No step may be computed meanwhile."""
+        """No step may be computed meanwhile. Weights that are not finite are of no use, and are not saved."""
         learner, guard = job.learner, job.guard
         path, self._tried_step = self._folder / _name(guard.steps), guard.steps
+        if not learner.is_finite:
+            return
         state = {"model": learner.blueprint.model.state_dict(), **learner.state(), "roster": roster}
         state |= {"blueprint": learner.blueprint.text.decode(), "guard": guard.state_dict(path)}
-        write_sealed(path, "checkpoint", state, self._signer)
+        write_sealed(path, "checkpoint", state | {"progress": job.progress.state()}, self._signer)
         self.saved_step = guard.steps
         guard.note_checkpoint(path)
-        clean = guard.last_clean_checkpoint()
+        good = job.progress.good_steps
+        if guard.steps >= job.terms.steps and not job.failure:  # No gradient will show the last to be good.
+            good = [step for step in good if step < guard.steps - 1]
+        spared = {guard.last_clean_checkpoint(), *map(self._latest_by, good)}
         for old in self._checkpoints()[: -self._keeping.keep]:
-            if old != clean:
-                old.unlink(missing_ok=True)
+            if old not in spared:
+                with contextlib.suppress(OSError):  # The new one is saved, which is what the caller asked.
+                    old.unlink()
 
-    def export(self, learner: Learner) -> Path:
-        path, weights = self._keeping.run_dir / MODEL, learner.blueprint.model.state_dict()
-        tensors = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor)}
-        write_tensors(path, {name: _own(tensor) for name, tensor in tensors.items()}, {})
-        return path
+    def last_good(self, job: Coordinator) -> Path | None:
+        return self._latest_by(job.progress.good_steps[0])
+
+    def export(self, job: Coordinator) -> None:
+        """Write the weights by themselves, and put their digest in the log."""
+        path, weights = self._keeping.run_dir / MODEL, job.learner.blueprint.model.state_dict()
+        tensors = {name: _own(value) for name, value in weights.items() if isinstance(value, torch.Tensor)}
+        step = job.guard.steps
+        write_tensors(path, tensors, {"step": str(step)})
+        digest, size = digest_of(path)
+        data = {"path": str(path), "sha256": digest, "bytes": size}
+        job.guard.tell(Event("model", step, f"At step {step}, the model {str(path)!r}.", data=data))
+        self.model_file = path
+
+    def _latest_by(self, step: int) -> Path | None:
+        earlier = [path for path in self._checkpoints() if int(path.stem.removeprefix("step-")) <= step]
+        return earlier[-1] if earlier else None
 
     def _checkpoints(self) -> list[Path]:
         found = (
@@ -131,4 +154,4 @@ def _name(step: int) -> str:
 
 
 def _bars(roster: Mapping[str, Any]) -> object:
-    return [roster[key] for key in ("evicted", "admitted", "decoys", "verdicts")]
+    return [roster[key] for key in ("evicted", "admitted", "decoys", "verdicts", "witnesses")]

@@ -1,0 +1,205 @@
+"""Whether a job learns: its steps without an update, whether it has diverged, and when it was last well."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from statistics import median_low
+from typing import Any, NamedTuple, Self
+
+_WINDOW = 5  # A curve's level is the median of this many values.
+_BLOW_UP = 10.0
+_DIVERGED_LEVEL, _DIVERGED_VALUE, _DIVERGED_LENGTH = 3.0, 100.0, 1e4  # Times the start.
+_SLACK = 0.1
+_CALM_LENGTH, _CALM_STEPS = 2.0, 100
+_LOSS_IS_CURRENT = 100  # Steps.
+
+
+class Failure(NamedTuple):
+    diverged: bool  # Otherwise the weights are sound, but have not improved.
+    cause: str
+
+    def __str__(self) -> str:
+        return f"The job {'has diverged' if self.diverged else 'made no progress'}: {self.cause}."
+
+
+@dataclass
+class _Curve:
+    first: list[float] = field(default_factory=list)
+    recent: list[float] = field(default_factory=list)
+    best: float = math.inf  # Of the levels, as is the peak.
+    peak: float = -math.inf
+    last_step: int = 0
+    good_step: int = 0
+
+    @property
+    def start(self) -> float:
+        """The first level, unless the curve blew up at once."""
+        level = median_low(self.first)
+        return self.first[0] if level > _BLOW_UP * abs(self.first[0]) else level
+
+    @property
+    def level(self) -> float:
+        return median_low(self.recent)
+
+    def add(self, step: int, value: float) -> None:
+        value = value if math.isfinite(value) else math.inf
+        if len(self.first) < _WINDOW and value < math.inf:
+            self.first.append(value)
+        self.recent, self.last_step = [*self.recent, value][-_WINDOW:], step
+        if self.first and self.level < math.inf:
+            self.best, self.peak = min(self.best, self.level), max(self.peak, self.level)
+            self._judge(step, value)
+
+    def _judge(self, step: int, value: float) -> None:
+        raise NotImplementedError
+
+
+@dataclass
+class _Losses(_Curve):
+    @property
+    def has_diverged(self) -> bool:
+        start, level, best = self.start, self.level, self.best
+        if best <= 0:  # Ratios say nothing of a loss that can be negative.
+            return self.recent[-1] == math.inf
+        # A network whose units have died settles near its first loss.
+        fell_back = (2 * best < start or self.peak > _BLOW_UP * start) and level >= start - _SLACK * (
+            start - best
+        )
+        return fell_back or level > _DIVERGED_LEVEL * start or self.recent[-1] > _DIVERGED_VALUE * start
+
+    def _judge(self, step: int, value: float) -> None:
+        limit = self.best + _SLACK * (self.start - self.best + abs(self.best))
+        if max(value, self.level) <= limit and not self.has_diverged:
+            self.good_step = step
+
+
+@dataclass
+class _Lengths(_Curve):
+    """Of the updates. They show a blow-up but no recovery, since dead units have short gradients too."""
+
+    usual: float = 0.0
+    blown_up_at: int | None = None
+    good_before: int | None = None  # The good step before the latest blow-up that came after a long calm.
+
+    @property
+    def has_diverged(self) -> bool:
+        return max(self.peak, self.recent[-1]) > _DIVERGED_LENGTH * self.start
+
+    def add(self, step: int, value: float) -> None:
+        if self.usual and not value <= _BLOW_UP * self.usual:
+            if self.blown_up_at is None or self.good_step > self.blown_up_at + _CALM_STEPS:
+                self.good_before = self.good_step
+            self.blown_up_at = step
+        super().add(step, value)
+
+    def _judge(self, step: int, value: float) -> None:
+        if value < math.inf:
+            usual = self.usual or value
+            if value <= _CALM_LENGTH * usual:
+                self.good_step = step
+            self.usual = usual * (value / usual) ** (0.01 if value > usual else 0.1)
+
+
+@dataclass
+class Progress:
+    """It goes by the validation loss, else by the loss that most workers report, else by the updates."""
+
+    first_weights: str  # Their digest.
+    first_step: int
+    step: int = 0
+    updates: int = 0
+    stalled: int = 0  # The latest steps in a row that made no update.
+    not_finite: int = 0  # The same, whose gradients were not finite.
+    validation: _Losses = field(default_factory=_Losses)
+    training: _Losses = field(default_factory=_Losses)
+    lengths: _Lengths = field(default_factory=_Lengths)
+
+    def __post_init__(self) -> None:
+        self.step = max(self.step, self.first_step)
+
+    def state(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def restored(cls, state: Mapping[str, Any]) -> Self:
+        kinds = {"validation": _Losses, "training": _Losses, "lengths": _Lengths}
+        return cls(**{**state, **{name: kind(**state[name]) for name, kind in kinds.items()}})
+
+    def note_validation(self, loss: float | None) -> None:
+        """Of the model as it is now."""
+        if loss is None:
+            self.validation = _Losses()
+        else:  # It has no noise to smooth.
+            self.validation.first, self.validation.recent = (
+                (self.validation.first or [loss])[:1] * _WINDOW,
+                [],
+            )
+            self.validation.add(self.step, loss)
+
+    def note_step(self, updated: bool, length: float | None, loss: float | None) -> None:
+        """The length of the workers' combined gradient, and their loss, are of the model before the step."""
+        if loss is not None:
+            self.training.add(self.step, loss)
+        if length:
+            self.lengths.add(self.step, length)
+        if length is not None:
+            self.not_finite = 0 if math.isfinite(length) else self.not_finite + 1
+        self.step, self.updates = self.step + 1, self.updates + updated
+        self.stalled = 0 if updated else self.stalled + 1
+
+    @property
+    def good_steps(self) -> list[int]:
+        """The last step at which the model was seen to be well, and any later one at which it may be."""
+        curve = self._evidence[0]
+        steps = [self.lengths.good_before if curve is self.lengths else None, curve.good_step]
+        return [max(step, self.first_step) for step in steps if step is not None]
+
+    def divergence(self) -> Failure | None:
+        curve, name = self._evidence
+        if self.not_finite and curve is not self.validation:
+            return Failure(
+                True, f"from step {self.step - self.not_finite:,} on, its gradients were not finite"
+            )
+        if not curve.first or not curve.has_diverged:
+            return None
+        worst = max(curve.recent[-1], curve.peak if curve is self.lengths else curve.level)
+        best = f" by way of {curve.best:.4g}" * (curve is not self.lengths and 2 * curve.best < curve.start)
+        return Failure(True, f"its {name} went from {curve.start:.4g}{best} to {worst:.4g}")
+
+    def standstill(self, weights: str, at_chance: bool) -> Failure | None:
+        """For a job that has made all its steps. `at_chance` is the guard's view of the workers' loss."""
+        steps, curve = self.step - self.first_step, self._evidence[0]
+        if not steps:
+            return None
+        if 4 * self.updates <= steps or 2 * self.stalled > steps:
+            return Failure(False, f"{steps - self.updates:,} of its {steps:,} steps made no update")
+        if weights == self.first_weights:
+            return Failure(False, "its weights are as they began")
+        if (curve is self.validation and curve.level >= curve.start) or (
+            curve is self.training and at_chance
+        ):
+            return Failure(False, self._course() + ", no better than guessing" * (curve is self.training))
+        return None
+
+    def account(self) -> str:
+        """What is known of the job's course, for its last message."""
+        steps = self.step - self.first_step
+        idle = f" {steps - self.updates:,} of the steps made no update." * (self.updates < steps)
+        if self._evidence[0] is not self.lengths:
+            return f"{self._course().capitalize()}.{idle}"
+        return (
+            "Whether the model has learnt is not known: there is no validation function, and no loss from "
+            f"link.observe().{idle}"
+        )
+
+    def _course(self) -> str:
+        curve, name = self._evidence
+        return f"its {name} went from {curve.start:.4g} to {curve.level:.4g}"
+
+    @property
+    def _evidence(self) -> tuple[_Losses | _Lengths, str]:
+        if self.validation.first:
+            return self.validation, "validation loss"
+        if self.training.first and self.training.last_step + _LOSS_IS_CURRENT >= self.step:
+            return self.training, "training loss"
+        return self.lengths, "gradient's length"
