@@ -63,7 +63,9 @@ def test_editors_of_all_kinds_give_the_same_settings(tmp_path, encoding, newline
     [("500ms", 0.5), ("1h30m", 5400), (" 30 ", 30), ("2 min", 120), ("1.5d", 129600), ("2 weeks", 1209600)],
 )
 def test_times_are_written_as_everywhere_else(tmp_path, text, seconds):
-    assert read(tmp_path, LEAST.format(f'deadline = "{text}"', "")).terms.deadline == seconds
+    policy = GOLDEN.read_text().partition("[attestation]")[2].replace("every = 60", f'every = "{text}"')
+    config = read(tmp_path, LEAST.format(f'deadline = "{text}"', f"[attestation]{policy}"))
+    assert config.terms.deadline == config.policy.every == seconds
 
 
 @pytest.mark.parametrize("name", ["a\\nb", "a\\n", "a\\u0000", "a" * 65])

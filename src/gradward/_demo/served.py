@@ -84,13 +84,13 @@ def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
             def validation(model: nn.Module) -> torch.Tensor:
                 return cross_entropy(model(x), y)
 
-    auditor = None
+    auditor, (optimizer, scheduler) = None, optimizer_for(model, plan.steps)
     if phase == "defended" and plan.replay:
         terms = ReplayTerms(
             lambda net, name, step: task.loss(net, _names(plan).index(name), step), plan.replay, None
         )
-        auditor = Auditor(terms, model, plan.seed)
-    server = Server(config, Learner(model, *optimizer_for(model, plan.steps), validation, auditor=auditor))
+        auditor = Auditor(terms, model, plan.seed, optimizer)
+    server = Server(config, Learner(model, optimizer, scheduler, validation, auditor=auditor))
     ended = threading.Event()
 
     def diverged() -> dict[str, int]:

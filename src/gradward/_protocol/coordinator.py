@@ -115,11 +115,6 @@ class Coordinator:
         self.witnesses &= self.named.keys()
         self._proven = self._proven_names()
 
-    @property
-    def bars_will_change(self) -> bool:
-        """Between `compute` and `open_step`."""
-        return self.guard.named.keys() != self.named.keys() or self.next_witnesses() != self.witnesses
-
     def next_witnesses(self) -> set[str]:
         """The named workers that a quorum cannot do without. One that has been barred stays so.
 

@@ -104,7 +104,9 @@ def _config(top: Table, path: Path) -> Config:
         raise top.wrong("model", wanted)
     terms, settings = _terms(top, tables)
     run_dir = top.path("run_dir", "a folder for the checkpoints and the log", f"runs/{path.stem}")
-    attestation = top.table("attestation").values
+    attestation = dict(top.table("attestation").values)
+    if isinstance(attestation.get("every"), str):
+        attestation["every"] = top.table("attestation").seconds("every", None)
     return Config(
         path.parent,
         factory,

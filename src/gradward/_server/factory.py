@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -55,7 +56,7 @@ def make_learner(config: Config) -> Learner:
     return learner
 
 
-def _auditor(config: Config, parts: Mapping[str, object]) -> Auditor | None:
+def _auditor(config: Config, parts: Mapping[str, Any]) -> Auditor | None:
     if (terms := check_replay(parts.get("replay"), config.replay_share, config.replay_tolerance)) is None:
         return None
     if config.terms.group_size:
@@ -66,4 +67,4 @@ def _auditor(config: Config, parts: Mapping[str, object]) -> Auditor | None:
             "optimizer, whose state only the worker knows. Drop one of the two."
         )
     # Not guard.seed: workers could guess a small one from what they are sent, and so the detector's keys.
-    return Auditor(terms, parts.get("model"), torch.initial_seed())
+    return Auditor(terms, parts.get("model"), torch.initial_seed(), parts["optimizer"])

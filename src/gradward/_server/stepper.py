@@ -104,7 +104,7 @@ class Stepper:
         if job.guard.steps >= job.terms.steps:
             with contextlib.suppress(ArtefactError):
                 await self._save_the_end()
-        elif job.bars_will_change:
+        else:
             await self._try_to_keep(False)
         job.open_step()
         self.announce()

@@ -154,4 +154,4 @@ def _name(step: int) -> str:
 
 
 def _bars(roster: Mapping[str, Any]) -> object:
-    return [roster[key] for key in ("evicted", "admitted", "decoys", "verdicts", "witnesses")]
+    return [roster.get(key) for key in ("evicted", "admitted", "decoys", "verdicts", "witnesses", "privacy")]
