@@ -76,7 +76,7 @@ def test_version_2_still_opens():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_version_1_opens_from_a_distributed_checkpoint(tmp_path):
-    state = torch.load(GOLDEN, weights_only=True) | {"previous": None, "momentum": None}
+    state = torch.load(GOLDEN, weights_only=True) | {"previous": None, "momentum": None, "origin": None}
     dcp.save({"guard": state}, checkpoint_id=tmp_path)
     guard = Guard(["a", "b", "c", "d", "e"])
     dcp.load({"guard": guard}, checkpoint_id=tmp_path)

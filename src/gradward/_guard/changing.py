@@ -59,6 +59,7 @@ class ChangingGuard(BaseGuard):
         engine = Engine(settings, parameters)
         self._view: Engine | None = None  # The latest step's workers. It is ahead of `_engine`.
         self.amend: Callable[[Summary], Summary] = Summary  # Adds what only the host knows.
+        self.loss: float | None = None  # The workers' median, at the latest step.
         self._follower = _Monitor()
         if outputs:
             self._follower = _Monitor(open_sole_recorder(engine, outputs, self._mode, gaps), True)
@@ -69,6 +70,11 @@ class ChangingGuard(BaseGuard):
     @property
     def steps(self) -> int:
         return self._engine.steps
+
+    @property
+    def stuck(self) -> bool:
+        """Whether the loss has been reported as no longer falling."""
+        return bool(self._monitor.vitals.loss.plateau.told)
 
     def tell(self, event: Event) -> None:
         """Safe from any thread."""
@@ -186,7 +192,7 @@ class ChangingGuard(BaseGuard):
         for line, worker in zip(table, map(str, engine.settings.workers), strict=True):
             if worker in losses:
                 line[readings.LOSS], line[readings.LOSS_COUNT] = losses[worker], 1
-        self._monitor.hear(
+        self.loss = self._monitor.hear(
             engine, table, np.array([w in slots for w in engine.settings.workers]), engine.steps
         )
 

@@ -65,13 +65,15 @@ class Monitor:
     def table(outcome: Outcome) -> Floats:
         return outcome.look.errand[:-MOMENTS].reshape(-1, COLUMNS)
 
-    def hear(self, engine: Engine, table: Floats, present: Flags, step: int) -> None:
+    def hear(self, engine: Engine, table: Floats, present: Flags, step: int) -> float | None:
+        """Returns the median loss, if most workers gave one."""
         heard = self.vitals.hear(table, present & ~engine.named, engine.roster, step)
         if heard.metric is not None:
             self.recorder.tell(heard.metric)
         for name, value in ("loss", heard.loss), ("lr", heard.rate):
             if value is not None:
                 self._heard[name] = statistics.short(value)
+        return heard.loss
 
     def after_step(self, engine: Engine, outcome: Outcome, sketched: bool = False) -> None:
         step, look, self._refusing = engine.steps - 1, outcome.look, False

@@ -58,7 +58,8 @@ NOTICES = {
     ),
     "repaired": (
         "At step {step}, the weights of worker {who} differed from the majority's, and were replaced. That "
-        "alone names nobody here: other hardware rounds differently, and so do schedules after Join."
+        "alone names nobody: other hardware and compiled optimizers round differently, and schedules differ "
+        "after Join."
     ),
     "switched": "GRADWARD_MODE={mode} is set, so THE JOB IS NOT PROTECTED. Unset it to turn the guard on.",
     "momentum_reset": (
