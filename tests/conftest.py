@@ -1,8 +1,10 @@
-"""What keeps the whole suite quick: the order of the files, the scheduler, and a small heap to collect."""
+"""What keeps the suite quick and repeatable: the files' order, the scheduler, a small heap, and seeds."""
 
 import contextlib
 import gc
 import os
+import random
+import sys
 
 import pytest
 
@@ -65,6 +67,16 @@ def pytest_xdist_make_scheduler(config, log):
             return TRAINERS if nodeid.startswith(TRAINERS) else super()._split_scope(nodeid)
 
     return Scheduling(config, log) if config.getoption("dist") == "loadfile" else None
+
+
+@pytest.fixture(autouse=True)
+def _the_same_random_numbers():
+    """Or a model's first weights would depend on the run, and on which tests its process had before."""
+    random.seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="module", autouse=True)

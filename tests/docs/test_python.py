@@ -22,6 +22,7 @@ from gradward._attacks.options import number
 from gradward.data import CheckedDataset, KeyedSampler
 from tests.collective.jobs import batch, loss_of, network
 from tests.docs.pages import examples
+from tests.ports import free_port
 from tests.processes import run_processes
 from tests.scan.sets import blobs, encoded, write
 from tests.server.jobs import Site, parts, together
@@ -115,8 +116,7 @@ def test_the_examples_for_a_job_run(tmp_path, monkeypatch):
             dist.barrier()
 
     # Alerts go to the port on which the same example serves its metrics, and so to no stranger.
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with socket.socket(type=socket.SOCK_DGRAM) as deaf:
         deaf.bind(("127.0.0.1", port))
         run_processes(3, work)

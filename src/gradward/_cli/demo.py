@@ -12,6 +12,7 @@ import typer
 from gradward._cli.options import DataDir, Json, Seed, check_out
 from gradward._cli.output import SIGNALLED, console, print_json, say
 from gradward._demo.plan import Plan, default_attackers, default_workers, shape_of
+from gradward._errors import ConfigError
 
 
 def demo(
@@ -81,6 +82,11 @@ def demo(
 
     Trains three times on this machine: clean, attacked with no defence, and attacked with gradward.protect.
     """
+    if not hasattr(os, "killpg"):
+        raise ConfigError(
+            "The demo needs Linux or macOS, to end its processes as a group. On Windows, run it under WSL, "
+            "or try `gradward arena`."
+        )
     from gradward._demo import result
 
     if workers is None:
