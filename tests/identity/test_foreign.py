@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from gradward import ConfigError
-from gradward._identity import Authority, Credentials, Identity, Trust, diagnose, keys
-from tests.identity.parts import EC, RSA, SERVER, Foreign, answer, days, openssl, reason, serving
+from gradward._identity import Authority, Credentials, Identity, ServerCheck, Trust, diagnose, keys
+from tests.identity.parts import EC, RSA, SERVER, Foreign, answer, calling, days, openssl, reason, serving
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,24 @@ def test_an_intermediates_list_and_an_intermediate_that_is_revoked(root, tmp_pat
     assert (reason(trust.check, bad.chain_pem), trust.check(good.chain_pem).name) == ("revoked", "good")
     file.write_bytes(crl + root.crl(own.folder, number=1))
     assert reason(trust.check, good.chain_pem) == "revoked"
+
+
+def test_a_client_refuses_a_server_whose_intermediate_is_revoked_though_by_an_overdue_list(tmp_path, caplog):
+    top = Foreign(tmp_path / "top")
+    below = Foreign(tmp_path / "below", above=top)
+    server = Credentials.load(below.issue(tmp_path / "s", "/CN=hub", *SERVER))
+    worker = Credentials.load(top.issue(tmp_path / "w", "/CN=w"))
+    past = ("-crl_lastupdate", "20200101000000Z", "-crl_nextupdate", "20200102000000Z")
+    with serving(server) as port:
+        check = ServerCheck("127.0.0.1", port, worker)
+        assert check.roots(worker, 30) == worker.ca_pem
+        (file := worker.folder / "crl.pem").write_bytes(top.crl(top.issue(tmp_path / "x", "/CN=x"), number=1))
+        with calling(port, replace(worker, ca_pem=(pinned := check.roots(worker, 30)))) as call:
+            assert (call(), Identity.of(pinned)) == ("in", server.identity)
+        file.write_bytes(top.crl(below.folder, number=2, options=past))
+        for each in check, ServerCheck("127.0.0.1", port, worker):
+            assert reason(each.roots, worker, 30) == "server_revoked"
+    assert "was due to be replaced" in caplog.text
 
 
 def test_a_workers_key_cannot_sign_a_list(root, tmp_path):

@@ -9,6 +9,7 @@ from gradward._identity.diagnosis import diagnose
 from gradward._identity.hsm import Token
 from gradward._identity.identity import ROLES, Identity, Role
 from gradward._identity.profile import DEFAULT_LIFETIME
+from gradward._identity.servers import ServerCheck
 from gradward._identity.trust import Trust
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Credentials",
     "Identity",
     "Role",
+    "ServerCheck",
     "Token",
     "Trust",
     "diagnose",

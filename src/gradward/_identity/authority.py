@@ -78,9 +78,13 @@ class Authority:
         return cls(issuer.load(_absolute(folder)))
 
     def check(self) -> None:
-        """Raise ConfigError now if renewing would fail for want of the key or of leave to write."""
+        """Raise ConfigError now if renewing would fail for want of the key or of leave to write.
+
+        It also undoes the loss of the revocation list, or an old one put back in its place.
+        """
         with storage.locked(self.folder):
             _ = self.issuer.key
+            self._publish(datetime.now(UTC))
 
     def issue(
         self,

@@ -81,10 +81,20 @@ def diagnose(
     return _our_fault(target, credentials)
 
 
+def verified_chain(host: str, port: int, credentials: Credentials, timeout: float) -> list[x509.Certificate]:
+    """The server's certificate and those above it, or `OSError`. Its name is left for gRPC to check."""
+    target, context = _Target(host, port, host, time.monotonic() + timeout), _context(credentials)
+    context.check_hostname = False
+    with target.connect(context) as connection:
+        chain = connection._sslobj.get_verified_chain()  # type: ignore[attr-defined]  # Public from 3.13.
+    return certificates("".join(each.public_bytes() for each in chain).encode(), target)
+
+
 def _context(credentials: Credentials) -> ssl.SSLContext:
     # Without VERIFY_X509_STRICT, as in gRPC. It would blame what `openssl req -x509` makes, which works.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in gRPC, ca.pem may hold an intermediate.
     context.load_verify_locations(cadata=credentials.ca_pem.decode())
     # `ssl` reads keys only from files, and the folder may have moved on. The copy is encrypted.
     passphrase = secrets.token_hex(32).encode()

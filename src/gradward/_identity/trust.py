@@ -2,12 +2,15 @@
 
 import os
 import threading
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from cryptography import x509
+
 from gradward._errors import ConfigError, RefusedError
 from gradward._identity import revocations, serials, storage
-from gradward._identity.encoding import certificates, comparable
+from gradward._identity.encoding import as_pem, certificates, comparable
 from gradward._identity.identity import Identity, shown
 from gradward._identity.revocations import Revocations
 from gradward._text import printable
@@ -19,7 +22,9 @@ class Trust:
     `intermediates` is PEM in which to look for the signer of a list, such as the server's own chain.
     """
 
-    def __init__(self, ca_pem: bytes, crl: Path | None, intermediates: bytes = b"") -> None:
+    def __init__(
+        self, ca_pem: bytes, crl: Path | None, intermediates: bytes = b"", *, may_be_stale: bool = False
+    ) -> None:
         self._roots = certificates(ca_pem, "ca.pem")
         self._known = certificates(intermediates, "cert.pem") if intermediates else []
         self._path = None if crl is None else os.path.abspath(crl)
@@ -33,7 +38,7 @@ class Trust:
         if self._path is not None:
             self._seen = storage.stamp(self._path)
             self._take(Path(self._path))
-            if stale := self._stale(self._checked_at):
+            if not may_be_stale and (stale := self._stale(self._checked_at)):
                 raise ConfigError(stale)
 
     @property
@@ -64,6 +69,19 @@ class Trust:
             )
         identity.check_dates(now)
         return identity
+
+    @property
+    def revokes_any(self) -> bool:
+        self._look()
+        return any(each.serials for each in self._lists.values())
+
+    def revokes(self, chain: Sequence[x509.Certificate]) -> bool:
+        """Whether a certificate, or any of those above it, is revoked."""
+        self._look()
+        lists = [self._lists.get(comparable(each.issuer)) for each in chain]
+        return self._revoked(Identity.of(as_pem(chain[:1]))) or any(
+            listed and each.serial_number in listed.serials for each, listed in zip(chain, lists, strict=True)
+        )
 
     def _revoked(self, identity: Identity) -> bool:
         if identity.issuer in self._fallen:

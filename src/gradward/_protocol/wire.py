@@ -12,6 +12,7 @@ from gradward._text import printable
 
 VERSION = 1
 METHOD = "/gradward.Server/Call"
+SESSION = "gradward-session"  # The key of a call's metadata that holds its process's secret token.
 CHUNK = 1 << 20
 LONGEST_HEAD = 192 << 10  # Room for a TPM's certificates and quote.
 _MAGIC = b"GWD"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import grpc
 
 from gradward._errors import ConfigError, RefusedError
-from gradward._identity import Credentials, diagnose
+from gradward._identity import Credentials, ServerCheck, diagnose
 from gradward._protocol import wire
 from gradward._protocol.wire import Head
 from gradward._server.addresses import parse_address
@@ -29,6 +30,7 @@ _OPTIONS = {
     "grpc.http2.ping_timeout_ms": 30_000,
     "grpc.http2.max_pings_without_data": 0,
 }
+_HANDSHAKE_SECONDS = 20.0
 
 
 class LinkError(Exception):
@@ -50,7 +52,10 @@ class Client:
                 f"{printable(self.credentials.folder)} has the role {theirs}, and this needs {role}. Make "
                 f"credentials with `gradward ca issue NAME --role {role}`."
             )
+        self._server = ServerCheck(*self.address, self.credentials)
+        self._session = ((wire.SESSION, secrets.token_hex(16)),)
         self._channel: Any = None
+        self._roots = b""  # What the channel trusts.
 
     def use(self, credentials: Credentials) -> None:
         """An open connection would go on under the old certificate."""
@@ -78,7 +83,7 @@ class Client:
             except Exception as fault:  # gRPC would swallow it, and blame the network.
                 faults.append(fault)
 
-        answer = self._method()(frames(), timeout=timeout)
+        answer = self._method(timeout)(frames(), timeout=timeout, metadata=self._session)
         try:
             if (first := next(answer, None)) is None:
                 raise LinkError("the server gave no answer")
@@ -90,6 +95,7 @@ class Client:
                 raise wire.read_refusal(error.details() or "") from None
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 raise ConfigError(f"{self.address} is not a gradward server. Check the port.") from None
+            self._server.doubt()
             raise LinkError(printable(error.details() or error.code().name.lower())[:300]) from None
         finally:
             answer.cancel()
@@ -102,10 +108,15 @@ class Client:
         """Why the handshake fails, if it does. gRPC does not say."""
         return diagnose(*self.address, self.credentials)
 
-    def _method(self) -> Callable[..., Any]:
-        if self._channel is None:
-            own = self.credentials
-            secrets = grpc.ssl_channel_credentials(own.ca_pem, own.key_pem, own.chain_pem)
-            self._channel = grpc.secure_channel(f"dns:///{self.address}", secrets, list(_OPTIONS.items()))
+    def _method(self, timeout: float = _HANDSHAKE_SECONDS) -> Callable[..., Any]:
+        own = self.credentials
+        try:
+            roots = self._server.roots(own, min(timeout, _HANDSHAKE_SECONDS))
+        except OSError as error:
+            raise LinkError(printable(error.strerror or error)[:300]) from None
+        if self._channel is None or roots != self._roots:
+            self.close()
+            self._roots, tls = roots, grpc.ssl_channel_credentials(roots, own.key_pem, own.chain_pem)
+            self._channel = grpc.secure_channel(f"dns:///{self.address}", tls, list(_OPTIONS.items()))
         method: Callable[..., Any] = self._channel.stream_stream(wire.METHOD)
         return method

@@ -9,6 +9,7 @@ import grpc
 
 from gradward._errors import ConfigError, GradwardError, RefusedError
 from gradward._identity import Authority, Credentials, Identity, Trust
+from gradward._identity.encoding import certificates
 from gradward._server.config import Tls
 
 _EARLIEST_RENEWAL = 0.5  # Of a certificate's life. Workers ask at two thirds.
@@ -60,7 +61,13 @@ class Keyring:
             fix = "Renew it with `gradward ca renew`, or set tls.authority."
         except GradwardError as error:
             fix = f"It could not be renewed: {error}"
-        if self._own.due():
+        if self.trust.revokes(certificates(self._own.chain_pem, self._own.folder)):
+            warn(
+                "certificate_due",
+                "The server's own certificate has been revoked, so workers that have the list refuse it. "
+                "Give it new credentials from `gradward ca issue NAME --role server`.",
+            )
+        elif self._own.due():
             end = self._own.identity.not_after
             warn("certificate_due", f"The server's certificate ends at {end:%Y-%m-%d %H:%M} UTC. {fix}")
         if trouble := self.trust.trouble:
