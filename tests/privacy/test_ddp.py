@@ -123,7 +123,7 @@ def test_noise_names_nobody_and_a_rank_that_flips_is_named_and_undone_but_its_st
 
 
 @pytest.mark.parametrize("verify", [False, True])
-def test_all_ranks_stop_where_the_poorest_does_and_each_epsilon_is_reported(tmp_path, verify):
+def test_all_ranks_stop_where_the_poorest_does_and_each_epsilon_is_reported(tmp_path, verify, caplog):
     optimizer, loader = private(model := network(), ledger=tmp_path / "1.json")
     for x, y in batches(loader, 5):  # An earlier run, which only this rank's ledger knows of.
         step(model, optimizer, x, y)
@@ -137,6 +137,7 @@ def test_all_ranks_stop_where_the_poorest_does_and_each_epsilon_is_reported(tmp_
 
     steps, epsilons, summaries, ends = zip(*run_ranks(3, train), strict=True)
     same_on_all(ends)
+    assert caplog.text.count("ledger is empty, and another's counts 5 steps") == 2
     assert set(steps) == {private(network(), epsilon=1)[1].steps_left - 5}
     assert epsilons[0] == epsilons[2] < epsilons[1] <= 1
     report = write_report(tmp_path / "run")

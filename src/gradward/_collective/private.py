@@ -60,5 +60,12 @@ def agree(
             f"The noise of rank {noises} is far from the others', so it could be named though honest. Give "
             "all ranks the same noise_multiplier, clip and batch size, or pass iid=False."
         )
+    if not account.steps and (most := max(note["steps"] for note in notes)):
+        account.warn(
+            "behind",
+            f"This rank's privacy ledger is empty, and another's counts {most:,} steps. The job ends with "
+            "that rank's budget. If this rank's samples were trained on too, the epsilon that it reports is "
+            "too low: start again with a copy of that ledger.",
+        )
     account.limit(min(int(note["left"]) for note in notes), "Another rank has used up its own.")
     return budgets

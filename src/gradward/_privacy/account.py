@@ -1,5 +1,6 @@
 """One worker's budget, and what it has spent."""
 
+import json
 import logging
 from dataclasses import dataclass
 
@@ -93,7 +94,17 @@ class Account:
     def claim(self) -> dict[str, float]:
         """What others are told. It follows from the terms and the count of steps, and from no sample."""
         terms = self.terms
-        return {"epsilon": self.epsilon, "budget": terms.epsilon, "delta": terms.delta, "noise": terms.noise}
+        spent = {"epsilon": self.epsilon, "steps": self.steps}
+        return spent | {"budget": terms.epsilon, "delta": terms.delta, "noise": terms.noise}
+
+    @property
+    def how_to_rebuild(self) -> str:
+        """For a worker whose ledger is known to be lost."""
+        run = {"noise_multiplier": self.terms.noise_multiplier, "sample_rate": self.terms.sample_rate}
+        return (
+            'If that ledger is gone and the terms have not changed, set "history" in the file that ledger= '
+            f'names to [{json.dumps(run)[:-1]}, "steps": N}}], where N is at least the steps that were made.'
+        )
 
     def withhold_loss(self) -> None:
         self.warn(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradward._errors import RefusedError
-from gradward._protocol import wire
+from gradward._protocol import spending, wire
 from gradward._protocol.coordinator import Coordinator
 from gradward._protocol.gate import Gate, Peer, busy
 from gradward._protocol.inbox import Upload
@@ -55,25 +55,32 @@ class Desk:
         self._job, self._gate = coordinator, gate
         self._allowance = Allowance(_BURST, _EACH_SECOND, coordinator.clock)
         self._processes: dict[str, tuple[int | None, int]] = {}  # Each name's latest sender, and the step.
+        for name, record in coordinator.members.privacy.items():
+            coordinator.guard.hear_privacy(name, record or None)
 
     def admit(self, peer: Peer) -> str:
         """The peer's role. This comes before anything is read from it."""
         role = self._gate.role(peer)
-        if self._allowance.spend((role, peer.identity.name)) is None:
+        if self._allowance.spend(self.caller(peer, role)) is None:
             raise busy()
         return role
+
+    def caller(self, peer: Peer, role: str) -> tuple[str, str, bool]:
+        """Whose limits a call counts against. A stolen key must not use up those of the attested process."""
+        return role, peer.identity.name, self._gate.holds_name(peer)
 
     def answer(self, peer: Peer, head: Head) -> Answer | Exchange:
         identity, gate, op = peer.identity, self._gate, head.need("op", str)
         if op == "challenge":
-            return Answer(wire.encode(challenge=gate.challenge(identity, head.need("offer", dict))))
+            return Answer(wire.encode(challenge=gate.challenge(peer, head.need("offer", dict))))
         if op == "attest":
-            gate.verify(identity, head.need("evidence", dict))
+            gate.verify(peer, head.need("evidence", dict))
             return Answer(wire.encode())
         if op == "leave":
-            self._leave(identity.name)
+            if gate.end_session(peer):
+                self._leave(identity.name)
             return Answer(wire.encode())
-        gate.need_attestation(identity)
+        gate.need_session(peer)
         if op == "exchange":
             return self._exchange(peer, head)
         if op == "blueprint":
@@ -85,12 +92,13 @@ class Desk:
     def feed(self, exchange: Exchange, chunk: bytes) -> None:
         name, upload = exchange.peer.identity.name, exchange.upload
         if upload is not None:
+            self._gate.keep_session(exchange.peer)
             if upload.filler.left <= len(chunk):
                 self._gate.role(exchange.peer)  # An upload can be drawn out past a revocation.
             self._job.inbox.feed(name, upload, chunk)
             if upload.live and not upload.filler.left:
                 exchange.outcome = "counted"
-                self._allowance.refund(("worker", name), _EARNED)
+                self._allowance.refund(self.caller(exchange.peer, "worker"), _EARNED)
 
     def ready(self, exchange: Exchange) -> bool:
         name = exchange.peer.identity.name
@@ -100,6 +108,7 @@ class Desk:
         """The model if the exchange is ready, and otherwise the reason to wait."""
         job = self._job
         self._gate.role(exchange.peer)  # It may have been barred, or revoked, while it waited.
+        self._gate.keep_session(exchange.peer)
         if not self.ready(exchange):
             return Answer(wire.encode(outcome=exchange.outcome, waiting=True, trouble=job.trouble))
         head = wire.encode(
@@ -125,7 +134,7 @@ class Desk:
             kind = "attestation_failed" if error.reason.startswith("attestation:") else "turned_away"
             message = f"{name!r} at {peer.address} was turned away. {printable(error)[:1000]}"
             job.cry(kind, message, name, reason=error.reason, address=peer.address)
-            if kind == "attestation_failed":
+            if kind == "attestation_failed" and self._gate.end_session(peer):
                 job.dismiss(name)
 
     def _model(self, whole: bool, step: int) -> Iterator[bytes]:
@@ -147,7 +156,13 @@ class Desk:
         run, step, process = head.get("run", str), head.get("step", int), head.get("process", int)
         brings = head.get("bytes", int) is not None or head.get("withheld", str) is not None
         self._vet(peer, head)
+        spent = spending.checked(name, job.members.privacy.get(name), head)
         job.hear(name, peer.address)
+        self._gate.join(peer)
+        if spent is None:
+            job.members.privacy.pop(name, None)
+        else:
+            job.members.privacy[name] = spent
         job.guard.hear_privacy(name, head.get("privacy", dict))
         exchange = Exchange(peer, job.step, "stale" if brings else "none", run != job.run)
         if not brings or (run, step) != (job.run, job.step) or job.closing or job.finished:

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from gradward._attestation import Attested, Challenge, Policy
+from gradward._attestation import Attested, Policy
 from gradward._errors import RefusedError
 from gradward._identity import Identity
+from gradward._protocol.attested import TAKEOVER_SECONDS, AttestedSession, AttestedSessions
 from gradward._protocol.limits import Clock, Crier
 from gradward._protocol.members import Members
 from gradward._protocol.terms import Terms
@@ -21,6 +22,7 @@ class Peer:
 
     certificate: bytes
     address: str
+    session: str = field(default="", repr=False)  # The secret token of the process that calls.
 
     @property
     def identity(self) -> Identity:
@@ -29,6 +31,14 @@ class Peer:
 
 def busy() -> RefusedError:
     return RefusedError("The server is busy. Try again shortly.", "busy")
+
+
+def _second_process(name: str) -> RefusedError:
+    return RefusedError(
+        f"Another process has attested as {name!r}, and is still at work. Give each worker a certificate of "
+        "its own, or end that process first.",
+        "shared_certificate",
+    )
 
 
 @contextlib.contextmanager
@@ -55,9 +65,7 @@ class Gate:
         self._terms, self._members, self._check, self._bar = terms, members, check, bar
         self.policy, self._cry, self._clock = policy, cry, clock
         self.operators: set[str] = set()  # Those seen so far.
-        self._challenges: dict[str, tuple[Challenge, float]] = {}
-        # For a name, the key that attested, what it showed, and until when that holds.
-        self._attested: dict[str, tuple[str, Attested, float]] = {}
+        self._sessions = AttestedSessions(clock)
 
     def is_decoy(self, name: str) -> bool:
         return name in self._terms.decoys or name in self._members.decoys
@@ -96,31 +104,79 @@ class Gate:
         return "worker"
 
     def attestation(self, name: str) -> Attested | None:
-        _, attested, until = self._attested.get(name, ("", None, 0.0))
-        return attested if self._clock() < until else None
+        holder = self._sessions.holder(name)
+        return holder.attested if holder and self._clock() < holder.attested_until else None
 
-    def need_attestation(self, identity: Identity) -> None:
+    def holds_name(self, peer: Peer) -> bool:
+        """Whether this is the attested process that works under its name. Without a policy, any is."""
+        if self.policy is None:
+            return True
+        session = self._sessions.find(peer.identity.name, peer.session)
+        return session is not None and session.holds_name
+
+    def need_session(self, peer: Peer) -> None:
+        """Refuse a process that has not attested for itself, or whose name another one is using."""
         if self.policy is None:
             return
-        if self.attestation(identity.name) is None or self._attested[identity.name][0] != identity.key_id:
+        session, identity = self._open(peer), peer.identity
+        if self._clock() >= session.attested_until or session.key_id != identity.key_id:
             raise RefusedError(self.policy.kind, "attest")
+        if session.refused:
+            raise _second_process(identity.name)
+        if self._sessions.must_wait(identity.name, session):
+            raise RefusedError(
+                f"Another process has attested as {identity.name!r}. This one can take over once that has "
+                f"been silent for {TAKEOVER_SECONDS:g} s.",
+                "busy",
+            )
 
-    def challenge(self, identity: Identity, offer: Mapping[str, Any]) -> Mapping[str, Any]:
-        verifier = self._policy().verifier
+    def need_attestation(self, identity: Identity) -> None:
+        """`need_session` has been called."""
+
+    def join(self, peer: Peer) -> None:
+        """After `need_session`: the process takes part in a step, so any that came after it is a second."""
+        if self.policy is None:
+            return
+        name = peer.identity.name
+        for other in self._sessions.join(name, self._open(peer)):
+            self._cry(
+                "shared_certificate",
+                f"A second process, at {other.address}, used the key of worker {name!r} while the attested "
+                "one was at work, and is refused. Give each worker its own certificate. If you did, this one "
+                "was stolen: revoke it.",
+                name,
+                address=other.address,
+            )
+
+    def keep_session(self, peer: Peer) -> None:
+        """For a call that is under way, whose process may have been found to be a second meanwhile."""
+        if (session := self._sessions.find(peer.identity.name, peer.session)) is not None:
+            if session.refused:
+                raise _second_process(peer.identity.name)
+            session.heard = self._clock()
+
+    def end_session(self, peer: Peer) -> bool:
+        """Whether it held its name. If not, what became of it must not touch the one that does."""
+        held = self.holds_name(peer)
+        self._sessions.end(peer.identity.name, peer.session)
+        return held
+
+    def challenge(self, peer: Peer, offer: Mapping[str, Any]) -> Mapping[str, Any]:
+        verifier, session, identity = self._policy().verifier, self._open(peer), peer.identity
         with _attesting():
             challenge = verifier.challenge(identity.name, identity.der, offer)
-        self._challenges[identity.name] = challenge, self._clock() + _CHALLENGE_SECONDS
+        session.challenge, session.challenge_until = challenge, self._clock() + _CHALLENGE_SECONDS
         return challenge.message
 
-    def verify(self, identity: Identity, evidence: Mapping[str, Any]) -> None:
-        policy, name = self._policy(), identity.name
-        challenge, until = self._challenges.pop(name, (None, 0.0))
-        if challenge is None or self._clock() > until:
+    def verify(self, peer: Peer, evidence: Mapping[str, Any]) -> None:
+        policy, session, identity = self._policy(), self._open(peer), peer.identity
+        name, challenge, before = identity.name, session.challenge, session.attested
+        if challenge is None or self._clock() > session.challenge_until:
             raise RefusedError(policy.kind, "attest")
-        before = self._attested.pop(name, (None, None))[1]
+        session.challenge, session.key_id = None, ""
         with _attesting():
-            attested = policy.verifier.verify(challenge, identity.der, evidence)
-        self._attested[name] = identity.key_id, attested, self._clock() + policy.every
+            session.attested = attested = policy.verifier.verify(challenge, identity.der, evidence)
+        session.key_id, session.attested_until = identity.key_id, self._clock() + policy.every
         if attested != before:
             proof = "attested by its TPM" if attested.hardware else "self-reported, which proves nothing"
             self._cry(
@@ -131,6 +187,15 @@ class Gate:
                 measurement=str(attested.measurement),
                 machine=attested.machine,
             )
+
+    def _open(self, peer: Peer) -> AttestedSession:
+        if not peer.session:
+            raise RefusedError(
+                "This job asks for attestation, and the call belongs to no session, so none could hold for "
+                "it. Upgrade gradward on the worker.",
+                "version",
+            )
+        return self._sessions.open(peer.identity.name, peer.session, peer.address)
 
     def _policy(self) -> Policy:
         if self.policy is None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from gradward._protocol.spending import Record
+
 
 @dataclass
 class Members:
@@ -12,6 +14,7 @@ class Members:
     admitted: set[str] = field(default_factory=set)
     decoys: set[str] = field(default_factory=set)
     left: set[str] = field(default_factory=set)  # They said so, and need not be told of the job's end.
+    privacy: dict[str, Record] = field(default_factory=dict)  # Each record is replaced, never changed.
 
     def state(self) -> dict[str, Any]:
         return {
@@ -20,6 +23,7 @@ class Members:
             "admitted": sorted(self.admitted),
             "decoys": sorted(self.decoys),
             "left": sorted(self.left),
+            "privacy": dict(self.privacy),
         }
 
     @classmethod
@@ -27,5 +31,8 @@ class Members:
         return cls(
             list(state["seats"]),
             dict(state["evicted"]),
-            *(set(state[key]) for key in ("admitted", "decoys", "left")),
+            set(state["admitted"]),
+            set(state["decoys"]),
+            set(state["left"]),
+            dict(state.get("privacy", {})),
         )

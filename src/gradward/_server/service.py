@@ -27,11 +27,11 @@ class Service:
     def __init__(self, job: Coordinator, gate: Gate, desk: Desk, stepper: Stepper, keyring: Keyring) -> None:
         self._job, self._gate, self._stepper, self._keyring = job, gate, stepper, keyring
         self._desk, self._office = desk, Office(job, gate)
-        self._calls: dict[tuple[str, str], list[asyncio.Task[None]]] = defaultdict(list)
+        self._calls: dict[tuple[str, str, bool], list[asyncio.Task[None]]] = defaultdict(list)
 
     @property
     def busy(self) -> bool:
-        return any(calls for (role, _), calls in self._calls.items() if role == "worker")
+        return any(calls for (role, *_), calls in self._calls.items() if role == "worker")
 
     def handler(self) -> Any:
         service, _, method = wire.METHOD.lstrip("/").partition("/")
@@ -41,7 +41,8 @@ class Service:
 
     async def _call(self, _: object, context: Any) -> None:
         certificates = context.auth_context().get("x509_pem_cert") or [b""]
-        peer = Peer(certificates[0], peer_address(context.peer()))
+        session = dict(context.invocation_metadata() or ()).get(wire.SESSION, "")
+        peer = Peer(certificates[0], peer_address(context.peer()), session)
         try:
             role = self._desk.admit(peer)
         except RefusedError as error:
@@ -50,7 +51,7 @@ class Service:
             return
         # The oldest call gives way, since it may be on a link that is dead.
         calls, task = (
-            self._calls[role, peer.identity.name],
+            self._calls[self._desk.caller(peer, role)],
             asyncio.create_task(self._serve(context, peer, role)),
         )
         calls.append(task)
@@ -93,6 +94,8 @@ class Service:
         desk, stepper = self._desk, self._stepper
         if head.need("op", str) == "renew":
             return await self._renew(peer)
+        if head.need("op", str) == "card":
+            self._gate.need_session(peer)
         exchange = desk.answer(peer, head)
         stepper.poke()
         if not isinstance(exchange, Exchange):
@@ -108,7 +111,7 @@ class Service:
 
     async def _renew(self, peer: Peer) -> Answer:
         identity = peer.identity
-        self._gate.need_attestation(identity)
+        self._gate.need_session(peer)
         chain, new = await asyncio.to_thread(self._keyring.renew, identity, peer.certificate)
         if new:
             self._job.cry("renewed", f"The certificate of {identity.name!r} was renewed.", identity.name)

@@ -97,7 +97,10 @@ class Session:
                 if error.reason == "attest" and not to_attest:
                     to_attest = str(error)
                     continue
-                trouble = self._complain(self._lost("it is busy"))
+                said = str(error) if error.reason == "busy" else "It keeps asking for the same proof."
+                trouble = self._complain(
+                    WorkerLostError(f"The server at {self._client.address} does not take this worker. {said}")
+                )
             except LinkError as error:
                 if self.position.step + 1 == self.position.steps:  # It has most likely finished without us.
                     deadline = min(deadline, time.monotonic() + _AFTER_THE_END)

@@ -11,9 +11,10 @@ from typing import Any, Self
 
 import torch
 
-from gradward._errors import ConfigError
+from gradward._errors import ConfigError, RefusedError
 from gradward._guard import readings
 from gradward._privacy import account_of
+from gradward._protocol import spending
 from gradward._protocol.blueprint import Blueprint
 from gradward._protocol.masked.masker import Masker, check_size
 from gradward._server.client import Client
@@ -64,8 +65,10 @@ def connect(
     session.account = account
     try:
         session.exchange(None)
-    except BaseException:
+    except BaseException as error:
         client.close()
+        if account and isinstance(error, RefusedError) and error.reason == spending.RESET:
+            raise RefusedError(f"{error} {account.how_to_rebuild}", error.reason) from None
         raise
     return Link(session, blueprint, optimizer)
 
