@@ -113,11 +113,15 @@ _RECORD = (
     r"<(?P<priority>\d{1,3})>1 \d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{1,6}Z (?P<host>[!-~]{1,255}) gradward \d+ "
     rf"(?P<kind>[!-~]{{1,32}}) \[gradward@32473(?P<data>(?:{_PARAMETER})*)\] (?P<message>.*)"
 )
+_LOCAL_RECORD = (
+    r"<(?P<priority>\d{1,3})>[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d gradward\[\d+\]: (?P<kind>[!-~]{1,32}) "
+    rf"\[(?P<data>{_PARAMETER[1:]}(?:{_PARAMETER})*)\] (?P<message>.*)"
+)
 
 
-def parsed(record):
-    fields = re.fullmatch(_RECORD, record.decode()).groupdict()
-    pairs = re.findall(_PARAMETER, fields.pop("data"))
+def parsed(record, local=False):
+    fields = re.fullmatch(_LOCAL_RECORD if local else _RECORD, record.decode()).groupdict()
+    pairs = re.findall(_PARAMETER, " " + fields.pop("data"))
     return fields | {name: re.sub(r"\\(.)", r"\1", value) for name, value in pairs}
 
 

@@ -1,5 +1,8 @@
 """Syslog against real sockets."""
 
+import json
+import shutil
+import subprocess
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +47,7 @@ def test_a_name_cannot_forge_a_record(transport, deliver, keep, path, troubles):
         records = until(lambda: server.received[1:] and server.received)
     else:
         records = [link.recv(4096), link.recv(4096)]
-    first, second = map(parsed, records)
+    first, second = (parsed(each, local=address == path) for each in records)
     assert records[0].decode().replace("\ufeff", "").isprintable()
     assert first["workers"].startswith('a\\n<13>1 forged\\r\\x00\\x1b[2J"] \\ ')
     assert (first["step"], second["workers"], troubles) == ("14", "a\\x2cb", [])
@@ -89,8 +92,33 @@ def test_a_unix_daemon_may_restart(dispatch, keep, path):
     for worker in "ab":
         dispatcher.send(named(worker))
         with datagrams(path) as link:
-            assert parsed(link.recv(4096))["workers"] == worker
+            assert parsed(link.recv(4096), local=True)["workers"] == worker
         Path(path).unlink()
+
+
+# In namespaces of its own, where the machine's sockets and journal are hidden. Its own are in the folder $1.
+JOURNALD = """
+mount -t tmpfs none /run && mount --bind "$1" /var/log && mount --bind "$1/id" /etc/machine-id &&
+RUNTIME_DIRECTORY="$1" exec /lib/systemd/systemd-journald test
+"""
+
+
+def test_journalctl_finds_an_alert_by_its_tag(deliver, path):
+    assert shutil.which("journalctl"), "This test needs journald: apt-get install systemd"
+    folder = Path(path).parent
+    (folder / "id").write_text("1" * 32 + "\n")
+    command = ["unshare", "--map-root-user", "--mount", "--net", "sh", "-c", JOURNALD, "sh", folder]
+    query = ["journalctl", f"--file={folder}/journal/*/*.journal", "-t", "gradward", "-o", "json"]
+    with subprocess.Popen(command) as daemon:
+        try:
+            until((folder / "dev-log").exists)
+            deliver(live.Syslog(folder / "dev-log"), named("gpü"))
+            entry = json.loads(until(lambda: subprocess.run(query, capture_output=True, timeout=30).stdout))
+        finally:
+            daemon.kill()
+    assert (entry["SYSLOG_IDENTIFIER"], entry["PRIORITY"]) == ("gradward", "4")
+    assert entry["MESSAGE"].startswith('named [id="')
+    assert entry["MESSAGE"].endswith(named("gpü").message)
 
 
 def test_a_refused_datagram_is_reported(deliver, keep, troubles):

@@ -78,7 +78,7 @@ class Webhook:
 
 @dataclass(frozen=True)
 class Syslog:
-    """Sends each alert as an RFC 5424 record: to `host:port` (UDP), `tcp://host:port` or a Unix socket."""
+    """Sends each alert to `host:port` (UDP), `tcp://host:port` or a Unix socket such as `/dev/log`."""
 
     address: str | os.PathLike[str] = "127.0.0.1:514"
 

@@ -1,4 +1,4 @@
-"""Alerts as RFC 5424 records."""
+"""Alerts as syslog records: RFC 5424 over a network, and the form of the C library on a Unix socket."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import socket
 import time
 from typing import Any
 
+from gradward._errors import ConfigError
 from gradward._events import severity
 from gradward._live.addresses import split_syslog
 from gradward._live.alerts import AlertSender, alert_id, timestamp
@@ -22,6 +23,20 @@ _ELEMENT = "gradward@32473"
 # The size that RFC 5424 asks every receiver to accept, and shares of it that leave the message room.
 _LONGEST, _LONGEST_WORKERS, _LONGEST_VALUE = 2048, 256, 64
 _BOM = "\ufeff"
+_MONTHS = (
+    "Jan",
+    "Feb",
+    "Mar",
+    "Apr",
+    "May",
+    "Jun",
+    "Jul",
+    "Aug",
+    "Sep",
+    "Oct",
+    "Nov",
+    "Dec",
+)  # In any locale.
 
 # In seconds: for the server to take a record, for word that a datagram was refused, and after which a
 # firewall may have forgotten a silent connection without telling either end.
@@ -32,11 +47,14 @@ class SyslogSender(AlertSender):
     def __init__(self, syslog: Syslog, place: Place) -> None:
         super().__init__(repr(syslog), place)
         self._address = split_syslog(syslog.address)
+        if self._address.transport == "unix" and not hasattr(socket, "AF_UNIX"):
+            raise ConfigError(f"{syslog!r} needs Unix sockets, which this system lacks. Give 'host:514'.")
         self._socket: socket.socket | None = None
         self._used = 0.0
 
     def take(self, post: Post) -> None:
-        line = record(post, self._place, os.getpid())
+        form = local_record if self._address.transport == "unix" else record
+        line = form(post, self._place, os.getpid())
         try:
             if self._socket is not None and self._is_fresh(self._socket):
                 self._send(self._socket, line)
@@ -101,11 +119,23 @@ class SyslogSender(AlertSender):
 
 def record(post: Post, place: Place, process: int) -> bytes:
     event = post.event
-    priority = 8 * _FACILITY + _SEVERITIES[severity(event.kind)]
-    header = f"<{priority}>1 {timestamp(post)} {_token(place.host, 255)} gradward {process}"
+    header = f"<{_priority(post)}>1 {timestamp(post)} {_token(place.host, 255)} gradward {process}"
     front = f"{header} {_token(event.kind, 32)} [{_ELEMENT} {_parameters(post, place)}] "
     message = clipped(printable(event.message), _LONGEST - len(f"{front}{_BOM}".encode()))
     return (front + (message if message.isascii() else _BOM + message)).encode()
+
+
+def local_record(post: Post, place: Place, process: int) -> bytes:
+    """journald takes the tag from `TAG[PID]:` after such a date, and does not parse RFC 5424."""
+    event, now = post.event, time.localtime(post.time)
+    date = f"{_MONTHS[now.tm_mon - 1]} {now.tm_mday:2} {time.strftime('%H:%M:%S', now)}"
+    header = f"<{_priority(post)}>{date} gradward[{process}]:"
+    front = f"{header} {_token(event.kind, 32)} [{_parameters(post, place)}] "
+    return (front + clipped(printable(event.message), _LONGEST - len(front.encode()))).encode()
+
+
+def _priority(post: Post) -> int:
+    return 8 * _FACILITY + _SEVERITIES[severity(post.event.kind)]
 
 
 def _parameters(post: Post, place: Place) -> str:
