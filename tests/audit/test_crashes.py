@@ -51,15 +51,14 @@ def states(folder, monkeypatch, work):
     def watched(name, real):
         def call(*arguments, **options):
             look()
-            if name == "pwrite" and arguments[1].startswith(b'{"seq"'):
-                real(arguments[0], arguments[1][:150], arguments[2])
-                look()
+            if name == "write" and arguments[1].startswith(b'{"seq"'):
+                return real(arguments[0], arguments[1][:150])
             return real(*arguments, **options)
 
         return call
 
     with monkeypatch.context() as patch:
-        for name in ("open", "pwrite", "ftruncate"):
+        for name in ("open", "write", "pwrite", "ftruncate"):
             patch.setattr(os, name, watched(name, getattr(os, name)))
         work()
     return seen

@@ -31,6 +31,15 @@ def test_a_job_goes_on_from_it_with_the_same_key(tmp_path):
     assert (result.status, result.logs[0].records, result.notes) == ("intact", 9, ())
 
 
+def test_a_rotated_log_verifies_whole_and_without_its_older_file(tmp_path):
+    run = shutil.copytree(GOLDEN / "parts-v1", tmp_path / "run")
+    assert verify(run, [PUBLIC]).verdict == "intact"
+    (run / "audit.jsonl.1").unlink()
+    assert verify(run, [PUBLIC], allow_missing=True).logs[0].missing == 3
+    kinds = [record["kind"] for record in read(run / "audit.jsonl")]
+    assert kinds == ["start", "named", "continued", "checkpoint", "end"]
+
+
 def test_hashes_and_signatures_are_as_the_manual_defines_them():
     rows, key = lines_of(RUN / "audit.jsonl"), load_pem_public_key(PUBLIC.read_bytes())
     assert rechained(rows, Signer.load(PRIVATE)) == rows

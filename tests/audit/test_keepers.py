@@ -110,7 +110,7 @@ def test_a_restart_may_have_other_keepers(tmp_path):
     assert [log.status for log in result.logs] == ["intact", "intact", "intact", "crashed"]
 
 
-def test_a_declared_gap_is_allowed_and_what_it_hides_is_noted(job, monkeypatch):
+def test_a_declared_gap_is_no_tampering_and_what_it_hides_is_noted(job, monkeypatch):
     job.erase(0)
     log = begin(job.folder, rank=0, **job.options(0))
     for number, event in enumerate(TRUTH):
@@ -118,8 +118,9 @@ def test_a_declared_gap_is_allowed_and_what_it_hides_is_noted(job, monkeypatch):
         log.append(event)
     monkeypatch.undo()
     log.close(END)
-    result = verify(job.folder)
-    assert result.status == "intact"
+    assert verify(job.folder).status == "incomplete"
+    result = verify(job.folder, allow_missing=True)
+    assert (result.status, result.whole) == ("intact", False)
     assert "3 step, 1 named" in result.notes[0]
 
 

@@ -8,7 +8,7 @@ from gradward import ConfigError, Event
 from gradward._audit import log as writer
 from gradward._audit import verify
 from gradward._signing import Signer
-from tests.audit.logs import END, begin, first_problem, step, steps, wait_for, write
+from tests.audit.logs import END, Job, begin, first_problem, step, steps, wait_for, write
 
 
 @pytest.fixture
@@ -50,6 +50,37 @@ def test_a_complete_rewrite_is_caught(run, vault, same_key, attempt, kind):
     assert verify(run).ok
     result = verify(run, heads=[vault])
     assert (result.status, first_problem(result)[0]) == ("tampered", kind)
+
+
+@pytest.mark.parametrize("allow_missing", [False, True])
+@pytest.mark.parametrize("token", ["a", "z"])
+@pytest.mark.parametrize("ranks", [(0, 2, 4), (0,), (1, 3), (None,)])
+def test_a_fresh_log_in_place_of_a_jobs_is_tampering_under_any_name(run, vault, ranks, token, allow_missing):
+    Job(run).write_all(heads_dir=vault)
+    shutil.rmtree(run)
+    Job(run, token, ranks).write_all()
+    assert verify(run, allow_missing=allow_missing).verdict == "unauthenticated"
+    assert verify(run, heads=[vault], allow_missing=allow_missing).status == "tampered"
+
+
+def test_allow_missing_excuses_neither_a_replaced_log_nor_a_lost_attempt(run, vault, tmp_path):
+    job = Job(run).write_all(heads_dir=vault)
+    old = shutil.copytree(run, tmp_path / "old")
+    Job(run, "b").write_all(heads_dir=vault)
+    assert verify(old, heads=[vault], allow_missing=True).status == "tampered"
+    job.erase(2)
+    assert verify(run, heads=[vault], allow_missing=True).verdict == "incomplete"
+    Job(run, "z", ranks=(2,)).write_all()
+    assert verify(run, heads=[vault], allow_missing=True).status == "tampered"
+
+
+def test_heads_authenticate_only_the_attempts_that_they_cover(run, vault):
+    write(run)
+    assert verify(run, heads=[run]).verdict == "unauthenticated"
+    write(run, attempt="b", heads_dir=vault)
+    assert verify(run, heads=[vault]).verdict == "intact"
+    write(run, attempt="added")
+    assert verify(run, heads=[vault]).verdict == "unauthenticated"
 
 
 def test_an_emptied_folder_fails_against_kept_heads(run, vault):

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from gradward import Event
-from gradward._audit import files, read, verify
+from gradward._audit import files, locks, read, verify
 from gradward._audit import log as writer
 from tests.audit.logs import END, begin, step, wait_for
 
@@ -43,7 +43,7 @@ class BreakIn:
 
 
 def settled_kinds(log):
-    wait_for(lambda: not files.has_writer(log.path))
+    wait_for(lambda: not locks.has_writer(log.path))
     assert verify(log.path.parent).status == "intact"
     return [record["kind"] for record in read(log.path)]
 

@@ -184,7 +184,7 @@ def test_every_attempt_must_be_signed_by_a_key_that_was_given(tmp_path):
     write(tmp_path, signer=other, attempt="b")
     result = verify(tmp_path)
     assert (result.ok, result.signer_checked) == (True, False)
-    assert "signer was not checked" in result.summary
+    assert "unauthenticated" in result.summary
     assert first_problem(verify(tmp_path, [ours.public])) == ("signer", 10)
     assert verify(tmp_path, [ours.public, other.public]).ok
 

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ def test_a_second_writer_is_refused_until_the_first_closes(tmp_path, deleted):
     first.append(step(0))
     first.close(END)
     write(tmp_path, attempt="c")
-    assert verify(tmp_path).status == ("tampered" if deleted else "intact")
+    assert verify(tmp_path).status == {None: "intact", ".head": "tampered", ".jsonl": "incomplete"}[deleted]
 
 
 def test_writers_that_start_at_once_take_turns(tmp_path, monkeypatch):
@@ -57,7 +58,7 @@ def test_without_locks_the_later_writer_takes_over_and_nothing_forks(tmp_path, m
     first.close(END)
     assert [kind for kind, _ in told[:2]] == ["log_unlocked", "log_failed"]
     assert "Another writer" in told[1][1]
-    result = verify(tmp_path)
+    result = verify(tmp_path, allow_missing=True)  # The first one's last records are lost.
     assert (result.status, result.logs[0].records) == ("intact", 12)
 
 
@@ -114,7 +115,7 @@ def test_a_signal_handler_may_append_or_interrupt_during_a_write(
         if interrupts:
             raise KeyboardInterrupt
 
-    def pwrite(*arguments):
+    def write(real, *arguments):
         calls.append(arguments)
         due = len(calls) == call
         count = 0 if due and not after else real(*arguments)
@@ -122,8 +123,9 @@ def test_a_signal_handler_may_append_or_interrupt_during_a_write(
             signal.raise_signal(signal.SIGUSR1)
         return count or real(*arguments)
 
-    log, calls, real = begin(tmp_path), [], os.pwrite
-    monkeypatch.setattr(os, "pwrite", pwrite)
+    log, calls = begin(tmp_path), []
+    for name in "write", "pwrite":
+        monkeypatch.setattr(os, name, partial(write, getattr(os, name)))
     before = signal.signal(signal.SIGUSR1, handler)
     try:
         log.append(step(0))
@@ -177,7 +179,7 @@ print(json.dumps([told, during, log.failing]))
 
 def fill(python, folder, limit, then):
     told, during, failing = json.loads(python(FULL, folder, limit, then).communicate(timeout=60)[0])
-    assert during == [True, "running"]
+    assert during == [True, "incomplete"]
     assert [kind for kind, _ in told] == [
         "log_failed",
         "refused",
@@ -211,24 +213,27 @@ def test_past_the_limit_steps_go_first_and_a_gap_counts_them(tmp_path, python):
     count = len(lost)
     assert gap == {"records": count, "steps": count, "shared": count, "first_step": 2, "last_step": lost[-1]}
     result = verify(tmp_path)
-    assert result.status == "intact"
-    assert f"{count} records declared lost" in result.summary
+    assert result.status == "incomplete"
+    assert f"{count} records lost" in result.problems[0].message
 
 
 def test_closing_on_a_full_disk_says_what_is_lost(tmp_path, python):
     told, records = fill(python, tmp_path, 2**20, "still full")
     assert f"{104 - len(records)} records unwritten" in told[-1][1]
-    assert verify(tmp_path).status == "crashed"
+    assert "could not write its latest records" in verify(tmp_path).problems[0].message
+    assert verify(tmp_path, allow_missing=True).status == "crashed"
+    write(tmp_path, attempt="b")
+    assert verify(tmp_path).status == "incomplete"
 
 
 def test_no_space_left_is_told_once_with_the_fix(tmp_path, monkeypatch):
-    def pwrite(*_):
+    def write(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     told = []
     log = begin(tmp_path, on_trouble=lambda *trouble: told.append(trouble))
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", pwrite)
+        patch.setattr(os, "write", write)
         for event in steps(3):
             log.append(event)
     log.close(END)
@@ -257,11 +262,16 @@ def test_a_sync_that_fails_is_told_and_one_that_hangs_holds_up_no_append(tmp_pat
     assert told == ["log_failed", "log_recovered"]
 
 
-def test_a_log_deleted_under_its_writer_is_told_even_to_a_listener_that_raises(tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("suffix", "says"), [(".jsonl", "deleted or replaced"), (".head", "head was deleted")]
+)
+def test_a_file_deleted_under_its_writer_is_told_even_to_a_listener_that_raises(
+    tmp_path, caplog, suffix, says
+):
     log = begin(tmp_path, on_trouble=lambda *_: 1 / 0)
-    log.path.unlink()
+    log.path.with_suffix(suffix).unlink()
     log.close(END)
-    assert "deleted, moved or replaced" in caplog.text
+    assert says in caplog.text
 
 
 class Unprintable:

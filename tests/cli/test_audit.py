@@ -24,13 +24,17 @@ def verify(capsys):
     return run
 
 
-@pytest.mark.parametrize(("closed", "status"), [(True, "intact"), (False, "crashed")])
+@pytest.mark.parametrize(
+    ("closed", "status"), [(True, "UNAUTHENTICATED"), (False, "UNAUTHENTICATED (crashed)")]
+)
 def test_a_sound_log_passes_and_what_was_not_checked_is_said(tmp_path, verify, closed, status):
     write(tmp_path, closed=closed)
     code, out = verify(tmp_path)
-    assert (code, out.partition(".")[0]) == (0, f"OK ({status})")
+    assert (code, out.partition(".")[0]) == (0, status)
     assert "Without --key" in out
     assert "No head kept elsewhere" in out
+    text = verify(tmp_path, "--json")[1]
+    assert (json.loads(text)["authenticated"], "intact" in out + text) == (False, False)
 
 
 def test_an_edit_exits_with_1_and_names_the_record_in_text_and_in_json(tmp_path, verify):
@@ -44,9 +48,10 @@ def test_an_edit_exits_with_1_and_names_the_record_in_text_and_in_json(tmp_path,
     document = json.loads(text)
     assert (code, document["ok"], document["status"]) == (1, False, "tampered")
     assert [*document] == [
-        *("ok", "status", "signer_checked", "summary", "logs", "problems", "notes", "heads_checked")
+        *("ok", "status", "signer_checked", "summary", "logs", "problems", "notes", "heads_checked"),
+        *("authenticated", "whole"),
     ]
-    assert [*document["logs"][0]] == ["name", "status", "records", "keys", "outvoted"]
+    assert [*document["logs"][0]] == ["name", "status", "records", "keys", "outvoted", "missing", "whole"]
     (problem,) = document["problems"]
     assert problem.pop("message") in out
     assert problem == {"log": "audit.jsonl", "record": 3, "line": 4, "kind": "edited"}
@@ -56,7 +61,7 @@ def test_the_signer_must_be_one_of_the_keys(tmp_path, verify):
     (ours, _), (other, _) = (write_pair(tmp_path / name) for name in ("ours", "other"))
     write(tmp_path, signer=Signer.load(tmp_path / "ours"))
     code, out = verify(tmp_path, "--key", other, "--key", ours)
-    assert code == 0
+    assert (code, out.partition(".")[0]) == (0, "OK (intact)")
     assert "was checked against your key" in out
     assert "Without --key" not in out
     code, out = verify(tmp_path, "--key", other)
@@ -76,11 +81,11 @@ def test_kept_heads_expose_an_older_copy(tmp_path, verify):
 
 
 def test_another_hosts_log_is_missed_unless_that_is_allowed(tmp_path, verify):
-    Job(tmp_path).write_all().erase(2)
+    Job(tmp_path).write_all(heads_dir=tmp_path / "vault").erase(2)
     code, out = verify(tmp_path)
     assert (code, out.partition(".")[0]) == (1, "FAILED (incomplete)")
-    code, out = verify(tmp_path, "--allow-missing")
-    assert code == 0
+    code, out = verify(tmp_path, "--allow-missing", "--heads", tmp_path / "vault")
+    assert (code, out.partition(".")[0]) == (0, "OK (incomplete)")
     assert "Notes\n  audit-rank2.jsonl" in out
 
 

@@ -4,11 +4,12 @@ import json
 import re
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
-from gradward._audit import files, lines
+from gradward._audit import lines
 from gradward._audit.heads import Head
 from gradward._audit.lines import Keeper, Record
+from gradward._audit.parts import Parts
 from gradward._audit.results import Problem, problem
 from gradward._text import printable
 
@@ -43,16 +44,28 @@ class Attempt:
     closed: bool = False
 
 
+class Hole(NamedTuple):
+    """The records from `first` up to `until`, and their bytes, which are in no file here."""
+
+    first: int
+    until: int
+    offset: int
+    end: int
+
+
 @dataclass
 class Checked:
     """One log, as far as its chain and signatures hold: `records` records in `size` bytes."""
 
     name: str
+    parts: Parts
+    holes: list[Hole] = field(default_factory=list)
     attempts: dict[str, Attempt] = field(default_factory=dict)
     records: int = 0
     size: int = 0
     gaps: int = 0
     lost: int = 0
+    unwritten: bool = False  # A restart found that its forerunner had records that it could not write.
     broken: bool = False
     outvoted: bool = False
     problems: list[Problem] = field(default_factory=list)
@@ -61,6 +74,10 @@ class Checked:
     @property
     def last(self) -> Attempt | None:
         return next(reversed(self.attempts.values()), None)
+
+    def lacks(self, head: Head) -> bool:
+        """Whether the record that `head` vouches for is in a file that is not here."""
+        return any(hole.offset < head.size <= hole.end for hole in self.holes)
 
     def fault(self, record: int | None, kind: str, what: str) -> None:
         self.problems.append(problem(self.name, record, kind, what))
@@ -103,7 +120,7 @@ def head_from(fields: Any) -> Head | None:
     return Head(*(fields[name] for name in _HEAD_FIELDS))
 
 
-def against(log: Checked, descriptor: int, head: Head, whose: str) -> Problem | None:
+def against(log: Checked, head: Head, whose: str) -> Problem | None:
     """What is wrong with the log so far, if `head` is true. `whose` names the head in the message."""
     if head.log != log.name:
         return problem(log.name, None, "head", f"{whose} belongs to another log, {head.log[:40]}.")
@@ -113,12 +130,14 @@ def against(log: Checked, descriptor: int, head: Head, whose: str) -> Problem | 
         return problem(log.name, log.records, "truncated", f"{what} {power_loss(head, log.records)}")
     if head.records == log.records == 0:
         return None
+    if log.lacks(head) and (attempt is None or attempt.key == head.key):
+        return None
     if attempt is None or attempt.key != head.key or not (head.records or attempt.first == 0):
         return problem(log.name, None, "head", f"{whose} is from another attempt or key than the records.")
     if head.records and not (
         attempt.first < head.records <= attempt.until
         and attempt.offset < head.size <= attempt.end
-        and lines.hash_in(files.seal_before(descriptor, head.size)).decode("latin-1") == head.hash
+        and lines.hash_in(log.parts.seal_before(head.size)).decode("latin-1") == head.hash
     ):
         what = f"this record, or one before it, is not what {whose} vouches for: the log was written anew."
         return problem(log.name, max(head.records - 1, 0), "rewritten", what)

@@ -18,6 +18,10 @@ class Entry(NamedTuple):
     step: int
     content: bytes
 
+    @property
+    def kind(self) -> str:
+        return lines.kind_of(self.content)
+
 
 class _Loss(NamedTuple):
     records: int

@@ -4,15 +4,16 @@ Every hash is checked, but few signatures: a good one vouches for every byte bef
 """
 
 from collections.abc import Callable, Collection
-from typing import BinaryIO
 
-from gradward._audit import attempts, files, heads, lines
-from gradward._audit.attempts import Attempt, Checked
+from gradward._audit import attempts, files, heads, lines, recap
+from gradward._audit.attempts import Attempt, Checked, Hole
 from gradward._audit.lines import LONGEST_LINE, PREFIX, SEAL, Record
+from gradward._audit.parts import Parts
 from gradward._audit.snapshot import View
 from gradward._signing import fingerprint
 
 Each = Callable[[str, Record], object]
+_UNKNOWN = 10**18
 
 
 class _BadLineError(Exception):
@@ -20,44 +21,43 @@ class _BadLineError(Exception):
 
 
 def check(view: View, keys: Collection[str], each: Each | None) -> Checked:
-    log = Checked(view.path.name)
+    log = Checked(view.path.name, view.log or Parts())
     if view.unreadable:
         log.broken = True
         log.fault(None, "unreadable", f"it cannot be read: {view.unreadable}.")
-    elif view.end is None:
-        _check_head(log, view, -1, keys)
     else:
-        with files.open_plain(view.path) as file:
-            _Walk(log, view, file, keys).run(each)
-            if not log.broken:
-                _check_head(log, view, file.fileno(), keys)
-                _check_rest(log, view, file.fileno())
+        _Walk(log, view, keys, each or (lambda *_: None)).run()
+        if not log.broken:
+            _check_head(log, view, keys)
+            _check_rest(log, view)
     return log
 
 
 class _Walk:
-    def __init__(self, log: Checked, view: View, file: BinaryIO, keys: Collection[str]) -> None:
-        self.log, self.view, self.file, self.keys = log, view, file, keys
+    def __init__(self, log: Checked, view: View, keys: Collection[str], each: Each) -> None:
+        self.log, self.view, self.keys, self.each = log, view, keys, each
         self.attempt: Attempt | None = None
 
-    def run(self, each: Each | None) -> None:
-        log, end, seal = self.log, self.view.end or 0, b""
+    def run(self) -> None:
+        log, seal = self.log, b""
         try:
-            while log.size < end:
-                line = self.file.readline(LONGEST_LINE)
-                record = self._record(seal, line)
+            for offset, line in log.parts.lines():
+                if after_hole := offset > log.size:
+                    seal = log.parts.seal_before(offset)
+                record = self._record(seal, line, after_hole)
+                if after_hole:
+                    self._skip_to(offset, record, line)
                 if record["kind"] == "start":
-                    self._start(record, line)
+                    self._start(record, seal, line)
                 else:
                     self._place(record)
                 log.records, log.size, seal = log.records + 1, log.size + len(line), line[-SEAL:]
-                if each:
-                    each(log.name, record)
+                self.each(log.name, record)
             self._finish_attempt()
         except _BadLineError as bad:
             self._stop(*bad.args)
 
-    def _record(self, seal: bytes, line: bytes) -> Record:
+    def _record(self, seal: bytes, line: bytes, after_hole: bool) -> Record:
         try:
             if not (PREFIX.match(line) and lines.has_seal(line)):
                 raise ValueError(
@@ -66,7 +66,7 @@ class _Walk:
             record = lines.parse(line)
         except ValueError as error:
             raise self._malformed(seal, line, error) from None
-        if record["seq"] != self.log.records:
+        if not (record["seq"] > self.log.records if after_hole else record["seq"] == self.log.records):
             what = f"record {record['seq']} stands here: records were removed, added or moved."
             raise _BadLineError("order", what)
         if not lines.follows(seal, line):
@@ -108,13 +108,49 @@ class _Walk:
         self.log.gaps += 1
         self.log.lost += lost
 
-    def _start(self, record: Record, line: bytes) -> None:
+    def _skip_to(self, offset: int, record: Record, line: bytes) -> None:
+        """Rotated files are missing here. The record that opens the next one says what they held."""
+        log, before = self.log, self.attempt
+        self._finish_attempt()
+        hole, attempt = Hole(log.records, record["seq"], log.size, offset), None
+        if record["kind"] != "start":
+            try:
+                attempt = attempts.begun_by(start := next(recap.repeated_in(record)), offset)
+            except (StopIteration, ValueError):
+                raise _BadLineError(
+                    "malformed", "it opens a file, but does not say of which attempt."
+                ) from None
+            if before and (before.token, before.key, before.first) == (
+                attempt.token,
+                attempt.key,
+                attempt.first,
+            ):
+                attempt = before
+            elif start["kind"] != "start" or attempt.first < hole.first:
+                raise _BadLineError("order", "it goes on with an attempt that the earlier records lack.")
+            else:
+                self._admit(attempt, start, line)
+            attempt.excused, attempt.stepped = _UNKNOWN, True
+        log.holes.append(hole)
+        log.records, log.size, self.attempt = hole.until, offset, attempt
+        for earlier in recap.repeated_in(record, hole.first):
+            self.each(log.name, earlier)
+
+    def _start(self, record: Record, seal: bytes, line: bytes) -> None:
         log = self.log
         try:
             attempt = attempts.begun_by(record, log.size)
         except ValueError as error:
-            raise self._malformed(files.seal_before(self.file.fileno(), log.size), line, error) from None
+            raise self._malformed(seal, line, error) from None
         self._finish_attempt()
+        self._admit(attempt, record, line)
+        if self.attempt and not self.attempt.closed:
+            log.note(f"the attempt before record {log.records} has no end record, as after a crash.")
+        self.attempt = attempt
+
+    def _admit(self, attempt: Attempt, record: Record, line: bytes) -> None:
+        """`line` is the start `record`, or repeats it."""
+        log = self.log
         if not lines.is_signed(line, attempt.key):
             raise _BadLineError("signature", "its signature is not its writer's: it was edited or forged.")
         if (name := record["data"]["log"]) != log.name:
@@ -123,12 +159,11 @@ class _Walk:
             )
         if attempt.token in log.attempts:
             raise _BadLineError("order", "it starts an attempt that this log has had already.")
-        self._found(record["data"]["found"])
+        if attempt.first == log.records and attempt.offset == log.size:
+            self._found(record["data"]["found"])
         if self.keys and attempt.key not in self.keys:
             log.fault(log.records, "signer", _stranger(attempt.key))
-        if self.attempt and not self.attempt.closed:
-            log.note(f"the attempt before record {log.records} has no end record, as after a crash.")
-        self.attempt = log.attempts[attempt.token] = attempt
+        log.attempts[attempt.token] = attempt
 
     def _found(self, found: Record | None) -> None:
         """Hold against the log what a restart saw, since it overwrote the head."""
@@ -138,8 +173,9 @@ class _Walk:
         if (head := attempts.head_from(found and found.get("head"))) is None:
             what = "the restart here found the signed head missing or altered, so records before may be gone."
             log.fault(log.records, "head", what)
-        elif wrong := attempts.against(log, self.file.fileno(), head, "the head that a restart found"):
+        elif wrong := attempts.against(log, head, "the head that a restart found"):
             log.problems.append(wrong)
+        log.unwritten |= bool(found and found.get("unwritten"))
         if found and isinstance(dropped := found.get("dropped"), dict):
             if dropped.get("torn") is True:
                 log.note(f"the restart at record {log.records} set aside half a line that a crash had left.")
@@ -149,7 +185,7 @@ class _Walk:
     def _finish_attempt(self) -> None:
         if attempt := self.attempt:
             attempt.until, attempt.end = self.log.records, self.log.size
-            if not lines.is_signed(files.seal_before(self.file.fileno(), attempt.end), attempt.key):
+            if not lines.is_signed(self.log.parts.seal_before(attempt.end), attempt.key):
                 raise _BadLineError("signature", "")
 
     def _stop(self, kind: str, what: str) -> None:
@@ -157,9 +193,8 @@ class _Walk:
         log, attempt = self.log, self.attempt
         log.broken = True
         if attempt:
-            if (offset := _first_unsigned(self.file, attempt, log.size)) < log.size:
-                self.file.seek(offset)
-                match = PREFIX.match(self.file.read(128))
+            if (offset := _first_unsigned(log, attempt)) < log.size:
+                match = PREFIX.match(next(log.parts.lines(offset))[1])
                 log.records, log.size = int(match[1]) if match else attempt.first, offset
                 kind, what = "signature", "its signature is not its writer's: it was edited or forged."
                 attempt.closed = False
@@ -167,22 +202,21 @@ class _Walk:
         log.fault(log.records, kind, what)
 
 
-def _first_unsigned(file: BinaryIO, attempt: Attempt, end: int) -> int:
-    """The offset of the first line that the key did not sign, or `end`. After it, none is signed."""
-    low, high, descriptor = attempt.offset, end, file.fileno()
-    if lines.is_signed(files.seal_before(descriptor, end), attempt.key):
-        return end
+def _first_unsigned(log: Checked, attempt: Attempt) -> int:
+    """The offset of the first line that the key did not sign, or the end. After it, none is signed."""
+    low, high = max([attempt.offset, *(hole.end for hole in log.holes)]), log.size
+    if lines.is_signed(log.parts.seal_before(high), attempt.key):
+        return high
     while low < high:
-        start = max(files.line_start(descriptor, (low + high) // 2) or 0, low)
-        file.seek(start)
-        if lines.is_signed(line := file.readline(LONGEST_LINE), attempt.key):
+        start = max(log.parts.line_start((low + high) // 2), low)
+        if lines.is_signed(line := next(log.parts.lines(start))[1], attempt.key):
             low = start + len(line)
         else:
             high = start
     return low
 
 
-def _check_head(log: Checked, view: View, descriptor: int, keys: Collection[str]) -> None:
+def _check_head(log: Checked, view: View, keys: Collection[str]) -> None:
     if view.head is None:
         if version := heads.newer_version(view.head_text or b""):
             log.fault(None, "version", f"its head has format version {version}. {lines.UPGRADE}")
@@ -192,27 +226,26 @@ def _check_head(log: Checked, view: View, descriptor: int, keys: Collection[str]
                 f"its signed head, {files.head_name(log.name)}, {state}, so records may be gone from its end."
             )
             log.fault(None, "head", what)
-    elif view.end is None and view.head.records:
+    elif view.log is None and view.head.records:
         log.broken = True
         log.fault(0, "removed", f"the file is gone, but its signed head counts {view.head.records} records.")
-    elif wrong := attempts.against(log, descriptor, view.head, "its signed head"):
+    elif wrong := attempts.against(log, view.head, "its signed head"):
         log.problems.append(wrong)
     elif keys and not log.records and view.head.key not in keys:
         log.fault(None, "signer", _stranger(view.head.key))
 
 
-def _check_rest(log: Checked, view: View, descriptor: int) -> None:
-    if not view.rest or (view.head and view.head.records > log.records):
+def _check_rest(log: Checked, view: View) -> None:
+    rest = log.parts.rest
+    if not rest or (view.head and view.head.records > log.records):
         return
-    if not lines.is_torn(
-        view.rest, files.seal_before(descriptor, log.size), log.last.key if log.last else ""
-    ):
+    if not lines.is_torn(rest, log.parts.seal_before(log.size), log.last.key if log.last else ""):
         log.fault(
             log.records, "malformed", "the file ends in bytes that are no record, nor the start of one."
         )
     elif not view.running:
         log.note(
-            f"it ends in half a line of {len(view.rest)} bytes, past its signed head. That is a crash, not "
+            f"it ends in half a line of {len(rest)} bytes, past its signed head. That is a crash, not "
             "tampering. A restart sets them aside and goes on."
         )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gradward._audit import files
 from gradward._audit.bell import Bell
+from gradward._files import NO_FOLLOW
 
 _RETRY = 5.0
 
@@ -53,7 +54,7 @@ class Courier:
         # Opened each time, so that a mount that comes back is used again.
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with open(
-            self._path, "ab", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o666)
+            self._path, "ab", opener=lambda name, flags: os.open(name, flags | NO_FOLLOW, 0o666)
         ) as file:
             # Heads are all of one size. Any other length was left by a write that broke off.
             begun = os.fstat(file.fileno()).st_size % len(head)

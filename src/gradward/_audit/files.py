@@ -1,13 +1,15 @@
 """The log's files: their names, and ways to read them that a hostile file cannot stall."""
 
+import contextlib
 import errno
-import fcntl
 import os
+import secrets
 import stat
 from pathlib import Path
 from typing import BinaryIO
 
 from gradward._audit.lines import LONGEST_LINE, SEAL
+from gradward._files import NO_FOLLOW, read_at, without_waiting, write_at
 
 _BLOCK = 2**16
 
@@ -24,7 +26,30 @@ def open_plain(path: Path) -> BinaryIO:
     """Open a regular file to read. A pipe, a device or a folder is an OSError, at once."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(errno.EINVAL, "Not a regular file", str(path))
-    return open(path, "rb", _BLOCK, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+    return open(path, "rb", _BLOCK, opener=without_waiting)
+
+
+def open_to_write(path: Path, flags: int = 0) -> int:
+    """Makes the file if need be. Anything else in its place is moved aside.
+
+    Writing through a planted link would overwrite its target, and a pipe would block.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.lstat().st_mode):
+            path.rename(aside(path, "found"))
+    return os.open(path, flags | os.O_RDWR | os.O_CREAT | NO_FOLLOW, 0o666)
+
+
+def aside(path: Path, why: str) -> Path:
+    """A new name beside `path`, which no verifier takes for a log or a head."""
+    return path.with_name(f"{path.name}.{why}-{secrets.token_hex(4)}")
+
+
+def is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def line_start(descriptor: int, position: int) -> int | None:
@@ -32,22 +57,34 @@ def line_start(descriptor: int, position: int) -> int | None:
     floor = position - LONGEST_LINE
     while position > max(floor, 0):
         start = max(position - _BLOCK, 0)
-        if (found := os.pread(descriptor, position - start, start).rfind(b"\n")) >= 0:
+        if (found := read_at(descriptor, position - start, start).rfind(b"\n")) >= 0:
             return start + found + 1
         position = start
     return 0 if position == 0 else None
 
 
 def seal_before(descriptor: int, offset: int) -> bytes:
-    return os.pread(descriptor, min(SEAL, offset), max(offset - SEAL, 0))
+    return read_at(descriptor, min(SEAL, offset), max(offset - SEAL, 0))
 
 
-def write_at(descriptor: int, data: bytes, offset: int) -> None:
+def overwrite(descriptor: int, data: bytes) -> None:
+    """Write at the start of the file."""
+    done = 0
+    while done < len(data):
+        done += _progress(write_at(descriptor, data[done:], done))
+
+
+def append(descriptor: int, data: bytes) -> None:
+    """The file must be open with O_APPEND: one that was cut meanwhile then gets no hole of zeros."""
+    while data:
+        data = data[_progress(os.write(descriptor, data)) :]
+
+
+def _progress(count: int) -> int:
     # After a short write, the next one raises the cause.
-    while (count := os.pwrite(descriptor, data, offset)) < len(data):
-        if count == 0:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        data, offset = data[count:], offset + count
+    if count == 0:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return count
 
 
 def sync(descriptor: int) -> None:
@@ -56,14 +93,3 @@ def sync(descriptor: int) -> None:
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
             raise
-
-
-def has_writer(path: Path) -> bool:
-    try:
-        with open_plain(path) as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            # Closing would not release it if another thread had forked meanwhile.
-            fcntl.flock(file, fcntl.LOCK_UN)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

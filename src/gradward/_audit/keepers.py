@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 
 from gradward._audit import lockstep
 from gradward._audit.attempts import Checked
@@ -11,7 +10,7 @@ from gradward._audit.lines import MOST_KEEPERS, Keeper
 from gradward._audit.results import Problem, problem
 
 
-def compare(folder: Path, logs: Mapping[str, Checked], running: bool) -> dict[str, list[Checked]]:
+def compare(logs: Mapping[str, Checked], running: bool) -> dict[str, list[Checked]]:
     """Faults the logs that disagree. Returns, for each attempt, the logs that agree on how it began."""
     holders = defaultdict(list)
     for log in logs.values():
@@ -20,7 +19,7 @@ def compare(folder: Path, logs: Mapping[str, Checked], running: bool) -> dict[st
     agreeing = {token: _agree_on_start(token, group) for token, group in holders.items()}
     for token, group in agreeing.items():
         if 1 < len(group) <= MOST_KEEPERS:
-            lockstep.compare(folder, token, group, running)
+            lockstep.compare(token, group, running)
     _compare_order([log for log in logs.values() if len(log.attempts) > 1])
     return agreeing
 
@@ -72,11 +71,8 @@ def absences(
             if not _stepped(token, witnesses):
                 # Only a step proves that every rank got as far as opening its log.
                 notes.append(f"{name}: {what} That attempt has taken no step.")
-            elif allow_missing:
-                notes.append(f"{name}: {what}")
             else:
-                fix = "Copy it from its host, or check without it: --allow-missing."
-                problems.append(problem(name, None, "missing", f"{what} {fix}"))
+                problems.append(problem(name, None, "missing", f"{what} Copy it from its host."))
     return problems, notes
 
 

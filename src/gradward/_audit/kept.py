@@ -28,7 +28,11 @@ class Source:
 
 @dataclass
 class Outcome:
+    """`vouched` are the attempts whose key a kept head confirms. `absent` is what may be on other hosts."""
+
     checked: int = 0
+    vouched: set[str] = field(default_factory=set)
+    absent: list[Problem] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -71,51 +75,83 @@ def _lines(source: Source) -> Iterator[bytes]:
             yield line
 
 
-def check(folder: Path, logs: Mapping[str, Checked], given: list[Source], allow_missing: bool) -> Outcome:
+def check(folder: Path, logs: Mapping[str, Checked], given: list[Source]) -> Outcome:
     outcome, seen = Outcome(), set[str]()
+    unmatched: dict[tuple[str, str], tuple[heads.Head, str]] = {}  # By log and attempt, if that is not here.
     for source in given:
+        if _is_own(source.path, folder, logs):
+            outcome.notes.append(
+                printable(f"{source.path} is the log's own head, so it vouches for nothing.")
+            )
+            continue
         unreadable, reported, whose = 0, set[tuple[str, str]](), f"a head kept in {source.path}"
         for line in _lines(source):
             if (head := heads.claimed(line)) is None:
                 unreadable += 1
-            elif (wrong := _judge(folder, logs.get(head.log), head, whose)) is None:
+            elif (log := logs.get(head.log)) and _is_past_damage(log, head):
+                pass  # The log's first bad record has been named already.
+            elif log is None or head.attempt not in log.attempts:
+                if (head.log, head.attempt) not in unmatched:
+                    if heads.is_signed(line):
+                        unmatched[head.log, head.attempt] = head, whose
+                    else:
+                        unreadable += 1
+            elif (wrong := attempts.against(log, head, whose)) is None:
                 outcome.checked += 1
-                seen.add(head.log)
-            elif (head.log, wrong.kind) not in reported and len(reported) < _MOST_UNREADABLE:
-                genuine = heads.is_signed(line)
-                unreadable += not genuine
-                if genuine:
-                    reported.add((head.log, wrong.kind))
-                    _report(outcome, logs, wrong, allow_missing)
+                seen.add(log.name)
+                outcome.vouched.update(_vouched_by(head, log))
+            elif (log.name, wrong.kind) not in reported:
+                if heads.is_signed(line):
+                    reported.add((log.name, wrong.kind))
+                    log.problems.append(wrong)
+                else:
+                    unreadable += 1
             if unreadable >= _MOST_UNREADABLE:
                 outcome.problems.append(problem(None, None, "head", f"{source.path} is mostly not heads."))
                 break
         if unreadable:
             outcome.notes.append(printable(f"{source.path}: {unreadable} lines are no signed head."))
+    for head, whose in unmatched.values():
+        _judge_unmatched(outcome, logs, head, whose)
     if given and (bare := [name for name, log in logs.items() if name not in seen and not log.problems]):
         outcome.notes.append(printable(f"No kept head vouches for {', '.join(bare)}."))
     return outcome
 
 
-def _judge(folder: Path, log: Checked | None, head: heads.Head, whose: str) -> Problem | None:
-    if log is None:
-        return problem(head.log, None, "missing", f"it is not here, but {whose} vouches for it.")
-    if log.broken and (head.records > log.records or head.attempt not in log.attempts):
-        return problem(log.name, None, "beyond", "")
-    if head.attempt not in log.attempts:
-        what = (
-            f"it lacks the attempt {head.attempt}, which {whose} vouches for. It was replaced or rolled "
-            "back, unless those heads are of another run or another host's disk."
+def _is_own(path: Path, folder: Path, logs: Iterable[str]) -> bool:
+    own = (folder / files.head_name(name) for name in logs)
+    return any(head.exists() and head.samefile(path) for head in own)
+
+
+def _is_past_damage(log: Checked, head: heads.Head) -> bool:
+    return log.broken and (head.records > log.records or head.attempt not in log.attempts)
+
+
+def _vouched_by(head: heads.Head, log: Checked) -> Iterator[str]:
+    """A head's hash covers the attempts before its own too, as far back as the chain is whole."""
+    whole_from = max((hole.end for hole in log.holes if hole.offset < head.size), default=0)
+    yield head.attempt
+    yield from (token for token, one in log.attempts.items() if whole_from <= one.offset < head.size)
+
+
+def _judge_unmatched(outcome: Outcome, logs: Mapping[str, Checked], head: heads.Head, whose: str) -> None:
+    """An attempt may be on another host's disk, or in a rotated file, only if what is here is genuine."""
+    name, token, log = head.log, head.attempt, logs.get(head.log)
+    here = [log] if log else logs.values()
+    genuine = all(outcome.vouched.issuperset(each.attempts) for each in here)
+    rotated = log.lacks(head) if log else any(each.holes for each in here)
+    if not logs:
+        outcome.problems.append(
+            problem(name, None, "missing", f"it is not here, but {whose} vouches for it.")
         )
-        return problem(log.name, None, "replaced", what)
-    with files.open_plain(folder / log.name) as file:
-        return attempts.against(log, file.fileno(), head, whose)
-
-
-def _report(outcome: Outcome, logs: Mapping[str, Checked], wrong: Problem, allow_missing: bool) -> None:
-    if allow_missing and wrong.kind in ("missing", "replaced"):
-        outcome.notes.append(wrong.message)
-    elif wrong.log is None or wrong.log not in logs:
-        outcome.problems.append(wrong)
-    elif wrong.kind != "beyond":  # The log's first bad record has been named already.
-        logs[wrong.log].problems.append(wrong)
+    elif genuine and (token in outcome.vouched or rotated):
+        what = f"the attempt {token}, which {whose} vouches for, is not in it here."
+        outcome.absent.append(problem(name, None, "missing", what))
+    else:
+        what = (
+            f"the folder lacks its attempt {token}, which {whose} vouches for. The log was replaced or "
+            "rolled back, unless those heads are of another run or that attempt is on other hosts' disks."
+        )
+        found = log.problems if log else outcome.problems
+        if not any(one.kind == "replaced" and one.log == name for one in found):
+            found.append(problem(name, None, "replaced", what))

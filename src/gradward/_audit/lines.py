@@ -83,6 +83,10 @@ def _cleaned(kind: str, step: int, message: str, workers: Any, data: Mapping[str
     return strict.dumps(strict.plain(fields))[1:-1]
 
 
+def kind_of(content: bytes) -> str:
+    return content[8:48].partition(b'"')[0].decode("latin-1")
+
+
 def sealed(
     previous: bytes, seq: int, time: float, shared: int | None, content: bytes, signer: Signer
 ) -> bytes:
@@ -112,7 +116,12 @@ def is_signed(line: bytes, key: str) -> bool:
 
 def parse(line: bytes) -> Record:
     """The record on a line. Raises ValueError, with the reason, if it is none."""
-    record = strict.loads(line)
+    record: Record = strict.loads(line)
+    check_fields(record)
+    return record
+
+
+def check_fields(record: Any) -> None:
     if not (
         type(record) is dict
         and type(record.get("seq")) is int
@@ -126,7 +135,6 @@ def parse(line: bytes) -> Record:
         and (not workers or all(type(worker) in (int, str) for worker in workers))
     ):
         raise ValueError("a field is missing or of the wrong type")
-    return record
 
 
 def newer_version(previous: bytes, line: bytes) -> int | None:

@@ -1,13 +1,11 @@
 """Comparing the shared records of one attempt across its logs, a record at a time."""
 
-import contextlib
 import json
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
-from gradward._audit import files, lines
+from gradward._audit import lines
 from gradward._audit.attempts import Attempt, Checked
 
 _Voter = TypeVar("_Voter")
@@ -36,11 +34,11 @@ def overrule(log: Checked, record: int, what: str, winners: Sequence[str], other
 class _Cursor:
     """At a log's next shared record: the `number`th of the attempt, and record `seq` of the log."""
 
-    def __init__(self, log: Checked, attempt: Attempt, file: BinaryIO) -> None:
+    def __init__(self, log: Checked, attempt: Attempt) -> None:
         self.log, self.attempt = log, attempt
         self.lacks = Counter[str]()
         self.steps_past_end = 0
-        self._records = _shared(file, attempt)
+        self._records = _shared(log, attempt)
         self.advance()
 
     def advance(self) -> None:
@@ -55,26 +53,22 @@ class _Cursor:
         return self.attempt.closed and number >= self.attempt.shared + self.attempt.excused
 
 
-def _shared(file: BinaryIO, attempt: Attempt) -> Iterator[tuple[int, int, bytes]]:
-    file.seek(attempt.offset)
-    for seq in range(attempt.first, attempt.until):
-        line = file.readline(lines.LONGEST_LINE)
+def _shared(log: Checked, attempt: Attempt) -> Iterator[tuple[int, int, bytes]]:
+    for offset, line in log.parts.lines(attempt.offset):
+        if offset >= attempt.end:
+            return
         if (match := lines.PREFIX.match(line)) and match[2] != b"null":
-            yield int(match[2]), seq, line[match.end() : -lines.SEAL]
+            yield int(match[2]), int(match[1]), line[match.end() : -lines.SEAL]
 
 
-def compare(folder: Path, token: str, logs: Sequence[Checked], running: bool) -> None:
-    with contextlib.ExitStack() as stack:
-        cursors = [
-            _Cursor(log, log.attempts[token], stack.enter_context(files.open_plain(folder / log.name)))
-            for log in logs
-        ]
-        while len(cursors) > 1 and (number := min([cursor.number for cursor in cursors])) != _NEVER:
-            present = [cursor for cursor in cursors if cursor.number == number]
-            if len(present) < len(cursors) or len({cursor.content for cursor in present}) > 1:
-                cursors = _settle(cursors, present, number)
-            for cursor in present:
-                cursor.advance()
+def compare(token: str, logs: Sequence[Checked], running: bool) -> None:
+    cursors = [_Cursor(log, log.attempts[token]) for log in logs]
+    while len(cursors) > 1 and (number := min([cursor.number for cursor in cursors])) != _NEVER:
+        present = [cursor for cursor in cursors if cursor.number == number]
+        if len(present) < len(cursors) or len({cursor.content for cursor in present}) > 1:
+            cursors = _settle(cursors, present, number)
+        for cursor in present:
+            cursor.advance()
     for cursor in cursors:
         if cursor.lacks and not cursor.log.broken and (cursor.attempt.closed or not running):
             kinds = ", ".join(f"{count} {kind}" for kind, count in cursor.lacks.items())
@@ -85,7 +79,7 @@ def _settle(cursors: list[_Cursor], present: list[_Cursor], number: int) -> list
     """Returns the logs that are still believed."""
     absent = [cursor for cursor in cursors if cursor not in present]
     for cursor in absent:
-        cursor.miss(number, present[0].content[8:48].partition(b'"')[0].decode("latin-1"))
+        cursor.miss(number, lines.kind_of(present[0].content))
     claims: dict[_Cursor, str | None] = dict.fromkeys(present, "")
     if len({cursor.content for cursor in present}) > 1:
         claims = {cursor: _meaning(cursor.content) for cursor in present}

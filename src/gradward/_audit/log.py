@@ -30,6 +30,13 @@ _FIXES = {
     errno.EFBIG: "Raise the limit on file size (ulimit -f)",
     errno.EBUSY: "Give each guard its own run_dir",
 }
+_ROTATIONS = {
+    "log_rotated": "The audit log {path} was rotated, and goes on in a new file.",
+    "log_truncated": (
+        "The audit log {path} was truncated, deleted or replaced while it was being written. It goes on from "
+        "here, and earlier records may be lost. To rotate it, rename it to {path.name}.1 instead."
+    ),
+}
 
 Trouble = Callable[[str, str], object]
 
@@ -38,7 +45,8 @@ class AuditLog:
     """One attempt's part of one log. Thread-safe, and inert in a forked child.
 
     `on_trouble(kind, message)` may be called from any thread, also before the constructor returns. It may
-    append. Its kinds are log_failed, log_recovered, log_damaged, log_unlocked and heads_failed.
+    append. Its kinds are log_failed, log_recovered, log_rotated, log_truncated, log_damaged, log_unlocked
+    and heads_failed.
     """
 
     def __init__(
@@ -59,7 +67,7 @@ class AuditLog:
         # So the lock is re-entrant, and such a call only leaves its record in the inbox.
         self._lock = threading.RLock()
         self._inbox, self._backlog = deque[tuple[Event, bytes, bool]](), Backlog()
-        self._busy = self._failing = self._closed = False
+        self._busy = self._failing = self._closed = self._moved = False
         self._write_error: OSError | None = None
         self._sync_error: OSError | None = None
         self._wake, self._hurry = Bell(), Bell()
@@ -111,23 +119,31 @@ class AuditLog:
                 self._closed = True
             self._inbox.append((event, content, shared))
             news = self._flush()
-        if news:
-            self._tell(*news)
+        for kind, message in news:
+            self._tell(kind, message)
         return True
 
-    def _flush(self) -> tuple[str, str] | None:
+    def _flush(self) -> list[tuple[str, str]]:
         """Write what waits. Returns what to tell once the lock is free."""
         if self._busy:
-            return None
+            return []
         try:
             self._busy = True
-            self._write_error = self._write()
-            return self._news()
+            error = self._write()
+            if (error is None) != (self._write_error is None):
+                self._pen.lock.mark(behind=error is not None)
+            self._write_error = error
+            rotations, self._pen.rotations = self._pen.rotations, []
+            news = [(kind, _ROTATIONS[kind].format(path=self.path)) for kind in rotations]
+            return [*news, change] if (change := self._news()) else news
         finally:
             self._busy = False
 
     def _write(self) -> OSError | None:
         try:
+            if self._moved and not self._closed:  # Nothing may follow an end record.
+                self._pen.follow(by_name=True)
+                self._moved = False
             while entry := self._next():
                 self._pen.write(entry)
                 self._backlog.remove(entry)
@@ -179,8 +195,7 @@ class AuditLog:
                 # Only what is on the disk is vouched for elsewhere, so lost power never contradicts a copy.
                 if self._courier:
                     self._courier.send(pen.signed_head(tip))
-            if not pen.is_in_place():
-                raise OSError(errno.ENOENT, "It or its head was deleted, moved or replaced")
+            self._moved = pen.has_moved()
             self._sync_error = None
             if last:
                 self._retry()
@@ -192,8 +207,8 @@ class AuditLog:
     def _retry(self) -> None:
         with self._lock:
             news = self._flush()
-        if news:
-            self._tell(*news)
+        for kind, message in news:
+            self._tell(kind, message)
 
     def _tell_what_was_found(self) -> None:
         if damage := self._pen.found.damage:
@@ -202,7 +217,7 @@ class AuditLog:
                 f"The audit log {self.path} is damaged: {damage}. That is now on record, and the log goes "
                 f"on. For details run: gradward audit verify {self.path.parent}",
             )
-        if not self._pen.locked:
+        if not self._pen.lock.locked:
             self._tell(
                 "log_unlocked",
                 f"The file system of {self.path} has no locks, so a second guard would take this log over. "
@@ -231,6 +246,8 @@ def _begin(path: Path, signer: Signer, attempt: str, keepers: list[Keeper], star
         pen = Pen(path, signer, attempt)
         own = {"format": lines.FORMAT, "version": lines.VERSION, "log": path.name, "attempt": attempt}
         own |= {"key": signer.public, "keepers": keepers, "found": pen.found.account}
+        if after := pen.after:
+            own["after"] = after.fields()
         content = lines.content_of(dataclasses.replace(start, kind="start"), own)
         try:
             pen.begin(Entry(-1, time.time(), None, start.step, content))

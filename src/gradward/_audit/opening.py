@@ -10,9 +10,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from gradward._audit import files, heads, lines, locks
+from gradward._audit import files, heads, lines, locks, parts
 from gradward._errors import ArtefactError
-from gradward._files import write_atomically
+from gradward._files import read_at, write_atomically
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Found:
     records: int = 0
     size: int = 0
     seal: bytes = b""
+    base: int = 0  # How much of the log is in rotated files.
     account: dict[str, Any] | None = None
     damage: str | None = None
 
@@ -41,24 +42,28 @@ def refuse_newer(path: Path) -> None:
 
 def resume(path: Path, log: int, head_file: int) -> Found:
     """Make an old log ready for the next line. Bytes that must go are first copied to a file beside it."""
-    text = os.pread(head_file, lines.LONGEST_LINE, 0)
+    text = read_at(head_file, lines.LONGEST_LINE, 0)
     head = heads.checked(text)
-    size, rest = _end_on_a_line(log)
-    seal = files.seal_before(log, size)
-    records = _count(log, size, head)
+    length, rest = _end_on_a_line(log)
+    # Without a head that counts them, rotated files beside an empty log are of a run that was cleared away.
+    found = parts.find(path) if length or (head and head.records) else parts.Parts()
+    size, seal = found.end, found.seal_before(found.end)
+    records = _count(found, head)
     torn = lines.is_torn(rest, seal, head.key if head else "")
-    damage = _damage(log, size, head, path.name) or (None if torn else "it ends in bytes that are no record")
+    damage = _damage(found, head, path.name) or (None if torn else "it ends in bytes that are no record")
     if not (damage or records or rest):
         return Found()
     account: dict[str, Any] = {"head": _unsigned(head) if head else "damaged" if text else "missing"}
+    if locks.is_behind(path):
+        account["unwritten"] = True
     if damage and text:
-        write_atomically(locks.aside(path.with_name(files.head_name(path.name)), "found"), text)
+        write_atomically(files.aside(path.with_name(files.head_name(path.name)), "found"), text)
     if rest:
-        write_atomically(copy := locks.aside(path, "dropped"), rest)
+        write_atomically(copy := files.aside(path, "dropped"), rest)
         digest = sha256(rest).hexdigest()
         account["dropped"] = {"bytes": len(rest), "sha256": digest, "torn": torn, "file": copy.name}
-        os.ftruncate(log, size)
-    return Found(records, size, seal, account, damage)
+        os.ftruncate(log, length)
+    return Found(records, size, seal, size - length, account, damage)
 
 
 def _unsigned(head: heads.Head) -> dict[str, Any]:
@@ -71,29 +76,29 @@ def _end_on_a_line(log: int) -> tuple[int, bytes]:
     size = os.fstat(log).st_size
     if (end := files.line_start(log, size)) is None:
         # Too much to copy, so it stays as a line that will not verify.
-        files.write_at(log, b"\n", size)
+        files.append(log, b"\n")
         return size + 1, b""
-    return end, os.pread(log, size - end, end)
+    return end, read_at(log, size - end, end)
 
 
-def _count(log: int, size: int, head: heads.Head | None) -> int:
-    if size == 0:
+def _count(log: parts.Parts, head: heads.Head | None) -> int:
+    if log.end == 0:
         return 0
-    start = files.line_start(log, size - 1)
-    if start is not None and (match := lines.PREFIX.match(os.pread(log, 128, start))):
+    offset, line = next(log.lines(log.line_start(log.end - 1)))
+    if offset + len(line) == log.end and (match := lines.PREFIX.match(line)):
         return int(match[1]) + 1
     return max(head.records if head else 0, 1)
 
 
-def _damage(log: int, size: int, head: heads.Head | None, name: str) -> str | None:
+def _damage(log: parts.Parts, head: heads.Head | None, name: str) -> str | None:
     if head is None:
         return "its signed head is missing or altered"
     if head.log != name:
         return f"its head is that of {head.log}"
-    if head.size > size:
+    if head.size > log.end:
         return "it is shorter than its signed head says"
-    if head.records and lines.hash_in(files.seal_before(log, head.size)) != head.hash.encode():
+    if head.records and lines.hash_in(log.seal_before(head.size)) != head.hash.encode():
         return "it does not end as its signed head says"
-    if size and not lines.has_seal(files.seal_before(log, size)):
+    if log.end and not lines.has_seal(log.seal_before(log.end)):
         return "its last line is no record"
     return None

@@ -31,18 +31,28 @@ def problem(log: str | None, record: int | None, kind: str, what: str) -> Proble
 
 @dataclass(frozen=True)
 class LogResult:
-    """`records` counts the good ones from the start. `outvoted`: most of the logs say otherwise."""
+    """`records` counts the good ones from the start, of which `missing` were in rotated files that are gone.
+
+    `outvoted`: most of the logs say otherwise. `whole`: it lacks no record, rotated away or never written.
+    """
 
     name: str
     status: Status
     records: int
     keys: tuple[str, ...]
     outvoted: bool
+    missing: int
+    whole: bool
 
 
 @dataclass(frozen=True)
 class Verification:
-    """`signer_checked`: every attempt's key was compared with the keys that the user gave."""
+    """`status` says whether the logs hold together, which a forger's do too. Show people `verdict`.
+
+    `signer_checked`: every attempt's key was compared with the keys that the user gave. `authenticated`:
+    those keys or the kept heads confirm who wrote each attempt. `whole`: no log or record is known to be
+    missing, not even one that the user allowed to be.
+    """
 
     status: Status
     signer_checked: bool
@@ -50,19 +60,33 @@ class Verification:
     logs: tuple[LogResult, ...]
     problems: tuple[Problem, ...]
     notes: tuple[str, ...]
-    heads_checked: int = 0
+    heads_checked: int
+    authenticated: bool
+    whole: bool
 
     @property
     def ok(self) -> bool:
         return not self.problems
 
+    @property
+    def verdict(self) -> str:
+        return self.qualified(self.status, self.whole)
+
+    def qualified(self, status: Status, whole: bool) -> str:
+        """That status, but never `intact` on less than all of a genuine log."""
+        if status != "intact":
+            return status
+        return "unauthenticated" if not self.authenticated else "intact" if whole else "incomplete"
+
     def document(self) -> dict[str, Any]:
         logs = [
-            {**dataclasses.asdict(log), "name": printable(log.name), "keys": list(log.keys)}
+            dataclasses.asdict(log)
+            | {"name": printable(log.name), "keys": list(log.keys)}
+            | {"status": self.qualified(log.status, log.whole)}
             for log in self.logs
         ]
         problems = [
             {**dataclasses.asdict(one), "log": one.log and printable(one.log)} for one in self.problems
         ]
         lists = {"logs": logs, "problems": problems, "notes": list(self.notes)}
-        return {"ok": self.ok, **dataclasses.asdict(self), **lists}
+        return {"ok": self.ok, **dataclasses.asdict(self), "status": self.verdict, **lists}

@@ -8,8 +8,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradward._audit import files, heads
+from gradward._audit import files, heads, locks, parts
 from gradward._errors import ConfigError
+from gradward._files import read_at
 from gradward._text import printable
 
 MOST_LOGS = 1000
@@ -19,14 +20,13 @@ _TRIES = 100
 
 @dataclass(frozen=True)
 class View:
-    """`head_text` and `end` are None for a file that is not there. `rest` follows the last whole line."""
+    """`head_text` and `log` are None for a file that is not there."""
 
     path: Path
     running: bool
     head_text: bytes | None
     head: heads.Head | None
-    end: int | None = None
-    rest: bytes = b""
+    log: parts.Parts | None = None
     unreadable: str | None = None
 
 
@@ -38,7 +38,7 @@ def take(folder: Path) -> list[View]:
         if after == [(view.path.name, _attempt(view.head)) for view in views]:
             break
     # An empty head alone is a writer's first act, and says no more than no file.
-    return [view for view in views if view.head_text or view.end is not None or view.unreadable]
+    return [view for view in views if view.head_text or view.log or view.unreadable]
 
 
 def _attempt(head: heads.Head | None) -> tuple[str, bool] | None:
@@ -59,32 +59,22 @@ def _names(folder: Path) -> list[str]:
 
 
 def _view(path: Path) -> View:
-    running = files.has_writer(path.with_name(files.head_name(path.name)))
+    running = locks.has_writer(path)
     text, head = _read_head(path)
     try:
-        end, rest = _measure(path)
+        log = parts.find(path)
         # Seen from another host, a network file system may show the head a moment before the lines.
         for _ in range(_TRIES if running and head else 0):
-            if head and end < head.size:
+            if head and log.end < head.size:
                 time.sleep(_PAUSE)
-                end, rest = _measure(path)
+                log = parts.find(path)
     except FileNotFoundError:
         return View(path, running, text, head)
     except PermissionError as error:
         raise _forbidden(error) from None
     except OSError as error:
         return View(path, running, text, head, unreadable=error.strerror)
-    return View(path, running, text, head, end, rest)
-
-
-def _measure(path: Path) -> tuple[int, bytes]:
-    with files.open_plain(path) as file:
-        size = os.fstat(file.fileno()).st_size
-        if (end := files.line_start(file.fileno(), size)) is None:
-            return size, b""
-        # A writer may have put a whole line in place of the broken one since.
-        rest = os.pread(file.fileno(), size - end, end)
-        return end, b"" if b"\n" in rest else rest
+    return View(path, running, text, head, log)
 
 
 def _read_head(log: Path) -> tuple[bytes | None, heads.Head | None]:
@@ -93,7 +83,7 @@ def _read_head(log: Path) -> tuple[bytes | None, heads.Head | None]:
     for _ in range(_TRIES):
         try:
             with files.open_plain(path) as file:
-                before, text = text, os.pread(file.fileno(), heads.SIZE + 1, 0)
+                before, text = text, read_at(file.fileno(), heads.SIZE + 1, 0)
         except PermissionError as error:
             raise _forbidden(error) from None
         except OSError:
@@ -101,7 +91,7 @@ def _read_head(log: Path) -> tuple[bytes | None, heads.Head | None]:
         if (head := heads.checked(text)) or len(text) != heads.SIZE:
             return text, head
         if text == before:
-            if not files.has_writer(path):
+            if not locks.has_writer(log):
                 break
             time.sleep(_PAUSE)
     return text, None

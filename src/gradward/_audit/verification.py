@@ -2,17 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from gradward._audit import chain, keepers, kept, snapshot
+from gradward._audit import chain, keepers, kept, locks, snapshot
 from gradward._audit.attempts import Checked
-from gradward._audit.results import UNCHECKED, LogResult, Problem, Status, Verification
+from gradward._audit.results import UNCHECKED, LogResult, Problem, Status, Verification, problem
 from gradward._errors import ConfigError
 from gradward._signing import fingerprint, load_public
 from gradward._text import plural, printable
 
 _Path = str | os.PathLike[str]
+_ALLOW = "To check the rest alone, pass --allow-missing."
 
 
 def verify(
@@ -34,23 +36,34 @@ def verify(
     if not views and not sources:
         raise ConfigError(f"There is no audit log in {printable(run)}. Give the run_dir of a guarded job.")
     logs = {view.path.name: chain.check(view, trusted, each) for view in views}
-    agreeing = keepers.compare(run, logs, any(view.running for view in views))
+    agreeing = keepers.compare(logs, any(view.running for view in views))
     absent, notes = keepers.absences(logs, agreeing, allow_missing)
-    outside = kept.check(run, logs, sources, allow_missing and bool(logs))
+    outside = kept.check(run, logs, sources)
+    lost = {name: list(_lost(run, log)) for name, log in logs.items()}
+    absent += [*outside.absent, *(one for some in lost.values() for one in some)]
+    if allow_missing:
+        notes += [one.message for one in absent]
+    unchecked = [replace(one, message=f"{one.message} {_ALLOW}") for one in absent if not allow_missing]
 
     found = [one for log in logs.values() for one in sorted(log.problems, key=_by_record)]
-    problems = sorted([*found, *absent, *outside.problems], key=lambda one: one.kind in UNCHECKED)
-    results = [_result(logs[view.path.name], view, problems) for view in views]
+    problems = sorted([*found, *unchecked, *outside.problems], key=lambda one: one.kind in UNCHECKED)
+    results = [_result(logs[view.path.name], view, problems, not lost[view.path.name]) for view in views]
     status = _failure(problems) or _overall(results, logs)
-    notes = [
-        *(note for log in logs.values() for note in _notes(log)),
-        *map(printable, notes),
-        *outside.notes,
-    ]
-    summary = _summary(status, results, problems, sum(log.lost for log in logs.values()), bool(trusted))
-    return Verification(
-        status, bool(trusted), summary, tuple(results), tuple(problems), tuple(notes), outside.checked
+    notes = [*(note for log in logs.values() for note in log.notes), *map(printable, notes), *outside.notes]
+    tokens = {token for log in logs.values() for token in log.attempts}
+    confirmed = bool(trusted) or (bool(tokens) and tokens <= outside.vouched)
+    result = Verification(
+        status,
+        bool(trusted),
+        "",
+        tuple(results),
+        tuple(problems),
+        tuple(notes),
+        outside.checked,
+        authenticated=confirmed and status != "tampered",
+        whole=not absent and status != "incomplete",
     )
+    return replace(result, summary=_summary(result))
 
 
 def _public(key: _Path) -> str:
@@ -61,10 +74,18 @@ def _by_record(one: Problem) -> tuple[bool, int]:
     return one.record is None, one.record or 0
 
 
-def _notes(log: Checked) -> list[str]:
+def _lost(run: Path, log: Checked) -> Iterator[Problem]:
+    """The records that a log is known to lack."""
+    causes = [
+        f"records {hole.first} to {hole.until - 1} are in no file here: they were rotated away, or cut. Put "
+        f"the older files beside it, unpacked, as {log.name}.1 and so on."
+        for hole in log.holes
+    ]
     if log.gaps:
-        log.note(f"its writer declares {log.lost} records lost while it could not write.")
-    return log.notes
+        causes.append(f"its writer declares {log.lost} records lost while it could not write.")
+    if log.unwritten or locks.is_behind(run / log.name):
+        causes.append("a writer could not write its latest records, as on a full disk.")
+    return (problem(log.name, None, "missing", cause) for cause in causes)
 
 
 def _failure(problems: list[Problem]) -> Status | None:
@@ -73,13 +94,14 @@ def _failure(problems: list[Problem]) -> Status | None:
     return "incomplete" if all(one.kind in UNCHECKED for one in problems) else "tampered"
 
 
-def _result(log: Checked, view: snapshot.View, problems: list[Problem]) -> LogResult:
+def _result(log: Checked, view: snapshot.View, problems: list[Problem], whole: bool) -> LogResult:
     own = [one for one in problems if one.log == log.name]
-    finished = log.last and log.last.closed and not view.rest
+    finished = log.last and log.last.closed and not log.parts.rest
     status = _failure(own) or ("intact" if finished else "running" if view.running else "crashed")
     good = min([log.records, *(one.record for one in own if one.record is not None)])
     keys = dict.fromkeys(fingerprint(attempt.key) for attempt in log.attempts.values())
-    return LogResult(log.name, status, good, tuple(keys), log.outvoted)
+    missing = sum(hole.until - hole.first for hole in log.holes if hole.until <= good)
+    return LogResult(log.name, status, good, tuple(keys), log.outvoted, missing, whole)
 
 
 def _overall(results: list[LogResult], logs: dict[str, Checked]) -> Status:
@@ -91,21 +113,30 @@ def _overall(results: list[LogResult], logs: dict[str, Checked]) -> Status:
     return "crashed" if any(last is None or last.token not in earlier for last in ends) else "intact"
 
 
-def _summary(
-    status: Status, results: list[LogResult], problems: list[Problem], lost: int, keyed: bool
-) -> str:
-    signer = "was checked against your key" if keyed else "was not checked against a key of yours"
-    if problems:
-        first = problems[0]
+def _summary(result: Verification) -> str:
+    signer = (
+        "was checked against your key" if result.signer_checked else "was not checked against a key of yours"
+    )
+    if result.problems:
+        first = result.problems[0]
         place = "" if first.log is None else f" at {printable(first.log)}"
         place += "" if first.line is None else f", line {first.line} (record {first.record})"
-        verdict = "is incomplete" if status == "incomplete" else "was altered or damaged"
+        verdict = "is incomplete" if result.status == "incomplete" else "was altered or damaged"
         return f"The record {verdict}{place}; the signer {signer}."
-    records = sum(result.records for result in results)
-    whole = f"{plural(records, 'record')} in {plural(len(results), 'log')} verified"
-    whole += f", with {plural(lost, 'record')} declared lost" if lost else ""
+    records = sum(log.records - log.missing for log in result.logs)
+    checked = f"{plural(records, 'record')} in {plural(len(result.logs), 'log')}"
+    if not result.authenticated:
+        proof = (
+            "the kept heads do not cover every attempt" if result.heads_checked else "no key or head confirms"
+        )
+        proof += "" if result.heads_checked else " who wrote them"
+        checked += f" hold together, but are unauthenticated: {proof}, so a forged log would pass."
+    elif result.signer_checked:
+        checked += f" verified; the signer {signer}."
+    else:
+        checked += " verified; the kept heads confirm the signer."
     ending = {
-        "running": ", and the job is still running",
-        "crashed": ", and the job stopped without closing its log, which is a crash, not tampering",
+        "running": " The job is still running.",
+        "crashed": " There is no end record. That is a full disk or a crash, not tampering.",
     }
-    return f"{whole}{ending.get(status, '')}; the signer {signer}."
+    return checked + ending.get(result.status, "") + " Some records are missing." * (not result.whole)

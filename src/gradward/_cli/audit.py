@@ -28,6 +28,7 @@ def verify(
     """Check that no record was edited, moved, added or removed, and that the ranks' logs agree.
 
     Exits with 1 if not, and names the first bad record. A crash, or a job that is still running, passes.
+    Only --key or --heads shows who wrote the log: without them it is unauthenticated.
     """
     from gradward import _audit
 
@@ -41,18 +42,22 @@ def verify(
 
 
 def _told(result: "Verification") -> Iterator[str]:
-    yield f"{'OK' if result.ok else 'FAILED'} ({result.status}). {result.summary}"
+    if not result.ok or result.authenticated:
+        yield f"{'OK' if result.ok else 'FAILED'} ({result.verdict}). {result.summary}"
+    else:
+        yield f"UNAUTHENTICATED{f' ({result.status})' * (result.status != 'intact')}. {result.summary}"
     yield from _section("Problems", [problem.message for problem in result.problems])
     logs = [
         f"{log['name']}: {log['status']}{', outvoted' if log['outvoted'] else ''}, good records: "
-        f"{log['records']:,}, {_keys(log['keys'])}"
+        f"{log['records'] - log['missing']:,}, {_keys(log['keys'])}"
         for log in result.document()["logs"]
     ]
     yield from _section("Logs", logs)
     yield from _section("Notes", result.notes)
     yield ""
-    if not result.signer_checked:
+    if result.ok and not result.authenticated:
         yield "Without --key KEY.pub, a log that was rewritten whole under another key would pass."
+        yield "To have a key or heads to check against, give the job audit_key or heads_dir."
     if result.heads_checked:
         yield f"Heads kept elsewhere that agree with the logs: {result.heads_checked:,}."
     else:
