@@ -81,7 +81,7 @@ def _paths(dataset: Any) -> Callable[[int], int | str] | None:
     )
     if root and samples and listed and _is_path(root) and len(samples) == len(dataset):
         prefix = os.path.join(root, "")
-        return lambda row: canonical(os.fspath(samples[row][0]).removeprefix(prefix))
+        return lambda row: canonical(os.fspath(samples[row][0]).removeprefix(prefix).replace(os.sep, "/"))
     return None
 
 

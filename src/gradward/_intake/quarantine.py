@@ -7,7 +7,8 @@ from pathlib import Path
 
 from gradward._errors import ArtefactError, ConfigError
 from gradward._intake.exclusions import HEADER, sample_line
-from gradward._intake.scratch import Scratch
+from gradward._intake.scratch import scratch
+from gradward._provenance.flags import BINARY, NO_WAITING
 from gradward._text import plural, printable
 
 _LONGEST_CAUSE = 500
@@ -19,7 +20,7 @@ class Quarantine:
     """
 
     def __init__(self, limit: int, log: str | os.PathLike[str] | None) -> None:
-        self._limit, self._records = limit, Scratch()
+        self._limit, self._records = limit, scratch()
         self._known: dict[int | str, str] = {}
         self._read = 0
         self._log = None if log is None else Path(log).expanduser().absolute()
@@ -63,14 +64,16 @@ def _start(log: Path) -> None:
         if not log.is_file():
             raise ConfigError(f"`log` must name a regular file, which {printable(log)} is not.")
         with log.open("rb") as file:
-            if not (size := file.seek(0, os.SEEK_END)):
-                _append(log, f"{HEADER}\n")
-            elif os.pread(file.fileno(), 1, size - 1) != b"\n":  # As an editor may leave it.
-                _append(log, "\n")
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+            last = file.read(1)
+        if last != b"\n":  # An editor may leave the last line open.
+            _append(log, "\n" if last else f"{HEADER}\n")
     except OSError as error:
         raise ConfigError(f"Cannot write the log {printable(log)}: {error.strerror}.") from None
 
 
 def _append(log: Path, text: str) -> None:
-    with open(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666), "ab") as file:
+    with open(
+        os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | BINARY | NO_WAITING, 0o666), "ab"
+    ) as file:
         file.write(text.encode())

@@ -7,11 +7,11 @@ import stat
 import unicodedata
 
 from gradward._errors import ArtefactError
+from gradward._provenance.flags import READ
 from gradward._provenance.names import canonical, to_bytes
 
 # A larger file is hashed once before it is read, so that a planted one cannot fill the memory.
 _TRUSTED_SIZE = 256 << 20
-_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
 _CHANGED = "The file is not the one that was signed: its SHA-256 differs from the manifest's."
 
 
@@ -40,22 +40,21 @@ def _content(descriptor: int, digest: bytes) -> bytes:
         with open(descriptor, "rb", closefd=False) as file:
             if hashlib.file_digest(file, "sha256").digest() != digest:
                 raise ArtefactError(_CHANGED)
-    data = os.pread(descriptor, status.st_size, 0)
-    while len(data) < status.st_size and (
-        more := os.pread(descriptor, status.st_size - len(data), len(data))
-    ):
+        os.lseek(descriptor, 0, os.SEEK_SET)
+    data = os.read(descriptor, status.st_size)
+    while len(data) < status.st_size and (more := os.read(descriptor, status.st_size - len(data))):
         data += more
     return data
 
 
 def _opened(root: bytes, name: str) -> int:
     try:
-        return os.open(root + to_bytes(name), _FLAGS)
+        return os.open(root + to_bytes(name), READ)
     except FileNotFoundError:
         if name.isascii():
             raise
     try:  # As a copy from macOS spells it.
-        return os.open(root + to_bytes(unicodedata.normalize("NFD", name)), _FLAGS)
+        return os.open(root + to_bytes(unicodedata.normalize("NFD", name)), READ)
     except FileNotFoundError:
         path = root[:-1]
     for part in name.split("/"):
@@ -63,7 +62,7 @@ def _opened(root: bytes, name: str) -> int:
         if not os.path.lexists(path + b"/" + spelling):
             spelling = _odd_spellings(path, os.stat(path).st_mtime_ns).get(part, spelling)
         path += b"/" + spelling
-    return os.open(path, _FLAGS)
+    return os.open(path, READ)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from gradward._intake.scratch import Scratch
+from gradward._intake.scratch import scratch
 from gradward._provenance.names import from_bytes, to_bytes
 
 _RECORD = struct.Struct("<32sQIi")
@@ -37,7 +37,7 @@ class Table:
         self._rows_at = self._starts_at + starts.nbytes
         rows = np.argsort(buckets).astype("<u4")
         joined = (b"".join(encoded[at : at + _BLOCK]) for at in range(0, count, _BLOCK))
-        self._file = Scratch([records.tobytes(), *joined, starts.tobytes(), rows.tobytes()])
+        self._file = scratch([records.tobytes(), *joined, starts.tobytes(), rows.tobytes()])
 
     def __getitem__(self, row: int) -> tuple[str, bytes, int]:
         """The name, the digest and the label."""

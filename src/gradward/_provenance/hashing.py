@@ -5,6 +5,7 @@ the interpreter's lock, so those go to threads.
 """
 
 import hashlib
+import io
 import itertools
 import os
 import stat
@@ -15,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from gradward._errors import GradwardError
+from gradward._provenance import flags
 
 Progress = Callable[[int, int], None]  # Files done, and files in all.
 
@@ -22,7 +24,7 @@ _BATCH = 2000
 _BLOCK = 256 << 10
 _MOST_WORKERS = 16
 # The walk saw a regular file, but a pipe or a link may have taken its place since.
-_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY
+_FLAGS = flags.READ | flags.NO_LINKS
 
 
 @dataclass
@@ -82,7 +84,8 @@ def _spread(batches: Iterator[list[str]]) -> Iterator[tuple[list[str], int]]:
 
     try:
         pool = ProcessPoolExecutor(_cores(), multiprocessing.get_context("fork"), _follow_parent)
-    except (OSError, NotImplementedError):  # A container without /dev/shm has no semaphores.
+    # A container without /dev/shm has no semaphores, and Windows cannot fork.
+    except (OSError, NotImplementedError, ValueError):
         yield from map(_quick, batches)
         return
     try:
@@ -108,9 +111,9 @@ def _follow_parent() -> None:
 
 
 def _quick(paths: list[str]) -> tuple[list[str], int]:
-    """Four system calls a file. It leaves to `_careful` whatever is large, odd or being written."""
+    """Five system calls a file. It leaves to `_careful` whatever is large, odd or being written."""
     buffer = memoryview(bytearray(_BLOCK))
-    buffers, digests, total = [buffer], [], 0
+    digests, total = [], 0
     # File times come from a coarser clock, which lags by up to a tick.
     started = time.time() - 0.02
     for path in paths:
@@ -118,11 +121,12 @@ def _quick(paths: list[str]) -> tuple[list[str], int]:
         try:
             file = os.open(path, _FLAGS)
             try:
-                size = os.readv(file, buffers)
+                size = io.FileIO(file, closefd=False).readinto(buffer) or 0
                 status = os.fstat(file)
             finally:
                 os.close(file)
-            if size == status.st_size and status.st_ctime < started and stat.S_ISREG(status.st_mode):
+            changed = max(status.st_ctime, status.st_mtime)  # On Windows, the first is when it was made.
+            if size == status.st_size and changed < started and stat.S_ISREG(status.st_mode):
                 digest = hashlib.sha256(buffer[:size]).hexdigest()
                 total += size
         except OSError:
