@@ -12,7 +12,7 @@ from gradward._provenance.manifest import Origin, Step, read_manifest, statement
 from gradward._signing import Signer, load_public
 from tests.provenance.trees import Tree
 
-GOLDEN = Path(__file__).parent / "golden" / "manifest-v1.json"
+GOLDEN = Path(__file__).parent / "golden"
 GOLDEN_KEY = Path(__file__).parents[1] / "audit" / "golden" / "test-key-v1"
 DIGEST = hashlib.sha256(b"x").hexdigest()
 FILES = dict.fromkeys(["cat/1.jpg", "caf\u00e9.txt", "caf\udce9.txt"], DIGEST)
@@ -28,10 +28,12 @@ def tree(tmp_path):
     return tree
 
 
-def test_version_1_is_written_and_read_as_ever():
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_is_read_and_the_latest_is_written(version):
     signer = Signer.load(GOLDEN_KEY)
-    assert seal(statement(ORIGIN, FILES), signer) == GOLDEN.read_bytes()
-    manifest = read_manifest(GOLDEN, [signer.public])
+    assert seal(statement(ORIGIN, FILES), signer) == (GOLDEN / "manifest-v2.json").read_bytes()
+    manifest = read_manifest(GOLDEN / f"manifest-v{version}.json", [signer.public])
+    assert manifest.format == version
     assert (manifest.origin, manifest.files) == (ORIGIN, FILES)
 
 
@@ -105,7 +107,7 @@ def test_a_signed_statement_must_be_sound(tree, change, message):
 
 
 def test_a_later_format_asks_for_an_upgrade(tree):
-    tree.reseal(tree.statement() | {"predicateType": "urn:gradward:manifest:v2"})
+    tree.reseal(tree.statement() | {"predicateType": "urn:gradward:manifest:v3"})
     assert "Upgrade" in tree.verify(code=2)
 
 

@@ -44,9 +44,7 @@ def sign(
     ] = None,
     ignore: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="PATTERN", help="Names to leave out, as .git or '*.log'. Repeat it for several."
-        ),
+        typer.Option(metavar="PATTERN", help="What to leave out, as in a .gitignore. Repeat it for several."),
     ] = None,
     allow_root: _Roots = None,
     as_json: Json = False,

@@ -16,7 +16,7 @@ from gradward._provenance.names import from_bytes, is_sound, to_bytes
 from gradward._text import printable
 
 STATEMENT = "https://in-toto.io/Statement/v1"
-FORMAT = 1
+FORMAT = 2  # It differs from 1 only in what the patterns in `ignore` mean.
 MOST_FILES = 20_000_000
 
 _PREDICATE = "urn:gradward:manifest:v"
@@ -55,6 +55,7 @@ class Manifest:
     files: dict[str, str]
     digest: str
     signer: str | None
+    format: int = FORMAT
 
     def document(self) -> dict[str, Any]:
         told = {"sha256": self.digest, "signer": self.signer, "files": len(self.files)}
@@ -75,8 +76,10 @@ def statement(origin: Origin, files: dict[str, str]) -> bytes:
     fields = dataclasses.asdict(origin)
     fields["empty_folders"] = [quote(to_bytes(name)) for name in origin.empty_folders]
     predicate = json.dumps(fields, separators=(",", ":"))
+    # Without patterns the formats are the same, and more verifiers read the first.
+    version = FORMAT if origin.ignore else 1
     return (
-        f'{{"_type":"{STATEMENT}","predicateType":"{_PREDICATE}{FORMAT}","predicate":{predicate},'
+        f'{{"_type":"{STATEMENT}","predicateType":"{_PREDICATE}{version}","predicate":{predicate},'
         f'"subject":[{subjects}]}}'
     ).encode()
 
@@ -89,10 +92,10 @@ def read_manifest(path: Path, keys: Collection[str] | None) -> Manifest:
         kind = _typed(found["predicateType"], str)
         if found["_type"] != STATEMENT or not kind.startswith(_PREDICATE):
             raise ValueError("it is a statement of another kind")
-        if kind != f"{_PREDICATE}{FORMAT}":
+        if (version := kind.removeprefix(_PREDICATE)) not in map(str, range(1, FORMAT + 1)):
             raise ConfigError(
-                f"{printable(path)} is a manifest of format {printable(kind[len(_PREDICATE) :][:20])}, and "
-                f"this gradward reads format {FORMAT}. Upgrade gradward."
+                f"{printable(path)} is a manifest of format {printable(version[:20])}, and "
+                f"this gradward reads formats up to {FORMAT}. Upgrade gradward."
             )
         origin, files = _origin(found["predicate"]), _files(_typed(found["subject"], list))
         if origin.kind == "file" and len(files) != 1:
@@ -105,7 +108,7 @@ def read_manifest(path: Path, keys: Collection[str] | None) -> Manifest:
             f"{printable(path)} is no valid manifest: {printable(cause[:200])}. Have the data signed again "
             "with `gradward data sign`."
         ) from None
-    return Manifest(origin, files, opened.digest, opened.signer)
+    return Manifest(origin, files, opened.digest, opened.signer, int(version))
 
 
 def _collapsed(pairs: list[tuple[str, Any]]) -> Any:

@@ -11,6 +11,7 @@ from gradward._errors import ConfigError, GradwardError
 from gradward._files import write_atomically
 from gradward._provenance import envelope
 from gradward._provenance.hashing import Progress
+from gradward._provenance.ignoring import as_in_gitignore
 from gradward._provenance.manifest import MOST_FILES, Manifest, Origin, Step, read_manifest, statement
 from gradward._provenance.names import canonical, to_bytes
 from gradward._provenance.snapshot import kind_of, name_within, take_snapshot
@@ -56,7 +57,7 @@ def sign(
     if parent:
         version, parent_digest = _after(parent, load_public(parent_key) if parent_key else signer.public)
     recorded, patterns = tuple(map(_step, steps)), tuple(map(canonical, ignore))
-    now = take_snapshot(path, patterns, allow, progress)
+    now = take_snapshot(path, as_in_gitignore(patterns), allow, progress)
     if now.problems:
         return Signed(None, now.problems, now.size)
     now.files.pop(name_within(out, path) or "", None)
@@ -127,7 +128,7 @@ def _step(text: str) -> Step:
             f"--step {printable(text)}: there is no file or folder {printable(code)!r}. Give the step's name "
             "and its code, as in --step resize=prepare.py."
         )
-    found = take_snapshot(path, _NOT_CODE)
+    found = take_snapshot(path, as_in_gitignore(_NOT_CODE))
     if found.problems:
         file, cause = min(found.problems.items())
         raise ConfigError(f"--step {printable(text)}: cannot hash {printable(file)}. {cause}")

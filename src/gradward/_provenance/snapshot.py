@@ -1,12 +1,13 @@
 """What a folder, or one file, holds now."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from gradward._errors import ConfigError
 from gradward._provenance.hashing import Progress, hash_files
+from gradward._provenance.ignoring import Ignored
 from gradward._provenance.names import canonical
 from gradward._provenance.walk import Walk, inside
 from gradward._text import printable
@@ -31,13 +32,13 @@ def kind_of(path: Path) -> str:
 
 
 def take_snapshot(
-    path: Path, ignore: Sequence[str] = (), allow: Iterable[Path] = (), progress: Progress | None = None
+    path: Path, ignored: Ignored | None = None, allow: Iterable[Path] = (), progress: Progress | None = None
 ) -> Snapshot:
     if kind_of(path) == "file":
         hashed = hash_files([os.path.realpath(path)], progress)
         names, empty_folders, problems = [canonical(path.name)], [], {}
     else:
-        hashed = hash_files(walk := Walk(path, ignore, allow), progress)
+        hashed = hash_files(walk := Walk(path, ignored, allow), progress)
         names, empty_folders, problems = walk.names, walk.empty_folders, walk.problems
     files = dict(zip(names, hashed.digests, strict=True))
     problems |= {names[at]: cause for at, cause in hashed.failures.items()}
@@ -49,4 +50,4 @@ def take_snapshot(
 def name_within(path: Path, folder: Path) -> str | None:
     """The name that `path` has in a snapshot of `folder`, if it lies there."""
     real, root = os.path.realpath(path), os.path.realpath(folder)
-    return canonical(os.path.relpath(real, root)) if real != root and inside(real, root) else None
+    return canonical(Path(real).relative_to(root).as_posix()) if real != root and inside(real, root) else None

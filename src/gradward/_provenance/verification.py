@@ -8,6 +8,7 @@ from gradward._errors import ConfigError
 from gradward._provenance.changes import Changes, compare
 from gradward._provenance.envelope import RejectedManifest
 from gradward._provenance.hashing import Progress
+from gradward._provenance.ignoring import as_in_format_1, as_in_gitignore, crossing_folders
 from gradward._provenance.manifest import Manifest, read_manifest
 from gradward._provenance.names import canonical
 from gradward._provenance.snapshot import Snapshot, kind_of, name_within, take_snapshot
@@ -45,7 +46,8 @@ def verify(
             f"is a {kind}. Give the {manifest.origin.kind} that was signed."
         )
     notes = list(_check_chain(manifest, parents, keys))
-    now = take_snapshot(path, manifest.origin.ignore, allow, progress)
+    meaning = as_in_format_1 if manifest.format == 1 else as_in_gitignore
+    now = take_snapshot(path, meaning(manifest.origin.ignore), allow, progress)
     if kind == "file":  # A checkpoint is the same under any name.
         found = {name: digest for name in manifest.files for digest in now.files.values()}
         signed = manifest.files if found else {}
@@ -98,3 +100,8 @@ def _folder_notes(manifest: Manifest, now: Snapshot) -> Iterator[str]:
         )
     if manifest.origin.ignore:
         yield f"Not covered, by the signer's choice: {', '.join(map(printable, manifest.origin.ignore))}"
+    if manifest.format == 1 and (wide := crossing_folders(manifest.origin.ignore)):
+        yield (
+            f"This manifest is of format 1, in which {printable(wide[0])} also leaves out files in deeper "
+            "folders. Sign again to cover those."
+        )

@@ -1,16 +1,16 @@
 """Finds every file in a folder, and never waits on a pipe or goes round a loop."""
 
 import errno
-import fnmatch
 import operator
 import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gradward._errors import ConfigError
+from gradward._provenance.ignoring import Ignored
 from gradward._provenance.names import canonical
 from gradward._text import printable
 
@@ -25,7 +25,7 @@ class Walk:
     `names` has the files' canonical relative paths, in the same order. `problems` has a cause by name.
     """
 
-    def __init__(self, root: Path, ignore: Sequence[str] = (), allow: Iterable[Path] = ()) -> None:
+    def __init__(self, root: Path, ignored: Ignored | None = None, allow: Iterable[Path] = ()) -> None:
         self.names: list[str] = []
         self.empty_folders: list[str] = []
         self.problems: dict[str, str] = {}
@@ -35,9 +35,9 @@ class Walk:
             if not os.path.isdir(folder):
                 raise ConfigError(f"There is no folder {printable(folder)}, which --allow-root names.")
             self._allowed.append(os.path.realpath(folder))
-        if snapshot := _HUB_SNAPSHOT.fullmatch(self._root):
-            self._allowed.append(f"{snapshot[1]}/blobs")
-        self._ignored = re.compile("|".join(map(_expression, ignore))).match if ignore else None
+        if snapshot := _HUB_SNAPSHOT.fullmatch(Path(self._root).as_posix()):
+            self._allowed.append(str(Path(snapshot[1], "blobs")))
+        self._ignored = ignored
 
     def __iter__(self) -> Iterator[str]:
         visits: Counter[str] = Counter()
@@ -79,7 +79,7 @@ class Walk:
             with os.scandir(folder) as entries:
                 for entry in sorted(entries, key=_NAME):  # Sorted names are quicker to write out.
                     name = prefix + canonical(entry.name)
-                    if self._ignored and self._ignored(name):
+                    if self._ignored and self._ignored(name, os.path.isdir(entry)):
                         continue
                     if name in seen:
                         self.problems[name] = (
@@ -100,15 +100,7 @@ class Walk:
 
 def inside(path: str, folder: str) -> bool:
     """Whether the one real path is the other, or lies below it."""
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
-def _expression(pattern: str) -> str:
-    """A pattern with a slash is matched from the top. One without is matched at any depth."""
-    pattern = pattern.rstrip("/")
-    if "/" in pattern:
-        return fnmatch.translate(pattern.removeprefix("./").lstrip("/"))
-    return r"(?s:.*/)?(?=[^/]*\Z)" + fnmatch.translate(pattern)
+    return path == folder or path.startswith(os.path.join(folder, ""))
 
 
 def _why_unreachable(error: OSError) -> str:
