@@ -309,3 +309,25 @@ def test_without_opacus_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "opacus", None)
     with pytest.raises(gradward.ConfigError, match=r"gradward\[privacy\]"):
         private(network())
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_no_seed_repeats_a_private_models_dropout_and_the_scripts_own_numbers_stay(recomputed):
+    masks = []
+
+    def drop(x):
+        masks.append(nn.functional.dropout(torch.ones(256)))
+        return x * masks[-1].mean()
+
+    def forward(m, x):
+        return m.b(checkpoint(drop, m.a(x), use_reentrant=False) if recomputed else drop(m.a(x)))
+
+    model, drawn = Net(forward, a=nn.Linear(12, 4), b=nn.Linear(4, 3)), []
+    for x, y in batches(private(model, batch=64)[1], 2):
+        masks.clear()
+        before = torch.manual_seed(0).get_state()
+        cross_entropy(model(x), y).backward()
+        assert torch.equal(torch.get_rng_state(), before)
+        assert all(torch.equal(mask, masks[0]) for mask in masks)
+        drawn.append(masks[0])
+    assert not torch.equal(*drawn)

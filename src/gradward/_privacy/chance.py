@@ -5,6 +5,8 @@ No seed stands behind them. Ranks often share `torch.manual_seed`, and equal noi
 
 import math
 import os
+import secrets
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -23,6 +25,20 @@ def add_noise(values: torch.Tensor, deviation: float) -> None:
     """Add Gaussian noise in place, to contiguous float64 values."""
     for part in values.view(-1).split(_AT_ONCE):
         part.add_(torch.special.ndtri(uniform(len(part))).to(part.device), alpha=deviation)
+
+
+def seed_secretly(devices: Iterable[torch.device]) -> list[tuple[torch.Generator, torch.Tensor]]:
+    """Give torch's own generators a seed that nobody knows. Returns each with the state to put back.
+
+    Under a known seed, one more sample in a batch would change the dropout of all samples after it, in a way
+    that others could compute, and so move the gradient by more than the clip.
+    """
+    gpus = {device.index for device in devices if device.type == "cuda"}
+    generators = [torch.default_generator, *(torch.cuda.default_generators[at] for at in gpus)]
+    saved = [(each, each.get_state()) for each in generators]
+    for each in generators:
+        each.manual_seed(secrets.randbits(63))
+    return saved
 
 
 def poisson_sample(count: int, rate: float) -> torch.Tensor:

@@ -64,6 +64,7 @@ class Mechanism:
         self._released: dict[str, _Released] = {}
         self._forward: tuple[Tensor, list[Call]] | None = None
         self._buffers: dict[str, Tensor] = {}
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._checked, self._probes = False, _PROBES
         self._padding = per_sample.padding_of(module)
         layers = {layer.module: layer for layer in per_sample.layers_of(module)}
@@ -85,12 +86,16 @@ class Mechanism:
             return
         preflight.need_same_parameters(module, self.parameters)
         if trained := [each for each in self.parameters.values() if each.requires_grad]:
+            self._generators += chance.seed_secretly(each.device for each in trained)
             calls: list[Call] = []
             release = functools.partial(self._release, calls, self.batch)
             self._forward = _Gate.apply(release, *trained), calls  # type: ignore[no-untyped-call]
 
     def _end(self, module: nn.Module, _: object, output: object) -> None:
         forward, self._forward, before, self._buffers = self._forward, None, self._buffers, {}
+        while self._generators:
+            generator, state = self._generators.pop()
+            generator.set_state(state)
         preflight.need_same_buffers(module, before)
         if forward is not None and self._probes and (size := sum(self.batch)) > 1:
             mixing.need_samples_apart(output, *forward, size)
