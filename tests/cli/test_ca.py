@@ -133,3 +133,8 @@ def test_lengths_of_time():
             durations.parse(text)
     for text, seconds in (("500ms", 0.5), (" 30 ", 30), ("0.25", 0.25), ("2 min", 120), ("1h30m", 5400)):
         assert durations.seconds(text, unit_optional=True) == seconds
+
+
+def test_revoking_a_server_says_who_needs_the_list(ca):
+    ca("issue hub --role server --host hub.example")
+    assert "into every worker's and operator's folder" in ca("revoke hub")

@@ -205,13 +205,15 @@ def revoke(
     if as_json:
         print_json({"revoked": revoked, "crl": str(authority.crl_path)})
         return
-    print_lines(
-        [
-            f"Revoked {name}: {plural(len(revoked), 'key')}, with every renewal.",
-            f"A server that reads {printable(authority.crl_path)} refuses it from the next request.",
+    crl = printable(authority.crl_path)
+    if all(each["role"] == "server" for each in revoked):
+        effect = [f"Copy {crl} into every worker's and operator's folder. Until then they still trust it."]
+    else:
+        effect = [
+            f"A server that reads {crl} refuses it from the next request.",
             "A server that reads a copy does not, until you replace that copy.",
         ]
-    )
+    print_lines([f"Revoked {name}: {plural(len(revoked), 'key')}, with every renewal.", *effect])
 
 
 @ca.command("list")

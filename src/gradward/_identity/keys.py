@@ -56,7 +56,9 @@ def load(path: Path, passphrase: bytes | None = None) -> Key:
         key = parse(found[0] if found else data, passphrase, unsafe_skip_rsa_key_validation=True)
     except MALFORMED as error:
         if passphrase:
-            raise ConfigError(f"The passphrase does not open {name}. Give the right one.") from None
+            raise ConfigError(
+                f"The passphrase does not open {name}. Give the right one: spaces and further lines count."
+            ) from None
         if isinstance(error, TypeError):
             raise EncryptedKeyError(
                 f"{name} is encrypted, and a job cannot ask for a passphrase. Write it without one: "

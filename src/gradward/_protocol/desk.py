@@ -119,6 +119,7 @@ class Desk:
             finished=job.finished,
             local_steps=job.terms.local_steps,
             whole=exchange.whole,
+            **({"failure": job.failure} if job.failure else {}),
             **self._extras(exchange.peer.identity.name),
         )
         return Answer(head, self._model(exchange.whole, job.step))

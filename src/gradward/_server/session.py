@@ -133,6 +133,8 @@ class Session:
                 filler.feed(chunk)
         if filler.left:  # The step closed while the model was on its way.
             return ""
+        if failure := head.get("failure", str):
+            _LOG.error("gradward: The server says that the job has failed. %s", printable(failure))
         self._masker.sit(head)
         self.position = Position(
             head.need("run", str),
