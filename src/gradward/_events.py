@@ -9,7 +9,7 @@ Worker = int | str
 Severity = Literal["info", "warning", "error"]
 
 _ROUTINE = {"start", "resumed", "step", "metric", "joined", "departed", "checkpoint", "manifest", "end"}
-_ROUTINE |= {"attested", "renewed", "quorum", "admitted", "decoy", "privacy", "model"}
+_ROUTINE |= {"attested", "renewed", "quorum", "admitted", "decoy", "privacy", "model", "model_kept"}
 _ROUTINE |= {"log_rotated", "continued"}
 _GRAVE = {"lie", "lost", "log_failed", "refused", "no_quorum", "honeypot", "checkpoint_failed"}
 _GRAVE |= {"replay_failed", "job_failed"}

@@ -6,6 +6,7 @@ import torch
 import gradward
 from gradward._aggregation import Rule
 from gradward._aggregation.catalogue import RULES
+from gradward._protocol.bodies import chunks
 from gradward._protocol.learner import Learner
 from tests.protocol.bench import Bench, Vector, honest
 
@@ -87,3 +88,19 @@ def test_momentum_that_does_the_damage_cannot_hold_the_job_for_ever():
     bench.step([11.0] * 3)
     moved = [bool(bench.step([-0.5] * 3).any()) for _ in range(3)]
     assert moved == [False, False, True]
+
+
+@pytest.mark.parametrize("spoilt", [1e6, torch.nan])
+def test_a_module_takes_the_whole_buffers_of_one_sound_worker(spoilt):
+    model, generator = Vector(16), torch.Generator().manual_seed(0)
+    model.register_buffer("queue", torch.zeros(64, 8))
+    model.register_buffer("order", torch.arange(64))
+    queues = torch.nn.functional.normalize(torch.randn(5, 64, 8, generator=generator), dim=2)
+    orders = torch.stack([torch.randperm(64, generator=generator) for _ in range(5)])
+    queues[:2, 3, 3] = spoilt
+    bench = Bench(5, learner=Learner(model, torch.optim.SGD(model.parameters(), lr=1)))
+    for name, *tensors in zip(bench.names, honest(5, 0), queues, orders, strict=True):
+        bench.call(name, bench.head(), chunks(tensors))
+    bench.close()
+    (source,) = (at for at in range(2, 5) if torch.equal(model.queue, queues[at]))
+    assert torch.equal(model.order, orders[source])

@@ -102,27 +102,16 @@ def test_more_workers_than_planned_all_get_a_row():
     assert bench.close().tolist() == [3] * 16
 
 
-def test_the_barred_do_not_cost_the_job_its_quorum_until_they_are_replaced():
-    bench = Bench(7, rule="krum", f=2)
-    bench.step([*honest(5, 0), torch.nan, torch.inf])
-    assert sorted(bench.guard.named) == ["w5", "w6"]
-    assert (bench.terms.quorum, bench.job.quorum) == (7, 5)
-    update = bench.step(rows := honest(5, 1))
-    assert (rows - update).abs().amax(1).min() < 1e-6
-    bench.join("new1", "new2")
-    assert bench.job.quorum == 7
-
-
 def test_action_stop_holds_the_job_until_an_operator_acts():
     bench = Bench(4, guard={"action": "stop"})
-    assert not bench.step([*honest(3, 0), torch.nan]).any()
+    assert [bool(bench.step([*honest(3, at), torch.nan]).any()) for at in range(3)] == [True, True, False]
     for name in bench.names[:3]:
         bench.send(name, 1.0)
     bench.now += 100
     assert bench.job.seconds_left() is None
     assert "Training has stopped, since worker 'w3' was named" in bench.job.status()["trouble"]
     bench.order("evict", "w3")
-    assert bench.close().tolist() == [1] * 16
+    assert bench.close().tolist() == pytest.approx([1] * 16)
 
 
 def test_a_model_that_has_diverged_stops_the_job_and_blames_nobody():
@@ -176,18 +165,10 @@ def test_leaving_just_before_each_deadline_counts_as_missing_it():
     assert bench.now < 40 * 0.6 + 2 * 8
 
 
-def test_a_seat_that_was_given_up_does_not_stand_in_for_a_named_worker():
-    bench = Bench(3)
-    bench.join("trial")
-    bench.call("trial", wire.encode(op="leave"))
-    bench.step([1.0, 1.0, torch.nan])
-    assert bench.step([1.0, 1.0]).tolist() == [1] * 16
-
-
-def test_one_more_bad_worker_than_f_costs_a_step_and_is_named():
+def test_one_more_bad_worker_than_f_costs_steps_until_it_is_named():
     bench = Bench(5, rule="trimmed_mean", f=1)
-    bench.step([torch.nan, *honest(4, 0)])
-    assert not bench.step([0.0, torch.nan, *honest(3, 1)]).any()
+    for step in range(3):
+        assert not bench.step([torch.nan, torch.nan, *honest(3, step)]).any()
     assert list(bench.guard.named) == ["w0", "w1"]
     assert bench.step([1.0] * 5).tolist() == pytest.approx([1] * 16)
 

@@ -1,10 +1,10 @@
 import contextlib
 import os
-import socket
 
 import pytest
 
 from tests.commands import Forked
+from tests.ports import free_port
 from tests.server.jobs import Site
 
 FACTORY = """
@@ -37,8 +37,7 @@ def start():
 
 @pytest.fixture
 def serve(site, start):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        site.address = f"127.0.0.1:{probe.getsockname()[1]}"
+    site.address = f"127.0.0.1:{free_port()}"
 
     def serve(lr=0.1, options=("--json",), **settings):
         (site.folder / "job.py").write_text(FACTORY.replace("lr=0.1", f"lr={lr}"))

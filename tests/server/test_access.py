@@ -18,6 +18,7 @@ from gradward._protocol import wire
 from gradward._report import write_report
 from tests.attestation.tpms import software_tpm
 from tests.attestation.workers import project, use_packages
+from tests.ports import free_port
 from tests.server.jobs import WAIT, loss_on, together, until
 
 
@@ -177,8 +178,7 @@ def test_a_decoy_raises_an_alarm_and_gets_nothing(site, admin):
 
 
 def test_the_decoy_endpoint_records_who_knocks(site):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        endpoint = probe.getsockname()
+    endpoint = "127.0.0.1", free_port()
     with (
         site.serving(honeypot={"endpoints": [f"127.0.0.1:{endpoint[1]}"]}),
         socket.create_connection(endpoint, WAIT) as knock,

@@ -1,7 +1,9 @@
 """What a server stores, and that it goes on from there."""
 
+import contextlib
 import errno
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,22 @@ def test_old_checkpoints_are_pruned_but_not_the_last_one_before_an_attack(site):
     assert saved(site) == ["2", "8"]
 
 
+def test_a_restart_keeps_a_witness_in_and_the_barred_out(site):
+    def work(name, spoilt, stop_at):
+        def spoil(link, model):
+            model.weight.grad /= link.step not in spoilt
+
+        with contextlib.suppress(gradward.RefusedError):
+            site.worker(name, spoil, stop_at)()
+
+    faults = {"barred": range(3), "witness": range(3, 6), "a": (), "b": (), "c": ()}
+    for stop_at in 7, None:
+        with site.serving(workers=5) as job:
+            together(*(partial(work, *each, stop_at) for each in faults.items()))
+        assert (job.step, job.quorum, job.witnesses) == (stop_at or 10, 4, {"witness"})
+        assert job.bar("barred")
+
+
 @pytest.fixture
 def checkpoint(site):
     with site.serving(workers=1):
@@ -113,7 +131,7 @@ def test_a_full_disk_is_reported_and_training_goes_on(site, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with site.serving(workers=1, checkpoints={"every": 2}) as job:
-        until(lambda: site.heard("checkpoint"))
+        site.worker("w", stop_at=1)()
         with monkeypatch.context() as patch:
             patch.setattr(sealed, "save_file", full)
             site.worker("w", stop_at=3)()

@@ -47,12 +47,16 @@ def disk(monkeypatch):
 
 
 def test_the_model_file_has_the_latest_weights_of_a_finished_stopped_or_extended_job(site):
-    for steps, stop_at in (4, 2), (4, None), (9, 7), (9, None):
+    models = {}
+    for steps, stop_at in (4, 2), (4, None), (9, 7), (9, None), (9, 9):
         with site.serving(workers=1, steps=steps):
-            model = site.worker("w", stop_at=stop_at)()
+            if stop_at != 9:  # A finished job that is started again needs no worker.
+                model = models[steps] = site.worker("w", stop_at=stop_at)()
         weights, step = vouched_for(site)
         assert torch.equal(weights, model.weight)
         assert step == (stop_at or steps)
+    (earlier,) = site.run_dir.glob("model-*.safetensors")
+    assert torch.equal(load_file(earlier)["weight"], models[4].weight)
 
 
 @pytest.mark.parametrize("stop_at", [None, 5])
@@ -126,7 +130,7 @@ def test_an_error_in_the_users_code_loses_no_step(site):
 
 @pytest.mark.parametrize(
     ("lr", "words"),
-    [(0, "made no progress: its weights are as they began"), (5, "has diverged: its")],
+    [(0, "made no progress: its weights are as they began"), (5, "has diverged: its training loss went")],
 )
 def test_a_job_that_has_not_learnt_does_not_say_finished(site, serve, lr, words):
     server = serve(lr, (), workers=1)

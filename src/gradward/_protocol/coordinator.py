@@ -144,7 +144,7 @@ class Coordinator:
             return Failure(True, "its weights are not finite")
         if (failure := self.progress.divergence()) or self.guard.steps < self.terms.steps:
             return failure
-        return self.progress.standstill(self.learner.digest(), getattr(self.guard, "stuck", False))
+        return self.progress.standstill(self.learner.digest(), self.guard.stuck)
 
     def hear(self, name: str, address: str) -> None:
         """The worker wants to take part."""
@@ -255,7 +255,7 @@ class Coordinator:
             raise
         del update
         learner.take_snapshot()
-        self._note_step(damage is None or damage.kept > 0, length, getattr(self.guard, "loss", None))
+        self._note_step(damage is None or damage.kept > 0, length, self.guard.loss)
         if learner.loss is not None:
             self.guard.observe(learner.loss)
         self._taken_back = self._taken_back + 1 if damage and not damage.kept else 0
@@ -374,7 +374,7 @@ class Coordinator:
         )
         # The named keep their say in the median, or a wrong verdict could leave the honest in a minority.
         liars = self._proven_names() if self._bars else ()
-        return update, self.inbox.buffers[[at for name, at in slots.items() if name not in liars]]
+        return update, self.inbox.buffers[[at for name, at in sorted(slots.items()) if name not in liars]]
 
     def _reference(self, rows: torch.Tensor, slots: Iterable[int]) -> torch.Tensor:
         reference = self.learner.reference()

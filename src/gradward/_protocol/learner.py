@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from gradward._aggregation.buffers import carrier, middle_row
 from gradward._errors import ConfigError
 from gradward._protocol.auditor import Auditor
 from gradward._protocol.blueprint import Blueprint
 from gradward._protocol.bodies import SharedChunks, chunks
+from gradward._protocol.buffers import combine_buffers
 from gradward._protocol.schedule import Schedule
 from gradward._user_code import blaming
 
@@ -133,7 +132,7 @@ class Learner:
         self.half_stepped = True
         self._step(update)
         self.half_stepped = False
-        self._combine(buffers)
+        combine_buffers(self.blueprint, buffers)
         self._schedule.step()
 
     def _step(self, update: torch.Tensor) -> None:
@@ -149,19 +148,6 @@ class Learner:
         finally:
             for weight in self._trained:
                 weight.grad = None
-
-    def _combine(self, raw: torch.Tensor) -> None:
-        start = 0
-        for buffer in self.blueprint.tensors("buffer"):
-            if not buffer.numel():
-                continue
-            sent, start = (
-                raw[:, start : start + buffer.nbytes].clone(memory_format=torch.contiguous_format),
-                start + buffer.nbytes,
-            )
-            values = torch.view_as_real(buffer.data) if buffer.is_complex() else buffer.data
-            rows = sent if values.dtype == torch.bool else sent.view(values.dtype).to(carrier(values.dtype))
-            values.copy_(middle_row(rows, np.arange(len(rows))).view(values.shape))
 
     def _shorten(self, weights: list[torch.Tensor], before: float) -> float:
         """Halves the step until it lowers the loss, and returns the share that is left, or else 0.

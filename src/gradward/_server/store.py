@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from gradward._errors import ArtefactError, ConfigError
 from gradward._events import Event
 from gradward._files import digest_of
+from gradward._protocol.bodies import chunks
 from gradward._protocol.coordinator import Coordinator
 from gradward._protocol.learner import Learner
 from gradward._server.config import Keeping
@@ -124,7 +126,11 @@ class Store:
         path, weights = self._keeping.run_dir / MODEL, job.learner.blueprint.model.state_dict()
         tensors = {name: _own(value) for name, value in weights.items() if isinstance(value, torch.Tensor)}
         step = job.guard.steps
-        write_tensors(path, tensors, {"step": str(step)})
+        if path.is_file() and _is_another_finished_model(path, tensors):
+            aside = path.replace(path.with_stem(f"model-{digest_of(path)[0][:12]}"))
+            job.cry.always("model_kept", f"The model of an earlier finish is kept as {str(aside)!r}.")
+        finished = step >= job.terms.steps and job.failure is None
+        write_tensors(path, tensors, {"step": str(step), "finished": str(finished).lower()})
         digest, size = digest_of(path)
         data = {"path": str(path), "sha256": digest, "bytes": size}
         job.guard.tell(Event("model", step, f"At step {step}, the model {str(path)!r}.", data=data))
@@ -143,6 +149,19 @@ class Store:
 
 def checkpoints_in(run_dir: Path) -> Path:
     return run_dir / "checkpoints"
+
+
+def _is_another_finished_model(path: Path, tensors: Mapping[str, torch.Tensor]) -> bool:
+    """A file that does not say otherwise may be one."""
+    try:
+        with safe_open(path, "pt") as file:
+            if (file.metadata() or {}).get("finished") == "false":
+                return False
+            return set(file.keys()) != tensors.keys() or any(
+                list(chunks([file.get_tensor(name)])) != list(chunks([tensors[name]])) for name in tensors
+            )
+    except SafetensorError:
+        return True
 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:
