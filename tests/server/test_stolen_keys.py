@@ -129,12 +129,24 @@ def test_a_restart_takes_over_from_a_silent_process_and_is_refused_if_that_one_w
 
 
 def test_newcomers_cannot_push_out_the_process_that_holds_a_name():
-    sessions = attested.AttestedSessions(lambda: 0.0)
+    sessions = attested.AttestedSessions(lambda: 0.0, 60)
     sessions.join("w", real := sessions.open("w", "real", ""))
     for at in range(100):
-        assert sessions.must_wait("w", sessions.open("w", str(at), ""))
+        assert sessions.wait_left("w", sessions.open("w", str(at), ""))
     assert sessions.holder("w") is real
     assert len(sessions.join("w", real)) == 8
+
+
+@pytest.mark.parametrize(("step_seconds", "wait"), [(1, 20), (45, 90), (500, 600)])
+def test_a_process_with_slow_steps_is_not_taken_for_dead(step_seconds, wait):
+    now = 0
+    sessions = attested.AttestedSessions(lambda: now, 600)
+    for _ in range(3):
+        now += step_seconds
+        sessions.join("w", sessions.open("w", "real", ""))
+    assert sessions.wait_left("w", newcomer := sessions.open("w", "new", "")) == wait
+    now += wait
+    assert not sessions.wait_left("w", newcomer)
 
 
 def hand_out_list(site, *names):

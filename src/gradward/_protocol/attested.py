@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from gradward._attestation import Attested, Challenge
 from gradward._protocol.limits import Clock
 
-TAKEOVER_SECONDS = 20.0  # Of silence, after which another process may take over a name.
+TAKEOVER_SECONDS = 20.0  # The least silence after which another process may take over a name.
 _MOST_EACH = 8  # For one name: so many sessions that hold it or once did, and as many others.
 
 
@@ -24,6 +24,7 @@ class AttestedSession:
     joined: bool = False
     refused: bool = False
     heard: float = -math.inf
+    longest_silence: float = 0.0
     challenge: Challenge | None = None
     challenge_until: float = -math.inf
     key_id: str = ""
@@ -36,8 +37,10 @@ class AttestedSession:
 
 
 class AttestedSessions:
-    def __init__(self, clock: Clock) -> None:
-        self._clock, self._order = clock, itertools.count(1)
+    """`deadline` is the longest that a step waits for a worker."""
+
+    def __init__(self, clock: Clock, deadline: float) -> None:
+        self._clock, self._deadline, self._order = clock, deadline, itertools.count(1)
         self._sessions: dict[str, dict[bytes, AttestedSession]] = {}
 
     def find(self, name: str, token: str) -> AttestedSession | None:
@@ -65,13 +68,23 @@ class AttestedSessions:
         holders = (each for each in self._sessions.get(name, {}).values() if each.holds_name)
         return max(holders, key=lambda each: each.heard, default=None)
 
-    def must_wait(self, name: str, session: AttestedSession) -> bool:
-        holder = None if session.joined else self.holder(name)
-        return holder is not None and self._clock() < holder.heard + TAKEOVER_SECONDS
+    def wait_left(self, name: str, session: AttestedSession) -> float:
+        """Seconds until the session may join. A holder with slow steps may be silent for longer."""
+        if session.joined or (holder := self.holder(name)) is None:
+            return 0
+        patience = max(TAKEOVER_SECONDS, min(2 * holder.longest_silence, self._deadline))
+        return max(holder.heard + patience - self._clock(), 0)
+
+    def hear(self, session: AttestedSession) -> None:
+        now = self._clock()
+        if session.joined:
+            session.longest_silence = max(session.longest_silence, now - session.heard)
+        session.heard = now
 
     def join(self, name: str, session: AttestedSession) -> list[AttestedSession]:
         """The session is at work. Returns those that have come since it joined, which are now refused."""
-        session.joined, session.heard = True, self._clock()
+        self.hear(session)
+        session.joined = True
         later = [each for each in self._sessions[name].values() if each.order > session.order]
         newly = [each for each in later if not each.refused]
         for each in newly:

@@ -8,7 +8,7 @@ from typing import Any
 from gradward._attestation import Attested, Policy
 from gradward._errors import RefusedError
 from gradward._identity import Identity
-from gradward._protocol.attested import TAKEOVER_SECONDS, AttestedSession, AttestedSessions
+from gradward._protocol.attested import AttestedSession, AttestedSessions
 from gradward._protocol.limits import Clock, Crier
 from gradward._protocol.members import Members
 from gradward._protocol.terms import Terms
@@ -65,7 +65,7 @@ class Gate:
         self._terms, self._members, self._check, self._bar = terms, members, check, bar
         self.policy, self._cry, self._clock = policy, cry, clock
         self.operators: set[str] = set()  # Those seen so far.
-        self._sessions = AttestedSessions(clock)
+        self._sessions = AttestedSessions(clock, terms.deadline)
 
     def is_decoy(self, name: str) -> bool:
         return name in self._terms.decoys or name in self._members.decoys
@@ -123,10 +123,10 @@ class Gate:
             raise RefusedError(self.policy.kind, "attest")
         if session.refused:
             raise _second_process(identity.name)
-        if self._sessions.must_wait(identity.name, session):
+        if left := self._sessions.wait_left(identity.name, session):
             raise RefusedError(
-                f"Another process has attested as {identity.name!r}. This one can take over once that has "
-                f"been silent for {TAKEOVER_SECONDS:g} s.",
+                f"Another process has attested as {identity.name!r}. This one takes over if that stays "
+                f"silent for another {left:.0f} s.",
                 "busy",
             )
 
@@ -153,7 +153,7 @@ class Gate:
         if (session := self._sessions.find(peer.identity.name, peer.session)) is not None:
             if session.refused:
                 raise _second_process(peer.identity.name)
-            session.heard = self._clock()
+            self._sessions.hear(session)
 
     def end_session(self, peer: Peer) -> bool:
         """Whether it held its name. If not, what became of it must not touch the one that does."""
