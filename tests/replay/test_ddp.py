@@ -33,7 +33,7 @@ def test_a_faint_change_is_named_and_left_out_under_dropout(monkeypatch, tmp_pat
 
         return run_ranks(4, lambda group: run(group, make=noisy, factor=factor, **ALWAYS, **more))
 
-    results, loud = job(1.01, run_dir=tmp_path), job(float("nan"))
+    results, loud = job(1.01, run_dir=tmp_path), job(-1e6)
     for state, guard, _ in results:
         assert [(v.worker, v.kind, v.since, v.step) for v in guard.named.values()] == [(3, "replay", 2, 2)]
         assert torch.equal(state, loud[0][0])
@@ -55,6 +55,34 @@ def test_lying_auditors_frame_nobody_and_do_not_save_themselves():
     assert not guard.named
     assert "auditor_wrong" in kinds
     assert set(run_ranks(5, lambda group: job(group, (3, 4)))[0][1].named) == {3, 4}
+
+
+def test_lying_auditors_are_no_majority_once_honest_ranks_are_named():
+    def job(group):
+        me, late = group.rank(), False
+
+        def replay(model, worker, step):
+            return rebuild(model, worker, step) * (1.5 if late and me >= 3 else 1)
+
+        model, optimizer, guard = protected(network(), group, replay=replay, replay_share=1)
+        train(model, optimizer, me, range(2))
+        for rank in 0, 1:
+            guard._engine.court(2).name(rank, 2, "angle", "wrongly", ())
+        late = True
+        train(model, optimizer, me, range(2, 3), 1.5 if me >= 3 else 1)
+        return guard._engine.roster.proven
+
+    assert run_ranks(5, job) == [{3, 4}] * 5
+
+
+def test_a_passing_nan_and_padding_name_nobody():
+    def factor(rank, step):
+        return float("nan") if (rank, step) in ((3, 1), (1, 3)) else not (rank == 2 and step > 1)
+
+    plain = run_ranks(4, lambda group: run(group, 5, network, factor))[0][0]
+    state, guard, kinds = run_ranks(4, lambda group: run(group, 5, network, factor, **ALWAYS))[0]
+    assert torch.equal(state, plain)
+    assert (guard.named, kinds.count("not_finite"), guard.summary()["replay"]["audited"]) == ({}, 2, 15)
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,17 @@ def honest(steps, n, width=600, seed=0):
 
 
 def climb(steps, spec, hosts=None, rule="auto", f=None, momentum=0.0):
-    n, topology, updates = steps.shape[1], parse_topology(spec), []
+    n, topology = steps.shape[1], parse_topology(spec)
     root = topology.plan(list(hosts or "a" * n))
     engine = Ascent(
         root, tolerance.fitted(check_settings(n, rule, f, "exclude", True, momentum, 0, {}), topology, root)
     )
+    return carry_on(engine, steps), engine
+
+
+def carry_on(engine, steps):
+    updates = []
     for rows in steps:
         engine.carrier = Local(rows)
         updates.append(engine.step(Rows.of([rows]), Situation()).update)
-    return torch.stack(updates), engine
+    return torch.stack(updates)

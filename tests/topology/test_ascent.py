@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from gradward import QuorumError
-from tests.topology.rows import climb, honest
+from gradward import QuorumError, Verdict
+from tests.topology.rows import carry_on, climb, honest
 
 
 @pytest.mark.parametrize("hosts", ["aaabbbccc", "a" * 16 + "b" * 16 + "c", "aaaaaabc", "aaab", "aabbcc"])
@@ -41,7 +41,53 @@ def test_values_that_are_not_finite_do_not_spread(rule, hosts, bad):
     steps[0, bad, 5] = torch.nan
     updates, engine = climb(steps, "hierarchical", hosts, rule)
     assert updates.isfinite().all()
-    assert sorted(engine.roster.verdicts) == bad
+    assert engine.tally.not_finite.nonzero()[0].tolist() == bad
+    assert not engine.barred.any()
+
+
+def test_a_rank_that_keeps_sending_them_is_named():
+    steps = honest(3, 9)
+    steps[:, 4, 5] = torch.nan
+    assert {at: v.kind for at, v in climb(steps, "tree")[1].roster.verdicts.items()} == {4: "not_finite"}
+
+
+@pytest.mark.parametrize(
+    ("hosts", "padding"),
+    [("aaabbbccc", [0, 1]), ("aaabbbccc", [0, 1, 2]), ("aabbcc", [0]), ("aaaaaabc", [7])],
+)
+def test_ranks_that_pad_with_zeros_count_as_in_the_plain_mean(hosts, padding):
+    steps = honest(28, len(hosts), 200)
+    steps[8:, padding] = 0
+    updates, engine = climb(steps, "hierarchical", hosts)
+    torch.testing.assert_close(updates, steps.mean(1))
+    assert not engine.barred.any()
+
+
+@pytest.mark.parametrize("rule", ["auto", "median"])
+@pytest.mark.parametrize(
+    ("hosts", "bad", "named"),
+    [
+        ("aaabbbccc", [0, 1, 3], [(6, 7, 8)]),
+        ("aaabbbccc", [0, 1, 3], [(4,), (6,), (7,), (8,)]),
+        ("aaabbbccc", [0, 3, 6], [(1,), (2,), (4,), (7,)]),
+        ("aaaaabbbbb", [0, 1], [(2,), (3,), (5, 6, 7, 8, 9)]),
+    ],
+)
+def test_the_update_stays_honest_whichever_honest_ranks_and_groups_are_named(rule, hosts, bad, named):
+    steps = honest(10, len(hosts), 200)
+    means = steps.mean(1)
+    steps[4:, bad] *= -100
+    _, engine = climb(steps[:4], "hierarchical", hosts, rule)
+    assert engine.settings.tolerance == len(bad)
+    for members in named:
+        verdict = Verdict(str(members), 4, 4, "angle", "wrongly", ())
+        if len(members) == 1:
+            engine.roster.verdicts[members[0]] = verdict
+        else:
+            engine.groups_named[members] = verdict
+    updates = carry_on(engine, steps[4:])
+    assert updates.norm(dim=1).max() < 2 * means.norm(dim=1).max()
+    assert torch.cosine_similarity(updates, means[4:]).min() > 0.3
 
 
 def test_too_many_of_them_stop_the_job():

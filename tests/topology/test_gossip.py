@@ -37,7 +37,7 @@ def test_each_rank_mixes_with_its_neighbours_only():
 def test_neighbours_name_the_bad_and_keep_their_own_records(tmp_path):
     steps = honest(17, 6)
     steps[:, 0] *= -30
-    steps[3, 3, 0] = torch.nan
+    steps[3:6, 3, 0] = torch.nan
     states = {}
 
     def work(group):
@@ -56,6 +56,43 @@ def test_neighbours_name_the_bad_and_keep_their_own_records(tmp_path):
     assert all(summary["protected_steps"] == 17 for summary in summaries)
     assert torch.stack(weights).abs().max() < 30
     assert write_report(tmp_path / "rank-1").path.exists()
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_passing_nan_and_padding_cost_no_rank_its_place(closure):
+    steps = honest(24, 4)
+    steps[1, 3, 0] = steps[3, 1, 7] = torch.nan
+    steps[4:, 2] = 0
+
+    def work(group):
+        events = []
+        job = job_with(group, "gossip", on_event=events.append)
+        for rows in steps:
+            job.optimizer.zero_grad()
+            backward = lambda row=rows[job.rank]: job.model(row).backward()  # noqa: E731
+            job.optimizer.step(backward if closure else backward())
+        job.guard.close()
+        assert all(state["momentum_buffer"].isfinite().all() for state in job.optimizer.state.values())
+        return job.guard.named, [(each.step, each.workers) for each in events if each.kind == "not_finite"]
+
+    assert run_ranks(4, work) == [({}, [(1, (3,)), (3, (1,))])] * 4
+
+
+@pytest.mark.parametrize("rule", ["auto", "median"])
+def test_attackers_do_not_own_a_rank_that_has_named_its_honest_neighbours(rule):
+    steps = honest(10, 5)
+
+    def work(group):
+        job = job_with(group, "gossip", rule=rule)
+        job.run(steps[:4])
+        engine = job.guard._engine
+        for rank in {0, 1, 2} - {job.rank} if job.rank < 3 else ():
+            engine.court(4).name(engine.settings.workers.index(rank), 4, "angle", "wrongly", ())
+        job.run(steps[4:] * (-1e4 if job.rank >= 3 else 1))
+        job.guard.close()
+        return job.weights()
+
+    assert torch.stack(run_ranks(5, work)[:3]).abs().max() < 30
 
 
 @pytest.mark.parametrize("fate", ["late", "lost", "departed"])

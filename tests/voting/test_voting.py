@@ -6,9 +6,10 @@ import torch
 import gradward
 from gradward._collective import voting_group
 from gradward._report import write_report
-from tests.collective.jobs import loss_of, network, protected, weights
+from tests.collective.jobs import Job, loss_of, network, protected, weights
 from tests.ranks import run_ranks
 from tests.replay.jobs import noisy, run, take_turns
+from tests.topology.rows import honest
 
 
 def voted(n, r, attack=None, steps=5, **keywords):
@@ -35,7 +36,7 @@ def test_a_bad_minority_in_every_group_changes_no_bit(monkeypatch, tmp_path):
         assert torch.equal(state, clean)
         assert {v.worker: (v.kind, v.step) for v in guard.named.values()} == {
             0: ("dissent", 1),
-            4: ("dissent", 1),
+            4: ("not_finite", 3),
             8: ("dissent", 3),
         }
     assert "from the same batch" in write_report(tmp_path).path.read_text()
@@ -47,6 +48,75 @@ def test_the_last_bits_name_nobody_where_threads_may_add_in_any_order(monkeypatc
     state, guard, _ = voted(3, 3, {0: 1 + 1e-6}, 4, rule="mean")[0]
     assert torch.equal(state, clean)
     assert not guard.named
+
+
+def puppets(n, r, steps, wrongly=(), **keywords):
+    """`steps` has each rank's gradient. The `wrongly` named ranks or groups are so from step 4 on."""
+
+    def work(group):
+        events = []
+        job = Job(group, redundancy=r, seed=0, on_event=events.append, **keywords)
+        first, engine = job.run(steps[:4]), job.guard._engine
+        for name in wrongly:
+            ranks = [name] if isinstance(name, int) else engine.members[int(name[-1])].tolist()
+            if not isinstance(name, int):
+                engine.groups.court(4).name(int(name[-1]), 4, "angle", "wrongly", ())
+            for rank in ranks:
+                engine.court(4).name(rank, 4, "angle", "wrongly", ())
+        updates = torch.cat([first, job.run(steps[4:])])
+        job.guard.close()
+        return updates, job.guard, events
+
+    return run_ranks(n, work)[0]
+
+
+def test_a_bad_member_does_not_own_a_group_whose_honest_members_are_named():
+    groups = honest(6, 1)
+    steps = groups.repeat(1, 3, 1)
+    steps[4:, 0] *= -1e4
+    assert torch.equal(puppets(3, 3, steps, [1, 2])[0], groups[:, 0])
+
+
+def test_a_bad_group_does_not_own_the_update_once_an_honest_group_is_named():
+    groups = honest(7, 3)
+    steps = groups.repeat(1, 2, 1)
+    steps[4:, [0, 3]] *= -100
+    torch.testing.assert_close(puppets(6, 2, steps, ["group 1"])[0][4:], groups[4:, 2])
+
+
+@pytest.mark.parametrize(("n", "r"), [(4, 2), (3, 3)])
+def test_a_passing_nan_is_outvoted_and_reported_and_names_nobody(n, r):
+    groups = honest(6, n // r)
+    steps = groups.repeat(1, r, 1)
+    steps[1, 2, 0] = steps[4, 1, 0] = torch.nan
+    updates, guard, events = puppets(n, r, steps)
+    torch.testing.assert_close(updates, groups.mean(1))
+    assert [(each.step, each.workers) for each in events if each.kind == "not_finite"] == [
+        (1, (2,)),
+        (4, (1,)),
+    ]
+    assert guard.summary()["left_out"] == [{"worker": 1, "steps": 1}, {"worker": 2, "steps": 1}]
+    assert not guard.named
+
+
+def test_a_group_may_pad_its_epoch_and_meet_a_bad_sample():
+    groups = honest(24, 3)
+    groups[4:, 1] = 0
+    groups[2, 0, 0] = torch.nan
+    updates, guard, _ = puppets(6, 2, groups.repeat(1, 2, 1))
+    torch.testing.assert_close(updates[3:], groups[3:].mean(1))
+    torch.testing.assert_close(updates[2], groups[2, 1:].mean(0))
+    assert not guard.named
+
+
+def test_where_members_round_differently_none_can_add_to_weights_that_the_others_leave_at_zero():
+    groups = honest(5, 1)
+    groups[..., :9] = 0
+    steps = groups * torch.tensor([1, 1 + 1e-6, 1 - 1e-6])[:, None]
+    steps[:, 0, :9] = 1e-3
+    updates = puppets(3, 3, steps)[0]
+    torch.testing.assert_close(updates, groups[:, 0])
+    assert not updates[:, :9].any()
 
 
 def test_the_run_is_that_of_one_rank_for_each_group():

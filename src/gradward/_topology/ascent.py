@@ -82,8 +82,12 @@ class _Court(Court):
 
     def note_weakness(self, look: Look, weights: Floats) -> None:
         bad = self.engine.barred.nonzero()[0].tolist()
-        if bad and self.settings.action != "watch" and not self.engine.tolerance_left():
-            facts = {"rule": self.settings.rule.name, "f": self.settings.tolerance}
+        if not bad or self.settings.action == "watch":
+            return
+        facts = {"rule": self.settings.rule.name, "f": self.settings.tolerance}
+        if kept := [worker for worker in bad if weights[worker]]:
+            self.roster.notice("kept_in", self.step, kept, **facts)
+        if not self.engine.tolerance_left():
             self.roster.notice("tolerance_spent", self.step, bad, **facts)
 
 
@@ -168,7 +172,8 @@ class Ascent(Engine):
         verdicts = {(at,): verdict for at, verdict in self.roster.verdicts.items()} | self.groups_named
         sound = look.finite & ~self.roster.flags(self.roster.proven)
         counted = look.present & sound & ~self.barred
-        standing = Standing(look.present, sound, counted, self.excuses.steps_left, verdicts, look.scale)
+        zero, excuses, share = look.rows.norms().value == 0, self.excuses.steps_left, 1 / max(self.passes)
+        standing = Standing(look.present, sound, zero, counted, excuses, verdicts, look.scale, share)
         marks = np.full((self.n, MARKS), np.nan)
         doubted: list[Group] = []
         for council in self.councils:
@@ -207,7 +212,7 @@ class Ascent(Engine):
         elif len(members) == 1:
             if members[0] not in roster.verdicts:
                 roster.name(members[0], verdict_of(data), consequence)
-        else:
+        elif tuple(members) not in self.groups_named:
             verdict = verdict_of(data)
             reason = f"{verdict.reason}. It is a group, and not all of its ranks need be at fault"
             verdict = self.groups_named[tuple(members)] = replace(verdict, reason=reason)

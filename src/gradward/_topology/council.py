@@ -32,11 +32,21 @@ class Standing:
     """What the whole job knows of each worker before a step."""
 
     present: Flags
-    sound: Flags  # Its row is finite, and always has been.
+    sound: Flags  # Its row is finite, and not proven false.
+    zero: Flags  # Its row is all zeros, as when it pads its epoch.
     counted: Flags  # Present and sound, and neither it nor a group of its is named.
     excuses: Floats
     verdicts: Mapping[Members, Verdict]
     scale: float
+    share: float  # This backward pass's part of an optimizer step.
+
+    def verdict(self, group: Group) -> Verdict | None:
+        """The group's own, or one from below if everyone with a row in it is named."""
+        if group.members in self.verdicts:
+            return self.verdicts[group.members]
+        live = self.present & self.sound
+        below = [self.verdict(child) for child in group.children if live[list(child.members)].any()]
+        return below[0] if below and all(below) else None
 
 
 @dataclass(frozen=True)
@@ -79,22 +89,26 @@ class Council(Engine):
             momentum=job.momentum if group.level == 1 else 0.0,
         )
         super().__init__(settings, parameters, 0 if rank is None else group.members.index(rank))
+        self._on_top = len(group.members) == len(job.workers)
         self.group, self.shards = group, 1 if rank is None else len(group.members)
         self.roster, self.detector = QuietRoster(names), self._new_detector()
 
     @torch.inference_mode(False)
     def hear(self, rows: Rows, standing: Standing, step: int, learn: bool) -> Finding:
         self.steps, self.width = step, rows.layout.whole_width
-        present, sound, sizes = self._attendance(standing)
-        evened = self._evened(rows, sizes)
+        present, sound, sizes, zeros = self._attendance(standing)
+        name = self.settings.rule.name
+        by_size = name in ("auto", "mean")
+        evened = self._evened(rows, sizes, zeros, by_size)
         look = self._assessed(self._seen(evened, present, sound, standing.scale))
         if learn:
-            self.court(step).weigh(look)
-        name = self.settings.rule.name
+            self.court(step).weigh(look, standing.share)
         # By size, so that with no suspect the job gets the plain mean. In any vote a child counts once.
-        weights = np.maximum(sizes, 1.0) if name in ("auto", "mean") else None
+        weights = np.maximum(sizes, 1.0) if by_size else None
         look = look if evened is rows else replace(look, rows=rows)
-        outcome, momentum = self._combine(look, Situation(weights=weights))
+        # Most of a group may be named, and wrongly. As for sketched rows, a static rule then keeps the named
+        # in wherever it could not withstand the group's f without them.
+        outcome, momentum = self._combine(look, Situation(weights=weights, sketched=True))
         update = rows.average(outcome.weights * sizes) if outcome.update is None else outcome.update
         if learn:
             self.momentum = momentum or self.momentum
@@ -103,7 +117,8 @@ class Council(Engine):
                 rows.layout.put(update / (standing.scale or 1), self.previous)
         suspect, farness = self.named, np.full(self.n, np.nan)
         if (seen := look.assessment) is not None:
-            suspect[seen.workers], farness[seen.workers] = seen.weights == 0, seen.picture.farness
+            suspect[seen.workers] |= seen.weights == 0
+            farness[seen.workers] = seen.picture.farness
         return Finding(update, np.stack([outcome.weights == 0, suspect, farness], 1))
 
     def discount(self) -> None:
@@ -121,32 +136,53 @@ class Council(Engine):
     def _new_detector(self) -> Detector:
         return Detector(self.n, self.settings.iid, self.settings.key(self.shard), self.shards)
 
-    def _attendance(self, standing: Standing) -> tuple[Flags, Flags, Floats]:
-        """Take over the job's verdicts. Returns who has a row, whose is sound, and the workers in each."""
+    def _attendance(self, standing: Standing) -> tuple[Flags, Flags, Floats, Floats]:
+        """Take over the job's verdicts.
+
+        Returns who has a row, whose is sound, the workers in each, and how many of those sent zeros.
+        """
         self.roster.verdicts = {}
-        present, sound, sizes = np.zeros(self.n, bool), np.zeros(self.n, bool), np.zeros(self.n)
+        present, sound = np.zeros(self.n, bool), np.zeros(self.n, bool)
+        sizes, zeros = np.zeros(self.n), np.zeros(self.n)
         for position, child in enumerate(self.group.children):
             members = list(child.members)
-            if (verdict := standing.verdicts.get(child.members)) is not None:
+            if (verdict := standing.verdict(child)) is not None:
                 self.roster.verdicts[position] = verdict
-            sizes[position], sound[position] = standing.counted[members].sum(), standing.sound[members].any()
+            live, counted = (standing.present & standing.sound)[members], standing.counted[members]
+            inside = counted if counted.any() else live
+            present[position], sound[position] = standing.present[members].any(), live.any()
+            sizes[position], zeros[position] = inside.sum(), (inside & standing.zero[members]).sum()
             self.excuses.steps_left[position] = standing.excuses[members].max()
-            # A group that has nobody left sends zeros, which are no row.
-            present[position] = standing.present[members].any() and (
-                not child.children or not sound[position] or sizes[position] > 0
-            )
-        return present, sound, sizes
+        # A verdict may be wrong. So a group in which all are named still makes a row, which has no weight in
+        # the level above but counts in its majority.
+        if not self._on_top and self.named[sound].all():
+            self.roster.verdicts = {}
+        return present, sound | ~present, sizes, zeros
 
-    def _evened(self, rows: Rows, sizes: Floats) -> Rows:
-        """The rows to judge. A small child is noisier through no fault, so it is drawn to the middle."""
-        live = np.flatnonzero(sizes)
-        if len(live) < LEAST_MAJORITY or sizes[live].min() >= (usual := _usual(sizes[live])):
+    def _evened(self, rows: Rows, sizes: Floats, zeros: Floats, diluted: bool) -> Rows:
+        """The rows to judge, without what a child differs by through no fault.
+
+        Members that sent zeros shorten a `diluted` row. A small child is noisier, and is drawn inward.
+        """
+        busy = sizes - zeros
+        live = np.flatnonzero(busy)
+        if not len(live):
             return rows
-        centre, evened = rows.select(live).window(middle(len(live))), rows.blocks[0].clone()
-        for position in live[sizes[live] < usual]:
-            share = float(sizes[position] / usual) ** 0.5
-            evened[position].mul_(share).add_(centre, alpha=1 - share)
-        return Rows.of([evened], rows.layout, rows.total)
+        usual = _usual(busy[live])
+        short = live[zeros[live] > 0] if diluted else live[:0]
+        small = live[busy[live] < usual] if len(live) >= LEAST_MAJORITY else live[:0]
+        if not len(short) and not len(small):
+            return rows
+        block = rows.blocks[0].clone()
+        evened = Rows.of([block], rows.layout, rows.total)
+        for position in short:
+            block[position].mul_(float(sizes[position] / busy[position]))
+        if len(small):
+            centre = evened.select(live).window(middle(len(live)))
+            for position in small:
+                share = float(busy[position] / usual) ** 0.5
+                block[position].mul_(share).add_(centre, alpha=1 - share)
+        return evened
 
     def _seen(self, rows: Rows, present: Flags, sound: Flags, scale: float) -> Look:
         case = self.detector.case

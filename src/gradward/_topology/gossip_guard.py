@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradward._collective.eager import eager
-from gradward._collective.optimizers import innermost
+from gradward._collective.optimizers import held, innermost
 from gradward._collective.stand_in import StandIn
 from gradward._errors import ArtefactError, ConfigError, GradwardError
 from gradward._guard.base import BaseGuard
@@ -52,6 +52,7 @@ class GossipGuard(BaseGuard):
         super().__init__(engine, monitor)
         self._parameters, self._edges, self._deadline, self._report = parameters, edges, deadline, report
         self._before: torch.Tensor | None = None
+        self._dropped = False  # This step's gradient was not finite.
         self._steps = self._protected = self._passes = 0
         self._missing: set[int] = set()
         self._leave = multiprocessing.util.Finalize(self, close_edges, (edges,), exitpriority=1)
@@ -119,10 +120,35 @@ class GossipGuard(BaseGuard):
         return torch.cat([parameter.detach().flatten() for parameter in self._parameters])
 
     @eager
-    def _before_step(self, *_: object) -> None:
+    def _before_step(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if not self._leave.still_active():
             raise ConfigError("This rank has left the gossip, and would now train alone. Call close() last.")
+        if self._before is None:  # An optimizer that calls its parent's step() comes here twice.
+            self._dropped = False
         self._before = self._weights()
+        positional = len(arguments) > 1 and callable(arguments[1])
+        if (closure := arguments[1] if positional else keywords.get("closure")) is None:
+            return self._drop_if_not_finite(optimizer)
+
+        def checked(*given: Any, **named: Any) -> Any:  # The backward pass runs inside the step.
+            loss = closure(*given, **named)
+            self._drop_if_not_finite(optimizer)
+            return loss
+
+        if positional:
+            return (arguments[0], checked, *arguments[2:]), keywords
+        return arguments, {**keywords, "closure": checked}
+
+    def _drop_if_not_finite(self, optimizer: Optimizer) -> None:
+        """Once in the optimizer's state, one such gradient would spoil every later step of this rank."""
+        if getattr(optimizer, "found_inf", None) is not None:  # A GradScaler has the optimizer skip it.
+            return
+        gradients = (each.grad for each in held(optimizer) if each.grad is not None)
+        finite = [(each._values() if each.is_sparse else each).isfinite().all() for each in gradients]
+        if not all(finite):
+            self._dropped = True
+            for parameter in held(optimizer):
+                parameter.grad = None
 
     @eager
     def _after_step(self, *_: object) -> None:
@@ -131,6 +157,8 @@ class GossipGuard(BaseGuard):
         if before is None:
             return
         engine, step, mine = self._engine, self._engine.steps, self._weights()
+        if self._dropped:  # So the neighbours leave this rank out, and count it as they would the gradient.
+            mine.fill_(torch.nan)
         heard = [Message(step, mine), *self._swap(Message(step, mine.cpu()))]
         in_step = np.array([message is not None and message.step == step for message in heard])
         try:

@@ -21,8 +21,8 @@ from gradward._collective.verified.rows import CheckedRows
 from gradward._collective.verified.step import Step
 from gradward._collective.verified.words import CheckedMail, OwnUsage
 from gradward._errors import ConfigError, QuorumError
-from gradward._events import Verdict
 from gradward._guard.engine import Engine, Outcome
+from gradward._guard.look import Proof
 from gradward._guard.summary import Summary
 
 GAPS = (
@@ -105,6 +105,10 @@ class VerifiedGuard(DDPGuard):
     def _deliver(self, buckets: list[Bucket], outcome: Outcome) -> None:
         if outcome.skip:
             return super()._deliver(buckets, outcome)
+        if not outcome.weights.any():  # Every rank knows this update without being told.
+            for bucket in buckets:
+                bucket.gradients.zero_()
+            return None
         update = outcome.look.rows.average(outcome.weights) if outcome.update is None else outcome.update
         shares, spares = update.split([bucket.inbox.shape[1] for bucket in buckets]), self._spare(buckets)
         for work in [
@@ -132,7 +136,5 @@ class VerifiedGuard(DDPGuard):
         ranks = sorted({*lie.liars, *(rank for pair in lie.pairs for rank in pair)})
         data = {"liars": list(error.workers), "pairs": list(map(list, error.pairs))}
         roster.tell("lie", step, f"At step {step}: {error}", ranks, data)
-        for rank in lie.liars:
-            if rank not in roster.verdicts and self._engine.court(step).has_room_for(rank):
-                verdict = Verdict(roster.workers[rank], step, step, "lie", f"it lied about {lie.matter}", ())
-                roster.name(rank, verdict, "Its rows stay out, and its work is checked as before.")
+        proofs = [Proof(rank, step, "lie", f"it lied about {lie.matter}", ()) for rank in lie.liars]
+        self._engine.court(step).name_proven(proofs)

@@ -18,20 +18,28 @@ class Ballot:
     gaps: Floats  # Of each rank from the row that stands for its group. NaN if none does.
 
     @classmethod
-    def take(cls, members: Sequence[Indices], gaps: Floats, voters: Flags, tolerance: float) -> Self:
-        """A majority with equal values comes first, so that nothing within the tolerance can move a bit."""
-        n = len(voters)
+    def take(cls, members: Sequence[Indices], gaps: Floats, finite: Flags, tolerance: float) -> Self:
+        """A majority with equal values comes first, so that nothing within the tolerance can move a bit.
+
+        Named ranks vote too: a verdict may be wrong, and must not leave a bad member in the majority.
+        """
+        n = len(finite)
         ballot = cls(np.full(len(members), NOBODY), np.zeros(n, dtype=bool), np.full(n, np.nan))
         for index, group in enumerate(members):
-            ranks = group[voters[group]]
-            for limit in (0, tolerance) if len(ranks) else ():
-                agree = gaps[np.ix_(ranks, ranks)] <= limit
-                if 2 * agree.sum(1).max() > len(ranks):
-                    best = agree.sum(1).argmax()
-                    ballot.speakers[index], ballot.backers[ranks[agree[best]]] = ranks[best], True
-                    ballot.gaps[group] = gaps[ranks[best], group]
+            for limit in 0, tolerance:
+                agree = gaps[np.ix_(group, group)] <= limit
+                # Half will do if the other half is not finite.
+                votes = agree.sum(1) + 0.5 * (agree == finite[group]).all(1)
+                if 2 * votes.max() > len(group):
+                    best = votes.argmax()
+                    ballot.speakers[index], ballot.backers[group[agree[best]]] = group[best], True
+                    ballot.gaps[group] = gaps[group[best], group]
                     break
         return ballot
+
+    def is_exact(self, group: Indices) -> bool:
+        """Whether the group's majority, if it has one, holds the very same values."""
+        return not self.gaps[group[self.backers[group]]].any()
 
 
 def are_misdealt(members: Sequence[Indices], gaps: Floats, tolerance: float) -> bool:

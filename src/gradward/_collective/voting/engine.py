@@ -9,6 +9,7 @@ import torch
 
 from gradward._aggregation.kernels.block import Flags, Floats, Indices
 from gradward._aggregation.rows import Rows
+from gradward._aggregation.rules.coordinate import middle
 from gradward._collective.voting.ballot import NOBODY, Ballot, are_misdealt
 from gradward._collective.voting.groups import withstood
 from gradward._detection import blame
@@ -26,6 +27,8 @@ from gradward._replay import gaps
 
 # Where rounding might explain one dissent, it takes this many, less a share of the agreements between them.
 _DISSENTS, _FORGIVEN = 2.5, 0.02
+# The ranks' own engine tells these, each of one rank.
+_OF_RANKS = ("named", "pardoned", "not_finite", "outlier", "left_out", "idle")
 _SAME_DATA = (
     "All members of a group must get the same batches, as from DistributedSampler(data, "
     "*gradward.voting_group(redundancy)), and the same random numbers outside the model: seed augmentation "
@@ -51,7 +54,8 @@ class GroupEngine(Engine):
         rows = rows.sharing_next_total(products, summed)
         rows.distances()
         finite = np.isfinite(rows.norms().value) | ~self.present
-        return Look(rows, finite, self.present, self.scale, summed, False, np.empty(0))
+        known = self.present, self.scale, summed, False, np.empty(0)
+        return Look(rows, finite, *known, same_step=situation.same_step)
 
 
 class VotingEngine(Engine):
@@ -108,18 +112,21 @@ class VotingEngine(Engine):
 
     @torch.inference_mode(False)
     def step(self, rows: Rows, situation: Situation) -> Outcome:
-        look, court = self._look(rows, situation), self.court(self.steps)
-        court.stop_if_named()
+        look = self._look(rows, situation)
+        self.court(self.steps).stop_if_named()
+        self.groups.steps, share = self.steps, self._begin(look)
+        court = self.court(self.steps)
         try:
             if not look.scale and situation.find_scale and not (look.finite | self.named).all():
                 look = replace(look, scale=situation.find_scale())
             apart = gaps.between(look.rows)
             apart[np.ix_(~look.finite, ~look.finite)] = 0  # An overflow is the same whatever its values.
-            ballot = Ballot.take(self.members, apart, ~self.named, self._tolerance)
+            ballot = Ballot.take(self.members, apart, look.finite, self._tolerance)
             self._need_majorities(ballot, apart)
             judged = self.judged = self._judge_groups(rows, look, ballot, situation)
             self._name_groups(ballot)
-            self._name_dissenters(look, ballot, judged)
+            self._name_dissenters(look, ballot, judged, share)
+            self._count_faults(look, ballot, judged)
             court.stop_if_named()
         finally:
             self.steps += 1
@@ -134,13 +141,12 @@ class VotingEngine(Engine):
         step, roster, watching = self.steps, self.roster, self.settings.action == "watch"
         if not self._agreed and are_misdealt(self.members, apart, self._tolerance):
             ballot.speakers[:], ballot.backers[:], ballot.gaps[:] = NOBODY, False, np.nan
-        seated = np.array([not self.named[group].all() for group in self.members]) & ~self.groups.named
-        split = np.flatnonzero((ballot.speakers == NOBODY) & seated)
-        if 2 * len(split) < seated.sum():
+        split, count = np.flatnonzero(ballot.speakers == NOBODY), len(self.members)
+        if 2 * len(split) < count:
             self._agreed = True
         elif not watching:
             message = (
-                f"At step {step}, {len(split)} of {seated.sum()} groups have no majority for any gradient. "
+                f"At step {step}, {len(split)} of {count} groups have no majority for any gradient. "
                 f"Nobody is named for that, and no update was made. {_SAME_DATA}"
             )
             raise QuorumError(message) if self._agreed else ConfigError(message)
@@ -155,8 +161,9 @@ class VotingEngine(Engine):
         for index in list(groups.roster.verdicts):
             if not self.named[self.members[index]].any():  # Its machines have been replaced.
                 self._readmit(index)
-        groups.steps, groups.previous, groups.roster.listener = self.steps, self.previous, self._relay
+        groups.previous, groups.roster.listener = self.previous, self._relay
         groups.present, groups.scale = speakers != NOBODY, look.scale
+        self._take_medians(rows, look, ballot)
         # Measured afresh, so that the figures do not depend on which member's copy stands.
         chosen = replace(rows, index=np.maximum(speakers, 0), n=len(speakers), _measured={})
 
@@ -167,9 +174,22 @@ class VotingEngine(Engine):
         try:
             if not groups.present.any():  # Only a guard that watches gets this far.
                 return Outcome(None, np.zeros(groups.n), replace(look, rows=chosen))
-            return groups.step(chosen, Situation(survey=situation.survey and survey))
+            return groups.step(
+                chosen, Situation(survey=situation.survey and survey, same_step=look.same_step)
+            )
         finally:
             groups.roster.take_events()
+
+    def _take_medians(self, rows: Rows, look: Look, ballot: Ballot) -> None:
+        """Where members agree only within the tolerance, their median takes the place of the row that stands.
+
+        Any one member's row might hold a small change on weights where the optimizer would amplify it.
+        """
+        for group, speaker in zip(self.members, ballot.speakers, strict=True):
+            if not ballot.is_exact(group):
+                finite = group[look.finite[group]]
+                for block in rows.blocks:
+                    block[speaker] = Rows.of([block]).select(finite).window(middle(len(finite)))
 
     def _readmit(self, index: int) -> None:
         if index in self.groups.roster.verdicts:
@@ -177,27 +197,31 @@ class VotingEngine(Engine):
 
     def _relay(self, event: Event) -> None:
         """The groups' notices go on the record under their ranks."""
-        if event.kind not in ("named", "pardoned") and self.roster.listener is not None:
+        if event.kind not in _OF_RANKS and self.roster.listener is not None:
             groups = [self.members[self._terms.workers.index(name)] for name in event.workers]
             self.roster.listener(replace(event, workers=self.roster.names(r for g in groups for r in g)))
 
     def _name_groups(self, ballot: Ballot) -> None:
         for index, verdict in self.groups.roster.verdicts.items():
             group = self.members[index]
-            for rank in group[ballot.backers[group]].tolist() if verdict.step == self.steps else ():
+            for rank in (
+                group[(ballot.backers & ~self.named)[group]].tolist() if verdict.step == self.steps else ()
+            ):
                 reason = f"it is in the majority of group {index}, and {verdict.reason}"
                 self.court(self.steps).name(rank, verdict.since, verdict.kind, reason, verdict.parameters)
 
-    def _name_dissenters(self, look: Look, ballot: Ballot, judged: Outcome) -> None:
-        court, self._dissents = self.court(self.steps), np.maximum(self._dissents - _FORGIVEN, 0)
-        credible = self._credible(judged)[self.group_of] & ~self.named
+    def _name_dissenters(self, look: Look, ballot: Ballot, judged: Outcome, share: float) -> None:
+        court, self._dissents = self.court(self.steps), np.maximum(self._dissents - share * _FORGIVEN, 0)
+        # Zeros, and values that are not finite without a loss scale, count as they do in any job.
+        usual = (look.rows.norms().value == 0) | ~(look.finite | bool(look.scale))
+        credible = self._credible(judged)[self.group_of] & ~self.named & ~usual
         for rank in np.flatnonzero(~ballot.backers & (ballot.gaps > 0) & credible).tolist():
             speaker, gap = int(ballot.speakers[self.group_of[rank]]), float(ballot.gaps[rank])
             alike = self._arithmetic[rank] is not None and self._arithmetic[rank] == self._arithmetic[speaker]
             if not (alike and self.exact) and gap <= self._tolerance:
                 continue
-            self._dissents[rank] += 1
-            sure = gap > self._tolerance and (alike or not (look.finite[rank] or look.scale))
+            self._dissents[rank] += share
+            sure = gap > self._tolerance and alike and look.finite[rank]
             if (sure or self._dissents[rank] >= _DISSENTS) and court.has_room_for(rank):
                 how = f"{gaps.percent(gap)} away from" if look.finite[rank] else "not finite, unlike"
                 group = self.members[self.group_of[rank]]
@@ -207,6 +231,16 @@ class VotingEngine(Engine):
                 affected = blame.most_changed(look.rows, rank, self.parameters or {}, centre)
                 # Its rows never stood, so there is nothing earlier to roll back.
                 court.name(rank, self.steps, "dissent", reason, affected)
+
+    def _count_faults(self, look: Look, ballot: Ballot, judged: Outcome) -> None:
+        court = self.court(self.steps)
+        if not look.scale:
+            court.note_not_finite(look, self.tally, False)
+        if not judged.skip:
+            court.note_extremes(look, self.tally)
+        if not judged.skip and self.settings.action != "watch":
+            agreeing = ballot.gaps <= self._tolerance
+            court.note_left_out(look, judged.weights[self.group_of] * agreeing, self.tally)
 
     def _credible(self, judged: Outcome) -> Flags:
         """Where the majority itself looks bad, the dissenter may be the honest one."""
