@@ -11,7 +11,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Worker {{ $labels.worker }} of {{ $labels.job }} was named. See gradward report."
+          summary: "Worker {{ $labels.worker }} of {{ $labels.job }} was named, for a fault or an attack. See gradward report."
 
       - alert: GradwardToleranceSpent
         expr: min without (instance) (gradward_tolerance_left == 0 and gradward_named_workers > 0)
@@ -39,6 +39,30 @@ groups:
           severity: warning
         annotations:
           summary: "Worker {{ $labels.worker }} of {{ $labels.job }} is not named, but misses over a fifth of the steps."
+
+      - alert: GradwardBadGradient
+        expr: max without (instance) (increase(gradward_events_total{kind=~"outlier|not_finite"}[30m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "A worker of {{ $labels.job }} sent a bad gradient ({{ $labels.kind }}). Check its hardware and data."
+
+      - alert: GradwardUnchecked
+        expr: |
+          max without (instance) (
+            gradward_events_total{kind=~"bypassed|uncovered|no_optimizer|backward_collective|few_groups"}
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Some gradients of {{ $labels.job }} were not checked: {{ $labels.kind }}."
+
+      - alert: GradwardAuditLogTruncated
+        expr: max without (instance) (increase(gradward_events_total{kind="log_truncated"}[30m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The audit log of {{ $labels.job }} was truncated, deleted or replaced."
 
       - alert: GradwardStalled
         expr: time() - max without (instance) (gradward_last_step_timestamp_seconds) > 900

@@ -1,6 +1,5 @@
 """Events, places and waiting, for all the tests of the live outputs."""
 
-import socket
 import time
 import urllib.request
 from dataclasses import replace
@@ -41,11 +40,6 @@ def until(condition):
         assert time.monotonic() < deadline, "It did not happen."
         time.sleep(0.005)
     return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def scrape(port):

@@ -13,8 +13,9 @@ import pytest
 from gradward import ConfigError, Event, live
 from gradward._live import Dispatcher, channel
 from gradward._live.receiver import Callback, Post
-from tests.live.samples import ALONE, DEADLINE, free_port, named, rank, scrape, start, step, until
+from tests.live.samples import ALONE, DEADLINE, named, rank, scrape, start, step, until
 from tests.live.servers import Hook
+from tests.ports import free_port
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ import threading
 from gradward import Guard, live
 from gradward._guard import recorder
 from tests.collective.jobs import Job
-from tests.live.samples import DEADLINE, free_port, scalars, scrape, until
+from tests.live.samples import DEADLINE, scalars, scrape, until
 from tests.live.servers import CountedOctets, Hook, Server, datagrams, parsed
+from tests.ports import free_port
 from tests.ranks import run_ranks
 from tests.streams import play, scaling, stream
 

@@ -12,7 +12,8 @@ import pytest
 
 from gradward import ConfigError, Event, live
 from gradward._live import exporter
-from tests.live.samples import DEADLINE, HOSTILE, free_port, named, scrape, start, step, until
+from tests.live.samples import DEADLINE, HOSTILE, named, scrape, start, step, until
+from tests.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 EVERYTHING = [
@@ -61,6 +62,14 @@ def test_the_figures(after):
     assert of(metrics, "worker_left_out_total") == {"0": 0, "1": 0, "2": 0, "3": 1, "4": 2}
     assert of(metrics, "worker_distance_ratio") == {"0": 1, "1": 0.9, "2": 1.1, "4": 9.5}
     assert (metrics["events_total", "named"], metrics["events_total", "lost"]) == (1, 0)
+
+
+def test_left_out_counts_only_gradients_that_an_update_went_without(after):
+    metrics = after(
+        step(0, (3, 4), absent=[4]), step(0, (2,), **{"pass": 2}), step(1, range(5), skipped=True)
+    )
+    assert of(metrics, "worker_left_out_total") == {"0": 0, "1": 0, "2": 1, "3": 1, "4": 0}
+    assert metrics["steps_total",] == 2
 
 
 def test_verdicts_pardons_resumes_and_the_log_are_followed(after):

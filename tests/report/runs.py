@@ -8,6 +8,7 @@ from tests.audit import logs
 from tests.streams import play, stream
 
 SUMMARY = {"mode": "collective", "tolerance": 1}
+NAMED = "A fault or an attack"
 
 
 def guarded(folder, tamper=None, steps=60, workers=7, state=None, before_step=None, **keywords):
@@ -24,6 +25,10 @@ def guarded(folder, tamper=None, steps=60, workers=7, state=None, before_step=No
     play(guard, stream(guard.summary()["n"], steps), prepare)
     guard.close()
     return guard
+
+
+def observing(guard, step):
+    guard.observe(loss=1 + 0.01 * (step % 3))
 
 
 def saving_in(folder, states=None):

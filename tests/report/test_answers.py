@@ -9,13 +9,13 @@ from gradward._report import write_report
 from tests.audit import logs
 from tests.collective.jobs import Job
 from tests.ranks import run_ranks
-from tests.report.runs import SUMMARY, guarded, named, said, saving_in
+from tests.report.runs import NAMED, SUMMARY, guarded, named, observing, said, saving_in
 from tests.streams import play, scaling, stream
 
 
 def test_a_clean_run_accuses_nobody_and_claims_only_what_was_watched(tmp_path):
-    guarded(tmp_path / "a", before_step=lambda guard, step: guard.observe(loss=2 * 0.98**step))
-    assert said(tmp_path / "a") == (
+    guarded(tmp_path / "a", before_step=observing, heads_dir=tmp_path / "vault")
+    assert said(tmp_path / "a", heads=[tmp_path / "vault"]) == (
         ["No sign of it", "Nobody is named", "Does not apply", "No sign of it"],
         "Nothing.",
     )
@@ -37,7 +37,7 @@ def test_a_clean_run_accuses_nobody_and_claims_only_what_was_watched(tmp_path):
 def test_an_attack_is_told_with_its_harm_and_the_guards_own_way_back(keywords, hurt, why, tmp_path):
     guard = guarded(tmp_path, scaling(4, start=35), before_step=saving_in(tmp_path), **keywords)
     answers, advice = said(tmp_path)
-    assert answers == ["Yes", "Worker 4", "Step 35", hurt]
+    assert answers == [NAMED, "Worker 4", "Step 35", hurt]
     assert why in write_report(tmp_path).answers["hurt"].detail
     assert "Take worker 4 out of service" in advice
     assert f"Resume from {guard.last_clean_checkpoint()}, saved at step 30," in advice
@@ -68,7 +68,7 @@ def test_the_harm_follows_the_checkpoint_that_the_job_went_on_from(resumed, hurt
     guarded(tmp_path, steps=10, state=states[resumed], action="watch")
     report = write_report(tmp_path)
     assert [incident.counted for incident in report.found.incidents] == [counted]
-    assert (report.answers["attacked"].short, report.answers["hurt"].short) == ("Yes", hurt)
+    assert (report.answers["attacked"].short, report.answers["hurt"].short) == (NAMED, hurt)
 
 
 def test_what_the_log_cannot_know_is_not_called_safe(tmp_path):
@@ -76,8 +76,8 @@ def test_what_the_log_cannot_know_is_not_called_safe(tmp_path):
     guarded(tmp_path / "a", steps=5)
     guarded(tmp_path / "b", steps=5, state=first.state_dict())
     for folder in "ab":
-        assert said(tmp_path / folder)[0] == ["Yes", "Worker 4", "Step 0", "Cannot tell"]
-    guarded(tmp_path / "two", scaling(1), workers=2)
+        assert said(tmp_path / folder)[0] == [NAMED, "Worker 4", "Step 0", "Cannot tell"]
+    guarded(tmp_path / "two", scaling(1, factor=-1), workers=2)
     guarded(tmp_path / "none", steps=0)
     for folder in "two", "none":
         assert said(tmp_path / folder)[0][:3] == ["Cannot tell", "Not known", "Not known"]
@@ -195,7 +195,7 @@ def test_a_jobs_rollback_and_its_being_off_are_told(tmp_path, monkeypatch):
         job.guard.close()
 
     run_ranks(3, lambda group: work(group, tmp_path / "on", 150))
-    assert said(tmp_path / "on")[0] == ["Yes", "Worker 1", "Step 125", "Undone"]
+    assert said(tmp_path / "on")[0] == [NAMED, "Worker 1", "Step 125", "Undone"]
     monkeypatch.setenv("GRADWARD_MODE", "off")
     run_ranks(3, lambda group: work(group, tmp_path / "off", 2))
     answers, advice = said(tmp_path / "off")

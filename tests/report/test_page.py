@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 from gradward import Event
 from gradward._report import write_report
 from tests.audit import logs
-from tests.report.runs import SUMMARY, guarded, named, saving_in
+from tests.report.runs import NAMED, SUMMARY, guarded, named, observing, saving_in
 from tests.streams import scaling
 
 SCREEN = {"width": 1280, "height": 720}
@@ -37,8 +37,8 @@ def show(browser):
     for kind in "console", "pageerror", "dialog":
         page.on(kind, lambda what: trouble.append(what))
 
-    def open_report(folder):
-        page.goto(write_report(folder).path.as_uri())
+    def open_report(folder, **options):
+        page.goto(write_report(folder, **options).path.as_uri())
         return page
 
     yield open_report
@@ -67,7 +67,7 @@ def test_the_first_screen_answers_and_the_rest_shows_the_evidence(show, tmp_path
     guard = guarded(tmp_path, scaling(4, start=35), 100, before_step=before_step, action="watch")
     page, verdict = show(tmp_path), guard.named[4]
     assert fits_the_first_screen(page)
-    assert page.locator(".answer").all_inner_texts() == ["Yes", "Worker 4", "Step 35", "Probably"]
+    assert page.locator(".answer").all_inner_texts() == [NAMED, "Worker 4", "Step 35", "Probably"]
     assert "30.pt" in page.inner_text("#advice")
     assert [point_at(page, (step + 0.5) / 100, 4.5 / 7) for step in (34, 35, 99)] == [
         "Worker 4, step 34: under 1.25 times the typical distance",
@@ -81,9 +81,38 @@ def test_the_first_screen_answers_and_the_rest_shows_the_evidence(show, tmp_path
         at = loss.locator(f".mark.{mark}").bounding_box()["x"]
         assert 100 * (at - plot["x"]) / plot["width"] == pytest.approx(step, abs=0.5)
     assert verdict.reason[1:] in page.inner_text("#verdicts")
-    assert "Intact." in page.inner_text("#log")
+    assert "Unauthenticated." in page.inner_text("#log")
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_only_an_authenticated_log_is_green(show, tmp_path):
+    def green(page):
+        colours = "all => all.map(each => getComputedStyle(each)).flatMap(s => [s.color, s.borderTopColor])"
+        return page.locator("body *").evaluate_all(colours).count("rgb(27, 116, 67)")
+
+    def before_step(guard, step):
+        saving_in(tmp_path)(guard, step)
+        observing(guard, step)
+
+    guarded(tmp_path, steps=20, before_step=before_step, heads_dir=tmp_path / "vault")
+    page = show(tmp_path)
+    assert green(page) == 0
+    assert "unauthenticated" in page.inner_text("#attacked")
+    assert green(show(tmp_path, heads=[tmp_path / "vault"])) > 0
+
+
+def test_outliers_and_workers_left_out_are_on_the_first_screen(show, tmp_path):
+    def fault(step, rows):
+        rows[2] *= 1e7 if step % 50 == 20 else 1
+
+    guard = guarded(tmp_path, fault, 200, before_step=observing)
+    page = show(tmp_path)
+    assert (guard.named, fits_the_first_screen(page)) == ({}, True)
+    assert page.locator(".answer").all_inner_texts()[:3] == ["Possibly", "Nobody is named", "Step 20"]
+    assert "worker 2 in 4 (up to " in page.inner_text("#left-out")
+    assert "times as long as is typical (4 so far)" in page.inner_text("#advice")
+    assert write_report(tmp_path).document()["left_out"] == guard.summary()["left_out"]
 
 
 def test_markup_stays_text(show, tmp_path):

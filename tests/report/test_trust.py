@@ -11,7 +11,7 @@ from gradward._cli import main
 from gradward._report import write_report
 from gradward._signing import write_pair
 from tests.audit import logs
-from tests.report.runs import SUMMARY, guarded, keep, named, said
+from tests.report.runs import NAMED, SUMMARY, guarded, keep, named, said
 from tests.streams import scaling
 
 STEPS = logs.steps(30)
@@ -39,7 +39,7 @@ def test_one_keeper_can_neither_hide_a_verdict_nor_frame_a_worker(liar, lie, tmp
         else:
             keep(job, rank, [*TRUTH[:26], own, *TRUTH[26:]] if own else STEPS, local=[own])
     answers, advice = said(tmp_path)
-    assert answers == ["Yes", "Worker 0", "Step 10", "Possibly"]
+    assert answers == [NAMED, "Worker 0", "Step 10", "Possibly"]
     assert (f"audit-rank{liar}.jsonl" in advice) == (lie in ("hide", "frame"))
     assert write_report(tmp_path).found.steps == 30
 

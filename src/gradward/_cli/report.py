@@ -23,6 +23,7 @@ def report(
     """Write one page that says what happened in a run, also while it goes on.
 
     Exits with 1 if the audit log does not verify. The page is written all the same.
+    The exit code is not an answer: a named worker, "Cannot tell" and an unauthenticated log give 0.
     """
     from gradward._report import destination, write_report
 
@@ -34,6 +35,7 @@ def report(
         print_json(written.document())
     else:
         lines = [f"{question} {one.short}. {one.detail}".strip() for _, question, one in written.asked]
+        lines += [f"Left out. {written.left_out}"] * bool(written.left_out)
         lines += ["What should I do now?", *(f"  - {step}" for step in written.advice)]
         print_lines([*lines, f"Audit log: {written.verification.summary}"])
     say(f"Saved {written.path}")

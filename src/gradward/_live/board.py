@@ -19,7 +19,7 @@ from gradward._errors import ConfigError
 from gradward._events import Event
 from gradward._live.listeners import TensorBoard
 from gradward._live.receiver import DeliveryError, Post, Receiver
-from gradward._live.standing import Standing, step_figures
+from gradward._live.standing import Standing, is_later_pass, left_out, step_figures
 from gradward._live.text import cause, clipped
 from gradward._text import printable
 
@@ -84,10 +84,12 @@ class Board(Receiver):
             if event.kind == "metric":
                 return {"metric": event.data["value"]}
             return named if event.kind in ("named", "pardoned") else {}
+        if is_later_pass(event):  # TensorBoard keeps one value for a tag and a step.
+            return {}
         scalars = {_TAGS[key]: value for key, value in step_figures(event.data).items()}
         if distances := [d for d in self._standing.distances if d is not None]:
             scalars["largest_distance_ratio"] = max(distances) / 100
-        return {**scalars, **named, "left_out_workers": len(event.workers)}
+        return {**scalars, **named, "left_out_workers": len(left_out(event))}
 
     def _add_text(self, summary: Any, event: Event) -> None:
         # TensorBoard keeps one value for a tag and a step, so that step's second verdict needs its own tag.

@@ -25,7 +25,24 @@ _FROM_ZERO = (
     *("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged", "bypassed", "refused"),
     *("repaired", "replicas_differ", "too_many_suspects", "tolerance_spent", "long_suspect", "lie"),
     *("no_quorum", "honeypot", "turned_away", "attestation_failed", "step_rejected", "checkpoint_failed"),
-    *("group_named", "replay_failed", "split_vote"),
+    *(
+        "group_named",
+        "replay_failed",
+        "split_vote",
+        "job_failed",
+        "outlier",
+        "left_out",
+        "not_finite",
+        "idle",
+    ),
+    *(
+        "log_truncated",
+        "backward_collective",
+        "uncovered",
+        "no_optimizer",
+        "few_groups",
+        "shared_certificate",
+    ),
 )
 
 
@@ -66,7 +83,7 @@ def _of_the_workers(standing: Standing) -> Iterator[Metric]:
     left_out = {worker: standing.left_out[worker] for worker in workers}
     distances = {w: d / 100 for w, d in zip(workers, standing.distances, strict=False) if d is not None}
     yield _by(GaugeMetricFamily, "worker_named", "1 for each worker that stands named.", "worker", named)
-    yield _by(CounterMetricFamily, "worker_left_out", "Steps that left its row out.", "worker", left_out)
+    yield _by(CounterMetricFamily, "worker_left_out", "Steps that left its gradient out.", "worker", left_out)
     meaning = "Its distance from the others at the latest step, over the typical worker's."
     yield _by(GaugeMetricFamily, "worker_distance_ratio", meaning, "worker", distances)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradward._events import Worker
+from gradward._events import Event, Worker
 from gradward._live.receiver import Post
 
 # The numbers of a step. Some come only now and then, so the latest of each is kept.
@@ -33,13 +33,13 @@ class Standing:
 
     def follow(self, post: Post) -> None:
         event = post.event
-        self.events[event.kind] += 1
+        self.events[event.kind] += not is_later_pass(event)
         match event.kind:
             case "step":
                 self.figures.update(step_figures(event.data), step=event.step, time=post.time)
                 self.distances = event.data.get("distance") or ()
                 if event.workers:
-                    self.left_out.update(event.workers)
+                    self.left_out.update(left_out(event))
             case "start":
                 self.start, self.workers = event.data, dict.fromkeys(event.data.get("workers") or ())
                 self.named = set(self.summary.get("named", ()))
@@ -57,6 +57,16 @@ class Standing:
                 self.figures["metric"] = event.data["value"]
             case "log_failed" | "log_recovered":
                 self.log_failing = event.kind == "log_failed"
+
+
+def is_later_pass(event: Event) -> bool:
+    """A step of several backward passes has a further record for each that leaves out other workers."""
+    return event.kind == "step" and "pass" in event.data
+
+
+def left_out(step: Event) -> set[Worker]:
+    """Who sent a gradient that had no part in the update. Nobody, if the step made none."""
+    return set() if step.data.get("skipped") else set(step.workers).difference(step.data.get("absent") or ())
 
 
 def step_figures(data: Mapping[str, Any]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The first screen: was the run attacked, by whom, since when, and was the model hurt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gradward._events import Verdict
@@ -12,12 +12,33 @@ from gradward._text import plural
 
 Tone = Literal["good", "unsure", "bad", "plain"]
 
+# Events that point to an intruder or a bad worker without naming one, and those that doubt the majority.
+_SIGNS = (
+    "honeypot",
+    "attestation_failed",
+    "shared_certificate",
+    "evicted",
+    "group_named",
+    "lie",
+    "regrouped",
+)
+_DOUBTS = ("too_many_suspects", "diverged", "replicas_differ", "long_suspect", "split_vote", "auditor_wrong")
+
 
 @dataclass(frozen=True)
 class Answer:
     short: str
     detail: str = ""
     tone: Tone = "plain"
+
+
+def qualified(answer: Answer, found: Findings) -> Answer:
+    """Good news is only as good as the log that it comes from."""
+    if answer.tone != "good":
+        return answer
+    if not found.history.verification.authenticated and not found.altered:
+        return Answer(answer.short, f"But the log is unauthenticated, and could be forged. {answer.detail}")
+    return answer if found.is_proven and not found.blind_spots else replace(answer, tone="plain")
 
 
 def attacked(found: Findings) -> Answer:
@@ -27,11 +48,11 @@ def attacked(found: Findings) -> Answer:
         when = " in an earlier attempt" * all(incident.fate == "earlier" for incident in standing)
         detail = (
             f"{count:,} of {max(n, count):,} workers {'was' if count == 1 else 'were'} named{when}. "
-            "The evidence cannot tell malice from a fault."
+            "A faulty GPU, bad data and an intruder can look alike."
         )
-        return Answer("Yes", detail, "bad")
-    if doubt := _blind(found):
-        return Answer("Cannot tell", doubt, "unsure")
+        return Answer("A fault or an attack", detail, "bad")
+    if reason := _blind(found):
+        return Answer("Cannot tell", f"{reason} {text(_doubt(found), 120)}".strip(), "unsure")
     if doubt := _doubt(found):
         return Answer("Possibly", doubt, "unsure")
     if found.incidents:
@@ -39,21 +60,24 @@ def attacked(found: Findings) -> Answer:
         return Answer(
             "Named, then pardoned", f"An operator, or the job's own code, pardoned {who}.", "unsure"
         )
-    unequal = found.latest("unequal_data") or not found.history.attempts[-1].iid
-    limit = (
-        "The workers' data differ, so only a loud attack would be named."
-        if unequal
-        else "A bias below the noise, or poison in most workers' data, would not show."
-    )
-    return Answer("No sign of it", f"Nobody was named in {plural(found.steps, 'step')}. {limit}", "good")
+    limit = "A bias below the noise, or poison in most workers' data, would not show."
+    if not all(attempt.iid for attempt in found.history.attempts):
+        limit = "The workers' data differ, so only a loud fault or attack would be named."
+    elif found.history.attempts[-1].gossips:
+        limit = "Under gossip, one rank's log covers only that rank and its neighbours."
+    elif found.ever("rare_parameters"):
+        limit = "Some workers train parts of their own, and only a loud fault or attack would name those."
+    begins = next(iter(found.lineage)).begins
+    span = plural(found.steps, "step") + f", from step {begins:,} on" * (begins > 0)
+    span += " so far" * (found.history.verification.status == "running")
+    return Answer("No sign of it", f"Nobody was named in {span}. {limit}", "good")
 
 
 def _blind(found: Findings) -> str:
     if found.unreadable:
         return "The audit log does not verify, and this page shows only the part that does."
-    if blind := found.blind:
-        when = f" in attempt {blind.number}" * (len(found.history.attempts) > 1)
-        return f"Nobody could be named{when}: {blind.exposed}."
+    if found.blind_spots:
+        return found.blind_spots[0].reason
     return "" if found.steps or found.outvoted else "No step has been recorded."
 
 
@@ -62,19 +86,15 @@ def _doubt(found: Findings) -> str:
         return "No worker was named, but an audit log was altered or damaged."
     if found.disputed:
         return "A verdict stands in only a minority of the logs, so it is not believed."
-    if signs := found.latest(
-        "honeypot", "attestation_failed", "shared_certificate", "evicted", "group_named"
-    ):
+    if signs := found.ever(*_SIGNS):
         return text(signs[0].message, 200)
     if found.suspects:
-        return f"There is too little evidence to name {spell(each.who for each in found.suspects)}."
+        who = spell(each.who for each in found.suspects)
+        return f"There is too little evidence to name {who}. It may be a fault, bad data or an attack."
     if found.outvoted:
         return "Too many gradients were bad at once to tell whose fault it was, and a step was refused."
-    if doubts := found.latest("too_many_suspects", "diverged", "replicas_differ", "long_suspect", "bypassed"):
-        return text(doubts[0].message, 200)
-    if any(stretch.holes for stretch in found.history.stretches):
-        return "Some records were lost while the log could not be written."
-    return ""
+    doubts = found.ever(*_DOUBTS)
+    return text(doubts[0].message, 200) if doubts else ""
 
 
 def by_whom(found: Findings) -> Answer:
@@ -95,7 +115,9 @@ def since_when(found: Findings) -> Answer:
         since, named = first.verdict.since, first.verdict.step
         detail = f"{sentence(spell([first.who]))} became suspect then, and was named at step {named:,}."
         return Answer(
-            f"Step {since:,}", detail + " A quiet attack may have begun earlier." * (since > 0), "bad"
+            f"Step {since:,}",
+            detail + " A quiet fault or attack may have begun earlier." * (since > 0),
+            "bad",
         )
     if found.suspects:
         return Answer(f"Step {found.suspects[0].since:,}", "The suspicion began then.", "unsure")
@@ -112,6 +134,8 @@ def hurt(found: Findings) -> Answer:
 def _seen_harm(found: Findings) -> Answer | None:
     if found.broken_loss:
         return Answer("Yes", "The latest loss is not finite.", "bad")
+    if failures := found.failures:
+        return Answer("Yes", text(failures[0].message, 220), "bad")
     if found.outvoted and found.outvoted[-1].step >= found.history.stretches[-1].ends:
         detail = "The last step had too many bad gradients. If the weights are not finite, that is why."
         return Answer("Possibly", detail, "unsure")
@@ -143,6 +167,10 @@ def _possible_harm(found: Findings, calm: str) -> Answer | None:
 def _unknown_harm(found: Findings, calm: str) -> Answer | None:
     if found.blind:
         detail = f"A bad gradient would have counted in full: {found.blind.exposed}."
+    elif any(spot.hides_harm for spot in found.blind_spots):
+        detail = "Some steps were not checked, or are not in the log."
+    elif found.observed and (last := found.watched_until) is not None:
+        detail = f"The loss and the metric were given too rarely to judge, last at step {last:,}."
     elif any(incident.carried for incident in found.open):
         detail = f"The suspect steps are in another run's log. {calm}"
     elif any(incident.fate == "earlier" for incident in found.standing):
@@ -153,16 +181,17 @@ def _unknown_harm(found: Findings, calm: str) -> Answer | None:
 
 
 def _no_harm(found: Findings, calm: str) -> Answer:
+    tone: Tone = "good" if found.observed else "plain"
     if found.open:
         detail = "From its first suspect step, no named worker's gradient counted."
-        return Answer("No sign of it", f"{detail} {calm}", "good")
+        return Answer("No sign of it", f"{detail} {calm}", tone)
     if undone := [each.rollback for each in found.incidents if each.fate == "rolled_back" and each.rollback]:
         detail = f"The model was rolled back to step {undone[-1].to_step:,}, from before the suspicion."
         if all(rollback.complete for rollback in undone):
-            return Answer("Undone", f"{detail} {calm}", "good")
+            return Answer("Undone", f"{detail} {calm}", tone)
         return Answer("Perhaps undone", f"{detail} No older snapshot was kept.", "unsure")
     if found.standing:
-        return Answer("Undone", f"The job was resumed from before the first suspect step. {calm}", "good")
+        return Answer("Undone", f"The job was resumed from before the first suspect step. {calm}", tone)
     return Answer("No sign of it", calm, "good") if found.observed else Answer("Not watched", calm)
 
 

@@ -1,27 +1,35 @@
 """The facts that the answers and the advice rest on."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from gradward._events import Worker
+from gradward._report.coverage import BlindSpot, blind_spots
 from gradward._report.history import History
 from gradward._report.incidents import Incident, Lineage, find_incidents, lasting, lineage_of
-from gradward._report.stretch import Attempt, Entry
+from gradward._report.left_out import LeftOut, left_out
+from gradward._report.steps import Steps
+from gradward._report.stretch import Attempt, Entry, Stretch
 from gradward._report.values import Former
 
 ALARMS = ("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged")
 # Honest workers are left out now and then, for a step or a few. Less will do for one with a past.
 _LASTING_SUSPICION, _RELAPSE = 20, 3
+_SHORT_RUN = 50
+_FEWEST_READINGS = 3
+# Events about one worker that the guard has not named.
+_AGAINST_A_WORKER = ("outlier", "left_out", "not_finite")
 
 
 @dataclass(frozen=True)
 class Suspect:
-    """Not named, but suspect for long or by far."""
+    """Not named, but suspect for long or by far. `told` is the guard's latest event about that."""
 
     who: Worker | Former
     since: int
     exposed: str
+    told: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class Findings:
     alarms: list[Entry]  # Those about the latest model.
     suspects: list[Suspect]
     disputed: list[Entry]  # Verdicts that most of the logs lack.
+    blind_spots: list[BlindSpot]
+    left_out: list[LeftOut]
 
     @classmethod
     def of(cls, history: History) -> Self:
@@ -39,7 +49,8 @@ class Findings:
         incidents = find_incidents(history, lineage)
         disputed = [entry for _, entry in history.entries("named") if not entry.agreed]
         alarms = lasting(history, lineage, *ALARMS)
-        return cls(history, lineage, incidents, alarms, _suspects(history, lineage, incidents), disputed)
+        suspects, unseen = _suspects(history, lineage, incidents), blind_spots(history, lineage)
+        return cls(history, lineage, incidents, alarms, suspects, disputed, unseen, left_out(history))
 
     @property
     def standing(self) -> list[Incident]:
@@ -52,7 +63,9 @@ class Findings:
     @property
     def blind(self) -> Attempt | None:
         """The latest attempt in which nobody could be named."""
-        return next((attempt for attempt in reversed(self.history.attempts) if attempt.blind), None)
+        stepped = {each.attempt for each in self.history.stretches if each.steps.count}
+        blind = (each for each in reversed(self.history.attempts) if each.blind)
+        return next((each for each in blind if each in stepped or each.mode == "off"), None)
 
     @property
     def outvoted(self) -> list[Entry]:
@@ -84,9 +97,35 @@ class Findings:
         return any(each.steps.last_loss is not None or each.metric.points for each in self.lineage)
 
     @property
+    def watched_until(self) -> int | None:
+        """The last step with a loss or a metric, if those are too few to speak for the latest model."""
+        readings = sum(each.steps.losses + len(each.metric.points) for each in self.lineage)
+        last = max(
+            min(max([each.steps.last_watched, *(step for step, _ in each.metric.points)]), leaves)
+            for each, leaves in self.lineage.items()
+        )
+        begins, ends = next(iter(self.lineage)).begins, self.history.stretches[-1].ends
+        return max(last, 0) if readings < _FEWEST_READINGS or 2 * (ends - 1 - last) > ends - begins else None
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether all of the record is here, and it is known who wrote it."""
+        verification = self.history.verification
+        return verification.ok and verification.authenticated and verification.whole
+
+    @property
+    def failures(self) -> list[Entry]:
+        """A server's word that the job diverged or made no progress."""
+        return [entry for entry in self.latest("job_failed") if entry.agreed]
+
+    @property
     def broken_loss(self) -> bool:
         losses = [each.steps.last_loss for each in self.history.stretches[-1:]]
         return any(loss is not None and not math.isfinite(loss) for loss in losses)
+
+    def ever(self, *kinds: str) -> list[Entry]:
+        """Any attempt's events of these kinds, the last of each. A restart does not explain them."""
+        return list({entry.kind: entry for _, entry in self.history.entries(*kinds)}.values())
 
     def latest(self, *kinds: str) -> list[Entry]:
         """The latest attempt's events of these kinds, the last of each."""
@@ -107,10 +146,33 @@ def _suspects(history: History, lineage: Lineage, incidents: list[Incident]) -> 
             streak = int(stretch.steps.streak[row]) * (stretch is history.stretches[-1])
             if streak >= (_RELAPSE if worker in earlier else _LASTING_SUSPICION):
                 since = min(since, stretch.ends - streak)
+            elif worker not in earlier and _often_suspect(stretch.steps, row):
+                since = min(since, stretch.steps.first_suspected[row])
             if since < leaves:
                 who = history.who(stretch, worker)
                 found.setdefault(who, Suspect(who, since, stretch.attempt.exposed))
+    for stretch, entry in history.entries(*_AGAINST_A_WORKER):
+        exposed = stretch.attempt.exposed * (entry.step < lineage.get(stretch, -1))
+        for who in (history.who(stretch, worker) for worker in entry.workers if entry.agreed):
+            if not any(each.who == who and _covers(each, stretch, entry) for each in incidents):
+                since = max(entry.step + 1 - entry.span, 0)
+                old = found.get(who, Suspect(who, since, exposed))
+                found[who] = replace(old, since=min(old.since, since), told=entry.message)
     for incident in incidents:
         if incident.pardon is None and incident.fate in ("open", "rolled_back"):
             found.pop(incident.who, None)
     return sorted(found.values(), key=lambda suspect: suspect.since)
+
+
+def _often_suspect(steps: Steps, row: int) -> bool:
+    times = int(steps.suspected[row])
+    return times >= _RELAPSE and times > steps.count / (2 if steps.count < _SHORT_RUN else 5)
+
+
+def _covers(incident: Incident, stretch: Stretch, entry: Entry) -> bool:
+    """Whether the verdict on a worker accounts for this event about it. What follows a pardon is new."""
+    if incident.pardon is None:
+        return True
+    pardoned_in, pardon = incident.pardon
+    then = pardoned_in.attempt.number, pardoned_in.resumptions, pardon.step
+    return (stretch.attempt.number, stretch.resumptions, entry.step) < then

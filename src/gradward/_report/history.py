@@ -27,8 +27,7 @@ class History:
 
     def who(self, stretch: Stretch, worker: Worker) -> Worker | values.Former:
         """What that stretch's worker is called now."""
-        seat = next((seat for seat, each in stretch.attempt.seats.items() if each == worker), None)
-        now = self.stretches[-1].attempt.seats
+        seat, now = stretch.attempt.seat_of.get(worker), self.stretches[-1].attempt.seats
         return (
             now[seat] if seat is not None and seat in now else values.Former(worker, stretch.attempt.number)
         )
@@ -45,7 +44,7 @@ def read_history(folder: Path, keys: Iterable[Path], heads: Iterable[Path], allo
     for number, parts in enumerate(witnesses.believed(verification), 1):
         main, entries = middling(parts), _merged(parts)
         joined = [each for some in entries.values() for each in some if each.kind == "joined" and each.agreed]
-        attempt = Attempt.of(main.token, number, main.start["data"], joined)
+        attempt = Attempt.of(main.token, number, main.start["data"], joined, len(parts))
         stretches += _Teller(attempt, entries, grid).tell(_records(readers[main.log], main))
     for index, stretch in enumerate(stretches):
         stretch.parent = _parent(stretch, stretches[:index])
@@ -53,9 +52,9 @@ def read_history(folder: Path, keys: Iterable[Path], heads: Iterable[Path], allo
 
 
 def _records(reader: Iterator[Record], part: Part) -> Iterator[Record]:
-    """Leaves the reader at the log's next attempt."""
+    """Leaves the reader just past the start record of the log's next attempt."""
     onward = itertools.dropwhile(lambda record: record["seq"] < part.start["seq"], reader)
-    return itertools.islice(onward, part.until - part.start["seq"])
+    return itertools.takewhile(lambda record: record["seq"] < part.until, onward)
 
 
 def _merged(parts: list[Part]) -> dict[int, list[Entry]]:
@@ -96,6 +95,8 @@ def _entry(record: Record) -> Entry:
         entry.origin = values.text(data.get("origin"), 100)
     elif kind == "privacy":
         entry.spendings = tuple(spendings(data))
+    elif kind == "left_out":
+        entry.span = values.whole(data.get("of"))
     elif kind == "refused":
         entry.error = values.text(data.get("error"), 40)
     elif kind == "rolled_back":
@@ -132,6 +133,7 @@ class _Teller:
                 self._resumptions += 1
                 stretch = self._begin(step)
             elif kind == "end":
+                self._attempt.closed = True
                 self._attempt.not_covered = not_covered(data) or self._attempt.not_covered
         stretch.steps.rest()
         # What only other logs hold is still shown.

@@ -48,7 +48,7 @@ def find_incidents(history: History, lineage: Lineage) -> list[Incident]:
     found: list[Incident] = []
     known: set[tuple[object, ...]] = set()
     for stretch in history.stretches:
-        seats = {worker: seat for seat, worker in stretch.attempt.seats.items()}
+        seats = stretch.attempt.seat_of
         for entry in (entry for entry in stretch.entries if entry.agreed):
             carried = entry.kind == "resumed"
             for verdict in entry.verdicts:

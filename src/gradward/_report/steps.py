@@ -18,6 +18,7 @@ _BEFORE, _AFTER = 120, 30  # The steps around a verdict that are kept one by one
 _MOST_CLOSE_UPS = 256
 # In percent of the typical distance. Late in training, one hard batch can take an honest worker far.
 _LOUD, _LOUD_STEPS, _NEAR_AN_ALARM, _ALARM_STEPS = 10_000, 3, 1000, 20
+_GROSS = 1_000_000  # Once is enough.
 
 
 class Step(NamedTuple):
@@ -39,7 +40,13 @@ class Steps:
         self.columns = grid.strip()
         self.count, self.last = 0, -1
         self.streak: Counts = np.zeros(len(rows), np.int64)  # The last steps in which each was suspect.
+        self.left_out: Counts = np.zeros(len(rows), np.int64)  # Steps to which each sent a row in vain.
+        self.suspected: Counts = np.zeros(len(rows), np.int64)
+        self.first_suspected: dict[int, int] = {}
+        self.farthest: Floats = np.zeros(len(rows))  # In percent of the typical distance.
+        self.unjudged = self.first_unjudged = 0  # Updates for which no rows were compared.
         self.last_loss: float | None = None
+        self.losses, self.last_watched = 0, -1  # How many steps have a loss, and the last of them.
         self.bursts: dict[int, int] = {}  # The step at which each row was first suspect and very far off.
         self._loud = np.zeros((_LOUD_STEPS - 1, len(rows)), bool)
         self._rows, self._grid = rows, grid
@@ -50,6 +57,11 @@ class Steps:
         self._ledger: list[tuple[bytes, bytes]] = []
 
     def add(self, step: Step) -> None:
+        if values.whole(step.data.get("pass")) > 1:  # A later backward pass, which left out further workers.
+            out = self._flags([step.out]) & ~self._excused([step])
+            self.left_out += out[0]
+            self._note_distances([step], self._flags([step.data.get("suspect")]))
+            return
         self.count, self.last = self.count + 1, step.number
         self._waiting.append(step)
         self._recent.append(step)
@@ -101,13 +113,10 @@ class Steps:
         numbers = np.array([step.number for step in steps], np.int64)
         out = self._flags([step.out for step in steps])
         suspect = self._flags([step.data.get("suspect") for step in steps])
-        excused = self._flags([step.data.get("absent") for step in steps])
-        excused[[step.data.get("skipped") is True for step in steps]] = True
-        for flags, step in zip(excused, steps, strict=True):  # Those that had not joined yet.
-            flags[len(values.sequence(step.data.get("distance"))) or len(flags) :] = True
+        excused = self._excused(steps)
         series = [[values.number(step.data.get(name)) for name in SERIES] for step in steps]
         given = np.array([[value is not None for value in row] for row in series])
-        distance = _matrix([step.data.get("distance") for step in steps], len(self._rows))
+        distance = self._note_distances(steps, suspect)
         batch = Batch(numbers, distance, suspect, np.array(series, np.float64), given)
         self._grid.add(self.columns, batch)
 
@@ -120,6 +129,31 @@ class Steps:
         self._ledger.append((zlib.compress(np.diff(numbers, prepend=0).data), zlib.compress(bits.tobytes())))
         self.streak = np.where(suspect.all(0), self.streak + len(steps), suspect[::-1].argmin(0))
         self.last_loss = next((row[0] for row in reversed(series) if row[0] is not None), self.last_loss)
+        if len(watched := numbers[given[:, 0]]):
+            self.losses, self.last_watched = self.losses + len(watched), int(watched[-1])
+
+        self.left_out += (out & ~excused).sum(0)
+        self.suspected += suspect.sum(0)
+        for row in np.flatnonzero(suspect.any(0)).tolist():
+            self.first_suspected.setdefault(row, int(numbers[suspect[:, row].argmax()]))
+        skipped = np.array([step.data.get("skipped") is True for step in steps])
+        if len(unjudged := numbers[np.isnan(distance).all(1) & ~skipped]):
+            self.first_unjudged = self.first_unjudged if self.unjudged else int(unjudged[0])
+            self.unjudged += len(unjudged)
+
+    def _note_distances(self, steps: Sequence[Step], suspect: Flags) -> Floats:
+        distance = _matrix([step.data.get("distance") for step in steps], len(self._rows))
+        self.farthest = np.maximum(self.farthest, np.where(np.isfinite(distance), distance, 0).max(0))
+        self._note_bursts(suspect & (distance >= _GROSS), [step.number for step in steps])
+        return distance
+
+    def _excused(self, steps: Sequence[Step]) -> Flags:
+        """Who had no row, and everyone at a step that made no update."""
+        excused = self._flags([step.data.get("absent") for step in steps])
+        excused[[step.data.get("skipped") is True for step in steps]] = True
+        for flags, step in zip(excused, steps, strict=True):  # Those that had not joined yet.
+            flags[len(values.sequence(step.data.get("distance"))) or len(flags) :] = True
+        return excused
 
     def _flags(self, lists: Sequence[object]) -> Flags:
         flags = np.zeros((len(lists), len(self._rows)), bool)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from gradward._events import Verdict, Worker
@@ -12,6 +13,7 @@ from gradward._report.steps import Sample, Steps
 
 _MOST_POINTS = 1024
 _MOST_GAPS = 30
+_COMPARED = {"secure_groups": "masked groups", "redundancy": "votes"}
 
 
 class Seat(NamedTuple):
@@ -35,9 +37,16 @@ class Attempt:
     iid: bool
     tolerance: int
     not_covered: tuple[str, ...]
+    compares: str  # What its detection compares.
+    gossips: bool
+    keepers: int
+    logs: int  # How many of the keepers' logs are believed.
+    closed: bool = False
 
     @classmethod
-    def of(cls, token: str, number: int, data: Mapping[str, Any], joined: Iterable["Entry"]) -> Self:
+    def of(
+        cls, token: str, number: int, data: Mapping[str, Any], joined: Iterable["Entry"], logs: int
+    ) -> Self:
         summary, settings = values.mapping(data.get("summary")), values.mapping(data.get("settings"))
         later = (worker for entry in joined for worker in entry.workers)  # On a server they come one by one.
         workers = list(dict.fromkeys([*values.workers(data.get("workers")), *later]))[: values.MOST_WORKERS]
@@ -51,7 +60,15 @@ class Attempt:
             settings.get("iid") is not False,
             values.whole(summary.get("tolerance")),
             not_covered(data),
+            next((word for key, word in _COMPARED.items() if summary.get(key)), "gradients"),
+            values.text(summary.get("topology")).startswith("gossip"),
+            len(values.sequence(data.get("keepers"))),
+            logs,
         )
+
+    @cached_property
+    def seat_of(self) -> dict[Worker, Seat]:
+        return {worker: seat for seat, worker in self.seats.items()}
 
     @property
     def n(self) -> int:
@@ -96,6 +113,7 @@ class Entry:
     verdicts: tuple[Verdict, ...] = ()
     close_up: list[Sample] = field(default_factory=list)
     to_step: int = 0
+    span: int = 1  # How many steps, up to its own, it speaks of.
     complete: bool = True
     path: str = ""
     sha256: str = ""

@@ -18,6 +18,7 @@ class Part:
     log: str
     start: Record
     until: int = 0
+    missing: int = 0  # Of those records, how many were in rotated files that are gone.
     _kinds: dict[str, deque[Record]] = field(default_factory=dict)
 
     _joined: set[str] = field(default_factory=set)
@@ -40,7 +41,8 @@ class Part:
         return sorted(found, key=lambda record: record["seq"])
 
     def extent(self) -> tuple[int, int]:
-        return sum(record["kind"] == "resumed" for record in self.events()), self.until - self.start["seq"]
+        resumptions = sum(record["kind"] == "resumed" for record in self.events())
+        return resumptions, self.until - self.start["seq"] - self.missing
 
 
 class Witnesses:
@@ -50,10 +52,11 @@ class Witnesses:
     def hear(self, log: str, record: Record) -> None:
         """For `verify(each=)`, which has checked the record's shape, but not yet its signature."""
         if record["kind"] == "start":
-            self._parts[log].append(Part(log, record))
+            self._parts[log].append(Part(log, record, record["seq"]))
         part = self._parts[log][-1]
+        part.missing += record["seq"] - part.until
         part.until = record["seq"] + 1
-        if record["kind"] not in ("start", "step", "metric"):
+        if record["kind"] not in ("start", "step", "metric", "continued"):
             part.note(record)
 
     def believed(self, verification: Verification) -> list[list[Part]]:

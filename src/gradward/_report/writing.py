@@ -10,7 +10,7 @@ from typing import Any
 from gradward._audit import Verification
 from gradward._errors import ArtefactError, ConfigError
 from gradward._files import write_atomically
-from gradward._report import answers
+from gradward._report import answers, left_out
 from gradward._report.advice import advice
 from gradward._report.answers import Answer
 from gradward._report.findings import Findings
@@ -21,7 +21,7 @@ from gradward._report.values import Former, text
 
 QUESTIONS = {
     "attacked": ("Was the run attacked?", answers.attacked),
-    "by_whom": ("By whom?", answers.by_whom),
+    "by_whom": ("Which workers?", answers.by_whom),
     "since_when": ("Since when?", answers.since_when),
     "hurt": ("Was the model hurt?", answers.hurt),
 }
@@ -42,14 +42,27 @@ class Report:
     def asked(self) -> list[tuple[str, str, Answer]]:
         return [(key, QUESTIONS[key][0], answer) for key, answer in self.answers.items()]
 
+    @property
+    def left_out(self) -> str:
+        return left_out.in_words(self.found.left_out, self.found.steps)
+
     def document(self) -> dict[str, Any]:
         standing = dict.fromkeys(incident.who for incident in self.found.standing)
-        privacy = [{**one.spending._asdict(), "step": one.step} for one in spent(self.found.history)]
+        privacy = [
+            {**one.spending._asdict(), "step": one.step, "reset": one.reset}
+            for one in spent(self.found.history)
+        ]
         return {
             "report": text(str(self.path), 4096),
             "answers": {key: {"short": one.short, "detail": one.detail} for key, one in self.answers.items()},
             "advice": self.advice,
             "named": [who for who in standing if not isinstance(who, Former)],
+            "left_out": [
+                {"worker": one.who, "steps": one.steps}
+                for one in self.found.left_out
+                if not isinstance(one.who, Former)
+            ],
+            "unchecked": [spot.reason for spot in self.found.blind_spots],
             "verdicts": [
                 {
                     **dataclasses.asdict(one.verdict),
@@ -73,10 +86,12 @@ def write_report(
     """Shows only records that verify. Each step adds about a byte to the memory that it takes."""
     path = destination(folder, out)
     found = Findings.of(read_history(folder, keys, heads, allow_missing))
-    report = Report(path, {key: ask(found) for key, (_, ask) in QUESTIONS.items()}, advice(found), found)
+    given = {key: answers.qualified(ask(found), found) for key, (_, ask) in QUESTIONS.items()}
+    report = Report(path, given, advice(found), found)
+    page = render(found, report.asked, report.left_out, report.advice)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, render(found, report.asked, report.advice).encode(errors="backslashreplace"))
+        write_atomically(path, page.encode(errors="backslashreplace"))
     except OSError as error:
         raise ArtefactError(
             f"Could not save {text(str(path))}: {error.strerror}. Choose another place with --out FILE.html."

@@ -38,7 +38,7 @@ class Mark:
     title: str
 
 
-def render(found: Findings, asked: list[tuple[str, str, Answer]], advice: list[str]) -> str:
+def render(found: Findings, asked: list[tuple[str, str, Answer]], left_out: str, advice: list[str]) -> str:
     folder = resources.files(__package__)
     script = folder.joinpath("pointer.js").read_text("utf-8")
     environment = jinja2.Environment(
@@ -61,6 +61,7 @@ def render(found: Findings, asked: list[tuple[str, str, Answer]], advice: list[s
         history=history,
         found=found,
         asked=asked,
+        left_out=left_out,
         advice=advice,
         axis=axis,
         spans=[[column.first, column.last] for column in axis.columns],
