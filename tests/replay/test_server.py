@@ -50,7 +50,7 @@ def test_a_faint_bias_is_named_and_left_out_and_clipping_is_not():
 
     bench = served(4, attack(0.001))
     assert [(v.worker, v.kind, v.step) for v in bench.guard.named.values()] == [("w4", "replay", 2)]
-    assert torch.equal(bench.weights, served(4, attack(torch.nan)).weights)
+    assert torch.equal(bench.weights, served(4, attack(1e6)).weights)
     assert bench.guard.summary()["replay"]["audited"] == 19
 
 

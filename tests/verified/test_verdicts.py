@@ -15,17 +15,16 @@ def name_wrongly(job, ranks):
         engine.court(engine.steps).name(rank, engine.steps, "angle", "wrongly", ())
 
 
-@pytest.mark.parametrize("rule", ["auto", "multi_krum"])
-def test_attackers_do_not_own_the_update_once_honest_ranks_are_named(rule):
+@pytest.mark.parametrize(("rule", "f"), [("auto", 2), ("multi_krum", 1)])
+def test_attackers_do_not_own_the_update_once_honest_ranks_are_named(rule, f):
     steps = gradients(6, 5)
     honest = steps[:, :3].mean(1)
 
     def rank(group):
-        job = Job(group, verify=True, rule=rule)
-        bad = range(5 - job.guard.summary()["tolerance"], 5)
+        job = Job(group, verify=True, rule=rule, f=f)
         job.run(steps[:3])
         name_wrongly(job, [0, 1])
-        return job.run(steps[3:] * (-100 if job.rank in bad else 1))
+        return job.run(steps[3:] * (-100 if job.rank >= 5 - f else 1))
 
     updates = same_on_all(run_ranks(5, rank))
     assert updates.norm(dim=1).max() < 2 * honest.norm(dim=1).max()
