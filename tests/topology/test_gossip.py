@@ -7,7 +7,7 @@ import torch
 
 from gradward import ArtefactError, ConfigError
 from gradward._report import write_report
-from tests.collective.jobs import heard
+from tests.collective.jobs import batch, heard, network, protected
 from tests.ranks import run_ranks
 from tests.topology.jobs import job_with
 from tests.topology.rows import honest
@@ -76,6 +76,20 @@ def test_a_passing_nan_and_padding_cost_no_rank_its_place(closure):
         return job.guard.named, [(each.step, each.workers) for each in events if each.kind == "not_finite"]
 
     assert run_ranks(4, work) == [({}, [(1, (3,)), (3, (1,))])] * 4
+
+
+def test_a_bad_sample_leaves_nothing_in_a_ranks_batch_statistics():
+    def work(group):
+        model, optimizer, guard = protected(network(0, torch.nn.BatchNorm1d(16)), group, topology="gossip")
+        for step in range(3):
+            optimizer.zero_grad()
+            x = batch(step, group.rank())[0]
+            model(x * torch.nan if (step, group.rank()) == (1, 0) else x).square().mean().backward()
+            optimizer.step()
+        guard.close()
+        return all(each.isfinite().all() for each in model.state_dict().values())
+
+    assert run_ranks(3, work) == [True] * 3
 
 
 @pytest.mark.parametrize("rule", ["auto", "median"])

@@ -38,7 +38,7 @@ def test_static_rules_give_the_same_bits():
 def test_auto_gives_the_same_bits_evidence_and_verdicts():
     steps = gradients(16, 5)
     steps[:, 3] *= -30
-    steps[2, 1, 7] = torch.nan
+    steps[2:5, 1, 7] = torch.nan
 
     def rank(group):
         plain, job = (Job(group, seed=1, verify=verify, view=True) for verify in (False, True))

@@ -50,6 +50,21 @@ def test_the_last_bits_name_nobody_where_threads_may_add_in_any_order(monkeypatc
     assert not guard.named
 
 
+def test_a_rank_whose_optimizer_rounds_otherwise_is_no_dissenter(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+
+    def job(group):
+        model, optimizer, guard = protected(network(), group, redundancy=3)
+        for step in range(8):
+            optimizer.zero_grad()
+            loss_of(model, step, 0).backward()
+            optimizer.step()
+            model.module[0].weight.data.mul_(1 + 2.0**-23 * (group.rank() == 1))
+        return guard.named
+
+    assert run_ranks(3, job) == [{}] * 3
+
+
 def puppets(n, r, steps, wrongly=(), **keywords):
     """`steps` has each rank's gradient. The `wrongly` named ranks or groups are so from step 4 on."""
 

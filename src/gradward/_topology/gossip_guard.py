@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -53,6 +54,9 @@ class GossipGuard(BaseGuard):
         self._parameters, self._edges, self._deadline, self._report = parameters, edges, deadline, report
         self._before: torch.Tensor | None = None
         self._dropped = False  # This step's gradient was not finite.
+        norms = (part for part in model.module.modules() if isinstance(part, _NormBase))
+        self._statistics = [each for part in norms for each in part.buffers(recurse=False)]
+        self._sound_statistics = [each.clone() for each in self._statistics]  # As of the last step.
         self._steps = self._protected = self._passes = 0
         self._missing: set[int] = set()
         self._leave = multiprocessing.util.Finalize(self, close_edges, (edges,), exitpriority=1)
@@ -157,6 +161,11 @@ class GossipGuard(BaseGuard):
         if before is None:
             return
         engine, step, mine = self._engine, self._engine.steps, self._weights()
+        for now, sound in zip(self._statistics, self._sound_statistics, strict=True):
+            if self._dropped:  # The batch that spoilt the gradient has usually spoilt these too.
+                now.data.copy_(sound)
+            else:
+                sound.copy_(now)
         if self._dropped:  # So the neighbours leave this rank out, and count it as they would the gradient.
             mine.fill_(torch.nan)
         heard = [Message(step, mine), *self._swap(Message(step, mine.cpu()))]

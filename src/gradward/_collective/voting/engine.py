@@ -1,6 +1,6 @@
 """One step under redundancy: the ranks vote, and then an ordinary engine judges one row for each group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -87,6 +87,7 @@ class VotingEngine(Engine):
         self.groups = GroupEngine(self._terms, parameters, shard, self.n)
         self.group_of = np.arange(self.n) % len(members)
         self.exact = False  # Not even in those. The host knows.
+        self.drifted: Callable[[], Collection[int]] = tuple  # Asks all ranks whose weights are not the usual.
         self.judged: Outcome | None = None  # The groups' latest step.
         self._dissents, self._agreed = np.zeros(self.n), False
 
@@ -222,7 +223,12 @@ class VotingEngine(Engine):
                 continue
             self._dissents[rank] += share
             sure = gap > self._tolerance and alike and look.finite[rank]
-            if (sure or self._dissents[rank] >= _DISSENTS) and court.has_room_for(rank):
+            due = sure or self._dissents[rank] >= _DISSENTS
+            # Its optimizer may round otherwise, as a compiled one does. It then counts as unlike.
+            if due and alike and rank in self.drifted():
+                self._dissents[rank] *= gap > self._tolerance
+                due = self._dissents[rank] >= _DISSENTS
+            if due and court.has_room_for(rank):
                 how = f"{gaps.percent(gap)} away from" if look.finite[rank] else "not finite, unlike"
                 group = self.members[self.group_of[rank]]
                 others = self.roster.spell(group[ballot.backers[group]])

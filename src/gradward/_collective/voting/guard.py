@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradward._aggregation.buffers import middle_row
 from gradward._aggregation.kernels.block import Indices
-from gradward._collective import buffers
+from gradward._collective import buffers, replicas
 from gradward._collective.exchange import Exchange
 from gradward._collective.job import Job
 from gradward._collective.seeded import SeededGuard
@@ -37,6 +37,8 @@ class VotingGuard(SeededGuard):
         exact = torch.get_num_threads() == 1 or torch.are_deterministic_algorithms_enabled()
         with self._liveness.waiting():
             engine.exact = all(said[0] for said in exchange.everyones_bytes(bytes([exact])))
+        everyone = np.ones(engine.n, dtype=bool)
+        engine.drifted = lambda: replicas.compare(exchange, job.parameters, everyone, 1, repair=False).odd
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "groups": state.save(self._engine.groups)}
