@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 INSTALL ?= $(BIN)/python -m pip install
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint lowest
 
 setup: $(READY)
 
@@ -22,6 +22,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Some of the tests again, with the oldest release of each dependency.
+lowest: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python .ci/lowest $(ARGS)
 
 # Set-up writes to standard error, which leaves standard output to `make demo ARGS=--json`.
 $(READY): pyproject.toml constraints.txt | $(BIN)/pip
