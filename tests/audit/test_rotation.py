@@ -125,6 +125,15 @@ def test_a_job_restarts_on_a_log_that_was_rotated_meanwhile(run, tmp_path, how):
     assert verify(run, heads=[tmp_path / "vault"], allow_missing=True).ok
 
 
+def test_a_compressed_log_is_incomplete_until_it_is_unpacked(run):
+    write(run)
+    logrotate(run, "rotate 2", "create", "compress")
+    result = verify(run, allow_missing=True)
+    assert (result.status, "Unpack" in result.problems[0].message) == ("incomplete", True)
+    subprocess.run(["gunzip", run / "audit.jsonl.1.gz"], check=True, timeout=60)
+    assert verify(run).status == "intact"
+
+
 def test_keepers_that_rotate_at_different_steps_agree(run):
     job = Job(run)
     for rank in job.signers:

@@ -39,7 +39,18 @@ def test_a_guards_life_is_on_record(tmp_path):
 
     assert verify(tmp_path).status == "intact"
     events = {record["kind"]: record for record in records(tmp_path)}
-    assert list(events) == ["start", "joined", "manifest", "step", "named", "resumed", "pardoned", "end"]
+    assert list(events) == [
+        "start",
+        "joined",
+        "manifest",
+        "step",
+        "outlier",
+        "left_out",
+        "named",
+        "resumed",
+        "pardoned",
+        "end",
+    ]
     assert events["start"]["data"]["summary"]["mode"] == "local"
     assert events["start"]["data"]["settings"]["rule"] == "auto"
     assert events["manifest"]["data"]["sha256"] == hashlib.sha256(b"files").hexdigest()

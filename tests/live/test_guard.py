@@ -32,17 +32,18 @@ def test_a_verdict_reaches_every_receiver(keep, tmp_path, caplog):
     guard.close()
 
     kinds = [event.kind for event in heard]
-    assert kinds == ["start", "joined", "metric", "named", "pardoned", "end"]
-    verdict = heard[3]
+    alerts = [*["outlier"] * 4, "left_out", "named", "pardoned", "end"]
+    assert kinds == ["start", "joined", "metric", *alerts]
+    verdict = heard[-3]
     assert (logging.WARNING, verdict) in [(each.levelno, each.event) for each in caplog.records]
     assert [metrics[f"gradward_{name}",] for name in ("steps_total", "loss", "metric")] == [STEPS, 2.5, 0.75]
     assert metrics["gradward_worker_left_out_total", "d"] == STEPS
     curves = scalars(tmp_path)
     assert [at for at, _ in curves["gradient_norm"]] == list(range(STEPS))
     assert [at for at, _ in curves["gradient_variance"]] == [1, 11, 21]
-    assert [alert["kind"] for alert in hook.received] == ["start", "named", "pardoned", "end"]
-    assert (hook.received[1]["message"], hook.received[1]["data"]["worker"]) == (verdict.message, "d")
-    assert [parsed(udp.recv(4096))["id"] for _ in range(4)] == [alert["id"] for alert in hook.received]
+    assert [alert["kind"] for alert in hook.received] == ["start", *alerts]
+    assert (hook.received[-3]["message"], hook.received[-3]["data"]["worker"]) == (verdict.message, "d")
+    assert [parsed(udp.recv(4096))["id"] for _ in hook.received] == [alert["id"] for alert in hook.received]
 
 
 def test_steps_go_on_while_every_receiver_hangs_or_is_dead(keep, monkeypatch, caplog):

@@ -66,7 +66,7 @@ def test_the_figures(after):
 
 def test_left_out_counts_only_gradients_that_an_update_went_without(after):
     metrics = after(
-        step(0, (3, 4), absent=[4]), step(0, (2,), **{"pass": 2}), step(1, range(5), skipped=True)
+        start(), step(0, (3, 4), absent=[4]), step(0, (2,), **{"pass": 2}), step(1, range(5), skipped=True)
     )
     assert of(metrics, "worker_left_out_total") == {"0": 0, "1": 0, "2": 1, "3": 1, "4": 0}
     assert metrics["steps_total",] == 2

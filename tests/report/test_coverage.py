@@ -61,6 +61,12 @@ def test_steps_without_a_comparison_are_counted(tmp_path):
     assert (report.answers["attacked"].short, report.left_out) == ("Cannot tell", "")
 
 
+def test_a_worker_that_counted_without_a_comparison_is_not_cleared(tmp_path):
+    """As in a tree whose root has two groups, of which one has two ranks."""
+    events = [Event("step", at, "", data={"distance": [100, 100, 100, None]}) for at in range(9)]
+    assert report_of(tmp_path, events).answers["attacked"].short == "Cannot tell"
+
+
 def test_two_masked_groups_cannot_be_judged(tmp_path):
     with (site := Site(tmp_path)).serving(workers=4, steps=3, secure_groups=2):
         together(*site.workers(4))

@@ -5,10 +5,9 @@ Every hash is checked, but few signatures: a good one vouches for every byte bef
 
 from collections.abc import Callable, Collection
 
-from gradward._audit import attempts, files, heads, lines, recap
+from gradward._audit import attempts, files, heads, lines, parts, recap
 from gradward._audit.attempts import Attempt, Checked, Hole
 from gradward._audit.lines import LONGEST_LINE, PREFIX, SEAL, Record
-from gradward._audit.parts import Parts
 from gradward._audit.snapshot import View
 from gradward._signing import fingerprint
 
@@ -21,7 +20,7 @@ class _BadLineError(Exception):
 
 
 def check(view: View, keys: Collection[str], each: Each | None) -> Checked:
-    log = Checked(view.path.name, view.log or Parts())
+    log = Checked(view.path.name, view.log or parts.Parts())
     if view.unreadable:
         log.broken = True
         log.fault(None, "unreadable", f"it cannot be read: {view.unreadable}.")
@@ -226,6 +225,9 @@ def _check_head(log: Checked, view: View, keys: Collection[str]) -> None:
                 f"its signed head, {files.head_name(log.name)}, {state}, so records may be gone from its end."
             )
             log.fault(None, "head", what)
+    elif view.head.records > log.records and _is_packed(log, view):
+        log.broken = True
+        log.fault(None, "missing", "its latest records are not here. Unpack its compressed files.")
     elif view.log is None and view.head.records:
         log.broken = True
         log.fault(0, "removed", f"the file is gone, but its signed head counts {view.head.records} records.")
@@ -233,6 +235,12 @@ def _check_head(log: Checked, view: View, keys: Collection[str]) -> None:
         log.problems.append(wrong)
     elif keys and not log.records and view.head.key not in keys:
         log.fault(None, "signer", _stranger(view.head.key))
+
+
+def _is_packed(log: Checked, view: View) -> bool:
+    """Whether the file that was being written may have been rotated and compressed."""
+    in_use = any(part.path == view.path and part.end for part in log.parts.files)
+    return not in_use and bool(parts.rotated_files(view.path, compressed=True))
 
 
 def _check_rest(log: Checked, view: View) -> None:

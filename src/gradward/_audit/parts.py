@@ -112,9 +112,9 @@ def find(log: Path) -> Parts:
     return Parts(tuple(found or [_measure(log)]), current.rest if current else b"")
 
 
-def rotated_files(log: Path) -> list[Path]:
+def rotated_files(log: Path, compressed: bool = False) -> list[Path]:
     """Those named as logrotate names them: `audit.jsonl.1`, or `audit.jsonl-20270115`."""
-    pattern = re.compile(re.escape(log.name) + r"[.-]\d[\d._-]*")
+    pattern = re.compile(re.escape(log.name) + r"[.-]\d[\d._-]*" + r"\.(gz|bz2|xz|zst)" * compressed)
     return [path for path in log.parent.iterdir() if pattern.fullmatch(path.name)]
 
 

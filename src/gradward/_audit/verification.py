@@ -101,6 +101,7 @@ def _result(log: Checked, view: snapshot.View, problems: list[Problem], whole: b
     good = min([log.records, *(one.record for one in own if one.record is not None)])
     keys = dict.fromkeys(fingerprint(attempt.key) for attempt in log.attempts.values())
     missing = sum(hole.until - hole.first for hole in log.holes if hole.until <= good)
+    whole &= not any(one.kind in UNCHECKED for one in log.problems)
     return LogResult(log.name, status, good, tuple(keys), log.outvoted, missing, whole)
 
 

@@ -120,7 +120,10 @@ def _way_back(found: Findings, since: int) -> str:
 def _job(found: Findings) -> Iterator[str]:
     for attempt in found.history.attempts[-1:]:
         if attempt.exposed:
-            yield f"The job is not protected: {attempt.exposed}. Run 3 or more workers under the defaults."
+            yield (
+                f"The job is not protected: {attempt.exposed}. Run 3 or more workers or groups under rule "
+                "auto, and see “Not covered” below."
+            )
         elif found.blind:
             yield f"Attempt {found.blind.number} was not protected. Test the model, or go back to before it."
     if found.latest("gap", "log_failed"):

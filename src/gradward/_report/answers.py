@@ -21,6 +21,7 @@ _SIGNS = (
     "group_named",
     "lie",
     "regrouped",
+    "bad_group",
 )
 _DOUBTS = ("too_many_suspects", "diverged", "replicas_differ", "long_suspect", "split_vote", "auditor_wrong")
 

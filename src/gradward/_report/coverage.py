@@ -39,10 +39,16 @@ def _unjudged(history: History) -> Iterator[str]:
             yield f"Nobody could be named{when}: {attempt.exposed}."
         elif unjudged and attempt.compares != "votes":  # A vote needs no third group.
             yield (
-                f"Nobody could be named on {sum(each.unjudged for each in steps):,} of "
+                f"Detection could not run on {sum(each.unjudged for each in steps):,} of "
                 f"{plural(sum(each.count for each in steps), 'step')}{when}, first at step "
                 f"{unjudged[0].first_unjudged:,}: there were fewer than 3 {attempt.compares} to compare."
             )
+    if (
+        0
+        < sum(each.steps.count for each in history.stretches)
+        == sum(each.steps.skipped for each in history.stretches)
+    ):
+        yield "Every step was skipped for its loss scale, so no gradient was judged."
 
 
 def _unrecorded(history: History, lineage: Lineage) -> Iterator[str]:
@@ -52,7 +58,7 @@ def _unrecorded(history: History, lineage: Lineage) -> Iterator[str]:
         cause = (
             "older files of the log were rotated away, or it was cut"
             if any(log.missing for log in partial)
-            else "the log could not be written, as on a full disk"
+            else "the log could not be written, as on a full disk, or cannot all be read here"
         )
         yield f"Some records are missing, and may have held a verdict: {cause}."
     if thin := [attempt for attempt in history.attempts if 2 * attempt.logs <= attempt.keepers]:

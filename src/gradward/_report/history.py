@@ -146,7 +146,12 @@ class _Teller:
             self._stretches[-1].steps.rest()
             if not self._stretches[-1].steps.count:
                 entries = self._stretches.pop().entries + entries
-        steps = Steps(self._attempt.rows, self._grid)
+        verdicts = (
+            each for each in entries if each.agreed and each.kind in ("named", "group_named", "resumed")
+        )
+        steps = Steps(
+            self._attempt.rows, self._grid, (worker for each in verdicts for worker in each.workers)
+        )
         self._stretches.append(Stretch(self._attempt, steps, step, self._resumptions, entries=entries))
         self._named = {
             (entry.verdicts[0].worker, entry.step): entry

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,8 @@ class Sample(NamedTuple):
 
 
 class Steps:
-    def __init__(self, rows: Mapping[Worker, int], grid: Grid) -> None:
+    def __init__(self, rows: Mapping[Worker, int], grid: Grid, named: Iterable[Worker]) -> None:
+        """`named` are those that the guard may have stopped comparing with the others."""
         self.columns = grid.strip()
         self.count, self.last = 0, -1
         self.streak: Counts = np.zeros(len(rows), np.int64)  # The last steps in which each was suspect.
@@ -44,12 +45,14 @@ class Steps:
         self.suspected: Counts = np.zeros(len(rows), np.int64)
         self.first_suspected: dict[int, int] = {}
         self.farthest: Floats = np.zeros(len(rows))  # In percent of the typical distance.
-        self.unjudged = self.first_unjudged = 0  # Updates for which no rows were compared.
+        self.unjudged = self.first_unjudged = 0  # Updates with a row that was compared with no others.
+        self.skipped = 0
         self.last_loss: float | None = None
         self.losses, self.last_watched = 0, -1  # How many steps have a loss, and the last of them.
         self.bursts: dict[int, int] = {}  # The step at which each row was first suspect and very far off.
         self._loud = np.zeros((_LOUD_STEPS - 1, len(rows)), bool)
         self._rows, self._grid = rows, grid
+        self._named = self._flags([list(named)])[0]
         self._waiting: list[Step] = []
         self._recent: deque[Step] = deque(maxlen=_BEFORE)
         self._followed: list[tuple[int, int, list[Sample]]] = []
@@ -137,7 +140,10 @@ class Steps:
         for row in np.flatnonzero(suspect.any(0)).tolist():
             self.first_suspected.setdefault(row, int(numbers[suspect[:, row].argmax()]))
         skipped = np.array([step.data.get("skipped") is True for step in steps])
-        if len(unjudged := numbers[np.isnan(distance).all(1) & ~skipped]):
+        self.skipped += int(skipped.sum())
+        unseen = np.isnan(distance)
+        trusted = unseen & ~(out | excused | suspect | self._named)
+        if len(unjudged := numbers[(unseen.all(1) | trusted.any(1)) & ~skipped]):
             self.first_unjudged = self.first_unjudged if self.unjudged else int(unjudged[0])
             self.unjudged += len(unjudged)
 

@@ -87,7 +87,13 @@ class Attempt:
             return "the guard only watched"
         if self.n < 3:
             return "fewer than 3 workers have no majority"
-        return "" if self.tolerance else f"rule {self.rule} bounds nothing"
+        if self.tolerance:
+            return ""
+        return (
+            "rule mean bounds nothing"
+            if self.rule == "mean"
+            else f"rule {self.rule} withstands no bad worker here"
+        )
 
 
 class Spending(NamedTuple):
