@@ -1,7 +1,9 @@
 """A masked job in memory: the real desk and real maskers, with a clock that the test moves."""
 
 import copy
+import tempfile
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import torch
 
@@ -24,16 +26,20 @@ from gradward._protocol.members import Members
 from gradward._protocol.office import Office
 from gradward._protocol.terms import Terms
 from gradward._protocol.wire import Head, encode
+from gradward._server.trees import Packer, unpack
 from tests.protocol.bench import Bench, Vector, credentials
 
 GARBAGE = object()
 
 
 class Player:
-    def __init__(self, table, name, least=None):
+    def __init__(self, table, name, folder=None):
+        """With an earlier player's `folder`, this is that worker after a restart."""
         self.table, self.name, self.model = table, name, copy.deepcopy(table.learner.blueprint.model)
-        self.blueprint, self.credentials = Blueprint.of(self.model), credentials(name, "worker")
-        self.masker, self.call, self.head = Masker(self.blueprint, least), None, None
+        shared = credentials(name, "worker")
+        self.folder = folder or Path(tempfile.mkdtemp(dir=shared.folder))
+        self.blueprint, self.credentials = Blueprint.of(self.model), replace(shared, folder=self.folder)
+        self.masker, self.call, self.head = Masker(self.blueprint, None), None, None
 
     def send(self, parcel=None):
         table, masker, card = self.table, self.masker, self.masker.card(self.credentials)
@@ -75,7 +81,19 @@ class Player:
 class Table(Bench):
     job: Coordinator
 
-    def __init__(self, n=12, size=3, rule="auto", f=None, model=None, action="exclude", saved=None, **terms):
+    def __init__(
+        self,
+        n=12,
+        size=3,
+        rule="auto",
+        f=None,
+        model=None,
+        action="exclude",
+        saved=None,
+        players=None,
+        **terms,
+    ):
+        """`players` are those that outlive an earlier table."""
         self.now, self.events, self.names = 0.0, [], [f"w{at}" for at in range(n)]
         rule, model = Rule(rule, f), Vector(16) if model is None else model
         limits = group_terms(rule, n, size, None)
@@ -89,6 +107,7 @@ class Table(Bench):
         self.guard = GroupGuard(settings, self.learner.blueprint, Outputs(), [])
         if saved is not None:
             self.guard.resume(saved, [])
+        self.guard._engine.roster.listener = self.events.append
         self.guard.tell, members = self.events.append, Members(list(self.names))
         self.job = job = GroupCoordinator(
             self.terms, rule, self.learner, self.guard, members, lambda: self.now
@@ -98,6 +117,9 @@ class Table(Bench):
             job, self.gate, lambda: CardReader(credentials("w0", "worker").ca_pem, lambda _: None)
         )
         self.office, self.players = Office(job, self.gate), {name: Player(self, name) for name in self.names}
+        self.players = self.players if players is None else players
+        for player in self.players.values():
+            player.table = self
         self.seat_all()
 
     @property
@@ -125,12 +147,31 @@ class Table(Bench):
     def step(self, rows, losses=None):
         """Those without a row are silent, and the deadline passes if it must. Returns the update."""
         self.send_all(rows, losses)
-        self.now += 1 + self.job.seconds_left()
-        for weight in self.learner.blueprint.tensors("trained"):
-            weight.data.zero_()  # So that the update can be read off exactly.
-        update = self.close()
+        self.now += self.job.seconds_left()
+        updates, apply = [torch.zeros(len(self.weights))], self.learner.apply
+        self.learner.apply = lambda update, *more: updates.append(update.clone()) or apply(update, *more)
+        try:
+            self.close()
+        finally:
+            self.learner.apply = apply
         self.fetch()
-        return update
+        return updates[-1]
+
+    def restart(self, name):
+        self.players[name] = Player(self, name, self.players[name].folder if name in self.players else None)
+        self.players[name].send()
+
+    def wait(self):
+        """Lets time pass until the step has its groups. Returns how long that took."""
+        start = self.now
+        while (left := self.job.seconds_left()) and not self.groups:
+            self.now += left
+        self.fetch()
+        return self.now - start
+
+    def saved(self):
+        packer = Packer()
+        return unpack(packer.pack(self.guard.state_dict(), ""), packer.tensors)
 
     def rows(self, scale=1.0, **others):
         """Honest ones, but for `others`. None leaves that worker's out."""

@@ -114,7 +114,7 @@ def test_ranges_rise_at_once_and_fall_slowly():
     assert ranges.exponents == [-12, -20, 2]
     ranges.follow([[2.0**-12, 0, 0]], [4])
     for _ in range(8):
-        ranges.follow([[0, 0, 0]], [4])
+        ranges.follow([[2.0**-30, 0, 0]], [4])
     assert ranges.exponents == [-6, -14, 2]
 
 

@@ -3,28 +3,10 @@
 import pytest
 import torch
 
-from gradward._protocol.wire import encode
-from gradward._server.trees import Packer, unpack
-from tests.masking.table import GARBAGE, Player, Table, mean
+from tests.masking.table import GARBAGE, Table, mean
 from tests.masking.test_steps import close
 
 pytestmark = pytest.mark.usefixtures("cards_read_once")
-
-
-def seconds_held(table):
-    """Lets the pause pass, if there is one."""
-    left = table.job.seconds_left()
-    if table.groups:
-        table.fetch()
-        return 0
-    assert table.job.status()["state"] == "no quorum"
-    table.now += left
-    return left + seconds_held(table)
-
-
-def restart(table, name):
-    table.players[name] = Player(table, name)
-    table.players[name].send()
 
 
 @pytest.mark.parametrize(
@@ -34,7 +16,7 @@ def test_a_worker_that_voids_every_step_makes_the_job_wait_ever_longer(n, size, 
     table, pauses = Table(n, size), []
     for _ in range(12):
         assert not table.step(table.rows(w1=row)).any()
-        pauses.append(seconds_held(table))
+        pauses.append(table.wait())
     assert pauses == [0, *(2**doublings for doublings in range(1, 12))]
     assert table.kinds("void_step")
     assert words in next(event.message for event in table.events if event.kind == "no_quorum")
@@ -47,36 +29,10 @@ def test_a_restart_ends_a_pause_but_not_every_time():
         for _ in range(2):
             table.step(table.rows(w1=GARBAGE))
         assert not table.groups
-        restart(table, "w1")
+        table.restart("w1")
         table.job.seconds_left()
         table.fetch()
         assert bool(table.groups) == ends
-
-
-@pytest.mark.parametrize("server_restarts", [False, True])
-def test_gradients_that_repeat_go_back_to_their_groups(server_restarts):
-    table, packer = Table(10), Packer()
-    rows, groups = table.rows(), table.groups
-    others = {name: row for name, row in rows.items() if name != "w1"}
-    assert not table.step(others).any()
-    assert not table.step(others).any()
-    if server_restarts:
-        before = table
-        table = Table(10, saved=unpack(packer.pack(before.guard.state_dict(), ""), packer.tensors))
-        table.call("w1", encode(op="leave"))
-        for name in others:
-            table.players[name], before.players[name].table = before.players[name], table
-            table.players[name].send()
-        del table.players["w1"]
-        table.step({})
-        table.step(others)
-    table.job.seconds_left()
-    assert "The earlier groups lack 'w1'" in table.job.trouble
-    restart(table, "w1")
-    assert not seconds_held(table)
-    assert table.groups == groups
-    assert not table.guard.suspicion.random
-    close(table.step(rows), mean(rows))
 
 
 def test_a_newcomer_voids_few_of_the_steps_that_are_done_again():
@@ -86,7 +42,7 @@ def test_a_newcomer_voids_few_of_the_steps_that_are_done_again():
         table.step(each)
     for name in "ab":
         table.names.append(name)
-        restart(table, name)
+        table.restart(name)
     table.guard.dealer.deal = lambda *_: (("a", "w0", "w1"), ("b", "w2", "w3"))
     table.step(table.rows(a=None, b=None))
     voids = 0
@@ -96,9 +52,17 @@ def test_a_newcomer_voids_few_of_the_steps_that_are_done_again():
     assert voids == 4
 
 
-def test_one_worker_cannot_have_earlier_groups_brought_back():
-    table = Table(10)
+@pytest.mark.parametrize("same_model", [False, True])
+def test_one_worker_cannot_choose_its_mates(same_model):
+    table = Table(9, f=1)
+    groups, card = table.groups, table.job.cards["w1"].digest
+    wish = {"group": ["w1", *next(g for g in groups if "w1" not in g)[:2]], "same_model": same_model}
+    table.call("w1", table.head(bytes=None, withheld="repeat", sent_to=wish, card=card))
+    assert not table.step(table.rows(w1=None)).any()
+    table.players["w1"].send()
+    table.wait()
+    assert {*table.groups} <= {*groups}
     for _ in range(2):
-        table.call("w1", table.head(bytes=None, withheld="repeat", card=table.job.cards["w1"].digest))
-        table.step(table.rows(w1=None))
-    close(table.step(rows := table.rows(w1=None)), mean(rows))
+        assert table.step(table.rows()).any()
+        table.wait()
+    assert table.groups == groups

@@ -9,7 +9,6 @@ from torch import nn
 
 import gradward
 from gradward._protocol.wire import encode
-from gradward._server.trees import Packer, unpack
 from tests.masking.table import GARBAGE, Player, Table, mean
 
 pytestmark = pytest.mark.usefixtures("cards_read_once")
@@ -75,21 +74,37 @@ def test_buffers_and_the_loss_go_under_the_masks_too():
 
 
 @pytest.mark.parametrize("n", [6, 9, 12])
-def test_a_dropout_costs_its_group_one_step(n):
+def test_a_lost_workers_group_is_left_out_for_four_deadlines(n):
     table = Table(n)
-    group, rows = table.group_of("w1"), table.rows(w1=None)
-    close(table.step(rows), mean(rows, group))
+    group = table.group_of("w1")
+    for seconds in 0, 6:
+        table.now += seconds
+        close(table.step(rows := table.rows(w1=None)), mean(rows, group))
     close(table.step(rows := table.rows(w1=None)), mean(rows))
-    assert table.now == 4  # One deadline.
-    assert bool(table.kinds("few_groups")) == (n == 9)
+    assert table.now == 8
+    assert table.guard.summary()["secure_groups"]["unjudged_steps"] == 3 * (n < 12)
+    assert len(table.kinds("few_groups")) == 3 * (n < 12)
     assert not table.guard.suspicion.records
 
 
-def test_a_step_short_of_its_quorum_is_void_and_the_next_is_whole():
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_a_step_short_of_its_quorum_is_bounded_and_the_next_is_whole(earlier_steps):
     table = Table(10)
-    assert not table.step(table.rows(w1=None)).any()
+    last = table.step(table.rows()) if earlier_steps else torch.zeros(16)
+    (lost, *_), (bad, *_), honest = table.groups
+    rows = table.rows(**{lost: None, bad: 250 * (-1.0) ** torch.arange(16)})
+    update, sound = table.step(rows), mean({name: rows[name] for name in honest})
+    assert update.any()
+    assert (update - update.clamp(torch.minimum(last, sound), torch.maximum(last, sound))).abs().max() < 1e-5
+    close(table.step(rows := table.rows(**{lost: None})), mean(rows))
+    assert table.kinds("short_step", "void_step", "no_quorum") == ["short_step"]
+
+
+def test_a_lone_group_goes_on_without_a_member_by_repeating_its_last_update():
+    table = Table(4)
+    last = table.step(table.rows())
+    close(table.step(table.rows(w1=None)), last)
     close(table.step(rows := table.rows(w1=None)), mean(rows))
-    assert table.kinds("void_step", "no_quorum") == ["void_step"]
 
 
 def test_with_f_a_job_waits_for_a_worker_that_it_needs():
@@ -117,6 +132,7 @@ def test_a_worker_that_keeps_dropping_out_is_left_without_a_seat(how):
         if not (seated and how == "silent"):
             player.send()
         assert table.step(rows).any()
+        table.now += 8
     assert spoilt == 4
 
 
@@ -127,26 +143,29 @@ def test_an_attacker_spoils_only_its_own_group_and_is_named_across_a_restart(row
         group, rows = table.group_of("w4"), table.rows(w4=sent)
         close(table.step(rows), mean(rows, group))
 
-    table, packer = Table(9), Packer()
+    table = Table(9)
     for _ in range(12):
         attack(table)
     assert not table.guard.named
-    groups, table = (
-        table.groups,
-        Table(9, saved=unpack(packer.pack(table.guard.state_dict(), ""), packer.tensors)),
-    )
+    groups, table = table.groups, Table(9, saved=table.saved())
     assert table.groups == groups
     for _ in range(11):
         attack(table)
     ((name, verdict),) = table.guard.named.items()
     assert (name, verdict.kind, verdict.since) == ("w4", "groups", 0)
     assert "bad in 23 of 23 random groupings" in verdict.reason
-    close(table.step(rows := table.rows(w4=None)), mean(rows))
+    for _ in range(3):  # Without it there would be two groups, which outvote nobody.
+        groups = table.groups
+        attack(table)
+        assert len(groups) == 3
+        assert table.groups == groups
 
 
-def test_a_state_of_version_1_goes_on():
-    golden = json.loads((Path(__file__).parent / "golden" / "state-v1.json").read_text())
-    table = Table(9, saved=Table(9).guard.state_dict() | {"masking": golden})
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_goes_on(version):
+    golden = json.loads((Path(__file__).parent / "golden" / f"state-v{version}.json").read_text())
+    table, again = (Table(9, saved=Table(9).guard.state_dict() | {"masking": golden}) for _ in range(2))
+    assert table.guard.job == again.guard.job == golden.get("job", again.guard.job)
     assert table.job.masking("w0")["exponents"] == [9]
     assert list(table.group_of("w4")) == ["w3", "w4", "w5"]
     table.step(table.rows(w4=GARBAGE))
@@ -161,15 +180,64 @@ def test_unequal_data_are_no_ground_for_suspicion():
     assert table.guard.dealer.deals == 1
 
 
+@pytest.mark.parametrize("n", [9, 10, 12])
+@pytest.mark.parametrize("rule", ["auto", "median"])
+def test_a_wrong_verdict_leaves_an_attacker_outvoted(n, rule):
+    table = Table(n, rule=rule)
+    quorum = table.job.quorum
+    table.step(table.rows())
+    for position in 0, 1:
+        table.guard._engine.court(0).name(position, 0, "groups", "it was framed", ())
+    for step in range(8):
+        update = table.step(table.rows(w5=torch.full((16,), -100.0 - step)))
+        assert 0 < update.min() <= update.max() < 2
+        assert (table.job.quorum, len(table.groups)) == (quorum, 3)
+
+
+def test_one_value_that_is_not_finite_costs_a_worker_nothing_but_its_step():
+    table = Table()
+    groups, rows = table.groups, table.rows(w2=torch.full((16,), torch.nan))
+    close(table.step(rows), mean(rows, table.group_of("w2")))
+    close(table.step(rows := table.rows()), mean(rows))
+    assert (table.groups, table.guard.named) == (groups, {})
+    assert [event.workers for event in table.events if event.kind == "not_finite"] == [("w2",)]
+
+
 @pytest.mark.parametrize("action", ["exclude", "stop"])
-def test_a_worker_whose_gradient_is_not_finite_sends_nothing_and_is_named(action):
+def test_a_worker_whose_gradients_are_never_finite_is_named(action):
     table = Table(action=action)
-    group, rows = table.group_of("w2"), table.rows(w2=torch.full((16,), torch.nan))
-    close(table.step(rows), mean(rows, group))
-    assert [(verdict.worker, verdict.kind) for verdict in table.guard.named.values()] == [
-        ("w2", "not_finite")
-    ]
+    for _ in range(7):
+        assert table.step(table.rows(w2=torch.full((16,), torch.nan))).isfinite().all()
+    assert [(v.worker, v.kind, v.since) for v in table.guard.named.values()] == [("w2", "not_finite", 0)]
     assert bool(table.job.trouble) == (action == "stop")
+
+
+@pytest.mark.parametrize("padding_groups", [1, 2])
+def test_steps_padded_with_zeros_name_nobody_and_clip_nothing(padding_groups):
+    table = Table(9)
+    zeros = {name: torch.zeros(16) for group in table.groups[:padding_groups] for name in group}
+    for step in range(42):
+        update = table.step(rows := table.rows(**zeros if 5 <= step < 40 else {}))
+        torch.testing.assert_close(update, mean(rows))
+    assert (table.guard.dealer.deals, table.guard.named) == (1, {})
+
+
+def test_the_range_follows_gradients_that_fall_below_its_step():
+    table = Table(3)
+    table.step(table.rows())
+    for _ in range(40):
+        update = table.step(rows := table.rows(1e-7))
+    torch.testing.assert_close(update, mean(rows), rtol=0.02, atol=0)
+
+
+def test_a_gross_outlier_is_told_of_its_group_and_counted_for_its_members():
+    table = Table(9)
+    table.step(table.rows())
+    group = table.group_of("w4")
+    table.step(table.rows(w4=torch.full((16,), 250.0)))
+    assert [(e.workers, e.data["group"]) for e in table.events if e.kind == "bad_group"] == [((), group)]
+    assert not table.kinds("outlier")
+    assert table.guard.summary()["left_out"] == [{"worker": name, "steps": 1} for name in group]
 
 
 def test_the_first_to_report_a_diverged_model_are_not_named():

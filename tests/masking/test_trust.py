@@ -69,7 +69,10 @@ def test_a_worker_whose_card_its_mates_refuse_loses_its_seat():
     table.job.cards["w1"] = replace(table.job.cards["w1"], signature="00")
     table.players["w1"].masker.card = lambda _: table.job.cards["w1"]
     table.step(table.rows())
-    assert sum(bool(table.step(table.rows()).any()) for _ in range(16)) >= 12
+    for _ in range(16):
+        table.wait()
+        table.step(table.rows())
+    assert len(table.kinds("short_step", "void_step")) <= 4
 
 
 def test_a_mate_on_the_workers_own_revocation_list_is_refused(tmp_path):
@@ -101,24 +104,6 @@ def test_no_mask_is_used_twice():
     assert player.wrap(ROW + 1).fields == {"withheld": "repeat"}
     told(player, step=1)
     assert (player.wrap(ROW).body[0] != first).float().mean() > 0.8
-
-
-def test_no_gradient_goes_to_two_groups_even_after_a_restart():
-    def without_a_mate(group):
-        return {name: card for name, card in group.items() if name != "w3"}
-
-    table, again = Table(4), Table(4)
-    player = table.players["w0"]
-    assert player.wrap(ROW).body
-    player.table, again.players["w0"] = again, player
-    again.seat_all()
-    again.job.open_step()
-    again.fetch()
-    assert player.masker.run == again.job.run
-    told(player, without_a_mate)
-    assert player.wrap(ROW).fields == {"withheld": "repeat"}
-    told(player, step=1)
-    assert player.wrap(ROW).body
 
 
 def test_masks_cancel_only_among_workers_that_got_the_same_model():
@@ -158,6 +143,10 @@ def test_the_server_takes_no_plain_row_and_no_long_card():
         (table.head(bytes=None), "card"),
         (table.head(card=card.digest), "malformed"),
         (table.head(card=card.digest, bytes=None, withheld="tired"), "malformed"),
+        *(
+            (table.head(card=card.digest, bytes=None, withheld="repeat", sent_to=each), "malformed")
+            for each in ([], {}, {"group": ["w1", "w2"], "same_model": True}, {"group": ["w0", 1]})
+        ),
         (encode(op="card", run=table.job.run, card=asdict(card) | {"chain": card.chain * 30}), "malformed"),
     ):
         with pytest.raises(gradward.RefusedError) as caught:

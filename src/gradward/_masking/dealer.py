@@ -5,7 +5,8 @@ import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-Groups = tuple[tuple[str, ...], ...]
+Group = tuple[str, ...]  # Sorted.
+Groups = tuple[Group, ...]
 
 LEAST_SIZE, MOST_SIZE = 2, 32
 _LONGEST_PAUSE = 256  # Also the steps after which one dropout is forgotten.

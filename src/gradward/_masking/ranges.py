@@ -13,6 +13,7 @@ import numpy as np
 from gradward._masking.fixed_point import MOST_EXPONENT
 
 HEADROOM = 8  # In doublings, like all figures here.
+_FAINT = 25  # Below the range. The one unit that stands for a gradient too small to encode is less.
 _FIRST, _SEARCH, _DECAY = 8.0, 16.0, 0.25
 
 
@@ -21,7 +22,7 @@ class Ranges:
     """The trained parameters come first, and then the buffers."""
 
     levels: list[float]
-    settled: bool = False  # A gradient that is not zero has been seen.
+    settled: bool = False  # A gradient has been seen that was not too small for the range.
 
     @classmethod
     def first(cls, parts: int) -> Self:
@@ -43,5 +44,7 @@ class Ranges:
             wanted = np.log2(needed)
         new = np.maximum(wanted, old - _DECAY) if self.settled else np.where(needed, wanted, old - _SEARCH)
         new[trained:] = np.where(needed, new, old)[trained:]  # Zeros that stay zero say nothing.
+        if self.settled and not top:  # Most are padding an epoch, and their gradients will be back.
+            new[:trained] = old[:trained]
         self.levels = new.clip(-MOST_EXPONENT, MOST_EXPONENT).tolist()
-        self.settled |= top > 0
+        self.settled |= top > 2.0 ** float(np.ceil(old[:trained].max()) - _FAINT)

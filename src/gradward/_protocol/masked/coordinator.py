@@ -1,6 +1,10 @@
-"""The steps of a masked job. A group that lacks a member is dropped whole, and no mask is ever revealed."""
+"""The steps of a masked job. A group that lacks a member is dropped whole, and no mask is ever revealed.
 
-from collections.abc import Collection, Hashable
+Workers mask for one group at each model. So groups change only after an update, and a step that has lost its
+quorum to a dropout makes a cautious one, as a *short step*.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,35 +13,35 @@ import torch
 from gradward._aggregation.aggregate import listed
 from gradward._aggregation.rule import Rule
 from gradward._errors import QuorumError
-from gradward._masking.dealer import Groups
+from gradward._masking.commitments import Commitments
+from gradward._masking.dealer import Group, Groups
 from gradward._masking.fixed_point import TRAILER, WORD, decode
+from gradward._masking.ledger import FILE, Conflict
 from gradward._protocol.coordinator import Batch, Coordinator
 from gradward._protocol.inbox import Inbox
 from gradward._protocol.learner import Learner
 from gradward._protocol.limits import Clock
 from gradward._protocol.masked import parts
 from gradward._protocol.masked.cards import Card
-from gradward._protocol.masked.guard import GroupGuard, Sums
+from gradward._protocol.masked.guard import COMPARABLE, GroupGuard, Sums
 from gradward._protocol.masked.masker import WITHHELD
 from gradward._protocol.masked.retries import Retries
+from gradward._protocol.masked.short_steps import ShortSteps
 from gradward._protocol.members import Members
 from gradward._protocol.terms import Terms
 from gradward._text import plural
 
-_MOST_DOUBLINGS = 3  # Of the deadline.
-_LONGEST_STAY = 256
+_PATIENCE = 4  # Deadlines for which a late worker keeps its group, since each regrouping leaks.
 _SOON = 1e-3
-_ANY_DEAL = "any new deal"
 
 
 @dataclass(frozen=True)
 class _Table:
     """What the workers of one step are told. It never changes within that step."""
 
-    groups: Groups
+    groups: dict[int, Group]  # By their place in the deal.
     cards: dict[str, Card]
     exponents: list[int]
-    seating: Hashable  # What has been tried, if the step is void.
 
 
 class GroupCoordinator(Coordinator):
@@ -53,12 +57,16 @@ class GroupCoordinator(Coordinator):
         self.cards: dict[str, Card] = {}
         self._table: _Table | None = None
         self._withheld: dict[str, str] = {}
+        self._conflicts: dict[str, Conflict] = {}  # What those that withheld a repeat have said of it.
         self._enough = False  # The step that has closed had its quorum.
+        self._regroups = False  # Enough workers are left for one, in other groups.
         self._absent: set[str] = set()  # Those seated in the last step whose row did not come.
-        self._retries, self._cause = Retries(terms.deadline, clock), ""  # Why the last step was void.
+        self._late: dict[str, float] = {}  # Until when each keeps its group, though it has missed a step.
+        self._retries, self._cause = Retries(terms.deadline, clock), ""  # Why the last step fell short.
         self._diverged = False
-        self._repeating = False  # Most workers have the very gradient that they have sent in another group.
-        self._stay, self._stay_until = 1, 0  # In steps, with the groups that were brought back for that.
+        self._model = learner.digest()
+        self._commitments, self._short = Commitments(self._model), ShortSteps(terms.f)
+        self._resumed = guard.suspicion.groups  # They may have had the model of the checkpoint.
 
     def take_card(self, name: str, card: Card) -> None:
         """With a new key, as after its restart, a worker cannot cancel the masks of this step's group."""
@@ -67,18 +75,21 @@ class GroupCoordinator(Coordinator):
             self._retries.note_restart(name)
         self.cards[name] = card
 
-    def withhold(self, name: str, reason: str) -> None:
+    def withhold(self, name: str, reason: str, conflict: Conflict | None) -> None:
         if name not in self.inbox.whole:
             self._give_up_on(name)
             self._withheld[name] = reason
+            if conflict is not None:
+                self._conflicts[name] = conflict
             message = f"Worker {name!r} sent nothing in step {self.step}: {WITHHELD[reason]}."
             self.cry("withheld", message, name, reason=reason)
 
     def masking(self, name: str) -> dict[str, Any]:
         if (table := self._table) is None or name not in table.cards:
             return {}
-        group = next(group for group in table.groups if name in group)
-        return {"group": {mate: asdict(table.cards[mate]) for mate in group}, "exponents": table.exponents}
+        group = next(group for group in table.groups.values() if name in group)
+        cards = {mate: asdict(table.cards[mate]) for mate in group}
+        return {"group": cards, "exponents": table.exponents, "job": self.guard.job}
 
     def expects(self, name: str) -> bool:
         return name in self.attendance.awaited
@@ -99,45 +110,54 @@ class GroupCoordinator(Coordinator):
         if self._is_idle() or self._opened is None:
             return None
         left = self._opened + self.terms.deadline - self.clock()
+        patience = left + (_PATIENCE - 1) * self.terms.deadline
         if self._table is None:
             if self._starting and left > 0 and len(self._available()) + self._barred < self.terms.planned:
                 return left
             if self._seat():
-                return self.terms.deadline
-            if not self._paused:
+                return self.seconds_left()
+            if len(self._available()) < self.least_workers:
                 return self._starve(left)
-            self._starve(0)
-            return max(self._retries.seconds_left, _SOON)
+            if self._is_paused:
+                self._starve(0)
+                return max(self._retries.seconds_left, _SOON)
+            return patience if patience > 0 else self._starve(0)
         silent = self.attendance.awaited - self.inbox.whole.keys()
         if self._received >= self.quorum:
             return self._until_closing(left) if silent else 0
         self._quorate = None
         if len(self._available() - silent) < self.least_workers:
             return self._starve(left)
-        # Other groups would do. In case it is the deadline that is too short, each void step doubles it.
-        more = self.terms.deadline * (2 ** min(self._void_steps, _MOST_DOUBLINGS) - 1)
-        return max(left + more, 0) if silent else 0
+        if not silent or patience > 0:
+            return patience if silent else 0
+        there = self._available() - silent
+        groups = len(self._complete(there)) + len(there - self._table.cards.keys()) // self.terms.group_size
+        return 0 if self._can_move(groups) else self._starve(0)
 
     def close_step(self) -> Batch:
         self._absent = set(self._table.cards if self._table else ()).difference(self.inbox.whole)
-        if (count := self._received) < self.quorum:
-            self.starved = False
-        elif count < 3 <= self.terms.planned // self.terms.group_size:
-            message = f"Step {self.step} has {plural(count, 'group')}, too few to outvote a bad one."
-            self.cry("few_groups", f"{message} Add workers, or set guard.f so that such a step waits.")
-        self._enough = count >= self.quorum
+        self._enough = self._received >= self.quorum
+        left = len(self._available() - self._absent)
+        self._regroups = left >= self.least_workers and len(self._conflicts) <= len(self.inbox.whole)
+        self.starved &= self._enough
         return super().close_step()
 
+    def compute(self, batch: Batch) -> None:
+        super().compute(batch)
+        self._model = self.learner.digest()
+
     def open_step(self) -> None:
+        opened = self._opened or 0
         super().open_step()
         if self._table is not None:
-            self._look_back(self._table)
-        self._table, self._withheld, self.attendance.awaited = None, {}, set()
+            self._look_back(self._table, opened)
+        self._commitments.note_model(self._model, self.step)
+        self._table, self._withheld, self._conflicts, self.attendance.awaited = None, {}, {}, set()
         if not self.finished:
             self._seat()
 
     def status(self) -> dict[str, Any]:
-        return super().status() | {"groups": self._table.groups if self._table else []}
+        return super().status() | {"groups": tuple(self._table.groups.values()) if self._table else []}
 
     @property
     def _received(self) -> int:
@@ -148,9 +168,14 @@ class GroupCoordinator(Coordinator):
         return self._diverged
 
     @property
-    def _paused(self) -> bool:
-        """For a step that could not be seated: whether that was in spite of enough workers."""
-        return self._table is None and self._void_steps > 0 and len(self._available()) >= self.least_workers
+    def _is_paused(self) -> bool:
+        """For a step that could not be seated in spite of enough workers."""
+        return bool(self._cause) and self._retries.refused
+
+    def _suffice(self, names: Collection[str]) -> bool:
+        """A verdict may be wrong, so none takes a job below the groups that can outvote a bad one."""
+        least = COMPARABLE * self.terms.group_size
+        return super()._suffice(names) and (len(names) >= least or self.terms.planned < least)
 
     def _new_inbox(self) -> Inbox:
         return Inbox(torch.float32, sum(self._sizes) + TRAILER, 0, self.terms.planned)
@@ -169,85 +194,126 @@ class GroupCoordinator(Coordinator):
     def _saying(self, reason: str) -> list[str]:
         return [name for name, given in self._withheld.items() if given == reason]
 
-    def _look_back(self, table: _Table) -> None:
-        guard, seated = self.guard, table.cards.keys()
+    def _look_back(self, table: _Table, opened: float) -> None:
+        seated, commitments, conflicts = table.cards.keys(), self._commitments, self._conflicts
+        for group in table.groups.values():
+            commitments.bound |= dict.fromkeys(set(group) - self._absent, group)
+        commitments.bound |= {name: each.group for name, each in conflicts.items() if each.same_model}
+        if 2 * len(conflicts) > len(seated):
+            commitments.note_repeats({name: each.group for name, each in conflicts.items()}, self.step)
+        self._late = {name: until for name, until in self._late.items() if name not in seated}
+        self._late |= dict.fromkeys(seated - self._available(), opened + _PATIENCE * self.terms.deadline)
         self._absent |= seated - self._available()
         if 2 * len(self._absent) < len(seated):  # Otherwise the fault is the job's.
             # If a key was refused, its holder may be at fault. That one is in such a group every time.
             refusing = set(self._saying("cards"))
-            mates = (group for group in table.groups if refusing.intersection(group))
-            guard.dealer.note_dropouts(self._absent.union(*mates), self.step - 1)
-        if not self._void_steps:
+            mates = (group for group in table.groups.values() if refusing.intersection(group))
+            self.guard.dealer.note_dropouts(self._absent.union(*mates), self.step - 1)
+        if not self._cause:
             self._retries = Retries(self.terms.deadline, self.clock)
-            self._repeating &= self.step < self._stay_until
-        elif 2 * len(self._saying("repeat")) > len(seated):
-            guard.earlier = [groups for groups in guard.earlier if not {*table.groups} <= {*groups}]
-            # After a restart the gradients repeat for as long as the steps do, so each stay is longer.
-            self._repeating, self._stay_until = True, self.step + self._stay
-            self._stay = min(2 * self._stay, _LONGEST_STAY)
-            self._retries.note_failure(_ANY_DEAL, for_good=True)
         elif not self._diverged:
-            self._retries.note_failure(table.seating)
-
-    def _earlier_groups(self, available: set[str]) -> Groups:
-        """Workers send a gradient again to the group that has had it, since that shows nothing new."""
-        for groups in self.guard.earlier if self._repeating else ():
-            whole = tuple(group for group in groups if available.issuperset(group))
-            if len(whole) >= self.quorum and self._retries.allows(whole):
-                return whole
-        return ()
+            self._retries.note_failure(frozenset(seated))
 
     def _seat(self) -> bool:
-        available, guard = self._available(), self.guard
+        available, guard, absent = self._available(), self.guard, self._absent | self._late.keys()
+        self._retries.refused = False
         if len(available) < self.least_workers:
             return False
-        seating: Hashable
-        if groups := self._earlier_groups(available):
-            seating = guard.bring_back(groups, self._absent)
-        else:
+        if (kept := self._committed_groups(available)) is None:
+            kept = self._waiting_groups(available)
+        elif len(kept) < self.quorum and (not self._can_move(len(kept)) or self._waits_for(available)):
+            return False
+        if kept is None:
             names = guard.dealer.choose(available, self.step, self.least_workers)
-            if not self._retries.allows(seating := _ANY_DEAL if self._repeating else frozenset(names)):
-                return False
-            old_model = self._void_steps or (self._starting and guard.earlier)
-            groups = guard.seat(names, self._absent, not old_model)
-        cards = {name: self.cards[name] for group in groups for name in group}
-        self._table = _Table(groups, cards, guard.ranges.exponents, seating)
-        self.attendance.awaited, self._opened = set(cards), self.clock()
+        else:
+            names = {name for group in kept for name in group}
+        if not self._retries.allows(frozenset(names)):
+            return False
+        if kept is None:
+            kept = guard.seat(names, absent)
+        else:
+            guard.keep(kept, absent)
+        groups = {at: group for at, group in enumerate(guard.suspicion.groups) if group in kept}
+        self._table = _Table(groups, {name: self.cards[name] for name in names}, guard.ranges.exponents)
+        self.attendance.awaited, self._opened, self._resumed = names, self.clock(), ()
         if self.starved:
             self.starved = False
             self.cry("quorum", f"Step {self.step} has enough workers again.")
         return True
 
-    def _complete(self, senders: Collection[str]) -> dict[int, tuple[str, ...]]:
-        groups = self._table.groups if self._table else ()
-        return {at: group for at, group in enumerate(groups) if all(name in senders for name in group)}
+    def _committed_groups(self, available: set[str]) -> Groups | None:
+        """The groups that workers will still mask for, or None if they may all be dealt anew."""
+        commitments = self._commitments
+        if self._resumed:
+            # If these will not do, the workers say whether they hold to them.
+            whole = tuple(group for group in self._resumed if available.issuperset(group))
+            return whole if self._can_move(len(whole)) else None
+        if commitments.repeating and len(whole := commitments.whole_groups(available, True)) >= self.quorum:
+            return whole
+        if not commitments.bound:
+            return None
+        whole, free = commitments.whole_groups(available, False), available - commitments.members(False)
+        if len(whole) < self.quorum and len(free) >= self.terms.group_size:
+            return whole + self.guard.dealer.deal(free, self.terms.group_size)
+        return whole
+
+    def _waiting_groups(self, available: set[str]) -> Groups | None:
+        """The rest of the present deal, for as long as a late worker keeps its group."""
+        deal, now = self.guard.suspicion.groups, self.clock()
+        late = {name for name, until in self._late.items() if now < until and self._may_return(name)}
+        names = self.guard.dealer.choose(available | late, self.step, self.least_workers)
+        if names <= available or names != {name for group in deal for name in group}:
+            return None
+        whole = tuple(group for group in deal if available.issuperset(group))
+        return whole if len(whole) >= self.quorum else None
+
+    def _waits_for(self, available: set[str]) -> bool:
+        """Whether a short step can still be avoided."""
+        patient = self.clock() < (self._opened or 0) + _PATIENCE * self.terms.deadline
+        return patient and any(map(self._may_return, self._missing(available)))
+
+    def _missing(self, available: set[str]) -> set[str]:
+        resumed = {name for group in self._resumed for name in group}
+        return (resumed | self._commitments.members(True)) - available
+
+    def _may_return(self, name: str) -> bool:
+        return name not in self.members.left and self.bar(name) is None
+
+    def _can_move(self, groups: int) -> bool:
+        return groups >= self.quorum or self._short.is_possible(groups)
+
+    def _complete(self, senders: Collection[str]) -> dict[int, Group]:
+        groups = self._table.groups if self._table else {}
+        return {at: group for at, group in groups.items() if all(name in senders for name in group)}
 
     def _shortage(self) -> str:
-        if self._paused:
+        available, silent = self._available(), self.attendance.awaited - self.inbox.whole.keys()
+        if len(available - silent) < self.least_workers:
             return (
-                f"No quorum at step {self.step}: the last step was void, and no other groups would do. "
-                f"{self._cause}{self._way_out()} The job tries again when a worker joins, leaves or is "
-                f"restarted, or in {max(self._retries.seconds_left, 0):.0f} s."
+                f"No quorum at step {self.step}: it needs {plural(self.quorum, 'complete group')} of "
+                f"{self.terms.group_size}, and has {self._received}. Workers that are there: "
+                f"{len(available)}. No update is made until the groups are complete. Start or repair "
+                "workers, or raise the deadline."
             )
+        message = f"No quorum at step {self.step}: no other groups would do."
+        missing = listed(list(map(repr, sorted(silent | self._missing(available)))))
+        if self._table is None and self._is_paused:
+            return (
+                f"{message} The last step fell short. {self._cause} The job tries again when a worker joins, "
+                f"leaves or is restarted, or in {max(self._retries.seconds_left, 0):.0f} s."
+            )
+        if missing:
+            message += f" These groups lack {missing}: start or repair what is missing."
         return (
-            f"No quorum at step {self.step}: it needs {plural(self.quorum, 'complete group')} of "
-            f"{self.terms.group_size}, and has {self._received}. Workers that are there: "
-            f"{len(self._available())}. No update is made until the groups are complete. Start or repair "
-            "workers, or raise the deadline."
+            f"{message} Workers mask for only one group at each model. To override that, stop the server and "
+            f"all workers, delete {FILE} from each worker's credentials folder, and start them again. The "
+            "server can then subtract the sums, and so learn single gradients."
         )
-
-    def _way_out(self) -> str:
-        if not self._repeating:
-            return ""
-        names = {name for groups in self.guard.earlier[:1] for group in groups for name in group}
-        missing = [repr(name) for name in sorted(names - self._available())]
-        return (
-            f" The earlier groups lack {listed(missing)}." if missing else ""
-        ) + " Draw a new batch for each step, or stop all workers and start them again, and accept that leak."
 
     def _incomplete(self, count: int) -> str:
         words = f"It has {plural(count, 'complete group')} and needs {self.quorum}."
-        words += f" Nothing came from {listed([repr(name) for name in sorted(self._absent)])}."
+        if absent := sorted(self._absent | self._missing(self._available())):
+            words += f" Nothing came from {listed(list(map(repr, absent)))}."
         return words + "".join(
             f" One says that {WITHHELD[why]}." for why in sorted({*self._withheld.values()})
         )
@@ -256,17 +322,18 @@ class GroupCoordinator(Coordinator):
         complete, guard, exponents = self._complete(batch.uploads), self.guard, self.guard.ranges.exponents
         words, width = self.inbox.rows.numpy().view(WORD), sum(self.learner.blueprint.sizes.values())
         slots = {at: [batch.uploads[name].slot for name in group] for at, group in complete.items()}
-        found = {
-            at: decode([words[s] for s in slots[at]], self._sizes, exponents) for at in slots if self._enough
-        }
+        opens = self._enough or self._regroups
+        found = {at: decode([words[s] for s in slots[at]], self._sizes, exponents) for at in slots if opens}
         sound = {at: decoded for at, decoded in found.items() if decoded is not None}
         self._diverged = 2 * len(self._saying("not_finite")) > max(self.terms.planned, len(self._available()))
-        if not sound:
-            self._cause = "In no group did the masks cancel." if found else self._incomplete(len(complete))
-            self.cry("void_step", f"Step {self.step} makes no update. {self._cause}")
-            guard.pass_over(batch.seats)
-            self._weigh(batch, found.keys())
-            raise QuorumError(f"Step {self.step} and those before it made no update. {self._cause}")
+        if not (self._enough and sound):
+            means_only = [self.inbox.rows[slots[at][0], :width] for at in sound]
+            return self._fall_short(batch, len(complete), means_only, found.keys() - sound.keys())
+        self._cause = ""
+        if len(sound) < COMPARABLE:
+            message = f"Step {self.step} has {plural(len(sound), 'group')}, too few to tell a bad one."
+            advice = "An attack could go unseen. Add workers, or set guard.f so that such a step waits."
+            self.cry("few_groups", f"{message} {advice}", groups=len(sound))
         means, matrix = {at: slots[at][0] for at in sound}, self.inbox.rows[:, :width]
         losses = {at: decoded.loss for at, decoded in sound.items() if decoded.loss is not None}
         reference = self._reference(matrix, means.values()).float() if self._rule.needs_reference else None
@@ -275,16 +342,36 @@ class GroupCoordinator(Coordinator):
         buffers = self.learner.blueprint.tensors("buffer")
         guard.ranges.follow([decoded.peaks for decoded in sound.values()], parts.least_ranges(buffers))
         self._weigh(batch, sums.garbled)
+        self._short.remember(update)
         return update, parts.changed(buffers, self.inbox.rows[list(means.values()), width:-TRAILER])
+
+    def _fall_short(
+        self, batch: Batch, complete: int, means: Sequence[torch.Tensor], garbled: Collection[int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A short step if that lets the job regroup, and otherwise a void one."""
+        self._cause = "In no group did the masks cancel." if self._enough else self._incomplete(complete)
+        moves = not self._enough and self._regroups and self._short.is_possible(len(means))
+        if moves:
+            message = f"Step {self.step} makes a cautious update, since no groups can change without one."
+            self.cry("short_step", f"{message} {self._cause}", groups=len(means), quorum=self.quorum)
+        else:
+            self.cry("void_step", f"Step {self.step} makes no update. {self._cause}")
+        self.guard.pass_over(batch.seats, moves)
+        self._weigh(batch, garbled)
+        if not moves:
+            raise QuorumError(f"Step {self.step} and those before it made no update. {self._cause}")
+        unchanged = torch.zeros(1, self.inbox.rows.shape[1] - sum(self.learner.blueprint.sizes.values()))
+        buffers = parts.changed(self.learner.blueprint.tensors("buffer"), unchanged)
+        return self._short.update(means), buffers
 
     def _weigh(self, batch: Batch, garbled: Collection[int]) -> None:
         not_finite = self._saying("not_finite")
         if 2 * len(not_finite) >= len(batch.uploads) + len(self._withheld):  # The late might say so too.
             not_finite = []
-        if spoilt := self.guard.weigh(garbled, self._absent, not_finite):
+        if spoilt := self.guard.weigh(garbled, self._absent | self._late.keys(), not_finite):
             self.cry(
                 "regrouped",
-                f"After step {self.step} all are regrouped, since {plural(len(spoilt), 'group')} had a bad "
-                "sum. Nobody is named for one grouping.",
+                f"After step {self.step} all are regrouped once the model has changed, since "
+                f"{plural(len(spoilt), 'group')} had a bad sum. Nobody is named for one grouping.",
                 groups=spoilt,
             )

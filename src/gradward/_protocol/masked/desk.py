@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gradward._errors import RefusedError
+from gradward._masking.dealer import LEAST_SIZE, MOST_SIZE
+from gradward._masking.ledger import Conflict
 from gradward._protocol import wire
 from gradward._protocol.desk import Answer, Desk, Exchange
 from gradward._protocol.gate import Gate, Peer
@@ -26,7 +28,7 @@ class GroupDesk(Desk):
         if head.need("op", str) != "card":
             return super().answer(peer, head)
         job, own = self._job, peer.identity
-        self._gate.need_attestation(own)
+        self._gate.need_session(peer)
         if head.need("run", str) != job.run:
             raise RefusedError(job.run, "card")
         # Its mates check it too. But if they had to refuse it, they would be the ones to miss the step.
@@ -39,7 +41,8 @@ class GroupDesk(Desk):
         return Answer(wire.encode())
 
     def _vet(self, peer: Peer, head: Head) -> None:
-        super()._vet(peer, head)
+        super()._vet(peer, Head(wire.encode(**{k: v for k, v in head.fields.items() if k != "sent_to"})))
+        _conflict(peer.identity.name, head)
         if head.get("withheld", str) not in (None, *WITHHELD):
             raise malformed("withheld gives no known reason")
         # The gate checks the certificate of each call. Another could expire unseen, and spoil its group.
@@ -51,8 +54,20 @@ class GroupDesk(Desk):
         if (reason := head.get("withheld", str)) is None:
             super()._take(exchange, head)
         else:
-            self._job.withhold(exchange.peer.identity.name, reason)
+            name = exchange.peer.identity.name
+            self._job.withhold(name, reason, _conflict(name, head))
             exchange.outcome = "withheld"
 
     def _extras(self, name: str) -> dict[str, Any]:
         return {"masking": self._job.masking(name)}
+
+
+def _conflict(name: str, head: Head) -> Conflict | None:
+    if (fields := head.get("sent_to", dict)) is None:
+        return None
+    group, same_model = fields.get("group"), fields.get("same_model")
+    if not isinstance(group, list) or set(map(type, group)) != {str} or type(same_model) is not bool:
+        raise malformed("sent_to has a group of names, and same_model")
+    if name not in group or not LEAST_SIZE <= len(set(group)) < 2 * MOST_SIZE:
+        raise malformed("sent_to is no group of this worker's")
+    return Conflict(tuple(sorted(set(group))), same_model)

@@ -2,8 +2,9 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ import torch
 from gradward._errors import ConfigError, RefusedError
 from gradward._identity import Credentials, Trust
 from gradward._masking.dealer import LEAST_SIZE, MOST_SIZE
-from gradward._masking.fixed_point import MOST_EXPONENT, Values, encode
+from gradward._masking.fixed_point import MOST_EXPONENT, encode
+from gradward._masking.ledger import FILE, Ledger
 from gradward._masking.masks import MaskKey
+from gradward._masking.sketch import sketch_of
 from gradward._protocol.blueprint import Blueprint
 from gradward._protocol.bodies import chunks
 from gradward._protocol.masked import parts
@@ -21,10 +24,9 @@ from gradward._protocol.wire import Head, malformed
 
 WITHHELD = {
     "not_finite": "its gradient or a buffer is not finite",
-    "repeat": "it has sent the very same gradient in another group, or has already sent one in this step",
+    "repeat": "another group has had this model or this gradient from it, or it has sent one in this step",
     "cards": "it does not accept the key of a member of its group",
 }
-_REMEMBERED = 1 << 14
 _LOG = logging.getLogger("gradward")
 
 
@@ -42,6 +44,7 @@ class _Seat:
     cards: Mapping[str, Card]
     exponents: list[int]
     model: str  # Masks cancel only among those that were sent the same model.
+    weights: bytes  # The same without the buffers, which can change while the gradient does not.
     buffers: list[torch.Tensor] = field(repr=False)
 
 
@@ -56,7 +59,8 @@ class Masker:
         self._signed: tuple[Credentials, Card, CardReader] | None = None
         self._seat: _Seat | None = None
         self._frozen = b""
-        self._sent: dict[bytes, int] = {}  # The group that each recent gradient went to, both as digests.
+        self._ledger: Ledger | None = None
+        self._job: str | None = None  # The first that it is told of: a server cannot reset it by a new one.
         self._said: set[str] = set()
 
     def begin(self, run: str) -> None:
@@ -83,13 +87,18 @@ class Masker:
             return
         self._masked = True
         if head.need("whole", bool):
-            self._frozen = _digest(blueprint.tensors("frozen"))
+            self._frozen = _digest(blueprint.tensors("frozen")).digest()
         if (group := terms.get("group")) is not None:
-            model = (self._frozen + _digest(blueprint.tensors("trained", "buffer"))).hex()
+            cards, exponents = self._cards(group), self._exponents(terms)
+            if self._job is None:
+                self._job = str(terms.get("job", ""))
+            digest = _digest(blueprint.tensors("trained"))
+            weights = hashlib.sha256(self._frozen + digest.digest() + ascii(self._job).encode()).digest()
+            for chunk in chunks(blueprint.tensors("buffer")):
+                digest.update(chunk)
+            model = (self._frozen + digest.digest()).hex()
             buffers = list(map(parts.widened, blueprint.tensors("buffer")))
-            self._seat = _Seat(
-                head.need("step", int), self._cards(group), self._exponents(terms), model, buffers
-            )
+            self._seat = _Seat(head.need("step", int), cards, exponents, model, weights, buffers)
 
     def wrap(self, row: Sequence[torch.Tensor], loss: float | None) -> Parcel | None:
         """`row` is the gradient's tensors, and then the buffers. None if it has no group in this step."""
@@ -108,8 +117,13 @@ class Masker:
         changes = map(parts.change, row[count:], seat.buffers)
         if (encoded := encode([*gradient, *changes], seat.exponents, len(group), loss)) is None:
             return self._withhold("not_finite")
-        if self._went_elsewhere(gradient, hash(frozenset(group))):
-            return self._withhold("repeat")
+        sketch, ledger = sketch_of(gradient), self._ledger_of(self._signed[0])
+        if (conflict := ledger.claim(seat.weights, sketch, tuple(sorted(group)))) is not None:
+            parcel = self._withhold("repeat")
+            # A server that names no job is too old to know that field.
+            return Parcel({**parcel.fields, "sent_to": asdict(conflict)}) if self._job else parcel
+        if sketch.any() and not encoded.words[: sum(map(len, gradient))].any():
+            encoded.words[0] = 1  # The range must fall for this gradient. For true zeros it stays.
         if encoded.clipped:
             self._say("clipped", f"At step {seat.step}, values beyond the masks' range were clipped to it.")
         context = [self.run, seat.step, self._blueprint.digest, seat.model, seat.exponents]
@@ -146,13 +160,17 @@ class Masker:
             holders.add(identity.key_id)
         return keys
 
-    def _went_elsewhere(self, gradient: Sequence[Values], group: int) -> bool:
-        """Sums over two groups that share a gradient could be subtracted. Zeros hide nothing anyway."""
-        if not any(part.any() for part in gradient):
-            return False
-        if len(self._sent) > _REMEMBERED:
-            del self._sent[next(iter(self._sent))]
-        return self._sent.setdefault(_digest(list(map(torch.from_numpy, gradient))), group) != group
+    def _ledger_of(self, credentials: Credentials) -> Ledger:
+        if self._ledger is None:
+            path = credentials.folder / FILE
+            if not (lasts := os.access(path.parent, os.W_OK)):
+                self._say(
+                    "ledger",
+                    f"{path} cannot be written. So after a restart, this worker will not know which groups "
+                    "have had its gradients, and must rely on its mates and the server for that.",
+                )
+            self._ledger = Ledger(path if lasts else None)
+        return self._ledger
 
     def _withhold(self, reason: str, more: str = "") -> Parcel:
         """Zeros in its place would shrink the crowd that the others hide in."""
@@ -192,8 +210,8 @@ def unmasked(least: int, size: int | None) -> RefusedError:
     )
 
 
-def _digest(tensors: Sequence[torch.Tensor]) -> bytes:
+def _digest(tensors: Sequence[torch.Tensor]) -> "hashlib._Hash":
     digest = hashlib.sha256()
     for chunk in chunks(tensors):
         digest.update(chunk)
-    return digest.digest()
+    return digest

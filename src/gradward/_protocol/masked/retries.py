@@ -1,4 +1,4 @@
-"""Paces the tries after a void step. Void steps count, so one worker could run through a job's with them."""
+"""Paces the tries after a void or short step. Those count, so one worker could use up a job's steps."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -9,11 +9,12 @@ _FIRST_TRIES = 2  # A worker that has been restarted gets its second at once.
 
 
 class Retries:
-    """For one run of void steps. A seating that has failed waits for a pause, which doubles each time."""
+    """For one run of such steps. A seating that has failed waits for a pause, which doubles each time."""
 
     def __init__(self, pause: float, clock: Clock) -> None:
         self._pause, self._clock, self._allowed = pause, clock, _FIRST_TRIES
         self._until = 0.0
+        self.refused = False  # The latest seating that was asked about.
         self._failures: Counter[Hashable] = Counter()
         self._restarted: set[str] = set()
 
@@ -21,8 +22,8 @@ class Retries:
     def seconds_left(self) -> float:
         return self._until - self._clock()
 
-    def note_failure(self, seating: Hashable, for_good: bool = False) -> None:
-        self._failures[seating] += _FIRST_TRIES if for_good else 1
+    def note_failure(self, seating: Hashable) -> None:
+        self._failures[seating] += 1
         self._until = self._clock() + self._pause
 
     def note_restart(self, name: str) -> None:
@@ -36,4 +37,5 @@ class Retries:
             self._pause, self._allowed = 2 * self._pause, 1
             self._failures.clear()
             self._restarted.clear()
-        return self._failures[seating] < self._allowed
+        self.refused = self._failures[seating] >= self._allowed
+        return not self.refused
