@@ -137,7 +137,8 @@ class GroupCoordinator(Coordinator):
     def close_step(self) -> Batch:
         self._absent = set(self._table.cards if self._table else ()).difference(self.inbox.whole)
         self._enough = self._received >= self.quorum
-        left = len(self._available() - self._absent)
+        refusing = set(self._saying("cards"))  # One bad key may be the cause, and then they will do.
+        left = len(self._available() - (self._absent - refusing)) - bool(refusing)
         self._regroups = left >= self.least_workers and len(self._conflicts) <= len(self.inbox.whole)
         self.starved &= self._enough
         return super().close_step()
