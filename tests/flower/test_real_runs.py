@@ -33,7 +33,7 @@ def test_with_a_nan_node_and_an_alie_node_it_learns_names_both_and_is_as_good_as
     assert guarded.accuracy >= clean.accuracy - 0.015 > 0.9
     assert guarded.accuracy >= krum.accuracy > 0.2 > median.accuracy
     assert sorted(guarded.named) == [0, 1]
-    assert (guarded.named[0].kind, guarded.named[0].step) == ("not_finite", 0)
+    assert (guarded.named[0].kind, guarded.named[0].step) == ("not_finite", 2)
 
     history = read_history(tmp_path, (), (), False)
     found = Findings.of(history)

@@ -131,30 +131,20 @@ def test_under_sampling_evidence_follows_the_node_and_the_named_are_not_asked_ag
 
 def test_named_nodes_outside_the_sample_use_up_none_of_its_tolerance(caplog):
     strategy = Guarded(fedavg(), "trimmed_mean", f=1)
-    strategy.start(Grid(9, {8: NAN}), model(), 1)
+    strategy.start(Grid(9, {8: NAN}), model(), 3)
     result = strategy.start(Grid(5, {0: scaling(1e6)}), model(), 1)
     assert abs(result.arrays["bias"].numpy()).max() < 0.1
-    assert len(strategy.start(Grid(5, {1: NAN}), model(), 1).arrays)
+    assert len(strategy.start(Grid(5, {1: NAN}), model(), 3).arrays)
     assert positions(strategy) == {1, 8}
-
-
-@pytest.mark.parametrize("iid", [True, False])
-def test_a_much_larger_shard_is_warned_of_once_before_its_longer_updates_could_name_it(iid, caplog):
-    def large(message):
-        return reply(message, trained(message, 2), {"num-examples": 20})
-
-    Guarded(fedavg(), iid=iid).start(Grid(5, {2: large}), model(), 3)
-    warned = [(event.step, event.workers) for event in told(caplog, "unequal_shards")]
-    assert warned == [(0, (str(FIRST + 2),))] * iid
 
 
 def test_a_named_node_has_no_say_in_evaluation_until_it_is_pardoned():
     strategy, grid = Guarded(FedAvg()), Grid(5, {2: NAN})
-    strategy.start(grid, model(), 1)
+    strategy.start(grid, model(), 3)
     strategy.pardon(FIRST + 2)
     grid.odd.clear()
     strategy.start(grid, model(), 1)
-    assert [2 in asked for asked in grid.asked] == [True, False, True, True]
+    assert [2 in asked for asked in grid.asked[4:]] == [True, False, True, True]
     assert not strategy.named
 
 
@@ -186,7 +176,7 @@ def test_too_few_good_replies_skip_the_round_and_say_so(keywords, odd, words, ca
     assert models[1] is models[2] is not models[3]
     assert list(result.train_metrics_clientapp) == [1, 3]
     assert (event.step, strategy.state_dict()["steps"]) == (1, 3)
-    assert len(strategy.named) == (2 if odd == [NAN] * 2 else 0)
+    assert not strategy.named
     assert Findings.of(read_history(tmp_path, (), (), False)).latest("no_quorum")
 
 
@@ -221,7 +211,7 @@ def test_stop_raises_until_the_pardon():
     strategy = Guarded(fedavg(), action="stop")
     for grid in Grid(5, {4: NAN}), Grid(4):
         with pytest.raises(WorkerNamedError, match=str(FIRST + 4)):
-            strategy.start(grid, model(), 2)
+            strategy.start(grid, model(), 3)
     strategy.pardon(FIRST + 4)
     assert len(strategy.start(Grid(5), model(), 1).arrays)
 
@@ -283,14 +273,15 @@ def test_the_last_clean_checkpoint_is_from_before_the_suspicion(tmp_path):
         strategy.note_checkpoint(path)
 
     strategy = Guarded(fedavg())
-    strategy.start(Grid(5, {0: in_round_two(NAN)}), model(), 3, evaluate_fn=save)
+    grid = Grid(5, {0: lambda m: (NAN if m.content["config"]["server-round"] > 1 else honest)(m)})
+    strategy.start(grid, model(), 4, evaluate_fn=save)
     assert strategy.last_clean_checkpoint() == tmp_path / "1.pt"
     assert strategy.last_clean_checkpoint(margin=1) == tmp_path / "0.pt"
 
 
 def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     strategy = Guarded(fedavg())
-    strategy.start(Grid(5, {0: NAN}), model(), 1)
+    strategy.start(Grid(5, {0: NAN}), model(), 3)
     saved = strategy.state_dict()
     for state in None, {}, gradward.Guard(5).state_dict(), saved | {"width": 3}, saved | {"case": {}}:
         with pytest.raises(ArtefactError):

@@ -44,16 +44,16 @@ def training_loss(content: RecordDict) -> float | None:
     return next((float(_bounded(value)) for value in found if isinstance(value, int | float)), None)
 
 
-def unusual_counts(answers: Mapping[str, RecordDict], count_key: str) -> list[str]:
-    """The nodes whose count of samples is over 1.5 times from the typical. It is their own word."""
+def relative_counts(answers: Mapping[str, RecordDict], count_key: str) -> dict[str, float]:
+    """Each node's count of samples over the typical one. It is their own word."""
     counts = {
-        node: count
+        node: float(min(count, sys.float_info.max))
         for node, content in answers.items()
         for record in content.metric_records.values()
         if isinstance(count := record.get(count_key), int | float) and 0 < count < math.inf
     }
     typical = statistics.median_low(counts.values() or [0])
-    return [node for node, count in counts.items() if 2 * max(count, typical) > 3 * min(count, typical)]
+    return {node: count / typical for node, count in counts.items()}
 
 
 def _middle(values: Sequence[float], voters: int) -> float:

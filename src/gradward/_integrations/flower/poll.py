@@ -1,6 +1,6 @@
 """One round's question: whom it went to, whose answers are whose, and whether there are enough."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from flwr.app import Message, RecordDict
@@ -28,12 +28,16 @@ class Poll:
     messages: list[Message] = field(default_factory=list)
     barred: set[str] = field(default_factory=set)  # Sampled, but named, and so not asked.
 
-    def ask(self, messages: Iterable[Message], barred: Collection[str]) -> None:
-        for message in messages:
-            if (node := node_of(message)) in barred:
-                self.barred.add(node)
-            else:
-                self.messages.append(message)
+    def ask(
+        self, messages: Sequence[Message], named: Iterable[str], rule: Rule, quorum: int | None, f: int
+    ) -> None:
+        """A verdict may be wrong, so named nodes are left out only as far as the rest are a quorum."""
+        sample, spare = set(map(node_of, messages)), 0
+        if len(sample) >= fewest(rule, quorum):
+            least = max(tolerance_and_quorum(rule, len(sample), quorum)[1], 2 * f + 1, 3)
+            spare = max(len(sample) - least, 0)
+        self.barred = set([node for node in named if node in sample][:spare])
+        self.messages = [message for message in messages if node_of(message) not in self.barred]
 
     @property
     def sampled(self) -> int:
@@ -69,18 +73,18 @@ class Poll:
         )
 
     def shortage(self, rule: Rule, quorum: int | None, usable: int, faulty: int = 0) -> str | None:
-        """Why `usable` replies are too few, if they are. A node known to be bad stands for one of the f."""
+        """Why `usable` replies are too few, if they are. Each faulty one stands for one of the f."""
         if self.sampled < (least := fewest(rule, quorum)):
             return (
                 f"the strategy sampled {plural(self.sampled, 'node')}, and it takes {least}. Raise its "
                 "min_train_nodes and min_evaluate_nodes."
             )
         f, quorum = tolerance_and_quorum(rule, self.sampled, quorum)
-        needed = max(quorum - min(len(self.barred) + faulty, f), rule.needs(0))
+        needed = max(quorum - min(faulty, f), rule.needs(0))
         if usable >= needed:
             return None
         return (
             f"{usable} of the {self.sampled} sampled nodes sent a usable reply, and {needed} must. "
-            f"{len(self.barred)} are named, and {faulty} sent arrays that are malformed or not finite. "
-            "Repair or add nodes, or raise the timeout."
+            f"{len(self.barred)} are named and were not asked, and {faulty} sent arrays that are "
+            "malformed or not finite. Repair or add nodes, or raise the timeout."
         )

@@ -1,23 +1,27 @@
 """The guard of a federation: a step is a round, and the workers are the nodes sampled for it."""
 
+import math
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gradward._aggregation.aggregate import listed
+from gradward._aggregation.kernels.block import Floats
 from gradward._aggregation.rule import MAX_WORKERS
 from gradward._errors import ArtefactError
 from gradward._guard import state
 from gradward._guard.changing import ChangingGuard
 from gradward._guard.engine import Engine
+from gradward._guard.look import Look
 from gradward._guard.outputs import Outputs
 from gradward._guard.roster import plain
 from gradward._guard.settings import Settings
+from gradward._integrations.flower.local_steps import LocalSteps
 from gradward._protocol.limits import Crier
 
 _GAPS = [
@@ -26,9 +30,28 @@ _GAPS = [
     "A round in which half of the replies are bad, as sampling can bring about by chance.",
 ]
 _UNEQUAL_SHARDS = (
-    "Nodes {} say that they hold many more or fewer samples than most. If they take more or fewer local "
-    "steps for that, they can be named though honest. Give all the same number of steps, or pass iid=False."
+    "The updates of node {} go the others' way, and are {:.2g} times as long, as from another number of "
+    "local steps. They count, cut to the typical length, and it is not named for that."
 )
+
+
+class _Engine(Engine):
+    # Takes in a round's nodes, sketches and lengths. Returns the length of each whose steps explain it.
+    explain: Callable[[list[str], Floats, Floats], Mapping[str, float]]
+    tell_of: Callable[[str, float], None]
+
+    def _assessed(self, look: Look) -> Look:
+        look = super()._assessed(look)
+        if (seen := look.assessment) is None:
+            return look
+        rows, nodes = look.rows.select(seen.workers), list(map(str, self.roster.names(seen.workers)))
+        lengths, weights = rows.norms().log2() * math.log(2), seen.weights.copy()
+        explained = self.explain(nodes, self.detector.sketcher(rows).numpy(), lengths)
+        for at in np.flatnonzero((weights == 0) & ~self.named[seen.workers]):
+            if nodes[at] in explained:
+                weights[at] = seen.picture.votes[at] / math.sqrt(max(seen.picture.size[at], 1))
+                self.tell_of(nodes[at], explained[nodes[at]])
+        return replace(look, assessment=replace(seen, weights=weights, rare_weights=weights))
 
 
 class RoundGuard(ChangingGuard):
@@ -39,6 +62,8 @@ class RoundGuard(ChangingGuard):
         self.cry = Crier(self.tell, lambda: self.steps, time.monotonic)
         self._seats = dict.fromkeys(map(str, settings.workers))
         self._origin: str | None = None
+        self._local_steps, self._told = LocalSteps(), set[tuple[str, str]]()
+        self._shards: Mapping[str, float] = {}
 
     @classmethod
     def restored(
@@ -70,10 +95,13 @@ class RoundGuard(ChangingGuard):
             self.cry("turned_away", f"The guard follows {MAX_WORKERS:,} nodes. New ones are no longer asked.")
         return node in self._seats
 
-    def note_unequal_shards(self, nodes: Collection[str]) -> None:
-        if "unequal_shards" not in (said := self._engine.roster.said):
-            said.add("unequal_shards")
-            self.cry.always("unequal_shards", _UNEQUAL_SHARDS.format(listed([*nodes])), *nodes)
+    def note_witness(self, node: str) -> None:
+        self._tell_once(
+            "witness",
+            node,
+            f"Node {node} is named, and is still asked, since the sample would have no quorum without it. "
+            "Its reply helps to outvote others. With a larger sample it gets no model.",
+        )
 
     def judge(
         self,
@@ -81,8 +109,10 @@ class RoundGuard(ChangingGuard):
         slots: Mapping[str, int],
         barred: Collection[str],
         losses: Mapping[str, float],
+        shards: Mapping[str, float],
     ) -> NDArray[Any]:
-        """Only the named that were sampled, `barred`, count among this round's bad."""
+        """`barred` are the named that were sampled and not asked. Those not sampled are of no account."""
+        self._shards = shards
         away = () if self._settings.action == "stop" else {*map(str, self.named)} - {*barred}
         return self.step(
             tuple(self._seats), torch.from_numpy(rows), slots, retired=away, losses=losses
@@ -92,3 +122,17 @@ class RoundGuard(ChangingGuard):
         """So that steps go on matching rounds."""
         self._settle()
         self._engine.steps += 1
+
+    def _carried(self, source: Engine, workers: tuple[str, ...]) -> Engine:
+        engine = _Engine(replace(self._settings, workers=workers), self._parameters)
+        engine.explain = lambda *round_: self._local_steps.explained(*round_, self._shards)
+        engine.tell_of = lambda node, ratio: self._tell_once(
+            "unequal_shards", node, _UNEQUAL_SHARDS.format(node, ratio)
+        )
+        state.carry(source, engine)
+        return engine
+
+    def _tell_once(self, kind: str, node: str, message: str) -> None:
+        if (kind, node) not in self._told:
+            self._told.add((kind, node))
+            self.cry.always(kind, message, node)

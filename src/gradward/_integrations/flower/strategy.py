@@ -141,7 +141,8 @@ class Guarded(Strategy):
         messages = list(self._wrapped.configure_train(server_round, arrays, config, grid))
         if not self._open:
             self._begin(layout, len(set(map(node_of, messages))))
-        poll = self._poll(f"Round {server_round}", [m for m in messages if self._guard.admit(node_of(m))])
+        messages = [message for message in messages if self._guard.admit(node_of(message))]
+        poll = self._poll(f"Round {server_round}", messages, self._settings.rule, self._quorum)
         self._training = Training(server_round, poll, layout, model, self._settings, self._quorum)
         return list(poll.messages)
 
@@ -170,7 +171,7 @@ class Guarded(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         messages = self._wrapped.configure_evaluate(server_round, arrays, config, grid)
-        self._evaluation = self._poll(f"Evaluation {server_round}", messages)
+        self._evaluation = self._poll(f"Evaluation {server_round}", list(messages), Rule("median"), None)
         return list(self._evaluation.messages)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
@@ -188,9 +189,12 @@ class Guarded(Strategy):
         content = RecordDict({**middle_metrics(contents, self._wrapped.count_key)})
         return self._wrapped.aggregate_evaluate(server_round, [Message(content, reply_to=poll.messages[0])])
 
-    def _poll(self, title: str, messages: Iterable[Message]) -> Poll:
+    def _poll(self, title: str, messages: list[Message], rule: Rule, quorum: int | None) -> Poll:
         poll = Poll(title, self._guard.cry)
-        poll.ask(messages, () if self._settings.action == "watch" else set(map(str, self._guard.named)))
+        named = [] if self._settings.action == "watch" else list(map(str, self._guard.named))
+        poll.ask(messages, named, rule, quorum, self._settings.rule.f or 0)
+        for node in sorted({*named} & {*map(node_of, poll.messages)}):
+            self._guard.note_witness(node)
         return poll
 
     def _planned(self, sampled: int) -> Settings:

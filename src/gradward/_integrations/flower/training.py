@@ -11,7 +11,7 @@ from gradward._errors import QuorumError
 from gradward._events import Event
 from gradward._guard.settings import Settings
 from gradward._integrations.flower.arrays import Layout, MalformedError, Values, middle_buffers
-from gradward._integrations.flower.metrics import middle_metrics, training_loss, unusual_counts
+from gradward._integrations.flower.metrics import middle_metrics, relative_counts, training_loss
 from gradward._integrations.flower.poll import Poll
 from gradward._integrations.flower.rounds import RoundGuard
 
@@ -46,19 +46,17 @@ class Training:
             guard.pass_round()
             self._skip(guard, step, why)
             return None
-        if self.settings.iid and (odd := unusual_counts({node: answers[node] for node in sound}, count_key)):
-            guard.note_unequal_shards(odd)
+        shards = relative_counts({node: answers[node] for node in sound}, count_key)
         losses = {node: loss for node in sound if (loss := training_loss(answers[node])) is not None}
         try:
-            update = guard.judge(rows, slots, self.poll.barred, losses)
+            update = guard.judge(rows, slots, self.poll.barred, losses, shards)
         except QuorumError as error:
             self._skip(guard, step, str(error))
             return None
         if watching:
             return None
-        named = guard.named
-        voters = [node for node in sound if node not in named]
-        contents, middle = [answers[node] for node in voters], middle_buffers([buffers[n] for n in voters])
+        # Named nodes that were asked have a vote, or wrong verdicts could leave the honest in a minority.
+        contents, middle = [answers[node] for node in sound], middle_buffers([buffers[n] for n in sound])
         name = statistics.mode(next(iter(content.array_records)) for content in contents)
         content = RecordDict({**middle_metrics(contents, count_key)})
         content[name] = self.layout.record(self.layout.moved(self.model, update) | middle)
