@@ -18,6 +18,7 @@ from gradward._detection.sketch import Sketcher
 
 # Data are plainly unequal when the majority's own differences are this far beyond chance, and also large.
 _INEQUALITY = 4.0
+_PAIR_SHARE = 0.75
 _STEPS_TO_LAST = 3  # Before that, no difference can be called lasting.
 # A condition that holds goes on holding down to this share of the level that set it off.
 _LATCH = 0.8
@@ -83,7 +84,10 @@ class Detector:
         picture = take_picture(rows, past.copy_streak, past.length + NO_LENGTH)
         drift = signs.measure_drift(picture, past, grams)
         shared = signs.shared_drift(picture, drift)
-        unequal = min(drift.inequality / _INEQUALITY, drift.lasting_share / signs.LASTING_SHARE)
+        # A minority that crowds around one honest row differs from it lastingly, but only by a little.
+        lasting = drift.lasting_share / max(min(picture.shrinkage, picture.closeness), 1)
+        inequality = min(drift.inequality, drift.pair_inequality / _PAIR_SHARE)
+        unequal = min(inequality / _INEQUALITY, lasting / signs.LASTING_SHARE)
         unequal *= picture.typical(past.seen) >= _STEPS_TO_LAST
         unequal = not self.iid or unequal > (_LATCH if self.case.unequal[0] else 1)
         if (
@@ -134,6 +138,7 @@ class Detector:
         loud = (out & (found[0].level >= 1)) | picture.idle
         most_bad = (self.n - 1) // 2 - (self.n - len(workers))
         framed = signs.framable(picture, past) & (np.count_nonzero(~out) <= most_bad + 1)
+        framed |= signs.crowded_out(picture, past)
         return Assessment(
             workers,
             weights,

@@ -37,6 +37,9 @@ class Picture:
     farness: Floats  # The ratio of the distance needed to take in a majority.
     size: Floats  # The ratio of the length.
     gap: Floats  # That same distance, but over the typical length.
+    # By how much a minority may have shrunk the typical distance, by crowding around one honest row,
+    shrinkage: float
+    closeness: float  # and the typical length over that distance.
 
     @property
     def votes(self) -> Floats:
@@ -90,7 +93,10 @@ def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Pict
         usual_reaches = np.where(zero, np.maximum(reaches, np.minimum(last, reaches[~zero].max())), reaches)
     lengths = np.sqrt(norms)
     with np.errstate(over="ignore"):
-        farness = np.minimum(reaches / lower_median(usual_reaches[voters]), _MOST_RATIO)
+        typical_reach = np.float64(lower_median(usual_reaches[voters]))
+        farness = np.minimum(reaches / typical_reach, _MOST_RATIO)
+        shrinkage = float(np.clip(_honest_distance(distances, voters) / typical_reach, 1, _MOST_RATIO))
+        closeness = float(min(typical_norm / typical_reach, _MOST_RATIO))
         gap = reaches / max(typical_norm, _TINY)
         size = np.minimum(norms / typical_norm, _MOST_RATIO) if typical_norm else np.ones(rows.n)
         cosines = (norms + norms[:, None] - distances) / np.maximum(2 * lengths * lengths[:, None], _TINY)
@@ -113,4 +119,19 @@ def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Pict
         farness,
         size,
         gap,
+        shrinkage,
+        closeness,
     )
+
+
+def beyond_minority(values: Floats) -> Floats:
+    """For each line, the least value that more than the largest minority of its columns do not exceed."""
+    most_bad = (values.shape[1] - 1) // 2
+    return np.partition(values, most_bad)[:, most_bad]
+
+
+def _honest_distance(distances: Floats, voters: Indices) -> float:
+    """At least the distance between some two honest rows, whatever a minority sends."""
+    among = distances[voters[:, None], voters]
+    most_bad = (len(voters) - 1) // 2
+    return float(beyond_minority(np.partition(among, most_bad + 1)[None, :, most_bad + 1])[0])

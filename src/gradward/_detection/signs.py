@@ -13,7 +13,7 @@ import numpy as np
 from gradward._aggregation.kernels.block import Flags, Floats, Indices
 from gradward._aggregation.rules.instant import FAR, reach
 from gradward._detection.history import DECAYS, SLOW, History, apart
-from gradward._detection.picture import Picture
+from gradward._detection.picture import Picture, beyond_minority
 
 # Ratios of lengths are squared, as everywhere.
 _TAIL_WIDTHS = 6.0  # Where honest distances swing widely, "far" is this many of their swings instead.
@@ -21,7 +21,12 @@ _LASTING_FAR, _LASTING_FAR_GRAVE = 4.0, 7.0
 _SHORT = 1 / 50
 _SUDDEN, _DWARFS, _TOWERS = 100.0, 25.0, 400.0
 _CLEARLY_ALONG = 0.25
+_SHRUNK = 1.5  # Honest rows alone seldom make the typical distance look shrunk by more.
+_LONG, _LASTING_LONG = 100.0, 3.0
 _OPPOSED, _OPPOSED_GRAVE = 2.5, 3.5  # In standard errors.
+_PAIR_SHARE = (
+    0.7  # The cosine to one worker is noisier than the mean over many, and need only reach this share.
+)
 _LEAST_COSINE = 0.01
 _ECHO, _ECHO_RATIO = 0.6, 2.5
 # Drift is measured in what chance gives, and its limits in that measure's own scatter, the wobble.
@@ -55,6 +60,7 @@ class Drift:
     noisiness: Floats  # (2, n): how much more than typical chance gives this worker, and at least 1.
     overlap: float  # The product that any two workers have from being measured against the same majority.
     inequality: float  # How far that majority's own members are apart. About 1 on equal data.
+    pair_inequality: float  # The same, where each pair is measured against its own noise.
     wobble: float
     window: float  # What one unit is, as a share of a single step's squared deviation.
 
@@ -91,6 +97,11 @@ def measure_drift(picture: Picture, past: History, grams: Floats) -> Drift:
         np.maximum(past.noise / usual, 1).T,
         1 / (size + 1),
         float(inequality),
+        float(
+            reach(
+                (gaps / np.maximum(past.noise[:, 1, None] + past.noise[:, 1], 1e-12))[:, picture.voters]
+            ).min()
+        ),
         min(max(math.sqrt(power), _LEAST_WOBBLE), 1.0),
         (1 - SLOW) / (1 + SLOW) * (2 - filled) / filled,
     )
@@ -120,6 +131,17 @@ def framable(picture: Picture, past: History) -> Flags:
     Copies shrink the typical distance at will, but not the typical length.
     """
     flags: Flags = (picture.gap < FAR) & (np.maximum(np.exp(past.farness), picture.farness) > 2)
+    return flags
+
+
+def crowded_out(picture: Picture, past: History) -> Flags:
+    """The rows that are far only by a typical distance that a minority may have shrunk.
+
+    A row's length is its own, so one that is long as well has no such excuse.
+    """
+    longer = (picture.size > _LONG) | (past.size - picture.typical(past.size) > math.log(_LASTING_LONG))
+    near = (picture.shrinkage > _SHRUNK) & (picture.farness < FAR * picture.shrinkage)
+    flags: Flags = near & ~(longer & (picture.gap >= FAR))
     return flags
 
 
@@ -210,6 +232,13 @@ def angle(picture: Picture, past: History, moved: Drift) -> Sign:
 
     least = max(0.2 * usual, 0.5 * moved.lasting_share, _LEAST_COSINE)
     meaningful = (picture.typical(errors) > _OPPOSED) & (cosines < -least)
+    # A minority can join the majority and oppose one worker, so that worker must also oppose an honest one.
+    opposed = beyond_minority(np.where(np.eye(len(errors), dtype=bool), 1, past.cosines)[:, picture.voters])
+    pair_errors = opposed / np.sqrt(
+        np.maximum(past.agreement_noise, (1 - SLOW) / 2 * past.echo_power + 1e-12)
+    )
+    meaningful &= opposed / past.filled(SLOW) < -_PAIR_SHARE * least
+    errors = np.maximum(errors, pair_errors / _PAIR_SHARE)
     return Sign("angle", -errors * meaningful / _OPPOSED, _OPPOSED_GRAVE / _OPPOSED, explain)
 
 

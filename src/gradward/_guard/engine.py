@@ -248,6 +248,8 @@ class Engine:
         # With f bad rows among these, the honest may be too few to outvote them. Then suspects stay out under
         # a static rule too, and no row may be long.
         enough = witnesses.sum() > 2 * f if rule.name == "auto" else usable.sum() >= rule.needs(f)
+        if rule.name != "auto" and situation.weights is not None:  # A minority is then one by weight.
+            enough &= usable.all() and not named.any()
         cap = None
         if not enough and rule.name != "mean":
             suspects = self._suspects(look)
