@@ -18,7 +18,7 @@ from gradward._detection.sketch import Sketcher
 
 # Data are plainly unequal when the majority's own differences are this far beyond chance, and also large.
 _INEQUALITY = 4.0
-_PAIR_SHARE = 0.75
+_PAIR_SHARE = 0.75  # The steadiest pairs by their own noise need only reach this share of that.
 _STEPS_TO_LAST = 3  # Before that, no difference can be called lasting.
 # A condition that holds goes on holding down to this share of the level that set it off.
 _LATCH = 0.8
@@ -137,8 +137,7 @@ class Detector:
             rare_weights = np.where(excused, np.maximum(weights, picture.votes * ~out * modest), weights)
         loud = (out & (found[0].level >= 1)) | picture.idle
         most_bad = (self.n - 1) // 2 - (self.n - len(workers))
-        framed = signs.framable(picture, past) & (np.count_nonzero(~out) <= most_bad + 1)
-        framed |= signs.crowded_out(picture, past)
+        framed = signs.framable(picture, past, np.count_nonzero(~out) <= most_bad + 1)
         return Assessment(
             workers,
             weights,

@@ -125,23 +125,17 @@ def far_limit(picture: Picture, past: History) -> float:
     return max(math.log(FAR), _TAIL_WIDTHS * swing)
 
 
-def framable(picture: Picture, past: History) -> Flags:
-    """The rows that may only look far because a bare majority is one honest worker and its copies.
+def framable(picture: Picture, past: History, bare_majority: bool) -> Flags:
+    """The rows that may only look far because a minority crowds around honest rows.
 
-    Copies shrink the typical distance at will, but not the typical length.
-    """
-    flags: Flags = (picture.gap < FAR) & (np.maximum(np.exp(past.farness), picture.farness) > 2)
-    return flags
-
-
-def crowded_out(picture: Picture, past: History) -> Flags:
-    """The rows that are far only by a typical distance that a minority may have shrunk.
-
-    A row's length is its own, so one that is long as well has no such excuse.
+    That shrinks the typical distance at will. It shows when only a `bare_majority` is left in, or when the
+    honest pair that is closest is much further apart. A row's length is its own, so a long one has no excuse.
     """
     longer = (picture.size > _LONG) | (past.size - picture.typical(past.size) > math.log(_LASTING_LONG))
-    near = (picture.shrinkage > _SHRUNK) & (picture.farness < FAR * picture.shrinkage)
-    flags: Flags = near & ~(longer & (picture.gap >= FAR))
+    crowded = (picture.shrinkage > _SHRUNK) & (picture.farness < FAR * picture.shrinkage)
+    within = picture.gap < FAR
+    far = np.maximum(np.exp(past.farness), picture.farness) > 2
+    flags: Flags = far & ((within & bare_majority) | (crowded & (within | ~longer)))
     return flags
 
 

@@ -86,14 +86,15 @@ def _held(layout: Layout, start: int, stop: int) -> Iterator[slice]:
         offset += length
 
 
-def length_cap(look: Look, counted: Flags, history: History) -> float:
+def length_cap(look: Look, usable: Flags, f: int, history: History) -> float:
     """For when the honest rows may be no majority: log2 of a length that bad ones cannot raise.
 
-    That is three times the longest typical row of the run, or the shortest row now if that is longer.
+    That is three times the longest typical row of the run, or the shortest row now if that is longer and
+    there are more than `f`.
     """
     lengths, known = look.rows.norms().log2(), history.peak[history.seen > 0] / math.log(4)
-    lengths = lengths[counted & np.isfinite(lengths)]
-    if len(lengths) > 1 or (len(lengths) and not len(known)):
+    lengths = lengths[usable & np.isfinite(lengths)]
+    if len(lengths) > f or (len(lengths) and not len(known)):
         known = np.append(known, lengths.min())
     return float(known.max(initial=-math.inf)) + math.log2(FAR) / 2
 

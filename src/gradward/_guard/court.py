@@ -80,11 +80,19 @@ class Court:
                 self._report(NOT_FINITE, position, count=count)
 
     def name_proven(self, proofs: Iterable[Proof]) -> None:
+        """Verdicts on suspicion may be wrong, so they take no room from proof."""
+        roster = self.roster
         for proof in proofs:
-            if (position := proof.position) not in self.roster.verdicts and self.has_room_for(position):
-                since = min(proof.since, self.detector.case.suspect_since(position, self.step))
-                self.roster.proven.add(position)
-                self.name(position, since, proof.kind, proof.reason, proof.parameters)
+            if (position := proof.position) in roster.proven:
+                continue
+            if 2 * (len(roster.proven) + 1) >= self.n:
+                roster.notice("too_many_suspects", self.step, [position])
+                continue
+            since = min(proof.since, self.detector.case.suspect_since(position, self.step))
+            if (earlier := roster.verdicts.get(position)) is not None:
+                since = min(since, earlier.since)
+            roster.proven.add(position)
+            self.name(position, since, proof.kind, proof.reason, proof.parameters)
 
     def rule_on_overflow(self, look: Look, overflows: Overflows, sketched: bool, share: float) -> Ruling:
         roster = self.roster
@@ -110,7 +118,7 @@ class Court:
             return
         # Among the few that still have data, the bad may be the majority.
         most_bad = (self.n - 1) // 2 - len(roster.proven)
-        if not look.present.all() and np.count_nonzero(seen.weights) <= most_bad:
+        if not (look.present & look.finite).all() and np.count_nonzero(seen.weights) <= most_bad:
             return
         active = look.rows.select(seen.workers)
         accusations = self.detector.learn(active, seen, self.step, share)

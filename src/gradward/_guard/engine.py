@@ -255,7 +255,7 @@ class Engine:
             suspects = self._suspects(look)
             if (counted & ~suspects).any():
                 usable, counted = usable & ~suspects, counted & ~suspects
-            cap = combining.length_cap(look, counted, self.detector.history)
+            cap = combining.length_cap(look, self._usable(look), f, self.detector.history)
         if rule.name == "auto":
             weights = counted * (np.ones(self.n) if situation.weights is None else situation.weights)
             rare_weights = weights.copy()
