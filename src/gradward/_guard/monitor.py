@@ -67,7 +67,9 @@ class Monitor:
 
     def hear(self, engine: Engine, table: Floats, present: Flags, step: int) -> float | None:
         """Returns the median loss, if most workers gave one."""
-        heard = self.vitals.hear(table, present & ~engine.named, engine.roster, step)
+        heard = self.vitals.hear(
+            table, present & ~engine.roster.flags(engine.roster.proven), engine.roster, step
+        )
         if heard.metric is not None:
             self.recorder.tell(heard.metric)
         for name, value in ("loss", heard.loss), ("lr", heard.rate):
