@@ -56,7 +56,7 @@ def test_a_rank_that_keeps_sending_them_is_named():
     [("aaabbbccc", [0, 1]), ("aaabbbccc", [0, 1, 2]), ("aabbcc", [0]), ("aaaaaabc", [7])],
 )
 def test_ranks_that_pad_with_zeros_count_as_in_the_plain_mean(hosts, padding):
-    steps = honest(28, len(hosts), 200)
+    steps = honest(28, len(hosts), 200) + 10  # With so little noise, a shortened row would stand out.
     steps[8:, padding] = 0
     updates, engine = climb(steps, "hierarchical", hosts)
     torch.testing.assert_close(updates, steps.mean(1))

@@ -32,8 +32,8 @@ def test_attackers_do_not_own_the_update_once_honest_ranks_are_named(rule, f):
 
 
 def test_gradients_aimed_against_one_honest_rank_do_not_get_it_named():
-    steps = gradients(30, 7) - 1 + 0.2  # As late in a run, when the noise outweighs the signal.
-    for rows in steps[4:]:
+    steps = gradients(34, 7) - 1 + 0.2  # As late in a run, when the noise outweighs the signal.
+    for rows in steps:
         unit = normalize(rows)
         aim = normalize(unit[1:5].sum(0), dim=0) - unit[0] + 0.3 * unit[5:]
         rows[5:] = rows[:5].norm(dim=1).median() * normalize(aim)
