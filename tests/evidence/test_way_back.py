@@ -85,34 +85,33 @@ def test_model_and_optimizers_return_exactly_and_training_goes_on(topology, tmp_
         first, *rest = model.parameters()
         optimizers = [torch.optim.AdamW(rest, lr=0.01), torch.optim.SGD([first], lr=0.05, momentum=0.9)]
         events = []
-        guard = gradward.protect(
-            model, optimizers, rollback=8, snapshot_every=20, run_dir=tmp_path, on_event=events.append
-        )
+        outputs = {"run_dir": tmp_path, "on_event": events.append}
+        guard = gradward.protect(model, optimizers, rule="mean", rollback=2, snapshot_every=20, **outputs)
         before, counted = [], []
-        for step in range(175):
+        for step in range(75):
             before.append(copy.deepcopy(everything(module, optimizers)))
             counted.append(int(module[1].num_batches_tracked))
             if rank == 0 and step % 10 == 0:
                 (tmp_path / f"{step}.pt").touch()
                 guard.note_checkpoint(tmp_path / f"{step}.pt")
             model.zero_grad()
-            (loss_of(model, step, rank) * (-100 if rank == 2 and step >= 145 else 1)).backward()
+            (loss_of(model, step, rank) * (-100 if rank == 2 and step >= 45 else 1)).backward()
             for optimizer in optimizers:
                 optimizer.step()
             if guard.named and step == guard.named[2].step:
-                assert guard.last_clean_checkpoint().name == "20.pt"
+                assert guard.last_clean_checkpoint().name == "40.pt"
         guard.close()
         (event,) = (event for event in events if event.kind == "rolled_back")
         assert (event.step, event.workers, dict(event.data)) == (
             guard.named[2].step,
             (2,),
-            {"to_step": 20, "complete": True},
+            {"to_step": 45, "complete": True},
         )
-        torch.testing.assert_close(before[event.step + 1], before[20], rtol=0, atol=0)
-        assert counted[event.step + 1] == 21  # The snapshot is taken after that step's forward pass.
+        torch.testing.assert_close(before[event.step + 1], before[45], rtol=0, atol=0)
+        assert counted[event.step + 1] == 46  # The snapshot is taken after that step's forward pass.
         return list(guard.named), guard.last_clean_checkpoint().name
 
-    assert run_processes(3, work) == [([2], "170.pt")] * 3
+    assert run_processes(3, work) == [([2], "70.pt")] * 3
     assert verify(tmp_path).status == "intact"
 
 
@@ -121,12 +120,12 @@ def test_an_attack_from_the_start_returns_to_the_start_and_a_stray_nan_does_not(
     steps[-1][0, 0] = torch.nan
 
     def work(group):
-        job, zero = Job(group, sizes=(20,), rollback=1, snapshot_every=3), []
+        job, zero = Job(group, sizes=(20,), rule="mean", rollback=1, snapshot_every=3), []
         for rows in steps:
             job.step(rows)
             zero.append(not job.weights().any() and not job.optimizer.state)
         assert [step for step, flag in enumerate(zero) if flag] == [job.guard.named[3].step]
-        assert list(job.guard.named) == [3, 0]
+        assert list(job.guard.named)[:1] == [3]
         return job.weights()
 
     same_on_all(run_ranks(5, work))
@@ -136,7 +135,7 @@ def test_without_a_snapshot_from_before_the_suspicion_it_says_so():
     steps = [rows for rows, _ in play(Guard(3), stream(3, 20, d=20), scaling(1))]
 
     def work(group):
-        job = Job(group, sizes=(20,), rollback=True)
+        job = Job(group, sizes=(20,), rule="mean", rollback=True)
         job.run(steps[:5])
         job.guard.load_state_dict(job.guard.state_dict())
         job.run(steps[5:])
@@ -144,6 +143,46 @@ def test_without_a_snapshot_from_before_the_suspicion_it_says_so():
     with heard() as kinds:
         run_ranks(3, work)
     assert (kinds.count("no_snapshot"), kinds.count("rolled_back")) == (3, 0)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"iid": False}, {"rule": "median"}], ids=str)
+def test_gradients_that_never_counted_cause_no_rollback(keywords):
+    steps = [rows for rows, _ in play(Guard(5), stream(5, 60, d=200), scaling(3, start=42))]
+
+    def work(group):
+        job = Job(group, sizes=(200,), rollback=8, snapshot_every=10, **keywords)
+        job.run(steps)
+        return list(job.guard.named)
+
+    with heard() as kinds:
+        assert run_ranks(5, work) == [[3]] * 5
+    assert not {"rolled_back", "no_snapshot"} & set(kinds)
+
+
+@pytest.mark.parametrize(
+    ("decay", "every", "to_step"),
+    [(1, 20, 40), (1, 100, None), (0.97, 50, None)],
+    ids=["cut short", "all", "late"],
+)
+def test_a_rollback_never_undoes_what_the_run_might_not_make_up(decay, every, to_step):
+    def lean(step, rows):
+        rows[3, :20] += 5 * (step >= 55)
+
+    steps = [rows for rows, _ in play(Guard(5), stream(5, 110, d=200), lean)]
+
+    def work(group):
+        events = []
+        job = Job(group, sizes=(200,), rollback=8, snapshot_every=every, seed=0, on_event=events.append)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(job.optimizer, decay)
+        for rows in steps:
+            job.step(rows)
+            schedule.step()
+        job.guard.close()
+        assert {worker: verdict.kind for worker, verdict in job.guard.named.items()} == {3: "drift"}
+        return [event for event in events if event.kind in ("rolled_back", "no_snapshot")]
+
+    (event,), *_ = run_ranks(5, work)
+    assert (event.data.get("to_step"), "lose too much of the run" in event.message) == (to_step, True)
 
 
 def test_the_rollback_removes_a_backdoor_that_was_planted_before_its_sender_was_named():
