@@ -3,14 +3,11 @@
 import copy
 import io
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import gradward
-from gradward._collective import buffers, meeting
-from gradward._collective.exchange import Exchange
 from tests.collective.jobs import (
     heard,
     loss_of,
@@ -18,6 +15,7 @@ from tests.collective.jobs import (
     protected,
     same_on_all,
     train,
+    unprotected,
     weights,
 )
 from tests.processes import run_processes
@@ -53,28 +51,12 @@ def saved(thing):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("length", [7, 50_003])
-def test_buffers_of_every_type_get_the_lower_median_of_the_voters(length):
-    values = torch.randint(0, 100, (5, length, 2), generator=torch.Generator().manual_seed(0))
-    types = torch.float16, torch.bfloat16, torch.float64, torch.int16, torch.int64, torch.uint8, torch.bool
-
-    def kinds(numbers):
-        return [(numbers > 50 if dtype == torch.bool else numbers.to(dtype, copy=True)).T for dtype in types]
-
-    def rank(group):
-        mine = kinds(values[group.rank()])
-        buffers.combine(Exchange(group, torch.device("cpu")), [*mine, torch.zeros(0)], np.arange(1, 5))
-        torch.testing.assert_close(mine, kinds(values[1:].median(0).values), rtol=0, atol=0)
-
-    run_ranks(5, rank)
-
-
 def test_one_flipped_bit_is_named_and_repaired_with_the_optimizers_state():
     def work(rank):
         model, optimizer, guard = protected(network())
         train(model, optimizer, rank, range(5))
         if rank == 0:
-            model.module[2].weight.data.view(torch.int32)[0, 0] ^= 1 << 12
+            model.module[2].weight.data.view(torch.int32)[0, 0] ^= 1 << 24
             optimizer.state[model.module[2].weight]["momentum_buffer"] += 1e-3
         train(model, optimizer, rank, range(5, 25))
         (verdict,) = guard.named.values()
@@ -111,18 +93,71 @@ def test_without_a_majority_nobody_is_named_and_nothing_is_vouched_for():
     assert set(kinds) == {"replicas_differ"}
 
 
-@pytest.mark.parametrize(("error", "named"), [(1e-6, []), (1.0, [2])])
-def test_other_hardware_may_round_differently(error, named):
-    def work(rank):
-        meeting._hardware = lambda _: f"type {rank // 2}"
-        model, optimizer, guard = protected(network(), verify_every=2)
-        train(model, optimizer, rank, range(2))
-        model.module[0].weight.data *= 1 + error * (rank == 2)
-        train(model, optimizer, rank, range(2, 4))
+@pytest.mark.parametrize(
+    ("dtype", "error", "named"),
+    [(torch.float32, 1.2e-7, []), (torch.bfloat16, 0.016, []), (torch.float32, 1.0, [2])],
+)
+def test_a_rank_that_rounds_differently_is_repaired_and_not_named(dtype, error, named):
+    def rank(group):
+        module = network().to(dtype)
+        module.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
+        model, optimizer, guard = protected(module, group, verify_every=2, lr=1e-4)
+        train(model, optimizer, group.rank(), range(2))
+        module[0].weight.data *= 1 + error * (group.rank() == 2)
+        train(model, optimizer, group.rank(), range(2, 4))
         assert list(guard.named) == named
         return weights(model)
 
-    same_on_all(run_processes(3, work))
+    with heard() as kinds:
+        same_on_all(run_ranks(3, rank))
+    assert ("repaired" in kinds) == (not named)
+
+
+class Averaged(nn.Module):
+    def __init__(self, frozen):
+        super().__init__()
+        self.model, self.average = network(), network().requires_grad_(not frozen)
+        self.best = nn.Parameter(torch.zeros(20), requires_grad=False)
+
+    def forward(self, x):
+        return self.model(x)
+
+
+@pytest.mark.parametrize(("frozen", "keeper"), [(True, 0), (True, 2), (False, 0)])
+def test_an_average_of_the_weights_on_one_rank_ends_as_in_plain_ddp(frozen, keeper):
+    def work(rank):
+        results = []
+        for wrap in unprotected, protected:
+            model, optimizer, *guard = wrap(module := Averaged(frozen), ddp={"find_unused_parameters": True})
+            with heard() as kinds:
+                for step in range(22):
+                    train(model, optimizer, rank, [step])
+                    for mean, now in zip(module.average.parameters(), module.model.parameters(), strict=True):
+                        mean.data.lerp_(now.data, 0.1 * (rank == keeper))
+                    module.best.data += rank == 0
+            digest = guard and guard[0].vouch(model.state_dict())
+            results.append(weights(model))
+        torch.testing.assert_close(*results)
+        assert (guard[0].named, kinds) == ({}, ["frozen_differs"])
+        assert "Not compared between replicas: 'average.0.bias'" in str(guard[0].summary())
+        return digest
+
+    assert len(set(run_processes(3, work))) == 1
+
+
+@pytest.mark.parametrize(("bad", "values"), [(0, 1), (1, 16)], ids=["a flip on rank 0", "a row on rank 1"])
+def test_a_fault_in_a_frozen_layer_is_named_and_repaired(bad, values):
+    def rank(group):
+        module = network()
+        module[2].requires_grad_(False)
+        model, optimizer, guard = protected(module, group, verify_every=2)
+        train(model, optimizer, group.rank(), range(2))
+        module[2].weight.data[0, :values] *= 1 + 15 * (group.rank() == bad)
+        train(model, optimizer, group.rank(), range(2, 4))
+        assert {worker: verdict.kind for worker, verdict in guard.named.items()} == {bad: "weights"}
+        return weights(model)
+
+    same_on_all(run_ranks(3, rank))
 
 
 def test_watching_names_a_replica_and_leaves_it_alone():

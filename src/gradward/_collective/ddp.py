@@ -4,7 +4,7 @@ DDP inspects the hook's argument names and refuses string annotations, so they s
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from gradward._aggregation.aggregate import listed
 from gradward._aggregation.kernels.block import Flags, Indices
 from gradward._aggregation.layout import Layout
 from gradward._aggregation.rows import Rows
-from gradward._collective import buffers
+from gradward._collective.buffers import Buffers
 from gradward._collective.columns import Columns
 from gradward._collective.digests import is_plain
 from gradward._collective.eager import eager
@@ -28,6 +28,7 @@ from gradward._collective.stand_in import StandIn
 from gradward._collective.weakly import weakly
 from gradward._collective.weights import Weights
 from gradward._errors import GradwardError, WorkerLostError
+from gradward._events import Event
 from gradward._guard.engine import Engine, Outcome
 
 
@@ -60,9 +61,8 @@ class DDPGuard(ActiveGuard):
         self._attendance = Attendance(engine.n)
         self._ignored = set(model.parameters_to_ignore)
         optimizers = self._turnstile.optimizers
-        self._weights = Weights(
-            job.module, self._ignored, optimizers, exchange, job.meeting.hardware, interval
-        )
+        self._weights = Weights(job.module, self._ignored, optimizers, exchange, job.parameters, interval)
+        self._sharing, self._told_of_buffers = Buffers(exchange, strict=self._mode == "verified"), False
         self._verified = False  # A checkpoint may be loaded between protect() and the first step.
         settings = engine.settings
         syncs = getattr(model, "forward_sync_buffers", None)
@@ -82,14 +82,15 @@ class DDPGuard(ActiveGuard):
             if parameter.requires_grad
         ]
         with self._liveness.waiting():
-            self._weights.verify(engine, 0, {})
+            self._weights.verify(engine, 0, {}, initial=True)
 
     @torch.no_grad()
     def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
         with self._liveness.waiting():
             stored = self._job.module.state_dict().keys()
             combined = {} if self._stock_buffers else self._buffers()
-            self._middle(combined.values(), np.flatnonzero(~self._engine.named))
+            if combined:
+                self._combine_buffers(self._voters())
             saved = {name: buffer for name, buffer in combined.items() if name in stored}
             return self._weights.vouch(self._engine, saved, state_dict)
 
@@ -97,10 +98,12 @@ class DDPGuard(ActiveGuard):
         gaps = ["The initial weights, which DDP copies from rank 0 unless init_sync=False.", *super()._gaps()]
         if self._stock_buffers and self._buffers():
             gaps.insert(0, "Buffers: they are copied from rank 0, as in plain DDP.")
-        if self._weights.unchecked:
+        if followed := sorted(map(repr, self._sharing.followed)):
             gaps.insert(
-                0, f"Not compared between replicas: {listed(sorted(map(repr, self._weights.unchecked)))}."
+                0, f"Buffers that only rank 0 updates, and that all copy from it: {listed(followed)}."
             )
+        if unchecked := sorted(map(repr, {*self._weights.unchecked, *self._weights.own})):
+            gaps.insert(0, f"Not compared between replicas: {listed(unchecked)}.")
         return gaps
 
     def _wraps(self, model: object) -> bool:
@@ -115,6 +118,8 @@ class DDPGuard(ActiveGuard):
     def _note_gradient(self, position: int, _: torch.Tensor) -> None:
         self._turnstile.stray = True
         self._usage.note_gradient(position)
+        self._weights.reached.add(position)
+        self._look_for_collectives()
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         named = self._job.module.named_buffers() if self._shares_buffers else ()
@@ -133,17 +138,30 @@ class DDPGuard(ActiveGuard):
         with self._liveness.waiting():
             if self._stock_buffers:
                 return stock(source)
-            voters = ~self._engine.named
+            voters = self._voters()
             if self._model._join_config.enable:
                 voters = self._attendance.present_among(voters, self._exchange)
             return self._combine_buffers(voters)
 
-    def _combine_buffers(self, voters: Flags) -> None:
-        ranks = Attendance.with_tie_breaker(voters, ~self._engine.named)
-        self._middle(self._buffers().values(), ranks)
+    def _voters(self) -> Flags:
+        """A verdict may be wrong, and must not leave the honest ranks in a minority. Only proof bars one."""
+        return ~self._engine.roster.flags(self._engine.roster.proven)
 
-    def _middle(self, tensors: Iterable[torch.Tensor], voters: Indices) -> None:
-        buffers.combine(self._exchange, tensors, voters)
+    def _combine_buffers(self, voters: Flags) -> None:
+        engine = self._engine
+        ranks = Attendance.with_tie_breaker(voters, self._voters())
+        ranks = ranks[np.argsort((engine.named | ~voters)[ranks], kind="stable")]
+        if (wrong := self._share_buffers(self._buffers(), ranks)) and not self._told_of_buffers:
+            self._told_of_buffers, first = True, engine.roster.names(ranks[:1].tolist())
+            message = (
+                f"At step {engine.steps}, {listed(list(map(repr, wrong)), 3)} on rank {first[0]} was far "
+                "from what most ranks hold. It was replaced, where plain DDP would have copied it to all. If "
+                "the script means to change a buffer that much, do so on every rank."
+            )
+            self._monitor.recorder.tell(Event("buffer_replaced", engine.steps, message, first), shared=False)
+
+    def _share_buffers(self, buffers: Mapping[str, torch.Tensor], voters: Indices) -> list[str]:
+        return self._sharing.share(buffers, voters)
 
     def _join_hook(self, stock: Callable[..., Any], **keywords: Any) -> GuardedJoinHook:
         return GuardedJoinHook(stock(**keywords), self._attendance, self._liveness, self._after_join)
@@ -158,6 +176,9 @@ class DDPGuard(ActiveGuard):
         ):
             return stock()
         leaders = attendance.latest(~engine.named)
+        # A verdict may be wrong, so the named vote too where that makes a majority of the job.
+        if 2 * (level := attendance.level_with(leaders) & self._voters()).sum() > engine.n:
+            leaders = level
         self._combine_buffers(leaders)
         if not attendance.was_uneven:
             self._weights.verify(engine, engine.steps, {})

@@ -3,6 +3,7 @@
 It sends each message straight to its receiver, where ring collectives relay through other ranks.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,12 +57,18 @@ class Exchange:
 
     def total(self, part: torch.Tensor) -> torch.Tensor:
         """The sum of every rank's `part`, the same to the bit on all of them."""
+        return self._reduce(part, _in_order)
+
+    def largest(self, part: torch.Tensor) -> torch.Tensor:
+        return self._reduce(part, lambda parts: parts.amax(0))
+
+    def _reduce(self, part: torch.Tensor, merge: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         if part.numel() * self.size <= ONE_ROUND:
-            return _in_order(self.everyones(part)).view(part.shape)
+            return merge(self.everyones(part)).view(part.shape)
         vector = part.flatten().clone()
         inbox = self.inbox_for(vector)
         self.collect(vector, inbox).wait()
-        self.spread(_in_order(inbox), inbox, vector).wait()
+        self.spread(merge(inbox), inbox, vector).wait()
         return vector.view(part.shape)
 
     def plain_mean(self, vector: torch.Tensor, divisor: int) -> Any:

@@ -174,6 +174,7 @@ class FSDPGuard(ActiveGuard):
         """FSDP calls this as the backward pass reaches each unit."""
         if not state._state_ctx.post_backward_final_callback_queued:
             self._pieces, self._strayed = [], False  # Left by a pass that ended in an error.
+        self._look_for_collectives()
         stock()
 
     @eager

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from gradward._aggregation.aggregate import listed
 from gradward._aggregation.rows import Rows
+from gradward._collective.backward_graph import BackwardGraph
 from gradward._collective.exchange import Exchange
 from gradward._collective.liveness import Liveness
 from gradward._collective.mail import Mail
@@ -23,6 +24,7 @@ from gradward._collective.preflight import foreign_problems, optimizer_problems,
 from gradward._collective.rollback import Rollback
 from gradward._collective.usage import Usage
 from gradward._errors import ConfigError, GradwardError
+from gradward._events import Event
 from gradward._guard import readings
 from gradward._guard.base import BaseGuard
 from gradward._guard.budgets import Budgets
@@ -179,6 +181,14 @@ class ActiveGuard(JobGuard):
         self._readings, self._mail = Readings(), self._mail_kind()
         optimizers = self._turnstile.optimizers
         self._rollback = None if job.snapshots is None else Rollback(job.module, optimizers, *job.snapshots)
+        self._graph = BackwardGraph(job.module)
+        self._collective: str | None = None  # The first that was found in the backward pass.
+        if engine.n >= 3 and (found := self._graph.in_modules()):
+            self._tell_of_collective(found)
+
+    def summary(self) -> Summary:
+        summary = super().summary()
+        return Summary(summary, tolerance=0, tolerance_left=0) if self._collective else summary
 
     def observe(
         self,
@@ -212,6 +222,23 @@ class ActiveGuard(JobGuard):
 
     def _wraps(self, model: object) -> bool:
         return model is self._job.module
+
+    def _look_for_collectives(self) -> None:
+        """Called from hooks in the backward pass."""
+        if self._engine.n >= 3 and (found := self._graph.look()):
+            self._turnstile.mixed = True
+            self._tell_of_collective(found)
+
+    def _tell_of_collective(self, name: str) -> None:
+        if self._collective is None:
+            self._collective = name
+            message = (
+                f"THE JOB IS NOT PROTECTED while its backward pass has a collective ({name}). That carries "
+                "each rank's loss into every rank's gradient, so one bad rank can spoil them all. To be "
+                "protected, gather without gradients, and use plain BatchNorm in place of SyncBatchNorm."
+            )
+            event = Event("backward_collective", self._engine.steps, message, data={"function": name})
+            self._monitor.recorder.tell(event, shared=False)
 
     def _judge(self, rows: Rows, absent: bool = False, sketched: bool = False) -> Outcome:
         engine, turnstile = self._engine, self._turnstile
@@ -277,6 +304,12 @@ class ActiveGuard(JobGuard):
             )
         if any(type(each).__name__ == "ZeroRedundancyOptimizer" for each in self._turnstile.optimizers):
             gaps.insert(0, "ZeroRedundancyOptimizer: each rank updates some weights for all.")
+        if self._collective:
+            gaps.insert(
+                0,
+                f"Every step with a collective in its backward pass ({self._collective}): it carries one "
+                "rank's loss into all gradients.",
+            )
         return gaps
 
     def _on_step(self, optimizer: Optimizer, guarded: bool) -> None:

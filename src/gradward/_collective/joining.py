@@ -29,6 +29,11 @@ class Attendance:
         latest: Flags = ranks & (self._missed == self._missed[ranks].min())
         return latest
 
+    def level_with(self, ranks: Flags) -> Flags:
+        """All ranks that had data for just as long as `ranks`."""
+        level: Flags = self._missed == self._missed[ranks].max()
+        return level
+
     def present_among(self, ranks: Flags, exchange: Exchange) -> Flags:
         """Those of `ranks` that still have data, or else the last that had."""
         present: Flags = ranks & [not flag[0] for flag in exchange.everyones_bytes(bytes([self.absent]))]

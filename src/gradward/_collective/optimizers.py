@@ -42,6 +42,8 @@ class Turnstile:
         self.steps = self.guarded_steps = 0
         self.unused_updates = 0  # Since the last step.
         self.stray = False  # Gradients have been added to since the guard last saw them.
+        self.mixed = False  # A backward pass since the last step has carried one rank's loss to the others.
+        self._was_mixed = False
         self.refusal: GradwardError | None = None
         self._ours = set(map(id, parameters))
         self._gate, self._on_step, self._on_stepped = gate, on_step, on_stepped
@@ -125,7 +127,10 @@ class Turnstile:
         # An optimizer that calls its parent's step() comes here twice.
         if self._admitted is not None:
             self.steps, self.unused_updates = self.steps + 1, 0
-            self.guarded_steps += self._admitted
+            # Several optimizers may step on one update.
+            self._was_mixed = self.mixed or (self._was_mixed and len(self._fresh) < len(self.optimizers))
+            self.guarded_steps += self._admitted and not self._was_mixed
+            self.mixed = False
             self._on_stepped()
         self._admitted = None
         self._fresh.discard(id(optimizer))

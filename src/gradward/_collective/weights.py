@@ -1,5 +1,6 @@
 """Keeps a DDP job's replicas the same: when they are compared, and what follows from a difference."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,16 +28,14 @@ class Weights:
         ignored: set[str],
         optimizers: Sequence[Optimizer],
         exchange: Exchange,
-        hardware: Sequence[str],
+        reduced: Mapping[str, torch.Tensor],
         interval: int | None,
     ) -> None:
-        self._module, self._optimizers, self._exchange, self._hardware = (
-            module,
-            optimizers,
-            exchange,
-            hardware,
-        )
-        self._ignored = ignored
+        self._module, self._optimizers, self._exchange = module, optimizers, exchange
+        self._ignored, self._reduced = ignored, list(reduced)
+        self._shapes = {parameter.shape for parameter in reduced.values()}
+        self.reached: set[int] = set()  # The positions in `reduced` that have had a gradient on this rank.
+        self.own: list[str] = []  # Frozen parameters that the script has changed on some ranks only.
         # A lookup rescales the rows that it reads, so these tables differ even in a healthy job.
         rescaled = {
             id(table.weight)
@@ -53,19 +52,38 @@ class Weights:
         self.uneven = False  # Ranks have taken different numbers of steps, so their schedules may differ.
         self._agreed_at = 0
 
-    def verify(self, engine: Engine, step: int, buffers: Mapping[str, torch.Tensor]) -> replicas.Differences:
+    def verify(
+        self, engine: Engine, step: int, buffers: Mapping[str, torch.Tensor], initial: bool = False
+    ) -> replicas.Differences:
         """Name and repair the ranks whose weights are not the majority's."""
         n, roster, court = engine.n, engine.roster, engine.court(step)
         repair = engine.settings.action != "watch"
         tensors = {**self._parameters(), **buffers}
-        found = replicas.compare(self._exchange, tensors, np.ones(n, dtype=bool), n // 2 + 1, repair)
+        trained = functools.cache(self._trained)
+
+        def may_differ(name: str, odd: list[int]) -> bool:
+            """DDP leaves frozen weights to the script, which may keep an average of the model on one rank."""
+            if name in buffers or name in trained():
+                return False
+            return tensors[name].shape in self._shapes or (0 in odd and not initial)
+
+        everyone = np.ones(n, dtype=bool)
+        found = replicas.compare(self._exchange, tensors, everyone, n // 2 + 1, repair, may_differ)
+        if found.own and "frozen_differs" not in roster.said:
+            roster.said.add("frozen_differs")
+            message = (
+                f"At step {step}, the ranks differ in {listed(list(map(repr, found.own)), 3)}, which no "
+                "gradient trains. They are left as they are, as in plain DDP. Unless the script changes them "
+                "on some ranks only, as it may an average of the weights, check what each rank has loaded."
+            )
+            roster.tell("frozen_differs", step, message)
+        self.own = found.own
         if found.split:
             roster.notice("replicas_differ", step, parameters=listed(list(map(repr, found.split)), 3))
         if found.odd and repair and found.source not in found.odd:
             replicas.copy_optimizer_state(self._exchange, self._optimizers, found.source, list(found.odd))
         for rank, names in sorted(found.odd.items()):
-            alike = self._hardware[rank] == self._hardware[found.source]
-            if rank not in roster.verdicts and not self.uneven and (alike or rank in found.large):
+            if rank not in roster.verdicts and not self.uneven and rank in found.large:
                 if court.has_room_for(rank):
                     reason = f"{len(names)} of its {len(tensors)} weight tensors differed from the majority's"
                     reason += ", and were repaired" * repair
@@ -90,7 +108,8 @@ class Weights:
                 f"No majority of the ranks holds the same {listed(list(map(repr, found.split)), 3)}, so "
                 "there is nothing to vouch for. Go back to an earlier checkpoint."
             )
-        right = state is None or _digest_of(state, [*self._parameters(), *buffers]) == found.digest
+        names = [name for name in (*self._parameters(), *buffers) if name not in found.own]
+        right = state is None or _digest_of(state, names) == found.digest
         answers = self._exchange.everyones_bytes(bytes([right]))
         if wrong := [rank for rank, answer in enumerate(answers) if not answer[0]]:
             raise ArtefactError(
@@ -98,6 +117,12 @@ class Weights:
                 "holds. Pass the model's state_dict, and save it again, from another rank if need be."
             )
         return found.digest.hex()
+
+    def _trained(self) -> set[str]:
+        """The parameters that have had a gradient on any rank, or before the first step, that may get one."""
+        mine = bytes(position in self.reached for position in range(len(self._reduced)))
+        reached = np.array([list(flags) for flags in self._exchange.everyones_bytes(mine)]).any(0)
+        return {name for name, flag in zip(self._reduced, reached, strict=True) if flag or not reached.any()}
 
     def _parameters(self, everything: bool = False) -> dict[str, torch.Tensor]:
         left_out = self._ignored if everything else self.unchecked

@@ -1,12 +1,10 @@
 """The exchange for all that is not a gradient: digests, buffers, scales and repairs."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import torch
 
-from gradward._aggregation.buffers import carrier, middle_row
-from gradward._aggregation.kernels.block import Indices
 from gradward._collective import digests
 from gradward._collective.exchange import Exchange
 from gradward._collective.meeting import Meeting
@@ -46,21 +44,16 @@ class VerifiedExchange(Exchange):
         self.session.contest("a repair", [(source, rank) for rank, said in enumerate(wrong) if said[0]])
         return values
 
-    def combine(self, buffers: Iterable[torch.Tensor], voters: Indices) -> None:
-        """As `buffers.combine`. No owner's median can be checked, so every rank takes every one itself."""
-        tensors = [torch.view_as_real(b.data) if b.is_complex() else b.data for b in buffers if b.numel()]
-        # The large ones are mostly constants, such as masks.
-        if large := [tensor for tensor in tensors if tensor.numel() >= _LARGE]:
-            mine = digests.of_all({str(at): digests.of_tensor(tensor) for at, tensor in enumerate(large)})
-            if len(set(self.everyones_bytes(mine))) == 1:
-                tensors = [tensor for tensor in tensors if tensor.numel() < _LARGE]
-        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-            values = torch.cat([tensor.flatten().to(self.device, carrier(dtype)) for tensor in alike])
-            for piece in values.split(_PIECE):
-                piece.copy_(middle_row(self._agreed("its buffers", piece), voters))
-            for tensor, part in zip(alike, values.split([each.numel() for each in alike]), strict=True):
-                tensor.copy_(part.view(tensor.shape))
+    def unsettled(self, buffers: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """The buffers that have to be sent. The large ones are mostly constants, such as masks."""
+        large = {name: digests.of_tensor(each) for name, each in buffers.items() if each.numel() >= _LARGE}
+        if large and len(set(self.everyones_bytes(digests.of_all(large)))) == 1:
+            return {name: buffer for name, buffer in buffers.items() if name not in large}
+        return buffers
+
+    def everyones_buffers(self, values: torch.Tensor) -> torch.Tensor:
+        """No owner's choice can be checked, so every rank gets all values and makes the choice itself."""
+        return torch.cat([self._agreed("its buffers", piece) for piece in values.split(_PIECE)], 1)
 
     def _agreed(self, matter: str, part: torch.Tensor) -> torch.Tensor:
         parts = self.session.direct(part)

@@ -1,6 +1,6 @@
 """DDP's hook, with every owner's work checked."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -78,8 +78,9 @@ class VerifiedGuard(DDPGuard):
             "may all be bad. Give every rank the same number of batches."
         )
 
-    def _middle(self, tensors: Iterable[torch.Tensor], voters: Indices) -> None:
-        self._exchange.combine(tensors, voters)
+    def _share_buffers(self, buffers: Mapping[str, torch.Tensor], voters: Indices) -> list[str]:
+        exchange = self._exchange
+        return self._sharing.share(exchange.unsettled(buffers), voters, exchange.everyones_buffers)
 
     def _rows(self, buckets: list[Bucket], layout: Layout) -> Rows:
         self._at = self._engine.steps

@@ -1,6 +1,6 @@
 """DDP's hook, with a vote in each group of ranks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradward._aggregation.buffers import middle_row
 from gradward._aggregation.kernels.block import Indices
-from gradward._collective import buffers, replicas
+from gradward._collective import replicas
 from gradward._collective.exchange import Exchange
 from gradward._collective.job import Job
 from gradward._collective.seeded import SeededGuard
@@ -49,16 +49,17 @@ class VotingGuard(SeededGuard):
         super().load_state_dict(state_dict)
         self._engine.resume(groups)
 
-    def _middle(self, tensors: Iterable[torch.Tensor], voters: Indices) -> None:
+    def _share_buffers(self, buffers: Mapping[str, torch.Tensor], voters: Indices) -> list[str]:
         """Within each group first, where an honest majority holds the very same values."""
         engine = self._engine
         teams = [np.intersect1d(group, voters) for group in engine.members]
-        teams = [team for team, out in zip(teams, engine.groups.named, strict=True) if len(team) and not out]
+        groups = np.array([at for at in np.argsort(engine.groups.named, kind="stable") if len(teams[at])])
 
-        def middle(rows: torch.Tensor, _: Indices) -> torch.Tensor:
-            return middle_row(torch.stack([middle_row(rows, team) for team in teams]), np.arange(len(teams)))
+        def vote(rows: torch.Tensor) -> torch.Tensor:
+            return torch.stack([middle_row(rows, team) if len(team) else rows[0] for team in teams])
 
-        buffers.combine(self._exchange, tensors, voters, middle)
+        self._sharing.share(buffers, groups, vote=vote)
+        return []  # What was replaced there is a group's, and no one rank's.
 
     def _join_hook(self, stock: Callable[..., Any], **keywords: Any) -> NoReturn:
         raise ConfigError(
