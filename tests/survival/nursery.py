@@ -5,11 +5,9 @@ Ranks are forked by hand. Unlike the children of multiprocessing, they then end 
 """
 # ruff: noqa: E402
 
-import contextlib
 import json
 import os
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
@@ -18,15 +16,10 @@ from tests.warm import warm_up
 
 warm_up()  # Before anything else imports torch.
 
+from tests.ports import free_port
 from tests.processes import LOOPBACK
 from tests.survival import rank as ranks
 from tests.survival.rank import Scenario, wait_for
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
 
 
 def become(scenario, rank, folder, port):
@@ -69,7 +62,8 @@ def supervise(root, scenarios, running):
 def main(root):
     scenarios = {name: Scenario(**fields) for name, fields in json.loads((root / "plan").read_text()).items()}
     running = {}
-    for (name, scenario), port in zip(scenarios.items(), free_ports(len(scenarios)), strict=True):
+    for name, scenario in scenarios.items():
+        port = free_port()
         (root / name).mkdir()
         for rank in range(scenario.n):
             for suffix in ("out", "err"):

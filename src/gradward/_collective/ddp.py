@@ -3,6 +3,7 @@
 DDP inspects the hook's argument names and refuses string annotations, so they stay as they are.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -128,10 +129,12 @@ class DDPGuard(ActiveGuard):
     @eager
     def _pre_forward(self, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
         """Before its second step, DDP broadcasts the order of its buckets."""
-        if self._model._has_rebuilt_buckets or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return stock(*inputs, **keywords)
-        with self._liveness.waiting():
-            return stock(*inputs, **keywords)
+        with contextlib.nullcontext() if self._model._has_rebuilt_buckets else self._liveness.waiting():
+            prepared = stock(*inputs, **keywords)
+        self._note_gradients_so_far()
+        return prepared
 
     @eager
     def _sync_buffers(self, stock: Callable[[int], None], source: int) -> None:
@@ -223,11 +226,13 @@ class DDPGuard(ActiveGuard):
         for bucket in buckets:
             bucket.arriving.wait()
         rows = self._rows(buckets, self._columns.of_shard([bucket.layout for bucket in buckets]))
-        named, step = len(engine.roster.verdicts), engine.steps
+        named = len(engine.roster.verdicts)
         outcome = self._judge(rows, self._attendance.absent)
+        step = engine.steps - 1
         self._attendance.note(outcome.present)
         # A new verdict may have its cause in the worker's weights.
-        due = not self._verified or step % self._weights.interval == 0 or len(engine.roster.verdicts) > named
+        due = not self._verified or len(engine.roster.verdicts) > named
+        due |= step % self._weights.interval == 0 and not outcome.look.same_step
         if due and outcome.present.all():
             self._verified = True
             self._weights.verify(engine, step, {})

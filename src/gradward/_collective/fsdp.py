@@ -174,6 +174,7 @@ class FSDPGuard(ActiveGuard):
         """FSDP calls this as the backward pass reaches each unit."""
         if not state._state_ctx.post_backward_final_callback_queued:
             self._pieces, self._strayed = [], False  # Left by a pass that ended in an error.
+            self._note_gradients_so_far()
         self._look_for_collectives()
         stock()
 
@@ -235,7 +236,7 @@ class FSDPGuard(ActiveGuard):
                 )
             else:
                 updates = self._stream.pick(
-                    outcome, [piece.candidates for piece in pieces if piece.candidates]
+                    self._engine, outcome, [piece.candidates for piece in pieces if piece.candidates]
                 )
             for piece, values in zip(pieces, updates, strict=True):
                 _add(

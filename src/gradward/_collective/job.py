@@ -171,6 +171,7 @@ class ActiveGuard(JobGuard):
     _usual_gaps: tuple[str, ...] = GAPS
     _usage_kind, _mail_kind = Usage, Mail
     _one_mix = False  # Whether all columns must have the same weights.
+    _counts_passes = False  # Whether each synchronised backward pass is a step of its own.
     _prove: Callable[[Look], Sequence[Proof]] | None = None
 
     def __init__(self, engine: Engine, job: Job, exchange: Exchange) -> None:
@@ -181,6 +182,7 @@ class ActiveGuard(JobGuard):
         self._readings, self._mail = Readings(), self._mail_kind()
         optimizers = self._turnstile.optimizers
         self._rollback = None if job.snapshots is None else Rollback(job.module, optimizers, *job.snapshots)
+        self._carried: tuple[torch.Tensor, weakref.ref[torch.Tensor]] | None = None
         self._graph = BackwardGraph(job.module)
         self._collective: str | None = None  # The first that was found in the backward pass.
         if engine.n >= 3 and (found := self._graph.in_modules()):
@@ -206,6 +208,7 @@ class ActiveGuard(JobGuard):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._readings.take()
+        self._turnstile.unused_updates = 0
         if self._rollback is not None:
             self._rollback.forget()
 
@@ -240,18 +243,34 @@ class ActiveGuard(JobGuard):
             event = Event("backward_collective", self._engine.steps, message, data={"function": name})
             self._monitor.recorder.tell(event, shared=False)
 
+    def _note_gradients_so_far(self) -> None:
+        """Before a backward pass. One parameter's gradient shows whether the script clears them meanwhile."""
+        parameters = self._job.parameters.values() if self._turnstile.awaits_step else ()
+        self._carried = next(((p, weakref.ref(p.grad)) for p in parameters if p.grad is not None), None)
+
+    def _is_accumulating(self) -> bool:
+        """Whether this backward pass adds to the gradients of an earlier one."""
+        turnstile = self._turnstile
+        if self._carried is None or self._counts_passes or not turnstile.awaits_step:
+            return False
+        parameter, gradient = self._carried
+        kept = parameter.grad is not None and parameter.grad is gradient()
+        # So many passes mean an optimizer that the guard does not know, and verdicts must still come.
+        return kept and turnstile.unused_updates < _LONGEST_ACCUMULATION
+
     def _judge(self, rows: Rows, absent: bool = False, sketched: bool = False) -> Outcome:
         engine, turnstile = self._engine, self._turnstile
         self._usage.count_lookups()
         find_scale = functools.partial(turnstile.scale.look_again, self._exchange)
         errand, step = self._errand(rows.device), engine.steps
         known = absent, turnstile.scale.value, find_scale, self._usage.survey, sketched, errand
-        situation = Situation(None, *known, one_mix=self._one_mix, prove=self._prove)
+        same_step = not absent and self._is_accumulating()
+        situation = Situation(None, *known, one_mix=self._one_mix, prove=self._prove, same_step=same_step)
         try:
             outcome = engine.step(rows, situation)
-            self._follow(outcome, step, absent, sketched)
+            self._follow(outcome, engine.steps - 1, absent, sketched)
         except GradwardError as error:
-            self._monitor.note_refusal(error, step)
+            self._monitor.note_refusal(error, step - same_step)
             raise
         finally:
             self._liveness.step = engine.steps

@@ -71,6 +71,11 @@ class Turnstile:
         for handle in self._handles:
             handle.remove()
 
+    @property
+    def awaits_step(self) -> bool:
+        """Whether the last update is sound, and no optimizer has stepped on it."""
+        return self.unused_updates > 0 and not self._skipped and self.refusal is None
+
     def note_update(self, skipped: bool) -> None:
         self._fresh = set(map(id, self.optimizers))
         self.stray, self.refusal, self._skipped = False, None, skipped

@@ -51,14 +51,18 @@ class Stream:
         return self._sketcher(Rows.of([block]))
 
     def candidates(self, engine: Engine, blocks: Sequence[torch.Tensor]) -> Candidates:
-        """Changes the blocks. The sketches have recorded the values that are not finite."""
+        """Changes the blocks. The sketches have recorded the values that are not finite.
+
+        Those become zeros, which reach the update only through a rule that outvotes them. Leaving their rows
+        out instead could leave the bad ones a majority.
+        """
         rows, named = Rows.of([block.nan_to_num_(0, 0, 0) for block in blocks]), engine.named
+        unproven = ~engine.roster.flags(engine.roster.proven)
         if engine.settings.rule.name in ("auto", "mean"):
-            kept = np.flatnonzero(~named)
+            kept = np.flatnonzero(unproven)  # A verdict may be wrong, so the named keep their vote.
             weights = self._weights * ~named
             wary = combining.MEDIAN._apply(rows.select(kept), Turn(0, kept))
             return Candidates(rows.average(weights) if weights.any() else wary, wary)
-        unproven = ~engine.roster.flags(engine.roster.proven)
         choice = combining.choose(
             engine.settings, np.ones(engine.n, dtype=bool), unproven, named, engine.tolerance
         )
@@ -66,7 +70,13 @@ class Stream:
         update = choice.rule._apply(rows.select(kept), Turn(choice.f, kept))
         return Candidates(update, update)
 
-    def pick(self, outcome: Outcome, candidates: Sequence[Candidates]) -> list[torch.Tensor]:
+    def pick(self, engine: Engine, outcome: Outcome, candidates: Sequence[Candidates]) -> list[torch.Tensor]:
+        look, counted = outcome.look, outcome.weights > 0
         fair = (outcome.weights >= _STILL_FAIR * self._weights).all()
-        self._weights = outcome.weights
+        # Too few rows were judged to outvote a bad one. The engine would clip them, but they are gone.
+        if look.assessment is None or len(look.assessment.workers) <= 2 * engine.tolerance:
+            cap = combining.length_cap(look, counted, engine.detector.history)
+            fair &= engine.n < 3 or (look.rows.norms().log2()[counted] <= cap).all()
+        # One gradient that is not finite says nothing of the next.
+        self._weights = np.where(look.finite | engine.named, outcome.weights, self._weights)
         return [each.usual if fair else each.wary for each in candidates]

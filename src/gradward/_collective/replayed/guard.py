@@ -33,6 +33,8 @@ from gradward._text import printable
 
 
 class ReplayGuard(SeededGuard):
+    _counts_passes = True  # The user's function is told which pass to repeat by its `step`.
+
     def __init__(
         self,
         engine: Engine,
