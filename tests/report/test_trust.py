@@ -71,6 +71,14 @@ def test_a_log_with_its_verdict_cut_out_is_not_called_clean(tmp_path, capsys):
     assert "records were removed" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.parametrize("ranks", [(0, 2, 4), (None,)])
+def test_a_clean_log_in_place_of_the_real_one_fails_against_kept_heads(tmp_path, capsys, ranks):
+    logs.Job(tmp_path / "real").write_all(TRUTH, heads_dir=tmp_path / "vault")
+    logs.Job(tmp_path / "run", "fresh", ranks).write_all(STEPS)
+    code, output, _ = run_command(capsys, tmp_path / "run", "--heads", tmp_path / "vault", "--allow-missing")
+    assert (code, output.count("? Cannot tell")) == (1, 2)
+
+
 def test_the_command_checks_the_signer_and_answers_in_json(tmp_path, capsys):
     run, (public, _), (other, _) = tmp_path / "run", write_pair(tmp_path / "k"), write_pair(tmp_path / "o")
     guarded(run, scaling(4), audit_key=tmp_path / "k")

@@ -72,7 +72,8 @@ def _lines(source: Source) -> Iterator[bytes]:
             left -= len(line)
             line = line.removeprefix(codecs.BOM_UTF8)
             unreadable += heads.claimed(line) is None
-            yield line
+            if line.strip():
+                yield line
 
 
 def check(folder: Path, logs: Mapping[str, Checked], given: list[Source]) -> Outcome:

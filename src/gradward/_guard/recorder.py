@@ -16,6 +16,7 @@ from gradward._live import Dispatcher, Place
 _LOCAL = {
     *("bypassed", "uncovered", "no_optimizer", "late", "lost", "resumed", "rolled_back"),
     *("checkpoint", "manifest", "log_failed", "log_recovered", "receiver_failed", "privacy"),
+    *("backward_collective", "buffer_replaced", "frozen_differs"),
 }
 _DRAIN_SECONDS = 5.0
 _OPEN: "weakref.WeakValueDictionary[Path, Recorder]" = weakref.WeakValueDictionary()

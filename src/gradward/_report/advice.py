@@ -71,7 +71,7 @@ def _workers(found: Findings) -> Iterator[str]:
         places = listed(filter(None, (place(incident.verdict) for incident in incidents)), 120)
         who = spell((incident.who for incident in incidents), 200) + f" on {places}" * bool(places)
         yield (
-            f"Take {who} out of service, and check its hardware, its data and who had access."
+            f"Take {who} out of service, and check the hardware, the data and who had access."
             if here
             else f"Inspect {who} before any further use."
         )

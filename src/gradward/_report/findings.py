@@ -90,6 +90,9 @@ class Findings:
         """Whether records that no sound log holds may have been changed, removed or lost."""
         logs = self.history.verification.logs
         sound = sum(log.status != "tampered" and log.records > 0 for log in logs)
+        replaced = {one.log for one in self.history.verification.problems if one.kind == "replaced"}
+        if replaced - {log.name for log in logs}:  # By logs of other names, which are sound in themselves.
+            return True
         return not self.history.stretches or (self.altered and 2 * sound <= len(logs))
 
     @property
