@@ -153,6 +153,29 @@ def test_a_healthy_curve_is_no_failure(kind, curve, noise):
     assert progress.good_steps[-1] > 300
 
 
+def test_a_noisy_loss_that_is_flat_is_no_failure_at_any_step():
+    progress, draw = Progress("first", 0), random.Random(0)
+    for _ in range(5000):
+        progress.note_step(True, 1.0, draw.lognormvariate(0, 0.5))
+        assert progress.divergence() is None
+
+
+@pytest.mark.parametrize("low", [0.0, -3.0])
+def test_a_loss_that_has_reached_zero_or_less_can_still_diverge(low):
+    assert followed(lambda step: 2 if step < 9 else low if step < 390 else 1e9, "loss").divergence()
+
+
+def test_overfitting_is_no_divergence_and_the_best_step_is_remembered():
+    progress = Progress("first", 0)
+    progress.note_validation(2.0)
+    for step in range(1, 101):
+        progress.note_step(True, 1.0, falling(step))
+        progress.note_validation(0.5 + abs(step - 30) / 20)
+    assert progress.divergence() is None
+    assert "went from 2 by way of 0.5 to 4" in str(progress.standstill("last", False))
+    assert 30 <= progress.good_steps[0] <= 34
+
+
 def test_a_loss_that_changes_sign_is_no_failure():
     assert followed(lambda step: 0.01 + math.sin(step / 10), "loss").divergence() is None
 

@@ -157,10 +157,22 @@ def test_the_files_of_version_1_still_open(site):
     made = with_adam()
     with site.serving(made, workers=5, checkpoints=keeping) as job:
         assert (job.step, list(job.guard.named), job.members.evicted) == (3, ["bad"], {"w3": "old"})
+        assert (job.quorum, job.witnesses) == (4, set())
+    assert not site.records("settings_changed")
     assert made["scheduler"].milestones == {2: 1, 5: 1}
     assert made["optimizer"].param_groups[0]["lr"] == 0.05
     assert made["optimizer"].state[made["model"].weight]["step"] == 3
     assert made["model"].weight[0, 0].item() == pytest.approx(-0.25, abs=0.01)
+
+
+def test_the_files_of_version_2_open(site):
+    shutil.copytree(GOLDEN / "run-v2", site.run_dir)
+    keeping = {"key": str(GOLDEN.parents[1] / "audit" / "golden" / "test-key-v1")}
+    with site.serving(made := with_adam(), checkpoints=keeping) as job:
+        assert (job.step, job.witnesses, job.bar("bad"), job.progress.updates) == (4, {"bad"}, None, 4)
+        assert job.progress.account().startswith("Its training loss went from")
+    assert made["optimizer"].param_groups[0]["lr"] == 0.05
+    assert not site.records("settings_changed")
 
 
 def test_a_changed_learning_rate_is_taken_up_and_said(site, checkpoint):

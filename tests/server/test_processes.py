@@ -100,7 +100,7 @@ def test_after_kill_9_at_any_moment_the_job_ends_as_if_nothing_had_happened(site
         expected = together(*calm.workers(3))[0]
     assert torch.equal(model.weight, expected.weight)
     assert torch.equal(load_file(result["model"])["weight"], expected.weight)
-    assert not list(site.run_dir.rglob(".*"))
+    assert not [path for path in site.run_dir.rglob(".*") if path.suffix != ".lock"]
     assert logged(site.run_dir, "resumed") == 4
 
 

@@ -56,16 +56,30 @@ class _Curve:
 
 @dataclass
 class _Losses(_Curve):
+    noise: float = 0.0  # The mean log of the ratio of neighbours. A noisy loss halves and triples by luck.
+    pairs: int = 0
+
+    @property
+    def has_blown_up(self) -> bool:
+        if self.best < 0 or self.start <= 0:  # Such a loss passes through zero, so ratios say little.
+            return self.recent[-1] > _DIVERGED_LENGTH * (max(abs(self.start), abs(self.best)) or 1)
+        return self.recent[-1] > _DIVERGED_VALUE * self.start
+
     @property
     def has_diverged(self) -> bool:
-        start, level, best = self.start, self.level, self.best
-        if best <= 0:  # Ratios say nothing of a loss that can be negative.
-            return self.recent[-1] == math.inf
+        start, level, best, luck = self.start, self.level, self.best, math.exp(self.noise)
+        if self.has_blown_up or best < 0 or start <= 0:
+            return self.has_blown_up
         # A network whose units have died settles near its first loss.
-        fell_back = (2 * best < start or self.peak > _BLOW_UP * start) and level >= start - _SLACK * (
-            start - best
-        )
-        return fell_back or level > _DIVERGED_LEVEL * start or self.recent[-1] > _DIVERGED_VALUE * start
+        has_moved = 2 * best * luck**3 < start or self.peak > _BLOW_UP * start * luck
+        is_back = level >= start - _SLACK * (start - best)
+        return (has_moved and is_back) or level > _DIVERGED_LEVEL * start * luck
+
+    def add(self, step: int, value: float) -> None:
+        if self.recent and all(0 < each < math.inf for each in (value, self.recent[-1])):
+            self.pairs += 1
+            self.noise += (min(abs(math.log(value) - math.log(self.recent[-1])), 1) - self.noise) / self.pairs
+        super().add(step, value)
 
     def _judge(self, step: int, value: float) -> None:
         limit = self.best + _SLACK * (self.start - self.best + abs(self.best))
@@ -162,6 +176,9 @@ class Progress:
             )
         if not curve.first or not curve.has_diverged:
             return None
+        upset = self.lengths.blown_up_at is not None or (self.training.first and self.training.has_diverged)
+        if curve is self.validation and not (upset or self.validation.has_blown_up):
+            return None  # Overfitting takes that loss back to its start too.
         worst = max(curve.recent[-1], curve.peak if curve is self.lengths else curve.level)
         best = f" by way of {curve.best:.4g}" * (curve is not self.lengths and 2 * curve.best < curve.start)
         return Failure(True, f"its {name} went from {curve.start:.4g}{best} to {worst:.4g}")
@@ -194,7 +211,9 @@ class Progress:
 
     def _course(self) -> str:
         curve, name = self._evidence
-        return f"its {name} went from {curve.start:.4g} to {curve.level:.4g}"
+        has_risen = curve is self.validation and 0 < 2 * curve.best < min(curve.start, curve.level)
+        best = f" by way of {curve.best:.4g}" * has_risen
+        return f"its {name} went from {curve.start:.4g}{best} to {curve.level:.4g}"
 
     @property
     def _evidence(self) -> tuple[_Losses | _Lengths, str]:
