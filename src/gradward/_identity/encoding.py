@@ -43,7 +43,7 @@ def blocks(data: bytes, label: str) -> list[bytes] | None:
             lines = [line.strip() for line in body.splitlines() if line.strip()]
             headers = [line for line in lines if ":" in line]  # Only in old encrypted keys.
             text = "".join("".join(line.split()) for line in lines if ":" not in line)
-            kept = [*headers, "", text] if headers else [text]
+            kept = [*headers, "", *re.findall(".{1,64}", text)] if headers else [text]
             found.append("\n".join([f"-----BEGIN {name}-----", *kept, end, ""]).encode())
     return found if parts else None
 

@@ -130,9 +130,6 @@ class Gate:
                 "busy",
             )
 
-    def need_attestation(self, identity: Identity) -> None:
-        """`need_session` has been called."""
-
     def join(self, peer: Peer) -> None:
         """After `need_session`: the process takes part in a step, so any that came after it is a second."""
         if self.policy is None:

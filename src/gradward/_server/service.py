@@ -94,8 +94,6 @@ class Service:
         desk, stepper = self._desk, self._stepper
         if head.need("op", str) == "renew":
             return await self._renew(peer)
-        if head.need("op", str) == "card":
-            self._gate.need_session(peer)
         exchange = desk.answer(peer, head)
         stepper.poke()
         if not isinstance(exchange, Exchange):
