@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 
 from gradward._errors import ArtefactError, ConfigError
+from gradward._files import without_waiting
 from gradward._intake.exclusions import HEADER, sample_line
 from gradward._intake.scratch import scratch
-from gradward._provenance.flags import BINARY, NO_WAITING
 from gradward._text import plural, printable
 
 _LONGEST_CAUSE = 500
@@ -73,7 +73,5 @@ def _start(log: Path) -> None:
 
 
 def _append(log: Path, text: str) -> None:
-    with open(
-        os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | BINARY | NO_WAITING, 0o666), "ab"
-    ) as file:
+    with open(log, "ab", opener=without_waiting) as file:
         file.write(text.encode())

@@ -7,11 +7,12 @@ import stat
 import unicodedata
 
 from gradward._errors import ArtefactError
-from gradward._provenance.flags import READ
+from gradward._files import NO_WAIT
 from gradward._provenance.names import canonical, to_bytes
 
 # A larger file is hashed once before it is read, so that a planted one cannot fill the memory.
 _TRUSTED_SIZE = 256 << 20
+_FLAGS = os.O_RDONLY | NO_WAIT
 _CHANGED = "The file is not the one that was signed: its SHA-256 differs from the manifest's."
 
 
@@ -49,12 +50,12 @@ def _content(descriptor: int, digest: bytes) -> bytes:
 
 def _opened(root: bytes, name: str) -> int:
     try:
-        return os.open(root + to_bytes(name), READ)
+        return os.open(root + to_bytes(name), _FLAGS)
     except FileNotFoundError:
         if name.isascii():
             raise
     try:  # As a copy from macOS spells it.
-        return os.open(root + to_bytes(unicodedata.normalize("NFD", name)), READ)
+        return os.open(root + to_bytes(unicodedata.normalize("NFD", name)), _FLAGS)
     except FileNotFoundError:
         path = root[:-1]
     for part in name.split("/"):
@@ -62,7 +63,7 @@ def _opened(root: bytes, name: str) -> int:
         if not os.path.lexists(path + b"/" + spelling):
             spelling = _odd_spellings(path, os.stat(path).st_mtime_ns).get(part, spelling)
         path += b"/" + spelling
-    return os.open(path, READ)
+    return os.open(path, _FLAGS)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,7 +4,6 @@ import multiprocessing.context
 import multiprocessing.reduction
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from gradward._errors import GradwardError
-from gradward._provenance.flags import BINARY
+from gradward._files import BINARY, read_at
 
 # With O_TEMPORARY, Windows deletes the file when its last user closes it.
 _FLAGS = os.O_RDWR | os.O_APPEND | BINARY | getattr(os, "O_TEMPORARY", 0)
@@ -31,7 +30,7 @@ class Scratch:
         weakref.finalize(self, os.close, descriptor).atexit = False
 
     def read(self, at: int, count: int) -> bytes:
-        return os.pread(self._descriptor, count, at)
+        return read_at(self._descriptor, count, at)
 
     def read_from(self, at: int) -> bytes:
         parts = []
@@ -55,19 +54,14 @@ class Scratch:
 
 
 class _NamedScratch(Scratch):
-    """For Windows, which has no `pread` and no atomic append. Its workers are spawned, and open the name."""
+    """For Windows, which has no atomic append and passes no descriptor on. Its workers open the name."""
 
     def __init__(self, path: str) -> None:
         super().__init__(os.open(path, _FLAGS))
-        self._path, self._position = path, threading.Lock()
-
-    def read(self, at: int, count: int) -> bytes:
-        with self._position:
-            os.lseek(self._descriptor, at, os.SEEK_SET)
-            return os.read(self._descriptor, count)
+        self._path = path
 
     def append(self, data: bytes) -> None:
-        with self._position, FileLock(f"{self._path}.lock", timeout=60):
+        with FileLock(f"{self._path}.lock", timeout=60):
             super().append(data)
 
     def _for_a_worker(self) -> tuple[Any, ...]:

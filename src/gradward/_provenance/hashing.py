@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from gradward._errors import GradwardError
-from gradward._provenance import flags
+from gradward._files import NO_FOLLOW, NO_WAIT
 
 Progress = Callable[[int, int], None]  # Files done, and files in all.
 
@@ -24,7 +24,7 @@ _BATCH = 2000
 _BLOCK = 256 << 10
 _MOST_WORKERS = 16
 # The walk saw a regular file, but a pipe or a link may have taken its place since.
-_FLAGS = flags.READ | flags.NO_LINKS
+_FLAGS = os.O_RDONLY | NO_WAIT | NO_FOLLOW
 
 
 @dataclass
