@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from gradward._screening.backdoor.features import OrdinaryFeatures
 from gradward._screening.backdoor.looks import FEWEST, Floats, Indices, Looks, nearest, some
 from gradward._screening.backdoor.search import backdoors, image_space, table_space
 from gradward._screening.backdoor.verdict import Evidence
@@ -35,7 +36,8 @@ def find_backdoors(samples: Samples, *, seed: int, progress: Progress) -> Result
     spaces = [] if samples.images is None else [image_space(samples.images, labels, rng)]
     spaces += [table_space(table, labels, rng) for table in tables]
     step()
-    for found in backdoors(spaces, rng, step) if spaces else ():
+    innocent = (lambda _: False) if samples.table is None else OrdinaryFeatures(samples.table, labels).explain
+    for found in backdoors(spaces, rng, step, innocent) if spaces else ():
         if sum(int(index) in flags for index in found.members) > len(found.members) / 2:
             continue
         pattern, reason = _pattern(found, samples, spaces[0].looks, rng), _reason(found)

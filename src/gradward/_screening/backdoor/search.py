@@ -14,6 +14,7 @@ from gradward._screening.backdoor.looks import (
     Floats,
     Indices,
     Looks,
+    Mask,
     image_points,
     survey,
     table_points,
@@ -21,7 +22,7 @@ from gradward._screening.backdoor.looks import (
 from gradward._screening.backdoor.members import members_of, sharpened
 from gradward._screening.backdoor.patches import marks_of_patches
 from gradward._screening.backdoor.removal import without_trigger
-from gradward._screening.backdoor.values import coded, marks_of_values
+from gradward._screening.backdoor.values import categories, coded, marks_of_values
 from gradward._screening.backdoor.verdict import Evidence, Mark, SecondLook, weigh
 from gradward._screening.backdoor.views import Whitened, grain, pixels, standardised
 
@@ -64,13 +65,30 @@ def table_space(table: Floats, labels: NDArray[np.int64], rng: np.random.Generat
         partial(marks_along_directions, view, rng=rng, telling=False),
         partial(marks_of_values, coded(table), rng=rng, image=False),
     ]
-    points_of = partial(table_points, standard, rng)
+    groups = [list(each) for each in categories(table) if len(each) > 1]
+
+    def points_of(keep: Mask) -> Floats:
+        # Without its own column, a category's value would still show as zeros in all the others.
+        fewer = keep.copy()
+        for group in groups:
+            fewer[group] = keep[group].all()
+        return table_points(standard, rng, fewer if fewer.any() else keep)
+
     return Space(looks, [view], searches, partial(without_trigger, standard, points_of, rng=rng))
 
 
-def backdoors(spaces: list[Space], rng: np.random.Generator, step: Callable[[], None]) -> list[Evidence]:
-    """The first space is the samples' own. A mark in a model's features may also be judged by that one."""
+def backdoors(
+    spaces: list[Space],
+    rng: np.random.Generator,
+    step: Callable[[], None],
+    innocent: Callable[[Evidence], bool],
+) -> list[Evidence]:
+    """The first space is the samples' own. A mark in a model's features may also be judged by that one.
+
+    A group that is `innocent` is set aside like any other, since it may hide a fainter one.
+    """
     found: list[Evidence] = []
+    flagged = np.zeros(len(spaces[0].looks.labels), bool)
     taken = np.zeros(len(spaces[0].looks.labels), bool)
     wanted: set[int | None] = {None, *spaces[0].looks.classes}
     for _ in range(_ROUNDS):
@@ -89,9 +107,11 @@ def backdoors(spaces: list[Space], rng: np.random.Generator, step: Callable[[], 
                 evidence, [view for space in spaces for view in space.views], spaces[0].looks, rng
             )
             members = members_of(evidence, spaces[0].looks)
-            if len(members := members[~taken[members]]) >= FEWEST:
+            if (~taken[members]).sum() >= FEWEST:
                 taken[members] = True
-                found.append(replace(evidence, members=members))
+                if not innocent(evidence):
+                    found.append(replace(evidence, members=members[~flagged[members]]))
+                    flagged[members] = True
                 wanted.add(evidence.mark.label)
         if not wanted:
             break

@@ -26,6 +26,21 @@ def coded(table: Floats) -> Codes:
     return codes
 
 
+def categories(table: Floats) -> Iterator[range]:
+    """Neighbouring columns of 0 and 1, of which no row has two set, are one category. Others stand alone."""
+    start, width = 0, table.shape[1]
+    while start < width:
+        taken, end = np.zeros(len(table), bool), start
+        while end < min(width, start + 254):
+            ones = table[:, end] == 1
+            if not (ones | (table[:, end] == 0)).all() or taken[ones].any():
+                break
+            taken, end = taken | ones, end + 1
+        end = max(end, start + 1)
+        yield range(start, end)
+        start = end
+
+
 def surprise(seen: NDArray[np.intp], expected: NDArray[np.float64]) -> NDArray[np.float64]:
     """The Poisson log-likelihood ratio, for counts that are at least three times what was expected."""
     return np.where(
