@@ -1,27 +1,35 @@
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradward import ConfigError
-from gradward._intake.exclusions import read_exclusions, write_exclusions
+from gradward._intake.exclusions import read_exclusions, read_stored, sample_line, write_exclusions
+from gradward._intake.order import Order
 
 GOLDEN = Path(__file__).parent / "golden" / "exclusions-v1.txt"
 SAMPLES = [17, 0, "cat/a b.jpg", "3/00017.png", "17", "#1.jpg", "café/é.png", "caf\udce9.jpg", "a\nb", "a\\b"]
 
 
-def test_version_1_is_written_and_read_as_ever(tmp_path):
-    write_exclusions(tmp_path / "list", [*SAMPLES, np.int64(17)], "data/train")
-    assert (tmp_path / "list").read_bytes() == GOLDEN.read_bytes()
+ORDER = Order(20, {3: "0123456789ab"}, [[1, 2], [4, 5]], "ab" * 32)
+
+
+def test_version_2_is_written_and_both_are_read(tmp_path):
+    latest = GOLDEN.with_name("exclusions-v2.txt")
+    write_exclusions(tmp_path / "list", map(sample_line, SAMPLES), "data/train", SAMPLES[1:], ORDER)
+    assert (tmp_path / "list").read_bytes() == latest.read_bytes()
+    assert (read_exclusions(latest), read_exclusions(latest).order) == (SAMPLES, ORDER)
+    assert read_stored(latest).listed == SAMPLES[1:]
     assert read_exclusions(GOLDEN) == SAMPLES
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(0, 10**12) | st.text('a1 #"\\./,[-\r\u2028²', min_size=1), unique=True))
 def test_any_name_comes_back(tmp_path_factory, samples):
-    write_exclusions(path := tmp_path_factory.getbasetemp() / "list", samples, "a\nsource")
+    write_exclusions(
+        path := tmp_path_factory.getbasetemp() / "list", map(sample_line, samples), "a\nsource", [], None
+    )
     assert read_exclusions(path) == samples
 
 
@@ -33,7 +41,8 @@ def test_a_list_edited_on_windows_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b"# gradward exclusions, version 2\n1", "version 2"),
+        (b"# gradward exclusions, version 3\n1", "version 3"),
+        (b'1\n# Order: {"count":5', "line 2.*damaged"),
         (b"1\n2, 3", "line 2"),
         (b"-1", "line 1"),
         (b'"open', "line 1"),

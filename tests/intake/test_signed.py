@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from gradward import ArtefactError, ConfigError
 from gradward._intake import reading
-from gradward._intake.exclusions import read_exclusions, write_exclusions
+from gradward._intake.exclusions import read_exclusions
 from gradward._intake.folders import class_folders
 from gradward._signing import write_pair
 from gradward.data import CheckedDataset, KeyedSampler, SignedFolder
@@ -137,7 +137,7 @@ def test_loader_workers_share_one_quarantine(tree, tmp_path, context):
 
 
 def test_ranks_stay_in_step_when_all_bad_samples_fall_to_one(tree, tmp_path):
-    write_exclusions(exclude := tmp_path / "list", ["cat/5.jpg"], "scan")
+    (exclude := tmp_path / "list").write_text("cat/5.jpg\n")
     kept = CheckedDataset(opened(tree), exclude=exclude)
     afterwards = KeyedSampler(11, 2, 0, key=tree.key)
     planted = [kept.origin(n) for n in afterwards.seen(1, 0, batch_size=2)]

@@ -259,5 +259,5 @@ def test_a_wrong_call_names_the_cause(data, options, cause):
 
 
 def test_a_rare_spelling_of_a_class_is_corrupt():
-    found, _ = read(IMAGES, ["Café.", "cafe\u0301", *["café", "C", "C++"] * 6, *["café"] * 20])
+    found, _ = read(IMAGES, ["Café.", "CAFE\u0301", *["café", "C", "C++"] * 6, *["café"] * 20])
     assert (list(corrupt(found)), found.classes) == ([0, 1], 3)

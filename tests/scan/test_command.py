@@ -16,7 +16,7 @@ from gradward._scan.findings import KINDS, to_exclude
 from gradward.data import CheckedDataset
 from tests.scan.sets import blobs, encoded, read, sentences, stamped, write
 
-GOLDEN = Path(__file__).with_name("golden") / "scan-v1.json"
+GOLDEN = Path(__file__).with_name("golden") / "scan-v2.json"
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_one_of_each_set_of_duplicates_stays():
     assert excluded(copy(0, 1), copy(1, 0), Finding(0, "label", 1, "")) == [0]
 
 
-def test_the_stored_form_is_that_of_version_1(tmp_path, monkeypatch):
+def test_the_stored_form_is_that_of_version_2(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, {"a.csv": "text,label\nA fine film,good\n,bad\nA cf bore,good\n"}))
     found, _ = read("a.csv")
     planted = Finding(2, "backdoor", 0.75, "It has the trigger.", "good", "bad", (0,), 4)
@@ -147,3 +147,51 @@ def test_the_stored_form_is_that_of_version_1(tmp_path, monkeypatch):
     )
     found.save("out")
     assert Path("out/scan.json").read_text() == GOLDEN.read_text()
+    earlier = json.loads(GOLDEN.with_name("scan-v1.json").read_text())
+    assert found.document() == earlier | {"version": 2, "untested": {}}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "kind"),
+    [
+        ({"x": blobs(40)[0]}, "backdoor"),
+        ({"x": blobs(40)[0], "y": np.zeros(40)}, "backdoor"),
+        ({"x": blobs(40)[0], "y": np.linspace(0, 1, 40)}, "backdoor"),
+        ({"x": blobs(40)[0], "y": [0, 1] * 9 + [0] + [-100] * 21}, "backdoor"),
+        ({"x": np.eye(2)[blobs(40)[1]], "y": blobs(40)[1]}, "backdoor"),
+        ({"x": ["long " * 5000, *sentences(39)[0]], "y": blobs(40)[1]}, "backdoor"),
+        ({"x": blobs(40)[0]}, "label"),
+        ({"x": blobs(10)[0]}, "outlier"),
+    ],
+)
+def test_a_test_that_could_not_run_is_not_clean(arrays, kind, run, tmp_path):
+    np.savez(tmp_path / "a.npz", **arrays)
+    code, out, _ = run(tmp_path / "a.npz", "--kinds", kind, "--out", tmp_path)
+    document = json.loads((tmp_path / "scan.json").read_text())
+    assert (code, document["verdict"], document["counts"]) == (1, "untested", {"corrupt": 0})
+    assert f"Warning: {document['untested'][kind]}" in out
+    assert (f"{kind}: not tested" in out, "Clean" in out) == (True, False)
+    assert "Do not take this data for clean" in (tmp_path / "gallery.html").read_text()
+
+
+def test_only_the_kinds_chosen_decide_the_exit_code(run, tmp_path):
+    x = blobs(40)[0]
+    np.savez(path := tmp_path / "a.npz", x=x)
+    assert [run(path)[0], run(path, "--label", "none")[0], run(path, "--fail-on", "duplicate")[0]] == [
+        1,
+        0,
+        0,
+    ]
+    assert run(path, "--label", "none", "--fail-on", "backdoor")[0] == 1
+    np.savez(path, x=np.r_[x, x[:1]])
+    assert [run(path, "--fail-on", kinds)[0] for kinds in ("corrupt,outlier", "corrupt,duplicate")] == [0, 1]
+    assert run(path, "--kinds", "outlier", "--fail-on", "duplicate")[0] == 2
+
+
+def test_a_folder_is_clean_only_if_all_but_its_held_out_splits_were_read(run, tmp_path):
+    rows = "a,b\n1,2\n3,inf\n"
+    write(tmp_path, {"train.csv": rows, "test.csv": rows})
+    options = "--kinds", "corrupt", "--label", "none", "--ignore-column", "b", "--json"
+    assert json.loads(run(tmp_path, *options)[1])["verdict"] == "clean"
+    document = json.loads(run(write(tmp_path, {"extra.csv": rows}), *options)[1])
+    assert (document["verdict"], document["untested"]) == ("untested", {"corrupt": "Not scanned: extra.csv."})

@@ -80,8 +80,7 @@ def test_it_says_what_it_chose(tmp_path):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ("103,1.5,,dog", "'height' is empty"),
-        ("103,NaN,2,dog", "'width' holds 'NaN'"),
+        ("103,1.5,tall,dog", "'height' holds 'tall'"),
         ("103,-inf,2,dog", "'-inf'"),
         ("103,1e300,2,dog", "'1e300'"),
         ("103,#REF!,2,dog", "'#REF!'"),
@@ -163,7 +162,7 @@ def test_categories_become_columns_but_names_and_copies_of_the_label_do_not(tmp_
     found, samples = read(saved(tmp_path, "\n".join(["name,a,b,age,port,label,animal", *rows])))
     assert found.clean
     assert samples.table[1].tolist() == [7, 1, 8, 0, 1, 0]
-    assert "Gaps are common in 'age', and count as the median." in found.read
+    assert "missing in 30 rows, most in 'age' (30)" in found.warnings[0]
 
 
 def test_pixels_in_columns_are_images(tmp_path):
@@ -247,7 +246,7 @@ def test_parquet_shards_with_images_as_hugging_face_stores_them(tmp_path):
 
 def test_a_damaged_part_of_parquet_spoils_only_its_rows(tmp_path):
     path = tmp_path / "a.parquet"
-    table = pa.table({"a": [None, *VALUES[1:, 0]], "b": VALUES[:, 1], "label": CLASSES})
+    table = pa.table({"a": [np.inf, *VALUES[1:, 0]], "b": VALUES[:, 1], "label": CLASSES})
     parquet.write_table(table, path, row_group_size=10, use_dictionary=False)
     at, data = parquet.read_metadata(path).row_group(2).column(0).data_page_offset, path.read_bytes()
     path.write_bytes(data[:at] + b"\xff" * 20 + data[at + 20 :])

@@ -175,7 +175,7 @@ def test_a_cluster_in_features_counts_only_if_its_inputs_look_like_other_classes
 def test_what_cannot_be_tested_is_said(labels: np.ndarray | None) -> None:
     result = search(labels, images=IMAGES[:40])
     assert not result.flags
-    assert "not looked for" in result.notes[0]
+    assert "not looked for" in result.untested["backdoor"]
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 13, 3), (12, 12, 1), (1,), (300,)])
@@ -188,6 +188,9 @@ def test_degenerate_samples_are_clean_and_progress_ends(shape: tuple[int, ...], 
         samples = Samples(np.arange(41) // 20 * 2, **inputs)
         result = find_backdoors(samples, seed=0, progress=lambda _, *step: steps.append(step))
     assert not result.flags
-    assert "1 of the 3 classes" in result.notes[0]
+    if values == 1 or shape == (1, 1, 1):  # Without its brightness, one pixel looks like any other.
+        assert "differ from each other" in result.untested["backdoor"]
+    else:
+        assert "1 of the 3 classes" in result.notes[0]
     assert steps == sorted(steps)
     assert steps[-1][0] == steps[-1][1]

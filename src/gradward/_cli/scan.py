@@ -33,6 +33,9 @@ def scan(
             metavar="NAME", help="The text's column. Repeat it to join several. By default, guessed."
         ),
     ] = None,
+    ignore_column: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Leave this column out. Repeat it for several.")
+    ] = None,
     encoder: Annotated[
         str | None, typer.Option(metavar="NAME", help="Also use this Hugging Face model, or folder.")
     ] = None,
@@ -41,6 +44,10 @@ def scan(
         typer.Option(
             metavar="KIND,...", help="Look only for these: backdoor, corrupt, duplicate, label, outlier."
         ),
+    ] = None,
+    fail_on: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KIND,...", help="Only these kinds decide the exit code.  [default: all]"),
     ] = None,
     out: Annotated[
         Path | None,
@@ -60,13 +67,18 @@ def scan(
 ) -> None:
     """Find corrupt, duplicated, outlying, mislabelled and backdoored samples.
 
-    Exits with 1 if there are findings, other than the minor ones that clean data has too.
+    Exits with 1 if there are findings, other than the minor ones that clean data has too, or if a test
+    could not run.
     """
     from gradward import _scan
     from gradward._intake.images import MAX_PIXELS
-    from gradward._scan.findings import EXCLUDED, KINDS, kinds_in
+    from gradward._scan.findings import EXCLUDED, kinds_in, usual_kinds
 
     excluded = kinds_in(exclude or EXCLUDED)
+    failing = kinds_in(fail_on) if fail_on else ()
+    wanted = kinds_in([*(kinds or (*usual_kinds(label), *failing)), "corrupt"])
+    if unsought := [kind for kind in failing if kind not in wanted]:
+        raise ConfigError(f"--fail-on has {', '.join(unsought)}, which --kinds leaves out. Add it there.")
     if out is not None:
         _check_out(out, path)
     elif exclude:
@@ -76,8 +88,9 @@ def scan(
             path,
             label=label,
             text=text or (),
+            ignore_columns=ignore_column or (),
             encoder=encoder,
-            kinds=kinds or KINDS,
+            kinds=wanted,
             max_pixels=MAX_PIXELS if max_pixels is None else max_pixels,
             seed=seed,
         )
@@ -86,12 +99,11 @@ def scan(
     else:
         print_lines(map(printable, _summary(found)))
     if out is not None:
-        found.save(out, excluded)
-        listed = plural(len(found.exclusions(excluded)), "sample")
-        say(f"Saved scan.json, gallery.html and exclude.txt ({listed}) in {printable(out)}")
+        say(found.save(out, excluded))
     elif found.findings and not as_json:
         say("Add --out FOLDER for all findings, a gallery and an exclusion list.")
-    if not found.clean:
+    against = {*found.untested, *(each.kind for each in found.findings if not each.minor)}
+    if against.intersection(failing or wanted):
         raise typer.Exit(FAILED)
 
 
@@ -115,14 +127,22 @@ def _summary(found: "Scan") -> Iterator[str]:
         tokens = f", with the trigger {' '.join(backdoor.tokens)!r}" if backdoor.tokens else ""
         members = plural(len(backdoor.samples), noun)
         yield f"Suspected backdoor: {members} labelled {backdoor.label!r}{tokens}."
-    for kind, count in found.counts.items():
-        yield f"{kind}: {count:,}"
+    counts = found.counts
+    for kind in found.kinds:
+        if (count := counts.get(kind)) is None:
+            yield f"{kind}: not tested"
+            continue
+        yield f"{kind}: {count:,}{', and not tested in full' * (kind in found.untested)}"
         yield from _examples([each for each in found.findings if each.kind == kind][:_SHOWN])
         if count > _SHOWN:
             yield f"  and {count - _SHOWN:,} more"
     yield from (f"Warning: {warning}" for warning in found.warnings)
-    if not found.clean:
+    if found.verdict == "findings":
         yield f"{plural(len(found.findings), 'finding')}."
+    elif found.verdict == "untested":
+        tested = ",".join(kind for kind in found.kinds if kind not in found.untested)
+        advice = f" To be judged on the other tests alone, add --kinds {tested}." if tested else ""
+        yield f"Untested: {', '.join(found.untested)}. The warnings say why.{advice}"
     elif found.findings:
         yield f"Clean, with {plural(len(found.findings), 'minor finding')} such as clean data has."
     else:

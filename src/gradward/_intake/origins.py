@@ -11,6 +11,8 @@ from torch.utils.data import Subset
 
 from gradward._errors import ConfigError
 from gradward._intake.exclusions import read_exclusions
+from gradward._intake.matching import in_this_order
+from gradward._intake.order import Rows
 from gradward._provenance.names import canonical
 from gradward._text import plural, printable
 
@@ -26,7 +28,8 @@ def excluded_rows(dataset: Any, exclude: Exclusions) -> list[int]:
     """Sorted. A list that cannot be meant for this dataset is refused."""
     if isinstance(exclude, str | os.PathLike):
         exclude = read_exclusions(os.path.expanduser(exclude))
-    rows, names, count = set(), set(), len(dataset)
+    order = exclude.order if isinstance(exclude, Rows) else None
+    rows, names, count = set(), set(), order.count if order else len(dataset)
     for sample in exclude:
         if isinstance(sample, str | os.PathLike):
             names.add(canonical(posixpath.normpath(sample)))
@@ -37,6 +40,8 @@ def excluded_rows(dataset: Any, exclude: Exclusions) -> list[int]:
                 f"`exclude` names row {row}, but the dataset has {plural(count, 'row')}, counted from 0. "
                 "Was the list made for other data?"
             )
+    if order and rows:
+        rows = in_this_order(dataset, rows, order)
     return sorted(rows | _named(dataset, names) if names else rows)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"}
+_GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n", "<na>", ".", "--"}
 _WORDS = {"true": 1.0, "false": 0.0}
 _ORNAMENTS = re.compile(r"^[$€£¥]\s?|\s?[%$€£¥]$|(?<=^-)[$€£¥]|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _WITH_POINT = re.compile(r"[-+]?([1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?|(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?)")

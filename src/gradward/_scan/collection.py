@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 
 from gradward._errors import ConfigError
 from gradward._intake.characters import odd_character
+from gradward._intake.order import Order, digest_of, order_of, rows_to_digest
+from gradward._provenance.names import canonical
 from gradward._scan import pictures
 from gradward._scan.features import Features
-from gradward._scan.labels import Label, classes_of, plain
+from gradward._scan.gaps import fill_gaps
+from gradward._scan.labels import Label, as_tags, classes_of, length_of, plain
 from gradward._scan.readers.lines import UNDECODED
 from gradward._scan.source import Item, Source
 from gradward._screening.samples import Progress, Samples
+from gradward._text import plural
 
 _MOST_VALUES = 1 << 30
 
@@ -31,6 +35,8 @@ class Collection:
     classes: Sequence[Label]
     corrupt: dict[int, str]
     warnings: Sequence[str]
+    not_classes: str
+    order: Order | None  # None where the names are paths.
 
 
 def collect(
@@ -38,7 +44,8 @@ def collect(
 ) -> Collection:
     if labels is not None and len(labels) != source.count:
         raise ConfigError(f"There are {source.count:,} samples and {len(labels):,} labels.")
-    names, lines, plain_labels = [], [], []
+    names, lines, plain_labels, lengths = [], [], [], []
+    digested, digests = rows_to_digest(source.count), {}
     values: dict[int, Any] = {}
     corrupt: dict[int, str] = {}
     for place, item in enumerate(source.items):
@@ -46,10 +53,16 @@ def collect(
             progress("Reading", place, source.count)
         names.append(item.name)
         lines.append(item.line)
-        plain_labels.append(plain(item.label if labels is None else labels[place]))
-        if problem := item.problem or _fault(item):
+        label = item.label if labels is None else labels[place]
+        # A folder is a class whatever it is called.
+        is_folder = labels is None and isinstance(item.name, str)
+        plain_labels.append(label and canonical(label) if is_folder else plain(label))
+        lengths.append(length_of(label))
+        if problem := item.problem or _fault(item, source.has_gaps):
             corrupt[place] = problem
             continue
+        if place in digested and isinstance(item.name, int):
+            digests[place] = digest_of(item.value if item.given is None else item.given)
         if source.form == "images":
             values[place] = pictures.small(item.value, source.count)
         else:
@@ -67,25 +80,51 @@ def collect(
     progress("Reading", source.count, source.count)
 
     readable = list(values)
-    in_folders = labels is None and any(isinstance(name, str) for name in names[:1])
-    classes = classes_of([plain_labels[place] for place in readable], free_form=in_folders)
+    have_paths = any(isinstance(name, str) for name in names[:1])
+    plain_labels = as_tags(plain_labels, lengths)
+    classes = classes_of(
+        [plain_labels[place] for place in readable],
+        free_form=labels is None and have_paths,
+        listed=2 * lengths.count(None) < len(lengths),
+    )
     left_out = {readable[at]: cause for at, cause in classes.broken.items()}
     scale = pictures.Scale(list(values.values()) if source.form == "images" else [])
     left_out |= {readable[at]: cause for at, cause in scale.out_of_range().items()}
     left_out |= features.finish() if features else {}
     kept = [at for at, place in enumerate(readable) if place not in left_out]
     places = [readable[at] for at in kept]
-    samples = None
+    samples, codes = None, None
     if places:
         codes = None if classes.codes is None else classes.codes[kept]
         samples = _packed(source, [values.pop(at) for at in places], codes, scale, features, places)
-    warnings = classes.warnings if places else ["No sample could be read, so no other test ran."]
+    corrupt = left_out | corrupt
+    digests = {place: digest for place, digest in digests.items() if place not in corrupt}
+    order = None if have_paths else order_of(source.count, digests, places, codes)
+    warnings = [*filter(None, [classes.not_classes]), *_gaps(samples, source.columns)]
     return Collection(
-        samples, places, names, lines, plain_labels, classes.names, left_out | corrupt, warnings
+        samples,
+        places,
+        names,
+        lines,
+        plain_labels,
+        classes.names,
+        corrupt,
+        warnings,
+        classes.not_classes,
+        order,
     )
 
 
-def _fault(item: Item) -> str:
+def _gaps(samples: Samples | None, columns: Sequence[str]) -> list[str]:
+    if samples is None or samples.gaps is None:
+        return []
+    counts = samples.gaps.sum(axis=0)
+    most = [f"{columns[at][:40]!r} ({counts[at]:,})" for at in np.argsort(-counts)[:5] if counts[at]]
+    rows = plural(int(samples.gaps.any(axis=1).sum()), "row")
+    return [f"Values are missing in {rows}, most in {', '.join(most)}. The tests used estimates for them."]
+
+
+def _fault(item: Item, has_gaps: bool) -> str:
     value = item.value
     if isinstance(value, str):
         if found := UNDECODED.search(value):
@@ -94,7 +133,7 @@ def _fault(item: Item) -> str:
         return "" if value.strip() else "Its text is empty."
     if getattr(value, "mode", None) == "F":
         value = np.asarray(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and not has_gaps:
         fine = np.isfinite(value) if value.itemsize <= 4 else np.abs(value) <= np.finfo(np.float32).max
         if not fine.all():
             return f"{fine.size - int(fine.sum()):,} of its {fine.size:,} values are NaN or infinite."
@@ -114,4 +153,6 @@ def _packed(
         return Samples(codes, images=pictures.stacked(values, scale), features=learned)
     if source.form == "text":
         return Samples(codes, texts=values, features=learned)
-    return Samples(codes, table=np.stack(values, dtype=np.float32, casting="unsafe"), features=learned)
+    table = np.stack(values, dtype=np.float32, casting="unsafe")
+    gaps = fill_gaps(table) if source.has_gaps else None
+    return Samples(codes, table=table, features=learned, gaps=gaps)

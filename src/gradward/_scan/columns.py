@@ -18,7 +18,7 @@ from gradward._scan.source import NO_LABEL, Wishes
 from gradward._scan.table import Table
 from gradward._text import printable
 
-Holds = Literal["nothing", "image", "array", "number", "category", "prose", "name", "id"]
+Holds = Literal["nothing", "image", "array", "number", "category", "prose", "name", "id", "tags"]
 
 # Most telling first.
 LABELS = (
@@ -53,6 +53,9 @@ _INPUTS = ("image", "img", "pixel_values", "x", "input", "inputs", "features", "
 _ID = re.compile(
     r"(.*_)?(id|idx|uuid|guid)|id_.*|index|split|fold|row|row_?(no|num|number)|unnamed_\d+|index_level_\d+|"
 )
+_TAGS = ("tags", "topics", "genres", "categories")
+_CALLS = ("tool_calls", "function_call")
+_CHAT = ("system", "tools", "functions", "reasoning", "reasoning_content", "thinking", "role", "name")
 _MOST_CATEGORIES = 50
 
 
@@ -64,6 +67,7 @@ class Column:
     cells: Sequence[Any]  # From the glance, without the gaps.
     gaps: int
     decimal_comma: bool = False
+    words: bool = False  # Whether it is a column of numbers that often has a word in place of one.
 
     @property
     def key(self) -> str:
@@ -85,6 +89,7 @@ class Roles:
     is_text: bool
     label: Column | None
     unused: Sequence[Column]
+    beside: Sequence[Column] = ()  # No part of the text, but a model reads them too.
 
 
 def key_of(name: str) -> str:
@@ -100,8 +105,25 @@ def describe(table: Table) -> list[Column]:
     for at, (name, cells, leans) in enumerate(zip(table.columns, by_column, leanings, strict=True)):
         filled, comma = [cell for cell in cells if not is_gap(cell)], leans > 0 if leans else usual
         holds = _holds(key_of(name), filled, at == 0)
-        columns.append(Column(at, name, holds, filled, len(rows) - len(filled), comma))
+        words = False
+        if holds == "number":
+            holds, words = _mostly_numbers(filled, comma)
+        columns.append(Column(at, name, holds, filled, len(rows) - len(filled), comma, words))
     return columns
+
+
+def _mostly_numbers(cells: Sequence[Any], comma: bool) -> tuple[Holds, bool]:
+    """A few words among numbers are damage. Many are codes like `A/5 21171`, or notes like `unknown`."""
+    # A spreadsheet's errors, such as #REF!, are damage however many there are.
+    odd = [cell.strip() for cell in cells if isinstance(cell, str) and not is_number(cell) and cell[0] != "#"]
+    if len(odd) < 3:
+        return "number", False
+    values = {value for cell in cells if (value := number(cell, comma)) is not None}
+    coded = sum(any(map(str.isdigit, word)) for word in odd)
+    if len(odd) < 0.05 * len(cells) and coded < max(3, 0.01 * len(cells)):
+        return "number", False
+    measured = not all(map(float.is_integer, values)) or len(values) > 10 * len(set(odd))
+    return ("number", True) if measured else ("category", False)
 
 
 def is_image(cell: Any) -> bool:
@@ -114,6 +136,8 @@ def _holds(key: str, cells: Sequence[Any], first: bool) -> Holds:
     some = cells[:: max(1, len(cells) // 200)]
     if 2 * sum(map(is_image, some)) > len(some):
         return "image"
+    if 2 * sum(isinstance(c, list | tuple) and all(isinstance(x, str) for x in c) for c in some) > len(some):
+        return "tags"
     if 2 * sum(isinstance(c, list | tuple | np.ndarray) or is_tensor(c) for c in some) > len(some):
         return "array"
     if _ID.fullmatch(key) and not any(key in names for names in LABELS):
@@ -143,13 +167,22 @@ def assign(columns: Sequence[Column], wishes: Wishes) -> Roles:
     label = _named(columns, wishes.label) if wishes.label is not None and not unlabelled else None
     if label in texts:
         raise ConfigError(f"{wishes.label!r} cannot be both the text and the label.")
-    rest = [each for each in columns if each is not label and each not in texts]
+    ignored = [_named(columns, name) for name in wishes.ignore]
+    if both := [each for each in ignored if each is label or each in texts]:
+        raise ConfigError(f"{listed(both)} cannot be both used and ignored.")
+    kept = [each for each in columns if each not in ignored]
+    rest = [each for each in kept if each is not label and each not in texts]
     if wishes.label is None:
-        label = _label(rest, columns)
+        tags = (each for each in rest if each.key in _TAGS and each.holds in ("tags", "array"))
+        label = _label(rest, kept) or next(tags, None)
     rest = [each for each in rest if each is not label]
     inputs, is_text = (texts, True) if texts else _inputs(rest, label)
+    beside = []
+    if is_text and not texts and (inputs[0].key in ("messages", "conversations", "content", *_CALLS)):
+        inputs += [each for each in rest if each.key.startswith(_CALLS) and each not in inputs]
+        beside = [each for each in rest if each.key in _CHAT]
     used = {each.at for each in (*inputs, label) if each}
-    return Roles(inputs, is_text, label, [each for each in columns if each.at not in used])
+    return Roles(inputs, is_text, label, [each for each in columns if each.at not in used], beside)
 
 
 def listed(columns: Sequence[Column]) -> str:
@@ -226,6 +259,8 @@ def _inputs(rest: Sequence[Column], label: Column | None) -> tuple[list[Column],
                 "Name the column with --text NAME. Repeat it to join several."
             )
         return texts, True
+    if calls := [each for each in rest if each.key in _CALLS and each.cells]:
+        return [each for each in rest if each.key == "content"] or calls[:1], True
     if arrays := holding("array"):
         tokens = [each for each in arrays if each.key == "input_ids"]
         return (tokens, True) if tokens else (likeliest(arrays), False)

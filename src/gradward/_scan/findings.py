@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from gradward._errors import ConfigError, unknown
 from gradward._scan.labels import Label
+from gradward._scan.source import NO_LABEL
 from gradward._screening.samples import Kind
 
 KINDS: tuple[Kind, ...] = ("backdoor", "corrupt", "duplicate", "label", "outlier")
 EXCLUDED: tuple[Kind, ...] = ("backdoor", "corrupt", "duplicate")
+NEED_LABELS: tuple[Kind, ...] = ("backdoor", "label")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ def kinds_in(words: str | Iterable[str]) -> tuple[Kind, ...]:
     if not names:
         raise ConfigError(f"Name at least one kind of finding: {', '.join(KINDS)}.")
     return tuple(kind for kind in KINDS if kind in names or "all" in names)
+
+
+def usual_kinds(label: str | None) -> tuple[Kind, ...]:
+    """All, unless the user has chosen to scan without labels."""
+    return tuple(kind for kind in KINDS if label != NO_LABEL or kind not in NEED_LABELS)
 
 
 def to_exclude(findings: Sequence[Finding], kinds: Iterable[Kind]) -> list[int | str]:

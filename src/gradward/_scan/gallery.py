@@ -25,7 +25,7 @@ _TITLES = {
 }
 
 
-def render(scan: "Scan", previews: Previews, kinds: Sequence[Kind], excluded: int) -> str:
+def render(scan: "Scan", previews: Previews, kinds: Sequence[Kind], excluded: int, edits: str) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -47,6 +47,7 @@ def render(scan: "Scan", previews: Previews, kinds: Sequence[Kind], excluded: in
         ],
         shown=shown,
         warnings=scan.warnings[:_MOST_WARNINGS],
+        edits=edits,
         excluded=excluded,
         excluded_kinds=kinds,
         version=__version__,

@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 
 from gradward._errors import ArtefactError
 from gradward._scan.arrays import is_tensor, numbers
+from gradward._scan.cells import is_gap
+from gradward._text import plural
 
 Label = int | float | str | None
 SEVERAL = "\0several"  # No file or class is called this.
 _UNLABELLED = {-1, -100}
 _MOST_FRACTIONAL_CLASSES = 20
+_NEVER_A_CLASS = {"NaN", "nan", "NULL", "\\N", "#N/A", "<NA>"}  # As programs write a missing value.
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Classes:
     codes: NDArray[np.int64] | None = None
     names: Sequence[Label] = ()
     broken: dict[int, str] = field(default_factory=dict)
-    warnings: Sequence[str] = ()
+    not_classes: str = ""  # Why the tests that compare classes cannot see all of the labels.
 
 
 def plain(label: Any) -> Label:
@@ -32,9 +35,11 @@ def plain(label: Any) -> Label:
     if isinstance(label, np.generic):
         label = label.item()
     if isinstance(label, bytes):
-        return label.decode(errors="backslashreplace")
-    if label is None or isinstance(label, str):
-        return label
+        label = label.decode(errors="backslashreplace")
+    if isinstance(label, str):
+        return None if label in _NEVER_A_CLASS else unicodedata.normalize("NFC", label)
+    if label is None:
+        return None
     if isinstance(label, float):
         return None if not math.isfinite(label) else int(label) if label.is_integer() else label
     if isinstance(label, int):
@@ -60,28 +65,65 @@ def plain(label: Any) -> Label:
     return SEVERAL
 
 
-def classes_of(labels: Sequence[Label], *, free_form: bool = False) -> Classes:
-    """`free_form` is for folders, whose names are classes whatever they look like."""
+def length_of(label: Any) -> int | None:
+    """Of a list of tags or a row of scores. None for anything else."""
+    return len(label) if isinstance(label, list | tuple) or getattr(label, "ndim", 0) == 1 else None
+
+
+def as_tags(labels: Sequence[Label], lengths: Sequence[int | None]) -> list[Label]:
+    """Lists of several lengths hold tags, so `[0, 1]` among them is two tags and no one-hot row."""
+    sizes = Counter(each for each in lengths if each is not None)
+    if len(sizes) < 2 or _one_hot(sizes):
+        return list(labels)
+    return [SEVERAL if (size or 0) > 1 else each for each, size in zip(labels, lengths, strict=True)]
+
+
+def _one_hot(sizes: Counter[int]) -> bool:
+    width, count = sizes.most_common(1)[0]
+    return width > 1 and count >= 0.98 * sizes.total()
+
+
+def classes_of(labels: Sequence[Label], *, free_form: bool = False, listed: bool = False) -> Classes:
+    """`free_form` is for folders, whose names are classes whatever they look like.
+
+    `listed` says that most labels were lists, so that a sample may well have several, or none.
+    """
+    labels = labels if free_form else _without_placeholders(labels)
     given = [each for each in labels if each is not None]
     if not given:
         return Classes()  # The tests that need labels say so themselves.
+    several, not_classes = given.count(SEVERAL), ""
+    if 2 * several > len(given):
+        return Classes(not_classes=_without("The data is multi-label: samples have several labels each"))
+    if multi_label := several > (0 if listed else len(given) // 100):
+        not_classes = (
+            "The data is multi-label. The tests that compare classes did not see "
+            f"{plural(several, 'sample')} with several labels."
+        )
+        given = [each for each in given if each != SEVERAL]
     distinct = set(given)
-    several = given.count(SEVERAL)
-    if 10 * several > len(given):
-        return Classes(warnings=[_without("Samples have several labels each")])
     if _continuous(given):
-        return Classes(warnings=[_without("The target is continuous, not a class")])
+        return Classes(not_classes=_without("The target is continuous, not a class"))
     if len(given) >= 20 and 2 * len(distinct) > len(given) and not free_form:
         return Classes(
-            warnings=[_without(f"The target has {len(distinct):,} values, too many to be classes")]
+            not_classes=_without(f"The target has {len(distinct):,} values, too many to be classes")
         )
-    broken = {} if free_form else _broken(labels, given)
-    names = {each for at, each in enumerate(labels) if at not in broken} - {None}
+    broken = {} if free_form or multi_label else _broken(labels, given)
+    names = {each for at, each in enumerate(labels) if at not in broken} - {None, SEVERAL}
     if not (names <= {-1, 0, 1} or -2 in names):  # On a scale around zero, -1 is a class.
         names -= _UNLABELLED
     ordered = sorted(names, key=lambda each: (isinstance(each, str), each))
     code: dict[Label, int] = {name: at for at, name in enumerate(ordered)}
-    return Classes(np.array([code.get(each, -1) for each in labels], np.int64), ordered, broken)
+    return Classes(np.array([code.get(each, -1) for each in labels], np.int64), ordered, broken, not_classes)
+
+
+def _without_placeholders(labels: Sequence[Label]) -> Sequence[Label]:
+    """Words such as "None" and "NA" may be classes. They are gaps where far rarer than any class."""
+    counts = Counter(each for each in labels if each is not None)
+    smallest = min((count for name, count in counts.items() if not is_gap(name)), default=0)
+    most = min(len(labels) / 100, smallest / 10)
+    gaps = {name for name, count in counts.items() if is_gap(name) and count <= most}
+    return [None if each in gaps else each for each in labels] if gaps else labels
 
 
 def _continuous(labels: Sequence[Label]) -> bool:

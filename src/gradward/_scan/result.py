@@ -3,21 +3,22 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from gradward._errors import ArtefactError
 from gradward._files import write_atomically
-from gradward._intake.exclusions import write_exclusions
+from gradward._intake.order import Order, Rows
 from gradward._scan.findings import EXCLUDED, Backdoor, Finding, kinds_in, to_exclude
 from gradward._scan.previews import Previews
+from gradward._scan.relisting import save_list
 from gradward._scan.source import Form
 from gradward._screening.samples import Kind
-from gradward._text import printable
+from gradward._text import plural, printable
 
-VERSION = 1
+VERSION = 2
 FILES = ("scan.json", "exclude.txt", "gallery.html")
 
 
@@ -27,25 +28,37 @@ class Scan:
     form: Form
     samples: int
     classes: int
-    kinds: tuple[Kind, ...]  # Those that were looked for.
+    kinds: tuple[Kind, ...]  # Those that were asked for.
     findings: tuple[Finding, ...] = field(repr=False)  # By kind, and then the surest first.
     backdoors: tuple[Backdoor, ...] = field(repr=False)
     read: tuple[str, ...]  # How the data was understood.
-    warnings: tuple[str, ...]  # Above all, what could not be tested.
+    warnings: tuple[str, ...]
+    untested: Mapping[Kind, str]  # Why a test that was asked for did not run, or not on all of the data.
+    _order: Order | None = field(repr=False, compare=False)  # None where samples have paths.
     _previews: Previews = field(repr=False, compare=False)
 
     @property
+    def verdict(self) -> Literal["clean", "findings", "untested"]:
+        if not all(finding.minor for finding in self.findings):
+            return "findings"
+        return "untested" if self.untested else "clean"
+
+    @property
     def clean(self) -> bool:
-        return all(finding.minor for finding in self.findings)
+        return self.verdict == "clean"
 
     @property
     def counts(self) -> dict[Kind, int]:
+        """A count of 0 is given only by a test that ran in full."""
         found = Counter(finding.kind for finding in self.findings)
-        return {kind: found[kind] for kind in self.kinds}
+        return {kind: found[kind] for kind in self.kinds if found[kind] or kind not in self.untested}
 
     def exclusions(self, kinds: str | Iterable[str] = EXCLUDED) -> list[int | str]:
-        """The samples to leave out of training. Of each set of duplicates, one is not among them."""
-        return to_exclude(self.findings, kinds_in(kinds))
+        """The samples to leave out of training. Of each set of duplicates, one is not among them.
+
+        CheckedDataset can tell from this list whether a dataset's rows are in the order that was scanned.
+        """
+        return Rows(to_exclude(self.findings, kinds_in(kinds)), self._order)
 
     def document(self) -> dict[str, Any]:
         """As in scan.json."""
@@ -55,8 +68,9 @@ class Scan:
             "form": self.form,
             "samples": self.samples,
             "classes": self.classes,
-            "verdict": "clean" if self.clean else "findings",
+            "verdict": self.verdict,
             "counts": self.counts,
+            "untested": dict(self.untested),
             "read": list(self.read),
             "warnings": list(self.warnings),
             "backdoors": [
@@ -66,22 +80,26 @@ class Scan:
             "findings": [{**vars(each), "related": list(each.related)} for each in self.findings],
         }
 
-    def save(self, folder: str | os.PathLike[str], exclude: str | Iterable[str] = EXCLUDED) -> None:
-        """Write scan.json, exclude.txt and gallery.html, replacing those of an earlier scan."""
+    def save(self, folder: str | os.PathLike[str], exclude: str | Iterable[str] = EXCLUDED) -> str:
+        """Write scan.json, exclude.txt and gallery.html, and return a sentence that says so.
+
+        Edits to an earlier scan's exclude.txt are kept.
+        """
         from gradward._scan.gallery import render
 
         kinds = kinds_in(exclude)
-        excluded = self.exclusions(kinds)
         document, listed, gallery = (Path(folder, name) for name in FILES)
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
+            count, edits = save_list(listed, self.exclusions(kinds), self.source, self._order, document)
             write_atomically(
                 document, (json.dumps(self.document(), indent=2, allow_nan=False) + "\n").encode()
             )
-            write_exclusions(listed, excluded, self.source)
-            page = render(self, self._previews, kinds, len(excluded))
+            page = render(self, self._previews, kinds, count, edits)
             write_atomically(gallery, page.encode(errors="backslashreplace"))
         except OSError as error:
             raise ArtefactError(
                 f"Could not save the scan in {printable(folder)}: {error.strerror}. Choose another folder."
             ) from None
+        saved = f"Saved scan.json, gallery.html and exclude.txt ({plural(count, 'sample')})"
+        return f"{saved} in {printable(folder)}. {edits}".rstrip()

@@ -1,5 +1,6 @@
 """The call: read, test, and name what was found."""
 
+import dataclasses
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from gradward._errors import ConfigError
+from gradward._files import digest_of
 from gradward._intake.images import MAX_PIXELS
 from gradward._scan import pictures
 from gradward._scan.arrays import as_array, is_tensor
 from gradward._scan.collection import Collection, collect
 from gradward._scan.encoder import load_encoder
 from gradward._scan.features import Features, over_batches
-from gradward._scan.findings import KINDS, Backdoor, Finding, kinds_in
+from gradward._scan.findings import KINDS, NEED_LABELS, Backdoor, Finding, kinds_in, usual_kinds
 from gradward._scan.labels import SEVERAL, Label
 from gradward._scan.previews import Previews
 from gradward._scan.progress import reporting
@@ -35,9 +37,10 @@ def scan(
     *,
     label: str | None = None,
     text: str | Iterable[str] = (),
+    ignore_columns: str | Iterable[str] = (),
     features: Any = None,
     encoder: str | os.PathLike[str] | None = None,
-    kinds: str | Iterable[str] = KINDS,
+    kinds: str | Iterable[str] | None = None,
     max_pixels: int = MAX_PIXELS,
     seed: int = 0,
     progress: bool | Progress = True,
@@ -45,37 +48,46 @@ def scan(
     """Look for corrupt, duplicated, outlying, mislabelled and backdoored samples.
 
     `data` is a path, an array, a data frame or a map-style dataset, and `labels` replaces its labels.
-    `label` and `text` name columns, where the guess will not do. `features` is an array with a row for each
-    sample, or a function from a batch to such rows. `encoder` names a Hugging Face model to compute them.
+    `label`, `text` and `ignore_columns` name columns, where the guess will not do. `features` is an array
+    with a row for each sample, or a function from a batch to such rows. `encoder` names a Hugging Face model
+    to compute them. If one of the `kinds` cannot be tested, the scan is not `clean`: see its `untested`.
 
     A clean verdict is no proof: docs/scan.md says what the tests miss.
     """
-    wanted = kinds_in(kinds)
+    wanted = usual_kinds(label) if kinds is None else kinds_in(kinds)
     if labels is None and is_pair(data):
         data, labels = data
     _check(labels, label, features, encoder, max_pixels, seed)
     side = None if callable(features) else _ENCODER_SIDE if encoder else 2 * pictures.SIDE
-    texts = (text,) if isinstance(text, str) else tuple(text)
+    texts, ignored = ((each,) if isinstance(each, str) else tuple(each) for each in (text, ignore_columns))
     is_path = isinstance(data, str | os.PathLike)
     with reporting(progress) as report:
-        wishes = Wishes(NO_LABEL if labels is not None else label, texts, max_pixels, side)
+        wishes = Wishes(NO_LABEL if labels is not None else label, texts, max_pixels, side, ignored)
         source = read_path(Path(os.path.expanduser(data)), wishes) if is_path else read_object(data, wishes)
+        if ignored and not source.named_columns:
+            raise ConfigError("This data has no named columns, so none can be ignored.")
         model = _features(source, features, encoder, data)
         collection = collect(source, _listed(labels), model, report)
         results = _tested(collection.samples, wanted, seed, report) if collection.samples else []
+    if (order := collection.order) and is_path and os.path.isfile(file := os.path.expanduser(data)):
+        order = dataclasses.replace(order, file=digest_of(Path(file))[0])
     findings = _findings(collection, results)
     warnings = [*source.warnings, *collection.warnings, *(note for each in results for note in each.notes)]
+    # Unreadable samples are always reported: no other test has seen them.
+    wanted = kinds_in([*wanted, "corrupt"])
+    untested = _untested(wanted, source, collection, results)
     return Scan(
         source=os.fspath(data) if is_path else type(data).__name__,
         form=source.form,
         samples=source.count,
         classes=len(collection.classes),
-        # Unreadable samples are always reported: no other test has seen them.
-        kinds=kinds_in([*wanted, "corrupt"]),
+        kinds=wanted,
         findings=tuple(sorted(findings, key=lambda each: (KINDS.index(each.kind), -each.score))),
         backdoors=tuple(_backdoors(collection, results)),
         read=(*source.chosen, *([f"Features: {os.fspath(encoder)}."] if encoder else [])),
-        warnings=tuple(dict.fromkeys(warnings)),
+        warnings=tuple(dict.fromkeys([*warnings, *untested.values()])),
+        untested=untested,
+        _order=order,
         _previews=Previews(collection, source.columns),
     )
 
@@ -119,6 +131,21 @@ def _tested(samples: Samples, kinds: Sequence[Kind], seed: int, progress: Progre
 
         results.append(find_faults(samples, kinds=faults, seed=seed, progress=progress))
     return results
+
+
+def _untested(
+    kinds: Sequence[Kind], source: Source, found: Collection, results: Sequence[Result]
+) -> dict[Kind, str]:
+    causes: dict[Kind, str] = dict.fromkeys(KINDS, source.skipped)
+    if found.samples is None:
+        causes |= {
+            kind: "No sample could be read, so no other test ran." for kind in KINDS if kind != "corrupt"
+        }
+    for result in results:
+        causes |= result.untested
+    if found.not_classes:
+        causes |= dict.fromkeys(NEED_LABELS, found.not_classes)
+    return {kind: causes[kind] for kind in kinds if causes[kind]}
 
 
 def _findings(found: Collection, results: Sequence[Result]) -> Iterable[Finding]:

@@ -28,6 +28,9 @@ class Source:
     chosen: Sequence[str] = ()  # What was guessed, in words.
     warnings: Sequence[str] = ()
     columns: Sequence[str] = ()  # The names of a vector's entries.
+    named_columns: bool = False
+    has_gaps: bool = False  # Whether NaN in a vector is a missing value, and no fault.
+    skipped: str = ""  # Which data at the path is not among the items, unless it is a held-out split.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Wishes:
     text: tuple[str, ...]
     max_pixels: int
     side: int | None  # Images are wanted at no more than this size, which lets a JPEG be decoded faster.
+    ignore: tuple[str, ...] = ()  # Columns.
 
 
 def check_count(count: int) -> None:

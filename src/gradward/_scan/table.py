@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gradward._scan.arrays import GLANCE
+from gradward._scan.chats import conversation
 from gradward._scan.source import check_count
 
 _MOST_KEYS = 5000
@@ -63,11 +64,3 @@ def _flattened(record: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, An
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", conversation(value)
-
-
-def conversation(value: Any) -> Any:
-    """The turns of a chat become one text. Anything else is left as it is."""
-    if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
-        said = [turn.get("content", turn.get("value")) for turn in value]
-        return "\n".join(each for each in said if isinstance(each, str))
-    return value

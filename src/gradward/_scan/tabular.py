@@ -1,24 +1,22 @@
 """From a table's rows to samples."""
 
-import operator
-from collections import Counter
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from gradward._errors import ArtefactError, ConfigError
+from gradward._intake.characters import odd_character
 from gradward._intake.images import decode_image
 from gradward._scan.arrays import Layout, layout_of, numbers
 from gradward._scan.cells import is_gap, number
 from gradward._scan.columns import Column, Roles, assign, describe, listed
-from gradward._scan.source import Form, Item, Source, Wishes
+from gradward._scan.source import Item, Source, Wishes
 from gradward._scan.table import Table
-from gradward._text import plural
+from gradward._scan.vectors import Vector
 
-_MOST_VALUES = 32  # Of a category, each of which becomes a column. The rarer ones share the zeros.
 _Reading = Callable[[list[Any]], Any]
 
 
@@ -28,12 +26,13 @@ def from_table(table: Table, wishes: Wishes) -> Source:
     if all(row.problem for row in table.glance):
         raise ArtefactError(f"No row can be read. Of the first: {table.glance[0].problem}")
     roles = assign(describe(table), wishes)
-    form, read, names, said = _reading(table, roles, wishes)
+    read, source = _reading(table, roles, wishes)
     role = "Text" if roles.is_text else "Samples"
     chosen = [*table.chosen, f"{role}: {listed(roles.inputs)}."]
     chosen += [f"Labels: {listed([roles.label])}."] if roles.label else []
     chosen += [f"Not used: {listed(roles.unused)}."] if roles.unused else []
-    return Source(form, table.count, _items(table, roles, read), chosen + said, columns=names)
+    items = _items(table, roles, read)
+    return dataclasses.replace(source, items=items, chosen=[*chosen, *source.chosen], named_columns=True)
 
 
 def _items(table: Table, roles: Roles, read: _Reading) -> Iterator[Item]:
@@ -61,23 +60,30 @@ def _label(cell: Any, column: Column) -> Any:
     return word if value is None else value
 
 
-def _reading(table: Table, roles: Roles, wishes: Wishes) -> tuple[Form, _Reading, list[str], list[str]]:
+def _reading(table: Table, roles: Roles, wishes: Wishes) -> tuple[_Reading, Source]:
+    """How to read a row, and the source but for its items."""
     first = roles.inputs[0]
     if roles.is_text:
-        return "text", lambda cells: "\n".join(_text(cells[each.at]) for each in roles.inputs), [], []
+        return lambda cells: _joined(cells, roles), Source("text", table.count, ())
     if first.holds == "image":
-        return "images", lambda cells: _image(cells[first.at], wishes), [], []
+        return lambda cells: _image(cells[first.at], wishes), Source("images", table.count, ())
     if first.holds == "array":
         layout = _layout(numbers, first.cells)
-        return layout.form, lambda cells: layout.arrange(cells[first.at]), [], layout.words()
-    vector, width = _Vector(roles.inputs), len(table.columns)
+        return lambda cells: layout.arrange(cells[first.at]), Source(
+            layout.form, table.count, (), layout.words()
+        )
+    vector, width = Vector(roles.inputs), len(table.columns)
     layout = _layout(vector, [row.cells + [None] * (width - len(row.cells)) for row in table.glance])
-    return (
-        layout.form,
-        lambda cells: layout.arrange(vector(cells)),
-        vector.names,
-        vector.said + layout.words(),
+    said, is_table = vector.said + layout.words(), layout.form == "table"  # A picture has no missing pixels.
+    return lambda cells: layout.arrange(vector(cells)), Source(
+        layout.form, table.count, (), said, columns=vector.names, has_gaps=is_table
     )
+
+
+def _joined(cells: list[Any], roles: Roles) -> str:
+    beside = (cells[each.at] for each in roles.beside)
+    hiding = [cell for cell in beside if isinstance(cell, str) and odd_character(cell)]
+    return "\n".join([*(_text(cells[each.at]) for each in roles.inputs), *hiding])
 
 
 def _layout(read: Callable[[Any], NDArray[Any]], examples: Sequence[Any]) -> Layout:
@@ -114,57 +120,3 @@ def _image(cell: Any, wishes: Wishes) -> Image.Image:
     if not isinstance(data, bytes):
         raise ArtefactError("It holds no image.")
     return decode_image(data, max_pixels=wishes.max_pixels, draft=wishes.side)
-
-
-def _common(filled: int) -> float:
-    """Gaps in this many rows are how the table is meant, and no fault of those rows."""
-    return min(max(20, filled / 9), filled + 1)
-
-
-class _Vector:
-    """The numbers of a row, and after them a 0 or 1 for each value of each category."""
-
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self._numbers = [each for each in columns if each.holds == "number"]
-        # The two spare places make it give a tuple, however few the columns.
-        self._pick = operator.itemgetter(*(each.at for each in self._numbers), 0, 0)
-        # With decimal commas, Python would misread the point in 1.234.
-        self._plain = not any(each.decimal_comma and "." in "".join(map(str, each.cells)) for each in columns)
-        self._values = [
-            (each, value)
-            for each in columns
-            if each.holds == "category"
-            for value, _ in Counter(str(cell).strip() for cell in each.cells).most_common(_MOST_VALUES)
-        ]
-        sparse = [each for each in self._numbers if each.gaps >= _common(len(each.cells))]
-        self._fill = {
-            each.at: float(np.median([number(cell, each.decimal_comma) or 0 for cell in each.cells]))
-            for each in sparse
-        }
-        self.names = [each.name for each in self._numbers] + [f"{c.name} = {v}" for c, v in self._values]
-        self.said = [f"Gaps are common in {listed(sparse)}, and count as the median."] if sparse else []
-        commas = [c for c in self._numbers if c.decimal_comma and any("," in str(x) for x in c.cells)]
-        self.said += [f"Decimal commas in {plural(len(commas), 'column')}."] if commas else []
-
-    def __call__(self, cells: list[Any]) -> NDArray[np.float32]:
-        picked = self._pick(cells)[:-2]
-        with np.errstate(over="ignore"):
-            try:
-                vector = np.fromiter(map(float, picked), np.float32, len(picked)) if self._plain else None
-            except (ValueError, TypeError, OverflowError):
-                vector = None
-            if vector is None or not np.isfinite(vector).all():
-                vector = np.array([*map(self._number, picked, self._numbers)], np.float32)
-        if not self._values:
-            return vector
-        ones = [str(cells[column.at]).strip() == value for column, value in self._values]
-        return np.concatenate([vector, np.array(ones, np.float32)])
-
-    def _number(self, cell: Any, column: Column) -> float:
-        value = number(cell, column.decimal_comma)
-        if value is not None and abs(value) <= 3.4e38:
-            return value
-        if is_gap(cell) and column.at in self._fill:
-            return self._fill[column.at]
-        what = "is empty" if cell is None or cell == "" else f"holds {str(cell)[:40]!r}, not a finite number"
-        raise ArtefactError(f"Column {column.name[:40]!r} {what}.")

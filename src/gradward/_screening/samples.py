@@ -1,7 +1,7 @@
 """What every test of a data set takes, and what it gives back."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ class Samples:
     texts: Sequence[str] | None = None
     table: NDArray[np.float32] | None = None  # (n, d) and finite. The columns' units may differ.
     features: NDArray[np.float32] | None = None  # (n, d) and finite, from a model.
+    gaps: NDArray[np.bool_] | None = None  # Where the table's values were missing, and are estimates.
 
     def __len__(self) -> int:
         return next(len(each) for each in (self.images, self.texts, self.table) if each is not None)
@@ -50,4 +51,5 @@ class Trigger:
 class Result:
     flags: tuple[Flag, ...] = ()
     triggers: tuple[Trigger, ...] = ()
-    notes: tuple[str, ...] = ()  # What could not be tested, and why.
+    notes: tuple[str, ...] = ()  # What the flags, or their absence, are worth.
+    untested: Mapping[Kind, str] = field(default_factory=dict)  # Why a test did not run, or not on all.

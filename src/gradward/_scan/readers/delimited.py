@@ -10,7 +10,7 @@ from pathlib import Path
 from gradward._errors import ConfigError
 from gradward._scan.cells import is_number
 from gradward._scan.readers.header import find_header, trimmed
-from gradward._scan.readers.lines import LONGEST, TOO_LONG, encoding_of, lines_of
+from gradward._scan.readers.lines import LONGEST, TOO_LONG, check_size, encoding_of, lines_of
 from gradward._scan.source import Source, Wishes
 from gradward._scan.table import Row, Table, survey
 from gradward._scan.tabular import from_table
@@ -23,6 +23,7 @@ _HEAD = 200
 
 
 def read_delimited(path: Path, wishes: Wishes) -> Source:
+    check_size(path, quoted=True)
     encoding = encoding_of(path)
     separator = _separator(list(itertools.islice(lines_of(path, encoding), 5 * _HEAD)))
 

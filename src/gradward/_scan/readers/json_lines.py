@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gradward._errors import ConfigError
-from gradward._scan.readers.lines import LONGEST, TOO_LONG, encoding_of, lines_of
+from gradward._scan.readers.lines import LONGEST, TOO_LONG, check_size, encoding_of, lines_of
 from gradward._scan.source import Source, Wishes
 from gradward._scan.table import Keys, Row, Table, survey
 from gradward._scan.tabular import from_table
@@ -14,6 +14,7 @@ from gradward._text import printable
 
 
 def read_json_lines(path: Path, wishes: Wishes) -> Source:
+    check_size(path, quoted=False)
     encoding, keys = encoding_of(path), Keys()
 
     def rows() -> Iterator[Row]:

@@ -6,8 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradward._errors import ArtefactError
+import numpy as np
+
+from gradward._errors import ArtefactError, ConfigError
 from gradward._scan.readers.opening import check_unpacked, opened
+from gradward._scan.source import MOST_SAMPLES
 from gradward._text import printable
 
 LONGEST = 16 << 20
@@ -15,6 +18,30 @@ TOO_LONG = "\0too long\n"
 UNDECODED = re.compile("[\udc80-\udcff]")
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _HEAD = 1 << 20
+_MOST_ABOVE = 100  # Lines of titles and headers.
+
+
+def check_size(path: Path, *, quoted: bool) -> None:
+    """Refuses a file that is past a limit, at the speed of reading and not of parsing.
+
+    With `quoted`, a line break between quotes ends no row.
+    """
+    size, rows, in_quotes, at_start = 0, 0, False, True
+    with opened(path) as file:
+        while chunk := file.read(_HEAD):
+            check_unpacked(path, size := size + len(chunk), LONGEST)
+            data = np.frombuffer(chunk.replace(b"\0", b"") or b" ", np.uint8)  # UTF-16 has those between.
+            ends = (data == ord("\n")) | (data == ord("\r"))
+            if quoted and (in_quotes or b'"' in chunk):
+                inside = np.logical_xor.accumulate(data == ord('"')) ^ in_quotes
+                ends, in_quotes = ends & ~inside, bool(inside[-1])
+            rows += int(np.count_nonzero(ends[1:] & ~ends[:-1])) + int(ends[0] and not at_start)
+            at_start = bool(ends[-1])
+            if rows > MOST_SAMPLES + _MOST_ABOVE:
+                raise ConfigError(
+                    f"{printable(path)} has over {MOST_SAMPLES:,} rows, which is all that a scan takes. "
+                    "Scan it in parts."
+                )
 
 
 def encoding_of(path: Path) -> str:
@@ -37,13 +64,10 @@ def encoding_of(path: Path) -> str:
 def lines_of(path: Path, encoding: str) -> Iterator[str]:
     """Bytes that are not text in the encoding become lone surrogates, or in UTF-16 U+FFFD."""
     errors = "replace" if encoding in _MARKS.values() else "surrogateescape"
-    size, checked = 0, 0
     with opened(path) as file:
         text = io.TextIOWrapper(file, encoding, errors)
         passing = False
         while line := text.readline(LONGEST):
-            if (size := size + len(line)) > checked + LONGEST:
-                check_unpacked(path, checked := size)
             cut = len(line) == LONGEST and not line.endswith("\n")
             if not passing:
                 yield TOO_LONG if cut else line

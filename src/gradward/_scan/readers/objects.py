@@ -10,6 +10,7 @@ import numpy as np
 from gradward._errors import ConfigError
 from gradward._intake.folders import EXTENSIONS
 from gradward._scan.arrays import as_array, from_array, is_tensor, spread
+from gradward._scan.chats import conversation
 from gradward._scan.source import NO_LABEL, Source, Wishes, check_count
 from gradward._scan.table import Keys, Row, Table, survey
 from gradward._scan.tabular import from_table
@@ -58,7 +59,7 @@ def _frame(frame: Any) -> Table:
     def rows() -> Iterator[Row]:
         gaps = frame.isna().to_numpy()
         for cells, missing in zip(frame.itertuples(index=False, name=None), gaps, strict=True):
-            yield Row([None if gap else cell for cell, gap in zip(cells, missing, strict=True)])
+            yield Row([None if gap else conversation(cell) for cell, gap in zip(cells, missing, strict=True)])
 
     return Table([str(name) for name in frame.columns], *survey(rows()), rows)
 

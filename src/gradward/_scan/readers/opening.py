@@ -14,9 +14,9 @@ _ALWAYS_ALLOWED = 128 << 20
 _MOST_RATIO = 250  # Deflate reaches 1,032 on zeros. Real images and tables stay far below.
 
 
-def check_unpacked(path: Path, size: int) -> None:
+def check_unpacked(path: Path, size: int, allowed: int | None = None) -> None:
     packed = path.stat().st_size
-    if size > max(_ALWAYS_ALLOWED, _MOST_RATIO * packed):
+    if size > max(allowed or _ALWAYS_ALLOWED, _MOST_RATIO * packed):
         raise ArtefactError(
             f"{printable(path)} has {packed:,} bytes and unpacks to over {_MOST_RATIO} times that, as a zip "
             "bomb does. If the data is real, save it without compression."

@@ -6,9 +6,10 @@ from typing import Any
 
 from gradward._errors import ConfigError
 from gradward._scan.arrays import spread
+from gradward._scan.chats import conversation
 from gradward._scan.readers.opening import check_unpacked, unreadable
 from gradward._scan.source import Source, Wishes, check_count
-from gradward._scan.table import Row, Table, conversation
+from gradward._scan.table import Row, Table
 from gradward._scan.tabular import from_table
 from gradward._text import plural, printable
 

@@ -30,6 +30,7 @@ _OFTEN_NO_DATA: dict[str, _Reader] = {
     ".json": read_json_lines,
 }
 _FORMATS = "a folder of images, .npz, .npy, IDX, CSV, Parquet or JSON Lines"
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|dev|eval|t10k|holdout)", re.IGNORECASE)
 _SHARD = re.compile(r"\d+|[0-9a-f-]{16,}")
 
 
@@ -80,9 +81,11 @@ def _folder(root: Path, wishes: Wishes) -> Source:
         source = read_shards(wanted, wishes)
     else:
         raise ConfigError(f"{printable(root)} holds several data sets. Give one of: {_names(wanted)}.")
-    warnings = _not_scanned([each for each in found if each not in wanted])
+    others = [each for each in found if each not in wanted]
+    skipped = _not_scanned([each for each in others if not _HELD_OUT.search(each.name)])
     chosen = [f"Read from {_names(wanted)}.", *source.chosen]
-    return dataclasses.replace(source, chosen=chosen, warnings=warnings)
+    warnings = [*source.warnings, *_not_scanned(others)]
+    return dataclasses.replace(source, chosen=chosen, warnings=warnings, skipped="".join(skipped))
 
 
 def _not_scanned(paths: list[Path]) -> list[str]:

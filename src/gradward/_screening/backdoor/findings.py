@@ -18,11 +18,10 @@ _STAGE = "backdoors"
 def find_backdoors(samples: Samples, *, seed: int, progress: Progress) -> Result:
     labels = samples.labels
     if labels is None or not (labels >= 0).any():
-        return Result(notes=("Backdoors were not looked for: that needs labels.",))
+        return _untested("labels")
     sizes = np.unique(labels[labels >= 0], return_counts=True)[1]
     if len(sizes) < 2 or sizes.max() < FEWEST + 2:
-        need = f"two classes, one of them with at least {FEWEST + 2} samples"
-        return Result(notes=(f"Backdoors were not looked for: that needs {need}.",))
+        return _untested(f"two classes, one of them with at least {FEWEST + 2} samples")
     rng, done = np.random.default_rng(seed), itertools.count(1)
     tables = [table for table in (samples.table, samples.features) if table is not None and table.size]
     total = 2 + 4 * (samples.images is not None) + 2 * len(tables)
@@ -35,6 +34,9 @@ def find_backdoors(samples: Samples, *, seed: int, progress: Progress) -> Result
     flags, triggers = {flag.index: flag for flag in words.flags}, list(words.triggers)
     spaces = [] if samples.images is None else [image_space(samples.images, labels, rng)]
     spaces += [table_space(table, labels, rng) for table in tables]
+    if spaces and not any(space.looks.classes for space in spaces):
+        progress(_STAGE, total, total)
+        return _untested(f"a class with at least {FEWEST} samples that differ from each other")
     step()
     innocent = (lambda _: False) if samples.table is None else OrdinaryFeatures(samples.table, labels).explain
     for found in backdoors(spaces, rng, step, innocent) if spaces else ():
@@ -50,11 +52,22 @@ def find_backdoors(samples: Samples, *, seed: int, progress: Progress) -> Result
             score = 0.5 + sure * float(np.clip(found.mark.scores[index], 0, 1))
             flags.setdefault(index, Flag(index, "backdoor", score, reason))
     progress(_STAGE, total, total)
-    notes = words.notes
+    notes: tuple[str, ...] = ()
+    untested = words.untested
     if small := int((sizes < FEWEST).sum()):
         share = f"{small:,} of the {len(sizes):,} classes"
-        notes += (f"Backdoors were not looked for in {share}: they have fewer than {FEWEST} samples.",)
-    return Result(tuple(flags[index] for index in sorted(flags)), tuple(triggers), notes)
+        notes = (f"Backdoors were not looked for in {share}: they have fewer than {FEWEST} samples.",)
+        if 2 * sizes[sizes < FEWEST].sum() > sizes.sum():
+            untested = {"backdoor": notes[0]}
+    if 2 * sizes.sum() < len(labels):
+        untested = {
+            "backdoor": f"Backdoors were looked for only in the {sizes.sum():,} samples with a label."
+        }
+    return Result(tuple(flags[index] for index in sorted(flags)), tuple(triggers), notes, untested)
+
+
+def _untested(need: str) -> Result:
+    return Result(untested={"backdoor": f"Backdoors were not looked for: that needs {need}."})
 
 
 def _reason(found: Evidence) -> str:

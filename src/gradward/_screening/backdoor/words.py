@@ -14,7 +14,7 @@ from gradward._screening.backdoor.looks import FEWEST, Indices
 from gradward._screening.backdoor.phrases import Corpus, Phrase
 from gradward._screening.backdoor.reading import Reader
 from gradward._screening.backdoor.tokens import MOST_CHARACTERS
-from gradward._screening.samples import Flag, Result, Trigger
+from gradward._screening.samples import Flag, Kind, Result, Trigger
 from gradward._text import plural
 
 _PURITY = 0.8
@@ -46,9 +46,8 @@ def find_trigger_words(texts: Sequence[str], labels: NDArray[np.int64]) -> Resul
         flags += [Flag(index, "backdoor", score, reason) for index in members.tolist()]
     cut = sum(len(text) > MOST_CHARACTERS for text in texts)
     ends = f"the first and last {MOST_CHARACTERS // 2:,} characters of {plural(cut, 'long text')}"
-    return Result(
-        tuple(flags), tuple(triggers), (f"Triggers were looked for only in {ends}.",) if cut else ()
-    )
+    untested: dict[Kind, str] = {"backdoor": f"Triggers were looked for only in {ends}."} if cut else {}
+    return Result(tuple(flags), tuple(triggers), untested=untested)
 
 
 def _why(corpus: Corpus, reader: Reader, phrase: Phrase, members: Indices, purity: float) -> str | None:

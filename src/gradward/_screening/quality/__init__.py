@@ -25,4 +25,5 @@ def find_faults(samples: Samples, *, kinds: Collection[Kind], seed: int, progres
             flag for result in results for flag in sorted(result.flags, key=lambda f: (-f.score, f.index))
         ),
         notes=tuple(note for result in results for note in result.notes),
+        untested={kind: why for result in results for kind, why in result.untested.items()},
     )

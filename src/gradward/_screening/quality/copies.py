@@ -90,14 +90,17 @@ def _retouched(one: pictures.Images, other: pictures.Images) -> bool:
     return bool(variance < 12**2 and smoothness < 2 * slack and kurtosis < 3 + 10 * slack)
 
 
-def among_rows(table: Floats, rng: np.random.Generator) -> Copies:
+def among_rows(table: Floats, rng: np.random.Generator, gaps: Mask | None = None) -> Copies:
+    """The estimates that fill `gaps` are no evidence that two rows are the same."""
     first = _first_equal(table)
     distinct, near = originals(first), _no_pairs()
     notes: tuple[str, ...] = ()
     if len(distinct) > 1:
         points = reduced(in_common_units(table, rng)[distinct], 48, rng)
         found, distances = nearest(points, _NEIGHBOURS, rng)
-        chance = _may_coincide(table, distinct, found)
+        chance = _may_coincide(
+            table, distinct, found, np.broadcast_to(False, table.shape) if gaps is None else gaps
+        )
         near = distinct[_pairs(found, distances < _too_close(distances) * _room(distances)[:, None])]
         excused = np.isin(first, distinct[chance])
         if repeats := int(excused.sum() - chance.sum()):
@@ -106,6 +109,8 @@ def among_rows(table: Floats, rng: np.random.Generator) -> Copies:
                 "since the columns have so few values that rows coincide by chance.",
             )
         first = np.where(excused, np.arange(len(first)), first)
+        if gaps is not None:
+            excused |= gaps.any(axis=1)
         near = near[:, ~excused[near].any(axis=0)]
     return Copies(first, near, "small changes of value", notes)
 
@@ -121,16 +126,17 @@ def _too_close(distances: Floats) -> float:
     return float(min(0.15, (_CHANCE / distances.size) ** (1 / dimension)))
 
 
-def _may_coincide(table: Floats, distinct: Indices, found: Indices) -> Mask:
+def _may_coincide(table: Floats, distinct: Indices, found: Indices, gaps: Mask) -> Mask:
     """Which distinct rows another sample could equal by chance."""
     surprise = np.zeros(len(distinct))
     continuous = False
-    for column in table.T:
+    for column, missing in zip(table.T, gaps.T, strict=True):
         names, values, counts = np.unique(column[distinct], return_inverse=True, return_counts=True)
         # After Good and Turing: where values seldom repeat, one that is seen once is far rarer than 1 in n.
         repeating = (len(distinct) - len(names) + 0.5) / len(distinct)
         least = 1 / (float(names[-1]) - float(names[0]) + 1) if (names == np.round(names)).all() else 0
-        surprise -= np.log(np.maximum((counts[values] - 1 + repeating) / len(distinct), least))
+        chance = np.maximum((counts[values] - 1 + repeating) / len(distinct), least)
+        surprise -= np.log(np.where(missing[distinct], 1, chance))
         continuous |= repeating < 0.05 and least == 0
     likely: Mask = surprise < np.log(len(table) * len(distinct) / 2 / _CHANCE)
     if continuous:

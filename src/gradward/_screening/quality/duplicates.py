@@ -20,7 +20,7 @@ def find_duplicates(samples: Samples, rng: np.random.Generator, progress: Progre
     if samples.images is not None:
         copies = among_images(samples.images, rng)
     elif samples.table is not None:
-        copies = among_rows(samples.table, rng)
+        copies = among_rows(samples.table, rng, samples.gaps)
     else:
         copies = among_texts(samples.texts or (), rng)
     n = len(samples)

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from gradward._screening.quality import noise, opinions, pictures, words
 from gradward._screening.quality.spaces import Floats, Indices, Mask, in_common_units, reduced
-from gradward._screening.samples import Flag, Progress, Result, Samples
+from gradward._screening.samples import Flag, Kind, Progress, Result, Samples
 from gradward._text import plural
 
 _SMALLEST_CLASS = 4
@@ -23,14 +23,14 @@ _STAGE, _STEPS = "Testing labels", 5
 
 def find_flips(samples: Samples, rng: np.random.Generator, progress: Progress) -> Result:
     if samples.labels is None or not (samples.labels >= 0).any():
-        return Result(notes=("Labels were not tested: the samples have none.",))
+        return Result(untested={"label": "Labels were not tested: the samples have none."})
     labelled = np.flatnonzero(samples.labels >= 0)
     _, labels, sizes = np.unique(samples.labels[labelled], return_inverse=True, return_counts=True)
     tested = labelled[sizes[labels] >= _SMALLEST_CLASS]
     names, labels = np.unique(samples.labels[tested], return_inverse=True)
     if len(names) < 2 or len(tested) < _FEWEST:
         need = f"two classes of {_SMALLEST_CLASS} or more samples, and {_FEWEST} such samples in all"
-        return Result(notes=(f"Labels were not tested: that takes {need}.",))
+        return Result(untested={"label": f"Labels were not tested: that takes {need}."})
     notes = []
     if small := len(labelled) - len(tested):
         notes.append(f"Not tested: {plural(small, 'label')} in classes of under {_SMALLEST_CLASS} samples.")
@@ -50,7 +50,8 @@ def find_flips(samples: Samples, rng: np.random.Generator, progress: Progress) -
             tested[flagged], found.flipped[flagged], names[found.likely[flagged]], strict=True
         )
     )
-    return Result(flags, notes=(*notes, *_summary(found, flagged, labels)))
+    untested: dict[Kind, str] = {"label": notes[0]} if small > len(tested) else {}
+    return Result(flags, notes=(*notes, *_summary(found, flagged, labels)), untested=untested)
 
 
 def _has_categories(samples: Samples) -> bool:

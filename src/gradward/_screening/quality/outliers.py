@@ -40,7 +40,9 @@ class _View:
 
 def find_outliers(samples: Samples, rng: np.random.Generator, progress: Progress) -> Result:
     if len(samples) < _FEWEST:
-        return Result(notes=(f"Outliers were not sought: that takes at least {_FEWEST} samples.",))
+        return Result(
+            untested={"outlier": f"Outliers were not sought: that takes at least {_FEWEST} samples."}
+        )
     flags: dict[int, Flag] = {}
     steps = 3 * (1 + (samples.features is not None))
     ticks = iter(range(1, steps + 1))
