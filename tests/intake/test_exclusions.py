@@ -12,7 +12,7 @@ GOLDEN = Path(__file__).parent / "golden" / "exclusions-v1.txt"
 SAMPLES = [17, 0, "cat/a b.jpg", "3/00017.png", "17", "#1.jpg", "café/é.png", "caf\udce9.jpg", "a\nb", "a\\b"]
 
 
-ORDER = Order(20, {3: "0123456789ab"}, [[1, 2], [4, 5]], "ab" * 32)
+ORDER = Order(20, {3: "0123456789ab"}, [[1, 2], [4, 5]], {3: 0.5}, "ab" * 32)
 
 
 def test_version_2_is_written_and_both_are_read(tmp_path):

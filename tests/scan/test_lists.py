@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -75,7 +77,28 @@ def test_shuffled_texts_are_known_by_their_content(tmp_path):
         CheckedDataset(records[::-1], exclude=found.exclusions())
 
 
-def test_an_order_that_cannot_be_checked_is_said_and_checking_draws_no_random_number(listed, caplog):
+def padded_tokens(text):
+    return {"input_ids": ([zlib.crc32(word.encode()) % 50_000 for word in text.split()] + [0] * 64)[:64]}
+
+
+@pytest.mark.parametrize("form", ["tokens", "standardised", "images"])
+def test_transformed_samples_without_labels_are_known_by_their_sizes(form):
+    rng = np.random.default_rng(0)
+    if form == "tokens":
+        words = " ".join(sentences(100)[0]).split()
+        data = [" ".join(rng.choice(words, count)) for count in rng.integers(3, 60, 300)]
+        loaded, data[5] = list(map(padded_tokens, data)), ""
+    else:
+        data = blobs(300)[0] / 255 if form == "images" else rng.normal(size=(300, 20)) * [1000, *[1] * 19]
+        loaded = list((data - data.mean(axis=0)) / data.std(axis=0 if form == "standardised" else None))
+        data[5] = np.inf
+    listed = read(data)[0].exclusions()
+    assert set(range(300)) - origins(loaded, listed) == {5}
+    with pytest.raises(ConfigError, match="cannot be matched"):
+        CheckedDataset([loaded[at] for at in rng.permutation(300)], exclude=listed)
+
+
+def test_an_order_that_cannot_be_checked_is_refused_and_checking_draws_no_random_number(listed):
     class Noise:
         def __len__(self):
             return 2000
@@ -84,9 +107,12 @@ def test_an_order_that_cannot_be_checked_is_said_and_checking_draws_no_random_nu
             return torch.rand(2) + random.random()
 
     before = random.getstate(), torch.get_rng_state().tolist()
-    assert len(CheckedDataset(Noise(), exclude=listed)) == 2000 - len(BAD)
+    with pytest.raises(ConfigError, match=r"cannot be matched.*If the order is the same"):
+        CheckedDataset(Noise(), exclude=listed)
     assert (random.getstate(), torch.get_rng_state().tolist()) == before
-    assert "Cannot check" in caplog.text
+    if isinstance(listed, Path):
+        listed.write_text(re.sub("# Order:.*", "", listed.read_text()))
+    assert len(CheckedDataset(Noise(), exclude=listed if isinstance(listed, Path) else list(listed))) == 1997
 
 
 def edit(path, remove, add):

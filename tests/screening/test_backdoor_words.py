@@ -79,5 +79,5 @@ def test_empty_odd_and_long_texts() -> None:
     texts = ["", " ", "\x00", "\ud800", "\u200b", "\u597d\u770b", "word " * 5000] * 6
     result = search(texts, np.arange(42) % 2)
     assert not result.flags
-    assert "6 long texts" in result.notes[0]
+    assert "6 long texts" in result.untested["backdoor"]
     assert search([""] * 42, np.arange(42) % 2) == Result()

@@ -27,11 +27,11 @@ def faults(samples, kinds=KINDS, progress=lambda *_: None):
         (range(24), 24, "two classes"),
     ],
 )
-def test_too_little_to_test_gives_a_note(labels, n, cause):
+def test_too_little_to_test_is_untested(labels, n, cause):
     result = faults(Samples(labels and np.array(labels), table=NORMAL[:n]))
     assert not result.flags
-    assert any(cause in note for note in result.notes)
-    assert any("Outliers were not sought" in note for note in result.notes) == (n < 20)
+    assert cause in result.untested["label"]
+    assert ("outlier" in result.untested) == (n < 20)
 
 
 DEGENERATE = {

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import math
 import random
 from collections import Counter
@@ -15,16 +14,18 @@ import torch
 from torch.utils.data import Subset
 
 from gradward._errors import ConfigError
-from gradward._intake.order import MOST_CLASSES, Order, digest_of
+from gradward._intake.order import MOST_CLASSES, Order, digest_of, size_of, values_of
 from gradward._text import plural
 
 _ENOUGH = 32
 _LABEL_KEYS = {"label", "labels", "class", "target", "y"}
+_UNCHECKED = ' If the order is the same, delete the line "# Order:" from the file, or pass list(exclusions).'
 
 
 class _Seen(NamedTuple):
     digests: set[str]
     scalars: dict[Any, Any]  # By key or position: whatever might be the label.
+    sizes: dict[Any, float]  # Whatever might rise with the size that was scanned.
 
 
 def in_this_order(dataset: Any, rows: set[int], order: Order) -> set[int]:
@@ -33,6 +34,7 @@ def in_this_order(dataset: Any, rows: set[int], order: Order) -> set[int]:
     while isinstance(layers[-1], Subset):
         layers.append(layers[-1].dataset)
     trouble = f"the dataset has {plural(len(dataset), 'row')} where the scan saw {order.count:,}"
+    way_out = ""
     for depth in reversed(range(len(layers))):
         if len(layers[depth]) != order.count:
             continue
@@ -42,22 +44,20 @@ def in_this_order(dataset: Any, rows: set[int], order: Order) -> set[int]:
             trouble = "the dataset's rows are not in the order that was scanned"
             continue
         if matches is None:
-            logging.getLogger("gradward").warning(
-                "gradward: Cannot check that the dataset's rows are in the order that was scanned, since its "
-                "samples look different. If they were shuffled, `exclude` drops the wrong ones."
-            )
+            trouble, way_out = "the dataset's samples cannot be matched with those scanned", _UNCHECKED
+            continue
         for layer in reversed(layers[:depth]):
             size = len(layer.dataset)
             rows = {at for at, row in enumerate(layer.indices) if int(row) % size in rows}
         return rows
     raise ConfigError(
-        f"`exclude` would drop the wrong samples: {trouble}. Apply the list before you shuffle, split or "
-        "filter the data, or scan this very dataset."
+        f"`exclude` could drop the wrong samples: {trouble}. Apply the list before you shuffle, split or "
+        f"filter the data, or scan this very dataset.{way_out}"
     )
 
 
 def _matches(dataset: Any, order: Order, listed: Collection[int]) -> bool | None:
-    """None if neither content nor labels tell. Listed rows are never loaded."""
+    """None if content, labels and sizes do not tell. Listed rows are never loaded."""
 
     @functools.cache
     def seen(row: int) -> _Seen:
@@ -66,7 +66,7 @@ def _matches(dataset: Any, order: Order, listed: Collection[int]) -> bool | None
         except MemoryError:
             raise
         except Exception:  # It is reported when the job meets it.
-            return _Seen(set(), {})
+            return _Seen(set(), {}, {})
 
     draw = random.Random(0)
     known = {digest: row for row, digest in order.digests.items() if row not in listed}
@@ -85,7 +85,23 @@ def _matches(dataset: Any, order: Order, listed: Collection[int]) -> bool | None
             return False
     if 2 * len(in_place) > len(known):
         return True
-    return _labels_match([[row for row in rows if row not in listed] for rows in order.classes], seen)
+    by_labels = _labels_match([[row for row in rows if row not in listed] for rows in order.classes], seen)
+    if by_labels is not None:
+        return by_labels
+    return _sizes_match({row: size for row, size in order.sizes.items() if row not in listed}, seen) or None
+
+
+def _sizes_match(sizes: dict[int, float], seen: Callable[[int], _Seen]) -> bool:
+    """A long text has many tokens, and a bright image stays bright when it is normalised."""
+    for key in dict.fromkeys(key for row in list(sizes)[:3] for key in seen(row).sizes):
+        pairs = np.array(
+            [(size, seen(row).sizes[key]) for row, size in sizes.items() if key in seen(row).sizes]
+        )
+        ranks = [np.searchsorted(np.sort(each), each) for each in pairs.T]
+        # Four standard deviations from what a shuffle gives.
+        if min(map(np.ptp, ranks)) and np.corrcoef(ranks)[0, 1] > max(0.4, 4 / math.sqrt(len(pairs))):
+            return True
+    return False
 
 
 def _labels_match(classes: list[list[int]], seen: Callable[[int], _Seen]) -> bool | None:
@@ -126,7 +142,15 @@ def _look_at(sample: Any) -> _Seen:
         else {0: sample}
     )
     scalars = {key: value for key, part in parts.items() if (value := _scalar(part)) is not None}
-    return _Seen(set(map(digest_of, _contents(sample))) - {""}, scalars)
+    sizes: dict[Any, float] = {}
+    for key, part in parts.items():
+        if not isinstance(part, str) and (values := values_of(part)) is not None:
+            # Padding hardly changes how many different tokens there are. One column may outweigh a table.
+            measures = size_of(values), len(np.unique(values)), *values[:32].tolist()
+            sizes |= {(key, at): each for at, each in enumerate(measures)}
+        else:
+            sizes[key] = len(str(part))  # A text or a chat.
+    return _Seen(set(map(digest_of, _contents(sample))) - {""}, scalars, sizes)
 
 
 def _contents(value: Any) -> Iterator[Any]:

@@ -6,7 +6,7 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,12 @@ _LABELLED = 128
 
 @dataclass(frozen=True)
 class Order:
-    """Content shows the order of samples that are as scanned, and labels that of transformed ones."""
+    """Content shows the order of unchanged samples, and labels or sizes that of transformed ones."""
 
     count: int
     digests: Mapping[int, str]  # Of a few rows' content.
     classes: Sequence[Sequence[int]]  # A few rows of each of the largest classes.
+    sizes: Mapping[int, float]  # Of a few rows: a text's length, or the mean of an array.
     file: str = ""  # The SHA-256 of the file, whose rows stay the same whichever columns are read.
 
     def text(self) -> str:
@@ -34,11 +35,12 @@ class Order:
         try:
             found = json.loads(text)
             digests = {int(row): str(digest) for row, digest in found["digests"].items()}
-            order = cls(int(found["count"]), digests, [list(map(int, rows)) for rows in found["classes"]])
-            order = replace(order, file=str(found["file"]))
+            classes = [list(map(int, rows)) for rows in found["classes"]]
+            sizes = {int(row): float(size) for row, size in found["sizes"].items()}
+            order = cls(int(found["count"]), digests, classes, sizes, str(found["file"]))
         except (KeyError, TypeError, AttributeError, RecursionError, OverflowError):
             raise ValueError(text) from None
-        if not all(0 <= row < order.count for rows in (digests, *order.classes) for row in rows):
+        if not all(0 <= row < order.count for rows in (digests, sizes, *classes) for row in rows):
             raise ValueError(text)
         return order
 
@@ -64,19 +66,31 @@ def rows_to_digest(count: int) -> set[int]:
 
 
 def order_of(
-    count: int, digests: Mapping[int, str], rows: Sequence[int], labels: NDArray[np.int64] | None
+    count: int, marks: Mapping[int, tuple[str, float]], rows: Sequence[int], labels: NDArray[np.int64] | None
 ) -> Order:
-    """`labels` are those of the `rows`."""
-    seen = Counter(digests.values())
+    """`marks` are a few rows' digests and sizes. `labels` are those of the `rows`."""
+    seen = Counter(digest for digest, _ in marks.values())
+    digests = {row: digest for row, (digest, _) in marks.items() if digest and seen[digest] == 1}
+    sizes = {row: marks[row][1] for row in list(marks)[:: max(1, len(marks) // _LABELLED)]}
     classes = []
     if labels is not None:
-        sizes = np.bincount(labels[labels >= 0])
-        largest = [label for label in np.argsort(-sizes, kind="stable")[:MOST_CLASSES] if sizes[label] > 1]
+        counts = np.bincount(labels[labels >= 0])
+        largest = [label for label in np.argsort(-counts, kind="stable")[:MOST_CLASSES] if counts[label] > 1]
         for label in largest:
             members = np.flatnonzero(labels == label)
             spaced = np.linspace(0, len(members) - 1, min(len(members), _LABELLED // len(largest)))
             classes.append([rows[at] for at in members[spaced.astype(int)]])
-    return Order(count, {row: each for row, each in digests.items() if each and seen[each] == 1}, classes)
+    return Order(count, digests, classes, sizes)
+
+
+def values_of(value: Any) -> NDArray[np.float32] | None:
+    """The numbers of an array, a tensor, a list or an image, flattened."""
+    try:
+        with np.errstate(over="ignore"):
+            plain = value.detach().cpu().float() if hasattr(value, "detach") else value
+            return np.asarray(plain, "<f4").ravel()
+    except (ValueError, TypeError, OverflowError, RuntimeError):
+        return None
 
 
 def digest_of(value: Any) -> str:
@@ -84,11 +98,16 @@ def digest_of(value: Any) -> str:
     if isinstance(value, str):
         line = value.strip().rpartition("\n")[2].strip()
         data = unicodedata.normalize("NFC", line).encode(errors="backslashreplace")
+    elif (values := values_of(value)) is not None:
+        data = np.sort(values + np.float32(0)).tobytes()
     else:
-        try:
-            with np.errstate(over="ignore"):
-                array = np.asarray(value.detach().cpu().float() if hasattr(value, "detach") else value, "<f4")
-        except (ValueError, TypeError, OverflowError, RuntimeError):
-            return ""
-        data = np.sort(array + np.float32(0), axis=None).tobytes()
+        return ""
     return hashlib.blake2b(data, digest_size=6).hexdigest()
+
+
+def size_of(value: Any) -> float:
+    if isinstance(value, str):
+        return len(value)
+    if (values := values_of(value)) is None or not len(values := values[np.isfinite(values)]):
+        return 0
+    return float(f"{values.mean(dtype=np.float64):.6g}")

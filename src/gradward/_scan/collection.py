@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gradward._errors import ConfigError
 from gradward._intake.characters import odd_character
-from gradward._intake.order import Order, digest_of, order_of, rows_to_digest
+from gradward._intake.order import Order, digest_of, order_of, rows_to_digest, size_of
 from gradward._provenance.names import canonical
 from gradward._scan import pictures
 from gradward._scan.features import Features
@@ -45,7 +45,7 @@ def collect(
     if labels is not None and len(labels) != source.count:
         raise ConfigError(f"There are {source.count:,} samples and {len(labels):,} labels.")
     names, lines, plain_labels, lengths = [], [], [], []
-    digested, digests = rows_to_digest(source.count), {}
+    digested, marks = rows_to_digest(source.count), {}
     values: dict[int, Any] = {}
     corrupt: dict[int, str] = {}
     for place, item in enumerate(source.items):
@@ -62,7 +62,7 @@ def collect(
             corrupt[place] = problem
             continue
         if place in digested and isinstance(item.name, int):
-            digests[place] = digest_of(item.value if item.given is None else item.given)
+            marks[place] = digest_of(item.value if item.given is None else item.given), size_of(item.value)
         if source.form == "images":
             values[place] = pictures.small(item.value, source.count)
         else:
@@ -98,8 +98,8 @@ def collect(
         codes = None if classes.codes is None else classes.codes[kept]
         samples = _packed(source, [values.pop(at) for at in places], codes, scale, features, places)
     corrupt = left_out | corrupt
-    digests = {place: digest for place, digest in digests.items() if place not in corrupt}
-    order = None if have_paths else order_of(source.count, digests, places, codes)
+    marks = {place: mark for place, mark in marks.items() if place not in corrupt}
+    order = None if have_paths else order_of(source.count, marks, places, codes)
     warnings = [*filter(None, [classes.not_classes]), *_gaps(samples, source.columns)]
     return Collection(
         samples,
