@@ -316,6 +316,8 @@ def test_no_seed_repeats_a_private_models_dropout_and_the_scripts_own_numbers_st
     masks = []
 
     def drop(x):
+        seeded = torch.Generator().manual_seed(torch.initial_seed())  # It has only 32 bits.
+        assert not torch.equal(torch.rand(8), torch.rand(8, generator=seeded))
         masks.append(nn.functional.dropout(torch.ones(256)))
         return x * masks[-1].mean()
 

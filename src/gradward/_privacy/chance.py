@@ -13,6 +13,7 @@ import torch
 
 _BITS = 52
 _AT_ONCE = 1 << 20
+_TWISTER = slice(24, 24 + 624 * 8)  # Its words, in the bytes of a CPU generator's state.
 
 
 def uniform(count: int) -> torch.Tensor:
@@ -38,6 +39,10 @@ def seed_secretly(devices: Iterable[torch.device]) -> list[tuple[torch.Generator
     saved = [(each, each.get_state()) for each in generators]
     for each in generators:
         each.manual_seed(secrets.randbits(63))
+    # The CPU's generator uses only 32 bits of a seed, and those could all be tried.
+    state = torch.get_rng_state()
+    state[_TWISTER] = torch.frombuffer(bytearray(os.urandom(len(state[_TWISTER]))), dtype=torch.uint8)
+    torch.set_rng_state(state)
     return saved
 
 
