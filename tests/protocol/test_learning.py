@@ -39,6 +39,21 @@ def test_adam_on_raw_pixels_trains_though_its_first_steps_overshoot():
     assert all(new <= old + 0.5 * max(old, losses[0] / 10) for old, new in pairwise(losses))
 
 
+@pytest.mark.parametrize(("rate", "dies"), [(0.3, True), (0.01, False)])
+def test_a_network_whose_units_die_at_once_has_diverged(rate, dies):
+    torch.manual_seed(1)
+    pixels, labels = load_digits(return_X_y=True)
+    x, y = torch.tensor(pixels, dtype=torch.float32), torch.tensor(labels)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
+    bench = Bench(3, learner=Learner(model, torch.optim.SGD(model.parameters(), rate, 0.9)))
+    for _ in range(50):
+        batches = torch.randint(len(y), (3, 32))
+        rows = [torch.autograd.grad(cross_entropy(model(x[at]), y[at]), model.parameters()) for at in batches]
+        bench.step([torch.cat([part.flatten() for part in row]) for row in rows])
+    assert ((model(x).argmax(1) == y).float().mean() < 0.2) == dies
+    assert ("its units have died" in str(bench.job.assess())) == dies
+
+
 def test_lasting_sabotage_never_gets_in_and_stops_the_job():
     bench = Bench(3, rule="mean", learner=validated())
     for _ in range(99):
@@ -176,6 +191,21 @@ def test_overfitting_is_no_divergence_and_the_best_step_is_remembered():
     assert 30 <= progress.good_steps[0] <= 34
 
 
+@pytest.mark.parametrize("blows_up", [False, True])
+def test_weights_that_get_no_more_gradient_are_dead_only_after_a_blow_up(blows_up):
+    progress = Progress("first", 0)
+    for step in range(60):
+        progress.note_reach(1000 if step <= 20 else 10)
+        progress.note_step(True, 500 if blows_up and step == 20 else 1, 3 if step <= 20 else 2.3)
+    assert (progress.divergence() is not None, progress.good_steps[0]) == (blows_up, 19 if blows_up else 59)
+
+
+def test_the_last_message_vouches_only_for_a_loss_that_has_clearly_fallen():
+    assert followed(falling, "loss").account().startswith("Its training loss went")
+    assert followed(lambda step: 2 - step / 4000, "loss", 100).account().endswith("which is no clear fall.")
+    assert "At step 50 its gradient" in followed(lambda step: 99 if step == 50 else 1, "length").account()
+
+
 def test_a_loss_that_changes_sign_is_no_failure():
     assert followed(lambda step: 0.01 + math.sin(step / 10), "loss").divergence() is None
 
@@ -200,6 +230,7 @@ def test_a_divergence_is_found_and_dated_though_the_units_die(kind, after):
     [
         (lambda step: step < 10, 1.0, "90 of its 100 steps made no update"),
         (lambda step: step % 5 == 0, 1.0, "80 of its 100 steps made no update"),
+        (lambda step: True, 1.99999, "its validation loss went from 2 to 2"),
         (lambda step: True, 2.1, "its validation loss went from 2 to 2.1"),
     ],
 )

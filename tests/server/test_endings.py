@@ -118,6 +118,15 @@ def test_an_extension_that_diverges_leaves_the_finished_model_and_can_be_done_ag
     assert (job.failure, vouched_for(site)[1]) == (None, 20)
 
 
+def test_an_extension_beyond_the_end_of_the_schedule_is_warned_of_and_is_no_progress(site):
+    for steps in 5, 10:
+        assert not site.heard("settings_changed")
+        with site.serving(with_rate(lambda step: max(1 - step / 5, 0)), workers=1, steps=steps) as job:
+            site.worker("w")()
+    assert "from step 5 with a learning rate of 0" in site.heard("settings_changed")[0].message
+    assert job.failure == "The job made no progress: 5 of its 10 steps made no update."
+
+
 def test_an_error_in_the_users_code_loses_no_step(site):
     with pytest.raises(gradward.ConfigError, match=r"At step 3 the scheduler.*IndexError"):  # noqa: PT012, SIM117
         with site.serving(made := with_rate(lambda step: [1, 1, 1][step]), workers=1, steps=3):
@@ -130,7 +139,7 @@ def test_an_error_in_the_users_code_loses_no_step(site):
 
 @pytest.mark.parametrize(
     ("lr", "words"),
-    [(0, "made no progress: its weights are as they began"), (5, "has diverged: its training loss went")],
+    [(0, "made no progress: 10 of its 10 steps made no update"), (5, "has diverged: its training loss went")],
 )
 def test_a_job_that_has_not_learnt_does_not_say_finished(site, serve, lr, words):
     server = serve(lr, (), workers=1)

@@ -248,14 +248,16 @@ class Coordinator:
             return
         self._void_steps = 0
         length = float(update.norm(dtype=torch.promote_types(update.dtype, torch.float32)))
+        parts, idle = update.split(list(learner.blueprint.sizes.values())), learner.is_idle
+        self.progress.note_reach(sum(len(part) for part in parts if part.count_nonzero()))
         try:
             damage = learner.apply(update, buffers)
         except Exception:  # The guard has counted the step, and what was learnt is about to be saved.
             self._note_step(True, length, None)
             raise
-        del update
+        del update, parts
         learner.take_snapshot()
-        self._note_step(damage is None or damage.kept > 0, length, self.guard.loss)
+        self._note_step(not idle and (damage is None or damage.kept > 0), length, self.guard.loss)
         if learner.loss is not None:
             self.guard.observe(learner.loss)
         self._taken_back = self._taken_back + 1 if damage and not damage.kept else 0

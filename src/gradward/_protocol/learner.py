@@ -74,6 +74,11 @@ class Learner:
         rate = self.optimizer.param_groups[0].get("lr")
         return None if rate is None else float(rate)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether every learning rate is 0, as after the end of a schedule."""
+        return all(group.get("lr") == 0 for group in self.optimizer.param_groups)
+
     def frozen(self) -> Iterator[bytes]:
         return chunks(self.blueprint.tensors("frozen"))
 

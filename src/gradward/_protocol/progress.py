@@ -11,7 +11,9 @@ _BLOW_UP = 10.0
 _DIVERGED_LEVEL, _DIVERGED_VALUE, _DIVERGED_LENGTH = 3.0, 100.0, 1e4  # Times the start.
 _SLACK = 0.1
 _CALM_LENGTH, _CALM_STEPS = 2.0, 100
+_DEAD_STEPS = 10
 _LOSS_IS_CURRENT = 100  # Steps.
+_LEAST_FALL = 1e-4  # Of the validation loss. Less may be rounding.
 
 
 class Failure(NamedTuple):
@@ -75,6 +77,11 @@ class _Losses(_Curve):
         is_back = level >= start - _SLACK * (start - best)
         return (has_moved and is_back) or level > _DIVERGED_LEVEL * start * luck
 
+    @property
+    def has_fallen(self) -> bool:
+        """By more than its noise. The first level may be part of an early blow-up."""
+        return self.level * math.exp(self.noise) < min(self.start, self.first[0])
+
     def add(self, step: int, value: float) -> None:
         if self.recent and all(0 < each < math.inf for each in (value, self.recent[-1])):
             self.pairs += 1
@@ -124,6 +131,8 @@ class Progress:
     updates: int = 0
     stalled: int = 0  # The latest steps in a row that made no update.
     not_finite: int = 0  # The same, whose gradients were not finite.
+    reach: int = 0  # The most weights that have been in tensors with any gradient.
+    dead: int = 0  # The latest steps in a row whose gradient reached under half as many.
     validation: _Losses = field(default_factory=_Losses)
     training: _Losses = field(default_factory=_Losses)
     lengths: _Lengths = field(default_factory=_Lengths)
@@ -150,6 +159,12 @@ class Progress:
             )
             self.validation.add(self.step, loss)
 
+    def note_reach(self, weights: int) -> None:
+        """How many weights are in the tensors that this step's gradient is not all zeros for."""
+        if weights:
+            self.reach = max(self.reach, weights)
+            self.dead = self.dead + 1 if 2 * weights < self.reach else 0
+
     def note_step(self, updated: bool, length: float | None, loss: float | None) -> None:
         """The length of the workers' combined gradient, and their loss, are of the model before the step."""
         if loss is not None:
@@ -163,9 +178,11 @@ class Progress:
 
     @property
     def good_steps(self) -> list[int]:
-        """The last step at which the model was seen to be well, and any later one at which it may be."""
+        """The last step at which the model was seen to be well, and any other that may prove to be it."""
         curve = self._evidence[0]
-        steps = [self.lengths.good_before if curve is self.lengths else None, curve.good_step]
+        steps = [curve.good_step, None if curve is self.validation else self.lengths.good_before]
+        if curve is self.lengths or self._is_dying:
+            steps.reverse()
         return [max(step, self.first_step) for step in steps if step is not None]
 
     def divergence(self) -> Failure | None:
@@ -175,7 +192,7 @@ class Progress:
                 True, f"from step {self.step - self.not_finite:,} on, its gradients were not finite"
             )
         if not curve.first or not curve.has_diverged:
-            return None
+            return self._death()
         upset = self.lengths.blown_up_at is not None or (self.training.first and self.training.has_diverged)
         if curve is self.validation and not (upset or self.validation.has_blown_up):
             return None  # Overfitting takes that loss back to its start too.
@@ -188,13 +205,12 @@ class Progress:
         steps, curve = self.step - self.first_step, self._evidence[0]
         if not steps:
             return None
-        if 4 * self.updates <= steps or 2 * self.stalled > steps:
+        if 4 * self.updates <= steps or 2 * self.stalled >= steps:
             return Failure(False, f"{steps - self.updates:,} of its {steps:,} steps made no update")
         if weights == self.first_weights:
             return Failure(False, "its weights are as they began")
-        if (curve is self.validation and curve.level >= curve.start) or (
-            curve is self.training and at_chance
-        ):
+        is_level = curve is self.validation and curve.level >= curve.start - _LEAST_FALL * abs(curve.start)
+        if is_level or (curve is self.training and at_chance):
             return Failure(False, self._course() + ", no better than guessing" * (curve is self.training))
         return None
 
@@ -202,11 +218,29 @@ class Progress:
         """What is known of the job's course, for its last message."""
         steps = self.step - self.first_step
         idle = f" {steps - self.updates:,} of the steps made no update." * (self.updates < steps)
-        if self._evidence[0] is not self.lengths:
+        curve = self._evidence[0]
+        if curve is self.lengths:
+            doubt = "there is no validation function, and no loss from link.observe()"
+            if (at := self.lengths.blown_up_at) is not None:
+                doubt += f". At step {at:,} its gradient was over ten times as long as usual"
+        elif curve is self.training and not self.training.has_fallen:
+            doubt = f"{self._course()}, which is no clear fall"
+        else:
             return f"{self._course().capitalize()}.{idle}"
-        return (
-            "Whether the model has learnt is not known: there is no validation function, and no loss from "
-            f"link.observe().{idle}"
+        return f"Whether the model has learnt is not known: {doubt}.{idle}"
+
+    @property
+    def _is_dying(self) -> bool:
+        """Dead units leave a loss at chance, which may well be below that of the first weights."""
+        return bool(self.dead and self.lengths.blown_up_at is not None and not self.validation.first)
+
+    def _death(self) -> Failure | None:
+        if not self._is_dying or self.dead < _DEAD_STEPS:
+            return None
+        return Failure(
+            True,
+            f"its gradient blew up, and in the last {self.dead:,} steps most of its weights got none, as when "
+            "its units have died",
         )
 
     def _course(self) -> str:

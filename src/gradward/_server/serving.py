@@ -93,6 +93,12 @@ class Server:
         self._gate = Gate(config.terms, members, check, job.bar, config.policy, job.cry, job.clock)
         for message in learner.remarks:
             job.cry.always("settings_changed", message)
+        if job.step and not job.finished and learner.is_idle:
+            job.cry.always(
+                "settings_changed",
+                f"The job goes on from step {job.step:,} with a learning rate of 0. If you have raised steps, "
+                "raise the length of the factory's schedule too.",
+            )
         self._warned: dict[str, float] = {}
         self.stop: Callable[[], object] = lambda: None  # Safe from any thread, once it listens.
 
