@@ -86,6 +86,7 @@ fi
 
 cd {_HOME}
 umask 077
+chmod 600 {CONFIGURATION} # A copy onto an older file keeps that file's mode.
 key=$(cat {KEY})
 echo "PrivateKey = $key" | grep -qxFf - {CONFIGURATION} && exit
 echo "PrivateKey = $key" |

@@ -17,6 +17,7 @@ fi
 
 cd /etc/wireguard
 umask 077
+chmod 600 gradward.conf # A copy onto an older file keeps that file's mode.
 key=$(cat gradward.key)
 echo "PrivateKey = $key" | grep -qxFf - gradward.conf && exit
 echo "PrivateKey = $key" |
