@@ -195,6 +195,10 @@ def test_files_that_are_run_as_code(tmp_path):
 
         exec(open(sys.argv[1]).read())  # <- executed-file medium
         exec(open("missing.py").read())  # <- executed-file medium
+        def source(name):
+            with open(name) as opened:
+                return opened.read()
+        exec(source(sys.argv[2]))  # <- executed-file medium
         exec(compile(pathlib.Path(path).read_text(), path, "exec"))  # <- executed-file medium
         with open(path) as file:
             text = file.read().strip()

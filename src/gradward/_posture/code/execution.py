@@ -55,12 +55,16 @@ def _origins(call: Call) -> Iterator[Call]:
             for value, where, *_ in (
                 call.values.index.visible(node, spot) if isinstance(node, ast.Name) else ()
             ):
-                if (
-                    isinstance(value, ast.expr)
-                    and len(queue) < _MOST_EXPRESSIONS
-                    and (value, where) not in queue
-                ):
-                    queue.append((value, where))
+                for each in _results(value):
+                    if len(queue) < _MOST_EXPRESSIONS and (each, where) not in queue:
+                        queue.append((each, where))
+
+
+def _results(value: object) -> list[ast.expr]:
+    """An expression itself, or what a function returns."""
+    if isinstance(value, ast.FunctionDef):
+        return [node.value for node in ast.walk(value) if isinstance(node, ast.Return) and node.value]
+    return [value] if isinstance(value, ast.expr) else []
 
 
 def _paths(read: Call) -> list[str]:
