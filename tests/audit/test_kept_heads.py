@@ -7,7 +7,7 @@ import pytest
 from gradward import ConfigError, Event
 from gradward._audit import log as writer
 from gradward._audit import verify
-from gradward._signing import Signer
+from gradward._signing import Signer, write_pair
 from tests.audit.logs import END, Job, begin, first_problem, step, steps, wait_for, write
 
 
@@ -139,3 +139,17 @@ def test_a_path_without_heads_is_the_callers_mistake(run, vault, make):
     make(vault)
     with pytest.raises(ConfigError, match="Cannot read heads from"):
         verify(run, heads=[vault])
+
+
+@pytest.mark.parametrize("what", ["heads", "keys"])
+def test_a_key_or_head_that_a_forger_could_replace_too_authenticates_nothing(run, tmp_path, what):
+    (inside := run / "proof").mkdir(parents=True)
+    write_pair(inside / "key")
+    write(run, signer=Signer.load(inside / "key"), heads_dir=inside)
+    outside = shutil.copytree(inside, tmp_path / "copy")
+    (link_in := tmp_path / "in").symlink_to(inside)
+    (link_out := run / "out").symlink_to(outside)
+    for place in inside, link_in, link_out, outside:
+        result = verify(run, **{what: [place / "key.pub" if what == "keys" else place]})
+        assert result.verdict == ("intact" if place == outside else "unauthenticated")
+        assert ("inside the run's folder" in result.summary) == (place != outside)

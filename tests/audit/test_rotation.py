@@ -1,5 +1,8 @@
 """Rotation by logrotate and by hand, and what deleting the older files can and cannot hide."""
 
+import bz2
+import gzip
+import lzma
 import os
 import shutil
 import subprocess
@@ -176,3 +179,29 @@ def test_a_forged_log_cannot_pass_as_the_rest_of_a_rotated_one(run, tmp_path, to
     rotated_once(run, attempt=token)[0].unlink()
     assert verify(run, heads=[tmp_path / "vault"], allow_missing=True).status == "tampered"
     assert verify(run, [signer.public], allow_missing=True).status == "tampered"
+
+
+@pytest.mark.parametrize("packer", [gzip, bz2, lzma])
+def test_a_job_restarts_on_a_log_that_was_compressed_meanwhile(run, tmp_path, packer):
+    options = {"heads_dir": tmp_path / "vault", "on_trouble": lambda *told: pytest.fail(str(told))}
+    suffix, plain = {gzip: "gz", bz2: "bz2", lzma: "xz"}[packer], {}
+    for number, attempt in enumerate("ab"):
+        older = rotate(write(run, attempt=attempt, **options), number)
+        plain[older] = older.read_bytes()
+        older.with_name(f"{older.name}.{suffix}").write_bytes(packer.compress(plain[older]))
+        older.unlink()
+    (run / f"audit.jsonl.7.{suffix}").write_bytes(b"damaged")
+    write(run, attempt="c", **options)
+    assert verify(run, heads=[tmp_path / "vault"], allow_missing=True).ok
+    for path, content in plain.items():
+        path.write_bytes(content)
+    result = verify(run, heads=[tmp_path / "vault"])
+    assert (result.verdict, result.logs[0].records) == ("intact", 30)
+
+
+def test_a_restart_still_records_that_a_compressed_log_was_cut(run):
+    log = write(run)
+    (run / "audit.jsonl.1.gz").write_bytes(gzip.compress(b"".join(lines_of(log)[:-1])))
+    log.unlink()
+    write(run, attempt="b")
+    assert verify(run, allow_missing=True).status == "tampered"

@@ -59,12 +59,12 @@ def test_an_edit_exits_with_1_and_names_the_record_in_text_and_in_json(tmp_path,
 
 def test_the_signer_must_be_one_of_the_keys(tmp_path, verify):
     (ours, _), (other, _) = (write_pair(tmp_path / name) for name in ("ours", "other"))
-    write(tmp_path, signer=Signer.load(tmp_path / "ours"))
-    code, out = verify(tmp_path, "--key", other, "--key", ours)
+    write(run := tmp_path / "run", signer=Signer.load(tmp_path / "ours"))
+    code, out = verify(run, "--key", other, "--key", ours)
     assert (code, out.partition(".")[0]) == (0, "OK (intact)")
     assert "was checked against your key" in out
     assert "Without --key" not in out
-    code, out = verify(tmp_path, "--key", other)
+    code, out = verify(run, "--key", other)
     assert code == 1
     assert "not among those you gave" in out
 
@@ -76,15 +76,15 @@ def test_kept_heads_expose_an_older_copy(tmp_path, verify):
     write(run, attempt="b", heads_dir=vault)
     code, out = verify(run, "--heads", vault)
     assert code == 0
-    assert "Heads kept elsewhere that agree" in out
+    assert "Kept heads that agree" in out
     assert (verify(old)[0], verify(old, "--heads", vault)[0]) == (0, 1)
 
 
 def test_another_hosts_log_is_missed_unless_that_is_allowed(tmp_path, verify):
-    Job(tmp_path).write_all(heads_dir=tmp_path / "vault").erase(2)
-    code, out = verify(tmp_path)
+    Job(run := tmp_path / "run").write_all(heads_dir=tmp_path / "vault").erase(2)
+    code, out = verify(run)
     assert (code, out.partition(".")[0]) == (1, "FAILED (incomplete)")
-    code, out = verify(tmp_path, "--allow-missing", "--heads", tmp_path / "vault")
+    code, out = verify(run, "--allow-missing", "--heads", tmp_path / "vault")
     assert (code, out.partition(".")[0]) == (0, "OK (incomplete)")
     assert "Notes\n  audit-rank2.jsonl" in out
 

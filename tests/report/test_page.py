@@ -95,11 +95,11 @@ def test_only_an_authenticated_log_is_green(show, tmp_path):
         saving_in(tmp_path)(guard, step)
         observing(guard, step)
 
-    guarded(tmp_path, steps=20, before_step=before_step, heads_dir=tmp_path / "vault")
-    page = show(tmp_path)
+    guarded(run := tmp_path / "run", steps=20, before_step=before_step, heads_dir=tmp_path / "vault")
+    page = show(run)
     assert green(page) == 0
     assert "unauthenticated" in page.inner_text("#attacked")
-    assert green(show(tmp_path, heads=[tmp_path / "vault"])) > 0
+    assert green(show(run, heads=[tmp_path / "vault"])) > 0
 
 
 def test_outliers_and_workers_left_out_are_on_the_first_screen(show, tmp_path):

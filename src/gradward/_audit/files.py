@@ -45,6 +45,12 @@ def aside(path: Path, why: str) -> Path:
     return path.with_name(f"{path.name}.{why}-{secrets.token_hex(4)}")
 
 
+def is_within(path: str | os.PathLike[str], folder: Path) -> bool:
+    """Whether someone who can write to `folder` could replace that file, or a link on the way to it."""
+    written = Path(os.path.abspath(path))
+    return folder.resolve() in map(Path.resolve, (*written.parents, *written.resolve().parents))
+
+
 def is_at(descriptor: int, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())

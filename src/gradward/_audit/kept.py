@@ -32,6 +32,7 @@ class Outcome:
 
     checked: int = 0
     vouched: set[str] = field(default_factory=set)
+    from_outside: set[str] = field(default_factory=set)  # Those of them whose head is not in the folder.
     absent: list[Problem] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -86,6 +87,7 @@ def check(folder: Path, logs: Mapping[str, Checked], given: list[Source]) -> Out
             )
             continue
         unreadable, reported, whose = 0, set[tuple[str, str]](), f"a head kept in {source.path}"
+        outside = not files.is_within(source.path, folder)
         for line in _lines(source):
             if (head := heads.claimed(line)) is None:
                 unreadable += 1
@@ -100,7 +102,8 @@ def check(folder: Path, logs: Mapping[str, Checked], given: list[Source]) -> Out
             elif (wrong := attempts.against(log, head, whose)) is None:
                 outcome.checked += 1
                 seen.add(log.name)
-                outcome.vouched.update(_vouched_by(head, log))
+                outcome.vouched.update(tokens := [*_vouched_by(head, log)])
+                outcome.from_outside.update(tokens * outside)
             elif (log.name, wrong.kind) not in reported:
                 if heads.is_signed(line):
                     reported.add((log.name, wrong.kind))

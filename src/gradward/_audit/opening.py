@@ -49,8 +49,12 @@ def resume(path: Path, log: int, head_file: int) -> Found:
     found = parts.find(path) if length or (head and head.records) else parts.Parts()
     size, seal = found.end, found.seal_before(found.end)
     records = _count(found, head)
+    damage = _damage(found, head, path.name)
+    packed = head and head.size > size and not length and parts.packed_end(path, head.size, head.hash)
+    if packed and (match := lines.PREFIX.match(packed[1])):
+        records, size, seal, damage = int(match[1]) + 1, packed[0], packed[1][-lines.SEAL :], None
     torn = lines.is_torn(rest, seal, head.key if head else "")
-    damage = _damage(found, head, path.name) or (None if torn else "it ends in bytes that are no record")
+    damage = damage or (None if torn else "it ends in bytes that are no record")
     if not (damage or records or rest):
         return Found()
     account: dict[str, Any] = {"head": _unsigned(head) if head else "damaged" if text else "missing"}

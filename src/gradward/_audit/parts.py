@@ -6,6 +6,7 @@ when the older files are gone.
 """
 
 import contextlib
+import importlib
 import os
 import re
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from gradward._text import printable
 
 FORMAT = "gradward-audit-part"
 VERSION = 1
+_UNPACKERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # Python can be built without any of them.
 
 
 class After(NamedTuple):
@@ -116,6 +118,24 @@ def rotated_files(log: Path, compressed: bool = False) -> list[Path]:
     """Those named as logrotate names them: `audit.jsonl.1`, or `audit.jsonl-20270115`."""
     pattern = re.compile(re.escape(log.name) + r"[.-]\d[\d._-]*" + r"\.(gz|bz2|xz|zst)" * compressed)
     return [path for path in log.parent.iterdir() if pattern.fullmatch(path.name)]
+
+
+def packed_end(log: Path, size: int, digest: str) -> tuple[int, bytes] | None:
+    """Where a compressed file ends, and its last line, if it has the record of that hash up to `size`."""
+    for path in sorted(rotated_files(log, compressed=True), key=lambda path: -path.lstat().st_mtime):
+        # Each decompressor has errors of its own, and any of them means that this file does not help.
+        with contextlib.suppress(Exception), files.open_plain(path) as packed:
+            file = importlib.import_module(_UNPACKERS[path.suffix]).open(packed)
+            line = file.readline(lines.LONGEST_LINE)
+            end, last, found = _after(line).offset, b"", False
+            # A writer that was killed may have got one line further than its head.
+            while line.endswith(b"\n") and end <= size:
+                end, last = end + len(line), line
+                found |= end == size and lines.hash_in(line) == digest.encode()
+                line = file.readline(lines.LONGEST_LINE)
+            if found and not line.endswith(b"\n"):
+                return end, last
+    return None
 
 
 def _older(log: Path) -> list[Part]:

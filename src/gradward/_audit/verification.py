@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from gradward._audit import chain, keepers, kept, locks, snapshot
+from gradward._audit import chain, files, keepers, kept, locks, snapshot
 from gradward._audit.attempts import Checked
 from gradward._audit.results import UNCHECKED, LogResult, Problem, Status, Verification, problem
 from gradward._errors import ConfigError
@@ -15,6 +15,7 @@ from gradward._text import plural, printable
 
 _Path = str | os.PathLike[str]
 _ALLOW = "To check the rest alone, pass --allow-missing."
+_INSIDE = "inside the run's folder, where a forger could replace it too"
 
 
 def verify(
@@ -29,7 +30,7 @@ def verify(
     `keys` are public key files, or `Signer.public` values. `each(log, record)` is called as soon as a
     record's hash is checked. Its signature comes later, so trust only the first `LogResult.records`.
     """
-    run = Path(folder)
+    run, keys = Path(folder), list(keys)
     trusted = {_public(key) for key in keys}
     sources = kept.sources(heads)
     views = snapshot.take(run)
@@ -51,7 +52,11 @@ def verify(
     status = _failure(problems) or _overall(results, logs)
     notes = [*(note for log in logs.values() for note in log.notes), *map(printable, notes), *outside.notes]
     tokens = {token for log in logs.values() for token in log.attempts}
-    confirmed = bool(trusted) or (bool(tokens) and tokens <= outside.vouched)
+    exposed = [key for key in keys if not _is_literal(key) and files.is_within(key, run)]
+    confirmed = (bool(trusted) and not exposed) or (bool(tokens) and tokens <= outside.from_outside)
+    exposed += [source.path for source in sources if files.is_within(source.path, run)]
+    if exposed and not confirmed:
+        notes.append(f"{printable(exposed[0])} is {_INSIDE}. Give a copy that was kept elsewhere.")
     result = Verification(
         status,
         bool(trusted),
@@ -63,11 +68,15 @@ def verify(
         authenticated=confirmed and status != "tampered",
         whole=not absent and status != "incomplete",
     )
-    return replace(result, summary=_summary(result))
+    return replace(result, summary=_summary(result, bool(exposed)))
+
+
+def _is_literal(key: _Path) -> bool:
+    return isinstance(key, str) and bool(re.fullmatch("[0-9a-f]{64}", key))
 
 
 def _public(key: _Path) -> str:
-    return key if isinstance(key, str) and re.fullmatch("[0-9a-f]{64}", key) else load_public(key)
+    return str(key) if _is_literal(key) else load_public(key)
 
 
 def _by_record(one: Problem) -> tuple[bool, int]:
@@ -114,7 +123,7 @@ def _overall(results: list[LogResult], logs: dict[str, Checked]) -> Status:
     return "crashed" if any(last is None or last.token not in earlier for last in ends) else "intact"
 
 
-def _summary(result: Verification) -> str:
+def _summary(result: Verification, exposed: bool) -> str:
     signer = (
         "was checked against your key" if result.signer_checked else "was not checked against a key of yours"
     )
@@ -127,10 +136,12 @@ def _summary(result: Verification) -> str:
     records = sum(log.records - log.missing for log in result.logs)
     checked = f"{plural(records, 'record')} in {plural(len(result.logs), 'log')}"
     if not result.authenticated:
-        proof = (
-            "the kept heads do not cover every attempt" if result.heads_checked else "no key or head confirms"
-        )
-        proof += "" if result.heads_checked else " who wrote them"
+        if exposed:
+            proof = f"a key or head that you gave is {_INSIDE}"
+        elif result.heads_checked:
+            proof = "the kept heads do not cover every attempt"
+        else:
+            proof = "no key or head confirms who wrote them"
         checked += f" hold together, but are unauthenticated: {proof}, so a forged log would pass."
     elif result.signer_checked:
         checked += f" verified; the signer {signer}."

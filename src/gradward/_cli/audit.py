@@ -57,9 +57,9 @@ def _told(result: "Verification") -> Iterator[str]:
     yield ""
     if result.ok and not result.authenticated:
         yield "Without --key KEY.pub, a log that was rewritten whole under another key would pass."
-        yield "To have a key or heads to check against, give the job audit_key or heads_dir."
+        yield "To have a key or heads to check against, give the job audit_key or heads_dir, outside run_dir."
     if result.heads_checked:
-        yield f"Heads kept elsewhere that agree with the logs: {result.heads_checked:,}."
+        yield f"Kept heads that agree with the logs: {result.heads_checked:,}."
     else:
         yield "No head kept elsewhere (--heads) vouches for it, so an older copy of the folder would pass."
 

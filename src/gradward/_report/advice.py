@@ -31,8 +31,8 @@ def advice(found: Findings) -> list[str]:
         steps.append("Test the model before you rely on it: this page cannot speak for all of its steps.")
     if not found.history.verification.authenticated and not found.altered:
         steps.append(
-            "Authenticate the log before you rely on it: pass --key or --heads. They need a job that was "
-            "given audit_key or heads_dir."
+            "Authenticate the log before you rely on it: pass --key or --heads, kept outside the run's "
+            "folder. They need a job that was given audit_key or heads_dir."
         )
     if not found.steps and not steps:
         steps.append("Make the report again once the job has taken steps.")
