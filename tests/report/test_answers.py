@@ -189,7 +189,7 @@ def test_a_jobs_rollback_and_its_being_off_are_told(tmp_path, monkeypatch):
     rows = list(stream(3, 150, d=20))
 
     def work(group, folder, steps):
-        job = Job(group, sizes=(20,), run_dir=folder, rollback=8, snapshot_every=20)
+        job = Job(group, sizes=(20,), run_dir=folder, rule="mean", rollback=8, snapshot_every=20)
         for step in range(steps):
             job.step(rows[step] * (1 if step < 125 or group.rank() != 1 else -100))
         job.guard.close()

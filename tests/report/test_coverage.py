@@ -4,12 +4,15 @@ import errno
 import os
 import shutil
 
+import numpy as np
 import pytest
 
 from gradward import Event, Guard
 from gradward._audit import backlog, files
 from gradward._report import write_report
 from tests.audit import logs
+from tests.collective.jobs import Job
+from tests.ranks import run_ranks
 from tests.report.runs import NAMED, SUMMARY, guarded, keep, observing, said
 from tests.server.jobs import Site, together
 from tests.streams import play, scaling, stream
@@ -174,3 +177,32 @@ def test_a_privacy_count_that_starts_again_is_added_up(tmp_path):
     assert (claim["epsilon"], claim["delta"], claim["reset"]) == (4.5, 2e-5, 31)
     assert "started again at step 31" in report.advice[0]
     assert "epsilon up to 4.5 of 3" in report.advice[1]
+
+
+def test_a_worker_that_stops_working_is_not_good_news(tmp_path):
+    def stop(step, rows):
+        rows[2] *= step < 5
+
+    guarded(tmp_path, stop)
+    answer = write_report(tmp_path).answers["attacked"]
+    assert (answer.short, "nothing but zeros" in answer.detail) == ("Possibly", True)
+
+
+@pytest.mark.parametrize("loud", [0, 1])
+def test_a_worker_counts_in_a_step_if_any_of_its_passes_did(tmp_path, loud):
+    def work(group):
+        job = Job(group, sizes=(20,), run_dir=tmp_path)
+        for step, rows in enumerate(stream(4, 12, d=20)):
+            job.optimizer.zero_grad()
+            for number in range(2):
+                scale = 1e6 if (group.rank(), step, number) == (3, 8, loud) else 1
+                job.model(rows[group.rank()] * scale).backward()
+            job.optimizer.step()
+        job.guard.close()
+
+    run_ranks(4, work)
+    (stretch,) = write_report(tmp_path).found.history.stretches
+    steps = stretch.steps
+    assert (steps.count, steps.left_out.tolist()) == (12, [0, 0, 0, 1])
+    assert steps.counted(np.arange(4), np.zeros(4), np.full(4, 12)).tolist() == [12] * 4
+    assert steps.columns[8].distance[3] > 10_000

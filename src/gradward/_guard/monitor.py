@@ -31,7 +31,8 @@ class Monitor:
         self._moments: torch.Tensor | None = None
         self._heard: dict[str, float] = {}  # For the next step's record.
         self._absent: set[int] = set()
-        self._left_out: set[int] = set()  # Of any backward pass of the latest step.
+        self._left_out: set[int] = set()  # Of any backward pass of the latest step,
+        self._always_out: set[int] = set()  # and of all of them.
         self._refusing = False
 
     def state(self) -> dict[str, Any]:
@@ -83,7 +84,8 @@ class Monitor:
         if look.same_step:
             self._after_further_pass(engine, outcome, left_out)
             return
-        heard, self._heard, self._left_out = self._heard, {}, left_out
+        heard, self._heard = self._heard, {}
+        self._left_out = self._always_out = left_out
         if self.budgets.is_due(step):
             self.tell_budgets(step)
             if engine.settings.iid and (odd := self.budgets.unequal(engine.settings.workers)):
@@ -114,13 +116,16 @@ class Monitor:
             self.recorder.record(Event("refused", step, str(error), data=data), shared=False)
 
     def _after_further_pass(self, engine: Engine, outcome: Outcome, left_out: set[int]) -> None:
-        """A step has one record, from its first pass, and one more for each pass that leaves out others."""
-        if (others := left_out - self._left_out) and self.tracks and self.recorder.wants_steps:
+        """A step has one record, from its first pass, and one more for each that changes who had a part."""
+        others, counted = left_out - self._left_out, self._always_out - left_out
+        if (others or counted) and self.tracks and self.recorder.wants_steps:
             data = self._step_data(engine, outcome) | {"pass": engine.passes[0]}
+            if counted:
+                data["counted"] = list(engine.roster.names(sorted(counted)))
             self.recorder.record(
                 Event("step", engine.steps - 1, "", engine.roster.names(sorted(others)), data)
             )
-        self._left_out |= left_out
+        self._left_out, self._always_out = self._left_out | left_out, self._always_out & left_out
 
     def _step_data(self, engine: Engine, outcome: Outcome) -> dict[str, Any]:
         return statistics.step_data(outcome, engine.roster)

@@ -60,7 +60,7 @@ class Standing:
 
 
 def is_later_pass(event: Event) -> bool:
-    """A step of several backward passes has a further record for each that leaves out other workers."""
+    """A step of several backward passes has a further record for each that changes who had a part."""
     return event.kind == "step" and "pass" in event.data
 
 

@@ -24,6 +24,7 @@ _SIGNS = (
     "bad_group",
 )
 _DOUBTS = ("too_many_suspects", "diverged", "replicas_differ", "long_suspect", "split_vote", "auditor_wrong")
+_FREE_RIDES = ("idle", "copying")  # A healthy job can do these too, so the guard names nobody.
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _doubt(found: Findings) -> str:
         return f"There is too little evidence to name {who}. It may be a fault, bad data or an attack."
     if found.outvoted:
         return "Too many gradients were bad at once to tell whose fault it was, and a step was refused."
-    doubts = found.ever(*_DOUBTS)
+    doubts = found.ever(*_DOUBTS, *_FREE_RIDES)
     return text(doubts[0].message, 200) if doubts else ""
 
 

@@ -54,17 +54,19 @@ class Steps:
         self._rows, self._grid = rows, grid
         self._named = self._flags([list(named)])[0]
         self._waiting: list[Step] = []
+        self._later_passes: list[tuple[int, Step]] = []  # Each with its step's place among the waiting.
         self._recent: deque[Step] = deque(maxlen=_BEFORE)
         self._followed: list[tuple[int, int, list[Sample]]] = []
         # Whose rows counted at each step, exactly. Deflated, that is about a byte a step.
         self._ledger: list[tuple[bytes, bytes]] = []
 
     def add(self, step: Step) -> None:
-        if values.whole(step.data.get("pass")) > 1:  # A later backward pass, which left out further workers.
-            out = self._flags([step.out]) & ~self._excused([step])
-            self.left_out += out[0]
-            self._note_distances([step], self._flags([step.data.get("suspect")]))
+        if values.whole(step.data.get("pass")) > 1:
+            if self._waiting and len(self._later_passes) < _BATCH + 2 * len(self._rows):
+                self._later_passes.append((len(self._waiting) - 1, step))
             return
+        if len(self._waiting) + len(self._later_passes) >= _BATCH:
+            self._flush()
         self.count, self.last = self.count + 1, step.number
         self._waiting.append(step)
         self._recent.append(step)
@@ -72,8 +74,6 @@ class Steps:
             for row, _, samples in self._followed:
                 samples.append(_sample(step, row))
             self._followed = [followed for followed in self._followed if followed[1] > self.count]
-        if len(self._waiting) == _BATCH:
-            self._flush()
 
     def close_up(self, row: int) -> list[Sample]:
         """The worker's latest steps. The list goes on to take the next few."""
@@ -110,7 +110,7 @@ class Steps:
         return total
 
     def _flush(self) -> None:
-        steps, self._waiting = self._waiting, []
+        steps, later, self._waiting, self._later_passes = self._waiting, self._later_passes, [], []
         if not steps:
             return
         numbers = np.array([step.number for step in steps], np.int64)
@@ -120,6 +120,13 @@ class Steps:
         series = [[values.number(step.data.get(name)) for name in SERIES] for step in steps]
         given = np.array([[value is not None for value in row] for row in series])
         distance = self._note_distances(steps, suspect)
+        counted, in_vain, unseen = ~(out | excused), out & ~excused, np.isnan(distance)
+        for at, again in later:
+            flags = self._flags([again.data.get("suspect")])
+            distance[at] = np.fmax(distance[at], self._note_distances([again], flags)[0])
+            suspect[at] |= flags[0]
+            in_vain[at] |= (self._flags([again.out]) & ~self._excused([again]))[0]
+            counted[at] |= self._flags([again.data.get("counted")])[0]
         batch = Batch(numbers, distance, suspect, np.array(series, np.float64), given)
         self._grid.add(self.columns, batch)
 
@@ -128,20 +135,19 @@ class Steps:
         lasting = np.asarray(sliding_window_view(loud, _LOUD_STEPS, 0).all(2))
         self._note_bursts(lasting, np.maximum(numbers - _LOUD_STEPS + 1, 0).tolist())
 
-        bits = np.packbits(~(out | excused), 1)
+        bits = np.packbits(counted, 1)
         self._ledger.append((zlib.compress(np.diff(numbers, prepend=0).data), zlib.compress(bits.tobytes())))
         self.streak = np.where(suspect.all(0), self.streak + len(steps), suspect[::-1].argmin(0))
         self.last_loss = next((row[0] for row in reversed(series) if row[0] is not None), self.last_loss)
         if len(watched := numbers[given[:, 0]]):
             self.losses, self.last_watched = self.losses + len(watched), int(watched[-1])
 
-        self.left_out += (out & ~excused).sum(0)
+        self.left_out += in_vain.sum(0)
         self.suspected += suspect.sum(0)
         for row in np.flatnonzero(suspect.any(0)).tolist():
             self.first_suspected.setdefault(row, int(numbers[suspect[:, row].argmax()]))
         skipped = np.array([step.data.get("skipped") is True for step in steps])
         self.skipped += int(skipped.sum())
-        unseen = np.isnan(distance)
         trusted = unseen & ~(out | excused | suspect | self._named)
         if len(unjudged := numbers[(unseen.all(1) | trusted.any(1)) & ~skipped]):
             self.first_unjudged = self.first_unjudged if self.unjudged else int(unjudged[0])
