@@ -206,3 +206,17 @@ def test_a_worker_counts_in_a_step_if_any_of_its_passes_did(tmp_path, loud):
     assert (steps.count, steps.left_out.tolist()) == (12, [0, 0, 0, 1])
     assert steps.counted(np.arange(4), np.zeros(4), np.full(4, 12)).tolist() == [12] * 4
     assert steps.columns[8].distance[3] > 10_000
+
+
+@pytest.mark.parametrize(
+    ("losses", "hurt"),
+    [
+        ([2, 200, 2e4, *[2e6] * 57], "Possibly"),
+        ([*[2] * 59, 200], "No sign of it"),
+        ([1e-9, -0.1, *[0.1] * 58], "No sign of it"),
+    ],
+)
+def test_a_loss_that_blew_up_before_it_could_raise_an_alarm_is_not_good_news(tmp_path, losses, hurt):
+    events = [Event("step", one.step, "", data={**one.data, "loss": losses[one.step]}) for one in STEPS]
+    report = report_of(tmp_path, events)
+    assert (report.answers["hurt"].short, report.advice == ["Nothing."]) == (hurt, hurt != "Possibly")

@@ -97,6 +97,8 @@ def _model(found: Findings) -> Iterator[str]:
             f"Nobody is named for the alarm at step {alarm.step:,}. Check the data and the learning rate "
             "there, and if in doubt go back to before it."
         )
+    if found.blown_up and not found.alarms:
+        yield "The loss ended far above where it began. Check the learning rate and the data."
     for rollback in [each.rollback for each in found.incidents if each.rollback][-1:]:
         if not rollback.complete:
             yield f"Test the model for a backdoor from before step {rollback.to_step:,}."

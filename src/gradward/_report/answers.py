@@ -7,7 +7,7 @@ from gradward._events import Verdict
 from gradward._report.findings import Findings
 from gradward._report.incidents import Incident
 from gradward._report.stretch import Entry
-from gradward._report.values import FOREVER, listed, sentence, spell, text
+from gradward._report.values import FOREVER, figure, listed, sentence, spell, text
 from gradward._text import plural
 
 Tone = Literal["good", "unsure", "bad", "plain"]
@@ -146,6 +146,9 @@ def _seen_harm(found: Findings) -> Answer | None:
         return Answer("Probably", _alarms(alarms), "bad")
     if exposed := [incident for incident in found.open if incident.exposed]:
         return Answer("Probably", f"{_counted(exposed)} in full: {exposed[0].exposed}.", "bad")
+    if found.blown_up and not found.alarms:
+        first, last = map(figure, found.blown_up)
+        return Answer("Possibly", f"The loss began at {first} and ended at {last}.", "unsure")
     return Answer("Possibly", _alarms(found.alarms), "unsure") if found.alarms else None
 
 

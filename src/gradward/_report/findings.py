@@ -18,6 +18,7 @@ ALARMS = ("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverg
 _LASTING_SUSPICION, _RELAPSE = 20, 3
 _SHORT_RUN = 50
 _FEWEST_READINGS = 3
+_BLOWN_UP = 10  # Times the first loss.
 # Events about one worker that the guard has not named.
 _AGAINST_A_WORKER = ("outlier", "left_out", "not_finite")
 
@@ -125,6 +126,15 @@ class Findings:
     def broken_loss(self) -> bool:
         losses = [each.steps.last_loss for each in self.history.stretches[-1:]]
         return any(loss is not None and not math.isfinite(loss) for loss in losses)
+
+    @property
+    def blown_up(self) -> tuple[float, float] | None:
+        """The first and the last loss, if it ends far above its start. Alarms need a past to compare with."""
+        watched = [each.steps for each in self.lineage if each.steps.losses]
+        if not watched or min(each.lowest_loss for each in watched) <= 0:  # Then a ratio means nothing.
+            return None
+        first, last = watched[0].first_loss, watched[-1].last_losses
+        return (first, last[-1]) if min(last) > _BLOWN_UP * first else None
 
     def ever(self, *kinds: str) -> list[Entry]:
         """Any attempt's events of these kinds, the last of each. A restart does not explain them."""

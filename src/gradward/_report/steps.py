@@ -16,6 +16,7 @@ from gradward._report.columns import SERIES, Batch, Counts, Flags, Floats, Grid
 _BATCH = 256
 _BEFORE, _AFTER = 120, 30  # The steps around a verdict that are kept one by one.
 _MOST_CLOSE_UPS = 256
+_LAST_LOSSES = 3
 # In percent of the typical distance. Late in training, one hard batch can take an honest worker far.
 _LOUD, _LOUD_STEPS, _NEAR_AN_ALARM, _ALARM_STEPS = 10_000, 3, 1000, 20
 _GROSS = 1_000_000  # Once is enough.
@@ -47,7 +48,8 @@ class Steps:
         self.farthest: Floats = np.zeros(len(rows))  # In percent of the typical distance.
         self.unjudged = self.first_unjudged = 0  # Updates with a row that was compared with no others.
         self.skipped = 0
-        self.last_loss: float | None = None
+        self.first_loss, self.lowest_loss = math.nan, math.inf
+        self.last_losses: deque[float] = deque(maxlen=_LAST_LOSSES)
         self.losses, self.last_watched = 0, -1  # How many steps have a loss, and the last of them.
         self.bursts: dict[int, int] = {}  # The step at which each row was first suspect and very far off.
         self._loud = np.zeros((_LOUD_STEPS - 1, len(rows)), bool)
@@ -59,6 +61,10 @@ class Steps:
         self._followed: list[tuple[int, int, list[Sample]]] = []
         # Whose rows counted at each step, exactly. Deflated, that is about a byte a step.
         self._ledger: list[tuple[bytes, bytes]] = []
+
+    @property
+    def last_loss(self) -> float | None:
+        return self.last_losses[-1] if self.last_losses else None
 
     def add(self, step: Step) -> None:
         if values.whole(step.data.get("pass")) > 1:
@@ -138,9 +144,11 @@ class Steps:
         bits = np.packbits(counted, 1)
         self._ledger.append((zlib.compress(np.diff(numbers, prepend=0).data), zlib.compress(bits.tobytes())))
         self.streak = np.where(suspect.all(0), self.streak + len(steps), suspect[::-1].argmin(0))
-        self.last_loss = next((row[0] for row in reversed(series) if row[0] is not None), self.last_loss)
-        if len(watched := numbers[given[:, 0]]):
-            self.losses, self.last_watched = self.losses + len(watched), int(watched[-1])
+        if losses := [row[0] for row in series if row[0] is not None]:
+            self.first_loss = self.first_loss if self.losses else losses[0]
+            self.lowest_loss = min(self.lowest_loss, *losses)
+            self.last_losses.extend(losses)
+            self.losses, self.last_watched = self.losses + len(losses), int(numbers[given[:, 0]][-1])
 
         self.left_out += in_vain.sum(0)
         self.suspected += suspect.sum(0)
