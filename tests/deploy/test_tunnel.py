@@ -126,7 +126,7 @@ def test_other_services_and_a_sites_own_rules_are_left_alone(mesh, source, port)
     "steps",
     [
         pytest.param("(dropins=(); reload)", id="the stock unit"),
-        pytest.param("install && reload", id="new files"),
+        pytest.param("install && chmod 644 /etc/wireguard/gradward.conf && reload", id="new files"),
         pytest.param("sed -i /^PrivateKey/d /etc/wireguard/gradward.conf && reload", id="without the key"),
     ],
 )
