@@ -191,13 +191,13 @@ def test_overfitting_is_no_divergence_and_the_best_step_is_remembered():
     assert 30 <= progress.good_steps[0] <= 34
 
 
-@pytest.mark.parametrize("blows_up", [False, True])
-def test_weights_that_get_no_more_gradient_are_dead_only_after_a_blow_up(blows_up):
+@pytest.mark.parametrize(("spike", "dead"), [(None, False), (20, False), (200, True), (220, False)])
+def test_weights_that_get_no_more_gradient_are_dead_only_soon_after_a_blow_up(spike, dead):
     progress = Progress("first", 0)
-    for step in range(60):
-        progress.note_reach(1000 if step <= 20 else 10)
-        progress.note_step(True, 500 if blows_up and step == 20 else 1, 3 if step <= 20 else 2.3)
-    assert (progress.divergence() is not None, progress.good_steps[0]) == (blows_up, 19 if blows_up else 59)
+    for step in range(260):
+        progress.note_reach(1000 if step <= 200 else 10)
+        progress.note_step(True, 500 if step == spike else 1, 3 if step <= 200 else 2.3)
+    assert (progress.divergence() is not None, progress.good_steps[0]) == (dead, 199 if dead else 259)
 
 
 def test_the_last_message_vouches_only_for_a_loss_that_has_clearly_fallen():

@@ -133,6 +133,7 @@ class Progress:
     not_finite: int = 0  # The same, whose gradients were not finite.
     reach: int = 0  # The most weights that have been in tensors with any gradient.
     dead: int = 0  # The latest steps in a row whose gradient reached under half as many.
+    died: bool = False  # Such steps have begun soon after a blow-up. Otherwise workers have frozen layers.
     validation: _Losses = field(default_factory=_Losses)
     training: _Losses = field(default_factory=_Losses)
     lengths: _Lengths = field(default_factory=_Lengths)
@@ -164,6 +165,8 @@ class Progress:
         if weights:
             self.reach = max(self.reach, weights)
             self.dead = self.dead + 1 if 2 * weights < self.reach else 0
+            if self.dead == 1 and (at := self.lengths.blown_up_at) is not None:
+                self.died |= self.step <= at + _CALM_STEPS
 
     def note_step(self, updated: bool, length: float | None, loss: float | None) -> None:
         """The length of the workers' combined gradient, and their loss, are of the model before the step."""
@@ -232,15 +235,15 @@ class Progress:
     @property
     def _is_dying(self) -> bool:
         """Dead units leave a loss at chance, which may well be below that of the first weights."""
-        return bool(self.dead and self.lengths.blown_up_at is not None and not self.validation.first)
+        return bool(self.dead and self.died and not self.validation.first)
 
     def _death(self) -> Failure | None:
         if not self._is_dying or self.dead < _DEAD_STEPS:
             return None
         return Failure(
             True,
-            f"its gradient blew up, and in the last {self.dead:,} steps most of its weights got none, as when "
-            "its units have died",
+            f"its gradient blew up, and in the last {self.dead:,} steps most of its weights got none, as "
+            "when its units have died",
         )
 
     def _course(self) -> str:

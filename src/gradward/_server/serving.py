@@ -96,8 +96,8 @@ class Server:
         if job.step and not job.finished and learner.is_idle:
             job.cry.always(
                 "settings_changed",
-                f"The job goes on from step {job.step:,} with a learning rate of 0. If you have raised steps, "
-                "raise the length of the factory's schedule too.",
+                f"The job goes on from step {job.step:,} with a learning rate of 0. If you have raised "
+                "steps, raise the length of the factory's schedule too.",
             )
         self._warned: dict[str, float] = {}
         self.stop: Callable[[], object] = lambda: None  # Safe from any thread, once it listens.
