@@ -75,7 +75,7 @@ class Stream:
         fair = (outcome.weights >= _STILL_FAIR * self._weights).all()
         # Too few rows were judged to outvote a bad one. The engine would clip them, but they are gone.
         if look.assessment is None or len(look.assessment.workers) <= 2 * engine.tolerance:
-            cap = combining.length_cap(look, counted, engine.detector.history)
+            cap = combining.length_cap(look, look.finite, engine.tolerance, engine.detector.history)
             fair &= engine.n < 3 or (look.rows.norms().log2()[counted] <= cap).all()
         # One gradient that is not finite says nothing of the next.
         self._weights = np.where(look.finite | engine.named, outcome.weights, self._weights)
