@@ -1,5 +1,7 @@
 """All ranks take one sound rank's whole buffers: rank 0's, as in plain DDP, while those are sound."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -90,6 +92,44 @@ def test_an_average_in_buffers_that_only_rank_0_updates_is_kept_and_declared():
         )
 
     run_processes(3, work)
+
+
+def test_a_copy_with_batch_norm_that_rank_0_updates_now_and_then_is_kept():
+    def work(rank):
+        results = []
+        for wrap in unprotected, protected:
+            module = nn.Sequential(online := nn.Sequential(nn.BatchNorm1d(12), network()))
+            online[0].average = average = copy.deepcopy(online).requires_grad_(False)
+            model, optimizer, *_ = wrap(module)
+            with heard() as kinds:
+                for step in range(13):
+                    optimizer.zero_grad()
+                    model(5 * batch(step, rank)[0] + 20).square().mean().backward()
+                    optimizer.step()
+                    if rank == 0 and step % 4 == 3:
+                        for kept, now in zip(average[0].buffers(), online[0].buffers(False), strict=True):
+                            kept.copy_(now)
+            results.append(state(average))
+        torch.testing.assert_close(*results)
+        assert (kinds, results[1]["0.num_batches_tracked"]) == ([], 12)
+
+    run_processes(3, work)
+
+
+@pytest.mark.parametrize("n", [3, 4])
+def test_chance_does_not_cost_rank_0_a_buffer_of_one_value_but_a_fault_does(n):
+    draws = torch.randn(151, n, generator=torch.Generator().manual_seed(0))
+    draws[150, 0] = 1e4
+
+    def rank(group):
+        buffers, level = Buffers(Exchange(group, torch.device("cpu"))), torch.tensor(1.0)
+        for step, row in enumerate(draws):
+            levels = 0.9 * level + 0.1 * (row + 1)
+            level = levels[group.rank()].clone()
+            wrong = buffers.share({"level": level}, np.arange(n))
+            assert (wrong, bool(level == levels[0])) == (["level"] * (step == 150), step < 150), step
+
+    run_ranks(n, rank)
 
 
 @pytest.mark.parametrize(

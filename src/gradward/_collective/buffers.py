@@ -21,6 +21,8 @@ _FAR, _GROSS = 6.0, 100.0
 _DECAY, _LARGEST_DEVIATION = 0.9, 1e6
 _BIASED = 4.0  # The length of that average, in typical ones, that counts as far.
 _GENTLE = 0.5  # Of the buffer's largest value, or of 1: how far rank 0 may move one that no other rank moves.
+# Among so few values the typical gap is often tiny by chance, so the larger ones of late stand in for it.
+_FEW, _MEMORY = 8, 0.98
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 
@@ -43,6 +45,7 @@ class Buffers:
     def __init__(self, exchange: Exchange, strict: bool = False) -> None:
         self._exchange, self._strict = exchange, strict
         self._biases: dict[torch.dtype, torch.Tensor] = {}
+        self._usual: dict[str, float] = {}  # The typical gap of each small buffer, of late.
         self.followed: set[str] = set()  # Those that only rank 0 has changed, and that all took from it.
 
     def share(
@@ -135,13 +138,28 @@ class Buffers:
         """The row that each buffer comes from, and whether the first voter's was plainly wrong."""
         gaps, biases, changed, largest = measures
         typical, usual_bias = np.sort(measures[:2, voters], 1)[:, len(voters) // 2]
+        varies = typical > 0
+        for at in (at for at, tensor in enumerate(tensors) if tensor.numel() < _FEW):
+            if varies[at] and np.isfinite(typical[at]):
+                before = self._usual.get(names[at], _GENTLE * max(largest[0, at], 1) / _FAR)
+                self._usual[names[at]] = max(typical[at], _MEMORY * before)
+            typical[at] = self._usual.get(names[at], typical[at])
+            usual_bias[at] = max(usual_bias[at], typical[at] ** 2 / (1 - _DECAY**2))
         ratios = _ratios(gaps, typical)
         if not self._strict and voters[0] == 0:
-            for at in np.flatnonzero((typical == 0) & (gaps[0] > 0)):
-                if _is_gentle(tensors[at], gaps[0, at], changed[0, at], largest[0, at]):
+            # A copy of the model takes over its running statistics and counters, however far they are.
+            kinds = [(name.rpartition(".")[2], each.shape) for name, each in zip(names, tensors, strict=True)]
+            reach: dict[object, float] = {}
+            for at, tensor in enumerate(tensors):
+                if varies[at] or (tensor.numel() == 1 and not tensor.is_floating_point()):
+                    reach[kinds[at]] = max(reach.get(kinds[at], 0), largest[0, at] + _FAR * typical[at])
+            for at in np.flatnonzero(~varies & (gaps[0] > 0)):
+                gap = gaps[0, at]
+                copied = gap <= reach.get(kinds[at], 0) and kinds.count(kinds[at]) > 1
+                if copied or _is_gentle(tensors[at], gap, changed[0, at], largest[0, at]):
                     ratios[0, at] = 0
                     self.followed.add(names[at])
-        oddness = np.maximum(ratios / _FAR, _ratios(biases * (typical > 0), usual_bias) ** 0.5 / _BIASED)
+        oddness = np.maximum(ratios / _FAR, _ratios(biases * varies, usual_bias) ** 0.5 / _BIASED)
         # A queue and its pointer, or a mean and its variance, must come from the same rank.
         modules: dict[str, list[int]] = {}
         for at, name in enumerate(names):
