@@ -2,6 +2,7 @@
 
 import copy
 import io
+import shutil
 
 import pytest
 import torch
@@ -46,6 +47,29 @@ def test_the_last_clean_checkpoint_is_from_before_the_first_suspect_step(tmp_pat
     guard.note_checkpoint(tmp_path / "40.pt")  # Overwritten with the model as it is now.
     (tmp_path / "30.pt").unlink()
     assert guard.last_clean_checkpoint() == tmp_path / "20.pt"
+
+
+@pytest.mark.parametrize("inside", ["", "weights.pt"], ids=["file", "folder"])
+def test_a_checkpoint_that_was_overwritten_without_a_note_is_not_called_clean(tmp_path, inside):
+    first, last = tmp_path / "first", tmp_path / "last"
+
+    def save(path):
+        (path / inside).parent.mkdir(exist_ok=True)
+        torch.save(torch.randn(100_000), path / inside)
+
+    guard = Guard(5)
+    for path in first, last:
+        save(path)
+        guard.note_checkpoint(path)
+        play(guard, stream(5, 1))
+    state = guard.state_dict()
+    (guard := Guard(5)).load_state_dict(state)
+    shutil.copyfile(last / inside, tmp_path / "backup")
+    assert guard.last_clean_checkpoint() == last
+    save(last)
+    assert guard.last_clean_checkpoint() == first
+    shutil.copyfile(tmp_path / "backup", last / inside)
+    assert guard.last_clean_checkpoint() == last
 
 
 @pytest.mark.parametrize(

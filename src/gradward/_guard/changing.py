@@ -155,7 +155,7 @@ class ChangingGuard(BaseGuard):
     def state_dict(self, checkpoint: Path | None = None) -> dict[str, Any]:
         """`checkpoint` is where it is about to be saved, which a guard that resumes from it must know."""
         if checkpoint is not None:
-            self._monitor.way_back.note(str(checkpoint), self.steps)
+            self._monitor.way_back.note(str(checkpoint), self.steps, written=False)
         if self._view is not None:
             state.carry(self._view, self._engine)
         return super().state_dict()
