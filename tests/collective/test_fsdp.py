@@ -119,11 +119,11 @@ def test_attackers_are_named_on_the_evidence_of_all_units(streamed):
             )
         first = loss_of(model, 99, 0).item()
         train(model, optimizer, rank, range(25))
-        train(model, optimizer, rank, [25], torch.nan if rank == 4 else 1)
+        train(model, optimizer, rank, range(25, 28), torch.nan if rank == 4 else 1)
         assert {v.worker: v.kind for v in guard.named.values()} == {1: "distance", 4: "not_finite"}
         assert guard.named[1].parameters[0] == "2.2.weight"
         assert loss_of(model, 99, 0) < first - 0.1
-        assert (guard.summary()["topology"], guard.summary()["protected_steps"]) == ("fsdp", 26)
+        assert (guard.summary()["topology"], guard.summary()["protected_steps"]) == ("fsdp", 28)
 
     run_processes(5, work)
 

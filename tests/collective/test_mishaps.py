@@ -35,13 +35,14 @@ def test_two_passing_nans_are_dropped_and_reported(kind):
     def work(rank):
         events = []
         model, optimizer, guard = job(kind, on_event=events.append)
-        first = loss_of(network(), 99, 0)
+        plain, plain_optimizer, _ = job(kind, protect=False)
+        train(plain, plain_optimizer, rank, range(24))
         for step in range(24):
             train(model, optimizer, rank, [step], torch.nan if (step, rank) in ((5, 3), (20, 1)) else 1)
         guard.close()
         assert guard.named == {}
         assert guard.summary()["left_out"] == [{"worker": 1, "steps": 1}, {"worker": 3, "steps": 1}]
-        assert loss_of(model, 99, 0) < first - 0.2
+        assert loss_of(model, 99, 0) < loss_of(plain, 99, 0) + 0.02 < loss_of(network(), 99, 0)
         return [(event.step, event.workers) for event in events if event.kind == "not_finite"]
 
     assert run_processes(4, work)[0] == [(5, (3,)), (20, (1,))]
@@ -112,7 +113,7 @@ def test_steps_and_verdicts_count_optimizer_steps_not_micro_batches(kind, to_non
         assert guard.summary()["steps"] == guard.summary()["protected_steps"] == 3
         if to_none:
             with heard() as kinds:
-                (verdict,) = run(rank, 27, -100, rule="mean", lr=1e-4, rollback=True)[1].named.values()
+                (verdict,) = run(rank, 30, -100, rule="mean", lr=1e-4, rollback=True)[1].named.values()
             assert (verdict.worker, verdict.since, kinds.count("rolled_back")) == (1, 2, 1)
             assert verdict.step >= 16  # Fifteen strikes, as without micro-batches.
 

@@ -68,6 +68,7 @@ class Detector:
         self.n, self.iid = n, iid
         self.history, self.trails, self.case = History.blank(n), Trails.blank(n, cells), Case.blank(n)
         self.sketcher = Sketcher(key, cells)
+        self._grave = np.zeros(n, dtype=bool)  # In the latest backward pass.
 
     def products(self, device: torch.device) -> torch.Tensor:
         """This shard's part of what `assess` needs summed over all shards."""
@@ -154,8 +155,10 @@ class Detector:
             echo,
         )
 
-    def learn(self, rows: Rows, seen: Assessment, step: int, share: float = 1.0) -> list[Accusation]:
-        """`share` is this backward pass's part of an optimizer step."""
+    def learn(
+        self, rows: Rows, seen: Assessment, step: int, share: float = 1.0, further: bool = False
+    ) -> list[Accusation]:
+        """`share` is this backward pass's part of an optimizer step. A `further` pass is not its first."""
         workers, picture, case = seen.workers, seen.picture, self.case
         shares = seen.weights / np.maximum(picture.farness, 1) * np.where(picture.zero, 1e-9, 1)
         pushes = self.trails.extend(workers, self.sketcher(rows), picture, shares / shares.sum(), seen.loud)
@@ -165,7 +168,9 @@ class Detector:
         flared = case.count_flares(
             workers, seen.grave & seen.jumped & signs.flaring(picture, seen.past, agreement)
         )
-        struck = case.count_strikes(workers, seen.grave, agreement > 0, share)
+        # Under DDP a further pass's rows all hold the earlier passes' update, which hides their lengths.
+        grave = self._grave[workers] = seen.grave | (further & self._grave[workers] & (seen.weights == 0))
+        struck = case.count_strikes(workers, grave, agreement > 0, share) & seen.grave
         case.note_out(workers, seen.weights == 0, step)
         return [self._accuse(seen, int(i), struck[i]) for i in np.flatnonzero(struck | flared)]
 

@@ -121,7 +121,7 @@ class Court:
         if not (look.present & look.finite).all() and np.count_nonzero(seen.weights) <= most_bad:
             return
         active = look.rows.select(seen.workers)
-        accusations = self.detector.learn(active, seen, self.step, share)
+        accusations = self.detector.learn(active, seen, self.step, share, look.same_step)
         if seen.unequal and self.settings.iid:
             roster.notice("unequal_data", self.step, ratio=seen.drift.inequality**0.5)
         if not seen.picture.idle and not seen.picture.distances.any():
