@@ -54,6 +54,16 @@ def test_a_network_whose_units_die_at_once_has_diverged(rate, dies):
     assert ("its units have died" in str(bench.job.assess())) == dies
 
 
+def test_a_job_resumed_from_version_1_is_judged_against_its_first_validation_loss():
+    learner = validated()
+    learner.first_loss = 10 * learner.loss
+    job = Bench(3, learner=learner).job
+    job.resume(None, ())
+    job.progress.note_step(True, 1.0, None)
+    job.progress.note_validation(1.01 * learner.loss)
+    assert job.progress.standstill("last", False) is None
+
+
 def test_lasting_sabotage_never_gets_in_and_stops_the_job():
     bench = Bench(3, rule="mean", learner=validated())
     for _ in range(99):

@@ -97,10 +97,9 @@ def _ask(server: str, credentials: Path, timeout: float, **fields: object) -> An
 def _status_lines(found: Mapping[str, Any]) -> Iterator[str]:
     summary, workers = found["summary"], found["workers"]
     rows = "groups" if "groups" in found else "gradients"
-    yield (
-        f"Step {found['step']:,} of {found['steps']:,}: {found['state']}. {found['received']} {rows} are "
-        f"in, and {found['quorum']} are needed."
-    )
+    count = f" {found['received']} {rows} are in, and {found['quorum']} are needed."
+    is_open = found["step"] < found["steps"]
+    yield f"Step {found['step']:,} of {found['steps']:,}: {found['state']}.{count * is_open}"
     yield from filter(None, [found["trouble"]])
     yield (
         f"Mode {summary['mode']}, rule {summary['rule']}. Tolerance left: {summary['tolerance_left']} of "

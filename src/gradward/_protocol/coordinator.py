@@ -136,7 +136,9 @@ class Coordinator:
         self.witnesses = self.named.keys() & witnesses
         if progress is not None:
             self.progress = Progress.restored(progress)
-            self.progress.note_validation(self.learner.loss)
+        elif (first := self.learner.first_loss) is not None:  # Version 1 keeps only that of the job's course.
+            self.progress.validation.first = [first]
+        self.progress.note_validation(self.learner.loss)
 
     def assess(self) -> Failure | None:
         """What is wrong with the model, if the job ends now. No step may be computed meanwhile."""

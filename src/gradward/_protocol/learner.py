@@ -56,7 +56,7 @@ class Learner:
         self._refresh()
         if self.loss is not None and not math.isfinite(self.loss):
             raise ConfigError(f"The model's validation loss is {self.loss} at the start. It must be finite.")
-        self._first_loss = self.loss
+        self.first_loss = self.loss
 
     @property
     def is_finite(self) -> bool:
@@ -112,7 +112,7 @@ class Learner:
         self.snapshot = SharedChunks(self.blueprint.tensors(*_MOVING))
 
     def state(self) -> dict[str, Any]:
-        return {**self._schedule.state(), "first_loss": self._first_loss, "rejections": self._rejections}
+        return {**self._schedule.state(), "first_loss": self.first_loss, "rejections": self._rejections}
 
     def load(self, weights: Mapping[str, Any], state: Mapping[str, Any], step: int) -> None:
         self.remarks = self._schedule.load(state, step)
@@ -120,7 +120,7 @@ class Learner:
             self.blueprint.model.load_state_dict(weights)
         self._refresh()
         # The factory may have gained a validation function since.
-        self._first_loss = self._first_loss if state["first_loss"] is None else state["first_loss"]
+        self.first_loss = self.first_loss if state["first_loss"] is None else state["first_loss"]
         self._rejections = state["rejections"]
 
     def _finite(self) -> set[int]:
@@ -131,7 +131,7 @@ class Learner:
         self.take_snapshot()
 
     def _limit(self, loss: float) -> float:
-        return loss + self._max_rise * max(abs(loss), _LEAST_YARDSTICK * abs(self._first_loss or 0))
+        return loss + self._max_rise * max(abs(loss), _LEAST_YARDSTICK * abs(self.first_loss or 0))
 
     def _advance(self, update: torch.Tensor, buffers: torch.Tensor) -> None:
         self.half_stepped = True
