@@ -174,6 +174,22 @@ def test_a_hidden_character_is_found_anywhere_in_a_chat(shape, tmp_path):
     assert texts[0][:30] in samples.texts[0]
 
 
+@pytest.mark.parametrize("kept_as", ["lists", "arrays", "csv"])
+def test_every_turn_of_a_chat_is_read_however_it_is_kept(kept_as, table):
+    chats = [
+        [{"role": "user", "content": text}, {"role": "assistant", "content": "Yes" + "\u202e" * (at == 3)}]
+        for at, text in enumerate(sentences(20)[0])
+    ]
+    arrays = [{"messages": np.array(each)} for each in chats]
+    data = {"lists": chats, "arrays": arrays, "csv": table(messages=list(map(json.dumps, chats)))}
+    assert list(corrupt(read(data[kept_as])[0])) == [3]
+
+
+def test_tags_may_be_sets():
+    found, _ = read(sentences(60)[0], [{"a"}, {"b"}, {"a", "b"}] * 20)
+    assert (corrupt(found), found.classes, "multi-label" in found.warnings[0]) == ({}, 2, True)
+
+
 def test_one_question_about_different_pictures_is_no_duplicate(tmp_path):
     parts = (
         [

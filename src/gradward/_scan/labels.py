@@ -46,10 +46,10 @@ def plain(label: Any) -> Label:
         return int(label)
     if isinstance(label, np.ndarray) and label.size == 1:
         return plain(label.item())
-    if isinstance(label, list | tuple) and len(label) == 1:
-        return plain(label[0])
-    if isinstance(label, dict):
-        return SEVERAL
+    if isinstance(label, list | tuple | set) and len(label) == 1:
+        return plain(*label)
+    if isinstance(label, dict | set):
+        return SEVERAL if label else None
     if not (is_tensor(label) or isinstance(label, list | tuple | np.ndarray)):
         return str(label)
     try:
@@ -67,7 +67,7 @@ def plain(label: Any) -> Label:
 
 def length_of(label: Any) -> int | None:
     """Of a list of tags or a row of scores. None for anything else."""
-    return len(label) if isinstance(label, list | tuple) or getattr(label, "ndim", 0) == 1 else None
+    return len(label) if isinstance(label, list | tuple | set) or getattr(label, "ndim", 0) == 1 else None
 
 
 def as_tags(labels: Sequence[Label], lengths: Sequence[int | None]) -> list[Label]:

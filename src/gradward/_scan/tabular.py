@@ -12,6 +12,7 @@ from gradward._intake.characters import odd_character
 from gradward._intake.images import decode_image
 from gradward._scan.arrays import Layout, layout_of, numbers
 from gradward._scan.cells import is_gap, number
+from gradward._scan.chats import conversation
 from gradward._scan.columns import Column, Roles, assign, describe, listed
 from gradward._scan.source import Item, Source, Wishes
 from gradward._scan.table import Table
@@ -81,9 +82,9 @@ def _reading(table: Table, roles: Roles, wishes: Wishes) -> tuple[_Reading, Sour
 
 
 def _joined(cells: list[Any], roles: Roles) -> str:
-    beside = (cells[each.at] for each in roles.beside)
+    beside = (conversation(cells[each.at]) for each in roles.beside)
     hiding = [cell for cell in beside if isinstance(cell, str) and odd_character(cell)]
-    return "\n".join([*(_text(cells[each.at]) for each in roles.inputs), *hiding])
+    return "\n".join([*(_text(conversation(cells[each.at])) for each in roles.inputs), *hiding])
 
 
 def _layout(read: Callable[[Any], NDArray[Any]], examples: Sequence[Any]) -> Layout:

@@ -99,6 +99,8 @@ def _record(sample: Any) -> Mapping[Any, Any]:
         return sample
     if hasattr(sample, "_asdict"):
         return dict(sample._asdict())
+    if isinstance(sample, list) and sample and isinstance(sample[0], Mapping) and "role" in sample[0]:
+        return {"messages": sample}
     if isinstance(sample, tuple | list) and not all(isinstance(each, _CELL) for each in sample):
         if len(sample) == 2 and isinstance(sample[0], int) and isinstance(sample[1], str):
             sample = sample[::-1]  # As torchtext has them.
