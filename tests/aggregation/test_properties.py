@@ -98,12 +98,20 @@ def test_dnc_lets_in_a_second_direction():
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rule", EVERY)
-def test_rows_that_are_not_finite_are_dropped_and_count_against_f(rule, dtype):
+def test_rows_that_are_not_finite_are_dropped_and_do_not_lower_f(rule, dtype):
     for row, column, value in ((1, 0, np.nan), (5, 64, np.inf), (N - 1, 130, -np.inf)):
         rows = torch.from_numpy(normal(N, 131)).to(dtype)
         rows[row, column] = value
         others = rows[torch.arange(N) != row]
-        assert_close(ours(rule, rows), expected(rule, others, F - 1), rule)
+        assert_close(ours(rule, rows), expected(rule, others, F), rule)
+
+
+def test_a_row_that_is_not_finite_lowers_f_only_with_a_warning():
+    rows = normal(7, 5)
+    rows[0], rows[5:] = np.nan, 1e9
+    assert np.abs(aggregate(rows, "trimmed_mean", f=2)).max() < 10
+    with pytest.warns(RuntimeWarning, match="other 6, rule trimmed_mean withstands 2 bad ones, not f=3"):
+        assert np.abs(aggregate(rows, "trimmed_mean", f=3)).max() < 10
 
 
 @pytest.mark.parametrize("rule", EVERY)

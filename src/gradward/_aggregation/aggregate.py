@@ -1,5 +1,6 @@
 """One rule, applied once, to rows that are all in this process."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -27,8 +28,9 @@ def aggregate(
 ) -> Any:
     """Turn an (n, d) tensor or array into a (d,) one of the same type, dtype and device.
 
-    Rows with a value that is not finite are dropped, and count against `f`; more of them than the rule
-    withstands raise `QuorumError`. The input is never changed, and the result carries no autograd history.
+    Rows with a value that is not finite are dropped. That lowers `f` only if too few rows are left for it,
+    with a warning. More than `f` such rows raise `QuorumError`. The input is never changed, and the result
+    carries no autograd history.
     `reference` is the trusted gradient for `fltrust`; other keywords are options of the rule.
     """
     chosen = resolve(rule, f, options, keywords=("rule", "f", "reference"))
@@ -50,7 +52,16 @@ def aggregate(
             f"{len(dropped)} of {n} rows are not finite (rows {listed(dropped)}), and rule {chosen.name} "
             f"withstands {tolerance} here. Remove those rows, or raise f if it was set lower than need be."
         )
-    turn = Turn(tolerance - len(dropped), kept, reference=trusted)
+    # A healthy worker may have sent such a row, so all the bad ones may be among the rest.
+    left = next((f for f in range(tolerance, 0, -1) if chosen.needs(f) <= len(kept)), 0)
+    if left < tolerance and chosen.f is not None:
+        warnings.warn(
+            f"Rows {listed(dropped)} are not finite. Among the other {len(kept)}, rule {chosen.name} "
+            f"withstands {left} bad ones, not f={tolerance}. That takes {chosen.needs(tolerance)} rows.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    turn = Turn(left, kept, reference=trusted)
     return intake.give_back(chosen._apply(matrix.select(kept), turn))
 
 
