@@ -38,14 +38,14 @@ def test_shrinking_the_typical_distance_names_nobody(n, f):
     assert not guard.named
 
 
-@pytest.mark.parametrize("offset", [0.08, 0.3, 0.55])
-def test_a_minority_cannot_make_the_data_count_as_unequal(offset):
-    offsets = offset * torch.randn(3, 600, generator=torch.Generator().manual_seed(3))
+@pytest.mark.parametrize(("n", "offset"), [(7, 0.08), (7, 0.3), (7, 0.55), (3, 0.4)])
+def test_a_minority_cannot_make_the_data_count_as_unequal(n, offset):
+    offsets = offset * torch.randn(f := n // 2, 600, generator=torch.Generator().manual_seed(3))
     played = play(
-        guard := Guard(7, seed=0), stream(7, 100), lambda step, rows: rows[4:].copy_(rows[0] + offsets)
+        guard := Guard(n, seed=0), stream(n, 100), lambda step, rows: rows[-f:].copy_(rows[0] + offsets)
     )
     assert "unequal_data" not in kinds_of_event(played)
-    assert set(guard.named) <= {4, 5, 6}
+    assert all(worker >= n - f for worker in guard.named)
 
 
 @pytest.mark.parametrize("named", [1, 2, 3])
@@ -94,3 +94,45 @@ def test_a_nan_does_not_leave_a_static_rule_open_to_f_attackers():
     rows[0], rows[5:] = torch.nan, 1e9
     for rule in "trimmed_mean", "multi_krum", "nnm+median":
         assert Guard(7, rule, f=2).step(rows).update.abs().max() < 10
+
+
+@pytest.mark.parametrize("keywords", [{}, {"iid": False}, {"rule": "median"}])
+@pytest.mark.parametrize(("value", "named", "steps"), [(torch.nan, [], 11), (0.0, [0, 1], 20)])
+def test_attackers_that_are_most_of_the_rows_left_cannot_raise_the_clipping_length(
+    keywords, value, named, steps
+):
+    def tamper(step, rows):
+        if step >= 10:
+            rows[:2] = value
+            rows[4:] *= 1e6
+
+    played = play(with_verdicts(Guard(7, seed=0, **keywords), named), stream(7, steps), tamper)
+    assert max(step.update.norm() / rows[2].norm() for rows, step in played) < 4
+
+
+@pytest.mark.parametrize(("n", "f"), [(3, 1), (5, 2), (7, 3)])
+def test_crowding_each_honest_worker_in_turn_does_not_widen_the_limits(n, f):
+    def tamper(step, rows):
+        if step >= 60:
+            rows[n - f :] *= 1e4
+        elif step % 3:
+            rows[n - f :] = rows[step // 3 % (n - f)] + 0.01 * rows[n - f :]
+
+    played = play(guard := Guard(n, seed=0), stream(n, 80), tamper)
+    assert max(step.update.norm() / rows[0].norm() for rows, step in played) < 2
+    assert all(worker >= n - f for worker in guard.named)
+
+
+@pytest.mark.parametrize(("n", "f", "size"), [(3, 1, 0.3), (5, 2, 0.3), (7, 3, 0.6), (7, 3, 0.8)])
+def test_holding_the_mean_beside_one_worker_does_not_get_it_named(n, f, size):
+    offset, guard, out = (
+        size * torch.randn(600, generator=torch.Generator().manual_seed(3)),
+        Guard(n, seed=0),
+        (),
+    )
+    for step, rows in enumerate(stream(n, 100)):
+        mean, honest = rows[0] + offset * (-1) ** step, [at for at in range(n - f) if at not in out]
+        noise = rows[n - f :] - rows[n - f :].mean(0)
+        rows[n - f :] = mean + (mean - rows[honest]).sum(0) / f + 0.5 * noise
+        out = guard.step(rows).excluded
+    assert all(worker >= n - f for worker in guard.named)

@@ -86,7 +86,7 @@ class Detector:
         drift = signs.measure_drift(picture, past, grams)
         shared = signs.shared_drift(picture, drift)
         # A minority that crowds around one honest row differs from it lastingly, but only by a little.
-        lasting = drift.lasting_share / max(min(picture.shrinkage, picture.closeness), 1)
+        lasting = min(drift.lasting_share, 1) / max(min(picture.shrinkage, picture.closeness), 1)
         inequality = min(drift.inequality, drift.pair_inequality / _PAIR_SHARE)
         unequal = min(inequality / _INEQUALITY, lasting / signs.LASTING_SHARE)
         unequal *= picture.typical(past.seen) >= _STEPS_TO_LAST
@@ -163,7 +163,8 @@ class Detector:
         shares = seen.weights / np.maximum(picture.farness, 1) * np.where(picture.zero, 1e-9, 1)
         pushes = self.trails.extend(workers, self.sketcher(rows), picture, shares / shares.sum(), seen.loud)
         agreement = signs.agreement(picture, seen.past)
-        self.history.store(workers, seen.past.after(picture, agreement, seen.echo, pushes, ~seen.jumped))
+        after = seen.past.after(picture, agreement, seen.echo, pushes, ~seen.jumped, (self.n - 1) // 2)
+        self.history.store(workers, after)
         case.unequal[0], case.refilling[0] = seen.unequal, max(case.refilling[0] - 1, 0)
         flared = case.count_flares(
             workers, seen.grave & seen.jumped & signs.flaring(picture, seen.past, agreement)

@@ -29,7 +29,7 @@ class History:
     farness: Floats  # Fast average of the logarithm.
     size: Floats  # Fast average of the logarithm.
     habit: Floats  # Slow average of the logarithm of farness, over steps without a sudden change.
-    swing: Floats  # Slow average of the square of that logarithm: how heavy the tails are.
+    swing: Floats  # Slow average of the square of the logarithm of own farness: how heavy the tails are.
     cosines: Floats  # Slow average, for each pair.
     agreement: Floats  # Slow average of the cosine to the majority,
     agreement_noise: Floats  # and the variance that this average would have by chance.
@@ -62,19 +62,20 @@ class History:
         return np.maximum(1 - decay**self.seen, 1 - decay)
 
     def after(
-        self, picture: Picture, agreement: Floats, echo: Floats, pushes: Floats, calm: Flags
+        self, picture: Picture, agreement: Floats, echo: Floats, pushes: Floats, calm: Flags, most_bad: int
     ) -> "History":
         """With one more step: `pushes` are the lengths of the deviations as they enter the averages."""
         farness = np.clip(np.log(picture.farness), -_WIDEST, _WIDEST)
         size = np.clip(np.log(np.maximum(picture.size, 1e-9)), -_WIDEST, _WIDEST)
         habit = self.habit + calm * (1 - SLOW) * (np.log(picture.farness) - self.habit)
         plausible = np.minimum(picture.farness, picture.size) < _PLAUSIBLE
+        typical = picture.sure_log_length(most_bad)
         after = History(
             seen=self.seen + 1,
             farness=_blend(FAST, self.farness, farness),
             size=_blend(FAST, self.size, size),
             habit=np.where((self.length == 0) & plausible, np.log(picture.farness), habit),
-            swing=_blend(SLOW, self.swing, farness**2),
+            swing=_blend(SLOW, self.swing, np.clip(np.log(picture.own_farness), -_WIDEST, _WIDEST) ** 2),
             cosines=_blend(SLOW, self.cosines, picture.cosines),
             agreement=_blend(SLOW, self.agreement, agreement),
             agreement_noise=SLOW**2 * self.agreement_noise + ((1 - SLOW) * agreement) ** 2,
@@ -82,9 +83,7 @@ class History:
             echo=_blend(FAST, self.echo, np.abs(echo)),
             echo_power=_blend(SLOW, self.echo_power, echo**2),
             length=np.where(np.isfinite(picture.log_lengths), picture.log_lengths - NO_LENGTH, self.length),
-            peak=np.where(
-                self.seen > 0, np.maximum(self.peak - _SINK, picture.log_length), picture.log_length
-            ),
+            peak=np.where(self.seen > 0, np.maximum(self.peak - _SINK, typical), typical),
             copy_streak=(self.copy_streak + 1) * picture.copied,
         )
         for name in "farness", "size", "habit", "swing", "echo", "echo_power":  # Zeros say nothing of these.

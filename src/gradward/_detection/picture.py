@@ -50,6 +50,17 @@ class Picture:
     def log_length(self) -> float:
         return max(self.typical(self.log_lengths), NO_LENGTH)
 
+    @property
+    def own_farness(self) -> Floats:
+        """As much of the farness as no minority can have caused by shrinking the typical distance."""
+        own: Floats = np.minimum(self.farness, np.maximum(self.farness / self.shrinkage, self.size).clip(1))
+        return own
+
+    def sure_log_length(self, most_bad: int) -> float:
+        """`log_length`, but no more than an honest row's, even if the rows that are missing were honest."""
+        ranked = np.sort(self.log_lengths)
+        return max(min(self.log_length, float(ranked[max(len(ranked) - most_bad - 1, 0)])), NO_LENGTH)
+
     def typical(self, values: Floats) -> float:
         return lower_median(values[self.voters])
 

@@ -28,7 +28,7 @@ _PAIR_SHARE = (
     0.7  # The cosine to one worker is noisier than the mean over many, and need only reach this share.
 )
 _LEAST_COSINE = 0.01
-_ECHO, _ECHO_RATIO = 0.6, 2.5
+_ECHO, _ECHO_RATIO, _ECHO_GRAVE, _ECHO_SIZE = 0.6, 2.5, 1.15, 0.6
 # Drift is measured in what chance gives, and its limits in that measure's own scatter, the wobble.
 _DRIFT, _DRIFT_GRAVE = 10.0, 25.0
 _COLLUSION = 2.5
@@ -247,7 +247,12 @@ def repetition(picture: Picture, past: History, echo: Floats) -> Sign:
         )
 
     lately = np.minimum(past.echo, 1.5 * np.abs(echo))  # It ends as soon as the repeating does.
-    return Sign("repetition", lately / max(_ECHO, _ECHO_RATIO * usual), 1.15, explain)
+    level = lately / max(_ECHO, _ECHO_RATIO * usual)
+    # A minority can hold the mean at a fixed offset from an honest row. If that offset is not small, the
+    # other honest rows repeat it too.
+    large = past.noise[:, 0] > _ECHO_SIZE * picture.typical(past.noise[:, 0])
+    level = np.where(large, level, np.minimum(level, (1 + _ECHO_GRAVE) / 2))
+    return Sign("repetition", level, _ECHO_GRAVE, explain)
 
 
 def drift(moved: Drift) -> Sign:
