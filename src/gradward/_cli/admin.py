@@ -109,7 +109,7 @@ def _status_lines(found: Mapping[str, Any]) -> Iterator[str]:
     for worker in workers:
         last = "no step yet" if worker["last_step"] is None else f"last in step {worker['last_step']:,}"
         proof = worker["attestation"] and f"attestation: {worker['attestation']['kind']}"
-        kept = worker["state"] == "named" and not worker.get("barred", True) and "not barred"
+        kept = "not barred" if worker["state"] == "named" and not worker.get("barred", True) else None
         facts = "; ".join(filter(None, (kept, last, proof, worker["reason"])))
         yield f"  {worker['name']:{width}}  {worker['state']:7}  {facts}"
     if found.get("groups"):

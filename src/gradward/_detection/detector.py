@@ -138,7 +138,7 @@ class Detector:
             rare_weights = np.where(excused, np.maximum(weights, picture.votes * ~out * modest), weights)
         loud = (out & (found[0].level >= 1)) | picture.idle
         most_bad = (self.n - 1) // 2 - (self.n - len(workers))
-        framed = signs.framable(picture, past, np.count_nonzero(~out) <= most_bad + 1)
+        framed = signs.framable(picture, past, bool(np.count_nonzero(~out) <= most_bad + 1))
         return Assessment(
             workers,
             weights,

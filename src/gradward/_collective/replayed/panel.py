@@ -82,7 +82,8 @@ class Panel:
 
     def _fetch(self, targets: Mapping[int, int]) -> list[torch.Tensor]:
         """The gradient that this rank's target has sent, by parameter, from the owners of its columns."""
-        exchange, parts = self._exchange, {}
+        exchange = self._exchange
+        parts: dict[tuple[int, int], torch.Tensor] = {}
         auditing, wanted = exchange.rank in targets, [targets[rank] for rank in sorted(targets)]
         for bucket in self._buckets:
             arriving = exchange.shares(len(bucket.gradients) * auditing)

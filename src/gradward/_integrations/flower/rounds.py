@@ -125,7 +125,9 @@ class RoundGuard(ChangingGuard):
 
     def _carried(self, source: Engine, workers: tuple[str, ...]) -> Engine:
         engine = _Engine(replace(self._settings, workers=workers), self._parameters)
-        engine.explain = lambda *round_: self._local_steps.explained(*round_, self._shards)
+        engine.explain = lambda nodes, sketches, lengths: self._local_steps.explained(
+            nodes, sketches, lengths, self._shards
+        )
         engine.tell_of = lambda node, ratio: self._tell_once(
             "unequal_shards", node, _UNEQUAL_SHARDS.format(node, ratio)
         )
