@@ -8,7 +8,7 @@ INSTALL ?= $(BIN)/python -m pip install
 
 setup: $(READY)
 
-# Options go in ARGS: make demo ARGS="--attack nan", make test ARGS="tests/data -x".
+# Options go in ARGS: make demo ARGS="--attack nan", make test ARGS="tests/sim/datasets -x".
 demo: $(READY)
 	@$(BIN)/gradward demo $(ARGS)
 

@@ -17,10 +17,10 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from gradward._arena import NO_ATTACK, Settings, Task, builtin_task, make_defence
-from gradward._arena.simulation import Cluster
-from gradward._attacks import make_attack
-from gradward._data import load_dataset
+from gradward._sim.arena import NO_ATTACK, Settings, Task, builtin_task, make_defence
+from gradward._sim.arena.simulation import Cluster
+from gradward._sim.attacks import make_attack
+from gradward._sim.datasets import load_dataset
 
 ATTACKS = (NO_ATTACK, "label_flip", "backdoor", "backdoor(share=0.0625)", "alie")
 DEFENCES = ("mean", "auto")

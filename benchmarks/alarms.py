@@ -15,7 +15,7 @@ import torch
 from alarm_curves import FAULTS, SCHEDULES, VALIDATE_EVERY, Run, curves, runs
 from measuring import heading, line
 
-from gradward._detection.curves import Alarm, LossWatch, MetricWatch
+from gradward._core.detection.curves import Alarm, LossWatch, MetricWatch
 
 Curves = dict[str, list[float]]
 Alarms = list[tuple[int, Alarm]]

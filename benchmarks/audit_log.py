@@ -26,8 +26,8 @@ import torch
 from measuring import forget_peak, heading, in_fresh_process, line, machine, peak_bytes, resident_bytes
 
 from gradward import Event, Guard
-from gradward._audit import AuditLog, log_name, read, verify
-from gradward._signing import Signer
+from gradward._base.signing import Signer
+from gradward._evidence.audit import AuditLog, log_name, read, verify
 
 STEPS = 20
 APPENDS = 2000

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradward._arena import builtin_task, shards
-from gradward._arena.gradients import set_gradient, worker_rows
+from gradward._sim.arena import builtin_task, shards
+from gradward._sim.arena.gradients import set_gradient, worker_rows
 
 
 @dataclass(frozen=True)

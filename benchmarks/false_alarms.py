@@ -21,7 +21,7 @@ from pool import each
 from robustness_report import markdown
 
 import gradward
-from gradward._files import write_atomically
+from gradward._base.files import write_atomically
 
 WORKERS = (3, 4, 8, 16, 64)
 # Run number i of each n trains job i of this list, with seed i. The cheap jobs make up the twenty.

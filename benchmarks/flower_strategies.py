@@ -18,7 +18,7 @@ import torch
 from flwr.serverapp.strategy import FedAvg, FedMedian, Krum
 
 from gradward.flower import Guarded
-from tests.flower.federation import Federation
+from tests.server.flower.federation import Federation
 
 SAMPLED = 11
 CASES = {

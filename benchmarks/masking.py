@@ -28,11 +28,11 @@ from flwr.server.workflow.secure_aggregation.secaggplus_workflow import Workflow
 from flwr.supercore.task_identity import TaskIdentity
 from measuring import heading, line, machine
 
-from gradward._identity import Authority
-from gradward._masking.fixed_point import WORD, decode
-from gradward._protocol.blueprint import Blueprint
-from gradward._protocol.masked.masker import Masker
-from gradward._protocol.wire import Head, encode
+from gradward._server.identity import Authority
+from gradward._server.masking.fixed_point import WORD, decode
+from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.masked.masker import Masker
+from gradward._server.protocol.wire import Head, encode
 
 EXPONENT = 3  # Flower's default range is from -8 to 8 too.
 CLOCK = time.process_time
@@ -92,7 +92,7 @@ class Flower:
 class Gradward:
     def __init__(self, vectors: np.ndarray, folder: Path) -> None:
         self.vectors, authority = torch.from_numpy(vectors), Authority.init(folder / "ca")
-        blueprint = Blueprint.of(torch.nn.Linear(vectors.shape[1], 1, bias=False))
+        blueprint = ModelSchema.of(torch.nn.Linear(vectors.shape[1], 1, bias=False))
         self.maskers, self.cards = [Masker(blueprint, len(vectors)) for _ in vectors], {}
         for at, masker in enumerate(self.maskers):
             masker.begin("run")

@@ -14,12 +14,12 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import gradward
-from gradward._arena.gradients import set_gradient
-from gradward._attacks import View, make_attack
-from gradward._data import load_dataset
-from gradward._demo.plan import Plan
-from gradward._demo.private import Feed
-from gradward._demo.task import Task, optimizer_for
+from gradward._sim.arena.gradients import set_gradient
+from gradward._sim.attacks import View, make_attack
+from gradward._sim.datasets import load_dataset
+from gradward._sim.demo.plan import Plan
+from gradward._sim.demo.private import Feed
+from gradward._sim.demo.task import Task, optimizer_for
 
 ATTACKS = ("scaling", "ipm", "alie", "sign_flip", "label_flip")
 

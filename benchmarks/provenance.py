@@ -22,8 +22,8 @@ from measuring import against, heading, in_fresh_process, line, machine
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from gradward._provenance import envelope, manifest, signing
-from gradward._signing import Signer, write_pair
+from gradward._base.signing import Signer, write_pair
+from gradward._data.provenance import envelope, manifest, signing
 from gradward.data import CheckedDataset, ImageSpec, LabelSpec, SignedFolder, TensorSpec
 
 GRADWARD = Path(sys.executable).with_name("gradward")

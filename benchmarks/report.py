@@ -23,9 +23,9 @@ from measuring import forget_peak, heading, in_fresh_process, line, machine, pea
 from playwright.sync_api import sync_playwright
 
 from gradward import Event, Guard, Verdict
-from gradward._audit import AuditLog, Keeper, log_name, read
-from gradward._report import write_report
-from gradward._signing import Signer
+from gradward._base.signing import Signer
+from gradward._evidence.audit import AuditLog, Keeper, log_name, read
+from gradward._evidence.report import write_report
 
 BAD, TO_NAME, KEEPERS = 8, 14, 3
 

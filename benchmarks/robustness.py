@@ -19,8 +19,8 @@ from pool import each
 from robustness_cases import CASES, Case
 from robustness_report import report
 
-from gradward._arena import Record, Store, Task, builtin_task, make_defence, run, run_key
-from gradward._attacks import make_attack
+from gradward._sim.arena import Record, Store, Task, builtin_task, make_defence, run, run_key
+from gradward._sim.attacks import make_attack
 
 DEFENCES = ("mean", "auto", "peer")
 Job = tuple[str, Case, int]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gradward._arena import NO_ATTACK, Settings
-from gradward._attacks import ATTACKS
+from gradward._sim.arena import NO_ATTACK, Settings
+from gradward._sim.attacks import ATTACKS
 
 WORKERS = 16
 STEPS = 600

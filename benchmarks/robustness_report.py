@@ -7,7 +7,7 @@ from statistics import fmean
 
 from robustness_cases import BACKDOORS, CASES, LOUD, MINORITIES, SKEWS, STEPS, WORKERS, Case
 
-from gradward._arena import Record
+from gradward._sim.arena import Record
 
 # A case, its target, what was measured, whether that meets the target, and the cases it rests on.
 Target = tuple[str, str, str, bool, Sequence[Case]]

@@ -32,14 +32,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
-from gradward._aggregation.layout import Layout
-from gradward._aggregation.rows import Rows
-from gradward._collective import protect
-from gradward._collective.exchange import ONE_ROUND, Exchange
-from gradward._guard import state
-from gradward._guard.engine import Engine
-from gradward._guard.look import Situation
-from gradward._guard.roster import Seat
+from gradward._core.aggregation.layout import Layout
+from gradward._core.aggregation.rows import Rows
+from gradward._core.guard import state
+from gradward._core.guard.engine import Engine
+from gradward._core.guard.measurements import StepInputs
+from gradward._core.guard.roster import Seat
+from gradward._distributed import set_up as protect
+from gradward._distributed.exchange import ONE_ROUND, Exchange
 
 WARM_UP_STEPS, BATCH, DEADLINE = 2, 32, 120
 MIB = 1 << 20
@@ -171,7 +171,7 @@ def one_rank(n: int, width: int, steps: int) -> Alone:
             times.clear()
         rows = torch.randn(n, width // n, generator=generator).add_(0.3)
         began = time.process_time()
-        engine.step(Rows.of([rows], layout, total), Situation())
+        engine.step(Rows.of([rows], layout, total), StepInputs())
         times.append(time.process_time() - began)
     sent, messages = (sum(column) / steps for column in zip(*sums, strict=True))
     return Alone(statistics.median(times), sent, messages + 2 * (n - 1), saved_size(state.save(engine)))

@@ -24,8 +24,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 
-from gradward._screening.backdoor import find_backdoors
-from gradward._screening.samples import Samples
+from gradward._data.screening.backdoor import find_backdoors
+from gradward._data.screening.samples import Samples
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score
 from sklearn.model_selection import cross_val_predict
 
-from gradward._screening.quality import find_faults
-from gradward._screening.samples import Samples
+from gradward._data.screening.quality import find_faults
+from gradward._data.screening.samples import Samples
 
 KINDS = ("duplicate", "outlier", "label")
 

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._identity import Authority, Credentials
+from gradward._server.identity import Authority, Credentials
 
 CONTEXT = multiprocessing.get_context("fork")  # The parent never imports gRPC, so this is safe.
 CHUNK = 1 << 20
@@ -44,8 +44,8 @@ def prepare(folder: Path, workers: int, steps: int) -> None:
 
 
 def serve(folder: Path, parameters: int, out: multiprocessing.Queue) -> None:
-    from gradward._protocol.learner import Learner
     from gradward._server.config import read_config
+    from gradward._server.protocol.learner import Learner
     from gradward._server.serving import Server
 
     model = network(parameters)

@@ -98,7 +98,7 @@ def make_step(variant: str, batch: int, hidden: int = 1024, sharded: bool = Fals
     elif variant == GATHER:
         model.register_comm_hook(None, gather_median)
     elif variant == STREAMED:
-        with mock.patch("gradward._collective.fsdp.MOST_KEPT_BYTES", 0):
+        with mock.patch("gradward._distributed.adapters.fsdp.MOST_KEPT_BYTES", 0):
             gradward.protect(model, optimizer)
     elif variant not in BASELINES:
         gradward.protect(model, optimizer, rule=variant, f=tolerance(variant, dist.get_world_size()))
@@ -230,7 +230,7 @@ def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if "lo" in psutil.net_if_addrs() else "lo0"
     os.environ["OMP_NUM_THREADS"] = "1"
     # Ranks fork from one process that has these loaded, which saves each of them seconds.
-    mp.set_forkserver_preload(["torch", "torch._dynamo", "gradward._protect"])
+    mp.set_forkserver_preload(["torch", "torch._dynamo", "gradward._distributed.entry"])
     variants = [*options.rules, VERIFIED, GATHER]
     parameters = sum(parameter.numel() for parameter in make_model().parameters())
     print(f"# Cost of `protect`\n\n{machine()}. An MLP of {parameters:,} float32 parameters.")

@@ -9,7 +9,7 @@ from statistics import fmean
 
 import torch
 
-from gradward._arena import NO_ATTACK, Settings, builtin_task, make_defence, run
+from gradward._sim.arena import NO_ATTACK, Settings, builtin_task, make_defence, run
 
 ATTACKS = "scaling,ipm,min_max,alie,sign_flip,nan"
 

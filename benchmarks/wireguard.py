@@ -28,11 +28,11 @@ from step_time import make_model
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
-from gradward._wireguard import read_hosts, write_mesh
+from gradward._deploy.wireguard import read_hosts, write_mesh
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.deploy.tunnels import tunnel
-from tests.survival.hosts import move_to, wired
+from tests.distributed.liveness.hosts import move_to, wired
 
 HOSTS, LINKS = ("alder", "birch", "cedar"), ("wire", "gradward")
 MEGABYTES, TRIPS = 32, 100

@@ -8,23 +8,23 @@ import sys
 
 import pytest
 
-TRAINERS = "tests/integrations/"
+TRAINERS = "tests/distributed/trainers/"
 # Started first, so that no worker is left with a long file at the end. The first one mostly waits, and the
 # second can use the cores that it leaves.
 LONGEST = (
-    "tests/survival/test_lost_ranks.py",
+    "tests/distributed/liveness/test_lost_ranks.py",
     TRAINERS,
-    "tests/demo/test_processes.py",
-    "tests/collective/",
-    "tests/survival/",
+    "tests/sim/demo/test_processes.py",
+    "tests/distributed/jobs/",
+    "tests/distributed/liveness/",
     "tests/test_",
-    "tests/detection/",
+    "tests/core/detection/",
     "tests/server/",
-    "tests/flower/",
+    "tests/server/flower/",
     "tests/deploy/",
     "tests/evidence/",
-    "tests/screening/",
-    "tests/scan/",
+    "tests/data/screening/",
+    "tests/data/scanner/",
 )
 
 

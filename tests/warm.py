@@ -5,7 +5,12 @@ import gc
 import importlib
 import sys
 
-_ALWAYS = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.launcher", "gradward._protect")
+_ALWAYS = (
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.launcher",
+    "gradward._distributed.entry",
+)
 
 
 def warm_up(*modules):

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gradward._errors import (
+from gradward._base.errors import (
     ArtefactError,
     ConfigError,
     GradwardError,
@@ -12,16 +12,16 @@ from gradward._errors import (
     WorkerLostError,
     WorkerNamedError,
 )
-from gradward._events import Event, Verdict
-from gradward._version import __version__ as __version__
+from gradward._base.events import Event, Verdict
+from gradward._base.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from gradward._aggregation import Rule, aggregate
-    from gradward._collective import voting_group
-    from gradward._guard import Guard
-    from gradward._posture import check
-    from gradward._privacy.making import make_private
-    from gradward._protect import protect
+    from gradward._core.aggregation import Rule, aggregate
+    from gradward._core.guard import Guard
+    from gradward._core.privacy.making import make_private
+    from gradward._deploy.posture import check
+    from gradward._distributed import voting_group
+    from gradward._distributed.entry import protect
     from gradward._server.worker import connect
 
 __all__ = [
@@ -46,14 +46,14 @@ __all__ = [
 
 # These need torch, which takes seconds to import and which `gradward --help` can do without.
 _HOMES = {
-    "Rule": "_aggregation",
-    "aggregate": "_aggregation",
-    "Guard": "_guard",
-    "protect": "_protect",
+    "Rule": "_core.aggregation",
+    "aggregate": "_core.aggregation",
+    "Guard": "_core.guard",
+    "protect": "_distributed.entry",
     "connect": "_server.worker",
-    "make_private": "_privacy.making",
-    "voting_group": "_collective",
-    "check": "_posture",
+    "make_private": "_core.privacy.making",
+    "voting_group": "_distributed",
+    "check": "_deploy.posture",
 }
 
 if not TYPE_CHECKING:

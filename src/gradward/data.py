@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradward._intake.checked import CheckedDataset
-    from gradward._intake.sampler import KeyedSampler
-    from gradward._intake.signed import SignedFolder
-    from gradward._intake.specs import ImageSpec, LabelSpec, TensorSpec, TextSpec
-    from gradward._scan import scan
+    from gradward._data.intake.checked import CheckedDataset
+    from gradward._data.intake.sampler import KeyedSampler
+    from gradward._data.intake.signed import SignedFolder
+    from gradward._data.intake.specs import ImageSpec, LabelSpec, TensorSpec, TextSpec
+    from gradward._data.scanner import scan
 
 __all__ = [
     "CheckedDataset",
@@ -23,11 +23,11 @@ __all__ = [
 
 # The wrapper needs torch and the scan needs scikit-learn. Each takes seconds to import.
 _HOMES = {
-    "CheckedDataset": "_intake.checked",
-    "KeyedSampler": "_intake.sampler",
-    "SignedFolder": "_intake.signed",
-    "scan": "_scan",
-    **dict.fromkeys(("ImageSpec", "LabelSpec", "TensorSpec", "TextSpec"), "_intake.specs"),
+    "CheckedDataset": "_data.intake.checked",
+    "KeyedSampler": "_data.intake.sampler",
+    "SignedFolder": "_data.intake.signed",
+    "scan": "_data.scanner",
+    **dict.fromkeys(("ImageSpec", "LabelSpec", "TensorSpec", "TextSpec"), "_data.intake.specs"),
 }
 
 if not TYPE_CHECKING:

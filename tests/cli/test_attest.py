@@ -6,9 +6,9 @@ import tomllib
 import pytest
 
 from gradward import _cli
-from gradward._attestation import Policy, attester_for, measure
-from tests.attestation.tpms import software_tpm
-from tests.attestation.workers import attest, certificate, install, project, use_packages
+from gradward._server.attestation import Policy, attester_for, measure
+from tests.server.attestation.tpms import software_tpm
+from tests.server.attestation.workers import attest, certificate, install, project, use_packages
 
 
 @pytest.fixture

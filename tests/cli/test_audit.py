@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from gradward import _cli
-from gradward._signing import Signer, write_pair
-from tests.audit.logs import Job, lines_of, put, write
+from gradward._base.signing import Signer, write_pair
+from tests.evidence.audit.logs import Job, lines_of, put, write
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gradward import ConfigError, _cli
-from gradward._identity import DEFAULT_LIFETIME, Authority, Credentials, durations
+from gradward._server.identity import DEFAULT_LIFETIME, Authority, Credentials, durations
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from gradward._signing import write_pair
-from tests.provenance.trees import Tree, data, put
+from gradward._base.signing import write_pair
+from tests.data.provenance.trees import Tree, data, put
 
 FILES = {"cat/1.jpg": b"one", "cat/2.jpg": b"two", "dog/3.jpg": b"three", "dog/4.jpg": b"four", "empty": b""}
 

@@ -6,9 +6,9 @@ import pytest
 
 from gradward import Guard
 from gradward._cli import main
-from gradward._demo import supervisor
-from gradward._demo.plan import PHASES
-from gradward._demo.result import Outcome, Result
+from gradward._sim.demo import supervisor
+from gradward._sim.demo.plan import PHASES
+from gradward._sim.demo.result import Outcome, Result
 
 
 @pytest.fixture

@@ -16,13 +16,13 @@ import typer
 
 import gradward
 from gradward import _cli
-from gradward._demo import supervisor
-from gradward._demo.plan import PHASES
-from gradward._demo.result import Outcome, Result
-from gradward._signing import Signer
-from tests.attestation.workers import use_packages
-from tests.audit import logs
-from tests.scan.sets import write
+from gradward._base.signing import Signer
+from gradward._sim.demo import supervisor
+from gradward._sim.demo.plan import PHASES
+from gradward._sim.demo.result import Outcome, Result
+from tests.data.scanner.sets import write
+from tests.evidence.audit import logs
+from tests.server.attestation.workers import use_packages
 
 APP = typer.main.get_command(_cli.app)  # Built once, since that takes longer than most commands.
 

@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from gradward import _cli
-from gradward._signing import Signer, load_public
+from gradward._base.signing import Signer, load_public
 
 
 def keygen(code, *arguments):

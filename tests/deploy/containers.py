@@ -17,7 +17,7 @@ import torch
 import gradward
 from tests.commands import Forked
 from tests.deploy.manifests import instructions, job_files
-from tests.survival.hosts import move_to
+from tests.distributed.liveness.hosts import move_to
 
 _NEW_MOUNTS, _NEW_USERS, _CAPABILITIES_V3 = 0x20000, 0x10000000, 0x20080522
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", sys.base_prefix, sys.prefix, Path(gradward.__file__).parents[1])

@@ -24,8 +24,8 @@ from tests.deploy.manifests import (
     kubernetes,
 )
 from tests.deploy.tunnels import run_on, socket_on
+from tests.distributed.liveness.hosts import wired
 from tests.server.jobs import WAIT, until
-from tests.survival.hosts import wired
 
 SERVER, STEPS = "gradward-server", 12
 STOP = getattr(signal, instructions("STOPSIGNAL")[0])

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradward._wireguard import read_hosts, write_mesh
+from gradward._deploy.wireguard import read_hosts, write_mesh
 from tests.commands import launched, output_of
 from tests.deploy.marked_job import MARK
 from tests.deploy.tunnels import run_on, socket_on, tunnel, variables
+from tests.distributed.liveness.hosts import move_to, wired
 from tests.server.jobs import until
-from tests.survival.hosts import move_to, wired
 
 MEMBERS, REMOVED, STRANGER = ("alder", "birch", "cedar"), "elm", "fir"
 STORE, OPENED = 29500, 60999

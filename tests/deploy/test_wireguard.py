@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from gradward import _cli
-from gradward._errors import ConfigError
-from gradward._wireguard import mesh, read_hosts
+from gradward._base.errors import ConfigError
+from gradward._deploy.wireguard import mesh, read_hosts
 
 GOLDEN = Path(__file__).with_name("golden")
 TWO = "alder 192.0.2.1\nbirch [2001:db8::2]:40000\n"

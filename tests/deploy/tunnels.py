@@ -1,4 +1,4 @@
-"""Real tunnels between the hosts of `tests.survival.hosts`, from what `gradward wireguard` wrote."""
+"""Real tunnels between hosts in network namespaces, from what `gradward wireguard` wrote."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.survival.hosts import entering
+from tests.distributed.liveness.hosts import entering
 
 _HAND_OVER = """
 import socket, sys

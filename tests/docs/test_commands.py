@@ -8,22 +8,22 @@ import pytest
 import typer
 
 from gradward import _cli
-from gradward._identity import Authority
-from gradward._signing import write_pair
+from gradward._base.signing import write_pair
+from gradward._server.identity import Authority
+from tests.data.scanner.sets import blobs, encoded, write
 from tests.docs.pages import PAGES, ROOT, blocks
-from tests.report.runs import guarded
-from tests.scan.sets import blobs, encoded, write
+from tests.evidence.report.runs import guarded
 
 # These need a server, an HSM, a download or many processes. Here their words are only parsed.
 RUN_ELSEWHERE = {
-    "demo": "tests/demo/test_processes.py",
+    "demo": "tests/sim/demo/test_processes.py",
     "serve": "tests/server/test_processes.py",
     "admin": "tests/server/test_access.py",
-    "--hsm-module": "tests/identity/test_hsm.py",
-    "--certificate": "tests/identity/test_foreign.py",
+    "--hsm-module": "tests/server/identity/test_hsm.py",
+    "--certificate": "tests/server/identity/test_foreign.py",
     "--tpm": "tests/cli/test_attest.py",
-    "--encoder": "tests/integrations/test_encoder.py",
-    "fashion-mnist": "tests/data/test_fashion_mnist.py",
+    "--encoder": "tests/distributed/trainers/test_encoder.py",
+    "fashion-mnist": "tests/sim/datasets/test_fashion_mnist.py",
 }
 ON_SEVERAL_HOSTS = {"server-setup": "tests/server/test_processes.py"}
 

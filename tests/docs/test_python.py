@@ -17,14 +17,14 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import gradward
 from gradward import _cli
-from gradward._attacks.base import Tactic, View
-from gradward._attacks.options import number
+from gradward._sim.attacks.base import Tactic, View
+from gradward._sim.attacks.options import number
 from gradward.data import CheckedDataset, KeyedSampler
-from tests.collective.jobs import batch, loss_of, network
+from tests.data.scanner.sets import blobs, encoded, write
+from tests.distributed.jobs.jobs import batch, loss_of, network
 from tests.docs.pages import examples
 from tests.ports import free_port
 from tests.processes import run_processes
-from tests.scan.sets import blobs, encoded, write
 from tests.server.jobs import Site, parts, together
 
 IMPORTS = {"gradward": gradward, "torch": torch, "nn": nn, "F": nn.functional, "Tensor": torch.Tensor} | {

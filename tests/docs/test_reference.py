@@ -15,9 +15,9 @@ SOURCE = ROOT / "src/gradward"
 # No user makes one of these, so only their members are promised.
 RETURNED = {
     "Link": "gradward._server.worker",
-    "JobGuard": "gradward._collective.job",
-    "PrivateLoader": "gradward._privacy.loader",
-    "Scan": "gradward._scan.result",
+    "JobGuard": "gradward._distributed.job",
+    "PrivateLoader": "gradward._core.privacy.loader",
+    "Scan": "gradward._data.scanner.result",
 }
 
 

@@ -13,10 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradward
 from gradward import ConfigError, Guard, QuorumError
-from gradward._audit import read, verify
-from gradward._collective import keepers
-from gradward._guard.roster import Seat
-from tests.collective.jobs import Job, network, protected, train
+from gradward._core.guard.roster import Seat
+from gradward._distributed import log_ranks as keepers
+from gradward._evidence.audit import read, verify
+from tests.distributed.jobs.jobs import Job, network, protected, train
 from tests.processes import run_processes
 from tests.ranks import run_ranks
 from tests.streams import kinds_of_event, play, scaling, stream

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from gradward import ConfigError, Guard
-from gradward._audit import read, verify
-from tests.collective.jobs import Job
+from gradward._evidence.audit import read, verify
+from tests.distributed.jobs.jobs import Job
 from tests.ranks import run_ranks
 from tests.streams import stream
 

@@ -12,10 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradward
 from gradward import ConfigError, Guard
-from gradward._attacks.trigger import stamp_corner
-from gradward._audit import verify
-from gradward._data import load_dataset
-from tests.collective.jobs import Job, heard, loss_of, network, same_on_all, weights
+from gradward._evidence.audit import verify
+from gradward._sim.attacks.trigger import stamp_corner
+from gradward._sim.datasets import load_dataset
+from tests.distributed.jobs.jobs import Job, heard, loss_of, network, same_on_all, weights
 from tests.processes import run_processes
 from tests.ranks import run_ranks
 from tests.streams import play, scaling, stream

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._identity import Authority
-from gradward._protocol.learner import Learner
 from gradward._server.client import Client
 from gradward._server.config import read_config
+from gradward._server.identity import Authority
+from gradward._server.protocol.learner import Learner
 from gradward._server.serving import Server
 
 WAIT = 60

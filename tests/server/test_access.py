@@ -12,13 +12,13 @@ import pytest
 
 import gradward
 from gradward import _cli
-from gradward._attestation import measure
-from gradward._identity import Authority, Credentials
-from gradward._protocol import wire
-from gradward._report import write_report
-from tests.attestation.tpms import software_tpm
-from tests.attestation.workers import project, use_packages
+from gradward._evidence.report import write_report
+from gradward._server.attestation import measure
+from gradward._server.identity import Authority, Credentials
+from gradward._server.protocol import wire
 from tests.ports import free_port
+from tests.server.attestation.tpms import software_tpm
+from tests.server.attestation.workers import project, use_packages
 from tests.server.jobs import WAIT, loss_on, together, until
 
 
@@ -229,7 +229,7 @@ def test_only_a_fresh_quote_from_the_workers_own_tpm_gets_the_model(site, code):
         site.client("thief") as thief,
         site.client("w") as victim,
     ):
-        attester = gradward._attestation.attester_for("tpm", code=folder, tpm=tpm.tcti)
+        attester = gradward._server.attestation.attester_for("tpm", code=folder, tpm=tpm.tcti)
 
         def challenge(client):
             return client.ask(WAIT, op="challenge", offer=attester.offer())[0].need("challenge", dict)

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import gradward
-from gradward._audit import verify
+from gradward._base.signing import Signer
+from gradward._evidence.audit import verify
 from gradward._server import sealed
-from gradward._signing import Signer
 from tests.server.jobs import Site, network, parts, together, until
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._identity import Credentials
-from gradward._protocol import wire
 from gradward._server import service
+from gradward._server.identity import Credentials
+from gradward._server.protocol import wire
 from tests.server.jobs import WAIT, loss_on, parts, together, until
 from tests.server.relay import Relay
 

@@ -15,8 +15,8 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
+from tests.distributed.liveness.hosts import move_to, wired
 from tests.server.jobs import WAIT, Site, together, until
-from tests.survival.hosts import move_to, wired
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,11 +10,11 @@ import pytest
 from cryptography import x509
 
 import gradward
-from gradward._attestation import attester_for
-from gradward._identity import Credentials, servers
-from gradward._protocol import attested, wire
-from tests.attestation.tpms import software_tpm
+from gradward._server.attestation import attester_for
+from gradward._server.identity import Credentials, servers
+from gradward._server.protocol import attested, wire
 from tests.server import test_access
+from tests.server.attestation.tpms import software_tpm
 from tests.server.jobs import WAIT, until
 from tests.server.test_access import refusal, step
 

@@ -11,6 +11,8 @@ from typing import Annotated
 
 import typer
 
+from gradward._base.errors import ConfigError, GradwardError
+from gradward._base.version import __version__
 from gradward._cli.admin import admin
 from gradward._cli.arena import arena
 from gradward._cli.attest import attest
@@ -26,8 +28,6 @@ from gradward._cli.report import report
 from gradward._cli.serve import serve
 from gradward._cli.streams import sturdy
 from gradward._cli.wireguard import wireguard
-from gradward._errors import ConfigError, GradwardError
-from gradward._version import __version__
 
 _PURPOSE = """Keep PyTorch distributed training learning when some workers send bad gradients.
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
+from gradward._base.errors import ConfigError, RefusedError, WorkerLostError
+from gradward._base.text import printable
 from gradward._cli.groups import Group
 from gradward._cli.options import Json
 from gradward._cli.output import print_json, print_lines
-from gradward._errors import ConfigError, RefusedError, WorkerLostError
-from gradward._text import printable
 
 admin = Group("admin", "Look at a running server, and bar or pardon its workers.")
 
@@ -27,7 +27,7 @@ _STATUS_SECONDS, _ORDER_SECONDS = 30.0, 600.0  # An order waits for the step, or
 @admin.command()
 def status(credentials: Folder, server: Server = _LOCAL, as_json: Json = False) -> None:
     """Show the step, the quorum and each worker's standing."""
-    from gradward._protocol.wire import Head
+    from gradward._server.protocol.wire import Head
 
     body = _ask(server, credentials, _STATUS_SECONDS, op="status")[1]
     found = Head(body, len(body)).fields

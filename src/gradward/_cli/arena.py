@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
+from gradward._base.errors import ArtefactError
+from gradward._base.files import write_atomically
 from gradward._cli.options import DataDir, Json, Seed, check_out
 from gradward._cli.output import SIGNALLED, console, print_json, say
-from gradward._errors import ArtefactError
-from gradward._files import write_atomically
 
 ATTACKS = "scaling,sign_flip,nan,ipm,alie,min_max,mimic,label_flip,backdoor"
 DEFENCES = "median,krum,momentum+nnm+trimmed_mean,auto"
@@ -84,7 +84,7 @@ def arena(
     """
     if out is not None:
         check_out(out, _RUNS, _SUMMARY, _HEAT_MAP)
-    from gradward._arena import Settings, Store, display, heat_map, tournament, user_task
+    from gradward._sim.arena import Settings, Store, display, heat_map, tournament, user_task
 
     settings = Settings(
         workers=workers,

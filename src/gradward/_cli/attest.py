@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from gradward._base.errors import ConfigError
+from gradward._base.text import plural, printable
 from gradward._cli.groups import Group
 from gradward._cli.options import Json
 from gradward._cli.output import print_json, print_lines
-from gradward._errors import ConfigError
-from gradward._text import plural, printable
 
 _BOOT_PCRS = range(16)
 _UNUSED = ("00" * 32, "ff" * 32)
@@ -38,10 +38,10 @@ def measure(
 
     Run it on a worker that you trust, in the environment that it trains in.
     """
-    from gradward import _attestation
-    from gradward._attestation.code import is_shared
-    from gradward._attestation.interface import SELF_REPORTED, TPM
-    from gradward._attestation.tpm.attester import describe
+    from gradward._server import attestation as _attestation
+    from gradward._server.attestation.code import is_shared
+    from gradward._server.attestation.interface import SELF_REPORTED, TPM
+    from gradward._server.attestation.tpm.attester import describe
 
     if code is None and is_shared(Path.cwd()):
         raise ConfigError(

@@ -10,7 +10,7 @@ from gradward._cli.options import AllowMissing, Heads, Json, Keys, Run
 from gradward._cli.output import FAILED, print_json, print_lines
 
 if TYPE_CHECKING:
-    from gradward._audit import Verification
+    from gradward._evidence.audit import Verification
 
 _MOST_SHOWN = 20
 
@@ -30,7 +30,7 @@ def verify(
     Exits with 1 if not, and names the first bad record. A crash, or a job that is still running, passes.
     Only --key or --heads shows who wrote the log: without them it is unauthenticated.
     """
-    from gradward import _audit
+    from gradward._evidence import audit as _audit
 
     result = _audit.verify(run, key or (), heads or (), allow_missing)
     if as_json:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gradward._base.errors import ConfigError
+from gradward._base.text import plural, printable
 from gradward._cli.groups import Group
 from gradward._cli.options import Json, check_out
 from gradward._cli.output import print_json, print_lines
-from gradward._errors import ConfigError
-from gradward._text import plural, printable
 
 if TYPE_CHECKING:
-    from gradward._identity import Authority, Identity
+    from gradward._server.identity import Authority, Identity
 
 ca = Group("ca", "Issue and revoke the server mode's certificates.")
 
@@ -53,8 +53,8 @@ def init(
     An HSM's PIN is read from GRADWARD_HSM_PIN and a key's passphrase from GRADWARD_CA_PASSPHRASE, or from the
     file named by that variable with _FILE appended.
     """
-    from gradward._identity import Authority, Token
-    from gradward._identity.identity import fingerprint, shown
+    from gradward._server.identity import Authority, Token
+    from gradward._server.identity.identity import fingerprint, shown
 
     token = None
     if (hsm_module, hsm_token, hsm_key) != (None, None, None):
@@ -100,7 +100,7 @@ def issue(
     as_json: Json = False,
 ) -> None:
     """Write a credentials folder with a new key, to copy to the machine that will use it."""
-    from gradward._identity import Authority, durations
+    from gradward._server.identity import Authority, durations
 
     authority, lifetime = Authority.open(folder), durations.parse(valid)
     made = authority.issue(name, role, out or name, hosts=host or (), lifetime=lifetime)
@@ -114,7 +114,7 @@ def request(
     as_json: Json = False,
 ) -> None:
     """On a worker: make a key that stays there, and a request for the operator to sign."""
-    from gradward._identity import requests
+    from gradward._server.identity import requests
 
     key_id, file = requests.make(out), out.absolute() / requests.REQUEST
     if as_json:
@@ -140,8 +140,8 @@ def sign(
     as_json: Json = False,
 ) -> None:
     """Certify the key in a request. The name and the role are those given here, whatever it asks for."""
-    from gradward._identity import Authority, Identity, durations, folders, requests, storage
-    from gradward._identity.identity import key_id
+    from gradward._server.identity import Authority, Identity, durations, folders, requests, storage
+    from gradward._server.identity.identity import key_id
 
     authority, lifetime, out = Authority.open(folder), durations.parse(valid), (out or Path(name)).absolute()
     asked = storage.read(file / requests.REQUEST if os.path.isdir(file) else file)
@@ -170,7 +170,7 @@ def renew(
     as_json: Json = False,
 ) -> None:
     """Certify the same key again, even after expiry. The key need not be here."""
-    from gradward._identity import Authority, Identity, durations, folders
+    from gradward._server.identity import Authority, Identity, durations, folders
 
     authority, lifetime = Authority.open(folder), None if valid is None else durations.parse(valid)
     certificate, home = folders.locate(which, authority.list)
@@ -194,7 +194,7 @@ def revoke(
     as_json: Json = False,
 ) -> None:
     """Revoke a name's certificates, with all their renewals. This cannot be undone."""
-    from gradward._identity import Authority
+    from gradward._server.identity import Authority
 
     try:
         number = None if serial is None else int(serial.replace(":", ""), 16)
@@ -219,8 +219,8 @@ def revoke(
 @ca.command("list")
 def list_(folder: Ca = _HERE, as_json: Json = False) -> None:
     """Show each key that has been certified, with its newest certificate."""
-    from gradward._identity import Authority
-    from gradward._identity.identity import shown
+    from gradward._server.identity import Authority
+    from gradward._server.identity.identity import shown
 
     entries = Authority.open(folder).list()
     if as_json:
@@ -266,7 +266,7 @@ def _document(who: "Identity") -> dict[str, Any]:
 
 
 def _tell(done: str, who: "Identity", out: Path, notes: Sequence[str], as_json: bool) -> None:
-    from gradward._identity.identity import shown
+    from gradward._server.identity.identity import shown
 
     if as_json:
         print_json(_document(who) | {"folder": str(out), "notes": list(notes)})

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from gradward._base.errors import ConfigError
 from gradward._cli.options import Json, Keys
 from gradward._cli.output import FAILED, print_json, print_lines
-from gradward._errors import ConfigError
 
 
 def check(
@@ -34,8 +34,8 @@ def check(
     Nothing in PATH is run. Exits with 1 if a finding is of the severity that fails or worse, or if a file
     could not be read or the vulnerabilities could not be looked up.
     """
-    from gradward._posture.examination import examine
-    from gradward._posture.sarif import as_sarif
+    from gradward._deploy.posture.examination import examine
+    from gradward._deploy.posture.sarif import as_sarif
 
     if as_json and sarif:
         raise ConfigError("Standard output holds one document. Give --json or --sarif, not both.")

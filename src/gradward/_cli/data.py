@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
+from gradward._base.text import plural
 from gradward._cli.groups import Group
 from gradward._cli.options import KEYS, Json, Keys
 from gradward._cli.output import FAILED, print_json, print_lines
 from gradward._cli.scan import scan
-from gradward._text import plural
 
 data = Group("data", "Prove where data came from, and find what is wrong with it.")
 
@@ -53,7 +53,7 @@ def sign(
 
     Exits with 1, and writes nothing, if anything in DIR cannot be hashed.
     """
-    from gradward._provenance import signing, words
+    from gradward._data.provenance import signing, words
 
     with _rejection_fails(as_json), _progress() as progress:
         result = signing.sign(
@@ -98,7 +98,7 @@ def verify(
 
     Exits with 1 if either fails, and names each file that was added, removed, moved or changed.
     """
-    from gradward._provenance import verification, words
+    from gradward._data.provenance import verification, words
 
     with _rejection_fails(as_json), _progress() as progress:
         result = verification.verify(
@@ -134,10 +134,10 @@ def diff(
 
     Exits with 1 if their files differ.
     """
-    from gradward._provenance import words
-    from gradward._provenance.changes import compare, compare_origins
-    from gradward._provenance.manifest import read_manifest
-    from gradward._signing import load_public
+    from gradward._base.signing import load_public
+    from gradward._data.provenance import words
+    from gradward._data.provenance.changes import compare, compare_origins
+    from gradward._data.provenance.manifest import read_manifest
 
     keys = [load_public(file) for file in key] if key else None
     with _rejection_fails(as_json):
@@ -171,7 +171,7 @@ def _problems(problems: Mapping[str, str]) -> list[dict[str, str]]:
 
 @contextmanager
 def _rejection_fails(as_json: bool) -> Iterator[None]:
-    from gradward._provenance.envelope import RejectedManifest
+    from gradward._data.provenance.envelope import RejectedManifest
 
     try:
         yield

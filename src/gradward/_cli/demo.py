@@ -9,10 +9,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from gradward._base.errors import ConfigError
 from gradward._cli.options import DataDir, Json, Seed, check_out
 from gradward._cli.output import SIGNALLED, console, print_json, say
-from gradward._demo.plan import Plan, default_attackers, default_workers, shape_of
-from gradward._errors import ConfigError
+from gradward._sim.demo.plan import Plan, default_attackers, default_workers, shape_of
 
 
 def demo(
@@ -87,7 +87,7 @@ def demo(
             "The demo needs Linux or macOS, to end its processes as a group. On Windows, run it under WSL, "
             "or try `gradward arena`."
         )
-    from gradward._demo import result
+    from gradward._sim.demo import result
 
     if workers is None:
         workers = default_workers(topology, secure_groups)
@@ -114,7 +114,7 @@ def demo(
         check_out(out, result.FILE_NAME, "report.html")
     # There is nothing to tidy yet, and a KeyboardInterrupt inside torch's import can be swallowed or abort.
     with _on_signal(_exit_at_once):
-        from gradward._demo import display, preflight, supervisor
+        from gradward._sim.demo import display, preflight, supervisor
 
         plan = preflight.checked(plan)
     if out is not None:
@@ -136,7 +136,7 @@ def demo(
     else:
         display.show_result(found, console())
     if out is not None:
-        from gradward._report import write_report
+        from gradward._evidence.report import write_report
 
         say(f"Saved {found.save(out)}")
         logs = out / "rank-0" if plan.shape == "gossip" else out  # There, each rank keeps its own.

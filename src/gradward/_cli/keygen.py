@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from gradward._base.text import printable
 from gradward._cli.options import Json
 from gradward._cli.output import print_json, print_lines
-from gradward._text import printable
 
 
 def keygen(
@@ -15,7 +15,7 @@ def keygen(
     as_json: Json = False,
 ) -> None:
     """Make a signing key: KEY for whoever signs, and KEY.pub for whoever verifies."""
-    from gradward._signing import fingerprint, write_pair
+    from gradward._base.signing import fingerprint, write_pair
 
     public_file, public = write_pair(key)
     if as_json:

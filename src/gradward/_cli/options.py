@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gradward._errors import ConfigError
+from gradward._base.errors import ConfigError
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Fixes the random choices.")]

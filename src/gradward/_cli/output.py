@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from gradward._text import printable
+from gradward._base.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -25,7 +25,7 @@ def report(
     Exits with 1 if the audit log does not verify. The page is written all the same.
     The exit code is not an answer: a named worker, "Cannot tell" and an unauthenticated log give 0.
     """
-    from gradward._report import destination, write_report
+    from gradward._evidence.report import destination, write_report
 
     if out or run.is_dir():
         page = destination(run, out)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gradward._base.errors import ConfigError
+from gradward._base.text import plural, printable
 from gradward._cli.options import Json, Seed, check_out
 from gradward._cli.output import FAILED, print_json, print_lines, say
-from gradward._errors import ConfigError
-from gradward._text import plural, printable
 
 if TYPE_CHECKING:
-    from gradward._scan import Finding, Scan
+    from gradward._data.scanner import Finding, Scan
 
 _SHOWN = 5
 
@@ -70,9 +70,9 @@ def scan(
     Exits with 1 if there are findings, other than the minor ones that clean data has too, or if a test
     could not run.
     """
-    from gradward import _scan
-    from gradward._intake.images import MAX_PIXELS
-    from gradward._scan.findings import EXCLUDED, kinds_in, usual_kinds
+    from gradward._data import scanner as _scan
+    from gradward._data.intake.images import MAX_PIXELS
+    from gradward._data.scanner.findings import EXCLUDED, kinds_in, usual_kinds
 
     excluded = kinds_in(exclude or EXCLUDED)
     failing = kinds_in(fail_on) if fail_on else ()
@@ -108,7 +108,7 @@ def scan(
 
 
 def _check_out(out: Path, data: Path) -> None:
-    from gradward._scan.result import FILES
+    from gradward._data.scanner.result import FILES
 
     check_out(out, *FILES)
     if (

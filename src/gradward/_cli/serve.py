@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+from gradward._base.errors import ConfigError
+from gradward._base.text import printable
 from gradward._cli.options import Json
 from gradward._cli.output import COULD_NOT_GO_ON, print_json, print_lines, say
-from gradward._errors import ConfigError
-from gradward._text import printable
 
 _UNSAID = "metric", "job_failed"  # Too many; and the last message, which says the same.
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gradward._base.text import plural, printable
 from gradward._cli.options import Json
 from gradward._cli.output import print_json, print_lines
-from gradward._text import plural, printable
 
 if TYPE_CHECKING:
-    from gradward._wireguard import Mesh
+    from gradward._deploy.wireguard import Mesh
 
 
 def wireguard(
@@ -30,7 +30,7 @@ def wireguard(
 
     Run it again when the list changes: the hosts that stay keep their keys and addresses.
     """
-    from gradward._wireguard import read_hosts, write_mesh
+    from gradward._deploy.wireguard import read_hosts, write_mesh
 
     mesh = write_mesh(read_hosts(hosts), out, subnet)
     if not as_json:

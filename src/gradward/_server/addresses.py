@@ -4,8 +4,8 @@ import contextlib
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from gradward._errors import ConfigError
-from gradward._live.addresses import is_host
+from gradward._base.errors import ConfigError
+from gradward._evidence.live.addresses import is_host
 
 DEFAULT_PORT = 7420
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import grpc
 
-from gradward._errors import ConfigError, RefusedError
-from gradward._identity import Credentials, ServerCheck, diagnose
-from gradward._protocol import wire
-from gradward._protocol.wire import Head
+from gradward._base.errors import ConfigError, RefusedError
+from gradward._base.text import printable
 from gradward._server.addresses import parse_address
-from gradward._text import printable
+from gradward._server.identity import Credentials, ServerCheck, diagnose
+from gradward._server.protocol import wire
+from gradward._server.protocol.wire import Head
 
 _OPTIONS = {
     "grpc.max_receive_message_length": wire.CHUNK,

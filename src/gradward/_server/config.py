@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gradward._aggregation.rule import Rule
-from gradward._attestation import Policy
-from gradward._errors import ConfigError, unknown
-from gradward._guard.settings import Settings, check_settings
-from gradward._live import Listener
-from gradward._live.listeners import Prometheus, Syslog, TensorBoard, Webhook
-from gradward._protocol.masked.masker import check_size
-from gradward._protocol.masked.terms import clash, group_terms
-from gradward._protocol.terms import Terms, tolerance_and_quorum
-from gradward._replay.terms import check_share, check_tolerance
+from gradward._base.errors import ConfigError, unknown
+from gradward._core.aggregation.rule import Rule
+from gradward._core.guard.settings import Settings, check_settings
+from gradward._core.replay.terms import check_share, check_tolerance
+from gradward._evidence.live import Listener
+from gradward._evidence.live.listeners import Prometheus, Syslog, TensorBoard, Webhook
 from gradward._server.addresses import DEFAULT_PORT, Address, parse_address
+from gradward._server.attestation import Policy
+from gradward._server.protocol.masked.masker import check_size
+from gradward._server.protocol.masked.terms import clash, group_terms
+from gradward._server.protocol.terms import Terms, tolerance_and_quorum
 from gradward._server.tables import Table, read_toml
 
 VERSION = 1

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from gradward._errors import ConfigError
-from gradward._protocol.limits import Crier
+from gradward._base.errors import ConfigError
 from gradward._server.addresses import Address
+from gradward._server.protocol.limits import RateLimitedLogger
 
 _LISTEN_SECONDS = 2.0
 _FIRST_BYTES = 64
@@ -15,7 +15,7 @@ _MOST_AT_ONCE = 32
 class DecoyEndpoint:
     """It says nothing, and has nothing to give."""
 
-    def __init__(self, address: Address, cry: Crier) -> None:
+    def __init__(self, address: Address, cry: RateLimitedLogger) -> None:
         self._address, self._cry, self._open = address, cry, 0
 
     async def start(self) -> asyncio.Server:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from gradward._errors import ConfigError, unknown
-from gradward._protocol.auditor import Auditor
-from gradward._protocol.learner import Learner
-from gradward._protocol.masked.terms import clash
-from gradward._replay.terms import check_replay
+from gradward._base.errors import ConfigError, unknown
+from gradward._base.user_code import blaming, load_function
+from gradward._core.replay.terms import check_replay
 from gradward._server.config import Config
-from gradward._user_code import blaming, load_function
+from gradward._server.protocol.auditor import Auditor
+from gradward._server.protocol.learner import Learner
+from gradward._server.protocol.masked.terms import clash
 
 _PARTS = ("model", "optimizer", "scheduler", "validation", "replay")
 _MAX_RISE = 0.5

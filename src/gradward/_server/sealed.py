@@ -12,11 +12,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from gradward._errors import ArtefactError
-from gradward._files import sync_folder
-from gradward._protocol.bodies import chunks
+from gradward._base.errors import ArtefactError
+from gradward._base.files import sync_folder
+from gradward._base.signing import Signer, fingerprint, signed_by
+from gradward._server.protocol.bodies import chunks
 from gradward._server.trees import Packer, unpack
-from gradward._signing import Signer, fingerprint, signed_by
 
 VERSION = "2"
 _READS = "1", VERSION  # The state of version 1 lacks some keys.

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from gradward._replay.dice import Dice
+from gradward._core.replay.seeder import ForwardSeeder
 
 
 class Seeding:
     def __init__(self, model: torch.nn.Module, weights: Sequence[torch.Tensor]) -> None:
-        self._weights, self._dice = weights, Dice(weights[0].device)
+        self._weights, self._dice = weights, ForwardSeeder(weights[0].device)
         self._versions: dict[int, int] = {}  # Of the gradients, as the latest backward pass left them.
         self._model, self.handles = model, list[torch.utils.hooks.RemovableHandle]()
 

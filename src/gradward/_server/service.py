@@ -7,14 +7,14 @@ from typing import Any
 
 import grpc
 
-from gradward._errors import ArtefactError, RefusedError
-from gradward._protocol import wire
-from gradward._protocol.coordinator import Coordinator
-from gradward._protocol.desk import Answer, Desk, Exchange
-from gradward._protocol.gate import Gate, Peer
-from gradward._protocol.office import ORDERS, Office
-from gradward._protocol.wire import Head
+from gradward._base.errors import ArtefactError, RefusedError
 from gradward._server.addresses import peer_address
+from gradward._server.protocol import wire
+from gradward._server.protocol.coordinator import Coordinator
+from gradward._server.protocol.desk import Answer, Desk, Exchange
+from gradward._server.protocol.gate import Gate, Peer
+from gradward._server.protocol.office import ORDERS, Office
+from gradward._server.protocol.wire import Head
 from gradward._server.stepper import Stepper
 from gradward._server.tls import Keyring
 

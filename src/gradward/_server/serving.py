@@ -16,29 +16,29 @@ from typing import Any
 
 import grpc
 
-from gradward._errors import ConfigError
-from gradward._guard.changing import ChangingGuard
-from gradward._guard.outputs import Outputs, check_outputs
-from gradward._protocol import wire
-from gradward._protocol.coordinator import Coordinator
-from gradward._protocol.desk import Desk
-from gradward._protocol.gate import Gate
-from gradward._protocol.learner import Learner
-from gradward._protocol.masked import terms as masked
-from gradward._protocol.masked.cards import CardReader
-from gradward._protocol.masked.coordinator import GroupCoordinator
-from gradward._protocol.masked.desk import GroupDesk
-from gradward._protocol.masked.guard import GroupGuard
-from gradward._protocol.members import Members
+from gradward._base.errors import ConfigError
+from gradward._base.signing import write_pair
+from gradward._core.guard.changing import ChangingGuard
+from gradward._core.guard.outputs import Outputs, check_outputs
 from gradward._server.addresses import Address
 from gradward._server.config import Config
 from gradward._server.decoy import DecoyEndpoint
 from gradward._server.factory import make_learner
+from gradward._server.protocol import wire
+from gradward._server.protocol.coordinator import Coordinator
+from gradward._server.protocol.desk import Desk
+from gradward._server.protocol.gate import Gate
+from gradward._server.protocol.learner import Learner
+from gradward._server.protocol.masked import terms as masked
+from gradward._server.protocol.masked.cards import CardReader
+from gradward._server.protocol.masked.coordinator import GroupCoordinator
+from gradward._server.protocol.masked.desk import GroupDesk
+from gradward._server.protocol.masked.guard import GroupGuard
+from gradward._server.protocol.members import Members
 from gradward._server.service import POLL_SECONDS, Service
 from gradward._server.stepper import Stepper
 from gradward._server.store import Store, checkpoints_in
 from gradward._server.tls import Keyring
-from gradward._signing import write_pair
 
 _TEND_SECONDS = 1.0
 _WARN_EVERY = 3600.0

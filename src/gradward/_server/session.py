@@ -12,14 +12,14 @@ from pathlib import Path
 
 import torch
 
-from gradward._attestation import Attester, attester_for
-from gradward._errors import ConfigError, GradwardError, QuorumError, RefusedError, WorkerLostError
-from gradward._privacy import Account
-from gradward._protocol.blueprint import Blueprint
-from gradward._protocol.bodies import Filler, chunks
-from gradward._protocol.masked.masker import Masker, Parcel
+from gradward._base.errors import ConfigError, GradwardError, QuorumError, RefusedError, WorkerLostError
+from gradward._base.text import printable
+from gradward._core.privacy import Account
+from gradward._server.attestation import Attester, attester_for
 from gradward._server.client import Client, LinkError
-from gradward._text import printable
+from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.bodies import Filler, chunks
+from gradward._server.protocol.masked.masker import Masker, Parcel
 
 _SHORT_CALL, _FAREWELL = 60.0, 2.0
 _AFTER_THE_END = 300.0
@@ -45,7 +45,7 @@ class Session:
     def __init__(
         self,
         client: Client,
-        blueprint: Blueprint,
+        blueprint: ModelSchema,
         masker: Masker,
         timeout: float,
         code: Path | None,

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from gradward._errors import ArtefactError, QuorumError
-from gradward._protocol.coordinator import Coordinator
+from gradward._base.errors import ArtefactError, QuorumError
+from gradward._server.protocol.coordinator import Coordinator
 from gradward._server.store import Store
 
 _LONGEST_NAP = 3600.0

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from gradward._errors import ArtefactError, ConfigError
-from gradward._events import Event
-from gradward._files import digest_of
-from gradward._protocol.bodies import chunks
-from gradward._protocol.coordinator import Coordinator
-from gradward._protocol.learner import Learner
+from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.events import Event
+from gradward._base.files import digest_of
+from gradward._base.signing import Signer
 from gradward._server.config import Keeping
+from gradward._server.protocol.bodies import chunks
+from gradward._server.protocol.coordinator import Coordinator
+from gradward._server.protocol.learner import Learner
 from gradward._server.sealed import read_sealed, write_sealed, write_tensors
-from gradward._signing import Signer
 
 MODEL = "model.safetensors"
 _ROSTER = "roster.safetensors"

@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from gradward._errors import ConfigError, unknown
-from gradward._files import decoded, read_typed
-from gradward._identity import durations
-from gradward._identity.identity import LONGEST_NAME
-from gradward._text import printable
+from gradward._base.errors import ConfigError, unknown
+from gradward._base.files import decoded, read_typed
+from gradward._base.text import printable
+from gradward._server.identity import durations
+from gradward._server.identity.identity import LONGEST_NAME
 
 _MISSING: Any = object()
 _HINTS = (

@@ -7,10 +7,10 @@ from typing import Any
 
 import grpc
 
-from gradward._errors import ConfigError, GradwardError, RefusedError
-from gradward._identity import Authority, Credentials, Identity, Trust
-from gradward._identity.encoding import certificates
+from gradward._base.errors import ConfigError, GradwardError, RefusedError
 from gradward._server.config import Tls
+from gradward._server.identity import Authority, Credentials, Identity, Trust
+from gradward._server.identity.encoding import certificates
 
 _EARLIEST_RENEWAL = 0.5  # Of a certificate's life. Workers ask at two thirds.
 

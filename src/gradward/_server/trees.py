@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradward._errors import ConfigError
+from gradward._base.errors import ConfigError
 
 
 class Packer:

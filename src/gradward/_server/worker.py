@@ -11,13 +11,13 @@ from typing import Any, Self
 
 import torch
 
-from gradward._errors import ConfigError, RefusedError
-from gradward._guard import readings
-from gradward._privacy import account_of
-from gradward._protocol import spending
-from gradward._protocol.blueprint import Blueprint
-from gradward._protocol.masked.masker import Masker, check_size
+from gradward._base.errors import ConfigError, RefusedError
+from gradward._core.guard import readings
+from gradward._core.privacy import account_of
 from gradward._server.client import Client
+from gradward._server.protocol import spending
+from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.masked.masker import Masker, check_size
 from gradward._server.seeding import Seeding
 from gradward._server.session import Session
 
@@ -44,7 +44,7 @@ def connect(
     If the job asks for attestation, `code` is what to measure and `tpm` says where the TPM is. With
     `secure_groups`, the gradient leaves only under masks, in a group of at least that many workers.
     """
-    blueprint = Blueprint.of(model)
+    blueprint = ModelSchema.of(model)
     account = account_of(model, optimizer)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
@@ -76,7 +76,7 @@ def connect(
 class Link:
     """A worker's place in a job. It is closed at the end of the process, or of a `with` block."""
 
-    def __init__(self, session: Session, blueprint: Blueprint, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, session: Session, blueprint: ModelSchema, optimizer: torch.optim.Optimizer) -> None:
         self._session, self._blueprint, self._optimizer = session, blueprint, optimizer
         self._weights = blueprint.tensors("trained")
         self._trained = set(map(id, self._weights))

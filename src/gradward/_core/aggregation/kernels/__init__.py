@@ -1,0 +1,83 @@
+"""The passes over rows that every rule is made of, compiled for the CPU, in torch elsewhere, or in Triton."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from gradward._base.errors import ConfigError, unknown
+from gradward._core.aggregation.kernels import portable
+from gradward._core.aggregation.kernels.block import Block, Folding, Measure, Mixing, Window
+
+VARIABLE = "GRADWARD_KERNELS"
+
+
+class Kernels(Protocol):
+    """A value that is not finite in any row that a kernel reads makes its result not finite."""
+
+    def measure(self, block: Block, kind: Measure) -> torch.Tensor:
+        """Sums across the columns, in float64."""
+
+    def mixer(self, mixing: Mixing) -> Callable[[Block, torch.Tensor], None]:
+        """A function that writes the mixed rows of a block to a matrix."""
+
+    def window(self, block: Block, span: Window, out: torch.Tensor) -> None:
+        """Write one order statistic for each column to `out`."""
+
+    def mixed_window(self, mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor], None] | None:
+        """A function that does `mixer` and then `window` in one pass, if there is a kernel for that."""
+
+    def sketch(self, block: Block, folding: Folding, out: torch.Tensor) -> None:
+        """Add each row's sketch to the float64 matrix `out`."""
+
+    def reads_in_place(self, data: torch.Tensor) -> bool:
+        """Whether a pass over `data` needs no memory in proportion to it."""
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    """The default for the device, unless the environment names others. Those run, or it is an error."""
+    choice = os.environ.get(VARIABLE)
+    if not choice:
+        return _for_cpu() if device.type == "cpu" else portable
+    if choice == "portable":
+        return portable
+    if choice == "triton":
+        return _in_triton(device)
+    raise unknown(f"value of {VARIABLE}:", choice, ("portable", "triton"))
+
+
+def _in_triton(device: torch.device) -> Kernels:
+    try:
+        from gradward._core.aggregation.kernels import gpu
+    except ImportError as error:
+        raise ConfigError(
+            f"{VARIABLE}=triton needs Triton, which cannot be imported ({error}). "
+            f"Unset {VARIABLE}, or on Linux: pip install 'gradward[triton]'"
+        ) from error
+    if device.type != "cuda" and not gpu.INTERPRETED:
+        raise ConfigError(
+            f"{VARIABLE}=triton needs rows on a CUDA device, and these are on {device}. Move them, unset "
+            f"{VARIABLE}, or start Python with TRITON_INTERPRET=1 to try the kernels slowly on the CPU."
+        )
+    return gpu
+
+
+@functools.cache
+def _for_cpu() -> Kernels:
+    try:
+        import llvmlite.binding
+
+        from gradward._core.aggregation.kernels import compiled
+
+        llvmlite.binding.check_jit_execution()
+    except (ImportError, OSError) as error:
+        logging.getLogger("gradward").warning(
+            "gradward cannot run compiled kernels here (%s). The rules give the same results through "
+            "plain torch operations, many times slower.",
+            error,
+        )
+        return portable
+    return compiled

@@ -1,0 +1,172 @@
+"""The kernels for CUDA devices: lays out each job, and hands it to Triton.
+
+How columns are split among programs depends on shape and alignment alone, and no kernel adds
+atomically, so the same input gives the same bits.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from gradward._core.aggregation.kernels import portable, tl_measure, tl_mix, tl_sketch, tl_window
+from gradward._core.aggregation.kernels.block import (
+    CELL_STEP,
+    SEGMENT,
+    Block,
+    Folding,
+    Indices,
+    Measure,
+    Mixing,
+    Window,
+)
+from gradward._core.aggregation.kernels.ir_window import exchanges_for
+from gradward._core.aggregation.kernels.transfer import to_device
+
+INTERPRETED = not isinstance(tl_mix.mix, triton.JITFunction)
+# More rows than this do not fit in a thread's registers, and are sorted by the portable kernel.
+SORTED_ROWS = 64
+
+_WARP, _THREADS = 32, 128
+_GROUP = 8  # Rows whose 36 sums fit in a thread's registers. More rows go in pairs of half groups.
+_PROGRAMS = 2048  # Several times what the largest cards run at once.
+_LEAST_TILES = 4  # For each program, against the cost of writing its sums.
+
+
+def measure(block: Block, kind: Measure) -> torch.Tensor:
+    block, n = _readable(block), len(block.index)
+    side = n if n <= _GROUP else _GROUP // 2
+    groups, each = _count(n, side), 2 if block.data.dtype == torch.float64 else 4
+    tasks, shape = (groups, (groups * side,)) if kind == "norms" else (groups**2, (groups * side,) * 2)
+    parts = max(
+        1, min(_PROGRAMS // groups, 4 * _PROGRAMS // tasks, block.width // (_LEAST_TILES * _THREADS * each))
+    )
+    sums = block.data.new_empty((parts, *shape), dtype=torch.float64)
+    _launch(
+        tl_measure.measure,
+        (tasks, parts),
+        block,
+        np.resize(block.index, groups * side),
+        (block.origin, sums, groups),
+        KIND=kind,
+        SIDE=side,
+        SEVERAL=groups > 1,
+        THREADS=_THREADS,
+        EACH=each,
+        ALIGNED=not (block.data.data_ptr() % 16 or block.data.stride(0) % 16 or block.width % 16),
+    )
+    return sums.sum(0)[(slice(n),) * len(shape)]
+
+
+def mixer(mixing: Mixing) -> Callable[[Block, torch.Tensor], None]:
+    if mixing.careful:
+        return portable.mixer(mixing)
+    used = mixing.weights != 0
+    sources, tile = used.nonzero()[1], 8 * _THREADS
+    starts = np.concatenate([[0], used.sum(1).cumsum()]).astype(np.int64)
+    weights = np.concatenate([mixing.weights[used], mixing.divisors]).astype(np.float64)
+
+    def mix(block: Block, out: torch.Tensor) -> None:
+        block = _readable(block)
+        tables = to_device(starts, out.device), to_device(weights, out.device)
+        fields = block.origin, out, out.stride(0), len(out), *tables
+        _launch(
+            tl_mix.mix,
+            (len(out) * _count(block.width, tile),),
+            block,
+            block.index[sources],
+            fields,
+            TILE=tile,
+        )
+
+    return mix
+
+
+def window(block: Block, span: Window, out: torch.Tensor) -> None:
+    n = len(block.index)
+    if n > SORTED_ROWS:
+        return portable.window(block, span, out)
+    # A thread takes as many columns as one 16-byte load brings, or as 64 registers hold.
+    size = block.data.element_size()
+    tile = _THREADS * max(1, min(16 // size, 256 // (triton.next_power_of_2(n) * max(size, 4))))
+    _launch(
+        tl_window.window,
+        (_count(block.width, tile),),
+        _readable(block),
+        block.index,
+        (out,),
+        N=n,
+        NETWORK=exchanges_for(n, span),
+        LOW=span.low,
+        HIGH=span.high,
+        NEAREST=span.nearest,
+        TILE=tile,
+    )
+
+
+def mixed_window(mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor], None] | None:
+    return None
+
+
+def sketch(block: Block, folding: Folding, out: torch.Tensor) -> None:
+    n, cells = out.shape
+    places, groups = (cells - SEGMENT) // CELL_STEP + 1, _count(n, _GROUP)
+    rows = _count(n, groups)
+    parts = max(1, min(_PROGRAMS // (places * groups), len(folding.places) // (_LEAST_TILES * places)))
+    firsts, order = folding.places[:, 1].int().sort(stable=True)
+    edges = torch.arange(0, (places + 1) * CELL_STEP, CELL_STEP, dtype=torch.int32, device=out.device)
+    sums = out.new_zeros((parts, groups * rows, places, SEGMENT))
+    _launch(
+        tl_sketch.sketch,
+        (places, parts, groups),
+        _readable(block),
+        np.resize(block.index, groups * rows),
+        (folding.signs, folding.places, order, torch.searchsorted(firsts, edges), sums),
+        threads=SEGMENT // 4,
+        ROWS=rows,
+        SEGMENT=SEGMENT,
+    )
+    overlapped = torch.nn.functional.fold(sums.sum(0)[:n].mT, (1, cells), (1, SEGMENT), stride=(1, CELL_STEP))
+    out += overlapped.view(n, cells)
+
+
+def reads_in_place(data: torch.Tensor) -> bool:
+    # Rows of float64 and too many rows reach portable kernels, which copy what they are given.
+    return _adjacent(data) and data.dtype != torch.float64 and len(data) <= SORTED_ROWS
+
+
+def _launch(
+    kernel: Any,
+    grid: tuple[int, ...],
+    block: Block,
+    index: Indices,
+    fields: tuple[Any, ...],
+    threads: int = _THREADS,
+    **constants: Any,
+) -> None:
+    data = block.data
+    rows = to_device(index.astype(np.int64), data.device)
+    # Triton launches on the current device, wherever the tensors are. Its interpreter computes in NumPy.
+    place: contextlib.AbstractContextManager[Any]
+    place = np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(data.device)
+    options = {"num_warps": threads // _WARP, "enable_fp_fusion": True}
+    with place:
+        kernel[grid](data, data.stride(0), rows, block.width, *fields, **constants, **options)
+
+
+def _adjacent(data: torch.Tensor) -> bool:
+    return data.stride(-1) == 1 and not data.is_neg()
+
+
+def _readable(block: Block) -> Block:
+    def plain(data: torch.Tensor) -> torch.Tensor:
+        return data if _adjacent(data) else data.resolve_neg().contiguous()
+
+    return Block(plain(block.data), block.index, None if block.origin is None else plain(block.origin))
+
+
+def _count(items: int, size: int) -> int:
+    return -(-items // size)

@@ -1,0 +1,89 @@
+"""Rules that choose rows by their distances to each other: one pass to measure, one to mix."""
+
+import numpy as np
+import torch
+
+from gradward._base.errors import QuorumError
+from gradward._core.aggregation.kernels.block import Floats, Indices
+from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rules.coordinate import middle
+from gradward._core.aggregation.turn import Turn
+
+
+def squared_distances(rows: Rows) -> Floats:
+    """In a unit that suits the majority of the rows."""
+    squares = rows.distances()
+    squared = squares.squared(squares.typical_unit())
+    # A sum over ranks may add the two halves in different orders, and rounding must not settle a tie.
+    symmetric: Floats = np.minimum(squared, squared.T)
+    return symmetric
+
+
+def nearest_first(distances: Floats) -> Indices:
+    """For each row, all rows by distance. Of two equally far, the one nearer the rest comes first."""
+    central = np.argsort(np.sort(distances)[:, : len(distances) // 2 + 1].sum(1), kind="stable")
+    return central[np.argsort(distances[:, central], kind="stable")]
+
+
+def krum(rows: Rows, turn: Turn) -> torch.Tensor:
+    """The row with the least sum of squared distances to its n - f - 2 nearest others. Needs n >= 2f + 3.
+
+    It throws away the other rows' work, and identical bad rows vouch for each other.
+    """
+    return multi_krum(rows, turn, m=1)
+
+
+def multi_krum(rows: Rows, turn: Turn, m: int | None = None) -> torch.Tensor:
+    """The mean of the m rows that Krum scores best, n - f by default. Needs n >= 2f + 3.
+
+    Rows just inside the honest spread (`min_sum`) are chosen ahead of honest ones.
+    """
+    ordered = np.sort(squared_distances(rows))[:, 1:]
+    return rows.average_of(_best(ordered, rows.n - turn.f - 2, min(m or rows.n, rows.n - turn.f)))
+
+
+def bulyan(rows: Rows, turn: Turn) -> torch.Tensor:
+    """Pick n - 2f rows by repeated Krum, then average the n - 4f values nearest each column's median.
+
+    Needs n >= 4f + 3. Choosing costs n cubed. `alie` biases it.
+    """
+    if not turn.f:
+        return rows.average(np.ones(rows.n))
+    distances = squared_distances(rows)
+    np.fill_diagonal(distances, -1)
+    others = np.argsort(distances)[:, 1:]
+    ordered = np.take_along_axis(distances, others, axis=1)
+    left, picked = np.arange(rows.n), []
+    for _ in range(rows.n - 2 * turn.f):
+        best = _best(ordered, max(1, len(left) - turn.f - 2), 1)[0]
+        picked.append(left[best])
+        stays = others != left[best]
+        stays[best] = False
+        left = np.delete(left, best)
+        others, ordered = others[stays].reshape(len(left), -1), ordered[stays].reshape(len(left), -1)
+    return rows.select(np.sort(picked)).window(middle(len(picked), nearest=rows.n - 4 * turn.f))
+
+
+def monna(rows: Rows, turn: Turn, own: int = 0) -> torch.Tensor:
+    """The mean of the n - f rows nearest that of worker `own`. Needs n > 2f, and that worker honest."""
+    mine = np.flatnonzero(turn.senders == own)
+    if not len(mine):
+        raise QuorumError(
+            f"Rule monna trusts the row at position {own}, and that row is missing or was dropped. "
+            "Set own= to the position of a worker that you trust."
+        )
+    return rows.average_of(nearest_first(squared_distances(rows))[mine[0], : rows.n - turn.f])
+
+
+def _best(ordered: Floats, neighbours: int, count: int) -> Indices:
+    """The rows of least Krum score, given each one's distances to the others in ascending order.
+
+    Two rows that are each other's only neighbour always tie. The further neighbours settle it, so that
+    a low rank is no advantage.
+    """
+    scores = ordered[:, :neighbours].sum(1)
+    close = np.flatnonzero(scores <= np.partition(scores, count - 1)[count - 1])
+    if len(close) == count:
+        return close
+    best: Indices = close[np.lexsort((*ordered[close, neighbours:].T[::-1], scores[close]))[:count]]
+    return best

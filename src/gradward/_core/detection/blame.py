@@ -1,0 +1,76 @@
+"""Which parameters a bad row affects most. Worked out only when there is a suspect."""
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from gradward._core.aggregation.kernels.block import Block, Flags, Floats
+from gradward._core.aggregation.rows import Rows
+
+_SHOWN = 3
+_RANGES = 16
+
+
+def column_ranges(width: int) -> dict[str, int]:
+    """Stand-ins for parameters, when a guard was told of none."""
+    edges = np.unique(np.linspace(0, width, _RANGES + 1).astype(int))
+    return {f"columns {a} to {b - 1}": int(b - a) for a, b in pairwise(edges)}
+
+
+def not_finite(rows: Rows, worker: int, parameters: Mapping[str, int]) -> tuple[int, tuple[str, ...]]:
+    """How many values of the worker's row are not finite, and the parameters with the most."""
+    row = _row(rows, worker)
+    counts = _by_parameter(row, parameters, lambda block, _: (~block.picked().isfinite()).sum(1))[:, 0]
+    return int(counts.sum()), _worst(parameters, counts)
+
+
+def most_changed(
+    rows: Rows, worker: int, parameters: Mapping[str, int], centre: torch.Tensor
+) -> tuple[str, ...]:
+    """The parameters where the worker's row is furthest from `centre`, for their number of values."""
+
+    def gap(block: Block, columns: slice) -> torch.Tensor:
+        return (block.picked().double() * 2.0**-64 - centre[columns].double() * 2.0**-64).abs().sum(1)
+
+    sums = _by_parameter(_row(rows, worker), parameters, gap)[:, 0]
+    return _worst(parameters, sums / np.maximum(list(parameters.values()), 1))
+
+
+def touched(rows: Rows, parameters: Mapping[str, int]) -> Flags:
+    """For each parameter and row, whether any of its values is not zero."""
+    lengths = _by_parameter(rows, parameters, lambda block, _: rows.kernels.measure(block, "norms"), False)
+    return lengths > 0
+
+
+def _by_parameter(
+    rows: Rows,
+    parameters: Mapping[str, int],
+    part: Callable[[Block, slice], torch.Tensor],
+    copied: bool = True,
+) -> Floats:
+    """Sum `part` over each parameter's columns on all shards, into one line of n numbers each."""
+    ends = np.cumsum(list(parameters.values()))
+    sums = torch.zeros((len(ends), rows.n), dtype=torch.float64, device=rows.device)
+    starts = np.cumsum([0, *(length for _, length in rows.layout.runs)])
+    for columns, block in rows.pieces(copied):
+        here = columns.start
+        while here < columns.stop:
+            run = int(np.searchsorted(starts, here, side="right")) - 1
+            column = rows.layout.runs[run][0] + here - starts[run]
+            parameter = int(np.searchsorted(ends, column, side="right"))
+            stop = int(min(columns.stop, starts[run + 1], here + ends[parameter] - column))
+            values = block.data[:, here - columns.start : stop - columns.start]
+            sums[parameter] += part(Block(values, block.index), slice(here, stop))
+            here = stop
+    return rows.total(sums).cpu().numpy()
+
+
+def _row(rows: Rows, worker: int) -> Rows:
+    return rows.select(np.array([worker]))
+
+
+def _worst(parameters: Mapping[str, int], amounts: Floats) -> tuple[str, ...]:
+    names = list(parameters)
+    return tuple(names[i] for i in np.argsort(-amounts, kind="stable")[:_SHOWN] if amounts[i] > 0)

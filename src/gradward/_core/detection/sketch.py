@@ -1,0 +1,44 @@
+"""Short, keyed stand-ins for rows, so that history costs the same for any model."""
+
+import hashlib
+
+import numpy as np
+import torch
+
+from gradward._core.aggregation.kernels.block import CELL_STEP, SEGMENT, Folding
+from gradward._core.aggregation.kernels.transfer import to_device
+from gradward._core.aggregation.rows import Rows
+
+_SIGNS = 2048  # Few enough to stay in the first-level cache.
+
+
+class Sketcher:
+    """Folds rows into `cells` numbers each. Without the key, nobody can aim at what the fold loses."""
+
+    def __init__(self, key: bytes, cells: int) -> None:
+        self.key, self.cells = key, cells
+        self._folding: Folding | None = None
+
+    def __call__(self, rows: Rows) -> torch.Tensor:
+        folding = self._drawn(sum(-(-block.shape[1] // SEGMENT) for block in rows.blocks), rows.device)
+        laps = -(-(self.cells + SEGMENT) // self.cells)
+        out = torch.zeros((rows.n, laps * self.cells), dtype=torch.float64, device=rows.device)
+        done = 0  # Pieces end on whole segments, except where a block ends.
+        for _, piece in rows.pieces():
+            first, done = done, done - (-piece.width // SEGMENT)
+            rows.kernels.sketch(piece, Folding(folding.signs, folding.places[first:done]), out)
+        return out.view(rows.n, laps, self.cells).sum(1)
+
+    def _drawn(self, segments: int, device: torch.device) -> Folding:
+        known = self._folding
+        if known is None or len(known.places) < segments or known.places.device != device:
+            count = _SIGNS + SEGMENT
+            drawn = np.frombuffer(hashlib.shake_256(self.key).digest(2 * count + 4 * segments), dtype="<u2")
+            places = (
+                drawn[count:].reshape(segments, 2)
+                % np.array([_SIGNS, self.cells // CELL_STEP])
+                * [1, CELL_STEP]
+            )
+            signs = np.where(drawn[:count] & 1, 1.0, -1.0)
+            known = self._folding = Folding(to_device(signs, device), to_device(places, device))
+        return known

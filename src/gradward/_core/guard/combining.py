@@ -1,0 +1,111 @@
+"""Makes the update, once it is settled whose rows count."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gradward._core.aggregation.kernels.block import Flags, Floats
+from gradward._core.aggregation.layout import Layout
+from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rule import Rule
+from gradward._core.aggregation.rules.instant import FAR
+from gradward._core.aggregation.turn import Turn
+from gradward._core.detection.history import History
+from gradward._core.guard.measurements import StepMeasurements
+from gradward._core.guard.momentum import Momentum, advanced
+from gradward._core.guard.settings import Settings
+
+MEDIAN = Rule("median")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a static rule is to run."""
+
+    rule: Rule
+    f: int
+    counted: Flags
+
+
+def choose(settings: Settings, present: Flags, usable: Flags, named: Flags, f: int) -> Choice:
+    """`f` is how many of the `usable` rows may be bad. A verdict may be wrong, so it does not lower that.
+
+    If the rule cannot withstand f without the named workers' rows, they stay in, and it outvotes them.
+    """
+    rule, usable = settings.rule, present & usable
+    count, counted = int(usable.sum()), usable & ~named
+    f = min(f, rule._most(count) or 0)
+    if rule.needs(f) > counted.sum():
+        counted = usable
+    return Choice(rule if rule.needs(f) <= count else MEDIAN, f, counted)
+
+
+def apply_rule(
+    rule: Rule,
+    measured: StepMeasurements,
+    turn: Turn,
+    decay: float,
+    before: Momentum | None,
+    cap: float | None,
+) -> tuple[torch.Tensor, Momentum | None]:
+    """The update, at the rows' own loss scale. State and radii are in unscaled units.
+
+    `cap` is as `length_cap` gives it, if the rows must be clipped.
+    """
+    rows, momentum, scale = measured.rows, None, measured.scale or 1.0
+    if decay:
+        momentum = advanced(before, rows, turn.senders, decay, scale)
+        rows = momentum.rows(rows).select(turn.senders)
+    elif scale != 1 and (rule._uses("centered_clipping") or "radius=" in rule.name):
+        rows = rows.select(turn.senders).scaled(np.full(len(turn.senders), 1 / scale))
+    else:
+        rows, scale = rows.select(turn.senders), 1.0
+    if cap is not None:
+        rows = clipped(rows, np.ones(rows.n, dtype=bool), cap - math.log2(scale))
+    update = rule._apply(rows, turn)
+    return (update if scale == 1 else update * scale).to(measured.rows.dtype), momentum
+
+
+def weighted_mean(
+    rows: Rows, weights: Floats, rare_weights: Floats, sizes: Sequence[int], rare: Floats
+) -> torch.Tensor:
+    """The columns of the `rare` parameters are averaged with weights of their own."""
+    update = rows.average(weights)
+    if rare.any() and not np.array_equal(weights, rare_weights):
+        other, ends = rows.average(rare_weights), np.cumsum(sizes)
+        for index in np.flatnonzero(rare).tolist():
+            for columns in _held(rows.layout, ends[index] - sizes[index], ends[index]):
+                update[columns] = other[columns]
+    return update
+
+
+def _held(layout: Layout, start: int, stop: int) -> Iterator[slice]:
+    offset = 0
+    for first, length in layout.runs:
+        low, high = max(start, first), min(stop, first + length)
+        if low < high:
+            yield slice(offset + low - first, offset + high - first)
+        offset += length
+
+
+def length_cap(measured: StepMeasurements, usable: Flags, f: int, history: History) -> float:
+    """For when the honest rows may be no majority: log2 of a length that bad ones cannot raise.
+
+    That is three times the longest typical row of the run, or the shortest row now if that is longer and
+    there are more than `f`.
+    """
+    lengths, known = measured.rows.norms().log2(), history.peak[history.seen > 0] / math.log(4)
+    lengths = lengths[usable & np.isfinite(lengths)]
+    if len(lengths) > f or (len(lengths) and not len(known)):
+        known = np.append(known, lengths.min())
+    return float(known.max(initial=-math.inf)) + math.log2(FAR) / 2
+
+
+def clipped(rows: Rows, counted: Flags, cap: float) -> Rows:
+    """The `counted` rows, each cut to a length of 2 ** cap."""
+    with np.errstate(invalid="ignore"):
+        factors = np.where(counted, np.exp2(np.fmin(cap - rows.norms().log2(), 0)), 0)
+    return rows.scaled(factors) if factors[counted].min() < 1 else rows

@@ -1,0 +1,146 @@
+"""Follows a guard from step to step: the record of each, the model's health, and the checkpoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradward._base.errors import GradwardError
+from gradward._base.events import Event
+from gradward._core.aggregation.kernels.block import Flags, Floats
+from gradward._core.aggregation.kernels.transfer import to_device
+from gradward._core.guard import statistics
+from gradward._core.guard.budgets import Budgets
+from gradward._core.guard.checkpoint_history import CheckpointHistory
+from gradward._core.guard.engine import Engine, Outcome
+from gradward._core.guard.loss_monitor import LossMonitor
+from gradward._core.guard.readings import COLUMNS, Value
+from gradward._core.guard.recorder import Recorder
+
+MOMENTS = 3
+
+
+class Monitor:
+    """`tracks` says whether anyone records this guard's steps, on this rank or another."""
+
+    def __init__(self, recorder: Recorder | None = None, tracks: bool = False) -> None:
+        self.recorder, self.tracks = recorder or Recorder(), tracks
+        self.loss_monitor, self.checkpoint_history = LossMonitor(), CheckpointHistory()
+        self.budgets = Budgets()
+        self._moments: torch.Tensor | None = None
+        self._heard: dict[str, float] = {}  # For the next step's record.
+        self._absent: set[int] = set()
+        self._left_out: set[int] = set()  # Of any backward pass of the latest step,
+        self._always_out: set[int] = set()  # and of all of them.
+        self._refusing = False
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "vitals": self.loss_monitor.state(),
+            "way_back": self.checkpoint_history.state(),
+            "origin": self.recorder.origin,
+        }
+
+    def resume(self, loss_monitor: LossMonitor, checkpoint_history: CheckpointHistory) -> None:
+        self.loss_monitor, self.checkpoint_history, self._moments, self._heard = (
+            loss_monitor,
+            checkpoint_history,
+            None,
+            {},
+        )
+
+    def extra_sums(
+        self, device: torch.device, shard: int = 0, shards: int = 0, line: Mapping[int, Value] | None = None
+    ) -> torch.Tensor:
+        """What is to be summed over the shards along with the step: a table of readings, then moments."""
+        line = line or {}
+        numbers, first = np.zeros(shards * COLUMNS + MOMENTS), shard * COLUMNS
+        for column, value in line.items():
+            if not isinstance(value, torch.Tensor):
+                numbers[first + column] = value
+        extra_sums = to_device(numbers, device)
+        for column, value in line.items():
+            if isinstance(value, torch.Tensor):
+                extra_sums[first + column] = value
+        if self._moments is not None:
+            extra_sums[-MOMENTS:], self._moments = self._moments, None
+        return extra_sums
+
+    @staticmethod
+    def table(outcome: Outcome) -> Floats:
+        return outcome.measured.extra_sums[:-MOMENTS].reshape(-1, COLUMNS)
+
+    def hear(self, engine: Engine, table: Floats, present: Flags, step: int) -> float | None:
+        """Returns the median loss, if most workers gave one."""
+        heard = self.loss_monitor.hear(
+            table, present & ~engine.roster.flags(engine.roster.proven), engine.roster, step
+        )
+        if heard.metric is not None:
+            self.recorder.tell(heard.metric)
+        for name, value in ("loss", heard.loss), ("lr", heard.rate):
+            if value is not None:
+                self._heard[name] = statistics.short(value)
+        return heard.loss
+
+    def after_step(self, engine: Engine, outcome: Outcome, sketched: bool = False) -> None:
+        step, measured, self._refusing = engine.steps - 1, outcome.measured, False
+        left_out = set((outcome.weights == 0).nonzero()[0].tolist())
+        if measured.same_step:
+            self._after_further_pass(engine, outcome, left_out)
+            return
+        heard, self._heard = self._heard, {}
+        self._left_out = self._always_out = left_out
+        if self.budgets.is_due(step):
+            self.tell_budgets(step)
+            if engine.settings.iid and (odd := self.budgets.unequal(engine.settings.workers)):
+                engine.roster.notice("unequal_noise", step, odd)
+        if not self.tracks:
+            return
+        if self.recorder.closed:
+            engine.roster.notice("closed", step)
+        self._note_attendance(engine, set((~measured.present).nonzero()[0].tolist()), step)
+        if self.recorder.wants_steps:
+            data = self._step_data(engine, outcome) | heard
+            if measured.extra_sums[-MOMENTS]:
+                data |= statistics.moments(*measured.extra_sums[-MOMENTS:].tolist())
+            self.recorder.record(Event("step", step, "", engine.roster.names(sorted(left_out)), data))
+        if step % statistics.MOMENTS_EVERY == 0 and not (outcome.skip or sketched):
+            update = measured.rows.average(outcome.weights) if outcome.update is None else outcome.update
+            self._moments = statistics.partial_moments(update, outcome.scale or 1.0)
+
+    def tell_budgets(self, step: int) -> None:
+        if (event := self.budgets.news(step)) is not None:
+            self.recorder.tell(event)
+
+    def note_refusal(self, error: GradwardError, step: int) -> None:
+        """The error reaches the caller, so it is not logged as well. A run of them is recorded once."""
+        if not self._refusing:
+            self._refusing = True
+            data = {"error": type(error).__name__}
+            self.recorder.record(Event("refused", step, str(error), data=data), shared=False)
+
+    def _after_further_pass(self, engine: Engine, outcome: Outcome, left_out: set[int]) -> None:
+        """A step has one record, from its first pass, and one more for each that changes who had a part."""
+        others, counted = left_out - self._left_out, self._always_out - left_out
+        if (others or counted) and self.tracks and self.recorder.wants_steps:
+            data = self._step_data(engine, outcome) | {"pass": engine.passes[0]}
+            if counted:
+                data["counted"] = list(engine.roster.names(sorted(counted)))
+            self.recorder.record(
+                Event("step", engine.steps - 1, "", engine.roster.names(sorted(others)), data)
+            )
+        self._left_out, self._always_out = self._left_out | left_out, self._always_out & left_out
+
+    def _step_data(self, engine: Engine, outcome: Outcome) -> dict[str, Any]:
+        return statistics.step_data(outcome, engine.roster)
+
+    def _note_attendance(self, engine: Engine, absent: set[int], step: int) -> None:
+        roster, before, self._absent = engine.roster, self._absent, absent
+        for kind, positions, text in (
+            ("departed", sorted(absent - before), "Out of data"),
+            ("joined", sorted(before - absent), "With data again"),
+        ):
+            if positions:
+                message = f"{text} at step {step}: {roster.spell(positions)}."
+                self.recorder.tell(Event(kind, step, message, roster.names(positions)))

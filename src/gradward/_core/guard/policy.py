@@ -1,0 +1,206 @@
+"""Turns one step's evidence into verdicts, notices and refusals."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gradward._base.errors import QuorumError, WorkerNamedError
+from gradward._base.events import Verdict
+from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.aggregation.rows import Rows
+from gradward._core.detection import blame
+from gradward._core.detection.detector import Accusation, Detector
+from gradward._core.guard import combining
+from gradward._core.guard.measurements import Proof, StepMeasurements
+from gradward._core.guard.notices import CONSEQUENCES, REPORTS
+from gradward._core.guard.overflow import Overflows, Ruling
+from gradward._core.guard.roster import NOT_FINITE, OVERFLOW, Roster
+from gradward._core.guard.settings import Settings
+from gradward._core.guard.tally import NEVER_SENT, WINDOW, Tally, is_due
+
+_COPIED_FOR = 20
+_LONG_SUSPECT = 300
+
+
+@dataclass(frozen=True)
+class ExclusionPolicy:
+    settings: Settings
+    roster: Roster
+    detector: Detector
+    parameters: dict[str, int] | None
+    step: int
+
+    @property
+    def n(self) -> int:
+        return len(self.settings.workers)
+
+    def need_quorum(self, measured: StepMeasurements) -> None:
+        settings, roster = self.settings, self.roster
+        finite = measured.finite | bool(measured.scale)  # Overflows have a ruling of their own.
+        bad = np.flatnonzero(~finite | roster.flags(roster.proven))
+        unnamed = measured.present & ~roster.flags(roster.verdicts)
+        usable = (finite & unnamed).any() or not (unnamed.any() or measured.present.all())
+        if settings.action == "watch" or (len(bad) <= settings.tolerance and usable):
+            return
+        if not (finite & measured.present).any():
+            advice = "Look for the cause in the model, the loss, its scale or the learning rate."
+        elif roster.verdicts:
+            advice = f"Already named: {roster.spell(roster.verdicts)}. Repair, then pardon them."
+        else:
+            advice = "Repair or replace them, or use enough workers to withstand that many."
+        or_false = " or failed an audit" * ("replay" in settings.checks)
+        raise QuorumError(
+            f"At step {self.step}, {len(bad)} of {self.n} workers (namely {roster.spell(bad)}) have sent "
+            f"values that are not finite{or_false}, and rule {settings.rule.name} withstands "
+            f"{settings.tolerance}. No update was made. {advice}"
+        )
+
+    def stop_if_named(self) -> None:
+        if self.settings.action == "stop" and self.roster.verdicts:
+            verdicts = " ".join(map(str, self.roster.verdicts.values()))
+            raise WorkerNamedError(f"{verdicts} No update was made. Replace or pardon the worker to go on.")
+
+    def note_not_finite(self, measured: StepMeasurements, tally: Tally, sketched: bool) -> None:
+        """One such gradient may come from a bad sample. Only a worker that keeps sending them is named."""
+        roster, senders = self.roster, ~measured.finite & measured.present
+        if 2 * senders.sum() >= measured.present.sum():  # Then it is the model that has diverged.
+            roster.notice("diverged", self.step, np.flatnonzero(senders).tolist())
+            return
+        new = tally.count_not_finite(senders & ~roster.flags(roster.verdicts), self.step)
+        for position in np.flatnonzero(new).tolist():
+            count = int(tally.not_finite[position])
+            if tally.repeats_faults(position) and self.has_room_for(position):
+                reason, affected = self._not_finite(measured.rows, position, sketched)
+                first = int(tally.fault_since[position])
+                since = min(first, self.detector.case.suspect_since(position, self.step))
+                self.name(position, since, NOT_FINITE, f"{reason}, as on {count - 1} steps before", affected)
+            elif is_due(count):
+                self._report(NOT_FINITE, position, count=count)
+
+    def name_proven(self, proofs: Iterable[Proof]) -> None:
+        """Verdicts on suspicion may be wrong, so they take no room from proof."""
+        roster = self.roster
+        for proof in proofs:
+            if (position := proof.position) in roster.proven:
+                continue
+            if 2 * (len(roster.proven) + 1) >= self.n:
+                roster.notice("too_many_suspects", self.step, [position])
+                continue
+            since = min(proof.since, self.detector.case.suspect_since(position, self.step))
+            if (earlier := roster.verdicts.get(position)) is not None:
+                since = min(since, earlier.since)
+            roster.proven.add(position)
+            self.name(position, since, proof.kind, proof.reason, proof.parameters)
+
+    def rule_on_overflow(
+        self, measured: StepMeasurements, overflows: Overflows, sketched: bool, share: float
+    ) -> Ruling:
+        roster = self.roster
+        counted = measured.present & ~roster.flags(roster.verdicts)
+        lost = roster.flags(roster.proven) | (~measured.finite & ~counted)
+        spare = self.settings.tolerance - int(lost.sum())
+        ruling = overflows.judge(measured, counted, spare, self.settings.iid, self.step, share)
+        for position in map(int, ruling.guilty):
+            if self.has_room_for(position):
+                reason, affected = self._not_finite(measured.rows, position, sketched)
+                reason = f"it keeps overflowing where most others do not, and now {reason}"
+                self.name(position, int(overflows.since[position]), OVERFLOW, reason, affected)
+        dropped = np.flatnonzero(counted & ~measured.finite)
+        if len(dropped) and not ruling.skip and self.settings.action != "watch":
+            roster.notice("overflow_dropped", self.step, dropped)
+        self.need_quorum(measured)
+        self.stop_if_named()
+        return ruling
+
+    def weigh(self, measured: StepMeasurements, share: float = 1.0) -> None:
+        roster = self.roster
+        if (seen := measured.assessment) is None:
+            return
+        # Among the few that still have data, the bad may be the majority.
+        most_bad = (self.n - 1) // 2 - len(roster.proven)
+        if not (measured.present & measured.finite).all() and np.count_nonzero(seen.weights) <= most_bad:
+            return
+        active = measured.rows.select(seen.workers)
+        accusations = self.detector.learn(active, seen, self.step, share, measured.same_step)
+        if seen.unequal and self.settings.iid:
+            roster.notice("unequal_data", self.step, ratio=seen.drift.inequality**0.5)
+        if not seen.geometry.idle and not seen.geometry.distances.any():
+            roster.notice("identical", self.step)
+        out, unnamed = seen.weights == 0, ~roster.flags(roster.verdicts)[seen.workers]
+        # Copies that are suspects as well get a verdict of their own soon enough.
+        if len(copies := seen.workers[(seen.past.copy_streak >= _COPIED_FOR) & ~out & unnamed]):
+            roster.notice("copying", self.step, copies)
+        suspects = seen.workers[out & ~seen.grave & unnamed]
+        if len(suspects := suspects[self.detector.case.since[suspects] <= self.step - _LONG_SUSPECT]):
+            roster.notice("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
+        for accusation in accusations:
+            if accusation.worker not in roster.verdicts and self.has_room_for(accusation.worker):
+                self._convict(measured.rows, active.average(seen.weights), accusation)
+
+    def note_extremes(self, measured: StepMeasurements, tally: Tally) -> None:
+        """Gradients that are far too long, and those that are zero."""
+        roster, step = self.roster, self.step
+        for position, times in tally.count_outliers(measured, step).items():
+            if position not in roster.verdicts and is_due(count := int(tally.outliers[position])):
+                self._report("outlier", position, times=float(f"{times:.3g}"), count=count)
+        for position in np.flatnonzero(tally.count_zeros(measured, step)).tolist():
+            if position in roster.verdicts:
+                continue
+            run = int(tally.zero_run[position])
+            if run >= NEVER_SENT and not tally.sent[position] and self.has_room_for(position):
+                reason = f"it contributes nothing: all {run} of its gradients so far are zero"
+                self.name(position, step - run + 1, "free_riding", reason, ())
+            elif run % WINDOW == 0 and is_due(run // WINDOW):
+                self._report("idle", position, steps=run)
+
+    def note_left_out(self, measured: StepMeasurements, weights: Floats, tally: Tally) -> None:
+        for position in np.flatnonzero(
+            tally.count_left_out(measured.present & (weights == 0), self.step)
+        ).tolist():
+            if position not in self.roster.verdicts and is_due(tally.spells[position]):
+                steps, of = int(tally.window[position].sum()), min(WINDOW, self.step + 1)
+                self._report("left_out", position, steps=steps, of=of, count=int(tally.left_out[position]))
+
+    def note_weakness(self, measured: StepMeasurements, weights: Floats) -> None:
+        settings, roster = self.settings, self.roster
+        if settings.action == "watch":
+            return
+        details = {"rule": settings.rule.name, "f": settings.tolerance}
+        count = int(measured.present.sum())
+        if count < self.n and count < settings.rule.needs(settings.tolerance):
+            rule = settings.rule if settings.rule.needs(0) <= count else combining.MEDIAN
+            roster.notice("few_present", self.step, count=count, rule=rule.name, f=settings.tolerance)
+        if kept := [position for position in sorted(roster.verdicts) if weights[position]]:
+            roster.notice("kept_in", self.step, kept, **details)
+        if roster.verdicts and len(roster.verdicts) >= settings.tolerance:
+            roster.notice("tolerance_spent", self.step, list(roster.verdicts), **details)
+
+    def has_room_for(self, position: int) -> bool:
+        if not (room := 2 * (len(self.roster.verdicts) + 1) < self.n):
+            self.roster.notice("too_many_suspects", self.step, [position])
+        return room
+
+    def name(self, position: int, since: int, kind: str, reason: str, affected: tuple[str, ...]) -> None:
+        verdict = Verdict(self.settings.workers[position], since, self.step, kind, reason, affected)
+        self.roster.name(position, verdict, CONSEQUENCES[self.settings.action])
+
+    def _report(self, kind: str, position: int, **data: object) -> None:
+        message = REPORTS[kind].format(step=self.step, who=self.roster.spell([position]), **data)
+        self.roster.tell(kind, self.step, message, [position], data)
+
+    def _convict(self, rows: Rows, centre: torch.Tensor, accusation: Accusation) -> None:
+        reason = accusation.reason
+        if len(accusation.partners):
+            reason += f", in step with {self.roster.spell(accusation.partners)}"
+        affected = blame.most_changed(rows, accusation.worker, self._parameters(rows), centre)
+        self.name(accusation.worker, accusation.since, accusation.kind, reason, affected)
+
+    def _not_finite(self, rows: Rows, position: int, sketched: bool) -> tuple[str, tuple[str, ...]]:
+        count, affected = blame.not_finite(rows, position, self._parameters(rows))
+        share = f"{'some' if sketched else count} of the {rows.layout.whole_width}"
+        return f"{share} values in its gradient are not finite", affected
+
+    def _parameters(self, rows: Rows) -> dict[str, int]:
+        return self.parameters or blame.column_ranges(rows.layout.whole_width)

@@ -1,0 +1,122 @@
+"""Hands a guard's events to its audit log and its listeners. All of a guard's output goes through here."""
+
+import gc
+import multiprocessing.util
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gradward._base.errors import ConfigError
+from gradward._base.events import Event, announce
+from gradward._core.guard.outputs import Outputs
+from gradward._evidence.audit import AuditLog, Keeper, log_name
+from gradward._evidence.live import Dispatcher, Place
+
+# One rank may have these without the others, so they are no part of what the logs must agree on.
+_LOCAL = {
+    *("bypassed", "uncovered", "no_optimizer", "late", "lost", "resumed", "rolled_back"),
+    *("checkpoint", "manifest", "log_failed", "log_recovered", "receiver_failed", "privacy"),
+    *("backward_collective", "buffer_replaced", "frozen_differs"),
+}
+_DRAIN_SECONDS = 5.0
+_OPEN: "weakref.WeakValueDictionary[Path, Recorder]" = weakref.WeakValueDictionary()
+
+
+class Recorder:
+    """Until it is opened, and once it is closed, events go nowhere but to the `gradward` logger."""
+
+    def __init__(self) -> None:
+        self.run_dir: Path | None = None
+        self.closed = False  # After having had somewhere to write.
+        self._log: AuditLog | None = None
+        self._dispatcher: Dispatcher | None = None
+        self._step = self._resumptions = 0
+        self._attempt: str | None = None
+
+    def __reduce__(self) -> tuple[type["Recorder"], tuple[()]]:
+        if self._log is not None or self._dispatcher is not None:
+            raise ConfigError(
+                "A guard with run_dir or on_event cannot be copied or pickled. Save guard.state_dict()."
+            )
+        return Recorder, ()
+
+    @property
+    def wants_steps(self) -> bool:
+        return self._log is not None or (self._dispatcher is not None and self._dispatcher.wants_steps)
+
+    @property
+    def origin(self) -> str | None:
+        """Where in the record a state that is saved now comes from. Steps repeat once a job goes back."""
+        return self._attempt and f"{self._attempt}/{self._resumptions}"
+
+    @property
+    def failing(self) -> bool:
+        return self._log is not None and self._log.failing
+
+    def open(self, outputs: Outputs, place: Place, keepers: Sequence[Keeper], start: Event) -> None:
+        """Raises `ConfigError` or `ArtefactError`, with nothing left open."""
+        self.run_dir, self._attempt = outputs.run_dir, place.attempt if outputs.run_dir else None
+        if outputs.listeners:
+            self._dispatcher = _with_second_try(lambda: Dispatcher(outputs.listeners, place, self._trouble))
+        try:
+            if place.keeper and outputs.run_dir is not None and outputs.signer is not None:
+                name = log_name(place.worker)
+                if outputs.run_dir / name in _OPEN:
+                    gc.collect()  # A guard that was dropped may not have been collected yet.
+                self._log = AuditLog(
+                    outputs.run_dir,
+                    name,
+                    outputs.signer,
+                    attempt=place.attempt,
+                    keepers=keepers,
+                    start=start,
+                    heads_dir=outputs.heads_dir,
+                    on_trouble=self._trouble,
+                )
+                _OPEN[outputs.run_dir / name] = self
+        except BaseException:
+            self.close()
+            raise
+        announce(start)
+        if self._dispatcher is not None:
+            self._dispatcher.send(start)
+
+    def close_with(self, owner: object, farewell: Callable[[], None]) -> None:
+        """Have `farewell` called when `owner` is collected or the process ends."""
+        if self._log is not None or self._dispatcher is not None:
+            # Unlike atexit this also runs in a child of multiprocessing, and never in a fork of this process.
+            multiprocessing.util.Finalize(owner, farewell, exitpriority=0)
+
+    def tell(self, event: Event, shared: bool = True) -> None:
+        announce(event)
+        self.record(event, shared)
+
+    def record(self, event: Event, shared: bool = True) -> None:
+        self._step = event.step + (event.kind == "step")
+        self._resumptions += event.kind == "resumed"
+        if (dispatcher := self._dispatcher) is not None:
+            dispatcher.send(event)
+        if (log := self._log) is not None:
+            log.append(event, shared=shared and event.kind not in _LOCAL)
+
+    def close(self, end: Event | None = None) -> None:
+        end = end or Event("end", self._step, "The guard was closed.")
+        self.closed |= self._log is not None or self._dispatcher is not None
+        if (log := self._log) is not None:
+            log.close(end)
+            self._log = None
+        dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher is not None:
+            dispatcher.send(end)
+            dispatcher.close(_DRAIN_SECONDS)
+
+    def _trouble(self, kind: str, message: str) -> None:
+        self.tell(Event(kind, self._step, message), shared=False)
+
+
+def _with_second_try(make: Callable[[], Dispatcher]) -> Dispatcher:
+    try:
+        return make()
+    except ConfigError:
+        gc.collect()  # A guard that was dropped may still hold the port.
+        return make()

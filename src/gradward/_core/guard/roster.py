@@ -1,0 +1,92 @@
+"""Who has been named, and what has been said already."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradward._base.events import Event, Verdict, Worker, announce
+from gradward._core.aggregation.aggregate import listed
+from gradward._core.aggregation.kernels.block import Flags
+from gradward._core.guard.notices import AFTER_A_PARDON, NOTICES
+
+NOT_FINITE, OVERFLOW = "not_finite", "overflow"
+
+
+class Seat(NamedTuple):
+    """Where a rank runs. It outlives a restart, which may deal the ranks out anew."""
+
+    host: str
+    device: str
+    slot: int  # Counts the ranks that share the host and the device.
+
+
+def plain(verdict: Verdict) -> dict[str, Any]:
+    return {**asdict(verdict), "parameters": list(verdict.parameters)}
+
+
+def can_be_proof(verdict: Verdict) -> bool:
+    """Healthy workers send values that are not finite too. Stored states may still list those as proof."""
+    return verdict.kind not in (NOT_FINITE, OVERFLOW)
+
+
+@dataclass
+class Roster:
+    workers: tuple[Worker, ...]
+    seats: tuple[Seat, ...] | None = None
+    verdicts: dict[int, Verdict] = field(default_factory=dict)  # By position.
+    proven: set[int] = field(default_factory=set)  # Those of them against whom there is proof.
+    # Seats that were named in an earlier run and are not in this one, each with whether that was proof.
+    away: dict[Seat, tuple[Verdict, bool]] = field(default_factory=dict)
+    said: set[str] = field(default_factory=set)
+    events: list[Event] = field(default_factory=list)  # Since the last step was handed back.
+    listener: Callable[[Event], None] | None = None
+
+    def flags(self, positions: Iterable[int]) -> Flags:
+        flags = np.zeros(len(self.workers), dtype=bool)
+        flags[list(positions)] = True
+        return flags
+
+    def names(self, positions: Iterable[int]) -> tuple[Worker, ...]:
+        return tuple(self.workers[position] for position in positions)
+
+    def spell(self, positions: Iterable[int]) -> str:
+        return listed([repr(name) for name in self.names(positions)])
+
+    def name(self, position: int, verdict: Verdict, consequence: str) -> None:
+        if self.seats is not None:
+            verdict = replace(verdict, host=self.seats[position].host, device=self.seats[position].device)
+        self.verdicts[position] = verdict
+        self.tell("named", verdict.step, f"{verdict} {consequence}", [position], plain(verdict))
+
+    def tell(
+        self,
+        kind: str,
+        step: int,
+        message: str,
+        positions: Iterable[int] = (),
+        data: dict[str, Any] | None = None,
+    ) -> None:
+        event = Event(kind, step, message, self.names(positions), data or {})
+        self.events.append(event)
+        if self.listener is not None:
+            self.listener(event)
+        announce(event)
+
+    def pardon(self, position: int, step: int) -> None:
+        del self.verdicts[position]
+        self.proven.discard(position)
+        self.said -= AFTER_A_PARDON
+        self.tell("pardoned", step, f"Worker {self.spell([position])} is pardoned.", [position])
+
+    def notice(self, kind: str, step: int, positions: Collection[int] = (), **details: object) -> None:
+        if kind not in self.said:
+            self.said.add(kind)
+            facts = {"step": step, "n": len(self.workers), "who": self.spell(positions)}
+            message = NOTICES[kind].format_map(facts | details)
+            self.tell(kind, step, message, positions)
+
+    def take_events(self) -> tuple[Event, ...]:
+        events, self.events = tuple(self.events), []
+        return events

@@ -1,0 +1,225 @@
+"""A guard's state as plain values and tensors, which `torch.load(weights_only=True)` accepts."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradward._base.errors import ArtefactError
+from gradward._base.events import Verdict
+from gradward._core.aggregation.layout import Layout
+from gradward._core.detection.detector import Detector
+from gradward._core.detection.sketch import Sketcher
+from gradward._core.guard.checkpoint_history import CheckpointHistory
+from gradward._core.guard.engine import Engine
+from gradward._core.guard.exemptions import Exemptions
+from gradward._core.guard.loss_monitor import LossMonitor
+from gradward._core.guard.momentum import Momentum
+from gradward._core.guard.overflow import Overflows
+from gradward._core.guard.roster import Roster, Seat, can_be_proof, plain
+from gradward._core.guard.tally import Tally
+
+FORMAT, VERSION = "gradward.guard", 2
+# How many of a record's leading axes run over the workers, where that is not one.
+_WORKER_AXES = {"cosines": 2, "unequal": 0, "refilling": 0, "rare": 0, "longest": 0}
+
+
+def save(engine: Engine) -> dict[str, Any]:
+    detector, roster, momentum = engine.detector, engine.roster, engine.momentum
+    away = tuple([list(seat), plain(v), proven] for seat, (v, proven) in roster.away.items())
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "workers": list(roster.workers),
+        "seats": roster.seats and [list(seat) for seat in roster.seats],
+        "width": engine.width,
+        "steps": engine.steps,
+        # Tuples, since torch.distributed.checkpoint takes lists apart, and then needs them equally long.
+        "verdicts": tuple(map(plain, roster.verdicts.values())),
+        "proven": sorted(roster.proven),
+        # It also refuses a checkpoint that lacks a key, so the tally shares one that version 1 has.
+        "away": (away, _tensors(engine.tally)),
+        "overflows": _tensors(engine.overflows),
+        "excuses": _tensors(engine.exemptions),
+        "history": _tensors(detector.history),
+        "case": _tensors(detector.case),
+        "previous": None if engine.previous is None else engine.previous.to("cpu", copy=True),
+        # The rest covers one shard's columns, and differs from rank to rank.
+        "shard": [engine.shard, engine.shards],
+        "key": detector.sketcher.key.hex(),
+        "trails": _tensors(detector.trails),
+        "momentum": momentum
+        and {
+            "averages": momentum.averages.to("cpu", copy=True),
+            "runs": [list(run) for run in momentum.layout.runs],
+            "plan": momentum.layout.plan,
+        },
+    }
+
+
+@torch.inference_mode(False)
+def restored(engine: Engine, state: Any) -> tuple[Engine, LossMonitor, CheckpointHistory]:
+    """An engine with the settings of `engine` and the saved state. `engine` itself is not touched."""
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise ArtefactError("This is not a guard's state. Pass what guard.state_dict() returned.")
+    if state.get("version") not in range(1, VERSION + 1):
+        raise ArtefactError(
+            f"This state has format version {state.get('version')!r}, and this gradward reads up to version "
+            f"{VERSION}. Upgrade gradward."
+        )
+    try:
+        return (
+            _restored(engine, state),
+            LossMonitor.restored(state["vitals"]),
+            CheckpointHistory.restored(state["way_back"]),
+        )
+    except ArtefactError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ArtefactError(f"The guard's state is damaged ({error!r}). Load another checkpoint.") from error
+
+
+def carry(old: Engine, new: Engine) -> None:
+    """Give `new` what `old` knows of the job, and of the workers that both have."""
+    now = {worker: position for position, worker in enumerate(new.settings.workers)}
+    places = {before: now[worker] for before, worker in enumerate(old.settings.workers) if worker in now}
+    before, after = list(places), list(places.values())
+    for name in "history", "case":
+        _reseat(getattr(new.detector, name), _tensors(getattr(old.detector, name)), places, old.n)
+    _reseat(new.tally, _tensors(old.tally), places, old.n)
+    trails, theirs = new.detector.trails, old.detector.trails
+    trails.averages[:, after] = theirs.averages[:, before]
+    trails.last[after], trails.echo[after] = theirs.last[before], theirs.echo[before]
+    new.detector.sketcher = old.detector.sketcher
+    new.steps, new.previous = old.steps, old.previous
+    if old.momentum is not None:
+        averages = old.momentum.averages
+        if new.momentum is None:
+            new.momentum = Momentum(averages.new_zeros((new.n, averages.shape[1])), old.momentum.layout)
+        for source, target in places.items():
+            new.momentum.averages[target] = averages[source]
+    roster, kept = new.roster, set(after)
+    roster.said, roster.listener = old.roster.said, old.roster.listener
+    verdicts = {places[at]: verdict for at, verdict in old.roster.verdicts.items() if at in places}
+    roster.verdicts = {at: verdict for at, verdict in roster.verdicts.items() if at not in kept} | verdicts
+    roster.proven = (roster.proven - kept) | {places[at] for at in old.roster.proven if at in places}
+
+
+def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
+    width, places = state["width"], _places(old, state)
+    if None not in (width, old.width) and width != old.width:
+        raise ArtefactError(
+            f"This state is for gradients of {width} values, not {old.width}. It belongs to another model."
+        )
+    engine = copy.copy(old)
+    engine.steps, engine.width = _count(state["steps"]), old.width if width is None else _count(width)
+    away, tally = (state["away"], None) if state["version"] == 1 else state["away"]
+    engine.roster, engine.tally = _roster(old.roster, state, away, places), Tally.blank(old.n)
+    engine.passes = 1, 1
+    detector = engine.detector = Detector(old.n, old.settings.iid, old.detector.sketcher.key, old.shards)
+    engine.overflows, engine.exemptions = (
+        Overflows.blank(old.n),
+        Exemptions.blank(old.n, len(old.exemptions.rare)),
+    )
+    records: dict[str, object] = {
+        "history": detector.history,
+        "case": detector.case,
+        "overflows": engine.overflows,
+    }
+    if len(state["excuses"]["rare"]) == len(old.exemptions.rare):
+        records["excuses"] = engine.exemptions
+    for name, record in records.items():
+        _reseat(record, state[name], places, len(state["workers"]))
+    if tally is None:
+        engine.tally.sent[:] = detector.history.length > 0
+    else:
+        _reseat(engine.tally, tally, places, len(state["workers"]))
+
+    # Another rank's sketches are of other columns, and its key is not ours to use. They refill as we go.
+    mine = list(state["shard"]) == [old.shard, old.shards] and places == dict(enumerate(range(old.n)))
+    engine.lost_sketches = not mine
+    if mine:
+        for name, value in vars(detector.trails).items():
+            value.copy_(_checked(state["trails"][name], value.shape))
+        detector.sketcher = Sketcher(bytes.fromhex(state["key"]), detector.sketcher.cells)
+
+    engine.previous = engine.momentum = None
+    if state["previous"] is not None and old.keeps_previous:
+        engine.previous = _checked(state["previous"], (width,)).clone()
+    if (saved := state["momentum"]) is not None and old.settings.momentum and mine:
+        layout = Layout(tuple((_count(a), _count(b)) for a, b in saved["runs"]), width, str(saved["plan"]))
+        shape = (old.n, sum(length for _, length in layout.runs))
+        engine.momentum = Momentum(_checked(saved["averages"], shape).clone(), layout)
+    return engine
+
+
+def _places(engine: Engine, state: Mapping[str, Any]) -> dict[int, int]:
+    """The present position of each saved worker that is still here. In a job, a worker is its seat."""
+    seats = engine.roster.seats
+    if seats is not None and state["seats"] is not None:
+        now = {seat: position for position, seat in enumerate(seats)}
+        saved = [Seat(*seat) for seat, _ in zip(state["seats"], state["workers"], strict=True)]
+        return {position: now[seat] for position, seat in enumerate(saved) if seat in now}
+    if tuple(state["workers"]) != engine.settings.workers:
+        raise ArtefactError(
+            f"This state is for {len(state['workers'])} workers, and this guard has {engine.n} or names them "
+            "differently. Resume with the same workers, or start with a fresh guard."
+        )
+    return dict(enumerate(range(engine.n)))
+
+
+def _roster(old: Roster, state: Mapping[str, Any], away: Any, places: dict[int, int]) -> Roster:
+    roster = Roster(old.workers, old.seats, listener=old.listener)
+    verdicts = {state["workers"].index(saved["worker"]): verdict_of(saved) for saved in state["verdicts"]}
+    if not set(state["proven"]) <= set(verdicts):
+        raise ValueError("a proven worker has no verdict")
+
+    def bring_back(position: int, verdict: Verdict, proven: bool) -> None:
+        roster.verdicts[position] = replace(verdict, worker=old.workers[position])
+        if proven and can_be_proof(verdict):
+            roster.proven.add(position)
+
+    for before, verdict in verdicts.items():
+        if before in places:
+            bring_back(places[before], verdict, before in state["proven"])
+        else:
+            roster.away[Seat(*state["seats"][before])] = verdict, before in state["proven"]
+    for fields, saved, proven in away:
+        seat = Seat(*fields)
+        if old.seats and seat in old.seats:
+            bring_back(old.seats.index(seat), verdict_of(saved), proven)
+        else:
+            roster.away[seat] = verdict_of(saved), bool(proven)
+    return roster
+
+
+def verdict_of(saved: Mapping[str, Any]) -> Verdict:
+    return Verdict(**{**saved, "parameters": tuple(saved["parameters"])})
+
+
+def _tensors(record: object) -> dict[str, torch.Tensor]:
+    return {name: torch.as_tensor(value).to("cpu", copy=True) for name, value in vars(record).items()}
+
+
+def _reseat(record: object, saved: Mapping[str, torch.Tensor], places: dict[int, int], n: int) -> None:
+    """Fill a blank record from one that was saved for `n` workers."""
+    before, now = np.array(list(places), dtype=np.int64), np.array(list(places.values()), dtype=np.int64)
+    for name, value in vars(record).items():
+        axes = _WORKER_AXES.get(name, 1)
+        old = _checked(saved[name], (n,) * axes + value.shape[axes:]).cpu().numpy()
+        value[np.ix_(*[now] * axes)] = old[np.ix_(*[before] * axes)]
+
+
+def _checked(value: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    if value.shape != shape or not value.is_floating_point() or not value.isfinite().all():
+        raise ValueError(f"expected finite numbers of shape {tuple(shape)}")
+    return value
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is no count")
+    return value

@@ -1,0 +1,81 @@
+"""What is recorded of each step. It grows with the number of workers, and comes from sums already made."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.guard.engine import Outcome
+from gradward._core.guard.roster import Roster
+
+MOMENTS_EVERY = 10  # They cost a pass over the update.
+_MOST_PERCENT = 1e9
+
+
+def step_data(outcome: Outcome, roster: Roster) -> dict[str, Any]:
+    measured, n = outcome.measured, len(roster.workers)
+    usable = measured.finite & measured.present
+    norms = measured.rows.norms()
+    unit = norms[usable].typical_unit() if usable.any() else 0
+    squares = norms.squared(unit)
+    lengths, distances = np.full(n, np.nan), np.full(n, np.nan)
+    suspect = ~measured.finite & measured.present & (not outcome.skip)
+    if usable.any():
+        typical = np.sort(squares[usable])[(np.count_nonzero(usable) - 1) // 2]
+        with np.errstate(over="ignore"):
+            lengths[usable] = squares[usable] / typical if typical else np.where(squares[usable], np.inf, 1)
+    if (seen := measured.assessment) is not None:
+        distances[seen.workers] = seen.geometry.farness
+        suspect[seen.workers] = (seen.weights == 0) & ~roster.flags(roster.verdicts)[seen.workers]
+    data: dict[str, Any] = {
+        "suspect": roster.names(suspect.nonzero()[0].tolist()),
+        "absent": roster.names((~measured.present).nonzero()[0].tolist()),
+        "distance": _percent(distances),
+        "length": _percent(lengths),
+    }
+    if outcome.skip:
+        data["skipped"] = True
+    elif outcome.weights.any():
+        data["norm"], data["spread"] = _norm_and_spread(outcome, squares, unit)
+    return data
+
+
+def partial_moments(update: torch.Tensor, scale: float) -> torch.Tensor:
+    """The count, sum and sum of squares of this shard's values, left on their device."""
+    kind = torch.promote_types(update.dtype, torch.float32)
+    sums = (
+        torch.stack([update.sum(dtype=kind), torch.linalg.vector_norm(update, dtype=kind)]).double() / scale
+    )
+    return torch.cat([sums.new_full((1,), len(update)), sums[:1], sums[1:] ** 2])
+
+
+def moments(count: float, total: float, squares: float) -> dict[str, float]:
+    mean = total / count
+    return {"mean": short(mean), "variance": short(max(squares / count - mean * mean, 0.0))}
+
+
+def short(value: float) -> float:
+    """Few enough digits that ranks on different hardware write the same."""
+    return float(f"{value:.5g}")
+
+
+def _norm_and_spread(outcome: Outcome, squares: Floats, unit: int) -> tuple[float, float]:
+    """Of the weighted mean of the rows that counted, and of those rows around it."""
+    measured, counted = outcome.measured, outcome.weights.nonzero()[0]
+    shares = outcome.weights[counted] / outcome.weights.sum()
+    if not measured.finite[counted].all():
+        return math.nan, math.nan
+    apart = measured.rows.distances().squared(unit)[counted[:, None], counted]
+    spread = float(shares @ apart @ shares) / 2
+    whole = float(shares @ squares[counted])
+    # What is left of a cancellation is rounding, which differs from one processor to another.
+    norm = whole - spread if whole - spread > 1e-9 * whole else 0.0
+    factor = 2.0**unit / (measured.scale or 1.0)
+    return short(math.sqrt(norm) * factor), short(math.sqrt(spread) * factor)
+
+
+def _percent(squared_ratios: Floats) -> list[int | None]:
+    values = np.minimum(np.rint(100 * np.sqrt(squared_ratios)), _MOST_PERCENT).tolist()
+    return [int(value) if value == value else None for value in values]

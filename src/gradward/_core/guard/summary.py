@@ -1,0 +1,103 @@
+"""Whether the guard is on, and what it leaves uncovered."""
+
+from typing import Any
+
+from gradward._core.aggregation.aggregate import listed
+from gradward._core.guard import budgets
+from gradward._core.guard.engine import Engine
+from gradward._core.guard.recorder import Recorder
+
+_MODES = {
+    "local": "on, in this process",
+    "collective": "on, in collective mode",
+    "verified": "on, in verified collective mode",
+    "server": "on, in server mode",
+    "flower": "on, behind a Flower strategy",
+    "watch": "ONLY WATCHING: bad gradients still count",
+    "off": "OFF: nothing is checked",
+}
+
+
+class Summary(dict[str, Any]):
+    """Plain values, fit for JSON, that print as a few lines of text."""
+
+    def __str__(self) -> str:
+        away = [f"{seat['host']!r} ({seat['device']})" for seat in self["named_elsewhere"]]
+        lines = [
+            f"gradward is {_MODES[self['mode']]}. Rule {self['rule']}, {self['n']} workers.",
+            f"Tolerance left: {self['tolerance_left']} of {self['tolerance']} bad workers.",
+            f"Named: {listed([repr(worker) for worker in self['named']]) or 'nobody'}."
+            + (f" Named in an earlier run, and not in this one: {listed(away)}." if away else ""),
+        ]
+        if left_out := sorted(self["left_out"], key=lambda each: -each["steps"]):
+            counts = [f"{each['worker']!r} of {each['steps']}" for each in left_out]
+            lines.append(f"Left out of some of the {self['steps']} steps: worker {listed(counts)}.")
+        if replay := self.get("replay"):
+            lines.append(
+                f"Replay audits: {100 * replay['share']:g}% of gradients, to within "
+                f"{100 * replay['tolerance']:g}%. Audited so far: {replay.get('audited', 0)}."
+            )
+        if vote := self.get("redundancy"):
+            lines.append(
+                f"Voting: groups of {vote['size']} or more. The rule runs over {vote['groups']} of them."
+            )
+        if masked := self.get("secure_groups"):
+            lines.append(
+                f"Secure aggregation: groups of {masked['size']} or more. The rule runs over "
+                f"{masked['groups']} of them."
+            )
+        if claims := self.get("privacy"):
+            lines.append(budgets.in_words(claims))
+        if "optimizer_steps" in self:
+            lines.append(
+                f"Protected: {self['protected_steps']} of {self['optimizer_steps']} optimizer steps."
+            )
+        if self["run_dir"]:
+            lines.append(f"Audit log: in {self['run_dir']}.")
+        return "\n".join([*lines, "Not covered:", *(f"- {gap}" for gap in self["not_covered"])])
+
+
+def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **more: object) -> Summary:
+    settings, roster = engine.settings, engine.roster
+    if mode != "off" and settings.action == "watch":
+        mode = "watch"
+    open_to, n = [], settings.planned or engine.n
+    if mode in ("off", "watch"):
+        open_to = ["Every gradient: the update is the plain mean."]
+    elif n < 3:
+        open_to = ["Every gradient: fewer than 3 workers have no majority."]
+    elif settings.rule.name == "mean" or settings.rule._uses("dnc"):
+        open_to = [f"Finite gradients, until their sender is named: {settings.rule.name} bounds nothing."]
+    tolerance = 0 if open_to else settings.tolerance
+    quiet, checks = "a bias below the noise", {} if mode == "off" else settings.checks
+    if "replay" in checks:
+        quiet = "a bias within the replays' tolerance or not yet audited"
+    if "redundancy" in checks and mode != "watch" and n >= 3:  # The vote holds under any rule.
+        open_to, tolerance, quiet = [], settings.tolerance, "a quiet bias that a group's majority shares"
+        if not checks["redundancy"]["bad_groups"]:
+            open_to = ["A group with a bad majority: the rule cannot bound one among these groups."]
+    if more.get("privacy"):
+        gaps = [*gaps, budgets.GAP]
+    if recorder.failing or recorder.closed:
+        cause = "it is closed" if recorder.closed else "THE AUDIT LOG CANNOT BE WRITTEN"
+        gaps = [f"The record of these steps: {cause}.", *gaps]
+    return Summary(
+        mode=mode,
+        rule=settings.rule.name,
+        action=settings.action,
+        n=n,
+        tolerance=tolerance,
+        tolerance_left=max(tolerance - len(roster.verdicts), 0),
+        named=[verdict.worker for verdict in roster.verdicts.values()],
+        left_out=[
+            {"worker": worker, "steps": int(steps)}
+            for worker, steps in zip(roster.workers, engine.tally.left_out, strict=True)
+            if steps
+        ],
+        named_elsewhere=[seat._asdict() for seat in roster.away],
+        steps=engine.steps,
+        run_dir=recorder.run_dir and str(recorder.run_dir),
+        **{name: dict(terms) for name, terms in checks.items()},
+        **more,
+        not_covered=[*open_to, *gaps, f"Poison in most workers' data, and {quiet}."],
+    )

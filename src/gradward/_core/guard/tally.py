@@ -1,0 +1,133 @@
+"""Counts, for each worker, of the gradients that were dropped, gross outliers, not finite, or zero.
+
+A step with several backward passes counts once.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gradward._core.aggregation.kernels.block import Flags, Floats
+from gradward._core.aggregation.rules.instant import lower_median
+from gradward._core.guard.measurements import StepMeasurements
+
+WINDOW = 50
+_OFTEN = WINDOW // 5
+# A worker that has sent nothing but zeros for this many steps has no data. Any other may be padding an epoch.
+NEVER_SENT = 24
+# Gradients that are not finite are slowly forgotten. Three within about 400 steps reach the limit.
+_DECAY, _REPEATS, _RUNNING = 0.999, 2.5, 3
+# A gross outlier is this many times the median length, and either this many times the longest median of the
+# run, or so long that no hard sample explains it.
+_GROSS, _ABOVE_PEAK, _ABSURD = 20.0, 3.0, 1e4
+_LEAST_LOG2 = -2000.0
+_PEAK_SINK = 1e-4
+_LEFT_OUT, _OUTLIER, _NOT_FINITE, _ZERO = range(_KINDS := 4)
+
+
+@dataclass
+class Tally:
+    totals: Floats  # (n, kinds): the steps on which each thing happened.
+    latest: Floats  # (n, kinds): one more than the latest of those steps.
+    window: Floats  # (n, WINDOW): 1 where the worker was left out, the latest step first.
+    spells: Floats  # How many times it has been left out of too much of the window,
+    in_spell: Floats  # and 1 until the window is clear again.
+    faults: Floats  # Gradients that were not finite, slowly forgotten,
+    fault_run: Floats  # how many steps running,
+    fault_since: Floats  # and the first of those that still count.
+    zero_run: Floats  # Steps running with nothing but zeros.
+    sent: Floats  # 1 once it has sent anything else.
+    longest: Floats  # One number: log2 of the longest median length without the loss scale, over _LEAST_LOG2.
+
+    @classmethod
+    def blank(cls, n: int) -> Self:
+        tables = np.zeros((n, _KINDS)), np.zeros((n, _KINDS)), np.zeros((n, WINDOW))
+        return cls(*tables, *(np.zeros(n) for _ in range(7)), np.zeros(1))  # type: ignore[call-arg]
+
+    @property
+    def left_out(self) -> Floats:
+        return self.totals[:, _LEFT_OUT]
+
+    @property
+    def outliers(self) -> Floats:
+        return self.totals[:, _OUTLIER]
+
+    @property
+    def not_finite(self) -> Floats:
+        return self.totals[:, _NOT_FINITE]
+
+    def begin_step(self) -> None:
+        self.window[:, 1:], self.window[:, 0] = self.window[:, :-1].copy(), 0
+        self.faults *= _DECAY
+
+    def count_not_finite(self, senders: Flags, step: int) -> Flags:
+        """Returns the senders that had not yet been counted at this step."""
+        running = self.latest[:, _NOT_FINITE] == step
+        new = self._count(_NOT_FINITE, senders, step)
+        self.fault_since[new & (self.faults < 0.25)] = step
+        self.fault_run[new] = self.fault_run[new] * running[new] + 1
+        self.faults[new] += 1
+        return new
+
+    def repeats_faults(self, worker: int) -> bool:
+        """Whether it sends far more of them than the others do. Bad samples reach every worker alike."""
+        others = np.delete(self.faults, worker)
+        typical = lower_median(self.faults)
+        if self.fault_run[worker] >= _RUNNING and typical < 1:
+            return True
+        usual = float(np.minimum(others, 2 * typical + 1).mean()) if len(others) else 0.0
+        return bool(self.faults[worker] >= _REPEATS + 2 * usual + 6 * math.sqrt(usual))
+
+    def count_outliers(self, measured: StepMeasurements, step: int) -> dict[int, float]:
+        """The gross outliers that are new at this step, each with its length over the typical one."""
+        usable = measured.finite & measured.present
+        if usable.sum() < 2:
+            return {}
+        lengths = np.where(usable, measured.rows.norms().log2() - math.log2(measured.scale or 1), -np.inf)
+        typical, peak = lower_median(lengths[usable]), self.longest[0] + _LEAST_LOG2
+        if math.isfinite(typical):
+            peak = max(peak - _PEAK_SINK, typical)
+            self.longest[0] = peak - _LEAST_LOG2
+        elif self.longest[0]:  # Most are zero.
+            typical = peak
+        else:
+            return {}
+        times = np.exp2(np.minimum(lengths - typical, 1000))
+        gross = (times >= _ABSURD) | ((times >= _GROSS) & (lengths >= peak + math.log2(_ABOVE_PEAK)))
+        return {int(at): float(times[at]) for at in np.flatnonzero(self._count(_OUTLIER, gross, step))}
+
+    def count_zeros(self, measured: StepMeasurements, step: int) -> Flags:
+        """Returns who sent zeros while most did not, and had not yet been counted at this step."""
+        usable = measured.finite & measured.present
+        zero = usable & (measured.rows.norms().value == 0)
+        self.sent[usable & ~zero], self.zero_run[usable & ~zero] = 1, 0
+        new = self._count(_ZERO, zero & (2 * zero.sum() < usable.sum()), step)
+        self.zero_run[new] += 1
+        return new
+
+    def count_left_out(self, out: Flags, step: int) -> Flags:
+        """Returns who has just been left out of over a fifth of the window."""
+        self.window[self._count(_LEFT_OUT, out, step), 0] = 1
+        recent = self.window.sum(1)
+        begins: Flags = (recent > _OFTEN) & (self.in_spell == 0)
+        self.spells[begins] += 1
+        self.in_spell[begins], self.in_spell[recent == 0] = 1, 0
+        return begins
+
+    def forget(self, worker: int) -> None:
+        """A pardon clears the evidence. The totals are facts of the run, and stay."""
+        for record in self.window, self.in_spell, self.faults, self.fault_run, self.zero_run:
+            record[worker] = 0
+
+    def _count(self, kind: int, flags: Flags, step: int) -> Flags:
+        new: Flags = flags & (self.latest[:, kind] != step + 1)
+        self.totals[new, kind] += 1
+        self.latest[new, kind] = step + 1
+        return new
+
+
+def is_due(count: float) -> bool:
+    """What keeps happening is reported the first, second, fourth, eighth time, and so on."""
+    return int(count).bit_count() == 1

@@ -1,0 +1,13 @@
+"""Differential privacy on the worker's side: whatever sees a gradient afterwards only post-processes it.
+
+    `loader`       draws Poisson batches, and ends when the `account` has no step left
+    `mechanism`    swaps each backward pass's gradient for the clipped, noised one
+    `account`      turns steps into epsilon, and writes each to the `ledger` before it is released
+
+Opacus is imported only by `make_private`.
+"""
+
+from gradward._core.privacy.account import Account
+from gradward._core.privacy.registry import OPACUS, account_of, is_private
+
+__all__ = ["OPACUS", "Account", "account_of", "is_private"]

@@ -1,0 +1,114 @@
+"""`gradward.make_private`."""
+
+import importlib
+import logging
+import numbers
+from typing import Any, Literal, get_args
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from gradward._base.errors import ConfigError, unknown
+from gradward._core.aggregation.rule import whole_number
+from gradward._core.guard.outputs import PathLike, check_path
+from gradward._core.privacy import registry, renyi
+from gradward._core.privacy.account import Account, Terms
+from gradward._core.privacy.ledger import LEAST_NOISE, MOST_NOISE, MOST_STEPS, Ledger, Run
+from gradward._core.privacy.loader import Draws, PrivateLoader
+
+Reduction = Literal["mean", "sum"]
+
+
+def make_private(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loader: DataLoader[Any],
+    *,
+    epsilon: float,
+    delta: float,
+    ledger: PathLike | None,
+    steps: int | None = None,
+    noise_multiplier: float | None = None,
+    clip: float = 1.0,
+    loss_reduction: Reduction = "mean",
+) -> PrivateLoader:
+    """Make every gradient of this worker differentially private. Train on the loader that this returns.
+
+    Call it on each worker, before `protect` or `connect`. From then on `backward()` clips each sample's
+    gradient and adds noise, before DDP, the server or `.grad` sees anything.
+
+    Args:
+        model: The whole model, in DDP or not. It is changed in place.
+        optimizer: The plain torch optimizer that trains it.
+        loader: This worker's data. Its `batch_size` becomes the mean size of the Poisson batches.
+        epsilon: This worker's budget. The loader ends before it is exceeded.
+        delta: Choose it well below one over the number of samples.
+        ledger: A file, one for each worker, that counts the steps across restarts. With None the count
+            ends with the process.
+        steps: How many batches the budget is to last, restarts included. The noise follows from it.
+        noise_multiplier: In place of `steps`: the noise, in multiples of `clip`. The steps follow from it.
+        clip: The greatest length of one sample's gradient.
+        loss_reduction: Whether the loss is the `mean` or the `sum` of the samples' losses.
+
+    The guarantee is for adding or removing one sample of this worker's. It is void if a sample affects
+    another's loss, if `loss_reduction` is wrong, if the ledger is lost, or if the script sends anything else
+    that it has computed from the samples. A sample that several workers hold spends on each.
+    """
+    need_opacus()
+    from gradward._core.privacy import preflight
+    from gradward._core.privacy.mechanism import Mechanism
+
+    module = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
+    module = module.module if isinstance(module, DistributedDataParallel) else module
+    module = getattr(module, "_orig_mod", module)
+    if found := [*preflight.problems(module, optimizer)]:
+        raise ConfigError("\n- ".join(["Cannot make this model private:"] * (len(found) > 1) + found))
+    if loss_reduction not in get_args(Reduction):
+        raise unknown("loss_reduction", loss_reduction, get_args(Reduction))
+    draws = Draws(loader)
+    terms = check_terms(epsilon, delta, steps, noise_multiplier, clip, draws.rate, draws.batch)
+    account = Account(terms, steps, None if ledger is None else Ledger(check_path("ledger", ledger)))
+    mechanism = Mechanism(module, account, loss_reduction == "mean")
+    registry.register(mechanism.parameters.values(), account)
+    optimizer.register_step_pre_hook(preflight.need_no_scaler)
+    optimizer.register_step_pre_hook(account.compare_with)
+    return PrivateLoader(loader, draws, mechanism)
+
+
+def need_opacus() -> None:
+    # Its import calls logging.basicConfig(), which does nothing while the root logger has a handler.
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        importlib.import_module("opacus")
+    except ImportError as error:
+        raise ConfigError(
+            f"Differential privacy needs Opacus ({error}). Run: pip install 'gradward[privacy]'"
+        ) from error
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
+def check_terms(
+    epsilon: Any, delta: Any, steps: Any, noise: Any, clip: Any, rate: float, batch: int
+) -> Terms:
+    epsilon, delta = _within("epsilon", epsilon, 0.01, 1000), _within("delta", delta, 1e-30, 0.1)
+    clip = _within("clip", clip, 1e-9, 1e9)
+    if (steps is None) == (noise is None):
+        raise ConfigError("Give either steps, such as epochs * len(loader), or noise_multiplier, not both.")
+    if steps is not None:
+        _within("steps", whole_number("steps", steps, least=1), 1, MOST_STEPS)
+        noise = renyi.noise_for(epsilon, delta, rate, int(steps))
+    noise = _within("noise_multiplier", noise, LEAST_NOISE, MOST_NOISE)
+    if not (first := renyi.epsilon_of([Run(noise, rate, 1)], delta)) <= epsilon:
+        raise ConfigError(
+            f"With noise_multiplier={noise:g}, one step alone spends epsilon {first:.3g}, and the budget is "
+            f"{epsilon:g}. Raise either, or give steps instead."
+        )
+    return Terms(epsilon, delta, noise, clip, rate, batch)
+
+
+def _within(name: str, value: Any, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= value <= most:  # type: ignore[operator]
+        raise ConfigError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}.")
+    return float(value)

@@ -1,0 +1,102 @@
+"""What the audits have found so far, and what is said about it."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from gradward._base.errors import ConfigError
+from gradward._base.events import Worker
+from gradward._base.text import plural, printable
+from gradward._core.guard.engine import Engine
+from gradward._core.guard.measurements import Proof
+from gradward._core.replay.gaps import percent
+
+# The first steps are always audited, so that a wrong function shows at once. The second catches one that
+# counts the steps in its own way.
+_TRIALS = 2
+_LIKE_ROUNDING = 0.05
+_SHOWN = 3
+_CAUSES = (
+    "It must give the very loss that the loop does: the same batch for that worker and step, with the same "
+    "autocast, micro-batches and divisor, and no random numbers outside the model but those that follow from "
+    "the worker and the step. Steps are the guard's, and count from 0 unless its state was loaded."
+)
+
+
+class ReplayStats:
+    def __init__(self, share: float, tolerance: float) -> None:
+        self.share, self.tolerance = share, tolerance
+        self._audited = self._void = self._trials = 0
+        self._working = True
+        self._first: int | None = None
+        self._cleared: dict[Worker, int] = {}  # The latest step at which each worker passed.
+
+    @property
+    def on_trial(self) -> bool:
+        return self._trials < _TRIALS
+
+    def restart(self) -> None:
+        self._trials, self._first, self._cleared = 0, None, {}
+
+    def note(self, engine: Engine, audited: int, passed: Collection[int]) -> None:
+        self._first = engine.steps if self._first is None else self._first
+        self._audited, self._trials, self._working = self._audited + audited, self._trials + 1, True
+        self._cleared |= dict.fromkeys(engine.roster.names(passed), engine.steps)
+
+    def note_void(self, engine: Engine, gaps: Collection[float], count: int, trouble: str | None) -> None:
+        """Half of the `count` gradients or more were not matched, so it is the function that is wrong.
+
+        That is an error at the start. Later it is not worth the job, which has its other defences.
+        """
+        step, typical = engine.steps, statistics.median_low(gaps)
+        message = f"At step {step}, replay could not repeat {len(gaps)} of {count} gradients"
+        message += f", which it missed by {percent(typical)} or so" * math.isfinite(typical)
+        message += ", on weights where the optimizer would amplify that" * (typical <= self.tolerance)
+        message += f". Nobody is named for that. {printable(trouble) if trouble else _CAUSES}"
+        if typical < _LIKE_ROUNDING:
+            message += f" If it is only rounding, raise replay_tolerance from {self.tolerance:g}."
+        if self.on_trial and engine.settings.action != "watch":
+            raise ConfigError(f"{message} No update was made.")
+        self._void, self._trials, self._working = self._void + 1, self._trials + 1, False
+        if self._void.bit_count() == 1:  # At the first, second, fourth and so on.
+            engine.roster.tell("replay_failed", step, f"{message} Until that changes, audits prove nothing.")
+
+    def proof(
+        self, engine: Engine, position: int, gap: float, limit: float, by: str, affected: tuple[str, ...]
+    ) -> Proof:
+        reason = (
+            f"its gradient is {percent(gap)} away from what {by} computed from its batch, where rounding "
+            f"explains {percent(limit)} at most"
+        )
+        return Proof(position, self._since(engine, position), "replay", reason, affected)
+
+    def proof_by_weight(self, engine: Engine, position: int, counts: Sequence[int], by: str) -> Proof:
+        """`counts` are the values in each parameter that rounding does not explain."""
+        reason = (
+            f"its gradient differs from what {by} computed from its batch on {plural(sum(counts), 'weight')} "
+            "that the batch hardly touches, where the optimizer would amplify the change"
+        )
+        most = Counter(dict(zip(engine.parameters or (), counts, strict=False))).most_common(_SHOWN)
+        affected = tuple(name for name, count in most if count)
+        return Proof(position, self._since(engine, position), "replay", reason, affected)
+
+    def _since(self, engine: Engine, position: int) -> int:
+        """It may have cheated at any step since it last passed."""
+        passed = self._cleared.get(engine.settings.workers[position])
+        return min(engine.steps, self._first or 0) if passed is None else passed + 1
+
+    def gaps(self, usual: list[str]) -> list[str]:
+        """What a summary lists as not covered."""
+        failing = ["Every audit: THE REPLAY FUNCTION DID NOT MATCH THE WORKERS at the last one."]
+        return failing * (not self._working) + usual
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "share": self.share,
+            "tolerance": self.tolerance,
+            "audited": self._audited,
+            "void_steps": self._void,
+            "working": self._working,
+        }

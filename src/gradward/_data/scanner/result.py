@@ -1,0 +1,105 @@
+"""A finished scan, and the files that it is saved as."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from gradward._base.errors import ArtefactError
+from gradward._base.files import write_atomically
+from gradward._base.text import plural, printable
+from gradward._data.intake.order import Order, Rows
+from gradward._data.scanner.findings import EXCLUDED, Backdoor, Finding, kinds_in, to_exclude
+from gradward._data.scanner.previews import Previews
+from gradward._data.scanner.relisting import save_list
+from gradward._data.scanner.source import Form
+from gradward._data.screening.samples import Kind
+
+VERSION = 2
+FILES = ("scan.json", "exclude.txt", "gallery.html")
+
+
+@dataclass(frozen=True)
+class Scan:
+    source: str
+    form: Form
+    samples: int
+    classes: int
+    kinds: tuple[Kind, ...]  # Those that were asked for.
+    findings: tuple[Finding, ...] = field(repr=False)  # By kind, and then the surest first.
+    backdoors: tuple[Backdoor, ...] = field(repr=False)
+    read: tuple[str, ...]  # How the data was understood.
+    warnings: tuple[str, ...]
+    untested: Mapping[Kind, str]  # Why a test that was asked for did not run, or not on all of the data.
+    _order: Order | None = field(repr=False, compare=False)  # None where samples have paths.
+    _previews: Previews = field(repr=False, compare=False)
+
+    @property
+    def verdict(self) -> Literal["clean", "findings", "untested"]:
+        if not all(finding.minor for finding in self.findings):
+            return "findings"
+        return "untested" if self.untested else "clean"
+
+    @property
+    def clean(self) -> bool:
+        return self.verdict == "clean"
+
+    @property
+    def counts(self) -> dict[Kind, int]:
+        """A count of 0 is given only by a test that ran in full."""
+        found = Counter(finding.kind for finding in self.findings)
+        return {kind: found[kind] for kind in self.kinds if found[kind] or kind not in self.untested}
+
+    def exclusions(self, kinds: str | Iterable[str] = EXCLUDED) -> list[int | str]:
+        """The samples to leave out of training. Of each set of duplicates, one is not among them.
+
+        CheckedDataset can tell from this list whether a dataset's rows are in the order that was scanned.
+        """
+        return Rows(to_exclude(self.findings, kinds_in(kinds)), self._order)
+
+    def document(self) -> dict[str, Any]:
+        """As in scan.json."""
+        return {
+            "version": VERSION,
+            "source": self.source,
+            "form": self.form,
+            "samples": self.samples,
+            "classes": self.classes,
+            "verdict": self.verdict,
+            "counts": self.counts,
+            "untested": dict(self.untested),
+            "read": list(self.read),
+            "warnings": list(self.warnings),
+            "backdoors": [
+                {"label": each.label, "samples": list(each.samples), "tokens": list(each.tokens)}
+                for each in self.backdoors
+            ],
+            "findings": [{**vars(each), "related": list(each.related)} for each in self.findings],
+        }
+
+    def save(self, folder: str | os.PathLike[str], exclude: str | Iterable[str] = EXCLUDED) -> str:
+        """Write scan.json, exclude.txt and gallery.html, and return a sentence that says so.
+
+        Edits to an earlier scan's exclude.txt are kept.
+        """
+        from gradward._data.scanner.gallery import render
+
+        kinds = kinds_in(exclude)
+        document, listed, gallery = (Path(folder, name) for name in FILES)
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            count, edits = save_list(listed, self.exclusions(kinds), self.source, self._order, document)
+            write_atomically(
+                document, (json.dumps(self.document(), indent=2, allow_nan=False) + "\n").encode()
+            )
+            page = render(self, self._previews, kinds, count, edits)
+            write_atomically(gallery, page.encode(errors="backslashreplace"))
+        except OSError as error:
+            raise ArtefactError(
+                f"Could not save the scan in {printable(folder)}: {error.strerror}. Choose another folder."
+            ) from None
+        saved = f"Saved scan.json, gallery.html and exclude.txt ({plural(count, 'sample')})"
+        return f"{saved} in {printable(folder)}. {edits}".rstrip()

@@ -1,0 +1,158 @@
+"""What each topology withstands at the job's size. Every figure comes from the code that enforces it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from gradward._base.errors import ConfigError
+from gradward._base.text import plural
+from gradward._core.aggregation.catalogue import RULES, STAGES
+from gradward._core.aggregation.rule import MAX_WORKERS, resolve
+from gradward._core.guard.settings import check_settings
+from gradward._deploy.posture.findings import Place
+from gradward._deploy.posture.survey import UNKNOWN, Defence, Survey
+from gradward._distributed.modes.topology import plans, tolerance
+from gradward._distributed.modes.topology.spec import Topology, parse_topology
+from gradward._server.protocol.masked.terms import group_terms
+from gradward._server.protocol.terms import tolerance_and_quorum
+
+ASSUMED_WORKERS = 8
+_RANKS = "Every rank's process and the network are trusted."
+_DIES = "Any rank: its death ends the job. The store's host."
+# The trust boundary, the single points of failure and who sees what: without gradward, and with it.
+_FACTS = {
+    "server": (
+        ("The server, every worker and the network are trusted.", "The server. Any one worker's gradient."),
+        ("Only the server and the CA are trusted.", "The server, which resumes from its checkpoint."),
+        ("The server sees every gradient, and so does the network.", "The server sees every gradient."),
+    ),
+    "ring": (
+        (_RANKS, "Any rank: it can alter every sum, and its death ends the job. The store's host."),
+        (f"{_RANKS} With verify=True, only the network is.", _DIES),
+        ("A rank sees partial sums, so nobody can be blamed.", "A rank sees 1/n of every gradient."),
+    ),
+    "hierarchical": (
+        (_RANKS, "Any rank. A host's leader speaks for the whole host."),
+        (f"{_RANKS} So is a majority on most hosts.", _DIES),
+        ("A leader sees its host's gradients.", "A rank sees a share of its own host's gradients."),
+    ),
+    "tree": (
+        (_RANKS, "Any rank. An inner one speaks for its subtree, and the root for all."),
+        (f"{_RANKS} So is a majority in most groups.", _DIES),
+        ("A parent sees its children's sums.", "A rank sees a share of its groups' rows."),
+    ),
+    "gossip": (
+        ("Every neighbour, and so every rank, and the network are trusted.", "Any rank's weights spread."),
+        ("A rank trusts most of its neighbours, and the network.", "None after the start, but for torchrun."),
+        ("A rank sees its neighbours' weights.", "A rank sees, and can name, only its neighbours."),
+    ),
+}
+
+
+def check_topologies(survey: Survey, asked: int | None) -> dict[str, Any]:
+    sized = max(survey.launches, key=lambda launch: launch.workers or 0, default=None)
+    launched = sized.workers if sized else None
+    # A server's settings have their own number. A call of `protect` gets that of the largest launch.
+    n = asked or next((each.workers for each in survey.defences if each.workers), launched)
+    nodes = sized.nodes if sized and launched == n else None
+    for defence in survey.defences:
+        _check_defence(survey, defence, defence.workers or asked or launched, nodes)
+    if n and n > MAX_WORKERS:
+        survey.skip(f"Topologies of {n:,} workers", f"gradward handles up to {MAX_WORKERS:,}")
+    size = min(n or ASSUMED_WORKERS, MAX_WORKERS)
+    own = next(
+        (each for each in survey.defences if each.rule and _usable(each, size, nodes)), Defence(Place())
+    )
+    used = {_family(each.topology) for each in survey.defences} | ({"server"} if survey.connects else set())
+    used = used or ({"ring"} if survey.launches else set())
+    rows = []
+    for name, (without, guarded, sight) in _FACTS.items():
+        defence = own if _family(own.topology) == name else replace(own, topology=name, quorum=None)
+        plain = Defence(Place(), name, "mean")
+        sides = {
+            "without_gradward": (plain, without, sight[0]),
+            "with_gradward": (defence, guarded, sight[1]),
+        }
+        row: dict[str, Any] = {"topology": name.replace("server", "parameter server"), "used": name in used}
+        for side, (terms, (boundary, failures), sees) in sides.items():
+            row[side] = {
+                "withstands": withstood(terms, size, nodes) if _usable(terms, size, nodes) else 0,
+                "trust_boundary": boundary,
+                "single_points_of_failure": failures,
+                "visibility": sees,
+            }
+        if name == "server" and defence.group_size:
+            row["with_gradward"]["visibility"] = (
+                f"The server sees sums of {defence.group_size} or more gradients."
+            )
+        hostile = name == "server" or (name == "ring" and own.verify)
+        row["with_gradward"]["hostile_processes"] = row["with_gradward"]["withstands"] * hostile
+        rows.append(row)
+    rows.sort(
+        key=lambda row: (-row["with_gradward"]["hostile_processes"], -row["with_gradward"]["withstands"])
+    )
+    return {
+        "workers": size,
+        "assumed": n is None,
+        "hosts": nodes,
+        "rule": own.rule,
+        "ranked": [{"rank": rank, **row} for rank, row in enumerate(rows, 1)],
+    }
+
+
+def withstood(defence: Defence, n: int, nodes: int | None) -> int:
+    """Bad workers in the worst placement. Raises `ConfigError` if the guard would refuse to start."""
+    rule, options = defence.rule or "auto", _options(defence)
+    settings = check_settings(n, rule, defence.f, "exclude", True, 0.0, None, options)
+    if defence.topology == "server" and defence.group_size:
+        return group_terms(settings.rule, n, defence.group_size, defence.quorum)[0]
+    if defence.topology in ("ring", "server"):
+        flat = tolerance.report(Topology("tree"), plans.join(plans.singles(n)), settings)["tolerance"]
+        served = defence.topology == "server"
+        return int(min(flat, tolerance_and_quorum(settings.rule, n, defence.quorum)[0]) if served else flat)
+    topology = parse_topology(defence.topology)
+    # Where the hosts are not known, they are taken to be of one size, and about as many.
+    nodes = nodes or (
+        max(k for k in range(1, math.isqrt(n) + 1) if not n % k)
+        if topology == Topology("hierarchical")
+        else 1
+    )
+    plan = topology.plan([str(worker * nodes // n) for worker in range(n)])
+    return int(tolerance.report(topology, plan, tolerance.fitted(settings, topology, plan))["tolerance"])
+
+
+def _options(defence: Defence) -> dict[str, Any]:
+    known = {name for entry in (*RULES.values(), *STAGES.values()) for name in entry.options}
+    return {name: value for name, value in defence.keywords.items() if name in known}
+
+
+def _usable(defence: Defence, n: int, nodes: int | None) -> bool:
+    try:
+        withstood(defence, n, nodes)
+    except ConfigError:
+        return False
+    return True
+
+
+def _family(topology: str) -> str:
+    return topology.partition("(")[0].strip().lower()
+
+
+def _check_defence(survey: Survey, defence: Defence, n: int | None, nodes: int | None) -> None:
+    place = defence.place
+    if defence.rule is None or UNKNOWN in _options(defence).values():
+        survey.skip(
+            f"What the guard at {place.file}:{place.line} withstands", "its settings are not constants"
+        )
+        return
+    if place.file is None:  # A running guard has said so itself.
+        return
+    try:
+        rule = resolve(defence.rule, defence.f, _options(defence), ())
+        if rule.name == "mean" or rule._uses("dnc"):
+            survey.add("guard-off", "high", place, f"Rule {rule.name} lets any finite gradient through.")
+        elif n and n > 1 and not withstood(defence, n, nodes):
+            message = f"With {plural(n, 'worker')}, these settings withstand no bad one."
+            survey.add("no-tolerance", "medium", place, message)
+    except ConfigError as error:
+        survey.add("no-tolerance", "medium", place, f"The guard would refuse to start. {error}")

@@ -1,0 +1,234 @@
+"""The guard of a trainer, which has no wrapped model and no optimizer until it starts."""
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gradward._base.errors import ConfigError
+from gradward._base.events import Event, Verdict, Worker, announce
+from gradward._core.aggregation.aggregate import listed
+from gradward._core.guard.outputs import PathLike, check_path
+from gradward._core.guard.summary import Summary
+from gradward._distributed import JobGuard, Request, protect_job
+from gradward._distributed.adapters.trainers import saved
+from gradward._distributed.adapters.trainers.preflight import is_off
+from gradward._distributed.optimizer_hooks import innermost
+
+
+class _Waiting(Summary):
+    def __str__(self) -> str:
+        return (
+            "gradward is WAITING for the trainer to start: nothing is protected yet.\n"
+            f"Named: {listed([repr(worker) for worker in self['named']]) or 'nobody'}."
+        )
+
+
+class TrainerGuard:
+    """What `protect(trainer)` returns. It stands for the job's guard, from one run to the next."""
+
+    def __init__(self, request: Request, n: int) -> None:
+        self._request, self._n = request, n
+        self._job: JobGuard | None = None
+        self._model: weakref.ref[Any] | None = None
+        self._optimizers: list[Any] = []
+        self._held: saved.State | None = None  # Newer than the job's own, and due to be loaded into it.
+        self._last: Summary | None = None  # Of a run in other processes.
+        self._notes: list[tuple[str, Path]] = []  # Files that were noted before there was a job to tell.
+
+    def __repr__(self) -> str:
+        return f"<gradward guard of a trainer: mode={self.summary()['mode']!r}, named={list(self.named)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the verdicts, and waits for a job of its own."""
+        return vars(TrainerGuard(self._request, self._n)) | {
+            "_held": self.state_dict() or None,
+            "_notes": self._notes,
+        }
+
+    @property
+    def named(self) -> dict[Worker, Verdict]:
+        """The workers found bad, each with the evidence."""
+        if self._held is not None:
+            return saved.reader(self._held).named
+        return {} if self._job is None else self._job.named
+
+    def summary(self) -> Summary:
+        """Whether the job is protected, and what is not covered. Until it starts, the mode is `waiting`."""
+        if self._job is not None:
+            return self._job.summary()
+        if self._last is not None:
+            return Summary(self._last, named=list(self.named))
+        rule = self._request.rule
+        return _Waiting(
+            mode="waiting",
+            rule=getattr(rule, "name", rule),
+            action=self._request.action,
+            n=self._n,
+            tolerance=0,
+            tolerance_left=0,
+            named=list(self.named),
+            named_elsewhere=[],
+            steps=0 if self._held is None else self._held["steps"],
+            run_dir=None,
+            topology="none",
+            optimizer_steps=0,
+            protected_steps=0,
+            not_covered=["Every gradient: training has not started."],
+        )
+
+    def pardon(self, worker: Worker) -> None:
+        """Let a named worker back in, with a clean record. Call it on all ranks at once."""
+        if self._held is not None:
+            reader = saved.reader(self._held)
+            reader.pardon(worker)
+            self._held = saved.shared(reader.state_dict())
+        elif self._job is not None:
+            self._job.pardon(worker)
+        else:
+            raise ConfigError(
+                f"Worker {worker!r} is not named: training has not started. A checkpoint's verdicts arrive "
+                "when it does, so pardon those from a callback."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of everything learnt so far, which is empty at first. Store it privately."""
+        if self._held is not None:
+            return copy.deepcopy(dict(self._held))
+        return {} if self._job is None else self._job.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state, now or when training starts. A refused state changes nothing."""
+        if isinstance(state_dict, Mapping) and not state_dict and self._job is None:
+            self._held = None
+        elif self._job is not None:
+            self._job.load_state_dict(state_dict)
+            self._held = None
+        else:
+            saved.reader(state_dict)
+            self._held = copy.deepcopy(dict(state_dict))
+
+    def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
+        """Make the replicas agree, and return the SHA-256 of the majority's weights. Call it on all ranks."""
+        if self._job is not None:
+            return self._job.vouch(state_dict)
+        if is_off():
+            return ""
+        raise ConfigError(
+            "No training has run in this process, so there are no replicas to compare. Call vouch() on "
+            "every rank once the trainer has started, from a callback if it spawns its ranks."
+        )
+
+    def observe(
+        self,
+        loss: Any = None,
+        metric: Any = None,
+        *,
+        chance: float | None = None,
+        lower_is_better: bool = False,
+    ) -> None:
+        """Watch a validation metric, or a loss. Values from before training starts are passed over."""
+        if self._job is not None:
+            self._job.observe(loss, metric, chance=chance, lower_is_better=lower_is_better)
+
+    def note_checkpoint(self, path: PathLike) -> None:
+        """Say that this file or folder holds the model as it is now. The trainer's own are noted for you."""
+        self._note("checkpoint", path)
+
+    def note_manifest(self, path: PathLike) -> None:
+        """Put the SHA-256 of the data's manifest in the audit log."""
+        self._note("manifest", path)
+
+    def last_clean_checkpoint(self, *, margin: int = 0) -> Path | None:
+        """The latest checkpoint that still exists and is from before any named worker was suspect."""
+        guard = self._job if self._held is None else saved.reader(self._held)
+        return None if guard is None else guard.last_clean_checkpoint(margin=margin)
+
+    def close(self) -> None:
+        """End the audit log and the listeners, as the end of the process does. The defence stays on."""
+        if self._job is not None:
+            self._job.close()
+
+    @property
+    def _tracked(self) -> bool:
+        """The same on every rank."""
+        return self._job is not None and self._job._monitor.tracks
+
+    def _note(self, kind: str, path: PathLike) -> None:
+        place = check_path("path", path)
+        if self._job is not None and self._held is None:
+            self._job._note_file(kind, place)
+        elif place.exists():
+            self._notes.append((kind, place))
+        else:
+            raise ConfigError(f"There is no {place}. Note a {kind} after it is written.")
+
+    def _note_saved(self, path: object) -> None:
+        """A checkpoint of the trainer's own. One that is not on this file system is no reason to stop."""
+        with contextlib.suppress(ConfigError):
+            if self._job is not None or self._held is not None:
+                self._note("checkpoint", str(path))
+
+    def _note_loss(self, loss: Any) -> None:
+        with contextlib.suppress(ConfigError):  # A step may return anything, or nothing.
+            if self._tracked:
+                self.observe(loss.get("loss") if isinstance(loss, Mapping) else loss)
+
+    def _covers(self, model: object) -> bool:
+        return self._model is not None and self._model() is model
+
+    def _bind(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
+        """Protect this model unless that is done. Cheap enough to call at every step."""
+        inner = [innermost(optimizer) for optimizer in optimizers]
+        changed = not set(map(id, inner)) <= set(map(id, self._optimizers))
+        if not self._covers(model) or (changed and self.summary()["topology"] == "none"):
+            self._start(model, optimizers, alone)
+            self._model, self._optimizers = weakref.ref(model), inner
+        elif changed and self._job is not None:  # A wrapper takes its hook only once.
+            self._job._take_on(optimizers)
+            self._optimizers = inner
+        # A guard that is off only passes the state on to later checkpoints.
+        if self._held is not None and self._job is not None and not is_off():
+            # Verdicts are about machines, so they outlast a change of model or of its frozen layers.
+            fits = self._held["width"] == self._job.state_dict()["width"]
+            self._job.load_state_dict(self._held if fits else saved.for_any_model(self._held))
+            self._held = None
+        while self._notes and self._job is not None:
+            self._job._note_file(*self._notes.pop(0))
+
+    def _start(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
+        self.close()
+        job = protect_job(model, list(optimizers), self._request, alone)
+        if self._held is None and self._job is not None:
+            self._held = self._job.state_dict()
+        self._job = job
+
+    def _for_checkpoint(self) -> dict[str, Any]:
+        """One rank writes a checkpoint, and all of them read it."""
+        state = self.state_dict()
+        return saved.shared(state) if state else {}
+
+    def _resume(self, state: saved.State | None) -> None:
+        """Take a checkpoint's state, for the model that is about to be trained."""
+        if state is None:
+            message = "The checkpoint has no state of the guard, so no verdict comes back from it."
+            announce(Event("no_saved_state", 0, message))
+        elif state:
+            if not is_off():
+                saved.reader(state)
+            self._held = state
+
+    def _come_home(self, state: saved.State, summary: Mapping[str, Any]) -> None:
+        """Take over what a copy has learnt in another process."""
+        self._held = state or None
+        if summary["mode"] != "waiting":
+            self._last = Summary(summary)
+
+
+def unbound() -> ConfigError:
+    return ConfigError(
+        "The trainer is about to train a model that gradward has not protected, so it was stopped. Call "
+        "protect(trainer) before training starts, and leave its callback among the trainer's callbacks."
+    )

@@ -1,0 +1,133 @@
+"""Lightning, under both of its names."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradward._base.errors import ConfigError
+from gradward._distributed import Request
+from gradward._distributed.adapters.trainers import preflight, saved
+from gradward._distributed.adapters.trainers.attaching import Hooks, blank_callback, intercept
+from gradward._distributed.adapters.trainers.guard import TrainerGuard, unbound
+
+CALLBACK_HOMES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+# At the top of a checkpoint. Among the callbacks' states, it would draw a warning where gradward is absent.
+KEY = "gradward"
+_STRATEGIES = {
+    "DeepSpeedStrategy": preflight.DEEPSPEED,
+    "MegatronStrategy": preflight.MEGATRON,
+    "NLPDDPStrategy": preflight.MEGATRON,
+    "FSDPStrategy": f"{preflight.FIRST_FSDP} In Lightning, FSDP2 is ModelParallelStrategy.",
+    "XLAStrategy": "XLA reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
+}
+
+
+def protect(trainer: Any, optimizer: Any, request: Request, package: str) -> TrainerGuard:
+    protected = any(isinstance(each, _Hooks) for each in trainer.callbacks)
+    problems = [*preflight.call_problems(optimizer, protected), *_problems(trainer)]
+    preflight.refuse(problems, request, trainer.world_size)
+
+    guard = TrainerGuard(request, trainer.world_size)
+    callback = blank_callback(_Hooks, CALLBACK_HOMES[package], "Callback")
+    callback.trainer, callback.guard = trainer, guard
+    # First, so that other callbacks find the guard at work. Lightning needs its checkpointers last.
+    trainer.callbacks.insert(0, callback)
+    intercept(trainer.strategy, "training_step", callback.before_step)
+    intercept(trainer, "save_checkpoint", callback.save)
+    if hasattr(launcher := trainer.strategy.launcher, "get_extra_results"):
+        intercept(launcher, "get_extra_results", callback.send_home)
+        intercept(launcher, "update_main_process_results", callback.receive)
+    return guard
+
+
+def _problems(trainer: Any) -> Iterator[str]:
+    strategy = trainer.strategy
+    kinds = {kind.__name__ for kind in type(strategy).__mro__}
+    yield from (problem for kind, problem in _STRATEGIES.items() if kind in kinds)
+    if any(getattr(strategy, name, None) is not None for name in ("_ddp_comm_hook", "_ddp_comm_state")):
+        yield "The strategy has a ddp_comm_hook or its state, and DDP allows one hook. Leave it out."
+    yield from preflight.apart_problems(trainer.world_size, "Set the Trainer's devices and num_nodes.")
+
+
+def _wrapped(model: nn.Module) -> nn.Module:
+    """DDP's wrapper, or the part of a LightningModule that `configure_model` has sharded."""
+    if isinstance(model, DistributedDataParallel):
+        return model
+    roots = list(dict.fromkeys(_sharded_roots(model)))
+    if len(roots) > 1 and not preflight.is_off():
+        raise ConfigError(
+            f"{len(roots)} parts of the model are sharded apart, and a guard judges one. Put them in one "
+            "module that training_step calls, and apply fully_shard() to that too."
+        )
+    return roots[0] if roots else model
+
+
+def _sharded_roots(module: nn.Module) -> Iterator[nn.Module]:
+    if hasattr(module, "_get_fsdp_state"):
+        yield module
+    else:
+        for child in module.children():
+            yield from _sharded_roots(child)
+
+
+class _Hooks(Hooks):
+    trainer: Any
+    guard: TrainerGuard
+    fitting = False
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        self.fitting = stage == "fit"
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        self.fitting = False
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._bind(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEY] = self.guard._for_checkpoint()
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self.fitting:  # Testing the best checkpoint must not undo the verdicts since.
+            self.guard._resume(checkpoint.get(KEY))
+            if trainer.is_global_zero and checkpoint.get(KEY):
+                self.guard._note_saved(trainer.ckpt_path)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        self.guard._note_loss(outputs)
+
+    def save(self, stock: Callable[..., None], filepath: Any, *arguments: Any, **keywords: Any) -> None:
+        stock(filepath, *arguments, **keywords)
+        kinds = {kind.__name__ for kind in type(self.trainer.strategy.checkpoint_io).__mro__}
+        if (
+            self.fitting and self.trainer.is_global_zero and "AsyncCheckpointIO" not in kinds
+        ):  # That one is not done.
+            self.guard._note_saved(filepath)
+
+    def before_step(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Runs even if the callback does not: the Tuner hides all callbacks from its trial steps."""
+        if self.fitting:
+            self._bind(self.trainer)
+        elif not preflight.is_off():
+            raise unbound()
+        return stock(*arguments, **keywords)
+
+    def send_home(self, stock: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:
+        # The parent reads its pipe only after the ranks have ended, so more than a path could block for ever.
+        path = Path(tempfile.mkdtemp()) / "guard.pt"
+        saved.write(path, {"state": self.guard._for_checkpoint(), "summary": dict(self.guard.summary())})
+        return {**stock(trainer), KEY: str(path)}
+
+    def receive(self, stock: Callable[[Any, dict[str, Any]], None], trainer: Any, extra: Any) -> None:
+        path = Path(extra[KEY])
+        self.guard._come_home(**saved.read(path))
+        shutil.rmtree(path.parent)
+        stock(trainer, extra)
+
+    def _bind(self, trainer: Any) -> None:
+        self.guard._bind(_wrapped(trainer.strategy.model), trainer.optimizers, alone=trainer.world_size == 1)

@@ -1,0 +1,56 @@
+"""A guard's state while no job holds it."""
+
+import io
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradward._base.errors import ArtefactError
+from gradward._base.files import write_atomically
+from gradward._core.guard.base import BaseGuard
+from gradward._core.guard.engine import Engine
+from gradward._core.guard.roster import Seat
+from gradward._distributed import Request
+
+State = Mapping[str, Any]
+
+
+def shared(state: State) -> dict[str, Any]:
+    """The part that all ranks have in common. It holds no secret, and the sketches refill without it."""
+    return {**state, "shard": [], "key": "", "trails": {}, "momentum": None}
+
+
+def for_any_model(state: State) -> dict[str, Any]:
+    return {**shared(state), "width": None, "previous": None}
+
+
+def reader(state: State) -> BaseGuard:
+    """A guard for the saved workers that never steps. Raises `ArtefactError` if the state is unfit."""
+    try:
+        workers = tuple(state["workers"])
+        seats = state["seats"] and tuple(Seat(*seat) for seat in state["seats"])
+        settings = replace(Request().settings(len(workers)), workers=workers)
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ArtefactError("This is not a guard's state. Pass what guard.state_dict() returned.") from error
+    guard = BaseGuard(Engine(settings, None, 0, seats))
+    guard.load_state_dict(shared(state))
+    return guard
+
+
+def write(path: Path, value: Mapping[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    write_atomically(path, buffer.getvalue())
+
+
+def read(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged file fails in too many ways to list.
+        raise ArtefactError(
+            f"The guard's state in {path} cannot be read. Resume from another checkpoint, or delete this "
+            "file to start with a fresh guard."
+        ) from error

@@ -1,0 +1,144 @@
+"""Finds collectives in the backward pass, such as that of a differentiable all-gather.
+
+One carries each rank's loss into every rank's gradient. Then a single bad rank spoils all of them, and no
+rule has an honest majority to go by.
+"""
+
+import inspect
+import re
+import sys
+import weakref
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+_COLLECTIVE = re.compile(
+    r"_?(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)\w*|batch_isend_irecv|i?recv|_c10d_functional\w*"
+)
+_ONLY_IN_DISTRIBUTED = {"reduce", "gather", "scatter", "broadcast"}  # Tensors have such methods too.
+# What FSDP and DDP put into the graph is the reduction that the guard has taken over.
+_REDUCTIONS = ("torch.distributed.fsdp", "torch.nn.parallel")
+_DEPTH = 5  # Calls between a backward function and its collective.
+_LOOK_AGAIN = 100  # Passes after which a graph of a known size is read anew.
+_FOUND: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
+
+
+class BackwardGraph:
+    def __init__(self, module: nn.Module) -> None:
+        self._norms = [part for part in module.modules() if isinstance(part, nn.SyncBatchNorm)]
+        self._task, self._number, self._size, self._passes = -1, 0, 0, 0
+        # By the nodes made for this pass and the last. Reading every graph would cost some percent of a step.
+        self._known: dict[tuple[int, int], str | None] = {}
+
+    def in_modules(self) -> str | None:
+        return "SyncBatchNorm" if any(norm.training for norm in self._norms) else None
+
+    def measured(self) -> str | None:
+        """Call it from a hook. The first call in each backward pass returns a collective's name, if any."""
+        task = torch._C._current_graph_task_id()
+        if task == self._task:
+            return None
+        self._task, self._passes = task, self._passes + 1
+        if self._passes % _LOOK_AGAIN == 0:
+            self._known.clear()
+        roots = _roots()
+        number = max((root._sequence_nr() for root in roots), default=self._number)
+        sizes = self._size, number - self._number
+        self._size, self._number = sizes[1], number
+        if sizes not in self._known:
+            self._known[sizes] = next(_collectives(roots), None)
+        return self._known[sizes] or self.in_modules()
+
+
+def _roots() -> list[Any]:
+    """The nodes that `backward()` started from, which torch offers only as that call's arguments."""
+    # On a GPU the hooks run in another thread than the call.
+    outputs = [*_outputs(inspect.currentframe())] or [
+        output for frame in sys._current_frames().values() for output in _outputs(frame)
+    ]
+    nodes = (each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in outputs)
+    return [node for node in nodes if node is not None]
+
+
+def _outputs(frame: FrameType | None) -> Iterator[Any]:
+    while frame is not None:
+        if frame.f_code.co_name == "_engine_run_backward":
+            yield from frame.f_locals["t_outputs"]
+        frame = frame.f_back
+
+
+def _collectives(roots: list[Any]) -> Iterator[str]:
+    nodes, seen = list(roots), set(roots)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    for kind in dict.fromkeys(map(type, nodes)):
+        if (function := getattr(kind, "_forward_cls", None)) is not None:
+            if function not in _FOUND:
+                _FOUND[function] = _communicates(function)
+            if _FOUND[function]:
+                yield function.__name__.removeprefix("GeneratedBackwardFor_")
+    # Backward functions in C++ show only their names.
+    for node in nodes:
+        if type(node).__name__ == "CppFunction" and re.search(
+            "AllGather|ReduceScatter|AllToAll", node.name()
+        ):
+            yield node.name()
+
+
+def _communicates(function: Any) -> bool:
+    """`function` is a subclass of `torch.autograd.Function`."""
+    if function.__module__.startswith(_REDUCTIONS):
+        return False
+    if function.__module__.startswith("torch.distributed.tensor") and function.__name__ == "Redistribute":
+        return True
+    if function.__name__.startswith("GeneratedBackwardFor_"):  # That of a custom operator.
+        return bool(re.search("_(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)", function.__name__))
+    if (compiled := getattr(function, "_lazy_backward_info", None)) is not None:
+        graph = getattr(compiled, "bw_module", None) or compiled.bw_module_fn()
+        return any("c10d" in str(node.target) for node in graph.graph.nodes)
+    return _calls_collective(function.backward, _DEPTH, set())
+
+
+def _calls_collective(function: Any, depth: int, seen: set[Any]) -> bool:
+    """Whether its code names a collective, or a function or another `Function` that does."""
+    if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+        function = function.forward
+    if not isinstance(function, FunctionType) or not depth or function in seen:
+        return False
+    function = inspect.unwrap(function)
+    if not isinstance(function, FunctionType):
+        return False
+    seen.add(function)
+    if function.__module__ == "torch.distributed.distributed_c10d":
+        return function.__name__ in _ONLY_IN_DISTRIBUTED or bool(_COLLECTIVE.fullmatch(function.__name__))
+    names = set(_names(function.__code__))
+    if any(map(_COLLECTIVE.fullmatch, names)):
+        return True
+    used = [function.__globals__.get(name) for name in names] + [*_enclosed(function)]
+    for owner in used:  # The list grows, so that `package.module.function` is followed to its end.
+        if isinstance(owner, ModuleType | type) and owner not in seen:
+            seen.add(owner)
+            used += [getattr(part := vars(owner).get(name), "__func__", part) for name in names]
+    seen.difference_update(owner for owner in used if isinstance(owner, ModuleType | type))
+    return any(_calls_collective(each, depth - 1, seen) for each in used)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _enclosed(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # The variable is not bound yet.
+            continue

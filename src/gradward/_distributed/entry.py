@@ -1,0 +1,98 @@
+"""The one added line."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradward._base.errors import ConfigError
+from gradward._core.aggregation.rule import Rule
+from gradward._core.guard.outputs import PathLike
+from gradward._core.guard.settings import Action
+from gradward._core.privacy import is_private
+from gradward._core.replay.terms import Rebuild
+from gradward._distributed import JobGuard, Request, private, switch
+from gradward._distributed.adapters.trainers import TrainerGuard, protect_any
+from gradward._distributed.modes.topology.gossip import GossipGuard
+from gradward._distributed.modes.topology.protect import protect_topology
+from gradward._evidence.live import OnEvent
+
+
+def protect(
+    model: object,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
+    *,
+    rule: Rule | str = "auto",
+    f: int | None = None,
+    action: Action = "exclude",
+    iid: bool = True,
+    momentum: float = 0.0,
+    seed: int | None = None,
+    topology: str | None = None,
+    verify: bool = False,
+    verify_every: int | None = None,
+    replay: Rebuild | None = None,
+    replay_share: float | None = None,
+    replay_tolerance: float | None = None,
+    redundancy: int = 1,
+    run_dir: PathLike | None = None,
+    audit_key: PathLike | None = None,
+    heads_dir: PathLike | None = None,
+    on_event: OnEvent = None,
+    rollback: bool | int = False,
+    snapshot_every: int | None = None,
+    **options: Any,
+) -> JobGuard | TrainerGuard | GossipGuard:
+    """Defend a DDP or FSDP2 job against bad gradients from a minority of its ranks.
+
+    Call it on every rank, with the same arguments, before the first backward pass.
+
+    Args:
+        model: The wrapped model, such as `accelerator.prepare` returns. Or a Trainer of Lightning or
+            Transformers that has yet to start: its checkpoints then hold the guard's state.
+        optimizer: The one that trains the model, or a list of them. A Trainer supplies its own.
+        rule: How rows become one update. `auto` is the plain mean until a worker looks bad.
+        f: The most ranks that may be bad. Only some static rules need it.
+        action: `exclude` leaves bad ranks out; `watch` names them, and trains exactly as plain DDP;
+            `stop` raises `WorkerNamedError` on every rank when one is named.
+        iid: False if the ranks' data really differ. Then nobody is named for being different.
+        momentum: For static rules: aggregate each rank's running average with this decay, such as 0.9.
+        seed: Makes the detector's secret keys, and so its close calls, repeatable. An attacker who knows
+            the seed can hide from part of the evidence.
+        topology: Under DDP, `hierarchical` aggregates within each host and then across hosts, `tree` does
+            so to any depth, and `gossip` mixes weights between neighbours only. Options go in the name, as
+            in `"tree(fanout=4)"`. Each withstands fewer bad ranks than the default: see `guard.summary()`.
+        verify: Under DDP, also check each rank's share of the aggregation before the update is applied. A
+            lie raises `WorkerNamedError` on every honest rank. Not all rules can be checked.
+        verify_every: The steps between comparisons of DDP's replicas. By default 20 to 1,000, by the
+            model's size.
+        replay: Under DDP, a function of `(model, worker, step)` that returns that rank's loss at that step,
+            or yields one for each micro-batch. Other ranks then recompute some gradients, and name a rank
+            whose gradient is not what its batch gives. The guard seeds dropout.
+        replay_share: The share of gradients that are audited, by default 0.1.
+        replay_tolerance: How far a gradient may be from its replay, as a share of its length. By default
+            0.001 for 32 or 64 bits on the CPU, and otherwise 0.01.
+        redundancy: Under DDP, groups of this many ranks compute the same batch, and each group's majority
+            stands. `gradward.voting_group` tells the sampler. `rule` and `f` are then about groups.
+        run_dir: A folder for the audit log, which `gradward report` and `gradward audit verify` read.
+        audit_key: A private key from `gradward keygen` to sign it with. By default a new one, never stored.
+        heads_dir: A second folder, out of an intruder's reach, for copies of the log's signed heads.
+        on_event: A function that takes each `Event`, a receiver from `gradward.live`, or a list of them.
+        rollback: When a worker is named, return the model and optimizer to a snapshot from before it was
+            suspect. True keeps 4 snapshots in each rank's host memory, and a number keeps that many.
+        snapshot_every: The steps between those snapshots, by default 100.
+        options: Options of the rule, such as `m` or `radius`.
+
+    The guarantee covers any gradient values. It is void if half of the ranks are bad, if someone else
+    can reach the job's network, if the environment sets GRADWARD_MODE to `watch` or `off`, or, without
+    `verify`, if a rank alters this code or its messages. `guard.summary()` says what is in force.
+    """
+    evidence = run_dir, audit_key, heads_dir, on_event, rollback, snapshot_every
+    proof = verify, replay, replay_share, replay_tolerance, redundancy
+    request = Request(rule, f, action, iid, momentum, seed, verify_every, *evidence, options, *proof)
+    if topology is not None and is_private(model):
+        if switch.read_mode() != "off":
+            raise ConfigError(private.TOPOLOGY)
+    elif topology is not None:
+        return protect_topology(model, optimizer, request, topology)
+    return protect_any(model, optimizer, request)

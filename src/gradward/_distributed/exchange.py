@@ -1,0 +1,89 @@
+"""Moves rows and sums between ranks with `all_to_all_single`, which Gloo, NCCL and MPI all offer.
+
+It sends each message straight to its receiver, where ring collectives relay through other ranks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# Up to this many values in all, every rank sends its whole part to every other: one round, not two.
+ONE_ROUND = 1 << 17
+
+
+class Exchange:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.device = group, device
+        self.rank, self.size = group.rank(), group.size()
+
+    def shares(self, length: int) -> list[int]:
+        """How many of `length` values each rank owns, in order."""
+        return [length // self.size + (rank < length % self.size) for rank in range(self.size)]
+
+    def inbox_for(self, vector: torch.Tensor) -> torch.Tensor:
+        return vector.new_empty((self.size, self.shares(len(vector))[self.rank]))
+
+    def collect(self, vector: torch.Tensor, inbox: torch.Tensor) -> Any:
+        """Start filling `inbox` with this rank's share of every rank's `vector`. Returns the work."""
+        mine = [inbox.shape[1]] * self.size
+        return self._all_to_all(inbox.view(-1), vector, mine, self.shares(len(vector)))
+
+    def spread(self, share: torch.Tensor, inbox: torch.Tensor, vector: torch.Tensor) -> Any:
+        """Start filling `vector` with every rank's `share`. The spent `inbox` holds the outgoing copies."""
+        inbox.copy_(share)
+        mine = [inbox.shape[1]] * self.size
+        return self._all_to_all(vector, inbox.view(-1), self.shares(len(vector)), mine)
+
+    def all_gather(self, part: torch.Tensor) -> torch.Tensor:
+        """Every rank's `part`, stacked."""
+        parts = part.new_empty((self.size, part.numel()))
+        self._all_to_all(parts.view(-1), part.flatten().repeat(self.size), [], []).wait()
+        return parts
+
+    def all_gather_bytes(self, mine: bytes) -> list[bytes]:
+        """All must be equally long, and not empty."""
+        parts = self.all_gather(torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self.device))
+        return [part.tobytes() for part in parts.cpu().numpy()]
+
+    def broadcast(self, source: int, like: torch.Tensor) -> torch.Tensor:
+        """A copy of what `like` is on rank `source`."""
+        values = like.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        self.group.broadcast([values.view(-1).view(torch.uint8)], options).wait()
+        return values
+
+    def total(self, part: torch.Tensor) -> torch.Tensor:
+        """The sum of every rank's `part`, the same to the bit on all of them."""
+        return self._reduce(part, _in_order)
+
+    def largest(self, part: torch.Tensor) -> torch.Tensor:
+        return self._reduce(part, lambda parts: parts.amax(0))
+
+    def _reduce(self, part: torch.Tensor, merge: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        if part.numel() * self.size <= ONE_ROUND:
+            return merge(self.all_gather(part)).view(part.shape)
+        vector = part.flatten().clone()
+        inbox = self.inbox_for(vector)
+        self.collect(vector, inbox).wait()
+        self.spread(merge(inbox), inbox, vector).wait()
+        return vector.view(part.shape)
+
+    def plain_mean(self, vector: torch.Tensor, divisor: int) -> Any:
+        """Start stock DDP's own reduction, in place. Nothing else gives its very bits."""
+        return self.group.allreduce([vector.mul_(1 / divisor)])
+
+    def _all_to_all(
+        self, into: torch.Tensor, out: torch.Tensor, into_sizes: list[int], out_sizes: list[int]
+    ) -> Any:
+        return dist.all_to_all_single(into, out, into_sizes, out_sizes, group=self.group, async_op=True)
+
+
+def _in_order(parts: torch.Tensor) -> torch.Tensor:
+    # One addition at a time, since the order within `sum` depends on the processor.
+    total = parts[0].clone()
+    for part in parts[1:]:
+        total += part
+    return total

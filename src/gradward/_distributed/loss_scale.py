@@ -1,0 +1,89 @@
+"""Finds the job's GradScaler, so that nobody has to hand it over."""
+
+import gc
+import inspect
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+
+from gradward._distributed.exchange import Exchange
+
+_DEPTH = 16  # Frames between a hook and the scaler's step.
+
+
+class LossScale:
+    def __init__(self) -> None:
+        self._serving: list[weakref.ref[GradScaler]] | None = None
+        self._unrelated: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self.owed = 0  # Halvings that a named worker caused.
+
+    @property
+    def scaler(self) -> GradScaler | None:
+        """The one in use. Until an optimizer has stepped, any in this process that has scaled a loss."""
+        if self._serving is None or any(reference() is None for reference in self._serving):
+            self._search()
+        return next(self._alive(), None)
+
+    @property
+    def value(self) -> torch.Tensor | None:
+        return None if (scaler := self.scaler) is None else scaler._scale
+
+    def look_again(self, exchange: Exchange) -> float:
+        """The scale on most ranks, or 0. A scaler that is new may overflow before any optimizer sees it."""
+        self._search()
+        mine = self.value
+        mine = torch.zeros(1, device=exchange.device) if mine is None else mine.to(exchange.device)
+        return float(exchange.all_gather(mine.float()).median())
+
+    def note_step(self, optimizers: set[int]) -> None:
+        """Called from within an optimizer's step, when a scaler that serves it has it on its books."""
+        known = list(self._alive())
+        serving = [each for each in known if not optimizers.isdisjoint(each._per_optimizer_states)]
+        serving = serving or [each for each in _calling_scalers() if each.is_enabled()]
+        self._unrelated.update(each for each in known if each not in serving)
+        self._unrelated.difference_update(serving)
+        self._serving = list(map(weakref.ref, serving))
+
+    def _alive(self) -> Iterator[GradScaler]:
+        return (scaler for reference in self._serving or () if (scaler := reference()) is not None)
+
+    def _search(self) -> None:
+        used = (each for each in _all_scalers() if getattr(each, "_scale", None) is not None)
+        self._serving = [weakref.ref(each) for each in used if each not in self._unrelated]
+
+    def repay(self) -> None:
+        """Have the next update() grow the scale. Setting it now would spoil the unscaling of this step."""
+        scaler = self.scaler if self.owed else None
+        if scaler is not None and scaler._growth_tracker is not None:
+            scaler._growth_tracker.fill_(scaler.get_growth_interval() - 1)
+            self.owed -= 1
+
+    def follow(self, exchange: Exchange, source: int) -> None:
+        """Take over the scale of `source`, after steps that this rank's scaler has missed."""
+        scaler, self.owed = self.scaler, 0
+        pair = () if scaler is None else (scaler._scale, scaler._growth_tracker)
+        if all(flag[0] for flag in exchange.all_gather_bytes(bytes([len(pair)]))):
+            for tensor in pair:
+                if tensor is not None:
+                    tensor.copy_(exchange.broadcast(source, tensor))
+
+
+def _all_scalers() -> list[GradScaler]:
+    kinds = [GradScaler]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    # Not gc.get_objects(): holding a tuple that another thread is still building breaks that thread.
+    return [item for item in gc.get_referrers(*kinds) if issubclass(type(item), GradScaler)]
+
+
+def _calling_scalers() -> list[GradScaler]:
+    frame = inspect.currentframe()
+    for _ in range(_DEPTH):
+        if frame is None:
+            break
+        if frame.f_globals.get("__name__") == GradScaler.__module__ and "self" in frame.f_locals:
+            return [frame.f_locals["self"]]
+        frame = frame.f_back
+    return []

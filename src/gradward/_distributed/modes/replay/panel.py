@@ -1,0 +1,137 @@
+"""Has ranks compute each other's gradients, and measures how far those are from what was sent.
+
+No one rank's finding names anybody. Every rank calls each method at once, and gets the same answer.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.aggregation.layout import Layout
+from gradward._core.aggregation.rows import Rows
+from gradward._core.detection import blame
+from gradward._core.replay import gaps
+from gradward._core.replay.amplified import WeightCheck
+from gradward._core.replay.replayer import Job, Replayer
+from gradward._distributed.adapters.ddp import Bucket
+from gradward._distributed.exchange import Exchange
+
+
+class Report(NamedTuple):
+    """One rank's comparison of another's gradient with its replay."""
+
+    gap: float
+    counts: list[int]  # For each parameter, the values that rounding does not explain.
+
+
+class Panel:
+    """`job_of` describes a rank's step."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        replayer: Replayer,
+        weights: WeightCheck,
+        tolerance: float,
+        job_of: Callable[[int], Job],
+        parameters: Mapping[str, torch.Tensor],
+        buckets: Sequence[Bucket],
+        layout: Layout,
+    ) -> None:
+        self._exchange, self._replayer, self._job_of = exchange, replayer, job_of
+        self._parameters, self._buckets, self._layout = parameters, buckets, layout
+        self._weights, self._tolerance = weights, tolerance
+
+    def check(self, targets: Mapping[int, int], thorough: bool = False) -> dict[int, Report]:
+        """Each auditor gets its target's gradient and replays it. Returns what each auditor has found.
+
+        Within the tolerance it compares weight by weight. `thorough` adds what only rounding puts beyond it.
+        """
+        mine, sent = [0.0] * (1 + len(self._parameters)), self._fetch(targets)
+        if (target := targets.get(self._exchange.rank)) is not None:
+            job = self._job_of(target)
+            replay = self._replayer.gradient(job)
+            mine[0] = gap = math.inf if replay is None else gaps.apart(sent, replay)
+            close = gap <= self._tolerance or (thorough and gap <= self._replayer.leeway(job) < math.inf)
+            if close and replay is not None:
+                mine[1:] = self._weights.count(job, sent, replay, gap)
+        said = self._exchange.all_gather(
+            torch.tensor(mine, dtype=torch.float64, device=self._exchange.device)
+        )
+        lines = said.cpu().tolist()
+        return {rank: Report(lines[rank][0], list(map(int, lines[rank][1:]))) for rank in targets}
+
+    def hear(self, suspect: int, jurors: Sequence[int]) -> Floats:
+        """All jurors replay one suspect. Returns the gaps between all ranks' versions of its gradient."""
+        return gaps.between(self._versions(suspect, jurors))
+
+    def leeway(self, suspect: int, jurors: Sequence[int]) -> float:
+        """The upper median of the jurors' figures, which lies between two honest ones."""
+        mine = self._replayer.leeway(self._job_of(suspect)) if self._exchange.rank in jurors else 0.0
+        said = self._exchange.all_gather(
+            torch.tensor([mine], dtype=torch.float64, device=self._exchange.device)
+        )
+        return float(np.sort(said.cpu().numpy()[list(jurors), 0])[len(jurors) // 2])
+
+    def most_changed(self, suspect: int, witness: int) -> tuple[str, ...]:
+        rows = self._versions(suspect, [witness])
+        sizes = {name: each.numel() for name, each in self._parameters.items()}
+        return blame.most_changed(rows, suspect, sizes, rows.average_of([witness]))
+
+    def _fetch(self, targets: Mapping[int, int]) -> list[torch.Tensor]:
+        """The gradient that this rank's target has sent, by parameter, from the owners of its columns."""
+        exchange = self._exchange
+        parts: dict[tuple[int, int], torch.Tensor] = {}
+        auditing, wanted = exchange.rank in targets, [targets[rank] for rank in sorted(targets)]
+        for bucket in self._buckets:
+            arriving = exchange.shares(len(bucket.gradients) * auditing)
+            leaving = [bucket.inbox.shape[1] * (rank in targets) for rank in range(exchange.size)]
+            row = bucket.gradients.new_empty(sum(arriving))
+            exchange._all_to_all(row, bucket.inbox[wanted].flatten(), arriving, leaving).wait()
+            if auditing:
+                runs = bucket.layout.runs
+                parts |= dict(zip(runs, row.split([size for _, size in runs]), strict=True))
+        sent, first = [], 0
+        for weight in self._parameters.values() if auditing else ():
+            strides = torch.empty_like(weight, device="meta").stride()
+            sent.append(parts[first, weight.numel()].as_strided(weight.shape, strides))
+            first += weight.numel()
+        return sent
+
+    def _versions(self, suspect: int, jurors: Sequence[int]) -> Rows:
+        replays = self._replays(suspect if self._exchange.rank in jurors else None)
+        for inbox, bucket in zip(replays, self._buckets, strict=True):
+            inbox[suspect] = bucket.inbox[suspect]
+        return self._rows(replays)
+
+    def _rows(self, inboxes: list[torch.Tensor]) -> Rows:
+        return Rows.of(inboxes, self._layout, self._exchange.total)
+
+    def _replays(self, target: int | None) -> list[torch.Tensor]:
+        """This rank's columns of every rank's replay. A rank with none sends NaN, which matches nothing."""
+        gradient = None if target is None else self._replayer.gradient(self._job_of(target))
+        parts, first = {}, 0
+        for weight, part in zip(self._parameters.values(), gradient or (), strict=False):
+            parts[first, weight.numel()] = _as_in_a_bucket(weight, part)
+            first += weight.numel()
+        rows = [
+            torch.cat([parts[run] for run in bucket.layout.runs])
+            if parts
+            else torch.full_like(bucket.gradients, torch.nan)
+            for bucket in self._buckets
+        ]
+        inboxes = [self._exchange.inbox_for(row) for row in rows]
+        for work in [self._exchange.collect(row, inbox) for row, inbox in zip(rows, inboxes, strict=True)]:
+            work.wait()
+        return inboxes
+
+
+def _as_in_a_bucket(weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """DDP keeps a gradient in the order of its weight's memory, which may be channels last."""
+    if weight.is_contiguous():
+        return gradient.reshape(-1)
+    return torch.empty_like(weight).copy_(gradient).as_strided((weight.numel(),), (1,))

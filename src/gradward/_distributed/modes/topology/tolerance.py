@@ -1,0 +1,105 @@
+"""What a plan withstands under a rule, and whom it must trust."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gradward._base.errors import ConfigError
+from gradward._base.text import plural
+from gradward._core.aggregation.aggregate import listed
+from gradward._core.aggregation.rule import Rule
+from gradward._core.guard.settings import Settings
+from gradward._distributed.modes.topology.plans import Graph, Group, Plan
+from gradward._distributed.modes.topology.spec import Topology
+
+_TREE_TRUST = (
+    "No rank leads. Each is trusted to run gradward's code unaltered: it aggregates a share of the columns "
+    "in every group that it is in, and passes that share of the update down."
+)
+_GOSSIP_TRUST = "No rank leads. Each trusts itself, and a majority of itself and its neighbours."
+
+
+def borne(rule: Rule, rows: int) -> int:
+    """The bad rows that one group or neighbourhood is set to withstand."""
+    most = rule._most(rows) or 0
+    return most if rule.f is None else min(rule.f, most)
+
+
+def breaking(plan: Plan, rule: Rule, bad: Collection[int] = ()) -> list[int]:
+    """The fewest workers that defeat the plan, in addition to those that are `bad`."""
+    if isinstance(plan, Graph):
+        return min((_capturing(plan, rule, bad, worker) for worker in range(len(plan.neighbours))), key=len)
+    if not plan.children:
+        return [worker for worker in plan.members if worker not in bad]
+    ways = sorted((breaking(child, rule, bad) for child in plan.children), key=len)
+    return sorted(worker for way in ways[: borne(rule, len(ways)) + 1] for worker in way)
+
+
+def _capturing(graph: Graph, rule: Rule, bad: Collection[int], victim: int) -> list[int]:
+    rows = (*graph.neighbours[victim], victim)
+    sound = [worker for worker in rows if worker not in bad]
+    return sound[: max(borne(rule, len(rows)) + 1 - (len(rows) - len(sound)), 0)]
+
+
+def lone_breakers(plan: Plan, rule: Rule) -> list[int]:
+    """The workers of which any one is enough."""
+    if isinstance(plan, Graph):
+        weak = (around for around in plan.neighbours if not borne(rule, len(around) + 1))
+        return sorted({worker for around in weak for worker in around or (0,)})
+    if not plan.children:
+        return list(plan.members)
+    if borne(rule, len(plan.children)):
+        return []
+    return sorted(worker for child in plan.children for worker in lone_breakers(child, rule))
+
+
+def fitted(settings: Settings, topology: Topology, plan: Plan) -> Settings:
+    """`settings` with the plan's tolerance. Raises `ConfigError` if the rule cannot serve it."""
+    rule = settings.rule
+    if rule.needs_reference:
+        raise ConfigError("fltrust needs a trusted gradient, which no rank has. Choose another rule.")
+    if "own=" in rule.name:
+        raise ConfigError(f"own= names one row, and {topology} has other rows in each place. Leave it out.")
+    if settings.momentum and isinstance(plan, Graph):
+        raise ConfigError("Worker momentum averages gradients, and gossip mixes weights. Leave momentum out.")
+    if isinstance(plan, Graph):
+        widest, wider = len(plan.around(0)), "more neighbours"
+    else:
+        widest, wider = max(len(group.children) for group in plan.walk()), "larger groups and more of them"
+    if rule.needs(0) > widest:
+        raise ConfigError(
+            f"Rule {rule.name} needs at least {rule.needs(0)} rows, and {topology} brings at most {widest} "
+            f"together. Use {wider}, or rule auto or median."
+        )
+    worst = breaking(plan, rule)
+    if rule.f is not None and len(worst) <= rule.f:
+        raise ConfigError(
+            f"Under {topology}, rule {rule.name} withstands {plural(len(worst) - 1, 'bad worker')} in the "
+            f"worst placement, not f={rule.f}: that many in one place take {rule.needs(rule.f)} rows. "
+            f"Lower f, or use {wider} or another rule."
+        )
+    return replace(settings, tolerance=len(worst) - 1)
+
+
+def report(topology: Topology, plan: Plan, settings: Settings) -> dict[str, Any]:
+    """Plain values, the same in a job's summary, the demo and the arena."""
+    rule, workers = settings.rule, settings.workers
+    worst, trusted = breaking(plan, rule), lone_breakers(plan, rule)
+    if rule.name == "mean" or rule._uses("dnc") or settings.action == "watch":  # These bound nothing.
+        worst, trusted = [0], list(range(len(workers)))
+    return {
+        "topology": str(topology),
+        "tolerance": len(worst) - 1,
+        "worst_placement": [workers[worker] for worker in worst],
+        "trusted": [workers[worker] for worker in trusted],
+        "trust": _TREE_TRUST if isinstance(plan, Group) else _GOSSIP_TRUST,
+    }
+
+
+def in_words(found: Mapping[str, Any]) -> str:
+    alone = f"that of ranks {listed(found['trusted'])}" if found["trusted"] else "none"
+    return (
+        f"Topology {found['topology']} withstands {plural(found['tolerance'], 'bad worker')} in the worst "
+        f"placement, and is defeated by ranks [{listed(found['worst_placement'])}]. "
+        f"Gradients that must be trusted: {alone}. {found['trust']}"
+    )

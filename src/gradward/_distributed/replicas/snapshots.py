@@ -1,0 +1,96 @@
+"""Copies of a rank's model and optimizers, in its own host memory."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gradward._distributed.optimizer_hooks import held
+
+
+@dataclass(frozen=True)
+class _Kept:
+    values: torch.Tensor
+
+
+class Snapshot:
+    """Holds the updates of the steps before `step`. Learning rates are left out: schedules go on."""
+
+    def __init__(self, step: int, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self.step = step
+        self._weights = {id(each): (each, _keep(each)) for each in _parameters(optimizers)}
+        self._buffers = {name: _keep(buffer) for name, buffer in _saved_buffers(module).items()}
+        self._states = {
+            id(parameter): _keep(state)
+            for optimizer in optimizers
+            for parameter, state in _owner(optimizer).state.items()
+        }
+
+    @torch.no_grad()
+    def restore(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        for parameter, kept in self._weights.values():
+            _local(parameter).copy_(kept.values)
+        for name, buffer in _saved_buffers(module).items():
+            if name in self._buffers:
+                _put(self._buffers[name], buffer)
+        for optimizer in optimizers:
+            states = _owner(optimizer).state
+            for parameter in list(states):
+                if id(parameter) in self._states:
+                    states[parameter] = _put(self._states[id(parameter)], states[parameter], parameter.device)
+                else:
+                    del states[parameter]
+
+
+def _parameters(optimizers: Sequence[Optimizer]) -> Iterable[torch.Tensor]:
+    """Frozen ones too if an optimizer holds them, since they may thaw before the rollback."""
+    return (parameter for optimizer in optimizers for parameter in held(optimizer))
+
+
+def _saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{prefix}.{name}": buffer
+        for prefix, part in module.named_modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if name not in part._non_persistent_buffers_set
+    }
+
+
+def _owner(optimizer: Optimizer) -> Any:
+    """ZeroRedundancyOptimizer keeps its state in an inner one."""
+    return inner if isinstance(inner := getattr(optimizer, "optim", None), Optimizer) else optimizer
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    return local
+
+
+def _keep(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return _Kept(_local(value).detach().to("cpu", copy=True))
+    if isinstance(value, dict):
+        return {key: _keep(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_keep, value))
+    return copy.deepcopy(value)
+
+
+def _put(kept: Any, now: Any, device: torch.device | None = None) -> Any:
+    """The kept value, in the tensors of `now` where they fit: those may be sharded, or in a CUDA graph."""
+    if isinstance(kept, _Kept):
+        if not isinstance(now, torch.Tensor) or _local(now).shape != kept.values.shape:
+            return kept.values.to(device, copy=True)
+        _local(now).copy_(kept.values)
+        return now
+    if isinstance(kept, dict):
+        known = now if isinstance(now, dict) else {}
+        return {key: _put(each, known.get(key), device) for key, each in kept.items()}
+    if type(kept) in (list, tuple):
+        alike = now if type(now) is type(kept) and len(now) == len(kept) else [None] * len(kept)
+        return type(kept)(_put(each, other, device) for each, other in zip(kept, alike, strict=True))
+    return copy.deepcopy(kept)

@@ -1,0 +1,145 @@
+"""Keeps a DDP job's replicas the same: when they are compared, and what follows from a difference."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gradward._base.errors import ArtefactError, QuorumError
+from gradward._core.aggregation.aggregate import listed
+from gradward._core.aggregation.kernels.block import Flags
+from gradward._core.guard.engine import Engine
+from gradward._distributed.exchange import Exchange
+from gradward._distributed.replicas import comparison as replicas
+from gradward._distributed.replicas import digests
+
+# Hashing this many bytes a step is lost in the cost of the step.
+_BYTES_A_STEP, _LEAST_INTERVAL, _MOST_INTERVAL = 1 << 17, 20, 1000
+_WRAPPERS = ("module.", "_orig_mod.")
+
+
+class Weights:
+    def __init__(
+        self,
+        module: nn.Module,
+        ignored: set[str],
+        optimizers: Sequence[Optimizer],
+        exchange: Exchange,
+        reduced: Mapping[str, torch.Tensor],
+        interval: int | None,
+    ) -> None:
+        self._module, self._optimizers, self._exchange = module, optimizers, exchange
+        self._ignored, self._reduced = ignored, list(reduced)
+        self._shapes = {parameter.shape for parameter in reduced.values()}
+        self.reached: set[int] = set()  # The positions in `reduced` that have had a gradient on this rank.
+        self.own: list[str] = []  # Frozen parameters that the script has changed on some ranks only.
+        # A lookup rescales the rows that it reads, so these tables differ even in a healthy job.
+        rescaled = {
+            id(table.weight)
+            for table in module.modules()
+            if isinstance(table, nn.Embedding | nn.EmbeddingBag) and table.max_norm is not None
+        }
+        self.unchecked = ignored | {
+            name
+            for name, value in module.named_parameters()
+            if id(value) in rescaled or not digests.is_plain(value)
+        }
+        size = sum(tensor.nbytes for tensor in self._parameters().values())
+        self.interval = interval or min(max(size // _BYTES_A_STEP, _LEAST_INTERVAL), _MOST_INTERVAL)
+        self.uneven = False  # Ranks have taken different numbers of steps, so their schedules may differ.
+        self._agreed_at = 0
+
+    def verify(
+        self, engine: Engine, step: int, buffers: Mapping[str, torch.Tensor], initial: bool = False
+    ) -> replicas.Differences:
+        """Name and repair the ranks whose weights are not the majority's."""
+        n, roster, policy = engine.n, engine.roster, engine.policy(step)
+        repair = engine.settings.action != "watch"
+        tensors = {**self._parameters(), **buffers}
+        trained = functools.cache(self._trained)
+
+        def may_differ(name: str, odd: list[int]) -> bool:
+            """DDP leaves frozen weights to the script, which may keep an average of the model on one rank."""
+            if name in buffers or name in trained():
+                return False
+            return tensors[name].shape in self._shapes or (0 in odd and not initial)
+
+        everyone = np.ones(n, dtype=bool)
+        found = replicas.compare(self._exchange, tensors, everyone, n // 2 + 1, repair, may_differ)
+        if found.own and "frozen_differs" not in roster.said:
+            roster.said.add("frozen_differs")
+            message = (
+                f"At step {step}, the ranks differ in {listed(list(map(repr, found.own)), 3)}, which no "
+                "gradient trains. They are left as they are, as in plain DDP. Unless the script changes them "
+                "on some ranks only, as it may an average of the weights, check what each rank has loaded."
+            )
+            roster.tell("frozen_differs", step, message)
+        self.own = found.own
+        if found.split:
+            roster.notice("replicas_differ", step, parameters=listed(list(map(repr, found.split)), 3))
+        if found.odd and repair and found.source not in found.odd:
+            replicas.copy_optimizer_state(self._exchange, self._optimizers, found.source, list(found.odd))
+        for rank, names in sorted(found.odd.items()):
+            if rank not in roster.verdicts and not self.uneven and rank in found.large:
+                if policy.has_room_for(rank):
+                    reason = f"{len(names)} of its {len(tensors)} weight tensors differed from the majority's"
+                    reason += ", and were repaired" * repair
+                    policy.name(rank, min(self._agreed_at, step), "weights", reason, tuple(names[:3]))
+            elif repair and rank not in roster.verdicts:
+                roster.notice("repaired", step, [rank])
+        self._agreed_at = step
+        return found
+
+    def follow(self, leaders: Flags) -> int:
+        """Give all ranks the weights that most of `leaders` hold, and blame nobody. Returns one of those."""
+        tensors = self._parameters(everything=True)
+        source = replicas.compare(self._exchange, tensors, leaders, 1, repair=True).source
+        if len(behind := np.flatnonzero(~leaders)):
+            replicas.copy_optimizer_state(self._exchange, self._optimizers, source, behind.tolist())
+        return source
+
+    def vouch(self, engine: Engine, buffers: Mapping[str, torch.Tensor], state: Any) -> str:
+        found = self.verify(engine, engine.steps, buffers)
+        if found.split:
+            raise QuorumError(
+                f"No majority of the ranks holds the same {listed(list(map(repr, found.split)), 3)}, so "
+                "there is nothing to vouch for. Go back to an earlier checkpoint."
+            )
+        names = [name for name in (*self._parameters(), *buffers) if name not in found.own]
+        right = state is None or _digest_of(state, names) == found.digest
+        answers = self._exchange.all_gather_bytes(bytes([right]))
+        if wrong := [rank for rank, answer in enumerate(answers) if not answer[0]]:
+            raise ArtefactError(
+                f"The weights given on rank {engine.roster.spell(wrong)} are not those that the majority "
+                "holds. Pass the model's state_dict, and save it again, from another rank if need be."
+            )
+        return found.digest.hex()
+
+    def _trained(self) -> set[str]:
+        """The parameters that have had a gradient on any rank, or before the first step, that may get one."""
+        mine = bytes(position in self.reached for position in range(len(self._reduced)))
+        reached = np.array([list(flags) for flags in self._exchange.all_gather_bytes(mine)]).any(0)
+        return {name for name, flag in zip(self._reduced, reached, strict=True) if flag or not reached.any()}
+
+    def _parameters(self, everything: bool = False) -> dict[str, torch.Tensor]:
+        left_out = self._ignored if everything else self.unchecked
+        named = self._module.named_parameters()
+        return {name: value for name, value in named if name not in left_out and digests.is_plain(value)}
+
+
+def _digest_of(state: Any, names: Sequence[str]) -> bytes | None:
+    if not isinstance(state, Mapping):
+        return None
+    # A wrapper's state_dict has its own prefix on every key.
+    for _ in range(len(_WRAPPERS) + 1):
+        if all(digests.is_plain(state.get(name)) for name in names):
+            return digests.of_all({name: digests.of_tensor(state[name]) for name in names})
+        prefix = next(
+            (prefix for prefix in _WRAPPERS if all(str(key).startswith(prefix) for key in state)), ""
+        )
+        state = {str(key).removeprefix(prefix): value for key, value in state.items()}
+    return None

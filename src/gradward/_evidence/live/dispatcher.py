@@ -1,0 +1,130 @@
+"""Opens the listeners that this rank should run, and gives each its events."""
+
+import functools
+import os
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from gradward._base.events import Event
+from gradward._evidence.live.channel import Channel
+from gradward._evidence.live.listeners import Listener, Prometheus, Syslog, TensorBoard, Webhook
+from gradward._evidence.live.receiver import Callback, Place, Post, Receiver
+
+# The share of a closing deadline that is kept for saying who did not meet it.
+_FOR_REPORTS = 0.1
+
+_OPEN: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+
+
+class Dispatcher:
+    """`on_trouble(kind, message)` is called on a thread of its own, so it may take locks and call `send`."""
+
+    def __init__(
+        self, listeners: Iterable[Listener], place: Place, on_trouble: Callable[[str, str], object]
+    ) -> None:
+        self._channels: tuple[Channel, ...] = ()
+        self._resumes = 0
+        receivers = _open_all(listeners, place, self._dropped)
+        self.wants_steps = any(receiver.wants_steps for receiver in receivers)
+        if not receivers:
+            return
+        self._reports = Channel(Callback(lambda event: on_trouble(event.kind, event.message)), lambda _: None)
+        self._channels = tuple(Channel(receiver, self._report) for receiver in receivers)
+        _watch_forks()
+        _OPEN.add(self)
+
+    def send(self, event: Event) -> None:
+        """Never waits for a receiver. The event is kept as it is, so its data must not change afterwards."""
+        if event.kind == "resumed":
+            self._resumes += 1
+        post, is_step = Post(event, time.time(), self._resumes), event.kind == "step"
+        for channel in self._channels:
+            if channel.receiver.wants_steps if is_step else channel.receiver.wants(event):
+                channel.put(post)
+
+    def close(self, seconds: float) -> None:
+        """Give the receivers that long, all together, to take what waits. The rest is dropped."""
+        channels, self._channels, self.wants_steps = self._channels, (), False
+        if not channels:
+            return
+        deadline = time.monotonic() + seconds
+        try:
+            for channel in channels:
+                channel.finish()
+            for channel in channels:
+                channel.wait(deadline - min(_FOR_REPORTS * seconds, 1.0))
+        finally:
+            for channel in channels:
+                channel.abandon()
+                channel.receiver.stop()
+            self._reports.finish()
+        self._reports.wait(deadline)
+
+    def _report(self, message: str) -> None:
+        self._reports.put(Post(Event("receiver_failed", 0, message), 0.0, 0))
+
+    def _dropped(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for channel in self._channels:
+            counts[channel.receiver.name] += channel.dropped
+        return counts
+
+    def _disown(self) -> None:
+        channels, self._channels, self.wants_steps = self._channels, (), False
+        for channel in channels:
+            channel.receiver.disown()
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """A data loader's workers are forked, and may outlive the job. They must not keep its port."""
+
+    def disown_all() -> None:
+        for dispatcher in list(_OPEN):
+            dispatcher._disown()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=disown_all)
+
+
+def _open_all(
+    listeners: Iterable[Listener], place: Place, dropped: Callable[[], Counter[str]]
+) -> list[Receiver]:
+    receivers: list[Receiver] = []
+    try:
+        for listener in listeners:
+            if receiver := _open(listener, place, dropped):
+                receivers.append(receiver)
+    except BaseException:
+        for receiver in receivers:
+            receiver.stop()
+            receiver.close()
+        raise
+    return receivers
+
+
+def _open(listener: Listener, place: Place, dropped: Callable[[], Counter[str]]) -> Receiver | None:
+    """Each is imported only when it is used: two need an extra, and a job without any pays for none."""
+    match listener:
+        case Prometheus() if place.first_on_host:
+            from gradward._evidence.live.exporter import Exporter
+
+            return Exporter(listener, place, dropped)
+        case TensorBoard() if place.first:
+            from gradward._evidence.live.board import Board
+
+            return Board(listener)
+        case Webhook():
+            from gradward._evidence.live.webhook import WebhookSender
+
+            return WebhookSender(listener, place)
+        case Syslog():
+            from gradward._evidence.live.syslog import SyslogSender
+
+            return SyslogSender(listener, place)
+        case Prometheus() | TensorBoard():
+            return None
+        case _:
+            return Callback(listener)

@@ -1,0 +1,73 @@
+"""What the events so far add up to."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gradward._base.events import Event, Worker
+from gradward._evidence.live.receiver import Post
+
+# The numbers of a step. Some come only now and then, so the latest of each is kept.
+STEP_FIGURES = ("norm", "spread", "mean", "variance", "loss", "lr")
+
+
+class Standing:
+    def __init__(self) -> None:
+        self.start: Mapping[str, Any] = {}
+        self.workers: dict[Worker, None] = {}  # In the order of a step's figures.
+        self.named: set[Worker] = set()
+        self.figures: dict[str, float] = {}
+        self.distances: Sequence[int | None] = ()
+        self.left_out: Counter[Worker] = Counter()
+        self.events: Counter[str] = Counter()
+        self.log_failing = False
+
+    @property
+    def summary(self) -> Mapping[str, Any]:
+        return self.start.get("summary") or {}
+
+    @property
+    def tolerance_left(self) -> int | None:
+        tolerance: int | None = self.summary.get("tolerance")
+        return None if tolerance is None else max(tolerance - len(self.named), 0)
+
+    def follow(self, post: Post) -> None:
+        event = post.event
+        self.events[event.kind] += not is_later_pass(event)
+        match event.kind:
+            case "step":
+                self.figures.update(step_figures(event.data), step=event.step, time=post.time)
+                self.distances = event.data.get("distance") or ()
+                if event.workers:
+                    self.left_out.update(left_out(event))
+            case "start":
+                self.start, self.workers = event.data, dict.fromkeys(event.data.get("workers") or ())
+                self.named = set(self.summary.get("named", ()))
+                if self.summary.get("mode") != "off":  # So that a job that never steps shows as stalled.
+                    self.figures["time"] = post.time
+            case "joined":
+                self.workers = self.workers | dict.fromkeys(event.workers)
+            case "resumed":
+                self.named, self.distances = set(event.workers), ()
+            case "named":
+                self.named.update(event.workers)
+            case "pardoned":
+                self.named.difference_update(event.workers)
+            case "metric":
+                self.figures["metric"] = event.data["value"]
+            case "log_failed" | "log_recovered":
+                self.log_failing = event.kind == "log_failed"
+
+
+def is_later_pass(event: Event) -> bool:
+    """A step of several backward passes has a further record for each that changes who had a part."""
+    return event.kind == "step" and "pass" in event.data
+
+
+def left_out(step: Event) -> set[Worker]:
+    """Who sent a gradient that had no part in the update. Nobody, if the step made none."""
+    return set() if step.data.get("skipped") else set(step.workers).difference(step.data.get("absent") or ())
+
+
+def step_figures(data: Mapping[str, Any]) -> dict[str, float]:
+    return {name: data[name] for name in STEP_FIGURES if data.get(name) is not None}

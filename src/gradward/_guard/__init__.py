@@ -1,5 +1,0 @@
-"""The defence itself: screens rows, applies the rule, weighs evidence and keeps the roster."""
-
-from gradward._guard.guard import Guard
-
-__all__ = ["Guard"]

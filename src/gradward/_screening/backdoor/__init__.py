@@ -1,5 +1,0 @@
-"""Finds samples that share a planted trigger, without being told the class, the rate or the trigger."""
-
-from gradward._screening.backdoor.findings import find_backdoors
-
-__all__ = ["find_backdoors"]

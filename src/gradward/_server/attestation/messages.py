@@ -1,0 +1,87 @@
+"""Writing messages, and reading those of a peer that may send anything."""
+
+import hashlib
+import hmac
+import re
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from gradward._base.errors import RefusedError
+from gradward._server.attestation.interface import KINDS, Challenge, Message
+
+VERSION = 1
+DIGEST = 32
+_HEX = re.compile(r"(?:[0-9a-f]{2})*")
+
+
+def message_of(kind: str, **fields: object) -> Message:
+    return {"version": VERSION, "kind": kind} | {
+        key: value.hex() if isinstance(value, bytes) else value for key, value in fields.items()
+    }
+
+
+def malformed(what: str) -> RefusedError:
+    return RefusedError(
+        f"The attestation is malformed: {what}. Use the same release of gradward on both sides.", "malformed"
+    )
+
+
+def opened(message: object, kind: str) -> Message:
+    """`message`, once it is known to be of this version and kind."""
+    if not isinstance(message, dict):
+        raise malformed("the message is not a table")
+    version, theirs = message.get("version"), message.get("kind")
+    if type(version) is not int or version != VERSION:
+        raise malformed(f"its version is not {VERSION}")
+    if theirs != kind:
+        given = f"{theirs} attestation" if theirs in KINDS else "an unknown kind"
+        raise RefusedError(
+            f"This job needs {kind} attestation, and was sent {given}. One never stands in for another: "
+            "attest the worker that way, or change attestation.kind.",
+            "wrong-kind",
+        )
+    return message
+
+
+def binary(value: object, what: str, most: int) -> bytes:
+    if not isinstance(value, str) or len(value) > 2 * most or not _HEX.fullmatch(value):
+        raise malformed(f"{what} is not up to {most:,} bytes in hexadecimal")
+    return bytes.fromhex(value)
+
+
+def digest(value: object, what: str) -> bytes:
+    found = binary(value, what, DIGEST)
+    if len(found) != DIGEST:
+        raise malformed(f"{what} is not {DIGEST} bytes long")
+    return found
+
+
+def items(value: object, what: str, most: int) -> list[Any]:
+    if not isinstance(value, list) or len(value) > most:
+        raise malformed(f"{what} is not a list of up to {most}")
+    return value
+
+
+def holder_of(certificate: bytes) -> bytes:
+    """The digest of the certificate's public key, which a renewal leaves as it is."""
+    try:
+        key = x509.load_der_x509_certificate(certificate).public_key()
+    except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise malformed("the worker's certificate cannot be read") from None
+    return hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).digest()
+
+
+def check_addressed(challenge: Challenge, certificate: bytes, evidence: Message) -> None:
+    """Refuse evidence that says it was made for another certificate or another challenge."""
+    if not digest(evidence.get("holder"), "holder") == holder_of(certificate) == challenge.holder:
+        raise RefusedError(
+            "The evidence was made for another certificate's key. Each worker must attest for itself.",
+            "wrong-worker",
+        )
+    if not hmac.compare_digest(digest(evidence.get("nonce"), "nonce"), challenge.nonce):
+        raise RefusedError(
+            "The evidence answers an earlier challenge, or another worker's. Attest again.", "replayed"
+        )

@@ -1,0 +1,217 @@
+"""The strategy that stands between a ServerApp's own strategy and the nodes' replies."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from gradward._base.errors import ConfigError, QuorumError
+from gradward._base.events import Verdict
+from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve, whole_number
+from gradward._core.guard.outputs import Outputs, PathLike, check_outputs, check_path
+from gradward._core.guard.settings import Action, Settings, check_settings
+from gradward._evidence.live import OnEvent
+from gradward._server.flower.arrays import Layout
+from gradward._server.flower.metrics import middle_metrics
+from gradward._server.flower.poll import Poll, fewest, node_of
+from gradward._server.flower.rounds import RoundGuard
+from gradward._server.flower.training import Training
+from gradward._server.flower.wrapped import Wrapped
+from gradward._server.protocol.terms import tolerance_and_quorum
+
+_KEYWORDS = ("rule", "f", "quorum", "action", "iid", "momentum", "seed")
+_OUTPUTS = ("run_dir", "audit_key", "heads_dir", "on_event")
+
+
+class Guarded(Strategy):
+    """`strategy`, with a `Guard` between it and the nodes.
+
+    It still samples, configures and steps its optimizer, but sees one reply a round: the global arrays
+    plus the rule's update, with the median buffers and metrics. A round with fewer than `quorum` usable
+    replies is skipped. The other keywords are those of `Guard`. Nothing is guaranteed for a round in which
+    half of the replies, or more than `f`, are bad, nor if anyone may join under as many ids as they like.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        rule: Rule | str = "auto",
+        *,
+        f: int | None = None,
+        quorum: int | None = None,
+        action: Action = "exclude",
+        iid: bool = True,
+        momentum: float = 0.0,
+        seed: int | None = None,
+        run_dir: PathLike | None = None,
+        audit_key: PathLike | None = None,
+        heads_dir: PathLike | None = None,
+        on_event: OnEvent = None,
+        **options: Any,
+    ) -> None:
+        self._wrapped, self.strategy = Wrapped(strategy, Guarded), strategy
+        chosen = resolve(rule, f, options, (*_KEYWORDS, *_OUTPUTS))
+        if chosen.needs_reference:
+            raise ConfigError(
+                "Rule fltrust needs a gradient on trusted data, which a strategy does not have."
+            )
+        self._quorum = None if quorum is None else whole_number("quorum", quorum, least=fewest(chosen, None))
+        self._settings = check_settings(
+            fewest(chosen, self._quorum), chosen, None, action, iid, momentum, seed, {}
+        )
+        self._outputs = check_outputs(run_dir, audit_key, heads_dir, on_event)
+        # Until a round shows the model and a sample's size, this one keeps the state and records nothing.
+        self._guard, self._open = RoundGuard(self._planned(0), {}, Outputs()), False
+        self._layout: Layout | None = None
+        self._training: Training | None = None
+        self._evaluation: Poll | None = None
+        self._unlogged: list[Path] = []  # Checkpoints that were noted while the log was not open.
+        self._rounds = self._skipped = 0
+
+    @property
+    def named(self) -> dict[int, Verdict]:
+        """The nodes found bad, by id, each with the evidence."""
+        return {int(node): verdict for node, verdict in self._guard.named.items()}
+
+    def pardon(self, node: int | str) -> None:
+        """Let a named node back in, with a clean record."""
+        self._guard.pardon(str(node))
+
+    def note_checkpoint(self, path: PathLike) -> None:
+        """Say that this file or folder holds the model as it is now. The audit log gets its SHA-256."""
+        self._guard.note_checkpoint(path)
+        if not self._open:
+            self._unlogged.append(check_path("path", path))
+
+    def last_clean_checkpoint(self, *, margin: int = 0) -> Path | None:
+        """The latest noted checkpoint from `margin` rounds or more before any named node was suspect."""
+        return self._guard.last_clean_checkpoint(margin=margin)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the guard has learnt, with its secret key. The wrapped strategy's state is no part of it."""
+        return self._guard.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state, between rounds. A refused state changes nothing."""
+        sizes = self._layout.sizes if self._layout else None
+        guard = RoundGuard.restored(self._planned(0), sizes, Outputs(), state_dict)
+        self.close()
+        self._guard, self._unlogged = guard, []
+
+    def close(self) -> None:
+        """End the audit log and the listeners, as `start` does. Another round opens them again."""
+        if self._open:
+            self._guard.close()
+        self._open, self._training = False, None
+
+    def start(self, *arguments: Any, **keywords: Any) -> Result:
+        """Run the wrapped strategy's own `start`. Raises `QuorumError` if it made no update at all."""
+        self._rounds = self._skipped = 0
+        try:
+            with self._wrapped.diverted(self) as strategy:
+                result = strategy.start(*arguments, **keywords)
+        finally:
+            self.close()
+        if self._skipped and self._skipped == self._rounds:
+            raise QuorumError("Every round was skipped, so nothing was trained. The log above says why.")
+        if not self._rounds and getattr(result, "arrays", None):
+            raise ConfigError(
+                f"{type(self.strategy).__name__}.start made a model that NO GUARD HAS SEEN. It must call "
+                "self.configure_train and self.aggregate_train in each round."
+            )
+        return result
+
+    def summary(self) -> None:
+        facts = self._settings.rule.name, self._settings.action, self._outputs.run_dir or "none"
+        logging.getLogger("flwr").info("\t├──> gradward: mode flower, rule %s, action %s, log %s", *facts)
+        self._wrapped.summary()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if self._layout is None and (count := len(list(grid.get_node_ids()))) > MAX_WORKERS:
+            raise ConfigError(f"gradward follows up to {MAX_WORKERS:,} nodes, and this grid has {count:,}.")
+        layout = self._layout = self._layout or Layout.of(arrays)
+        model = layout.values(arrays)
+        messages = list(self._wrapped.configure_train(server_round, arrays, config, grid))
+        if not self._open:
+            self._begin(layout, len(set(map(node_of, messages))))
+        messages = [message for message in messages if self._guard.admit(node_of(message))]
+        poll = self._poll(f"Round {server_round}", messages, self._settings.rule, self._quorum)
+        self._training = Training(server_round, poll, layout, model, self._settings, self._quorum)
+        return list(poll.messages)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        training, self._training, replies = self._training, None, list(replies)
+        if training is None or training.number != server_round:
+            raise _unasked("train", server_round)
+        if not training.poll.sampled:  # The app only evaluates.
+            return None, None
+        self._rounds += 1
+        consensus = training.settle(self._guard, replies, self._wrapped.count_key)
+        if self._settings.action == "watch":
+            return self._wrapped.aggregate_train(server_round, replies)
+        if consensus is None:
+            self._skipped += 1
+            return None, None
+        reply = Message(consensus.content, reply_to=training.poll.messages[0])
+        arrays, metrics = self._wrapped.aggregate_train(server_round, [reply])
+        if arrays is not None:  # Strategies turn whole numbers into floats, and put buffers through Adam.
+            arrays = training.layout.record(training.layout.values(arrays) | consensus.buffers)
+        return arrays, metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        messages = self._wrapped.configure_evaluate(server_round, arrays, config, grid)
+        self._evaluation = self._poll(f"Evaluation {server_round}", list(messages), Rule("median"), None)
+        return list(self._evaluation.messages)
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        poll, self._evaluation = self._evaluation, None
+        if poll is None:
+            raise _unasked("evaluate", server_round)
+        if self._settings.action == "watch":
+            return self._wrapped.aggregate_evaluate(server_round, replies)
+        if not poll.sampled:
+            return None
+        contents = list(poll.answers(replies).values())
+        if why := poll.shortage(Rule("median"), None, len(contents)):
+            poll.cry("no_evaluation", f"{poll.title} gave no metrics: {why}")
+            return None
+        content = RecordDict({**middle_metrics(contents, self._wrapped.count_key)})
+        return self._wrapped.aggregate_evaluate(server_round, [Message(content, reply_to=poll.messages[0])])
+
+    def _poll(self, title: str, messages: list[Message], rule: Rule, quorum: int | None) -> Poll:
+        poll = Poll(title, self._guard.cry)
+        named = [] if self._settings.action == "watch" else list(map(str, self._guard.named))
+        poll.ask(messages, named, rule, quorum, self._settings.rule.f or 0)
+        for node in sorted({*named} & {*map(node_of, poll.messages)}):
+            self._guard.note_witness(node)
+        return poll
+
+    def _planned(self, sampled: int) -> Settings:
+        planned = max(sampled, len(self._settings.workers))
+        f, _ = tolerance_and_quorum(self._settings.rule, planned, self._quorum)
+        return replace(self._settings, workers=(), tolerance=f, planned=planned)
+
+    def _begin(self, layout: Layout, sampled: int) -> None:
+        terms, before = (self._planned(sampled), layout.sizes, self._outputs), self._guard
+        self._guard = RoundGuard.restored(*terms, before.state_dict()) if before.steps else RoundGuard(*terms)
+        self._open, unlogged, self._unlogged = True, self._unlogged, []
+        for path in filter(Path.exists, unlogged):
+            self.note_checkpoint(path)
+
+
+def _unasked(task: str, number: int) -> ConfigError:
+    return ConfigError(
+        f"Round {number} has replies to nothing that the guard sent. Call configure_{task} on the Guarded "
+        f"strategy before each aggregate_{task}."
+    )

@@ -1,0 +1,100 @@
+"""Reading and writing the small files that identities are kept in."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import filelock
+
+from gradward._base.errors import ConfigError
+from gradward._base.files import without_waiting, write_atomically, write_new
+from gradward._base.text import printable
+
+MIB = 1024 * 1024
+_PATIENCE = 10.0
+
+Stamp = tuple[int, int, int, int] | None
+
+
+class UnreadableError(ConfigError):
+    """The system would not give the file, whatever it holds."""
+
+
+def stamp(path: str | Path) -> Stamp:
+    """A value that changes when the file does."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def read(path: Path, *, limit: int = MIB, fix: str = "Check the path and its permissions.") -> bytes:
+    try:
+        with open(path, "rb", opener=without_waiting) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise OSError(errno.EINVAL, "not a regular file")
+            data = file.read(min(os.fstat(file.fileno()).st_size, limit) + 1)
+    except OSError as error:
+        raise UnreadableError(f"Cannot read {printable(path)}: {error.strerror}. {fix}") from None
+    if len(data) > limit:
+        raise ConfigError(f"{printable(path)} is over the limit of {limit // MIB} MiB. Is it the right file?")
+    return data
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write in {printable(folder)}: {error.strerror}. It must be a folder that you can write."
+        ) from None
+
+
+def replace(folder: Path, files: Mapping[str, bytes]) -> None:
+    with writing(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name, data in files.items():
+            write_atomically(folder / name, data)
+
+
+@contextlib.contextmanager
+def new_key(path: Path, pem: bytes) -> Iterator[None]:
+    """Write a private key where there is none, and take it back if the block fails."""
+    with writing(path.parent):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            write_new(path, pem)
+        except FileExistsError:
+            raise key_exists(path) from None
+    try:
+        yield
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def key_exists(path: Path) -> ConfigError:
+    return ConfigError(
+        f"{printable(path)} exists, and keys are never overwritten. Choose another folder, or keep that key "
+        "and run `gradward ca renew`."
+    )
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep out other processes, and other threads, since each opens the file anew."""
+    with contextlib.ExitStack() as stack:
+        with writing(folder):
+            try:
+                stack.enter_context(filelock.FileLock(folder / "lock", mode=0o600).acquire(_PATIENCE, 0.002))
+            except filelock.Timeout:
+                raise ConfigError(
+                    f"Another process has held the CA in {printable(folder)} for {_PATIENCE:g} s. "
+                    "End it if it hangs, and try again."
+                ) from None
+        yield

@@ -1,0 +1,87 @@
+"""The frames of a call. Either way, it is one head and then the chunks of a body, if there is one.
+
+A head is `GWD`, a version byte and a JSON object. A body is raw values, whose layout both sides know.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from gradward._base.errors import RefusedError
+from gradward._base.text import printable
+
+VERSION = 1
+METHOD = "/gradward.Server/Call"
+SESSION = "gradward-session"  # The key of a call's metadata that holds its process's secret token.
+CHUNK = 1 << 20
+LONGEST_HEAD = 192 << 10  # Room for a TPM's certificates and quote.
+_MAGIC = b"GWD"
+_NAMES = {str: "text", int: "a whole number", float: "a number", dict: "an object", bool: "true or false"}
+_LONGEST_TEXT = 32 << 10  # Room for a chain of certificates.
+_LONGEST_REFUSAL = 1500
+
+Kind = TypeVar("Kind")
+
+
+def malformed(what: str) -> RefusedError:
+    return RefusedError(f"The message is malformed: {what}.", "malformed")
+
+
+def encode(**fields: object) -> bytes:
+    return _MAGIC + bytes([VERSION]) + json.dumps(fields, separators=(",", ":")).encode()
+
+
+def pieces(body: bytes) -> Iterator[bytes]:
+    return (body[at : at + CHUNK] for at in range(0, len(body), CHUNK))
+
+
+def refusal(error: RefusedError) -> str:
+    """The details of the status `PERMISSION_DENIED`, in which a refused call ends."""
+    return f"{error.reason} {error}"[:_LONGEST_REFUSAL]
+
+
+def read_refusal(details: str) -> RefusedError:
+    reason, _, message = details.partition(" ")
+    return RefusedError(printable(message), reason)
+
+
+class Head:
+    """Reading one gives a value of the type asked for, or raises `RefusedError`, whatever the peer sent."""
+
+    def __init__(self, frame: bytes, longest: int = LONGEST_HEAD) -> None:
+        if len(frame) > longest:
+            raise malformed(f"a head has at most {longest:,} bytes, not {len(frame):,}")
+        if not frame.startswith(_MAGIC) or len(frame) == len(_MAGIC):
+            raise malformed("it is not gradward's protocol")
+        if (version := frame[len(_MAGIC)]) != VERSION:
+            raise RefusedError(
+                f"One side speaks version {version} of the protocol, and the other version {VERSION}. "
+                "Install the same gradward on both.",
+                "version",
+            )
+        try:
+            fields = json.loads(frame[len(_MAGIC) + 1 :].decode())
+        except (ValueError, RecursionError):
+            raise malformed("the head is not JSON") from None
+        if not isinstance(fields, dict):
+            raise malformed("the head is not a JSON object")
+        self.fields: Mapping[str, Any] = fields
+
+    def only(self, *keys: str) -> None:
+        if extra := self.fields.keys() - keys:
+            raise malformed(f"it has the unknown key {min(extra)[:40]!a}")
+
+    def get(self, key: str, kind: type[Kind]) -> Kind | None:
+        value = self.fields.get(key)
+        if value is not None and type(value) is not kind:
+            raise malformed(f"{key} must be {_NAMES[kind]}")
+        if (isinstance(value, str) and len(value) > _LONGEST_TEXT) or (
+            isinstance(value, int) and not 0 <= value < 2**63
+        ):
+            raise malformed(f"{key} is out of range")
+        return value
+
+    def need(self, key: str, kind: type[Kind]) -> Kind:
+        if (value := self.get(key, kind)) is None:
+            raise malformed(f"{key} is missing")
+        return value

@@ -1,0 +1,214 @@
+"""One training run: a cluster simulated in one process, with one attack and one defence."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradward._base.errors import QuorumError
+from gradward._sim.arena import shards
+from gradward._sim.arena.defences import Defence, Gossip
+from gradward._sim.arena.gradients import set_gradient, trainable, worker_rows
+from gradward._sim.arena.record import NO_ATTACK, Record, Settings
+from gradward._sim.arena.task import Task, device_of
+from gradward._sim.attacks import Attack, View, make_attack
+
+# The clean samples behind a trusted gradient.
+ROOT_SAMPLES = 100
+MAX_WARNINGS = 10
+DIVERGED = "the weights are no longer finite"
+
+
+class Cluster:
+    """The model that all workers share, and their data. Nothing in it depends on the defence."""
+
+    def __init__(self, task: Task, attack: Attack | None, settings: Settings) -> None:
+        self.task, self.attack, self.settings = task, attack, settings
+        self.model = task.new_model()
+        self.device = device_of(self.model)
+        self.optimizer = task.optimizer(self.model.parameters())
+        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+
+        data, roles, root = np.random.default_rng(settings.seed).spawn(3)
+        held = shards.split(task.train_y, settings.workers, settings.dirichlet, data)
+        self.batches = shards.batches(held, settings.batch, data)
+        self.root = torch.from_numpy(root.permutation(len(task.train_y))[:ROOT_SAMPLES])
+        # Drawn by lot, so that a rule which breaks ties by position gains nothing from it.
+        order, bad = roles.permutation(settings.workers).tolist(), settings.attackers if attack else 0
+        self.attackers, self.honest = sorted(order[:bad]), sorted(order[bad:])
+
+    def rows(self, step: int) -> Tensor:
+        """Every worker's true gradient of its next batch, the attackers' batches being poisoned."""
+        return worker_rows(self.model, self.task.loss, *self._batches(step), keeper=self.honest[0])
+
+    def _batches(self, step: int) -> tuple[Tensor, Tensor]:
+        samples = next(self.batches)
+        x = self.task.train_x.index_select(0, samples.flatten()).unflatten(0, samples.shape)
+        y = self.task.train_y[samples]
+        if self.attack:
+            for worker in self.attackers:
+                x[worker], y[worker] = self.attack.poison(x[worker], y[worker], self.task.classes, step)
+        return x.to(self.device), y.to(self.device)
+
+    def reference(self) -> Tensor:
+        """The gradient of a small clean sample."""
+        x, y = (data[self.root][None].to(self.device) for data in (self.task.train_x, self.task.train_y))
+        return worker_rows(self.model, self.task.loss, x, y, keeper=None)[0]
+
+    def forge(self, step: int, rows: Tensor, defence: Defence, reference: Tensor | None) -> None:
+        """Put what the attackers send in place of their rows."""
+        self._forge(step, rows, lambda tried: defence.probe(tried, reference))
+
+    def _forge(self, step: int, rows: Tensor, update_for: Callable[[Tensor], Tensor]) -> None:
+        if not self.attack or not self.attackers:
+            return
+        bad, good = (torch.tensor(workers, device=self.device) for workers in (self.attackers, self.honest))
+
+        def probe(candidates: Tensor) -> Tensor:
+            try:
+                return update_for(rows.index_copy_(0, bad, candidates))
+            except QuorumError:
+                # A refused step moves nothing.
+                return torch.zeros_like(rows[0])
+
+        view = View(step, rows.index_select(0, bad), rows.index_select(0, good), probe)
+        rows.index_copy_(0, bad, self.attack.forge(view))
+
+    def apply(self, step: int, update: Tensor) -> None:
+        """One optimizer step. The rate falls to zero over the second half, to steady the final accuracy."""
+        self._descend(step, update, self.model, self.optimizer)
+
+    def _descend(self, step: int, update: Tensor, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        for group, rate in zip(optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * min(1.0, 2 * (1 - step / self.settings.steps))
+        set_gradient(model, update)
+        optimizer.step()
+
+    def advance(self, step: int, defence: Any) -> Collection[int]:
+        """One whole step. Returns the workers that were left out of it."""
+        rows = self.rows(step)
+        reference = self.reference() if defence.needs_reference else None
+        self.forge(step, rows, defence, reference)
+        update, excluded = defence.step(rows, reference)
+        self.apply(step, update)
+        return list(excluded)
+
+    def judged(self) -> list[nn.Module]:
+        """The models of which the worst is the run's result."""
+        return [self.model]
+
+    def diverged(self) -> bool:
+        return not all(math.isfinite(parameter.detach().abs().max()) for parameter in trainable(self.model))
+
+
+class Swarm(Cluster):
+    """For gossip, where each worker has a model and an optimizer of its own."""
+
+    def __init__(self, task: Task, attack: Attack | None, settings: Settings) -> None:
+        super().__init__(task, attack, settings)
+        self.models = [copy.deepcopy(self.model) for _ in range(settings.workers)]
+        self.optimizers = [task.optimizer(model.parameters()) for model in self.models]
+        self.model = self.models[self.honest[0]]
+
+    def advance(self, step: int, defence: Gossip) -> Collection[int]:
+        """A worker counts as left out if any honest one left it out."""
+        batches = zip(self.models, *self._batches(step), strict=True)
+        rows = torch.cat([worker_rows(model, self.task.loss, x[None], y[None]) for model, x, y in batches])
+        victim = max(self.honest, key=lambda each: len({*defence.graph.around(each)} & {*self.attackers}))
+        self._forge(step, rows, lambda tried: defence.probe(tried, victim))
+        before = self._weights()
+        for row, model, optimizer in zip(rows, self.models, self.optimizers, strict=True):
+            self._descend(step, row, model, optimizer)
+        after, excluded = self._weights(), set[int]()
+        for worker, model in enumerate(self.models):
+            mixed, left_out = defence.mix(worker, before[worker], after)
+            excluded.update(left_out if worker in self.honest else ())
+            parameters = trainable(model)
+            for each, part in zip(parameters, mixed.split([p.numel() for p in parameters]), strict=True):
+                each.data.copy_(part.view(each.shape))
+        return excluded
+
+    def judged(self) -> list[nn.Module]:
+        return [self.models[worker] for worker in self.honest]
+
+    def _weights(self) -> Tensor:
+        return torch.stack([torch.cat([p.detach().flatten() for p in trainable(m)]) for m in self.models])
+
+
+@contextmanager
+def _overheard() -> Iterator[list[str]]:
+    """Keeps a simulated guard's log off the screen. Its verdicts are in the record; the rest is collected."""
+    said: list[str] = []
+
+    def divert(record: logging.LogRecord) -> bool:
+        event = getattr(record, "event", None)
+        if event is not None and event.kind != "named":
+            said.append(event.message)
+        return event is None
+
+    logger = logging.getLogger("gradward")
+    logger.addFilter(divert)
+    try:
+        yield said
+    finally:
+        logger.removeFilter(divert)
+
+
+def run(
+    task: Task,
+    attack: str,
+    defence: Defence | Gossip,
+    settings: Settings,
+    on_step: Callable[[], None] | None = None,
+) -> Record:
+    """Train `task` through a fresh `defence` under `attack`, which is a spec or `"none"`.
+
+    Under one seed, every attack and defence starts from the same weights and draws the same batches.
+    """
+    plan = None if attack == NO_ATTACK else make_attack(attack, seed=settings.seed, trigger=task.trigger)
+    left_out = [0] * settings.workers
+    ended = None
+    with torch.random.fork_rng(devices=[]), _overheard() as said:
+        torch.manual_seed(settings.seed)
+        cluster = (Swarm if isinstance(defence, Gossip) else Cluster)(task, plan, settings)
+        for step in range(settings.steps):
+            try:
+                excluded = cluster.advance(step, defence)
+            except QuorumError as error:
+                ended = f"stopped at step {step}: {error}"
+                break
+            for worker in excluded:
+                left_out[worker] += 1
+            if on_step:
+                on_step()
+            if cluster.diverged():
+                ended = f"diverged at step {step}: {DIVERGED}"
+                break
+        accuracy = min(map(task.accuracy, cluster.judged()))
+        planted = not plan or plan.plants_backdoor
+        backdoor = max(map(task.backdoor_success, cluster.judged())) if planted else None
+
+    def share(workers: list[int]) -> float:
+        return sum(left_out[worker] for worker in workers) / max(1, len(workers) * (step + 1))
+
+    return Record(
+        task=task.name,
+        attack=attack,
+        defence=defence.name,
+        settings=settings,
+        accuracy=accuracy,
+        backdoor=backdoor,
+        attackers=tuple(cluster.attackers),
+        start=plan.schedule.start if plan else 0,
+        named=tuple(sorted(defence.named().items())),
+        honest_left_out=share(cluster.honest),
+        attackers_left_out=share(cluster.attackers),
+        ended=ended,
+        warnings=tuple(said[:MAX_WARNINGS]),
+    )

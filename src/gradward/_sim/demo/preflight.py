@@ -1,0 +1,106 @@
+"""Refuses a demo that cannot work, before any process starts."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gradward._base.errors import ConfigError, unknown
+from gradward._core.aggregation import Rule
+from gradward._core.guard.settings import check_settings
+from gradward._core.replay.terms import check_share
+from gradward._distributed.modes.topology import tolerance
+from gradward._distributed.modes.topology.spec import parse_topology
+from gradward._server.protocol.masked.masker import check_size
+from gradward._server.protocol.masked.terms import clash, group_terms
+from gradward._server.protocol.terms import tolerance_and_quorum
+from gradward._sim.attacks import make_attack
+from gradward._sim.datasets import load_dataset
+from gradward._sim.demo import private
+from gradward._sim.demo.plan import MAX_WORKERS, SHAPES, TOPOLOGIES, Plan
+
+MAX_STEPS = 100_000
+
+
+def checked(plan: Plan) -> Plan:
+    """`plan` with `f` filled in where the rule needs it. Raises ConfigError if it cannot run."""
+    if os.name != "posix":
+        raise ConfigError("The demo needs POSIX process groups. On Windows, run it under WSL.")
+    if plan.topology not in TOPOLOGIES and not plan.shape:
+        raise unknown("topology", plan.topology, [*TOPOLOGIES, *SHAPES])
+    _within("--workers", plan.workers, 1, MAX_WORKERS)
+    _within("--steps", plan.steps, 1, MAX_STEPS)
+    _check_minority(plan)
+    _check_replay(plan)
+    _check_groups(plan)
+    make_attack(plan.attack, seed=plan.seed)
+    rule = Rule(plan.rule)
+    if rule.needs_reference and plan.topology != "server":
+        raise ConfigError(
+            f"Rule {plan.rule} needs a trusted gradient, which no rank of a job has. "
+            "Choose another, such as auto or median, or use --topology server."
+        )
+    if plan.f is None and rule.needs_f:
+        plan = replace(plan, f=plan.attackers)
+    Rule(plan.rule, f=plan.f).check(plan.workers)
+    if plan.secure_groups:
+        group_terms(Rule(plan.rule, f=plan.f), plan.workers, plan.secure_groups, None)
+    elif plan.topology == "server":
+        tolerance_and_quorum(Rule(plan.rule, f=plan.f), plan.workers, None)
+    withstood(plan)
+    # Loading proves the files good, and has any download happen once rather than in every worker.
+    data = load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
+    if plan.epsilon is not None:
+        private.terms_of(plan, data)
+    return plan
+
+
+def withstood(plan: Plan) -> dict[str, Any] | None:
+    """What the plan's groups or neighbourhoods withstand, if it has any."""
+    if not plan.shape:
+        return None
+    topology = parse_topology(plan.topology)
+    laid_out = topology.plan(topology.simulated_hosts(plan.workers))
+    settings = check_settings(plan.workers, plan.rule, plan.f, "exclude", True, 0.0, None, {})
+    return tolerance.report(topology, laid_out, tolerance.fitted(settings, topology, laid_out))
+
+
+def _within(option: str, value: int, least: int, most: int) -> None:
+    if not least <= value <= most:
+        raise ConfigError(f"{option} must be from {least} to {most:,}, not {value}.")
+
+
+def _check_replay(plan: Plan) -> None:
+    if plan.replay is None:
+        return
+    check_share(plan.replay, "--replay")
+    if plan.topology not in ("ddp", "server") or plan.workers < 3:
+        raise ConfigError("--replay needs --topology ddp or server, and 3 workers or more.")
+
+
+def _check_groups(plan: Plan) -> None:
+    if plan.secure_groups is None:
+        return
+    size = check_size(plan.secure_groups, "--secure-groups")
+    if plan.topology != "server":
+        raise ConfigError("--secure-groups needs --topology server, which is where gradients are masked.")
+    if plan.replay:
+        raise clash("replay")
+    if plan.attackers and plan.workers < (needed := (2 * plan.attackers + 1) * size):
+        raise ConfigError(
+            f"Each attacker spoils its group of {size}, and most groups must stay honest. For --attackers "
+            f"{plan.attackers} that takes {needed} workers, not {plan.workers}."
+        )
+
+
+def _check_minority(plan: Plan) -> None:
+    most = (plan.workers - 1) // 2
+    if plan.attackers < 0:
+        raise ConfigError(f"--attackers must be 0 or more, not {plan.attackers}.")
+    if plan.attackers > most:
+        needed = 2 * plan.attackers + 1
+        more_workers = f", or --workers {needed} or more" if needed <= MAX_WORKERS else ""
+        raise ConfigError(
+            f"Attackers must be a minority, and {plan.attackers} of {plan.workers} is not: no rule could "
+            f"tell which side is honest. Use --attackers {most}{' or fewer' if most else ''}{more_workers}."
+        )

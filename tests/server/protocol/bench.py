@@ -1,0 +1,119 @@
+"""The protocol in memory, with a clock that the test moves."""
+
+import tempfile
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from gradward._base.errors import RefusedError
+from gradward._core.aggregation import Rule
+from gradward._core.guard.changing import ChangingGuard
+from gradward._core.guard.outputs import Outputs
+from gradward._core.guard.settings import check_settings
+from gradward._server.identity import Authority
+from gradward._server.protocol import wire
+from gradward._server.protocol.bodies import chunks
+from gradward._server.protocol.coordinator import Coordinator
+from gradward._server.protocol.desk import Desk, Exchange
+from gradward._server.protocol.gate import Gate, Peer
+from gradward._server.protocol.learner import Learner
+from gradward._server.protocol.members import Members
+from gradward._server.protocol.office import Office
+from gradward._server.protocol.terms import Terms, tolerance_and_quorum
+
+
+@cache
+def _authority():
+    folder = tempfile.TemporaryDirectory()
+    return Authority.init(Path(folder.name, "ca")), folder
+
+
+@cache
+def credentials(name, role="worker"):
+    authority, folder = _authority()
+    return authority.issue(name, role, Path(tempfile.mkdtemp(dir=folder.name), name))
+
+
+def peer(name, role="worker"):
+    return Peer(credentials(name, role).chain_pem, "192.0.2.1:1")
+
+
+class Vector(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.values = nn.Parameter(torch.zeros(width))
+
+
+class Bench:
+    """The optimizer is plain SGD at rate 1, so a step's update can be read off the weights."""
+
+    def __init__(self, n=6, width=16, rule="auto", f=None, quorum=None, guard=(), learner=None, **terms):
+        self.now, self.events, self.names = 0.0, [], [f"w{at}" for at in range(n)]
+        rule, guard = Rule(rule, f), {"action": "exclude", "iid": True, "momentum": 0.0} | dict(guard)
+        self.terms = Terms(n, 10**6, *tolerance_and_quorum(rule, n, quorum), **{"deadline": 2.0} | terms)
+        settings = check_settings(n, rule, None, **guard, seed=0, options={})
+        settings = replace(settings, workers=(), tolerance=self.terms.f, planned=n)
+        model = Vector(width)
+        self.learner = learner or Learner(model, torch.optim.SGD(model.parameters(), lr=1))
+        self.guard = ChangingGuard(settings, self.learner.blueprint.sizes, self.terms.weights, Outputs(), [])
+        self.guard.tell = self.events.append
+        self.job = job = Coordinator(self.terms, rule, self.learner, self.guard, Members(), lambda: self.now)
+        self.gate = Gate(self.terms, job.members, lambda _: None, job.bar, None, job.cry, job.clock)
+        self.desk, self.office = Desk(job, self.gate), Office(job, self.gate)
+
+    @property
+    def weights(self):
+        return torch.cat([each.detach().flatten() for each in self.learner.blueprint.tensors("trained")])
+
+    def head(self, **changes):
+        job, blueprint = self.job, self.learner.blueprint
+        fields = {"op": "exchange", "blueprint": blueprint.digest, "run": job.run, "step": job.step}
+        return wire.encode(**fields | {"bytes": blueprint.submission_bytes, "process": 1} | changes)
+
+    def call(self, name, frame, body=()):
+        try:
+            self.desk.admit(peer(name))
+            call = self.desk.answer(peer(name), wire.Head(frame))
+            for chunk in body:
+                if isinstance(call, Exchange) and call.wants_chunk:
+                    self.desk.feed(call, chunk)
+        except RefusedError as error:
+            self.desk.refuse(peer(name), error)
+            raise
+        return call
+
+    def send(self, name, row, **changes):
+        row = torch.as_tensor(row, dtype=torch.float32).expand(len(self.weights))
+        return self.call(name, self.head(**changes), chunks([row]))
+
+    def join(self, *names):
+        return [self.call(name, self.head(bytes=None)) for name in names or self.names]
+
+    def close(self):
+        """The step's update."""
+        assert self.job.seconds_left() == 0
+        before = self.weights
+        self.job.compute(self.job.close_step())
+        self.job.open_step()
+        return before - self.weights
+
+    def step(self, rows):
+        """The barred send nothing, and the deadline passes if it must."""
+        for name, row in rows.items() if isinstance(rows, dict) else zip(self.names, rows, strict=False):
+            if self.job.bar(name) is None:
+                self.send(name, row)
+        self.now += self.job.seconds_left()
+        return self.close()
+
+    def order(self, op, name):
+        return self.office.carry_out("ops", wire.Head(wire.encode(op=op, name=name)))
+
+    def kinds(self, *wanted):
+        return [event.kind for event in self.events if event.kind in wanted]
+
+
+def honest(n, step, width=16):
+    return 1 + 0.3 * torch.randn(n, width, generator=torch.Generator().manual_seed(step))
