@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from gradward._base.files import write_atomically, write_new
+from gradward._base.files import replacing, write_atomically, write_new
 
 
 def full(_):
@@ -58,3 +58,17 @@ def test_a_new_file_never_replaces_another(tmp_path):
     with pytest.raises(FileExistsError):
         write_new(path, b"second")
     assert (path.read_bytes(), stat.S_IMODE(path.stat().st_mode)) == (b"first", 0o600)
+
+
+def test_a_file_that_a_library_writes_appears_whole_or_not_at_all(tmp_path):
+    def save(data, error=None):
+        with replacing(tmp_path / "model", 0o600) as partial:
+            assert stat.S_IMODE(partial.stat().st_mode) == 0o600
+            partial.write_bytes(data)
+            if error:
+                raise error
+
+    save(b"whole")
+    with pytest.raises(KeyboardInterrupt):
+        save(b"half", KeyboardInterrupt)
+    assert {each.name: each.read_bytes() for each in tmp_path.iterdir()} == {"model": b"whole"}

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from gradward import ConfigError, _cli
-from gradward._server.identity import DEFAULT_LIFETIME, Authority, Credentials, durations
+from gradward._base.options import parse_duration, parse_seconds
+from gradward._server.identity import DEFAULT_LIFETIME, Authority, Credentials
 
 
 @pytest.fixture
@@ -127,12 +128,12 @@ def test_lengths_of_time():
         ("1h 29min 59s 1000ms", 1.5),
         ("0.5000000000001h", 0.5),
     ):
-        assert durations.parse(text) == timedelta(hours=hours)
+        assert parse_duration(text) == timedelta(hours=hours)
     for text in ("", "d", "-1d", "1,5h", "6M", "1 month", "1h30", "1e9s", "30"):
         with pytest.raises(ConfigError, match="not a length of time"):
-            durations.parse(text)
+            parse_duration(text)
     for text, seconds in (("500ms", 0.5), (" 30 ", 30), ("0.25", 0.25), ("2 min", 120), ("1h30m", 5400)):
-        assert durations.seconds(text, unit_optional=True) == seconds
+        assert parse_seconds(text, unit_optional=True) == seconds
 
 
 def test_revoking_a_server_says_who_needs_the_list(ca):

@@ -76,27 +76,36 @@ def write_atomically(path: Path, data: bytes, mode: int | None = None) -> None:
 
     Without a `mode` it keeps its permissions. A link is replaced, not followed. A device or pipe is refused.
     """
-    partial = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial")  # Within 255 bytes.
-    try:
-        kept = _permissions_to_keep(path)
-        mode = kept if mode is None else mode
-        _create(partial, data, 0o666 if mode is None else mode)
-        try:
-            if mode is not None:
-                with contextlib.suppress(OSError):  # Undoes the umask, where the file system has modes.
-                    partial.chmod(mode)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
-    sync_folder(path.parent)
+    with _staged(path, mode) as (partial, first_mode):
+        _create(partial, data, first_mode)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int | None = None) -> Iterator[Path]:
+    """As `write_atomically`, for a library that writes to a path itself.
+
+    Yields an empty temporary file, which replaces `path` if the block ends without an error.
+    """
+    with _staged(path, mode) as (partial, first_mode):
+        _create(partial, b"", first_mode | stat.S_IWUSR)
+        yield partial
+        with partial.open("r+b") as file:
+            sync_file(file.fileno())
 
 
 def write_new(path: Path, data: bytes, mode: int = 0o600) -> None:
     """Write a file that must never replace another, such as a key. If that fails, none is left."""
     _create(path, data, mode)
     sync_folder(path.parent)
+
+
+def sync_file(descriptor: int) -> None:
+    """Make the bytes written to an open file outlast a power cut, where the file system has a way to."""
+    try:
+        getattr(os, "fdatasync", os.fsync)(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
 
 
 def sync_folder(folder: Path) -> None:
@@ -107,6 +116,26 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _staged(path: Path, mode: int | None) -> Iterator[tuple[Path, int]]:
+    """Yields a temporary name and the mode to create it with, then renames that file to `path`."""
+    partial = path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.partial")  # Within 255 bytes.
+    try:
+        kept = _permissions_to_keep(path)
+        mode = kept if mode is None else mode
+        try:
+            yield partial, 0o666 if mode is None else mode
+            if mode is not None:
+                with contextlib.suppress(OSError):  # Undoes the umask, where the file system has modes.
+                    partial.chmod(mode)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+    sync_folder(path.parent)
 
 
 def _create(path: Path, data: bytes, mode: int) -> None:

@@ -1,4 +1,6 @@
-"""Words for messages."""
+"""Formats values for messages: escapes, plurals and lists."""
+
+from collections.abc import Collection
 
 
 def printable(value: object) -> str:
@@ -9,3 +11,9 @@ def printable(value: object) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(items: Collection[object], most: int = 12) -> str:
+    """The items with commas between them. Those beyond `most` are counted, as in "a, b and 7 more"."""
+    shown = ", ".join(map(str, list(items)[:most]))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"

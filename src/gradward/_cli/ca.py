@@ -100,9 +100,10 @@ def issue(
     as_json: Json = False,
 ) -> None:
     """Write a credentials folder with a new key, to copy to the machine that will use it."""
-    from gradward._server.identity import Authority, durations
+    from gradward._base.options import parse_duration
+    from gradward._server.identity import Authority
 
-    authority, lifetime = Authority.open(folder), durations.parse(valid)
+    authority, lifetime = Authority.open(folder), parse_duration(valid)
     made = authority.issue(name, role, out or name, hosts=host or (), lifetime=lifetime)
     notes = ["Copy the whole folder to its machine, privately: key.pem is secret."]
     _tell("Issued", made.identity, made.folder, [*notes, *_shared(authority, name)], as_json)
@@ -140,10 +141,11 @@ def sign(
     as_json: Json = False,
 ) -> None:
     """Certify the key in a request. The name and the role are those given here, whatever it asks for."""
-    from gradward._server.identity import Authority, Identity, durations, folders, requests, storage
+    from gradward._base.options import parse_duration
+    from gradward._server.identity import Authority, Identity, folders, requests, storage
     from gradward._server.identity.identity import key_id
 
-    authority, lifetime, out = Authority.open(folder), durations.parse(valid), (out or Path(name)).absolute()
+    authority, lifetime, out = Authority.open(folder), parse_duration(valid), (out or Path(name)).absolute()
     asked = storage.read(file / requests.REQUEST if os.path.isdir(file) else file)
     folders.check_destination(out, key_id(requests.key_of(asked)))
     check_out(out)
@@ -170,9 +172,10 @@ def renew(
     as_json: Json = False,
 ) -> None:
     """Certify the same key again, even after expiry. The key need not be here."""
-    from gradward._server.identity import Authority, Identity, durations, folders
+    from gradward._base.options import parse_duration
+    from gradward._server.identity import Authority, Identity, folders
 
-    authority, lifetime = Authority.open(folder), None if valid is None else durations.parse(valid)
+    authority, lifetime = Authority.open(folder), None if valid is None else parse_duration(valid)
     certificate, home = folders.locate(which, authority.list)
     old = Identity.of(certificate)
     out = (out or home or Path(old.name)).absolute()

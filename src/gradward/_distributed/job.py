@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.events import Event
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows
 from gradward._core.guard import readings
 from gradward._core.guard.base import BaseGuard

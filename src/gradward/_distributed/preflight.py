@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.aggregation.intake import DTYPES
 from gradward._core.privacy import OPACUS
 from gradward._distributed.optimizer_hooks import held, innermost

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradward._base.errors import ConfigError, GradwardError
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.guard.budgets import Budgets
 from gradward._core.guard.settings import Settings
 from gradward._core.privacy import Account

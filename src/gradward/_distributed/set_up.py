@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradward._base.errors import ConfigError
+from gradward._base.options import whole_number
 from gradward._core.aggregation.kernels import kernels_for
-from gradward._core.aggregation.rule import Rule, whole_number
+from gradward._core.aggregation.rule import Rule
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.outputs import Outputs, PathLike, check_outputs
 from gradward._core.guard.settings import Action, Settings, check_settings

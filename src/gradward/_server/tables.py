@@ -11,8 +11,8 @@ from typing import Any
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.files import decoded, read_typed
+from gradward._base.options import parse_seconds
 from gradward._base.text import printable
-from gradward._server.identity import durations
 from gradward._server.identity.identity import LONGEST_NAME
 
 _MISSING: Any = object()
@@ -107,7 +107,7 @@ class Table:
         if not isinstance(text := self.values.get(key), str):
             return self.number(key, wanted, default)
         with contextlib.suppress(ConfigError):
-            if seconds := durations.seconds(text, unit_optional=True):
+            if seconds := parse_seconds(text, unit_optional=True):
                 return seconds
         raise self.wrong(key, wanted)
 

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from gradward._base.errors import ConfigError, QuorumError
+from gradward._base.text import listed
 from gradward._core.aggregation.intake import take_reference, take_rows
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rule import Rule, resolve
@@ -71,8 +72,3 @@ def checked_reference(rule: Rule, reference: Any, like: torch.Tensor) -> torch.T
     if reference is not None and not rule.needs_reference:
         raise ConfigError(f"Rule {rule.name} would ignore reference=. Only fltrust uses one.")
     return None if reference is None else take_reference(reference, like)
-
-
-def listed(items: Any, most: int = 12) -> str:
-    shown = ", ".join(map(str, list(items)[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._base.spec import MAX_LENGTH, parse_call
+from gradward._base.options import MAX_LENGTH, parse_call, whole_number
 from gradward._core.aggregation.catalogue import RULES, STAGES, WHOLE_OPTIONS, Entry
 from gradward._core.aggregation.kernels.block import Flags
 from gradward._core.aggregation.rows import Rows
@@ -152,12 +152,6 @@ def resolve(rule: Rule | str, f: int | None, options: dict[str, Any], keywords: 
         rule = rule.name
     _with_options(_parse(rule), options, keywords)
     return Rule(rule, f, **options)
-
-
-def whole_number(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)
 
 
 def _parse(text: object) -> tuple[_Link, ...]:

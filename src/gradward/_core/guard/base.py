@@ -10,8 +10,8 @@ from typing import Any
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event, Verdict, Worker
 from gradward._base.files import digest_of
+from gradward._base.options import whole_number
 from gradward._base.version import __version__
-from gradward._core.aggregation.rule import whole_number
 from gradward._core.guard import state
 from gradward._core.guard.checkpoint_history import CheckpointHistory
 from gradward._core.guard.engine import Engine

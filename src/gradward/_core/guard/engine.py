@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 import torch
 
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.aggregation.kernels.block import Flags, Floats
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rules.instant import lower_median

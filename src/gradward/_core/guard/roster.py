@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradward._base.events import Event, Verdict, Worker, announce
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.aggregation.kernels.block import Flags
 from gradward._core.guard.notices import AFTER_A_PARDON, NOTICES
 

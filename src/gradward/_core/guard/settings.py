@@ -9,7 +9,8 @@ from typing import Any, Literal, get_args
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.events import Worker
-from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve, whole_number
+from gradward._base.options import whole_number
+from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve
 
 Action = Literal["exclude", "watch", "stop"]
 _KEYWORDS = (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.guard import budgets
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.recorder import Recorder

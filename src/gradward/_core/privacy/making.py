@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._core.aggregation.rule import whole_number
+from gradward._base.options import whole_number
 from gradward._core.guard.outputs import PathLike, check_path
 from gradward._core.privacy import registry, renyi
 from gradward._core.privacy.account import Account, Terms

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.privacy import per_sample
 from gradward._core.privacy.registry import OPACUS, is_from_opacus, is_hooked_by_opacus, is_private
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.privacy.account import Account
 
 OPACUS = (

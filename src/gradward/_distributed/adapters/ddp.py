@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import GradwardError, WorkerLostError
 from gradward._base.events import Event
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.aggregation.kernels.block import Flags, Indices
 from gradward._core.aggregation.layout import Layout
 from gradward._core.aggregation.rows import Rows

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from types import TracebackType
 
 from gradward._base.errors import WorkerLostError
 from gradward._base.events import Event
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.liveness.failure_detector import FailureDetector

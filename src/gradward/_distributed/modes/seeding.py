@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.guard.engine import Engine
 from gradward._core.replay.seeder import ForwardSeeder, seed_of
 from gradward._distributed.adapters.ddp import DDPGuard

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradward._base.events import Verdict
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.aggregation.rules.instant import lower_median
 from gradward._core.guard import readings
 from gradward._core.guard.engine import Engine, Outcome

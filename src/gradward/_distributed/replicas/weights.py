@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradward._base.errors import ArtefactError, QuorumError
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.aggregation.kernels.block import Flags
 from gradward._core.guard.engine import Engine
 from gradward._distributed.exchange import Exchange

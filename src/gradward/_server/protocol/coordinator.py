@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from gradward._base.errors import QuorumError, RefusedError, WorkerNamedError
-from gradward._base.text import plural
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed, plural
 from gradward._core.aggregation.rule import MAX_WORKERS, Rule
 from gradward._core.guard.changing import ChangingGuard
 from gradward._server.protocol.attendance import Attendance

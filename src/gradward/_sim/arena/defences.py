@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._base.spec import parse_call
+from gradward._base.options import parse_call
 from gradward._core.aggregation import Rule, aggregate
 from gradward._core.aggregation.rows import Rows
 from gradward._core.guard import Guard

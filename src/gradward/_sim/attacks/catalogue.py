@@ -1,7 +1,7 @@
 """Every attack by name."""
 
 from gradward._base.errors import unknown
-from gradward._base.spec import parse_call
+from gradward._base.options import parse_call
 from gradward._sim.attacks import adaptive, faults, informed, options, poisoning, searched, tailored
 from gradward._sim.attacks.base import Attack, Schedule, Tactic
 from gradward._sim.attacks.trigger import Trigger

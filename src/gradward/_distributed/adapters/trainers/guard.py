@@ -9,7 +9,7 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event, Verdict, Worker, announce
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.guard.outputs import PathLike, check_path
 from gradward._core.guard.summary import Summary
 from gradward._distributed import JobGuard, Request, protect_job

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 
 LEAST_MAJORITY = 3  # Fewer rows cannot outvote one.
 Members = tuple[int, ...]

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._base.spec import parse_call
-from gradward._core.aggregation.rule import whole_number
+from gradward._base.options import parse_call, whole_number
 from gradward._distributed.modes.topology import plans
 from gradward._distributed.modes.topology.plans import Group, Plan
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradward._base.errors import ConfigError
-from gradward._base.text import plural
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed, plural
 from gradward._core.aggregation.rule import Rule
 from gradward._core.guard.settings import Settings
 from gradward._distributed.modes.topology.plans import Graph, Group, Plan

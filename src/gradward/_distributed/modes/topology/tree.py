@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import GradwardError
 from gradward._base.events import Verdict, Worker
+from gradward._base.options import whole_number
 from gradward._core.aggregation.layout import Layout
 from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rule import whole_number
 from gradward._core.guard import state, statistics
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._core.guard.monitor import Monitor

@@ -9,7 +9,7 @@ import torch
 
 from gradward._base.errors import WorkerNamedError
 from gradward._base.events import Verdict
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.aggregation.kernels.block import Flags, Floats
 from gradward._core.aggregation.rows import Rows
 from gradward._core.guard.engine import Engine, Outcome

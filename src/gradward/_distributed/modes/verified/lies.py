@@ -7,7 +7,7 @@ from typing import Self
 
 from gradward._base.errors import WorkerNamedError
 from gradward._base.events import Worker
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 
 
 @dataclass(frozen=True)

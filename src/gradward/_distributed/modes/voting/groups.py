@@ -6,8 +6,8 @@ import numpy as np
 import torch.distributed as dist
 
 from gradward._base.errors import ConfigError
+from gradward._base.options import whole_number
 from gradward._core.aggregation.kernels.block import Indices
-from gradward._core.aggregation.rule import whole_number
 
 
 class VotingGroup(NamedTuple):

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from gradward._base.errors import QuorumError
-from gradward._base.text import plural
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed, plural
 from gradward._core.aggregation.rule import Rule
 from gradward._server.masking.commitments import Commitments
 from gradward._server.masking.dealer import Group, Groups

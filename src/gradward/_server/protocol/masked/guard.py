@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gradward._base.events import Worker
-from gradward._core.aggregation.aggregate import listed
+from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows
 from gradward._core.guard import state, statistics
 from gradward._core.guard.changing import ChangingGuard
