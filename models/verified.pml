@@ -1,5 +1,5 @@
 /*
- * One check of verified mode, for 4 ranks of which one lies. docs/verified.md says what it leaves out.
+ * One check of verified mode, for 4 ranks of which one lies. docs/verification.md says what it leaves out.
  *
  *   spin -a verified.pml && gcc -DSAFETY -o pan pan.c && ./pan
  *

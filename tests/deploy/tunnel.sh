@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# On one host: installs the files in FOLDER as docs/wireguard.md says, brings the tunnel up, says "ready", and
+# On one host: installs the files in FOLDER as docs/deployment.md says, brings the tunnel up, says "ready", and
 # takes it down when its input ends. It runs each line of that input, and answers with its exit code. It needs
 # a mount namespace of its own, for its /etc/wireguard and /run.
 #     tunnel.sh FOLDER

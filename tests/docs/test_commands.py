@@ -25,13 +25,15 @@ RUN_ELSEWHERE = {
     "--encoder": "tests/distributed/trainers/test_encoder.py",
     "fashion-mnist": "tests/sim/datasets/test_fashion_mnist.py",
 }
-ON_SEVERAL_HOSTS = {"server-setup": "tests/server/test_processes.py"}
+# It runs the commands whose prompt names a host, such as `hub$`.
+ON_SEVERAL_HOSTS = "tests/server/test_processes.py"
 
 
 def commands(path):
+    """Each command's host, if its prompt names one, and its words."""
     text = "".join(blocks(path, "sh", "console")).replace("\\\n", "")
-    lines = re.findall(r"^(?:\w*\$ +)?gradward (.*)$", text, re.MULTILINE)
-    return [shlex.split(re.split(r" (?:&|>|\|)", line)[0], comments=True) for line in lines]
+    lines = re.findall(r"^(?:(\w*)\$ +)?gradward (.*)$", text, re.MULTILINE)
+    return [(host, shlex.split(re.split(r" (?:&|>|\|)", line)[0], comments=True)) for host, line in lines]
 
 
 def parse(words):
@@ -74,13 +76,9 @@ def files(tmp_path_factory):
 def test_a_pages_commands_work(path, files, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "page"))
     monkeypatch.setenv("GRADWARD_CREDENTIALS", "ops")
-    for words in commands(path):
+    for host, words in commands(path):
         parse(words)
-        if (
-            path.stem in ON_SEVERAL_HOSTS
-            or RUN_ELSEWHERE.keys() & words
-            or any("$" in word for word in words)
-        ):
+        if host or RUN_ELSEWHERE.keys() & words or any("$" in word for word in words):
             continue
         if words[:2] == ["keygen", "job.key"]:
             for old in tmp_path.glob("page/job.key*"):
@@ -93,4 +91,4 @@ def test_a_pages_commands_work(path, files, tmp_path, monkeypatch, capsys):
 
 
 def test_what_is_left_to_other_tests_has_them():
-    assert [name for name in (RUN_ELSEWHERE | ON_SEVERAL_HOSTS).values() if not (ROOT / name).exists()] == []
+    assert [name for name in (*RUN_ELSEWHERE.values(), ON_SEVERAL_HOSTS) if not (ROOT / name).exists()] == []

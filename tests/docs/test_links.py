@@ -1,6 +1,7 @@
 """Every link in the manual leads somewhere, and every page can be reached."""
 
 import re
+from collections import Counter
 
 import pytest
 
@@ -14,7 +15,8 @@ def links(path):
 
 def anchors(path):
     headings = re.findall(r"^#+ (.*)$", prose(path), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    slugs = Counter(re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {*slugs, *(f"{slug}-{repeat}" for slug, count in slugs.items() for repeat in range(1, count))}
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

@@ -75,7 +75,7 @@ def test_a_name_that_no_certificate_can_have_is_refused(tmp_path, name):
 
 
 def test_the_example_in_the_docs_is_valid(tmp_path):
-    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/job-toml.md").read_text(), re.DOTALL)
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/server.md").read_text(), re.DOTALL)
     assert read(tmp_path, text).settings.iid is False
 
 

@@ -33,7 +33,7 @@ def logged(run_dir, kind):
 
 
 def test_the_how_to_works_on_four_machines(tmp_path, start):
-    commands = re.findall(r"^(\w+)\$ (.*)$", (ROOT / "docs/server-setup.md").read_text(), re.MULTILINE)
+    commands = re.findall(r"^(\w+)\$ (.*)$", (ROOT / "docs/server.md").read_text(), re.MULTILINE)
     hosts, running, said = list(dict.fromkeys(host for host, _ in commands)), {}, {}
     hosts += {host for _, line in commands for host in re.findall(r"(\w+):server/", line)} - set(hosts)
     for host in hosts:

@@ -124,5 +124,5 @@ def shape(value, key=None):
 
 
 def test_the_page_lists_every_kind_of_finding():
-    page = (Path(__file__).parents[3] / "docs/check.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/deployment.md").read_text()
     assert set(re.findall(r"^\| `([a-z-]+)` \| (?:high|medium|low)", page, re.MULTILINE)) == KINDS.keys()

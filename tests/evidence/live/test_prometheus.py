@@ -110,7 +110,7 @@ def test_the_example_rules_use_only_what_is_served_and_kinds_that_start_at_zero(
 
 
 def test_the_manual_lists_exactly_what_is_served(after):
-    listed = re.findall(r"`gradward_(\w+)", (ROOT / "docs" / "live.md").read_text())
+    listed = re.findall(r"`gradward_(\w+)", (ROOT / "docs" / "monitoring.md").read_text())
     assert set(listed) == {key[0] for key in after(*EVERYTHING)}
 
 

@@ -59,8 +59,8 @@ def test_a_narrow_terminal_loses_no_figure(arena, monkeypatch):
 
 
 def test_the_manuals_task_runs_from_the_current_directory_and_odd_names_stay_text(arena):
-    manual = (Path(__file__).parents[3] / "docs" / "arena.md").read_text()
-    source = manual.split("```python\n")[1].split("```")[0]
+    manual = (Path(__file__).parents[3] / "docs" / "attacks.md").read_text()
+    source = manual.split("# Your own model and data\n")[1].split("```python\n")[1].split("```")[0]
     Path("[red]<b>&.py").write_text(source + "\nprint('loading')\n")
     arguments = ["--task", "[red]<b>&:task", "--attack", "backdoor", "--out", "results"]
     assert arena(*arguments).out.startswith("[red]<b>&:task: 1 of 4")

@@ -1,4 +1,4 @@
-"""Finds duplicates, outliers and flipped labels. docs/scan-quality.md gives the methods and their limits."""
+"""Finds duplicates, outliers and flipped labels. docs/scan.md gives the methods and their limits."""
 
 from collections.abc import Collection
 

@@ -1,1 +1,1 @@
-"""Verified collective mode, in which no rank is taken at its word. docs/verified.md has the argument."""
+"""Verified collective mode, in which no rank is taken at its word. docs/verification.md has the argument."""
