@@ -23,7 +23,7 @@ def read(folder, content):
 
 def test_every_key_of_version_1_keeps_its_meaning():
     config, folder = read_config(GOLDEN), GOLDEN.parent
-    terms, keeping = config.terms, config.keeping
+    terms, storage = config.terms, config.storage
     assert (config.factory, str(config.listen), config.max_rise) == ("nets.job:make", "[::1]:7000", 0.25)
     assert (terms.steps, terms.deadline, terms.grace, terms.local_steps) == (100_000, 120, 0.5, 4)
     assert (terms.listed, terms.f, terms.quorum) == (("a", "b", "c.example.org", "d"), 1, 4)
@@ -35,13 +35,17 @@ def test_every_key_of_version_1_keeps_its_meaning():
         "iid": True,
         "momentum": 0.5,
     }
-    assert [*vars(config.tls).values()] == [folder / "hub", folder / "ca", folder / "lists/crl.pem"]
-    assert (keeping.run_dir, keeping.key, keeping.heads_dir) == (
+    assert [config.tls.credentials, config.tls.authority, config.tls.crl] == [
+        folder / "hub",
+        folder / "ca",
+        folder / "lists/crl.pem",
+    ]
+    assert (storage.run_dir, storage.key, storage.heads_dir) == (
         folder / "out",
         folder / "k",
         folder / "heads",
     )
-    assert (keeping.every, keeping.keep, config.policy.every) == (7, 2, 60)
+    assert (storage.every, storage.keep, config.policy.every) == (7, 2, 60)
     assert [str(each) for each in config.endpoints] == ["127.0.0.1:29500"]
     assert [type(each).__name__ for each in config.listeners] == [
         "Prometheus",

@@ -65,16 +65,16 @@ class Server:
     """Making one checks everything and opens the log. `learner` takes the place of the job's factory."""
 
     def __init__(self, config: Config, learner: Learner | None = None) -> None:
-        self._config, self._keyring, keeping = config, Keyring(config.tls), config.keeping
+        self._config, self._keyring, storage = config, Keyring(config.tls), config.storage
         learner = learner or make_learner(config)
         if config.terms.group_size and learner.auditor:
             raise masked.clash("replay")
-        if keeping.makes_key and not keeping.key.exists() and not checkpoints_in(keeping.run_dir).exists():
-            write_pair(keeping.key)
-        outputs = check_outputs(keeping.log_dir, keeping.key, keeping.heads_dir, list(config.listeners))
+        if storage.makes_key and not storage.key.exists() and not checkpoints_in(storage.run_dir).exists():
+            write_pair(storage.key)
+        outputs = check_outputs(storage.log_dir, storage.key, storage.heads_dir, list(config.listeners))
         if outputs.signer is None:
             raise ConfigError("A server needs run_dir.")
-        self._store = Store(keeping, outputs.signer)
+        self._store = Store(storage, outputs.signer)
         saved, roster = self._store.load(learner)
         members = Members.restored(roster) if roster else Members()
         if config.terms.weights and (unweighed := members.admitted - config.terms.weights.keys()):

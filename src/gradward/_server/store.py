@@ -17,7 +17,7 @@ from gradward._base.errors import ArtefactError, ConfigError
 from gradward._base.events import Event
 from gradward._base.files import digest_of
 from gradward._base.signing import Signer
-from gradward._server.config import Keeping
+from gradward._server.config import Storage
 from gradward._server.protocol.bodies import chunks
 from gradward._server.protocol.coordinator import Coordinator
 from gradward._server.protocol.learner import Learner
@@ -28,9 +28,9 @@ _ROSTER = "roster.safetensors"
 
 
 class Store:
-    def __init__(self, keeping: Keeping, signer: Signer) -> None:
-        self._keeping, self._signer = keeping, signer
-        self._folder = checkpoints_in(keeping.run_dir)
+    def __init__(self, storage: Storage, signer: Signer) -> None:
+        self._storage, self._signer = storage, signer
+        self._folder = checkpoints_in(storage.run_dir)
         self._bars: object = None  # As the roster's file has them.
         self.saved_step: int | None = None
         self.model_file: Path | None = None  # Once this run has written it.
@@ -38,7 +38,7 @@ class Store:
 
     def load(self, learner: Learner) -> tuple[Mapping[str, Any] | None, Mapping[str, Any] | None]:
         """Put the latest checkpoint into `learner`. Returns it, and the roster."""
-        roster, state, path = None, None, self._keeping.run_dir / _ROSTER
+        roster, state, path = None, None, self._storage.run_dir / _ROSTER
         if found := self._checkpoints():
             try:
                 state = read_sealed(found[-1], "checkpoint", self._signer.public)
@@ -77,7 +77,7 @@ class Store:
     def tidy(self) -> None:
         """Once the run's folder is ours: remove what a killed server left half written."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        for folder in self._folder, self._keeping.run_dir:
+        for folder in self._folder, self._storage.run_dir:
             for partial in (*folder.glob(".*.safetensors.*.partial"), *self._folder.glob(".tmp*")):
                 partial.unlink(missing_ok=True)
 
@@ -89,11 +89,11 @@ class Store:
         return _bars(roster) != self._bars
 
     def save_roster(self, roster: Mapping[str, Any]) -> None:
-        write_sealed(self._keeping.run_dir / _ROSTER, "roster", roster, self._signer)
+        write_sealed(self._storage.run_dir / _ROSTER, "roster", roster, self._signer)
         self._bars = _bars(roster)
 
     def is_due(self, step: int) -> bool:
-        return step // self._keeping.every > self._tried_step // self._keeping.every
+        return step // self._storage.every > self._tried_step // self._storage.every
 
     def is_unsaved(self, step: int) -> bool:
         return step != self.saved_step
@@ -113,7 +113,7 @@ class Store:
         if guard.steps >= job.terms.steps and not job.failure:  # No gradient will show the last to be good.
             good = [step for step in good if step < guard.steps - 1]
         spared = {guard.last_clean_checkpoint(), *map(self._latest_by, good)}
-        for old in self._checkpoints()[: -self._keeping.keep]:
+        for old in self._checkpoints()[: -self._storage.keep]:
             if old not in spared:
                 with contextlib.suppress(OSError):  # The new one is saved, which is what the caller asked.
                     old.unlink()
@@ -123,7 +123,7 @@ class Store:
 
     def export(self, job: Coordinator) -> None:
         """Write the weights by themselves, and put their digest in the log."""
-        path, weights = self._keeping.run_dir / MODEL, job.learner.blueprint.model.state_dict()
+        path, weights = self._storage.run_dir / MODEL, job.learner.blueprint.model.state_dict()
         tensors = {name: _own(value) for name, value in weights.items() if isinstance(value, torch.Tensor)}
         step = job.guard.steps
         if path.is_file() and _is_another_finished_model(path, tensors):

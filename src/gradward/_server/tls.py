@@ -8,15 +8,15 @@ from typing import Any
 import grpc
 
 from gradward._base.errors import ConfigError, GradwardError, RefusedError
-from gradward._server.config import Tls
 from gradward._server.identity import Authority, Credentials, Identity, Trust
 from gradward._server.identity.encoding import certificates
+from gradward._server.job_file import TlsTable
 
 _EARLIEST_RENEWAL = 0.5  # Of a certificate's life. Workers ask at two thirds.
 
 
 class Keyring:
-    def __init__(self, tls: Tls) -> None:
+    def __init__(self, tls: TlsTable) -> None:
         self._authority = None if tls.authority is None else Authority.open(tls.authority)
         own = self._own = self._offered = Credentials.load(tls.credentials)
         if own.identity.role not in ("server", None):

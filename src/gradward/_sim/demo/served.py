@@ -77,7 +77,7 @@ def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
     if phase == "defended":
         logging.getLogger("gradward").addHandler(Notes(tell))
         if plan.out:
-            config = replace(config, keeping=replace(config.keeping, log_dir=Path(plan.out)))
+            config = replace(config, storage=replace(config.storage, log_dir=Path(plan.out)))
         if plan.out or Rule(plan.rule).needs_reference:
             x, y = task.data.train_x[-_TRUSTED_SAMPLES:], task.data.train_y[-_TRUSTED_SAMPLES:]
 
