@@ -24,7 +24,7 @@ from playwright.sync_api import sync_playwright
 
 from gradward import Event, Guard, Verdict
 from gradward._base.signing import Signer
-from gradward._evidence.audit import AuditLog, Keeper, log_name, read
+from gradward._evidence.audit import AuditLog, WriterIdentity, log_name, read
 from gradward._evidence.report import write_report
 
 BAD, TO_NAME, KEEPERS = 8, 14, 3
@@ -61,12 +61,12 @@ def events(records: list[dict], n: int, steps: int) -> Iterator[Event]:
 
 def write_run(folder: Path, n: int, steps: int) -> None:
     records, signer = honest_records(n), Signer.fresh()
-    keepers = [Keeper(log_name(rank), signer.public) for rank in range(KEEPERS)]
+    keepers = [WriterIdentity(log_name(rank), signer.public) for rank in range(KEEPERS)]
     start = Event(
         "start", 0, "", data={key: records[0]["data"][key] for key in ("workers", "settings", "summary")}
     )
     for keeper in keepers:
-        log = AuditLog(folder, keeper.log, signer, attempt="a", keepers=keepers, start=start)
+        log = AuditLog(folder, keeper.log, signer, attempt="a", writers=keepers, start=start)
         for event in events(records, n, steps):
             log.append(event)
         log.close(Event("end", steps, "The end."))

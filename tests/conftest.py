@@ -22,6 +22,7 @@ LONGEST = (
     "tests/server/",
     "tests/server/flower/",
     "tests/deploy/",
+    "tests/distributed/evidence/",
     "tests/evidence/",
     "tests/data/screening/",
     "tests/data/scanner/",

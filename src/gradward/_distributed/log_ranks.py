@@ -12,8 +12,8 @@ from gradward._core.guard.outputs import Outputs
 from gradward._core.guard.roster import Seat
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake, shortened
-from gradward._evidence.audit import Keeper, log_name
-from gradward._evidence.live import Place
+from gradward._evidence.audit import WriterIdentity, log_name
+from gradward._evidence.live import RankInfo
 
 # Enough for a majority. A log on every rank would grow with the square of their number.
 _KEEPERS = 3
@@ -48,7 +48,7 @@ def start_monitor(
     rank, seats, chosen = engine.shard, handshake.seats, choose(handshake.seats)
     host = seats[rank].host
     first_here = all(seat.host != host for seat in seats[:rank])
-    place = Place(
+    place = RankInfo(
         handshake.token,
         handshake.workers[rank],
         host,
@@ -57,7 +57,7 @@ def start_monitor(
         first_here,
         outputs.run_name,
     )
-    keepers = [Keeper(log_name(handshake.workers[each]), handshake.keys[each]) for each in chosen]
+    keepers = [WriterIdentity(log_name(handshake.workers[each]), handshake.keys[each]) for each in chosen]
     recorder, problem = None, ""
     try:
         shown = mode if mode in ("off", "verified") else "collective"

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from gradward import Event
 from gradward._base.signing import Signer
-from gradward._evidence.audit import AuditLog, Keeper, heads, lines, log_name
+from gradward._evidence.audit import AuditLog, WriterIdentity, heads, lines, log_name
 
 SETTINGS = {"rule": "auto", "f": None, "action": "exclude", "iid": True, "momentum": None}
 END = Event("end", 0, "Closed.", data={"summary": {}})
@@ -46,15 +46,15 @@ def write(folder, events=None, closed=True, **options):
 
 
 class Job:
-    """Three keepers with keys of their own."""
+    """Three writers with keys of their own."""
 
     def __init__(self, folder, attempt="a", ranks=(0, 2, 4)):
         self.folder, self.attempt = folder, attempt
         self.signers = {rank: Signer.fresh() for rank in ranks}
 
     def options(self, rank):
-        keepers = [Keeper(log_name(one), signer.public) for one, signer in self.signers.items()]
-        return {"signer": self.signers[rank], "attempt": self.attempt, "keepers": keepers}
+        writers = [WriterIdentity(log_name(one), signer.public) for one, signer in self.signers.items()]
+        return {"signer": self.signers[rank], "attempt": self.attempt, "writers": writers}
 
     def write(self, rank, events=None, **options):
         return write(self.folder, events, rank=rank, **self.options(rank) | options)

@@ -47,9 +47,9 @@ REWRITES = {
     "other settings": (lambda job: job.write(0, TRUTH, first=start(0, settings={"rule": "mean"})), 0),
     "another key": (lambda job: job.write(0, TRUTH, signer=Signer.fresh()), 0),
     "another key, in its list too": (lambda job: another_key(job, TRUTH), 0),
-    "as the only keeper": (lambda job: job.write(0, TRUTH, keepers=[]), 0),
+    "as the only keeper": (lambda job: job.write(0, TRUTH, writers=[]), 0),
     "another attempt": (lambda job: job.write(0, steps(8), attempt="z"), 0),
-    "another attempt, alone": (lambda job: job.write(0, [], attempt="z", keepers=[]), 0),
+    "another attempt, alone": (lambda job: job.write(0, [], attempt="z", writers=[]), 0),
 }
 
 

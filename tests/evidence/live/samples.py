@@ -8,15 +8,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gradward import Event
-from gradward._evidence.live import Place
+from gradward._evidence.live import RankInfo
 
 DEADLINE = 30
-ALONE = Place("a77e", None, "node1", first=True, keeper=True, first_on_host=True, run="run-a")
+ALONE = RankInfo("a77e", None, "node1", first=True, writes_log=True, first_on_host=True, run="run-a")
 HOSTILE = 'a\n<13>1 forged\r\x00\x1b[2J"] \\ `<!channel>` @all [x](y) <img src=x> **b**\u2028\u202e\ud800é'
 
 
-def rank(worker, keeper=False, first_on_host=False):
-    return replace(ALONE, worker=worker, first=worker == 0, keeper=keeper, first_on_host=first_on_host)
+def rank(worker, writes_log=False, first_on_host=False):
+    return replace(
+        ALONE, worker=worker, first=worker == 0, writes_log=writes_log, first_on_host=first_on_host
+    )
 
 
 def start(workers=range(5), mode="local"):

@@ -10,11 +10,11 @@ from tests.evidence.live.samples import ALONE, named, rank, start, step
 from tests.evidence.live.servers import Hook, datagrams, parsed
 
 
-def senders(event, workers=range(1000), keepers=(0, 333, 666)):
+def senders(event, workers=range(1000), writers=(0, 333, 666)):
     """Of the ranks that are left to see the event."""
     beginning, sending = start(workers), []
     for worker in workers:
-        sender = AlertSender("", rank(worker, keeper=worker in keepers))
+        sender = AlertSender("", rank(worker, writes_log=worker in writers))
         sender.wants(beginning)
         if sender.wants(event) and not (event.kind in ("late", "lost") and worker in event.workers):
             sending.append(worker)
@@ -34,7 +34,7 @@ def test_a_few_ranks_tell_of_the_missing_even_if_no_keeper_is_left(kind, missing
 
 
 def test_so_do_the_ranks_of_a_subgroup():
-    assert senders(Event("lost", 3, "", (8, 9, 10)), range(8, 12), keepers=(8, 9, 10)) == [11]
+    assert senders(Event("lost", 3, "", (8, 9, 10)), range(8, 12), writers=(8, 9, 10)) == [11]
 
 
 def test_any_rank_tells_of_its_own_log():
@@ -64,7 +64,7 @@ def test_copies_share_an_id_and_nothing_else_does(deliver, keep):
         assert {alert["sender"]["worker"] for alert in hook.received} == {place.worker}
         return [alert["id"] for alert in hook.received]
 
-    first, second = ids(rank(0, keeper=True)), ids(rank(1, keeper=True))
+    first, second = ids(rank(0, writes_log=True)), ids(rank(1, writes_log=True))
     assert len(set(first)) == 9
     assert [a == b for a, b in zip(first, second, strict=True)] == [True] * 8 + [False]
     assert not set(ids(replace(ALONE, attempt="another"))) & set(first)

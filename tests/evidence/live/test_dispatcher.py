@@ -44,7 +44,7 @@ def test_a_callback_on_any_rank_gets_all_but_the_steps_in_order(dispatch, troubl
 def test_a_rank_opens_only_what_it_should_run(dispatch, tmp_path):
     port, folder = free_port(), tmp_path / "tb"
     listeners = [live.Prometheus(port), live.TensorBoard(folder)]
-    assert not dispatch(listeners, place=rank(1, keeper=True)).wants_steps
+    assert not dispatch(listeners, place=rank(1, writes_log=True)).wants_steps
     assert dispatch(listeners, place=rank(8, first_on_host=True)).wants_steps
     assert scrape(port)
     assert not folder.exists()
@@ -174,7 +174,7 @@ def test_a_hung_receiver_does_not_hang_the_exit():
     code = """
         import threading, gradward, gradward._evidence.live as live
         hung = threading.Event()
-        place = live.Place("a", None, "h", True, True, True, None)
+        place = live.RankInfo("a", None, "h", True, True, True, None)
         dispatcher = live.Dispatcher([lambda event: hung.set() or threading.Event().wait()], place, print)
         dispatcher.send(gradward.Event("named", 0, ""))
         print(hung.wait())
@@ -191,7 +191,8 @@ def test_a_forked_child_keeps_no_port_and_sends_nothing(tmp_path):
             me = psutil.Process()
             return len(me.net_connections()), sum("tfevents" in file.path for file in me.open_files())
 
-        address, place = ("127.0.0.1", int(sys.argv[1])), live.Place("a", None, "h", True, True, True, None)
+        address = ("127.0.0.1", int(sys.argv[1]))
+        place = live.RankInfo("a", None, "h", True, True, True, None)
         listeners = [Prometheus(address[1]), TensorBoard(sys.argv[2]), lambda event: print(event.message)]
         dispatcher = live.Dispatcher(listeners, place, print)
         if os.fork() == 0:

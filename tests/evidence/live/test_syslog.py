@@ -26,7 +26,7 @@ def path():
 
 def test_the_records_are_the_golden_ones():
     events = [start(mode="watch"), named("gpü"), Event("lost", 20, "Two are gone.", (1, 2))]
-    records = [record(Post(event, 1_800_000_000.25, 0), rank(0, keeper=True), 4242) for event in events]
+    records = [record(Post(event, 1_800_000_000.25, 0), rank(0, writes_log=True), 4242) for event in events]
     assert records == (Path(__file__).parent / "golden" / "syslog-v1.txt").read_bytes().splitlines()
     assert [parsed(each)["priority"] for each in records] == ["14", "12", "11"]
 

@@ -72,7 +72,7 @@ def test_writing_goes_on_after_a_full_disk(tmp_path):
         import resource, sys, threading, gradward, gradward._evidence.live as live
         from gradward.live import TensorBoard
 
-        failed, place = threading.Event(), live.Place("a", None, "h", True, True, True, None)
+        failed, place = threading.Event(), live.RankInfo("a", None, "h", True, True, True, None)
         dispatcher = live.Dispatcher([TensorBoard(sys.argv[1])], place, lambda *m: print(*m) or failed.set())
         before = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))

@@ -20,7 +20,7 @@ def test_the_payload_is_the_golden_one(keep):
     hook = keep(Hook().listen())
     event = Event("loss_spike", 40, "The loss is nan.", (), {"value": float("nan"), "expected": 0.5})
     verdict = {"worker": 3, "since": 0, "parameters": ("4.bias",), "host": None, "far": [-float("inf")]}
-    sender = WebhookSender(live.Webhook(hook.url), rank(0, keeper=True))
+    sender = WebhookSender(live.Webhook(hook.url), rank(0, writes_log=True))
     for each in (event, replace(named(), data=verdict)):
         sender.take(Post(each, 1_800_000_000.25, 0))
     assert hook.received == json.loads((Path(__file__).parent / "golden" / "webhook-v1.json").read_text())

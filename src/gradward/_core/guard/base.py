@@ -21,8 +21,8 @@ from gradward._core.guard.outputs import Outputs, PathLike, check_path
 from gradward._core.guard.recorder import Recorder
 from gradward._core.guard.roster import plain
 from gradward._core.guard.summary import Summary, summarise
-from gradward._evidence.audit import Keeper, log_name
-from gradward._evidence.live import Place
+from gradward._evidence.audit import WriterIdentity, log_name
+from gradward._evidence.live import RankInfo
 
 
 class BaseGuard:
@@ -121,8 +121,8 @@ class BaseGuard:
 def open_recorder(
     engine: Engine,
     outputs: Outputs,
-    place: Place,
-    keepers: Sequence[Keeper],
+    place: RankInfo,
+    keepers: Sequence[WriterIdentity],
     mode: str,
     gaps: list[str],
     **more: object,
@@ -148,5 +148,5 @@ def open_recorder(
 
 def open_sole_recorder(engine: Engine, outputs: Outputs, mode: str, gaps: list[str]) -> Recorder:
     """For a guard that has no other ranks to keep its log."""
-    place = Place(secrets.token_hex(8), None, socket.gethostname(), True, True, True, outputs.run_name)
-    return open_recorder(engine, outputs, place, [Keeper(log_name(None), outputs.key)], mode, gaps)
+    place = RankInfo(secrets.token_hex(8), None, socket.gethostname(), True, True, True, outputs.run_name)
+    return open_recorder(engine, outputs, place, [WriterIdentity(log_name(None), outputs.key)], mode, gaps)

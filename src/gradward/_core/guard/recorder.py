@@ -9,8 +9,8 @@ from pathlib import Path
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event, announce
 from gradward._core.guard.outputs import Outputs
-from gradward._evidence.audit import AuditLog, Keeper, log_name
-from gradward._evidence.live import Dispatcher, Place
+from gradward._evidence.audit import AuditLog, WriterIdentity, log_name
+from gradward._evidence.live import Dispatcher, RankInfo
 
 # One rank may have these without the others, so they are no part of what the logs must agree on.
 _LOCAL = {
@@ -53,13 +53,15 @@ class Recorder:
     def failing(self) -> bool:
         return self._log is not None and self._log.failing
 
-    def open(self, outputs: Outputs, place: Place, keepers: Sequence[Keeper], start: Event) -> None:
+    def open(
+        self, outputs: Outputs, place: RankInfo, keepers: Sequence[WriterIdentity], start: Event
+    ) -> None:
         """Raises `ConfigError` or `ArtefactError`, with nothing left open."""
         self.run_dir, self._attempt = outputs.run_dir, place.attempt if outputs.run_dir else None
         if outputs.listeners:
             self._dispatcher = _with_second_try(lambda: Dispatcher(outputs.listeners, place, self._trouble))
         try:
-            if place.keeper and outputs.run_dir is not None and outputs.signer is not None:
+            if place.writes_log and outputs.run_dir is not None and outputs.signer is not None:
                 name = log_name(place.worker)
                 if outputs.run_dir / name in _OPEN:
                     gc.collect()  # A guard that was dropped may not have been collected yet.
@@ -68,7 +70,7 @@ class Recorder:
                     name,
                     outputs.signer,
                     attempt=place.attempt,
-                    keepers=keepers,
+                    writers=keepers,
                     start=start,
                     heads_dir=outputs.heads_dir,
                     on_trouble=self._trouble,

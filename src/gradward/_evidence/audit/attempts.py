@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gradward._base.text import printable
 from gradward._evidence.audit import lines
 from gradward._evidence.audit.heads import Head
-from gradward._evidence.audit.lines import Keeper, Record
+from gradward._evidence.audit.lines import Record, WriterIdentity
 from gradward._evidence.audit.parts import Parts
 from gradward._evidence.audit.results import Problem, problem
 
@@ -32,7 +32,7 @@ class Attempt:
 
     token: str
     key: str
-    keepers: tuple[Keeper, ...]
+    keepers: tuple[WriterIdentity, ...]
     setup: bytes
     first: int
     offset: int
@@ -104,7 +104,9 @@ def begun_by(record: Record, offset: int) -> Attempt:
         and all(_is("[0-9a-f]{64}", one.get("key")) for one in keepers)
     ):
         raise ValueError("a field of the start record is missing or of the wrong type")
-    roster = tuple(Keeper(*pair) for pair in sorted({one["log"]: one["key"] for one in keepers}.items()))
+    roster = tuple(
+        WriterIdentity(*pair) for pair in sorted({one["log"]: one["key"] for one in keepers}.items())
+    )
     setup = sha256(json.dumps([data.get(name) for name in _COMMON], sort_keys=True).encode()).digest()
     return Attempt(data["attempt"], data["key"], roster, setup, record["seq"], offset)
 

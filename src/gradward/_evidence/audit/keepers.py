@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from gradward._evidence.audit import lockstep
 from gradward._evidence.audit.attempts import Checked
-from gradward._evidence.audit.lines import MOST_KEEPERS, Keeper
+from gradward._evidence.audit.lines import MOST_KEEPERS, WriterIdentity
 from gradward._evidence.audit.results import Problem, problem
 
 
@@ -33,7 +33,7 @@ def _agree_on_start(token: str, group: list[Checked]) -> list[Checked]:
         if log.name in losers:
             what = "the keepers, keys or settings of this attempt differ from those in"
             lockstep.overrule(log, attempt.first, what, winners[:MOST_KEEPERS], losers[:MOST_KEEPERS])
-        elif Keeper(log.name, attempt.key) not in attempt.keepers:
+        elif WriterIdentity(log.name, attempt.key) not in attempt.keepers:
             log.outvoted |= 2 * (len(winners) - 1) > len(group)
             log.fault(attempt.first, "key", "its key is not the one that the keepers recorded for it.")
         else:

@@ -38,7 +38,7 @@ _SEAL = re.compile(rb',"hash":"[0-9a-f]{64}","sig":"[0-9a-f]{128}"\}\n')
 
 
 @dataclass(frozen=True)
-class Keeper:
+class WriterIdentity:
     """One of the writers of an attempt: its log's file name and its `Signer.public`."""
 
     log: str

@@ -18,7 +18,7 @@ from gradward._evidence.audit import lines
 from gradward._evidence.audit.backlog import LIMIT, Backlog, Entry
 from gradward._evidence.audit.bell import Bell
 from gradward._evidence.audit.courier import Courier
-from gradward._evidence.audit.lines import Keeper
+from gradward._evidence.audit.lines import WriterIdentity
 from gradward._evidence.audit.pen import Pen
 
 SYNC_EVERY = 5.0
@@ -56,7 +56,7 @@ class AuditLog:
         signer: Signer,
         *,
         attempt: str,
-        keepers: Iterable[Keeper] = (),
+        writers: Iterable[WriterIdentity] = (),
         start: Event,
         heads_dir: str | os.PathLike[str] | None = None,
         on_trouble: Trouble | None = None,
@@ -71,7 +71,9 @@ class AuditLog:
         self._write_error: OSError | None = None
         self._sync_error: OSError | None = None
         self._wake, self._hurry = Bell(), Bell()
-        self._pen = _begin(self.path, signer, attempt, list(keepers) or [Keeper(name, signer.public)], start)
+        self._pen = _begin(
+            self.path, signer, attempt, list(writers) or [WriterIdentity(name, signer.public)], start
+        )
         self._courier = None if heads_dir is None else Courier(Path(heads_dir).absolute(), name, self._tell)
         if self._courier:
             self._courier.send(self._pen.signed_head(self._pen.tip))
@@ -239,7 +241,7 @@ class AuditLog:
             logger.exception("gradward: could not pass this on: %s", message)
 
 
-def _begin(path: Path, signer: Signer, attempt: str, keepers: list[Keeper], start: Event) -> Pen:
+def _begin(path: Path, signer: Signer, attempt: str, keepers: list[WriterIdentity], start: Event) -> Pen:
     if not re.fullmatch(lines.TOKEN, attempt, re.ASCII) or not re.fullmatch(lines.NAME, path.name, re.ASCII):
         raise ConfigError(f"Cannot keep an audit log named {path.name!r} for the attempt {attempt!r}.")
     try:

@@ -2,6 +2,6 @@
 
 from gradward._evidence.live.dispatcher import Dispatcher
 from gradward._evidence.live.listeners import Listener, OnEvent, check_listeners
-from gradward._evidence.live.receiver import Place
+from gradward._evidence.live.receiver import RankInfo
 
-__all__ = ["Dispatcher", "Listener", "OnEvent", "Place", "check_listeners"]
+__all__ = ["Dispatcher", "Listener", "OnEvent", "RankInfo", "check_listeners"]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from gradward._base.events import Event, Worker, severity
-from gradward._evidence.live.receiver import Place, Post, Receiver
+from gradward._evidence.live.receiver import Post, RankInfo, Receiver
 
 _BOUNDS = {"start", "end"}
 # Only a rank with a log can have these, so there are few to send them.
@@ -18,7 +18,7 @@ _WITNESSES = 3
 
 
 class AlertSender(Receiver):
-    def __init__(self, name: str, place: Place) -> None:
+    def __init__(self, name: str, place: RankInfo) -> None:
         self.name, self._place = name, place
         self._workers: Sequence[Worker] = ()
 
@@ -27,7 +27,7 @@ class AlertSender(Receiver):
             self._workers = event.data.get("workers") or ()
         if severity(event.kind) == "info" and event.kind not in _BOUNDS:
             return False
-        if self._place.keeper or event.kind in _OF_A_LOG:
+        if self._place.writes_log or event.kind in _OF_A_LOG:
             return True
         return event.kind in _OF_THE_MISSING and self._place.worker in _witnesses(
             self._workers, event.workers
@@ -43,7 +43,7 @@ def _witnesses(workers: Sequence[Worker], missing: Sequence[Worker]) -> list[Wor
     return [left[(4 * i + 1) * len(left) // (4 * _WITNESSES)] for i in range(_WITNESSES)]
 
 
-def alert_id(post: Post, place: Place) -> str:
+def alert_id(post: Post, place: RankInfo) -> str:
     """A digest of the parts that all senders agree on."""
     event = post.event
     parts: list[object] = [place.attempt, event.kind]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from gradward._base.events import Event
 from gradward._evidence.live.channel import Channel
 from gradward._evidence.live.listeners import Listener, Prometheus, Syslog, TensorBoard, Webhook
-from gradward._evidence.live.receiver import Callback, Place, Post, Receiver
+from gradward._evidence.live.receiver import Callback, Post, RankInfo, Receiver
 
 # The share of a closing deadline that is kept for saying who did not meet it.
 _FOR_REPORTS = 0.1
@@ -22,7 +22,7 @@ class Dispatcher:
     """`on_trouble(kind, message)` is called on a thread of its own, so it may take locks and call `send`."""
 
     def __init__(
-        self, listeners: Iterable[Listener], place: Place, on_trouble: Callable[[str, str], object]
+        self, listeners: Iterable[Listener], place: RankInfo, on_trouble: Callable[[str, str], object]
     ) -> None:
         self._channels: tuple[Channel, ...] = ()
         self._resumes = 0
@@ -90,7 +90,7 @@ def _watch_forks() -> None:
 
 
 def _open_all(
-    listeners: Iterable[Listener], place: Place, dropped: Callable[[], Counter[str]]
+    listeners: Iterable[Listener], place: RankInfo, dropped: Callable[[], Counter[str]]
 ) -> list[Receiver]:
     receivers: list[Receiver] = []
     try:
@@ -105,7 +105,7 @@ def _open_all(
     return receivers
 
 
-def _open(listener: Listener, place: Place, dropped: Callable[[], Counter[str]]) -> Receiver | None:
+def _open(listener: Listener, place: RankInfo, dropped: Callable[[], Counter[str]]) -> Receiver | None:
     """Each is imported only when it is used: two need an extra, and a job without any pays for none."""
     match listener:
         case Prometheus() if place.first_on_host:

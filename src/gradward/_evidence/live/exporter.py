@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 from gradward._base.errors import ConfigError
 from gradward._evidence.live.listeners import Prometheus
 from gradward._evidence.live.metrics import families
-from gradward._evidence.live.receiver import Place, Post, Receiver
+from gradward._evidence.live.receiver import Post, RankInfo, Receiver
 from gradward._evidence.live.standing import Standing
 from gradward._evidence.live.text import cause
 
@@ -30,7 +30,7 @@ class Exporter(Receiver, Collector):
     wants_steps = True
 
     def __init__(
-        self, prometheus: Prometheus, place: Place, dropped: Callable[[], Mapping[str, int]]
+        self, prometheus: Prometheus, place: RankInfo, dropped: Callable[[], Mapping[str, int]]
     ) -> None:
         self.name, self._place, self._dropped = repr(prometheus), place, dropped
         self._standing, self._lock = Standing(), threading.Lock()

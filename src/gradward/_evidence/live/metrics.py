@@ -5,7 +5,7 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from gradward._evidence.live.receiver import Place
+from gradward._evidence.live.receiver import RankInfo
 from gradward._evidence.live.standing import Standing
 
 _FIGURES = {
@@ -46,7 +46,7 @@ _FROM_ZERO = (
 )
 
 
-def families(standing: Standing, place: Place, dropped: Mapping[str, int]) -> Iterator[Metric]:
+def families(standing: Standing, place: RankInfo, dropped: Mapping[str, int]) -> Iterator[Metric]:
     yield from _of_the_guard(standing, place)
     yield from _of_the_workers(standing)
     for key, (name, meaning) in _FIGURES.items():
@@ -58,7 +58,7 @@ def families(standing: Standing, place: Place, dropped: Mapping[str, int]) -> It
     yield _by(CounterMetricFamily, "dropped_events", "Events that a receiver missed.", "receiver", dropped)
 
 
-def _of_the_guard(standing: Standing, place: Place) -> Iterator[Metric]:
+def _of_the_guard(standing: Standing, place: RankInfo) -> Iterator[Metric]:
     if not (summary := standing.summary):
         return
     facts = {key: summary.get(key) for key in ("mode", "rule", "action", "topology")}

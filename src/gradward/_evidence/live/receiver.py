@@ -8,14 +8,14 @@ from gradward._base.events import Event
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """Where in a job this guard sits. For a `Guard`, `worker` is None and all three flags are true."""
 
     attempt: str
     worker: int | None
     host: str
     first: bool
-    keeper: bool
+    writes_log: bool
     first_on_host: bool
     run: str | None
 

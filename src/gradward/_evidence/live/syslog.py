@@ -13,7 +13,7 @@ from gradward._base.text import printable
 from gradward._evidence.live.addresses import split_syslog
 from gradward._evidence.live.alerts import AlertSender, alert_id, timestamp
 from gradward._evidence.live.listeners import Syslog
-from gradward._evidence.live.receiver import DeliveryError, Place, Post
+from gradward._evidence.live.receiver import DeliveryError, Post, RankInfo
 from gradward._evidence.live.text import cause, clipped
 
 _FACILITY = 1  # user
@@ -44,7 +44,7 @@ _TIMEOUT, _REFUSAL, _STALE = 5.0, 0.02, 60.0
 
 
 class SyslogSender(AlertSender):
-    def __init__(self, syslog: Syslog, place: Place) -> None:
+    def __init__(self, syslog: Syslog, place: RankInfo) -> None:
         super().__init__(repr(syslog), place)
         self._address = split_syslog(syslog.address)
         if self._address.transport == "unix" and not hasattr(socket, "AF_UNIX"):
@@ -117,7 +117,7 @@ class SyslogSender(AlertSender):
                 link.recv(1)
 
 
-def record(post: Post, place: Place, process: int) -> bytes:
+def record(post: Post, place: RankInfo, process: int) -> bytes:
     event = post.event
     header = f"<{_priority(post)}>1 {timestamp(post)} {_token(place.host, 255)} gradward {process}"
     front = f"{header} {_token(event.kind, 32)} [{_ELEMENT} {_parameters(post, place)}] "
@@ -125,7 +125,7 @@ def record(post: Post, place: Place, process: int) -> bytes:
     return (front + (message if message.isascii() else _BOM + message)).encode()
 
 
-def local_record(post: Post, place: Place, process: int) -> bytes:
+def local_record(post: Post, place: RankInfo, process: int) -> bytes:
     """journald takes the tag from `TAG[PID]:` after such a date, and does not parse RFC 5424."""
     event, now = post.event, time.localtime(post.time)
     date = f"{_MONTHS[now.tm_mon - 1]} {now.tm_mday:2} {time.strftime('%H:%M:%S', now)}"
@@ -138,7 +138,7 @@ def _priority(post: Post) -> int:
     return 8 * _FACILITY + _SEVERITIES[severity(post.event.kind)]
 
 
-def _parameters(post: Post, place: Place) -> str:
+def _parameters(post: Post, place: RankInfo) -> str:
     event = post.event
     values = {
         "id": alert_id(post, place),

@@ -18,7 +18,7 @@ from gradward._base.text import printable
 from gradward._evidence.live.addresses import is_loopback, split_webhook
 from gradward._evidence.live.alerts import AlertSender, alert_id, timestamp
 from gradward._evidence.live.listeners import Webhook
-from gradward._evidence.live.receiver import DeliveryError, Place, Post
+from gradward._evidence.live.receiver import DeliveryError, Post, RankInfo
 from gradward._evidence.live.text import cause, clipped
 
 FORMAT, VERSION = "gradward.alert", 1
@@ -27,7 +27,7 @@ _PASSING = {408, 425, 429}
 
 
 class WebhookSender(AlertSender):
-    def __init__(self, webhook: Webhook, place: Place) -> None:
+    def __init__(self, webhook: Webhook, place: RankInfo) -> None:
         super().__init__(repr(webhook), place)
         parts = split_webhook(webhook.url)
         login, _, netloc = parts.netloc.rpartition("@")
@@ -70,7 +70,7 @@ def _failure(error: object) -> DeliveryError:
     return DeliveryError(cause(error), passing=True)
 
 
-def payload(post: Post, place: Place) -> dict[str, Any]:
+def payload(post: Post, place: RankInfo) -> dict[str, Any]:
     event = post.event
     return {
         "format": FORMAT,
@@ -90,7 +90,7 @@ def payload(post: Post, place: Place) -> dict[str, Any]:
     }
 
 
-def _for_chat(post: Post, place: Place) -> str:
+def _for_chat(post: Post, place: RankInfo) -> str:
     """A code span stops Markdown and mentions. Slack reads <...> even there, unless it is escaped."""
     run = "" if place.run is None else f"run {place.run}, "
     rank = "" if place.worker is None else f"rank {place.worker} on "

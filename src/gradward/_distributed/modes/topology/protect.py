@@ -31,8 +31,8 @@ from gradward._distributed.modes.topology.side_groups import side_group
 from gradward._distributed.modes.topology.spec import Topology, parse_topology
 from gradward._distributed.modes.topology.tree import TreeGuard, TreeMonitor
 from gradward._distributed.modes.topology.tree_aggregator import TreeAggregator
-from gradward._evidence.audit import Keeper, log_name
-from gradward._evidence.live import Place
+from gradward._evidence.audit import WriterIdentity, log_name
+from gradward._evidence.live import RankInfo
 
 
 def protect_topology(model: Any, optimizer: Any, request: Request, spec: object) -> JobGuard | GossipGuard:
@@ -146,11 +146,11 @@ def _own_monitor(engine: Engine, outputs: Outputs, handshake: Handshake, rank: i
         return Monitor()
     worker, host = handshake.workers[rank], handshake.seats[rank].host
     first_here = all(seat.host != host for seat in handshake.seats[:rank])
-    place = Place(handshake.token, worker, host, rank == 0, True, first_here, outputs.run_name)
+    place = RankInfo(handshake.token, worker, host, rank == 0, True, first_here, outputs.run_name)
     run_dir, heads_dir = (each and each / f"rank-{worker}" for each in (outputs.run_dir, outputs.heads_dir))
     own, signers = (
         replace(outputs, run_dir=run_dir, heads_dir=heads_dir),
-        [Keeper(log_name(worker), outputs.key)],
+        [WriterIdentity(log_name(worker), outputs.key)],
     )
     gaps = list(gossip_guard.GAPS)
     return Monitor(open_recorder(engine, own, place, signers, "collective", gaps, topology=topology), True)
