@@ -26,7 +26,7 @@ def loss_alarms(run: Run, found: Curves, name: str, every: int, lr: bool, chance
     return [
         (step, alarm)
         for step in range(0, len(found[name]), every)
-        if (alarm := watch.see(step, found[name][step], found["lr"][step] if lr else None, guess))
+        if (alarm := watch.observe(step, found[name][step], found["lr"][step] if lr else None, guess))
     ]
 
 
@@ -37,7 +37,7 @@ def metric_alarms(run: Run, found: Curves, name: str, every: int, lr: bool, chan
         (step, alarm)
         for step in range(every - 1, len(found["lr"]), every)
         if (
-            alarm := watch.see(
+            alarm := watch.observe(
                 step, found[name][step // VALIDATE_EVERY], lower, guess, found["lr"][step] if lr else None
             )
         )

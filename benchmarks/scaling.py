@@ -32,8 +32,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.guard import state
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.measurements import StepInputs

@@ -18,7 +18,7 @@ from gradward._base.version import __version__ as __version__
 if TYPE_CHECKING:
     from gradward._core.aggregation import Rule, aggregate
     from gradward._core.guard import Guard
-    from gradward._core.privacy.making import make_private
+    from gradward._core.privacy.make_private import make_private
     from gradward._deploy.posture import check
     from gradward._distributed import voting_group
     from gradward._distributed.entry import protect
@@ -51,7 +51,7 @@ _HOMES = {
     "Guard": "_core.guard",
     "protect": "_distributed.entry",
     "connect": "_server.worker",
-    "make_private": "_core.privacy.making",
+    "make_private": "_core.privacy.make_private",
     "voting_group": "_distributed",
     "check": "_deploy.posture",
 }

@@ -10,7 +10,7 @@ from gradward._core.aggregation.rule import Rule
 from gradward._core.guard.outputs import PathLike
 from gradward._core.guard.settings import Action
 from gradward._core.privacy import is_private
-from gradward._core.replay.terms import Rebuild
+from gradward._core.replay.settings import ReplayFunction
 from gradward._distributed import JobGuard, Request, private, switch
 from gradward._distributed.adapters.trainers import TrainerGuard, protect_any
 from gradward._distributed.modes.topology.gossip import GossipGuard
@@ -31,7 +31,7 @@ def protect(
     topology: str | None = None,
     verify: bool = False,
     verify_every: int | None = None,
-    replay: Rebuild | None = None,
+    replay: ReplayFunction | None = None,
     replay_share: float | None = None,
     replay_tolerance: float | None = None,
     redundancy: int = 1,

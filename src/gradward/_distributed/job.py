@@ -26,7 +26,7 @@ from gradward._core.guard.monitor import Monitor
 from gradward._core.guard.readings import Readings
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.summary import Summary, summarise
-from gradward._core.privacy import Account
+from gradward._core.privacy import PrivacyAccount
 from gradward._distributed.backward_graph import BackwardGraph
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
@@ -55,7 +55,7 @@ class Job:
     mode: str
     monitor: Monitor
     snapshots: tuple[int, int] | None  # How many are kept for a rollback, and the steps between them.
-    account: Account | None = None  # If the model is private.
+    account: PrivacyAccount | None = None  # If the model is private.
 
 
 class JobGuard(BaseGuard):

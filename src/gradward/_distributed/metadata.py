@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.arrays import Floats
 from gradward._distributed.exchange import Exchange
 
 _MOST_BYTES = 1 << 16  # For one rank and step: more than the longest path takes. The rest waits.

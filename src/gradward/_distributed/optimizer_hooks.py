@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from gradward._base.errors import ConfigError, GradwardError, QuorumError
-from gradward._core.privacy import OPACUS
+from gradward._core.privacy import OPACUS_REFUSAL
 from gradward._distributed.eager import eager
 from gradward._distributed.loss_scale import LossScale
 
@@ -107,7 +107,7 @@ class OptimizerStepHooks:
         # An optimizer of Opacus's, put around ours after protect(), has replaced the guard's update by now.
         first = next((each for each in held(optimizer) if each.requires_grad), None)
         if self._gate == "refuse" and hasattr(first, "summed_grad"):
-            raise ConfigError(OPACUS)
+            raise ConfigError(OPACUS_REFUSAL)
         guarded = id(optimizer) in self._fresh and not self.stray
         if self._gate != "count" and (self._skipped or not guarded) and not self._has_gradients(optimizer):
             return  # As when a checkpoint loader builds the optimizer's state.

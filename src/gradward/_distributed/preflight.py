@@ -8,14 +8,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed
-from gradward._core.aggregation.intake import DTYPES
-from gradward._core.privacy import OPACUS
+from gradward._core.aggregation.aggregate import DTYPES
+from gradward._core.privacy import OPACUS_REFUSAL
 from gradward._distributed.optimizer_hooks import held, innermost
 
 _FOREIGN = {
     "deepspeed": "DeepSpeed reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
     "megatron": "Megatron reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
-    "opacus": OPACUS,
+    "opacus": OPACUS_REFUSAL,
 }
 
 

@@ -8,7 +8,7 @@ from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.text import listed
 from gradward._core.guard.budgets import Budgets
 from gradward._core.guard.settings import Settings
-from gradward._core.privacy import Account
+from gradward._core.privacy import PrivacyAccount
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake, shortened
 
@@ -28,7 +28,7 @@ def problems(settings: Settings) -> Iterator[str]:
 
 
 def agree(
-    account: Account, exchange: Exchange | None, handshake: Handshake, settings: Settings | None
+    account: PrivacyAccount, exchange: Exchange | None, handshake: Handshake, settings: Settings | None
 ) -> Budgets:
     """Cut every rank's steps to the fewest that any has left, so that all loaders end at the same batch.
 

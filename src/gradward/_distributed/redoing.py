@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gradward._core.guard.settings import Settings
-from gradward._core.replay.terms import usual_tolerance
+from gradward._core.replay.settings import default_tolerance
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.modes.seeding import repeat_problems
 from gradward._distributed.modes.voting.engine import VotingEngine
@@ -33,7 +33,7 @@ def job_problems(settings: Settings, model: object, n: int) -> Iterator[str]:
 
 def settled(settings: Settings, model: object) -> Settings:
     """With the tolerance that suits the model, where the user has given none."""
-    usual = usual_tolerance(model.parameters() if isinstance(model, nn.Module) else ())
+    usual = default_tolerance(model.parameters() if isinstance(model, nn.Module) else ())
     checks = {
         name: {**terms, "tolerance": usual} if terms["tolerance"] is None else terms
         for name, terms in settings.checks.items()

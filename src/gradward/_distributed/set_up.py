@@ -19,7 +19,7 @@ from gradward._core.guard.engine import Engine
 from gradward._core.guard.outputs import Outputs, PathLike, check_outputs
 from gradward._core.guard.settings import Action, Settings, check_settings
 from gradward._core.privacy import account_of
-from gradward._core.replay.terms import Rebuild, check_replay
+from gradward._core.replay.settings import ReplayFunction, check_replay
 from gradward._distributed import log_ranks as keepers
 from gradward._distributed import preflight, private, redoing, switch
 from gradward._distributed.adapters import fsdp_units as units
@@ -70,7 +70,7 @@ class Request:
     snapshot_every: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     verify: bool = False
-    replay: Rebuild | None = None
+    replay: ReplayFunction | None = None
     replay_share: float | None = None
     replay_tolerance: float | None = None
     redundancy: int = 1

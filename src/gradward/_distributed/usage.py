@@ -14,10 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
-from gradward._core.aggregation.kernels.transfer import to_device
 from gradward._core.aggregation.rows import Rows
-from gradward._core.detection.blame import touched
+from gradward._core.arrays import Flags, Floats, Indices, to_device
+from gradward._core.detection.attribution import used_parameters
 from gradward._core.guard.exemptions import RareUsage
 from gradward._core.privacy import is_private
 from gradward._distributed.exchange import Exchange
@@ -123,7 +122,7 @@ class Usage:
         return RareUsage(workers[odd.any(0)], rare)
 
     def _touched(self, rows: Rows, workers: Indices) -> Flags:
-        return touched(rows, self._sizes)
+        return used_parameters(rows, self._sizes)
 
     def _counts(self, workers: Indices) -> tuple[torch.Tensor, int]:
         """The workers' lookups in the cells that this rank looks at, and the first of those."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._core.aggregation.rule import Rule
+from gradward._core.aggregation.rule import Rule, takes_weights
 from gradward._core.guard.settings import Settings, check_settings
-from gradward._core.replay.terms import check_share, check_tolerance
+from gradward._core.replay.settings import check_share, check_tolerance
 from gradward._evidence.live import Listener
 from gradward._evidence.live.listeners import Prometheus, Syslog, TensorBoard, Webhook
 from gradward._server.addresses import DEFAULT_PORT, Address, parse_address
@@ -101,7 +101,7 @@ def _terms(file: JobFile) -> tuple[Terms, Settings]:
     with _under("guard"):
         rule, iid = Rule(guard.rule, guard.f), not weights if guard.iid is None else guard.iid
         settings = check_settings(planned, rule, None, guard.action, iid, guard.momentum, guard.seed, {})
-    if weights and not rule._takes_weights:
+    if weights and not takes_weights(rule):
         raise ConfigError(
             f"guard.rule {rule.name} cannot take [weights]: it counts every gradient alike. Use auto or "
             "clip+mean."

@@ -8,7 +8,7 @@ import torch
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.user_code import blaming, load_function
-from gradward._core.replay.terms import check_replay
+from gradward._core.replay.settings import check_replay
 from gradward._server.config import Config
 from gradward._server.protocol.auditor import Auditor
 from gradward._server.protocol.learner import Learner

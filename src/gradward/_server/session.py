@@ -14,7 +14,7 @@ import torch
 
 from gradward._base.errors import ConfigError, GradwardError, QuorumError, RefusedError, WorkerLostError
 from gradward._base.text import printable
-from gradward._core.privacy import Account
+from gradward._core.privacy import PrivacyAccount
 from gradward._server.attestation import Attester, attester_for
 from gradward._server.client import Client, LinkError
 from gradward._server.protocol.blueprint import ModelSchema
@@ -52,7 +52,7 @@ class Session:
         tpm: str | None,
     ) -> None:
         self._masker = masker
-        self.account: Account | None = None
+        self.account: PrivacyAccount | None = None
         self._client, self._blueprint, self._timeout = client, blueprint, timeout
         self._make_attester: Callable[[str], Attester] = lambda kind: attester_for(kind, code=code, tpm=tpm)
         self._attesters: dict[str, Attester] = {}

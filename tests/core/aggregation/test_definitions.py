@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from gradward import Rule, aggregate
 from gradward._core.aggregation import catalogue
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.turn import Turn
+from gradward._core.aggregation.rows import Rows, RuleContext
+from gradward._core.aggregation.rule import run_rule
 from tests.core.aggregation.definitions import defined
 from tests.core.aggregation.samples import (
     COLUMNWISE,
@@ -119,16 +119,16 @@ def test_every_stage_ahead_of_every_rule(chain):
 
 def test_centered_clipping_starts_from_the_last_aggregate():
     rows, previous = normal(N, 100), normal(1, 100, seed=1)[0]
-    turn = Turn(F, np.arange(N), previous=torch.from_numpy(previous))
-    result = Rule("centered_clipping")._apply(Rows.of([torch.from_numpy(rows)]), turn)
+    turn = RuleContext(F, np.arange(N), previous=torch.from_numpy(previous))
+    result = run_rule(Rule("centered_clipping"), Rows.of([torch.from_numpy(rows)]), turn)
     assert_close(result, defined("centered_clipping", rows, F, previous=previous))
 
 
 def test_random_choices_are_new_at_each_step():
     rows = normal(N, 100)
     for step in (1, 2):
-        turn = Turn(F, np.arange(N), step=step)
-        result = Rule("bucketing+median")._apply(Rows.of([torch.from_numpy(rows)]), turn)
+        turn = RuleContext(F, np.arange(N), step=step)
+        result = run_rule(Rule("bucketing+median"), Rows.of([torch.from_numpy(rows)]), turn)
         assert_close(result, defined(f"bucketing(step={step})+median", rows, F))
 
 

@@ -6,9 +6,8 @@ import torch
 import torch.distributed as dist
 
 from gradward import Rule
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.turn import Turn
+from gradward._core.aggregation.rows import Layout, Rows, RuleContext
+from gradward._core.aggregation.rule import finite_rows, run_rule
 from tests.core.aggregation.samples import (
     DTYPES,
     EVERY,
@@ -48,9 +47,11 @@ def sharded(matrix, buckets, rules):
         blocks = [matrix[:, first : first + length].clone() for first, length in layout.runs]
         for name in rules:
             rule, rows = Rule(name), Rows.of(blocks, layout, total)
-            kept = np.flatnonzero(rule._finite(rows))
+            kept = np.flatnonzero(finite_rows(rule, rows))
             trusted = {key: torch.from_numpy(v) for key, v in reference_for(name, sum(buckets)).items()}
-            results[name] = rule._apply(rows.select(kept), Turn(F - (RANKS - len(kept)), kept, **trusted))
+            results[name] = run_rule(
+                rule, rows.select(kept), RuleContext(F - (RANKS - len(kept)), kept, **trusted)
+            )
         return results
 
     parts = run_ranks(RANKS, on_rank)
@@ -88,5 +89,5 @@ def test_a_sum_that_rounds_the_two_halves_differently_settles_no_tie():
 
     for seed in range(10):
         matrix = torch.from_numpy(normal(3, 5, seed))
-        result = Rule("krum")._apply(Rows.of([matrix], total=lopsided), Turn(0, np.arange(3)))
+        result = run_rule(Rule("krum"), Rows.of([matrix], total=lopsided), RuleContext(0, np.arange(3)))
         assert torch.equal(result, ours("krum", matrix, f=0))

@@ -9,8 +9,8 @@ import torch
 from gradward import Guard, aggregate
 from gradward._core.aggregation.kernels import portable
 from gradward._core.aggregation.kernels.block import Block
-from gradward._core.aggregation.kernels.transfer import to_device
 from gradward._core.aggregation.rows import Rows
+from gradward._core.arrays import to_device
 from tests.core.aggregation.samples import COLUMNWISE, STAGED, F, N, assert_close
 from tests.streams import stream
 from tests.syncs import CUDA, PretendedDevice

@@ -30,13 +30,15 @@ def share(rng, samples, chance):
 
 def loss_alarms(curve, steps=1200, *, every=1, lr=None, chance=None, seed=0, watch=None):
     rng, watch = random.Random(seed), watch or LossWatch()
-    seen = ((s, watch.see(s, curve(s, rng), lr and lr(s), chance)) for s in range(0, steps, every))
+    seen = ((s, watch.observe(s, curve(s, rng), lr and lr(s), chance)) for s in range(0, steps, every))
     return [(step, alarm.kind) for step, alarm in seen if alarm]
 
 
 def metric_alarms(values, *, every=100, lower=False, chance=None, lr=None):
     watch = MetricWatch()
-    seen = ((i, watch.see(i * every, value, lower, chance, lr and lr[i])) for i, value in enumerate(values))
+    seen = (
+        (i, watch.observe(i * every, value, lower, chance, lr and lr[i])) for i, value in enumerate(values)
+    )
     return [(index, alarm.kind) for index, alarm in seen if alarm]
 
 
@@ -190,7 +192,9 @@ def test_a_metric_at_chance():
 
 def test_the_message_has_the_numbers_and_the_step():
     watch = MetricWatch()
-    alarm = [watch.see(10 * i, value, False, None, None) for i, value in enumerate([0.9] * 9 + [0.25])][-1]
+    alarm = [watch.observe(10 * i, value, False, None, None) for i, value in enumerate([0.9] * 9 + [0.25])][
+        -1
+    ]
     assert (alarm.value, alarm.expected) == (0.25, 0.9)
     assert alarm.message.startswith("The validation metric fell from about 0.9 to 0.25 at step 90. Look at")
 
@@ -201,9 +205,9 @@ def test_a_rollback_is_forgiven_and_watching_goes_on(told):
     assert loss_alarms(noisy, 600, watch=watch) == []
     first = 600 if told else 50
     if told:
-        watch.forgive()
+        watch.reset_baseline()
     values = [noisy(s + 20, rng) + 5 * (s == 200) for s in range(300)]
-    assert [s for s, value in enumerate(values) if watch.see(first + s, value, None, None)] == [200]
+    assert [s for s, value in enumerate(values) if watch.observe(first + s, value, None, None)] == [200]
 
 
 @pytest.mark.parametrize("kind", [LossWatch, MetricWatch])
@@ -214,8 +218,8 @@ def test_a_restored_watch_goes_on_alike_whatever_it_has_seen(kind):
     for step in range(1500):
         value = rng.choice(odd) if step > 300 and rng.random() < 0.03 else noisy(step, rng)
         lr = rng.choice([None, *odd]) if step > 900 else 0.1
-        alarm = watch.see(step, value, lr=lr)
-        assert repr(copy.see(step, value, lr=lr)) == repr(alarm)
+        alarm = watch.observe(step, value, lr=lr)
+        assert repr(copy.observe(step, value, lr=lr)) == repr(alarm)
         alarms += alarm is not None
         if step % 7 == 0:
             state = copy.state()

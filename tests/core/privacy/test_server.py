@@ -10,7 +10,7 @@ from torch import nn
 
 import gradward
 from gradward._core.guard.budgets import Budgets
-from gradward._core.replay.terms import ReplayTerms
+from gradward._core.replay.settings import ReplaySettings
 from gradward._evidence.report import write_report
 from gradward._server.client import Client, LinkError
 from gradward._server.protocol.auditor import Auditor
@@ -79,7 +79,7 @@ def test_a_resent_step_is_the_same_bytes_and_spends_once_and_no_loss_leaves(tmp_
 
 def test_a_server_that_replays_turns_a_private_worker_away_before_it_spends(tmp_path):
     site, made = Site(tmp_path), jobs.parts(wide)
-    auditor = Auditor(ReplayTerms(lambda *_: None, 0.1, None), made["model"], 0)
+    auditor = Auditor(ReplaySettings(lambda *_: None, 0.1, None), made["model"], 0)
     optimizer, loader = private(model := wide())
     with site.serving(made | {"auditor": auditor}), pytest.raises(gradward.RefusedError, match="replay"):
         gradward.connect(site.address, model, optimizer, credentials=site.credentials("w0"), timeout=WAIT)

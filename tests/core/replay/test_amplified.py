@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
-from gradward._core.replay import gaps
-from gradward._core.replay.amplified import WeightCheck
-from gradward._core.replay.replayer import Job, Replayer
-from gradward._core.replay.terms import ReplayTerms
+from gradward._core.replay.differences import gradient_difference, gradient_norm
+from gradward._core.replay.replayer import Replayer, ReplayRequest
+from gradward._core.replay.settings import ReplaySettings
+from gradward._core.replay.weight_check import WeightCheck
 from gradward._server.protocol.auditor import Auditor
 from gradward._server.protocol.bodies import chunks
 from gradward._server.protocol.learner import Learner
@@ -40,7 +40,7 @@ def gradient(model, worker, step, dtype=torch.float32):
 
 
 def push(parts, size=1e-4, column=BLANK):
-    parts[0][:, column] += size * gaps.length(parts) / 4
+    parts[0][:, column] += size * gradient_norm(parts) / 4
     return parts
 
 
@@ -94,7 +94,7 @@ def test_a_difference_on_most_ranks_is_the_functions_fault():
 def test_the_server_names_the_sender_and_not_those_that_round_or_clip(column, size):
     model = make()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    auditor = Auditor(ReplayTerms(loss_of, 1, None), model, 0, optimizer)
+    auditor = Auditor(ReplaySettings(loss_of, 1, None), model, 0, optimizer)
     bench = Bench(5, learner=Learner(model, optimizer, auditor=auditor))
     for step in range(3):
         for name in [name for name in bench.names if not bench.job.bar(name)]:
@@ -113,15 +113,17 @@ def test_other_arithmetic_is_no_mismatch_and_hides_no_change(dtype, tolerance):
     replayer = Replayer(loss_of, model, list(model.parameters()))
     check = WeightCheck(replayer, [], tolerance)
     for step in range(8):
-        work = Job(0, step, 0)
+        work = ReplayRequest(0, step, 0)
         sent, replay = gradient(model, 0, step, dtype), replayer.gradient(work)
-        assert not any(check.count(work, sent, replay, gaps.apart(replay, sent)))
-    assert check.count(work, push(sent), replay, gaps.apart(replay, sent)) == [16, 0, 0, 0, 0, 0]
+        assert not any(check.count(work, sent, replay, gradient_difference(replay, sent)))
+    assert check.count(work, push(sent), replay, gradient_difference(replay, sent)) == [16, 0, 0, 0, 0, 0]
 
 
 def test_an_equal_gradient_costs_no_further_replay():
     model, calls = make(), []
     replayer = Replayer(lambda *given: calls.append(1) or loss_of(*given), model, list(model.parameters()))
-    sent, replay = gradient(model, 0, 0), replayer.gradient(work := Job(0, 0, 0))
-    assert not any(WeightCheck(replayer, [], 1e-3).count(work, sent, replay, gaps.apart(replay, sent)))
+    sent, replay = gradient(model, 0, 0), replayer.gradient(work := ReplayRequest(0, 0, 0))
+    assert not any(
+        WeightCheck(replayer, [], 1e-3).count(work, sent, replay, gradient_difference(replay, sent))
+    )
     assert len(calls) == 1

@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradward
-from gradward._core.replay.replayer import Job, Replayer
-from gradward._core.replay.terms import ReplayTerms
+from gradward._core.replay.replayer import Replayer, ReplayRequest
+from gradward._core.replay.settings import ReplaySettings
 from gradward._server.config import read_config
 from gradward._server.factory import make_learner
 from gradward._server.protocol.auditor import Auditor
@@ -25,7 +25,7 @@ def by_name(model, name, step):
 
 def served(steps, change, replay=by_name):
     model = noisy()
-    auditor = Auditor(ReplayTerms(replay, 1, None), model, 0)
+    auditor = Auditor(ReplaySettings(replay, 1, None), model, 0)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     bench = Bench(5, learner=Learner(model, optimizer, None, lambda net: rebuild(net, 9, 0), auditor=auditor))
     for step in range(steps):
@@ -74,7 +74,7 @@ def test_a_relu_on_the_edge_widens_the_limit():
         layer = nn.Linear(1, 2)
         layer.weight.data[:], layer.bias.data[:] = 1, torch.tensor([bias, 1])
         replayer = Replayer(lambda net, *_: net(torch.ones(1)).relu().sum(), layer, list(layer.parameters()))
-        return replayer.leeway(Job(0, 0, 0))
+        return replayer.rounding_error(ReplayRequest(0, 0, 0))
 
     assert leeway(-1 - 1e-7) > 1
     assert leeway(-1.01) < 1e-4
@@ -88,7 +88,7 @@ def test_a_replay_leaves_the_gradients_outside_the_model_alone(reentrant):
     def loss(net, *_):
         return checkpoint(net, torch.ones(1, requires_grad=True), use_reentrant=reentrant) * temperature
 
-    gradient = Replayer(loss, layer, list(layer.parameters())).gradient(Job(0, 0, 0))
+    gradient = Replayer(loss, layer, list(layer.parameters())).gradient(ReplayRequest(0, 0, 0))
     assert [float(each) for each in (*gradient, temperature.grad)] == [3, 3, 7]
 
 
@@ -111,7 +111,7 @@ def test_workers_get_their_seeds_over_the_network(tmp_path, monkeypatch):
         return nn.Sequential(nn.Dropout(0.2), network())
 
     site, made = Site(tmp_path), parts(make)
-    made["auditor"] = Auditor(ReplayTerms(loss_on, 1, None), made["model"], 0)
+    made["auditor"] = Auditor(ReplaySettings(loss_on, 1, None), made["model"], 0)
     with site.serving(made, steps=3) as job:
         together(*site.workers(3, make=make))
     assert not job.guard.named

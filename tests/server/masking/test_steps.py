@@ -56,7 +56,7 @@ class Stateful(nn.Module):
 
 def test_buffers_and_the_loss_go_under_the_masks_too():
     table, heard = Table(9, model=Stateful()), []
-    table.guard._monitor.loss_monitor.loss.see = lambda step, loss, *_: heard.append(loss)
+    table.guard._monitor.loss_monitor.loss.observe = lambda step, loss, *_: heard.append(loss)
     middle = sorted(sum(int(name[1:]) for name in group) / 3 for group in table.groups)[1]
     for at, model in enumerate(player.model for player in table.players.values()):
         model.norm.running_mean += at

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gradward._core.aggregation.rules import centre, coordinate, instant, neighbours, spectral, stages, trust
+from gradward._core.aggregation.rules import centre, coordinate, distance, spectral, stages, trust
 
 # The least n, given f, the least n of whatever follows in the chain, and the options.
 Needs = Callable[[int, int, dict[str, Any]], int]
@@ -51,16 +51,16 @@ class Entry:
 
 
 RULES = {
-    "auto": Entry(instant.auto, "distances"),
+    "auto": Entry(distance.auto, "distances"),
     "mean": Entry(coordinate.mean, "columns", _any_row),
     "median": Entry(coordinate.median, "columns"),
     "trimmed_mean": Entry(coordinate.trimmed_mean, "columns", needs_f=True),
     "meamed": Entry(coordinate.meamed, "columns", needs_f=True),
     "phocas": Entry(coordinate.phocas, "columns", needs_f=True),
-    "krum": Entry(neighbours.krum, "distances", _krum, needs_f=True),
-    "multi_krum": Entry(neighbours.multi_krum, "distances", _krum, needs_f=True),
-    "bulyan": Entry(neighbours.bulyan, "distances", _bulyan, needs_f=True),
-    "monna": Entry(neighbours.monna, "distances", needs_f=True),
+    "krum": Entry(distance.krum, "distances", _krum, needs_f=True),
+    "multi_krum": Entry(distance.multi_krum, "distances", _krum, needs_f=True),
+    "bulyan": Entry(distance.bulyan, "distances", _bulyan, needs_f=True),
+    "monna": Entry(distance.monna, "distances", needs_f=True),
     "geometric_median": Entry(centre.geometric_median, "norms"),
     "centered_clipping": Entry(centre.centered_clipping, "norms"),
     "mda": Entry(spectral.mda, "distances", needs_f=True, exhaustive=True),

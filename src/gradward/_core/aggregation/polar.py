@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Block, Floats, Mixing
-from gradward._core.aggregation.kernels.transfer import to_device
+from gradward._core.aggregation.kernels.block import Block, Mixing
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.squares import Squares
+from gradward._core.arrays import Floats, to_device
 
 
 class Polar:

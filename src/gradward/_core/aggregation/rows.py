@@ -13,20 +13,63 @@ import numpy as np
 import torch
 
 from gradward._core.aggregation.kernels import Kernels, kernels_for
-from gradward._core.aggregation.kernels.block import (
-    DEVICE_PIECE,
-    SEGMENT,
-    Block,
-    Flags,
-    Floats,
-    Indices,
-    Measure,
-    Mixing,
-    Window,
-)
-from gradward._core.aggregation.kernels.transfer import to_device
-from gradward._core.aggregation.layout import Layout
+from gradward._core.aggregation.kernels.block import DEVICE_PIECE, SEGMENT, Block, Measure, Mixing, Window
 from gradward._core.aggregation.squares import LARGEST, SHIFT, SMALLEST, Squares
+from gradward._core.arrays import Flags, Floats, Indices, to_device
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A shard's columns, as `(first column in the whole gradient, length)` runs laid end to end.
+
+    `plan` tells one way of dividing the columns from another, and is the same on every shard.
+    """
+
+    runs: tuple[tuple[int, int], ...]
+    whole_width: int
+    plan: str = ""
+
+    @classmethod
+    def whole(cls, width: int) -> Self:
+        return cls(((0, width),), width)
+
+    def take(self, vector: torch.Tensor) -> torch.Tensor:
+        """This shard's part of a vector as wide as the whole gradient."""
+        parts = [vector[first : first + length] for first, length in self.runs] or [vector[:0]]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def put(self, part: torch.Tensor, vector: torch.Tensor) -> None:
+        """The reverse of `take`."""
+        offset = 0
+        for first, length in self.runs:
+            vector[first : first + length] = part[offset : offset + length]
+            offset += length
+
+    def find(self, columns: Indices) -> Indices:
+        """Where in this shard those of the ascending `columns` lie that it holds, in ascending order."""
+        found, offset = [columns[:0]], 0
+        for first, length in self.runs:
+            low, high = np.searchsorted(columns, [first, first + length])
+            found.append(columns[low:high] - first + offset)
+            offset += length
+        return np.concatenate(found)
+
+
+@dataclass(frozen=True)
+class RuleContext:
+    """One application of a rule. Vectors are as wide as the whole gradient, also on a shard."""
+
+    f: int  # The most rows that may still be bad.
+    senders: Indices  # The position, among all workers, of each row's sender.
+    step: int = 0
+    previous: torch.Tensor | None = None  # The last aggregate.
+    reference: torch.Tensor | None = None  # A gradient computed on trusted data.
+    weights: Floats | None = None  # What each row is worth, for the rules that take weights.
+
+    def generator(self, seed: int) -> np.random.Generator:
+        """Random numbers that are the same on every rank, and new at every step."""
+        return np.random.default_rng([seed, self.step])
+
 
 Total = Callable[[torch.Tensor], torch.Tensor]
 Change = Callable[[Block], Block]

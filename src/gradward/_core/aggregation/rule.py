@@ -14,10 +14,9 @@ import torch
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.options import MAX_LENGTH, parse_call, whole_number
 from gradward._core.aggregation.catalogue import RULES, STAGES, WHOLE_OPTIONS, Entry
-from gradward._core.aggregation.kernels.block import Flags
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Rows, RuleContext
 from gradward._core.aggregation.rules.spectral import searchable
-from gradward._core.aggregation.turn import Turn
+from gradward._core.arrays import Flags
 
 MAX_WORKERS = 1024
 
@@ -64,7 +63,7 @@ class Rule:
 
     @property
     def needs_reference(self) -> bool:
-        return self._uses("fltrust")
+        return rule_uses(self, "fltrust")
 
     def needs(self, f: int) -> int:
         """The fewest workers with which this rule withstands `f` bad ones."""
@@ -81,13 +80,13 @@ class Rule:
             raise ConfigError(
                 f"Rule {self.name} needs f, the most workers that may be bad. {self._advice(n)}"
             )
-        f = self.f if self.f is not None else self._most(n) or 0
+        f = self.f if self.f is not None else max_tolerance(self, n)
         if self.needs(f) > n:
             raise ConfigError(
                 f"Rule {self.name} with f={f} needs at least {self.needs(f)} workers, and there are {n}. "
                 f"{self._advice(n)}"
             )
-        if not self._bearable(n, f):
+        if not self._is_affordable(n, f):
             raise ConfigError(
                 f"Rule {self.name} tries every subset of the rows, which for {n} workers and f={f} would "
                 f"stall each step. {self._advice(n)} Rules caf and multi_krum have no such limit."
@@ -97,53 +96,70 @@ class Rule:
             raise ConfigError(f"own={own} is no position among {n} workers. Use 0 to {n - 1}.")
         return f
 
-    def _uses(self, name: str) -> bool:
-        return any(link.name == name for link in self._chain)
-
-    @property
-    def _takes_weights(self) -> bool:
-        return all(link.name in ("auto", "mean", "clip") for link in self._chain)
-
-    def _bearable(self, n: int, f: int) -> bool:
+    def _is_affordable(self, n: int, f: int) -> bool:
         for link in self._chain:
             if link.name == "bucketing":
                 n = -(-n // dict(link.options).get("s", 2))
         return not self._chain[-1].entry.exhaustive or searchable(n, f)
 
-    def _most(self, n: int) -> int | None:
-        """The largest minority that the rule withstands among `n` workers."""
-        most = None
-        for f in range((n + 1) // 2):
-            if self.needs(f) > n or not self._bearable(n, f):
-                break
-            most = f
-        return most
-
     def _advice(self, n: int) -> str:
-        most = self._most(n)
-        if most is None:
+        if self.needs(0) > n:
             return f"It cannot run on fewer than {self.needs(0)} workers; rules auto and median can."
-        return f"With {n} workers, f can be at most {most}."
-
-    def _finite(self, rows: Rows) -> Flags:
-        """Which rows are finite, from the pass that the rule would begin with anyway."""
-        if self._chain[0].entry.first_pass == "distances":
-            rows.distances()
-        return np.isfinite(rows.norms().value)
-
-    @property
-    def _single_pass(self) -> bool:
-        return self._chain[0].entry.first_pass == "columns"
-
-    def _apply(self, rows: Rows, turn: Turn) -> torch.Tensor:
-        result: Any = rows
-        for link in self._chain:
-            result = link.entry.apply(result, turn, **dict(link.options))
-        vector: torch.Tensor = result
-        return vector
+        return f"With {n} workers, f can be at most {max_tolerance(self, n)}."
 
 
-def resolve(rule: Rule | str, f: int | None, options: dict[str, Any], keywords: Iterable[str] = ()) -> Rule:
+# What the rest of gradward asks of a rule. These are functions because Rule's methods are public.
+
+
+def run_rule(rule: Rule, rows: Rows, context: RuleContext) -> torch.Tensor:
+    """The aggregate of `rows`, for this shard's columns."""
+    result: Any = rows
+    for link in rule._chain:
+        result = link.entry.apply(result, context, **dict(link.options))
+    vector: torch.Tensor = result
+    return vector
+
+
+def finite_rows(rule: Rule, rows: Rows) -> Flags:
+    """Which rows are finite, from the pass that the rule would begin with anyway."""
+    if rule._chain[0].entry.first_pass == "distances":
+        rows.distances()
+    return np.isfinite(rows.norms().value)
+
+
+def max_tolerance(rule: Rule, n: int) -> int:
+    """The largest minority that the rule withstands among `n` workers, or 0 if it cannot run on them."""
+    most = 0
+    for f in range((n + 1) // 2):
+        if rule.needs(f) > n or not rule._is_affordable(n, f):
+            break
+        most = f
+    return most
+
+
+def rule_uses(rule: Rule, name: str) -> bool:
+    """Whether the stage or aggregator `name` is in the rule's chain."""
+    return any(link.name == name for link in rule._chain)
+
+
+def aggregator_name(rule: Rule) -> str:
+    """The name of the rule's last link, without options."""
+    return rule._chain[-1].name
+
+
+def takes_weights(rule: Rule) -> bool:
+    """Whether the rule honours a weight for each worker."""
+    return all(link.name in ("auto", "mean", "clip") for link in rule._chain)
+
+
+def is_coordinate_wise(rule: Rule) -> bool:
+    """Whether the rule treats each column by itself, and so needs one pass and no sums across shards."""
+    return rule._chain[0].entry.first_pass == "columns"
+
+
+def resolve_rule(
+    rule: Rule | str, f: int | None, options: dict[str, Any], keywords: Iterable[str] = ()
+) -> Rule:
     """The one rule meant by a function's arguments. `keywords` are its other ones, for suggestions."""
     if isinstance(rule, Rule):
         if f is not None and rule.f is not None and f != rule.f:

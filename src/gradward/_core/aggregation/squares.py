@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Floats, Indices
+from gradward._core.arrays import Floats, Indices
 
 # A sum of squares outside these bounds is measured again on rows scaled by 2 ** SHIFT, up or down.
 SMALLEST, LARGEST, SHIFT = 2.0**-900, 2.0**1000, 600

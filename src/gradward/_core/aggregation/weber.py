@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.arrays import Floats
 
 _SAME = 1e-9  # Points nearer than this, in units of the typical length, are one point.
 _PLAIN_STEPS, _MOST_STEPS = 25, 200

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
 from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.instant import lower_median, reach
+from gradward._core.aggregation.rules.distance import majority_distance
+from gradward._core.arrays import Flags, Floats, Indices, lower_median
 
 # Squared, and relative to the rows' length: closer than this is rounding, not disagreement.
 _RESOLUTION = 1e-6
@@ -34,9 +34,9 @@ class StepGeometry:
     copied: Flags  # Whether some other row is nearly the same.
     leader: Indices  # The first row of those that each shares a vote with.
     voters: Indices  # The rows that stand for a vote: statistics are taken over these.
-    farness: Floats  # The ratio of the distance needed to take in a majority.
-    size: Floats  # The ratio of the length.
-    gap: Floats  # That same distance, but over the typical length.
+    distance_ratio: Floats  # The ratio of the distance needed to take in a majority.
+    length_ratio: Floats  # The ratio of the length.
+    relative_distance: Floats  # That same distance, but over the typical length.
     # By how much a minority may have shrunk the typical distance, by crowding around one honest row,
     shrinkage: float
     closeness: float  # and the typical length over that distance.
@@ -51,9 +51,11 @@ class StepGeometry:
         return max(self.typical(self.log_lengths), NO_LENGTH)
 
     @property
-    def own_farness(self) -> Floats:
+    def own_distance_ratio(self) -> Floats:
         """As much of the farness as no minority can have caused by shrinking the typical distance."""
-        own: Floats = np.minimum(self.farness, np.maximum(self.farness / self.shrinkage, self.size).clip(1))
+        own: Floats = np.minimum(
+            self.distance_ratio, np.maximum(self.distance_ratio / self.shrinkage, self.length_ratio).clip(1)
+        )
         return own
 
     def sure_log_length(self, most_bad: int) -> float:
@@ -70,7 +72,7 @@ class StepGeometry:
         return np.maximum(means - means @ shares / 2, 0)
 
 
-def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> StepGeometry:
+def measure_geometry(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> StepGeometry:
     """`last_lengths` are as `log_lengths`, for each worker's last row that was not zero."""
     squares = rows.distances()
     if rows.n > 2 * np.count_nonzero(squares.value, axis=1).min():  # A majority is exactly the same.
@@ -80,7 +82,9 @@ def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Step
     distances, norms = squares.squared(unit), rows.norms().squared(unit)
     everyone = np.arange(rows.n)
 
-    same = distances <= _COPY * np.minimum(lower_median(reach(distances)), np.minimum.outer(norms, norms))
+    same = distances <= _COPY * np.minimum(
+        lower_median(majority_distance(distances)), np.minimum.outer(norms, norms)
+    )
     # A majority that agrees is the truth, and must not be reduced to one vote.
     zero = rows.norms().value == 0
     copied = (same.sum(1) > 1) & (2 * same.sum(1) <= rows.n) & ~zero
@@ -94,7 +98,7 @@ def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Step
     resolution = max(_RESOLUTION * typical_norm, _TINY)
     if idle := not typical_norm:
         resolution = math.exp(np.clip(lower_median(last_lengths) - unit * math.log(4), -660, 550))
-    reaches = np.maximum(reach(distances[:, voters]), resolution)
+    reaches = np.maximum(majority_distance(distances[:, voters]), resolution)
     # A zero row is closer to the others than a real one would be, and must not make them look far or long.
     zero &= not idle
     usual_reaches = reaches
@@ -105,11 +109,11 @@ def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Step
     lengths = np.sqrt(norms)
     with np.errstate(over="ignore"):
         typical_reach = np.float64(lower_median(usual_reaches[voters]))
-        farness = np.minimum(reaches / typical_reach, _MOST_RATIO)
+        distance_ratio = np.minimum(reaches / typical_reach, _MOST_RATIO)
         shrinkage = float(np.clip(_honest_distance(distances, voters) / typical_reach, 1, _MOST_RATIO))
         closeness = float(min(typical_norm / typical_reach, _MOST_RATIO))
-        gap = reaches / max(typical_norm, _TINY)
-        size = np.minimum(norms / typical_norm, _MOST_RATIO) if typical_norm else np.ones(rows.n)
+        relative_distance = reaches / max(typical_norm, _TINY)
+        length_ratio = np.minimum(norms / typical_norm, _MOST_RATIO) if typical_norm else np.ones(rows.n)
         cosines = (norms + norms[:, None] - distances) / np.maximum(2 * lengths * lengths[:, None], _TINY)
     # Between rows of wildly different length, the cosine is lost in the rounding of their distance.
     comparable = np.minimum.outer(lengths, lengths) > 1e-9 * np.maximum.outer(lengths, lengths)
@@ -127,9 +131,9 @@ def take_picture(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> Step
         copied,
         leader,
         voters,
-        farness,
-        size,
-        gap,
+        distance_ratio,
+        length_ratio,
+        relative_distance,
         shrinkage,
         closeness,
     )

@@ -6,8 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
-from gradward._core.aggregation.kernels.transfer import to_device
+from gradward._core.arrays import Flags, Floats, Indices, to_device
 from gradward._core.detection.geometry import NO_LENGTH, StepGeometry
 
 FAST, SLOW = 0.9, 0.98
@@ -20,22 +19,47 @@ _SINK = 1e-4
 # A first row sets the worker's habit, unless it is both this far and this long: no data explain that.
 _PLAUSIBLE = 400.0
 
+_UNCHANGED_BY_ZERO_ROWS = (
+    "log_distance_ratio",
+    "log_length_ratio",
+    "usual_log_distance",
+    "distance_variability",
+    "autocorrelation",
+    "autocorrelation_power",
+)
+# The key of each field in a saved state, where that is not the field's name.
+_STORED_KEYS = {
+    "steps_seen": "seen",
+    "log_distance_ratio": "farness",
+    "log_length_ratio": "size",
+    "usual_log_distance": "habit",
+    "distance_variability": "swing",
+    "autocorrelation": "echo",
+    "autocorrelation_power": "echo_power",
+    "bursts": "flares",
+    "left_out": "out",
+}
+
 
 @dataclass
 class History:
     """What all ranks know alike. Each average starts from zero; logarithms are of squared ratios."""
 
-    seen: Floats  # Steps observed.
-    farness: Floats  # Fast average of the logarithm.
-    size: Floats  # Fast average of the logarithm.
-    habit: Floats  # Slow average of the logarithm of farness, over steps without a sudden change.
-    swing: Floats  # Slow average of the square of the logarithm of own farness: how heavy the tails are.
+    steps_seen: Floats  # Steps observed.
+    log_distance_ratio: Floats  # Fast average of the logarithm.
+    log_length_ratio: Floats  # Fast average of the logarithm.
+    usual_log_distance: (
+        Floats  # Slow average of the logarithm of farness, over steps without a sudden change.
+    )
+    distance_variability: (
+        Floats  # Slow average of the square of the logarithm of own farness: how heavy the tails are.
+    )
     cosines: Floats  # Slow average, for each pair.
     agreement: Floats  # Slow average of the cosine to the majority,
     agreement_noise: Floats  # and the variance that this average would have by chance.
     noise: Floats  # The squared length that each averaged deviation would have by chance: fast, slow.
-    echo: Floats  # Fast average of the absolute cosine between one deviation and the next.
-    echo_power: Floats  # Slow average of its square: one over the dimension of the noise.
+    autocorrelation: Floats  # Fast average of the absolute cosine between one deviation and the next.
+    autocorrelation_power: Floats  # Slow average of its square: one over the dimension of the noise.
     copy_streak: Floats
     length: Floats  # The logarithm of the last length that was not zero, counted from NO_LENGTH.
     peak: Floats  # The logarithm of the greatest typical length, which sinks very slowly.
@@ -59,51 +83,59 @@ class History:
 
     def filled(self, decay: float) -> Floats:
         """How much of an average's weight is on real steps. Dividing by it removes the zero start."""
-        return np.maximum(1 - decay**self.seen, 1 - decay)
+        return np.maximum(1 - decay**self.steps_seen, 1 - decay)
 
     def after(
         self,
         geometry: StepGeometry,
         agreement: Floats,
-        echo: Floats,
+        autocorrelation: Floats,
         pushes: Floats,
         calm: Flags,
         most_bad: int,
     ) -> "History":
         """With one more step: `pushes` are the lengths of the deviations as they enter the averages."""
-        farness = np.clip(np.log(geometry.farness), -_WIDEST, _WIDEST)
-        size = np.clip(np.log(np.maximum(geometry.size, 1e-9)), -_WIDEST, _WIDEST)
-        habit = self.habit + calm * (1 - SLOW) * (np.log(geometry.farness) - self.habit)
-        plausible = np.minimum(geometry.farness, geometry.size) < _PLAUSIBLE
+        log_distance_ratio = np.clip(np.log(geometry.distance_ratio), -_WIDEST, _WIDEST)
+        log_length_ratio = np.clip(np.log(np.maximum(geometry.length_ratio, 1e-9)), -_WIDEST, _WIDEST)
+        usual_log_distance = self.usual_log_distance + calm * (1 - SLOW) * (
+            np.log(geometry.distance_ratio) - self.usual_log_distance
+        )
+        plausible = np.minimum(geometry.distance_ratio, geometry.length_ratio) < _PLAUSIBLE
         typical = geometry.sure_log_length(most_bad)
         after = History(
-            seen=self.seen + 1,
-            farness=_blend(FAST, self.farness, farness),
-            size=_blend(FAST, self.size, size),
-            habit=np.where((self.length == 0) & plausible, np.log(geometry.farness), habit),
-            swing=_blend(SLOW, self.swing, np.clip(np.log(geometry.own_farness), -_WIDEST, _WIDEST) ** 2),
+            steps_seen=self.steps_seen + 1,
+            log_distance_ratio=_blend(FAST, self.log_distance_ratio, log_distance_ratio),
+            log_length_ratio=_blend(FAST, self.log_length_ratio, log_length_ratio),
+            usual_log_distance=np.where(
+                (self.length == 0) & plausible, np.log(geometry.distance_ratio), usual_log_distance
+            ),
+            distance_variability=_blend(
+                SLOW,
+                self.distance_variability,
+                np.clip(np.log(geometry.own_distance_ratio), -_WIDEST, _WIDEST) ** 2,
+            ),
             cosines=_blend(SLOW, self.cosines, geometry.cosines),
             agreement=_blend(SLOW, self.agreement, agreement),
             agreement_noise=SLOW**2 * self.agreement_noise + ((1 - SLOW) * agreement) ** 2,
             noise=DECAYS**2 * self.noise + ((1 - DECAYS) * pushes[:, None]) ** 2,
-            echo=_blend(FAST, self.echo, np.abs(echo)),
-            echo_power=_blend(SLOW, self.echo_power, echo**2),
+            autocorrelation=_blend(FAST, self.autocorrelation, np.abs(autocorrelation)),
+            autocorrelation_power=_blend(SLOW, self.autocorrelation_power, autocorrelation**2),
             length=np.where(np.isfinite(geometry.log_lengths), geometry.log_lengths - NO_LENGTH, self.length),
-            peak=np.where(self.seen > 0, np.maximum(self.peak - _SINK, typical), typical),
+            peak=np.where(self.steps_seen > 0, np.maximum(self.peak - _SINK, typical), typical),
             copy_streak=(self.copy_streak + 1) * geometry.copied,
         )
-        for name in "farness", "size", "habit", "swing", "echo", "echo_power":  # Zeros say nothing of these.
+        for name in _UNCHANGED_BY_ZERO_ROWS:
             getattr(after, name)[geometry.zero] = getattr(self, name)[geometry.zero]
         return after
 
 
 @dataclass
-class Trails:
+class DeviationSketches:
     """Sketches of each worker's deviations, over this shard's columns. They never leave the shard."""
 
     averages: torch.Tensor  # (2, n, cells): fast and slow.
     last: torch.Tensor  # (n, cells): the direction of the last deviation.
-    echo: torch.Tensor  # (n,): this shard's part of its product with the one before.
+    autocorrelation: torch.Tensor  # (n,): this shard's part of its product with the one before.
 
     @classmethod
     def blank(cls, n: int, cells: int) -> Self:
@@ -111,39 +143,52 @@ class Trails:
         return cls(*(torch.zeros(shape, dtype=torch.float64, device="cpu") for shape in shapes))
 
     def move_to(self, device: torch.device) -> None:
-        if self.echo.device != device:
+        if self.autocorrelation.device != device:
             moved = (to_device(value.cpu().numpy(), device) for value in vars(self).values())
-            self.averages, self.last, self.echo = moved
+            self.averages, self.last, self.autocorrelation = moved
 
     def products(self) -> torch.Tensor:
         """This shard's part of the Gram matrices of the averages, then of the echoes, as one vector."""
-        return torch.cat([(self.averages @ self.averages.mT).flatten(), self.echo])
+        return torch.cat([(self.averages @ self.averages.mT).flatten(), self.autocorrelation])
 
     def forget(self, worker: int) -> None:
-        self.averages[:, worker] = self.last[worker] = self.echo[worker] = 0
+        self.averages[:, worker] = self.last[worker] = self.autocorrelation[worker] = 0
 
     def extend(
-        self, workers: Indices, sketches: torch.Tensor, geometry: StepGeometry, shares: Floats, loud: Flags
+        self,
+        workers: Indices,
+        sketches: torch.Tensor,
+        geometry: StepGeometry,
+        shares: Floats,
+        outlying: Flags,
     ) -> Floats:
         """Add this step's deviations from the mix `shares`. Returns the lengths with which they entered."""
         lengths = np.sqrt(np.maximum(geometry.from_mix(shares), geometry.resolution * 1e-4))
         pushes = np.minimum(lengths / max(geometry.typical(lengths), geometry.resolution**0.5), LONGEST)
-        pushes[loud | geometry.zero] = (
+        pushes[outlying | geometry.zero] = (
             0  # A loud step is judged by itself, and must not count again once it is over.
         )
         numbers = to_device(np.stack([shares, 1 / lengths, pushes]), sketches.device)
-        index = slice(None) if len(workers) == len(self.echo) else to_device(workers, sketches.device)
+        index = (
+            slice(None) if len(workers) == len(self.autocorrelation) else to_device(workers, sketches.device)
+        )
         # A row at the very end of float64 can overflow its sketch. The clamp bounds what it then adds.
         sketches = sketches.mul_(2.0**-geometry.unit).nan_to_num_(0.0, 0.0, 0.0)
         directions = (
             sketches.sub_(numbers[0] @ sketches).mul_(numbers[1, :, None]).nan_to_num_().clamp_(-1, 1)
         )
-        self.echo[index] = (directions * self.last[index]).sum(1)
+        self.autocorrelation[index] = (directions * self.last[index]).sum(1)
         self.last[index] = directions
         directions.mul_(numbers[2, :, None])
         for timescale, decay in enumerate((FAST, SLOW)):
             self.averages[timescale, index] = self.averages[timescale, index].lerp_(directions, 1 - decay)
         return pushes
+
+
+def stored_fields(record: object) -> dict[str, Any]:
+    """A record's arrays, not copied, under the keys that they have in a saved state."""
+    keys = _STORED_KEYS if isinstance(record, History | DeviationSketches | StrikeCounts) else {}
+    return {keys.get(name, name): value for name, value in vars(record).items()}
 
 
 def apart(gram: Floats) -> Floats:
@@ -158,3 +203,61 @@ def _blend(decay: float, average: Floats, value: Floats) -> Floats:
 
 def _cells(name: str, workers: Indices) -> Any:
     return (workers[:, None], workers) if name == "cosines" else workers
+
+
+STRIKES = 15  # Grave steps, net of the good ones between them, that name a worker.
+# A row that points the others' way may only come from a large batch, so it counts for less.
+_ALONG = 0.65
+_FLARES, _FLARE_DECAY = 4.5, 0.999
+REFILL_STEPS = 200
+_SPELL = 20  # Steps without suspicion that end a spell of it.
+
+
+@dataclass
+class StrikeCounts:
+    strikes: Floats
+    bursts: Floats  # Separate loud bursts, slowly forgotten.
+    left_out: Floats  # 1 if left out of the latest step.
+    since: Floats  # The first step of the present spell of suspicion,
+    until: Floats  # and the step at which that spell lapses.
+    unequal: Floats  # One number: 1 while the data count as unequal.
+    refilling: Floats  # One number: the steps until sketches that started afresh can be believed.
+
+    @classmethod
+    def blank(cls, n: int) -> Self:
+        return cls(np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(1), np.zeros(1))
+
+    def count_strikes(self, workers: Indices, severe: Flags, along: Flags, share: float) -> Flags:
+        """Returns who has now had enough. `share` is this backward pass's part of an optimizer step."""
+        # A burden that moves from worker to worker must drain faster than it can build up.
+        change = np.where(severe, np.where(along, _ALONG, 1), -max(0.5, 3 / len(workers)))
+        self.strikes[workers] = np.maximum(self.strikes[workers] + share * change, 0)
+        return severe & (self.strikes[workers] >= STRIKES)
+
+    def count_bursts(self, workers: Indices, flaring: Flags) -> Flags:
+        """Returns who has now had enough. Bursts that most workers have are part of the job."""
+        begins = flaring & (self.left_out[workers] == 0)
+        bursts = self.bursts[workers] = self.bursts[workers] * _FLARE_DECAY + begins
+        enough: Flags = begins & (bursts >= _FLARES) & (2 * np.count_nonzero(bursts > 0.25) < len(workers))
+        return enough
+
+    def note_out(self, workers: Indices, out: Flags, step: int) -> None:
+        suspects = workers[out]
+        self.since[suspects[self.until[suspects] <= step]] = step
+        # A spell lasts for as long as the evidence from it can still count.
+        pause = np.where(
+            self.bursts[suspects] > 0.25, 1 / (1 - _FLARE_DECAY), _SPELL + 2 * self.strikes[suspects]
+        )
+        self.until[suspects], self.left_out[workers] = step + pause, out
+
+    def recent_suspects(self, step: int) -> Flags:
+        """Who was left out when last judged, if that was lately or there was more against it."""
+        flags: Flags = (self.left_out > 0) & ((step < self.until) | (self.strikes > 2))
+        return flags
+
+    def suspect_since(self, worker: int, step: int) -> int:
+        return int(self.since[worker]) if step < self.until[worker] else step
+
+    def forget(self, worker: int) -> None:
+        for record in self.strikes, self.bursts, self.left_out, self.since, self.until:
+            record[worker] = 0

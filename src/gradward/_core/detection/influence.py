@@ -6,8 +6,8 @@ ever more different. So each keeps a say, and the size of that say is bounded.
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Floats
-from gradward._core.aggregation.rules.instant import FAR, reach
+from gradward._core.aggregation.rules.distance import FAR_RATIO, majority_distance
+from gradward._core.arrays import Floats
 from gradward._core.detection.geometry import StepGeometry
 from gradward._core.detection.history import SLOW, History, apart
 
@@ -20,16 +20,16 @@ _STEEPNESS, _MOST_DISCOUNT = 3, 8.0
 
 def bounded_weights(geometry: StepGeometry, past: History, grams: Floats) -> Floats:
     """Clip this step's deviation, and discount a worker that stays further out than most."""
-    lasting = reach(apart(grams[1])[:, geometry.voters])
+    lasting = majority_distance(apart(grams[1])[:, geometry.voters])
     usual = max(geometry.typical(lasting), _LEAST_LASTING * geometry.typical(past.filled(SLOW)) ** 2)
     discount = np.clip((lasting / usual / _LASTING_RADIUS) ** _STEEPNESS, 1, _MOST_DISCOUNT)
-    weights: Floats = 1 / np.sqrt(np.maximum(geometry.farness / _STEP_RADIUS, 1)) / discount
+    weights: Floats = 1 / np.sqrt(np.maximum(geometry.distance_ratio / _STEP_RADIUS, 1)) / discount
     return weights
 
 
 def clipped_weights(geometry: StepGeometry) -> Floats:
     """Weights with which no row pulls harder than one that is just close enough to stay in."""
-    weights: Floats = 1 / np.sqrt(np.maximum(geometry.farness / FAR, 1))
+    weights: Floats = 1 / np.sqrt(np.maximum(geometry.distance_ratio / FAR_RATIO, 1))
     return weights
 
 
@@ -38,6 +38,6 @@ def modest_weights(geometry: StepGeometry, past: History) -> Floats:
 
     This step's typical row is no yardstick for a part of the model that the majority does not train.
     """
-    peak = np.where(past.seen > 0, np.maximum(past.peak, geometry.log_length), geometry.log_length)
-    weights: Floats = np.exp(np.minimum(peak + np.log(FAR) - geometry.log_lengths, 0) / 2)
+    peak = np.where(past.steps_seen > 0, np.maximum(past.peak, geometry.log_length), geometry.log_length)
+    weights: Floats = np.exp(np.minimum(peak + np.log(FAR_RATIO) - geometry.log_lengths, 0) / 2)
     return weights

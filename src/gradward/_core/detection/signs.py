@@ -1,7 +1,7 @@
 """The signs of a bad worker. Each compares it with a majority, which must contain honest workers.
 
 A sign has two levels. At 1 the worker is left out of the step, which costs little when wrong. At
-`grave` the step also counts towards naming it, so that level is set beyond what honest workers reach.
+`severe` the step also counts towards naming it, so that level is set beyond what honest workers reach.
 """
 
 import math
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
-from gradward._core.aggregation.rules.instant import FAR, reach
+from gradward._core.aggregation.rules.distance import FAR_RATIO, majority_distance
+from gradward._core.arrays import Flags, Floats, Indices
 from gradward._core.detection.geometry import StepGeometry, beyond_minority
 from gradward._core.detection.history import DECAYS, SLOW, History, apart
 
@@ -43,12 +43,12 @@ LASTING_SHARE = 0.25
 class Sign:
     kind: str
     level: Floats
-    grave: float
+    severe: float
     explain: Callable[[int], str]
-    grave_if_framed: float = 0.0  # See `framable`.
+    severe_if_framed: float = 0.0  # See `framable`.
 
-    def is_grave(self, framed: Flags) -> Flags:
-        flags: Flags = self.level >= np.maximum(self.grave, np.where(framed, self.grave_if_framed, 0))
+    def is_severe(self, framed: Flags) -> Flags:
+        flags: Flags = self.level >= np.maximum(self.severe, np.where(framed, self.severe_if_framed, 0))
         return flags
 
 
@@ -80,7 +80,7 @@ def measure_drift(geometry: StepGeometry, past: History, grams: Floats) -> Drift
     usual = np.maximum([geometry.typical(noise) for noise in past.noise.T], (1 - DECAYS) ** 2)
     # A worker whose steps were too loud to enter the averages is not steady, only absent from them.
     presence = np.clip(past.noise[:, 1] / usual[1], 1e-6, 1)
-    steady = _majority(geometry, reach(gaps[:, geometry.voters]) / presence**2)
+    steady = _majority(geometry, majority_distance(gaps[:, geometry.voters]) / presence**2)
     size = len(steady)
     means = grams[:, :, steady].mean(2)
     centred = grams - means[:, :, None] - means[:, None, :] + means[:, steady].mean(1)[:, None, None]
@@ -91,14 +91,14 @@ def measure_drift(geometry: StepGeometry, past: History, grams: Floats) -> Drift
     inequality = gaps[steady[:, None], steady].sum() / (size * (size - 1)) / (2 * usual[1])
     # Until steps have shown the dimension of the noise, it is taken to be low.
     filled = geometry.typical(past.filled(SLOW))
-    power = (geometry.typical(past.echo_power) + 0.004 * (1 - filled)) / filled
+    power = (geometry.typical(past.autocorrelation_power) + 0.004 * (1 - filled)) / filled
     return Drift(
         centred * scales[:, :, None] * scales[:, None, :],
         np.maximum(past.noise / usual, 1).T,
         1 / (size + 1),
         float(inequality),
         float(
-            reach(
+            majority_distance(
                 (gaps / np.maximum(past.noise[:, 1, None] + past.noise[:, 1], 1e-12))[:, geometry.voters]
             ).min()
         ),
@@ -109,7 +109,9 @@ def measure_drift(geometry: StepGeometry, past: History, grams: Floats) -> Drift
 
 def agreement(geometry: StepGeometry, past: History) -> Floats:
     """Each row's mean cosine, this step, to the majority that has agreed best so far."""
-    circle = _majority(geometry, reach((1 - past.cosines - np.eye(len(past.seen)))[:, geometry.voters]))
+    circle = _majority(
+        geometry, majority_distance((1 - past.cosines - np.eye(len(past.steps_seen)))[:, geometry.voters])
+    )
     others = geometry.leader[:, None] != geometry.leader[circle]
     means: Floats = (geometry.cosines[:, circle] * others).sum(1) / np.maximum(others.sum(1), 1)
     return means
@@ -123,8 +125,8 @@ def _majority(geometry: StepGeometry, badness: Floats) -> Indices:
 
 def far_limit(geometry: StepGeometry, past: History) -> float:
     """The logarithm of the farness at which a row is left out at once."""
-    swing = math.sqrt(geometry.typical(past.swing / past.filled(SLOW)))
-    return max(math.log(FAR), _TAIL_WIDTHS * swing)
+    distance_variability = math.sqrt(geometry.typical(past.distance_variability / past.filled(SLOW)))
+    return max(math.log(FAR_RATIO), _TAIL_WIDTHS * distance_variability)
 
 
 def framable(geometry: StepGeometry, past: History, bare_majority: bool) -> Flags:
@@ -133,10 +135,12 @@ def framable(geometry: StepGeometry, past: History, bare_majority: bool) -> Flag
     That shrinks the typical distance at will. It shows when only a `bare_majority` is left in, or when the
     honest pair that is closest is much further apart. A row's length is its own, so a long one has no excuse.
     """
-    longer = (geometry.size > _LONG) | (past.size - geometry.typical(past.size) > math.log(_LASTING_LONG))
-    crowded = (geometry.shrinkage > _SHRUNK) & (geometry.farness < FAR * geometry.shrinkage)
-    within = geometry.gap < FAR
-    far = np.maximum(np.exp(past.farness), geometry.farness) > 2
+    longer = (geometry.length_ratio > _LONG) | (
+        past.log_length_ratio - geometry.typical(past.log_length_ratio) > math.log(_LASTING_LONG)
+    )
+    crowded = (geometry.shrinkage > _SHRUNK) & (geometry.distance_ratio < FAR_RATIO * geometry.shrinkage)
+    within = geometry.relative_distance < FAR_RATIO
+    far = np.maximum(np.exp(past.log_distance_ratio), geometry.distance_ratio) > 2
     flags: Flags = far & ((within & bare_majority) | (crowded & (within | ~longer)))
     return flags
 
@@ -148,24 +152,24 @@ def distance(geometry: StepGeometry, far: float) -> Sign:
         if geometry.idle:
             return "the others' gradients are zero, and its own is far longer than theirs have been"
         return (
-            f"its gradient is {geometry.farness[i] ** 0.5:.3g} times as far from the others as is typical, "
-            f"and {geometry.size[i] ** 0.5:.3g} times as long"
+            f"its gradient is {geometry.distance_ratio[i] ** 0.5:.3g} times as far from the others as is "
+            f"typical, and {geometry.length_ratio[i] ** 0.5:.3g} times as long"
         )
 
-    return Sign("distance", np.log(geometry.farness) / far, 1.0, explain, math.inf)
+    return Sign("distance", np.log(geometry.distance_ratio) / far, 1.0, explain, math.inf)
 
 
 def sudden_change(geometry: StepGeometry, past: History, far: float) -> Sign:
     """The row is far beyond where this worker itself used to be."""
-    jump = np.log(geometry.farness) - np.maximum(past.habit, 0)
+    jump = np.log(geometry.distance_ratio) - np.maximum(past.usual_log_distance, 0)
 
     def explain(i: int) -> str:
         return (
-            f"its gradient jumped to {geometry.farness[i] ** 0.5:.3g} times the typical distance from the "
-            f"others, where {math.exp(past.habit[i] / 2):.2g} was to be expected of it"
+            f"its gradient jumped to {geometry.distance_ratio[i] ** 0.5:.3g} times the typical distance "
+            f"from the others, where {math.exp(past.usual_log_distance[i] / 2):.2g} was to be expected of it"
         )
 
-    return Sign("sudden_change", jump / (math.log(_SUDDEN / FAR) + far), 1.0, explain, math.inf)
+    return Sign("sudden_change", jump / (math.log(_SUDDEN / FAR_RATIO) + far), 1.0, explain, math.inf)
 
 
 def flaring(geometry: StepGeometry, past: History, cosines: Floats) -> Flags:
@@ -173,38 +177,39 @@ def flaring(geometry: StepGeometry, past: History, cosines: Floats) -> Flags:
 
     A large batch points their way, and a hard sample is no longer than gradients were at the start.
     """
-    excess = geometry.log_length + np.log(np.maximum(geometry.size, 1e-9)) - past.peak
+    excess = geometry.log_length + np.log(np.maximum(geometry.length_ratio, 1e-9)) - past.peak
     # Once the others hardly agree, any row points their way half of the time.
     along = np.maximum(0.5 * geometry.typical(cosines), _CLEARLY_ALONG * (excess > math.log(_TOWERS)))
-    flags: Flags = (excess > math.log(_DWARFS)) & (cosines < along) & (past.seen > 0)
+    flags: Flags = (excess > math.log(_DWARFS)) & (cosines < along) & (past.steps_seen > 0)
     return flags
 
 
 def scatter(geometry: StepGeometry, past: History, far: float) -> Sign:
     """Step after step the row is further out than the others, if never by much."""
-    leeway = far / math.log(FAR)
+    leeway = far / math.log(FAR_RATIO)
     # The smaller of past and present, so that a worker is back in as soon as it is back to normal.
-    logs = np.minimum(past.farness, 2 * np.log(geometry.farness))
+    logs = np.minimum(past.log_distance_ratio, 2 * np.log(geometry.distance_ratio))
 
     def explain(i: int) -> str:
-        ratio = math.exp(past.farness[i] / 2)
+        ratio = math.exp(past.log_distance_ratio[i] / 2)
         return (
             f"its gradients stay {ratio:.3g} times as far from the others as is typical, as added noise or "
             "a much smaller batch would make them"
         )
 
-    grave = math.log(_LASTING_FAR_GRAVE, _LASTING_FAR)
-    return Sign("scatter", logs / (leeway * math.log(_LASTING_FAR)), grave, explain, math.inf)
+    severe = math.log(_LASTING_FAR_GRAVE, _LASTING_FAR)
+    return Sign("scatter", logs / (leeway * math.log(_LASTING_FAR)), severe, explain, math.inf)
 
 
 def free_riding(geometry: StepGeometry, past: History, far: float) -> Sign:
     """The row is next to nothing, and has been for a while."""
-    logs = np.maximum(np.log(np.maximum(geometry.size, 1e-9)), 2 * past.size)
-    limit = math.log(_SHORT) * far / math.log(FAR)
+    logs = np.maximum(np.log(np.maximum(geometry.length_ratio, 1e-9)), 2 * past.log_length_ratio)
+    limit = math.log(_SHORT) * far / math.log(FAR_RATIO)
 
     def explain(i: int) -> str:
         return (
-            f"it contributes nothing: its gradient is {geometry.size[i] ** 0.5:.2g} times the typical length"
+            f"it contributes nothing: its gradient is {geometry.length_ratio[i] ** 0.5:.2g} times the "
+            "typical length"
         )
 
     return Sign("free_riding", logs / max(limit, math.log(1e-5)), 1.0, explain)
@@ -231,24 +236,26 @@ def angle(geometry: StepGeometry, past: History, moved: Drift) -> Sign:
     # A minority can join the majority and oppose one worker, so that worker must also oppose an honest one.
     opposed = beyond_minority(np.where(np.eye(len(errors), dtype=bool), 1, past.cosines)[:, geometry.voters])
     pair_errors = opposed / np.sqrt(
-        np.maximum(past.agreement_noise, (1 - SLOW) / 2 * past.echo_power + 1e-12)
+        np.maximum(past.agreement_noise, (1 - SLOW) / 2 * past.autocorrelation_power + 1e-12)
     )
     meaningful &= opposed / past.filled(SLOW) < -_PAIR_SHARE * least
     errors = np.maximum(errors, pair_errors / _PAIR_SHARE)
     return Sign("angle", -errors * meaningful / _OPPOSED, _OPPOSED_GRAVE / _OPPOSED, explain)
 
 
-def repetition(geometry: StepGeometry, past: History, echo: Floats) -> Sign:
+def repetition(geometry: StepGeometry, past: History, autocorrelation: Floats) -> Sign:
     """The row departs from the others along the same line every step, one way or the other."""
-    usual = geometry.typical(past.echo)
+    usual = geometry.typical(past.autocorrelation)
 
     def explain(i: int) -> str:
         return (
             f"it repeats itself: the cosine between its deviation from the others at one step and the "
-            f"next averages {past.echo[i]:.2f} in size, where {usual:.2f} is typical"
+            f"next averages {past.autocorrelation[i]:.2f} in size, where {usual:.2f} is typical"
         )
 
-    lately = np.minimum(past.echo, 1.5 * np.abs(echo))  # It ends as soon as the repeating does.
+    lately = np.minimum(
+        past.autocorrelation, 1.5 * np.abs(autocorrelation)
+    )  # It ends as soon as the repeating does.
     level = lately / max(_ECHO, _ECHO_RATIO * usual)
     # A minority can hold the mean at a fixed offset from an honest row. If that offset is not small, the
     # other honest rows repeat it too.
@@ -268,8 +275,8 @@ def drift(moved: Drift) -> Sign:
             f"as far from the majority's as chance would put them"
         )
 
-    grave = (2 + _DRIFT_GRAVE * moved.wobble) / limit
-    return Sign("drift", lengths / limit, grave, explain, LASTING_SHARE / moved.window / limit)
+    severe = (2 + _DRIFT_GRAVE * moved.wobble) / limit
+    return Sign("drift", lengths / limit, severe, explain, LASTING_SHARE / moved.window / limit)
 
 
 def shared_drift(geometry: StepGeometry, moved: Drift) -> Floats:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from gradward._core.aggregation.kernels.block import CELL_STEP, SEGMENT, Folding
-from gradward._core.aggregation.kernels.transfer import to_device
 from gradward._core.aggregation.rows import Rows
+from gradward._core.arrays import to_device
 
 _SIGNS = 2048  # Few enough to stay in the first-level cache.
 

@@ -16,6 +16,7 @@ import torch
 from gradward._base.errors import GradwardError, QuorumError
 from gradward._base.events import Event, Worker
 from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rule import max_tolerance
 from gradward._core.guard import readings, state
 from gradward._core.guard.base import BaseGuard, open_sole_recorder
 from gradward._core.guard.engine import Engine, Outcome
@@ -206,7 +207,7 @@ class ChangingGuard(BaseGuard):
             self._settle()
             self._view = self._carried(self._engine, workers)
         view, rule = self._view, self._settings.rule
-        tolerance = (rule._most(view.n) or 0) if rule.f is None else rule.f
+        tolerance = max_tolerance(rule, view.n) if rule.f is None else rule.f
         # The proven are barred, so however many there have been, they cannot spoil this step.
         view.settings = replace(view.settings, tolerance=max(tolerance, len(view.roster.proven)))
         return view

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Flags, Floats
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rule import Rule
-from gradward._core.aggregation.rules.instant import FAR
-from gradward._core.aggregation.turn import Turn
+from gradward._core.aggregation.rows import Layout, Rows, RuleContext
+from gradward._core.aggregation.rule import Rule, max_tolerance, rule_uses, run_rule
+from gradward._core.aggregation.rules.distance import FAR_RATIO
+from gradward._core.arrays import Flags, Floats
 from gradward._core.detection.history import History
 from gradward._core.guard.measurements import StepMeasurements
 from gradward._core.guard.momentum import Momentum, advanced
@@ -37,7 +35,7 @@ def choose(settings: Settings, present: Flags, usable: Flags, named: Flags, f: i
     """
     rule, usable = settings.rule, present & usable
     count, counted = int(usable.sum()), usable & ~named
-    f = min(f, rule._most(count) or 0)
+    f = min(f, max_tolerance(rule, count))
     if rule.needs(f) > counted.sum():
         counted = usable
     return Choice(rule if rule.needs(f) <= count else MEDIAN, f, counted)
@@ -46,7 +44,7 @@ def choose(settings: Settings, present: Flags, usable: Flags, named: Flags, f: i
 def apply_rule(
     rule: Rule,
     measured: StepMeasurements,
-    turn: Turn,
+    turn: RuleContext,
     decay: float,
     before: Momentum | None,
     cap: float | None,
@@ -59,13 +57,13 @@ def apply_rule(
     if decay:
         momentum = advanced(before, rows, turn.senders, decay, scale)
         rows = momentum.rows(rows).select(turn.senders)
-    elif scale != 1 and (rule._uses("centered_clipping") or "radius=" in rule.name):
+    elif scale != 1 and (rule_uses(rule, "centered_clipping") or "radius=" in rule.name):
         rows = rows.select(turn.senders).scaled(np.full(len(turn.senders), 1 / scale))
     else:
         rows, scale = rows.select(turn.senders), 1.0
     if cap is not None:
         rows = clipped(rows, np.ones(rows.n, dtype=bool), cap - math.log2(scale))
-    update = rule._apply(rows, turn)
+    update = run_rule(rule, rows, turn)
     return (update if scale == 1 else update * scale).to(measured.rows.dtype), momentum
 
 
@@ -97,11 +95,11 @@ def length_cap(measured: StepMeasurements, usable: Flags, f: int, history: Histo
     That is three times the longest typical row of the run, or the shortest row now if that is longer and
     there are more than `f`.
     """
-    lengths, known = measured.rows.norms().log2(), history.peak[history.seen > 0] / math.log(4)
+    lengths, known = measured.rows.norms().log2(), history.peak[history.steps_seen > 0] / math.log(4)
     lengths = lengths[usable & np.isfinite(lengths)]
     if len(lengths) > f or (len(lengths) and not len(known)):
         known = np.append(known, lengths.min())
-    return float(known.max(initial=-math.inf)) + math.log2(FAR) / 2
+    return float(known.max(initial=-math.inf)) + math.log2(FAR_RATIO) / 2
 
 
 def clipped(rows: Rows, counted: Flags, cap: float) -> Rows:

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from gradward._base.text import listed
-from gradward._core.aggregation.kernels.block import Flags, Floats
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.instant import lower_median
-from gradward._core.aggregation.turn import Turn
+from gradward._core.aggregation.rows import Rows, RuleContext
+from gradward._core.aggregation.rule import rule_uses
+from gradward._core.arrays import Flags, Floats, lower_median
 from gradward._core.detection.detector import Detector
-from gradward._core.detection.strikes import REFILL_STEPS
+from gradward._core.detection.history import REFILL_STEPS
 from gradward._core.guard import combining
 from gradward._core.guard.exemptions import Exemptions
 from gradward._core.guard.measurements import StepInputs, StepMeasurements, measure_step
@@ -84,7 +83,7 @@ class Engine:
 
     @property
     def keeps_previous(self) -> bool:
-        return self.settings.rule._uses("centered_clipping") and self.settings.action != "watch"
+        return rule_uses(self.settings.rule, "centered_clipping") and self.settings.action != "watch"
 
     @property
     def named(self) -> Flags:
@@ -154,9 +153,9 @@ class Engine:
         return 1 / max(self.passes)
 
     def _measure(self, rows: Rows, inputs: StepInputs) -> StepMeasurements:
-        case, roster = self.detector.case, self.roster
+        case, roster = self.detector.counts, self.roster
         counts = self.overflows.counts, self.tally.faults, self.tally.zero_run, self.exemptions.steps_left
-        records = np.concatenate([case.strikes, case.out, *counts])
+        records = np.concatenate([case.strikes, case.left_out, *counts])
         standing = self.steps, sorted(roster.verdicts), sorted(roster.proven)
         mark = zlib.crc32(repr(standing).encode() + records.tobytes()) % 2**20
         products = self.detector.products(rows.device)
@@ -181,7 +180,7 @@ class Engine:
         named, lengths = usable & self.named, measured.rows.norms().log2()
         if not named.any() or not (unnamed := usable & ~named).any():
             return usable
-        peak = history.peak[history.seen > 0].max(initial=-np.inf) / math.log(4)
+        peak = history.peak[history.steps_seen > 0].max(initial=-np.inf) / math.log(4)
         loud = lengths > max(peak, lower_median(lengths[unnamed])) + _LOUD_LOG2
         witnesses: Flags = usable & ~(named & (loud | np.isneginf(lengths)))
         return witnesses
@@ -210,7 +209,7 @@ class Engine:
         if seen is None or inputs.survey is None or seen.geometry.idle:
             return measured
         outvotes = settings.rule.name not in ("auto", "mean") and settings.action != "watch"
-        was_out = self.detector.case.out[seen.workers] > 0
+        was_out = self.detector.counts.left_out[seen.workers] > 0
         out = (seen.weights == 0) & ~self.named[seen.workers]
         if not self.exemptions.need_survey(seen.workers, out, was_out, self.steps, outvotes):
             return measured
@@ -226,7 +225,7 @@ class Engine:
 
     def _suspects(self, measured: StepMeasurements) -> Flags:
         if (seen := measured.assessment) is None:
-            return self.detector.case.recent_suspects(self.steps)
+            return self.detector.counts.recent_suspects(self.steps)
         return self.roster.flags(seen.workers[seen.weights == 0])
 
     def _combine(self, measured: StepMeasurements, inputs: StepInputs) -> tuple[Outcome, Momentum | None]:
@@ -275,7 +274,7 @@ class Engine:
         previous = None if self.previous is None else self.previous.to(rows.device)
         senders = np.flatnonzero(choice.counted)
         worth = None if inputs.weights is None else inputs.weights[senders]
-        turn = Turn(choice.f, senders, self.steps, previous, inputs.reference, worth)
+        turn = RuleContext(choice.f, senders, self.steps, previous, inputs.reference, worth)
         update, momentum = combining.apply_rule(
             choice.rule, measured, turn, settings.momentum, self.momentum, cap
         )

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
+from gradward._core.arrays import Flags, Floats, Indices
 
 # An excuse has to outlast the averages that the rare part has fed, so sightings add up.
 _PER_SIGHTING, _LONGEST = 25, 200

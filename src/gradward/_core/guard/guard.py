@@ -9,8 +9,7 @@ import torch
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.events import Event, Worker
-from gradward._core.aggregation.aggregate import checked_reference
-from gradward._core.aggregation.intake import Intake, take_rows
+from gradward._core.aggregation.aggregate import InputRows, checked_reference, read_rows
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rule import Rule
 from gradward._core.guard.base import BaseGuard, open_sole_recorder
@@ -63,7 +62,7 @@ class Guard(BaseGuard):
     def step(self, rows: Any, *, reference: Any = None) -> Step:
         """Take one row from each worker, as an (n, d) tensor or array. `reference` is for `fltrust`."""
         engine, monitor = self._engine, self._monitor
-        intake, matrix, trusted = self._take(rows, reference)
+        given, matrix, trusted = self._take(rows, reference)
         extra_sums, step = monitor.extra_sums(matrix.device) if monitor.tracks else None, engine.steps
         try:
             outcome = engine.step(matrix, StepInputs(trusted, extra_sums=extra_sums))
@@ -75,7 +74,7 @@ class Guard(BaseGuard):
         if engine.keeps_previous:
             engine.previous = update.clone()
         return Step(
-            intake.give_back(update),
+            given.to_input_type(update),
             engine.roster.names(np.flatnonzero(outcome.weights == 0)),
             engine.roster.take_events(),
         )
@@ -100,16 +99,16 @@ class Guard(BaseGuard):
         _, matrix, trusted = self._take(rows, reference)
         return _update(matrix, self._engine.rehearse(matrix, StepInputs(trusted)))
 
-    def _take(self, rows: Any, reference: Any) -> tuple[Intake, Rows, torch.Tensor | None]:
-        engine, intake = self._engine, take_rows(rows)
-        n, width = intake.matrix.shape
+    def _take(self, rows: Any, reference: Any) -> tuple[InputRows, Rows, torch.Tensor | None]:
+        engine, given = self._engine, read_rows(rows)
+        n, width = given.matrix.shape
         if n != engine.n or engine.width not in (None, width):
             raise ConfigError(
                 f"This guard takes rows of shape ({engine.n}, {engine.width or 'd'}), one a worker and "
                 f"equally wide at every step, not ({n}, {width})."
             )
-        trusted = checked_reference(engine.settings.rule, reference, intake.matrix)
-        return intake, Rows.of([intake.matrix]).select(intake.order), trusted
+        trusted = checked_reference(engine.settings.rule, reference, given.matrix)
+        return given, Rows.of([given.matrix]).select(given.order), trusted
 
 
 def _monitor(engine: Engine, outputs: Outputs) -> Monitor:

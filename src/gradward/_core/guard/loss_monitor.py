@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradward._base.events import Event
-from gradward._core.aggregation.kernels.block import Flags, Floats
+from gradward._core.arrays import Flags, Floats
 from gradward._core.detection.curves import Alarm, LossWatch, MetricWatch
 from gradward._core.guard import readings
 from gradward._core.guard.roster import Roster
@@ -39,9 +39,9 @@ class LossMonitor:
         watches = LossWatch.restored(state["loss"]), MetricWatch.restored(state["metric"])
         return cls(*watches, bool(state["loss_voted"]), bool(state["metric_voted"]))
 
-    def forgive(self) -> None:
-        self.loss.forgive()
-        self.metric.forgive()
+    def reset_baseline(self) -> None:
+        self.loss.reset_baseline()
+        self.metric.reset_baseline()
 
     def hear(self, table: Floats, voters: Flags, roster: Roster, step: int) -> Heard:
         """`table` has a line of readings for each worker."""
@@ -62,7 +62,9 @@ class LossMonitor:
         self.loss_voted = True
         loss = _middle(given[:, readings.LOSS] / given[:, readings.LOSS_COUNT])
         _sound(
-            self.loss.see(step, loss, rate, _finite(_middle(given[:, readings.LOSS_CHANCE]))), roster, step
+            self.loss.observe(step, loss, rate, _finite(_middle(given[:, readings.LOSS_CHANCE]))),
+            roster,
+            step,
         )
         return loss
 
@@ -76,7 +78,7 @@ class LossMonitor:
         self.metric_voted = voted
         event = metric_event(given, len(lines), step)
         data = event.data
-        alarm = self.metric.see(step, data["value"], data["lower_is_better"], data["chance"], rate)
+        alarm = self.metric.observe(step, data["value"], data["lower_is_better"], data["chance"], rate)
         _sound(
             alarm, roster, step, "" if voted else f" That is the word of {len(given)} of {len(lines)} ranks."
         )

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
-from gradward._core.aggregation.kernels.transfer import to_device
 from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.instant import lower_median
+from gradward._core.arrays import Flags, Floats, Indices, lower_median, to_device
 from gradward._core.detection.detector import Assessment
 from gradward._core.guard.exemptions import RareUsage
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from gradward._core.aggregation.kernels.block import Indices
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Layout, Rows
+from gradward._core.arrays import Indices
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ import torch
 
 from gradward._base.errors import GradwardError
 from gradward._base.events import Event
-from gradward._core.aggregation.kernels.block import Flags, Floats
-from gradward._core.aggregation.kernels.transfer import to_device
+from gradward._core.arrays import Flags, Floats, to_device
 from gradward._core.guard import statistics
 from gradward._core.guard.budgets import Budgets
 from gradward._core.guard.checkpoint_history import CheckpointHistory

@@ -9,8 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
-from gradward._core.aggregation.rules.instant import lower_median
+from gradward._core.arrays import Flags, Floats, Indices, lower_median
 from gradward._core.guard.measurements import StepMeasurements
 
 # Both are counts of overflows, less half of the good steps between them. They double with iid=False.

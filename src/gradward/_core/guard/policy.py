@@ -8,9 +8,9 @@ import torch
 
 from gradward._base.errors import QuorumError, WorkerNamedError
 from gradward._base.events import Verdict
-from gradward._core.aggregation.kernels.block import Floats
 from gradward._core.aggregation.rows import Rows
-from gradward._core.detection import blame
+from gradward._core.arrays import Floats
+from gradward._core.detection.attribution import column_ranges, most_changed_parameters, non_finite_parameters
 from gradward._core.detection.detector import Accusation, Detector
 from gradward._core.guard import combining
 from gradward._core.guard.measurements import Proof, StepMeasurements
@@ -74,7 +74,7 @@ class ExclusionPolicy:
             if tally.repeats_faults(position) and self.has_room_for(position):
                 reason, affected = self._not_finite(measured.rows, position, sketched)
                 first = int(tally.fault_since[position])
-                since = min(first, self.detector.case.suspect_since(position, self.step))
+                since = min(first, self.detector.counts.suspect_since(position, self.step))
                 self.name(position, since, NOT_FINITE, f"{reason}, as on {count - 1} steps before", affected)
             elif is_due(count):
                 self._report(NOT_FINITE, position, count=count)
@@ -88,7 +88,7 @@ class ExclusionPolicy:
             if 2 * (len(roster.proven) + 1) >= self.n:
                 roster.notice("too_many_suspects", self.step, [position])
                 continue
-            since = min(proof.since, self.detector.case.suspect_since(position, self.step))
+            since = min(proof.since, self.detector.counts.suspect_since(position, self.step))
             if (earlier := roster.verdicts.get(position)) is not None:
                 since = min(since, earlier.since)
             roster.proven.add(position)
@@ -130,10 +130,10 @@ class ExclusionPolicy:
             roster.notice("identical", self.step)
         out, unnamed = seen.weights == 0, ~roster.flags(roster.verdicts)[seen.workers]
         # Copies that are suspects as well get a verdict of their own soon enough.
-        if len(copies := seen.workers[(seen.past.copy_streak >= _COPIED_FOR) & ~out & unnamed]):
+        if len(copies := seen.workers[(seen.history.copy_streak >= _COPIED_FOR) & ~out & unnamed]):
             roster.notice("copying", self.step, copies)
-        suspects = seen.workers[out & ~seen.grave & unnamed]
-        if len(suspects := suspects[self.detector.case.since[suspects] <= self.step - _LONG_SUSPECT]):
+        suspects = seen.workers[out & ~seen.severe & unnamed]
+        if len(suspects := suspects[self.detector.counts.since[suspects] <= self.step - _LONG_SUSPECT]):
             roster.notice("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
         for accusation in accusations:
             if accusation.worker not in roster.verdicts and self.has_room_for(accusation.worker):
@@ -194,13 +194,13 @@ class ExclusionPolicy:
         reason = accusation.reason
         if len(accusation.partners):
             reason += f", in step with {self.roster.spell(accusation.partners)}"
-        affected = blame.most_changed(rows, accusation.worker, self._parameters(rows), centre)
+        affected = most_changed_parameters(rows, accusation.worker, self._parameters(rows), centre)
         self.name(accusation.worker, accusation.since, accusation.kind, reason, affected)
 
     def _not_finite(self, rows: Rows, position: int, sketched: bool) -> tuple[str, tuple[str, ...]]:
-        count, affected = blame.not_finite(rows, position, self._parameters(rows))
+        count, affected = non_finite_parameters(rows, position, self._parameters(rows))
         share = f"{'some' if sketched else count} of the {rows.layout.whole_width}"
         return f"{share} values in its gradient are not finite", affected
 
     def _parameters(self, rows: Rows) -> dict[str, int]:
-        return self.parameters or blame.column_ranges(rows.layout.whole_width)
+        return self.parameters or column_ranges(rows.layout.whole_width)

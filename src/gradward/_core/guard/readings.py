@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.arrays import Floats
 
 # The columns of the table of readings, which has a line for each worker. A sign of 0 stands for none given.
 LOSS, LOSS_COUNT, LOSS_CHANCE, METRIC, METRIC_SIGN, METRIC_CHANCE, RATE, MAIL, EPSILON = range(COLUMNS := 9)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradward._base.events import Event, Verdict, Worker, announce
 from gradward._base.text import listed
-from gradward._core.aggregation.kernels.block import Flags
+from gradward._core.arrays import Flags
 from gradward._core.guard.notices import AFTER_A_PARDON, NOTICES
 
 NOT_FINITE, OVERFLOW = "not_finite", "overflow"

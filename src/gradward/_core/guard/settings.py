@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.events import Worker
 from gradward._base.options import whole_number
-from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve
+from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve_rule
 
 Action = Literal["exclude", "watch", "stop"]
 _KEYWORDS = (
@@ -70,7 +70,7 @@ def check_settings(
     more_keywords: tuple[str, ...] = (),
 ) -> Settings:
     names = _names(workers)
-    chosen = resolve(rule, f, options, (*_KEYWORDS, *more_keywords))
+    chosen = resolve_rule(rule, f, options, (*_KEYWORDS, *more_keywords))
     tolerance = chosen.check(len(names))
     if action not in get_args(Action):
         raise unknown("action", action, get_args(Action))

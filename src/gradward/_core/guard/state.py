@@ -10,8 +10,9 @@ import torch
 
 from gradward._base.errors import ArtefactError
 from gradward._base.events import Verdict
-from gradward._core.aggregation.layout import Layout
+from gradward._core.aggregation.rows import Layout
 from gradward._core.detection.detector import Detector
+from gradward._core.detection.history import stored_fields
 from gradward._core.detection.sketch import Sketcher
 from gradward._core.guard.checkpoint_history import CheckpointHistory
 from gradward._core.guard.engine import Engine
@@ -45,12 +46,12 @@ def save(engine: Engine) -> dict[str, Any]:
         "overflows": _tensors(engine.overflows),
         "excuses": _tensors(engine.exemptions),
         "history": _tensors(detector.history),
-        "case": _tensors(detector.case),
+        "case": _tensors(detector.counts),
         "previous": None if engine.previous is None else engine.previous.to("cpu", copy=True),
         # The rest covers one shard's columns, and differs from rank to rank.
         "shard": [engine.shard, engine.shards],
         "key": detector.sketcher.key.hex(),
-        "trails": _tensors(detector.trails),
+        "trails": _tensors(detector.deviations),
         "momentum": momentum
         and {
             "averages": momentum.averages.to("cpu", copy=True),
@@ -87,12 +88,12 @@ def carry(old: Engine, new: Engine) -> None:
     now = {worker: position for position, worker in enumerate(new.settings.workers)}
     places = {before: now[worker] for before, worker in enumerate(old.settings.workers) if worker in now}
     before, after = list(places), list(places.values())
-    for name in "history", "case":
+    for name in "history", "counts":
         _reseat(getattr(new.detector, name), _tensors(getattr(old.detector, name)), places, old.n)
     _reseat(new.tally, _tensors(old.tally), places, old.n)
-    trails, theirs = new.detector.trails, old.detector.trails
+    trails, theirs = new.detector.deviations, old.detector.deviations
     trails.averages[:, after] = theirs.averages[:, before]
-    trails.last[after], trails.echo[after] = theirs.last[before], theirs.echo[before]
+    trails.last[after], trails.autocorrelation[after] = theirs.last[before], theirs.autocorrelation[before]
     new.detector.sketcher = old.detector.sketcher
     new.steps, new.previous = old.steps, old.previous
     if old.momentum is not None:
@@ -126,7 +127,7 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
     )
     records: dict[str, object] = {
         "history": detector.history,
-        "case": detector.case,
+        "case": detector.counts,
         "overflows": engine.overflows,
     }
     if len(state["excuses"]["rare"]) == len(old.exemptions.rare):
@@ -142,7 +143,7 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
     mine = list(state["shard"]) == [old.shard, old.shards] and places == dict(enumerate(range(old.n)))
     engine.lost_sketches = not mine
     if mine:
-        for name, value in vars(detector.trails).items():
+        for name, value in stored_fields(detector.deviations).items():
             value.copy_(_checked(state["trails"][name], value.shape))
         detector.sketcher = Sketcher(bytes.fromhex(state["key"]), detector.sketcher.cells)
 
@@ -201,13 +202,15 @@ def verdict_of(saved: Mapping[str, Any]) -> Verdict:
 
 
 def _tensors(record: object) -> dict[str, torch.Tensor]:
-    return {name: torch.as_tensor(value).to("cpu", copy=True) for name, value in vars(record).items()}
+    return {
+        name: torch.as_tensor(value).to("cpu", copy=True) for name, value in stored_fields(record).items()
+    }
 
 
 def _reseat(record: object, saved: Mapping[str, torch.Tensor], places: dict[int, int], n: int) -> None:
     """Fill a blank record from one that was saved for `n` workers."""
     before, now = np.array(list(places), dtype=np.int64), np.array(list(places.values()), dtype=np.int64)
-    for name, value in vars(record).items():
+    for name, value in stored_fields(record).items():
         axes = _WORKER_AXES.get(name, 1)
         old = _checked(saved[name], (n,) * axes + value.shape[axes:]).cpu().numpy()
         value[np.ix_(*[now] * axes)] = old[np.ix_(*[before] * axes)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.arrays import Floats
 from gradward._core.guard.engine import Outcome
 from gradward._core.guard.roster import Roster
 
@@ -27,7 +27,7 @@ def step_data(outcome: Outcome, roster: Roster) -> dict[str, Any]:
         with np.errstate(over="ignore"):
             lengths[usable] = squares[usable] / typical if typical else np.where(squares[usable], np.inf, 1)
     if (seen := measured.assessment) is not None:
-        distances[seen.workers] = seen.geometry.farness
+        distances[seen.workers] = seen.geometry.distance_ratio
         suspect[seen.workers] = (seen.weights == 0) & ~roster.flags(roster.verdicts)[seen.workers]
     data: dict[str, Any] = {
         "suspect": roster.names(suspect.nonzero()[0].tolist()),

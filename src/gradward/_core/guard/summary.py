@@ -3,6 +3,7 @@
 from typing import Any
 
 from gradward._base.text import listed
+from gradward._core.aggregation.rule import rule_uses
 from gradward._core.guard import budgets
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.recorder import Recorder
@@ -66,7 +67,7 @@ def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **
         open_to = ["Every gradient: the update is the plain mean."]
     elif n < 3:
         open_to = ["Every gradient: fewer than 3 workers have no majority."]
-    elif settings.rule.name == "mean" or settings.rule._uses("dnc"):
+    elif settings.rule.name == "mean" or rule_uses(settings.rule, "dnc"):
         open_to = [f"Finite gradients, until their sender is named: {settings.rule.name} bounds nothing."]
     tolerance = 0 if open_to else settings.tolerance
     quiet, checks = "a bias below the noise", {} if mode == "off" else settings.checks

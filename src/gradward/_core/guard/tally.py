@@ -9,8 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Flags, Floats
-from gradward._core.aggregation.rules.instant import lower_median
+from gradward._core.arrays import Flags, Floats, lower_median
 from gradward._core.guard.measurements import StepMeasurements
 
 WINDOW = 50

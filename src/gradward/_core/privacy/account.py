@@ -14,7 +14,7 @@ _LOG = logging.getLogger("gradward")
 
 
 @dataclass(frozen=True)
-class Terms:
+class PrivacyParameters:
     epsilon: float
     delta: float
     noise_multiplier: float
@@ -28,10 +28,10 @@ class Terms:
         return self.noise_multiplier * self.clip / self.batch
 
 
-class Account:
+class PrivacyAccount:
     """`steps` is the most that it allows in all, counting those in the ledger."""
 
-    def __init__(self, terms: Terms, steps: int | None, ledger: Ledger | None) -> None:
+    def __init__(self, terms: PrivacyParameters, steps: int | None, ledger: Ledger | None) -> None:
         self.terms, self.ledger = terms, ledger
         self._history = [] if ledger is None else ledger.history
         self._said: set[str] = set()

@@ -20,7 +20,7 @@ _KEPT_TOO = ("multiprocessing_context", "generator", "persistent_workers")
 _MOST_EMPTY_PASSES = 100_000
 
 
-class Draws(data.Sampler[list[int]]):
+class PoissonSampler(data.Sampler[list[int]]):
     """Stands in for the sampler of `loader`. One pass has as many batches as that has."""
 
     def __init__(self, loader: Any) -> None:
@@ -77,7 +77,7 @@ def _samples_of(sampler: Any) -> tuple[torch.Tensor, int]:
 class PrivateLoader:
     """Iterate over it as over the DataLoader. Once the budget allows no more steps, it yields nothing."""
 
-    def __init__(self, loader: Any, draws: Draws, mechanism: "Mechanism") -> None:
+    def __init__(self, loader: Any, draws: PoissonSampler, mechanism: "Mechanism") -> None:
         # For loops that read them. The sampler's `set_epoch` changes nothing.
         self.dataset, self.batch_size, self.sampler = loader.dataset, draws.batch, loader.sampler
         kept = {name: getattr(loader, name) for name in (*_KEPT, *_KEPT_TOO)}

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from gradward._base.errors import ConfigError
 from gradward._core.privacy import chance, mixing, per_sample, preflight
-from gradward._core.privacy.account import Account
+from gradward._core.privacy.account import PrivacyAccount
 from gradward._core.privacy.per_sample import Call, Layer
 
 _ROUNDING = 0.05  # Of a sample's mean length: wide enough for bfloat16.
@@ -57,7 +57,7 @@ class _Released:
 
 
 class Mechanism:
-    def __init__(self, module: nn.Module, account: Account, averaged: bool) -> None:
+    def __init__(self, module: nn.Module, account: PrivacyAccount, averaged: bool) -> None:
         self.account, self._averaged = account, averaged
         self.parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
         self.batch: list[int] = []  # The size of the loader's latest, until a backward pass takes it.

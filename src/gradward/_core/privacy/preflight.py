@@ -14,7 +14,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed
 from gradward._core.privacy import per_sample
-from gradward._core.privacy.registry import OPACUS, is_from_opacus, is_hooked_by_opacus, is_private
+from gradward._core.privacy.registry import OPACUS_REFUSAL, is_from_opacus, is_hooked_by_opacus, is_private
 
 _DEPTH = 16  # Frames between a hook and the scaler's step.
 _FIX = "opacus.validators.ModuleValidator.fix(model) returns a model without them"
@@ -26,7 +26,7 @@ def problems(module: object, optimizer: object) -> Iterator[str]:
     elif not isinstance(optimizer, torch.optim.Optimizer):
         yield f"The second argument must be the torch optimizer, not {type(optimizer).__name__}."
     elif is_from_opacus(optimizer) or is_hooked_by_opacus(module):
-        yield OPACUS
+        yield OPACUS_REFUSAL
     elif is_private(module):
         yield "This model is private already. Call make_private() once, and keep the loader that it returns."
     else:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.arrays import Floats
 from gradward._core.privacy.ledger import LEAST_NOISE, MOST_NOISE, MOST_STEPS, Run
 
 # Any set of orders gives a true bound. The low ones serve a large epsilon, and the high ones a small one.

@@ -3,49 +3,57 @@
 import contextlib
 import functools
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.events import Worker
 from gradward._base.user_code import blaming
-from gradward._core.replay import gaps
-from gradward._core.replay.sandbox import Slot, lent
-from gradward._core.replay.seeder import ForwardSeeder
-from gradward._core.replay.terms import Rebuild
+from gradward._core.replay.differences import gradient_difference
+from gradward._core.replay.seeder import ForwardSeeder, Generators
+from gradward._core.replay.settings import ReplayFunction
 
 # Ten times or so what another order of additions does to a float32 activation.
 _NUDGE, _NUDGES = 2.0**-19, 16
 _MARGIN = 2
 
+BufferKey = tuple[int, str]  # A module's id, and the name of a buffer in it.
+
 
 @dataclass(frozen=True)
-class Job:
+class ReplayRequest:
     """One worker's step."""
 
     worker: Worker
     step: int
     seed: int
     scale: float = 1.0
-    buffers: Mapping[Slot, torch.Tensor] = field(default_factory=dict)  # Those that have changed since.
+    buffers: Mapping[BufferKey, torch.Tensor] = field(default_factory=dict)  # Those that have changed since.
 
 
 class Replayer:
     """With `modes`, each module is put back in the mode that it has now. Otherwise it runs as it is."""
 
     def __init__(
-        self, rebuild: Rebuild, module: nn.Module, parameters: Sequence[torch.Tensor], modes: bool = False
+        self,
+        rebuild: ReplayFunction,
+        module: nn.Module,
+        parameters: Sequence[torch.Tensor],
+        modes: bool = False,
     ) -> None:
         self._rebuild, self._module, self.parameters = rebuild, module, list(parameters)
         self._modes = [(part, part.training) for part in module.modules()] if modes else []
         self.running = False
-        self.trouble: str | None = None  # The latest error from the user's function.
+        self.last_error: str | None = None  # The latest error from the user's function.
 
     def gradient(
-        self, job: Job, change: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self, job: ReplayRequest, change: Callable[[torch.Tensor], torch.Tensor] | None = None
     ) -> list[torch.Tensor] | None:
         """One tensor for each parameter. None if the function fails, since other ranks may be waiting."""
         self.running = True
@@ -53,12 +61,12 @@ class Replayer:
             with blaming(f"For worker {job.worker!r} at step {job.step}, replay raised"):
                 return self._gradient(job, change)
         except GradwardError as error:
-            self.trouble = str(error)
+            self.last_error = str(error)
             return None
         finally:
             self.running = False
 
-    def leeway(self, job: Job) -> float:
+    def rounding_error(self, job: ReplayRequest) -> float:
         """How far rounding alone may move this gradient, as a share of its length.
 
         No fixed tolerance is safe: when a ReLU's input is nearly zero, or two experts nearly tie, the last
@@ -67,20 +75,22 @@ class Replayer:
         if (plain := self.gradient(job)) is None:
             return math.inf
         others = (self.nudged(job, turn) for turn in range(_NUDGES))
-        return _MARGIN * max(math.inf if other is None else gaps.apart(plain, other) for other in others)
+        return _MARGIN * max(
+            math.inf if other is None else gradient_difference(plain, other) for other in others
+        )
 
-    def nudged(self, job: Job, turn: int, size: float = 0.0) -> list[torch.Tensor] | None:
+    def nudged(self, job: ReplayRequest, turn: int, size: float = 0.0) -> list[torch.Tensor] | None:
         """The gradient with each weight off by about `size` of itself, or else by its last bits."""
         generator = torch.Generator(self.parameters[0].device).manual_seed(turn // 2)
         return self.gradient(job, functools.partial(_nudged, generator, (-1) ** turn, max(size, _NUDGE)))
 
     def _gradient(
-        self, job: Job, change: Callable[[torch.Tensor], torch.Tensor] | None
+        self, job: ReplayRequest, change: Callable[[torch.Tensor], torch.Tensor] | None
     ) -> list[torch.Tensor]:
         module, device = self._module, self.parameters[0].device
         dice = ForwardSeeder(device)
         dice.start(job.seed)
-        with lent(module, device, job.buffers, change) as stand_ins:
+        with _isolated(module, device, job.buffers, change) as stand_ins:
             for part, training in self._modes:
                 part.training = training
             handles, weights = dice.attach(module), [stand_ins[id(weight)] for weight in self.parameters]
@@ -139,3 +149,57 @@ def _nudged(generator: torch.Generator, sign: int, size: float, weight: torch.Te
     wide = torch.promote_types(weight.dtype, torch.float32)
     noise = torch.randn(weight.shape, generator=generator, dtype=wide, device=generator.device)
     return torch.empty_like(weight).copy_(weight * (1 + size * noise.to(weight.device)))
+
+
+def copy_buffers(module: nn.Module) -> dict[BufferKey, torch.Tensor]:
+    """Copies of the buffers that a gradient may depend on. BatchNorm in training only writes its own."""
+    return {
+        (id(part), name): buffer.detach().clone()
+        for part in module.modules()
+        if part._buffers and not (isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training)
+        for name, buffer in part._buffers.items()
+        if buffer is not None
+    }
+
+
+@contextlib.contextmanager
+def _isolated(
+    module: nn.Module,
+    device: torch.device,
+    buffers: Mapping[BufferKey, torch.Tensor],
+    change: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> Iterator[dict[int, torch.Tensor]]:
+    """Yields the stand-in of each parameter, by the parameter's id.
+
+    A stand-in shares its parameter's memory, unless `change` makes it anew. It has a gradient of its own and
+    no hooks, so neither DDP nor the optimizer notices a backward pass.
+    """
+    stand_ins: dict[int, torch.Tensor] = {}
+    for weight in module.parameters():
+        values = change(weight.detach()) if change and weight.requires_grad else weight.detach()
+        stand_in = nn.Parameter(values, weight.requires_grad) if weight.requires_grad else weight
+        vars(stand_in).update(vars(weight))
+        stand_ins[id(weight)] = stand_in
+    with contextlib.ExitStack() as undo:
+        undo.callback(Generators(device).restore)
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        copies: dict[int, torch.Tensor] = {}  # A buffer that two modules share stays shared.
+        for part in module.modules():
+            undo.callback(_put_back, vars(part), dict(vars(part)))
+            undo.callback(_put_back, part._parameters, dict(part._parameters))
+            undo.callback(_put_back, part._buffers, dict(part._buffers))
+            for name, held in part._parameters.items():
+                if held is not None:
+                    part._parameters[name] = stand_ins[id(held)]  # type: ignore[assignment]
+            for name, buffer in part._buffers.items():
+                if buffer is not None:
+                    earlier = buffers.get((id(part), name), buffer)
+                    part._buffers[name] = copies.setdefault(id(buffer), earlier.detach().clone())
+        yield stand_ins
+
+
+def _put_back(table: dict[str, Any], before: dict[str, Any]) -> None:
+    for key in table.keys() - before.keys():
+        del table[key]
+    table.update(before)

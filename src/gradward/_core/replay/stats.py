@@ -11,7 +11,7 @@ from gradward._base.events import Worker
 from gradward._base.text import plural, printable
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.measurements import Proof
-from gradward._core.replay.gaps import percent
+from gradward._core.replay.differences import format_difference
 
 # The first steps are always audited, so that a wrong function shows at once. The second catches one that
 # counts the steps in its own way.
@@ -34,30 +34,32 @@ class ReplayStats:
         self._cleared: dict[Worker, int] = {}  # The latest step at which each worker passed.
 
     @property
-    def on_trial(self) -> bool:
+    def in_first_audits(self) -> bool:
         return self._trials < _TRIALS
 
     def restart(self) -> None:
         self._trials, self._first, self._cleared = 0, None, {}
 
-    def note(self, engine: Engine, audited: int, passed: Collection[int]) -> None:
+    def record(self, engine: Engine, audited: int, passed: Collection[int]) -> None:
         self._first = engine.steps if self._first is None else self._first
         self._audited, self._trials, self._working = self._audited + audited, self._trials + 1, True
         self._cleared |= dict.fromkeys(engine.roster.names(passed), engine.steps)
 
-    def note_void(self, engine: Engine, gaps: Collection[float], count: int, trouble: str | None) -> None:
+    def record_failure(
+        self, engine: Engine, gaps: Collection[float], count: int, last_error: str | None
+    ) -> None:
         """Half of the `count` gradients or more were not matched, so it is the function that is wrong.
 
         That is an error at the start. Later it is not worth the job, which has its other defences.
         """
         step, typical = engine.steps, statistics.median_low(gaps)
         message = f"At step {step}, replay could not repeat {len(gaps)} of {count} gradients"
-        message += f", which it missed by {percent(typical)} or so" * math.isfinite(typical)
+        message += f", which it missed by {format_difference(typical)} or so" * math.isfinite(typical)
         message += ", on weights where the optimizer would amplify that" * (typical <= self.tolerance)
-        message += f". Nobody is named for that. {printable(trouble) if trouble else _CAUSES}"
+        message += f". Nobody is named for that. {printable(last_error) if last_error else _CAUSES}"
         if typical < _LIKE_ROUNDING:
             message += f" If it is only rounding, raise replay_tolerance from {self.tolerance:g}."
-        if self.on_trial and engine.settings.action != "watch":
+        if self.in_first_audits and engine.settings.action != "watch":
             raise ConfigError(f"{message} No update was made.")
         self._void, self._trials, self._working = self._void + 1, self._trials + 1, False
         if self._void.bit_count() == 1:  # At the first, second, fourth and so on.
@@ -67,8 +69,8 @@ class ReplayStats:
         self, engine: Engine, position: int, gap: float, limit: float, by: str, affected: tuple[str, ...]
     ) -> Proof:
         reason = (
-            f"its gradient is {percent(gap)} away from what {by} computed from its batch, where rounding "
-            f"explains {percent(limit)} at most"
+            f"its gradient is {format_difference(gap)} away from what {by} computed from its batch, "
+            f"where rounding explains {format_difference(limit)} at most"
         )
         return Proof(position, self._since(engine, position), "replay", reason, affected)
 
@@ -87,7 +89,7 @@ class ReplayStats:
         passed = self._cleared.get(engine.settings.workers[position])
         return min(engine.steps, self._first or 0) if passed is None else passed + 1
 
-    def gaps(self, usual: list[str]) -> list[str]:
+    def not_covered(self, usual: list[str]) -> list[str]:
         """What a summary lists as not covered."""
         failing = ["Every audit: THE REPLAY FUNCTION DID NOT MATCH THE WORKERS at the last one."]
         return failing * (not self._working) + usual

@@ -7,7 +7,7 @@ from typing import Any
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural
 from gradward._core.aggregation.catalogue import RULES, STAGES
-from gradward._core.aggregation.rule import MAX_WORKERS, resolve
+from gradward._core.aggregation.rule import MAX_WORKERS, resolve_rule, rule_uses
 from gradward._core.guard.settings import check_settings
 from gradward._deploy.posture.findings import Place
 from gradward._deploy.posture.survey import UNKNOWN, Defence, Survey
@@ -148,8 +148,8 @@ def _check_defence(survey: Survey, defence: Defence, n: int | None, nodes: int |
     if place.file is None:  # A running guard has said so itself.
         return
     try:
-        rule = resolve(defence.rule, defence.f, _options(defence), ())
-        if rule.name == "mean" or rule._uses("dnc"):
+        rule = resolve_rule(defence.rule, defence.f, _options(defence), ())
+        if rule.name == "mean" or rule_uses(rule, "dnc"):
             survey.add("guard-off", "high", place, f"Rule {rule.name} lets any finite gradient through.")
         elif n and n > 1 and not withstood(defence, n, nodes):
             message = f"With {plural(n, 'worker')}, these settings withstand no bad one."

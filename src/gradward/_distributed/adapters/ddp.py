@@ -17,9 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from gradward._base.errors import GradwardError, WorkerLostError
 from gradward._base.events import Event
 from gradward._base.text import listed
-from gradward._core.aggregation.kernels.block import Flags, Indices
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Layout, Rows
+from gradward._core.arrays import Flags, Indices
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._distributed.eager import eager
 from gradward._distributed.exchange import Exchange

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from gradward._base.errors import ConfigError, GradwardError
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._distributed.adapters.fsdp_units import Unit, states
 from gradward._distributed.eager import eager

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from gradward._core.aggregation.layout import Layout
+from gradward._core.aggregation.rows import Layout
 from gradward._distributed.exchange import Exchange
 
 

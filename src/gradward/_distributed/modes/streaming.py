@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.turn import Turn
+from gradward._core.aggregation.rows import Rows, RuleContext
+from gradward._core.aggregation.rule import is_coordinate_wise, run_rule
 from gradward._core.detection.sketch import Sketcher
 from gradward._core.guard import combining
 from gradward._core.guard.engine import Engine, Outcome
@@ -32,7 +32,7 @@ class Candidates:
 def can_stream(settings: Settings) -> bool:
     rule = settings.rule
     return settings.action == "watch" or (
-        not settings.momentum and (rule.name == "auto" or rule._single_pass)
+        not settings.momentum and (rule.name == "auto" or is_coordinate_wise(rule))
     )
 
 
@@ -61,13 +61,13 @@ class Stream:
         if engine.settings.rule.name in ("auto", "mean"):
             kept = np.flatnonzero(unproven)  # A verdict may be wrong, so the named keep their vote.
             weights = self._weights * ~named
-            wary = combining.MEDIAN._apply(rows.select(kept), Turn(0, kept))
+            wary = run_rule(combining.MEDIAN, rows.select(kept), RuleContext(0, kept))
             return Candidates(rows.average(weights) if weights.any() else wary, wary)
         choice = combining.choose(
             engine.settings, np.ones(engine.n, dtype=bool), unproven, named, engine.tolerance
         )
         kept = np.flatnonzero(choice.counted)
-        update = choice.rule._apply(rows.select(kept), Turn(choice.f, kept))
+        update = run_rule(choice.rule, rows.select(kept), RuleContext(choice.f, kept))
         return Candidates(update, update)
 
     def pick(self, engine: Engine, outcome: Outcome, candidates: Sequence[Candidates]) -> list[torch.Tensor]:

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.aggregation.buffers import carrier, middle_row
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
-from gradward._core.aggregation.kernels.transfer import to_device
+from gradward._core.arrays import Flags, Floats, Indices, median_row, to_device, transport_dtype
 from gradward._distributed.exchange import ONE_ROUND, Exchange
 
 # A rank's gap is the farthest that any of a buffer's values is from the median. These are in typical gaps.
@@ -96,7 +94,9 @@ class Buffers:
     ) -> _Part:
         exchange, start = self._exchange, 0
         positions = [position for position, tensor in enumerate(tensors) if tensor.dtype == dtype]
-        values = torch.cat([tensors[at].flatten().to(exchange.device, carrier(dtype)) for at in positions])
+        values = torch.cat(
+            [tensors[at].flatten().to(exchange.device, transport_dtype(dtype)) for at in positions]
+        )
         if gather is None:
             exchange.collect(values, inbox := exchange.inbox_for(values)).wait()
             start = sum(exchange.shares(len(values))[: exchange.rank])
@@ -117,7 +117,7 @@ class Buffers:
         for part in parts:
             if part.owners is None:
                 continue
-            rows, middle, owners = part.rows, middle_row(part.rows, voters), part.owners.expand(count, -1)
+            rows, middle, owners = part.rows, median_row(part.rows, voters), part.owners.expand(count, -1)
             differs = (rows != middle) & ~(rows.isnan() & middle.isnan())
             deviations = (rows.double() - middle.double()).masked_fill_(~differs, 0)
             deviations.nan_to_num_(torch.inf, torch.inf, -torch.inf)
@@ -127,7 +127,7 @@ class Buffers:
             self._biases[part.dtype] = bias
             sizes = middle.double().abs().nan_to_num_(0, 0).expand(count, -1)
             measures[0].scatter_reduce_(1, owners, deviations.abs_(), "amax")
-            measures[1].scatter_add_(1, owners, (bias - middle_row(bias, voters)).double().square_())
+            measures[1].scatter_add_(1, owners, (bias - median_row(bias, voters)).double().square_())
             measures[2].scatter_add_(1, owners, differs.double())
             measures[3].scatter_reduce_(1, owners, sizes, "amax")
         return measures

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from gradward._core.aggregation.kernels.block import Flags
+from gradward._core.arrays import Flags
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.optimizer_hooks import held
 from gradward._distributed.replicas import digests

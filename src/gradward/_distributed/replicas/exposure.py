@@ -31,8 +31,8 @@ class Exposure:
         if seen is None:
             self._counted[counted] = step
             return False
-        workers, out, loud = seen.workers, seen.weights == 0, seen.loud | seen.jumped
-        begins = out & (engine.detector.case.since[workers] == step)
+        workers, out, loud = seen.workers, seen.weights == 0, seen.outlying | seen.jumped
+        begins = out & (engine.detector.counts.since[workers] == step)
         abrupt = loud & (self._discount[workers] < _DISCOUNTED)
         self._abrupt[workers[begins & abrupt]] = self._gradual[workers[begins & ~abrupt]] = step
         self._discount[workers[~out]] += (1 - _DECAY) * (1 - seen.weights - self._discount[workers])[~out]
@@ -62,7 +62,7 @@ class Exposure:
     @staticmethod
     def suspects(engine: Engine, step: int) -> list[int]:
         """For each present suspect, the earliest step that a verdict now could ask for."""
-        case = engine.detector.case
+        case = engine.detector.counts
         return [_before(int(since), step) for since in case.since[(case.until > step) & ~engine.named]]
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradward._base.events import Verdict
 from gradward._base.text import listed
-from gradward._core.aggregation.rules.instant import lower_median
+from gradward._core.arrays import lower_median
 from gradward._core.guard import readings
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._core.guard.monitor import Monitor
@@ -158,7 +158,7 @@ class Rollback:
             None,
         )
         monitor.checkpoint_history.roll_back(point.step, chosen)
-        monitor.loss_monitor.forgive()
+        monitor.loss_monitor.reset_baseline()
 
     def _can_afford(self, point: _Point) -> bool:
         lost, updates = self._training - point.training, self._updates - point.updates

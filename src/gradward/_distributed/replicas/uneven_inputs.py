@@ -6,7 +6,7 @@ import numpy as np
 from torch.distributed.algorithms.join import JoinHook
 
 from gradward._base.errors import GradwardError
-from gradward._core.aggregation.kernels.block import Flags, Indices
+from gradward._core.arrays import Flags, Indices
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.liveness.monitor import Liveness
 

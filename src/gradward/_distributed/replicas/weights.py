@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gradward._base.errors import ArtefactError, QuorumError
 from gradward._base.text import listed
-from gradward._core.aggregation.kernels.block import Flags
+from gradward._core.arrays import Flags
 from gradward._core.guard.engine import Engine
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.replicas import comparison as replicas

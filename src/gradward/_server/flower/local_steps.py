@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Floats
-from gradward._core.aggregation.rules.instant import lower_median
+from gradward._core.arrays import Floats, lower_median
 
 _DECAY = 0.9
 _ALIKE = 1.05  # Lengths within this ratio come from the same number of steps.

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from gradward._base.errors import ArtefactError
-from gradward._core.aggregation.kernels.block import Floats
 from gradward._core.aggregation.rule import MAX_WORKERS
+from gradward._core.arrays import Floats
 from gradward._core.guard import state
 from gradward._core.guard.changing import ChangingGuard
 from gradward._core.guard.engine import Engine
@@ -49,7 +49,7 @@ class _Engine(Engine):
         explained = self.explain(nodes, self.detector.sketcher(rows).numpy(), lengths)
         for at in np.flatnonzero((weights == 0) & ~self.named[seen.workers]):
             if nodes[at] in explained:
-                weights[at] = seen.geometry.votes[at] / math.sqrt(max(seen.geometry.size[at], 1))
+                weights[at] = seen.geometry.votes[at] / math.sqrt(max(seen.geometry.length_ratio[at], 1))
                 self.tell_of(nodes[at], explained[nodes[at]])
         return replace(measured, assessment=replace(seen, weights=weights, rare_weights=weights))
 

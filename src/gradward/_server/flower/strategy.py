@@ -13,7 +13,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from gradward._base.errors import ConfigError, QuorumError
 from gradward._base.events import Verdict
 from gradward._base.options import whole_number
-from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve
+from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve_rule
 from gradward._core.guard.outputs import Outputs, PathLike, check_outputs, check_path
 from gradward._core.guard.settings import Action, Settings, check_settings
 from gradward._evidence.live import OnEvent
@@ -56,7 +56,7 @@ class Guarded(Strategy):
         **options: Any,
     ) -> None:
         self._wrapped, self.strategy = Wrapped(strategy, Guarded), strategy
-        chosen = resolve(rule, f, options, (*_KEYWORDS, *_OUTPUTS))
+        chosen = resolve_rule(rule, f, options, (*_KEYWORDS, *_OUTPUTS))
         if chosen.needs_reference:
             raise ConfigError(
                 "Rule fltrust needs a gradient on trusted data, which a strategy does not have."

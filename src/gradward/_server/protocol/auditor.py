@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.detection import blame
+from gradward._core.detection.attribution import most_changed_parameters
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.measurements import Proof, StepMeasurements
 from gradward._core.guard.summary import Summary
-from gradward._core.replay import gaps
-from gradward._core.replay.amplified import WeightCheck
-from gradward._core.replay.replayer import Job, Replayer
+from gradward._core.replay.differences import gradient_difference, gradient_norm
+from gradward._core.replay.replayer import Replayer, ReplayRequest
 from gradward._core.replay.seeder import seed_of
+from gradward._core.replay.settings import ReplaySettings, default_tolerance
 from gradward._core.replay.stats import ReplayStats
-from gradward._core.replay.terms import ReplayTerms, usual_tolerance
+from gradward._core.replay.weight_check import WeightCheck
 from gradward._server.protocol.blueprint import ModelSchema
 
 # A worker's loss scale is its own affair. This one keeps float16 from underflowing, and changes nothing else.
@@ -26,7 +26,7 @@ _WORKERS_SCALES = (1.0, 2.0**16, 2.0**20, 2.0**24)
 
 @dataclass(frozen=True)
 class _Finding:
-    job: Job
+    job: ReplayRequest
     gap: float
     counts: list[int]  # For each parameter, the values that rounding does not explain, if they were compared.
     missed: bool
@@ -36,13 +36,13 @@ class Auditor:
     """Make it while the model is in the modes that the workers train in."""
 
     def __init__(
-        self, terms: ReplayTerms, model: object, seed: int, optimizer: torch.optim.Optimizer | None = None
+        self, terms: ReplaySettings, model: object, seed: int, optimizer: torch.optim.Optimizer | None = None
     ) -> None:
         blueprint = ModelSchema.of(model)
         weights = blueprint.tensors("trained")
         self._replayer = Replayer(terms.rebuild, blueprint.model, weights, modes=True)
         self._docket = ReplayStats(
-            terms.share, usual_tolerance(weights) if terms.tolerance is None else terms.tolerance
+            terms.share, default_tolerance(weights) if terms.tolerance is None else terms.tolerance
         )
         optimizers = [] if optimizer is None else [optimizer]
         self._weights = WeightCheck(self._replayer, optimizers, self._docket.tolerance, _WORKERS_SCALES)
@@ -54,15 +54,17 @@ class Auditor:
 
     def amended(self, summary: Summary) -> Summary:
         docket = self._docket
-        return Summary(summary, replay=docket.summary(), not_covered=docket.gaps(summary["not_covered"]))
+        return Summary(
+            summary, replay=docket.summary(), not_covered=docket.not_covered(summary["not_covered"])
+        )
 
     def audit(self, engine: Engine, measured: StepMeasurements) -> list[Proof]:
         """Called once the step is sealed, and before the model moves."""
-        docket, self._replayer.trouble = self._docket, None
+        docket, self._replayer.last_error = self._docket, None
         unproven = measured.finite & ~engine.roster.flags(engine.roster.proven)
         # Zeros are a gradient clipped to nothing, or stand for a worker that is barred.
         senders = np.flatnonzero(unproven & (measured.rows.norms().value > 0)).tolist()
-        drawn = [at for at in senders if docket.on_trial or self._draw.random() < docket.share]
+        drawn = [at for at in senders if docket.in_first_audits or self._draw.random() < docket.share]
         found = {at: self._examine(engine, measured, at) for at in drawn}
         if any(each.missed for each in found.values()):  # The rest show whose fault that is.
             found |= {at: self._examine(engine, measured, at) for at in senders if at not in found}
@@ -70,13 +72,15 @@ class Auditor:
         # The barred count too, or naming honest workers would let a minority void every audit.
         count = len({*senders, *np.flatnonzero(unproven & engine.named).tolist()})
         if missed and 2 * len(missed) >= count:
-            docket.note_void(engine, [each.gap for each in missed.values()], count, self._replayer.trouble)
+            docket.record_failure(
+                engine, [each.gap for each in missed.values()], count, self._replayer.last_error
+            )
             return []
         proofs = [
             proof for at, each in missed.items() if (proof := self._convict(engine, measured, at, each))
         ]
         if found:
-            docket.note(engine, len(found), found.keys() - missed.keys())
+            docket.record(engine, len(found), found.keys() - missed.keys())
         return proofs
 
     def _examine(
@@ -87,7 +91,7 @@ class Auditor:
         if replay is None:
             return _Finding(job, math.inf, [], True)
         sent = self._unclipped(measured.rows.average_of([position]), replay, job.scale)
-        if (gap := gaps.apart(replay, sent)) > max(limit, self._docket.tolerance):
+        if (gap := gradient_difference(replay, sent)) > max(limit, self._docket.tolerance):
             return _Finding(job, gap, [], True)
         counts = self._weights.count(job, sent, replay, gap)
         return _Finding(job, gap, counts, any(counts))
@@ -97,9 +101,9 @@ class Auditor:
     ) -> Proof | None:
         docket, by = self._docket, "the server"
         if not any(found.counts) and (replay := self._replayer.gradient(found.job)) is not None:
-            if found.gap > (limit := max(docket.tolerance, self._replayer.leeway(found.job))):
+            if found.gap > (limit := max(docket.tolerance, self._replayer.rounding_error(found.job))):
                 centre = torch.cat([part.flatten().cpu() for part in replay]).double() / found.job.scale
-                affected = blame.most_changed(measured.rows, position, engine.parameters or {}, centre)
+                affected = most_changed_parameters(measured.rows, position, engine.parameters or {}, centre)
                 return docket.proof(engine, position, found.gap, limit, by, affected)
             if math.isfinite(limit):
                 found = self._examine(engine, measured, position, limit)
@@ -108,10 +112,10 @@ class Auditor:
         engine.roster.notice("replay_unsettled", engine.steps, [position])
         return None
 
-    def _replay(self, engine: Engine, position: int) -> tuple[Job, list[torch.Tensor] | None]:
+    def _replay(self, engine: Engine, position: int) -> tuple[ReplayRequest, list[torch.Tensor] | None]:
         name = str(engine.settings.workers[position])
         for scale in _SCALES:
-            job = Job(name, engine.steps, self.seed(name, engine.steps), scale)
+            job = ReplayRequest(name, engine.steps, self.seed(name, engine.steps), scale)
             if (parts := self._replayer.gradient(job)) is None:
                 break
             if all(part.isfinite().all() for part in parts):
@@ -123,7 +127,7 @@ class Auditor:
         """`row` in the replay's shapes and units. A worker may clip, so a shorter one gets its length."""
         row = row.to(torch.promote_types(row.dtype, torch.float32))
         parts = row.split([part.numel() for part in replay])
-        factor = max(scale, gaps.length(replay) / (gaps.length(parts) or math.inf))
+        factor = max(scale, gradient_norm(replay) / (gradient_norm(parts) or math.inf))
         return [
             (part.double() * factor).to(like.device, row.dtype).view(like.shape)
             for part, like in zip(parts, replay, strict=True)

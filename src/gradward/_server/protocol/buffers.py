@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _NormBase
 
-from gradward._core.aggregation.buffers import carrier, middle_row
+from gradward._core.arrays import median_row, transport_dtype
 from gradward._server.protocol.blueprint import ModelSchema
 
 
@@ -25,10 +25,12 @@ def combine_buffers(blueprint: ModelSchema, raw: torch.Tensor) -> None:
         sent = raw[:, start : start + buffer.nbytes].clone(memory_format=torch.contiguous_format)
         start += buffer.nbytes
         values = torch.view_as_real(buffer.data) if buffer.is_complex() else buffer.data
-        rows = sent if values.dtype == torch.bool else sent.view(values.dtype).to(carrier(values.dtype))
+        rows = (
+            sent if values.dtype == torch.bool else sent.view(values.dtype).to(transport_dtype(values.dtype))
+        )
         owner = name.rpartition(".")[0]
         if isinstance(blueprint.model.get_submodule(owner), _NormBase) or bool((rows == rows[0]).all()):
-            values.copy_(middle_row(rows, np.arange(len(rows))).view(values.shape))
+            values.copy_(median_row(rows, np.arange(len(rows))).view(values.shape))
         else:
             modules[owner].append((values, rows))
     for members in modules.values():
@@ -42,7 +44,7 @@ def combine_buffers(blueprint: ModelSchema, raw: torch.Tensor) -> None:
 
 def _oddness(rows: torch.Tensor) -> torch.Tensor:
     """How far each row is from the median in its worst value, as a multiple of what is typical."""
-    middle = middle_row(rows, np.arange(len(rows)))
+    middle = median_row(rows, np.arange(len(rows)))
     same = (rows == middle) | (rows.isnan() & middle.isnan())
     gaps = (rows.double() - middle.double()).abs_().masked_fill_(same, 0).nan_to_num_(torch.inf, torch.inf)
     gaps = gaps.amax(1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.rule import Rule
+from gradward._core.aggregation.rule import Rule, max_tolerance, rule_uses
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Terms:
 def tolerance_and_quorum(rule: Rule, planned: int, quorum: int | None) -> tuple[int, int]:
     """Any `quorum` rows hold an honest majority, and enough for the rule, while at most f workers are bad."""
     rule.check(planned)
-    if rule._uses("monna"):
+    if rule_uses(rule, "monna"):
         raise ConfigError(
             "Rule monna is for a worker that trusts its own row. A server has none: try nnm+mean."
         )
@@ -44,4 +44,4 @@ def tolerance_and_quorum(rule: Rule, planned: int, quorum: int | None) -> tuple[
             f"quorum must be from {least}, which rule {rule.name} needs with f = {rule.f or 0}, to the "
             f"{planned} workers, not {quorum}."
         )
-    return (rule._most(quorum) or 0) if rule.f is None else rule.f, quorum
+    return max_tolerance(rule, quorum) if rule.f is None else rule.f, quorum

@@ -8,7 +8,7 @@ from typing import Any
 from gradward._base.errors import ConfigError, unknown
 from gradward._core.aggregation import Rule
 from gradward._core.guard.settings import check_settings
-from gradward._core.replay.terms import check_share
+from gradward._core.replay.settings import check_share
 from gradward._distributed.modes.topology import tolerance
 from gradward._distributed.modes.topology.spec import parse_topology
 from gradward._server.protocol.masked.masker import check_size

@@ -10,9 +10,9 @@ from torch.func import functional_call, grad, vmap
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from gradward._base.errors import ConfigError
-from gradward._core.privacy.account import Terms
-from gradward._core.privacy.loader import Draws
-from gradward._core.privacy.making import check_terms, make_private, need_opacus
+from gradward._core.privacy.account import PrivacyParameters
+from gradward._core.privacy.loader import PoissonSampler
+from gradward._core.privacy.make_private import check_parameters, make_private, require_opacus
 from gradward._sim.datasets import Dataset
 from gradward._sim.demo.plan import DELTA, Plan
 from gradward._sim.demo.task import BATCH, Task
@@ -49,7 +49,7 @@ class Feed:
         return self._task.batch(step, self._rank) if self._loader is None else next(self._drawn)
 
 
-def terms_of(plan: Plan, data: Dataset) -> Terms:
+def terms_of(plan: Plan, data: Dataset) -> PrivacyParameters:
     """What every worker's `make_private` will arrive at. Raises ConfigError if it cannot work."""
     if plan.topology not in ("ddp", "server"):
         raise ConfigError(
@@ -58,12 +58,12 @@ def terms_of(plan: Plan, data: Dataset) -> Terms:
         )
     if plan.replay is not None:
         raise ConfigError("--epsilon cannot go with --replay, which needs the secret batches and noise.")
-    need_opacus()
-    draws = Draws(_shard(plan, data, 0))
-    return check_terms(plan.epsilon, DELTA, plan.steps, None, CLIP, draws.rate, draws.batch)
+    require_opacus()
+    draws = PoissonSampler(_shard(plan, data, 0))
+    return check_parameters(plan.epsilon, DELTA, plan.steps, None, CLIP, draws.rate, draws.batch)
 
 
-def lookalike(model: nn.Module, x: Tensor, y: Tensor, terms: Terms, seed: list[int]) -> Tensor:
+def lookalike(model: nn.Module, x: Tensor, y: Tensor, terms: PrivacyParameters, seed: list[int]) -> Tensor:
     """A row like a private worker's. The real batch and noise are secret, so an attacker draws its own."""
 
     def loss(weights: dict[str, Tensor], image: Tensor, label: Tensor) -> Tensor:

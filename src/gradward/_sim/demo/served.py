@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from gradward._base.errors import RefusedError, WorkerLostError
 from gradward._base.files import write_atomically
 from gradward._core.aggregation import Rule
-from gradward._core.replay.terms import ReplayTerms
+from gradward._core.replay.settings import ReplaySettings
 from gradward._server.identity import Authority
 from gradward._server.protocol.auditor import Auditor
 from gradward._server.protocol.learner import Learner
@@ -86,7 +86,7 @@ def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
 
     auditor, (optimizer, scheduler) = None, optimizer_for(model, plan.steps)
     if phase == "defended" and plan.replay:
-        terms = ReplayTerms(
+        terms = ReplaySettings(
             lambda net, name, step: task.loss(net, _names(plan).index(name), step), plan.replay, None
         )
         auditor = Auditor(terms, model, plan.seed, optimizer)

@@ -6,13 +6,8 @@ from typing import Literal, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from gradward._core.aggregation.kernels.transfer import to_device
-
-Floats = NDArray[np.float64]
-Indices = NDArray[np.int64]
-Flags = NDArray[np.bool_]
+from gradward._core.arrays import Floats, Indices, to_device
 
 # "norms" is one squared length a row. The other two are square matrices with those on the diagonal.
 Measure = Literal["norms", "distances", "products"]

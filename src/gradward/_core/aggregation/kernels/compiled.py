@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from gradward._core.aggregation.kernels import ir_measure, ir_mix, ir_sketch, ir_window, jit
-from gradward._core.aggregation.kernels.block import Block, Floats, Folding, Indices, Measure, Mixing, Window
+from gradward._core.aggregation.kernels.block import Block, Folding, Measure, Mixing, Window
+from gradward._core.arrays import Floats, Indices
 
 _NARROWEST = 64  # The most columns that any kernel reads at once.
 _TASK_ELEMENTS = 1 << 16

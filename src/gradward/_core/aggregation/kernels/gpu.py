@@ -18,13 +18,12 @@ from gradward._core.aggregation.kernels.block import (
     SEGMENT,
     Block,
     Folding,
-    Indices,
     Measure,
     Mixing,
     Window,
 )
 from gradward._core.aggregation.kernels.ir_window import exchanges_for
-from gradward._core.aggregation.kernels.transfer import to_device
+from gradward._core.arrays import Indices, to_device
 
 INTERPRETED = not isinstance(tl_mix.mix, triton.JITFunction)
 # More rows than this do not fit in a thread's registers, and are sorted by the portable kernel.

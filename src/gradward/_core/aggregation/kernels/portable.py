@@ -15,7 +15,7 @@ from gradward._core.aggregation.kernels.block import (
     Mixing,
     Window,
 )
-from gradward._core.aggregation.kernels.transfer import to_device
+from gradward._core.arrays import to_device
 
 
 def measure(block: Block, kind: Measure) -> torch.Tensor:

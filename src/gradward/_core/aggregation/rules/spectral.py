@@ -7,10 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Floats
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.neighbours import squared_distances
-from gradward._core.aggregation.turn import Turn
+from gradward._core.aggregation.rows import Rows, RuleContext
+from gradward._core.aggregation.rules.distance import squared_distances
+from gradward._core.arrays import Floats
 
 # The most pairs of rows, over all subsets, that an exhaustive rule will look at in one step.
 MOST_PAIRS = 20_000_000
@@ -20,15 +19,15 @@ def searchable(n: int, f: int) -> bool:
     return math.comb(n, f) * (n - f) ** 2 <= MOST_PAIRS
 
 
-def mda(rows: Rows, turn: Turn) -> torch.Tensor:
+def mda(rows: Rows, context: RuleContext) -> torch.Tensor:
     """The mean of the n - f rows of least diameter. Needs n > 2f, and tries every subset.
 
     Rows within the honest diameter (`min_max`) get in.
     """
-    return _tightest(rows, turn.f, lambda subsets: subsets.max((1, 2)))
+    return _tightest(rows, context.f, lambda subsets: subsets.max((1, 2)))
 
 
-def smea(rows: Rows, turn: Turn) -> torch.Tensor:
+def smea(rows: Rows, context: RuleContext) -> torch.Tensor:
     """The mean of the n - f rows whose covariance has the least top eigenvalue.
 
     Needs n > 2f, and tries every subset. Shifts smaller than the honest rows' main axis get in.
@@ -39,10 +38,10 @@ def smea(rows: Rows, turn: Turn) -> torch.Tensor:
         values = np.linalg.eigvalsh(_centred(subsets, np.full(size, 1 / size)))
         return np.asarray(values[:, -1], dtype=np.float64)
 
-    return _tightest(rows, turn.f, top_eigenvalues)
+    return _tightest(rows, context.f, top_eigenvalues)
 
 
-def caf(rows: Rows, turn: Turn) -> torch.Tensor:
+def caf(rows: Rows, context: RuleContext) -> torch.Tensor:
     """Lower each row's weight by its squared projection on the top eigenvector, until 2f weight is gone.
 
     The result is the weighted mean at the round of least eigenvalue. Needs n > 2f, and up to 2f
@@ -51,7 +50,7 @@ def caf(rows: Rows, turn: Turn) -> torch.Tensor:
     distances = squared_distances(rows)
     weights = best = np.ones(rows.n)
     least = np.inf
-    while weights.sum() > rows.n - 2 * turn.f:
+    while weights.sum() > rows.n - 2 * context.f:
         active = np.flatnonzero(weights)
         spread, projections = _main_axis(distances[np.ix_(active, active)], weights[active] / weights.sum())
         if spread < least:
@@ -65,7 +64,7 @@ def caf(rows: Rows, turn: Turn) -> torch.Tensor:
     return rows.average(best)
 
 
-def dnc(rows: Rows, turn: Turn, columns: int = 10_000, seed: int = 0) -> torch.Tensor:
+def dnc(rows: Rows, context: RuleContext, columns: int = 10_000, seed: int = 0) -> torch.Tensor:
     """Drop the f rows that project furthest on the top singular vector of sampled, centred columns.
 
     Needs n > 2f. It has no worst-case bound: bad rows that lie in different directions, or outside the
@@ -73,10 +72,10 @@ def dnc(rows: Rows, turn: Turn, columns: int = 10_000, seed: int = 0) -> torch.T
     """
     sample = rows
     if columns < rows.layout.whole_width:
-        drawn = turn.generator(seed).choice(rows.layout.whole_width, columns, replace=False)
+        drawn = context.generator(seed).choice(rows.layout.whole_width, columns, replace=False)
         sample = rows.columns(np.sort(drawn))
     _, projections = _main_axis(squared_distances(sample), np.full(rows.n, 1 / rows.n))
-    return rows.average_of(np.argsort(np.abs(projections), kind="stable")[: rows.n - turn.f])
+    return rows.average_of(np.argsort(np.abs(projections), kind="stable")[: rows.n - context.f])
 
 
 def _tightest(rows: Rows, f: int, size: Callable[[Floats], Floats]) -> torch.Tensor:

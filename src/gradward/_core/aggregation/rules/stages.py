@@ -4,39 +4,38 @@ import math
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Floats
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.neighbours import nearest_first, squared_distances
+from gradward._core.aggregation.rows import Rows, RuleContext
+from gradward._core.aggregation.rules.distance import nearest_first, squared_distances
 from gradward._core.aggregation.squares import unit_near
-from gradward._core.aggregation.turn import Turn
+from gradward._core.arrays import Floats
 
 
-def clip(rows: Rows, turn: Turn, radius: float | None = None) -> Rows:
+def clip(rows: Rows, context: RuleContext, radius: float | None = None) -> Rows:
     """Shorten each row to at most `radius`, by default the median length. Directions are untouched."""
     if radius is not None:
         return clipped(rows, *math.frexp(radius))
-    if turn.weights is not None:
-        return clipped(rows, *_weighted_median_length(rows, turn.weights))
+    if context.weights is not None:
+        return clipped(rows, *_weighted_median_length(rows, context.weights))
     return clipped(rows, *median_length(rows))
 
 
-def arc(rows: Rows, turn: Turn) -> Rows:
+def arc(rows: Rows, context: RuleContext) -> Rows:
     """Shorten the k longest rows to the length of the next, where k = floor(2f(n - f) / n)."""
-    position = rows.n - 1 - 2 * turn.f * (rows.n - turn.f) // rows.n
+    position = rows.n - 1 - 2 * context.f * (rows.n - context.f) // rows.n
     unit = unit_near(np.sort(rows.norms().log2())[position])
     return clipped(rows, float(np.sort(rows.norms().lengths(unit))[position]), unit)
 
 
-def nnm(rows: Rows, turn: Turn) -> Rows:
+def nnm(rows: Rows, context: RuleContext) -> Rows:
     """Replace each row by the mean of its n - f nearest, itself included. Needs n > 2f; costs n squared."""
     weights = np.zeros((rows.n, rows.n))
-    np.put_along_axis(weights, nearest_first(squared_distances(rows))[:, : rows.n - turn.f], 1, axis=1)
+    np.put_along_axis(weights, nearest_first(squared_distances(rows))[:, : rows.n - context.f], 1, axis=1)
     return rows.averages(weights)
 
 
-def bucketing(rows: Rows, turn: Turn, s: int = 2, seed: int = 0) -> Rows:
+def bucketing(rows: Rows, context: RuleContext, s: int = 2, seed: int = 0) -> Rows:
     """Shuffle, and average groups of s; the last may be smaller. The rule must bear f bad groups."""
-    groups = turn.generator(seed).permutation(rows.n) // s
+    groups = context.generator(seed).permutation(rows.n) // s
     return rows.averages((groups == np.arange(groups.max() + 1)[:, None]).astype(np.float64))
 
 

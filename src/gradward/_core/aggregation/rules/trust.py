@@ -4,14 +4,14 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.kernels.block import Block, Flags, Floats
+from gradward._core.aggregation.kernels.block import Block
 from gradward._core.aggregation.polar import Polar
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Rows, RuleContext
 from gradward._core.aggregation.rules.stages import clipped, median_length
-from gradward._core.aggregation.turn import Turn
+from gradward._core.arrays import Flags, Floats
 
 
-def signguard(rows: Rows, turn: Turn) -> torch.Tensor:
+def signguard(rows: Rows, context: RuleContext) -> torch.Tensor:
     """Average, clipped to the median length, the rows of ordinary length whose signs look like most.
 
     Ordinary is 0.1 to 3 times the median. The shares of positive, zero and negative values are clustered
@@ -29,15 +29,15 @@ def signguard(rows: Rows, turn: Turn) -> torch.Tensor:
     return clipped(rows, radius, unit).average(kept if kept.any() else ordinary)
 
 
-def fltrust(rows: Rows, turn: Turn) -> torch.Tensor:
+def fltrust(rows: Rows, context: RuleContext) -> torch.Tensor:
     """Rescale each row to the trusted gradient's length, and weight it by its positive cosine to that.
 
     Needs no majority, only clean data for the reference. With no row on its side the update is zero.
     A row may still carry anything at right angles to the reference.
     """
-    if turn.reference is None:
+    if context.reference is None:
         raise ConfigError("Rule fltrust needs a gradient computed on trusted data: pass it as reference=.")
-    zero, reference = rows.empty_vector().zero_(), rows.layout.take(turn.reference).double()
+    zero, reference = rows.empty_vector().zero_(), rows.layout.take(context.reference).double()
     trusted = Rows.of([reference[None]], rows.layout, rows.total)
     length, unit = median_length(trusted)
     if not length:

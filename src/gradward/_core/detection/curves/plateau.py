@@ -54,7 +54,7 @@ class Plateau(Record):
         self.older, self.newer, self.growing = self.newer, self.growing, Stretch()
         return self.older.count > 0
 
-    def forgive(self) -> None:
+    def reset_baseline(self) -> None:
         self.told, self.older, self.newer, self.growing = False, Stretch(), Stretch(), Stretch()
 
     def stuck(self, target: float, tolerance: float) -> bool:

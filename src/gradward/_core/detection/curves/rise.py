@@ -76,7 +76,7 @@ class Rises(Record):
     medians: Five = field(default_factory=Five)
     episode: Episode = field(default_factory=Episode)
 
-    def see(self, step: int, value: float, lr: float | None, temper: Temper) -> Rise | None:
+    def observe(self, step: int, value: float, lr: float | None, temper: Temper) -> Rise | None:
         """`value` is NaN where the curve's was not finite."""
         if lr is not None and self.quick.count and lr > RAISED * self.quick.lr:
             self.grace_until = step + GRACE
@@ -91,7 +91,7 @@ class Rises(Record):
             self.report(step, rise, temper)
         return rise
 
-    def forgive(self) -> None:
+    def reset_baseline(self) -> None:
         self._take_anew()
         self.climbing, self.grace_until = False, 0.0
 

@@ -32,14 +32,14 @@ class _Watch(Record):
     rises: Rises = field(default_factory=Rises)
     plateau: Plateau = field(default_factory=Plateau)
 
-    def forgive(self) -> None:
+    def reset_baseline(self) -> None:
         """Take the level anew without an alarm, because the model was rolled back or resumed."""
-        self.rises.forgive()
-        self.plateau.forgive()
+        self.rises.reset_baseline()
+        self.plateau.reset_baseline()
 
     def _advance(self, step: int) -> None:
         if step < self.step:
-            self.forgive()
+            self.reset_baseline()
         self.step = step
 
     def _fallback(self) -> tuple[float, float] | None:
@@ -70,12 +70,12 @@ class LossWatch(_Watch):
     guess: float = 0.0
     soaring: int = 0
 
-    def see(
+    def observe(
         self, step: int, loss: float, lr: float | None = None, chance: float | None = None
     ) -> Alarm | None:
         self._advance(step)
         value, lr, chance = _cut(loss), _known(lr), _known(chance)
-        rise = self.rises.see(step, value, lr, LOSS) or self._false_start(step, value)
+        rise = self.rises.observe(step, value, lr, LOSS) or self._false_start(step, value)
         paired = abs(value) < LARGEST and self.plateau.add(step, value, lr or 0.0, 4)
         if rise:
             shown = loss if rise.shape in ("jump", "broken") else rise.value
@@ -128,7 +128,7 @@ class MetricWatch(_Watch):
 
     lower_is_better: bool = False
 
-    def see(
+    def observe(
         self,
         step: int,
         value: float,
@@ -142,7 +142,7 @@ class MetricWatch(_Watch):
         sign = 1.0 if lower_is_better else -1.0
         badness, lr, chance = sign * _cut(value), _known(lr), _known(chance)
         temper = ERROR if lower_is_better else FRACTION if 0.001 < -self.rises.record <= 1 else SCORE
-        rise = self.rises.see(step, badness, lr, temper)
+        rise = self.rises.observe(step, badness, lr, temper)
         paired = abs(badness) < LARGEST and self.plateau.add(step, badness, lr or 0.0, 2)
         if rise:
             shown = value if rise.shape in ("jump", "broken") else sign * rise.value

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Floats, Indices
+from gradward._core.arrays import Floats, Indices
 
 
 def rounds(key: bytes, targets: Sequence[int], auditors: Sequence[int]) -> Iterator[dict[int, int]]:

@@ -11,16 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event, announce
 from gradward._base.text import printable
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.measurements import Proof, StepMeasurements
 from gradward._core.guard.summary import Summary
-from gradward._core.replay import replayer
-from gradward._core.replay.amplified import WeightCheck
-from gradward._core.replay.sandbox import Slot, buffers_now
+from gradward._core.replay.replayer import BufferKey, Replayer, ReplayRequest, copy_buffers
+from gradward._core.replay.settings import ReplayFunction
 from gradward._core.replay.stats import ReplayStats
-from gradward._core.replay.terms import Rebuild
+from gradward._core.replay.weight_check import WeightCheck
 from gradward._distributed.adapters.ddp import Bucket
 from gradward._distributed.eager import eager
 from gradward._distributed.exchange import Exchange
@@ -42,17 +40,17 @@ class ReplayGuard(SeededGuard):
         exchange: Exchange,
         model: DistributedDataParallel,
         interval: int | None,
-        rebuild: Rebuild,
+        rebuild: ReplayFunction,
     ) -> None:
         super().__init__(engine, job, exchange, model, interval, exchange.rank)
         weights = list(job.parameters.values())
-        self._replayer = replayer.Replayer(rebuild, job.module, weights)
+        self._replayer = Replayer(rebuild, job.module, weights)
         self._docket = ReplayStats(**engine.settings.checks["replay"])
         self._coin = CommitReveal(exchange.rank)
         with self._liveness.waiting():
             self._coin.pledges = exchange.all_gather_bytes(self._coin.pledge())
         self._shown: tuple[torch.Tensor, Any] | None = None  # All shares of the coin, and their arrival.
-        self._earlier_buffers: dict[Slot, torch.Tensor] = {}
+        self._earlier_buffers: dict[BufferKey, torch.Tensor] = {}
         self._doubted: set[int] = set()  # Their replays have been wrong, so others audit in their place.
 
     def summary(self) -> Summary:
@@ -63,10 +61,10 @@ class ReplayGuard(SeededGuard):
         self._docket.restart()
 
     def _gaps(self) -> list[str]:
-        return self._docket.gaps(super()._gaps())
+        return self._docket.not_covered(super()._gaps())
 
     def _begin_step(self) -> None:
-        self._earlier_buffers = buffers_now(self._job.module)
+        self._earlier_buffers = copy_buffers(self._job.module)
 
     @eager
     def _pre_forward(self, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
@@ -100,7 +98,7 @@ class ReplayGuard(SeededGuard):
         (key, cheats), docket, step = self._toss(shares, arriving), self._docket, self._engine.steps
         reason = "it showed another share of the coin that draws the audits than it had pledged"
         proofs = [Proof(rank, step, "lie", reason, ()) for rank in sorted(cheats)]
-        if cheats or docket.on_trial or int.from_bytes(key[:8], "little") < docket.share * 2**64:
+        if cheats or docket.in_first_audits or int.from_bytes(key[:8], "little") < docket.share * 2**64:
             with self._usage.unheard():
                 proofs += self._proofs(buckets, measured, key)
         return proofs
@@ -138,21 +136,23 @@ class ReplayGuard(SeededGuard):
                 continue
             missed[suspect] = hearing.gap
             if 2 * len(missed) >= len(bench) - len(idle):
-                docket.note_void(engine, missed.values(), len(bench) - len(idle), self._replayer.trouble)
+                docket.record_failure(
+                    engine, missed.values(), len(bench) - len(idle), self._replayer.last_error
+                )
                 return []
         if unsettled:
             engine.roster.notice("replay_unsettled", engine.steps, unsettled)
-        docket.note(engine, len(targets), [rank for rank in targets if rank not in missed])
+        docket.record(engine, len(targets), [rank for rank in targets if rank not in missed])
         return proofs
 
     def _panel(self, buckets: list[Bucket], measured: StepMeasurements) -> Panel:
-        engine, self._replayer.trouble = self._engine, None
+        engine, self._replayer.last_error = self._engine, None
         # A step in eval mode takes no copies, and those of an earlier step would be stale.
         buffers = self._earlier_buffers if self._dice_step == engine.steps else {}
 
-        def job_of(rank: int) -> replayer.Job:
+        def job_of(rank: int) -> ReplayRequest:
             worker, scale = engine.settings.workers[rank], measured.scale or 1.0
-            return replayer.Job(worker, engine.steps, self._seed(rank), scale, buffers)
+            return ReplayRequest(worker, engine.steps, self._seed(rank), scale, buffers)
 
         tolerance = self._docket.tolerance
         weights = WeightCheck(self._replayer, self._turnstile.optimizers, tolerance)
@@ -187,7 +187,9 @@ class ReplayGuard(SeededGuard):
     def _doubt(self, auditor: int) -> None:
         """That names nobody: the rank may only lack another's data."""
         step, roster = self._engine.steps, self._engine.roster
-        if auditor == self._exchange.rank and auditor not in self._doubted and self._replayer.trouble:
-            announce(Event("auditor_wrong", step, printable(self._replayer.trouble), roster.names([auditor])))
+        if auditor == self._exchange.rank and auditor not in self._doubted and self._replayer.last_error:
+            announce(
+                Event("auditor_wrong", step, printable(self._replayer.last_error), roster.names([auditor]))
+            )
         self._doubted.add(auditor)
         roster.notice("auditor_wrong", step, [auditor])

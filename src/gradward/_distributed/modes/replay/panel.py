@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Floats
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
-from gradward._core.detection import blame
-from gradward._core.replay import gaps
-from gradward._core.replay.amplified import WeightCheck
-from gradward._core.replay.replayer import Job, Replayer
+from gradward._core.aggregation.rows import Layout, Rows
+from gradward._core.arrays import Floats
+from gradward._core.detection.attribution import most_changed_parameters
+from gradward._core.replay.differences import gradient_difference, pairwise_differences
+from gradward._core.replay.replayer import Replayer, ReplayRequest
+from gradward._core.replay.weight_check import WeightCheck
 from gradward._distributed.adapters.ddp import Bucket
 from gradward._distributed.exchange import Exchange
 
@@ -37,7 +36,7 @@ class Panel:
         replayer: Replayer,
         weights: WeightCheck,
         tolerance: float,
-        job_of: Callable[[int], Job],
+        job_of: Callable[[int], ReplayRequest],
         parameters: Mapping[str, torch.Tensor],
         buckets: Sequence[Bucket],
         layout: Layout,
@@ -55,8 +54,10 @@ class Panel:
         if (target := targets.get(self._exchange.rank)) is not None:
             job = self._job_of(target)
             replay = self._replayer.gradient(job)
-            mine[0] = gap = math.inf if replay is None else gaps.apart(sent, replay)
-            close = gap <= self._tolerance or (thorough and gap <= self._replayer.leeway(job) < math.inf)
+            mine[0] = gap = math.inf if replay is None else gradient_difference(sent, replay)
+            close = gap <= self._tolerance or (
+                thorough and gap <= self._replayer.rounding_error(job) < math.inf
+            )
             if close and replay is not None:
                 mine[1:] = self._weights.count(job, sent, replay, gap)
         said = self._exchange.all_gather(
@@ -67,11 +68,11 @@ class Panel:
 
     def hear(self, suspect: int, jurors: Sequence[int]) -> Floats:
         """All jurors replay one suspect. Returns the gaps between all ranks' versions of its gradient."""
-        return gaps.between(self._versions(suspect, jurors))
+        return pairwise_differences(self._versions(suspect, jurors))
 
     def leeway(self, suspect: int, jurors: Sequence[int]) -> float:
         """The upper median of the jurors' figures, which lies between two honest ones."""
-        mine = self._replayer.leeway(self._job_of(suspect)) if self._exchange.rank in jurors else 0.0
+        mine = self._replayer.rounding_error(self._job_of(suspect)) if self._exchange.rank in jurors else 0.0
         said = self._exchange.all_gather(
             torch.tensor([mine], dtype=torch.float64, device=self._exchange.device)
         )
@@ -80,7 +81,7 @@ class Panel:
     def most_changed(self, suspect: int, witness: int) -> tuple[str, ...]:
         rows = self._versions(suspect, [witness])
         sizes = {name: each.numel() for name, each in self._parameters.items()}
-        return blame.most_changed(rows, suspect, sizes, rows.average_of([witness]))
+        return most_changed_parameters(rows, suspect, sizes, rows.average_of([witness]))
 
     def _fetch(self, targets: Mapping[int, int]) -> list[torch.Tensor]:
         """The gradient that this rank's target has sent, by parameter, from the owners of its columns."""

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from gradward._base.events import Event, Verdict, Worker
-from gradward._core.aggregation.kernels.block import Flags, Floats
-from gradward._core.aggregation.kernels.transfer import to_device
 from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.coordinate import middle
+from gradward._core.aggregation.rules.coordinate import median_window
+from gradward._core.arrays import Flags, Floats, to_device
 from gradward._core.detection.detector import Detector
-from gradward._core.detection.strikes import REFILL_STEPS
+from gradward._core.detection.history import REFILL_STEPS
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.measurements import StepInputs, StepMeasurements
 from gradward._core.guard.roster import Roster
@@ -118,12 +117,12 @@ class GroupAggregator(Engine):
         suspect, farness = self.named, np.full(self.n, np.nan)
         if (seen := measured.assessment) is not None:
             suspect[seen.workers] |= seen.weights == 0
-            farness[seen.workers] = seen.geometry.farness
+            farness[seen.workers] = seen.geometry.distance_ratio
         return Finding(update, np.stack([outcome.weights == 0, suspect, farness], 1))
 
     def discount(self) -> None:
         """The group itself is suspect. Its majority may be the bad ones, and must not get anyone named."""
-        self.detector.case.strikes[:] = self.detector.case.flares[:] = 0
+        self.detector.counts.strikes[:] = self.detector.counts.bursts[:] = 0
 
     def forget(self, members: Members) -> None:
         """Give a clean record to the children that are among these pardoned workers."""
@@ -178,15 +177,17 @@ class GroupAggregator(Engine):
         for position in short:
             block[position].mul_(float(sizes[position] / busy[position]))
         if len(small):
-            centre = evened.select(live).window(middle(len(live)))
+            centre = evened.select(live).window(median_window(len(live)))
             for position in small:
                 share = float(busy[position] / usual) ** 0.5
                 block[position].mul_(share).add_(centre, alpha=1 - share)
         return evened
 
     def _seen(self, rows: Rows, present: Flags, sound: Flags, scale: float) -> StepMeasurements:
-        case = self.detector.case
-        mark = zlib.crc32(np.concatenate([case.strikes, case.out, self.detector.history.seen]).tobytes())
+        case = self.detector.counts
+        mark = zlib.crc32(
+            np.concatenate([case.strikes, case.left_out, self.detector.history.steps_seen]).tobytes()
+        )
         mark %= 2**20
         notes = to_device(np.array([mark, mark**2, self.lost_sketches], dtype=np.float64), rows.device)
         extra = torch.cat([self.detector.products(rows.device), notes])

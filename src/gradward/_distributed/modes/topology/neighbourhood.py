@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Flags
 from gradward._core.aggregation.rows import Rows
+from gradward._core.arrays import Flags
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._core.guard.measurements import StepInputs, StepMeasurements
 from gradward._core.guard.monitor import MOMENTS
@@ -62,6 +62,6 @@ class Neighbourhood(Engine):
         """
         far = np.zeros(self.n, dtype=bool)
         if (seen := measured.assessment) is not None and not seen.geometry.idle:
-            far[seen.workers] = seen.loud
-        self.detector.case.strikes[~(far & in_step)] = 0
-        self.detector.case.flares[:] = 0
+            far[seen.workers] = seen.outlying
+        self.detector.counts.strikes[~(far & in_step)] = 0
+        self.detector.counts.bursts[:] = 0

@@ -10,9 +10,8 @@ from itertools import chain
 
 import torch
 
-from gradward._core.aggregation.kernels.block import Floats
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Layout, Rows
+from gradward._core.arrays import Floats
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.metadata import MetadataQueue
 from gradward._distributed.modes.topology.plans import Group

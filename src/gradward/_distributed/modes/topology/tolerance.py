@@ -6,7 +6,7 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed, plural
-from gradward._core.aggregation.rule import Rule
+from gradward._core.aggregation.rule import Rule, max_tolerance, rule_uses
 from gradward._core.guard.settings import Settings
 from gradward._distributed.modes.topology.plans import Graph, Group, Plan
 from gradward._distributed.modes.topology.spec import Topology
@@ -20,7 +20,7 @@ _GOSSIP_TRUST = "No rank leads. Each trusts itself, and a majority of itself and
 
 def borne(rule: Rule, rows: int) -> int:
     """The bad rows that one group or neighbourhood is set to withstand."""
-    most = rule._most(rows) or 0
+    most = max_tolerance(rule, rows)
     return most if rule.f is None else min(rule.f, most)
 
 
@@ -84,7 +84,7 @@ def report(topology: Topology, plan: Plan, settings: Settings) -> dict[str, Any]
     """Plain values, the same in a job's summary, the demo and the arena."""
     rule, workers = settings.rule, settings.workers
     worst, trusted = breaking(plan, rule), lone_breakers(plan, rule)
-    if rule.name == "mean" or rule._uses("dnc") or settings.action == "watch":  # These bound nothing.
+    if rule.name == "mean" or rule_uses(rule, "dnc") or settings.action == "watch":  # These bound nothing.
         worst, trusted = [0], list(range(len(workers)))
     return {
         "topology": str(topology),

@@ -13,8 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradward._base.errors import GradwardError
 from gradward._base.events import Verdict, Worker
 from gradward._base.options import whole_number
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.guard import state, statistics
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._core.guard.monitor import Monitor

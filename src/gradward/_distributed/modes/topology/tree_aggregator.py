@@ -10,8 +10,8 @@ import torch
 from gradward._base.errors import WorkerNamedError
 from gradward._base.events import Verdict
 from gradward._base.text import listed
-from gradward._core.aggregation.kernels.block import Flags, Floats
 from gradward._core.aggregation.rows import Rows
+from gradward._core.arrays import Flags, Floats
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._core.guard.measurements import StepInputs, StepMeasurements
 from gradward._core.guard.notices import AFTER_A_PARDON, CONSEQUENCES
@@ -157,7 +157,7 @@ class TreeAggregator(Engine):
     def _surveyed(self, measured: StepMeasurements, inputs: StepInputs) -> StepMeasurements:
         """Ask whether the last step's suspects only train other parts of the model."""
         workers = np.flatnonzero(measured.finite & measured.present & ~self.barred)
-        out = self.detector.case.out[workers] > 0
+        out = self.detector.counts.left_out[workers] > 0
         if inputs.survey and self.exemptions.need_survey(workers, out, out, self.steps, early=False):
             rare_usage = inputs.survey(measured.rows.select(workers), workers)
             if len(rare_usage.workers):
@@ -168,7 +168,7 @@ class TreeAggregator(Engine):
 
     def _combine(self, measured: StepMeasurements, inputs: StepInputs) -> tuple[Outcome, None]:
         self.marks, letters = self.carrier.share(self._climb(measured, learn=True), self._letters())
-        self.detector.case.out[:] = self.marks[:, SUSPECT]
+        self.detector.counts.left_out[:] = self.marks[:, SUSPECT]
         for letter in letters:
             self._read(*letter)
         self.policy(self.steps).stop_if_named()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Floats
 from gradward._core.aggregation.rows import Rows
+from gradward._core.arrays import Floats
 from gradward._core.detection.sketch import Sketcher
 from gradward._distributed.modes.verified.claims import Blocks, Measurement, Mix
 from gradward._distributed.modes.verified.session import Session, digest, split

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Floats, Measure
+from gradward._core.aggregation.kernels.block import Measure
 from gradward._core.aggregation.rows import Rows
+from gradward._core.arrays import Floats
 
 Blocks = Sequence[torch.Tensor]
 Change = Callable[[torch.Tensor], torch.Tensor]

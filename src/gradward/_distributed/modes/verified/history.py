@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ArtefactError
-from gradward._core.aggregation.kernels.block import Floats
-from gradward._core.aggregation.kernels.transfer import to_device
 from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.instant import FAR, lower_median, reach
-from gradward._core.detection.history import Trails
+from gradward._core.aggregation.rules.distance import FAR_RATIO, majority_distance
+from gradward._core.arrays import Floats, lower_median, to_device
+from gradward._core.detection.history import DeviationSketches, stored_fields
 from gradward._core.detection.sketch import Sketcher
 from gradward._core.guard.engine import Engine
 
@@ -38,10 +37,10 @@ class SharedSketcher(Sketcher):
         """As told, but no further from the rest than the checked distances allow."""
         squares, told = rows.distances(), self.told[rows.index]
         unit = squares.typical_unit()
-        reaches = reach(squares.squared(unit))
+        reaches = majority_distance(squares.squared(unit))
         with np.errstate(all="ignore"):
             centre = np.sort(told, axis=0)[(len(told) - 1) // 2]
-            limits = np.sqrt(FAR * np.maximum(reaches, lower_median(reaches)))
+            limits = np.sqrt(FAR_RATIO * np.maximum(reaches, lower_median(reaches)))
             shares = (limits / np.linalg.norm(np.ldexp(told - centre, -unit), axis=1))[:, None]
             cut = centre + np.nan_to_num((told - centre) * shares, posinf=0, neginf=0)
         return to_device(np.where(shares >= 1, told, cut), rows.device)
@@ -51,7 +50,7 @@ def share(engine: Engine, keys: Sequence[bytes]) -> SharedSketcher:
     """Give the engine blank trails of all shards."""
     detector, cells = engine.detector, engine.detector.sketcher.cells
     with torch.inference_mode(False):
-        detector.trails = Trails.blank(engine.n, engine.n * cells)
+        detector.deviations = DeviationSketches.blank(engine.n, engine.n * cells)
     sketcher = detector.sketcher = SharedSketcher(keys, engine.shard, cells)
     return sketcher
 
@@ -65,7 +64,7 @@ def saved(state: dict[str, Any], sketcher: SharedSketcher, shard: int) -> dict[s
     return state | {"trails": own, "verified": {"version": VERSION, "keys": keys, "trails": whole}}
 
 
-def read(state: Any, engine: Engine) -> tuple[list[bytes], Trails] | None:
+def read(state: Any, engine: Engine) -> tuple[list[bytes], DeviationSketches] | None:
     """The keys and the trails in `state`, if it has them for these very seats. All ranks find the same."""
     if not isinstance(state, Mapping) or "verified" not in state:
         return None
@@ -79,8 +78,8 @@ def read(state: Any, engine: Engine) -> tuple[list[bytes], Trails] | None:
         if list(map(tuple, state["seats"])) != list(map(tuple, engine.roster.seats or ())):
             return None
         with torch.inference_mode(False):
-            trails = Trails.blank(engine.n, engine.n * engine.detector.sketcher.cells)
-        for name, value in vars(trails).items():
+            trails = DeviationSketches.blank(engine.n, engine.n * engine.detector.sketcher.cells)
+        for name, value in stored_fields(trails).items():
             if kept["trails"][name].shape != value.shape or not kept["trails"][name].isfinite().all():
                 raise ValueError(f"{name} has the wrong shape, or is not finite")
             value.copy_(kept["trails"][name])

@@ -8,9 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import ConfigError, QuorumError
-from gradward._core.aggregation.kernels.block import Indices
-from gradward._core.aggregation.layout import Layout
-from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rows import Layout, Rows
+from gradward._core.arrays import Indices
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._core.guard.measurements import Proof
 from gradward._core.guard.summary import Summary
@@ -70,7 +69,7 @@ class VerifiedGuard(DDPGuard):
         self._sketcher = history.share(engine, kept[0] if kept else [s.key for s in self._sketcher.shards])
         engine.lost_sketches = kept is None
         if kept is not None:
-            engine.detector.trails = kept[1]
+            engine.detector.deviations = kept[1]
 
     def _join_hook(self, stock: Callable[..., Any], **keywords: Any) -> NoReturn:
         raise ConfigError(

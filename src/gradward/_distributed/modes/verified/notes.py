@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.arrays import Floats
 from gradward._core.guard import readings
 from gradward._core.guard.measurements import MARKS
 from gradward._core.guard.monitor import MOMENTS

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
+from gradward._core.aggregation.rule import aggregator_name, rule_uses
 from gradward._core.guard.settings import Settings
 from gradward._distributed.optimizer_hooks import innermost
 
@@ -22,8 +23,8 @@ _WHY_NOT = {
 
 
 def settings_problems(settings: Settings) -> Iterator[str]:
-    if not any(settings.rule._uses(name) for name in RULES):
-        name = settings.rule._chain[-1].name
+    if not any(rule_uses(settings.rule, name) for name in RULES):
+        name = aggregator_name(settings.rule)
         why = _WHY_NOT.get(name, "is no weighted sum of the rows")
         yield f"verify=True cannot check rule {name}: it {why}. Use one of {', '.join(RULES)}."
     if settings.momentum:

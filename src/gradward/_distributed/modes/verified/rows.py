@@ -6,8 +6,9 @@ from typing import Protocol
 
 import torch
 
-from gradward._core.aggregation.kernels.block import Floats, Measure, Mixing
+from gradward._core.aggregation.kernels.block import Measure, Mixing
 from gradward._core.aggregation.rows import Rows
+from gradward._core.arrays import Floats
 from gradward._distributed.modes.verified.claims import Blocks, Change
 
 

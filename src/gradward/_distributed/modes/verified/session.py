@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from gradward._core.aggregation.kernels.block import Floats
+from gradward._core.arrays import Floats
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.modes.commit_reveal import commitment

@@ -8,9 +8,10 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from gradward._core.aggregation.kernels import kernels_for
-from gradward._core.aggregation.kernels.block import Block, Floats, Measure
+from gradward._core.aggregation.kernels.block import Block, Measure
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.squares import LARGEST
+from gradward._core.arrays import Floats
 from gradward._core.detection.sketch import Sketcher
 from gradward._distributed.modes.verified import notes
 from gradward._distributed.modes.verified.audit import Evidence, audit

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Flags, Indices
-from gradward._core.aggregation.kernels.transfer import to_device
 from gradward._core.aggregation.rows import Rows
-from gradward._core.detection.blame import touched
+from gradward._core.arrays import Flags, Indices, to_device
+from gradward._core.detection.attribution import used_parameters
 from gradward._distributed.metadata import MetadataQueue
 from gradward._distributed.usage import Usage
 
@@ -23,7 +22,7 @@ class OwnUsage(Usage):
     row: Rows  # This rank's whole gradient, in the present step.
 
     def _touched(self, rows: Rows, workers: Indices) -> Flags:
-        mine = touched(self.row, self._sizes)[:, 0].tobytes()
+        mine = used_parameters(self.row, self._sizes)[:, 0].tobytes()
         flags: Flags = np.array([list(bits) for bits in self._exchange.all_gather_bytes(mine)], bool)[
             workers
         ].T

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
+from gradward._core.arrays import Flags, Floats, Indices
 
 NOBODY = -1
 

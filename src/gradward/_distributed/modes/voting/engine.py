@@ -9,19 +9,20 @@ import torch
 
 from gradward._base.errors import ConfigError, QuorumError
 from gradward._base.events import Event
-from gradward._core.aggregation.kernels.block import Flags, Floats, Indices
 from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.coordinate import middle
-from gradward._core.detection import blame
+from gradward._core.aggregation.rule import rule_uses
+from gradward._core.aggregation.rules.coordinate import median_window
+from gradward._core.arrays import Flags, Floats, Indices
+from gradward._core.detection.attribution import most_changed_parameters
 from gradward._core.detection.detector import Detector
-from gradward._core.detection.strikes import REFILL_STEPS
+from gradward._core.detection.history import REFILL_STEPS
 from gradward._core.guard import state
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._core.guard.exemptions import Exemptions, RareUsage
 from gradward._core.guard.measurements import StepInputs, StepMeasurements
 from gradward._core.guard.roster import Seat
 from gradward._core.guard.settings import Settings
-from gradward._core.replay import gaps
+from gradward._core.replay.differences import format_difference, pairwise_differences
 from gradward._distributed.modes.voting.ballot import NOBODY, Ballot, are_misdealt
 from gradward._distributed.modes.voting.groups import withstood
 
@@ -72,7 +73,7 @@ class VotingEngine(Engine):
         arithmetic: Sequence[object],
     ) -> None:
         """Ranks with the same `arithmetic`, if that is not None, differ at most in their last bits."""
-        bounds = len(members) >= 3 and settings.rule.name != "mean" and not settings.rule._uses("dnc")
+        bounds = len(members) >= 3 and settings.rule.name != "mean" and not rule_uses(settings.rule, "dnc")
         bad_groups = settings.tolerance * bounds
         terms = {**settings.checks["redundancy"], "bad_groups": bad_groups}
         most, tolerance = withstood(members, bad_groups), terms["tolerance"]
@@ -120,7 +121,7 @@ class VotingEngine(Engine):
         try:
             if not measured.scale and inputs.find_scale and not (measured.finite | self.named).all():
                 measured = replace(measured, scale=inputs.find_scale())
-            apart = gaps.between(measured.rows)
+            apart = pairwise_differences(measured.rows)
             apart[np.ix_(~measured.finite, ~measured.finite)] = (
                 0  # An overflow is the same whatever its values.
             )
@@ -164,7 +165,7 @@ class VotingEngine(Engine):
     ) -> Outcome:
         groups, speakers = self.groups, ballot.speakers
         if measured.lost_sketches:
-            groups.detector.case.refilling[0], groups.momentum = REFILL_STEPS, None
+            groups.detector.counts.refilling[0], groups.momentum = REFILL_STEPS, None
         for index in list(groups.roster.verdicts):
             if not self.named[self.members[index]].any():  # Its machines have been replaced.
                 self._readmit(index)
@@ -196,7 +197,7 @@ class VotingEngine(Engine):
             if not ballot.is_exact(group):
                 finite = group[measured.finite[group]]
                 for block in rows.blocks:
-                    block[speaker] = Rows.of([block]).select(finite).window(middle(len(finite)))
+                    block[speaker] = Rows.of([block]).select(finite).window(median_window(len(finite)))
 
     def _readmit(self, index: int) -> None:
         if index in self.groups.roster.verdicts:
@@ -237,12 +238,12 @@ class VotingEngine(Engine):
                 self._dissents[rank] *= gap > self._tolerance
                 due = self._dissents[rank] >= _DISSENTS
             if due and policy.has_room_for(rank):
-                how = f"{gaps.percent(gap)} away from" if measured.finite[rank] else "not finite, unlike"
+                how = f"{format_difference(gap)} away from" if measured.finite[rank] else "not finite, unlike"
                 group = self.members[self.group_of[rank]]
                 others = self.roster.spell(group[ballot.backers[group]])
                 reason = f"its gradient is {how} the one that ranks {others} computed from the same batch"
                 centre = measured.rows.average_of([speaker])
-                affected = blame.most_changed(measured.rows, rank, self.parameters or {}, centre)
+                affected = most_changed_parameters(measured.rows, rank, self.parameters or {}, centre)
                 # Its rows never stood, so there is nothing earlier to roll back.
                 policy.name(rank, self.steps, "dissent", reason, affected)
 

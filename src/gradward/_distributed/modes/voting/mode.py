@@ -8,8 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.buffers import middle_row
-from gradward._core.aggregation.kernels.block import Indices
+from gradward._core.arrays import Indices, median_row
 from gradward._core.guard import state, statistics
 from gradward._core.guard.engine import Engine, Outcome
 from gradward._core.guard.monitor import Monitor
@@ -56,7 +55,7 @@ class VotingGuard(SeededGuard):
         groups = np.array([at for at in np.argsort(engine.groups.named, kind="stable") if len(teams[at])])
 
         def vote(rows: torch.Tensor) -> torch.Tensor:
-            return torch.stack([middle_row(rows, team) if len(team) else rows[0] for team in teams])
+            return torch.stack([median_row(rows, team) if len(team) else rows[0] for team in teams])
 
         self._sharing.share(buffers, groups, vote=vote)
         return []  # What was replaced there is a group's, and no one rank's.

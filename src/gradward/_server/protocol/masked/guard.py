@@ -13,6 +13,7 @@ import torch
 from gradward._base.events import Worker
 from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows
+from gradward._core.aggregation.rule import max_tolerance, takes_weights
 from gradward._core.guard import state, statistics
 from gradward._core.guard.changing import ChangingGuard
 from gradward._core.guard.engine import Engine, Outcome
@@ -148,7 +149,7 @@ class GroupGuard(ChangingGuard):
             # Such a group is still one of those that the others are compared with.
             sizes *= ~tainted if 2 * tainted.sum() < len(sound) else 1
         extra_sums = scribe.extra_sums(rows.device) if scribe.tracks else None
-        worth = sizes if self._settings.rule._takes_weights else None
+        worth = sizes if takes_weights(self._settings.rule) else None
         outcome = view.step(rows, StepInputs(reference, extra_sums=extra_sums, weights=worth))
         update = rows.average(outcome.weights * sizes) if outcome.update is None else outcome.update
         self._unjudged += len(sound) < COMPARABLE
@@ -161,7 +162,8 @@ class GroupGuard(ChangingGuard):
         grave = [False] * len(sound)
         if (seen := outcome.measured.assessment) is not None:
             grave = (
-                seen.grave & ((seen.past.seen >= FIRST_STEPS) | (seen.geometry.farness >= _BLATANT))
+                seen.severe
+                & ((seen.history.steps_seen >= FIRST_STEPS) | (seen.geometry.distance_ratio >= _BLATANT))
             ).tolist()
         rank = {name: sound.index(at) for name, at in place.items()}
         self._record(
@@ -250,7 +252,7 @@ class GroupGuard(ChangingGuard):
         self._judge = view = self._judge or self._blank(range(count))
         if len(sound) < count:
             state.carry(self._judge, view := self._blank(sound))
-        tolerance = (rule._most(view.n) or 0) if rule.f is None else rule.f
+        tolerance = max_tolerance(rule, view.n) if rule.f is None else rule.f
         view.settings = replace(view.settings, tolerance=tolerance)
         view.steps, view.previous = self.steps, self._engine.previous
         view.roster.take_events()

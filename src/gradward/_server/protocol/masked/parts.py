@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from gradward._core.aggregation.buffers import middle_row
+from gradward._core.arrays import median_row
 from gradward._server.masking.fixed_point import Values
 from gradward._server.protocol.blueprint import ModelSchema
 from gradward._server.protocol.bodies import chunks
@@ -46,7 +46,7 @@ def least_ranges(buffers: Sequence[torch.Tensor]) -> list[float]:
 
 def changed(buffers: Sequence[torch.Tensor], changes: torch.Tensor) -> torch.Tensor:
     """One row with the bytes of all buffers, after the lower median of the groups' `changes`."""
-    middle, start, results = middle_row(changes, torch.arange(len(changes)).numpy()), 0, []
+    middle, start, results = median_row(changes, torch.arange(len(changes)).numpy()), 0, []
     for buffer in buffers:
         values = widened(buffer)
         moved, start = middle[start : start + len(values)], start + len(values)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from gradward._core.aggregation.buffers import middle_row
+from gradward._core.arrays import median_row
 
 _COLUMNS = 1 << 18  # At a time, since sorting copies them.
 
@@ -31,4 +31,4 @@ class ShortSteps:
         filler, self._last = torch.zeros_like(means[0]) if self._last is None else self._last, None
         rows = [*means, *[filler] * (2 * self._f + 1 - len(means))]
         blocks = zip(*(row.split(_COLUMNS) for row in rows), strict=True)
-        return torch.cat([middle_row(torch.stack(block), np.arange(len(rows))) for block in blocks])
+        return torch.cat([median_row(torch.stack(block), np.arange(len(rows))) for block in blocks])

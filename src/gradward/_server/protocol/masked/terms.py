@@ -2,7 +2,7 @@
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural
-from gradward._core.aggregation.rule import Rule
+from gradward._core.aggregation.rule import Rule, max_tolerance
 from gradward._server.protocol.terms import Terms, tolerance_and_quorum
 
 _NEEDS = {
@@ -33,7 +33,7 @@ def group_terms(rule: Rule, planned: int, size: int, quorum: int | None) -> tupl
     if quorum is None and rule.f is None:
         # Two groups withstand no more than one does, so then one is enough.
         needed = min(needed, max((planned - 1) // size if planned >= 3 * size else 1, rule.needs(0)))
-        f = rule._most(needed) or 0
+        f = max_tolerance(rule, needed)
     return f, needed
 
 

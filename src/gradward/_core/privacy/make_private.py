@@ -13,9 +13,9 @@ from gradward._base.errors import ConfigError, unknown
 from gradward._base.options import whole_number
 from gradward._core.guard.outputs import PathLike, check_path
 from gradward._core.privacy import registry, renyi
-from gradward._core.privacy.account import Account, Terms
+from gradward._core.privacy.account import PrivacyAccount, PrivacyParameters
 from gradward._core.privacy.ledger import LEAST_NOISE, MOST_NOISE, MOST_STEPS, Ledger, Run
-from gradward._core.privacy.loader import Draws, PrivateLoader
+from gradward._core.privacy.loader import PoissonSampler, PrivateLoader
 
 Reduction = Literal["mean", "sum"]
 
@@ -55,7 +55,7 @@ def make_private(
     another's loss, if `loss_reduction` is wrong, if the ledger is lost, or if the script sends anything else
     that it has computed from the samples. A sample that several workers hold spends on each.
     """
-    need_opacus()
+    require_opacus()
     from gradward._core.privacy import preflight
     from gradward._core.privacy.mechanism import Mechanism
 
@@ -66,9 +66,9 @@ def make_private(
         raise ConfigError("\n- ".join(["Cannot make this model private:"] * (len(found) > 1) + found))
     if loss_reduction not in get_args(Reduction):
         raise unknown("loss_reduction", loss_reduction, get_args(Reduction))
-    draws = Draws(loader)
-    terms = check_terms(epsilon, delta, steps, noise_multiplier, clip, draws.rate, draws.batch)
-    account = Account(terms, steps, None if ledger is None else Ledger(check_path("ledger", ledger)))
+    draws = PoissonSampler(loader)
+    terms = check_parameters(epsilon, delta, steps, noise_multiplier, clip, draws.rate, draws.batch)
+    account = PrivacyAccount(terms, steps, None if ledger is None else Ledger(check_path("ledger", ledger)))
     mechanism = Mechanism(module, account, loss_reduction == "mean")
     registry.register(mechanism.parameters.values(), account)
     optimizer.register_step_pre_hook(preflight.need_no_scaler)
@@ -76,7 +76,7 @@ def make_private(
     return PrivateLoader(loader, draws, mechanism)
 
 
-def need_opacus() -> None:
+def require_opacus() -> None:
     # Its import calls logging.basicConfig(), which does nothing while the root logger has a handler.
     logging.root.addHandler(placeholder := logging.NullHandler())
     try:
@@ -89,9 +89,9 @@ def need_opacus() -> None:
         logging.root.removeHandler(placeholder)
 
 
-def check_terms(
+def check_parameters(
     epsilon: Any, delta: Any, steps: Any, noise: Any, clip: Any, rate: float, batch: int
-) -> Terms:
+) -> PrivacyParameters:
     epsilon, delta = _within("epsilon", epsilon, 0.01, 1000), _within("delta", delta, 1e-30, 0.1)
     clip = _within("clip", clip, 1e-9, 1e9)
     if (steps is None) == (noise is None):
@@ -105,7 +105,7 @@ def check_terms(
             f"With noise_multiplier={noise:g}, one step alone spends epsilon {first:.3g}, and the budget is "
             f"{epsilon:g}. Raise either, or give steps instead."
         )
-    return Terms(epsilon, delta, noise, clip, rate, batch)
+    return PrivacyParameters(epsilon, delta, noise, clip, rate, batch)
 
 
 def _within(name: str, value: Any, least: float, most: float) -> float:

@@ -11,8 +11,8 @@ from dataclasses import replace
 import torch
 from torch.optim import SGD, Optimizer
 
-from gradward._core.replay.gaps import length
-from gradward._core.replay.replayer import Job, Replayer
+from gradward._core.replay.differences import gradient_norm
+from gradward._core.replay.replayer import Replayer, ReplayRequest
 
 _MARGIN = 4
 _LAST_BIT = 2.0**-23  # Of float32, in which 16-bit values are summed too.
@@ -37,7 +37,7 @@ class WeightCheck:
         self._scales = scales
 
     def count(
-        self, job: Job, sent: Sequence[torch.Tensor], replay: Sequence[torch.Tensor], gap: float
+        self, job: ReplayRequest, sent: Sequence[torch.Tensor], replay: Sequence[torch.Tensor], gap: float
     ) -> list[int]:
         """For each parameter, how many of its values differ by more than rounding explains at that weight.
 
@@ -63,10 +63,10 @@ class WeightCheck:
         return [int(unexplained[at].sum()) if at in unexplained else 0 for at in range(len(replay))]
 
     def _beyond_tolerance(
-        self, job: Job, sent: Sequence[torch.Tensor], replay: Sequence[torch.Tensor]
+        self, job: ReplayRequest, sent: Sequence[torch.Tensor], replay: Sequence[torch.Tensor]
     ) -> dict[int, torch.Tensor]:
         """By parameter, where the change is large beside that weight's own gradients, now and so far."""
-        typical = length(replay) / math.sqrt(sum(part.numel() for part in replay))
+        typical = gradient_norm(replay) / math.sqrt(sum(part.numel() for part in replay))
         proportional, found = self._stepped_in_proportion(), {}
         for at, weight in enumerate(self._replayer.parameters):
             if id(weight) in proportional:
@@ -77,7 +77,7 @@ class WeightCheck:
                 found[at] = doubted
         return found
 
-    def _variants(self, job: Job, size: float) -> Iterator[tuple[list[torch.Tensor] | None, bool]]:
+    def _variants(self, job: ReplayRequest, size: float) -> Iterator[tuple[list[torch.Tensor] | None, bool]]:
         """What an honest worker might have computed instead, and whether that is only by the last bits.
 
         The larger nudges exceed what any arithmetic within the tolerance does, so they flip the same ReLUs.
@@ -87,7 +87,7 @@ class WeightCheck:
             yield self._replayer.nudged(job, turn), True
             for scale in self._scales if turn == 1 else ():
                 parts = self._replayer.gradient(replace(job, scale=scale))
-                if parts is not None and math.isfinite(length(parts)):
+                if parts is not None and math.isfinite(gradient_norm(parts)):
                     yield [_wide(part) * (job.scale / scale) for part in parts], True
 
     def _stepped_in_proportion(self) -> set[int]:

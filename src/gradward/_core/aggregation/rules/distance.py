@@ -4,10 +4,9 @@ import numpy as np
 import torch
 
 from gradward._base.errors import QuorumError
-from gradward._core.aggregation.kernels.block import Floats, Indices
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.coordinate import middle
-from gradward._core.aggregation.turn import Turn
+from gradward._core.aggregation.rows import Rows, RuleContext
+from gradward._core.aggregation.rules.coordinate import median_window
+from gradward._core.arrays import Floats, Indices, lower_median
 
 
 def squared_distances(rows: Rows) -> Floats:
@@ -25,54 +24,54 @@ def nearest_first(distances: Floats) -> Indices:
     return central[np.argsort(distances[:, central], kind="stable")]
 
 
-def krum(rows: Rows, turn: Turn) -> torch.Tensor:
+def krum(rows: Rows, context: RuleContext) -> torch.Tensor:
     """The row with the least sum of squared distances to its n - f - 2 nearest others. Needs n >= 2f + 3.
 
     It throws away the other rows' work, and identical bad rows vouch for each other.
     """
-    return multi_krum(rows, turn, m=1)
+    return multi_krum(rows, context, m=1)
 
 
-def multi_krum(rows: Rows, turn: Turn, m: int | None = None) -> torch.Tensor:
+def multi_krum(rows: Rows, context: RuleContext, m: int | None = None) -> torch.Tensor:
     """The mean of the m rows that Krum scores best, n - f by default. Needs n >= 2f + 3.
 
     Rows just inside the honest spread (`min_sum`) are chosen ahead of honest ones.
     """
     ordered = np.sort(squared_distances(rows))[:, 1:]
-    return rows.average_of(_best(ordered, rows.n - turn.f - 2, min(m or rows.n, rows.n - turn.f)))
+    return rows.average_of(_best(ordered, rows.n - context.f - 2, min(m or rows.n, rows.n - context.f)))
 
 
-def bulyan(rows: Rows, turn: Turn) -> torch.Tensor:
+def bulyan(rows: Rows, context: RuleContext) -> torch.Tensor:
     """Pick n - 2f rows by repeated Krum, then average the n - 4f values nearest each column's median.
 
     Needs n >= 4f + 3. Choosing costs n cubed. `alie` biases it.
     """
-    if not turn.f:
+    if not context.f:
         return rows.average(np.ones(rows.n))
     distances = squared_distances(rows)
     np.fill_diagonal(distances, -1)
     others = np.argsort(distances)[:, 1:]
     ordered = np.take_along_axis(distances, others, axis=1)
     left, picked = np.arange(rows.n), []
-    for _ in range(rows.n - 2 * turn.f):
-        best = _best(ordered, max(1, len(left) - turn.f - 2), 1)[0]
+    for _ in range(rows.n - 2 * context.f):
+        best = _best(ordered, max(1, len(left) - context.f - 2), 1)[0]
         picked.append(left[best])
         stays = others != left[best]
         stays[best] = False
         left = np.delete(left, best)
         others, ordered = others[stays].reshape(len(left), -1), ordered[stays].reshape(len(left), -1)
-    return rows.select(np.sort(picked)).window(middle(len(picked), nearest=rows.n - 4 * turn.f))
+    return rows.select(np.sort(picked)).window(median_window(len(picked), nearest=rows.n - 4 * context.f))
 
 
-def monna(rows: Rows, turn: Turn, own: int = 0) -> torch.Tensor:
+def monna(rows: Rows, context: RuleContext, own: int = 0) -> torch.Tensor:
     """The mean of the n - f rows nearest that of worker `own`. Needs n > 2f, and that worker honest."""
-    mine = np.flatnonzero(turn.senders == own)
+    mine = np.flatnonzero(context.senders == own)
     if not len(mine):
         raise QuorumError(
             f"Rule monna trusts the row at position {own}, and that row is missing or was dropped. "
             "Set own= to the position of a worker that you trust."
         )
-    return rows.average_of(nearest_first(squared_distances(rows))[mine[0], : rows.n - turn.f])
+    return rows.average_of(nearest_first(squared_distances(rows))[mine[0], : rows.n - context.f])
 
 
 def _best(ordered: Floats, neighbours: int, count: int) -> Indices:
@@ -87,3 +86,22 @@ def _best(ordered: Floats, neighbours: int, count: int) -> Indices:
         return close
     best: Indices = close[np.lexsort((*ordered[close, neighbours:].T[::-1], scores[close]))[:count]]
     return best
+
+
+FAR_RATIO = 9.0  # In squared distance, so three times as far as is typical.
+
+
+def auto(rows: Rows, context: RuleContext) -> torch.Tensor:
+    """The mean of the rows that are at most three times as far from a majority as the median row is.
+
+    Needs an honest majority. Whatever stays inside that distance gets in: only a `Guard`, which
+    remembers, catches that.
+    """
+    reaches = majority_distance(squared_distances(rows))
+    return rows.average(reaches <= FAR_RATIO * lower_median(reaches))
+
+
+def majority_distance(distances: Floats) -> Floats:
+    """How far each row must go to take in a majority of the columns, its own included."""
+    half = distances.shape[1] // 2
+    return np.partition(distances, half)[:, half]

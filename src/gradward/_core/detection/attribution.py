@@ -6,8 +6,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Block, Flags, Floats
+from gradward._core.aggregation.kernels.block import Block
 from gradward._core.aggregation.rows import Rows
+from gradward._core.arrays import Flags, Floats
 
 _SHOWN = 3
 _RANGES = 16
@@ -19,14 +20,16 @@ def column_ranges(width: int) -> dict[str, int]:
     return {f"columns {a} to {b - 1}": int(b - a) for a, b in pairwise(edges)}
 
 
-def not_finite(rows: Rows, worker: int, parameters: Mapping[str, int]) -> tuple[int, tuple[str, ...]]:
+def non_finite_parameters(
+    rows: Rows, worker: int, parameters: Mapping[str, int]
+) -> tuple[int, tuple[str, ...]]:
     """How many values of the worker's row are not finite, and the parameters with the most."""
     row = _row(rows, worker)
     counts = _by_parameter(row, parameters, lambda block, _: (~block.picked().isfinite()).sum(1))[:, 0]
     return int(counts.sum()), _worst(parameters, counts)
 
 
-def most_changed(
+def most_changed_parameters(
     rows: Rows, worker: int, parameters: Mapping[str, int], centre: torch.Tensor
 ) -> tuple[str, ...]:
     """The parameters where the worker's row is furthest from `centre`, for their number of values."""
@@ -38,7 +41,7 @@ def most_changed(
     return _worst(parameters, sums / np.maximum(list(parameters.values()), 1))
 
 
-def touched(rows: Rows, parameters: Mapping[str, int]) -> Flags:
+def used_parameters(rows: Rows, parameters: Mapping[str, int]) -> Flags:
     """For each parameter and row, whether any of its values is not zero."""
     lengths = _by_parameter(rows, parameters, lambda block, _: rows.kernels.measure(block, "norms"), False)
     return lengths > 0

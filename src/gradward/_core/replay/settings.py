@@ -11,20 +11,20 @@ import torch
 from gradward._base.errors import ConfigError
 
 # (model, worker, step) -> the loss, or the losses of the micro-batches.
-Rebuild = Callable[[Any, Any, int], torch.Tensor | Iterable[torch.Tensor]]
+ReplayFunction = Callable[[Any, Any, int], torch.Tensor | Iterable[torch.Tensor]]
 
 _SHARE, _MOST_TOLERANCE = 0.1, 0.5
 _FINE, _COARSE = 1e-3, 1e-2
 
 
 @dataclass(frozen=True)
-class ReplayTerms:
-    rebuild: Rebuild
+class ReplaySettings:
+    rebuild: ReplayFunction
     share: float
     tolerance: float | None  # None leaves it to the device and the precision.
 
 
-def check_replay(rebuild: Any, share: Any, tolerance: Any) -> ReplayTerms | None:
+def check_replay(rebuild: Any, share: Any, tolerance: Any) -> ReplaySettings | None:
     if rebuild is None:
         if share is not None or tolerance is not None:
             raise ConfigError(
@@ -37,7 +37,9 @@ def check_replay(rebuild: Any, share: Any, tolerance: Any) -> ReplayTerms | None
             "replay must be a function of (model, worker, step) that returns that worker's loss at that "
             f"step, not {rebuild!r:.80}."
         )
-    return ReplayTerms(rebuild, check_share(_SHARE if share is None else share), check_tolerance(tolerance))
+    return ReplaySettings(
+        rebuild, check_share(_SHARE if share is None else share), check_tolerance(tolerance)
+    )
 
 
 def check_share(share: Any, name: str = "replay_share") -> float:
@@ -55,7 +57,7 @@ def check_tolerance(tolerance: Any) -> float | None:
     return None if tolerance is None else float(tolerance)
 
 
-def usual_tolerance(parameters: Iterable[torch.Tensor]) -> float:
+def default_tolerance(parameters: Iterable[torch.Tensor]) -> float:
     """Accelerators add in no fixed order, and often in 16 bits or TF32 whatever the weights are."""
     return _FINE if all(each.is_cpu and each.element_size() >= 4 for each in parameters) else _COARSE
 
