@@ -23,7 +23,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from gradward._base.signing import Signer, write_pair
-from gradward._data.provenance import envelope, manifest, signing
+from gradward._data.provenance.envelope import seal
+from gradward._data.provenance.manifest import statement
+from gradward._data.provenance.signing import sign_path
 from gradward.data import CheckedDataset, ImageSpec, LabelSpec, SignedFolder, TensorSpec
 
 GRADWARD = Path(sys.executable).with_name("gradward")
@@ -102,7 +104,7 @@ def measure_loading(folder: Path) -> None:
             (path := root / str(n % 2) / f"{n}.jpg").parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(photos[n % 2][y : y + height, x : x + width]).save(path, quality=90)
             samples.append((str(path), n % 2))
-        signing.sign(root, folder / "key", folder / "m")
+        sign_path(root, folder / "key", folder / "m")
         signed = SignedFolder(root, folder / "m", folder / "key.pub")
         for transform in (None, to_tensor):
             after = transform and (TensorSpec(shape=(3, None, None), low=0, high=1), None)
@@ -137,9 +139,9 @@ def name_of(n: int) -> str:
 
 def write_manifest(folder: Path, count: int) -> None:
     """The first 1,000 of its files exist."""
-    few = signing.sign(folder / "many", folder / "key", folder / "m").manifest
+    few = sign_path(folder / "many", folder / "key", folder / "m").manifest
     files = dict.fromkeys(map(name_of, range(count)), few.files[name_of(0)])
-    sealed = envelope.seal(manifest.statement(few.origin, files), Signer.load(folder / "key"))
+    sealed = seal(statement(few.origin, files), Signer.load(folder / "key"))
     (folder / "m").write_bytes(sealed)
 
 

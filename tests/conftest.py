@@ -26,6 +26,7 @@ LONGEST = (
     "tests/evidence/",
     "tests/data/screening/",
     "tests/data/scanner/",
+    "tests/data/readers/",
 )
 
 

@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradward._data.intake.checked import CheckedDataset
+    from gradward._data.intake.checked_dataset import CheckedDataset
     from gradward._data.intake.sampler import KeyedSampler
-    from gradward._data.intake.signed import SignedFolder
+    from gradward._data.intake.signed_folder import SignedFolder
     from gradward._data.intake.specs import ImageSpec, LabelSpec, TensorSpec, TextSpec
     from gradward._data.scanner import scan
 
@@ -23,9 +23,9 @@ __all__ = [
 
 # The wrapper needs torch and the scan needs scikit-learn. Each takes seconds to import.
 _HOMES = {
-    "CheckedDataset": "_data.intake.checked",
+    "CheckedDataset": "_data.intake.checked_dataset",
     "KeyedSampler": "_data.intake.sampler",
-    "SignedFolder": "_data.intake.signed",
+    "SignedFolder": "_data.intake.signed_folder",
     "scan": "_data.scanner",
     **dict.fromkeys(("ImageSpec", "LabelSpec", "TensorSpec", "TextSpec"), "_data.intake.specs"),
 }

@@ -53,10 +53,11 @@ def sign(
 
     Exits with 1, and writes nothing, if anything in DIR cannot be hashed.
     """
-    from gradward._data.provenance import signing, words
+    from gradward._data.provenance.signing import sign_path
+    from gradward._data.provenance.verification import describe_manifest, list_problems
 
     with _rejection_fails(as_json), _progress() as progress:
-        result = signing.sign(
+        result = sign_path(
             path,
             key,
             out,
@@ -73,13 +74,13 @@ def sign(
             print_json({"ok": False, "status": "problems", "problems": _problems(result.problems)})
         else:
             headline = "FAILED. Nothing was signed. Mend these, or leave them out with --ignore."
-            print_lines([headline, *words.troubles(result.problems)])
+            print_lines([headline, *list_problems(result.problems)])
         raise typer.Exit(FAILED)
     if as_json:
         print_json({"ok": True, "status": "signed", "manifest": manifest.document(), "problems": []})
     else:
         headline = f"Signed {plural(len(manifest.files), 'file')}, {plural(result.size, 'byte')}."
-        print_lines([headline, *words.described(manifest)])
+        print_lines([headline, *describe_manifest(manifest)])
 
 
 @data.command()
@@ -98,10 +99,16 @@ def verify(
 
     Exits with 1 if either fails, and names each file that was added, removed, moved or changed.
     """
-    from gradward._data.provenance import verification, words
+    from gradward._data.provenance.verification import (
+        count_changes,
+        describe_manifest,
+        list_changes,
+        list_problems,
+        verify_path,
+    )
 
     with _rejection_fails(as_json), _progress() as progress:
-        result = verification.verify(
+        result = verify_path(
             path, manifest, key, parents=parent or (), allow=allow_root or (), progress=progress
         )
     if as_json:
@@ -115,10 +122,10 @@ def verify(
         if result.ok:
             lines = [f"OK. The signature holds, and covers {plural(len(result.manifest.files), 'file')}."]
         else:
-            counts = words.counted(result.changes, len(result.problems))
+            counts = count_changes(result.changes, len(result.problems))
             lines = [f"FAILED. The signature holds, but the files differ from those signed: {counts}."]
-            lines += [*words.listed(result.changes), *words.troubles(result.problems), ""]
-        print_lines([*lines, *words.described(result.manifest), *result.notes])
+            lines += [*list_changes(result.changes), *list_problems(result.problems), ""]
+        print_lines([*lines, *describe_manifest(result.manifest), *result.notes])
     if not result.ok:
         raise typer.Exit(FAILED)
 
@@ -135,14 +142,19 @@ def diff(
     Exits with 1 if their files differ.
     """
     from gradward._base.signing import load_public
-    from gradward._data.provenance import words
-    from gradward._data.provenance.changes import compare, compare_origins
     from gradward._data.provenance.manifest import read_manifest
+    from gradward._data.provenance.verification import (
+        compare_files,
+        compare_origins,
+        count_changes,
+        describe_manifest,
+        list_changes,
+    )
 
     keys = [load_public(file) for file in key] if key else None
     with _rejection_fails(as_json):
         before, after = read_manifest(old, keys), read_manifest(new, keys)
-    changes, fields = compare(before.files, after.files), compare_origins(before.origin, after.origin)
+    changes, fields = compare_files(before.files, after.files), compare_origins(before.origin, after.origin)
     follows = after.origin.parent == before.digest
     if as_json:
         print_json(
@@ -151,10 +163,10 @@ def diff(
             | {"fields": fields, "is_parent": follows, "old": before.document(), "new": after.document()}
         )
     else:
-        lines = [f"The files differ: {words.counted(changes)}." if changes else "The files are the same."]
-        lines += words.listed(changes)
+        lines = [f"The files differ: {count_changes(changes)}." if changes else "The files are the same."]
+        lines += list_changes(changes)
         lines += [f"Also different: {', '.join(fields)}."] if fields else []
-        lines += ["", "OLD", *words.described(before), "NEW", *words.described(after), ""]
+        lines += ["", "OLD", *describe_manifest(before), "NEW", *describe_manifest(after), ""]
         lines.append(f"OLD is {'' if follows else 'not '}the parent of NEW.")
         lines += [] if keys else ["Without --key KEY.pub, anybody could have signed these."]
         print_lines(lines)

@@ -71,12 +71,12 @@ def scan(
     could not run.
     """
     from gradward._data import scanner as _scan
-    from gradward._data.intake.images import MAX_PIXELS
-    from gradward._data.scanner.findings import EXCLUDED, kinds_in, usual_kinds
+    from gradward._data.images import MAX_PIXELS
+    from gradward._data.scanner.findings import EXCLUDED_KINDS, default_kinds, parse_kinds
 
-    excluded = kinds_in(exclude or EXCLUDED)
-    failing = kinds_in(fail_on) if fail_on else ()
-    wanted = kinds_in([*(kinds or (*usual_kinds(label), *failing)), "corrupt"])
+    excluded = parse_kinds(exclude or EXCLUDED_KINDS)
+    failing = parse_kinds(fail_on) if fail_on else ()
+    wanted = parse_kinds([*(kinds or (*default_kinds(label), *failing)), "corrupt"])
     if unsought := [kind for kind in failing if kind not in wanted]:
         raise ConfigError(f"--fail-on has {', '.join(unsought)}, which --kinds leaves out. Add it there.")
     if out is not None:
@@ -108,9 +108,9 @@ def scan(
 
 
 def _check_out(out: Path, data: Path) -> None:
-    from gradward._data.scanner.result import FILES
+    from gradward._data.scanner.result import SCAN_FILES
 
-    check_out(out, *FILES)
+    check_out(out, *SCAN_FILES)
     if (
         data.is_dir()
         and out.resolve().parent == data.resolve()

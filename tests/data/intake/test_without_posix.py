@@ -23,8 +23,8 @@ vars(os).update(FLAGS)  # For filelock, which knows that this is not Windows.
 if __name__ == "__main__":
     root, key, manifest = Path("data"), Path("key"), Path("manifest.json")
     public = write_pair(key)[0]
-    signing.sign(root, key, manifest)
-    assert verification.verify(root, manifest, [public]).ok
+    signing.sign_path(root, key, manifest)
+    assert verification.verify_path(root, manifest, [public]).ok
     (root / "1").write_text("changed")
     signed = SignedFolder(root, manifest, public, decode=bytes.decode)
     dataset = CheckedDataset(signed, on_bad="quarantine", log="log")

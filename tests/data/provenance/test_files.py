@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gradward._data.provenance import hashing
-from gradward._data.provenance.changes import compare
+from gradward._data.provenance.verification import compare_files
 from tests.data.provenance.trees import Tree, put
 
 COMPOSED, DECOMPOSED = "caf\u00e9", "cafe\u0301"
@@ -111,6 +111,6 @@ def test_a_file_that_is_written_while_it_is_read_is_not_signed(tmp_path, monkeyp
 
 def test_copies_move_under_their_own_names_and_swaps_are_changes():
     old = {"a/1": "x", "a/2": "x", "a/3": "x", "p": "p", "q": "q"}
-    changes = compare(old, {"b/2": "x", "c/1": "x", "p": "q", "q": "p", "copy": "p"})
+    changes = compare_files(old, {"b/2": "x", "c/1": "x", "p": "q", "q": "p", "copy": "p"})
     assert changes.moved == [("a/1", "c/1"), ("a/2", "b/2")]
     assert (changes.removed, changes.added, changes.changed) == (["a/3"], ["copy"], ["p", "q"])

@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from gradward._base.signing import Signer, load_public
-from gradward._data.provenance.envelope import LARGEST, RejectedManifest, preamble, seal
+from gradward._data.provenance.envelope import MAX_BYTES, RejectedManifest, preamble, seal
 from gradward._data.provenance.manifest import Origin, Step, read_manifest, statement
 from tests.data.provenance.trees import Tree
 
@@ -128,7 +128,7 @@ def test_other_files_are_no_manifests(tree, text):
 
 
 def test_a_huge_file_and_a_pipe_are_refused_unread(tree):
-    os.truncate(tree.manifest, LARGEST + 1)
+    os.truncate(tree.manifest, MAX_BYTES + 1)
     assert "over the limit" in tree.verify(code=1)
     tree.manifest.unlink()
     os.mkfifo(tree.manifest)

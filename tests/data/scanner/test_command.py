@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gradward import _cli
-from gradward._data.intake.exclusions import read_exclusions
+from gradward._data.exclusions import read_exclusions
 from gradward._data.scanner import Backdoor, Finding, scan
 from gradward._data.scanner.findings import KINDS, to_exclude
 from gradward.data import CheckedDataset

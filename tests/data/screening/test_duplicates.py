@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 
+from gradward._data.screening.linalg import nearest_neighbours
 from gradward._data.screening.quality import find_faults
-from gradward._data.screening.quality.neighbours import nearest
 from gradward._data.screening.samples import Samples
 
 SENTENCE = "the harbour pilot guided a rusty tanker past nine quiet islands before dawn"
@@ -138,7 +138,7 @@ def test_thousands_of_copies_make_one_group():
 def test_the_trees_find_most_true_neighbours_and_none_twice():
     rng = np.random.default_rng(0)
     points = rng.standard_normal((4000, 6), np.float32)
-    found, distances = nearest(points, 5, rng)
+    found, distances = nearest_neighbours(points, 5, rng)
     exact = np.sort(np.linalg.norm(points[:100, None] - points, axis=2), axis=1)[:, 1:6]
     assert np.isclose(distances[:100], exact).mean() > 0.95
     assert all(len({index, *row}) == 6 for index, row in enumerate(found))

@@ -3,7 +3,7 @@ import pytest
 from sklearn.datasets import load_digits
 from sklearn.metrics import average_precision_score
 
-from gradward._data.screening.quality import find_faults, opinions, words
+from gradward._data.screening.quality import classifiers, descriptors, find_faults
 from gradward._data.screening.samples import Samples
 
 
@@ -113,13 +113,13 @@ def test_no_classifier_sees_the_label_that_it_judges():
     """With far more columns than samples, any leak would let random labels be predicted."""
     rng = np.random.default_rng(0)
     points, labels = rng.standard_normal((150, 400), np.float32), np.arange(150) % 2
-    terms = words.terms([" ".join(map(str, rng.integers(2000, size=40))) for _ in labels])
+    terms = descriptors.tfidf_terms([" ".join(map(str, rng.integers(2000, size=40))) for _ in labels])
     classes = np.tile([0, 1], (150, 1))
     for scores in (
-        opinions.by_kernel(points, labels, rng),
-        next(opinions.by_class_means(points, labels, labels >= 0)),
-        opinions.by_neighbours(points, labels, classes, rng),
-        opinions.by_term_counts(terms, labels, classes),
-        opinions.by_term_weights(terms, labels, rng),
+        classifiers.kernel_ridge_scores(points, labels, rng),
+        next(classifiers.lda_scores(points, labels, labels >= 0)),
+        classifiers.knn_scores(points, labels, classes, rng),
+        classifiers.naive_bayes_scores(terms, labels, classes),
+        classifiers.term_ridge_scores(terms, labels, rng),
     ):
         assert np.mean(scores.argmax(axis=1) == labels) < 0.65

@@ -3,7 +3,7 @@ import pytest
 from sklearn.datasets import load_digits, load_wine
 
 from gradward._data.screening.quality import find_faults
-from gradward._data.screening.quality.fences import reach
+from gradward._data.screening.quality.outliers import tail_score
 from gradward._data.screening.samples import Samples
 
 
@@ -85,5 +85,5 @@ def test_a_long_tail_moves_the_fence_and_a_distant_group_does_not():
     short, long = rng.normal(size=5000), rng.exponential(2, 5000)
     short[:200] += 12
     assert long.max() > 12
-    assert reach(long).max() < 1
-    assert np.array_equal(np.flatnonzero(reach(short) > 1), np.arange(200))
+    assert tail_score(long).max() < 1
+    assert np.array_equal(np.flatnonzero(tail_score(short) > 1), np.arange(200))

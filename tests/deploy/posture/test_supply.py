@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from gradward._base.signing import write_pair
-from gradward._data.provenance.signing import sign
+from gradward._data.provenance.signing import sign_path
 from tests.deploy.posture.projects import as_marked, checked, found, skipped, write
 
 ADVISORY = {
@@ -150,7 +150,7 @@ def test_without_pip_audit_it_names_the_extra(tmp_path, service, monkeypatch):
 def test_code_that_differs_from_its_manifest_fails_and_cannot_excuse_itself(tmp_path):
     code, manifest = write(tmp_path / "code", {"a.py": "x = 1", "b.py": "y = 1"}), tmp_path / "m.json"
     public, _ = write_pair(tmp_path / "key")
-    sign(code, tmp_path / "key", manifest)
+    sign_path(code, tmp_path / "key", manifest)
     assert checked(code)["manifest"] == "not checked"
     report = checked(code, manifest=manifest, key=public)
     assert (report["ok"], report["manifest"]) == (True, "verified")

@@ -1,4 +1,4 @@
-"""Deals samples to ranks in an order that only the key's holders can work out."""
+"""A distributed sampler whose order only the holders of a secret key can predict."""
 
 import hashlib
 import hmac
@@ -16,9 +16,9 @@ from gradward._base.errors import ConfigError
 from gradward._base.events import Verdict
 from gradward._base.text import printable
 
-_SHORTEST_KEY = 16
-_LONGEST_KEY = 64 << 10
-_MAKE_ONE = "Give the private file from `gradward keygen KEY`, or at least 16 random bytes."
+_MIN_KEY_BYTES = 16
+_MAX_KEY_BYTES = 64 << 10
+_KEY_HINT = "Give the private file from `gradward keygen KEY`, or at least 16 random bytes."
 
 
 class KeyedSampler(DistributedSampler[int]):
@@ -44,9 +44,9 @@ class KeyedSampler(DistributedSampler[int]):
             raise ConfigError(
                 "Anyone can predict an order that is not shuffled. Use DistributedSampler for it."
             )
-        samples: Any = dataset if isinstance(dataset, Sized) else range(_whole("dataset", dataset, 0))
+        samples: Any = dataset if isinstance(dataset, Sized) else range(_whole_number("dataset", dataset, 0))
         if num_replicas is not None:
-            num_replicas = _whole("num_replicas", num_replicas, 1)
+            num_replicas = _whole_number("num_replicas", num_replicas, 1)
         try:
             super().__init__(samples, num_replicas, rank, True, operator.index(seed), drop_last)
         except (RuntimeError, ValueError) as error:
@@ -55,7 +55,7 @@ class KeyedSampler(DistributedSampler[int]):
                 "`num_replicas` and `rank`."
             ) from None
         self._count = len(samples)
-        self._key = hmac.digest(_secret(key), b"gradward sampler v1", "sha256")
+        self._key = hmac.digest(_load_secret(key), b"gradward sampler v1", "sha256")
         self._resumed: tuple[int, int] | None = None
 
     @property
@@ -100,7 +100,7 @@ class KeyedSampler(DistributedSampler[int]):
             rank, step = worker.worker, range(worker.since, worker.step + 1) if step is None else step
         if step is None:
             raise ConfigError("Say which step, or give a verdict in place of the rank.")
-        if isinstance(rank, str) or _whole("worker", rank, 0) >= self.num_replicas:
+        if isinstance(rank, str) or _whole_number("worker", rank, 0) >= self.num_replicas:
             raise ConfigError(f"Worker {rank!r} is no rank from 0 to {self.num_replicas - 1}. Give its rank.")
         steps = step if isinstance(step, range) else [step]
         places = (self._locate(each, batch_size, accumulate, drop_last) for each in steps)
@@ -112,12 +112,12 @@ class KeyedSampler(DistributedSampler[int]):
         return found
 
     def _locate(self, step: int, batch_size: int, accumulate: int, drop_last: bool) -> tuple[int, slice]:
-        batch_size = _whole("batch_size", batch_size, 1)
-        stride = batch_size * _whole("accumulate", accumulate, 1)
+        batch_size = _whole_number("batch_size", batch_size, 1)
+        stride = batch_size * _whole_number("accumulate", accumulate, 1)
         used = self.num_samples - (self.num_samples % batch_size if drop_last else 0)
         if used <= 0:
             raise ConfigError(f"A rank's {self.num_samples} samples make no batch of {batch_size}.")
-        epoch, within = divmod(_whole("step", step, 0), -(-used // stride))
+        epoch, within = divmod(_whole_number("step", step, 0), -(-used // stride))
         return epoch, slice(within * stride, min((within + 1) * stride, used))
 
     def _share(self, rank: int, epoch: int) -> np.ndarray:
@@ -127,31 +127,31 @@ class KeyedSampler(DistributedSampler[int]):
         return np.resize(np.argsort(draws, kind="stable"), self.total_size)[rank :: self.num_replicas]
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def _whole_number(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ConfigError(f"`{name}` must be a whole number from {least} up, not {value!r}.")
     return int(value)
 
 
-def _secret(key: Any) -> bytes:
+def _load_secret(key: Any) -> bytes:
     """No message repeats `key`, which may be the secret itself."""
     if isinstance(key, str | os.PathLike):
         if not os.path.isfile(path := Path(key).expanduser()):
-            raise ConfigError(f"`key` is text, which names a file, and there is no such file. {_MAKE_ONE}")
+            raise ConfigError(f"`key` is text, which names a file, and there is no such file. {_KEY_HINT}")
         try:
             with path.open("rb") as file:
-                key = file.read(_LONGEST_KEY + 1)
+                key = file.read(_MAX_KEY_BYTES + 1)
         except OSError as error:
             raise ConfigError(f"Cannot read the key file {printable(path)}: {error.strerror}.") from None
     if not isinstance(key, bytes | bytearray):
-        raise ConfigError(f"`key` cannot be of type {type(key).__name__}. {_MAKE_ONE}")
+        raise ConfigError(f"`key` cannot be of type {type(key).__name__}. {_KEY_HINT}")
     if (b"PUBLIC KEY-----" in key and b"PRIVATE KEY-----" not in key) or key.startswith(b"ssh-"):
-        raise ConfigError(f"`key` is a public key, which is no secret. {_MAKE_ONE}")
+        raise ConfigError(f"`key` is a public key, which is no secret. {_KEY_HINT}")
     # An editor's line ends must not give one machine another order.
     text = b"".join(key.removeprefix(b"\xef\xbb\xbf").split())
     secret = text if text.isascii() and text.decode().isprintable() else key
-    if not _SHORTEST_KEY <= len(secret) <= _LONGEST_KEY:
+    if not _MIN_KEY_BYTES <= len(secret) <= _MAX_KEY_BYTES:
         raise ConfigError(
-            f"`key` must have from {_SHORTEST_KEY} bytes to {_LONGEST_KEY >> 10} KiB. {_MAKE_ONE}"
+            f"`key` must have from {_MIN_KEY_BYTES} bytes to {_MAX_KEY_BYTES >> 10} KiB. {_KEY_HINT}"
         )
     return bytes(secret)

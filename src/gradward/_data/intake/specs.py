@@ -1,7 +1,8 @@
-"""What one part of a sample should be like. Each spec's `fault` says what is wrong, or returns None."""
+"""Specs that say what a sample should be like, and the check of a whole sample against them."""
 
+import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,12 @@ import torch
 from PIL import Image
 
 from gradward._base.errors import ConfigError
-from gradward._data.intake.characters import odd_character
+from gradward._data.characters import hidden_character
 
 _Sizes = Sequence[int | None]
+
+_SEQUENCES = (tuple, list)
+_ALWAYS_FINE = {int, str}
 
 
 class Spec:
@@ -50,7 +54,7 @@ class TensorSpec(Spec):
         if self.shape is not None and not _fits(value.shape, self.shape):
             return f"has shape {tuple(value.shape)}, not {tuple(self.shape)}"
         if self.low is None and self.high is None:
-            return not_finite(value)
+            return _not_finite(value)
         if not (extremes := _extremes(value)):
             return None
         least, most = extremes
@@ -88,7 +92,7 @@ class ImageSpec(Spec):
         if min(value.size) < self.min_side:
             return f"has size {value.size}, with a side under {self.min_side}"
         value.load()
-        return not_finite(np.asarray(value)) if value.mode == "F" else None
+        return _not_finite(np.asarray(value)) if value.mode == "F" else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,19 +119,19 @@ class TextSpec(Spec):
             return f"has {len(value):,} characters, under the least allowed, {self.min_length:,}"
         if self.max_length is not None and len(value) > self.max_length:
             return f"has {len(value):,} characters, over the most allowed, {self.max_length:,}"
-        return odd_character(value, self.allow)
+        return hidden_character(value, self.allow)
 
 
 class LabelSpec(Spec):
     """An integer from 0 to `classes` - 1, or one of a collection of integers or names."""
 
     def __init__(self, classes: int | Collection[int | str]) -> None:
-        given = _plain(classes)
+        given = _to_python(classes)
         self._allowed: Collection[int | str] = ()
         if type(given) is int:
             self._allowed = range(given)
         elif isinstance(given, Collection) and not isinstance(given, str | bytes):
-            self._allowed = frozenset(map(_plain, given))
+            self._allowed = frozenset(map(_to_python, given))
         if not self._allowed:
             raise ConfigError(
                 f"`classes` is the number of classes, or the labels themselves, not {classes!r}."
@@ -140,7 +144,7 @@ class LabelSpec(Spec):
             if math.prod(value.shape) != 1:
                 return f"has shape {tuple(value.shape)}, and is not one label"
             value = value.item()
-        if isinstance(value := _plain(value), bool) or not isinstance(value, int | str):
+        if isinstance(value := _to_python(value), bool) or not isinstance(value, int | str):
             return f"is {_type_of(value)}, not an integer or a name"
         if value in self._allowed:
             return None
@@ -150,7 +154,7 @@ class LabelSpec(Spec):
 _NOT_FINITE = "holds a NaN or an infinity"
 
 
-def not_finite(value: torch.Tensor | np.ndarray) -> str | None:
+def _not_finite(value: torch.Tensor | np.ndarray) -> str | None:
     if isinstance(value, np.ndarray):
         return _NOT_FINITE if value.dtype.kind in "fc" and not np.isfinite(value).all() else None
     if not (value.is_floating_point() or value.is_complex()):
@@ -211,9 +215,70 @@ def _check_sizes(name: str, sizes: Any) -> None:
         raise ConfigError(f"`{name}` is a tuple of lengths, with None for any length, not {sizes!r}.")
 
 
-def _plain(value: Any) -> Any:
+def _to_python(value: Any) -> Any:
     return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
 
 
 def _type_of(value: Any) -> str:
     return "None" if value is None else f"of type {type(value).__name__}"
+
+
+def check_expectation(name: str, expect: Any) -> None:
+    if isinstance(expect, Mapping | tuple | list):
+        for part in expect.values() if isinstance(expect, Mapping) else expect:
+            check_expectation(name, part)
+    elif isinstance(expect, type) and issubclass(expect, Spec):
+        raise ConfigError(f"`{name}` holds the class {expect.__name__}. Call it: {expect.__name__}(...).")
+    elif not (expect is None or isinstance(expect, Spec) or callable(expect)):
+        raise ConfigError(
+            f"`{name}` holds {expect!r:.60}. Give a spec such as TensorSpec(), a type, a function or None, "
+            "or a tuple or a dict of those."
+        )
+
+
+def find_fault(value: Any, expect: Any) -> str | None:
+    """The first thing that is wrong, worded to follow "sample". A part with no spec must still be finite."""
+    if expect is None:
+        return _fault_without_spec(value)
+    if isinstance(expect, Spec):
+        fault = expect._fault(value)
+        return fault and f" {fault}"
+    if isinstance(expect, _SEQUENCES):
+        if not isinstance(value, _SEQUENCES):
+            return f" is of type {type(value).__name__}, not a tuple or a list"
+        if len(value) != len(expect):
+            return f" has {len(value)} parts, not {len(expect)}"
+        return _first_fault(zip(itertools.count(), value, expect))
+    if isinstance(expect, Mapping):
+        if not isinstance(value, Mapping):
+            return f" is of type {type(value).__name__}, not a dict"
+        if missing := [key for key in expect if key not in value]:
+            return f" has no {missing[0]!r}"
+        return _first_fault((key, part, expect.get(key)) for key, part in value.items())
+    if isinstance(expect, type):
+        if not isinstance(value, expect):
+            return f" is of type {type(value).__name__}, not {expect.__name__}"
+    elif (verdict := expect(value)) is not None and not verdict:
+        return f" fails {getattr(expect, '__name__', 'its check')}"
+    return _fault_without_spec(value)
+
+
+def _first_fault(parts: Iterable[tuple[Any, Any, Any]]) -> str | None:
+    for key, part, expect in parts:
+        if (expect is not None or type(part) not in _ALWAYS_FINE) and (fault := find_fault(part, expect)):
+            return f"[{key!r}]{fault}"
+    return None
+
+
+def _fault_without_spec(value: Any) -> str | None:
+    if isinstance(value, _SEQUENCES):
+        return _first_fault(zip(itertools.count(), value, itertools.repeat(None)))
+    if isinstance(value, Image.Image):
+        value.load()  # Pillow opens lazily, and a damaged file would fail later, outside the quarantine.
+        return _fault_without_spec(np.asarray(value)) if value.mode == "F" else None
+    if isinstance(value, torch.Tensor | np.ndarray):
+        fault = _not_finite(value)
+        return fault and f" {fault}"
+    if isinstance(value, float | np.floating):
+        return None if math.isfinite(value) else f" is {value}"
+    return find_fault(value, {}) if isinstance(value, Mapping) else None

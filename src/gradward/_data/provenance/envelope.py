@@ -14,11 +14,11 @@ from gradward._base.signing import Signer, fingerprint, signed_by
 from gradward._base.text import printable
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
-LARGEST = 4 << 30
+MAX_BYTES = 4 << 30
 
-_MOST_SIGNATURES = 16
+_MAX_SIGNATURES = 16
 # The envelope is parsed before anything vouches for it, and JSON's values take 30 times their size in memory.
-_MOST_VALUES = 1000
+_MAX_VALUES = 1000
 _START = 64 << 10
 
 
@@ -31,7 +31,7 @@ class RejectedManifest(ArtefactError):
 
 
 @dataclass(frozen=True)
-class Opened:
+class VerifiedPayload:
     """`signer` is the trusted key that signed, if any was given. `digest` is the SHA-256 of the file."""
 
     payload: str
@@ -62,18 +62,22 @@ def looks_sealed(path: Path) -> bool:
         return PAYLOAD_TYPE.encode() in file.read(100)
 
 
-def unseal(path: Path, keys: Collection[str] | None) -> Opened:
+def unseal(path: Path, keys: Collection[str] | None) -> VerifiedPayload:
     """The payload, if one of `keys` signed it. With None, it need only fit the key that it names itself."""
     try:
-        envelope, digest = _parsed(path)
+        envelope, digest = _read_envelope(path)
         if envelope["payloadType"] != PAYLOAD_TYPE:
             raise ValueError("its payload is no in-toto statement")
-        payload = _decoded(envelope.pop("payload"))
-        signatures = [(each.get("keyid") or "", _decoded(each["sig"])) for each in envelope["signatures"]]
-        if not 0 < len(signatures) <= _MOST_SIGNATURES:
+        payload = _decode_base64(envelope.pop("payload"))
+        signatures = [
+            (each.get("keyid") or "", _decode_base64(each["sig"])) for each in envelope["signatures"]
+        ]
+        if not 0 < len(signatures) <= _MAX_SIGNATURES:
             raise ValueError(f"it has {len(signatures)} signatures")
-        signer = _signer(path, payload, [(str(hint), sig.hex().encode()) for hint, sig in signatures], keys)
-        return Opened(payload.decode(), signer, digest)
+        signer = _find_signer(
+            path, payload, [(str(hint), sig.hex().encode()) for hint, sig in signatures], keys
+        )
+        return VerifiedPayload(payload.decode(), signer, digest)
     except (ConfigError, RejectedManifest):
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -84,7 +88,7 @@ def unseal(path: Path, keys: Collection[str] | None) -> Opened:
         ) from None
 
 
-def _signer(
+def _find_signer(
     path: Path, payload: bytes, signatures: list[tuple[str, bytes]], keys: Collection[str] | None
 ) -> str | None:
     domain = preamble(PAYLOAD_TYPE, len(payload))
@@ -110,34 +114,34 @@ def _signer(
     )
 
 
-def _parsed(path: Path) -> tuple[Any, str]:
+def _read_envelope(path: Path) -> tuple[Any, str]:
     if not os.path.isfile(path):  # Opening a pipe would wait for ever.
         raise ConfigError(f"There is no manifest file {printable(path)}. Make one with `gradward data sign`.")
     try:
         with path.open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) > LARGEST:
-                raise ValueError(f"it is over the limit of {LARGEST >> 30} GiB")
+            if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_BYTES >> 30} GiB")
             if b'"payload' not in file.read(_START):
                 raise ValueError("it is not a DSSE envelope")
             file.seek(0)
             data = file.read(size)
     except OSError as error:
         raise ConfigError(f"Cannot read the manifest {printable(path)}: {error.strerror}.") from None
-    if data.count(b",") > _MOST_VALUES:
+    if data.count(b",") > _MAX_VALUES:
         raise ValueError("its envelope has too many fields")
     digest, text = hashlib.sha256(data).hexdigest(), data.decode("utf-8-sig")
     del data
-    return json.loads(text, object_pairs_hook=without_repeats), digest
+    return json.loads(text, object_pairs_hook=reject_duplicate_keys), digest
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Parsers disagree on which of two equal keys counts."""
     if len(found := dict(pairs)) != len(pairs):
         raise ValueError("it has a field twice")
     return found
 
 
-def _decoded(text: str) -> bytes:
+def _decode_base64(text: str) -> bytes:
     """DSSE allows both alphabets of base64."""
     if "-" in text or "_" in text:
         text = text.replace("-", "+").replace("_", "/")

@@ -1,7 +1,7 @@
 """SHA-256 of many files, on all cores.
 
 A small file costs mostly Python's time, so batches of those go to processes. A large one is hashed without
-the interpreter's lock, so those go to threads.
+the GIL, so those go to threads.
 """
 
 import hashlib
@@ -18,17 +18,17 @@ from dataclasses import dataclass, field
 from gradward._base.errors import GradwardError
 from gradward._base.files import NO_FOLLOW, NO_WAIT
 
-Progress = Callable[[int, int], None]  # Files done, and files in all.
+HashProgress = Callable[[int, int], None]  # Files done, and files in all.
 
 _BATCH = 2000
 _BLOCK = 256 << 10
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16
 # The walk saw a regular file, but a pipe or a link may have taken its place since.
 _FLAGS = os.O_RDONLY | NO_WAIT | NO_FOLLOW
 
 
 @dataclass
-class Hashed:
+class HashResult:
     """`digests` are in hex, in the order of the paths. One is empty if `failures` has its position."""
 
     digests: list[str] = field(default_factory=list)
@@ -36,8 +36,8 @@ class Hashed:
     size: int = 0
 
 
-def hash_files(paths: Iterable[str], progress: Progress | None = None) -> Hashed:
-    result, all_paths = Hashed(), list[str]()
+def hash_files(paths: Iterable[str], progress: HashProgress | None = None) -> HashResult:
+    result, all_paths = HashResult(), list[str]()
 
     def batches() -> Iterator[list[str]]:
         remaining = iter(paths)
@@ -46,7 +46,7 @@ def hash_files(paths: Iterable[str], progress: Progress | None = None) -> Hashed
             yield batch
 
     done, report = 0, progress or (lambda done, total: None)
-    for digests, size in _spread(batches()):
+    for digests, size in _hash_batches(batches()):
         result.digests += digests
         result.size += size
         report(done := done + len(digests) - digests.count(""), len(all_paths))
@@ -54,7 +54,7 @@ def hash_files(paths: Iterable[str], progress: Progress | None = None) -> Hashed
     stop = threading.Event()
     threads = ThreadPoolExecutor(_cores())
     try:
-        outcomes = threads.map(lambda at: _careful(all_paths[at], stop), left)
+        outcomes = threads.map(lambda at: _hash_file(all_paths[at], stop), left)
         for at, outcome in zip(left, outcomes, strict=True):
             if isinstance(outcome, str):
                 result.failures[at] = outcome
@@ -70,33 +70,33 @@ def hash_files(paths: Iterable[str], progress: Progress | None = None) -> Hashed
 
 def _cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(count or 1, _MOST_WORKERS)
+    return min(count or 1, _MAX_WORKERS)
 
 
-def _spread(batches: Iterator[list[str]]) -> Iterator[tuple[list[str], int]]:
+def _hash_batches(batches: Iterator[list[str]]) -> Iterator[tuple[list[str], int]]:
     first = list(itertools.islice(batches, 2))
     batches = itertools.chain(first, batches)
     if len(first) < 2 or _cores() == 1:
-        yield from map(_quick, batches)
+        yield from map(_hash_small_files, batches)
         return
     import multiprocessing
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
     try:
-        pool = ProcessPoolExecutor(_cores(), multiprocessing.get_context("fork"), _follow_parent)
+        pool = ProcessPoolExecutor(_cores(), multiprocessing.get_context("fork"), _exit_with_parent)
     # A container without /dev/shm has no semaphores, and Windows cannot fork.
     except (OSError, NotImplementedError, ValueError):
-        yield from map(_quick, batches)
+        yield from map(_hash_small_files, batches)
         return
     try:
-        yield from pool.map(_quick, batches)
+        yield from pool.map(_hash_small_files, batches)
     except BrokenProcessPool:
         raise GradwardError("A process that was hashing files was killed. Run the command again.") from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     """Leave Ctrl-C to the parent, and end when it does, however it does."""
     import multiprocessing
     import signal
@@ -110,8 +110,8 @@ def _follow_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _quick(paths: list[str]) -> tuple[list[str], int]:
-    """Five system calls a file. It leaves to `_careful` whatever is large, odd or being written."""
+def _hash_small_files(paths: list[str]) -> tuple[list[str], int]:
+    """Five system calls a file. It leaves to `_hash_file` whatever is large, odd or being written."""
     buffer = memoryview(bytearray(_BLOCK))
     digests, total = [], 0
     # File times come from a coarser clock, which lags by up to a tick.
@@ -135,7 +135,7 @@ def _quick(paths: list[str]) -> tuple[list[str], int]:
     return digests, total
 
 
-def _careful(path: str, stop: threading.Event) -> tuple[str, int] | str:
+def _hash_file(path: str, stop: threading.Event) -> tuple[str, int] | str:
     """The digest and the size, or why there are none."""
     try:
         with open(os.open(path, _FLAGS), "rb", buffering=0) as file:
@@ -147,12 +147,12 @@ def _careful(path: str, stop: threading.Event) -> tuple[str, int] | str:
             while size <= before.st_size and not stop.is_set() and (count := file.readinto(buffer)):
                 digest.update(buffer[:count])
                 size += count
-            if size != before.st_size or _stamp(before) != _stamp(os.stat(path)):
+            if size != before.st_size or _file_version(before) != _file_version(os.stat(path)):
                 return "It changed while it was read. Stop whatever writes to it."
             return digest.hexdigest(), size
     except OSError as error:
         return f"It cannot be read: {error.strerror}."
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
+def _file_version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -12,12 +12,12 @@ from urllib.parse import quote, unquote_to_bytes
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import printable
-from gradward._data.provenance.envelope import RejectedManifest, unseal, without_repeats
-from gradward._data.provenance.names import from_bytes, is_sound, to_bytes
+from gradward._data.paths import from_bytes, is_safe, to_bytes
+from gradward._data.provenance.envelope import RejectedManifest, reject_duplicate_keys, unseal
 
 STATEMENT = "https://in-toto.io/Statement/v1"
 FORMAT = 2  # It differs from 1 only in what the patterns in `ignore` mean.
-MOST_FILES = 20_000_000
+MAX_FILES = 20_000_000
 
 _PREDICATE = "urn:gradward:manifest:v"
 _DIGEST = re.compile("[0-9a-f]{64}")
@@ -88,7 +88,7 @@ def read_manifest(path: Path, keys: Collection[str] | None) -> Manifest:
     """Raises RejectedManifest unless one of `keys` signed it. The statement is parsed only after that."""
     opened = unseal(path, keys)
     try:
-        found = json.loads(opened.payload, object_pairs_hook=_collapsed)
+        found = json.loads(opened.payload, object_pairs_hook=_compact_object)
         kind = _typed(found["predicateType"], str)
         if found["_type"] != STATEMENT or not kind.startswith(_PREDICATE):
             raise ValueError("it is a statement of another kind")
@@ -97,7 +97,7 @@ def read_manifest(path: Path, keys: Collection[str] | None) -> Manifest:
                 f"{printable(path)} is a manifest of format {printable(version[:20])}, and "
                 f"this gradward reads formats up to {FORMAT}. Upgrade gradward."
             )
-        origin, files = _origin(found["predicate"]), _files(_typed(found["subject"], list))
+        origin, files = _parse_origin(found["predicate"]), _parse_subjects(_typed(found["subject"], list))
         if origin.kind == "file" and len(files) != 1:
             raise ValueError("it is for one file, but lists several")
     except ConfigError:
@@ -111,22 +111,22 @@ def read_manifest(path: Path, keys: Collection[str] | None) -> Manifest:
     return Manifest(origin, files, opened.digest, opened.signer, int(version))
 
 
-def _collapsed(pairs: list[tuple[str, Any]]) -> Any:
+def _compact_object(pairs: list[tuple[str, Any]]) -> Any:
     """Keeps the usual digest set and subject as tuples, in a fraction of the memory."""
     if len(pairs) == 1 and pairs[0][0] == "sha256":
         return pairs[0]
     if len(pairs) == 2 and pairs[0][0] == "name" and pairs[1][0] == "digest":
         return pairs[0][1], _sha256(pairs[1][1])
-    return without_repeats(pairs)
+    return reject_duplicate_keys(pairs)
 
 
 def _sha256(digests: Any) -> Any:
     return digests[1] if type(digests) is tuple else digests["sha256"]
 
 
-def _files(subjects: list[Any]) -> dict[str, str]:
-    if not 0 < len(subjects) <= MOST_FILES:
-        raise ValueError(f"it lists {len(subjects):,} files, and may list 1 to {MOST_FILES:,}")
+def _parse_subjects(subjects: list[Any]) -> dict[str, str]:
+    if not 0 < len(subjects) <= MAX_FILES:
+        raise ValueError(f"it lists {len(subjects):,} files, and may list 1 to {MAX_FILES:,}")
     files: dict[str, str] = {}
     for subject in subjects:
         if type(subject) is tuple:
@@ -134,7 +134,7 @@ def _files(subjects: list[Any]) -> dict[str, str]:
         else:
             name = subject["name"] if "name" in subject else _unquoted(subject["uri"].removeprefix("file:"))
             digest = _sha256(subject["digest"])
-        if type(name) is not str or not is_sound(name):
+        if type(name) is not str or not is_safe(name):
             raise ValueError(f"{name!r:.100} is not a plain path inside the folder")
         if name in files:
             raise ValueError(f"it lists {name} twice")
@@ -142,7 +142,7 @@ def _files(subjects: list[Any]) -> dict[str, str]:
     return files
 
 
-def _origin(fields: Any) -> Origin:
+def _parse_origin(fields: Any) -> Origin:
     origin = Origin(
         kind=fields["kind"],
         source=_typed(fields["source"], str),
@@ -155,7 +155,7 @@ def _origin(fields: Any) -> Origin:
     )
     if origin.kind not in ("file", "folder") or not 0 < origin.version < 2**53:
         raise ValueError("its kind or its version is out of range")
-    if not all(map(is_sound, origin.empty_folders)):
+    if not all(map(is_safe, origin.empty_folders)):
         raise ValueError("an empty folder's name is not a plain path inside the folder")
     return origin
 

@@ -11,18 +11,17 @@ from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.files import write_atomically
 from gradward._base.signing import Signer, load_public
 from gradward._base.text import printable
-from gradward._data.provenance import envelope
-from gradward._data.provenance.hashing import Progress
-from gradward._data.provenance.ignoring import as_in_gitignore
-from gradward._data.provenance.manifest import MOST_FILES, Manifest, Origin, Step, read_manifest, statement
-from gradward._data.provenance.names import canonical, to_bytes
-from gradward._data.provenance.snapshot import kind_of, name_within, take_snapshot
+from gradward._data.paths import canonical, to_bytes
+from gradward._data.provenance.envelope import MAX_BYTES, RejectedManifest, looks_sealed, seal
+from gradward._data.provenance.hashing import HashProgress
+from gradward._data.provenance.manifest import MAX_FILES, Manifest, Origin, Step, read_manifest, statement
+from gradward._data.provenance.snapshot import gitignore_matcher, kind_of, name_within, take_snapshot
 
 _NOT_CODE = (".git", "__pycache__")
 
 
 @dataclass(frozen=True)
-class Signed:
+class SignResult:
     """`manifest` is None, and nothing was written, if there are `problems`."""
 
     manifest: Manifest | None
@@ -30,7 +29,7 @@ class Signed:
     size: int
 
 
-def sign(
+def sign_path(
     path: Path,
     key: Path,
     out: Path,
@@ -41,8 +40,8 @@ def sign(
     parent_key: Path | None = None,
     ignore: Sequence[str] = (),
     allow: Sequence[Path] = (),
-    progress: Progress | None = None,
-) -> Signed:
+    progress: HashProgress | None = None,
+) -> SignResult:
     """All that can be refused is refused before the data is read, which may take hours."""
     kind, signer = kind_of(path), Signer.load(key)
     if name_within(key, path):
@@ -55,17 +54,19 @@ def sign(
         raise ConfigError("--parent-key checks the manifest that --parent names. Give both.")
     version, parent_digest = 1, None
     if parent:
-        version, parent_digest = _after(parent, load_public(parent_key) if parent_key else signer.public)
-    recorded, patterns = tuple(map(_step, steps)), tuple(map(canonical, ignore))
-    now = take_snapshot(path, as_in_gitignore(patterns), allow, progress)
+        version, parent_digest = _next_version(
+            parent, load_public(parent_key) if parent_key else signer.public
+        )
+    recorded, patterns = tuple(map(_hash_step, steps)), tuple(map(canonical, ignore))
+    now = take_snapshot(path, gitignore_matcher(patterns), allow, progress)
     if now.problems:
-        return Signed(None, now.problems, now.size)
+        return SignResult(None, now.problems, now.size)
     now.files.pop(name_within(out, path) or "", None)
-    if not 0 < len(now.files) <= MOST_FILES:
+    if not 0 < len(now.files) <= MAX_FILES:
         fix = "Sign its parts one by one." if now.files else "Is it the right one, and is it mounted?"
         raise ConfigError(
             f"{printable(path)} has {len(now.files):,} files to sign, and a manifest holds 1 to "
-            f"{MOST_FILES:,}. {fix}"
+            f"{MAX_FILES:,}. {fix}"
         )
     origin = Origin(
         kind=kind,
@@ -77,28 +78,26 @@ def sign(
         ignore=patterns,
         empty_folders=tuple(now.empty_folders),
     )
-    sealed = envelope.seal(statement(origin, now.files), signer)
-    if len(sealed) > envelope.LARGEST:
-        raise ConfigError(
-            f"The manifest would be over {envelope.LARGEST >> 30} GiB. Sign the folder in parts."
-        )
+    sealed = seal(statement(origin, now.files), signer)
+    if len(sealed) > MAX_BYTES:
+        raise ConfigError(f"The manifest would be over {MAX_BYTES >> 30} GiB. Sign the folder in parts.")
     try:
         write_atomically(Path(os.path.realpath(out)), sealed)
     except OSError as error:
         raise GradwardError(f"Cannot write {printable(out)}: {error.strerror}.") from None
-    return Signed(
+    return SignResult(
         Manifest(origin, now.files, hashlib.sha256(sealed).hexdigest(), signer.public), {}, now.size
     )
 
 
-def _after(parent: Path, key: str) -> tuple[int, str]:
+def _next_version(parent: Path, key: str) -> tuple[int, str]:
     try:
         earlier = read_manifest(parent, [key])
-    except envelope.RejectedManifest as error:
+    except RejectedManifest as error:
         if error.status != "wrong_key":
             raise
         hint = "If the key was replaced since, give the old public one as --parent-key."
-        raise envelope.RejectedManifest(f"{error} {hint}", error.status) from None
+        raise RejectedManifest(f"{error} {hint}", error.status) from None
     return earlier.origin.version + 1, earlier.digest
 
 
@@ -114,12 +113,12 @@ def _check_out(out: Path, path: Path, parent: Path | None) -> None:
 
 def _replaceable(out: Path) -> bool:
     try:
-        return out.is_file() and (out.stat().st_size == 0 or envelope.looks_sealed(out))
+        return out.is_file() and (out.stat().st_size == 0 or looks_sealed(out))
     except OSError:
         return False
 
 
-def _step(text: str) -> Step:
+def _hash_step(text: str) -> Step:
     """From `NAME=CODE`, or `CODE` alone."""
     name, _, code = ("", "", text) if os.path.exists(text) else text.rpartition("=")
     path = Path(os.path.expanduser(code))
@@ -128,7 +127,7 @@ def _step(text: str) -> Step:
             f"--step {printable(text)}: there is no file or folder {printable(code)!r}. Give the step's name "
             "and its code, as in --step resize=prepare.py."
         )
-    found = take_snapshot(path, as_in_gitignore(_NOT_CODE))
+    found = take_snapshot(path, gitignore_matcher(_NOT_CODE))
     if found.problems:
         file, cause = min(found.problems.items())
         raise ConfigError(f"--step {printable(text)}: cannot hash {printable(file)}. {cause}")

@@ -1,19 +1,72 @@
-"""Checks a folder or a file against its manifest."""
+"""Compares a manifest with the files on disk or with another manifest, and words the differences."""
 
-from collections.abc import Collection, Iterator, Sequence
+import posixpath
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from gradward._base.errors import ConfigError
-from gradward._base.signing import load_public
+from gradward._base.signing import fingerprint, load_public
 from gradward._base.text import plural, printable
-from gradward._data.provenance.changes import Changes, compare
+from gradward._data.paths import canonical
 from gradward._data.provenance.envelope import RejectedManifest
-from gradward._data.provenance.hashing import Progress
-from gradward._data.provenance.ignoring import as_in_format_1, as_in_gitignore, crossing_folders
-from gradward._data.provenance.manifest import Manifest, read_manifest
-from gradward._data.provenance.names import canonical
-from gradward._data.provenance.snapshot import Snapshot, kind_of, name_within, take_snapshot
+from gradward._data.provenance.hashing import HashProgress
+from gradward._data.provenance.manifest import Manifest, Origin, read_manifest
+from gradward._data.provenance.snapshot import (
+    Snapshot,
+    format_1_matcher,
+    gitignore_matcher,
+    kind_of,
+    name_within,
+    take_snapshot,
+    wider_in_format_1,
+)
+
+_MAX_SHOWN = 1000
+
+
+@dataclass(frozen=True)
+class Changes:
+    """A file has moved if its content left one name and came under a new one."""
+
+    added: list[str]
+    removed: list[str]
+    changed: list[str]
+    moved: list[tuple[str, str]]
+
+    def __bool__(self) -> bool:
+        return bool(self.added or self.removed or self.changed or self.moved)
+
+    def document(self) -> dict[str, Any]:
+        return vars(self) | {"moved": [{"from": old, "to": new} for old, new in self.moved]}
+
+
+def compare_files(old: Mapping[str, str], new: Mapping[str, str]) -> Changes:
+    changed = sorted(name for name, digest in old.items() if new.get(name, digest) != digest)
+    removed = sorted(name for name in old if name not in new)
+    added = sorted(name for name in new if name not in old)
+    moved: dict[str, str] = {}
+    # Among copies of one content, those that kept their own name are paired first.
+    for likeness in (posixpath.basename, lambda name: ""):
+        gone: defaultdict[tuple[str, str], deque[str]] = defaultdict(deque)
+        for name in removed:
+            gone[old[name], likeness(name)].append(name)
+        unpaired = []
+        for name in added:
+            if sources := gone.get((new[name], likeness(name))):
+                moved[sources.popleft()] = name
+            else:
+                unpaired.append(name)
+        added, removed = unpaired, [name for name in removed if name not in moved]
+    return Changes(added, removed, changed, sorted(moved.items()))
+
+
+def compare_origins(old: Origin, new: Origin) -> list[str]:
+    """The fields that differ, of those that do not differ between any two versions."""
+    fields = ("kind", "source", "steps", "ignore", "empty_folders")
+    return [field for field in fields if getattr(old, field) != getattr(new, field)]
 
 
 @dataclass(frozen=True)
@@ -28,14 +81,14 @@ class Verification:
         return not (self.changes or self.problems)
 
 
-def verify(
+def verify_path(
     path: Path,
     manifest_file: Path,
     key_files: Sequence[Path],
     *,
     parents: Sequence[Path] = (),
     allow: Sequence[Path] = (),
-    progress: Progress | None = None,
+    progress: HashProgress | None = None,
 ) -> Verification:
     """Reads every byte. Raises RejectedManifest, before reading any, if the manifest cannot be trusted."""
     kind, keys = kind_of(path), [load_public(file) for file in key_files]
@@ -46,7 +99,7 @@ def verify(
             f"is a {kind}. Give the {manifest.origin.kind} that was signed."
         )
     notes = list(_check_chain(manifest, parents, keys))
-    meaning = as_in_format_1 if manifest.format == 1 else as_in_gitignore
+    meaning = format_1_matcher if manifest.format == 1 else gitignore_matcher
     now = take_snapshot(path, meaning(manifest.origin.ignore), allow, progress)
     if kind == "file":  # A checkpoint is the same under any name.
         found = {name: digest for name in manifest.files for digest in now.files.values()}
@@ -65,7 +118,7 @@ def verify(
         found = {name: digest for name, digest in now.files.items() if name not in own}
         signed = {name: digest for name, digest in manifest.files.items() if name not in now.problems}
         notes += _folder_notes(manifest, now)
-    return Verification(manifest, compare(signed, found), now.problems, notes)
+    return Verification(manifest, compare_files(signed, found), now.problems, notes)
 
 
 def _check_chain(manifest: Manifest, parents: Sequence[Path], keys: Collection[str]) -> Iterator[str]:
@@ -100,8 +153,42 @@ def _folder_notes(manifest: Manifest, now: Snapshot) -> Iterator[str]:
         )
     if manifest.origin.ignore:
         yield f"Not covered, by the signer's choice: {', '.join(map(printable, manifest.origin.ignore))}"
-    if manifest.format == 1 and (wide := crossing_folders(manifest.origin.ignore)):
+    if manifest.format == 1 and (wide := wider_in_format_1(manifest.origin.ignore)):
         yield (
             f"This manifest is of format 1, in which {printable(wide[0])} also leaves out files in deeper "
             "folders. Sign again to cover those."
         )
+
+
+def describe_manifest(manifest: Manifest) -> Iterator[str]:
+    origin = manifest.origin
+    yield f"  Version:  {origin.version}, signed {printable(origin.date)}"
+    yield f"  Source:   {printable(origin.source)}"
+    yield from (f"  Step:     {printable(step.name)}, code {step.sha256}" for step in origin.steps)
+    yield f"  Manifest: {manifest.digest}"
+    if origin.parent:
+        yield f"  Parent:   {origin.parent}"
+    if manifest.signer:
+        yield f"  Key:      {fingerprint(manifest.signer)}"
+
+
+def count_changes(changes: Changes, problems: int = 0) -> str:
+    counts = {kind: len(names) for kind, names in vars(changes).items()} | {"not checked": problems}
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+
+
+def list_changes(changes: Changes) -> Iterator[str]:
+    yield from _list_items("changed", changes.changed)
+    yield from _list_items("added", changes.added)
+    yield from _list_items("removed", changes.removed)
+    yield from _list_items("moved", [f"{old} -> {new}" for old, new in changes.moved])
+
+
+def list_problems(problems: Mapping[str, str]) -> Iterator[str]:
+    return _list_items("problem", [f"{name}: {cause}" for name, cause in problems.items()])
+
+
+def _list_items(kind: str, items: Sequence[str]) -> Iterator[str]:
+    yield from (f"  {kind:<8} {printable(item)}" for item in items[:_MAX_SHOWN])
+    if len(items) > _MAX_SHOWN:
+        yield f"  {kind:<8} ... and {len(items) - _MAX_SHOWN:,} more, which --json lists"

@@ -1,18 +1,25 @@
-"""What a scan finds, in the names that the user knows the samples by."""
+"""What a scan finds, and the exclusion list that is made from it."""
 
+import itertools
+import json
+import os
+import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradward._base.errors import ConfigError, unknown
+from gradward._base.text import plural
+from gradward._data.exclusions import ExclusionFile, RowOrder, parse_exclusions, sample_line, write_exclusions
+from gradward._data.readers.source import NO_LABEL
 from gradward._data.scanner.labels import Label
-from gradward._data.scanner.source import NO_LABEL
 from gradward._data.screening.samples import Kind
 
 KINDS: tuple[Kind, ...] = ("backdoor", "corrupt", "duplicate", "label", "outlier")
-EXCLUDED: tuple[Kind, ...] = ("backdoor", "corrupt", "duplicate")
+EXCLUDED_KINDS: tuple[Kind, ...] = ("backdoor", "corrupt", "duplicate")
 NEED_LABELS: tuple[Kind, ...] = ("backdoor", "label")
 
 
@@ -37,7 +44,7 @@ class Backdoor:
     pattern: NDArray[np.float32] | None = field(default=None, repr=False, compare=False)
 
 
-def kinds_in(words: str | Iterable[str]) -> tuple[Kind, ...]:
+def parse_kinds(words: str | Iterable[str]) -> tuple[Kind, ...]:
     """From names, which may also be joined with commas."""
     given = [words] if isinstance(words, str) else words
     names = {name.strip().lower() for word in given for name in word.split(",")} - {""}
@@ -48,7 +55,7 @@ def kinds_in(words: str | Iterable[str]) -> tuple[Kind, ...]:
     return tuple(kind for kind in KINDS if kind in names or "all" in names)
 
 
-def usual_kinds(label: str | None) -> tuple[Kind, ...]:
+def default_kinds(label: str | None) -> tuple[Kind, ...]:
     """All, unless the user has chosen to scan without labels."""
     return tuple(kind for kind in KINDS if label != NO_LABEL or kind not in NEED_LABELS)
 
@@ -60,13 +67,13 @@ def to_exclude(findings: Sequence[Finding], kinds: Iterable[Kind]) -> list[int |
     doubted = {each.sample for each in findings if each.kind != "duplicate"}
     duplicates = [each for each in findings if each.kind == "duplicate" and each.kind in kinds]
     flagged = {each.sample: each.likely_label is not None for each in duplicates}
-    for copies in _sets(duplicates):
+    for copies in _duplicate_groups(duplicates):
         stays = min(copies, key=lambda s: (s in out, s in doubted, flagged.get(s, False), s in flagged, s))
         out |= copies & flagged.keys() - {stays}
     return sorted(out)
 
 
-def _sets(duplicates: Sequence[Finding]) -> list[set[int | str]]:
+def _duplicate_groups(duplicates: Sequence[Finding]) -> list[set[int | str]]:
     set_of: dict[int | str, set[int | str]] = {}
     for finding in duplicates:
         for other in (finding.sample, *finding.related):
@@ -76,3 +83,58 @@ def _sets(duplicates: Sequence[Finding]) -> list[set[int | str]]:
                 larger |= smaller
                 set_of |= dict.fromkeys(smaller, larger)
     return list({id(each): each for each in set_of.values()}.values())
+
+
+def save_exclusions(
+    path: Path, samples: Sequence[int | str], source: str, order: RowOrder | None, document: Path
+) -> tuple[int, str]:
+    """How many samples the list has, and what became of any edits. `document` is the earlier scan.json."""
+    try:
+        earlier = parse_exclusions(path) if os.path.lexists(path) else ExclusionFile([], order, [])
+    except ConfigError:
+        return _back_up_and_replace(path, samples, source, order, "could not be read")
+    listed, count = (set(earlier.listed), None) if earlier.listed is not None else _listed_by_scan(document)
+    present = {sample for _, sample in earlier.lines if sample is not None}
+    removed, added = listed - present, present - listed
+    own = [
+        (line, sample)
+        for line, sample in earlier.lines
+        if sample is None or sample in added or line != sample_line(sample)
+    ]
+    touched = removed | {sample for _, sample in own if sample is not None}
+    if any(isinstance(each, int) for each in touched):
+        same = order and (order.continues(earlier.order) if earlier.order else count in (None, order.count))
+        if not same:
+            return _back_up_and_replace(
+                path, samples, source, order, "was edited, and its rows are of other data"
+            )
+    new = [each for each in samples if each not in touched]
+    record = [*new, *sorted(touched - added, key=repr)]
+    write_exclusions(path, [*(line for line, _ in own), *map(sample_line, new)], source, record, order)
+    edits = (
+        f"Your edits to exclude.txt are kept: {plural(len(added), 'sample')} added, {len(removed):,} removed."
+    )
+    return len(new) + len(touched - removed), edits if own or removed else ""
+
+
+def _back_up_and_replace(
+    path: Path, samples: Sequence[int | str], source: str, order: RowOrder | None, cause: str
+) -> tuple[int, str]:
+    names = (path.with_name(f"exclude.old-{at}.txt") for at in itertools.count(1))
+    kept = next(name for name in names if not os.path.lexists(name))
+    if path.is_file():
+        shutil.copy2(path, kept)
+    else:
+        path.rename(kept)
+    write_exclusions(path, map(sample_line, samples), source, samples, order)
+    return len(samples), f"The earlier exclude.txt {cause}. It is kept as {kept.name}."
+
+
+def _listed_by_scan(document: Path) -> tuple[set[int | str], int | None]:
+    """A list of version 1 does not record what the scan put on it, but the findings beside it tell."""
+    try:
+        stored = json.loads(document.read_bytes()) if document.is_file() else {}
+        findings = [Finding(**each) for each in stored["findings"]]
+        return set(to_exclude(findings, EXCLUDED_KINDS)), stored["samples"]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return set(), None

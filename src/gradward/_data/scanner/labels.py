@@ -1,4 +1,4 @@
-"""From labels as people store them to classes that count from 0."""
+"""Encodes labels, as people store them, as classes that count from 0."""
 
 import math
 import unicodedata
@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from gradward._base.errors import ArtefactError
 from gradward._base.text import plural
-from gradward._data.scanner.arrays import is_tensor, numbers
-from gradward._data.scanner.cells import is_gap
+from gradward._data.readers.arrays import as_numbers, is_tensor
+from gradward._data.readers.cells import is_missing
 
 Label = int | float | str | None
-SEVERAL = "\0several"  # No file or class is called this.
+MULTI_LABEL = "\0several"  # No file or class is called this.
 _UNLABELLED = {-1, -100}
-_MOST_FRACTIONAL_CLASSES = 20
+_MAX_FRACTIONAL_CLASSES = 20
 _NEVER_A_CLASS = {"NaN", "nan", "NULL", "\\N", "#N/A", "<NA>"}  # As programs write a missing value.
 
 
@@ -30,7 +30,7 @@ class Classes:
     not_classes: str = ""  # Why the tests that compare classes cannot see all of the labels.
 
 
-def plain(label: Any) -> Label:
+def parse_label(label: Any) -> Label:
     """One Python value. A one-hot or soft label gives its class."""
     if isinstance(label, np.generic):
         label = label.item()
@@ -45,37 +45,37 @@ def plain(label: Any) -> Label:
     if isinstance(label, int):
         return int(label)
     if isinstance(label, np.ndarray) and label.size == 1:
-        return plain(label.item())
+        return parse_label(label.item())
     if isinstance(label, list | tuple | set) and len(label) == 1:
-        return plain(*label)
+        return parse_label(*label)
     if isinstance(label, dict | set):
-        return SEVERAL if label else None
+        return MULTI_LABEL if label else None
     if not (is_tensor(label) or isinstance(label, list | tuple | np.ndarray)):
         return str(label)
     try:
-        array = numbers(label)
+        array = as_numbers(label)
     except ArtefactError:
-        return SEVERAL
+        return MULTI_LABEL
     if array.size == 1:
-        return plain(array.item())
+        return parse_label(array.item())
     if not array.any() or not np.isfinite(array).all():
         return None
     if array.ndim == 1 and array.min() >= 0 and abs(float(array.sum()) - 1) < 0.01:
         return int(array.argmax())
-    return SEVERAL
+    return MULTI_LABEL
 
 
-def length_of(label: Any) -> int | None:
+def label_length(label: Any) -> int | None:
     """Of a list of tags or a row of scores. None for anything else."""
     return len(label) if isinstance(label, list | tuple | set) or getattr(label, "ndim", 0) == 1 else None
 
 
-def as_tags(labels: Sequence[Label], lengths: Sequence[int | None]) -> list[Label]:
+def mark_tag_lists(labels: Sequence[Label], lengths: Sequence[int | None]) -> list[Label]:
     """Lists of several lengths hold tags, so `[0, 1]` among them is two tags and no one-hot row."""
     sizes = Counter(each for each in lengths if each is not None)
     if len(sizes) < 2 or _one_hot(sizes):
         return list(labels)
-    return [SEVERAL if (size or 0) > 1 else each for each, size in zip(labels, lengths, strict=True)]
+    return [MULTI_LABEL if (size or 0) > 1 else each for each, size in zip(labels, lengths, strict=True)]
 
 
 def _one_hot(sizes: Counter[int]) -> bool:
@@ -83,7 +83,7 @@ def _one_hot(sizes: Counter[int]) -> bool:
     return width > 1 and count >= 0.98 * sizes.total()
 
 
-def classes_of(labels: Sequence[Label], *, free_form: bool = False, listed: bool = False) -> Classes:
+def encode_labels(labels: Sequence[Label], *, free_form: bool = False, listed: bool = False) -> Classes:
     """`free_form` is for folders, whose names are classes whatever they look like.
 
     `listed` says that most labels were lists, so that a sample may well have several, or none.
@@ -92,24 +92,26 @@ def classes_of(labels: Sequence[Label], *, free_form: bool = False, listed: bool
     given = [each for each in labels if each is not None]
     if not given:
         return Classes()  # The tests that need labels say so themselves.
-    several, not_classes = given.count(SEVERAL), ""
+    several, not_classes = given.count(MULTI_LABEL), ""
     if 2 * several > len(given):
-        return Classes(not_classes=_without("The data is multi-label: samples have several labels each"))
+        return Classes(
+            not_classes=_skipped_because("The data is multi-label: samples have several labels each")
+        )
     if multi_label := several > (0 if listed else len(given) // 100):
         not_classes = (
             "The data is multi-label. The tests that compare classes did not see "
             f"{plural(several, 'sample')} with several labels."
         )
-        given = [each for each in given if each != SEVERAL]
+        given = [each for each in given if each != MULTI_LABEL]
     distinct = set(given)
     if _continuous(given):
-        return Classes(not_classes=_without("The target is continuous, not a class"))
+        return Classes(not_classes=_skipped_because("The target is continuous, not a class"))
     if len(given) >= 20 and 2 * len(distinct) > len(given) and not free_form:
         return Classes(
-            not_classes=_without(f"The target has {len(distinct):,} values, too many to be classes")
+            not_classes=_skipped_because(f"The target has {len(distinct):,} values, too many to be classes")
         )
-    broken = {} if free_form or multi_label else _broken(labels, given)
-    names = {each for at, each in enumerate(labels) if at not in broken} - {None, SEVERAL}
+    broken = {} if free_form or multi_label else _invalid_labels(labels, given)
+    names = {each for at, each in enumerate(labels) if at not in broken} - {None, MULTI_LABEL}
     if not (names <= {-1, 0, 1} or -2 in names):  # On a scale around zero, -1 is a class.
         names -= _UNLABELLED
     ordered = sorted(names, key=lambda each: (isinstance(each, str), each))
@@ -120,9 +122,9 @@ def classes_of(labels: Sequence[Label], *, free_form: bool = False, listed: bool
 def _without_placeholders(labels: Sequence[Label]) -> Sequence[Label]:
     """Words such as "None" and "NA" may be classes. They are gaps where far rarer than any class."""
     counts = Counter(each for each in labels if each is not None)
-    smallest = min((count for name, count in counts.items() if not is_gap(name)), default=0)
+    smallest = min((count for name, count in counts.items() if not is_missing(name)), default=0)
     most = min(len(labels) / 100, smallest / 10)
-    gaps = {name for name, count in counts.items() if is_gap(name) and count <= most}
+    gaps = {name for name, count in counts.items() if is_missing(name) and count <= most}
     return [None if each in gaps else each for each in labels] if gaps else labels
 
 
@@ -131,11 +133,11 @@ def _continuous(labels: Sequence[Label]) -> bool:
     values = [each for each in labels if isinstance(each, int | float)]
     distinct = len(set(values))
     if 2 * sum(isinstance(each, float) for each in values) > len(labels):
-        return distinct > min(_MOST_FRACTIONAL_CLASSES, len(labels) // 3)
-    return distinct > max(_MOST_FRACTIONAL_CLASSES, len(labels) / 4) and max(values) > 1.4 * distinct
+        return distinct > min(_MAX_FRACTIONAL_CLASSES, len(labels) // 3)
+    return distinct > max(_MAX_FRACTIONAL_CLASSES, len(labels) / 4) and max(values) > 1.4 * distinct
 
 
-def _broken(labels: Sequence[Label], given: Sequence[Label]) -> dict[int, str]:
+def _invalid_labels(labels: Sequence[Label], given: Sequence[Label]) -> dict[int, str]:
     """Rare gaps and rare labels of another type are faults. Where they are common, they are meant."""
     gaps_are_faults = 10 * (len(labels) - len(given)) <= len(labels)
     odd = sum(not isinstance(each, int) for each in given)
@@ -145,7 +147,7 @@ def _broken(labels: Sequence[Label], given: Sequence[Label]) -> dict[int, str]:
         if label is None:
             if gaps_are_faults:
                 broken[at] = "Its label is missing or not finite."
-        elif label == SEVERAL:
+        elif label == MULTI_LABEL:
             broken[at] = "Its label is not one class."
         elif label in misspelt:
             broken[at] = f"Its label {str(label)[:40]!a} is a rare spelling of {misspelt[label][:40]!a}."
@@ -167,5 +169,5 @@ def _misspelt(labels: Sequence[Label]) -> dict[Label, str]:
     return rare
 
 
-def _without(cause: str) -> str:
+def _skipped_because(cause: str) -> str:
     return f"{cause}, so the tests that compare classes did not run."

@@ -11,15 +11,21 @@ from typing import Any, Literal
 from gradward._base.errors import ArtefactError
 from gradward._base.files import write_atomically
 from gradward._base.text import plural, printable
-from gradward._data.intake.order import Order, Rows
-from gradward._data.scanner.findings import EXCLUDED, Backdoor, Finding, kinds_in, to_exclude
-from gradward._data.scanner.previews import Previews
-from gradward._data.scanner.relisting import save_list
-from gradward._data.scanner.source import Form
+from gradward._data.exclusions import ExclusionList, RowOrder
+from gradward._data.readers.source import Form
+from gradward._data.scanner.findings import (
+    EXCLUDED_KINDS,
+    Backdoor,
+    Finding,
+    parse_kinds,
+    save_exclusions,
+    to_exclude,
+)
+from gradward._data.scanner.gallery import Previews
 from gradward._data.screening.samples import Kind
 
 VERSION = 2
-FILES = ("scan.json", "exclude.txt", "gallery.html")
+SCAN_FILES = ("scan.json", "exclude.txt", "gallery.html")
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Scan:
     read: tuple[str, ...]  # How the data was understood.
     warnings: tuple[str, ...]
     untested: Mapping[Kind, str]  # Why a test that was asked for did not run, or not on all of the data.
-    _order: Order | None = field(repr=False, compare=False)  # None where samples have paths.
+    _order: RowOrder | None = field(repr=False, compare=False)  # None where samples have paths.
     _previews: Previews = field(repr=False, compare=False)
 
     @property
@@ -53,12 +59,12 @@ class Scan:
         found = Counter(finding.kind for finding in self.findings)
         return {kind: found[kind] for kind in self.kinds if found[kind] or kind not in self.untested}
 
-    def exclusions(self, kinds: str | Iterable[str] = EXCLUDED) -> list[int | str]:
+    def exclusions(self, kinds: str | Iterable[str] = EXCLUDED_KINDS) -> list[int | str]:
         """The samples to leave out of training. Of each set of duplicates, one is not among them.
 
         CheckedDataset can tell from this list whether a dataset's rows are in the order that was scanned.
         """
-        return Rows(to_exclude(self.findings, kinds_in(kinds)), self._order)
+        return ExclusionList(to_exclude(self.findings, parse_kinds(kinds)), self._order)
 
     def document(self) -> dict[str, Any]:
         """As in scan.json."""
@@ -80,22 +86,22 @@ class Scan:
             "findings": [{**vars(each), "related": list(each.related)} for each in self.findings],
         }
 
-    def save(self, folder: str | os.PathLike[str], exclude: str | Iterable[str] = EXCLUDED) -> str:
+    def save(self, folder: str | os.PathLike[str], exclude: str | Iterable[str] = EXCLUDED_KINDS) -> str:
         """Write scan.json, exclude.txt and gallery.html, and return a sentence that says so.
 
         Edits to an earlier scan's exclude.txt are kept.
         """
-        from gradward._data.scanner.gallery import render
+        from gradward._data.scanner.gallery import render_gallery
 
-        kinds = kinds_in(exclude)
-        document, listed, gallery = (Path(folder, name) for name in FILES)
+        kinds = parse_kinds(exclude)
+        document, listed, gallery = (Path(folder, name) for name in SCAN_FILES)
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
-            count, edits = save_list(listed, self.exclusions(kinds), self.source, self._order, document)
+            count, edits = save_exclusions(listed, self.exclusions(kinds), self.source, self._order, document)
             write_atomically(
                 document, (json.dumps(self.document(), indent=2, allow_nan=False) + "\n").encode()
             )
-            page = render(self, self._previews, kinds, count, edits)
+            page = render_gallery(self, self._previews, kinds, count, edits)
             write_atomically(gallery, page.encode(errors="backslashreplace"))
         except OSError as error:
             raise ArtefactError(

@@ -1,4 +1,4 @@
-"""What every test of a data set takes, and what it gives back."""
+"""The input and the output of every screening test."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

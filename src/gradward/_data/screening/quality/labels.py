@@ -1,4 +1,4 @@
-"""Labels that were likely flipped."""
+"""Finds labels that were likely flipped, from the held-out scores of several classifiers."""
 
 from collections.abc import Callable
 from itertools import count
@@ -7,17 +7,32 @@ import numpy as np
 from scipy import sparse
 
 from gradward._base.text import plural
-from gradward._data.screening.quality import noise, opinions, pictures, words
-from gradward._data.screening.quality.spaces import Floats, Indices, Mask, in_common_units, reduced
+from gradward._data.screening.linalg import (
+    Floats,
+    Indices,
+    Mask,
+    pca_reduce,
+    robust_scale,
+)
+from gradward._data.screening.quality.classifiers import (
+    kernel_ridge_scores,
+    knn_scores,
+    lda_scores,
+    naive_bayes_scores,
+    term_ridge_scores,
+    top_classes,
+)
+from gradward._data.screening.quality.descriptors import edge_features, latent_topics, tfidf_terms
+from gradward._data.screening.quality.label_noise import LabelNoise, estimate_noise
 from gradward._data.screening.samples import Flag, Kind, Progress, Result, Samples
 
-_SMALLEST_CLASS = 4
-_FEWEST = 20
+_MIN_CLASS_SIZE = 4
+_MIN_SAMPLES = 20
 _AXES = 128
 _CANDIDATES = 12
-_MOST_REGRESSED = 128  # Classes. The regressions cost time and memory for each one.
+_MAX_REGRESSED = 128  # Classes. The regressions cost time and memory for each one.
 _COVERED = 0.93  # Flags are given until they are expected to hold this share of the flips,
-_LEAST, _ALWAYS = 0.04, 0.3  # within these bounds on the probability of a flip.
+_NEVER, _ALWAYS = 0.04, 0.3  # within these bounds on the probability of a flip.
 _STAGE, _STEPS = "Testing labels", 5
 
 
@@ -26,22 +41,22 @@ def find_flips(samples: Samples, rng: np.random.Generator, progress: Progress) -
         return Result(untested={"label": "Labels were not tested: the samples have none."})
     labelled = np.flatnonzero(samples.labels >= 0)
     _, labels, sizes = np.unique(samples.labels[labelled], return_inverse=True, return_counts=True)
-    tested = labelled[sizes[labels] >= _SMALLEST_CLASS]
+    tested = labelled[sizes[labels] >= _MIN_CLASS_SIZE]
     names, labels = np.unique(samples.labels[tested], return_inverse=True)
-    if len(names) < 2 or len(tested) < _FEWEST:
-        need = f"two classes of {_SMALLEST_CLASS} or more samples, and {_FEWEST} such samples in all"
+    if len(names) < 2 or len(tested) < _MIN_SAMPLES:
+        need = f"two classes of {_MIN_CLASS_SIZE} or more samples, and {_MIN_SAMPLES} such samples in all"
         return Result(untested={"label": f"Labels were not tested: that takes {need}."})
     notes = []
     if small := len(labelled) - len(tested):
-        notes.append(f"Not tested: {plural(small, 'label')} in classes of under {_SMALLEST_CLASS} samples.")
+        notes.append(f"Not tested: {plural(small, 'label')} in classes of under {_MIN_CLASS_SIZE} samples.")
 
     steps = count()
 
     def tick() -> None:
         progress(_STAGE, next(steps), _STEPS)
 
-    classes, scores = _opinions(samples, tested, labels, rng, tick)
-    found = noise.estimate(classes, scores, rng, categorical=_has_categories(samples))
+    classes, scores = _held_out_scores(samples, tested, labels, rng, tick)
+    found = estimate_noise(classes, scores, rng, categorical=_has_categories(samples))
     tick()
     flagged = _worth_flagging(found)
     flags = tuple(
@@ -60,13 +75,13 @@ def _has_categories(samples: Samples) -> bool:
     return any(1 < len(np.unique(column)) <= 10 for column in samples.table[:: len(samples) // 2000 + 1].T)
 
 
-def _worth_flagging(found: noise.Noise) -> Mask:
+def _worth_flagging(found: LabelNoise) -> Mask:
     chances = np.sort(found.flipped[found.shown])[::-1]
     if not len(chances):
         return found.shown
     covering = chances[np.searchsorted(np.cumsum(chances), _COVERED * chances.sum())]
     # A flagged label must at least be more suspect than one picked blindly.
-    return np.asarray(found.shown & (found.flipped >= min(max(covering, _LEAST, 1.2 * found.rate), _ALWAYS)))
+    return np.asarray(found.shown & (found.flipped >= min(max(covering, _NEVER, 1.2 * found.rate), _ALWAYS)))
 
 
 def _reason(chance: float, rate: float) -> str:
@@ -80,7 +95,7 @@ def _percent(share: float) -> str:
     return f"{float(f'{100 * share:.2g}'):g}%"
 
 
-def _summary(found: noise.Noise, flagged: Mask, labels: Indices) -> list[str]:
+def _summary(found: LabelNoise, flagged: Mask, labels: Indices) -> list[str]:
     """What the flags are worth, or what their absence is."""
     doubted = int((found.doubted & ~flagged).sum())
     if flagged.any():
@@ -102,58 +117,58 @@ def _summary(found: noise.Noise, flagged: Mask, labels: Indices) -> list[str]:
     return [held] if doubted else []
 
 
-def _opinions(
+def _held_out_scores(
     samples: Samples, tested: Indices, labels: Indices, rng: np.random.Generator, tick: Callable[[], None]
 ) -> tuple[Indices, list[Floats]]:
     """Each sample's candidate classes, its own first, and every classifier's scores for them."""
     tick()
-    terms = None if samples.texts is None else words.terms([samples.texts[index] for index in tested])
-    points = _points(samples, tested, terms, rng)
+    terms = None if samples.texts is None else tfidf_terms([samples.texts[index] for index in tested])
+    points = _embed(samples, tested, terms, rng)
     tick()
     regressions: list[Floats] = []
-    if labels.max() < _MOST_REGRESSED:
+    if labels.max() < _MAX_REGRESSED:
         if terms is not None:
-            regressions.append(opinions.by_term_weights(terms, labels, rng))
+            regressions.append(term_ridge_scores(terms, labels, rng))
         if terms is None or samples.features is not None:
-            regressions.append(opinions.by_kernel(points, labels, rng))
+            regressions.append(kernel_ridge_scores(points, labels, rng))
     tick()
     if regressions:
         pooled = np.mean(regressions, axis=0)
-        classes = opinions.likeliest(pooled, labels, _CANDIDATES)
+        classes = top_classes(pooled, labels, _CANDIDATES)
         trusted = pooled[np.arange(len(labels)), labels] > pooled.max(axis=1) - 0.5
         # The first fit suits labels that are flipped, and the second those that are a matter of chance.
         for fitted in (trusted, np.ones_like(trusted)):
-            regressions.append(np.concatenate(list(opinions.by_class_means(points, labels, fitted))))
+            regressions.append(np.concatenate(list(lda_scores(points, labels, fitted))))
         scores = [np.take_along_axis(each, classes, 1) for each in regressions]
     else:
-        classes, linear = _among_many(points, labels)
+        classes, linear = _scores_for_many_classes(points, labels)
         scores = [linear]
     tick()
-    scores.append(opinions.by_neighbours(points, labels, classes, rng))
+    scores.append(knn_scores(points, labels, classes, rng))
     if terms is not None:
-        scores.append(opinions.by_term_counts(terms, labels, classes))
+        scores.append(naive_bayes_scores(terms, labels, classes))
     tick()
     return classes, scores
 
 
-def _among_many(points: Floats, labels: Indices) -> tuple[Indices, Floats]:
+def _scores_for_many_classes(points: Floats, labels: Indices) -> tuple[Indices, Floats]:
     """Candidates and their linear scores, without ever holding a score for every sample and class."""
     classes, scores = np.empty((len(labels), _CANDIDATES), np.intp), np.empty((len(labels), _CANDIDATES))
     done = 0
-    for part in opinions.by_class_means(points, labels, np.ones(len(labels), bool)):
+    for part in lda_scores(points, labels, np.ones(len(labels), bool)):
         block, done = slice(done, done + len(part)), done + len(part)
-        classes[block] = opinions.likeliest(part, labels[block], _CANDIDATES)
+        classes[block] = top_classes(part, labels[block], _CANDIDATES)
         scores[block] = np.take_along_axis(part, classes[block], 1)
     return classes, scores
 
 
-def _points(samples: Samples, tested: Indices, terms: sparse.csr_array, rng: np.random.Generator) -> Floats:
+def _embed(samples: Samples, tested: Indices, terms: sparse.csr_array, rng: np.random.Generator) -> Floats:
     if samples.features is not None:
-        return reduced(in_common_units(samples.features, rng, one_unit=True), _AXES, rng)[tested]
+        return pca_reduce(robust_scale(samples.features, rng, one_unit=True), _AXES, rng)[tested]
     if samples.images is not None:
-        return reduced(samples.images, _AXES, rng, pictures.appearance)[tested]
+        return pca_reduce(samples.images, _AXES, rng, edge_features)[tested]
     if samples.table is not None:
         # The curve keeps one wild value from deciding a row's class.
-        table = in_common_units(samples.table, rng)
-        return reduced(table, _AXES, rng, lambda rows: 2 * np.arcsinh(rows / 2))[tested]
-    return words.topics(terms, rng)
+        table = robust_scale(samples.table, rng)
+        return pca_reduce(table, _AXES, rng, lambda rows: 2 * np.arcsinh(rows / 2))[tested]
+    return latent_topics(terms, rng)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradward._data.provenance.envelope import RejectedManifest
-from gradward._data.provenance.verification import verify
+from gradward._data.provenance.verification import verify_path
 from gradward._deploy.posture.findings import Place
 from gradward._deploy.posture.survey import Survey
 
@@ -12,7 +12,7 @@ from gradward._deploy.posture.survey import Survey
 def check_manifest(survey: Survey, path: Path, manifest: Path, keys: Sequence[Path]) -> str:
     """What the report says of this check."""
     try:
-        result = verify(path, manifest, keys)
+        result = verify_path(path, manifest, keys)
     except RejectedManifest as error:
         fix = "Get the manifest and the public key again from whoever signs the code."
         survey.add("manifest-mismatch", "high", Place(survey.name_of(manifest.absolute())), str(error), fix)

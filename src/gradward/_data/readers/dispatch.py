@@ -1,0 +1,147 @@
+"""Reads a path: a file by its format, and a folder as images or by the data files in it."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.text import printable
+from gradward._data.image_folder import Listing, is_hidden, list_image_folder
+from gradward._data.images import decode_image
+from gradward._data.readers.array_files import IDX_NAME, idx_dimensions, read_idx, read_npy, read_npz
+from gradward._data.readers.delimited import read_delimited
+from gradward._data.readers.files import open_data, suffix_of
+from gradward._data.readers.record_files import read_json_lines, read_parquet, read_parquet_shards
+from gradward._data.readers.source import NO_LABEL, Item, ReadOptions, Source
+
+_Reader = Callable[[Path, ReadOptions], Source]
+_BY_SUFFIX: dict[str, _Reader] = {
+    ".npz": read_npz,
+    ".npy": read_npy,
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), read_delimited),
+    **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
+}
+_OFTEN_NO_DATA: dict[str, _Reader] = {
+    **dict.fromkeys((".txt", ".data", ".dat"), read_delimited),
+    ".json": read_json_lines,
+}
+_FORMATS = "a folder of images, .npz, .npy, IDX, CSV, Parquet or JSON Lines"
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|dev|eval|t10k|holdout)", re.IGNORECASE)
+_SHARD = re.compile(r"\d+|[0-9a-f-]{16,}")
+
+_SPLIT = re.compile(
+    r"(?:.*[-_ ])?(train|test|val|dev|eval)(?:ing|id|idation|uation)?"
+    r"(?:[-_ ]?(?:set|data|images|split|\d+))?",
+    re.IGNORECASE,
+)
+_MAX_IMAGE_BYTES = 1 << 30
+
+
+def read_path(path: Path, wishes: ReadOptions) -> Source:
+    try:
+        if path.is_dir():
+            return _read_folder(path, wishes)
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            what = "is not a regular file" if path.exists() else "does not exist"
+            raise ConfigError(f"{printable(path)} {what}. Give {_FORMATS}.")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {printable(path)}: {error.strerror}.") from None
+    return _reader_for(path)(path, wishes)
+
+
+def _reader_for(path: Path) -> _Reader:
+    if suffix_of(path) in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix_of(path)]
+    if idx_dimensions(path):
+        return read_idx
+    with open_data(path) as file:
+        if file.read(4) == b"PAR1":
+            return read_parquet
+    if suffix_of(path) in _OFTEN_NO_DATA:
+        return _OFTEN_NO_DATA[suffix_of(path)]
+    raise ConfigError(f"{printable(path)} is not in a format that a scan reads. Give {_FORMATS}.")
+
+
+def _read_folder(root: Path, wishes: ReadOptions) -> Source:
+    listing = list_image_folder(root)
+    files = [each for each in sorted(root.iterdir()) if not is_hidden(each.name) and each.is_file()]
+    arrays = [each for each in files if IDX_NAME.search(each.name) and idx_dimensions(each) > 1]
+    tables = [each for each in files if suffix_of(each) in _BY_SUFFIX]
+    if listing.paths and not arrays:
+        if wishes.text or wishes.label not in (None, NO_LABEL):
+            raise ConfigError("A folder of images has no columns. Leave out --label and --text.")
+        source = _read_images(root, listing, wishes)
+        return dataclasses.replace(source, warnings=[*source.warnings, *_not_scanned(tables)])
+    # Torchvision keeps each IDX file both packed and unpacked.
+    found = [each for each in arrays if each.with_name(f"{each.name}.gz") not in arrays]
+    found = found or tables
+    wanted = [each for each in found if "train" in each.name.lower()] or found
+    if not wanted:
+        raise ConfigError(f"{printable(root)} holds nothing to scan. Give {_FORMATS}.")
+    if len(wanted) == 1:
+        source = _reader_for(wanted[0])(wanted[0], wishes)
+    elif len({_SHARD.sub("", each.name) for each in wanted}) == 1 and _reader_for(wanted[0]) is read_parquet:
+        source = read_parquet_shards(wanted, wishes)
+    else:
+        raise ConfigError(f"{printable(root)} holds several data sets. Give one of: {_names(wanted)}.")
+    others = [each for each in found if each not in wanted]
+    skipped = _not_scanned([each for each in others if not _HELD_OUT.search(each.name)])
+    chosen = [f"Read from {_names(wanted)}.", *source.chosen]
+    warnings = [*source.warnings, *_not_scanned(others)]
+    return dataclasses.replace(source, chosen=chosen, warnings=warnings, skipped="".join(skipped))
+
+
+def _not_scanned(paths: list[Path]) -> list[str]:
+    return [f"Not scanned: {_names(paths)}."] if paths else []
+
+
+def _names(paths: list[Path]) -> str:
+    return printable(", ".join(each.name for each in paths[:6])) + (" and more" if len(paths) > 6 else "")
+
+
+def _read_images(root: Path, listing: Listing, wishes: ReadOptions) -> Source:
+    nests = [folder.split("/") for folder in {path.rpartition("/")[0] for path in listing.paths} - {""}]
+    depth = 0
+    while _above_the_classes([nest[depth:] for nest in nests if len(nest) > depth]):
+        depth += 1
+
+    def items() -> Iterator[Item]:
+        for path in listing.paths:
+            folders = path.split("/")[:-1]
+            label = folders[depth] if len(folders) > depth and wishes.label != NO_LABEL else None
+            try:
+                image = decode_image(
+                    _read_image_file(root / path), max_pixels=wishes.max_pixels, draft=wishes.side
+                )
+                item = Item(path, image, label)
+            except ArtefactError as error:
+                item = Item(path, label=label, problem=str(error))
+            yield item
+        for path, cause in listing.problems:
+            yield Item(path, problem=cause)
+
+    above = sorted({"/".join(nest[:depth]) for nest in nests})
+    chosen = [f"Labels: the folders inside {', '.join(above[:6])}."] if depth else []
+    count = len(listing.paths) + len(listing.problems)
+    return Source("images", count, items(), chosen, listing.warnings)
+
+
+def _above_the_classes(nests: Sequence[Sequence[str]]) -> bool:
+    """Whether the outermost of these folders are splits, or the one folder that an archive unpacks to."""
+    names, deeper = {nest[0] for nest in nests}, any(len(nest) > 1 for nest in nests)
+    splits = [found[1].lower() for name in names if (found := _SPLIT.fullmatch(name))]
+    if len(names) == 1:
+        return deeper or bool(splits)
+    # "freight_train" and "night_train" are classes, and "extra" may stand beside "train" and "test".
+    return len(set(splits)) > 1 and (len(splits) == len(names) or (deeper and 2 * len(splits) >= len(names)))
+
+
+def _read_image_file(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > _MAX_IMAGE_BYTES:
+            raise ArtefactError(f"The file is over {_MAX_IMAGE_BYTES >> 30} GiB.")
+        return path.read_bytes()
+    except OSError as error:
+        raise ArtefactError(f"It cannot be read: {error.strerror}.") from None

@@ -1,0 +1,113 @@
+"""Opens data files, gzipped or not, with limits on their unpacked size, rows and line length."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, cast
+
+import numpy as np
+
+from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.text import printable
+from gradward._data.readers.source import MAX_SAMPLES
+
+_ALWAYS_ALLOWED = 128 << 20
+_MAX_RATIO = 250  # Deflate reaches 1,032 on zeros. Real images and tables stay far below.
+
+MAX_LINE = 16 << 20
+TOO_LONG = "\0too long\n"
+UNDECODED = re.compile("[\udc80-\udcff]")
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_HEAD = 1 << 20
+_MAX_TITLE_LINES = 100  # Lines of titles and headers.
+
+
+def check_unpacked(path: Path, size: int, allowed: int | None = None) -> None:
+    packed = path.stat().st_size
+    if size > max(allowed or _ALWAYS_ALLOWED, _MAX_RATIO * packed):
+        raise ArtefactError(
+            f"{printable(path)} has {packed:,} bytes and unpacks to over {_MAX_RATIO} times that, as a zip "
+            "bomb does. If the data is real, save it without compression."
+        )
+
+
+@contextlib.contextmanager
+def open_data(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as file:
+            packed = file.peek(2).startswith(b"\x1f\x8b")
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
+    except (OSError, EOFError, zlib.error) as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: Path, error: Exception) -> ArtefactError:
+    cause = printable(getattr(error, "strerror", None) or error).rstrip(".")[:300]
+    return ArtefactError(f"Cannot read {printable(path)}: {cause}.")
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and the one before `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def check_size(path: Path, *, quoted: bool) -> None:
+    """Refuses a file that is past a limit, at the speed of reading and not of parsing.
+
+    With `quoted`, a line break between quotes ends no row.
+    """
+    size, rows, in_quotes, at_start = 0, 0, False, True
+    with open_data(path) as file:
+        while chunk := file.read(_HEAD):
+            check_unpacked(path, size := size + len(chunk), MAX_LINE)
+            data = np.frombuffer(chunk.replace(b"\0", b"") or b" ", np.uint8)  # UTF-16 has those between.
+            ends = (data == ord("\n")) | (data == ord("\r"))
+            if quoted and (in_quotes or b'"' in chunk):
+                inside = np.logical_xor.accumulate(data == ord('"')) ^ in_quotes
+                ends, in_quotes = ends & ~inside, bool(inside[-1])
+            rows += int(np.count_nonzero(ends[1:] & ~ends[:-1])) + int(ends[0] and not at_start)
+            at_start = bool(ends[-1])
+            if rows > MAX_SAMPLES + _MAX_TITLE_LINES:
+                raise ConfigError(
+                    f"{printable(path)} has over {MAX_SAMPLES:,} rows, which is all that a scan takes. "
+                    "Scan it in parts."
+                )
+
+
+def detect_encoding(path: Path) -> str:
+    with open_data(path) as file:
+        head = file.read(_HEAD)
+    if marked := next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None):
+        return marked
+    if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise ArtefactError(f"{printable(path)} is a workbook or a zip archive, not text. Save it as CSV.")
+    if 4 * head[:1000].count(0) > len(head[:1000]):
+        raise ArtefactError(
+            f"{printable(path)} is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
+        )
+    # Excel's plain "CSV". A few bad lines, or bad lines beside good UTF-8, are damage instead.
+    foreign = [line for line in head.decode(errors="surrogateescape").splitlines() if not line.isascii()]
+    bad = sum(bool(UNDECODED.search(line)) for line in foreign)
+    return "cp1252" if bad == len(foreign) >= max(5, head.count(b"\n") // 25) else "utf-8-sig"
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Bytes that are not text in the encoding become lone surrogates, or in UTF-16 U+FFFD."""
+    errors = "replace" if encoding in _BYTE_ORDER_MARKS.values() else "surrogateescape"
+    with open_data(path) as file:
+        text = io.TextIOWrapper(file, encoding, errors)
+        passing = False
+        while line := text.readline(MAX_LINE):
+            cut = len(line) == MAX_LINE and not line.endswith("\n")
+            if not passing:
+                yield TOO_LONG if cut else line
+            passing = cut

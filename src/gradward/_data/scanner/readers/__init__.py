@@ -1,1 +1,0 @@
-"""One reader for each way of storing data."""
