@@ -4,7 +4,14 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 INSTALL ?= $(BIN)/python -m pip install
 
-.PHONY: setup demo test lint lowest
+# The tests of training jobs, which depend most on the release of torch.
+JOB_TESTS := tests/distributed tests/core/replay tests/core/privacy
+
+# One thread each: idle OpenMP threads spin, and would starve the other processes.
+TESTING := OMP_NUM_THREADS=1 INSTALL_TOOLS=1
+PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+.PHONY: setup demo test lint lowest torch-range torch-oldest torch-newest
 
 setup: $(READY)
 
@@ -12,10 +19,10 @@ setup: $(READY)
 demo: $(READY)
 	@$(BIN)/gradward demo $(ARGS)
 
-# One thread each: idle OpenMP threads spin, and would starve the other processes.
+# In a part of the tests, each installs the system tools that it needs.
 test: $(READY)
-	@.ci/packages
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	@$(if $(ARGS),,.ci/packages all)
+	$(TESTING) $(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,7 +32,14 @@ lint: $(READY)
 
 # Some of the tests again, with the oldest release of each dependency.
 lowest: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python .ci/lowest $(ARGS)
+	$(TESTING) $(BIN)/python .ci/lowest $(ARGS)
+
+# The job tests with the oldest supported torch and the newest, each in an environment of its own.
+torch-range: torch-oldest torch-newest
+
+torch-oldest torch-newest: torch-%:
+	@PYTHON=$(PYTHON) .ci/torch $* $(VENV)/$@ >&2
+	$(TESTING) $(VENV)/$@/bin/python -m pytest $(PARALLEL) $(or $(ARGS),$(JOB_TESTS))
 
 # Set-up writes to standard error, which leaves standard output to `make demo ARGS=--json`.
 $(READY): pyproject.toml constraints.txt | $(BIN)/pip

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.tools import need
+
 CHECKOUT = Path(__file__).parents[1]
 
 
@@ -41,6 +43,7 @@ def wheel(source: Path) -> str:
 
 
 def git_url(source: Path) -> str:
+    need("git")
     author = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
     call("git", "init", cwd=source)
     call("git", "add", ".", cwd=source)

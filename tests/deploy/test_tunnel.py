@@ -17,6 +17,7 @@ from tests.deploy.marked_job import MARK
 from tests.deploy.tunnels import run_on, socket_on, tunnel, variables
 from tests.distributed.liveness.hosts import move_to, wired
 from tests.server.jobs import until
+from tests.tools import need
 
 MEMBERS, REMOVED, STRANGER = ("alder", "birch", "cedar"), "elm", "fir"
 STORE, OPENED = 29500, 60999
@@ -28,6 +29,7 @@ _EVERY_PROTOCOL, _RECEIVE_BUFFER = 3, 1 << 22
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
     """Three members, of which cedar made its own key; elm, with the files that it had before its removal."""
+    need("wg", "wireguard-go", "nft")
     root, names = tmp_path_factory.mktemp("mesh"), (*MEMBERS, REMOVED, STRANGER)
     with wired(names) as keeper, contextlib.ExitStack() as stack:
         make = "umask 077; wg genkey | tee own.key | wg pubkey"

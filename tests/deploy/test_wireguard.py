@@ -16,6 +16,7 @@ import pytest
 from gradward import _cli
 from gradward._base.errors import ConfigError
 from gradward._deploy.wireguard import mesh, read_hosts
+from tests.tools import need
 
 GOLDEN = Path(__file__).with_name("golden")
 TWO = "alder 192.0.2.1\nbirch [2001:db8::2]:40000\n"
@@ -49,6 +50,7 @@ def identities(result):
 
 
 def test_each_key_is_in_two_private_files_and_is_what_wg_makes_of_it(run, out):
+    need("wg")
     said, result = run(THREE), run(THREE, "--json")
     for name, (_, public) in identities(result).items():
         file = out / name / "gradward.key"
@@ -63,6 +65,7 @@ def test_each_key_is_in_two_private_files_and_is_what_wg_makes_of_it(run, out):
 
 
 def test_git_leaves_a_new_folder_out(run, out, tmp_path):
+    need("git")
     run(THREE)
     git = partial(subprocess.check_output, cwd=tmp_path, env={"PATH": os.environ["PATH"]}, timeout=60)
     git(["git", "init", "--quiet"])

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.data.provenance.trees import Tree, put
+from tests.tools import need
 
 NAMES = ["a.log", "keep.log", "runs/x.log", "runs/x.txt", "runs/old/x.log", "b/runs/x.log", "b/old"]
 NAMES += ["b/c/d.bin", "logs/1", "data"]
@@ -33,6 +34,7 @@ def tree(tmp_path):
 )
 def test_the_files_signed_are_those_that_git_would_add(tree, patterns, tmp_path):
     tree.sign(*(f"--ignore={each}" for each in patterns.split()))
+    need("git")
     subprocess.run(["git", "init", "-q", "--bare", tmp_path / "git"], check=True, timeout=60)
     git = ["git", "--git-dir", tmp_path / "git", "--work-tree", ".", "ls-files", "--others"]
     git += [f"--exclude={each}" for each in patterns.split()]

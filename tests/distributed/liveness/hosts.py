@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.commands import launched, output_of
+from tests.tools import need
 
 _RENDEZVOUS = ("--nnodes=2", "--master-addr=192.0.2.1", "--master-port=29500")
 _CLONE_NEWUTS = 0x04000000
@@ -31,6 +32,7 @@ def torchrun_on_two_hosts(hosts, *arguments, **variables):
 @contextlib.contextmanager
 def wired(hosts):
     """Yields the folder in /proc of the process that keeps the namespaces."""
+    need("ip")
     command = ["bash", Path(__file__).with_name("hosts.sh"), *hosts]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as keeper:
         try:

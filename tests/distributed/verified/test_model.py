@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.tools import need
+
 MODEL = Path(__file__).parents[3] / "models" / "verified.pml"
 
 
 def check(folder, *variant):
+    need("spin", "gcc")
     for command in (
         ["spin", *variant, "-a", MODEL],
         ["gcc", "-DSAFETY", "-w", "-o", "pan", "pan.c"],

@@ -25,14 +25,15 @@ from tests.evidence.audit.logs import (
     wait_for,
     write,
 )
+from tests.tools import need
 
 NAMED = Event("named", 3, "Worker 1 was named.", (1,))
 NOTE = Event("checkpoint", 4, "Saved.")
 
 
 def logrotate(run, *directives):
+    need("logrotate")
     program = shutil.which("logrotate") or shutil.which("logrotate", path="/usr/sbin")
-    assert program, "This test needs logrotate: apt-get install logrotate"
     (config := run.with_name("rotate.conf")).write_text(
         "\n".join([f"{run}/audit*.jsonl {{", *directives, "}"])
     )

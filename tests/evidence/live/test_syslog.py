@@ -1,7 +1,6 @@
 """Syslog against real sockets."""
 
 import json
-import shutil
 import subprocess
 import tempfile
 from dataclasses import replace
@@ -15,6 +14,7 @@ from gradward._evidence.live.receiver import DeliveryError, Post
 from gradward._evidence.live.syslog import SyslogSender, record
 from tests.evidence.live.samples import ALONE, HOSTILE, named, rank, start, until
 from tests.evidence.live.servers import CountedOctets, Lines, Server, datagrams, parsed
+from tests.tools import need
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ RUNTIME_DIRECTORY="$1" exec /lib/systemd/systemd-journald test
 
 
 def test_journalctl_finds_an_alert_by_its_tag(deliver, path):
-    assert shutil.which("journalctl"), "This test needs journald: apt-get install systemd"
+    need("journald")
     folder = Path(path).parent
     (folder / "id").write_text("1" * 32 + "\n")
     command = ["unshare", "--map-root-user", "--mount", "--net", "sh", "-c", JOURNALD, "sh", folder]

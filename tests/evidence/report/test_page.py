@@ -10,6 +10,7 @@ from gradward._evidence.report import write_report
 from tests.evidence.audit import logs
 from tests.evidence.report.runs import NAMED, SUMMARY, guarded, named, observing, saving_in
 from tests.streams import scaling
+from tests.tools import need
 
 SCREEN = {"width": 1280, "height": 720}
 MARKUP = [
@@ -23,8 +24,8 @@ MARKUP = [
 
 @pytest.fixture(scope="module")
 def browser():
+    need("chromium")
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert chromium, "These tests need Chromium: apt-get install chromium"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, timeout=60_000)
 

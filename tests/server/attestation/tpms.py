@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from gradward._server.attestation.tpm.tools import Tools, lock_of
+from tests.tools import need
 
 DER, PEM = serialization.Encoding.DER, serialization.Encoding.PEM
 START, END = (datetime.datetime(year, 1, 1, tzinfo=datetime.UTC) for year in (2020, 2090))
@@ -78,6 +79,7 @@ def software_tpm(maker=None, *, persistent=True, issuers=()):
 
     `issuers` are makers between that root and the EK, which the TPM itself then holds.
     """
+    need("swtpm", "tpm2-tools")
     maker = maker or Maker()
     with tempfile.TemporaryDirectory(prefix="swtpm-", dir="/tmp") as name, _running(Path(name)) as tcti:
         folder = Path(name)

@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from gradward._base.errors import RefusedError
 from gradward._server.identity.keys import key_pem
+from tests.tools import need
 
 EC, RSA = "ec", "rsa"
 INTERMEDIATE = ("basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign,cRLSign")
@@ -30,6 +31,7 @@ def reason(call, *arguments, **keywords):
 
 
 def openssl(*arguments, cwd=None, check=True):
+    need("openssl")
     command = ["openssl", *map(str, arguments)]
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=60, check=False)
     assert not (check and done.returncode), done.stderr

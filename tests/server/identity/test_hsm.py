@@ -9,6 +9,7 @@ import pytest
 from gradward import ConfigError, _cli
 from gradward._server.identity import Authority, Token, Trust
 from tests.server.identity.parts import RSA, Foreign, answer, reason
+from tests.tools import need
 
 MODULE, PIN = "/usr/lib/softhsm/libsofthsm2.so", "pin-73914"
 
@@ -20,6 +21,7 @@ def softhsm(*arguments):
 @pytest.fixture(scope="module", autouse=True)
 def held(tmp_path_factory):
     """A token of this file's own, into which an existing CA's key has been put."""
+    need("softhsm")
     folder = tmp_path_factory.mktemp("hsm")
     (folder / "tokens").mkdir()
     (folder / "softhsm2.conf").write_text(f"directories.tokendir = {folder}/tokens\nlog.level = ERROR\n")
