@@ -1,7 +1,6 @@
 """Turns an array into samples, and tells images from vectors in whatever order of axes they come."""
 
 import math
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradward._base.errors import ArtefactError, ConfigError
-from gradward._data.readers.source import Form, Item, Source, check_count
+from gradward._data.readers.source import Form, Item, Source, check_count, sample_rows
 
-PROBE_ROWS = 1000  # Guesses rest on about this many samples, spread over the whole set.
 _CHANNELS = (1, 3, 4)
 _MIN_SIDE = 4
 _MIN_FLAT_SIDE = 8
@@ -74,11 +72,6 @@ def as_numbers(value: Any) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise ArtefactError("It is not an array of real numbers.")
     return array
-
-
-def sample_rows(count: int) -> list[int]:
-    """At random, since every second row may have the same class. Always the same ones."""
-    return sorted(random.Random(0).sample(range(count), min(count, PROBE_ROWS)))
 
 
 def infer_layout(examples: Sequence[NDArray[Any]]) -> Layout:

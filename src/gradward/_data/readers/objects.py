@@ -9,7 +9,7 @@ import numpy as np
 
 from gradward._base.errors import ConfigError
 from gradward._data.image_folder import EXTENSIONS
-from gradward._data.readers.arrays import as_array, from_array, is_tensor, sample_rows
+from gradward._data.readers.arrays import as_array, from_array, is_tensor
 from gradward._data.readers.cells import chat_to_text
 from gradward._data.readers.source import (
     NO_LABEL,
@@ -20,6 +20,7 @@ from gradward._data.readers.source import (
     Table,
     check_count,
     count_and_sample,
+    sample_rows,
 )
 from gradward._data.readers.tables import from_table
 

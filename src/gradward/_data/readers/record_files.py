@@ -7,7 +7,6 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural, printable
-from gradward._data.readers.arrays import sample_rows
 from gradward._data.readers.cells import chat_to_text
 from gradward._data.readers.files import (
     MAX_LINE,
@@ -26,6 +25,7 @@ from gradward._data.readers.source import (
     Table,
     check_count,
     count_and_sample,
+    sample_rows,
 )
 from gradward._data.readers.tables import from_table
 

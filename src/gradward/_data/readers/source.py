@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from gradward._base.errors import ConfigError
-from gradward._data.readers.arrays import PROBE_ROWS
 from gradward._data.readers.cells import chat_to_text
 
 Form = Literal["images", "text", "table"]
 NO_LABEL = "none"
 MAX_SAMPLES = 10_000_000
+PROBE_ROWS = 1000  # Layouts and columns are inferred from about this many samples.
 
 _MAX_KEYS = 5000
 
@@ -69,6 +69,11 @@ class Table:
     typed: bool = True  # Whether numbers are stored as numbers.
     decimal_comma: bool = False  # How to read 1,234 where no other cell tells.
     chosen: list[str] = field(default_factory=list)
+
+
+def sample_rows(count: int) -> list[int]:
+    """At random, since every second row may have the same class. Always the same ones."""
+    return sorted(random.Random(0).sample(range(count), min(count, PROBE_ROWS)))
 
 
 def count_and_sample(rows: Iterator[Row]) -> tuple[int, list[Row]]:
