@@ -11,7 +11,7 @@ from cryptography import x509
 
 import gradward
 from gradward._server.attestation import attester_for
-from gradward._server.identity import Credentials, servers
+from gradward._server.identity import Credentials, trust
 from gradward._server.protocol import attested, wire
 from tests.server import test_access
 from tests.server.attestation.tpms import software_tpm
@@ -195,7 +195,7 @@ def test_a_revoked_server_cannot_pass_the_check_on_to_the_real_one(site, monkeyp
     with site.serving(workers=1) as job:
         site.authority.revoke("server")
         chain = x509.load_pem_x509_certificates(real.chain_pem + real.ca_pem)
-        monkeypatch.setattr(servers, "verified_chain", lambda *_: chain)
+        monkeypatch.setattr(trust, "verified_chain", lambda *_: chain)
         with pytest.raises(gradward.WorkerLostError, match=r"(?i)certificate"):
             site.connect("w", timeout=2)
         assert not job.members.seats

@@ -17,7 +17,7 @@ class ArtefactError(GradwardError, ValueError):
 
 
 class QuorumError(GradwardError, RuntimeError):
-    """More workers are bad than the rule withstands, so no update is safe."""
+    """More workers are faulty than the rule tolerates, so no update is safe."""
 
 
 class WorkerNamedError(GradwardError, RuntimeError):

@@ -1,4 +1,4 @@
-"""What a guard has to say."""
+"""The events that a guard emits, their severity, and the verdict on a named worker."""
 
 import logging
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ Severity = Literal["info", "warning", "error"]
 _ROUTINE = {"start", "resumed", "step", "metric", "joined", "departed", "checkpoint", "manifest", "end"}
 _ROUTINE |= {"attested", "renewed", "quorum", "admitted", "decoy", "privacy", "model", "model_kept"}
 _ROUTINE |= {"log_rotated", "continued"}
-_GRAVE = {"lie", "lost", "log_failed", "refused", "no_quorum", "honeypot", "checkpoint_failed"}
-_GRAVE |= {"replay_failed", "job_failed"}
+_ERRORS = {"lie", "lost", "log_failed", "refused", "no_quorum", "honeypot", "checkpoint_failed"}
+_ERRORS |= {"replay_failed", "job_failed"}
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class Event:
 
 
 def severity(kind: str) -> Severity:
-    return "info" if kind in _ROUTINE else "error" if kind in _GRAVE else "warning"
+    return "info" if kind in _ROUTINE else "error" if kind in _ERRORS else "warning"
 
 
 def announce(event: Event) -> None:
+    """Write the event to the "gradward" logger."""
     level = logging.getLevelNamesMapping()[severity(event.kind).upper()]
     logging.getLogger("gradward").log(level, "gradward: %s", event.message, extra={"event": event})

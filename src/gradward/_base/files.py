@@ -1,4 +1,4 @@
-"""Reading the files that people save, writing files whole or not at all, and taking their digests.
+"""Reads small text files, writes files atomically and durably, and takes their digests.
 
 The file calls that differ on Windows are here too, so that no other module needs to know.
 """
@@ -54,7 +54,7 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
 
 
 def read_typed(path: Path, what: str) -> bytes:
-    """A file that a person has written, and so a small one. `what` it holds is for the error."""
+    """Read a configuration file of at most 1 MiB, or raise ConfigError. `what` names its content there."""
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_TYPED + 1)
@@ -66,9 +66,18 @@ def read_typed(path: Path, what: str) -> bytes:
 
 
 def decoded(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, or the UTF-16 that PowerShell's `>` writes, without its byte order mark."""
+    """UTF-8, or UTF-16 if a byte order mark says so, as PowerShell's `>` writes it. Nothing is guessed."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8-sig", errors)
+
+
+def pem_text(data: bytes) -> str:
+    """The text of a PEM or OpenSSH file, with each line stripped.
+
+    Tools write comments beside a key in any encoding, so a byte that is not text becomes U+FFFD. Inside the
+    key's base64 that character is an error, so a damaged key is never read as another key.
+    """
+    return "\n".join(line.strip() for line in decoded(data, "replace").strip().splitlines())
 
 
 def write_atomically(path: Path, data: bytes, mode: int | None = None) -> None:

@@ -9,14 +9,14 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from gradward._base.errors import ConfigError
-from gradward._base.files import decoded, without_waiting, write_new
+from gradward._base.files import pem_text, without_waiting, write_new
 
 _LARGEST_KEY_FILE = 64 * 1024
 _MAKE_ONE = "Make a pair with `gradward keygen KEY`."
 
 
 class Signer:
-    """A private key. `public` is its public half, as 64 hex digits."""
+    """Signs records with a private Ed25519 key. `public` is its public half, as 64 hex digits."""
 
     def __init__(self, key: Ed25519PrivateKey) -> None:
         self._key = key
@@ -60,6 +60,7 @@ class Signer:
 
 
 def signed_by(public: str, domain: bytes, message: bytes, signature: bytes) -> bool:
+    """Whether `signature` is what `Signer.sign` returns for that public key, domain and message."""
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(public))
         key.verify(bytes.fromhex(signature.decode()), domain + message)
@@ -124,8 +125,7 @@ def _read(path: str | os.PathLike[str]) -> bytes:
         raise ConfigError(
             f"{path} is over {_LARGEST_KEY_FILE // 1024} KiB, too large to be a key. {_MAKE_ONE}"
         )
-    # A key is base64, so a replaced byte cannot pass for part of one. A comment beside it may hold any.
-    return "\n".join(line.strip() for line in decoded(data, "replace").strip().splitlines()).encode()
+    return pem_text(data).encode()
 
 
 def _no_key(path: object, error: Exception) -> ConfigError:

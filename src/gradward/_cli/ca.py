@@ -54,7 +54,7 @@ def init(
     file named by that variable with _FILE appended.
     """
     from gradward._server.identity import Authority, Token
-    from gradward._server.identity.identity import fingerprint, shown
+    from gradward._server.identity.identity import certificate_fingerprint, format_utc
 
     token = None
     if (hsm_module, hsm_token, hsm_key) != (None, None, None):
@@ -69,7 +69,7 @@ def init(
                 "folder": str(authority.folder),
                 "created": authority.created,
                 "subject": own.subject.rfc4514_string(),
-                "fingerprint": fingerprint(own),
+                "fingerprint": certificate_fingerprint(own),
                 "not_after": own.not_valid_after_utc.isoformat(),
                 "hsm": held is not None,
             }
@@ -82,8 +82,8 @@ def init(
             if authority.created
             else f"There is a CA in {where} already. It is kept.",
             f"Subject:     {printable(own.subject.rfc4514_string())}",
-            f"Fingerprint: {fingerprint(own)}",
-            f"Valid until: {shown(own.not_valid_after_utc)}",
+            f"Fingerprint: {certificate_fingerprint(own)}",
+            f"Valid until: {format_utc(own.not_valid_after_utc)}",
             f"{held} stays there." if held else "Keep the folder secret: its key can admit anyone.",
         ]
     )
@@ -115,9 +115,9 @@ def request(
     as_json: Json = False,
 ) -> None:
     """On a worker: make a key that stays there, and a request for the operator to sign."""
-    from gradward._server.identity import requests
+    from gradward._server.identity.enrollment import REQUEST, make_request
 
-    key_id, file = requests.make(out), out.absolute() / requests.REQUEST
+    key_id, file = make_request(out), out.absolute() / REQUEST
     if as_json:
         print_json({"request": str(file), "key_id": key_id})
         return
@@ -142,12 +142,13 @@ def sign(
 ) -> None:
     """Certify the key in a request. The name and the role are those given here, whatever it asks for."""
     from gradward._base.options import parse_duration
-    from gradward._server.identity import Authority, Identity, folders, requests, storage
+    from gradward._server.identity import Authority, Identity
+    from gradward._server.identity.enrollment import check_destination, key_of_request, read_request
     from gradward._server.identity.identity import key_id
 
     authority, lifetime, out = Authority.open(folder), parse_duration(valid), (out or Path(name)).absolute()
-    asked = storage.read(file / requests.REQUEST if os.path.isdir(file) else file)
-    folders.check_destination(out, key_id(requests.key_of(asked)))
+    asked = read_request(file)
+    check_destination(out, key_id(key_of_request(asked)))
     check_out(out)
     chain = authority.sign(asked, name, role, hosts=host or (), lifetime=lifetime)
     authority.deliver(chain, out)
@@ -173,13 +174,14 @@ def renew(
 ) -> None:
     """Certify the same key again, even after expiry. The key need not be here."""
     from gradward._base.options import parse_duration
-    from gradward._server.identity import Authority, Identity, folders
+    from gradward._server.identity import Authority, Identity
+    from gradward._server.identity.enrollment import check_destination, locate_certificate
 
     authority, lifetime = Authority.open(folder), None if valid is None else parse_duration(valid)
-    certificate, home = folders.locate(which, authority.list)
+    certificate, home = locate_certificate(which, authority.list)
     old = Identity.of(certificate)
     out = (out or home or Path(old.name)).absolute()
-    folders.check_destination(out, old.key_id)
+    check_destination(out, old.key_id)
     check_out(out)
     chain = authority.renew(certificate, lifetime=lifetime)
     authority.deliver(chain, out)
@@ -223,7 +225,7 @@ def revoke(
 def list_(folder: Ca = _HERE, as_json: Json = False) -> None:
     """Show each key that has been certified, with its newest certificate."""
     from gradward._server.identity import Authority
-    from gradward._server.identity.identity import shown
+    from gradward._server.identity.identity import format_utc
 
     entries = Authority.open(folder).list()
     if as_json:
@@ -238,7 +240,7 @@ def list_(folder: Ca = _HERE, as_json: Json = False) -> None:
                 who.name,
                 str(who.role),
                 entry.status(),
-                shown(who.not_after),
+                format_utc(who.not_after),
                 str(entry.renewals),
                 f"{who.serial:x}",
             )
@@ -269,14 +271,14 @@ def _document(who: "Identity") -> dict[str, Any]:
 
 
 def _tell(done: str, who: "Identity", out: Path, notes: Sequence[str], as_json: bool) -> None:
-    from gradward._server.identity.identity import shown
+    from gradward._server.identity.identity import format_utc
 
     if as_json:
         print_json(_document(who) | {"folder": str(out), "notes": list(notes)})
         return
     lines = [
         f"{done} the {who.role} {who.name}, in {printable(out)}.",
-        f"Valid until: {shown(who.not_after)}",
+        f"Valid until: {format_utc(who.not_after)}",
     ]
     if who.hosts:
         lines.append(f"Hosts:       {', '.join(who.hosts)}")

@@ -9,7 +9,7 @@ import grpc
 
 from gradward._base.errors import ConfigError, GradwardError, RefusedError
 from gradward._server.identity import Authority, Credentials, Identity, Trust
-from gradward._server.identity.encoding import certificates
+from gradward._server.identity.certificates import parse_certificates
 from gradward._server.job_file import TlsTable
 
 _EARLIEST_RENEWAL = 0.5  # Of a certificate's life. Workers ask at two thirds.
@@ -61,7 +61,7 @@ class Keyring:
             fix = "Renew it with `gradward ca renew`, or set tls.authority."
         except GradwardError as error:
             fix = f"It could not be renewed: {error}"
-        if self.trust.revokes(certificates(self._own.chain_pem, self._own.folder)):
+        if self.trust.revokes(parse_certificates(self._own.chain_pem, self._own.folder)):
             warn(
                 "certificate_due",
                 "The server's own certificate has been revoked, so workers that have the list refuse it. "

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from gradward._base.signing import write_pair
 from gradward._cli import main
 from gradward._deploy.posture import channel
-from gradward._server.identity import keys
+from gradward._server.identity.keys import generate_key
 from tests.deploy.posture.projects import as_marked, checked, found, protected, skipped
 from tests.processes import CONTEXT
 
@@ -190,7 +190,7 @@ def test_private_keys_are_known_by_content_and_judged_by_mode(tmp_path):
     ],
 )
 def test_certificates_near_expiry_wherever_the_settings_keep_them(tmp_path, subject, start, end, severity):
-    key, name, now = keys.generate(), x509.Name.from_rfc4514_string(subject), datetime.now(UTC)
+    key, name, now = generate_key(), x509.Name.from_rfc4514_string(subject), datetime.now(UTC)
     dates = now + timedelta(start), now + timedelta(end)
     certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates).sign(key, hashes.SHA256())
     files = {

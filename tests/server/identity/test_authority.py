@@ -13,7 +13,8 @@ from cryptography.x509.verification import PolicyBuilder, Store
 
 from gradward import ArtefactError, ConfigError
 from gradward._base.errors import RefusedError
-from gradward._server.identity import Authority, Credentials, Identity, Trust, requests, storage
+from gradward._server.identity import Authority, Credentials, Identity, Trust, storage
+from gradward._server.identity.enrollment import make_request
 from gradward._server.identity.ledger import RECENT
 from tests.server.identity.parts import DAY, days, openssl, reason
 
@@ -46,7 +47,7 @@ def test_init_overwrites_nothing_in_a_folder_that_is_not_a_ca(worker):
 
 
 def test_only_the_owner_can_read_keys(authority, worker, tmp_path):
-    requests.make(tmp_path / "own")
+    make_request(tmp_path / "own")
     for key in (authority.folder / "ca-key.pem", worker.folder / "key.pem", tmp_path / "own/key.pem"):
         assert stat.S_IMODE(key.stat().st_mode) == 0o600
     assert "PRIVATE" not in repr(worker)
@@ -147,7 +148,7 @@ def test_the_operator_decides_whatever_a_request_asks_for(authority, tmp_path):
 
 
 def test_one_key_cannot_have_two_names_or_come_back_after_revocation(authority, tmp_path):
-    requests.make(tmp_path / "w")
+    make_request(tmp_path / "w")
     request = (tmp_path / "w/request.pem").read_bytes()
     authority.sign(request, "w", "worker")
     with pytest.raises(ConfigError, match="already belongs to w"):
@@ -219,7 +220,7 @@ assert not {"torch", "grpc"} & set(sys.modules)
 
 
 def test_a_lock_that_is_never_released_ends_in_an_error(authority, worker, monkeypatch):
-    monkeypatch.setattr(storage, "_PATIENCE", 0.01)
+    monkeypatch.setattr(storage, "_LOCK_TIMEOUT", 0.01)
     with storage.locked(authority.folder), pytest.raises(ConfigError, match="Another process has held"):
         authority.renew(worker.chain_pem)
 

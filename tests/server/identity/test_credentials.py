@@ -9,7 +9,9 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from gradward import ConfigError
 from gradward._base.errors import RefusedError
-from gradward._server.identity import Authority, Credentials, Identity, credentials, keys, requests
+from gradward._server.identity import Authority, Credentials, Identity, credentials
+from gradward._server.identity.enrollment import make_request
+from gradward._server.identity.keys import generate_key, key_pem
 from tests.server.identity.parts import days, reason
 
 FILES = ("key.pem", "cert.pem", "ca.pem")
@@ -66,7 +68,7 @@ def test_a_missing_or_bad_file_is_named(worker, name):
 
 
 def test_the_wrong_folder_gets_its_own_fix(authority, tmp_path):
-    requests.make(tmp_path / "asked")
+    make_request(tmp_path / "asked")
     for folder, fix in (("none", "no credentials folder"), ("ca", "CA's own folder"), ("asked", "ca sign")):
         with pytest.raises(ConfigError, match=fix):
             Credentials.load(tmp_path / folder)
@@ -76,12 +78,12 @@ def test_keys_that_cannot_work_are_refused_with_the_cause(worker):
     own = serialization.load_pem_private_key(worker.key_pem, None)
     old_style = (serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL)
     for pem, cause in (
-        (keys.key_pem(keys.generate()), "is not the key of"),
-        (keys.key_pem(own, b"secret"), "is encrypted"),
+        (key_pem(generate_key()), "is not the key of"),
+        (key_pem(own, b"secret"), "is encrypted"),
         (own.private_bytes(*old_style, serialization.BestAvailableEncryption(b"secret")), "is encrypted"),
-        (keys.key_pem(ed25519.Ed25519PrivateKey.generate()), "Ed25519.*Use P-256"),
-        (keys.key_pem(ec.generate_private_key(ec.SECP521R1())), "secp521r1"),
-        (keys.key_pem(rsa.generate_private_key(65537, 1024)), "RSA of 1024 bits"),
+        (key_pem(ed25519.Ed25519PrivateKey.generate()), "Ed25519.*Use P-256"),
+        (key_pem(ec.generate_private_key(ec.SECP521R1())), "secp521r1"),
+        (key_pem(rsa.generate_private_key(65537, 1024)), "RSA of 1024 bits"),
     ):
         (worker.folder / "key.pem").write_bytes(pem)
         with pytest.raises(ConfigError, match=cause):
@@ -133,7 +135,7 @@ def test_a_renewal_is_stored(authority, worker):
 
 
 def test_a_renewal_for_anything_else_changes_nothing(authority, worker, tmp_path):
-    requests.make(own := tmp_path / "own")
+    make_request(own := tmp_path / "own")
     request = (own / "request.pem").read_bytes()
     authority.deliver(authority.sign(request, "w2", "worker"), own)
     held, others = Credentials.load(own), [Authority.init(tmp_path / name) for name in "abc"]

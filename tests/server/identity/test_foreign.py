@@ -10,7 +10,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from gradward import ConfigError
-from gradward._server.identity import Authority, Credentials, Identity, ServerCheck, Trust, diagnose, keys
+from gradward._server.identity import Authority, Credentials, Identity, ServerCheck, Trust, diagnose
+from gradward._server.identity.keys import key_pem, load_key
 from tests.server.identity.parts import (
     EC,
     RSA,
@@ -196,11 +197,11 @@ def adopt(root, tmp_path, monkeypatch):
 
     def run(passphrase, saved):
         file.write_bytes(saved)
-        (key := tmp_path / "key").write_bytes(keys.key_pem(keys.load(root.key), passphrase))
+        (key := tmp_path / "key").write_bytes(key_pem(load_key(root.key), passphrase))
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
         Authority.init(folder, certificate=root.certificate, key=key)
         Authority.open(folder).check()
-        return keys.load(folder / "ca-key.pem", passphrase)
+        return load_key(folder / "ca-key.pem", passphrase)
 
     return run
 
@@ -235,7 +236,7 @@ def test_a_key_stored_under_a_misread_passphrase_opens_with_a_warning(adopt, enc
 def test_a_byte_that_is_not_text_is_an_error_in_a_key_and_harmless_beside_it(root, tmp_path):
     pem, file = root.key.read_bytes(), tmp_path / "key"
     file.write_bytes(b"friendlyName: J\xf6rg\n" + pem)
-    assert keys.load(file).public_key() == keys.load(root.key).public_key()
+    assert load_key(file).public_key() == load_key(root.key).public_key()
     file.write_bytes(pem[:200] + b"\xf6" + pem[200:])
     with pytest.raises(ConfigError, match="damaged"):
-        keys.load(file)
+        load_key(file)

@@ -1,7 +1,7 @@
 import pytest
 
 from gradward import ConfigError
-from gradward._server.identity import Authority, Trust, revocations
+from gradward._server.identity import Authority, Trust
 from tests.server.identity.parts import calling, days, reason, serving
 
 
@@ -33,7 +33,7 @@ def test_a_revoked_certificate_is_not_told_to_renew(authority, worker, trust):
 
 
 def test_a_list_is_read_only_when_it_changes(worker, trust, monkeypatch):
-    monkeypatch.setattr(revocations, "read", None)
+    monkeypatch.setattr("gradward._server.identity.trust.read_revocations", None)
     assert trust.check(worker.chain_pem).name == "w1"
 
 

@@ -11,8 +11,8 @@ from gradward._base.errors import ConfigError
 from gradward._deploy.posture.findings import Place, Severity
 from gradward._deploy.posture.survey import Survey, quoted
 from gradward._deploy.posture.walk import HAS_MODES, NO_MODES, Source, Unreadable, read
-from gradward._server.identity.encoding import certificates
-from gradward._server.identity.identity import ROLE_PREFIX, shown
+from gradward._server.identity.certificates import parse_certificates
+from gradward._server.identity.identity import ROLE_PREFIX, format_utc
 
 _KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|^PrivateKey *= *[A-Za-z0-9+/]{43}=", re.MULTILINE)
 _BARE_KEY = re.compile(rb"[A-Za-z0-9+/]{43}=\s*|\x30(\x81.|\x82..|.)\x02\x01[\x00\x01].{30,}", re.DOTALL)
@@ -33,7 +33,7 @@ def check_secret(survey: Survey, source: Source, now: datetime) -> bool:
         survey.skip(source.name, "it is a bundle of many CAs")
     elif marked or (suffix in (".crt", ".cer", ".der") and not key):
         try:
-            chain = certificates(data, source.name)
+            chain = parse_certificates(data, source.name)
         except ConfigError:
             raise Unreadable("it holds no certificate, or a damaged one") from None
         for certificate, start in zip(chain, [*marked, *[0] * len(chain)], strict=False):
@@ -71,13 +71,13 @@ def _check_dates(survey: Survey, place: Place, certificate: x509.Certificate, no
     # The server renews gradward's own once they are due, so a short life is no news there.
     renewed = f"OU={ROLE_PREFIX}" in subject
     if left <= timedelta():
-        survey.add("certificate-expiry", "high", place, f"{name} expired at {shown(end)}.")
+        survey.add("certificate-expiry", "high", place, f"{name} expired at {format_utc(end)}.")
     elif start > now:
-        message = f"{name} is not valid before {shown(start)}."
+        message = f"{name} is not valid before {format_utc(start)}."
         survey.add("certificate-expiry", "medium", place, message, "Check the clocks.")
     elif left < min(_DUE, (end - start) / 3) or (left < _SOON and not renewed):
-        survey.add("certificate-expiry", "medium", place, f"{name} expires at {shown(end)}.")
+        survey.add("certificate-expiry", "medium", place, f"{name} expires at {format_utc(end)}.")
     elif left < _SOON_IF_RENEWED:
         survey.add(
-            "certificate-expiry", "low", place, f"{name} expires at {shown(end)}, unless it is renewed."
+            "certificate-expiry", "low", place, f"{name} expires at {format_utc(end)}, unless it is renewed."
         )

@@ -1,4 +1,4 @@
-"""Who is at the other end: certificates, the CA that issues them, and the check on each request.
+"""Mutual TLS identities: certificates, the CA that issues them, and the revocation check on each request.
 
 Nothing here imports torch or grpc.
 """
@@ -9,8 +9,7 @@ from gradward._server.identity.diagnosis import diagnose
 from gradward._server.identity.hsm import Token
 from gradward._server.identity.identity import ROLES, Identity, Role
 from gradward._server.identity.profile import DEFAULT_LIFETIME
-from gradward._server.identity.servers import ServerCheck
-from gradward._server.identity.trust import Trust
+from gradward._server.identity.trust import ServerCheck, Trust
 
 __all__ = [
     "DEFAULT_LIFETIME",

@@ -1,4 +1,4 @@
-"""A folder with a key, its certificate and the roots to trust."""
+"""Loads, refreshes and renews a credentials folder: a key, its certificate and the roots to trust."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -10,9 +10,10 @@ from cryptography import x509
 from gradward._base.errors import ConfigError, GradwardError, RefusedError
 from gradward._base.files import write_atomically
 from gradward._base.text import printable
-from gradward._server.identity import chains, keys, storage
-from gradward._server.identity.encoding import MALFORMED, as_pem, certificates
+from gradward._server.identity import storage
+from gradward._server.identity.certificates import MALFORMED, as_pem, build_chain, parse_certificates
 from gradward._server.identity.identity import Identity, key_id
+from gradward._server.identity.keys import Key, key_pem, load_key
 
 # Our name for each file, then that of Kubernetes and cert-manager.
 KEY, CERTIFICATE, ROOTS = ("key.pem", "tls.key"), ("cert.pem", "tls.crt"), ("ca.pem", "ca.crt")
@@ -22,7 +23,10 @@ _ISSUE = "`gradward ca issue NAME --role ROLE --out FOLDER`"
 
 @dataclass(frozen=True)
 class Credentials:
-    """What one side of a connection needs. The PEM is rewritten in the plain form that gRPC reads."""
+    """The key, certificate chain and roots of one side of a TLS connection.
+
+    The PEM is rewritten in the plain form that gRPC reads.
+    """
 
     folder: Path
     key_pem: bytes = field(repr=False)
@@ -38,8 +42,8 @@ class Credentials:
         folder = Path(os.path.expanduser(folder)).absolute()
         seen = _stamps(folder)  # Before reading, so that a change meanwhile is noticed later.
         key_file, chain_file, roots_file = _files(folder)
-        key = keys.load(key_file)
-        given = certificates(storage.read(chain_file), chain_file)
+        key = load_key(key_file)
+        given = parse_certificates(storage.read(chain_file), chain_file)
         own = [each for each in given if _holds(each, key)]
         if not own:
             raise ConfigError(
@@ -51,8 +55,8 @@ class Credentials:
             identity = Identity.of(chain)
         except RefusedError as error:
             raise ConfigError(f"{printable(chain_file)}: {error}") from None
-        roots = as_pem(certificates(storage.read(roots_file), roots_file))
-        return Credentials(folder, keys.key_pem(key), chain, roots, identity, seen)
+        roots = as_pem(parse_certificates(storage.read(roots_file), roots_file))
+        return Credentials(folder, key_pem(key), chain, roots, identity, seen)
 
     @property
     def crl_path(self) -> Path | None:
@@ -84,7 +88,7 @@ class Credentials:
             if datetime.now(UTC) < new.identity.not_before and new.identity != self.identity:
                 return self  # It will become valid, so look again next time.
             # A certificate without its new root or its intermediate is half a set.
-            if new != self and (new._anchored() or not self._anchored()):
+            if new != self and (new._chains_to_root() or not self._chains_to_root()):
                 if new.identity != self.identity:
                     new.check()
                 return new
@@ -107,23 +111,23 @@ class Credentials:
         for part, word in (("key_id", "key"), ("name", "name"), ("role", "role")):
             if getattr(identity, part) != getattr(self.identity, part):
                 raise self._bad_renewal(f"has another {word}")
-        chain = as_pem(certificates(chain_pem, "The renewal"))
+        chain = as_pem(parse_certificates(chain_pem, "The renewal"))
         new = replace(self, chain_pem=chain, identity=identity, _seen=list(self._seen), _unsaved=True)
-        if not new._anchored():
+        if not new._chains_to_root():
             raise self._bad_renewal(f"is not from a CA in {ROOTS[0]}")
         try:
             # If someone has put in another key meanwhile, this certificate would break their set.
             key_file, chain_file, _ = _files(self.folder)
-            if key_id(keys.load(key_file).public_key()) != identity.key_id:
+            if key_id(load_key(key_file).public_key()) != identity.key_id:
                 return new
             write_atomically(chain_file, chain)
         except (OSError, ConfigError):
             return new
         return replace(new, _unsaved=False)
 
-    def _anchored(self) -> bool:
-        leaf, *others = certificates(self.chain_pem, self.folder)
-        return chains.path(leaf, others, certificates(self.ca_pem, self.folder)) is not None
+    def _chains_to_root(self) -> bool:
+        leaf, *others = parse_certificates(self.chain_pem, self.folder)
+        return build_chain(leaf, others, parse_certificates(self.ca_pem, self.folder)) is not None
 
     def _bad_renewal(self, fault: str) -> RefusedError:
         return RefusedError(
@@ -162,7 +166,7 @@ def _stamps(folder: Path) -> list[storage.Stamp]:
     ]
 
 
-def _holds(certificate: x509.Certificate, key: keys.Key) -> bool:
+def _holds(certificate: x509.Certificate, key: Key) -> bool:
     try:
         return key_id(certificate.public_key()) == key_id(key.public_key())
     except MALFORMED:

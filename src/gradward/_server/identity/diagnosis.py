@@ -1,4 +1,4 @@
-"""Why a handshake failed. gRPC says only that it did, so this repeats it with the standard library."""
+"""Explains a failed TLS handshake by repeating it with the standard library, since gRPC gives no cause."""
 
 import contextlib
 import secrets
@@ -15,16 +15,16 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from gradward._base.errors import ConfigError, RefusedError
 from gradward._base.text import printable
-from gradward._server.identity import keys
+from gradward._server.identity.certificates import parse_certificates
 from gradward._server.identity.credentials import Credentials
-from gradward._server.identity.encoding import certificates
-from gradward._server.identity.identity import hosts_of, serves, shown
+from gradward._server.identity.identity import allows_role, format_utc, hosts_of
+from gradward._server.identity.keys import key_pem
 
 # OpenSSL's X509_V_ERR_ codes.
 _NOT_YET_VALID, _EXPIRED, _WRONG_PURPOSE = 9, 10, 26
 _UNKNOWN_CA, _WRONG_HOST = (2, 7, 18, 19, 20, 21), (62, 64)
 # How HTTP/2 opens: the preface, and a frame of no settings. A server that accepts us answers with its own.
-_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "UNKNOWN_PROTOCOL", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LONG")
 # gRPC hangs up on a client without saying why, and so does a server that is stopping. That one does not
 # go on completing handshakes.
@@ -33,6 +33,8 @@ _HANG_UPS, _PAUSE = 3, 0.05
 
 @dataclass(frozen=True)
 class _Target:
+    """The server to diagnose, and the deadline for doing so."""
+
     host: str
     port: int
     name: str
@@ -64,11 +66,11 @@ def diagnose(
     try:
         context = _context(credentials)
         for _ in range(_HANG_UPS):
-            if not _turned_away(target, context):
+            if not _is_rejected(target, context):
                 return None
             time.sleep(_PAUSE)
     except ssl.SSLCertVerificationError as error:
-        return _their_fault(error, target, credentials)
+        return _server_problem(error, target, credentials)
     except ssl.SSLError as error:
         if error.reason not in _NOT_TLS:
             return None
@@ -78,7 +80,7 @@ def diagnose(
         )
     except (OSError, ValueError, OverflowError):  # The last two for a host or port that cannot be one.
         return None
-    return _our_fault(target, credentials)
+    return _client_problem(target, credentials)
 
 
 def verified_chain(host: str, port: int, credentials: Credentials, timeout: float) -> list[x509.Certificate]:
@@ -87,7 +89,7 @@ def verified_chain(host: str, port: int, credentials: Credentials, timeout: floa
     context.check_hostname = False
     with target.connect(context) as connection:
         chain = connection._sslobj.get_verified_chain()  # type: ignore[attr-defined]  # Public from 3.13.
-    return certificates("".join(each.public_bytes() for each in chain).encode(), target)
+    return parse_certificates("".join(each.public_bytes() for each in chain).encode(), target)
 
 
 def _context(credentials: Credentials) -> ssl.SSLContext:
@@ -101,29 +103,32 @@ def _context(credentials: Credentials) -> ssl.SSLContext:
     key = load_pem_private_key(credentials.key_pem, None, unsafe_skip_rsa_key_validation=True)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "own.pem")
-        file.write_bytes(keys.key_pem(key, passphrase) + credentials.chain_pem)
+        file.write_bytes(key_pem(key, passphrase) + credentials.chain_pem)
         context.load_cert_chain(file, password=passphrase)
     return context
 
 
-def _turned_away(target: _Target, context: ssl.SSLContext) -> bool:
+def _is_rejected(target: _Target, context: ssl.SSLContext) -> bool:
     """In TLS 1.3 a client's handshake ends before the server has looked at its certificate."""
     with target.connect(context) as connection:
         try:
             connection.settimeout(target.left())
-            connection.sendall(_GREETING)
+            connection.sendall(_HTTP2_PREFACE)
             return not connection.recv(1)
         except (ssl.SSLError, ConnectionError):
             return True
 
 
-def _our_fault(target: _Target, credentials: Credentials) -> RefusedError:
+def _client_problem(target: _Target, credentials: Credentials) -> RefusedError:
     try:
         credentials.check()
     except RefusedError as error:
         return error
-    own, folder = certificates(credentials.chain_pem, credentials.folder)[0], printable(credentials.folder)
-    if not serves(own, "worker"):
+    own, folder = (
+        parse_certificates(credentials.chain_pem, credentials.folder)[0],
+        printable(credentials.folder),
+    )
+    if not allows_role(own, "worker"):
         return RefusedError(
             f"The certificate in {folder} is a server's, and cannot act as a client's. Use credentials "
             "issued with `--role worker`, or `--role operator` for `gradward admin`.",
@@ -137,7 +142,7 @@ def _our_fault(target: _Target, credentials: Credentials) -> RefusedError:
     )
 
 
-def _their_fault(error: ssl.SSLCertVerificationError, target: _Target, own: Credentials) -> RefusedError:
+def _server_problem(error: ssl.SSLCertVerificationError, target: _Target, own: Credentials) -> RefusedError:
     code, theirs, now = error.verify_code, _presented(target), datetime.now(UTC)
     subject = f"The certificate of the server at {target}"
     if code in _UNKNOWN_CA:
@@ -148,7 +153,7 @@ def _their_fault(error: ssl.SSLCertVerificationError, target: _Target, own: Cred
             "cert.pem includes any intermediates.",
             "server_unknown_ca",
         )
-    if code == _WRONG_PURPOSE or (theirs and not serves(theirs, "server")):
+    if code == _WRONG_PURPOSE or (theirs and not allows_role(theirs, "server")):
         return RefusedError(
             f"{subject} is not a server's: a worker's or an operator's cannot act as one. If that server is "
             "yours, give it credentials issued with `--role server`.",
@@ -164,22 +169,24 @@ def _their_fault(error: ssl.SSLCertVerificationError, target: _Target, own: Cred
     if code == _EXPIRED:
         ended = theirs and theirs.not_valid_after_utc <= now
         when = (
-            f" expired at {shown(theirs.not_valid_after_utc)}"
+            f" expired at {format_utc(theirs.not_valid_after_utc)}"
             if theirs and ended
             else ", or its CA's, expired"
         )
         return RefusedError(
-            f"{subject}{when}; it is now {shown(now)}. Renew it with `gradward ca renew`.", "server_expired"
+            f"{subject}{when}; it is now {format_utc(now)}. Renew it with `gradward ca renew`.",
+            "server_expired",
         )
     if code == _NOT_YET_VALID:
         early = theirs and theirs.not_valid_before_utc > now
         when = (
-            f" is not valid until {shown(theirs.not_valid_before_utc)}"
+            f" is not valid until {format_utc(theirs.not_valid_before_utc)}"
             if theirs and early
             else ", or its CA's, is not valid yet"
         )
         return RefusedError(
-            f"{subject}{when}; it is now {shown(now)}. Set this machine's clock right (with NTP), or wait.",
+            f"{subject}{when}; it is now {format_utc(now)}. Set this machine's clock right (with NTP), or "
+            "wait.",
             "server_not_yet_valid",
         )
     return RefusedError(
@@ -194,5 +201,5 @@ def _presented(target: _Target) -> x509.Certificate | None:
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     with contextlib.suppress(OSError, ConfigError), target.connect(context) as connection:
-        return certificates(connection.getpeercert(binary_form=True) or b"", target)[0]
+        return parse_certificates(connection.getpeercert(binary_form=True) or b"", target)[0]
     return None

@@ -1,4 +1,4 @@
-"""A CA's key that stays in a PKCS#11 token."""
+"""Signs with a CA's key that stays in a hardware security module (HSM), through PKCS#11."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import load_der_public_key
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import printable
-from gradward._server.identity import keys, passphrases
+from gradward._server.identity.keys import Key, PublicKey, check_key_type, read_secret
 
 PIN = "GRADWARD_HSM_PIN"
 # A login belongs to the whole process, so one thread's logout would end another's session.
@@ -26,7 +26,7 @@ _WRONG_PINS: set[tuple[str, str, bytes]] = set()
 
 @dataclass(frozen=True)
 class Token:
-    """Where a key is: the vendor's library, the token's label and the key's."""
+    """Names a key in an HSM: the vendor's PKCS#11 library, the token's label and the key's."""
 
     module: str
     token: str
@@ -40,7 +40,7 @@ class Token:
         return f"The key {self.key!r} in the token {self.token!r}"
 
 
-def generate(token: Token) -> keys.Key:
+def generate(token: Token) -> Key:
     """Make a P-256 key that the token will never give out."""
     with _session(token, write=True) as session:
         from pkcs11 import Attribute, KeyType, MechanismFlag
@@ -62,7 +62,7 @@ def generate(token: Token) -> keys.Key:
     return key(token)
 
 
-def key(token: Token) -> keys.Key:
+def key(token: Token) -> Key:
     """Something that `cryptography`'s builders sign with as they would with a key in memory."""
     with _session(token) as session:
         from pkcs11 import KeyType, ObjectClass
@@ -73,19 +73,22 @@ def key(token: Token) -> keys.Key:
         encode = {KeyType.EC: encode_ec_public_key, KeyType.RSA: encode_rsa_public_key}.get(found.key_type)
         if encode is None:
             raise ConfigError(f"{token} is neither an ECDSA nor an RSA key. Choose one that is.")
-        public = keys.usable(load_der_public_key(encode(found)), token)
-    kind = _HeldRsaKey if isinstance(public, rsa.RSAPublicKey) else _HeldEcKey
-    return cast(keys.Key, kind(token, public))
+        public = check_key_type(load_der_public_key(encode(found)), token)
+    kind = _TokenRsaKey if isinstance(public, rsa.RSAPublicKey) else _TokenEcKey
+    return cast(Key, kind(token, public))
 
 
 @dataclass(frozen=True)
-class _HeldKey:
-    """Opens a session for each signature, so that a token which was restarted meanwhile still works."""
+class _TokenKey:
+    """A private key inside a token.
+
+    Opens a session for each signature, so that a token which was restarted meanwhile still works.
+    """
 
     token: Token
-    public: keys.PublicKey
+    public: PublicKey
 
-    def public_key(self) -> keys.PublicKey:
+    def public_key(self) -> PublicKey:
         return self.public
 
     def _signature(self, data: bytes, mechanism: str) -> bytes:
@@ -97,7 +100,9 @@ class _HeldKey:
 
 
 @ec.EllipticCurvePrivateKey.register
-class _HeldEcKey(_HeldKey):
+class _TokenEcKey(_TokenKey):
+    """A token's ECDSA key, with the `sign` that `cryptography` calls."""
+
     def sign(self, data: bytes, algorithm: ec.ECDSA) -> bytes:
         # Many tokens offer only raw ECDSA, which takes a digest and gives r and s side by side.
         raw = self._signature(hashlib.sha256(data).digest(), "ECDSA")
@@ -109,7 +114,9 @@ class _HeldEcKey(_HeldKey):
 
 
 @rsa.RSAPrivateKey.register
-class _HeldRsaKey(_HeldKey):
+class _TokenRsaKey(_TokenKey):
+    """A token's RSA key, with the `sign` that `cryptography` calls."""
+
     def sign(self, data: bytes, padding: Any, algorithm: Any) -> bytes:
         signature = self._signature(data, "SHA256_RSA_PKCS")
         with _verifying(self.token):
@@ -132,7 +139,7 @@ def _session(token: Token, *, write: bool = False) -> Iterator[Any]:
     except ImportError:
         raise ConfigError("A key in an HSM needs an extra: pip install 'gradward[hsm]'") from None
     try:
-        pin, label = passphrases.read(PIN, "The token's PIN").decode(), repr(token.token)
+        pin, label = read_secret(PIN, "The token's PIN").decode(), repr(token.token)
     except UnicodeDecodeError:
         raise ConfigError(f"{PIN} is not UTF-8, as PKCS#11 needs a PIN to be. Set it in UTF-8.") from None
     attempt = (token.module, token.token, hashlib.sha256(pin.encode()).digest())
@@ -144,8 +151,8 @@ def _session(token: Token, *, write: bool = False) -> Iterator[Any]:
             library = pkcs11.lib(token.module)
         except (RuntimeError, OSError) as error:
             raise ConfigError(
-                f"Cannot load the PKCS#11 library {printable(token.module)}: {_said(error)}. Give the path "
-                "of your HSM's library, and check the HSM's own configuration."
+                f"Cannot load the PKCS#11 library {printable(token.module)}: {_describe(error)}. Give the "
+                "path of your HSM's library, and check the HSM's own configuration."
             ) from None
         try:
             with library.get_token(token_label=token.token).open(user_pin=pin, rw=write) as session:
@@ -161,8 +168,10 @@ def _session(token: Token, *, write: bool = False) -> Iterator[Any]:
                 f"{token} is not there. Both its private and its public half must have that label."
             ) from None
         except pkcs11.PKCS11Error as error:
-            raise ConfigError(f"The token {label} failed: {_said(error)}. Check it with its tools.") from None
+            raise ConfigError(
+                f"The token {label} failed: {_describe(error)}. Check it with its tools."
+            ) from None
 
 
-def _said(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     return printable(str(error) or type(error).__name__)

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gradward._base.errors import RefusedError
-from gradward._server.identity.encoding import MALFORMED, certificates, comparable, extension
+from gradward._server.identity.certificates import MALFORMED, comparable_name, extension, parse_certificates
 
 Role = Literal["server", "worker", "operator"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -24,7 +24,7 @@ _LARGEST = 256 * 1024
 
 @dataclass(frozen=True)
 class Identity:
-    """A certificate's claims. They are worth something only once TLS and `Trust` have checked it."""
+    """The name, role and dates in a certificate. Trust them only once TLS and `Trust` have checked it."""
 
     name: str
     role: Role | None
@@ -40,27 +40,27 @@ class Identity:
     def of(pem_or_der: bytes) -> "Identity":
         """That of the first certificate. RefusedError ("bad_certificate") if it has no usable name."""
         if len(pem_or_der) > _LARGEST:
-            raise _bad(f"is over {_LARGEST // 1024} KiB")
+            raise _bad_certificate(f"is over {_LARGEST // 1024} KiB")
         return _identity_of(bytes(pem_or_der))
 
     def check_dates(self, now: datetime | None = None) -> None:
         now = now or datetime.now(UTC)
         if now >= self.not_after:
             raise RefusedError(
-                f"The certificate of {self.name} expired at {shown(self.not_after)}; it is now {shown(now)}. "
-                f"Renew it (`gradward ca renew {self.name}` where the CA is), and copy the new cert.pem to "
-                "its credentials folder.",
+                f"The certificate of {self.name} expired at {format_utc(self.not_after)}; it is now "
+                f"{format_utc(now)}. Renew it (`gradward ca renew {self.name}` where the CA is), and copy "
+                "the new cert.pem to its credentials folder.",
                 "expired",
             )
         if now < self.not_before:
             raise RefusedError(
-                f"The certificate of {self.name} is not valid until {shown(self.not_before)}; it is now "
-                f"{shown(now)}. Set the clocks of this machine and the CA's right (with NTP), or wait.",
+                f"The certificate of {self.name} is not valid until {format_utc(self.not_before)}; it is now "
+                f"{format_utc(now)}. Set the clocks of this machine and the CA's right (with NTP), or wait.",
                 "not_yet_valid",
             )
 
 
-def shown(moment: datetime) -> str:
+def format_utc(moment: datetime) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
@@ -68,18 +68,18 @@ def key_id(public: PublicKeyTypes) -> str:
     return hashlib.sha256(public.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()
 
 
-def fingerprint(certificate: x509.Certificate) -> str:
+def certificate_fingerprint(certificate: x509.Certificate) -> str:
     return hashlib.sha256(certificate.public_bytes(Encoding.DER)).hexdigest()
 
 
-def purpose(role: Role) -> x509.ObjectIdentifier:
+def key_purpose(role: Role) -> x509.ObjectIdentifier:
     return ExtendedKeyUsageOID.SERVER_AUTH if role == "server" else ExtendedKeyUsageOID.CLIENT_AUTH
 
 
-def serves(certificate: x509.Certificate, role: Role) -> bool:
+def allows_role(certificate: x509.Certificate, role: Role) -> bool:
     """Whether TLS lets the certificate stand at that role's end of a connection."""
     usage = extension(certificate, x509.ExtendedKeyUsage)
-    return usage is None or purpose(role) in usage
+    return usage is None or key_purpose(role) in usage
 
 
 def hosts_of(certificate: x509.Certificate) -> tuple[str, ...]:
@@ -90,7 +90,7 @@ def hosts_of(certificate: x509.Certificate) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=4096)
 def _identity_of(data: bytes) -> Identity:
     try:
-        leaf = certificates(data, "It")[0]
+        leaf = parse_certificates(data, "It")[0]
         return Identity(
             name=_name(leaf),
             role=_role(leaf),
@@ -100,10 +100,10 @@ def _identity_of(data: bytes) -> Identity:
             der=leaf.public_bytes(Encoding.DER),
             key_id=key_id(leaf.public_key()),
             hosts=hosts_of(leaf),
-            issuer=comparable(leaf.issuer),
+            issuer=comparable_name(leaf.issuer),
         )
     except MALFORMED:
-        raise _bad("cannot be read as X.509, in PEM or DER form") from None
+        raise _bad_certificate("cannot be read as X.509, in PEM or DER form") from None
 
 
 def _name(leaf: x509.Certificate) -> str:
@@ -113,11 +113,11 @@ def _name(leaf: x509.Certificate) -> str:
     # Of several, the last is the most specific: Active Directory writes CN=Users before the holder's own.
     name = names[-1] if names else ""
     if not name.strip():
-        raise _bad("has no name: neither a common name (CN) nor a DNS name")
+        raise _bad_certificate("has no name: neither a common name (CN) nor a DNS name")
     if len(name) > LONGEST_NAME:
-        raise _bad(f"has a name of over {LONGEST_NAME} characters")
+        raise _bad_certificate(f"has a name of over {LONGEST_NAME} characters")
     if not name.isprintable():
-        raise _bad(f"has the name {name!a}, which is not printable")
+        raise _bad_certificate(f"has the name {name!a}, which is not printable")
     return name
 
 
@@ -128,11 +128,11 @@ def _role(leaf: x509.Certificate) -> Role | None:
         return None
     for role in ROLES:
         if stated == {ROLE_PREFIX + role}:
-            if not serves(leaf, role):
-                raise _bad(f"states the role {role}, which its extended key usage does not allow")
+            if not allows_role(leaf, role):
+                raise _bad_certificate(f"states the role {role}, which its extended key usage does not allow")
             return role
-    raise _bad(f"must state one role, as OU={ROLE_PREFIX}ROLE with one of {', '.join(ROLES)}")
+    raise _bad_certificate(f"must state one role, as OU={ROLE_PREFIX}ROLE with one of {', '.join(ROLES)}")
 
 
-def _bad(fault: str) -> RefusedError:
+def _bad_certificate(fault: str) -> RefusedError:
     return RefusedError(f"The certificate {fault}. Have another one issued.", "bad_certificate")

@@ -11,10 +11,11 @@ from cryptography import x509
 
 from gradward._base.errors import ArtefactError, ConfigError
 from gradward._base.text import printable
-from gradward._server.identity import chains, hsm, keys, passphrases, profile, storage
-from gradward._server.identity.encoding import as_pem, certificates, extension
+from gradward._server.identity import hsm, profile, storage
+from gradward._server.identity.certificates import as_pem, build_chain, extension, is_ca, parse_certificates
 from gradward._server.identity.hsm import Token
-from gradward._server.identity.identity import key_id, shown
+from gradward._server.identity.identity import format_utc, key_id
+from gradward._server.identity.keys import Key, generate_key, key_pem, unlock_key
 
 SETTINGS, KEY, CHAIN, ROOTS, CRL, LEDGER = (
     "ca.json",
@@ -30,7 +31,10 @@ _RESTORE = "Restore the CA's folder from a backup."
 
 @dataclass(frozen=True)
 class Issuer:
-    """`chain` runs from the certificate that signs up to a root, and includes both."""
+    """A CA's signing certificate and key.
+
+    `chain` runs from the certificate that signs up to a root, and includes both.
+    """
 
     folder: Path
     chain: tuple[x509.Certificate, ...]
@@ -49,10 +53,10 @@ class Issuer:
         return as_pem(self.chain[:-1])
 
     @cached_property
-    def key(self) -> keys.Key:
+    def key(self) -> Key:
         """Fetched at first use, so that listing needs no PIN or passphrase."""
-        key = hsm.key(self.token) if self.token else passphrases.unlock(self.folder / KEY)[0]
-        _match(key, self.certificate, self.token or self.folder / KEY)
+        key = hsm.key(self.token) if self.token else unlock_key(self.folder / KEY)[0]
+        _check_key_matches(key, self.certificate, self.token or self.folder / KEY)
         return key
 
 
@@ -79,7 +83,7 @@ def load(folder: Path) -> Issuer:
         )
     if not (folder / LEDGER).is_dir():  # Or the next list would quietly drop every revocation.
         raise ArtefactError(f"{printable(folder / LEDGER)} is missing. {_RESTORE}")
-    chain = certificates(storage.read(folder / CHAIN, fix=_RESTORE), folder / CHAIN)
+    chain = parse_certificates(storage.read(folder / CHAIN, fix=_RESTORE), folder / CHAIN)
     return Issuer(folder, tuple(chain), token)
 
 
@@ -94,14 +98,18 @@ def create(
                 "nothing in it is overwritten. Choose another folder."
             )
     passphrase = None
-    given = certificates(storage.read(certificate), certificate) if certificate else None
+    given = parse_certificates(storage.read(certificate), certificate) if certificate else None
     if token:
         key = hsm.key(token) if given else hsm.generate(token)
     elif key_file:
-        key, passphrase = passphrases.unlock(key_file)
+        key, passphrase = unlock_key(key_file)
     else:
-        key = keys.generate()
-    chain = _adopted(given, key, certificate, token or key_file, now) if given else [profile.root(key, now)]
+        key = generate_key()
+    chain = (
+        _imported_chain(given, key, certificate, token or key_file, now)
+        if given
+        else [profile.root_certificate(key, now)]
+    )
     settings = {"format": _FORMAT, "version": _VERSION, "hsm": token and asdict(token)}
     files = {
         CHAIN: as_pem(chain),
@@ -112,10 +120,10 @@ def create(
         with storage.writing(folder):
             (folder / LEDGER).mkdir()
         if token:
-            storage.replace(folder, files)
+            storage.write_files(folder, files)
         else:
-            with storage.new_key(folder / KEY, keys.key_pem(key, passphrase)):
-                storage.replace(folder, files)
+            with storage.new_key(folder / KEY, key_pem(key, passphrase)):
+                storage.write_files(folder, files)
     except BaseException:
         for name in files:
             (folder / name).unlink(missing_ok=True)
@@ -124,18 +132,18 @@ def create(
         raise
 
 
-def _adopted(
-    given: list[x509.Certificate], key: keys.Key, file: Path | None, key_source: object, now: datetime
+def _imported_chain(
+    given: list[x509.Certificate], key: Key, file: Path | None, key_source: object, now: datetime
 ) -> list[x509.Certificate]:
     own = next((each for each in given if each.public_key() == key.public_key()), given[0])
-    _match(key, own, key_source)
+    _check_key_matches(key, own, key_source)
     name, usage = printable(file), extension(own, x509.KeyUsage)
-    if not chains.is_ca(own) or (usage and not (usage.key_cert_sign and usage.crl_sign)):
+    if not is_ca(own) or (usage and not (usage.key_cert_sign and usage.crl_sign)):
         raise ConfigError(
             f"{name} may not sign certificates and revocation lists. Give a CA's certificate: one with "
             "basicConstraints CA:TRUE and key usage keyCertSign and cRLSign."
         )
-    chain = chains.path(own, given, [each for each in given if each.subject == each.issuer])
+    chain = build_chain(own, given, [each for each in given if each.subject == each.issuer])
     if chain is None:
         raise ConfigError(
             f"{name} does not lead up to a root, which TLS needs. Append to it the certificates above, the "
@@ -144,12 +152,13 @@ def _adopted(
     for each in chain:
         if now >= each.not_valid_after_utc:
             raise ConfigError(
-                f"A certificate in {name} expired at {shown(each.not_valid_after_utc)}. Give a current one."
+                f"A certificate in {name} expired at {format_utc(each.not_valid_after_utc)}. Give a current "
+                "one."
             )
     return chain
 
 
-def _match(key: keys.Key, certificate: x509.Certificate, source: object) -> None:
+def _check_key_matches(key: Key, certificate: x509.Certificate, source: object) -> None:
     if key_id(key.public_key()) != key_id(certificate.public_key()):
         raise ConfigError(
             f"{printable(source)} is not the key of {printable(certificate.subject.rfc4514_string())}. Use "

@@ -8,16 +8,17 @@ from pathlib import Path
 
 from gradward._base.errors import ArtefactError, RefusedError
 from gradward._base.text import printable
-from gradward._server.identity import serials, storage
+from gradward._server.identity import storage
 from gradward._server.identity.identity import Identity
+from gradward._server.identity.revocations import origin_serial
 
 # Our own check needs only the first serial. These are listed too, for other tools that read the CRL.
 RECENT = 16
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One key of one name: its newest certificate, which stands for all before it."""
+class IssuedKey:
+    """One certified key of one name, with its newest certificate, which stands for all before it."""
 
     certificate: bytes
     lifetime: timedelta
@@ -31,7 +32,7 @@ class Entry:
 
     @property
     def origin(self) -> int:
-        return serials.origin(self.recent[-1])
+        return origin_serial(self.recent[-1])
 
     def status(self, now: datetime | None = None) -> str:
         """One of "valid", "revoked", "expired" and "not_yet_valid"."""
@@ -45,21 +46,24 @@ class Entry:
 
 
 class Ledger:
-    """Whoever writes holds the CA's lock. Readers need none, since files are replaced whole."""
+    """The record of the certificates that a CA has issued.
+
+    Whoever writes holds the CA's lock. Readers need none, since files are replaced whole.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def of(self, name: str) -> list[Entry]:
+    def of(self, name: str) -> list[IssuedKey]:
         """Oldest first. Names that differ only in case share a file, as they would on some file systems."""
         file = self._folder / f"{name.lower()}.json"
         return self._read(file) if file.exists() else []
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[IssuedKey]:
         for file in sorted(self._folder.glob("[!.]*.json")):
             yield from self._read(file)
 
-    def store(self, name: str, entries: Sequence[Entry]) -> None:
+    def store(self, name: str, entries: Sequence[IssuedKey]) -> None:
         document = [
             {
                 "certificate": each.certificate.decode(),
@@ -70,15 +74,15 @@ class Ledger:
             }
             for each in entries
         ]
-        storage.replace(
+        storage.write_files(
             self._folder, {f"{name.lower()}.json": json.dumps(document, indent=1).encode() + b"\n"}
         )
 
-    def _read(self, file: Path) -> list[Entry]:
+    def _read(self, file: Path) -> list[IssuedKey]:
         data = storage.read(file, limit=64 * storage.MIB)
         try:
             entries = [
-                Entry(
+                IssuedKey(
                     certificate=each["certificate"].encode(),
                     lifetime=timedelta(seconds=each["lifetime_seconds"]),
                     recent=tuple(int(serial, 16) for serial in each["recent_serials"]),

@@ -1,4 +1,4 @@
-"""What goes into the certificates, requests and revocation lists that we make."""
+"""The certificate profile: the names, lifetimes and extensions of what the CA signs."""
 
 import contextlib
 import ipaddress
@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.x509.oid import NameOID
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._server.identity.encoding import extension
-from gradward._server.identity.identity import LONGEST_NAME, ROLE_PREFIX, ROLES, Role, purpose, shown
+from gradward._server.identity.certificates import extension
+from gradward._server.identity.identity import LONGEST_NAME, ROLE_PREFIX, ROLES, Role, format_utc, key_purpose
 from gradward._server.identity.keys import Key, PublicKey
 
 DEFAULT_LIFETIME = timedelta(days=7)
@@ -28,8 +28,8 @@ _HOST = re.compile(rf"(\*\.{_LABEL}\.)?({_LABEL}\.)*(?![0-9]+$){_LABEL}")
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What the operator decides about a certificate."""
+class CertificateTerms:
+    """What the operator decides about a certificate: its name, role, hosts and lifetime."""
 
     name: str
     role: Role
@@ -37,7 +37,7 @@ class Terms:
     lifetime: timedelta
 
     @staticmethod
-    def checked(name: str, role: str, hosts: Iterable[str], lifetime: timedelta) -> "Terms":
+    def checked(name: str, role: str, hosts: Iterable[str], lifetime: timedelta) -> "CertificateTerms":
         check_name(name)
         if role not in ROLES:
             raise unknown("role", role, ROLES)
@@ -48,7 +48,7 @@ class Terms:
             raise ConfigError(f"A certificate can name {_MOST_HOSTS} hosts. Use a wildcard, *.example.org.")
         # Loopback is always there, so that `gradward admin` works on the server's own machine.
         every = tuple(dict.fromkeys(given + LOOPBACK)) if role == "server" else ()
-        return Terms(name, role, every, checked_lifetime(lifetime))
+        return CertificateTerms(name, role, every, checked_lifetime(lifetime))
 
 
 def checked_lifetime(lifetime: timedelta) -> timedelta:
@@ -69,7 +69,7 @@ def check_name(name: str) -> None:
         )
 
 
-def root(key: Key, now: datetime) -> x509.Certificate:
+def root_certificate(key: Key, now: datetime) -> x509.Certificate:
     # Two CAs of one name would make TLS report a bad signature, and not an unknown CA.
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"gradward CA {secrets.token_hex(6)}")])
     public, start = key.public_key(), now - timedelta(days=1)
@@ -85,12 +85,12 @@ def root(key: Key, now: datetime) -> x509.Certificate:
     )
 
 
-def leaf(
-    terms: Terms, public: PublicKey, serial: int, issuer: x509.Certificate, key: Key, now: datetime
+def leaf_certificate(
+    terms: CertificateTerms, public: PublicKey, serial: int, issuer: x509.Certificate, key: Key, now: datetime
 ) -> x509.Certificate:
     if now >= issuer.not_valid_after_utc:
         raise ConfigError(
-            f"The CA's own certificate expired at {shown(issuer.not_valid_after_utc)}. Make a new CA in "
+            f"The CA's own certificate expired at {format_utc(issuer.not_valid_after_utc)}. Make a new CA in "
             "another folder with `gradward ca init`, and issue new credentials from it."
         )
     # Backdated for clocks that run behind, by too little to bring renewal forward much.
@@ -109,7 +109,7 @@ def leaf(
         .not_valid_after(min(end, issuer.not_valid_after_utc))
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(_usage(ca=False), critical=True)
-        .add_extension(x509.ExtendedKeyUsage([purpose(terms.role)]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([key_purpose(terms.role)]), critical=False)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
         .add_extension(_authority_key(issuer, key), critical=False)
     )

@@ -1,5 +1,11 @@
-"""Reading revocation lists (CRLs), ours and those of other CAs."""
+"""Reads certificate revocation lists (CRLs), and draws the serial numbers by which they cover renewals.
 
+The first certificate for a key has a random serial that ends in 64 zero bits. Each renewal keeps the upper
+bits and draws the lower ones. So one entry in a revocation list covers every renewal, however many there were
+and whenever they were made, and the CA need not remember them all.
+"""
+
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,16 +16,25 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import printable
-from gradward._server.identity import chains, storage
-from gradward._server.identity.encoding import MALFORMED, blocks, comparable, extension, parse
+from gradward._server.identity import storage
+from gradward._server.identity.certificates import (
+    MALFORMED,
+    build_chain,
+    comparable_name,
+    extension,
+    is_ca,
+    parse_pem_or_der,
+    pem_blocks,
+)
 
-LARGEST = 32 * storage.MIB
+LARGEST_CRL = 32 * storage.MIB
 _COPY = "Copy the CA's current list again."
+_BITS, _OWN_BITS = 159, 64  # X.509 allows 20 octets, with a sign.
 
 
 @dataclass(frozen=True)
-class Revocations:
-    """One CA's list, its signature verified."""
+class RevocationList:
+    """One CA's certificate revocation list, with its signature verified."""
 
     issuer: str
     number: int
@@ -28,22 +43,22 @@ class Revocations:
     serials: frozenset[int]
     pem: bytes
 
-    def older_than(self, other: "Revocations") -> bool:
+    def older_than(self, other: "RevocationList") -> bool:
         return (self.number, self.made) < (other.number, other.made)
 
 
-def read(
+def read_revocations(
     path: Path, roots: Sequence[x509.Certificate], intermediates: Sequence[x509.Certificate]
-) -> tuple[list[Revocations], list[x509.Certificate]]:
+) -> tuple[list[RevocationList], list[x509.Certificate]]:
     """The lists in a file, and the CAs under `roots` that are known, with those that the file brings."""
-    data, name = storage.read(path, limit=LARGEST, fix=_COPY), printable(path)
+    data, name = storage.read(path, limit=LARGEST_CRL, fix=_COPY), printable(path)
     try:
-        lists = parse(data, "X509 CRL", x509.load_pem_x509_crl, x509.load_der_x509_crl)
-        brought = map(x509.load_pem_x509_certificate, blocks(data, "CERTIFICATE") or ())
+        lists = parse_pem_or_der(data, "X509 CRL", x509.load_pem_x509_crl, x509.load_der_x509_crl)
+        brought = map(x509.load_pem_x509_certificate, pem_blocks(data, "CERTIFICATE") or ())
         others = list(dict.fromkeys([*intermediates, *brought]))
         known = [
             *roots,
-            *(each for each in others if chains.is_ca(each) and chains.path(each, others, roots)),
+            *(each for each in others if is_ca(each) and build_chain(each, others, roots)),
         ]
         if lists:
             return [_verified(each, known, name) for each in lists], known
@@ -56,7 +71,7 @@ def read(
 
 def _verified(
     crl: x509.CertificateRevocationList, known: Sequence[x509.Certificate], name: str
-) -> Revocations:
+) -> RevocationList:
     if not any(_signed(crl, each) for each in known):
         raise ConfigError(
             f"{name} is not signed by a trusted CA: it claims to be from "
@@ -71,8 +86,8 @@ def _verified(
                 f"({each.oid.dotted_string}). Use the CA's full list."
             )
     number = extension(crl, x509.CRLNumber)
-    return Revocations(
-        issuer=comparable(crl.issuer),
+    return RevocationList(
+        issuer=comparable_name(crl.issuer),
         number=number.crl_number if number else -1,
         made=crl.last_update_utc,
         stale_after=crl.next_update_utc,
@@ -83,6 +98,19 @@ def _verified(
 
 def _signed(crl: x509.CertificateRevocationList, signer: x509.Certificate) -> bool:
     usage = extension(signer, x509.KeyUsage)
-    if comparable(crl.issuer) != comparable(signer.subject) or (usage and not usage.crl_sign):
+    if comparable_name(crl.issuer) != comparable_name(signer.subject) or (usage and not usage.crl_sign):
         return False
     return crl.is_signature_valid(signer.public_key())  # type: ignore[arg-type]  # Else a TypeError.
+
+
+def first_serial() -> int:
+    return 1 << (_BITS - 1) | secrets.randbits(_BITS - 1 - _OWN_BITS) << _OWN_BITS
+
+
+def renewal_serial(origin: int) -> int:
+    return origin | 1 + secrets.randbelow((1 << _OWN_BITS) - 1)
+
+
+def origin_serial(serial: int) -> int:
+    """The serial of the first certificate in this one's line. Other CAs' serials are mostly shorter."""
+    return serial >> _OWN_BITS << _OWN_BITS if serial.bit_length() == _BITS else serial

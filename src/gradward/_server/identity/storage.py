@@ -14,13 +14,13 @@ from gradward._base.files import without_waiting, write_atomically, write_new
 from gradward._base.text import printable
 
 MIB = 1024 * 1024
-_PATIENCE = 10.0
+_LOCK_TIMEOUT = 10.0
 
 Stamp = tuple[int, int, int, int] | None
 
 
 class UnreadableError(ConfigError):
-    """The system would not give the file, whatever it holds."""
+    """The operating system refused to read a file. That can pass without the file changing."""
 
 
 def stamp(path: str | Path) -> Stamp:
@@ -47,6 +47,7 @@ def read(path: Path, *, limit: int = MIB, fix: str = "Check the path and its per
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[None]:
+    """Turn an OSError in the block into a ConfigError that names the folder."""
     try:
         yield
     except OSError as error:
@@ -55,7 +56,7 @@ def writing(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def replace(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     with writing(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for name, data in files.items():
@@ -87,14 +88,16 @@ def key_exists(path: Path) -> ConfigError:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep out other processes, and other threads, since each opens the file anew."""
+    """Hold the CA's file lock. It keeps out other threads too, since each opens the file anew."""
     with contextlib.ExitStack() as stack:
         with writing(folder):
             try:
-                stack.enter_context(filelock.FileLock(folder / "lock", mode=0o600).acquire(_PATIENCE, 0.002))
+                stack.enter_context(
+                    filelock.FileLock(folder / "lock", mode=0o600).acquire(_LOCK_TIMEOUT, 0.002)
+                )
             except filelock.Timeout:
                 raise ConfigError(
-                    f"Another process has held the CA in {printable(folder)} for {_PATIENCE:g} s. "
+                    f"Another process has held the CA in {printable(folder)} for {_LOCK_TIMEOUT:g} s. "
                     "End it if it hangs, and try again."
                 ) from None
         yield

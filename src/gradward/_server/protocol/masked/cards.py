@@ -15,9 +15,10 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 
 from gradward._base.errors import RefusedError
-from gradward._server.identity import Credentials, Identity, chains, keys
-from gradward._server.identity.encoding import MALFORMED, certificates
-from gradward._server.identity.identity import serves
+from gradward._server.identity import Credentials, Identity
+from gradward._server.identity.certificates import MALFORMED, build_chain, parse_certificates
+from gradward._server.identity.identity import allows_role
+from gradward._server.identity.keys import check_key_type
 from gradward._server.masking.masks import MaskKey
 from gradward._server.protocol.wire import malformed
 
@@ -49,7 +50,7 @@ class Card:
     def certificate(self) -> bytes | None:
         """The first of the chain as DER, unchecked."""
         with contextlib.suppress(*MALFORMED):
-            return certificates(self.chain.encode(), "The card")[0].public_bytes(Encoding.DER)
+            return parse_certificates(self.chain.encode(), "The card")[0].public_bytes(Encoding.DER)
         return None
 
     @functools.cached_property
@@ -61,24 +62,28 @@ class CardReader:
     """`check` refuses a certificate that has expired or was revoked."""
 
     def __init__(self, ca_pem: bytes, check: Callable[[bytes], object]) -> None:
-        self._roots, self._check = certificates(ca_pem, "ca.pem"), check
+        self._roots, self._check = parse_certificates(ca_pem, "ca.pem"), check
         self._trial = MaskKey()
 
     def verify(self, card: Card, name: str, run: str) -> tuple[Identity, bytes]:
         """The holder and its key for masks. Raises `RefusedError` unless `name` signed that for this run."""
         with contextlib.suppress(InvalidSignature, *MALFORMED):
             chain, key, now = card.chain.encode(), bytes.fromhex(card.key), datetime.now(UTC)
-            leaf, *others = certificates(chain, "The card")
+            leaf, *others = parse_certificates(chain, "The card")
             der = leaf.public_bytes(Encoding.DER)  # Identities are cached, and the text around it can vary.
-            identity, path = Identity.of(der), chains.path(leaf, others, self._roots)
+            identity, path = Identity.of(der), build_chain(leaf, others, self._roots)
             if not path or not all(
                 ca.not_valid_before_utc <= now < ca.not_valid_after_utc for ca in path[1:]
             ):
                 raise _bad(name, "has a certificate that is not from a valid CA in ca.pem")
-            if identity.name != name or identity.role not in ("worker", None) or not serves(leaf, "worker"):
+            if (
+                identity.name != name
+                or identity.role not in ("worker", None)
+                or not allows_role(leaf, "worker")
+            ):
                 raise _bad(name, "has a certificate that is not that worker's")
             self._check(der)
-            public: Any = keys.usable(leaf.public_key(), "The card")
+            public: Any = check_key_type(leaf.public_key(), "The card")
             public.verify(bytes.fromhex(card.signature), _claim(run, name, key), *_scheme(public))
             self._trial.agree(key)
             return identity, key

@@ -1,15 +1,15 @@
-"""PEM and DER, as other tools write them and as people paste them."""
+"""Parses X.509 certificates from PEM or DER, also as people paste them, and builds chains."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from gradward._base.errors import ConfigError
-from gradward._base.files import decoded
+from gradward._base.files import pem_text
 from gradward._base.text import printable
 
 T = TypeVar("T")
@@ -28,19 +28,18 @@ MALFORMED = (
 _BEGIN = re.compile(r"-----BEGIN ([A-Z0-9 ]{1,40})-----")
 
 
-def blocks(data: bytes, label: str) -> list[bytes] | None:
+def pem_blocks(data: bytes, label: str) -> list[bytes] | None:
     """The PEM blocks whose label ends in `label`, or None if this is not PEM. A cut block is a ValueError."""
     if data[:1] == b"\x30" and data[1:2] >= b"\x80":  # DER, whose strings may hold anything.
         return None
-    # A block is base64, so a replaced byte is an error there. The text between blocks may hold any.
-    _, *parts = _BEGIN.split(decoded(data, "replace"))
+    _, *parts = _BEGIN.split(pem_text(data))
     found = []
     for name, rest in zip(parts[::2], parts[1::2], strict=True):
         body, end, after = rest.partition(f"-----END {name}-----")
         if not end or after.strip().startswith("-----BEG"):
             raise ValueError("cut short")
         if name.endswith(label):
-            lines = [line.strip() for line in body.splitlines() if line.strip()]
+            lines = body.splitlines()
             headers = [line for line in lines if ":" in line]  # Only in old encrypted keys.
             text = "".join("".join(line.split()) for line in lines if ":" not in line)
             kept = [*headers, "", *re.findall(".{1,64}", text)] if headers else [text]
@@ -48,15 +47,19 @@ def blocks(data: bytes, label: str) -> list[bytes] | None:
     return found if parts else None
 
 
-def parse(data: bytes, label: str, pem: Callable[[bytes], T], der: Callable[[bytes], T]) -> list[T]:
-    found = blocks(data, label)
+def parse_pem_or_der(
+    data: bytes, label: str, pem: Callable[[bytes], T], der: Callable[[bytes], T]
+) -> list[T]:
+    found = pem_blocks(data, label)
     return [der(data)] if found is None else [pem(block) for block in found]
 
 
-def certificates(data: bytes, source: object) -> list[x509.Certificate]:
+def parse_certificates(data: bytes, source: object) -> list[x509.Certificate]:
     """At least one. `source` names the data in the error."""
     try:
-        found = parse(data, "CERTIFICATE", x509.load_pem_x509_certificate, x509.load_der_x509_certificate)
+        found = parse_pem_or_der(
+            data, "CERTIFICATE", x509.load_pem_x509_certificate, x509.load_der_x509_certificate
+        )
         for each in found:
             _ = each.extensions, each.subject, each.issuer, each.not_valid_before_utc
     except MALFORMED:
@@ -73,7 +76,7 @@ def as_pem(chain: Iterable[x509.Certificate]) -> bytes:
     return b"".join(each.public_bytes(Encoding.PEM) for each in chain)
 
 
-def comparable(name: x509.Name) -> str:
+def comparable_name(name: x509.Name) -> str:
     """TLS matches names whatever their case, spacing and string type, so a revocation must too."""
     return " ".join(name.rfc4514_string().lower().split())
 
@@ -83,3 +86,35 @@ def extension(holder: x509.Certificate | x509.CertificateRevocationList, kind: t
         return holder.extensions.get_extension_for_class(kind).value
     except x509.ExtensionNotFound:
         return None
+
+
+def is_ca(certificate: x509.Certificate) -> bool:
+    constraints = extension(certificate, x509.BasicConstraints)
+    if constraints is None:  # Roots from before version 3 have no extensions.
+        return certificate.version is x509.Version.v1 and certificate.subject == certificate.issuer
+    return constraints.ca
+
+
+def issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (InvalidSignature, *MALFORMED):
+        return False
+    return is_ca(issuer)
+
+
+def build_chain(
+    leaf: x509.Certificate, others: Sequence[x509.Certificate], roots: Sequence[x509.Certificate]
+) -> list[x509.Certificate] | None:
+    """The leaf, its issuer and so on, ending with one of `roots`; None if they do not lead there.
+
+    Peers are verified by TLS, not here. This finds who may sign a revocation list, and catches files that do
+    not belong together before they are stored.
+    """
+    found, unused = [leaf], [*roots, *others]
+    while found[-1] not in roots:
+        issuer = next((each for each in unused if each not in found and issued_by(found[-1], each)), None)
+        if issuer is None:
+            return None
+        found.append(issuer)
+    return found
