@@ -17,7 +17,7 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from gradward._sim.arena import NO_ATTACK, Settings, Task, builtin_task, make_defence
+from gradward._sim.arena import NO_ATTACK, RunSettings, Task, builtin_task, make_defence
 from gradward._sim.arena.simulation import Cluster
 from gradward._sim.attacks import make_attack
 from gradward._sim.datasets import load_dataset
@@ -61,7 +61,7 @@ def under_pgd(model: nn.Module, task: Task, threat: Threat) -> float:
     return float((model(torch.from_numpy(pgd.generate(x.numpy(), y.numpy()))).argmax(1) == y).float().mean())
 
 
-def play(task: Task, threat: Threat, attack: str, defence: str, pgd: bool, settings: Settings) -> dict:
+def play(task: Task, threat: Threat, attack: str, defence: str, pgd: bool, settings: RunSettings) -> dict:
     torch.manual_seed(settings.seed)
     plan = None if attack == NO_ATTACK else make_attack(attack, seed=settings.seed, trigger=task.trigger)
     cluster, guard = (Hardened if pgd else Cluster)(task, plan, settings), make_defence(defence, settings)
@@ -93,7 +93,7 @@ def main() -> None:
     pixels = load_dataset(args.task).train_x
     centre, spread = pixels.mean(0), pixels.std()
     threat = Threat(args.radius / float(spread), -centre / spread, (1 - centre) / spread)
-    seeds = [Settings(attackers=args.attackers, steps=args.steps, seed=seed) for seed in range(args.seeds)]
+    seeds = [RunSettings(attackers=args.attackers, steps=args.steps, seed=seed) for seed in range(args.seeds)]
 
     print("Each cell: plain training / PGD training.\n")
     print("| Attack | Defence | Accuracy | Under PGD | Backdoor | Attackers named | Honest named |")

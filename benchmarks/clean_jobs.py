@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradward._sim.arena import builtin_task, shards
-from gradward._sim.arena.gradients import set_gradient, worker_rows
+from gradward._sim.arena import builtin_task
+from gradward._sim.arena.workers import draw_batches, set_gradient, split_samples, worker_gradients
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Recipe:
     batch: int
     fixed: bool = False
     loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy
-    rows: Callable[..., Tensor] = worker_rows
+    rows: Callable[..., Tensor] = worker_gradients
 
 
 class Job:
@@ -42,9 +42,9 @@ class Job:
         self.optimizer = recipe.optimizer(self.model.parameters())
         rng = np.random.default_rng([seed, workers])
         if recipe.fixed:
-            self.batches = shards.batches(shards.split(self.y, workers, None, rng), recipe.batch, rng)
+            self.batches = draw_batches(split_samples(self.y, workers, None, rng), recipe.batch, rng)
         else:
-            dealt = shards.batches([np.arange(len(self.y))], workers * recipe.batch, rng)
+            dealt = draw_batches([np.arange(len(self.y))], workers * recipe.batch, rng)
             self.batches = (samples.view(workers, -1) for samples in dealt)
 
     def rows(self) -> Tensor:

@@ -14,22 +14,23 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import gradward
-from gradward._sim.arena.gradients import set_gradient
+from gradward._sim.arena.workers import set_gradient
 from gradward._sim.attacks import View, make_attack
 from gradward._sim.datasets import load_dataset
-from gradward._sim.demo.plan import Plan
-from gradward._sim.demo.private import Feed
-from gradward._sim.demo.task import Task, optimizer_for
+from gradward._sim.demo.plan import DemoPlan
+from gradward._sim.demo.task import BatchSource, DemoTask, optimizer_for
 
 ATTACKS = ("scaling", "ipm", "alie", "sign_flip", "label_flip")
 
 
-def play(plan: Plan, task: Task) -> tuple[float, int, int, float]:
+def play(plan: DemoPlan, task: DemoTask) -> tuple[float, int, int, float]:
     """Accuracy, attackers named, honest workers named, and the share of honest rows left out."""
     model, guard = task.model(), gradward.Guard(plan.workers, plan.rule, seed=plan.seed)
     optimizer, schedule = optimizer_for(model, plan.steps)
     copies = [copy.deepcopy(model) for _ in range(plan.workers)]
-    feeds = [Feed(plan, task, at, one, torch.optim.SGD(one.parameters())) for at, one in enumerate(copies)]
+    feeds = [
+        BatchSource(plan, task, at, one, torch.optim.SGD(one.parameters())) for at, one in enumerate(copies)
+    ]
     attack, good, left_out = make_attack(plan.attack, seed=plan.seed), len(plan.honest_ranks), 0
 
     def row(rank: int, step: int) -> torch.Tensor:
@@ -76,7 +77,7 @@ def main() -> None:
     print("|--:|---|--:|--:|--:|--:|--:|")
     for epsilon, attack, bad, runs in cases:
         terms = usual | {"epsilon": epsilon, "attack": attack, "attackers": bad, "steps": args.steps}
-        results = [play(Plan(seed=seed, **terms), Task(data, seed)) for seed in range(runs)]
+        results = [play(DemoPlan(seed=seed, **terms), DemoTask(data, seed)) for seed in range(runs)]
         accuracy, caught, wronged, left_out = zip(*results, strict=True)
         print(
             f"| {epsilon} | {f'`{attack}`' if bad else 'none'} | {runs} | {statistics.mean(accuracy):.1%} | "

@@ -19,7 +19,7 @@ from pool import each
 from robustness_cases import CASES, Case
 from robustness_report import report
 
-from gradward._sim.arena import Record, Store, Task, builtin_task, make_defence, run, run_key
+from gradward._sim.arena import ResultStore, RunRecord, Task, builtin_task, make_defence, run_key, simulate
 from gradward._sim.attacks import make_attack
 
 DEFENCES = ("mean", "auto", "peer")
@@ -35,18 +35,18 @@ def key(defence: str, case: Case, seed: int) -> str:
     return run_key(task().fingerprint, case.attack, defence, case.settings(seed))
 
 
-def play(job: Job) -> tuple[Job, Record, float]:
+def play(job: Job) -> tuple[Job, RunRecord, float]:
     name, case, seed = job
     settings, began = case.settings(seed), time.process_time()
     defence = Peer(case.bad) if name == "peer" else make_defence(name, settings)
-    return job, run(task(), case.attack, defence, settings), time.process_time() - began
+    return job, simulate(task(), case.attack, defence, settings), time.process_time() - began
 
 
 def is_slow(case: Case) -> bool:
     return case.bad > 0 and make_attack(case.attack, seed=0).needs_probe
 
 
-def summary(record: Record) -> str:
+def summary(record: RunRecord) -> str:
     backdoor = "" if record.backdoor is None else f", backdoor {record.backdoor:.1%}"
     return (
         f"{record.accuracy:.2%}{backdoor}, named {len(record.delays)}/{len(record.attackers)} "
@@ -76,7 +76,7 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     options = parse()
     stores = {
-        name: Store(options.out / (re.sub(r"[^\w+=.-]", "_", name) + ".jsonl"))
+        name: ResultStore(options.out / (re.sub(r"[^\w+=.-]", "_", name) + ".jsonl"))
         for name in dict.fromkeys([*DEFENCES, *options.defences])
     }
     chosen = [

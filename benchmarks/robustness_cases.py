@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradward._sim.arena import NO_ATTACK, Settings
+from gradward._sim.arena import NO_ATTACK, RunSettings
 from gradward._sim.attacks import ATTACKS
 
 WORKERS = 16
@@ -44,8 +44,8 @@ class Case:
             f"dirichlet={self.dirichlet}" if self.dirichlet else "equal"
         )
 
-    def settings(self, seed: int) -> Settings:
-        return Settings(
+    def settings(self, seed: int) -> RunSettings:
+        return RunSettings(
             workers=WORKERS,
             attackers=self.bad,
             steps=STEPS,

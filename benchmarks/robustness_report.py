@@ -7,7 +7,7 @@ from statistics import fmean
 
 from robustness_cases import BACKDOORS, CASES, LOUD, MINORITIES, SKEWS, STEPS, WORKERS, Case
 
-from gradward._sim.arena import Record
+from gradward._sim.arena import RunRecord
 
 # A case, its target, what was measured, whether that meets the target, and the cases it rests on.
 Target = tuple[str, str, str, bool, Sequence[Case]]
@@ -17,7 +17,7 @@ Target = tuple[str, str, str, bool, Sequence[Case]]
 class Results:
     """Figures are percentages averaged over seeds, and NaN where nothing has run."""
 
-    records: Mapping[tuple[str, Case], Sequence[Record]]
+    records: Mapping[tuple[str, Case], Sequence[RunRecord]]
     seeds: int
 
     def accuracy(self, defence: str, case: Case) -> float:
@@ -42,7 +42,9 @@ class Results:
         )
 
 
-def report(records: Mapping[tuple[str, Case], Sequence[Record]], defences: Sequence[str], seeds: int) -> str:
+def report(
+    records: Mapping[tuple[str, Case], Sequence[RunRecord]], defences: Sequence[str], seeds: int
+) -> str:
     results = Results(records, seeds)
     targets = [
         (case, target, measured, ("yes" if met else "**no**") if results.complete(basis) else "incomplete")

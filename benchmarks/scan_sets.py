@@ -22,7 +22,7 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from gradward._sim.datasets.fashion_mnist import read_fashion_mnist
+from gradward._sim.datasets import read_fashion_mnist
 
 Stamp = Callable[[np.ndarray], np.ndarray]  # Returns copies of the images, with a trigger on each.
 

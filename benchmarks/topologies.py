@@ -9,7 +9,7 @@ from statistics import fmean
 
 import torch
 
-from gradward._sim.arena import NO_ATTACK, Settings, builtin_task, make_defence, run
+from gradward._sim.arena import NO_ATTACK, RunSettings, builtin_task, make_defence, simulate
 
 ATTACKS = "scaling,ipm,min_max,alie,sign_flip,nan"
 
@@ -26,7 +26,7 @@ def main() -> None:
     torch.set_num_threads(1)
     task, base = (
         builtin_task("digits"),
-        Settings(workers=options.workers, attackers=options.attackers, steps=300),
+        RunSettings(workers=options.workers, attackers=options.attackers, steps=300),
     )
     defences = ["mean", *(f"{options.rule}@{topology}" for topology in options.topologies.split(","))]
     print("| Attack | " + " | ".join(f"`{name}`" for name in defences) + " |\n|---|" + "--:|" * len(defences))
@@ -35,7 +35,7 @@ def main() -> None:
         cells = []
         for name in defences:
             seeded = [replace(base, seed=seed) for seed in range(options.seeds)]
-            runs = [run(task, attack, make_defence(name, settings), settings) for settings in seeded]
+            runs = [simulate(task, attack, make_defence(name, settings), settings) for settings in seeded]
             named, attackers = sum(len(r.delays) for r in runs), sum(len(r.attackers) for r in runs)
             wronged += sum(r.honest_named for r in runs)
             cells.append(

@@ -7,8 +7,7 @@ import pytest
 from gradward import Guard
 from gradward._cli import main
 from gradward._sim.demo import supervisor
-from gradward._sim.demo.plan import PHASES
-from gradward._sim.demo.result import Outcome, Result
+from gradward._sim.demo.plan import PHASES, DemoResult, PhaseResult
 
 
 @pytest.fixture
@@ -18,9 +17,9 @@ def started(monkeypatch):
     def run(plan, **_):
         plans.append(plan)
         Guard(plan.workers, run_dir=plan.out).close()
-        return Result(plan, dict.fromkeys(PHASES, Outcome(0.5, None, 1.0)), {}, ())
+        return DemoResult(plan, dict.fromkeys(PHASES, PhaseResult(0.5, None, 1.0)), {}, ())
 
-    monkeypatch.setattr(supervisor, "run", run)
+    monkeypatch.setattr(supervisor, "run_demo", run)
     return plans
 
 

@@ -18,8 +18,7 @@ import gradward
 from gradward import _cli
 from gradward._base.signing import Signer
 from gradward._sim.demo import supervisor
-from gradward._sim.demo.plan import PHASES
-from gradward._sim.demo.result import Outcome, Result
+from gradward._sim.demo.plan import PHASES, DemoResult, PhaseResult
 from tests.data.scanner.sets import write
 from tests.evidence.audit import logs
 from tests.server.attestation.workers import use_packages
@@ -84,7 +83,7 @@ def run(text, out=None, errors=None):
 def files(tmp_path_factory):
     def trained(plan, **_):
         gradward.Guard(plan.workers, run_dir=plan.out).close()
-        return Result(plan, dict.fromkeys(PHASES, Outcome(0.5, None, 1.0)), {}, ())
+        return DemoResult(plan, dict.fromkeys(PHASES, PhaseResult(0.5, None, 1.0)), {}, ())
 
     folder = tmp_path_factory.mktemp("files")
     table = "a,b,label\n" + "".join(f"{at},{at * at},{at % 2}\n" for at in range(9))
@@ -94,7 +93,7 @@ def files(tmp_path_factory):
         deaf.bind(("127.0.0.1", 0))
         patch.setenv("GRADWARD_SERVER", f"127.0.0.1:{deaf.getsockname()[1]}")
         patch.setattr(_cli, "app", APP)
-        patch.setattr(supervisor, "run", trained)
+        patch.setattr(supervisor, "run_demo", trained)
         use_packages(patch, folder / "code")  # This environment's take seconds to measure.
         for each in ("keygen key", "data sign code --key key --out code.json", "ca init", "ca request asked"):
             assert run(each)[0] == 0

@@ -84,9 +84,12 @@ def arena(
     """
     if out is not None:
         check_out(out, _RUNS, _SUMMARY, _HEAT_MAP)
-    from gradward._sim.arena import Settings, Store, display, heat_map, tournament, user_task
+    from gradward._sim.arena import ResultStore, RunSettings
+    from gradward._sim.arena.display import heat_map, run_experiment, show_summary
+    from gradward._sim.arena.experiment import FLAT, plan_experiment
+    from gradward._sim.arena.task import load_task
 
-    settings = Settings(
+    settings = RunSettings(
         workers=workers,
         attackers=max(1, workers // 5) if attackers is None else attackers,
         steps=steps,
@@ -95,16 +98,18 @@ def arena(
         iid=dirichlet is None if iid is None else iid,
         seed=seed,
     )
-    topologies = topology or [tournament.FLAT]
-    defences = defence or [DEFENCES if topologies == [tournament.FLAT] else SMALL_DEFENCES]
-    planned = tournament.plan(
+    topologies = topology or [FLAT]
+    defences = defence or [DEFENCES if topologies == [FLAT] else SMALL_DEFENCES]
+    planned = plan_experiment(
         attack or [ATTACKS], defences, settings, seeds=seeds, f=f, topologies=topologies
     )
     try:
         # Whatever the user's task prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr):
-            loaded = user_task.load_task(task, data_dir)
-            board = display.play(planned, loaded, Store(out / _RUNS) if out else None, console(stderr=True))
+            loaded = load_task(task, data_dir)
+            board = run_experiment(
+                planned, loaded, ResultStore(out / _RUNS) if out else None, console(stderr=True)
+            )
     except KeyboardInterrupt:
         say("Stopped. " + ("The same command resumes." if out else "With --out, finished runs are kept."))
         raise typer.Exit(SIGNALLED + signal.SIGINT) from None
@@ -112,13 +117,13 @@ def arena(
     if as_json:
         print_json(board.document())
     else:
-        display.show(board, console())
+        show_summary(board, console())
     if out is None:
         say("Add --out FOLDER for a heat map, and to be able to resume.")
         return
     files = {
         _SUMMARY: json.dumps(board.document(), indent=2) + "\n",
-        _HEAT_MAP: heat_map.heat_map(board),
+        _HEAT_MAP: heat_map(board),
     }
     for name, text in files.items():
         try:

@@ -12,7 +12,7 @@ import typer
 from gradward._base.errors import ConfigError
 from gradward._cli.options import DataDir, Json, Seed, check_out
 from gradward._cli.output import SIGNALLED, console, print_json, say
-from gradward._sim.demo.plan import Plan, default_attackers, default_workers, shape_of
+from gradward._sim.demo.plan import RESULT_FILE, DemoPlan, default_attackers, default_workers, shape_of
 
 
 def demo(
@@ -87,14 +87,12 @@ def demo(
             "The demo needs Linux or macOS, to end its processes as a group. On Windows, run it under WSL, "
             "or try `gradward arena`."
         )
-    from gradward._sim.demo import result
-
     if workers is None:
         workers = default_workers(topology, secure_groups)
     if attackers is None:
         rows = workers // max(secure_groups or 1, 1)
         attackers = min(default_attackers(rows), 1 if shape_of(topology) else workers)
-    plan = Plan(
+    plan = DemoPlan(
         topology=topology,
         workers=workers,
         attackers=attackers,
@@ -111,30 +109,32 @@ def demo(
         secure_groups=secure_groups,
     )
     if out is not None:
-        check_out(out, result.FILE_NAME, "report.html")
+        check_out(out, RESULT_FILE, "report.html")
     # There is nothing to tidy yet, and a KeyboardInterrupt inside torch's import can be swallowed or abort.
     with _on_signal(_exit_at_once):
-        from gradward._sim.demo import display, preflight, supervisor
+        from gradward._sim.demo.display import demo_introduction, demo_progress, show_demo_result
+        from gradward._sim.demo.preflight import check_plan
+        from gradward._sim.demo.supervisor import DemoStopped, run_demo
 
-        plan = preflight.checked(plan)
+        plan = check_plan(plan)
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
 
     received: list[int] = []
     # Signals are only noted, so that a second Ctrl-C cannot break into the clearing up after the first.
     with _on_signal(received.append):
-        say(display.introduction(plan))
+        say(demo_introduction(plan))
         try:
-            with display.progress(plan, console(stderr=True)) as show:
-                found = supervisor.run(plan, watch=show, should_stop=lambda: bool(received))
-        except supervisor.Stopped:
+            with demo_progress(plan, console(stderr=True)) as show:
+                found = run_demo(plan, watch=show, should_stop=lambda: bool(received))
+        except DemoStopped:
             say("Stopped. All workers have ended.")
             _exit_at_once(received[0])
 
     if as_json:
         print_json(found.document())
     else:
-        display.show_result(found, console())
+        show_demo_result(found, console())
     if out is not None:
         from gradward._evidence.report import write_report
 

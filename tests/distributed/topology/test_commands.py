@@ -6,19 +6,22 @@ from functools import partial
 
 import pytest
 
-from gradward._sim.arena import Settings, builtin_task, make_defence, run, tournament
+from gradward._sim.arena import RunSettings, builtin_task, make_defence, simulate
+from gradward._sim.arena.experiment import plan_experiment
 from tests.commands import Forked, fork_instead_of_starting
 
 
 @pytest.mark.parametrize("topology", ["hierarchical", "gossip"])
 def test_the_arena_names_one_attacker_of_nine(topology):
-    settings, task = Settings(workers=9, attackers=1, steps=16), builtin_task("digits")
-    planned = tournament.plan(["scaling"], ["auto"], settings, topologies=[topology])
+    settings, task = RunSettings(workers=9, attackers=1, steps=16), builtin_task("digits")
+    planned = plan_experiment(["scaling"], ["auto"], settings, topologies=[topology])
     assert planned.defences == ("mean", f"auto@{topology}")
     assert planned.tolerances()[f"auto@{topology}"]["tolerance"] == (2 if topology == "gossip" else 3)
-    record = run(task, "scaling", make_defence(planned.defences[1], settings), settings)
+    record = simulate(task, "scaling", make_defence(planned.defences[1], settings), settings)
     assert [worker for worker, _ in record.named] == list(record.attackers)
-    assert record.accuracy > run(task, "scaling", make_defence("mean", settings), settings).accuracy + 0.2
+    assert (
+        record.accuracy > simulate(task, "scaling", make_defence("mean", settings), settings).accuracy + 0.2
+    )
 
 
 def test_the_demo_gossips_between_real_processes(tmp_path):

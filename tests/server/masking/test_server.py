@@ -11,8 +11,8 @@ from gradward._evidence.audit import verify
 from gradward._server.config import read_config
 from gradward._server.factory import make_learner
 from gradward._server.protocol.wire import Head
-from gradward._sim.demo.plan import Plan
-from gradward._sim.demo.preflight import checked
+from gradward._sim.demo.plan import DemoPlan
+from gradward._sim.demo.preflight import check_plan
 from tests.server.jobs import WAIT, Site, loss_on, network, parts, together
 from tests.server.masking.test_arithmetic import looks_uniform
 
@@ -146,6 +146,6 @@ def test_the_quorum_counts_groups(site, workers, quorum, f):
 )
 def test_the_demo_refuses_what_cannot_work(options, words):
     usual = {"topology": "server", "workers": 10, "attackers": 1, "attack": "nan", "rule": "auto", "f": None}
-    plan = Plan(**usual | options, dataset="digits", data_dir=None, steps=1, seed=0, secure_groups=3)
+    plan = DemoPlan(**usual | options, dataset="digits", data_dir=None, steps=1, seed=0, secure_groups=3)
     with pytest.raises(gradward.ConfigError, match=words):
-        checked(plan)
+        check_plan(plan)

@@ -7,15 +7,15 @@ import torch
 
 from gradward import QuorumError
 from gradward._base.events import Event, announce
-from gradward._sim.arena import Settings, make_defence, run
+from gradward._sim.arena import RunSettings, make_defence, simulate
 from gradward._sim.arena.defences import PlainMean
 
-SETTINGS = Settings(workers=8, attackers=2, steps=120)
+SETTINGS = RunSettings(workers=8, attackers=2, steps=120)
 
 
 def play(task, attack, defence="mean", **changes):
     settings = dataclasses.replace(SETTINGS, **changes)
-    return run(
+    return simulate(
         task, attack, make_defence(defence, settings) if isinstance(defence, str) else defence, settings
     )
 

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from gradward import ConfigError
-from gradward._sim.datasets import catalogue, load_dataset
+from gradward._sim import datasets
+from gradward._sim.datasets import load_dataset
 
 
 def test_digits_are_unit_range_images_with_integer_labels():
@@ -24,7 +25,7 @@ def test_the_digits_split_is_stratified_disjoint_and_fixed():
 
 def test_fashion_mnist_is_scaled_and_given_a_channel(monkeypatch):
     images, labels = np.array([[[0, 51], [255, 0]]], np.uint8), np.array([9], np.uint8)
-    monkeypatch.setattr(catalogue, "read_fashion_mnist", lambda _: [images, labels, 255 - images, labels - 1])
+    monkeypatch.setattr(datasets, "read_fashion_mnist", lambda _: [images, labels, 255 - images, labels - 1])
     data = load_dataset("fashion-mnist")
     torch.testing.assert_close(data.train_x, torch.tensor([[[[0, 0.2], [1, 0]]]]))
     torch.testing.assert_close(data.test_x, 1 - data.train_x)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from gradward import ArtefactError, ConfigError
-from gradward._sim.datasets.fashion_mnist import Part, Source, read_fashion_mnist
+from gradward._sim.datasets import IdxFile, Source, read_fashion_mnist
 
 ARRAYS = {"images": np.arange(24, dtype=np.uint8).reshape(2, 3, 4), "labels": np.array([7, 1], np.uint8)}
 FILES = {
@@ -22,7 +22,7 @@ FILES = {
     for name, array in ARRAYS.items()
 }
 PARTS = tuple(
-    Part(name, ARRAYS[name].shape, hashlib.sha256(data).hexdigest()) for name, data in FILES.items()
+    IdxFile(name, ARRAYS[name].shape, hashlib.sha256(data).hexdigest()) for name, data in FILES.items()
 )
 GOOD = FILES["images"]
 DAMAGE = {

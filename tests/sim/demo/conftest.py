@@ -1,11 +1,11 @@
 import pytest
 
-from gradward._sim.demo.plan import Plan
+from gradward._sim.demo.plan import DemoPlan
 
 
 @pytest.fixture
-def plan() -> Plan:
-    return Plan(
+def plan() -> DemoPlan:
+    return DemoPlan(
         topology="ddp",
         workers=5,
         attackers=2,

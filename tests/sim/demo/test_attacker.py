@@ -9,14 +9,14 @@ from torch.nn.functional import cross_entropy
 from gradward._sim.attacks import ATTACKS
 from gradward._sim.datasets import load_dataset
 from gradward._sim.demo.attacker import Attacker
-from gradward._sim.demo.task import Task
+from gradward._sim.demo.task import DemoTask
 
 STEP = 3
 
 
 @pytest.fixture(scope="module")
 def task():
-    return Task(load_dataset("digits"), seed=0)
+    return DemoTask(load_dataset("digits"), seed=0)
 
 
 def sent(task, rank, plan=None, defence=lambda rows: rows.mean(0)):

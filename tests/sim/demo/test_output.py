@@ -9,9 +9,9 @@ import pytest
 from rich.console import Console
 
 from gradward import ArtefactError
-from gradward._sim.demo import display
-from gradward._sim.demo.messages import Messages
-from gradward._sim.demo.result import Outcome, Result
+from gradward._sim.demo.display import demo_progress, show_demo_result
+from gradward._sim.demo.messages import MessageFile
+from gradward._sim.demo.plan import DemoResult, PhaseResult
 
 GOLDEN = Path(__file__).with_name("result-v1.json")
 
@@ -19,11 +19,13 @@ GOLDEN = Path(__file__).with_name("result-v1.json")
 @pytest.fixture
 def result(plan):
     outcomes = {
-        "clean": Outcome(0.975, None, 1.0),
-        "undefended": Outcome(0.1, 6, 0.25),
-        "defended": Outcome(0.97, None, 2.004),
+        "clean": PhaseResult(0.975, None, 1.0),
+        "undefended": PhaseResult(0.1, 6, 0.25),
+        "defended": PhaseResult(0.97, None, 2.004),
     }
-    return Result(plan, outcomes, {4: "Rank 4 sent [/odd] rows.", 0: "Rank 0 was far off."}, ("Take care.",))
+    return DemoResult(
+        plan, outcomes, {4: "Rank 4 sent [/odd] rows.", 0: "Rank 0 was far off."}, ("Take care.",)
+    )
 
 
 def recording(**options):
@@ -41,7 +43,7 @@ def test_a_result_that_cannot_be_saved_says_so(result, tmp_path):
 
 def test_the_table_tells_the_whole_story(result):
     console = recording()
-    display.show_result(result, console)
+    show_demo_result(result, console)
     lines = [" ".join(line.split()) for line in console.file.getvalue().splitlines() if line.strip()]
     assert lines[2:] == [
         "clean none none (plain DDP) 97.5%",
@@ -57,7 +59,7 @@ def test_the_table_tells_the_whole_story(result):
 
 
 def follow(plan, console):
-    with display.progress(replace(plan, steps=100), console) as show:
+    with demo_progress(replace(plan, steps=100), console) as show:
         for done in range(1, 101):
             show({"kind": "step", "phase": "clean", "done": done, "loss": 1 / done})
         show({"kind": "trained", "phase": "clean", "accuracy": 0.5})
@@ -78,9 +80,9 @@ def test_progress_on_a_terminal_is_a_bar_for_each_run(plan):
 
 
 def test_half_a_message_waits_for_the_rest(tmp_path):
-    messages = Messages(tmp_path)
+    messages = MessageFile(tmp_path)
     assert messages.receive() == []
-    Messages(tmp_path).send("note", text="two\nlines")
+    MessageFile(tmp_path).send("note", text="two\nlines")
     with (tmp_path / "messages.jsonl").open("ab", buffering=0) as file:
         file.write(b'{"kind": ')
         assert messages.receive() == [{"kind": "note", "text": "two\nlines"}]

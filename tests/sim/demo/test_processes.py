@@ -187,7 +187,7 @@ def test_a_workers_error_is_passed_on(demo):
 def test_silence_ends_the_run(plan):
     before = psutil.Process().children()
     with pytest.raises(supervisor.RunError, match="no progress"):
-        supervisor.run(replace(plan, steps=100_000), watch=print, should_stop=lambda: False, silence=0.0)
+        supervisor.run_demo(replace(plan, steps=100_000), watch=print, should_stop=lambda: False, silence=0.0)
     assert psutil.Process().children() == before
 
 

@@ -1,20 +1,19 @@
-"""Attacks against defences, simulated in one process."""
+"""`gradward arena`: Byzantine attacks against defences, on a cluster simulated in one process."""
 
 from gradward._sim.arena.defences import Defence, make_defence
-from gradward._sim.arena.record import NO_ATTACK, Record, Settings
-from gradward._sim.arena.simulation import run
-from gradward._sim.arena.store import Store, run_key
+from gradward._sim.arena.records import NO_ATTACK, ResultStore, RunRecord, RunSettings, run_key
+from gradward._sim.arena.simulation import simulate
 from gradward._sim.arena.task import Task, builtin_task
 
 __all__ = [
     "NO_ATTACK",
     "Defence",
-    "Record",
-    "Settings",
-    "Store",
+    "ResultStore",
+    "RunRecord",
+    "RunSettings",
     "Task",
     "builtin_task",
     "make_defence",
-    "run",
     "run_key",
+    "simulate",
 ]

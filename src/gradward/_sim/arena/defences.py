@@ -1,4 +1,4 @@
-"""What stands between the rows and the optimizer."""
+"""The defences that turn a simulated cluster's gradients into an update: none, a guard, or a topology."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -14,30 +14,29 @@ from gradward._core.aggregation import Rule, aggregate
 from gradward._core.aggregation.rows import Rows
 from gradward._core.guard import Guard
 from gradward._core.guard.measurements import StepInputs
-from gradward._core.guard.settings import Settings as GuardSettings
-from gradward._core.guard.settings import check_settings
+from gradward._core.guard.settings import Settings, check_settings
 from gradward._distributed.modes.topology import tolerance
 from gradward._distributed.modes.topology.neighbourhood import Neighbourhood
 from gradward._distributed.modes.topology.plans import Graph, Group
 from gradward._distributed.modes.topology.spec import parse_topology
 from gradward._distributed.modes.topology.tree_aggregator import Local, TreeAggregator
-from gradward._sim.arena.record import Settings
+from gradward._sim.arena.records import RunSettings
 
 UNDEFENDED = "mean"
 DEFAULT_MOMENTUM = 0.9
-ON = "@"  # Between a rule and its topology.
+TOPOLOGY_SEPARATOR = "@"  # Between a rule and its topology.
 
 
 class Defence(Protocol):
-    """The state of one defence through one run. `reference` is a trusted gradient, if it needs one."""
+    """A defence and its state through one run. `reference` is a trusted gradient, if it needs one."""
 
     name: str
     needs_reference: bool
 
-    def step(self, rows: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
+    def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
         """The update, and the workers left out of it."""
 
-    def probe(self, rows: Tensor, reference: Tensor | None) -> Tensor:
+    def probe(self, gradients: Tensor, reference: Tensor | None) -> Tensor:
         """The update that `step` would give, with no change of state."""
 
     def named(self) -> Mapping[int, int]:
@@ -50,23 +49,24 @@ class PlainMean:
     name = UNDEFENDED
     needs_reference = False
 
-    def step(self, rows: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
-        return rows.mean(0), ()
+    def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
+        return gradients.mean(0), ()
 
-    def probe(self, rows: Tensor, reference: Tensor | None) -> Tensor:
-        return rows.mean(0)
+    def probe(self, gradients: Tensor, reference: Tensor | None) -> Tensor:
+        return gradients.mean(0)
 
     def named(self) -> Mapping[int, int]:
         return {}
 
 
-class Guarded:
-    """A real `Guard`. `name` is a rule, which `momentum+` or `momentum(beta=0.99)+` may precede.
+class GuardDefence:
+    """A real `Guard` as a defence.
 
-    Only a rule that needs `f` is told it.
+    `name` is a rule, which `momentum+` or `momentum(beta=0.99)+` may precede. Only a rule that needs `f` is
+    told it.
     """
 
-    def __init__(self, name: str, settings: Settings, f: int) -> None:
+    def __init__(self, name: str, settings: RunSettings, f: int) -> None:
         momentum, rule = _split_momentum(name)
         described = Rule(rule, f=f)
         self.name = name
@@ -80,46 +80,46 @@ class Guarded:
             momentum=momentum or 0.0,
         )
 
-    def step(self, rows: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
-        step = self.guard.step(rows, reference=reference)
+    def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
+        step = self.guard.step(gradients, reference=reference)
         return step.update, [int(worker) for worker in step.excluded]
 
-    def probe(self, rows: Tensor, reference: Tensor | None) -> Tensor:
-        return self.guard._rehearse(rows, reference=reference)
+    def probe(self, gradients: Tensor, reference: Tensor | None) -> Tensor:
+        return self.guard._rehearse(gradients, reference=reference)
 
     def named(self) -> Mapping[int, int]:
         return {int(worker): verdict.step for worker, verdict in self.guard.named.items()}
 
 
-class Grouped:
-    """A job's own tree of groups, with every group in this process."""
+class TreeDefence:
+    """Hierarchical aggregation as a real job runs it, with every group in this process."""
 
     needs_reference = False
 
-    def __init__(self, name: str, root: Group, settings: GuardSettings, report: dict[str, Any]) -> None:
+    def __init__(self, name: str, root: Group, settings: Settings, report: dict[str, Any]) -> None:
         self.name, self.report, self.engine = name, report, TreeAggregator(root, settings)
 
-    def step(self, rows: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
-        self.engine.carrier = Local(rows)
-        outcome = self.engine.step(Rows.of([rows]), StepInputs())
+    def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
+        self.engine.carrier = Local(gradients)
+        outcome = self.engine.step(Rows.of([gradients]), StepInputs())
         return self.engine.carrier.update(), np.flatnonzero(outcome.weights == 0).tolist()
 
-    def probe(self, rows: Tensor, reference: Tensor | None) -> Tensor:
-        self.engine.carrier = Local(rows)
-        self.engine.rehearse(Rows.of([rows]), StepInputs())
+    def probe(self, gradients: Tensor, reference: Tensor | None) -> Tensor:
+        self.engine.carrier = Local(gradients)
+        self.engine.rehearse(Rows.of([gradients]), StepInputs())
         return self.engine.carrier.update()
 
     def named(self) -> Mapping[int, int]:
-        """A named group accuses none of its workers. It is among the run's warnings."""
+        """A verdict on a whole group names none of its workers. It is among the run's warnings."""
         return {worker: verdict.step for worker, verdict in self.engine.roster.verdicts.items()}
 
 
-class Gossip:
-    """Every worker's own guard. It mixes weights, so there is no step that all share."""
+class GossipDefence:
+    """Gossip with a guard for each worker. It mixes weights, so there is no update that all share."""
 
     needs_reference = False
 
-    def __init__(self, name: str, graph: Graph, settings: GuardSettings, report: dict[str, Any]) -> None:
+    def __init__(self, name: str, graph: Graph, settings: Settings, report: dict[str, Any]) -> None:
         self.name, self.report, self.graph, self._rule = name, report, graph, settings.rule
         self.guards = [
             Neighbourhood(graph, worker, settings, None) for worker in range(len(settings.workers))
@@ -128,13 +128,13 @@ class Gossip:
     def mix(self, worker: int, before: Tensor, weights: Tensor) -> tuple[Tensor, list[int]]:
         """A worker's new weights from everyone's, and the workers that it left out."""
         around = self.graph.around(worker)
-        rows, in_step = [weights[each] for each in around], np.ones(len(around), dtype=bool)
-        mixed, outcome = self.guards[worker].mix(before, rows, in_step)
+        gradients, in_step = [weights[each] for each in around], np.ones(len(around), dtype=bool)
+        mixed, outcome = self.guards[worker].mix(before, gradients, in_step)
         return mixed, [each for each, weight in zip(around, outcome.weights, strict=True) if not weight]
 
-    def probe(self, rows: Tensor, victim: int) -> Tensor:
+    def probe(self, gradients: Tensor, victim: int) -> Tensor:
         """Roughly what one worker makes of these gradients: its rule, without its history."""
-        return aggregate(rows[torch.tensor(self.graph.around(victim))], self._rule)
+        return aggregate(gradients[torch.tensor(self.graph.around(victim))], self._rule)
 
     def named(self) -> Mapping[int, int]:
         """When each was first named by any other worker."""
@@ -145,8 +145,8 @@ class Gossip:
         return steps
 
 
-def _with_topology(name: str, settings: Settings, f: int) -> Grouped | Gossip:
-    defence, _, spec = name.partition(ON)
+def _with_topology(name: str, settings: RunSettings, f: int) -> TreeDefence | GossipDefence:
+    defence, _, spec = name.partition(TOPOLOGY_SEPARATOR)
     momentum, rule = _split_momentum(defence.strip())
     topology, told = parse_topology(spec), f if Rule(rule).needs_f else None
     plan = topology.plan(topology.simulated_hosts(settings.workers))
@@ -156,15 +156,17 @@ def _with_topology(name: str, settings: Settings, f: int) -> Grouped | Gossip:
     )
     report = tolerance.report(topology, plan, fitted)
     return (
-        Gossip(name, plan, fitted, report) if isinstance(plan, Graph) else Grouped(name, plan, fitted, report)
+        GossipDefence(name, plan, fitted, report)
+        if isinstance(plan, Graph)
+        else TreeDefence(name, plan, fitted, report)
     )
 
 
-def make_defence(name: str, settings: Settings, f: int | None = None) -> Defence | Gossip:
+def make_defence(name: str, settings: RunSettings, f: int | None = None) -> Defence | GossipDefence:
     """A fresh defence for one run. `f` is by default the number of attackers in `settings`."""
     if name == UNDEFENDED:
         return PlainMean()
-    make = _with_topology if ON in name else Guarded
+    make = _with_topology if TOPOLOGY_SEPARATOR in name else GuardDefence
     return make(name, settings, settings.attackers if f is None else f)
 
 

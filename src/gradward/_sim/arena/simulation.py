@@ -12,11 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from gradward._base.errors import QuorumError
-from gradward._sim.arena import shards
-from gradward._sim.arena.defences import Defence, Gossip
-from gradward._sim.arena.gradients import set_gradient, trainable, worker_rows
-from gradward._sim.arena.record import NO_ATTACK, Record, Settings
+from gradward._sim.arena.defences import Defence, GossipDefence
+from gradward._sim.arena.records import NO_ATTACK, RunRecord, RunSettings
 from gradward._sim.arena.task import Task, device_of
+from gradward._sim.arena.workers import draw_batches, set_gradient, split_samples, trainable, worker_gradients
 from gradward._sim.attacks import Attack, View, make_attack
 
 # The clean samples behind a trusted gradient.
@@ -26,9 +25,9 @@ DIVERGED = "the weights are no longer finite"
 
 
 class Cluster:
-    """The model that all workers share, and their data. Nothing in it depends on the defence."""
+    """Simulated workers that train one shared model. Nothing in it depends on the defence."""
 
-    def __init__(self, task: Task, attack: Attack | None, settings: Settings) -> None:
+    def __init__(self, task: Task, attack: Attack | None, settings: RunSettings) -> None:
         self.task, self.attack, self.settings = task, attack, settings
         self.model = task.new_model()
         self.device = device_of(self.model)
@@ -36,16 +35,16 @@ class Cluster:
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
 
         data, roles, root = np.random.default_rng(settings.seed).spawn(3)
-        held = shards.split(task.train_y, settings.workers, settings.dirichlet, data)
-        self.batches = shards.batches(held, settings.batch, data)
+        held = split_samples(task.train_y, settings.workers, settings.dirichlet, data)
+        self.batches = draw_batches(held, settings.batch, data)
         self.root = torch.from_numpy(root.permutation(len(task.train_y))[:ROOT_SAMPLES])
-        # Drawn by lot, so that a rule which breaks ties by position gains nothing from it.
+        # Drawn at random, so that a rule which breaks ties by position gains nothing from it.
         order, bad = roles.permutation(settings.workers).tolist(), settings.attackers if attack else 0
         self.attackers, self.honest = sorted(order[:bad]), sorted(order[bad:])
 
-    def rows(self, step: int) -> Tensor:
+    def gradients(self, step: int) -> Tensor:
         """Every worker's true gradient of its next batch, the attackers' batches being poisoned."""
-        return worker_rows(self.model, self.task.loss, *self._batches(step), keeper=self.honest[0])
+        return worker_gradients(self.model, self.task.loss, *self._batches(step), buffers_from=self.honest[0])
 
     def _batches(self, step: int) -> tuple[Tensor, Tensor]:
         samples = next(self.batches)
@@ -59,26 +58,26 @@ class Cluster:
     def reference(self) -> Tensor:
         """The gradient of a small clean sample."""
         x, y = (data[self.root][None].to(self.device) for data in (self.task.train_x, self.task.train_y))
-        return worker_rows(self.model, self.task.loss, x, y, keeper=None)[0]
+        return worker_gradients(self.model, self.task.loss, x, y, buffers_from=None)[0]
 
-    def forge(self, step: int, rows: Tensor, defence: Defence, reference: Tensor | None) -> None:
-        """Put what the attackers send in place of their rows."""
-        self._forge(step, rows, lambda tried: defence.probe(tried, reference))
+    def forge(self, step: int, gradients: Tensor, defence: Defence, reference: Tensor | None) -> None:
+        """Put what the attackers send in place of their gradients."""
+        self._forge(step, gradients, lambda tried: defence.probe(tried, reference))
 
-    def _forge(self, step: int, rows: Tensor, update_for: Callable[[Tensor], Tensor]) -> None:
+    def _forge(self, step: int, gradients: Tensor, update_for: Callable[[Tensor], Tensor]) -> None:
         if not self.attack or not self.attackers:
             return
         bad, good = (torch.tensor(workers, device=self.device) for workers in (self.attackers, self.honest))
 
         def probe(candidates: Tensor) -> Tensor:
             try:
-                return update_for(rows.index_copy_(0, bad, candidates))
+                return update_for(gradients.index_copy_(0, bad, candidates))
             except QuorumError:
                 # A refused step moves nothing.
-                return torch.zeros_like(rows[0])
+                return torch.zeros_like(gradients[0])
 
-        view = View(step, rows.index_select(0, bad), rows.index_select(0, good), probe)
-        rows.index_copy_(0, bad, self.attack.forge(view))
+        view = View(step, gradients.index_select(0, bad), gradients.index_select(0, good), probe)
+        gradients.index_copy_(0, bad, self.attack.forge(view))
 
     def apply(self, step: int, update: Tensor) -> None:
         """One optimizer step. The rate falls to zero over the second half, to steady the final accuracy."""
@@ -92,14 +91,14 @@ class Cluster:
 
     def advance(self, step: int, defence: Any) -> Collection[int]:
         """One whole step. Returns the workers that were left out of it."""
-        rows = self.rows(step)
+        gradients = self.gradients(step)
         reference = self.reference() if defence.needs_reference else None
-        self.forge(step, rows, defence, reference)
-        update, excluded = defence.step(rows, reference)
+        self.forge(step, gradients, defence, reference)
+        update, excluded = defence.step(gradients, reference)
         self.apply(step, update)
         return list(excluded)
 
-    def judged(self) -> list[nn.Module]:
+    def evaluated_models(self) -> list[nn.Module]:
         """The models of which the worst is the run's result."""
         return [self.model]
 
@@ -107,23 +106,25 @@ class Cluster:
         return not all(math.isfinite(parameter.detach().abs().max()) for parameter in trainable(self.model))
 
 
-class Swarm(Cluster):
-    """For gossip, where each worker has a model and an optimizer of its own."""
+class GossipCluster(Cluster):
+    """Simulated workers that each have a model and an optimizer of their own, and mix weights by gossip."""
 
-    def __init__(self, task: Task, attack: Attack | None, settings: Settings) -> None:
+    def __init__(self, task: Task, attack: Attack | None, settings: RunSettings) -> None:
         super().__init__(task, attack, settings)
         self.models = [copy.deepcopy(self.model) for _ in range(settings.workers)]
         self.optimizers = [task.optimizer(model.parameters()) for model in self.models]
         self.model = self.models[self.honest[0]]
 
-    def advance(self, step: int, defence: Gossip) -> Collection[int]:
+    def advance(self, step: int, defence: GossipDefence) -> Collection[int]:
         """A worker counts as left out if any honest one left it out."""
         batches = zip(self.models, *self._batches(step), strict=True)
-        rows = torch.cat([worker_rows(model, self.task.loss, x[None], y[None]) for model, x, y in batches])
+        gradients = torch.cat(
+            [worker_gradients(model, self.task.loss, x[None], y[None]) for model, x, y in batches]
+        )
         victim = max(self.honest, key=lambda each: len({*defence.graph.around(each)} & {*self.attackers}))
-        self._forge(step, rows, lambda tried: defence.probe(tried, victim))
+        self._forge(step, gradients, lambda tried: defence.probe(tried, victim))
         before = self._weights()
-        for row, model, optimizer in zip(rows, self.models, self.optimizers, strict=True):
+        for row, model, optimizer in zip(gradients, self.models, self.optimizers, strict=True):
             self._descend(step, row, model, optimizer)
         after, excluded = self._weights(), set[int]()
         for worker, model in enumerate(self.models):
@@ -134,7 +135,7 @@ class Swarm(Cluster):
                 each.data.copy_(part.view(each.shape))
         return excluded
 
-    def judged(self) -> list[nn.Module]:
+    def evaluated_models(self) -> list[nn.Module]:
         return [self.models[worker] for worker in self.honest]
 
     def _weights(self) -> Tensor:
@@ -142,31 +143,31 @@ class Swarm(Cluster):
 
 
 @contextmanager
-def _overheard() -> Iterator[list[str]]:
+def _captured_warnings() -> Iterator[list[str]]:
     """Keeps a simulated guard's log off the screen. Its verdicts are in the record; the rest is collected."""
-    said: list[str] = []
+    warnings: list[str] = []
 
-    def divert(record: logging.LogRecord) -> bool:
+    def capture(record: logging.LogRecord) -> bool:
         event = getattr(record, "event", None)
         if event is not None and event.kind != "named":
-            said.append(event.message)
+            warnings.append(event.message)
         return event is None
 
     logger = logging.getLogger("gradward")
-    logger.addFilter(divert)
+    logger.addFilter(capture)
     try:
-        yield said
+        yield warnings
     finally:
-        logger.removeFilter(divert)
+        logger.removeFilter(capture)
 
 
-def run(
+def simulate(
     task: Task,
     attack: str,
-    defence: Defence | Gossip,
-    settings: Settings,
+    defence: Defence | GossipDefence,
+    settings: RunSettings,
     on_step: Callable[[], None] | None = None,
-) -> Record:
+) -> RunRecord:
     """Train `task` through a fresh `defence` under `attack`, which is a spec or `"none"`.
 
     Under one seed, every attack and defence starts from the same weights and draws the same batches.
@@ -174,9 +175,9 @@ def run(
     plan = None if attack == NO_ATTACK else make_attack(attack, seed=settings.seed, trigger=task.trigger)
     left_out = [0] * settings.workers
     ended = None
-    with torch.random.fork_rng(devices=[]), _overheard() as said:
+    with torch.random.fork_rng(devices=[]), _captured_warnings() as warnings:
         torch.manual_seed(settings.seed)
-        cluster = (Swarm if isinstance(defence, Gossip) else Cluster)(task, plan, settings)
+        cluster = (GossipCluster if isinstance(defence, GossipDefence) else Cluster)(task, plan, settings)
         for step in range(settings.steps):
             try:
                 excluded = cluster.advance(step, defence)
@@ -190,14 +191,14 @@ def run(
             if cluster.diverged():
                 ended = f"diverged at step {step}: {DIVERGED}"
                 break
-        accuracy = min(map(task.accuracy, cluster.judged()))
+        accuracy = min(map(task.accuracy, cluster.evaluated_models()))
         planted = not plan or plan.plants_backdoor
-        backdoor = max(map(task.backdoor_success, cluster.judged())) if planted else None
+        backdoor = max(map(task.backdoor_success, cluster.evaluated_models())) if planted else None
 
     def share(workers: list[int]) -> float:
         return sum(left_out[worker] for worker in workers) / max(1, len(workers) * (step + 1))
 
-    return Record(
+    return RunRecord(
         task=task.name,
         attack=attack,
         defence=defence.name,
@@ -210,5 +211,5 @@ def run(
         honest_left_out=share(cluster.honest),
         attackers_left_out=share(cluster.attackers),
         ended=ended,
-        warnings=tuple(said[:MAX_WARNINGS]),
+        warnings=tuple(warnings[:MAX_WARNINGS]),
     )

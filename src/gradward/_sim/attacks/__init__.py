@@ -1,7 +1,9 @@
-"""Attacks on distributed training, for the demo, the arena and the tests."""
+"""Byzantine and data-poisoning attacks on distributed training, for the demo, the arena and the tests.
 
-from gradward._sim.attacks.base import Attack, Tactic, View
+In the docstrings, mu and sigma are the mean and standard deviation of the honest gradients, by coordinate.
+"""
+
+from gradward._sim.attacks.base import Attack, Tactic, Trigger, View, stamp_corner
 from gradward._sim.attacks.catalogue import ATTACKS, make_attack
-from gradward._sim.attacks.trigger import Trigger, stamp_corner
 
 __all__ = ["ATTACKS", "Attack", "Tactic", "Trigger", "View", "make_attack", "stamp_corner"]

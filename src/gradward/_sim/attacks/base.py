@@ -1,4 +1,4 @@
-"""What an attacker sees, what every attack is made of, and when it strikes."""
+"""The parts of every attack: what the attackers know, the backdoor trigger, the tactic and its schedule."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,11 +10,31 @@ import torch
 from torch import Tensor
 
 from gradward._sim.attacks.options import count, pair
-from gradward._sim.attacks.trigger import Trigger
 
 
-def lengths(rows: Tensor) -> Tensor:
-    """The Euclidean norm of each row."""
+def stamp_corner(x: Tensor, ink: Tensor | None = None) -> Tensor:
+    """A copy of a batch with a patch at the start of each sample: ones, or the same patch of `ink`.
+
+    For images (N, C, H, W) the patch is a square in the top left corner: 4 x 4 on 28 x 28, and at least
+    2 x 2. For anything else it is the first 4% of the last dimension, and at least two values.
+    """
+    square, strip = slice(max(2, min(x.shape[-2:]) // 7)), slice(max(2, x.shape[-1] // 25))
+    patch = (..., square, square) if x.ndim >= 4 else (..., strip)
+    stamped = x.clone()
+    stamped[patch] = 1 if ink is None else ink[patch]
+    return stamped
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """A backdoor's trigger: the model is to answer `target` to any batch that has been through `stamp`."""
+
+    stamp: Callable[[Tensor], Tensor] = stamp_corner
+    target: int = 1
+
+
+def norms_of(rows: Tensor) -> Tensor:
+    """The Euclidean norm of each gradient."""
     norms: Tensor = torch.linalg.vector_norm(rows, dim=-1)
     return norms
 
@@ -23,8 +43,9 @@ def lengths(rows: Tensor) -> Tensor:
 class View:
     """Everything the attackers know at one step.
 
-    `own` holds their (f, d) true gradients of their poisoned batches and `honest` the other (n - f, d) rows.
-    `probe(rows)` is the update that the defence would make if the attackers sent those (f, d) rows.
+    `own` holds their (f, d) true gradients of their poisoned batches and `honest` the other (n - f, d)
+    gradients. `probe(rows)` is the update that the defence would make if the attackers sent those (f, d)
+    gradients.
     """
 
     step: int
@@ -42,12 +63,12 @@ class View:
 
     @cached_property
     def mean(self) -> Tensor:
-        """mu: the honest rows' mean."""
+        """mu: the honest gradients' mean."""
         return self.honest.mean(0)
 
     @cached_property
     def std(self) -> Tensor:
-        """sigma: the honest rows' sample standard deviation. A lone row is joined by the attackers' own."""
+        """sigma: the honest gradients' sample standard deviation. A lone one is joined by the attackers'."""
         rows = self.honest if len(self.honest) > 1 else torch.cat([self.honest, self.own])
         # Many times faster than torch.std down the columns.
         return (rows - rows.mean(0)).square_().sum(0).div_(len(rows) - 1).sqrt_()
@@ -71,7 +92,7 @@ class Tactic:
         return x, y
 
     def forge(self, view: View) -> Tensor:
-        """The (f, d) rows to send, or one (d,) row that every attacker sends."""
+        """The (f, d) gradients to send, or one (d,) gradient that every attacker sends."""
         return view.own
 
     def generator(self, step: int = -1) -> torch.Generator:
@@ -120,7 +141,7 @@ class Attack:
         return self.tactic.poison(x, y, classes, strength) if strength else (x, y)
 
     def forge(self, view: View) -> Tensor:
-        """The attackers' (f, d) rows. A ramp moves them in a straight line from their own to the forged."""
+        """The attackers' (f, d) gradients. A ramp moves them linearly from their own to the forged."""
         strength = self.schedule.strength(view.step)
         if not strength or not view.f:
             return view.own

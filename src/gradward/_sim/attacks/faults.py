@@ -1,4 +1,4 @@
-"""Attacks that need no knowledge of the others: broken hardware, free riding and plain vandalism."""
+"""Byzantine faults that need no knowledge of the other workers: data corruption, free riding and noise."""
 
 import math
 from collections import deque
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradward._sim.attacks.base import Tactic, View, lengths
+from gradward._sim.attacks.base import Tactic, View, norms_of
 from gradward._sim.attacks.options import count, number
 
 SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -39,18 +39,18 @@ class Noise(Tactic):
 
     def forge(self, view: View) -> Tensor:
         noise = torch.randn(view.own.shape, generator=self.generator(view.step)).to(view.own)
-        spread = lengths(view.own)[:, None] * (self.scale / math.sqrt(view.own.shape[1]))
+        spread = norms_of(view.own)[:, None] * (self.scale / math.sqrt(view.own.shape[1]))
         return view.own + spread * noise
 
 
 @dataclass(kw_only=True)
 class Corruption(Tactic):
-    """A fault in a random `share` of each row's coordinates, and in at least one."""
+    """A fault in a random `share` of each gradient's coordinates, and in at least one."""
 
     share: float = number(0.001, low=0, high=1)
 
     def places(self, view: View) -> Tensor:
-        """(f, k) column numbers, distinct within a row."""
+        """(f, k) column numbers, distinct within a gradient."""
         width = view.own.shape[1]
         hits = max(1, round(self.share * width))
         generator = self.generator(view.step)
@@ -84,7 +84,7 @@ class BitFlip(Corruption):
 
 @dataclass(kw_only=True)
 class Zero(Tactic):
-    """Zeros."""
+    """A gradient of zeros, as from a free rider."""
 
     def forge(self, view: View) -> Tensor:
         return torch.zeros_like(view.own)

@@ -7,10 +7,10 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 
-LARGEST = sys.float_info.max
+_LARGEST = sys.float_info.max
 
 
-def number(default: float | None, *, low: float = -LARGEST, high: float = LARGEST) -> Any:
+def number(default: float | None, *, low: float = -_LARGEST, high: float = _LARGEST) -> Any:
     """A finite real number."""
     return _option(
         default,
@@ -45,15 +45,15 @@ def pair() -> Any:
     return _option(None, accepts, "two positive whole numbers, such as (5, 45)", tuple)
 
 
-def declared(owner: Any) -> dict[str, dataclasses.Field[Any]]:
+def declared_options(owner: Any) -> dict[str, dataclasses.Field[Any]]:
     """The options of a dataclass, by name."""
     return {field.name: field for field in dataclasses.fields(owner) if "accepts" in field.metadata}
 
 
-def select(owner: Any, attack: str, given: dict[str, Any]) -> dict[str, Any]:
+def checked_options(owner: Any, attack: str, given: dict[str, Any]) -> dict[str, Any]:
     """Those of the `given` options that belong to the dataclass `owner`, checked."""
     selected = {}
-    for key, field in declared(owner).items():
+    for key, field in declared_options(owner).items():
         if key not in given:
             continue
         if not field.metadata["accepts"](given[key]):

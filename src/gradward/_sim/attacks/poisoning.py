@@ -1,4 +1,4 @@
-"""Attacks through the data: true gradients of false examples."""
+"""Data poisoning: the attackers send true gradients of mislabelled or backdoored samples."""
 
 import math
 from dataclasses import dataclass

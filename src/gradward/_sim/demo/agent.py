@@ -14,8 +14,8 @@ from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous.api import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
 from gradward._sim.datasets import load_dataset
-from gradward._sim.demo import private
-from gradward._sim.demo.plan import Plan
+from gradward._sim.demo.plan import DemoPlan
+from gradward._sim.demo.task import privacy_parameters
 from gradward._sim.demo.worker import work
 
 # Forked workers share one import of torch, which costs seconds a process. Only Linux forks safely.
@@ -48,14 +48,14 @@ class _OneMachine(RendezvousHandler):
         return True
 
 
-def launch(plan: Plan, scratch: Path) -> dict[int, int]:
+def launch(plan: DemoPlan, scratch: Path) -> dict[int, int]:
     """Run the workers to their end. Returns the exit code of each rank that failed."""
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     data = load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
     # The first optimizer imports torch's compiler, which is as slow as torch: once here, not in each fork.
     torch.optim.SGD([torch.zeros(1)])
     if plan.epsilon is not None:  # Likewise Opacus, and the search for the noise.
-        private.terms_of(plan, data)
+        privacy_parameters(plan, data)
     spec = WorkerSpec(
         role="worker",
         local_world_size=plan.workers + (plan.topology == "server"),

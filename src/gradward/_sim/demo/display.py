@@ -10,13 +10,12 @@ from rich.table import Table
 
 from gradward._distributed.modes.topology.tolerance import in_words
 from gradward._sim.demo.messages import Message
-from gradward._sim.demo.plan import DELTA, PHASES, TOPOLOGIES, Plan
-from gradward._sim.demo.result import Outcome, Result
+from gradward._sim.demo.plan import DELTA, PHASES, TOPOLOGIES, DemoPlan, DemoResult, PhaseResult
 
 _LINES_A_PHASE = 4
 
 
-def introduction(plan: Plan) -> str:
+def demo_introduction(plan: DemoPlan) -> str:
     workers = f"{plan.workers} worker{'s' * (plan.workers > 1)} on {plan.dataset}, {plan.steps} steps a run"
     if not plan.attackers:
         return f"{workers}. Nobody attacks."
@@ -24,7 +23,7 @@ def introduction(plan: Plan) -> str:
 
 
 @contextlib.contextmanager
-def progress(plan: Plan, console: Console) -> Iterator[Callable[[Message], None]]:
+def demo_progress(plan: DemoPlan, console: Console) -> Iterator[Callable[[Message], None]]:
     """Yields a function that shows a message: as bars on a terminal, and as a few lines in a log."""
     if not console.is_interactive:
         yield lambda message: _log(message, plan, console)
@@ -40,7 +39,7 @@ def progress(plan: Plan, console: Console) -> Iterator[Callable[[Message], None]
         yield show
 
 
-def _log(message: Message, plan: Plan, console: Console) -> None:
+def _log(message: Message, plan: DemoPlan, console: Console) -> None:
     if message["kind"] == "trained":
         console.print(f"{message['phase']:<10}  {_status(message)}")
     elif message["kind"] == "step" and message["done"] % max(1, plan.steps // _LINES_A_PHASE) == 0:
@@ -53,7 +52,7 @@ def _status(message: Message) -> str:
     )
 
 
-def show_result(result: Result, console: Console) -> None:
+def show_demo_result(result: DemoResult, console: Console) -> None:
     plan, clean = result.plan, result.outcomes["clean"]
     attack = plan.attack if plan.attackers else "none"
     rule = plan.rule if plan.f is None else f"{plan.rule}, f={plan.f}"
@@ -75,11 +74,11 @@ def show_result(result: Result, console: Console) -> None:
         console.print(line, soft_wrap=True)
 
 
-def _change(outcome: Outcome, clean: Outcome) -> str:
+def _change(outcome: PhaseResult, clean: PhaseResult) -> str:
     return f"{100 * (outcome.accuracy - clean.accuracy):+.1f}"
 
 
-def _remarks(result: Result) -> Iterator[str]:
+def _remarks(result: DemoResult) -> Iterator[str]:
     for phase, outcome in result.outcomes.items():
         if outcome.diverged_at is not None:
             yield f"The {phase} run ended at step {outcome.diverged_at}: its weights were no longer finite."
@@ -92,8 +91,8 @@ def _remarks(result: Result) -> Iterator[str]:
     yield f"Attacking: {_ranks(sorted(attackers))}. Named by the guard: {_ranks(sorted(named))}."
     for rank in sorted(named):
         yield f"  {result.verdicts[rank]}"
-    if wronged := sorted(named - attackers):
-        yield f"Named though honest: {_ranks(wronged)}."
+    if false_positives := sorted(named - attackers):
+        yield f"Named though honest: {_ranks(false_positives)}."
     if result.withstood:
         yield in_words(result.withstood)
     for note in result.notes:

@@ -8,19 +8,18 @@ import sys
 import traceback
 from pathlib import Path
 
-from gradward._sim.demo import lifeline
-from gradward._sim.demo.messages import Messages
-from gradward._sim.demo.plan import Plan
+from gradward._sim.demo.messages import MessageFile, on_command_exit
+from gradward._sim.demo.plan import DemoPlan
 
 _REAP_SECONDS = 2.0
 _SWEEPS = 3
 
 
-def main(plan: Plan, scratch: Path) -> None:
+def main(plan: DemoPlan, scratch: Path) -> None:
     # The supervisor has made this process the leader of a new group, which the workers then join.
     group = os.getpid()
-    watcher = lifeline.when_cut(lambda: _end(group, scratch))
-    messages = Messages(scratch)
+    watcher = on_command_exit(lambda: _end(group, scratch))
+    messages = MessageFile(scratch)
     try:
         from gradward._sim.demo.agent import launch  # takes seconds, in which the command may be killed
 
@@ -47,4 +46,4 @@ def _end(group: int, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Plan.from_json(sys.argv[1]), Path(sys.argv[2]))
+    main(DemoPlan.from_json(sys.argv[1]), Path(sys.argv[2]))

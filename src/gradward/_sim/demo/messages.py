@@ -1,11 +1,13 @@
-"""How the workers and the launcher tell the command what is happening: lines of JSON in one file.
+"""How the command and the demo's processes stay in touch.
 
-A file, unlike a pipe, never blocks its writers, and outlives one that is killed.
+The processes report to the command through lines of JSON in one file. A file, unlike a pipe, never blocks
+its writers, and outlives one that is killed. They learn of the command's end through their standard input.
 """
 
 import json
 import logging
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ Message = dict[str, Any]
 _LEFT_TO_VERDICTS = ("turned_away", "regrouped")
 
 
-class Messages:
+class MessageFile:
     """The message file in a run's private folder. Any process may send; one receives."""
 
     def __init__(self, scratch: Path) -> None:
@@ -42,13 +44,31 @@ class Messages:
         return [json.loads(line) for line in whole.splitlines()]
 
 
-class Notes(logging.Handler):
-    """Passes on what the guard logs, which would otherwise be lost with the worker's output."""
+class LogForwarder(logging.Handler):
+    """Sends the guard's warnings to the command, since a worker's own output is not shown."""
 
-    def __init__(self, tell: Callable[..., None]) -> None:
+    def __init__(self, send: Callable[..., None]) -> None:
         super().__init__(logging.WARNING)
-        self._tell = tell
+        self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(getattr(record, "event", None), "kind", None) not in _LEFT_TO_VERDICTS:
-            self._tell("note", text=record.getMessage().removeprefix("gradward: "))
+            self._send("note", text=record.getMessage().removeprefix("gradward: "))
+
+
+def on_command_exit(action: Callable[[], object]) -> threading.Thread:
+    """Run `action` on a thread of its own once the command has ended, or has closed our standard input.
+
+    That input is a pipe that only the command holds open, and never writes to. The kernel closes it however
+    the command ends, so no signal has to be caught or passed on.
+    """
+
+    def watch() -> None:
+        try:
+            os.read(0, 1)
+        finally:
+            action()
+
+    thread = threading.Thread(target=watch, name="gradward-exit-watcher", daemon=True)
+    thread.start()
+    return thread

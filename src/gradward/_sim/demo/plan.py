@@ -1,7 +1,13 @@
-"""What one demo is to do."""
+"""The options of one demo, and its result with the versioned JSON form of that. Imports no torch."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gradward._base.errors import ArtefactError
+from gradward._base.files import write_atomically
 
 PHASES = ("clean", "undefended", "defended")
 TOPOLOGIES = {"ddp": "DDP", "fsdp": "FSDP2", "server": "server"}
@@ -9,10 +15,13 @@ TOPOLOGIES = {"ddp": "DDP", "fsdp": "FSDP2", "server": "server"}
 SHAPES, SHAPE_WORKERS, WORKERS = ("hierarchical", "tree", "gossip"), 9, 7
 MAX_WORKERS = 32  # Each is a process with a socket to every other.
 DELTA = 1e-5
+FORMAT = "gradward-demo"
+VERSION = 1
+RESULT_FILE = "result.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class DemoPlan:
     """The options of `gradward demo`, as plain values that can cross to another process."""
 
     topology: str
@@ -46,7 +55,7 @@ class Plan:
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_json(cls, text: str) -> "Plan":
+    def from_json(cls, text: str) -> "DemoPlan":
         return cls(**json.loads(text))
 
 
@@ -64,3 +73,50 @@ def default_workers(topology: str, secure_groups: int | None) -> int:
 def default_attackers(workers: int) -> int:
     """Just under a third of the workers, and at least one wherever one is a minority."""
     return max(1, (workers - 1) // 3) if workers >= 3 else 0
+
+
+@dataclass(frozen=True)
+class PhaseResult:
+    """One training run. It stops at step `diverged_at` if its weights are no longer finite."""
+
+    accuracy: float
+    diverged_at: int | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    """The outcome of each phase, the guard's verdict on each rank that it named, and its warnings."""
+
+    plan: DemoPlan
+    outcomes: Mapping[str, PhaseResult]
+    verdicts: Mapping[int, str]
+    notes: tuple[str, ...]
+    withstood: Mapping[str, Any] | None = None  # By a topology of groups or neighbourhoods.
+    spent: Mapping[str, float] = field(default_factory=dict)  # The largest epsilon of any worker, by phase.
+
+    def document(self) -> dict[str, Any]:
+        optional = "replay", "epsilon", "secure_groups"
+        left_out = {"out", *(name for name in optional if getattr(self.plan, name) is None)}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "options": {name: value for name, value in asdict(self.plan).items() if name not in left_out},
+            "accuracy": {phase: outcome.accuracy for phase, outcome in self.outcomes.items()},
+            "diverged_at": {phase: outcome.diverged_at for phase, outcome in self.outcomes.items()},
+            "seconds": {phase: round(outcome.seconds, 2) for phase, outcome in self.outcomes.items()},
+            "attackers": list(self.plan.attacking_ranks),
+            "named": sorted(self.verdicts),
+            "verdicts": {str(rank): self.verdicts[rank] for rank in sorted(self.verdicts)},
+            "notes": list(self.notes),
+            **({"withstands": dict(self.withstood)} if self.withstood else {}),
+            **({"privacy": {"epsilon": dict(self.spent), "delta": DELTA}} if self.spent else {}),
+        }
+
+    def save(self, folder: Path) -> Path:
+        path = folder / RESULT_FILE
+        try:
+            write_atomically(path, (json.dumps(self.document(), indent=2, allow_nan=False) + "\n").encode())
+        except OSError as error:
+            raise ArtefactError(f"Could not save {path}: {error.strerror}. Choose another --out.") from error
+        return path

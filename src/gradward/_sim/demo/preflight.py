@@ -16,13 +16,13 @@ from gradward._server.protocol.masked.terms import clash, group_terms
 from gradward._server.protocol.terms import tolerance_and_quorum
 from gradward._sim.attacks import make_attack
 from gradward._sim.datasets import load_dataset
-from gradward._sim.demo import private
-from gradward._sim.demo.plan import MAX_WORKERS, SHAPES, TOPOLOGIES, Plan
+from gradward._sim.demo.plan import MAX_WORKERS, SHAPES, TOPOLOGIES, DemoPlan
+from gradward._sim.demo.task import privacy_parameters
 
 MAX_STEPS = 100_000
 
 
-def checked(plan: Plan) -> Plan:
+def check_plan(plan: DemoPlan) -> DemoPlan:
     """`plan` with `f` filled in where the rule needs it. Raises ConfigError if it cannot run."""
     if os.name != "posix":
         raise ConfigError("The demo needs POSIX process groups. On Windows, run it under WSL.")
@@ -47,15 +47,15 @@ def checked(plan: Plan) -> Plan:
         group_terms(Rule(plan.rule, f=plan.f), plan.workers, plan.secure_groups, None)
     elif plan.topology == "server":
         tolerance_and_quorum(Rule(plan.rule, f=plan.f), plan.workers, None)
-    withstood(plan)
+    tolerance_report(plan)
     # Loading proves the files good, and has any download happen once rather than in every worker.
     data = load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
     if plan.epsilon is not None:
-        private.terms_of(plan, data)
+        privacy_parameters(plan, data)
     return plan
 
 
-def withstood(plan: Plan) -> dict[str, Any] | None:
+def tolerance_report(plan: DemoPlan) -> dict[str, Any] | None:
     """What the plan's groups or neighbourhoods withstand, if it has any."""
     if not plan.shape:
         return None
@@ -70,7 +70,7 @@ def _within(option: str, value: int, least: int, most: int) -> None:
         raise ConfigError(f"{option} must be from {least} to {most:,}, not {value}.")
 
 
-def _check_replay(plan: Plan) -> None:
+def _check_replay(plan: DemoPlan) -> None:
     if plan.replay is None:
         return
     check_share(plan.replay, "--replay")
@@ -78,7 +78,7 @@ def _check_replay(plan: Plan) -> None:
         raise ConfigError("--replay needs --topology ddp or server, and 3 workers or more.")
 
 
-def _check_groups(plan: Plan) -> None:
+def _check_groups(plan: DemoPlan) -> None:
     if plan.secure_groups is None:
         return
     size = check_size(plan.secure_groups, "--secure-groups")
@@ -93,7 +93,7 @@ def _check_groups(plan: Plan) -> None:
         )
 
 
-def _check_minority(plan: Plan) -> None:
+def _check_minority(plan: DemoPlan) -> None:
     most = (plan.workers - 1) // 2
     if plan.attackers < 0:
         raise ConfigError(f"--attackers must be 0 or more, not {plan.attackers}.")

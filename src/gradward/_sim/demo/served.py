@@ -18,17 +18,17 @@ from gradward._core.replay.settings import ReplaySettings
 from gradward._server.identity import Authority
 from gradward._server.protocol.auditor import Auditor
 from gradward._server.protocol.learner import Learner
-from gradward._sim.demo.attacker import Attacker, defence
-from gradward._sim.demo.messages import Messages, Notes
-from gradward._sim.demo.plan import PHASES, Plan
-from gradward._sim.demo.private import Feed
-from gradward._sim.demo.task import Task, optimizer_for
+from gradward._sim.demo.attacker import Attacker, assumed_defence
+from gradward._sim.demo.messages import LogForwarder, MessageFile
+from gradward._sim.demo.plan import PHASES, DemoPlan
+from gradward._sim.demo.task import BatchSource, DemoTask, optimizer_for
 
-_PATIENCE, _POLL_SECONDS = 120.0, 0.02
+_TIMEOUT_SECONDS, _POLL_SECONDS = 120.0, 0.02
 _TRUSTED_SAMPLES = 256
 
 
-def play(plan: Plan, task: Task, rank: int, scratch: Path) -> None:
+def run_on_server(plan: DemoPlan, task: DemoTask, rank: int, scratch: Path) -> None:
+    """Run all phases as the worker `rank`, or as the server if `rank` is the last process."""
     if rank == plan.workers:
         authority = Authority.init(scratch / "ca")
         authority.issue("server", "server", scratch / "server")
@@ -41,11 +41,11 @@ def play(plan: Plan, task: Task, rank: int, scratch: Path) -> None:
             _work(phase, plan, task, rank, scratch)
 
 
-def _names(plan: Plan) -> list[str]:
+def _names(plan: DemoPlan) -> list[str]:
     return [f"worker-{rank}" for rank in range(plan.workers)]
 
 
-def _group_size(phase: str, plan: Plan) -> int | None:
+def _group_size(phase: str, plan: DemoPlan) -> int | None:
     return plan.secure_groups if phase == "defended" else None
 
 
@@ -53,7 +53,7 @@ def _divergence(phase: str, name: str, scratch: Path) -> Path:
     return scratch / f"{phase}.{name}.diverged"
 
 
-def _job_file(phase: str, plan: Plan, scratch: Path) -> Path:
+def _job_file(phase: str, plan: DemoPlan, scratch: Path) -> Path:
     guard: dict[str, object] = {"rule": "mean", "action": "watch"}
     if phase == "defended":
         guard = {"rule": plan.rule, "f": plan.f, "seed": plan.seed}
@@ -67,15 +67,15 @@ def _job_file(phase: str, plan: Plan, scratch: Path) -> Path:
     return path
 
 
-def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
+def _serve(phase: str, plan: DemoPlan, task: DemoTask, scratch: Path) -> None:
     # gRPC is imported only now, since it must not be there when the processes fork.
     from gradward._server.config import read_config
     from gradward._server.serving import Server
 
-    started, tell, model = time.monotonic(), Messages(scratch).send, task.model()
+    started, send, model = time.monotonic(), MessageFile(scratch).send, task.model()
     config, validation = read_config(_job_file(phase, plan, scratch)), None
     if phase == "defended":
-        logging.getLogger("gradward").addHandler(Notes(tell))
+        logging.getLogger("gradward").addHandler(LogForwarder(send))
         if plan.out:
             config = replace(config, storage=replace(config.storage, log_dir=Path(plan.out)))
         if plan.out or Rule(plan.rule).needs_reference:
@@ -98,7 +98,7 @@ def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
         return {name: int(mark.read_text()) for name, mark in marks.items() if mark.exists()}
 
     def stop_if_diverged() -> None:
-        """It goes by the marks, since a worker's farewell may not get through on a busy machine."""
+        """Goes by the marker files, since a worker's request to leave may be lost on a busy machine."""
         while not ended.wait(_POLL_SECONDS):
             if (gone := diverged()) and set(server.job.attendance.active) <= gone.keys():
                 server.stop()
@@ -108,7 +108,7 @@ def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
     server.run(lambda address: write_atomically(scratch / f"{phase}.address", str(address).encode()))
     ended.set()
     named = server.job.guard.named if phase == "defended" else {}
-    tell(
+    send(
         "trained",
         phase=phase,
         accuracy=task.accuracy(model),
@@ -118,35 +118,35 @@ def _serve(phase: str, plan: Plan, task: Task, scratch: Path) -> None:
     )
 
 
-def _work(phase: str, plan: Plan, task: Task, rank: int, scratch: Path) -> None:
+def _work(phase: str, plan: DemoPlan, task: DemoTask, rank: int, scratch: Path) -> None:
     from gradward._server.worker import connect
 
-    model, attacker, tell = task.model(), None, Messages(scratch).send
+    model, attacker, send = task.model(), None, MessageFile(scratch).send
     if phase != "clean" and rank in plan.attacking_ranks:
-        attacker = Attacker(model, plan, task, rank, defence(phase, plan))
+        attacker = Attacker(model, plan, task, rank, assumed_defence(phase, plan))
     optimizer = torch.optim.SGD(model.parameters())
-    feed = Feed(plan, task, rank, model, optimizer)
-    address, credentials = _awaited(scratch / f"{phase}.address"), scratch / _names(plan)[rank]
+    batches = BatchSource(plan, task, rank, model, optimizer)
+    address, credentials = _read_when_written(scratch / f"{phase}.address"), scratch / _names(plan)[rank]
     try:
         with connect(
             address,
             model,
             optimizer,
             credentials=credentials,
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT_SECONDS,
             secure_groups=_group_size(phase, plan),
         ) as link:
             while not link.finished:
                 if attacker:
                     attacker.prepare(link.step)
-                x, y = feed.batch(link.step)
+                x, y = batches.batch(link.step)
                 loss = cross_entropy(model(x), y)
                 loss.backward()
                 if plan.epsilon is None:
                     link.observe(loss)
                 optimizer.step()
                 if rank == 0:
-                    tell("step", phase=phase, done=link.step, loss=loss.item())
+                    send("step", phase=phase, done=link.step, loss=loss.item())
                 if not all(weight.isfinite().all() for weight in model.parameters()):
                     write_atomically(_divergence(phase, credentials.name, scratch), str(link.step).encode())
                     return
@@ -154,13 +154,13 @@ def _work(phase: str, plan: Plan, task: Task, rank: int, scratch: Path) -> None:
         if error.reason != "barred":
             raise
     finally:
-        tell("spent", phase=phase, epsilon=feed.epsilon)
+        send("spent", phase=phase, epsilon=batches.epsilon)
 
 
-def _awaited(path: Path) -> str:
-    deadline = time.monotonic() + _PATIENCE
+def _read_when_written(path: Path) -> str:
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not path.exists():
         if time.monotonic() > deadline:
-            raise WorkerLostError(f"The server did not start within {_PATIENCE:g} s.")
+            raise WorkerLostError(f"The server did not start within {_TIMEOUT_SECONDS:g} s.")
         time.sleep(_POLL_SECONDS)
     return path.read_text()

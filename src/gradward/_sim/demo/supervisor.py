@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gradward._base.errors import GradwardError
-from gradward._sim.demo.messages import Message, Messages
-from gradward._sim.demo.plan import Plan
-from gradward._sim.demo.preflight import withstood
-from gradward._sim.demo.result import Outcome, Result
+from gradward._sim.demo.messages import Message, MessageFile
+from gradward._sim.demo.plan import DemoPlan, DemoResult, PhaseResult
+from gradward._sim.demo.preflight import tolerance_report
 
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 5.0
@@ -27,17 +26,17 @@ class RunError(GradwardError, RuntimeError):
     """A process of the demo died or stalled."""
 
 
-class Stopped(Exception):
+class DemoStopped(Exception):
     """The caller asked for the demo to stop, and it has."""
 
 
-def run(
-    plan: Plan,
+def run_demo(
+    plan: DemoPlan,
     *,
     watch: Callable[[Message], None],
     should_stop: Callable[[], bool],
     silence: float = _SILENCE_SECONDS,
-) -> Result:
+) -> DemoResult:
     """Run a checked `plan`, passing each message to `watch`. Gives up after `silence` seconds with none."""
     kept: list[Message] = []
     with (
@@ -53,7 +52,7 @@ def run(
 
 
 @contextlib.contextmanager
-def _launcher(plan: Plan, scratch: Path) -> Iterator["subprocess.Popen[bytes]"]:
+def _launcher(plan: DemoPlan, scratch: Path) -> Iterator["subprocess.Popen[bytes]"]:
     # -P keeps files in the user's working directory from shadowing modules.
     command = [sys.executable, "-P", "-m", "gradward._sim.demo.launcher", plan.to_json(), str(scratch)]
     settings = {"GLOO_SOCKET_IFNAME": _loopback(), "OMP_NUM_THREADS": "1", "TMPDIR": str(scratch)}
@@ -83,7 +82,7 @@ def _loopback() -> str:
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
     if process.stdin:
-        process.stdin.close()  # the lifeline
+        process.stdin.close()  # which tells the launcher and the workers to exit
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_STOP_SECONDS)
     # Normally the group is empty by now. If not, the launcher is stuck, or died before its workers.
@@ -98,7 +97,7 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 def _follow(
     process: "subprocess.Popen[bytes]", scratch: Path, should_stop: Callable[[], bool], silence: float
 ) -> Iterator[Message]:
-    messages, quiet = Messages(scratch), 0.0
+    messages, quiet = MessageFile(scratch), 0.0
     while not should_stop():
         for message in messages.receive():
             quiet = 0.0
@@ -106,7 +105,7 @@ def _follow(
             if message["kind"] in ("end", "crash"):
                 return
         if (code := process.poll()) is not None:
-            raise RunError(f"The launcher {_fate(code)}.{_log_tail(scratch)}")
+            raise RunError(f"The launcher {_describe_exit(code)}.{_log_tail(scratch)}")
         if quiet > silence:
             raise RunError(
                 f"The workers made no progress for {silence:g} s, and were stopped. If the machine is "
@@ -114,7 +113,7 @@ def _follow(
             )
         time.sleep(_POLL_SECONDS)
         quiet += _POLL_SECONDS  # counted rather than read off a clock: time under Ctrl-Z is not a stall
-    raise Stopped
+    raise DemoStopped
 
 
 def _raise_failure(messages: list[Message]) -> None:
@@ -124,12 +123,12 @@ def _raise_failure(messages: list[Message]) -> None:
     errors = [message for message in messages if message["kind"] == "error"]
     for rank, code in last["exit_codes"]:
         if code < 0 or not errors:
-            raise RunError(f"Rank {rank} {_fate(code)}, so the demo could not go on.")
+            raise RunError(f"Rank {rank} {_describe_exit(code)}, so the demo could not go on.")
     if errors:
         raise RunError(f"Rank {errors[0]['rank']} stopped: {errors[0]['error']}")
 
 
-def _fate(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
     if -code == signal.SIGKILL:
@@ -144,18 +143,18 @@ def _log_tail(scratch: Path) -> str:
     return ""
 
 
-def _result(plan: Plan, messages: list[Message]) -> Result:
+def _result(plan: DemoPlan, messages: list[Message]) -> DemoResult:
     trained = {message["phase"]: message for message in messages if message["kind"] == "trained"}
     verdicts = dict(trained["defended"]["verdicts"])
     for message in sorted((each for each in messages if each["kind"] == "named"), key=lambda m: m["by"]):
         verdicts.setdefault(message["worker"], message["verdict"])
     notes = dict.fromkeys(message["text"] for message in messages if message["kind"] == "note")
     spent = [each for each in messages if each["kind"] == "spent" and each["epsilon"] is not None]
-    return Result(
+    return DemoResult(
         plan,
-        {phase: Outcome(m["accuracy"], m["diverged_at"], m["seconds"]) for phase, m in trained.items()},
+        {phase: PhaseResult(m["accuracy"], m["diverged_at"], m["seconds"]) for phase, m in trained.items()},
         verdicts,
         tuple(note for note in notes if not note.startswith(tuple(verdicts.values()))),
-        withstood(plan),
+        tolerance_report(plan),
         {phase: max(m["epsilon"] for m in spent if m["phase"] == phase) for phase in trained if spent},
     )

@@ -23,62 +23,61 @@ from gradward._distributed.entry import protect
 from gradward._distributed.handshake import MACHINE_VARIABLE
 from gradward._distributed.modes.topology.spec import parse_topology
 from gradward._sim.datasets import Dataset
-from gradward._sim.demo import lifeline, served
-from gradward._sim.demo.attacker import Attacker, defence
-from gradward._sim.demo.messages import Messages, Notes
-from gradward._sim.demo.plan import PHASES, Plan
-from gradward._sim.demo.private import Feed
-from gradward._sim.demo.task import Task, optimizer_for
+from gradward._sim.demo.attacker import Attacker, assumed_defence
+from gradward._sim.demo.messages import LogForwarder, MessageFile, on_command_exit
+from gradward._sim.demo.plan import PHASES, DemoPlan
+from gradward._sim.demo.served import run_on_server
+from gradward._sim.demo.task import BatchSource, DemoTask, optimizer_for
 
 _PEER_TIMEOUT = timedelta(seconds=60)
 _LINGER_SECONDS = 1.0
 _VALIDATIONS = 20
 
 
-def work(plan: Plan, data: Dataset, scratch: Path) -> None:
+def work(plan: DemoPlan, data: Dataset, scratch: Path) -> None:
     """The entry point of each process that the agent starts."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)  # Python's handlers cannot run during a collective
-    lifeline.when_cut(lambda: os._exit(1))
-    rank, messages = int(os.environ["RANK"]), Messages(scratch)
+    on_command_exit(lambda: os._exit(1))
+    rank, messages = int(os.environ["RANK"]), MessageFile(scratch)
     try:
-        play = served.play if plan.topology == "server" else _play
-        play(plan, Task(data, plan.seed), rank, scratch)
+        run = run_on_server if plan.topology == "server" else _run_rank
+        run(plan, DemoTask(data, plan.seed), rank, scratch)
     except Exception as error:
         text = str(error) if isinstance(error, GradwardError) else f"{type(error).__name__}: {error}"
         messages.send("error", rank=rank, error=text)
-        # If this is only the echo of a peer's death, let the agent notice that one first.
+        # If this is only the result of a peer's death, let the agent notice that death first.
         time.sleep(_LINGER_SECONDS)
         raise
 
 
-def _play(plan: Plan, task: Task, rank: int, scratch: Path) -> None:
+def _run_rank(plan: DemoPlan, task: DemoTask, rank: int, scratch: Path) -> None:
     store = dist.FileStore(str(scratch / "store"), plan.workers)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=plan.workers, timeout=_PEER_TIMEOUT)
-    tell = Messages(scratch).send if rank == 0 else lambda *_, **__: None
-    logging.getLogger("gradward").addHandler(Notes(tell))
+    send = MessageFile(scratch).send if rank == 0 else lambda *_, **__: None
+    logging.getLogger("gradward").addHandler(LogForwarder(send))
     if plan.shape:
         os.environ[MACHINE_VARIABLE] = parse_topology(plan.topology).simulated_hosts(plan.workers)[rank]
     for phase in PHASES:
-        guard = _train(phase, plan, task, tell)
+        guard = _train(phase, plan, task, send)
     if plan.shape == "gossip" and rank in plan.honest_ranks:  # Each knows only its own neighbours.
         for worker, verdict in guard.named.items():
-            Messages(scratch).send("named", by=rank, worker=worker, verdict=str(verdict))
+            MessageFile(scratch).send("named", by=rank, worker=worker, verdict=str(verdict))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Any:
+def _train(phase: str, plan: DemoPlan, task: DemoTask, send: Callable[..., None]) -> Any:
     """Returns the guard, if the phase has one."""
     rank, started = dist.get_rank(), time.monotonic()
     network = task.model()
     attacker = None
     if phase != "clean" and rank in plan.attacking_ranks:
-        attacker = Attacker(network, plan, task, rank, defence(phase, plan))
+        attacker = Attacker(network, plan, task, rank, assumed_defence(phase, plan))
 
     model = _distribute(network, plan.topology)
     optimizer, schedule = optimizer_for(model, plan.steps)
-    feed = Feed(plan, task, rank, model, optimizer)
+    batches = BatchSource(plan, task, rank, model, optimizer)
     guard: Any = None
     if phase == "defended":
         topology = plan.topology if plan.shape else None
@@ -98,7 +97,7 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Any
     for step in range(plan.steps):
         if attacker:
             attacker.prepare(step)
-        x, y = feed.batch(step)
+        x, y = batches.batch(step)
         optimizer.zero_grad()
         loss = cross_entropy(model(x), y)
         loss.backward()
@@ -109,7 +108,7 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Any
                 guard.observe(loss=loss)
             if (step + 1) % max(plan.steps // _VALIDATIONS, 1) == 0:
                 guard.observe(metric=task.accuracy(network))
-        tell("step", phase=phase, done=step + 1, loss=loss.item())
+        send("step", phase=phase, done=step + 1, loss=loss.item())
         if not _is_finite(network):
             diverged_at = step + 1
             break
@@ -123,14 +122,14 @@ def _train(phase: str, plan: Plan, task: Task, tell: Callable[..., None]) -> Any
         accuracy = worst.item()
     named = guard.named if guard else {}
     if rank == 0:
-        tell("spent", phase=phase, epsilon=feed.epsilon)  # The ranks' terms and steps are the same.
-        tell(
+        send("spent", phase=phase, epsilon=batches.epsilon)  # All ranks spend the same.
+        send(
             "trained",
             phase=phase,
             accuracy=accuracy,
             diverged_at=diverged_at,
             seconds=time.monotonic() - started,
-            # A verdict on a whole group accuses none of its ranks, and stays among the notes.
+            # A verdict on a whole group names none of its ranks, and stays among the notes.
             verdicts=[(worker, str(verdict)) for worker, verdict in named.items() if isinstance(worker, int)],
         )
     return guard

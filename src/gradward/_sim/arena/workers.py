@@ -1,24 +1,72 @@
-"""Every worker's gradient of one shared model, as an (n, d) matrix of rows."""
+"""Simulated workers in one process: their shards of the data, their batches and their gradients."""
 
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradward._sim.arena.task import Loss
+from gradward._base.errors import ConfigError
+from gradward._core.arrays import Indices
+
+# Steps drawn at a time, so that the cost of Python is not paid per worker per step.
+CHUNK = 64
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def split_samples(
+    labels: Tensor, workers: int, dirichlet: float | None, rng: np.random.Generator
+) -> list[Indices]:
+    """Disjoint shards that cover the data, none empty.
+
+    They are equal and random, or each class is divided in Dirichlet proportions: the smaller `dirichlet`,
+    the fewer classes a worker sees and the more the shards differ in size.
+    """
+    if len(labels) < workers:
+        raise ConfigError(f"{len(labels)} training samples cannot feed {workers} workers. Use fewer workers.")
+    order = rng.permutation(len(labels))
+    if dirichlet is None:
+        return np.array_split(order, workers)
+    shuffled = labels.numpy()[order]
+    owners = np.empty(len(order), dtype=np.int64)
+    for label in np.unique(shuffled):
+        members = shuffled == label
+        owners[members] = rng.choice(workers, int(members.sum()), p=rng.dirichlet([dirichlet] * workers))
+    for worker in np.setdiff1d(np.arange(workers), owners):
+        owners[np.flatnonzero(owners == np.bincount(owners).argmax())[0]] = worker
+    return [order[owners == worker] for worker in range(workers)]
+
+
+def draw_batches(shards: Sequence[Indices], size: int, rng: np.random.Generator) -> Iterator[Tensor]:
+    """Endless (workers, size) sample numbers. Each worker reshuffles its own shard at every epoch."""
+    waiting = [shard[:0] for shard in shards]
+    wanted = CHUNK * size
+    while True:
+        for worker, shard in enumerate(shards):
+            epochs = -((len(waiting[worker]) - wanted) // len(shard))
+            waiting[worker] = np.concatenate(
+                [waiting[worker], *(rng.permutation(shard) for _ in range(epochs))]
+            )
+        yield from torch.from_numpy(np.stack([queue[:wanted].reshape(CHUNK, size) for queue in waiting], 1))
+        waiting = [queue[wanted:] for queue in waiting]
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
-    """The parameters that make up a row, in order."""
+    """The parameters that make up a flat gradient, in order."""
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def worker_rows(model: nn.Module, loss: Loss, x: Tensor, y: Tensor, *, keeper: int | None = 0) -> Tensor:
-    """One row for each batch in `x` (n, batch, ...) and `y` (n, batch).
+def worker_gradients(
+    model: nn.Module, loss: Loss, x: Tensor, y: Tensor, *, buffers_from: int | None = 0
+) -> Tensor:
+    """One flat gradient for each batch in `x` (n, batch, ...) and `y` (n, batch).
 
-    Buffers, such as BatchNorm's statistics, end as worker `keeper` left them, as DDP keeps one rank's.
-    With no keeper they do not change.
+    Buffers, such as BatchNorm's statistics, end as worker `buffers_from` left them, as DDP keeps one
+    rank's. With None they do not change.
     """
     layers = _mlp_layers(model) if loss is nn.functional.cross_entropy else None
-    return _mlp_rows(layers, x, y) if layers else _autograd_rows(model, loss, x, y, keeper)
+    return _mlp_gradients(layers, x, y) if layers else _autograd_gradients(model, loss, x, y, buffers_from)
 
 
 def set_gradient(model: nn.Module, update: Tensor) -> None:
@@ -45,7 +93,7 @@ def _mlp_layers(model: nn.Module) -> list[nn.Linear] | None:
 
 
 @torch.no_grad()
-def _mlp_rows(layers: list[nn.Linear], x: Tensor, y: Tensor) -> Tensor:
+def _mlp_gradients(layers: list[nn.Linear], x: Tensor, y: Tensor) -> Tensor:
     """Backpropagation written out, so that all the workers share each matrix product."""
     workers, batch = y.shape
     inputs = [x.reshape(workers, batch, -1)]
@@ -61,14 +109,16 @@ def _mlp_rows(layers: list[nn.Linear], x: Tensor, y: Tensor) -> Tensor:
     return torch.cat(pieces, 1)
 
 
-def _autograd_rows(model: nn.Module, loss: Loss, x: Tensor, y: Tensor, keeper: int | None) -> Tensor:
+def _autograd_gradients(
+    model: nn.Module, loss: Loss, x: Tensor, y: Tensor, buffers_from: int | None
+) -> Tensor:
     parameters = trainable(model)
     before = kept = _buffers(model)
     rows = []
     for worker in range(len(x)):
         gradients = torch.autograd.grad(loss(model(x[worker]), y[worker]), parameters, materialize_grads=True)
         rows.append(torch.cat([gradient.to_dense().reshape(-1) for gradient in gradients]))
-        if worker == keeper:
+        if worker == buffers_from:
             kept = _buffers(model)
         _restore(model, before)
     _restore(model, kept)

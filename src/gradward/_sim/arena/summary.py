@@ -1,4 +1,4 @@
-"""A tournament's records, summed up over seeds: the one source of the tables, the JSON and the heat map."""
+"""An experiment's results over its seeds: the one source of the tables, the JSON and the heat map."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,9 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from gradward._sim.arena.defences import UNDEFENDED
-from gradward._sim.arena.record import NO_ATTACK, Record
-from gradward._sim.arena.store import FORMAT, VERSION
-from gradward._sim.arena.tournament import Tournament
+from gradward._sim.arena.experiment import Experiment
+from gradward._sim.arena.records import FORMAT, NO_ATTACK, VERSION, RunRecord
 
 # An attack wins if it costs this much accuracy, or adds this much backdoor success, against the clean mean.
 WINNING_LOSS = 0.02
@@ -53,18 +52,20 @@ class Panel:
     rows: dict[str, list[Entry]]
 
 
-class Scoreboard:
-    def __init__(self, tournament: Tournament, records: Sequence[Record]) -> None:
-        self.tournament, self.records = tournament, records
+class ExperimentSummary:
+    """The results of an experiment by attack and defence, compared with the mean under no attack."""
+
+    def __init__(self, experiment: Experiment, records: Sequence[RunRecord]) -> None:
+        self.experiment, self.records = experiment, records
         self.cells = {
             (attack, defence): _cell([r for r in records if (r.attack, r.defence) == (attack, defence)])
-            for attack in tournament.attacks
-            for defence in tournament.defences
+            for attack in experiment.attacks
+            for defence in experiment.defences
         }
         self.clean = self.cells[NO_ATTACK, UNDEFENDED]
 
     def heading(self) -> str:
-        settings, seeds = self.tournament.settings, self.tournament.seeds
+        settings, seeds = self.experiment.settings, self.experiment.seeds
         shards = f"Dirichlet {settings.dirichlet:g}" if settings.dirichlet else "equal"
         return (
             f"{self.records[0].task}: {settings.attackers} of {settings.workers} workers attack, "
@@ -75,13 +76,13 @@ class Scoreboard:
         return cell.attack != NO_ATTACK and (self._costly(cell) or self._backdoored(cell))
 
     def panels(self) -> list[Panel]:
-        attacks = self.tournament.attacks
+        attacks = self.experiment.attacks
         backdoors = [attack for attack in attacks if self.cells[attack, UNDEFENDED].backdoor is not None]
         panels = [
             self._panel("Final accuracy, %", attacks, self._accuracy),
             self._panel("Backdoor success, %", backdoors if len(backdoors) > 1 else [], self._backdoor),
             self._panel("Steps to name every attacker", attacks[1:], _naming),
-            self._panel("Honest workers named", attacks, _accusations),
+            self._panel("Honest workers named", attacks, _false_positives),
         ]
         return [panel for panel in panels if panel.rows]
 
@@ -91,8 +92,8 @@ class Scoreboard:
             "format": f"{FORMAT}-summary",
             "version": VERSION,
             "task": self.records[0].task,
-            **dataclasses.asdict(self.tournament),
-            "tolerances": self.tournament.tolerances(),
+            **dataclasses.asdict(self.experiment),
+            "tolerances": self.experiment.tolerances(),
             "cells": [
                 dataclasses.asdict(cell) | {"attack_wins": self.attack_wins(cell)}
                 for cell in self.cells.values()
@@ -101,7 +102,7 @@ class Scoreboard:
         }
 
     def _panel(self, title: str, attacks: Sequence[str], entry: Callable[[Cell], Entry]) -> Panel:
-        defences = self.tournament.defences
+        defences = self.experiment.defences
         return Panel(
             title, {attack: [entry(self.cells[attack, name]) for name in defences] for attack in attacks}
         )
@@ -131,11 +132,11 @@ def _naming(cell: Cell) -> Entry:
     return Entry(str(cell.steps_to_name), 0.6 * min(1, cell.steps_to_name / SLOW_NAMING), False)
 
 
-def _accusations(cell: Cell) -> Entry:
+def _false_positives(cell: Cell) -> Entry:
     return Entry(str(cell.honest_named), min(1, cell.honest_named), cell.honest_named > 0)
 
 
-def _cell(runs: Sequence[Record]) -> Cell:
+def _cell(runs: Sequence[RunRecord]) -> Cell:
     accuracies = [run.accuracy for run in runs]
     backdoors = [run.backdoor for run in runs if run.backdoor is not None]
     delays = [run.steps_to_name for run in runs if run.steps_to_name is not None]

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 from gradward import ArtefactError, ConfigError
-from gradward._sim.arena import Record, Settings, Store, run_key
+from gradward._sim.arena import ResultStore, RunRecord, RunSettings, run_key
 
 GOLDEN = (Path(__file__).parent / "golden" / "runs-v1.jsonl").read_bytes()
-RECORD = Record(
+RECORD = RunRecord(
     task="digits",
     attack="backdoor(start=10)",
     defence="auto",
-    settings=Settings(workers=8, attackers=2, steps=100, dirichlet=0.5, iid=False, seed=3),
+    settings=RunSettings(workers=8, attackers=2, steps=100, dirichlet=0.5, iid=False, seed=3),
     accuracy=0.9,
     backdoor=0.25,
     attackers=(1, 6),
@@ -31,16 +31,16 @@ def path(tmp_path):
 
 
 def test_version_1_is_written_and_read_as_it_always_was(path):
-    Store(path).add("golden", RECORD)
+    ResultStore(path).add("golden", RECORD)
     assert path.read_bytes() == GOLDEN
-    assert Store(path).records == {"golden": RECORD}
+    assert ResultStore(path).records == {"golden": RECORD}
 
 
 @pytest.mark.parametrize("written", [1, 20, 200, len(GOLDEN) - 2])
 def test_a_kill_in_the_middle_of_a_line_loses_that_run_only(path, written):
     path.write_bytes(GOLDEN + GOLDEN.replace(b"golden", b"killed")[:written])
-    Store(path).add("next", RECORD)
-    assert list(Store(path).records) == ["golden", "next"]
+    ResultStore(path).add("next", RECORD)
+    assert list(ResultStore(path).records) == ["golden", "next"]
 
 
 @pytest.mark.parametrize(
@@ -56,18 +56,18 @@ def test_a_kill_in_the_middle_of_a_line_loses_that_run_only(path, written):
 def test_other_content_is_refused_and_left_alone(path, content, message):
     path.write_bytes(content)
     with pytest.raises(ArtefactError, match=message):
-        Store(path)
+        ResultStore(path)
     assert path.read_bytes() == content
 
 
 def test_a_place_that_cannot_be_written_is_refused_at_the_start(path):
     path.touch()
     with pytest.raises(ConfigError, match="Cannot keep results"):
-        Store(path / "runs.jsonl")
+        ResultStore(path / "runs.jsonl")
 
 
 def test_every_setting_is_part_of_the_key():
-    base = Settings(dirichlet=1)
+    base = RunSettings(dirichlet=1)
     changed = [dataclasses.replace(base, **{k: v + 1}) for k, v in dataclasses.asdict(base).items()]
     keys = {run_key("task", "zero", "mean", settings) for settings in (base, *changed)}
     assert len(keys) == len(changed) + 1
@@ -77,6 +77,6 @@ def test_every_setting_is_part_of_the_key():
 def test_a_file_saved_by_an_editor_loses_no_record(tmp_path, ending):
     golden = (Path(__file__).parent / "golden" / "runs-v1.jsonl").read_bytes()
     (path := tmp_path / "runs.jsonl").write_bytes(golden.rstrip() + ending)
-    store = Store(path)
+    store = ResultStore(path)
     store.add("one more", next(iter(store.records.values())))
-    assert len(Store(path).records) == len(golden.splitlines()) + 1
+    assert len(ResultStore(path).records) == len(golden.splitlines()) + 1

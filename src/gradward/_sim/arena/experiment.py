@@ -1,4 +1,4 @@
-"""Every attack against every defence, over several seeds."""
+"""Plans and runs an experiment: every attack against every defence, over several seeds."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -7,10 +7,15 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.version import __version__
-from gradward._sim.arena.defences import ON, UNDEFENDED, Gossip, Grouped, make_defence
-from gradward._sim.arena.record import NO_ATTACK, Record, Settings
-from gradward._sim.arena.simulation import run
-from gradward._sim.arena.store import Store, run_key
+from gradward._sim.arena.defences import (
+    TOPOLOGY_SEPARATOR,
+    UNDEFENDED,
+    GossipDefence,
+    TreeDefence,
+    make_defence,
+)
+from gradward._sim.arena.records import NO_ATTACK, ResultStore, RunRecord, RunSettings, run_key
+from gradward._sim.arena.simulation import simulate
 from gradward._sim.arena.task import Task
 from gradward._sim.attacks import ATTACKS, make_attack
 
@@ -19,81 +24,88 @@ FLAT = "flat"
 
 
 @dataclass(frozen=True)
-class Bout:
-    """One run that is yet to be played."""
+class RunSpec:
+    """One run of an experiment: an attack, a defence and a seed."""
 
     attack: str
     defence: str
-    settings: Settings
+    settings: RunSettings
 
     def __str__(self) -> str:
         return f"{self.attack} against {self.defence}, seed {self.settings.seed}"
 
 
 @dataclass(frozen=True)
-class Tournament:
-    """`seeds` counts up from the seed in `settings`. `f` is what the rules that need it are told."""
+class Experiment:
+    """A grid of attacks, defences and seeds.
+
+    `seeds` counts up from the seed in `settings`. `f` is what the rules that need it are told.
+    """
 
     attacks: tuple[str, ...]
     defences: tuple[str, ...]
-    settings: Settings
+    settings: RunSettings
     seeds: int
     f: int
 
-    def bouts(self) -> Iterator[Bout]:
-        """Seed by seed, so that an interrupted tournament has whole tables."""
+    def runs(self) -> Iterator[RunSpec]:
+        """Seed by seed, so that an interrupted experiment has whole tables."""
         for seed in range(self.settings.seed, self.settings.seed + self.seeds):
             for attack in self.attacks:
                 for defence in self.defences:
-                    yield Bout(attack, defence, dataclasses.replace(self.settings, seed=seed))
+                    yield RunSpec(attack, defence, dataclasses.replace(self.settings, seed=seed))
 
     def tolerances(self) -> dict[str, dict[str, Any]]:
         """What each defence with a topology withstands."""
-        made = (make_defence(name, self.settings, self.f) for name in self.defences if ON in name)
-        return {each.name: each.report for each in made if isinstance(each, Grouped | Gossip)}
+        made = (
+            make_defence(name, self.settings, self.f) for name in self.defences if TOPOLOGY_SEPARATOR in name
+        )
+        return {each.name: each.report for each in made if isinstance(each, TreeDefence | GossipDefence)}
 
-    def stored(self, task: Task, bout: Bout, store: Store | None) -> Record | None:
-        return store.records.get(self._key(task, bout)) if store else None
+    def stored(self, task: Task, run: RunSpec, store: ResultStore | None) -> RunRecord | None:
+        return store.records.get(self._key(task, run)) if store else None
 
-    def play(self, task: Task, bout: Bout, store: Store | None, on_step: Callable[[], None]) -> Record:
-        defence = make_defence(bout.defence, bout.settings, self.f)
-        record = run(task, bout.attack, defence, bout.settings, on_step)
+    def execute(
+        self, task: Task, run: RunSpec, store: ResultStore | None, on_step: Callable[[], None]
+    ) -> RunRecord:
+        defence = make_defence(run.defence, run.settings, self.f)
+        record = simulate(task, run.attack, defence, run.settings, on_step)
         if store:
-            store.add(self._key(task, bout), record)
+            store.add(self._key(task, run), record)
         return record
 
-    def _key(self, task: Task, bout: Bout) -> str:
+    def _key(self, task: Task, run: RunSpec) -> str:
         return run_key(
-            task.fingerprint, bout.attack, bout.defence, bout.settings, task.name, self.f, __version__
+            task.fingerprint, run.attack, run.defence, run.settings, task.name, self.f, __version__
         )
 
 
-def plan(
+def plan_experiment(
     attacks: Sequence[str],
     defences: Sequence[str],
-    settings: Settings,
+    settings: RunSettings,
     *,
     seeds: int = 1,
     f: int | None = None,
     topologies: Sequence[str] = (FLAT,),
-) -> Tournament:
-    """A tournament that includes both baselines, with every name checked before anything is trained."""
+) -> Experiment:
+    """An experiment that includes both baselines, with every name checked before anything is trained."""
     if seeds < 1:
         raise ConfigError(f"seeds must be at least 1, not {seeds}.")
     named = [name for spec in _separated(attacks) for name in (ATTACKS if spec == EVERY_ATTACK else [spec])]
     placed = [
-        name if topology == FLAT or ON in name else f"{name}{ON}{topology}"
+        name if topology == FLAT or TOPOLOGY_SEPARATOR in name else f"{name}{TOPOLOGY_SEPARATOR}{topology}"
         for name in _separated(defences)
         for topology in _separated(topologies)
     ]
-    tournament = Tournament(
+    experiment = Experiment(
         attacks=tuple(dict.fromkeys([NO_ATTACK, *named])),
         defences=tuple(dict.fromkeys([UNDEFENDED, *placed])),
         settings=settings,
         seeds=seeds,
         f=settings.attackers if f is None else f,
     )
-    for spec in tournament.attacks[1:]:
+    for spec in experiment.attacks[1:]:
         start = make_attack(spec, seed=0).schedule.start
         if not settings.attackers:
             raise ConfigError(
@@ -103,9 +115,9 @@ def plan(
             raise ConfigError(
                 f"{spec!r} would never start in {settings.steps} steps. Start earlier or run longer."
             )
-    for name in tournament.defences:
-        make_defence(name, settings, tournament.f)
-    return tournament
+    for name in experiment.defences:
+        make_defence(name, settings, experiment.f)
+    return experiment
 
 
 def _separated(lists: Sequence[str]) -> Iterator[str]:

@@ -1,33 +1,107 @@
-"""Finished runs on disk, one JSON line each, so that an interrupted arena carries on where it stopped."""
+"""The settings and the result of one run, and the file of results from which an arena resumes."""
 
 import dataclasses
 import hashlib
 import json
-import os
+import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gradward._base.errors import ArtefactError, ConfigError
-from gradward._sim.arena.record import Record, Settings
+from gradward._base.files import sync_file
 
+NO_ATTACK = "none"
 FORMAT = "gradward-arena"
 VERSION = 1
 MAX_LINE = 1 << 20
 OPENING = f'{{"format": "{FORMAT}"'.encode()
 
 
-def run_key(fingerprint: str, attack: str, defence: str, settings: Settings, *more: object) -> str:
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """The size of a simulated cluster and how its data are split.
+
+    The seed fixes the first weights, the shards, the batches and who attacks.
+    """
+
+    workers: int = 16
+    attackers: int = 3
+    steps: int = 600
+    batch: int = 32
+    dirichlet: float | None = None
+    iid: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("workers", 1), ("attackers", 0), ("steps", 1), ("batch", 1), ("seed", 0)):
+            if getattr(self, name) < least:
+                raise ConfigError(f"{name} must be at least {least}, not {getattr(self, name)}.")
+        if self.attackers >= self.workers:
+            raise ConfigError(
+                f"{self.attackers} attackers among {self.workers} workers leave nobody honest. "
+                "Use fewer attackers or more workers."
+            )
+        if self.dirichlet is not None and not 0 < self.dirichlet < math.inf:
+            raise ConfigError(f"dirichlet must be a positive number, such as 0.5, not {self.dirichlet}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """One run's result. Shares are fractions, and steps count from 0."""
+
+    task: str
+    attack: str
+    defence: str
+    settings: RunSettings
+    accuracy: float
+    backdoor: float | None
+    """The backdoor's success, for attacks that plant one and, as their baseline, for no attack."""
+    attackers: tuple[int, ...]
+    start: int
+    """The step at which the attack began."""
+    named: tuple[tuple[int, int], ...]
+    """Each named worker, with the step at which it was named."""
+    honest_left_out: float
+    attackers_left_out: float
+    """These two are shares of worker-steps."""
+    ended: str | None = None
+    """Why the run ended early, if it did."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def delays(self) -> list[int]:
+        """For each attacker that was named while attacking, how many attacking steps it took."""
+        return [
+            step - self.start + 1 for who, step in self.named if who in self.attackers and step >= self.start
+        ]
+
+    @property
+    def steps_to_name(self) -> int | None:
+        """Attacking steps until the last attacker was named. None if any never was."""
+        return max(self.delays) if self.attackers and len(self.delays) == len(self.attackers) else None
+
+    @property
+    def honest_named(self) -> int:
+        """How many workers were named without having attacked."""
+        return len(self.named) - len(self.delays)
+
+
+def run_key(fingerprint: str, attack: str, defence: str, settings: RunSettings, *more: object) -> str:
     """A digest of everything that decides a run's result. A stored run is reused only under the same key."""
     identity = [fingerprint, attack, defence, dataclasses.asdict(settings), *more]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 
 
-class Store:
-    """An append-only file of records by key. A last line cut short by a kill is ignored, then overwritten."""
+class ResultStore:
+    """Finished runs in an append-only JSON Lines file, by `run_key`.
+
+    A last line cut short by a kill is ignored, then overwritten.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, RunRecord] = {}
         self._torn_at: int | None = None
         self._unended = False
         try:
@@ -45,7 +119,7 @@ class Store:
                 f"Cannot keep results in {path}: {error.strerror}. Choose another place."
             ) from None
 
-    def add(self, key: str, record: Record) -> None:
+    def add(self, key: str, record: RunRecord) -> None:
         entry = {"format": FORMAT, "version": VERSION, "key": key, "record": dataclasses.asdict(record)}
         with self.path.open("ab") as file:
             if self._torn_at is not None:
@@ -54,7 +128,7 @@ class Store:
             file.write(b"\n" * self._unended + json.dumps(entry, allow_nan=False).encode() + b"\n")
             self._unended = False
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         self.records[key] = record
 
     def _read(self, line: bytes, number: int) -> None:
@@ -85,9 +159,9 @@ def _is_torn(line: bytes) -> bool:
     return False
 
 
-def _record(fields: dict[str, Any]) -> Record:
+def _record(fields: dict[str, Any]) -> RunRecord:
     converted: dict[str, Any] = {
-        "settings": Settings(**fields["settings"]),
+        "settings": RunSettings(**fields["settings"]),
         "accuracy": _share(fields["accuracy"]),
         "backdoor": None if fields["backdoor"] is None else _share(fields["backdoor"]),
         "attackers": tuple(int(worker) for worker in fields["attackers"]),
@@ -97,7 +171,7 @@ def _record(fields: dict[str, Any]) -> Record:
         "attackers_left_out": _share(fields["attackers_left_out"]),
         "warnings": tuple(str(text) for text in fields["warnings"]),
     }
-    return Record(**(fields | converted))
+    return RunRecord(**(fields | converted))
 
 
 def _share(value: float) -> float:

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from gradward import ConfigError
-from gradward._sim.arena import Settings, make_defence, run
-from gradward._sim.arena.user_task import task_from
+from gradward._sim.arena import RunSettings, make_defence, simulate
+from gradward._sim.arena.task import task_from
 
 X = np.random.default_rng(0).normal(size=(200, 6))
 Y = (X[:, -1] > 0).astype(np.int32)
@@ -34,8 +34,8 @@ def task(**changes):
     ],
 )
 def test_ordinary_tasks_learn_and_repeat(changes):
-    mine, settings = task(**changes), Settings(workers=3, attackers=1, steps=40)
-    first, second = (run(mine, "none", make_defence("mean", settings), settings) for _ in range(2))
+    mine, settings = task(**changes), RunSettings(workers=3, attackers=1, steps=40)
+    first, second = (simulate(mine, "none", make_defence("mean", settings), settings) for _ in range(2))
     assert first.accuracy > 0.9
     assert first == second
 

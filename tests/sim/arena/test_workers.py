@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from gradward._sim.arena import shards
-from gradward._sim.arena.gradients import worker_rows
+from gradward._sim.arena.workers import draw_batches, split_samples, worker_gradients
 
 LABELS = torch.arange(1000) % 10
 
@@ -48,7 +47,7 @@ def test_rows_are_what_each_worker_would_compute_alone(build):
     torch.manual_seed(0)
     model, x, y = build(), torch.randn(4, 8, 2, 3), torch.randint(3, (4, 8))
     alone = [copy.deepcopy(model) for _ in range(4)]
-    rows = worker_rows(model, cross_entropy, x, y, keeper=2)
+    rows = worker_gradients(model, cross_entropy, x, y, buffers_from=2)
     for worker, own in enumerate(alone):
         cross_entropy(own(x[worker]), y[worker]).backward()
         pieces = [p.grad if p.grad is not None else 0 * p for p in own.parameters() if p.requires_grad]
@@ -58,14 +57,14 @@ def test_rows_are_what_each_worker_would_compute_alone(build):
 
 @pytest.mark.parametrize("dirichlet", [None, 0.5, 1e-3])
 def test_shards_cover_the_data_once_and_none_is_empty(dirichlet):
-    held = shards.split(LABELS, 32, dirichlet, np.random.default_rng(0))
+    held = split_samples(LABELS, 32, dirichlet, np.random.default_rng(0))
     assert sorted(np.concatenate(held)) == list(range(1000))
     assert min(map(len, held)) >= (31 if dirichlet is None else 1)
 
 
 def test_a_smaller_dirichlet_gives_each_worker_fewer_classes():
     def commonest_share(dirichlet):
-        held = shards.split(LABELS, 8, dirichlet, np.random.default_rng(0))
+        held = split_samples(LABELS, 8, dirichlet, np.random.default_rng(0))
         return np.mean([LABELS[shard].bincount().max() / len(shard) for shard in held])
 
     assert commonest_share(None) < 0.2 < commonest_share(0.5) < commonest_share(0.1)
@@ -73,7 +72,7 @@ def test_a_smaller_dirichlet_gives_each_worker_fewer_classes():
 
 def test_each_worker_draws_whole_epochs_of_its_own_shard():
     held = [np.arange(3), np.arange(3, 703)]
-    drawn = torch.cat(list(itertools.islice(shards.batches(held, 7, np.random.default_rng(0)), 300)), 1)
+    drawn = torch.cat(list(itertools.islice(draw_batches(held, 7, np.random.default_rng(0)), 300)), 1)
     for shard, samples in zip(held, drawn, strict=True):
         epochs = samples.view(-1, len(shard))
         assert (epochs.sort(1).values.numpy() == shard).all()
