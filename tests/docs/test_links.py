@@ -1,7 +1,6 @@
-"""Every link in the manual leads somewhere, and every page can be reached."""
+"""Every link, anchor and path in the manual leads somewhere, and every page can be reached."""
 
 import re
-from collections import Counter
 
 import pytest
 
@@ -15,18 +14,45 @@ def links(path):
 
 def anchors(path):
     headings = re.findall(r"^#+ (.*)$", prose(path), re.MULTILINE)
-    slugs = Counter(re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings)
-    return {*slugs, *(f"{slug}-{repeat}" for slug, count in slugs.items() for repeat in range(1, count))}
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def exists(path, anchor):
+    return path.exists() and (not anchor or anchor in anchors(path))
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     def is_broken(link):
         name, _, anchor = link.partition("#")
-        target = path.parent / name if name else path
-        return not target.exists() or (anchor and anchor not in anchors(target))
+        return not exists(path.parent / name if name else path, anchor)
 
     assert list(filter(is_broken, links(path))) == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_no_two_headings_share_an_anchor(path):
+    found = anchors(path)
+    assert [anchor for anchor in found if found.count(anchor) > 1] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_the_files_that_a_page_mentions_exist(path):
+    mentioned = re.findall(r"(?<![\w/])(?:src|tests|benchmarks|examples|models)/[\w./-]*\w", path.read_text())
+    assert [name for name in mentioned if not (ROOT / name).exists()] == []
+
+
+def test_the_pages_that_the_code_mentions_exist():
+    folders = "src", "tests", "benchmarks", "examples", "deploy", "models", ".ci"
+    files = [ROOT / ".gradward-ignore", *(path for name in folders for path in (ROOT / name).rglob("*"))]
+    broken = [
+        (path, name, anchor)
+        for path in files
+        if path.is_file() and "__pycache__" not in path.parts
+        for name, anchor in re.findall(r"(docs/[\w-]+\.md)#?([\w-]*)", path.read_text("latin-1"))
+        if not exists(ROOT / name, anchor)
+    ]
+    assert broken == []
 
 
 def test_the_readme_lists_every_page():
