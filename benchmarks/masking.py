@@ -29,10 +29,10 @@ from flwr.supercore.task_identity import TaskIdentity
 from measuring import heading, line, machine
 
 from gradward._server.identity import Authority
-from gradward._server.masking.fixed_point import WORD, decode
 from gradward._server.protocol.blueprint import ModelSchema
-from gradward._server.protocol.masked.masker import Masker
-from gradward._server.protocol.wire import Head, encode
+from gradward._server.protocol.wire import Header, encode
+from gradward._server.secure_aggregation.fixed_point import WORD, decode
+from gradward._server.secure_aggregation.masker import Masker
 
 EXPONENT = 3  # Flower's default range is from -8 to 8 too.
 CLOCK = time.process_time
@@ -92,8 +92,8 @@ class Flower:
 class Gradward:
     def __init__(self, vectors: np.ndarray, folder: Path) -> None:
         self.vectors, authority = torch.from_numpy(vectors), Authority.init(folder / "ca")
-        blueprint = ModelSchema.of(torch.nn.Linear(vectors.shape[1], 1, bias=False))
-        self.maskers, self.cards = [Masker(blueprint, len(vectors)) for _ in vectors], {}
+        schema = ModelSchema.of(torch.nn.Linear(vectors.shape[1], 1, bias=False))
+        self.maskers, self.cards = [Masker(schema, len(vectors)) for _ in vectors], {}
         for at, masker in enumerate(self.maskers):
             masker.begin("run")
             self.cards[f"w{at}"] = asdict(masker.card(authority.issue(f"w{at}", "worker", folder / f"w{at}")))
@@ -102,7 +102,7 @@ class Gradward:
         head = encode(step=number, whole=False, masking={"group": self.cards, "exponents": [EXPONENT]})
         start, rows, width = CLOCK(), [], self.vectors.shape[1]
         for masker, vector in zip(self.maskers, self.vectors, strict=True):
-            masker.sit(Head(head))
+            masker.accept_assignment(Header(head))
             rows.append(masker.wrap([vector], None).body[0].numpy().view(WORD))
         decode(rows, [width], [EXPONENT])
         return CLOCK() - start, rows[0].view(np.float32)[:width]

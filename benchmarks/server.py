@@ -45,8 +45,8 @@ def prepare(folder: Path, workers: int, steps: int) -> None:
 
 def serve(folder: Path, parameters: int, out: multiprocessing.Queue) -> None:
     from gradward._server.config import read_config
-    from gradward._server.protocol.learner import Learner
-    from gradward._server.serving import Server
+    from gradward._server.runtime.server import Server
+    from gradward._server.training.learner import Learner
 
     model = network(parameters)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)

@@ -28,7 +28,10 @@ NAMES = {
 # These have code of their own for Windows, which they choose by `sys.platform`.
 DEPENDENCIES = """asyncio concurrent.futures.process filelock grpc multiprocessing.popen_spawn_posix
     sklearn.datasets sklearn.ensemble torch torch._dynamo torch.distributed.fsdp"""
-REFUSED = {"gradward._sim.demo.agent", "gradward._server.serving"}  # Their commands stop before the import.
+REFUSED = {
+    "gradward._sim.demo.agent",
+    "gradward._server.runtime.server",
+}  # Their commands stop before the import.
 EXTRAS = {"accelerate", "flwr", "lightning", "opacus", "transformers", "triton"}
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gradward._deploy.posture import check
     from gradward._distributed import voting_group
     from gradward._distributed.entry import protect
-    from gradward._server.worker import connect
+    from gradward._server.worker.link import connect
 
 __all__ = [
     "ArtefactError",
@@ -50,7 +50,7 @@ _HOMES = {
     "aggregate": "_core.aggregation",
     "Guard": "_core.guard",
     "protect": "_distributed.entry",
-    "connect": "_server.worker",
+    "connect": "_server.worker.link",
     "make_private": "_core.privacy.make_private",
     "voting_group": "_distributed",
     "check": "_deploy.posture",

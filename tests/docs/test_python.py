@@ -132,7 +132,7 @@ def test_a_workers_example_runs(source, tmp_path, monkeypatch):
         names = script_around("", 0, 0) | {"address": site.address, "batches": itertools.repeat(batch(0, 0))}
         mates = [partial(site.connect, name, network) for name in ("birch", "cedar") if masked]
         _, *joined = together(partial(exec, source.replace("hub:7420", site.address), names), *mates)
-        assert "alder" in job.members.seats
+        assert "alder" in job.members.joined
         assert job.finished == ("step()" in source)
         for link in names["link"], *(each[0] for each in joined):
             link.close()

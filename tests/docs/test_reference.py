@@ -14,7 +14,7 @@ from tests.docs.pages import ROOT, page, prose
 SOURCE = ROOT / "src/gradward"
 # No user makes one of these, so only their members are promised.
 RETURNED = {
-    "Link": "gradward._server.worker",
+    "Link": "gradward._server.worker.link",
     "JobGuard": "gradward._distributed.job",
     "PrivateLoader": "gradward._core.privacy.loader",
     "Scan": "gradward._data.scanner.result",

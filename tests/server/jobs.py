@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._server.client import Client
 from gradward._server.config import read_config
 from gradward._server.identity import Authority
-from gradward._server.protocol.learner import Learner
-from gradward._server.serving import Server
+from gradward._server.runtime.server import Server
+from gradward._server.training.learner import Learner
+from gradward._server.worker.client import Client
 
 WAIT = 60
 TRUTH = torch.linspace(-1, 1, 8)

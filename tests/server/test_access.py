@@ -166,9 +166,9 @@ def test_a_decoy_raises_an_alarm_and_gets_nothing(site, admin):
             with site.client(name) as client:
                 for op in "blueprint", "renew", "exchange":
                     with pytest.raises(gradward.RefusedError, match=r"^The server is busy"):
-                        client.ask(WAIT, op=op, blueprint=job.learner.blueprint.digest)
+                        client.ask(WAIT, op=op, blueprint=job.learner.schema.digest)
         until(lambda: len(site.heard("honeypot")) == 6)
-        assert not job.members.seats
+        assert not job.members.joined
         together(*site.workers(3, stop_at=1))
     alarms = site.records("honeypot")
     assert [alarm["workers"] for alarm in alarms] == [["gpu-9"]] * 3 + [["gpu-10"]] * 3
@@ -205,7 +205,7 @@ def test_code_that_changes_mid_run_is_refused_and_the_job_goes_on(site, code, ad
         if link.step == 1:
             assert "attestation: self-reported" in admin("status")
             (own / "train.py").write_text("import evil\n")
-            until(lambda: site.server._gate.attestation("bad") is None)
+            until(lambda: site.server._authorizer.attestation("bad") is None)
 
     def bad():
         with pytest.raises(gradward.RefusedError, match=r"train\.py"):
@@ -259,7 +259,7 @@ def test_a_call_that_was_opened_before_a_revocation_does_not_keep_its_rights(sit
         site.client("a" if role == "worker" else "ops", role) as client,
     ):
         upload = wire.encode(
-            op="exchange", blueprint=job.learner.blueprint.digest, run=job.run, step=0, bytes=36
+            op="exchange", blueprint=job.learner.schema.digest, run=job.run, step=0, bytes=36
         )
         frames = [upload, bytes(36)] if role == "worker" else [wire.encode(op="evict", name="b")]
 
@@ -269,7 +269,9 @@ def test_a_call_that_was_opened_before_a_revocation_does_not_keep_its_rights(sit
             yield from frames[held_after:]
 
         call = client._method()(held(), timeout=WAIT)
-        until(lambda: job.inbox.uploads if held_after else site.server._gate.operators or role == "worker")
+        until(
+            lambda: job.inbox.uploads if held_after else site.server._authorizer.operators or role == "worker"
+        )
         site.authority.revoke(client.credentials.identity.name)
         revoked.set()
         with pytest.raises(grpc.RpcError, match="revoked"):

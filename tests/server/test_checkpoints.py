@@ -15,7 +15,7 @@ from torch import nn
 import gradward
 from gradward._base.signing import Signer
 from gradward._evidence.audit import verify
-from gradward._server import sealed
+from gradward._server.runtime import signed_state
 from tests.server.jobs import Site, network, parts, together, until
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -75,7 +75,7 @@ def test_a_restart_keeps_a_witness_in_and_the_barred_out(site):
     for stop_at in 7, None:
         with site.serving(workers=5) as job:
             together(*(partial(work, *each, stop_at) for each in faults.items()))
-        assert (job.step, job.quorum, job.witnesses) == (stop_at or 10, 4, {"witness"})
+        assert (job.step, job.quorum, job.retained) == (stop_at or 10, 4, {"witness"})
         assert job.bar("barred")
 
 
@@ -133,7 +133,7 @@ def test_a_full_disk_is_reported_and_training_goes_on(site, monkeypatch):
     with site.serving(workers=1, checkpoints={"every": 2}) as job:
         site.worker("w", stop_at=1)()
         with monkeypatch.context() as patch:
-            patch.setattr(sealed, "save_file", full)
+            patch.setattr(signed_state, "save_file", full)
             site.worker("w", stop_at=3)()
         assert job.step == 3
     (failure,) = site.records("checkpoint_failed")
@@ -153,11 +153,11 @@ def test_state_that_cannot_be_saved_is_refused_at_the_start(site):
 
 def test_the_files_of_version_1_still_open(site):
     shutil.copytree(GOLDEN / "run-v1", site.run_dir)
-    keeping = {"key": str(GOLDEN.parents[1] / "audit" / "golden" / "test-key-v1")}
+    checkpoints = {"key": str(GOLDEN.parents[1] / "evidence/audit/golden" / "test-key-v1")}
     made = with_adam()
-    with site.serving(made, workers=5, checkpoints=keeping) as job:
+    with site.serving(made, workers=5, checkpoints=checkpoints) as job:
         assert (job.step, list(job.guard.named), job.members.evicted) == (3, ["bad"], {"w3": "old"})
-        assert (job.quorum, job.witnesses) == (4, set())
+        assert (job.quorum, job.retained) == (4, set())
     assert not site.records("settings_changed")
     assert made["scheduler"].milestones == {2: 1, 5: 1}
     assert made["optimizer"].param_groups[0]["lr"] == 0.05
@@ -167,9 +167,9 @@ def test_the_files_of_version_1_still_open(site):
 
 def test_the_files_of_version_2_open(site):
     shutil.copytree(GOLDEN / "run-v2", site.run_dir)
-    keeping = {"key": str(GOLDEN.parents[1] / "audit" / "golden" / "test-key-v1")}
-    with site.serving(made := with_adam(), checkpoints=keeping) as job:
-        assert (job.step, job.witnesses, job.bar("bad"), job.progress.updates) == (4, {"bad"}, None, 4)
+    checkpoints = {"key": str(GOLDEN.parents[1] / "evidence/audit/golden" / "test-key-v1")}
+    with site.serving(made := with_adam(), checkpoints=checkpoints) as job:
+        assert (job.step, job.retained, job.bar("bad"), job.progress.updates) == (4, {"bad"}, None, 4)
         assert "training loss went from 1.736" in job.progress.account()
     assert made["optimizer"].param_groups[0]["lr"] == 0.05
     assert not site.records("settings_changed")

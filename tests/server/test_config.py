@@ -8,7 +8,7 @@ import pytest
 
 from gradward import ConfigError
 from gradward._server.config import read_config
-from gradward._server.factory import make_learner
+from gradward._server.runtime.factory import make_learner
 
 ROOT = Path(__file__).parents[2]
 GOLDEN = Path(__file__).parent / "golden" / "job-v1.toml"
@@ -23,11 +23,11 @@ def read(folder, content):
 
 def test_every_key_of_version_1_keeps_its_meaning():
     config, folder = read_config(GOLDEN), GOLDEN.parent
-    terms, storage = config.terms, config.storage
+    spec, storage = config.spec, config.storage
     assert (config.factory, str(config.listen), config.max_rise) == ("nets.job:make", "[::1]:7000", 0.25)
-    assert (terms.steps, terms.deadline, terms.grace, terms.local_steps) == (100_000, 120, 0.5, 4)
-    assert (terms.listed, terms.f, terms.quorum) == (("a", "b", "c.example.org", "d"), 1, 4)
-    assert (terms.weights["c.example.org"], terms.operators, terms.decoys) == (1.5, {"ops"}, {"gpu-9"})
+    assert (spec.steps, spec.deadline, spec.grace, spec.local_steps) == (100_000, 120, 0.5, 4)
+    assert (spec.listed, spec.f, spec.quorum) == (("a", "b", "c.example.org", "d"), 1, 4)
+    assert (spec.weights["c.example.org"], spec.operators, spec.decoys) == (1.5, {"ops"}, {"gpu-9"})
     assert config.settings.describe() == {
         "rule": "clip+mean",
         "f": 1,
@@ -69,7 +69,7 @@ def test_editors_of_all_kinds_give_the_same_settings(tmp_path, encoding, newline
 def test_times_are_written_as_everywhere_else(tmp_path, text, seconds):
     policy = GOLDEN.read_text().partition("[attestation]")[2].replace("every = 60", f'every = "{text}"')
     config = read(tmp_path, LEAST.format(f'deadline = "{text}"', f"[attestation]{policy}"))
-    assert config.terms.deadline == config.policy.every == seconds
+    assert config.spec.deadline == config.policy.every == seconds
 
 
 @pytest.mark.parametrize("name", ["a\\nb", "a\\n", "a\\u0000", "a" * 65])
@@ -87,8 +87,8 @@ def test_the_docs_give_the_true_quorums(tmp_path):
     rows = re.findall(r"^\|[^|]+((?:\| \d+ ){7})\|$", (ROOT / "docs/server.md").read_text(), re.MULTILINE)
     assert len(rows) == 4
     for n, *stated in zip(*(map(int, row.split("|")[1:]) for row in rows), strict=True):
-        terms = read(tmp_path, LEAST.format("", "").replace("workers = 4", f"workers = {n}")).terms
-        assert stated == [terms.quorum, terms.f, n - terms.quorum]
+        spec = read(tmp_path, LEAST.format("", "").replace("workers = 4", f"workers = {n}")).spec
+        assert stated == [spec.quorum, spec.f, n - spec.quorum]
 
 
 @pytest.mark.parametrize(

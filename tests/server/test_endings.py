@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import gradward
-from gradward._server import sealed
+from gradward._server.runtime import signed_state
 from tests.server.jobs import TRUTH, WAIT, loss_on, parts, together, until
 
 
@@ -35,14 +35,14 @@ def with_rate(factor):
 @pytest.fixture
 def disk(monkeypatch):
     """It is full while it holds anything."""
-    filling, save = [], sealed.save_file
+    filling, save = [], signed_state.save_file
 
     def write(tensors, path, metadata):
         if filling:
             raise OSError(errno.ENOSPC, "No space left on device")
         save(tensors, path, metadata)
 
-    monkeypatch.setattr(sealed, "save_file", write)
+    monkeypatch.setattr(signed_state, "save_file", write)
     return filling
 
 
@@ -176,3 +176,9 @@ def test_a_closed_terminal_stops_the_job_as_sigterm_does(site, serve):
     result = json.loads(server.communicate(WAIT)[0])
     assert (server.returncode, result["finished"], result["failure"]) == (3, False, None)
     assert torch.equal(load_file(result["model"])["weight"], model.weight)
+
+
+def test_a_worker_hears_that_the_job_it_has_finished_diverged(site, caplog):
+    with site.serving(parts(lr=5), workers=1, steps=20) as job:
+        site.worker("w")()
+    assert f"The server says that the job has failed. {job.failure}" in caplog.text

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._server import service
 from gradward._server.identity import Credentials
 from gradward._server.protocol import wire
+from gradward._server.runtime import service
 from tests.server.jobs import WAIT, loss_on, parts, together, until
 from tests.server.relay import Relay
 
@@ -71,7 +71,7 @@ def test_steps_close_without_a_silent_worker_and_the_others_hear_of_a_lost_quoru
         silent = site.connect("silent")[0]
         together(*site.workers(3, stop_at=3))
         assert job.step == 3
-        until(lambda: job.starved)
+        until(lambda: job.lacks_quorum)
         link, model, optimizer = site.connect("w1", timeout=2)
         loss_on(model, "w1", 3).backward()
         with pytest.raises(gradward.QuorumError, match=r"Gave up after 2 s.*No quorum at step 3"):
@@ -103,7 +103,7 @@ def test_there_is_no_way_in_without_a_certificate(site):
             with channel, pytest.raises(grpc.RpcError) as caught:
                 list(channel.stream_stream(wire.METHOD)(iter([wire.encode(op="blueprint")]), timeout=WAIT))
             assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
-        assert not job.members.seats
+        assert not job.members.joined
 
 
 def test_oversized_compressed_and_hanging_calls_do_not_hold_the_job_up(site):
@@ -122,9 +122,9 @@ def test_oversized_compressed_and_hanging_calls_do_not_hold_the_job_up(site):
         for frame, compression in (bytes(wire.CHUNK + 1), None), (bytes(1000), grpc.Compression.Gzip):
             with pytest.raises(grpc.RpcError):
                 list(call(iter([frame]), timeout=WAIT, compression=compression))
-        blueprint = job.learner.blueprint
-        head = wire.encode(op="exchange", blueprint=blueprint.digest, run=job.run, step=0, bytes=36)
-        hanging = [call(hang(*frames), timeout=WAIT) for frames in [(), (head,)] * 5]
+        schema = job.learner.schema
+        header = wire.encode(op="exchange", blueprint=schema.digest, run=job.run, step=0, bytes=36)
+        hanging = [call(hang(*frames), timeout=WAIT) for frames in [(), (header,)] * 5]
         until(lambda: sum(each.done() for each in hanging) == 7)
         together(*site.workers(3))
         assert job.finished
@@ -141,12 +141,12 @@ def test_a_second_server_cannot_take_the_port_or_the_folder(site):
 
 def test_a_call_that_ends_early_is_no_offence(site):
     with site.serving(parts(wide)) as job, site.client("w") as client:
-        blueprint = job.learner.blueprint
+        schema = job.learner.schema
         fields = {
-            "blueprint": blueprint.digest,
+            "blueprint": schema.digest,
             "run": job.run,
             "step": 0,
-            "bytes": blueprint.submission_bytes,
+            "bytes": schema.submission_bytes,
         }
         with (
             pytest.raises(gradward.RefusedError, match="ended before"),

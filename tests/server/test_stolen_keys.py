@@ -11,8 +11,9 @@ from cryptography import x509
 
 import gradward
 from gradward._server.attestation import attester_for
+from gradward._server.coordination import attested_sessions
 from gradward._server.identity import Credentials, trust
-from gradward._server.protocol import attested, wire
+from gradward._server.protocol import wire
 from tests.server import test_access
 from tests.server.attestation.tpms import software_tpm
 from tests.server.jobs import WAIT, until
@@ -55,7 +56,7 @@ def working(worker):
 def test_a_key_alone_gets_no_model_casts_no_vote_and_cannot_disturb_the_worker(site, code):
     with attested_job(site, code) as (job, folder), site.client("w") as thief:
         worker = site.connect("w", code=folder)
-        fields = {"op": "exchange", "blueprint": job.learner.blueprint.digest, "run": job.run, "step": 0}
+        fields = {"op": "exchange", "blueprint": job.learner.schema.digest, "run": job.run, "step": 0}
         for asked in fields, fields | {"bytes": 36}, {"op": "blueprint"}, {"op": "renew"}, {"op": "card"}:
             assert reason(thief, **asked) == "attest"
         assert not job.inbox.uploads
@@ -115,7 +116,7 @@ def test_a_restart_takes_over_from_a_silent_process_and_is_refused_if_that_one_w
         first = site.connect("w", code=folder)  # At once, after a farewell.
         with pytest.raises(gradward.WorkerLostError, match="Another process has attested"):
             site.connect("w", code=folder, timeout=3)
-        monkeypatch.setattr(attested, "TAKEOVER_SECONDS", 0.1)
+        monkeypatch.setattr(attested_sessions, "TAKEOVER_SECONDS", 0.1)
         second = site.connect("w", code=folder)
         step(second)
         assert not site.heard("shared_certificate")
@@ -129,7 +130,7 @@ def test_a_restart_takes_over_from_a_silent_process_and_is_refused_if_that_one_w
 
 
 def test_newcomers_cannot_push_out_the_process_that_holds_a_name():
-    sessions = attested.AttestedSessions(lambda: 0.0, 60)
+    sessions = attested_sessions.AttestedSessions(lambda: 0.0, 60)
     sessions.join("w", real := sessions.open("w", "real", ""))
     for at in range(100):
         assert sessions.wait_left("w", sessions.open("w", str(at), ""))
@@ -140,7 +141,7 @@ def test_newcomers_cannot_push_out_the_process_that_holds_a_name():
 @pytest.mark.parametrize(("step_seconds", "wait"), [(1, 20), (45, 90), (500, 600)])
 def test_a_process_with_slow_steps_is_not_taken_for_dead(step_seconds, wait):
     now = 0
-    sessions = attested.AttestedSessions(lambda: now, 600)
+    sessions = attested_sessions.AttestedSessions(lambda: now, 600)
     for _ in range(3):
         now += step_seconds
         sessions.join("w", sessions.open("w", "real", ""))
@@ -167,7 +168,7 @@ def test_a_revoked_server_gets_nothing_from_a_worker_or_an_operator(site, admin)
         assert refusal(site, "w").reason == refusal(site, "new").reason == "server_revoked"
         for order in ["status"], ["evict", "w"]:
             assert "has been revoked" in admin(*order, code=3)
-        assert (job.step, job.members.seats, job.members.evicted) == (1, ["w"], {})
+        assert (job.step, job.members.joined, job.members.evicted) == (1, ["w"], {})
         assert "revoked" in until(lambda: site.heard("certificate_due"))[0].message
 
 
@@ -187,7 +188,7 @@ def test_a_worker_follows_its_server_through_a_renewal_and_a_new_key(site):
     with site.serving(workers=1) as job, worker[0]:
         step(worker)
         step(worker)
-        assert job.members.seats == ["w"]
+        assert job.members.joined == ["w"]
 
 
 def test_a_revoked_server_cannot_pass_the_check_on_to_the_real_one(site, monkeypatch):
@@ -198,7 +199,7 @@ def test_a_revoked_server_cannot_pass_the_check_on_to_the_real_one(site, monkeyp
         monkeypatch.setattr(trust, "verified_chain", lambda *_: chain)
         with pytest.raises(gradward.WorkerLostError, match=r"(?i)certificate"):
             site.connect("w", timeout=2)
-        assert not job.members.seats
+        assert not job.members.joined
 
 
 def test_a_damaged_list_is_an_error_at_the_start_and_later_the_last_good_one_holds(site, caplog):

@@ -27,10 +27,10 @@ _STATUS_SECONDS, _ORDER_SECONDS = 30.0, 600.0  # An order waits for the step, or
 @admin.command()
 def status(credentials: Folder, server: Server = _LOCAL, as_json: Json = False) -> None:
     """Show the step, the quorum and each worker's standing."""
-    from gradward._server.protocol.wire import Head
+    from gradward._server.protocol.wire import Header
 
     body = _ask(server, credentials, _STATUS_SECONDS, op="status")[1]
-    found = Head(body, len(body)).fields
+    found = Header(body, len(body)).fields
     if as_json:
         print_json(found)
     else:
@@ -79,7 +79,7 @@ def _order(server: str, credentials: Path, as_json: bool, **fields: object) -> N
 
 def _ask(server: str, credentials: Path, timeout: float, **fields: object) -> Any:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its own account of a failure only gets in the way.
-    from gradward._server.client import Client, LinkError
+    from gradward._server.worker.client import Client, LinkError
 
     client = Client(server, credentials, "operator")
     try:

@@ -35,7 +35,7 @@ def serve(
         raise ConfigError("gradward serve needs Linux or macOS. Its workers may run on Windows.")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or strangers' failed handshakes would fill the log.
     from gradward._server.config import read_config
-    from gradward._server.serving import Server
+    from gradward._server.runtime.server import Server
 
     config = read_config(job)
     log, handler = logging.getLogger("gradward"), logging.StreamHandler()
@@ -45,12 +45,12 @@ def serve(
     log.setLevel(logging.INFO)
     log.propagate = False
     server = Server(config)
-    guard, terms, least = server.job.guard, config.terms, server.job.least_workers
+    guard, spec, least = server.job.guard, config.spec, server.job.least_workers
 
     def listening(address: object) -> None:
         for line in str(guard.summary()).splitlines()[1:]:
             log.info("%s", line)
-        log.info("Listening on %s for %d workers. A step needs %d.", address, terms.planned, least)
+        log.info("Listening on %s for %d workers. A step needs %d.", address, spec.planned, least)
 
     server.run(listening)
     named = {str(worker): str(verdict) for worker, verdict in guard.named.items()}

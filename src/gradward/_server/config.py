@@ -11,12 +11,12 @@ from gradward._core.guard.settings import Settings, check_settings
 from gradward._core.replay.settings import check_share, check_tolerance
 from gradward._evidence.live import Listener
 from gradward._evidence.live.listeners import Prometheus, Syslog, TensorBoard, Webhook
-from gradward._server.addresses import DEFAULT_PORT, Address, parse_address
 from gradward._server.attestation import Policy
 from gradward._server.job_file import AlertsTable, JobFile, TlsTable, read_job_file, resolve_path
-from gradward._server.protocol.masked.masker import check_size
-from gradward._server.protocol.masked.terms import clash, group_terms
-from gradward._server.protocol.terms import Terms, tolerance_and_quorum
+from gradward._server.protocol.addresses import DEFAULT_PORT, Address, parse_address
+from gradward._server.protocol.job_spec import JobSpec, tolerance_and_quorum
+from gradward._server.secure_aggregation.masker import check_group_size
+from gradward._server.secure_aggregation.settings import group_limits, incompatible
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Config:
     folder: Path
     factory: str
     listen: Address
-    terms: Terms
+    spec: JobSpec
     settings: Settings
     max_rise: float | None
     replay_share: float | None
@@ -62,7 +62,7 @@ def read_config(path: Path) -> Config:
 
 def _config(file: JobFile, path: Path) -> Config:
     folder, guard, checkpoints = path.parent, file.guard, file.checkpoints
-    terms, settings = _terms(file)
+    spec, settings = _spec(file)
     with _under("guard"):
         tolerance = check_tolerance(guard.replay_tolerance)
         share = None if guard.replay_share is None else check_share(guard.replay_share, "guard.replay_share")
@@ -72,7 +72,7 @@ def _config(file: JobFile, path: Path) -> Config:
         folder,
         file.model,
         parse_address(f"127.0.0.1:{DEFAULT_PORT}" if file.listen is None else file.listen, "listen"),
-        terms,
+        spec,
         settings,
         guard.max_rise,
         share,
@@ -93,7 +93,7 @@ def _config(file: JobFile, path: Path) -> Config:
     )
 
 
-def _terms(file: JobFile) -> tuple[Terms, Settings]:
+def _spec(file: JobFile) -> tuple[JobSpec, Settings]:
     guard, weights, workers = file.guard, file.weights, file.workers
     planned, listed = (workers, ()) if isinstance(workers, int) else (len(workers), tuple(workers))
     if weights:
@@ -109,19 +109,19 @@ def _terms(file: JobFile) -> tuple[Terms, Settings]:
     if file.secure_groups is None:
         size, (f, quorum) = 0, tolerance_and_quorum(rule, planned, file.quorum)
     else:
-        size = check_size(file.secure_groups, "secure_groups")
+        size = check_group_size(file.secure_groups, "secure_groups")
         if weights or settings.momentum:
-            raise clash("[weights]" if weights else "guard.momentum")
+            raise incompatible("[weights]" if weights else "guard.momentum")
         settings = replace(settings, checks={"secure_groups": {"size": size, "groups": planned // size}})
-        f, quorum = group_terms(rule, planned, size, file.quorum)
+        f, quorum = group_limits(rule, planned, size, file.quorum)
     operators, decoys = frozenset(file.tls.operators), frozenset(file.honeypot.decoys)
     if both := ({*listed, *operators} & decoys) | ({*listed} & operators):
         raise ConfigError(
             f"{min(both)!r} is in two of workers, tls.operators and honeypot.decoys. Give each name one role."
         )
     timing = file.deadline, file.grace, file.local_steps
-    terms = Terms(planned, file.steps, f, quorum, *timing, listed, operators, decoys, weights, size)
-    return terms, replace(settings, workers=(), tolerance=f, planned=planned)
+    spec = JobSpec(planned, file.steps, f, quorum, *timing, listed, operators, decoys, weights, size)
+    return spec, replace(settings, workers=(), tolerance=f, planned=planned)
 
 
 def _check_weights(weights: dict[str, float], listed: tuple[str, ...]) -> None:

@@ -12,8 +12,8 @@ from gradward._evidence.report import write_report
 from tests.core.privacy.parts import batches, private, samples, step
 from tests.core.privacy.test_server import wide
 from tests.server import jobs
+from tests.server.coordination.bench import Bench
 from tests.server.jobs import WAIT, Site
-from tests.server.protocol.bench import Bench
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ from gradward._core.replay.replayer import Replayer, ReplayRequest
 from gradward._core.replay.settings import ReplaySettings
 from gradward._core.replay.weight_check import WeightCheck
 from gradward._server.protocol.auditor import Auditor
-from gradward._server.protocol.bodies import chunks
-from gradward._server.protocol.learner import Learner
+from gradward._server.protocol.tensors import chunks
+from gradward._server.training.learner import Learner
 from tests.distributed.jobs.jobs import batch, network
 from tests.ranks import run_ranks
-from tests.server.protocol.bench import Bench
+from tests.server.coordination.bench import Bench
 
 BLANK, FAINT = 11, 10  # An input that is always zero, and one that is always tiny.
 SCALES = torch.tensor([1] * 10 + [1e-6, 0])
@@ -101,7 +101,7 @@ def test_the_server_names_the_sender_and_not_those_that_round_or_clip(column, si
             parts = gradient(model, name, step, torch.float64)
             push(parts, size * ((name, step) == ("w4", 1)), column)
             row = torch.cat([part.flatten() for part in parts]) * (0.3 if name in ("w0", "w4") else 1)
-            bench.call(name, bench.head(), chunks([row, *model.buffers()]))
+            bench.call(name, bench.header(), chunks([row, *model.buffers()]))
         bench.close()
     assert [(v.worker, v.kind, v.step) for v in bench.guard.named.values()] == [("w4", "replay", 1)]
     assert bench.guard.summary()["replay"]["void_steps"] == 0

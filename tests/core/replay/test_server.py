@@ -9,14 +9,14 @@ import gradward
 from gradward._core.replay.replayer import Replayer, ReplayRequest
 from gradward._core.replay.settings import ReplaySettings
 from gradward._server.config import read_config
-from gradward._server.factory import make_learner
 from gradward._server.protocol.auditor import Auditor
-from gradward._server.protocol.bodies import chunks
-from gradward._server.protocol.learner import Learner
-from gradward._server.seeding import Seeding
+from gradward._server.protocol.tensors import chunks
+from gradward._server.runtime.factory import make_learner
+from gradward._server.training.learner import Learner
+from gradward._server.worker.seeding import ReplaySeeding
 from tests.core.replay.jobs import noisy, rebuild, take_turns
+from tests.server.coordination.bench import Bench
 from tests.server.jobs import Site, loss_on, network, parts, together
-from tests.server.protocol.bench import Bench
 
 
 def by_name(model, name, step):
@@ -31,13 +31,13 @@ def served(steps, change, replay=by_name):
     for step in range(steps):
         for name in [name for name in bench.names if not bench.job.bar(name)]:
             mine = copy.deepcopy(model).train()
-            Seeding(mine, list(mine.parameters())).start(auditor.seed(name, step))
+            ReplaySeeding(mine, list(mine.parameters())).start(auditor.seed(name, step))
             if name == "w1":  # Its scaler skips the first try.
                 (torch.inf * by_name(mine, name, step)).backward()
                 mine.zero_grad()
             by_name(mine, name, step).backward()
             row = change(name, step, torch.cat([each.grad.flatten() for each in mine.parameters()]))
-            bench.call(name, bench.head(), chunks([row, *mine.buffers()]))
+            bench.call(name, bench.header(), chunks([row, *mine.buffers()]))
         bench.close()
     return bench
 
@@ -57,7 +57,7 @@ def test_a_faint_bias_is_named_and_left_out_and_clipping_is_not():
 @pytest.mark.parametrize(("cleared", "anew"), [(None, False), (True, True), (False, True)])
 def test_only_cleared_gradients_begin_a_step_anew(cleared, anew):
     model = nn.Sequential(nn.Linear(4, 64), nn.Dropout())
-    Seeding(model, list(model.parameters())).start(7)
+    ReplaySeeding(model, list(model.parameters())).start(7)
     (0 * (first := model(torch.ones(4))).sum()).backward()
     if cleared is not None:
         model.zero_grad(set_to_none=cleared)
@@ -94,7 +94,7 @@ def test_a_replay_leaves_the_gradients_outside_the_model_alone(reentrant):
 
 def test_a_workers_pass_that_raised_does_not_shift_its_masks():
     model = nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 2))
-    seeding, x = Seeding(model, list(model.parameters())), torch.ones(64)
+    seeding, x = ReplaySeeding(model, list(model.parameters())), torch.ones(64)
     seeding.start(5)
     first, second = model(x), model(x)
     seeding.start(5)

@@ -13,8 +13,8 @@ from gradward._deploy.posture.findings import Place
 from gradward._deploy.posture.survey import UNKNOWN, Defence, Survey
 from gradward._distributed.modes.topology import plans, tolerance
 from gradward._distributed.modes.topology.spec import Topology, parse_topology
-from gradward._server.protocol.masked.terms import group_terms
-from gradward._server.protocol.terms import tolerance_and_quorum
+from gradward._server.protocol.job_spec import tolerance_and_quorum
+from gradward._server.secure_aggregation.settings import group_limits
 
 ASSUMED_WORKERS = 8
 _RANKS = "Every rank's process and the network are trusted."
@@ -105,7 +105,7 @@ def withstood(defence: Defence, n: int, nodes: int | None) -> int:
     rule, options = defence.rule or "auto", _options(defence)
     settings = check_settings(n, rule, defence.f, "exclude", True, 0.0, None, options)
     if defence.topology == "server" and defence.group_size:
-        return group_terms(settings.rule, n, defence.group_size, defence.quorum)[0]
+        return group_limits(settings.rule, n, defence.group_size, defence.quorum)[0]
     if defence.topology in ("ring", "server"):
         flat = tolerance.report(Topology("tree"), plans.join(plans.singles(n)), settings)["tolerance"]
         served = defence.topology == "server"

@@ -19,11 +19,11 @@ from gradward._core.guard.settings import Action, Settings, check_settings
 from gradward._evidence.live import OnEvent
 from gradward._server.flower.arrays import Layout
 from gradward._server.flower.metrics import middle_metrics
-from gradward._server.flower.poll import Poll, fewest, node_of
+from gradward._server.flower.request import RoundRequest, fewest, node_of
 from gradward._server.flower.rounds import RoundGuard
-from gradward._server.flower.training import Training
-from gradward._server.flower.wrapped import Wrapped
-from gradward._server.protocol.terms import tolerance_and_quorum
+from gradward._server.flower.training_round import TrainingRound
+from gradward._server.flower.wrapped import WrappedStrategy
+from gradward._server.protocol.job_spec import tolerance_and_quorum
 
 _KEYWORDS = ("rule", "f", "quorum", "action", "iid", "momentum", "seed")
 _OUTPUTS = ("run_dir", "audit_key", "heads_dir", "on_event")
@@ -55,7 +55,7 @@ class Guarded(Strategy):
         on_event: OnEvent = None,
         **options: Any,
     ) -> None:
-        self._wrapped, self.strategy = Wrapped(strategy, Guarded), strategy
+        self._wrapped, self.strategy = WrappedStrategy(strategy, Guarded), strategy
         chosen = resolve_rule(rule, f, options, (*_KEYWORDS, *_OUTPUTS))
         if chosen.needs_reference:
             raise ConfigError(
@@ -69,8 +69,8 @@ class Guarded(Strategy):
         # Until a round shows the model and a sample's size, this one keeps the state and records nothing.
         self._guard, self._open = RoundGuard(self._planned(0), {}, Outputs()), False
         self._layout: Layout | None = None
-        self._training: Training | None = None
-        self._evaluation: Poll | None = None
+        self._training: TrainingRound | None = None
+        self._evaluation: RoundRequest | None = None
         self._unlogged: list[Path] = []  # Checkpoints that were noted while the log was not open.
         self._rounds = self._skipped = 0
 
@@ -143,9 +143,9 @@ class Guarded(Strategy):
         if not self._open:
             self._begin(layout, len(set(map(node_of, messages))))
         messages = [message for message in messages if self._guard.admit(node_of(message))]
-        poll = self._poll(f"Round {server_round}", messages, self._settings.rule, self._quorum)
-        self._training = Training(server_round, poll, layout, model, self._settings, self._quorum)
-        return list(poll.messages)
+        request = self._request(f"Round {server_round}", messages, self._settings.rule, self._quorum)
+        self._training = TrainingRound(server_round, request, layout, model, self._settings, self._quorum)
+        return list(request.messages)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -153,50 +153,52 @@ class Guarded(Strategy):
         training, self._training, replies = self._training, None, list(replies)
         if training is None or training.number != server_round:
             raise _unasked("train", server_round)
-        if not training.poll.sampled:  # The app only evaluates.
+        if not training.request.sampled:  # The app only evaluates.
             return None, None
         self._rounds += 1
-        consensus = training.settle(self._guard, replies, self._wrapped.count_key)
+        aggregate = training.settle(self._guard, replies, self._wrapped.count_key)
         if self._settings.action == "watch":
             return self._wrapped.aggregate_train(server_round, replies)
-        if consensus is None:
+        if aggregate is None:
             self._skipped += 1
             return None, None
-        reply = Message(consensus.content, reply_to=training.poll.messages[0])
+        reply = Message(aggregate.content, reply_to=training.request.messages[0])
         arrays, metrics = self._wrapped.aggregate_train(server_round, [reply])
         if arrays is not None:  # Strategies turn whole numbers into floats, and put buffers through Adam.
-            arrays = training.layout.record(training.layout.values(arrays) | consensus.buffers)
+            arrays = training.layout.record(training.layout.values(arrays) | aggregate.buffers)
         return arrays, metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         messages = self._wrapped.configure_evaluate(server_round, arrays, config, grid)
-        self._evaluation = self._poll(f"Evaluation {server_round}", list(messages), Rule("median"), None)
+        self._evaluation = self._request(f"Evaluation {server_round}", list(messages), Rule("median"), None)
         return list(self._evaluation.messages)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        poll, self._evaluation = self._evaluation, None
-        if poll is None:
+        request, self._evaluation = self._evaluation, None
+        if request is None:
             raise _unasked("evaluate", server_round)
         if self._settings.action == "watch":
             return self._wrapped.aggregate_evaluate(server_round, replies)
-        if not poll.sampled:
+        if not request.sampled:
             return None
-        contents = list(poll.answers(replies).values())
-        if why := poll.shortage(Rule("median"), None, len(contents)):
-            poll.cry("no_evaluation", f"{poll.title} gave no metrics: {why}")
+        contents = list(request.answers(replies).values())
+        if why := request.shortage(Rule("median"), None, len(contents)):
+            request.log("no_evaluation", f"{request.title} gave no metrics: {why}")
             return None
         content = RecordDict({**middle_metrics(contents, self._wrapped.count_key)})
-        return self._wrapped.aggregate_evaluate(server_round, [Message(content, reply_to=poll.messages[0])])
+        return self._wrapped.aggregate_evaluate(
+            server_round, [Message(content, reply_to=request.messages[0])]
+        )
 
-    def _poll(self, title: str, messages: list[Message], rule: Rule, quorum: int | None) -> Poll:
-        poll = Poll(title, self._guard.cry)
+    def _request(self, title: str, messages: list[Message], rule: Rule, quorum: int | None) -> RoundRequest:
+        request = RoundRequest(title, self._guard.cry)
         named = [] if self._settings.action == "watch" else list(map(str, self._guard.named))
-        poll.ask(messages, named, rule, quorum, self._settings.rule.f or 0)
-        for node in sorted({*named} & {*map(node_of, poll.messages)}):
+        request.ask(messages, named, rule, quorum, self._settings.rule.f or 0)
+        for node in sorted({*named} & {*map(node_of, request.messages)}):
             self._guard.note_witness(node)
-        return poll
+        return request
 
     def _planned(self, sampled: int) -> Settings:
         planned = max(sampled, len(self._settings.workers))

@@ -31,7 +31,7 @@ _REFUSED: dict[type[Strategy], str] = {
 }
 
 
-class Wrapped:
+class WrappedStrategy:
     def __init__(self, strategy: object, wrapper: type[Strategy]) -> None:
         if not isinstance(strategy, Strategy):
             given = strategy if isinstance(strategy, type) else type(strategy)

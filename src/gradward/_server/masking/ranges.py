@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from gradward._server.masking.fixed_point import MOST_EXPONENT
+from gradward._server.secure_aggregation.fixed_point import MOST_EXPONENT
 
 HEADROOM = 8  # In doublings, like all figures here.
 _FAINT = 25  # Below the range. The one unit that stands for a gradient too small to encode is less.

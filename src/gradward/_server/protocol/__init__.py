@@ -1,1 +1,1 @@
-"""What a server and its workers say to each other, with no I/O."""
+"""What a server and its workers both know: addresses, frames, the model's schema and the job's limits."""

@@ -17,7 +17,7 @@ class _Bucket:
     refused: int = 0
 
 
-class Allowance:
+class RateLimiter:
     """A token bucket for each key. The keys that were used longest ago are forgotten."""
 
     def __init__(self, burst: float, each_second: float, clock: Clock) -> None:
@@ -47,15 +47,15 @@ class RateLimitedLogger:
     """Tells of what peers cause. Of one kind and one peer: five events at once, and then one a minute."""
 
     def __init__(self, tell: Callable[[Event], None], step: Callable[[], int], clock: Clock) -> None:
-        self._tell, self._step, self._allowance = tell, step, Allowance(5, 1 / 60, clock)
-        self._of_strangers = Allowance(100, 1, clock)
+        self._tell, self._step, self._limiter = tell, step, RateLimiter(5, 1 / 60, clock)
+        self._of_strangers = RateLimiter(100, 1, clock)
 
     def always(self, kind: str, message: str, *workers: str, **data: object) -> None:
         self._tell(Event(kind, self._step(), message, workers, data))
 
     def __call__(self, kind: str, message: str, *workers: str, **data: object) -> None:
         event = Event(kind, self._step(), message, workers, data)
-        skipped = self._allowance.spend((kind, workers, data.get("reason"), data.get("source")))
+        skipped = self._limiter.spend((kind, workers, data.get("reason"), data.get("source")))
         # Addresses, unlike certificates, cost nothing, so all of them together have a limit too.
         if skipped is None or ("source" in data and self._of_strangers.spend(kind) is None):
             return

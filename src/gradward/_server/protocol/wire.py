@@ -14,7 +14,7 @@ VERSION = 1
 METHOD = "/gradward.Server/Call"
 SESSION = "gradward-session"  # The key of a call's metadata that holds its process's secret token.
 CHUNK = 1 << 20
-LONGEST_HEAD = 192 << 10  # Room for a TPM's certificates and quote.
+LONGEST_HEADER = 192 << 10  # Room for a TPM's certificates and quote.
 _MAGIC = b"GWD"
 _NAMES = {str: "text", int: "a whole number", float: "a number", dict: "an object", bool: "true or false"}
 _LONGEST_TEXT = 32 << 10  # Room for a chain of certificates.
@@ -45,10 +45,10 @@ def read_refusal(details: str) -> RefusedError:
     return RefusedError(printable(message), reason)
 
 
-class Head:
+class Header:
     """Reading one gives a value of the type asked for, or raises `RefusedError`, whatever the peer sent."""
 
-    def __init__(self, frame: bytes, longest: int = LONGEST_HEAD) -> None:
+    def __init__(self, frame: bytes, longest: int = LONGEST_HEADER) -> None:
         if len(frame) > longest:
             raise malformed(f"a head has at most {longest:,} bytes, not {len(frame):,}")
         if not frame.startswith(_MAGIC) or len(frame) == len(_MAGIC):

@@ -11,9 +11,9 @@ from gradward._core.guard.settings import check_settings
 from gradward._core.replay.settings import check_share
 from gradward._distributed.modes.topology import tolerance
 from gradward._distributed.modes.topology.spec import parse_topology
-from gradward._server.protocol.masked.masker import check_size
-from gradward._server.protocol.masked.terms import clash, group_terms
-from gradward._server.protocol.terms import tolerance_and_quorum
+from gradward._server.protocol.job_spec import tolerance_and_quorum
+from gradward._server.secure_aggregation.masker import check_group_size
+from gradward._server.secure_aggregation.settings import group_limits, incompatible
 from gradward._sim.attacks import make_attack
 from gradward._sim.datasets import load_dataset
 from gradward._sim.demo.plan import MAX_WORKERS, SHAPES, TOPOLOGIES, DemoPlan
@@ -44,7 +44,7 @@ def check_plan(plan: DemoPlan) -> DemoPlan:
         plan = replace(plan, f=plan.attackers)
     Rule(plan.rule, f=plan.f).check(plan.workers)
     if plan.secure_groups:
-        group_terms(Rule(plan.rule, f=plan.f), plan.workers, plan.secure_groups, None)
+        group_limits(Rule(plan.rule, f=plan.f), plan.workers, plan.secure_groups, None)
     elif plan.topology == "server":
         tolerance_and_quorum(Rule(plan.rule, f=plan.f), plan.workers, None)
     tolerance_report(plan)
@@ -81,11 +81,11 @@ def _check_replay(plan: DemoPlan) -> None:
 def _check_groups(plan: DemoPlan) -> None:
     if plan.secure_groups is None:
         return
-    size = check_size(plan.secure_groups, "--secure-groups")
+    size = check_group_size(plan.secure_groups, "--secure-groups")
     if plan.topology != "server":
         raise ConfigError("--secure-groups needs --topology server, which is where gradients are masked.")
     if plan.replay:
-        raise clash("replay")
+        raise incompatible("replay")
     if plan.attackers and plan.workers < (needed := (2 * plan.attackers + 1) * size):
         raise ConfigError(
             f"Each attacker spoils its group of {size}, and most groups must stay honest. For --attackers "

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from gradward._core.arrays import median_row
-from gradward._server.masking.fixed_point import Values
 from gradward._server.protocol.blueprint import ModelSchema
-from gradward._server.protocol.bodies import chunks
+from gradward._server.protocol.tensors import chunks
+from gradward._server.secure_aggregation.fixed_point import Values
 
 _LEAST_WHOLE_RANGE = 2.0**20
 
 
-def sizes_of(blueprint: ModelSchema) -> list[int]:
-    buffers = blueprint.tensors("buffer")
-    return [*blueprint.sizes.values(), *(each.numel() * (1 + each.is_complex()) for each in buffers)]
+def sizes_of(schema: ModelSchema) -> list[int]:
+    buffers = schema.tensors("buffer")
+    return [*schema.sizes.values(), *(each.numel() * (1 + each.is_complex()) for each in buffers)]
 
 
 def flat(tensor: torch.Tensor) -> Values:

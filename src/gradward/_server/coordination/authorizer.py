@@ -1,0 +1,200 @@
+"""Decides, on every request, whether its sender may be here."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradward._base.errors import RefusedError
+from gradward._server.attestation import Attested, Policy
+from gradward._server.coordination.attested_sessions import AttestedSession, AttestedSessions
+from gradward._server.coordination.members import Members
+from gradward._server.identity import Identity
+from gradward._server.protocol.job_spec import JobSpec
+from gradward._server.protocol.limits import Clock, RateLimitedLogger
+
+_CHALLENGE_SECONDS = 600  # A real chip is slow, and several workers may queue for it.
+
+
+@dataclass(frozen=True)
+class Peer:
+    """The other end of a connection, whose certificate TLS has verified."""
+
+    certificate: bytes
+    address: str
+    session: str = field(default="", repr=False)  # The secret token of the process that calls.
+
+    @property
+    def identity(self) -> Identity:
+        return Identity.of(self.certificate)
+
+
+def busy() -> RefusedError:
+    return RefusedError("The server is busy. Try again shortly.", "busy")
+
+
+def _second_process(name: str) -> RefusedError:
+    return RefusedError(
+        f"Another process has attested as {name!r}, and is still at work. Give each worker a certificate of "
+        "its own, or end that process first.",
+        "shared_certificate",
+    )
+
+
+@contextlib.contextmanager
+def _attesting() -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        raise RefusedError(str(error), f"attestation:{error.reason}") from None
+
+
+class Authorizer:
+    """`check` refuses a certificate that has expired or was revoked. `bar` says why a name is barred."""
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        members: Members,
+        check: Callable[[bytes], object],
+        bar: Callable[[str], str | None],
+        policy: Policy | None,
+        log: RateLimitedLogger,
+        clock: Clock,
+    ) -> None:
+        self._spec, self._members, self._check, self._bar = spec, members, check, bar
+        self.policy, self._log, self._clock = policy, log, clock
+        self.operators: set[str] = set()  # Those seen so far.
+        self._sessions = AttestedSessions(clock, spec.deadline)
+
+    def is_decoy(self, name: str) -> bool:
+        return name in self._spec.decoys or name in self._members.decoys
+
+    def role(self, peer: Peer) -> str:
+        """`worker` or `operator`. Anyone else is refused."""
+        spec, identity = self._spec, peer.identity
+        name = identity.name
+        if self.is_decoy(name):
+            self._log(
+                "honeypot",
+                f"The decoy credentials {name!r} were used from {peer.address}. Someone has read them where "
+                "they were planted: treat that place as broken into.",
+                name,
+                address=peer.address,
+                serial=f"{identity.serial:x}",
+            )
+            raise busy()  # What a real worker may hear too.
+        self._check(peer.certificate)
+        if identity.role == "operator" or (identity.role is None and name in spec.operators):
+            self.operators.add(name)
+            return "operator"
+        known = name in spec.listed or name in self._members.admitted
+        if identity.role == "server" or not (known or (identity.role == "worker" and not spec.listed)):
+            raise RefusedError(
+                f"{name!r} is not a worker of this job. List it under workers in job.toml, or run "
+                "`gradward admin admit`.",
+                "not_listed",
+            )
+        if (why := self._bar(name)) is not None:
+            raise RefusedError(
+                f"Worker {name!r} is barred from this job: {why} An operator can run `gradward admin "
+                "pardon`.",
+                "barred",
+            )
+        return "worker"
+
+    def attestation(self, name: str) -> Attested | None:
+        holder = self._sessions.holder(name)
+        return holder.attested if holder and self._clock() < holder.attested_until else None
+
+    def holds_name(self, peer: Peer) -> bool:
+        """Whether this is the attested process that works under its name. Without a policy, any is."""
+        if self.policy is None:
+            return True
+        session = self._sessions.find(peer.identity.name, peer.session)
+        return session is not None and session.holds_name
+
+    def need_session(self, peer: Peer) -> None:
+        """Refuse a process that has not attested for itself, or whose name another one is using."""
+        if self.policy is None:
+            return
+        session, identity = self._open(peer), peer.identity
+        if self._clock() >= session.attested_until or session.key_id != identity.key_id:
+            raise RefusedError(self.policy.kind, "attest")
+        if session.refused:
+            raise _second_process(identity.name)
+        if left := self._sessions.wait_left(identity.name, session):
+            raise RefusedError(
+                f"Another process has attested as {identity.name!r}. This one takes over if that stays "
+                f"silent for another {left:.0f} s.",
+                "busy",
+            )
+
+    def join(self, peer: Peer) -> None:
+        """After `need_session`: the process takes part in a step, so any that came after it is a second."""
+        if self.policy is None:
+            return
+        name = peer.identity.name
+        for other in self._sessions.join(name, self._open(peer)):
+            self._log(
+                "shared_certificate",
+                f"A second process, at {other.address}, used the key of worker {name!r} while the attested "
+                "one was at work, and is refused. Give each worker its own certificate. If you did, this one "
+                "was stolen: revoke it.",
+                name,
+                address=other.address,
+            )
+
+    def keep_session(self, peer: Peer) -> None:
+        """For a call that is under way, whose process may have been found to be a second meanwhile."""
+        if (session := self._sessions.find(peer.identity.name, peer.session)) is not None:
+            if session.refused:
+                raise _second_process(peer.identity.name)
+            self._sessions.hear(session)
+
+    def end_session(self, peer: Peer) -> bool:
+        """Whether it held its name. If not, what became of it must not touch the one that does."""
+        held = self.holds_name(peer)
+        self._sessions.end(peer.identity.name, peer.session)
+        return held
+
+    def challenge(self, peer: Peer, offer: Mapping[str, Any]) -> Mapping[str, Any]:
+        verifier, session, identity = self._policy().verifier, self._open(peer), peer.identity
+        with _attesting():
+            challenge = verifier.challenge(identity.name, identity.der, offer)
+        session.challenge, session.challenge_until = challenge, self._clock() + _CHALLENGE_SECONDS
+        return challenge.message
+
+    def verify(self, peer: Peer, evidence: Mapping[str, Any]) -> None:
+        policy, session, identity = self._policy(), self._open(peer), peer.identity
+        name, challenge, before = identity.name, session.challenge, session.attested
+        if challenge is None or self._clock() > session.challenge_until:
+            raise RefusedError(policy.kind, "attest")
+        session.challenge, session.key_id = None, ""
+        with _attesting():
+            session.attested = attested = policy.verifier.verify(challenge, identity.der, evidence)
+        session.key_id, session.attested_until = identity.key_id, self._clock() + policy.every
+        if attested != before:
+            proof = "attested by its TPM" if attested.hardware else "self-reported, which proves nothing"
+            self._log(
+                "attested",
+                f"The code of worker {name!r} is as the policy wants: {proof}.",
+                name,
+                method=attested.kind,
+                measurement=str(attested.measurement),
+                machine=attested.machine,
+            )
+
+    def _open(self, peer: Peer) -> AttestedSession:
+        if not peer.session:
+            raise RefusedError(
+                "This job asks for attestation, and the call belongs to no session, so none could hold for "
+                "it. Upgrade gradward on the worker.",
+                "version",
+            )
+        return self._sessions.open(peer.identity.name, peer.session, peer.address)
+
+    def _policy(self) -> Policy:
+        if self.policy is None:
+            raise RefusedError("This job asks for no attestation.", "no_policy")
+        return self.policy

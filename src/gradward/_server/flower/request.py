@@ -1,0 +1,90 @@
+"""One round's question: whom it went to, whose answers are whose, and whether there are enough."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from flwr.app import Message, RecordDict
+
+from gradward._base.text import plural, printable
+from gradward._core.aggregation.rule import Rule
+from gradward._server.protocol.job_spec import tolerance_and_quorum
+from gradward._server.protocol.limits import RateLimitedLogger
+
+
+def node_of(instruction: Message) -> str:
+    """As text, since many readers of JSON round a number of 64 bits."""
+    return str(instruction.metadata.dst_node_id)
+
+
+def fewest(rule: Rule, quorum: int | None) -> int:
+    """The smallest sample on which `rule` can run."""
+    return max(3, rule.needs(rule.f or 0), 2 * (rule.f or 0) + 1, quorum or 0)
+
+
+@dataclass
+class RoundRequest:
+    title: str
+    log: RateLimitedLogger
+    messages: list[Message] = field(default_factory=list)
+    barred: set[str] = field(default_factory=set)  # Sampled, but named, and so not asked.
+
+    def ask(
+        self, messages: Sequence[Message], named: Iterable[str], rule: Rule, quorum: int | None, f: int
+    ) -> None:
+        """A verdict may be wrong, so named nodes are left out only as far as the rest are a quorum."""
+        sample, spare = set(map(node_of, messages)), 0
+        if len(sample) >= fewest(rule, quorum):
+            least = max(tolerance_and_quorum(rule, len(sample), quorum)[1], 2 * f + 1, 3)
+            spare = max(len(sample) - least, 0)
+        self.barred = set([node for node in named if node in sample][:spare])
+        self.messages = [message for message in messages if node_of(message) not in self.barred]
+
+    @property
+    def sampled(self) -> int:
+        return len({*map(node_of, self.messages), *self.barred})
+
+    def answers(self, replies: Iterable[Message]) -> dict[str, RecordDict]:
+        """Each node's first answer, in the order of the asking, which no node can choose."""
+        # The grid has written each message's id into it. A reply must have both ids right.
+        asked = {(node_of(each), each.metadata.message_id) for each in self.messages}
+        nodes = {message_id: node for node, message_id in asked if message_id}
+        found: dict[str, RecordDict] = {}
+        strays = 0
+        for reply in replies:
+            node, message_id = str(reply.metadata.src_node_id), reply.metadata.reply_to_message_id
+            known = (node, message_id) in asked or (node, "") in asked
+            if reply.has_error() and (known or message_id in nodes):  # The SuperLink answers for the lost.
+                self.drop(nodes.get(message_id, node), f"it is an error, {str(reply.error.reason)[:200]!r}")
+            elif known and node not in found and reply.has_content():
+                found[node] = reply.content
+            else:
+                strays += 1
+        if strays:
+            self.log(
+                "bad_reply",
+                f"{self.title}: ignored {plural(strays, 'message')} that repeated a reply, or did not "
+                "answer what the sender was asked.",
+            )
+        return {node: found[node] for node in map(node_of, self.messages) if node in found}
+
+    def drop(self, node: str, reason: str) -> None:
+        self.log(
+            "bad_reply", f"{self.title}: the reply of node {node} is unusable: {printable(reason)}.", node
+        )
+
+    def shortage(self, rule: Rule, quorum: int | None, usable: int, faulty: int = 0) -> str | None:
+        """Why `usable` replies are too few, if they are. Each faulty one stands for one of the f."""
+        if self.sampled < (least := fewest(rule, quorum)):
+            return (
+                f"the strategy sampled {plural(self.sampled, 'node')}, and it takes {least}. Raise its "
+                "min_train_nodes and min_evaluate_nodes."
+            )
+        f, quorum = tolerance_and_quorum(rule, self.sampled, quorum)
+        needed = max(quorum - min(faulty, f), rule.needs(0))
+        if usable >= needed:
+            return None
+        return (
+            f"{usable} of the {self.sampled} sampled nodes sent a usable reply, and {needed} must. "
+            f"{len(self.barred)} are named and were not asked, and {faulty} sent arrays that are "
+            "malformed or not finite. Repair or add nodes, or raise the timeout."
+        )

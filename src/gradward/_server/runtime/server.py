@@ -1,0 +1,219 @@
+"""Puts a server together from its `job.toml`, and runs it to the end."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import platform
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from gradward._base.errors import ConfigError
+from gradward._base.signing import write_pair
+from gradward._core.guard.changing import ChangingGuard
+from gradward._core.guard.outputs import Outputs, check_outputs
+from gradward._server.config import Config
+from gradward._server.coordination.authorizer import Authorizer
+from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.coordination.members import Members
+from gradward._server.coordination.worker_handler import WorkerHandler
+from gradward._server.protocol import wire
+from gradward._server.protocol.addresses import Address
+from gradward._server.protocol.masked.guard import GroupGuard
+from gradward._server.runtime.checkpoints import CheckpointStore, checkpoints_in
+from gradward._server.runtime.factory import make_learner
+from gradward._server.runtime.honeypot import DecoyEndpoint
+from gradward._server.runtime.service import POLL_SECONDS, Service
+from gradward._server.runtime.step_loop import StepLoop
+from gradward._server.runtime.tls import ServerTls
+from gradward._server.secure_aggregation.collector import GroupCoordinator
+from gradward._server.secure_aggregation.handler import MaskedHandler
+from gradward._server.secure_aggregation.keys import KeyVerifier
+from gradward._server.secure_aggregation.settings import incompatible, masking_gaps
+from gradward._server.training.learner import Learner
+
+_MAINTENANCE_SECONDS = 1.0
+_WARN_EVERY = 3600.0
+_OWN_DESCRIPTORS, _MOST_CONNECTIONS = 256, 8192
+_M_ARENA_MAX = -8
+_OPTIONS = {
+    "grpc.max_receive_message_length": wire.CHUNK,
+    "grpc.max_concurrent_streams": 4,
+    # Left to tune its window, gRPC buffers whole gradients that have not been read yet.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 4 * wire.CHUNK,
+    "grpc.compression_enabled_algorithms_bitset": 1,  # None: a small message could unpack into a large one.
+    "grpc.so_reuseport": 0,  # Or a second server would share the port, and the workers.
+    "grpc.server_handshake_timeout_ms": 10_000,
+    "grpc.max_connection_idle_ms": 60_000,
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.keepalive_timeout_ms": 30_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+}
+
+
+class Server:
+    """Making one checks everything and opens the log. `learner` takes the place of the job's factory."""
+
+    def __init__(self, config: Config, learner: Learner | None = None) -> None:
+        self._config, self._tls, storage = config, ServerTls(config.tls), config.storage
+        learner = learner or make_learner(config)
+        if config.spec.group_size and learner.auditor:
+            raise incompatible("replay")
+        if storage.makes_key and not storage.key.exists() and not checkpoints_in(storage.run_dir).exists():
+            write_pair(storage.key)
+        outputs = check_outputs(storage.log_dir, storage.key, storage.heads_dir, list(config.listeners))
+        if outputs.signer is None:
+            raise ConfigError("A server needs run_dir.")
+        self._store = CheckpointStore(storage, outputs.signer)
+        saved, roster = self._store.load(learner)
+        members = Members.restored(roster) if roster else Members()
+        if config.spec.weights and (unweighed := members.admitted - config.spec.weights.keys()):
+            members.admitted -= unweighed  # They come back once job.toml lists them, with a weight.
+        members.joined += [name for name in config.spec.listed if name not in members.joined]
+        guard = self._guard(learner, members, outputs)
+        if roster:
+            guard.resume(saved and saved["guard"], roster["verdicts"])
+        kind: Any = GroupCoordinator if config.spec.group_size else Coordinator
+        self.job: Coordinator = kind(
+            config.spec, config.settings.rule, learner, guard, members, time.monotonic
+        )
+        job = self.job
+        job.resume(saved and saved["progress"], roster.get("witnesses", ()) if roster else ())
+        check = self._tls.trust.check
+        self._authorizer = Authorizer(config.spec, members, check, job.bar, config.policy, job.log, job.clock)
+        for message in learner.changes:
+            job.log.always("settings_changed", message)
+        if job.step and not job.finished and learner.is_idle:
+            job.log.always(
+                "settings_changed",
+                f"The job goes on from step {job.step:,} with a learning rate of 0. If you have raised "
+                "steps, raise the length of the factory's schedule too.",
+            )
+        self._warned: dict[str, float] = {}
+        self.stop: Callable[[], object] = lambda: None  # Safe from any thread, once it listens.
+
+    @property
+    def model_file(self) -> Path | None:
+        return self._store.model_file
+
+    def run(self, listening: Callable[[Address], object]) -> None:
+        """Until the job is finished, or stopped by a signal. A later run goes on from there."""
+        if threading.current_thread() is threading.main_thread():  # Then the process is the server's.
+            _share_one_heap()
+        try:
+            asyncio.run(self._run(listening))
+        finally:
+            self.job.guard.close()
+
+    async def _run(self, listening: Callable[[Address], object]) -> None:
+        job, loop, step_loop = self.job, asyncio.get_running_loop(), StepLoop(self.job, self._store)
+        self._store.tidy()
+        service = Service(job, self._authorizer, self._handler(), step_loop, self._tls)
+        options = _OPTIONS | {"grpc.max_allowed_incoming_connections": _room_for_connections()}
+        server = grpc.aio.server(
+            handlers=[service.handler()],
+            options=list(options.items()),
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            for endpoint in self._config.endpoints:
+                stack.callback((await DecoyEndpoint(endpoint, job.log).start()).close)
+            address = self._bind(server)
+            await server.start()
+            stack.push_async_callback(_shut, server)
+            stack.callback(asyncio.create_task(self._maintain()).cancel)
+            self.stop = lambda: loop.call_soon_threadsafe(step_loop.stop)
+            if threading.current_thread() is threading.main_thread():
+                # A terminal that closes sends SIGHUP, unless nohup has had it ignored.
+                hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+                for number in signal.SIGINT, signal.SIGTERM, *hang_up:
+                    loop.add_signal_handler(number, step_loop.stop)
+            listening(address)
+            await step_loop.run()
+            if job.finished:
+                await step_loop.wait_for_stragglers(lambda: service.busy)
+
+    def _guard(self, learner: Learner, members: Members, outputs: Outputs) -> ChangingGuard:
+        spec, settings = self._config.spec, replace(self._config.settings, workers=tuple(members.joined))
+        if spec.group_size:
+            return GroupGuard(settings, learner.schema, outputs, self._gaps())
+        return ChangingGuard(settings, learner.schema.sizes, spec.weights, outputs, self._gaps())
+
+    def _handler(self) -> WorkerHandler:
+        if isinstance(self.job, GroupCoordinator):
+            tls = self._tls
+            return MaskedHandler(self.job, self._authorizer, lambda: KeyVerifier(tls.roots, tls.trust.check))
+        return WorkerHandler(self.job, self._authorizer)
+
+    def _bind(self, server: Any) -> Address:
+        listen = self._config.listen
+        try:
+            return listen._replace(port=server.add_secure_port(str(listen), self._tls.grpc_credentials()))
+        except RuntimeError:
+            raise ConfigError(
+                f"Cannot listen on {listen}: the port is taken, or the address is not this machine's. Change "
+                "listen in job.toml."
+            ) from None
+
+    async def _maintain(self) -> None:
+        while True:
+            warnings: dict[str, str] = {}
+            await asyncio.to_thread(self._tls.maintain, warnings.__setitem__)
+            now = self.job.clock()
+            self._warned = {kind: at for kind, at in self._warned.items() if kind in warnings and now < at}
+            for kind in warnings.keys() - self._warned.keys():
+                self._warned[kind] = now + _WARN_EVERY
+                self.job.log(kind, warnings[kind])
+            await asyncio.sleep(_MAINTENANCE_SECONDS)
+
+    def _gaps(self) -> list[str]:
+        spec, policy = self._config.spec, self._config.policy
+        least = spec.quorum * (spec.group_size or 1)
+        gaps = [
+            "A hostile server. Every worker also sees the whole model until it is barred.",
+            f"Progress while fewer than {least} workers answer: the job then waits.",
+        ]
+        if spec.group_size:
+            gaps += masking_gaps(spec, self._tls.renews)
+        if spec.weights:
+            gaps.append("Bad workers that hold half of a step's weight.")
+        if policy is None or policy.kind != "tpm":
+            how = "nothing is attested" if policy is None else "its measurement is self-reported"
+            gaps.append(f"What code a worker runs: {how}.")
+        if self._tls.crl is None:
+            gaps.append("Revoked certificates: there is no revocation list. Set tls.crl.")
+        return gaps
+
+
+async def _shut(server: Any) -> None:
+    """gRPC prints a traceback for each call that is still winding up when the event loop closes."""
+    await server.stop(1)
+    if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(calls, timeout=2 * POLL_SECONDS)
+
+
+def _share_one_heap() -> None:
+    """glibc gives each of gRPC's threads a heap, and each heap keeps the most that it has ever buffered."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def _room_for_connections() -> int:
+    """A flood of connections must leave the descriptors that a checkpoint needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_CONNECTIONS + _OWN_DESCRIPTORS
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+        soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return max(soft - _OWN_DESCRIPTORS, soft // 2)
+    return _MOST_CONNECTIONS

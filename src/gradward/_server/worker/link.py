@@ -1,0 +1,217 @@
+"""Turns an ordinary training loop into a worker, through its optimizer's hooks."""
+
+import atexit
+import logging
+import numbers
+import os
+import sys
+import weakref
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from gradward._base.errors import ConfigError, RefusedError
+from gradward._core.guard import readings
+from gradward._core.privacy import account_of
+from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.privacy_claims import PRIVACY_RESET
+from gradward._server.secure_aggregation.masker import Masker, check_group_size
+from gradward._server.worker.client import Client
+from gradward._server.worker.seeding import ReplaySeeding
+from gradward._server.worker.session import Session
+
+_LONGEST_TIMEOUT = 1e8
+_LOG = logging.getLogger("gradward")
+_CONNECTED: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+
+
+def connect(
+    address: str,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    credentials: str | os.PathLike[str],
+    timeout: float = 3600.0,
+    code: str | os.PathLike[str] | None = None,
+    tpm: str | None = None,
+    secure_groups: int | None = None,
+) -> "Link":
+    """Join the job at `address`. From now on `optimizer.step()` sends the gradient and loads the next model.
+
+    It returns once `model` holds the server's weights. `credentials` is this worker's folder from
+    `gradward ca`. `timeout` is the most seconds that one exchange waits, for a server that is down too.
+    If the job asks for attestation, `code` is what to measure and `tpm` says where the TPM is. With
+    `secure_groups`, the gradient leaves only under masks, in a group of at least that many workers.
+    """
+    schema = ModelSchema.of(model)
+    account = account_of(model, optimizer)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+    if optimizer in _CONNECTED:
+        raise ConfigError("This optimizer is connected already. Close the first link before making another.")
+    trained = set(map(id, schema.tensors("trained")))
+    held = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    if strays := sum(id(weight) not in trained for weight in held):
+        raise ConfigError(
+            f"The optimizer trains {strays} parameters that are not in the model, so the server would never "
+            "see them. Put them all in one module."
+        )
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
+        raise ConfigError(f"timeout is in seconds, above 0, not {timeout!r}.")
+    masker = Masker(
+        schema, None if secure_groups is None else check_group_size(secure_groups, "secure_groups")
+    )
+    client, seconds = Client(address, credentials, "worker"), min(float(timeout), _LONGEST_TIMEOUT)
+    session = Session(client, schema, masker, seconds, code and Path(code), tpm)
+    session.account = account
+    try:
+        session.exchange(None)
+    except BaseException as error:
+        client.close()
+        if account and isinstance(error, RefusedError) and error.reason == PRIVACY_RESET:
+            raise RefusedError(f"{error} {account.how_to_rebuild}", error.reason) from None
+        raise
+    return Link(session, schema, optimizer)
+
+
+class Link:
+    """A worker's place in a job. It is closed at the end of the process, or of a `with` block."""
+
+    def __init__(self, session: Session, schema: ModelSchema, optimizer: torch.optim.Optimizer) -> None:
+        self._session, self._schema, self._optimizer = session, schema, optimizer
+        self._weights = schema.tensors("trained")
+        self._trained = set(map(id, self._weights))
+        self._readings, self._seeding = readings.Readings(), ReplaySeeding(schema.model, self._weights)
+        self._start: list[torch.Tensor] = []  # The weights that the local steps began from.
+        self._taken = 0
+        self._left = self._warned = False
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before),
+            optimizer.register_step_post_hook(self._after),
+        ]
+        _CONNECTED.add(optimizer)
+        atexit.register(self.close)
+        self._take_up_step()
+
+    @property
+    def step(self) -> int:
+        """The job's step that the model is at. It goes back if the server resumes from a checkpoint."""
+        return self._session.position.step
+
+    @property
+    def finished(self) -> bool:
+        """The job has made all its steps, and the model is the final one."""
+        return self._session.position.finished
+
+    def observe(self, loss: Any) -> None:
+        """Have the loss go with the next exchange, so that the server can watch it."""
+        if (account := self._session.account) is None:
+            self._readings.add(loss, None, None, False)
+        else:  # A private worker's loss has no noise.
+            account.withhold_loss()
+
+    def close(self) -> None:
+        """Leave the job, so that no step waits for this worker. The optimizer is an ordinary one again."""
+        for hook in self._hooks:
+            hook.remove()
+        if self._hooks:
+            self._hooks = []
+            _CONNECTED.discard(self._optimizer)
+            atexit.unregister(self.close)
+        self._leave()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _before(self, optimizer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if _is_nested(optimizer):
+            return None
+        self._refuse_strays()
+        if not self.finished and self._session.position.local_steps > 1:
+            if not self._taken:
+                self._start = [
+                    weight.detach().to("cpu", self._schema.dtype, copy=True) for weight in self._weights
+                ]
+            return None
+        changed = None
+        if (closure := keywords.get("closure") or (args[1] if len(args) > 1 else None)) is not None:
+            with torch.enable_grad():
+                loss = closure()
+            changed = args[:1], keywords | {"closure": lambda: loss}
+        try:
+            if self.finished:
+                self._warn_of_end()
+            elif not getattr(optimizer, "found_inf", None):  # A fused optimizer is left to skip by itself.
+                self._exchange(
+                    [self._gradient(w, getattr(optimizer, "grad_scale", None)) for w in self._weights]
+                )
+        finally:
+            for weight in self._weights:
+                weight.grad = None  # Which makes the optimizer's own step do nothing.
+        return changed
+
+    def _refuse_strays(self) -> None:
+        held = (weight for group in self._optimizer.param_groups for weight in group["params"])
+        if any(weight.grad is not None and id(weight) not in self._trained for weight in held):
+            raise ConfigError(
+                "A parameter has been unfrozen or added since connect(), and the server does not train it. "
+                "Make it trainable from the start, in the server's model too."
+            )
+
+    def _after(self, optimizer: Any, *_: object) -> None:
+        if not self._start or _is_nested(optimizer):
+            return
+        self._taken += 1
+        if self._taken >= self._session.position.local_steps:
+            row, self._start, self._taken = self._start, [], 0
+            self._exchange(
+                [start.sub_(w.detach().cpu()) for start, w in zip(row, self._weights, strict=True)]
+            )
+
+    def _gradient(self, weight: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        if weight.grad is None:
+            return torch.zeros((), dtype=self._schema.dtype, device="cpu").expand(weight.shape)
+        gradient = weight.grad.to_dense().to(self._schema.dtype)
+        return gradient if scale is None else gradient / scale.to(gradient.device).reshape(())
+
+    def _exchange(self, row: list[torch.Tensor]) -> None:
+        line = readings.as_floats(self._readings.take())
+        loss = float(line[readings.LOSS] / line[readings.LOSS_COUNT]) if line[readings.LOSS_COUNT] else None
+        self._session.exchange([*row, *self._schema.tensors("buffer")], loss)
+        self._take_up_step()
+
+    def _take_up_step(self) -> None:
+        # Dropout that the server can predict would tell it about a private worker's batch.
+        self._seeding.start(None if self._session.account else self._session.position.seed)
+        if self.finished:
+            self._leave()
+
+    def _leave(self) -> None:
+        if not self._left:
+            self._left = True
+            self._seeding.remove()
+            self._session.leave()
+
+    def _warn_of_end(self) -> None:
+        if not self._warned:
+            self._warned = True
+            _LOG.warning(
+                "gradward: The job finished at step %d, so further steps change nothing. End the loop when "
+                "link.finished is true.",
+                self.step,
+            )
+
+
+def _is_nested(optimizer: object) -> bool:
+    """Whether the calling hook runs for a subclass's `super().step()`. An error would upset a count."""
+    wrapper = sys._getframe(2)
+    frame = wrapper.f_back
+    while frame is not None:
+        if frame.f_code is wrapper.f_code and frame.f_locals.get("self") is optimizer:
+            return True
+        frame = frame.f_back
+    return False

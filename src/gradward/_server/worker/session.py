@@ -1,0 +1,229 @@
+"""A worker's calls to the server. It tries again, attests and renews by itself, up to a deadline."""
+
+import contextlib
+import logging
+import os
+import random
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from gradward._base.errors import ConfigError, GradwardError, QuorumError, RefusedError, WorkerLostError
+from gradward._base.text import printable
+from gradward._core.privacy import PrivacyAccount
+from gradward._server.attestation import Attester, attester_for
+from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.tensors import TensorWriter, chunks
+from gradward._server.secure_aggregation.masker import Masker, Submission
+from gradward._server.worker.client import Client, LinkError
+
+_SHORT_CALL, _LEAVE_SECONDS = 60.0, 2.0
+_AFTER_THE_END = 300.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_QUIET_SECONDS, _COMPLAIN_EVERY = 3.0, 60.0
+_LOG = logging.getLogger("gradward")
+_JITTER = random.SystemRandom()  # The module's own generator is the training script's.
+
+
+@dataclass(frozen=True)
+class Position:
+    """Which of the server's models the worker holds."""
+
+    run: str | None = None
+    step: int = 0
+    finished: bool = False
+    local_steps: int = 1
+    steps: int = 0
+    seed: int | None = None  # For its forward passes, if the server replays them.
+
+
+class Session:
+    def __init__(
+        self,
+        client: Client,
+        schema: ModelSchema,
+        masker: Masker,
+        timeout: float,
+        code: Path | None,
+        tpm: str | None,
+    ) -> None:
+        self._masker = masker
+        self.account: PrivacyAccount | None = None
+        self._client, self._schema, self._timeout = client, schema, timeout
+        self._make_attester: Callable[[str], Attester] = lambda kind: attester_for(kind, code=code, tpm=tpm)
+        self._attesters: dict[str, Attester] = {}
+        self._process, self._pid = secrets.randbits(62), os.getpid()
+        self._renew_at = self._complain_at = self._diagnose_at = 0.0
+        self.position, self.outcome = Position(), "none"
+
+    def exchange(self, row: Sequence[torch.Tensor] | None, loss: float | None = None) -> None:
+        """Hand in a row, if there is one, and load the server's next model.
+
+        The same row is sent again after a broken call. The server counts it once, or calls it stale.
+        """
+        submission = None if row is None else self._masker.wrap(row, loss)
+        now, pause, to_attest, owes_card = time.monotonic(), _FIRST_PAUSE, None, False
+        deadline, self._complain_at, self.outcome = now + self._timeout, now + _QUIET_SECONDS, "none"
+        self._diagnose_at = now + (_QUIET_SECONDS if self.position.run else 0)
+        trouble: GradwardError = QuorumError(f"The server at {self._client.address} did not close the step.")
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                if to_attest:
+                    self._attest(to_attest, min(left, _SHORT_CALL))
+                    to_attest = None
+                self._renew(min(left, _SHORT_CALL))
+                if owes_card:
+                    self._show_card(min(left, _SHORT_CALL))
+                    owes_card = False
+                if (waiting := self._try(submission if self.outcome == "none" else None, left)) is None:
+                    return
+                if waiting:
+                    trouble = self._complain(QuorumError(waiting))
+                continue
+            except RefusedError as error:
+                if error.reason == "blueprint":
+                    raise self._other_model(min(left, _SHORT_CALL)) from None
+                if error.reason not in ("attest", "card", "busy"):
+                    raise
+                if error.reason == "card":
+                    self._masker.begin(str(error))
+                    if not owes_card:
+                        owes_card = True
+                        continue
+                if error.reason == "attest" and not to_attest:
+                    to_attest = str(error)
+                    continue
+                said = str(error) if error.reason == "busy" else "It keeps asking for the same proof."
+                trouble = self._complain(
+                    WorkerLostError(f"The server at {self._client.address} does not take this worker. {said}")
+                )
+            except LinkError as error:
+                if self.position.step + 1 == self.position.steps:  # It has most likely finished without us.
+                    deadline = min(deadline, time.monotonic() + _AFTER_THE_END)
+                if time.monotonic() < deadline or not isinstance(trouble, QuorumError):
+                    trouble = self._complain(self._lost(self._cause(error)))
+            time.sleep(min(pause * _JITTER.uniform(0.5, 1), left))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        raise type(trouble)(f"Gave up after {round(deadline - now, 3):g} s: see timeout=. {trouble}")
+
+    def leave(self) -> None:
+        if os.getpid() == self._pid:  # Not a DataLoader's fork.
+            with contextlib.suppress(GradwardError, LinkError):
+                self._client.ask(_LEAVE_SECONDS, op="leave")
+            self._client.close()
+
+    def _try(self, submission: Submission | None, left: float) -> str | None:
+        """None once the model is loaded. Otherwise what holds the step up, if anything."""
+        schema = self._schema
+        with self._client.call(
+            left, chunks(submission.body if submission else ()), **self._fields(submission)
+        ) as (
+            header,
+            body,
+        ):
+            if submission is not None:
+                self.outcome = header.need("outcome", str)
+            if header.get("waiting", bool):
+                return printable(header.get("trouble", str) or "")
+            kinds = ("trained", "buffer", "frozen") if header.need("whole", bool) else ("trained", "buffer")
+            writer = TensorWriter(schema.tensors(*kinds))
+            for chunk in body:
+                writer.feed(chunk)
+        if writer.left:  # The step closed while the model was on its way.
+            return ""
+        if failure := header.get("failure", str):
+            _LOG.error("gradward: The server says that the job has failed. %s", printable(failure))
+        self._masker.accept_assignment(header)
+        self.position = Position(
+            header.need("run", str),
+            header.need("step", int),
+            header.need("finished", bool),
+            header.need("local_steps", int),
+            header.need("steps", int),
+            header.get("seed", int),
+        )
+        return None
+
+    def _fields(self, submission: Submission | None) -> dict[str, object]:
+        at, masker = self.position, self._masker
+        fields: dict[str, object] = {"op": "exchange", "blueprint": self._schema.digest}
+        fields |= {"run": at.run, "process": self._process}
+        if submission is not None:
+            fields |= {"step": at.step, **submission.fields}
+        if masker.least is not None:
+            fields["secure_groups"] = masker.least
+        if (card := masker.card(self._client.credentials)) is not None:
+            fields["card"] = card.digest
+        if self.account is not None:
+            fields["privacy"] = self.account.claim()
+        return fields
+
+    def _show_card(self, timeout: float) -> None:
+        if (card := self._masker.card(self._client.credentials)) is not None:
+            self._client.ask(timeout, op="card", run=self._masker.run, card=asdict(card))
+
+    def _attest(self, kind: str, timeout: float) -> None:
+        if kind not in self._attesters:
+            self._attesters[kind] = self._make_attester(kind)
+        client, attester = self._client, self._attesters[kind]
+        challenge = client.ask(timeout, op="challenge", offer=attester.offer())[0].need("challenge", dict)
+        client.ask(timeout, op="attest", evidence=attester.answer(challenge, client.credentials.identity.der))
+
+    def _renew(self, timeout: float) -> None:
+        client = self._client
+        client.use(client.credentials.refreshed())
+        if not client.credentials.due() or time.monotonic() < self._renew_at:
+            return
+        identity = client.credentials.identity
+        try:
+            chain = client.ask(timeout, op="renew")[0].need("chain", str)
+            client.use(client.credentials.renewed(chain.encode()))
+        except RefusedError as error:
+            if error.reason not in ("no_authority", "too_early", "not_renewed", "bad_renewal"):
+                raise
+            self._renew_at = (
+                time.monotonic() + (identity.not_after - identity.not_before).total_seconds() / 30
+            )
+            _LOG.warning(
+                "gradward: The certificate of %r ends at %s UTC. %s Renew it with `gradward ca renew`: the "
+                "new file is picked up as the job runs.",
+                identity.name,
+                f"{identity.not_after:%Y-%m-%d %H:%M}",
+                error,
+            )
+
+    def _other_model(self, timeout: float) -> ConfigError:
+        try:
+            difference = self._schema.difference(self._client.ask(timeout, op="blueprint")[1], "the server's")
+        except LinkError:
+            difference = "the names, shapes or types of its tensors differ"
+        return ConfigError(f"This model is not the server's: {difference}. Build both with the same code.")
+
+    def _cause(self, error: LinkError) -> str:
+        """A fault in the certificates ends a worker that has never joined. Others wait for a repair."""
+        if time.monotonic() >= self._diagnose_at:
+            self._diagnose_at = time.monotonic() + (_COMPLAIN_EVERY if self.position.run else 0)
+            if (fault := self._client.tls_fault()) is not None:
+                if self.position.run is None:
+                    raise fault
+                self._complain_at = 0
+                return str(fault).rstrip(".")
+        return str(error).rstrip(".")
+
+    def _lost(self, cause: str) -> WorkerLostError:
+        at = self.position
+        ended = f" It was at step {at.step:,} of {at.steps:,}, and may have finished." * bool(at.run)
+        return WorkerLostError(
+            f"The server at {self._client.address} does not answer: {cause}.{ended} Check that it runs, and "
+            "that its listen address and the firewall let this machine in."
+        )
+
+    def _complain(self, trouble: GradwardError) -> GradwardError:
+        if time.monotonic() >= self._complain_at:
+            self._complain_at = time.monotonic() + _COMPLAIN_EVERY
+            _LOG.warning("gradward: Waiting. %s", trouble)
+        return trouble

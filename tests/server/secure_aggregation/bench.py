@@ -1,0 +1,196 @@
+"""A masked job in memory: the real desk and real maskers, with a clock that the test moves."""
+
+import copy
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from gradward._base.errors import RefusedError
+from gradward._core.aggregation import Rule
+from gradward._core.guard.outputs import Outputs
+from gradward._core.guard.settings import check_settings
+from gradward._server.coordination.admin_handler import AdminHandler
+from gradward._server.coordination.authorizer import Authorizer
+from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.coordination.members import Members
+from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.job_spec import JobSpec
+from gradward._server.protocol.masked.guard import GroupGuard
+from gradward._server.protocol.tensors import TensorWriter, chunks
+from gradward._server.protocol.wire import Header, encode
+from gradward._server.runtime.signed_state import Packer, unpack
+from gradward._server.secure_aggregation.collector import GroupCoordinator
+from gradward._server.secure_aggregation.handler import MaskedHandler
+from gradward._server.secure_aggregation.keys import KeyVerifier
+from gradward._server.secure_aggregation.masker import Masker, Submission
+from gradward._server.secure_aggregation.settings import group_limits
+from gradward._server.training.learner import Learner
+from tests.server.coordination.bench import Bench, Vector, credentials
+
+GARBAGE = object()
+
+
+class MaskedWorker:
+    def __init__(self, bench, name, folder=None):
+        """With an earlier player's `folder`, this is that worker after a restart."""
+        self.bench, self.name, self.model = bench, name, copy.deepcopy(bench.learner.schema.model)
+        shared = credentials(name, "worker")
+        self.folder = folder or Path(tempfile.mkdtemp(dir=shared.folder))
+        self.schema, self.credentials = ModelSchema.of(self.model), replace(shared, folder=self.folder)
+        self.masker, self.call, self.header = Masker(self.schema, None), None, None
+
+    def send(self, submission=None):
+        bench, masker, card = self.bench, self.masker, self.masker.card(self.credentials)
+        fields = {"bytes": None, "run": None, "card": card and card.digest}
+        if submission is not None:
+            fields |= {
+                "run": self.header.fields["run"],
+                "step": self.header.fields["step"],
+                **submission.fields,
+            }
+        try:
+            self.call = bench.call(
+                self.name, bench.header(**fields), chunks(submission.body if submission else ())
+            )
+        except RefusedError as error:
+            if error.reason != "card":
+                raise
+            masker.begin(str(error))
+            bench.call(
+                self.name, encode(op="card", run=masker.run, card=asdict(masker.card(self.credentials)))
+            )
+            self.send(submission)
+        return self.call.outcome
+
+    def fetch(self):
+        """Whether it got a model."""
+        if self.call is None or self.bench.job.bar(self.name) or not self.bench.handler.ready(self.call):
+            return False
+        answer, self.call = self.bench.handler.conclude(self.call), None
+        self.header = Header(answer.header)
+        writer = TensorWriter(self.schema.tensors("trained", "buffer", "frozen"))
+        for chunk in answer.body:
+            writer.feed(chunk)
+        self.masker.accept_assignment(self.header)
+        return True
+
+    def wrap(self, row, loss=None):
+        sizes = list(self.schema.sizes.values())
+        if row is GARBAGE:
+            size = self.bench.job.inbox.submission_bytes
+            return Submission({"bytes": size}, [torch.randint(256, (size,), dtype=torch.uint8)])
+        return self.masker.wrap([*row.split(sizes), *self.schema.tensors("buffer")], loss)
+
+
+class MaskedBench(Bench):
+    job: Coordinator
+
+    def __init__(
+        self,
+        n=12,
+        size=3,
+        rule="auto",
+        f=None,
+        model=None,
+        action="exclude",
+        saved=None,
+        workers=None,
+        **spec,
+    ):
+        """`workers` are those that outlive an earlier table."""
+        self.now, self.events, self.names = 0.0, [], [f"w{at}" for at in range(n)]
+        rule, model = Rule(rule, f), Vector(16) if model is None else model
+        limits = group_limits(rule, n, size, None)
+        self.spec = JobSpec(n, 10**6, *limits, **{"deadline": 2.0, "group_size": size} | spec)
+        settings = check_settings(n, rule, None, action, True, 0.0, 0, {})
+        checks = {"secure_groups": {"size": size, "groups": n // size}}
+        settings = replace(
+            settings, workers=tuple(self.names), tolerance=self.spec.f, planned=n, checks=checks
+        )
+        self.learner = Learner(model, torch.optim.SGD(model.parameters(), lr=1))
+        self.guard = GroupGuard(settings, self.learner.schema, Outputs(), [])
+        if saved is not None:
+            self.guard.resume(saved, [])
+        self.guard._engine.roster.listener = self.events.append
+        self.guard.tell, members = self.events.append, Members(list(self.names))
+        self.job = job = GroupCoordinator(
+            self.spec, rule, self.learner, self.guard, members, lambda: self.now
+        )
+        self.authorizer = Authorizer(self.spec, members, lambda _: None, job.bar, None, job.log, job.clock)
+        self.handler = MaskedHandler(
+            job, self.authorizer, lambda: KeyVerifier(credentials("w0", "worker").ca_pem, lambda _: None)
+        )
+        self.admin, self.workers = (
+            AdminHandler(job, self.authorizer),
+            {name: MaskedWorker(self, name) for name in self.names},
+        )
+        self.workers = self.workers if workers is None else workers
+        for worker in self.workers.values():
+            worker.bench = self
+        self.seat_all()
+
+    @property
+    def groups(self):
+        return self.job.status()["groups"]
+
+    def group_of(self, name):
+        return next((group for group in self.groups if name in group), ())
+
+    def seat_all(self):
+        for worker in self.workers.values():
+            worker.send()
+        self.job.seconds_left()
+        self.fetch()
+
+    def fetch(self):
+        for worker in self.workers.values():
+            worker.fetch()
+
+    def send_all(self, rows, losses=None):
+        for name, row in rows.items():
+            if not self.job.bar(name):
+                self.workers[name].send(self.workers[name].wrap(row, losses and losses.get(name)))
+
+    def step(self, rows, losses=None):
+        """Those without a row are silent, and the deadline passes if it must. Returns the update."""
+        self.send_all(rows, losses)
+        self.now += self.job.seconds_left()
+        updates, apply = [torch.zeros(len(self.weights))], self.learner.apply
+        self.learner.apply = lambda update, *more: updates.append(update.clone()) or apply(update, *more)
+        try:
+            self.close()
+        finally:
+            self.learner.apply = apply
+        self.fetch()
+        return updates[-1]
+
+    def restart(self, name):
+        self.workers[name] = MaskedWorker(
+            self, name, self.workers[name].folder if name in self.workers else None
+        )
+        self.workers[name].send()
+
+    def wait(self):
+        """Lets time pass until the step has its groups. Returns how long that took."""
+        start = self.now
+        while (left := self.job.seconds_left()) and not self.groups:
+            self.now += left
+        self.fetch()
+        return self.now - start
+
+    def saved(self):
+        packer = Packer()
+        return unpack(packer.pack(self.guard.state_dict(), ""), packer.tensors)
+
+    def rows(self, scale=1.0, **others):
+        """Honest ones, but for `others`. None leaves that worker's out."""
+        generator = torch.Generator().manual_seed(self.job.step)
+        noise = torch.randn(len(self.names), len(self.weights), generator=generator)
+        rows = dict(zip(self.names, scale * (1 + 0.3 * noise), strict=True)) | others
+        return {name: row for name, row in rows.items() if row is not None}
+
+
+def mean(rows, without=()):
+    return torch.stack([row for name, row in rows.items() if name not in without]).double().mean(0).float()
