@@ -41,7 +41,7 @@ def gradward(*arguments):
 def keys(tmp_path, monkeypatch):
     (folder := tmp_path / "keys").mkdir()
     monkeypatch.chdir(folder)
-    for line in re.findall(r"^gradward (.*)$", PAGE.split("\n## Keys")[1].split("\n## ")[0], re.MULTILINE):
+    for line in re.findall(r"^gradward (.*)$", PAGE.split("\n### Keys")[1].split("\n#")[0], re.MULTILINE):
         gradward(*shlex.split(line, comments=True))
     (folder / "job.toml").write_text(
         (DEPLOY / "job.toml").read_text().replace("steps = 200", f"steps = {STEPS}\ndeadline = 1")
