@@ -39,9 +39,9 @@ def measure(
     Run it on a worker that you trust, in the environment that it trains in.
     """
     from gradward._server import attestation as _attestation
-    from gradward._server.attestation.code import is_shared
-    from gradward._server.attestation.interface import SELF_REPORTED, TPM
-    from gradward._server.attestation.tpm.attester import describe
+    from gradward._server.attestation.measurement import is_shared
+    from gradward._server.attestation.messages import SELF_REPORTED, TPM
+    from gradward._server.attestation.tpm.attester import describe_tpm
 
     if code is None and is_shared(Path.cwd()):
         raise ConfigError(
@@ -50,7 +50,7 @@ def measure(
         )
     path = code or Path.cwd()
     found = _attestation.measure(path)
-    machine, pcrs = (None, {}) if tpm is None else describe(tpm, _BOOT_PCRS)
+    machine, pcrs = (None, {}) if tpm is None else describe_tpm(tpm, _BOOT_PCRS)
     document = {
         "kind": SELF_REPORTED if tpm is None else TPM,
         "code": found.code,

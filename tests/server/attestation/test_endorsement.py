@@ -3,14 +3,13 @@
 import datetime
 
 import pytest
+from asn1crypto import core, parser
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from gradward._base.errors import RefusedError
-from gradward._server.attestation.tpm import der
-from gradward._server.attestation.tpm.certificates import Certificate
-from gradward._server.attestation.tpm.endorsement import endorsed_key
+from gradward._server.attestation.tpm.certificates import Certificate, endorsed_key
 from tests.server.attestation.tpms import DER, EK_PURPOSE, START, TPM_NAME, Maker
 
 RSA = rsa.generate_private_key(65537, 2048)
@@ -23,13 +22,22 @@ def check(leaf, *issuers, roots=(ROOT,)):
     return endorsed_key(chain, [Certificate.read(each.certificate.public_bytes(DER)) for each in roots], NOW)
 
 
+def parts(element):
+    """The elements inside a DER sequence or set, as they are encoded."""
+    found, rest = [], parser.parse(element)[4]
+    while rest:
+        found.append(rest[: parser.peek(rest)])
+        rest = rest[len(found[-1]) :]
+    return found
+
+
 def rewritten(certificate, maker, old, new):
     """With bytes replaced and signed again, for forms that `cryptography` will not write."""
-    signed, algorithm, _ = der.first(certificate).parts()
-    assert old in signed.whole
-    body = signed.whole.replace(old, new)
+    signed, algorithm, _ = parts(certificate)
+    assert old in signed
+    body = signed.replace(old, new)
     signature = b"\0" + maker.key.sign(body, ec.ECDSA(hashes.SHA256()))
-    body += algorithm.whole + bytes([0x03, len(signature)]) + signature  # A bit string.
+    body += algorithm + bytes([0x03, len(signature)]) + signature  # A bit string.
     return b"\x30\x82" + len(body).to_bytes(2) + body
 
 
@@ -46,13 +54,27 @@ def test_the_quirks_of_real_makers_are_accepted():
         x509.NameAttribute(x509.NameOID.COMMON_NAME, "Chips"),
     ]
     maker = Maker(x509.Name([x509.RelativeDistinguishedName(names)]))
-    one, two = (each.whole for each in der.first(der.first(maker.name.public_bytes()).content).parts())
+    one, two = parts(*parts(maker.name.public_bytes()))
     unsorted = rewritten(maker.endorse(EK), maker, one + two, two + one)
     plain, oaep = bytes.fromhex("2a864886f70d010101"), bytes.fromhex("2a864886f70d010107")
     assert check(unsorted, roots=[maker]) == EK
     assert check(rewritten(ROOT.endorse(EK), ROOT, plain, oaep)) == EK
     assert check(ROOT.endorse(EK) + b"\xff" * 99) == EK
     assert check(ROOT.endorse(EK, [TPM_NAME])) == EK
+
+
+def test_a_name_of_an_unusual_string_type_is_accepted():
+    email = x509.NameAttribute(x509.NameOID.EMAIL_ADDRESS, "tpm@example.org")
+    maker = Maker(x509.Name([email]))
+    usual, odd = core.IA5String(email.value).dump(), core.TeletexString(email.value).dump()
+    assert check(rewritten(maker.endorse(EK), maker, usual, odd), roots=[maker]) == EK
+
+
+def test_a_changed_byte_never_gets_past_the_check_or_raises_another_error():
+    leaf = ROOT.endorse(EK)
+    for at in range(len(parts(leaf)[0]) + 4):
+        with pytest.raises(RefusedError):
+            check(leaf[:at] + bytes([leaf[at] ^ 0x21]) + leaf[at + 1 :])
 
 
 def refusals():

@@ -19,9 +19,9 @@ WORD = Policy.from_table(
     {"kind": "self-reported"} | {part: RECORD["policy"][part] for part in ("code", "packages")}, GOLDEN
 ).verifier
 CERTIFICATE, OFFER, EVIDENCE = bytes.fromhex(RECORD["certificate"]), RECORD["offer"], RECORD["evidence"]
-KEPT = {key: bytes.fromhex(value) for key, value in RECORD["kept"].items()}
+PRIVATE = {key: bytes.fromhex(value) for key, value in RECORD["kept"].items()}
 CHALLENGE = Challenge(
-    RECORD["challenge"], "ann", *(bytes.fromhex(EVIDENCE[key]) for key in ("nonce", "holder")), KEPT
+    RECORD["challenge"], "ann", *(bytes.fromhex(EVIDENCE[key]) for key in ("nonce", "holder")), PRIVATE
 )
 NOW = datetime.datetime(2030, 1, 1, tzinfo=datetime.UTC)
 
@@ -69,7 +69,7 @@ def flipped(text):
 
 def test_the_recorded_exchange_passes():
     assert (
-        challenge(OFFER).kept["machine"].decode()
+        challenge(OFFER).private["machine"].decode()
         == verify(EVIDENCE).machine
         == RECORD["policy"]["machines"]["ann"]
     )
@@ -87,8 +87,8 @@ def test_no_damage_to_a_certificate_yields_another_machine():
     machines = set()
     for value in flipped(OFFER["chain"][0]):
         with contextlib.suppress(RefusedError):  # A few bytes are outside what is signed.
-            machines.add(challenge(OFFER | {"chain": [value]}).kept["machine"])
-    assert machines == {KEPT["machine"]}
+            machines.add(challenge(OFFER | {"chain": [value]}).private["machine"])
+    assert machines == {PRIVATE["machine"]}
 
 
 def test_odd_values_are_refused_in_every_field_and_briefly():
@@ -117,7 +117,7 @@ def test_a_worker_refuses_an_odd_challenge_before_it_touches_the_tpm(code):
 @given(st.sampled_from(sorted(EVIDENCE | OFFER)), ANYTHING)
 def test_any_field_passes_as_before_or_is_refused(key, value):
     with contextlib.suppress(RefusedError):
-        assert challenge(OFFER | {key: value}).kept["key"] == KEPT["key"]
+        assert challenge(OFFER | {key: value}).private["key"] == PRIVATE["key"]
     for verifier, kind in ((VERIFIER, "tpm"), (WORD, "self-reported")):
         with contextlib.suppress(RefusedError):
             attested = verifier.verify(CHALLENGE, CERTIFICATE, EVIDENCE | {"kind": kind} | {key: value})
@@ -133,4 +133,4 @@ def test_any_splice_of_an_offer_passes_as_before_or_is_refused(at, cut, new):
 
     for change in ({"key": spliced(OFFER["key"])}, {"chain": [*OFFER["chain"], spliced(OFFER["chain"][0])]}):
         with contextlib.suppress(RefusedError):
-            assert challenge(OFFER | change).kept["machine"] == KEPT["machine"]
+            assert challenge(OFFER | change).private["machine"] == PRIVATE["machine"]

@@ -7,8 +7,7 @@ import types
 import pytest
 
 from gradward._base.errors import ConfigError
-from gradward._server.attestation import code as code_module
-from gradward._server.attestation import measure
+from gradward._server.attestation import measure, measurement
 from tests.server.attestation.workers import install, project, use_packages, write
 
 MATHS = {"maths/__init__.py": "PI = 3\n", "maths/fast.so.1": "ELF"}
@@ -83,7 +82,7 @@ def test_nothing_or_too_much_to_measure_is_an_error(code, tmp_path, monkeypatch)
         measure(tmp_path / "missing")
     with pytest.raises(ConfigError, match="no code in"):
         measure(write(tmp_path / "data", {"a.csv": ""}))
-    monkeypatch.setattr(code_module, "MOST_ENTRIES", 6)
+    monkeypatch.setattr(measurement, "MOST_ENTRIES", 6)
     with pytest.raises(ConfigError, match=r"too large.*CACHEDIR\.TAG"):
         measure(write(code, {f"images/{at}.png": "" for at in range(5)}))
     assert len(measure(write(code, {"images/CACHEDIR.TAG": ""})).files) == 2

@@ -73,7 +73,7 @@ def test_a_good_worker_passes_and_its_machine_is_named(ann, tpm):
     attested = ann.verifier.verify(ann.challenge, ANN, json.loads(json.dumps(ann.evidence)))
     assert attested == Attested("tpm", f"{found.code}:{found.packages}", fingerprint(tpm.key), hardware=True)
     assert ann.evidence["secret"] not in json.dumps(ann.challenge.message)
-    assert repr(ann.challenge.kept["secret"]) not in repr(ann.challenge)
+    assert repr(ann.challenge.private["secret"]) not in repr(ann.challenge)
 
 
 def test_a_replayed_quote_is_refused_even_inside_fresh_evidence(ann):
@@ -81,7 +81,7 @@ def test_a_replayed_quote_is_refused_even_inside_fresh_evidence(ann):
     with refused("replayed"):
         ann.verifier.verify(challenge, ANN, ann.evidence)
     with refused("replayed", "says otherwise"):
-        fresh = {"nonce": challenge.nonce.hex(), "secret": challenge.kept["secret"].hex()}
+        fresh = {"nonce": challenge.nonce.hex(), "secret": challenge.private["secret"].hex()}
         ann.verifier.verify(challenge, ANN, ann.evidence | fresh)
 
 
@@ -213,8 +213,8 @@ def test_faults_of_the_machine_name_their_fix(code, tpm, other, tmp_path, monkey
     with monkeypatch.context() as patch:
         patch.setattr(chip, "_EK_CERTIFICATE", 0x01C00003)
         fails(tpm.tcti, "no readable RSA EK certificate")
-    monkeypatch.setattr(tools, "TURN_SECONDS", 0.05)
-    with tools.turn(tpm.tcti):
+    monkeypatch.setattr(tools, "LOCK_SECONDS", 0.05)
+    with tools.locked_tools(tpm.tcti):
         fails(tpm.tcti, "not free in 0.05 seconds")
     monkeypatch.setattr(tools, "TOOL_SECONDS", 0.2)
     with socket.socket(socket.AF_UNIX) as data, socket.socket(socket.AF_UNIX) as control:

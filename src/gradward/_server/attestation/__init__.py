@@ -1,9 +1,8 @@
-"""What a worker runs, and on which machine: measured by the worker, and judged by the server's policy."""
+"""Remote attestation: a worker measures its code and machine, and the server checks that against a policy."""
 
-from gradward._server.attestation.attesters import attester_for
-from gradward._server.attestation.interface import Attested, Attester, Challenge, Verifier
 from gradward._server.attestation.measurement import Measurement, measure
-from gradward._server.attestation.policy import Policy
+from gradward._server.attestation.messages import Attested, Attester, Challenge, Verifier
+from gradward._server.attestation.policy import Policy, attester_for
 
 __all__ = [
     "Attested",

@@ -1,20 +1,75 @@
-"""Writing messages, and reading those of a peer that may send anything."""
+"""The exchange that every kind of attestation follows: offer, challenge, evidence.
+
+A peer may send anything, so each field of a message is checked for its type and size before it is used.
+"""
 
 import hashlib
 import hmac
 import re
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Protocol
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from gradward._base.errors import RefusedError
-from gradward._server.attestation.interface import KINDS, Challenge, Message
 
+TPM = "tpm"
+SELF_REPORTED = "self-reported"
+KINDS = (TPM, SELF_REPORTED)
+
+Message = dict[str, Any]
 VERSION = 1
 DIGEST = 32
 _HEX = re.compile(r"(?:[0-9a-f]{2})*")
+
+
+@dataclass(frozen=True)
+class Challenge:
+    """The server's state for one attestation, good for one answer. Only `message` may leave the server."""
+
+    message: Message
+    name: str
+    nonce: bytes = field(repr=False)
+    holder: bytes = field(repr=False)  # The digest of the public key in the worker's certificate.
+    private: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Attested:
+    """Evidence that passed. `measurement` is `CODE:PACKAGES`; `hardware` is whether a chip signed it."""
+
+    kind: str
+    measurement: str
+    machine: str | None
+    hardware: bool
+
+
+class Verifier(Protocol):
+    """The server's side of one kind of attestation.
+
+    It does no I/O, and raises only `RefusedError`, whatever the worker sends.
+    """
+
+    def challenge(
+        self, name: str, certificate: bytes, offer: object, now: datetime | None = None
+    ) -> Challenge: ...
+
+    def verify(self, challenge: Challenge, certificate: bytes, evidence: object) -> Attested: ...
+
+
+class Attester(Protocol):
+    """The worker's side of one kind of attestation.
+
+    A fault on this machine is a `ConfigError`; a bad challenge, a `RefusedError`.
+    """
+
+    def offer(self) -> Message: ...
+
+    def answer(self, message: object, certificate: bytes) -> Message: ...
 
 
 def message_of(kind: str, **fields: object) -> Message:
@@ -29,7 +84,7 @@ def malformed(what: str) -> RefusedError:
     )
 
 
-def opened(message: object, kind: str) -> Message:
+def checked_message(message: object, kind: str) -> Message:
     """`message`, once it is known to be of this version and kind."""
     if not isinstance(message, dict):
         raise malformed("the message is not a table")
@@ -46,20 +101,20 @@ def opened(message: object, kind: str) -> Message:
     return message
 
 
-def binary(value: object, what: str, most: int) -> bytes:
+def hex_field(value: object, what: str, most: int) -> bytes:
     if not isinstance(value, str) or len(value) > 2 * most or not _HEX.fullmatch(value):
         raise malformed(f"{what} is not up to {most:,} bytes in hexadecimal")
     return bytes.fromhex(value)
 
 
-def digest(value: object, what: str) -> bytes:
-    found = binary(value, what, DIGEST)
+def digest_field(value: object, what: str) -> bytes:
+    found = hex_field(value, what, DIGEST)
     if len(found) != DIGEST:
         raise malformed(f"{what} is not {DIGEST} bytes long")
     return found
 
 
-def items(value: object, what: str, most: int) -> list[Any]:
+def list_field(value: object, what: str, most: int) -> list[Any]:
     if not isinstance(value, list) or len(value) > most:
         raise malformed(f"{what} is not a list of up to {most}")
     return value
@@ -74,14 +129,14 @@ def holder_of(certificate: bytes) -> bytes:
     return hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).digest()
 
 
-def check_addressed(challenge: Challenge, certificate: bytes, evidence: Message) -> None:
+def check_answers_challenge(challenge: Challenge, certificate: bytes, evidence: Message) -> None:
     """Refuse evidence that says it was made for another certificate or another challenge."""
-    if not digest(evidence.get("holder"), "holder") == holder_of(certificate) == challenge.holder:
+    if not digest_field(evidence.get("holder"), "holder") == holder_of(certificate) == challenge.holder:
         raise RefusedError(
             "The evidence was made for another certificate's key. Each worker must attest for itself.",
             "wrong-worker",
         )
-    if not hmac.compare_digest(digest(evidence.get("nonce"), "nonce"), challenge.nonce):
+    if not hmac.compare_digest(digest_field(evidence.get("nonce"), "nonce"), challenge.nonce):
         raise RefusedError(
             "The evidence answers an earlier challenge, or another worker's. Attest again.", "replayed"
         )

@@ -1,4 +1,4 @@
-"""The `[attestation]` table of job.toml."""
+"""The server's attestation policy, from job.toml, and the attester that a worker answers it with."""
 
 import os
 import re
@@ -9,10 +9,10 @@ from typing import Any
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.text import printable
-from gradward._server.attestation.allowed import Allowed
-from gradward._server.attestation.interface import KINDS, TPM, Verifier
-from gradward._server.attestation.measurement import PARTS
-from gradward._server.attestation.self_reported import SelfReportedVerifier
+from gradward._server.attestation.measurement import PARTS, AllowList, Measurer
+from gradward._server.attestation.messages import KINDS, SELF_REPORTED, TPM, Attester, Verifier
+from gradward._server.attestation.self_reported import SelfReportedAttester, SelfReportedVerifier
+from gradward._server.attestation.tpm.attester import TpmAttester
 from gradward._server.attestation.tpm.certificates import Certificate, certificates_of
 from gradward._server.attestation.tpm.structures import CODE_PCR
 from gradward._server.attestation.tpm.verifier import TpmVerifier
@@ -40,7 +40,7 @@ class Policy:
             if key not in _KEYS:
                 raise _unknown_key(key)
         kind, every = _kind(table.get("kind")), _every(table.get("every", 600))
-        allowed = Allowed(*(_digests(table.get(part), part) for part in PARTS))
+        allowed = AllowList(*(_digests(table.get(part), part) for part in PARTS))
         if kind == TPM:
             roots, pcrs = _roots(table.get("roots"), base), _pcrs(table.get("pcrs", {}))
             return cls(kind, every, TpmVerifier(allowed, roots, pcrs, _machines(table.get("machines"))))
@@ -158,3 +158,12 @@ def _machines(value: object) -> dict[str, frozenset[str]] | None:
 
 def _misplaced(key: str) -> str:
     return f" Move {key} up, to just below [attestation]." if key in _KEYS else ""
+
+
+def attester_for(kind: str, *, code: Path | None = None, tpm: str | None = None) -> Attester:
+    """`code` is the folder or file to measure, and `tpm` a TCTI. Use each attester from one thread."""
+    if kind == SELF_REPORTED:
+        return SelfReportedAttester(Measurer(code))
+    if kind == TPM:
+        return TpmAttester(Measurer(code), tpm)
+    raise unknown("kind of attestation", kind, KINDS)

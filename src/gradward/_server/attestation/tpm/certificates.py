@@ -1,78 +1,91 @@
-"""The certificates of TPM makers.
+"""Reads TPM makers' certificates, and checks that a trusted maker certified an endorsement key (EK).
 
-`cryptography` refuses to load some real ones, such as Nuvoton's, whose names are out of DER's order. So the
-few fields that matter are read here, and it checks the signatures over the bytes as they came.
+`cryptography` refuses to load some real ones, such as Nuvoton's, whose names are out of DER's order. So
+asn1crypto reads the fields, and `cryptography` checks the signatures over the bytes as they came.
 """
 
 import base64
 import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
+from asn1crypto import algos, core, parser, x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 
-from gradward._base.files import decoded
-from gradward._server.attestation.tpm import der
+from gradward._base.errors import RefusedError
+from gradward._base.files import pem_text
+from gradward._base.text import printable
 
-_oid = bytes.fromhex
-_RSA_KEYS = (_oid("2a864886f70d010101"), _oid("2a864886f70d010107"))  # The second is RSAES-OAEP.
 _HASHES = (hashes.SHA256(), hashes.SHA384(), hashes.SHA512())
-_WITH_RSA = {_oid(f"2a864886f70d0101{11 + at:02x}"): each for at, each in enumerate(_HASHES)}
-_WITH_ECDSA = {_oid(f"2a8648ce3d0403{2 + at:02x}"): each for at, each in enumerate(_HASHES)}
-_KEY_USAGE, _OTHER_NAMES, _CONSTRAINTS, _PURPOSES = map(_oid, ("551d0f", "551d11", "551d13", "551d25"))
-_EK_PURPOSE, _TPM_MAKER = _oid("06056781050801"), _oid("06056781050201")  # 2.23.133.8.1 and 2.23.133.2.1
-_ENCIPHERS, _SIGNS_CERTIFICATES = 0x20, 0x04
-_VERSION, _EXTENSIONS = 0xA0, 0xA3
+_WITH_RSA = {algos.SignedDigestAlgorithmId.unmap(f"{each.name}_rsa"): each for each in _HASHES}
+_WITH_ECDSA = {algos.SignedDigestAlgorithmId.unmap(f"{each.name}_ecdsa"): each for each in _HASHES}
+_RSA_KEYS = ("1.2.840.113549.1.1.1", "1.2.840.113549.1.1.7")  # The second is RSAES-OAEP.
+_EK_PURPOSE = x509.KeyPurposeId.map("2.23.133.8.1")
+_TPM_MANUFACTURER = core.ObjectIdentifier("2.23.133.2.1").dump()
 _UNLIMITED = 99
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----([^-]*)-----END CERTIFICATE-----")
 
 Name = tuple[tuple[bytes, bytes], ...]
+MOST_CERTIFICATES = 8
+LARGEST_CERTIFICATE = 4096
+_BITS, _EXPONENT = 2048, 65537
 
 
 @dataclass(frozen=True)
 class Certificate:
+    """The fields of an X.509 certificate that the check of an endorsement key needs."""
+
     signed: bytes
-    algorithm: bytes
+    algorithm: str
     signature: bytes
     issuer: Name
     subject: Name
     start: datetime
     end: datetime
     key: bytes
-    depth: int | None  # How many authorities may follow it. None if it is not an authority.
+    depth: int | None  # How many CAs may follow it. None if it is not a CA.
     endorses: bool  # Whether it says that its key is a TPM's endorsement key.
 
     @classmethod
     def read(cls, data: bytes) -> "Certificate":
         """Raises `ValueError`. Whatever follows the certificate is ignored."""
-        signed, _, signature = der.first(data).parts()
-        fields = [each for each in signed.parts() if each.tag != _VERSION]
-        _, algorithm, issuer, validity, subject, key, *rest = fields
-        start, end = map(_time, validity.parts())
-        extensions = _extensions(rest)
-        usage = (
-            int.from_bytes(der.first(extensions[_KEY_USAGE]).content[1:2])
-            if _KEY_USAGE in extensions
-            else 0xFF
-        )
-        depth = _depth(extensions.get(_CONSTRAINTS))
-        of_a_tpm = _EK_PURPOSE in extensions.get(_PURPOSES, b"") or (
-            _PURPOSES not in extensions and _TPM_MAKER in extensions.get(_OTHER_NAMES, b"")
-        )
+        try:
+            return cls._of(x509.Certificate.load(data))
+        except (TypeError, LookupError, AttributeError, OverflowError) as error:
+            raise ValueError("it is not a certificate") from error
+
+    @classmethod
+    def _of(cls, certificate: Any) -> "Certificate":
+        # Not `dump()`, which may encode the fields anew and so break the signature.
+        signed = certificate.contents[: parser.peek(certificate.contents)]
+        fields = certificate["tbs_certificate"]
+        extensions = {each["extn_id"].native: each for each in fields["extensions"]}
+
+        def extension(name: str) -> Any:
+            return extensions[name]["extn_value"].native if name in extensions else None
+
+        usage, depth = extension("key_usage"), _path_length(extension("basic_constraints"))
+        if (purposes := extension("extended_key_usage")) is not None:
+            of_a_tpm = _EK_PURPOSE in purposes
+        else:
+            names = extensions.get("subject_alt_name")
+            of_a_tpm = names is not None and _TPM_MANUFACTURER in names.contents
         return cls(
-            signed=signed.whole,
-            algorithm=der.first(algorithm.content).content,
-            signature=signature.content[1:],
-            issuer=_name(issuer),
-            subject=_name(subject),
-            start=start,
-            end=end,
-            key=_key(key),
-            depth=depth if usage & _SIGNS_CERTIFICATES else None,
-            endorses=of_a_tpm and depth is None and bool(usage & _ENCIPHERS),
+            signed=signed,
+            algorithm=_algorithm(fields["signature"]),
+            signature=certificate["signature_value"].contents[1:],
+            issuer=_name(fields["issuer"]),
+            subject=_name(fields["subject"]),
+            start=_time(fields["validity"]["not_before"]),
+            end=_time(fields["validity"]["not_after"]),
+            key=_key(fields["subject_public_key_info"]),
+            depth=depth if usage is None or "key_cert_sign" in usage else None,
+            endorses=of_a_tpm and depth is None and (usage is None or "key_encipherment" in usage),
         )
 
     def public_key(self) -> object:
@@ -96,11 +109,18 @@ class Certificate:
         return True
 
 
+def split_der(data: bytes) -> list[bytes]:
+    """The certificates at the start of `data`, without the padding that fills the rest of an NV index."""
+    found = []
+    while data.startswith(b"\x30\x82"):
+        found.append(data[: parser.peek(data)])
+        data = data[len(found[-1]) :]
+    return found
+
+
 def certificates_of(file: bytes) -> list[Certificate]:
     """Those in a PEM or DER file. Raises `ValueError`."""
-    blocks = der.certificates_in(file) or [
-        base64.b64decode(each) for each in _PEM.findall(decoded(file, "replace").encode())
-    ]
+    blocks = split_der(file) or [base64.b64decode(each) for each in _PEM.findall(pem_text(file).encode())]
     return [Certificate.read(each) for each in blocks]
 
 
@@ -110,36 +130,86 @@ def fingerprint(key: rsa.RSAPublicKey) -> str:
     return hashlib.sha256(spelt).hexdigest()
 
 
-def words_of(name: Name) -> str:
+def _name_text(name: Name) -> str:
     return ", ".join(value.decode(errors="replace") for _, value in name)[:200]
 
 
-def _name(name: der.Element) -> Name:
+def _elements(sequence: Any) -> list[Any]:
+    """Its fields, whatever their ASN.1 types: makers do not always use those that the standard gives."""
+    return list(core.SequenceOf(contents=sequence.contents, spec=core.Any))
+
+
+def _algorithm(identifier: Any) -> str:
+    return str(_elements(identifier)[0].parse(core.ObjectIdentifier).dotted)
+
+
+def _name(name: Any) -> Name:
     """Sorted, since a maker's certificates may give one name in different orders."""
-    pairs = (attribute.parts() for group in name.parts() for attribute in group.parts())
-    return tuple(sorted((kind.content, value.content) for kind, value in pairs))
+    attributes = (_elements(attribute) for group in name.chosen for attribute in group)
+    return tuple(sorted((kind.contents, value.contents) for kind, value in attributes))
 
 
-def _time(time: der.Element) -> datetime:
-    text = time.content.decode("ascii")
-    if time.tag == der.UTC_TIME:
-        text = ("19" if text >= "50" else "20") + text
-    return datetime.strptime(text, "%Y%m%d%H%M%SZ").replace(tzinfo=UTC)
+def _time(time: Any) -> datetime:
+    moment = time.native
+    if not isinstance(moment, datetime) or moment.tzinfo != UTC:
+        raise ValueError("a date is not in UTC")
+    return moment
 
 
-def _key(key: der.Element) -> bytes:
-    algorithm, bits = key.parts()
-    return bits.content[1:] if der.first(algorithm.content).content in _RSA_KEYS else key.whole
+def _key(info: Any) -> bytes:
+    """An RSA key is taken without its algorithm, since `cryptography` does not load one marked for OAEP."""
+    algorithm, bits = _elements(info)
+    is_rsa = _algorithm(algorithm) in _RSA_KEYS
+    return bytes(bits.contents[1:] if is_rsa else parser.emit(0, 1, info.tag, info.contents))
 
 
-def _extensions(fields: list[der.Element]) -> dict[bytes, bytes]:
-    lists = (der.first(field.content) for field in fields if field.tag == _EXTENSIONS)
-    extensions = (extension.parts() for each in lists for extension in each.parts())
-    return {kind.content: value.content for kind, *_, value in extensions}
-
-
-def _depth(constraints: bytes | None) -> int | None:
-    fields = {each.tag: each.content for each in der.first(constraints).parts()} if constraints else {}
-    if not any(fields.get(der.BOOLEAN, b"")):
+def _path_length(constraints: Any) -> int | None:
+    if not (constraints and constraints["ca"]):
         return None
-    return int.from_bytes(fields[der.INTEGER]) if der.INTEGER in fields else _UNLIMITED
+    length: int | None = constraints["path_len_constraint"]
+    return _UNLIMITED if length is None else max(length, 0)
+
+
+def endorsed_key(chain: Sequence[bytes], roots: Sequence[Certificate], now: datetime) -> rsa.RSAPublicKey:
+    """The key in the first of `chain`. The others are authorities that may lead from it to a root."""
+    try:
+        leaf, *others = map(Certificate.read, chain)
+    except ValueError:
+        raise _untrusted("cannot be read. Check the TPM's NV index 0x01c00002.") from None
+    if not _leads_to(leaf, others, roots):
+        raise _untrusted(
+            f"is not signed by any of attestation.roots. It names its issuer as "
+            f"'{printable(_name_text(leaf.issuer))}'. If you trust that maker, add its root and intermediate "
+            "certificates. Signatures must be RSA PKCS#1 or ECDSA, with SHA-2."
+        )
+    others, roots = ([each for each in some if each.start <= now <= each.end] for some in (others, roots))
+    if not leaf.start <= now <= leaf.end or not _leads_to(leaf, others, roots):
+        raise _untrusted(
+            f"is valid from {leaf.start.date()} to {leaf.end.date()}, but it or one of its issuers is not "
+            f"valid on {now.date()}. Check the server's clock, or get current certificates from the maker."
+        )
+    if not leaf.endorses:
+        raise _untrusted("was issued for something other than a TPM's endorsement key. Provision the TPM.")
+    key = leaf.public_key()
+    if not isinstance(key, rsa.RSAPublicKey) or (key.key_size, key.public_numbers().e) != (_BITS, _EXPONENT):
+        raise _untrusted("is not for an RSA-2048 key, the only kind that is supported.")
+    return key
+
+
+def _leads_to(leaf: Certificate, others: Sequence[Certificate], roots: Sequence[Certificate]) -> bool:
+    """Works down from the roots, so that no key of the peer's choosing is ever used."""
+    trusted = [(root, root.depth or 0) for root in roots]
+    left = list(others)
+    while trusted:
+        authority, depth = trusted.pop()
+        if authority.issued(leaf):
+            return True
+        for each in list(left):
+            if depth and each.depth is not None and authority.issued(each):
+                left.remove(each)
+                trusted.append((each, min(depth - 1, each.depth)))
+    return False
+
+
+def _untrusted(why: str) -> RefusedError:
+    return RefusedError(f"The EK certificate of the worker's TPM {why}", "untrusted-tpm")

@@ -8,9 +8,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from gradward._base.errors import ConfigError
 from gradward._server.attestation.messages import DIGEST
-from gradward._server.attestation.tpm import der
-from gradward._server.attestation.tpm.certificates import Certificate
-from gradward._server.attestation.tpm.endorsement import MOST_CERTIFICATES
+from gradward._server.attestation.tpm.certificates import MOST_CERTIFICATES, Certificate, split_der
 from gradward._server.attestation.tpm.structures import CODE_PCR, sized
 from gradward._server.attestation.tpm.tools import Tools
 
@@ -22,7 +20,10 @@ _CREDENTIAL_FILE = bytes.fromhex("badcc0de00000001")
 
 @dataclass(frozen=True)
 class Keys:
-    """The contexts are good until the TPM is reset. An EK that the TPM keeps has none."""
+    """The attestation key's public part, and the saved contexts that load it and the EK.
+
+    The contexts are good until the TPM is reset. An EK that the TPM keeps has none.
+    """
 
     public: bytes
     context: bytes
@@ -33,11 +34,9 @@ def read_chain(tools: Tools) -> tuple[list[bytes], rsa.RSAPublicKey]:
     """The EK's certificate, then any of its issuers that the TPM holds; and the EK."""
     indices = _handles(tools, "nv-index")
     try:
-        chain = (
-            der.certificates_in(_read_index(tools, _EK_CERTIFICATE))[:1] if _EK_CERTIFICATE in indices else []
-        )
+        chain = split_der(_read_index(tools, _EK_CERTIFICATE))[:1] if _EK_CERTIFICATE in indices else []
         key = Certificate.read(chain[0]).public_key() if chain else None
-        chain += der.certificates_in(b"".join(_read_index(tools, at) for at in indices if at in _EK_CHAIN))
+        chain += split_der(b"".join(_read_index(tools, at) for at in indices if at in _EK_CHAIN))
     except ConfigError:
         raise
     except ValueError:

@@ -29,6 +29,8 @@ _ATTRIBUTES = {
 
 
 class _Reader:
+    """Reads the big-endian fields of a TPM structure, and refuses one that is too short or too long."""
+
     def __init__(self, data: bytes, what: str) -> None:
         self._rest, self._what = data, what
 
@@ -55,7 +57,7 @@ class _Reader:
 
 @dataclass(frozen=True)
 class AttestationKey:
-    """The AK. A TPM's name for a key is a digest that covers its attributes too."""
+    """The attestation key (AK) that signs quotes. Its TPM `name` is a digest that covers its attributes."""
 
     name: bytes
     key: ec.EllipticCurvePublicKey
@@ -97,6 +99,8 @@ class AttestationKey:
 
 @dataclass(frozen=True)
 class Quote:
+    """What a TPM signed: a digest of the chosen PCRs, bound to one challenge."""
+
     binding: bytes
     pcrs: tuple[int, ...]
     digest: bytes

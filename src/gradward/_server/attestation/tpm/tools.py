@@ -1,4 +1,4 @@
-"""Running tpm2-tools, in turn with the other workers on this machine."""
+"""Runs tpm2-tools, under a file lock that the workers on one machine share."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ from gradward._base.text import printable
 
 DEFAULT = "/dev/tpmrm0"
 TOOL_SECONDS = 120.0  # A chip can take most of a minute to derive an RSA key.
-TURN_SECONDS = 300.0
+LOCK_SECONDS = 300.0
 
 
 class ToolError(ConfigError):
@@ -37,7 +37,7 @@ def lock_of(tcti: str) -> Path:
 
 @dataclass(frozen=True)
 class Tools:
-    """The tools' files are in `folder`, by bare names."""
+    """Runs tpm2-tools against one TPM. Their input and output files are in `folder`, by bare names."""
 
     tcti: str
     folder: Path
@@ -89,17 +89,17 @@ class Tools:
 
 
 @contextlib.contextmanager
-def turn(tcti: str) -> Iterator[Tools]:
+def locked_tools(tcti: str) -> Iterator[Tools]:
     with _locked(lock_of(tcti)), tempfile.TemporaryDirectory(prefix="gradward-tpm-") as folder:
         yield Tools(tcti, Path(folder))
 
 
 def _locked(path: Path) -> contextlib.AbstractContextManager[object]:
     try:
-        return filelock.FileLock(path, mode=0o666).acquire(TURN_SECONDS, 0.02)  # Other users share the TPM.
+        return filelock.FileLock(path, mode=0o666).acquire(LOCK_SECONDS, 0.02)  # Other users share the TPM.
     except filelock.Timeout:
         raise ConfigError(
-            f"The TPM was not free in {TURN_SECONDS:g} seconds. End the process that holds {path}."
+            f"The TPM was not free in {LOCK_SECONDS:g} seconds. End the process that holds {path}."
         ) from None
     except OSError as error:
         raise ConfigError(
