@@ -27,6 +27,7 @@ def transport_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def median_row(rows: torch.Tensor, voters: Indices) -> torch.Tensor:
+    """The lower median of the rows `voters`, by coordinate. It suits buffers of any type."""
     if len(voters) < len(rows):
         rows = rows[to_device(voters, rows.device)]
     # The large buffers are constants such as masks, and sorting is slow on the CPU.
@@ -36,4 +37,5 @@ def median_row(rows: torch.Tensor, voters: Indices) -> torch.Tensor:
 
 
 def lower_median(values: Floats) -> float:
+    """The middle value, or the lower of the middle two, so that the result is one of the values."""
     return float(np.sort(values)[(len(values) - 1) // 2])

@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gradward._core.aggregation.kernels import gpu
-from gradward._core.aggregation.kernels.block import SEGMENT, Block, Folding, Mixing, Window
+from gradward._core.aggregation.kernels.block import SEGMENT, Block, Mixing, SketchMap, Window
 
 
 def jobs(n, width, dtype):
@@ -37,7 +37,7 @@ def jobs(n, width, dtype):
         "products": lambda: gpu.measure(centred, "products"),
         "mix": lambda: mix(block, out[None]),
         "centred mix": lambda: mix(centred, out[None]),
-        "sketch": lambda: gpu.sketch(block, Folding(sketches[0], places), sketches),
+        "sketch": lambda: gpu.sketch(block, SketchMap(sketches[0], places), sketches),
     }
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from gradward._core.aggregation import kernels, rows
-from gradward._core.aggregation.kernels import compiled, ir_window, jit, portable
-from gradward._core.aggregation.kernels.block import SEGMENT, Block, Folding, Mixing, Window
+from gradward._core.aggregation.kernels import compiled, ir_columns, jit, portable
+from gradward._core.aggregation.kernels.block import SEGMENT, Block, Mixing, SketchMap, Window
 from gradward._core.aggregation.kernels.emitter import Machine
 from tests.core.aggregation.samples import (
     DTYPES,
@@ -105,11 +105,11 @@ class TestEqualToPortable:
                 portable.window(Block.whole(mixed), span, wanted)
                 assert_same(result, wanted)
 
-    @pytest.mark.parametrize(("careful", "centred"), [(False, False), (False, True), (True, False)])
-    def test_mix(self, dtype, careful, centred):
+    @pytest.mark.parametrize(("overflow_safe", "centred"), [(False, False), (False, True), (True, False)])
+    def test_mix(self, dtype, overflow_safe, centred):
         weights = abs(normal(3, 7))
         weights[:, 2] = 0
-        mixing = Mixing(weights, weights.sum(1), careful)
+        mixing = Mixing(weights, weights.sum(1), overflow_safe)
         for block in blocks(7, dtype, centred):
             for case in (block, spoiled(block)):
                 result, wanted = torch.zeros(2, 3, block.width, dtype=dtype)
@@ -134,11 +134,11 @@ class TestEqualToPortable:
         generator = np.random.default_rng(0)
         for block in blocks(7, dtype):
             places = generator.integers(SEGMENT, size=(-(-block.width // SEGMENT), 2))
-            folding = Folding(*map(torch.from_numpy, (generator.choice([-1.0, 1], 2 * SEGMENT), places)))
+            sketch_map = SketchMap(*map(torch.from_numpy, (generator.choice([-1.0, 1], 2 * SEGMENT), places)))
             for case in (block, spoiled(block)):
                 result, wanted = torch.ones(2, 7, 2 * SEGMENT, dtype=torch.float64)
-                compiled.sketch(case, folding, result)
-                portable.sketch(case, folding, wanted)
+                compiled.sketch(case, sketch_map, result)
+                portable.sketch(case, sketch_map, wanted)
                 assert_same(result, wanted)
 
 
@@ -161,7 +161,7 @@ def test_pruned_networks_place_every_pattern_of_zeros_and_ones(n):
     ordered = np.sort(patterns, 0)
     for f in range((n + 1) // 2):
         values = patterns.copy()
-        for a, b in ir_window.network(n, f, n - f):
+        for a, b in ir_columns.sorting_network(n, f, n - f):
             values[a], values[b] = values[a] & values[b], values[a] | values[b]
         assert np.array_equal(values[f : n - f].sum(0), ordered[f : n - f].sum(0))
 

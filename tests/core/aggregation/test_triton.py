@@ -11,7 +11,7 @@ import torch
 from gradward import ConfigError, Guard, aggregate
 from gradward._core.aggregation import kernels
 from gradward._core.aggregation.kernels import compiled, portable
-from gradward._core.aggregation.kernels.block import CELL_STEP, SEGMENT, Block, Folding, Mixing, Window
+from gradward._core.aggregation.kernels.block import CELL_STEP, SEGMENT, Block, Mixing, SketchMap, Window
 from tests.commands import Forked, output_of
 from tests.core.aggregation.samples import DTYPES, assert_close, normal, whole_numbers
 from tests.streams import stream
@@ -78,7 +78,7 @@ def sketching(starts):
         places = generator.integers([SEGMENT, starts], size=(-(-block.width // SEGMENT), 2)) * [1, CELL_STEP]
         signs = generator.choice([-1.0, 1], 2 * SEGMENT)
         out = torch.ones(len(block.index), SEGMENT + starts * CELL_STEP, dtype=torch.float64, device=device)
-        kernels.sketch(block, Folding(torch.tensor(signs).to(device), torch.tensor(places).to(device)), out)
+        kernels.sketch(block, SketchMap(torch.tensor(signs).to(device), torch.tensor(places).to(device)), out)
         return out
 
     return job

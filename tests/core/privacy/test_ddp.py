@@ -82,7 +82,7 @@ def test_nothing_else_on_the_wire_depends_on_the_samples(wire, monkeypatch):
     def pinned(values, _):
         values.copy_(torch.arange(len(values)).sin())
 
-    monkeypatch.setattr("gradward._core.privacy.chance.add_noise", pinned)
+    monkeypatch.setattr("gradward._core.privacy.randomness.add_noise", pinned)
 
     def overhear(seed):
         def train(group):

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
 
 import gradward
-from gradward._core.privacy import account_of, chance
+from gradward._core.privacy import account_of, randomness
 from tests.core.privacy import parts
 from tests.core.privacy.parts import BATCH, batches, clipped_sum, private, samples, step
 from tests.distributed.jobs.jobs import network
@@ -87,7 +87,7 @@ MODELS = {
 
 @pytest.fixture
 def silent(monkeypatch):
-    monkeypatch.setattr(chance, "add_noise", lambda *_: None)
+    monkeypatch.setattr(randomness, "add_noise", lambda *_: None)
 
 
 @pytest.mark.parametrize("kind", MODELS)

@@ -1,4 +1,4 @@
-"""One rule, applied once, to rows that are all in this process."""
+"""`gradward.aggregate`, and the reading of the caller's tensors and arrays without a copy."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +13,10 @@ from gradward._base.errors import ConfigError, QuorumError
 from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows, RuleContext
 from gradward._core.aggregation.rule import Rule, finite_rows, is_coordinate_wise, resolve_rule, run_rule
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_TYPE_NAMES = ("float32", "float64", "bfloat16", "float16")
+_TYPE_ADVICE = "Use float32, float64, bfloat16 or float16."
 
 
 @overload
@@ -66,6 +70,7 @@ def aggregate(
 
 
 def checked_reference(rule: Rule, reference: Any, like: torch.Tensor) -> torch.Tensor | None:
+    """The trusted gradient on the device of `like`, if the rule takes one."""
     if reference is None and rule.needs_reference:
         raise ConfigError("Rule fltrust needs a gradient computed on trusted data: pass it as reference=.")
     if reference is not None and not rule.needs_reference:
@@ -73,14 +78,9 @@ def checked_reference(rule: Rule, reference: Any, like: torch.Tensor) -> torch.T
     return None if reference is None else _read_reference(reference, like)
 
 
-DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_TYPE_NAMES = ("float32", "float64", "bfloat16", "float16")
-_TYPE_ADVICE = "Use float32, float64, bfloat16 or float16."
-
-
 @dataclass(frozen=True)
 class InputRows:
-    """A matrix as torch can view it, and the way back to the caller's type."""
+    """The caller's gradients as a torch matrix, with the conversion of a result back to the caller's type."""
 
     matrix: torch.Tensor
     order: Any  # Where each of the caller's rows is in `matrix`.
@@ -88,6 +88,7 @@ class InputRows:
 
 
 def read_rows(rows: Any) -> InputRows:
+    """Checks a tensor, an array or a list of either, and views it as an (n, d) matrix."""
     if isinstance(rows, list | tuple):
         rows = _stacked(rows)
     if not isinstance(rows, torch.Tensor | np.ndarray):

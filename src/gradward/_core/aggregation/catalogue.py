@@ -37,7 +37,9 @@ def _groups(f: int, after: int, options: dict[str, Any]) -> int:
 
 
 @dataclass(frozen=True)
-class Entry:
+class RuleInfo:
+    """A rule's or stage's function, and what it needs in order to run."""
+
     apply: Callable[..., Any]
     # What it does first, so that screening for values that are not finite can share that pass.
     first_pass: Literal["columns", "norms", "distances"]
@@ -51,31 +53,31 @@ class Entry:
 
 
 RULES = {
-    "auto": Entry(distance.auto, "distances"),
-    "mean": Entry(coordinate.mean, "columns", _any_row),
-    "median": Entry(coordinate.median, "columns"),
-    "trimmed_mean": Entry(coordinate.trimmed_mean, "columns", needs_f=True),
-    "meamed": Entry(coordinate.meamed, "columns", needs_f=True),
-    "phocas": Entry(coordinate.phocas, "columns", needs_f=True),
-    "krum": Entry(distance.krum, "distances", _krum, needs_f=True),
-    "multi_krum": Entry(distance.multi_krum, "distances", _krum, needs_f=True),
-    "bulyan": Entry(distance.bulyan, "distances", _bulyan, needs_f=True),
-    "monna": Entry(distance.monna, "distances", needs_f=True),
-    "geometric_median": Entry(centre.geometric_median, "norms"),
-    "centered_clipping": Entry(centre.centered_clipping, "norms"),
-    "mda": Entry(spectral.mda, "distances", needs_f=True, exhaustive=True),
-    "smea": Entry(spectral.smea, "distances", needs_f=True, exhaustive=True),
-    "caf": Entry(spectral.caf, "distances", needs_f=True),
-    "dnc": Entry(spectral.dnc, "norms", needs_f=True),
-    "signguard": Entry(trust.signguard, "norms"),
-    "fltrust": Entry(trust.fltrust, "norms", _any_row),
+    "auto": RuleInfo(distance.auto, "distances"),
+    "mean": RuleInfo(coordinate.mean, "columns", _any_row),
+    "median": RuleInfo(coordinate.median, "columns"),
+    "trimmed_mean": RuleInfo(coordinate.trimmed_mean, "columns", needs_f=True),
+    "meamed": RuleInfo(coordinate.meamed, "columns", needs_f=True),
+    "phocas": RuleInfo(coordinate.phocas, "columns", needs_f=True),
+    "krum": RuleInfo(distance.krum, "distances", _krum, needs_f=True),
+    "multi_krum": RuleInfo(distance.multi_krum, "distances", _krum, needs_f=True),
+    "bulyan": RuleInfo(distance.bulyan, "distances", _bulyan, needs_f=True),
+    "monna": RuleInfo(distance.monna, "distances", needs_f=True),
+    "geometric_median": RuleInfo(centre.geometric_median, "norms"),
+    "centered_clipping": RuleInfo(centre.centered_clipping, "norms"),
+    "mda": RuleInfo(spectral.mda, "distances", needs_f=True, exhaustive=True),
+    "smea": RuleInfo(spectral.smea, "distances", needs_f=True, exhaustive=True),
+    "caf": RuleInfo(spectral.caf, "distances", needs_f=True),
+    "dnc": RuleInfo(spectral.dnc, "norms", needs_f=True),
+    "signguard": RuleInfo(trust.signguard, "norms"),
+    "fltrust": RuleInfo(trust.fltrust, "norms", _any_row),
 }
 
 STAGES = {
-    "clip": Entry(stages.clip, "norms", _radius),
-    "arc": Entry(stages.arc, "norms", needs_f=True),
-    "nnm": Entry(stages.nnm, "distances", needs_f=True),
-    "bucketing": Entry(stages.bucketing, "norms", _groups),
+    "clip": RuleInfo(stages.clip, "norms", _radius),
+    "arc": RuleInfo(stages.arc, "norms", needs_f=True),
+    "nnm": RuleInfo(stages.nnm, "distances", needs_f=True),
+    "bucketing": RuleInfo(stages.bucketing, "norms", _groups),
 }
 
 # The least value of each option that is a whole number. The only other option is a radius.

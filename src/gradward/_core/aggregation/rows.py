@@ -1,8 +1,8 @@
 """The matrix that rules work on, whether whole or one shard of its columns.
 
 A rule sorts down columns, sums across columns into something small, and mixes rows. Only the sum
-crosses a shard, through `total`, so a rule written against `Rows` serves every host. It must branch
-only on values that came through `total`, or the ranks part ways.
+crosses a shard, through `total`, so a rule written against `Rows` runs sharded or not. It must branch
+only on values that came through `total`, or the ranks would take different paths.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +17,20 @@ from gradward._core.aggregation.kernels.block import DEVICE_PIECE, SEGMENT, Bloc
 from gradward._core.aggregation.squares import LARGEST, SHIFT, SMALLEST, Squares
 from gradward._core.arrays import Flags, Floats, Indices, to_device
 
+Total = Callable[[torch.Tensor], torch.Tensor]
+Change = Callable[[Block], Block]
+
+# Stages are never applied to the whole matrix, only to pieces of about this many values at a time.
+_CPU_PIECE = 1 << 19
+_LEAST_PIECE = 1 << 14
+
 
 @dataclass(frozen=True)
 class Layout:
-    """A shard's columns, as `(first column in the whole gradient, length)` runs laid end to end.
+    """Which columns of the whole gradient one shard holds.
 
-    `plan` tells one way of dividing the columns from another, and is the same on every shard.
+    `runs` are `(first column in the whole gradient, length)`, laid end to end. `plan` tells one way of
+    dividing the columns from another, and is the same on every shard.
     """
 
     runs: tuple[tuple[int, int], ...]
@@ -57,7 +65,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class RuleContext:
-    """One application of a rule. Vectors are as wide as the whole gradient, also on a shard."""
+    """What a rule is told besides the rows. Vectors are as wide as the whole gradient, also on a shard."""
 
     f: int  # The most rows that may still be bad.
     senders: Indices  # The position, among all workers, of each row's sender.
@@ -71,20 +79,14 @@ class RuleContext:
         return np.random.default_rng([seed, self.step])
 
 
-Total = Callable[[torch.Tensor], torch.Tensor]
-Change = Callable[[Block], Block]
-
-# Stages are never applied to the whole matrix, only to pieces of about this many values at a time.
-_CPU_PIECE = 1 << 19
-_LEAST_PIECE = 1 << 14
-
-
-def _alone(part: torch.Tensor) -> torch.Tensor:
+def _no_other_shards(part: torch.Tensor) -> torch.Tensor:
     return part
 
 
 @dataclass(frozen=True)
 class _Mix:
+    """A pending change that replaces a block's rows by weighted means of them."""
+
     mixing: Mixing
     mix: Callable[[Block, torch.Tensor], None]
 
@@ -96,7 +98,11 @@ class _Mix:
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows `index` of `blocks` laid side by side, after `changes`, relative to `origin`."""
+    """A lazy view of the workers' gradients, one in each row, over this shard's columns.
+
+    It holds the rows `index` of `blocks` laid side by side, after `changes`, relative to `origin`. `total`
+    sums a small tensor over all shards.
+    """
 
     blocks: tuple[torch.Tensor, ...]
     layout: Layout
@@ -109,7 +115,9 @@ class Rows:
     _measured: dict[Measure, Squares] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, blocks: Sequence[torch.Tensor], layout: Layout | None = None, total: Total = _alone) -> Self:
+    def of(
+        cls, blocks: Sequence[torch.Tensor], layout: Layout | None = None, total: Total = _no_other_shards
+    ) -> Self:
         layout = layout or Layout.whole(sum(block.shape[1] for block in blocks))
         n = len(blocks[0])
         return cls(tuple(blocks), layout, total, kernels_for(blocks[0].device), np.arange(n), n)
@@ -200,7 +208,7 @@ class Rows:
 
     def _averaging(self, weights: Floats) -> Mixing:
         weights = weights.astype(np.float64)
-        return Mixing(weights, weights.sum(1), careful=self.dtype == torch.float64)
+        return Mixing(weights, weights.sum(1), overflow_safe=self.dtype == torch.float64)
 
     def _mixed(self, mixing: Mixing) -> "Rows":
         return self.changed(_Mix(mixing, self.kernels.mixer(mixing)), len(mixing.weights))

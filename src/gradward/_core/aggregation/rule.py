@@ -13,7 +13,7 @@ import torch
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.options import MAX_LENGTH, parse_call, whole_number
-from gradward._core.aggregation.catalogue import RULES, STAGES, WHOLE_OPTIONS, Entry
+from gradward._core.aggregation.catalogue import RULES, STAGES, WHOLE_OPTIONS, RuleInfo
 from gradward._core.aggregation.rows import Rows, RuleContext
 from gradward._core.aggregation.rules.spectral import searchable
 from gradward._core.arrays import Flags
@@ -23,11 +23,13 @@ MAX_WORKERS = 1024
 
 @dataclass(frozen=True)
 class _Link:
+    """One stage or the aggregator of a chain, with the options that the user gave it."""
+
     name: str
     options: tuple[tuple[str, Any], ...]
 
     @property
-    def entry(self) -> Entry:
+    def info(self) -> RuleInfo:
         return RULES.get(self.name) or STAGES[self.name]
 
     def __str__(self) -> str:
@@ -37,10 +39,10 @@ class _Link:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Rule:
-    """A way to turn n rows into one, for example `Rule("nnm+trimmed_mean", f=3)`.
+    """A Byzantine-robust way to turn n gradients into one, for example `Rule("nnm+trimmed_mean", f=3)`.
 
-    `f` is the most workers that may be bad. Options go in the name, as in `"clip(radius=2)+mean"`, or
-    are keywords here. A rule is a frozen value: it holds no state and can be shared.
+    `f` is the most workers that may be bad. Options go in the name, as in `"clip(radius=2)+mean"`, or are
+    keywords here. A rule is a frozen value: it holds no state and can be shared.
     """
 
     _chain: tuple[_Link, ...]
@@ -59,7 +61,7 @@ class Rule:
 
     @property
     def needs_f(self) -> bool:
-        return any(link.entry.needs_f for link in self._chain)
+        return any(link.info.needs_f for link in self._chain)
 
     @property
     def needs_reference(self) -> bool:
@@ -69,7 +71,7 @@ class Rule:
         """The fewest workers with which this rule withstands `f` bad ones."""
         least = 1
         for link in reversed(self._chain):
-            least = link.entry.needs(f, least, dict(link.options))
+            least = link.info.needs(f, least, dict(link.options))
         return least
 
     def check(self, n: int) -> int:
@@ -88,8 +90,8 @@ class Rule:
             )
         if not self._is_affordable(n, f):
             raise ConfigError(
-                f"Rule {self.name} tries every subset of the rows, which for {n} workers and f={f} would "
-                f"stall each step. {self._advice(n)} Rules caf and multi_krum have no such limit."
+                f"Rule {self.name} tries every subset of the gradients, which for {n} workers and f={f} "
+                f"would stall each step. {self._advice(n)} Rules caf and multi_krum have no such limit."
             )
         own = dict(self._chain[-1].options).get("own", 0)
         if own >= n:
@@ -100,7 +102,7 @@ class Rule:
         for link in self._chain:
             if link.name == "bucketing":
                 n = -(-n // dict(link.options).get("s", 2))
-        return not self._chain[-1].entry.exhaustive or searchable(n, f)
+        return not self._chain[-1].info.exhaustive or searchable(n, f)
 
     def _advice(self, n: int) -> str:
         if self.needs(0) > n:
@@ -115,14 +117,14 @@ def run_rule(rule: Rule, rows: Rows, context: RuleContext) -> torch.Tensor:
     """The aggregate of `rows`, for this shard's columns."""
     result: Any = rows
     for link in rule._chain:
-        result = link.entry.apply(result, context, **dict(link.options))
+        result = link.info.apply(result, context, **dict(link.options))
     vector: torch.Tensor = result
     return vector
 
 
 def finite_rows(rule: Rule, rows: Rows) -> Flags:
     """Which rows are finite, from the pass that the rule would begin with anyway."""
-    if rule._chain[0].entry.first_pass == "distances":
+    if rule._chain[0].info.first_pass == "distances":
         rows.distances()
     return np.isfinite(rows.norms().value)
 
@@ -154,7 +156,7 @@ def takes_weights(rule: Rule) -> bool:
 
 def is_coordinate_wise(rule: Rule) -> bool:
     """Whether the rule treats each column by itself, and so needs one pass and no sums across shards."""
-    return rule._chain[0].entry.first_pass == "columns"
+    return rule._chain[0].info.first_pass == "columns"
 
 
 def resolve_rule(
@@ -191,7 +193,7 @@ def _parse(text: object) -> tuple[_Link, ...]:
         raise ConfigError("auto takes no stages. Use it alone, or end the chain in a static rule.")
     if "monna" in names and "bucketing" in names:
         raise ConfigError(
-            "monna needs one worker's own row, which bucketing mixes away. Drop one of the two."
+            "monna needs one worker's own gradient, which bucketing mixes away. Drop one of the two."
         )
     return tuple(_with_options((_Link(name, ()),), options)[0] for name, options in calls)
 
@@ -201,10 +203,10 @@ def _with_options(
 ) -> tuple[_Link, ...]:
     links = list(chain)
     for key, value in options.items():
-        takers = [position for position, link in enumerate(links) if key in link.entry.options]
+        takers = [position for position, link in enumerate(links) if key in link.info.options]
         name = "+".join(link.name for link in links)
         if not takers:
-            known = [*keywords, *(option for link in links for option in link.entry.options)]
+            known = [*keywords, *(option for link in links for option in link.info.options)]
             if key == "f" or not known:
                 advice = "Give f as an argument of its own." if key == "f" else "It takes none."
                 raise ConfigError(f"Rule {name} has no option {key!r}. {advice}")

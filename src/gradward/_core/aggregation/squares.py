@@ -15,7 +15,10 @@ FARTHEST = 2.0**400
 
 @dataclass(frozen=True)
 class Squares:
-    """An array of `value * 4 ** shift`. Rules read it in a unit of their choice, a power of two."""
+    """Squared lengths or distances that cannot overflow, held as `value * 4 ** shift`.
+
+    Rules read them in a unit of their choice, `2 ** unit`.
+    """
 
     value: Floats
     shift: Indices
@@ -38,6 +41,11 @@ class Squares:
         with np.errstate(over="ignore", under="ignore"):
             squared: Floats = np.ldexp(self.value, 2 * (self.shift - unit))
         return np.minimum(squared, FARTHEST**2)
+
+    def median_length(self) -> tuple[float, int]:
+        """The median of the lengths, and the exponent of the unit that it is in."""
+        unit = unit_near(np.sort(self.log2())[len(self.value) // 2])
+        return float(np.median(self.lengths(unit))), unit
 
     def typical_unit(self) -> int:
         """A unit near the median length, or the least above zero. A minority of rows cannot move it far.

@@ -1,4 +1,4 @@
-"""Which parameters a bad row affects most. Worked out only when there is a suspect."""
+"""Finds the parameters that a bad gradient affects most. It runs only when there is a suspect."""
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
@@ -15,7 +15,7 @@ _RANGES = 16
 
 
 def column_ranges(width: int) -> dict[str, int]:
-    """Stand-ins for parameters, when a guard was told of none."""
+    """Named ranges of columns, which take the place of parameters when a guard was told of none."""
     edges = np.unique(np.linspace(0, width, _RANGES + 1).astype(int))
     return {f"columns {a} to {b - 1}": int(b - a) for a, b in pairwise(edges)}
 
@@ -23,7 +23,7 @@ def column_ranges(width: int) -> dict[str, int]:
 def non_finite_parameters(
     rows: Rows, worker: int, parameters: Mapping[str, int]
 ) -> tuple[int, tuple[str, ...]]:
-    """How many values of the worker's row are not finite, and the parameters with the most."""
+    """How many values of the worker's gradient are not finite, and the parameters with the most."""
     row = _row(rows, worker)
     counts = _by_parameter(row, parameters, lambda block, _: (~block.picked().isfinite()).sum(1))[:, 0]
     return int(counts.sum()), _worst(parameters, counts)
@@ -32,7 +32,7 @@ def non_finite_parameters(
 def most_changed_parameters(
     rows: Rows, worker: int, parameters: Mapping[str, int], centre: torch.Tensor
 ) -> tuple[str, ...]:
-    """The parameters where the worker's row is furthest from `centre`, for their number of values."""
+    """The parameters where the worker's gradient is furthest from `centre`, for their number of values."""
 
     def gap(block: Block, columns: slice) -> torch.Tensor:
         return (block.picked().double() * 2.0**-64 - centre[columns].double() * 2.0**-64).abs().sum(1)
@@ -42,7 +42,7 @@ def most_changed_parameters(
 
 
 def used_parameters(rows: Rows, parameters: Mapping[str, int]) -> Flags:
-    """For each parameter and row, whether any of its values is not zero."""
+    """For each parameter and gradient, whether any of its values is not zero."""
     lengths = _by_parameter(rows, parameters, lambda block, _: rows.kernels.measure(block, "norms"), False)
     return lengths > 0
 

@@ -1,4 +1,4 @@
-"""How the rows of one step stand to each other."""
+"""The distances, lengths and angles among the gradients of one step."""
 
 import math
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rules.distance import majority_distance
 from gradward._core.arrays import Flags, Floats, Indices, lower_median
 
-# Squared, and relative to the rows' length: closer than this is rounding, not disagreement.
+# Squared, and relative to the gradients' length: closer than this is rounding, not disagreement.
 _RESOLUTION = 1e-6
-# Squared, and relative both to the typical distance and to the rows' length.
+# Squared, and relative both to the typical distance and to the gradients' length.
 _COPY = 0.01
 # Copies share a vote once they have been copies for this many steps in a row.
 COPY_STEPS = 3
@@ -22,27 +22,31 @@ NO_LENGTH = -2000.0  # Below the logarithm of any squared length.
 
 @dataclass(frozen=True)
 class StepGeometry:
-    """Lengths and distances are squared, in a unit of `2 ** unit`. Ratios are to the median worker."""
+    """How far apart, how long and how aligned one step's gradients are.
+
+    Lengths and distances are squared, in a unit of `2 ** unit`. Ratios are to the median worker.
+    """
 
     unit: int
     distances: Floats
     cosines: Floats
     resolution: float
     log_lengths: Floats  # The logarithms of the squared lengths, without any unit.
-    idle: bool  # Most rows are zero, so they say nothing of how far apart honest rows are.
-    zero: Flags  # The rows that are exactly zero while most are not, as from a rank that pads its epoch.
-    copied: Flags  # Whether some other row is nearly the same.
-    leader: Indices  # The first row of those that each shares a vote with.
-    voters: Indices  # The rows that stand for a vote: statistics are taken over these.
-    distance_ratio: Floats  # The ratio of the distance needed to take in a majority.
-    length_ratio: Floats  # The ratio of the length.
+    idle: bool  # Most gradients are zero, so they do not show how far apart honest ones are.
+    zero: Flags  # Exactly zero while most are not, as from a rank that pads its epoch.
+    copied: Flags  # Whether some other gradient is nearly the same.
+    leader: Indices  # For each worker, the first of those whose gradients it copies, or itself.
+    voters: Indices  # One worker for each set of copies: statistics are taken over these.
+    distance_ratio: Floats  # Of the distance to the nearest majority.
+    length_ratio: Floats
     relative_distance: Floats  # That same distance, but over the typical length.
-    # By how much a minority may have shrunk the typical distance, by crowding around one honest row,
+    # By how much a minority may have shrunk the typical distance, by crowding around one honest gradient,
     shrinkage: float
     closeness: float  # and the typical length over that distance.
 
     @property
     def votes(self) -> Floats:
+        """Each worker's weight, where lasting copies of one gradient share a weight of 1."""
         votes: Floats = 1 / np.bincount(self.leader)[self.leader]
         return votes
 
@@ -52,28 +56,32 @@ class StepGeometry:
 
     @property
     def own_distance_ratio(self) -> Floats:
-        """As much of the farness as no minority can have caused by shrinking the typical distance."""
-        own: Floats = np.minimum(
-            self.distance_ratio, np.maximum(self.distance_ratio / self.shrinkage, self.length_ratio).clip(1)
-        )
+        """The part of the distance ratio that no minority can have caused by crowding together."""
+        unshrunk = np.maximum(self.distance_ratio / self.shrinkage, self.length_ratio)
+        own: Floats = np.minimum(self.distance_ratio, unshrunk.clip(1))
         return own
 
     def sure_log_length(self, most_bad: int) -> float:
-        """`log_length`, but no more than an honest row's, even if the rows that are missing were honest."""
+        """`log_length`, but no more than an honest worker's, even if all missing workers were honest."""
         ranked = np.sort(self.log_lengths)
         return max(min(self.log_length, float(ranked[max(len(ranked) - most_bad - 1, 0)])), NO_LENGTH)
 
     def typical(self, values: Floats) -> float:
+        """The median of a value for each worker, counting lasting copies once."""
         return lower_median(values[self.voters])
 
+    def to_majority(self, distances: Floats) -> Floats:
+        """Each worker's distance to its nearest majority, by any matrix of distances between workers."""
+        return majority_distance(distances[:, self.voters])
+
     def from_mix(self, shares: Floats) -> Floats:
-        """Each row's squared distance to a weighted mean of the rows."""
+        """Each gradient's squared distance to a weighted mean of the gradients."""
         means = self.distances @ shares
         return np.maximum(means - means @ shares / 2, 0)
 
 
 def measure_geometry(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> StepGeometry:
-    """`last_lengths` are as `log_lengths`, for each worker's last row that was not zero."""
+    """One step's geometry. `last_lengths` are as `log_lengths`, of each worker's last nonzero gradient."""
     squares = rows.distances()
     if rows.n > 2 * np.count_nonzero(squares.value, axis=1).min():  # A majority is exactly the same.
         unit = rows.norms().typical_unit()
@@ -82,9 +90,8 @@ def measure_geometry(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> 
     distances, norms = squares.squared(unit), rows.norms().squared(unit)
     everyone = np.arange(rows.n)
 
-    same = distances <= _COPY * np.minimum(
-        lower_median(majority_distance(distances)), np.minimum.outer(norms, norms)
-    )
+    typical_distance = lower_median(majority_distance(distances))
+    same = distances <= _COPY * np.minimum(typical_distance, np.minimum.outer(norms, norms))
     # A majority that agrees is the truth, and must not be reduced to one vote.
     zero = rows.norms().value == 0
     copied = (same.sum(1) > 1) & (2 * same.sum(1) <= rows.n) & ~zero
@@ -99,7 +106,7 @@ def measure_geometry(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> 
     if idle := not typical_norm:
         resolution = math.exp(np.clip(lower_median(last_lengths) - unit * math.log(4), -660, 550))
     reaches = np.maximum(majority_distance(distances[:, voters]), resolution)
-    # A zero row is closer to the others than a real one would be, and must not make them look far or long.
+    # A zero gradient is closer to the others than a real one, and must not make them look far or long.
     zero &= not idle
     usual_reaches = reaches
     if zero.any():
@@ -115,7 +122,7 @@ def measure_geometry(rows: Rows, copy_streaks: Floats, last_lengths: Floats) -> 
         relative_distance = reaches / max(typical_norm, _TINY)
         length_ratio = np.minimum(norms / typical_norm, _MOST_RATIO) if typical_norm else np.ones(rows.n)
         cosines = (norms + norms[:, None] - distances) / np.maximum(2 * lengths * lengths[:, None], _TINY)
-    # Between rows of wildly different length, the cosine is lost in the rounding of their distance.
+    # Between very different lengths, the cosine is lost in the rounding of the distance.
     comparable = np.minimum.outer(lengths, lengths) > 1e-9 * np.maximum.outer(lengths, lengths)
     cosines = np.clip(cosines, -1, 1) * comparable
     np.fill_diagonal(cosines, 0)
@@ -146,7 +153,7 @@ def beyond_minority(values: Floats) -> Floats:
 
 
 def _honest_distance(distances: Floats, voters: Indices) -> float:
-    """At least the distance between some two honest rows, whatever a minority sends."""
+    """At least the distance between some two honest gradients, whatever a minority sends."""
     among = distances[voters[:, None], voters]
     most_bad = (len(voters) - 1) // 2
     return float(beyond_minority(np.partition(among, most_bad + 1)[None, :, most_bad + 1])[0])

@@ -1,11 +1,11 @@
-"""Short, keyed stand-ins for rows, so that history costs the same for any model."""
+"""Keyed random projections of gradients, so that history costs the same memory for any model."""
 
 import hashlib
 
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import CELL_STEP, SEGMENT, Folding
+from gradward._core.aggregation.kernels.block import CELL_STEP, SEGMENT, SketchMap
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import to_device
 
@@ -13,24 +13,27 @@ _SIGNS = 2048  # Few enough to stay in the first-level cache.
 
 
 class Sketcher:
-    """Folds rows into `cells` numbers each. Without the key, nobody can aim at what the fold loses."""
+    """Projects each gradient to `cells` numbers, as a count sketch does.
+
+    Without the key, an attacker cannot aim at the directions that the projection loses.
+    """
 
     def __init__(self, key: bytes, cells: int) -> None:
         self.key, self.cells = key, cells
-        self._folding: Folding | None = None
+        self._sketch_map: SketchMap | None = None
 
     def __call__(self, rows: Rows) -> torch.Tensor:
-        folding = self._drawn(sum(-(-block.shape[1] // SEGMENT) for block in rows.blocks), rows.device)
+        sketch_map = self._drawn(sum(-(-block.shape[1] // SEGMENT) for block in rows.blocks), rows.device)
         laps = -(-(self.cells + SEGMENT) // self.cells)
         out = torch.zeros((rows.n, laps * self.cells), dtype=torch.float64, device=rows.device)
         done = 0  # Pieces end on whole segments, except where a block ends.
         for _, piece in rows.pieces():
             first, done = done, done - (-piece.width // SEGMENT)
-            rows.kernels.sketch(piece, Folding(folding.signs, folding.places[first:done]), out)
+            rows.kernels.sketch(piece, SketchMap(sketch_map.signs, sketch_map.places[first:done]), out)
         return out.view(rows.n, laps, self.cells).sum(1)
 
-    def _drawn(self, segments: int, device: torch.device) -> Folding:
-        known = self._folding
+    def _drawn(self, segments: int, device: torch.device) -> SketchMap:
+        known = self._sketch_map
         if known is None or len(known.places) < segments or known.places.device != device:
             count = _SIGNS + SEGMENT
             drawn = np.frombuffer(hashlib.shake_256(self.key).digest(2 * count + 4 * segments), dtype="<u2")
@@ -40,5 +43,5 @@ class Sketcher:
                 * [1, CELL_STEP]
             )
             signs = np.where(drawn[:count] & 1, 1.0, -1.0)
-            known = self._folding = Folding(to_device(signs, device), to_device(places, device))
+            known = self._sketch_map = SketchMap(to_device(signs, device), to_device(places, device))
         return known

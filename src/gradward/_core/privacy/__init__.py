@@ -1,4 +1,4 @@
-"""Differential privacy on the worker's side: whatever sees a gradient afterwards only post-processes it.
+"""Differential privacy (DP-SGD) on each worker: whatever sees a gradient later only post-processes it.
 
     `loader`       draws Poisson batches, and ends when the `account` has no step left
     `mechanism`    swaps each backward pass's gradient for the clipped, noised one

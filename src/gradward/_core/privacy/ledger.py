@@ -22,8 +22,8 @@ LEAST_NOISE, MOST_NOISE, MOST_STEPS = 0.1, 1e4, 10**9
 _MOST_BYTES = 1 << 16
 
 
-class Run(NamedTuple):
-    """Steps that were made on the same terms."""
+class LedgerEntry(NamedTuple):
+    """A number of steps that were made with the same noise and sample rate."""
 
     noise_multiplier: float
     sample_rate: float
@@ -31,7 +31,10 @@ class Run(NamedTuple):
 
 
 class Ledger:
-    """Whoever opened it last holds it, and an earlier holder can spend no more."""
+    """The file of one worker's private steps.
+
+    The process that opened it last holds it, and an earlier holder can spend no more.
+    """
 
     def __init__(self, path: Path) -> None:
         # Through any link, or the first write would replace the link and leave its target behind.
@@ -46,7 +49,7 @@ class Ledger:
             if self._read()[0] != self._holder:
                 raise self._shared()
 
-    def record(self, history: list[Run]) -> None:
+    def record(self, history: list[LedgerEntry]) -> None:
         with self._locked():
             self.check()
             self._write(history)
@@ -78,12 +81,12 @@ class Ledger:
             except filelock.Timeout:
                 raise self._shared() from None
 
-    def _write(self, history: list[Run]) -> None:
+    def _write(self, history: list[LedgerEntry]) -> None:
         runs = [run._asdict() for run in history]
         document = {"format": FORMAT, "version": VERSION, "holder": self._holder, "history": runs}
         write_atomically(self.path, (json.dumps(document, indent=1) + "\n").encode())
 
-    def _read(self) -> tuple[object, list[Run]]:
+    def _read(self) -> tuple[object, list[LedgerEntry]]:
         self.path.stat()
         if not self.path.is_file():
             raise ConfigError(f"ledger is a file's path, and {self._shown} is a folder or a device.")
@@ -95,7 +98,7 @@ class Ledger:
             if document["format"] == FORMAT:
                 version = document["version"]
                 if version == VERSION and isinstance(document["history"], list):
-                    return document["holder"], [_run(**fields) for fields in document["history"]]
+                    return document["holder"], [_checked_entry(**fields) for fields in document["history"]]
         if version != VERSION:
             raise ArtefactError(
                 f"The privacy ledger {self._shown} has format version {printable(version)[:20]}, and this "
@@ -107,8 +110,8 @@ class Ledger:
         )
 
 
-def _run(noise_multiplier: Any, sample_rate: Any, steps: Any) -> Run:
+def _checked_entry(noise_multiplier: Any, sample_rate: Any, steps: Any) -> LedgerEntry:
     sound = LEAST_NOISE <= noise_multiplier <= MOST_NOISE and 0 < sample_rate <= 1 and 0 < steps <= MOST_STEPS
     if not sound or type(steps) is not int:
         raise ValueError
-    return Run(float(noise_multiplier), float(sample_rate), steps)
+    return LedgerEntry(float(noise_multiplier), float(sample_rate), steps)

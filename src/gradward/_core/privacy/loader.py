@@ -9,11 +9,11 @@ import torch
 from torch.utils import data
 
 from gradward._base.errors import ConfigError
-from gradward._core.privacy import chance
+from gradward._core.privacy import randomness
 from gradward._core.privacy.registry import is_from_opacus
 
 if TYPE_CHECKING:
-    from gradward._core.privacy.mechanism import Mechanism
+    from gradward._core.privacy.mechanism import GaussianMechanism
 
 _KEPT = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
 _KEPT_TOO = ("multiprocessing_context", "generator", "persistent_workers")
@@ -21,7 +21,7 @@ _MOST_EMPTY_PASSES = 100_000
 
 
 class PoissonSampler(data.Sampler[list[int]]):
-    """Stands in for the sampler of `loader`. One pass has as many batches as that has."""
+    """Draws Poisson batches from the samples of `loader`. One pass has as many batches as `loader` has."""
 
     def __init__(self, loader: Any) -> None:
         if not isinstance(loader, data.DataLoader):
@@ -48,7 +48,7 @@ class PoissonSampler(data.Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         self.sizes.clear()
         for _ in range(self._length):
-            chosen = self._samples[chance.poisson_sample(len(self._samples), self.rate)]
+            chosen = self._samples[randomness.poisson_sample(len(self._samples), self.rate)]
             self.sizes.append(len(chosen))
             # Many models and losses fail on an empty batch. It gets one sample, whose gradient is dropped.
             yield (chosen if len(chosen) else self._samples[:1]).tolist()
@@ -75,14 +75,17 @@ def _samples_of(sampler: Any) -> tuple[torch.Tensor, int]:
 
 
 class PrivateLoader:
-    """Iterate over it as over the DataLoader. Once the budget allows no more steps, it yields nothing."""
+    """The batches for private training, as `make_private` returns them.
 
-    def __init__(self, loader: Any, draws: PoissonSampler, mechanism: "Mechanism") -> None:
+    Iterate over it as over the DataLoader. Once the budget allows no more steps, it yields nothing.
+    """
+
+    def __init__(self, loader: Any, sampler: PoissonSampler, mechanism: "GaussianMechanism") -> None:
         # For loops that read them. The sampler's `set_epoch` changes nothing.
-        self.dataset, self.batch_size, self.sampler = loader.dataset, draws.batch, loader.sampler
+        self.dataset, self.batch_size, self.sampler = loader.dataset, sampler.batch, loader.sampler
         kept = {name: getattr(loader, name) for name in (*_KEPT, *_KEPT_TOO)}
-        self._loader = data.DataLoader(loader.dataset, batch_sampler=draws, **kept)
-        self._draws, self._mechanism, self._account = draws, mechanism, mechanism.account
+        self._loader = data.DataLoader(loader.dataset, batch_sampler=sampler, **kept)
+        self._sampler, self._mechanism, self._account = sampler, mechanism, mechanism.account
         self._passes = self._empty_passes = 0
 
     def __repr__(self) -> str:
@@ -107,7 +110,7 @@ class PrivateLoader:
         return self._account.terms.noise_multiplier
 
     def __len__(self) -> int:
-        return len(self._draws)
+        return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
         account = self._account
@@ -124,5 +127,5 @@ class PrivateLoader:
             if this != self._passes:  # Its sizes are another pass's by now.
                 raise ConfigError("A private loader allows one pass at a time. Evaluate with the plain one.")
             batch = next(batches)
-            self._mechanism.batch = [self._draws.sizes.popleft()]
+            self._mechanism.batch = [self._sampler.sizes.popleft()]
             yield batch

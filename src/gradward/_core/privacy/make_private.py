@@ -1,4 +1,4 @@
-"""`gradward.make_private`."""
+"""`gradward.make_private`, and the checks of its privacy parameters."""
 
 import importlib
 import logging
@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.options import whole_number
 from gradward._core.guard.outputs import PathLike, check_path
-from gradward._core.privacy import registry, renyi
-from gradward._core.privacy.account import PrivacyAccount, PrivacyParameters
-from gradward._core.privacy.ledger import LEAST_NOISE, MOST_NOISE, MOST_STEPS, Ledger, Run
+from gradward._core.privacy import registry
+from gradward._core.privacy.account import PrivacyAccount, PrivacyParameters, epsilon_of, noise_for
+from gradward._core.privacy.ledger import LEAST_NOISE, MOST_NOISE, MOST_STEPS, Ledger, LedgerEntry
 from gradward._core.privacy.loader import PoissonSampler, PrivateLoader
 
 Reduction = Literal["mean", "sum"]
@@ -57,7 +57,7 @@ def make_private(
     """
     require_opacus()
     from gradward._core.privacy import preflight
-    from gradward._core.privacy.mechanism import Mechanism
+    from gradward._core.privacy.mechanism import GaussianMechanism
 
     module = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
     module = module.module if isinstance(module, DistributedDataParallel) else module
@@ -66,14 +66,14 @@ def make_private(
         raise ConfigError("\n- ".join(["Cannot make this model private:"] * (len(found) > 1) + found))
     if loss_reduction not in get_args(Reduction):
         raise unknown("loss_reduction", loss_reduction, get_args(Reduction))
-    draws = PoissonSampler(loader)
-    terms = check_parameters(epsilon, delta, steps, noise_multiplier, clip, draws.rate, draws.batch)
+    sampler = PoissonSampler(loader)
+    terms = check_parameters(epsilon, delta, steps, noise_multiplier, clip, sampler.rate, sampler.batch)
     account = PrivacyAccount(terms, steps, None if ledger is None else Ledger(check_path("ledger", ledger)))
-    mechanism = Mechanism(module, account, loss_reduction == "mean")
+    mechanism = GaussianMechanism(module, account, loss_reduction == "mean")
     registry.register(mechanism.parameters.values(), account)
-    optimizer.register_step_pre_hook(preflight.need_no_scaler)
+    optimizer.register_step_pre_hook(preflight.require_no_scaler)
     optimizer.register_step_pre_hook(account.compare_with)
-    return PrivateLoader(loader, draws, mechanism)
+    return PrivateLoader(loader, sampler, mechanism)
 
 
 def require_opacus() -> None:
@@ -92,15 +92,16 @@ def require_opacus() -> None:
 def check_parameters(
     epsilon: Any, delta: Any, steps: Any, noise: Any, clip: Any, rate: float, batch: int
 ) -> PrivacyParameters:
+    """The checked parameters, with the noise worked out from `steps` if it was not given."""
     epsilon, delta = _within("epsilon", epsilon, 0.01, 1000), _within("delta", delta, 1e-30, 0.1)
     clip = _within("clip", clip, 1e-9, 1e9)
     if (steps is None) == (noise is None):
         raise ConfigError("Give either steps, such as epochs * len(loader), or noise_multiplier, not both.")
     if steps is not None:
         _within("steps", whole_number("steps", steps, least=1), 1, MOST_STEPS)
-        noise = renyi.noise_for(epsilon, delta, rate, int(steps))
+        noise = noise_for(epsilon, delta, rate, int(steps))
     noise = _within("noise_multiplier", noise, LEAST_NOISE, MOST_NOISE)
-    if not (first := renyi.epsilon_of([Run(noise, rate, 1)], delta)) <= epsilon:
+    if not (first := epsilon_of([LedgerEntry(noise, rate, 1)], delta)) <= epsilon:
         raise ConfigError(
             f"With noise_multiplier={noise:g}, one step alone spends epsilon {first:.3g}, and the budget is "
             f"{epsilon:g}. Raise either, or give steps instead."

@@ -1,10 +1,10 @@
 """Swaps a backward pass's gradient for the clipped and noised one, before it reaches `.grad` or DDP.
 
 A sample's length is known only once all layers have had their turn, and DDP sends each bucket as soon as it
-is ready. So every forward pass begins with a gate: a node of the graph that lies between all layers' outputs
-and all parameters. Autograd runs it after the layers and before the parameters' hooks, which then hand on
-what it made in place of what they were given. Every parameter gets a gradient, used or not, and always in
-the same order.
+is ready. So every forward pass begins with a barrier: a node of the graph that lies between all layers'
+outputs and all parameters. Autograd runs it after the layers and before the parameters' hooks, which then
+hand on what it made in place of what they were given. Every parameter gets a gradient, used or not, and
+always in the same order.
 """
 
 import functools
@@ -16,15 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from gradward._base.errors import ConfigError
-from gradward._core.privacy import chance, mixing, per_sample, preflight
+from gradward._core.privacy import per_sample, preflight, randomness
 from gradward._core.privacy.account import PrivacyAccount
-from gradward._core.privacy.per_sample import Call, Layer
+from gradward._core.privacy.per_sample import Layer, LayerCall
 
 _ROUNDING = 0.05  # Of a sample's mean length: wide enough for bfloat16.
 _PROBES = 3  # The batches on which the model is tried for mixing samples.
 
 
-class _Gate(torch.autograd.Function):
+class _ReleaseGradients(torch.autograd.Function):
+    """The barrier: its backward pass makes the private gradients, once all layers have run theirs."""
+
     @staticmethod
     def forward(ctx: Any, release: Callable[[], None], *parameters: Tensor) -> Tensor:
         ctx.release, ctx.parameters = release, parameters
@@ -37,10 +39,12 @@ class _Gate(torch.autograd.Function):
         return None, *(each.new_zeros(()).expand(each.shape) for each in ctx.parameters)
 
 
-class _Tap(torch.autograd.Function):
+class _CaptureBackprop(torch.autograd.Function):
+    """Keeps the gradient of a layer's output, and makes the barrier wait for it."""
+
     @staticmethod
-    def forward(ctx: Any, call: Call, gate: Tensor, output: Tensor) -> Tensor:
-        ctx.call, ctx.zero = call, torch.zeros_like(gate)
+    def forward(ctx: Any, call: LayerCall, barrier: Tensor, output: Tensor) -> Tensor:
+        ctx.call, ctx.zero = call, torch.zeros_like(barrier)
         return output.clone()  # The next layer may work in place.
 
     @staticmethod
@@ -51,18 +55,22 @@ class _Tap(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class _Released:
+    """One parameter's private gradient, waiting for that parameter's hook."""
+
     gradient: Tensor
     plain: Tensor | None = None  # What autograd should arrive at, if that is to be checked.
     slack: float = 0.0
 
 
-class Mechanism:
+class GaussianMechanism:
+    """Hooks a model so that each backward pass clips every sample's gradient and adds Gaussian noise."""
+
     def __init__(self, module: nn.Module, account: PrivacyAccount, averaged: bool) -> None:
         self.account, self._averaged = account, averaged
         self.parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
         self.batch: list[int] = []  # The size of the loader's latest, until a backward pass takes it.
         self._released: dict[str, _Released] = {}
-        self._forward: tuple[Tensor, list[Call]] | None = None
+        self._forward: tuple[Tensor, list[LayerCall]] | None = None
         self._buffers: dict[str, Tensor] = {}
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._checked, self._probes = False, _PROBES
@@ -72,7 +80,7 @@ class Mechanism:
         eager: Callable[[Any], Any] = torch.compiler.disable
         for layer in layers.values():
             layer.module.register_forward_hook(
-                _Hook(functools.partial(self._tap, layer)), prepend=True, with_kwargs=True
+                _Hook(functools.partial(self._capture, layer)), prepend=True, with_kwargs=True
             )
         module.register_forward_pre_hook(_Hook(self._begin), prepend=True)
         module.register_forward_hook(_Hook(self._end), always_call=True)
@@ -84,24 +92,24 @@ class Mechanism:
         self._buffers = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
         if not torch.is_grad_enabled():
             return
-        preflight.need_same_parameters(module, self.parameters)
+        preflight.require_same_parameters(module, self.parameters)
         if trained := [each for each in self.parameters.values() if each.requires_grad]:
-            self._generators += chance.seed_secretly(each.device for each in trained)
-            calls: list[Call] = []
+            self._generators += randomness.seed_secretly(each.device for each in trained)
+            calls: list[LayerCall] = []
             release = functools.partial(self._release, calls, self.batch)
-            self._forward = _Gate.apply(release, *trained), calls  # type: ignore[no-untyped-call]
+            self._forward = _ReleaseGradients.apply(release, *trained), calls  # type: ignore[no-untyped-call]
 
     def _end(self, module: nn.Module, _: object, output: object) -> None:
         forward, self._forward, before, self._buffers = self._forward, None, self._buffers, {}
         while self._generators:
             generator, state = self._generators.pop()
             generator.set_state(state)
-        preflight.need_same_buffers(module, before)
+        preflight.require_same_buffers(module, before)
         if forward is not None and self._probes and (size := sum(self.batch)) > 1:
-            mixing.need_samples_apart(output, *forward, size)
+            preflight.require_separate_samples(output, *forward, size)
             self._probes -= 1
 
-    def _tap(
+    def _capture(
         self, layer: Layer, _: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], output: Any
     ) -> Any:
         if self._forward is None or not torch.is_grad_enabled():
@@ -112,13 +120,15 @@ class Mechanism:
         if dropped or not (inputs and isinstance(inputs[0], Tensor) and isinstance(output, Tensor)):
             raise ConfigError(
                 f"{layer.shown} has parameters of its own, and is not called as a function of one tensor. "
-                f"{per_sample.MOVE}."
+                f"{per_sample.ADVICE_TO_MOVE}."
             )
-        gate, calls = self._forward
-        calls.append(Call(layer, [each.detach() if isinstance(each, Tensor) else each for each in inputs]))
-        return _Tap.apply(calls[-1], gate, output)  # type: ignore[no-untyped-call]
+        barrier, calls = self._forward
+        calls.append(
+            LayerCall(layer, [each.detach() if isinstance(each, Tensor) else each for each in inputs])
+        )
+        return _CaptureBackprop.apply(calls[-1], barrier, output)  # type: ignore[no-untyped-call]
 
-    def _release(self, calls: list[Call], batch: list[int]) -> None:
+    def _release(self, calls: list[LayerCall], batch: list[int]) -> None:
         """`batch` is the one that was the latest when the forward pass began."""
         self._released.clear()
         if not batch:
@@ -146,7 +156,7 @@ class Mechanism:
                 total += shares.to(rows) @ (rows if whole else rows.nan_to_num(0, 0, 0))
                 if plain is not None:
                     plain += rows.sum(0) / factor
-            chance.add_noise(total, terms.noise_multiplier * terms.clip)
+            randomness.add_noise(total, terms.noise_multiplier * terms.clip)
             gradient = torch.empty_like(parameter).copy_(total.div_(terms.batch).view(parameter.shape))
             if parameter in self._padding:
                 gradient[self._padding[parameter]] = 0
@@ -172,7 +182,10 @@ def _swap(released: dict[str, _Released], name: str, raw: Tensor) -> Tensor:
 
 
 class _Hook:
-    """A copy of the model would lose its parameters' hooks, and look private without being so."""
+    """A module hook that refuses to be copied.
+
+    A copy of the model would lose its parameters' hooks, and look private without being so.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gradward._base.errors import ConfigError
 
 Formula = Callable[[nn.Module, list[Tensor], Tensor], dict[Tensor, Tensor]]
-MOVE = (
+ADVICE_TO_MOVE = (
     "Move those parameters into a small module of their own, which takes one tensor by position, returns "
     "one, and has no buffer or dropout"
 )
@@ -22,6 +22,8 @@ _COLUMNS = 1 << 14  # A longer sum in float32 falls short, and the sample would 
 
 @dataclass(frozen=True)
 class Layer:
+    """A module that owns trained parameters, with the formula for its per-sample gradients."""
+
     name: str
     module: nn.Module
     formula: Formula
@@ -36,7 +38,7 @@ class Layer:
 
 
 @dataclass
-class Call:
+class LayerCall:
     """One use of a layer in a forward pass."""
 
     layer: Layer
@@ -45,7 +47,7 @@ class Call:
 
 
 def layers_of(module: nn.Module, name: str = "") -> Iterator[Layer]:
-    """Those that own trained parameters. One without a formula is rerun by torch.func, children and all."""
+    """The layers that own trained parameters. One without a formula is rerun by torch.func, children too."""
     owns = any(each.requires_grad for each in module.parameters(recurse=False))
     if owns and not isinstance(module, DPRNNBase):  # Whose parameters are other names for its children's.
         yield (layer := Layer(name, module, _formula_for(module)))
@@ -84,7 +86,7 @@ def _of_embedding(table: nn.Module, inputs: list[Tensor], backprop: Tensor) -> d
     return dict(GradSampleModule.GRAD_SAMPLERS[nn.Embedding](table, [indices], backprop))
 
 
-def gradients_of(calls: list[Call], size: int, factor: int) -> dict[Tensor, Tensor]:
+def gradients_of(calls: list[LayerCall], size: int, factor: int) -> dict[Tensor, Tensor]:
     """For each parameter that was used, `size` rows. `factor` undoes the loss's mean over the batch."""
     found: dict[Tensor, Tensor] = {}
     for call in calls:
@@ -114,8 +116,8 @@ def _applied(layer: Layer, inputs: list[Tensor], backprop: Tensor) -> dict[Tenso
         if not layer.is_rerun:
             raise
         raise ConfigError(
-            f"{layer.shown} has parameters of its own, and cannot be rerun for each sample. {MOVE}. "
-            f"torch.func says: {str(error)[:200]}"
+            f"{layer.shown} has parameters of its own, and cannot be rerun for each sample. "
+            f"{ADVICE_TO_MOVE}. torch.func says: {str(error)[:200]}"
         ) from error
 
 

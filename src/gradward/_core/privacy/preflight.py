@@ -1,5 +1,6 @@
 """Refuses whatever would let a sample show other than through its clipped gradient."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,17 +11,21 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
+from torch.utils._pytree import tree_leaves
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed
 from gradward._core.privacy import per_sample
+from gradward._core.privacy.per_sample import LayerCall
 from gradward._core.privacy.registry import OPACUS_REFUSAL, is_from_opacus, is_hooked_by_opacus, is_private
 
 _DEPTH = 16  # Frames between a hook and the scaler's step.
+_MIXING_TOLERANCE = 1e-3
 _FIX = "opacus.validators.ModuleValidator.fix(model) returns a model without them"
 
 
 def problems(module: object, optimizer: object) -> Iterator[str]:
+    """A message for each reason why this model and optimizer cannot be made private."""
     if not isinstance(module, nn.Module):
         yield f"The first argument must be a torch.nn.Module, not {type(module).__name__}."
     elif not isinstance(optimizer, torch.optim.Optimizer):
@@ -88,11 +93,11 @@ def _rerun_problems(module: nn.Module) -> Iterator[str]:
             own = listed([repr(name) for name, _ in layer.module.named_parameters(recurse=False)])
             yield (
                 f"{layer.shown} holds {own} itself, so it must be rerun for each sample, which its dropout "
-                f"or its buffers forbid. {per_sample.MOVE}."
+                f"or its buffers forbid. {per_sample.ADVICE_TO_MOVE}."
             )
 
 
-def need_same_parameters(module: nn.Module, known: Mapping[str, Tensor]) -> None:
+def require_same_parameters(module: nn.Module, known: Mapping[str, Tensor]) -> None:
     named = module.named_parameters()
     if new := [repr(name) for name, each in named if each.requires_grad and known.get(name) is not each]:
         raise ConfigError(
@@ -101,7 +106,7 @@ def need_same_parameters(module: nn.Module, known: Mapping[str, Tensor]) -> None
         )
 
 
-def need_same_buffers(module: nn.Module, before: Mapping[str, Tensor]) -> None:
+def require_same_buffers(module: nn.Module, before: Mapping[str, Tensor]) -> None:
     """A changed buffer is put back first, so that a caller who goes on has nothing to send."""
     changed = [name for name, now in module.named_buffers() if not _is_same(now, before.get(name))]
     for name in changed:
@@ -120,8 +125,8 @@ def _is_same(now: Tensor, before: Tensor | None) -> bool:
     return torch.equal(now, before) or bool(((now == before) | (now.isnan() & before.isnan())).all())
 
 
-def need_no_scaler(*_: Any) -> None:
-    """An optimizer's hook."""
+def require_no_scaler(*_: Any) -> None:
+    """An optimizer hook that refuses a step made through an enabled GradScaler."""
     frame = inspect.currentframe()
     for _depth in range(_DEPTH):
         if frame is None:
@@ -132,3 +137,36 @@ def need_no_scaler(*_: Any) -> None:
                 "while scaled. Use bfloat16 or float32, without a scaler."
             )
         frame = frame.f_back
+
+
+def require_separate_samples(output: object, barrier: Tensor, calls: list[LayerCall], size: int) -> None:
+    """Refuses a model that mixes the samples of a batch, where clipping by sample would bound nothing.
+
+    One value of the output belongs to one sample. Followed backward, it must reach the same single sample in
+    every layer. This sees nothing before the first trained layer, nor the loss. It costs a backward pass that
+    stops at `barrier`, and so reaches no parameter.
+    """
+    tensors = (each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad)
+    if (values := next((each for each in tensors if len(each.shape) and len(each) == size), None)) is None:
+        return
+    chosen = values.flatten()[values.detach().flatten().real.nan_to_num(0, 0, 0).abs().argmax()]
+    with contextlib.suppress(RuntimeError):  # Some graphs allow no such pass, as a reentrant checkpoint's.
+        torch.autograd.grad(chosen, barrier, retain_graph=True, allow_unused=True)
+    reached = []
+    for call in reversed(calls):
+        backprop, call.backprop = call.backprop, None
+        if backprop is not None and backprop.shape[:1] == (size,):
+            reached.append((call.layer.name, backprop.reshape(size, -1).float().nan_to_num(0, 0, 0)))
+    own = None
+    for name, rows in reached:
+        lengths = rows.norm(dim=1)
+        if not (longest := float(lengths.max())):
+            continue
+        own = int(lengths.argmax()) if own is None else own
+        lengths[own] = 0
+        if lengths.norm() > _MIXING_TOLERANCE * longest:
+            raise ConfigError(
+                f"After layer {name!r} the model mixes or reorders the samples of a batch, so one sample "
+                "could show through the others' gradients. Use no statistic of the batch, sort it before the "
+                "model if at all, and keep the batch as the first dimension."
+            )

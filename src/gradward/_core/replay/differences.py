@@ -11,13 +11,14 @@ from gradward._core.arrays import Floats
 
 
 def relative_difference(log2_distances: Floats, log2_lengths: Floats) -> Floats:
+    """Distances over lengths, from their logarithms."""
     with np.errstate(invalid="ignore", over="ignore"):
         ratios = np.exp2(log2_distances - log2_lengths)
     return np.where(log2_distances == -np.inf, 0.0, np.where(np.isnan(ratios), np.inf, ratios))
 
 
 def pairwise_differences(rows: Rows) -> Floats:
-    """For each pair of rows, against the shorter."""
+    """The distance between each pair of gradients, over the length of the shorter."""
     distances, lengths = rows.distances().log2(), rows.norms().log2()
     return relative_difference(distances, np.minimum.outer(lengths, lengths))
 
@@ -27,7 +28,7 @@ def gradient_norm(parts: Iterable[torch.Tensor]) -> float:
 
 
 def gradient_difference(gradient: Sequence[torch.Tensor], other: Sequence[torch.Tensor]) -> float:
-    """For two gradients that come parameter by parameter, against the first."""
+    """The distance between two gradients that come by parameter, over the length of the first."""
     distance = gradient_norm(one.double() - two for one, two in zip(gradient, other, strict=True))
     gap = distance and distance / (gradient_norm(gradient) or math.ulp(0))
     return math.inf if math.isnan(gap) else gap

@@ -1,4 +1,4 @@
-"""Runs the user's function, and gives the gradient that a worker should have sent."""
+"""Runs the user's replay function on an isolated model, for the gradient that a worker should have sent."""
 
 import contextlib
 import functools
@@ -16,11 +16,11 @@ from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.events import Worker
 from gradward._base.user_code import blaming
 from gradward._core.replay.differences import gradient_difference
-from gradward._core.replay.seeder import ForwardSeeder, Generators
+from gradward._core.replay.seeder import ForwardSeeder, GeneratorStates
 from gradward._core.replay.settings import ReplayFunction
 
 # Ten times or so what another order of additions does to a float32 activation.
-_NUDGE, _NUDGES = 2.0**-19, 16
+_PERTURBATION, _PERTURBATIONS = 2.0**-19, 16
 _MARGIN = 2
 
 BufferKey = tuple[int, str]  # A module's id, and the name of a buffer in it.
@@ -28,7 +28,7 @@ BufferKey = tuple[int, str]  # A module's id, and the name of a buffer in it.
 
 @dataclass(frozen=True)
 class ReplayRequest:
-    """One worker's step."""
+    """Everything that decides one worker's gradient at one step, apart from the weights."""
 
     worker: Worker
     step: int
@@ -38,67 +38,73 @@ class ReplayRequest:
 
 
 class Replayer:
-    """With `modes`, each module is put back in the mode that it has now. Otherwise it runs as it is."""
+    """Computes a worker's gradient again, without changing the model, its gradients or any generator.
+
+    With `modes`, each module is put back in the mode, training or not, that it has now. Otherwise it runs as
+    it is.
+    """
 
     def __init__(
         self,
-        rebuild: ReplayFunction,
+        function: ReplayFunction,
         module: nn.Module,
         parameters: Sequence[torch.Tensor],
         modes: bool = False,
     ) -> None:
-        self._rebuild, self._module, self.parameters = rebuild, module, list(parameters)
+        self._function, self._module, self.parameters = function, module, list(parameters)
         self._modes = [(part, part.training) for part in module.modules()] if modes else []
         self.running = False
         self.last_error: str | None = None  # The latest error from the user's function.
 
     def gradient(
-        self, job: ReplayRequest, change: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self, request: ReplayRequest, change: Callable[[torch.Tensor], torch.Tensor] | None = None
     ) -> list[torch.Tensor] | None:
         """One tensor for each parameter. None if the function fails, since other ranks may be waiting."""
         self.running = True
         try:
-            with blaming(f"For worker {job.worker!r} at step {job.step}, replay raised"):
-                return self._gradient(job, change)
+            with blaming(f"For worker {request.worker!r} at step {request.step}, replay raised"):
+                return self._gradient(request, change)
         except GradwardError as error:
             self.last_error = str(error)
             return None
         finally:
             self.running = False
 
-    def rounding_error(self, job: ReplayRequest) -> float:
+    def rounding_error(self, request: ReplayRequest) -> float:
         """How far rounding alone may move this gradient, as a share of its length.
 
         No fixed tolerance is safe: when a ReLU's input is nearly zero, or two experts nearly tie, the last
-        bit decides and the gradient jumps. So nudge the weights, each way in turn, and see what happens.
+        bit decides and the gradient jumps. So perturb the weights, each way in turn, and see what happens.
         """
-        if (plain := self.gradient(job)) is None:
+        if (plain := self.gradient(request)) is None:
             return math.inf
-        others = (self.nudged(job, turn) for turn in range(_NUDGES))
+        others = (self.perturbed(request, trial) for trial in range(_PERTURBATIONS))
         return _MARGIN * max(
             math.inf if other is None else gradient_difference(plain, other) for other in others
         )
 
-    def nudged(self, job: ReplayRequest, turn: int, size: float = 0.0) -> list[torch.Tensor] | None:
+    def perturbed(self, request: ReplayRequest, trial: int, size: float = 0.0) -> list[torch.Tensor] | None:
         """The gradient with each weight off by about `size` of itself, or else by its last bits."""
-        generator = torch.Generator(self.parameters[0].device).manual_seed(turn // 2)
-        return self.gradient(job, functools.partial(_nudged, generator, (-1) ** turn, max(size, _NUDGE)))
+        generator = torch.Generator(self.parameters[0].device).manual_seed(trial // 2)
+        return self.gradient(
+            request, functools.partial(_perturbed, generator, (-1) ** trial, max(size, _PERTURBATION))
+        )
 
     def _gradient(
-        self, job: ReplayRequest, change: Callable[[torch.Tensor], torch.Tensor] | None
+        self, request: ReplayRequest, change: Callable[[torch.Tensor], torch.Tensor] | None
     ) -> list[torch.Tensor]:
         module, device = self._module, self.parameters[0].device
-        dice = ForwardSeeder(device)
-        dice.start(job.seed)
-        with _isolated(module, device, job.buffers, change) as stand_ins:
+        seeder = ForwardSeeder(device)
+        seeder.start(request.seed)
+        with _isolated(module, device, request.buffers, change) as aliases:
             for part, training in self._modes:
                 part.training = training
-            handles, weights = dice.attach(module), [stand_ins[id(weight)] for weight in self.parameters]
+            handles, weights = seeder.attach(module), [aliases[id(weight)] for weight in self.parameters]
             try:
                 with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-                    for loss in _losses(self._rebuild(module, job.worker, job.step)):
+                    for loss in _losses(self._function(module, request.worker, request.step)):
                         with torch.autocast(device.type, enabled=False):  # A generator may yield inside one.
-                            _backward(loss if job.scale == 1 else loss * job.scale, weights)
+                            _backward(loss if request.scale == 1 else loss * request.scale, weights)
             finally:
                 for handle in handles:
                     handle.remove()
@@ -143,8 +149,8 @@ def _backward(loss: torch.Tensor, weights: Sequence[torch.Tensor]) -> None:
         return torch.autograd.backward(loss)
 
 
-def _nudged(generator: torch.Generator, sign: int, size: float, weight: torch.Tensor) -> torch.Tensor:
-    # In 16 bits a smaller nudge would be rounded away. This one moves some weights by their last bit.
+def _perturbed(generator: torch.Generator, sign: int, size: float, weight: torch.Tensor) -> torch.Tensor:
+    # In 16 bits a smaller perturbation would be rounded away. This one moves some weights by their last bit.
     size = sign * max(size, torch.finfo(weight.dtype).eps / 8)
     wide = torch.promote_types(weight.dtype, torch.float32)
     noise = torch.randn(weight.shape, generator=generator, dtype=wide, device=generator.device)
@@ -169,19 +175,19 @@ def _isolated(
     buffers: Mapping[BufferKey, torch.Tensor],
     change: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> Iterator[dict[int, torch.Tensor]]:
-    """Yields the stand-in of each parameter, by the parameter's id.
+    """Lets code use `module` and leave no trace. Yields an alias of each parameter, by the parameter's id.
 
-    A stand-in shares its parameter's memory, unless `change` makes it anew. It has a gradient of its own and
-    no hooks, so neither DDP nor the optimizer notices a backward pass.
+    An alias shares its parameter's memory, unless `change` makes it anew. It has a gradient of its own and no
+    hooks, so neither DDP nor the optimizer notices a backward pass.
     """
-    stand_ins: dict[int, torch.Tensor] = {}
+    aliases: dict[int, torch.Tensor] = {}
     for weight in module.parameters():
         values = change(weight.detach()) if change and weight.requires_grad else weight.detach()
-        stand_in = nn.Parameter(values, weight.requires_grad) if weight.requires_grad else weight
-        vars(stand_in).update(vars(weight))
-        stand_ins[id(weight)] = stand_in
+        alias = nn.Parameter(values, weight.requires_grad) if weight.requires_grad else weight
+        vars(alias).update(vars(weight))
+        aliases[id(weight)] = alias
     with contextlib.ExitStack() as undo:
-        undo.callback(Generators(device).restore)
+        undo.callback(GeneratorStates(device).restore)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         copies: dict[int, torch.Tensor] = {}  # A buffer that two modules share stays shared.
@@ -191,12 +197,12 @@ def _isolated(
             undo.callback(_put_back, part._buffers, dict(part._buffers))
             for name, held in part._parameters.items():
                 if held is not None:
-                    part._parameters[name] = stand_ins[id(held)]  # type: ignore[assignment]
+                    part._parameters[name] = aliases[id(held)]  # type: ignore[assignment]
             for name, buffer in part._buffers.items():
                 if buffer is not None:
                     earlier = buffers.get((id(part), name), buffer)
                     part._buffers[name] = copies.setdefault(id(buffer), earlier.detach().clone())
-        yield stand_ins
+        yield aliases
 
 
 def _put_back(table: dict[str, Any], before: dict[str, Any]) -> None:

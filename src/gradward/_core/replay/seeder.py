@@ -14,10 +14,11 @@ from torch.utils.hooks import RemovableHandle
 
 
 def seed_of(*parts: int | str) -> int:
+    """A 63-bit seed that is the same on every machine."""
     return int.from_bytes(hashlib.sha256(f"gradward dice 1 {parts!r}".encode()).digest()[:8], "little") >> 1
 
 
-class Generators:
+class GeneratorStates:
     """The present state of torch's own generators, on the CPU and on one device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -38,11 +39,11 @@ class Generators:
 
 
 class ForwardSeeder:
-    """Each forward pass of a step gets its own seed. The script's generators are left as they were."""
+    """Seeds each forward pass of a step, and leaves the script's own generators as they were."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._seed = device, 0
-        self._held: Generators | None = None
+        self._held: GeneratorStates | None = None
         self.passes = 0
 
     def start(self, seed: int) -> None:
@@ -54,7 +55,7 @@ class ForwardSeeder:
         return torch.is_grad_enabled() and any(each.training for each in module.modules())
 
     def enter(self) -> None:
-        self._held = self._held or Generators(self._device)  # The last pass may have ended in an error.
+        self._held = self._held or GeneratorStates(self._device)  # The last pass may have ended in an error.
         self._held.seed(seed_of(self._seed, self.passes))
 
     def leave(self, finished: bool = True) -> None:
@@ -79,7 +80,7 @@ class ForwardSeeder:
 
 
 class _Hook:
-    """In a copy of the model it does nothing."""
+    """A module hook that does nothing in a copy of the model."""
 
     def __init__(self, action: Callable[[], None] | None) -> None:
         self._action = action and torch.compiler.disable(action)

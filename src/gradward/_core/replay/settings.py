@@ -1,4 +1,4 @@
-"""What the user has said about replay audits, checked once at the start."""
+"""The user's options for replay audits, checked once at the start."""
 
 import inspect
 import numbers
@@ -19,6 +19,8 @@ _FINE, _COARSE = 1e-3, 1e-2
 
 @dataclass(frozen=True)
 class ReplaySettings:
+    """The replay function, the share of gradients to audit, and the difference that passes as rounding."""
+
     rebuild: ReplayFunction
     share: float
     tolerance: float | None  # None leaves it to the device and the precision.

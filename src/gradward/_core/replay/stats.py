@@ -1,4 +1,4 @@
-"""What the audits have found so far, and what is said about it."""
+"""Counts what replay audits have found, and words their proofs and failures."""
 
 import math
 import statistics
@@ -15,7 +15,7 @@ from gradward._core.replay.differences import format_difference
 
 # The first steps are always audited, so that a wrong function shows at once. The second catches one that
 # counts the steps in its own way.
-_TRIALS = 2
+_FIRST_AUDITS = 2
 _LIKE_ROUNDING = 0.05
 _SHOWN = 3
 _CAUSES = (
@@ -26,24 +26,27 @@ _CAUSES = (
 
 
 class ReplayStats:
+    """The record of a job's replay audits: their number, who last passed when, and whether they work."""
+
     def __init__(self, share: float, tolerance: float) -> None:
         self.share, self.tolerance = share, tolerance
-        self._audited = self._void = self._trials = 0
+        self._audited = self._failures = self._rounds = 0
         self._working = True
         self._first: int | None = None
-        self._cleared: dict[Worker, int] = {}  # The latest step at which each worker passed.
+        self._last_passed: dict[Worker, int] = {}  # The latest step at which each worker passed.
 
     @property
     def in_first_audits(self) -> bool:
-        return self._trials < _TRIALS
+        return self._rounds < _FIRST_AUDITS
 
     def restart(self) -> None:
-        self._trials, self._first, self._cleared = 0, None, {}
+        self._rounds, self._first, self._last_passed = 0, None, {}
 
     def record(self, engine: Engine, audited: int, passed: Collection[int]) -> None:
+        """Counts one step's audits. `passed` are the positions of the workers that matched."""
         self._first = engine.steps if self._first is None else self._first
-        self._audited, self._trials, self._working = self._audited + audited, self._trials + 1, True
-        self._cleared |= dict.fromkeys(engine.roster.names(passed), engine.steps)
+        self._audited, self._rounds, self._working = self._audited + audited, self._rounds + 1, True
+        self._last_passed |= dict.fromkeys(engine.roster.names(passed), engine.steps)
 
     def record_failure(
         self, engine: Engine, gaps: Collection[float], count: int, last_error: str | None
@@ -61,8 +64,8 @@ class ReplayStats:
             message += f" If it is only rounding, raise replay_tolerance from {self.tolerance:g}."
         if self.in_first_audits and engine.settings.action != "watch":
             raise ConfigError(f"{message} No update was made.")
-        self._void, self._trials, self._working = self._void + 1, self._trials + 1, False
-        if self._void.bit_count() == 1:  # At the first, second, fourth and so on.
+        self._failures, self._rounds, self._working = self._failures + 1, self._rounds + 1, False
+        if self._failures.bit_count() == 1:  # At the first, second, fourth and so on.
             engine.roster.tell("replay_failed", step, f"{message} Until that changes, audits prove nothing.")
 
     def proof(
@@ -86,7 +89,7 @@ class ReplayStats:
 
     def _since(self, engine: Engine, position: int) -> int:
         """It may have cheated at any step since it last passed."""
-        passed = self._cleared.get(engine.settings.workers[position])
+        passed = self._last_passed.get(engine.settings.workers[position])
         return min(engine.steps, self._first or 0) if passed is None else passed + 1
 
     def not_covered(self, usual: list[str]) -> list[str]:
@@ -99,6 +102,6 @@ class ReplayStats:
             "share": self.share,
             "tolerance": self.tolerance,
             "audited": self._audited,
-            "void_steps": self._void,
+            "void_steps": self._failures,
             "working": self._working,
         }

@@ -1,7 +1,7 @@
 """Compares a gradient with its replay weight by weight, for optimizers that scale each weight's step.
 
 Adam and its like give a full step to whoever alone touches a weight, however small the value. So a change far
-within the tolerance, which is a share of the whole gradient's length, can own those weights.
+within the tolerance, which is a share of the whole gradient's length, can control those weights.
 """
 
 import math
@@ -16,14 +16,15 @@ from gradward._core.replay.replayer import Replayer, ReplayRequest
 
 _MARGIN = 4
 _LAST_BIT = 2.0**-23  # Of float32, in which 16-bit values are summed too.
-_NUDGES = 16
+_PERTURBATIONS = 16
 _MEAN_SQUARES = ("exp_avg_sq", "square_avg")  # As torch's Adam family and RMSprop keep them.
 
 
 class WeightCheck:
-    """A parameter that none of `optimizers` holds is taken to have an adaptive one.
+    """Counts the weights at which a gradient differs from its replay by more than rounding explains.
 
-    `scales` are the other loss scales that a worker may have used, under which other values underflow.
+    A parameter that none of `optimizers` holds is taken to have an adaptive one. `scales` are the other loss
+    scales that a worker may have used, under which other values underflow.
     """
 
     def __init__(
@@ -37,33 +38,33 @@ class WeightCheck:
         self._scales = scales
 
     def count(
-        self, job: ReplayRequest, sent: Sequence[torch.Tensor], replay: Sequence[torch.Tensor], gap: float
+        self, request: ReplayRequest, sent: Sequence[torch.Tensor], replay: Sequence[torch.Tensor], gap: float
     ) -> list[int]:
         """For each parameter, how many of its values differ by more than rounding explains at that weight.
 
-        The two gradients are at the job's loss scale, and `gap` apart. Equal ones cost no further replay.
+        The two gradients are at the request's loss scale, and `gap` apart. Equal ones cost no further replay.
         """
-        unexplained = self._beyond_tolerance(job, sent, replay) if gap else {}
-        for other, slight in self._variants(job, max(self._tolerance, gap)) if unexplained else ():
+        unexplained = self._beyond_tolerance(request, sent, replay) if gap else {}
+        for other, slight in self._variants(request, max(self._tolerance, gap)) if unexplained else ():
             if other is None:
                 unexplained = {}
                 break
-            for at, doubted in list(unexplained.items()):
+            for at, suspect in list(unexplained.items()):
                 mine = _wide(replay[at])
                 moved = (other[at] - mine).abs()
-                doubted &= (sent[at] - mine).abs() > _MARGIN * moved
+                suspect &= (sent[at] - mine).abs() > _MARGIN * moved
                 if slight:
                     # The true gradient is zero there, as for a bias before BatchNorm, and the value is all
                     # rounding. Other hardware may make any amount more of that.
-                    doubted &= _MARGIN * moved <= mine.abs()
-                if not doubted.any():
+                    suspect &= _MARGIN * moved <= mine.abs()
+                if not suspect.any():
                     del unexplained[at]
             if not unexplained:
                 break
         return [int(unexplained[at].sum()) if at in unexplained else 0 for at in range(len(replay))]
 
     def _beyond_tolerance(
-        self, job: ReplayRequest, sent: Sequence[torch.Tensor], replay: Sequence[torch.Tensor]
+        self, request: ReplayRequest, sent: Sequence[torch.Tensor], replay: Sequence[torch.Tensor]
     ) -> dict[int, torch.Tensor]:
         """By parameter, where the change is large beside that weight's own gradients, now and so far."""
         typical = gradient_norm(replay) / math.sqrt(sum(part.numel() for part in replay))
@@ -71,24 +72,27 @@ class WeightCheck:
         for at, weight in enumerate(self._replayer.parameters):
             if id(weight) in proportional:
                 continue
-            size = _wide(replay[at]).abs() + job.scale * self._root_mean_square(weight)
+            size = _wide(replay[at]).abs() + request.scale * self._root_mean_square(weight)
             allowed = _MARGIN * ((self._tolerance + _LAST_BIT) * size + _LAST_BIT * typical)
-            if (doubted := (_wide(sent[at]) - replay[at]).abs() > allowed).any():
-                found[at] = doubted
+            if (suspect := (_wide(sent[at]) - replay[at]).abs() > allowed).any():
+                found[at] = suspect
         return found
 
-    def _variants(self, job: ReplayRequest, size: float) -> Iterator[tuple[list[torch.Tensor] | None, bool]]:
+    def _variants(
+        self, request: ReplayRequest, size: float
+    ) -> Iterator[tuple[list[torch.Tensor] | None, bool]]:
         """What an honest worker might have computed instead, and whether that is only by the last bits.
 
-        The larger nudges exceed what any arithmetic within the tolerance does, so they flip the same ReLUs.
+        The larger perturbations exceed what any arithmetic within the tolerance does, so they flip the same
+        ReLUs.
         """
-        for turn in range(_NUDGES):
-            yield self._replayer.nudged(job, turn, 2 * size), False
-            yield self._replayer.nudged(job, turn), True
-            for scale in self._scales if turn == 1 else ():
-                parts = self._replayer.gradient(replace(job, scale=scale))
+        for trial in range(_PERTURBATIONS):
+            yield self._replayer.perturbed(request, trial, 2 * size), False
+            yield self._replayer.perturbed(request, trial), True
+            for scale in self._scales if trial == 1 else ():
+                parts = self._replayer.gradient(replace(request, scale=scale))
                 if parts is not None and math.isfinite(gradient_norm(parts)):
-                    yield [_wide(part) * (job.scale / scale) for part in parts], True
+                    yield [_wide(part) * (request.scale / scale) for part in parts], True
 
     def _stepped_in_proportion(self) -> set[int]:
         """The parameters under SGD at one rate, which amplifies nothing."""

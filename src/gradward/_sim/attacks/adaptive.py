@@ -121,7 +121,7 @@ class Adaptive(Tactic):
         push = self.push if self.level < BACK_OFF else 0.0
         rows = view.mean + noise + direction * (push * spread / float(direction.norm()))
         if rows.isfinite().all():
-            self.level = max(float(sign.level[-view.f :].max()) for sign in self._observe(view, rows).signs)
+            self.level = max(float(each.level[-view.f :].max()) for each in self._observe(view, rows).signals)
             self.push *= math.exp(GAIN * max(TARGET_LEVEL - self.level, -1))
         return rows
 

@@ -1,4 +1,8 @@
-"""The passes over rows that every rule is made of, compiled for the CPU, in torch elsewhere, or in Triton."""
+"""The passes over rows that every rule is made of, in three backends.
+
+`compiled` generates machine code for the CPU, `portable` uses plain torch operations on any device, and `gpu`
+launches Triton kernels on request.
+"""
 
 import functools
 import logging
@@ -10,13 +14,16 @@ import torch
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._core.aggregation.kernels import portable
-from gradward._core.aggregation.kernels.block import Block, Folding, Measure, Mixing, Window
+from gradward._core.aggregation.kernels.block import Block, Measure, Mixing, SketchMap, Window
 
 VARIABLE = "GRADWARD_KERNELS"
 
 
 class Kernels(Protocol):
-    """A value that is not finite in any row that a kernel reads makes its result not finite."""
+    """What each backend's module provides.
+
+    A value that is not finite in any row that a kernel reads makes its result not finite.
+    """
 
     def measure(self, block: Block, kind: Measure) -> torch.Tensor:
         """Sums across the columns, in float64."""
@@ -30,7 +37,7 @@ class Kernels(Protocol):
     def mixed_window(self, mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor], None] | None:
         """A function that does `mixer` and then `window` in one pass, if there is a kernel for that."""
 
-    def sketch(self, block: Block, folding: Folding, out: torch.Tensor) -> None:
+    def sketch(self, block: Block, sketch_map: SketchMap, out: torch.Tensor) -> None:
         """Add each row's sketch to the float64 matrix `out`."""
 
     def reads_in_place(self, data: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""What a kernel reads: some rows of a matrix, without copying them."""
+"""The arguments of the kernels: the rows to read, and what to compute from them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ DEVICE_PIECE = 1 << 24
 
 @dataclass(frozen=True)
 class Block:
-    """The rows `data[index]`, taken relative to `origin` where there is one."""
+    """Some rows of a matrix, not copied: `data[index]`, less `origin` where there is one."""
 
     data: torch.Tensor
     index: Indices
@@ -48,23 +48,30 @@ class Block:
 
 @dataclass(frozen=True)
 class Mixing:
-    """Output row i is `weights[i] @ rows / divisors[i]`, plus the block's origin if it has one.
+    """Weighted means of rows: output i is `weights[i] @ rows / divisors[i]`, plus the block's origin.
 
-    `careful` is for true averages of float64 rows, where no wider type hides the rounding: the sum is
+    `overflow_safe` is for true averages of float64 rows, where no wider type hides the rounding: the sum is
     kept from overflowing and the result from leaving the range of the values averaged.
     """
 
     weights: Floats
     divisors: Floats
-    careful: bool = False
+    overflow_safe: bool = False
+
+
+def sparse_rows(weights: Floats) -> tuple[Indices, Indices, Floats]:
+    """A matrix in compressed sparse row form: where each row starts, the columns, and the values."""
+    used = weights != 0
+    starts = np.concatenate([[0], used.sum(1).cumsum()])
+    return starts.astype(np.int64), used.nonzero()[1].astype(np.int64), weights[used].astype(np.float64)
 
 
 @dataclass(frozen=True)
 class Window:
-    """Down each column, the mean of the sorted values `low` to `high - 1`.
+    """An order statistic: down each column, the mean of the sorted values `low` to `high - 1`.
 
-    With `nearest`, that mean is only a centre, and the result is the mean of that many values closest
-    to it. Of two equally close values the lower is taken.
+    With `nearest`, that mean is only a centre, and the result is the mean of that many values closest to it.
+    Of two equally close values the lower is taken.
     """
 
     low: int
@@ -73,7 +80,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Folding:
+class SketchMap:
     """A random linear map from rows to short sketches, which keeps products of rows on average.
 
     Segment j of a row is multiplied by the `signs` from `places[j, 0]` on, and added to the sketch's

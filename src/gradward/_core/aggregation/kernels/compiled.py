@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels import ir_measure, ir_mix, ir_sketch, ir_window, jit
-from gradward._core.aggregation.kernels.block import Block, Folding, Measure, Mixing, Window
+from gradward._core.aggregation.kernels import ir_columns, ir_rows, jit
+from gradward._core.aggregation.kernels.block import Block, Measure, Mixing, SketchMap, Window, sparse_rows
 from gradward._core.arrays import Floats, Indices
 
 _NARROWEST = 64  # The most columns that any kernel reads at once.
@@ -22,22 +22,22 @@ _LONG_ROW = 1 << 15
 
 def measure(block: Block, kind: Measure) -> torch.Tensor:
     block = _readable(block)
-    n, size = len(block.index), ir_measure.side(jit.machine())
+    n, size = len(block.index), ir_rows.side(jit.machine())
     padded = 0 if kind == "norms" else -(-n // size) * size
     # Each part has a square of its own, and together they stay a small share of the input.
     most = min(64, max(1, block.width * block.data.element_size() // (256 * max(padded, 1))))
-    span = _round_up(max(-(-block.width // most), _TASK_ELEMENTS // n), ir_measure.TILE)
+    span = _round_up(max(-(-block.width // most), _TASK_ELEMENTS // n), ir_rows.TILE)
     parts = -(-block.width // span)
     stripes = max(1, min(-(-torch.get_num_threads() // parts), padded // 32))
     threads = _threads(parts * stripes)
     out, norms = np.zeros((parts, padded, padded)), np.zeros((parts, stripes, n))
-    scratch = torch.zeros(threads, padded, ir_measure.PITCH, dtype=torch.float64, device="cpu")
+    scratch = torch.zeros(threads, padded, ir_rows.PITCH, dtype=torch.float64, device="cpu")
     rows = _addresses(block)
     job = [parts * stripes, span, block.width, rows.ctypes.data, n, padded, stripes]
     job += [out.ctypes.data, norms.ctypes.data, scratch.data_ptr(), _origin_address(block)]
     # A kernel for each n is worth compiling only for long rows.
-    few = n if kind != "norms" and n <= ir_measure.FEW and block.width >= _LONG_ROW else None
-    _kernel(ir_measure.source, block.data.dtype, _origin_type(block), kind, few).run(job, threads)
+    few = n if kind != "norms" and n <= ir_rows.FEW and block.width >= _LONG_ROW else None
+    _kernel(ir_rows.measure_source, block.data.dtype, _origin_type(block), kind, few).run(job, threads)
     with np.errstate(over="ignore", invalid="ignore"):
         lengths = norms[:, 0].sum(0)
         if kind == "norms":
@@ -49,14 +49,14 @@ def measure(block: Block, kind: Measure) -> torch.Tensor:
 
 
 def mixer(mixing: Mixing) -> Callable[[Block, torch.Tensor], None]:
-    based, tables = _tables(mixing)
+    has_base, tables = _tables(mixing)
 
     def mix(block: Block, out: torch.Tensor) -> None:
         block = _readable(block)
         target = _writable(out, block)
         fields = [target.data_ptr(), target.stride(0), len(target), *(table.ctypes.data for table in tables)]
         types = block.data.dtype, target.dtype, _origin_type(block)
-        kernel = _kernel(ir_mix.source, *types, mixing.careful, based)
+        kernel = _kernel(ir_columns.mix_source, *types, mixing.overflow_safe, has_base)
         _run_columns(kernel, block, [*fields, _origin_address(block)], target, out)
 
     return mix
@@ -64,14 +64,14 @@ def mixer(mixing: Mixing) -> Callable[[Block, torch.Tensor], None]:
 
 def mixed_window(mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor], None] | None:
     n = len(mixing.weights)
-    if mixing.careful or n > ir_window.UNROLLED_ROWS:
+    if mixing.overflow_safe or n > ir_columns.UNROLLED_ROWS:
         return None
-    based, tables = _tables(mixing)
+    has_base, tables = _tables(mixing)
 
     def run(block: Block, out: torch.Tensor) -> None:
         block = _readable(block)
         target = _writable(out, block)
-        kernel = _kernel(ir_window.mixed_source, block.data.dtype, target.dtype, n, span, based)
+        kernel = _kernel(ir_columns.mixed_window_source, block.data.dtype, target.dtype, n, span, has_base)
         fields = [target.data_ptr(), 0, n, *(table.ctypes.data for table in tables)]
         _run_columns(kernel, block, fields, target, out)
 
@@ -79,12 +79,8 @@ def mixed_window(mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor]
 
 
 def _tables(mixing: Mixing) -> tuple[bool, tuple[Indices, Indices, Floats, Floats]]:
-    weights = mixing.weights if mixing.careful else _from_common_sum(mixing.weights)
-    used = weights != 0
-    starts = np.concatenate([[0], used.sum(1).cumsum()]).astype(np.int64)
-    sources = np.flatnonzero(used).astype(np.int64) % used.shape[1]
-    tables = (starts, sources, weights[used].astype(np.float64), mixing.divisors.astype(np.float64))
-    return len(weights) > len(mixing.weights), tables
+    weights = mixing.weights if mixing.overflow_safe else _from_common_sum(mixing.weights)
+    return len(weights) > len(mixing.weights), (*sparse_rows(weights), mixing.divisors.astype(np.float64))
 
 
 def _from_common_sum(weights: Floats) -> Floats:
@@ -102,17 +98,19 @@ def _from_common_sum(weights: Floats) -> Floats:
 def window(block: Block, span: Window, out: torch.Tensor) -> None:
     block = _readable(block)
     n, target = len(block.index), _writable(out, block)
-    kernel = _kernel(ir_window.source, block.data.dtype, target.dtype, n, span)
+    kernel = _kernel(ir_columns.window_source, block.data.dtype, target.dtype, n, span)
     table = _network_table(n, span)
     _run_columns(kernel, block, [target.data_ptr(), table.ctypes.data], target, out)
 
 
-def sketch(block: Block, folding: Folding, out: torch.Tensor) -> None:
+def sketch(block: Block, sketch_map: SketchMap, out: torch.Tensor) -> None:
     block = _readable(block)
     rows = _addresses(block)
     job = [len(rows), 0, block.width, rows.ctypes.data, out.data_ptr(), out.stride(0)]
-    job += [folding.signs.data_ptr(), folding.places.data_ptr()]
-    _kernel(ir_sketch.source, block.data.dtype).run(job, _threads(len(rows) * block.width // _TASK_ELEMENTS))
+    job += [sketch_map.signs.data_ptr(), sketch_map.places.data_ptr()]
+    _kernel(ir_rows.sketch_source, block.data.dtype).run(
+        job, _threads(len(rows) * block.width // _TASK_ELEMENTS)
+    )
 
 
 @functools.lru_cache(maxsize=512)
@@ -122,7 +120,7 @@ def _kernel(source: Callable[..., str], *variant: Any) -> jit.Kernel:
 
 @functools.lru_cache(maxsize=64)
 def _network_table(n: int, span: Window) -> Indices:
-    return np.array(ir_window.exchanges_for(n, span), dtype=np.int64)
+    return np.array(ir_columns.exchanges_for(n, span), dtype=np.int64)
 
 
 def _run_columns(

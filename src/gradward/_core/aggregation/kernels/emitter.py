@@ -212,7 +212,7 @@ class Emitter:
 
 
 class Accumulator:
-    """A vector that a loop updates."""
+    """Emits a vector variable that a loop updates."""
 
     def __init__(self, code: Emitter, start: str = "zeroinitializer", kind: str = "double") -> None:
         self._code, self._kind = code, kind
@@ -230,14 +230,16 @@ class Accumulator:
 
 
 class Average:
-    """A weighted mean in double precision. See `Mixing` for what `careful` adds."""
+    """Emits a weighted mean in double precision. See `Mixing` for what `overflow_safe` adds."""
 
-    def __init__(self, code: Emitter, divisor: str, careful: bool, start: str = "zeroinitializer") -> None:
-        self._code, self._divisor, self._careful = code, divisor, careful
+    def __init__(
+        self, code: Emitter, divisor: str, overflow_safe: bool, start: str = "zeroinitializer"
+    ) -> None:
+        self._code, self._divisor, self._careful = code, divisor, overflow_safe
         self._reciprocal = code.splat(code.value(f"fdiv double 1.0, {divisor}"))
         self._sum = Accumulator(code, start)
-        if careful:
-            self._divided, self._poison = Accumulator(code), Accumulator(code)
+        if overflow_safe:
+            self._divided, self._nan_probe = Accumulator(code), Accumulator(code)
             self._least = Accumulator(code, code.splat("0x7FF0000000000000"))
             self._most = Accumulator(code, code.splat("0xFFF0000000000000"))
 
@@ -246,7 +248,7 @@ class Average:
         self._sum.add_product(value, weight)
         if self._careful:
             self._divided.add_product(value, code.op("fmul", weight, self._reciprocal))
-            self._poison.add_product(value, "zeroinitializer")
+            self._nan_probe.add_product(value, "zeroinitializer")
             self._least.set(code.lesser(value, self._least.get()))
             self._most.set(code.greater(value, self._most.get()))
 
@@ -258,4 +260,4 @@ class Average:
         finite = code.op("fcmp oeq", code.op("fsub", mean, mean), "zeroinitializer")
         mean = code.select(finite, mean, self._divided.get())
         mean = code.greater(code.lesser(mean, self._most.get()), self._least.get())
-        return code.op("fadd", mean, self._poison.get())
+        return code.op("fadd", mean, self._nan_probe.get())

@@ -12,20 +12,21 @@ import numpy as np
 import torch
 import triton
 
-from gradward._core.aggregation.kernels import portable, tl_measure, tl_mix, tl_sketch, tl_window
+from gradward._core.aggregation.kernels import portable, triton_kernels
 from gradward._core.aggregation.kernels.block import (
     CELL_STEP,
     SEGMENT,
     Block,
-    Folding,
     Measure,
     Mixing,
+    SketchMap,
     Window,
+    sparse_rows,
 )
-from gradward._core.aggregation.kernels.ir_window import exchanges_for
+from gradward._core.aggregation.kernels.ir_columns import exchanges_for
 from gradward._core.arrays import Indices, to_device
 
-INTERPRETED = not isinstance(tl_mix.mix, triton.JITFunction)
+INTERPRETED = not isinstance(triton_kernels.mix, triton.JITFunction)
 # More rows than this do not fit in a thread's registers, and are sorted by the portable kernel.
 SORTED_ROWS = 64
 
@@ -45,7 +46,7 @@ def measure(block: Block, kind: Measure) -> torch.Tensor:
     )
     sums = block.data.new_empty((parts, *shape), dtype=torch.float64)
     _launch(
-        tl_measure.measure,
+        triton_kernels.measure,
         (tasks, parts),
         block,
         np.resize(block.index, groups * side),
@@ -61,19 +62,17 @@ def measure(block: Block, kind: Measure) -> torch.Tensor:
 
 
 def mixer(mixing: Mixing) -> Callable[[Block, torch.Tensor], None]:
-    if mixing.careful:
+    if mixing.overflow_safe:
         return portable.mixer(mixing)
-    used = mixing.weights != 0
-    sources, tile = used.nonzero()[1], 8 * _THREADS
-    starts = np.concatenate([[0], used.sum(1).cumsum()]).astype(np.int64)
-    weights = np.concatenate([mixing.weights[used], mixing.divisors]).astype(np.float64)
+    starts, sources, values = sparse_rows(mixing.weights)
+    weights, tile = np.concatenate([values, mixing.divisors]), 8 * _THREADS
 
     def mix(block: Block, out: torch.Tensor) -> None:
         block = _readable(block)
         tables = to_device(starts, out.device), to_device(weights, out.device)
         fields = block.origin, out, out.stride(0), len(out), *tables
         _launch(
-            tl_mix.mix,
+            triton_kernels.mix,
             (len(out) * _count(block.width, tile),),
             block,
             block.index[sources],
@@ -92,7 +91,7 @@ def window(block: Block, span: Window, out: torch.Tensor) -> None:
     size = block.data.element_size()
     tile = _THREADS * max(1, min(16 // size, 256 // (triton.next_power_of_2(n) * max(size, 4))))
     _launch(
-        tl_window.window,
+        triton_kernels.window,
         (_count(block.width, tile),),
         _readable(block),
         block.index,
@@ -110,20 +109,20 @@ def mixed_window(mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor]
     return None
 
 
-def sketch(block: Block, folding: Folding, out: torch.Tensor) -> None:
+def sketch(block: Block, sketch_map: SketchMap, out: torch.Tensor) -> None:
     n, cells = out.shape
     places, groups = (cells - SEGMENT) // CELL_STEP + 1, _count(n, _GROUP)
     rows = _count(n, groups)
-    parts = max(1, min(_PROGRAMS // (places * groups), len(folding.places) // (_LEAST_TILES * places)))
-    firsts, order = folding.places[:, 1].int().sort(stable=True)
+    parts = max(1, min(_PROGRAMS // (places * groups), len(sketch_map.places) // (_LEAST_TILES * places)))
+    firsts, order = sketch_map.places[:, 1].int().sort(stable=True)
     edges = torch.arange(0, (places + 1) * CELL_STEP, CELL_STEP, dtype=torch.int32, device=out.device)
     sums = out.new_zeros((parts, groups * rows, places, SEGMENT))
     _launch(
-        tl_sketch.sketch,
+        triton_kernels.sketch,
         (places, parts, groups),
         _readable(block),
         np.resize(block.index, groups * rows),
-        (folding.signs, folding.places, order, torch.searchsorted(firsts, edges), sums),
+        (sketch_map.signs, sketch_map.places, order, torch.searchsorted(firsts, edges), sums),
         threads=SEGMENT // 4,
         ROWS=rows,
         SEGMENT=SEGMENT,

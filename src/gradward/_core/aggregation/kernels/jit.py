@@ -42,6 +42,8 @@ def machine() -> Machine:
 
 @dataclass(frozen=True)
 class Kernel:
+    """One compiled kernel, which can run on any number of threads."""
+
     engine: Any  # Owns the machine code.
     address: int
 

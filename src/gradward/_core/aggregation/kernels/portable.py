@@ -10,9 +10,9 @@ from gradward._core.aggregation.kernels.block import (
     DEVICE_PIECE,
     SEGMENT,
     Block,
-    Folding,
     Measure,
     Mixing,
+    SketchMap,
     Window,
 )
 from gradward._core.arrays import to_device
@@ -46,7 +46,7 @@ def mixer(mixing: Mixing) -> Callable[[Block, torch.Tensor], None]:
         rows = _deviations(Block(block.data, block.index[used], block.origin))
         weights, divisors = tables(rows.device)
         result = weights @ rows / divisors
-        if mixing.careful:
+        if mixing.overflow_safe:
             result = _within(result, (weights / divisors) @ rows, rows)
         out.copy_(result if block.origin is None else result + block.origin)
 
@@ -68,10 +68,10 @@ def mixed_window(mixing: Mixing, span: Window) -> Callable[[Block, torch.Tensor]
     return None
 
 
-def sketch(block: Block, folding: Folding, out: torch.Tensor) -> None:
-    spread = folding.places[:, :, None] + torch.arange(SEGMENT, device=out.device)
+def sketch(block: Block, sketch_map: SketchMap, out: torch.Tensor) -> None:
+    spread = sketch_map.places[:, :, None] + torch.arange(SEGMENT, device=out.device)
     signs, cells = (spread[:, side].flatten()[: block.width] for side in range(2))
-    out.index_add_(1, cells, block.picked() * folding.signs[signs])
+    out.index_add_(1, cells, block.picked() * sketch_map.signs[signs])
 
 
 def reads_in_place(data: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Rules that treat each column by itself, in one pass."""
+"""Byzantine-robust rules that treat each coordinate by itself, in one pass, and the plain mean."""
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from gradward._core.aggregation.rows import Rows, RuleContext
 
 
 def median_window(n: int, nearest: int | None = None) -> Window:
+    """The middle one or two of `n` sorted values."""
     return Window((n - 1) // 2, n // 2 + 1, nearest)
 
 

@@ -1,4 +1,4 @@
-"""Rules that choose rows by their distances to each other: one pass to measure, one to mix."""
+"""Byzantine-robust rules that choose rows by their pairwise distances: Krum, Bulyan, MoNNA and `auto`."""
 
 import numpy as np
 import torch
@@ -8,9 +8,11 @@ from gradward._core.aggregation.rows import Rows, RuleContext
 from gradward._core.aggregation.rules.coordinate import median_window
 from gradward._core.arrays import Floats, Indices, lower_median
 
+FAR_RATIO = 9.0  # In squared distance, so three times as far as is typical.
+
 
 def squared_distances(rows: Rows) -> Floats:
-    """In a unit that suits the majority of the rows."""
+    """The squared distances between rows, in a unit that suits the majority of them."""
     squares = rows.distances()
     squared = squares.squared(squares.typical_unit())
     # A sum over ranks may add the two halves in different orders, and rounding must not settle a tie.
@@ -27,7 +29,7 @@ def nearest_first(distances: Floats) -> Indices:
 def krum(rows: Rows, context: RuleContext) -> torch.Tensor:
     """The row with the least sum of squared distances to its n - f - 2 nearest others. Needs n >= 2f + 3.
 
-    It throws away the other rows' work, and identical bad rows vouch for each other.
+    It throws away the other rows' work, and identical bad rows lower each other's scores.
     """
     return multi_krum(rows, context, m=1)
 
@@ -68,7 +70,7 @@ def monna(rows: Rows, context: RuleContext, own: int = 0) -> torch.Tensor:
     mine = np.flatnonzero(context.senders == own)
     if not len(mine):
         raise QuorumError(
-            f"Rule monna trusts the row at position {own}, and that row is missing or was dropped. "
+            f"Rule monna trusts the gradient at position {own}, which is missing or was dropped. "
             "Set own= to the position of a worker that you trust."
         )
     return rows.average_of(nearest_first(squared_distances(rows))[mine[0], : rows.n - context.f])
@@ -88,20 +90,17 @@ def _best(ordered: Floats, neighbours: int, count: int) -> Indices:
     return best
 
 
-FAR_RATIO = 9.0  # In squared distance, so three times as far as is typical.
-
-
 def auto(rows: Rows, context: RuleContext) -> torch.Tensor:
     """The mean of the rows that are at most three times as far from a majority as the median row is.
 
-    Needs an honest majority. Whatever stays inside that distance gets in: only a `Guard`, which
-    remembers, catches that.
+    This is `auto` for one step with no history. It needs an honest majority. Whatever stays inside that
+    distance gets in: only a `Guard`, which keeps a history, catches that.
     """
     reaches = majority_distance(squared_distances(rows))
     return rows.average(reaches <= FAR_RATIO * lower_median(reaches))
 
 
 def majority_distance(distances: Floats) -> Floats:
-    """How far each row must go to take in a majority of the columns, its own included."""
+    """Given a matrix of distances, how far each row is from its nearest majority, itself included."""
     half = distances.shape[1] // 2
     return np.partition(distances, half)[:, half]

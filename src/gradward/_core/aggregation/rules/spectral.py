@@ -1,4 +1,4 @@
-"""Rules that look for the tightest subset of rows, or the direction in which bad rows stretch them."""
+"""Byzantine-robust rules that look for the tightest subset of rows, or the axis that bad rows stretch."""
 
 import itertools
 import math
@@ -16,6 +16,7 @@ MOST_PAIRS = 20_000_000
 
 
 def searchable(n: int, f: int) -> bool:
+    """Whether trying every subset of n - f rows is cheap enough for one step."""
     return math.comb(n, f) * (n - f) ** 2 <= MOST_PAIRS
 
 

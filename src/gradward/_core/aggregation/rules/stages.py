@@ -1,4 +1,4 @@
-"""Stages turn rows into other rows, ahead of a rule."""
+"""Pre-aggregation stages, which turn rows into other rows ahead of a Byzantine-robust rule."""
 
 import math
 
@@ -16,7 +16,7 @@ def clip(rows: Rows, context: RuleContext, radius: float | None = None) -> Rows:
         return clipped(rows, *math.frexp(radius))
     if context.weights is not None:
         return clipped(rows, *_weighted_median_length(rows, context.weights))
-    return clipped(rows, *median_length(rows))
+    return clipped(rows, *rows.norms().median_length())
 
 
 def arc(rows: Rows, context: RuleContext) -> Rows:
@@ -34,15 +34,9 @@ def nnm(rows: Rows, context: RuleContext) -> Rows:
 
 
 def bucketing(rows: Rows, context: RuleContext, s: int = 2, seed: int = 0) -> Rows:
-    """Shuffle, and average groups of s; the last may be smaller. The rule must bear f bad groups."""
+    """Shuffle, and average groups of s; the last may be smaller. The rule must withstand f bad groups."""
     groups = context.generator(seed).permutation(rows.n) // s
     return rows.averages((groups == np.arange(groups.max() + 1)[:, None]).astype(np.float64))
-
-
-def median_length(rows: Rows) -> tuple[float, int]:
-    """The median of the rows' lengths, and the exponent of the unit that it is in."""
-    unit = unit_near(np.sort(rows.norms().log2())[rows.n // 2])
-    return float(np.median(rows.norms().lengths(unit))), unit
 
 
 def _weighted_median_length(rows: Rows, weights: Floats) -> tuple[float, int]:
@@ -59,7 +53,7 @@ def clipped(rows: Rows, radius: float, unit: int) -> Rows:
     long = norms.lengths(unit) > radius
     fractions, exponents = np.frexp(np.divide(radius, np.sqrt(norms.value), out=np.ones(rows.n), where=long))
     exponents = exponents + long * (unit - norms.shift)
-    # The factor from 1e300 down to 1e-300 is itself too small for float64, so it may take instalments.
+    # The factor from 1e300 down to 1e-300 is itself too small for float64, so it may be applied in parts.
     while long.any():
         now = np.maximum(exponents, -1000)
         rows = rows.scaled(np.ldexp(fractions, now))

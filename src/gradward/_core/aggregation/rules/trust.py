@@ -1,13 +1,13 @@
-"""Rules that judge each row by a feature of its own: its signs, or its angle to a trusted gradient."""
+"""Byzantine-robust rules that score each row by itself: by its signs, or its angle to a trusted gradient."""
 
 import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError
 from gradward._core.aggregation.kernels.block import Block
-from gradward._core.aggregation.polar import Polar
 from gradward._core.aggregation.rows import Rows, RuleContext
-from gradward._core.aggregation.rules.stages import clipped, median_length
+from gradward._core.aggregation.rules.centre import Polar
+from gradward._core.aggregation.rules.stages import clipped
 from gradward._core.arrays import Flags, Floats
 
 
@@ -22,7 +22,7 @@ def signguard(rows: Rows, context: RuleContext) -> torch.Tensor:
         values = block.picked()
         return torch.stack([(values > 0).sum(1), (values == 0).sum(1), (values < 0).sum(1)], dim=1)
 
-    radius, unit = median_length(rows)
+    radius, unit = rows.norms().median_length()
     lengths = rows.norms().lengths(unit)
     ordinary = (lengths >= 0.1 * radius) & (lengths <= 3 * radius)
     kept = ordinary & _largest_cluster(rows.summed(count_signs, (rows.n, 3)))
@@ -39,7 +39,7 @@ def fltrust(rows: Rows, context: RuleContext) -> torch.Tensor:
         raise ConfigError("Rule fltrust needs a gradient computed on trusted data: pass it as reference=.")
     zero, reference = rows.empty_vector().zero_(), rows.layout.take(context.reference).double()
     trusted = Rows.of([reference[None]], rows.layout, rows.total)
-    length, unit = median_length(trusted)
+    length, unit = trusted.norms().median_length()
     if not length:
         return zero
     polar = Polar(rows, zero)

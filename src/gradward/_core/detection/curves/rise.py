@@ -4,9 +4,16 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradward._core.detection.curves.lane import RAISED, Five, Lane
-from gradward._core.detection.curves.margin import Temper, added_noise, least_share, scaled_noise
-from gradward._core.detection.curves.record import Record
+from gradward._core.detection.curves.baseline import (
+    RAISED,
+    Baseline,
+    FlatState,
+    MedianOfFive,
+    Sensitivity,
+    added_noise,
+    least_share,
+    scaled_noise,
+)
 
 # For this many steps after the learning rate was raised, only a blow-up counts.
 GRACE = 100
@@ -17,13 +24,15 @@ HIGHEST_ENTROPY = 20
 
 
 class Rise(NamedTuple):
+    """A worsening that was found: its shape, the value, and the level before it."""
+
     shape: str  # "jump", "lasting", "steady" or "broken"
     value: float
     expected: float
 
 
 @dataclass
-class Episode(Record):
+class Episode(FlatState):
     """The time after an alarm, in which nothing is learnt and no other alarm is raised."""
 
     open: bool = False
@@ -51,32 +60,32 @@ class Episode(Record):
 
 
 @dataclass
-class Rises(Record):
-    """Judges each value, each median of 5 and each median of 5 such medians against its own past."""
+class RiseDetector(FlatState):
+    """Finds rises by comparing values, medians of 5 and medians of 5 medians, each with their own past."""
 
     seen: int = 0
     start: float = 0.0
     mean: float = 0.0
-    record: float = 0.0  # the best level ever
+    best_ever: float = 0.0  # the best level ever
     best: float = 0.0  # the best level since it was last taken anew
     best_lr: float = 0.0
     signed: bool = False
-    hurt: bool = False
+    had_alarm: bool = False
     climbing: bool = False
-    summit: float = 0.0
-    since_summit: int = 0
+    climb_peak: float = 0.0
+    since_climb_peak: int = 0
     grace_until: float = 0.0
-    warned: bool = False  # whether the last value was over `bar`
-    bar: float = 0.0
-    before: float = 0.0  # the level that `bar` was set from
-    quick: Lane = field(default_factory=Lane)
-    middle: Lane = field(default_factory=Lane)
-    slow: Lane = field(default_factory=Lane)
-    values: Five = field(default_factory=Five)
-    medians: Five = field(default_factory=Five)
+    warned: bool = False  # whether the last value was over `warning_level`
+    warning_level: float = 0.0
+    before: float = 0.0  # the level that `warning_level` was set from
+    quick: Baseline = field(default_factory=Baseline)
+    middle: Baseline = field(default_factory=Baseline)
+    slow: Baseline = field(default_factory=Baseline)
+    values: MedianOfFive = field(default_factory=MedianOfFive)
+    medians: MedianOfFive = field(default_factory=MedianOfFive)
     episode: Episode = field(default_factory=Episode)
 
-    def observe(self, step: int, value: float, lr: float | None, temper: Temper) -> Rise | None:
+    def observe(self, step: int, value: float, lr: float | None, sensitivity: Sensitivity) -> Rise | None:
         """`value` is NaN where the curve's was not finite."""
         if lr is not None and self.quick.count and lr > RAISED * self.quick.lr:
             self.grace_until = step + GRACE
@@ -86,38 +95,40 @@ class Rises(Record):
         if math.isnan(value):
             rise: Rise | None = Rise("broken", value, self.quick.level if self.seen else math.nan)
         else:
-            rise = self._judge(step, value, lr, temper)
+            rise = self._check(step, value, lr, sensitivity)
         if rise:
-            self.report(step, rise, temper)
+            self.report(step, rise, sensitivity)
         return rise
 
     def reset_baseline(self) -> None:
-        self._take_anew()
+        self._restart()
         self.climbing, self.grace_until = False, 0.0
 
     @property
     def progress(self) -> float:
-        return max(self.start - self.record, 0.0)
+        return max(self.start - self.best_ever, 0.0)
 
-    def size(self, level: float, temper: Temper) -> float:
+    def size(self, level: float, sensitivity: Sensitivity) -> float:
         """What a change is measured against: the way that the curve has come, or else its level."""
         if self.signed:
             # Zero means nothing to such a curve, and those of games and policies wander far.
             return max(self.progress, 0.1 * abs(level), 100 * self.quick.noise)
         # An unscaled regression may start a million times above the level at which it calmly settles.
-        steep = self.start > HIGHEST_ENTROPY and self.quick.wild < 0.1
-        return max(min(self.progress, 10 * level) if steep else self.progress, abs(level), temper.least_size)
+        steep = self.start > HIGHEST_ENTROPY and self.quick.volatility < 0.1
+        return max(
+            min(self.progress, 10 * level) if steep else self.progress, abs(level), sensitivity.least_size
+        )
 
-    def report(self, step: int, rise: Rise, temper: Temper) -> None:
+    def report(self, step: int, rise: Rise, sensitivity: Sensitivity) -> None:
         """Open an episode, which ends once the curve is back near the level before `rise`."""
         before = rise.expected if self.seen else 0.0
-        line = before + max(temper.shares[1] * self.size(before, temper) / 2, 3 * self.quick.noise)
+        line = before + max(sensitivity.shares[1] * self.size(before, sensitivity) / 2, 3 * self.quick.noise)
         if rise.shape != "broken":
             line = min(line, (rise.value + before) / 2)
-        self.hurt, self.warned = True, False
+        self.had_alarm, self.warned = True, False
         self.episode = Episode(True, line, rise.value if rise.value > line else line, step, 0, step, 0)
 
-    def _take_anew(self) -> None:
+    def _restart(self) -> None:
         self.quick.count = self.middle.count = self.slow.count = self.values.held = self.medians.held = 0
         self.episode.open = self.warned = False
 
@@ -127,93 +138,104 @@ class Rises(Record):
             self.episode.open = False
             self.values.held = self.medians.held = 0
         elif self.episode.settled(step):
-            self._take_anew()
-            self.climbing, self.summit, self.since_summit = True, self.episode.line, 0
+            self._restart()
+            self.climbing, self.climb_peak, self.since_climb_peak = True, self.episode.line, 0
 
-    def _judge(self, step: int, value: float, lr: float | None, temper: Temper) -> Rise | None:
-        if self._stands_out(0, self.quick, step, value, lr, temper):
+    def _check(self, step: int, value: float, lr: float | None, sensitivity: Sensitivity) -> Rise | None:
+        if self._stands_out(0, self.quick, step, value, lr, sensitivity):
             return Rise("jump", value, self.quick.level)
-        if self.warned and value > self.bar:
+        if self.warned and value > self.warning_level:
             return Rise("lasting", value, self.before)
-        self._set_bar(step, value, lr, temper)
-        self._learn(value, lr or 0.0, temper)
+        self._set_warning_level(step, value, lr, sensitivity)
+        self._learn(value, lr or 0.0, sensitivity)
         if (median := self.values.add(value)) is None:
             return None
-        self._limit_noise(temper)
-        if self._stands_out(1, self.middle, step, median, lr, temper):
+        self._limit_noise(sensitivity)
+        if self._stands_out(1, self.middle, step, median, lr, sensitivity):
             return Rise("lasting", median, self.middle.level)
         self.middle.learn(median, lr or 0.0, 0.2)
         if (broad := self.medians.add(median)) is not None:
-            if self._stands_out(2, self.slow, step, broad, lr, temper):
+            if self._stands_out(2, self.slow, step, broad, lr, sensitivity):
                 return Rise("lasting", broad, self.slow.level)
             self.slow.learn(broad, lr or 0.0, 0.3)
-        return self._climb(lr, temper) if temper.steady else None
+        return self._climb(lr, sensitivity) if sensitivity.steady else None
 
-    def _set_bar(self, step: int, value: float, lr: float | None, temper: Temper) -> None:
+    def _set_warning_level(self, step: int, value: float, lr: float | None, sensitivity: Sensitivity) -> None:
         """Two high values in a row are rarer than one, and the first must not pass for noise meanwhile."""
         quick = self.quick
         self.warned = quick.count >= 10 and value > quick.level + 1.5 * quick.tail
         if self.warned:
-            self.before, self.bar = quick.level, quick.level + 0.8 * self._margin(1, quick, step, lr, temper)
-            self.warned = value > self.bar
+            self.before, self.warning_level = (
+                quick.level,
+                quick.level + 0.8 * self._margin(1, quick, step, lr, sensitivity),
+            )
+            self.warned = value > self.warning_level
 
-    def _learn(self, value: float, lr: float, temper: Temper) -> None:
-        self.quick.learn(value, lr, temper.pace)
+    def _learn(self, value: float, lr: float, sensitivity: Sensitivity) -> None:
+        self.quick.learn(value, lr, sensitivity.pace)
         self.seen += 1
         if self.seen == 1:
-            self.start = self.record = value
+            self.start = self.best_ever = value
         self.mean += (value - self.mean) / self.seen
         if self.quick.count >= 3:
-            self.record = min(self.record, self.quick.level)
-        self.signed = self.signed or value * self.start < 0 or (temper.steady and value < 0)
+            self.best_ever = min(self.best_ever, self.quick.level)
+        self.signed = self.signed or value * self.start < 0 or (sensitivity.steady and value < 0)
 
-    def _limit_noise(self, temper: Temper) -> None:
+    def _limit_noise(self, sensitivity: Sensitivity) -> None:
         """The noise of a blow-up would otherwise hide all else for thousands of values after it."""
-        size = self.size(self.quick.level, temper)
-        for lane in (self.quick, self.middle, self.slow):
-            lane.noise, lane.tail = min(lane.noise, 2 * size), min(lane.tail, 10 * size)
+        size = self.size(self.quick.level, sensitivity)
+        for baseline in (self.quick, self.middle, self.slow):
+            baseline.noise, baseline.tail = min(baseline.noise, 2 * size), min(baseline.tail, 10 * size)
 
     def _stands_out(
-        self, depth: int, lane: Lane, step: int, value: float, lr: float | None, temper: Temper
+        self,
+        depth: int,
+        baseline: Baseline,
+        step: int,
+        value: float,
+        lr: float | None,
+        sensitivity: Sensitivity,
     ) -> bool:
-        excess = value - lane.level
-        if min(lane.count, self.quick.count) < (8 if self.signed else 2) or excess <= 2 * lane.tail:
+        excess = value - baseline.level
+        if min(baseline.count, self.quick.count) < (8 if self.signed else 2) or excess <= 2 * baseline.tail:
             return False
-        return excess > self._margin(depth, lane, step, lr, temper)
+        return excess > self._margin(depth, baseline, step, lr, sensitivity)
 
-    def _margin(self, depth: int, lane: Lane, step: int, lr: float | None, temper: Temper) -> float:
-        raised = lr is not None and (step < self.grace_until or lr > RAISED * lane.lr)
-        size, quick = self.size(lane.level, temper), self.quick
-        share = least_share(depth, lane, 0.0 if self.signed else quick.wild, temper)
-        floor = size * (max(share, temper.share_raised) if raised else share)
+    def _margin(
+        self, depth: int, baseline: Baseline, step: int, lr: float | None, sensitivity: Sensitivity
+    ) -> float:
+        raised = lr is not None and (step < self.grace_until or lr > RAISED * baseline.lr)
+        size, quick = self.size(baseline.level, sensitivity), self.quick
+        share = least_share(depth, baseline, 0.0 if self.signed else quick.volatility, sensitivity)
+        floor = size * (max(share, sensitivity.share_raised) if raised else share)
         if lr is None and (progress := min(self.progress, size)):
             # A restart that we were not told of takes a curve back to about its average.
-            learnt = progress / (progress + (0.0 if self.signed else abs(lane.level)))
-            floor += learnt**2 * min(max(self.mean - lane.level, 0.0), 0.15 * progress)
-        scaled = 0.0 if self.signed else scaled_noise(depth, lane, quick, temper)
-        return max(floor, added_noise(depth, lane, quick, temper), scaled)
+            learnt = progress / (progress + (0.0 if self.signed else abs(baseline.level)))
+            floor += learnt**2 * min(max(self.mean - baseline.level, 0.0), 0.15 * progress)
+        scaled = 0.0 if self.signed else scaled_noise(depth, baseline, quick, sensitivity)
+        return max(floor, added_noise(depth, baseline, quick, sensitivity), scaled)
 
-    def _follow_climb(self, lane: Lane) -> None:
+    def _follow_climb(self, baseline: Baseline) -> None:
         """A climb that was reported goes on until the level has come halfway down, or has long been flat."""
-        self.since_summit += 1
-        if lane.level > self.summit:
-            self.summit, self.since_summit = lane.level, 0
-        self.climbing = self.since_summit < 60 and lane.level > (self.summit + self.record) / 2
+        self.since_climb_peak += 1
+        if baseline.level > self.climb_peak:
+            self.climb_peak, self.since_climb_peak = baseline.level, 0
+        self.climbing = self.since_climb_peak < 60 and baseline.level > (self.climb_peak + self.best_ever) / 2
 
-    def _climb(self, lr: float | None, temper: Temper) -> Rise | None:
-        lane = self.middle
-        size = self.size(self.best, temper)
+    def _climb(self, lr: float | None, sensitivity: Sensitivity) -> Rise | None:
+        baseline = self.middle
+        size = self.size(self.best, sensitivity)
         if self.climbing:
-            self._follow_climb(lane)
-        if lane.count <= 2 or self.climbing or lane.level < self.best:
-            self.best, self.best_lr = lane.level, lane.lr
+            self._follow_climb(baseline)
+        if baseline.count <= 2 or self.climbing or baseline.level < self.best:
+            self.best, self.best_lr = baseline.level, baseline.lr
             return None
-        share = 0.8 if lr is not None and lane.lr > RAISED * self.best_lr else 0.5
-        share *= 1 if self.signed else 1 + 8 * self.quick.wild * self.quick.wild
+        share = 0.8 if lr is not None and baseline.lr > RAISED * self.best_lr else 0.5
+        share *= 1 if self.signed else 1 + 8 * self.quick.volatility * self.quick.volatility
         # A critic's loss falls below zero and then climbs back as its generator learns.
         base = max(self.best, self.start) if self.signed else self.best
-        noise = max(3 * self.slow.noise, (3 + 30 / lane.count) * lane.noise)
-        if min(lane.level, lane.last) - base <= max(share * size, noise):
+        noise = max(3 * self.slow.noise, (3 + 30 / baseline.count) * baseline.noise)
+        if min(baseline.level, baseline.last) - base <= max(share * size, noise):
             return None
-        self.climbing, self.summit, self.since_summit = True, lane.level, 0
-        return Rise("steady", lane.last, self.best)
+        self.climbing, self.climb_peak, self.since_climb_peak = True, baseline.level, 0
+        return Rise("steady", baseline.last, self.best)

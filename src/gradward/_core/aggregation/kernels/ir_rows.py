@@ -1,20 +1,18 @@
-"""The kernel that sums across columns: lengths of rows, and distances or products of pairs.
-
-All of it is in double precision and distances come from differences, so nothing cancels, and no
-float32 value overflows or underflows.
-"""
+"""The LLVM IR of the CPU kernels that reduce each row, or pair of rows, to a few numbers."""
 
 import torch
 
-from gradward._core.aggregation.kernels.block import Measure
-from gradward._core.aggregation.kernels.emitter import Accumulator, Emitter, Machine
+from gradward._core.aggregation.kernels.block import SEGMENT, Measure
+from gradward._core.aggregation.kernels.emitter import Accumulator, Emitter, Machine, Operand
 
 # A task is one part of the columns and one stripe of the rows. `out` holds a padded square for each
 # part, of which the lower triangle is filled, and `norms` a line for each task.
-FIELDS = ("n", "padded", "stripes", "out", "norms", "scratch", "origin")
+_MEASURE_FIELDS = ("n", "padded", "stripes", "out", "norms", "scratch", "origin")
 FEW = 8  # Up to this many rows are read side by side, with no copy.
 TILE = 512
 PITCH = TILE + 8  # Keeps the rows of a tile from sharing cache sets.
+_SKETCH_FIELDS = ("out", "out_stride", "signs", "places")
+_SKETCH_PREFETCH_BYTES = 4096
 
 
 def side(machine: Machine) -> int:
@@ -22,11 +20,15 @@ def side(machine: Machine) -> int:
     return 4 if machine.registers >= 32 else 3
 
 
-def source(
+def measure_source(
     machine: Machine, stored: torch.dtype, origin: torch.dtype | None, kind: Measure, few: int | None
 ) -> str:
-    """With `few`, the kernel is for exactly that many rows, and one stripe."""
-    code = Emitter(machine.vector_bytes // 8, FIELDS)
+    """Sums across columns: the squared lengths of rows, and the distances or products of pairs.
+
+    All of it is in double precision and distances come from differences, so nothing cancels, and no float32
+    value overflows or underflows. With `few`, the kernel is for exactly that many rows, and one stripe.
+    """
+    code = Emitter(machine.vector_bytes // 8, _MEASURE_FIELDS)
     job = code.job
     slot = code.integer("mul", code.take("next_slot"), code.integer("mul", job["padded"], PITCH))
     scratch = code.at("double", code.pointer(job["scratch"]), slot)
@@ -158,3 +160,36 @@ def _pairs(code: Emitter, kind: Measure, size: int, stripe: str, count: str, scr
         with code.loop(0, top, size) as left:
             square(top, left, [(i, j) for i in range(size) for j in range(size)])
         square(top, top, [(i, j) for i in range(size) for j in range(i)])
+
+
+def sketch_source(machine: Machine, stored: torch.dtype) -> str:
+    """Folds each row into a short sketch, as `SketchMap` describes. A task is one row."""
+    code = Emitter(machine.vector_bytes // 8, _SKETCH_FIELDS)
+    signs, places = code.pointer(code.job["signs"]), code.pointer(code.job["places"])
+    with code.tasks() as task:
+        row, width = code.row(task), code.job["width"]
+        out = code.at(
+            "double", code.pointer(code.job["out"]), code.integer("mul", task, code.job["out_stride"])
+        )
+
+        def segment(first: str) -> tuple[str, str, str]:
+            entry = code.integer("udiv", first, SEGMENT // 2)
+            sign = code.at("double", signs, code.read("i64", places, entry))
+            cell = code.at("double", out, code.read("i64", places, code.integer("add", entry, 1)))
+            return code.element(stored, row, first), sign, cell
+
+        def fold(values: str, sign: str, cell: str, k: Operand) -> None:
+            value, before = code.load(stored, values, k), code.load(torch.float64, cell, k)
+            code.store(torch.float64, code.fma(value, code.load(torch.float64, sign, k), before), cell, k)
+
+        whole = code.integer("and", width, -SEGMENT)
+        with code.loop(0, whole, SEGMENT) as first:
+            parts = segment(first)
+            for line in range(0, SEGMENT * stored.itemsize, 64):
+                code.prefetch(parts[0], _SKETCH_PREFETCH_BYTES + line)
+            for k in range(0, SEGMENT, code.lanes):
+                fold(*parts, k)
+        code.lanes = 1  # What is left of the last segment goes one column at a time.
+        with code.loop(0, code.integer("sub", width, whole)) as column:
+            fold(*segment(whole), column)
+    return code.source()

@@ -1,24 +1,90 @@
-"""The kernel that sorts down each column, with one column in each vector lane."""
+"""The LLVM IR of the CPU kernels that reduce each column: weighted sums and order statistics."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
-from gradward._core.aggregation.kernels import ir_mix
 from gradward._core.aggregation.kernels.block import Window
 from gradward._core.aggregation.kernels.emitter import Accumulator, Average, Emitter, Machine, Operand
 
-FIELDS = ("out", "network")
+# The weights are a compressed sparse row matrix. If it is `has_base`, it has one more line than there are
+# outputs, the last, whose sum every output starts from.
+_WEIGHT_FIELDS = ("outputs", "starts", "sources", "weights", "divisors")
+_MIX_FIELDS = ("out", "out_stride", *_WEIGHT_FIELDS, "origin")
+UNROLL = 8
+_MIX_PREFETCH_BYTES = 512
+_WINDOW_FIELDS = ("out", "network")
 # Up to this many rows the network is written out, to run in registers. Beyond it that takes too long
 # to compile, and a loop reads the network from a table.
 UNROLLED_ROWS = 64
 _LOOP_BYTES = 256
-_PREFETCH_BYTES = 256
+_WINDOW_PREFETCH_BYTES = 256
+
+
+def mix_source(
+    machine: Machine,
+    stored: torch.dtype,
+    result: torch.dtype,
+    origin: torch.dtype | None,
+    overflow_safe: bool,
+    has_base: bool,
+) -> str:
+    """Forms weighted sums of rows. A row that has no weight in any sum is never read."""
+    code = Emitter(machine.vector_bytes // 8, _MIX_FIELDS)
+    unroll = 2 if overflow_safe else UNROLL
+    out, origins = code.pointer(code.job["out"]), code.pointer(code.job["origin"])
+    with code.tasks() as task, code.loop(*code.columns_of(task), unroll * code.lanes) as wanted:
+        first = code.inside(wanted, unroll * code.lanes)
+        columns = [code.integer("add", first, k * code.lanes) for k in range(unroll)]
+        centres = [code.load(origin, origins, column) for column in columns] if origin else []
+        for output, values in _weighted_sums(code, stored, columns, centres, overflow_safe, has_base):
+            target = code.element(result, out, code.integer("mul", output, code.job["out_stride"]))
+            for k, value in enumerate(values):
+                code.store(
+                    result, code.op("fadd", value, centres[k]) if origin else value, target, columns[k]
+                )
+    return code.source()
+
+
+def _weighted_sums(
+    code: Emitter,
+    stored: torch.dtype,
+    columns: list[str],
+    centres: list[str],
+    overflow_safe: bool,
+    has_base: bool,
+) -> Iterator[tuple[str, list[str]]]:
+    """A loop over the outputs. Yields once, inside it, the output's number and its values at `columns`."""
+    starts, sources, weights, divisors = (code.pointer(code.job[name]) for name in _WEIGHT_FIELDS[1:])
+
+    def add_up(line: Operand, averages: list[Average], prefetch: bool) -> list[str]:
+        stop = code.read("i64", starts, code.integer("add", line, 1))
+        with code.loop(code.read("i64", starts, line), stop) as entry:
+            row = code.row(code.read("i64", sources, entry))
+            weight = code.splat(code.read("double", weights, entry))
+            for ahead in range(0, len(columns) * code.lanes * stored.itemsize if prefetch else 0, 64):
+                code.prefetch(code.element(stored, row, columns[0]), _MIX_PREFETCH_BYTES + ahead)
+            for k, column in enumerate(columns):
+                value = code.load(stored, row, column)
+                averages[k].add(code.op("fsub", value, centres[k]) if centres else value, weight)
+        return [average.result() for average in averages]
+
+    bases = ["zeroinitializer"] * len(columns)
+    if has_base:
+        bases = add_up(
+            code.job["outputs"], [Average(code, "1.0", overflow_safe) for _ in columns], prefetch=True
+        )
+    with code.loop(0, code.job["outputs"]) as output:
+        divisor = code.read("double", divisors, output)
+        yield (
+            output,
+            add_up(output, [Average(code, divisor, overflow_safe, base) for base in bases], not has_base),
+        )
 
 
 @functools.lru_cache(maxsize=64)
-def network(n: int, low: int, high: int) -> tuple[tuple[int, int], ...]:
+def sorting_network(n: int, low: int, high: int) -> tuple[tuple[int, int], ...]:
     """Exchanges that bring the values of rank `low` to `high - 1` to those places, in any order.
 
     This is Batcher's merge exchange, less the exchanges that cannot affect that outcome.
@@ -45,38 +111,39 @@ def network(n: int, low: int, high: int) -> tuple[tuple[int, int], ...]:
 
 
 def exchanges_for(n: int, span: Window) -> tuple[tuple[int, int], ...]:
-    return network(n, span.low, span.high) if span.nearest is None else network(n, 0, n)
+    return sorting_network(n, span.low, span.high) if span.nearest is None else sorting_network(n, 0, n)
 
 
-def source(machine: Machine, stored: torch.dtype, result: torch.dtype, n: int, span: Window) -> str:
+def window_source(machine: Machine, stored: torch.dtype, result: torch.dtype, n: int, span: Window) -> str:
+    """Sorts down each column and averages a `Window` of it, with one column in each vector lane."""
     kind = "double" if stored == torch.float64 else "float"
-    # With fewer vectors abreast, each exchange of the table stalls on the stores of the one before.
+    # With fewer vectors at once, each exchange of the table stalls on the stores of the one before.
     size = machine.vector_bytes if n <= UNROLLED_ROWS else _LOOP_BYTES
-    code = Emitter(size // (8 if kind == "double" else 4), FIELDS)
+    code = Emitter(size // (8 if kind == "double" else 4), _WINDOW_FIELDS)
     with code.tasks() as task, code.loop(*code.columns_of(task), code.lanes) as wanted:
         column = code.inside(wanted, code.lanes)
 
         def load(number: Operand) -> str:
             row = code.row(number)
             for line in range(0, code.lanes * stored.itemsize, 64):
-                code.prefetch(code.element(stored, row, column), _PREFETCH_BYTES + line)
+                code.prefetch(code.element(stored, row, column), _WINDOW_PREFETCH_BYTES + line)
             return code.load(stored, row, column, kind)
 
         code.store(result, _window(code, load, kind, result, n, span), code.pointer(code.job["out"]), column)
     return code.source()
 
 
-def mixed_source(
-    machine: Machine, stored: torch.dtype, result: torch.dtype, n: int, span: Window, based: bool
+def mixed_window_source(
+    machine: Machine, stored: torch.dtype, result: torch.dtype, n: int, span: Window, has_base: bool
 ) -> str:
-    """The same for `n` mixes of the rows, which then never leave the first-level cache."""
-    code = Emitter(machine.vector_bytes // 8, (*FIELDS, *ir_mix.WEIGHTS))
-    width = ir_mix.ABREAST * code.lanes
+    """The window over `n` weighted sums of the rows, which then never leave the first-level cache."""
+    code = Emitter(machine.vector_bytes // 8, (*_WINDOW_FIELDS, *_WEIGHT_FIELDS))
+    width = UNROLL * code.lanes
     tile = code.variable("double", n * width)
     with code.tasks() as task, code.loop(*code.columns_of(task), width) as wanted:
         first = code.inside(wanted, width)
         columns = [code.integer("add", first, offset) for offset in range(0, width, code.lanes)]
-        for output, values in ir_mix.mixed(code, stored, columns, [], False, based):
+        for output, values in _weighted_sums(code, stored, columns, [], False, has_base):
             line = code.at("double", tile, code.integer("mul", output, width))
             for k, value in enumerate(values):
                 code.store(torch.float64, value, line, k * code.lanes)
@@ -111,8 +178,8 @@ def _window(
 
     def mean(start: int, stop: int) -> str:
         # The centre of `nearest` decides ties, so it has to be exactly rounded.
-        careful = result == torch.float64 or span.nearest is not None
-        average, one = Average(code, f"{stop - start}.0", careful), code.splat("1.0")
+        overflow_safe = result == torch.float64 or span.nearest is not None
+        average, one = Average(code, f"{stop - start}.0", overflow_safe), code.splat("1.0")
         repeat(start, stop, lambda position: average.add(wide(position), one))
         return average.result()
 
@@ -148,11 +215,11 @@ def _window(
         return mean(0, count)
 
     # Zero times a value is NaN unless the value is finite, which screens the column on the way.
-    poison = [Accumulator(code, kind=kind) for _ in range(min(n, 2) if unrolled else 1)]
+    nan_probe = [Accumulator(code, kind=kind) for _ in range(min(n, 2) if unrolled else 1)]
 
     def fetch(number: Operand) -> None:
         value = load(number)
-        poison[int(number) % len(poison) if unrolled else 0].add_product(value, "zeroinitializer")
+        nan_probe[int(number) % len(nan_probe) if unrolled else 0].add_product(value, "zeroinitializer")
         code.write(vector, value, values, number)
 
     repeat(0, n, fetch)
@@ -160,5 +227,5 @@ def _window(
     answer = mean(span.low, span.high)
     if span.nearest is not None:
         answer = nearest_mean(answer, span.nearest)
-    screened = code.op("fadd", poison[0].get(), poison[-1].get(), kind)
+    screened = code.op("fadd", nan_probe[0].get(), nan_probe[-1].get(), kind)
     return code.op("fadd", answer, code.cast("fpext", screened, kind, "double"))
