@@ -27,7 +27,7 @@ from gradward._base.signing import Signer
 from gradward._evidence.audit import AuditLog, WriterIdentity, log_name, read
 from gradward._evidence.report import write_report
 
-BAD, TO_NAME, KEEPERS = 8, 14, 3
+BAD, TO_NAME, WRITERS = 8, 14, 3
 
 
 def honest_records(n: int) -> list[dict]:
@@ -61,12 +61,12 @@ def events(records: list[dict], n: int, steps: int) -> Iterator[Event]:
 
 def write_run(folder: Path, n: int, steps: int) -> None:
     records, signer = honest_records(n), Signer.fresh()
-    keepers = [WriterIdentity(log_name(rank), signer.public) for rank in range(KEEPERS)]
+    writers = [WriterIdentity(log_name(rank), signer.public) for rank in range(WRITERS)]
     start = Event(
         "start", 0, "", data={key: records[0]["data"][key] for key in ("workers", "settings", "summary")}
     )
-    for keeper in keepers:
-        log = AuditLog(folder, keeper.log, signer, attempt="a", writers=keepers, start=start)
+    for writer in writers:
+        log = AuditLog(folder, writer.log, signer, attempt="a", writers=writers, start=start)
         for event in events(records, n, steps):
             log.append(event)
         log.close(Event("end", steps, "The end."))

@@ -11,8 +11,8 @@ import time
 import pytest
 
 from gradward import Event
-from gradward._evidence.audit import files, locks, read, verify
-from gradward._evidence.audit import log as writer
+from gradward._evidence.audit import locks, read, verify
+from gradward._evidence.audit import log as audit_log
 from tests.evidence.audit.logs import END, begin, step, wait_for
 
 THREADS = ("gradward-audit", "gradward-heads")
@@ -21,10 +21,10 @@ NAMED = Event("named", 0, "Worker 1 was named.", (1,))
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr(files, "sync", lambda _: None)
-    monkeypatch.setattr(writer, "_REST", 0.001)
-    monkeypatch.setattr(writer, "SYNC_EVERY", 0.001)
-    monkeypatch.setattr(writer, "CLOSE_WITHIN", 20)
+    monkeypatch.setattr("gradward._evidence.audit.writer.sync_file", lambda _: None)
+    monkeypatch.setattr(audit_log, "_SYNC_PAUSE", 0.001)
+    monkeypatch.setattr(audit_log, "SYNC_EVERY", 0.001)
+    monkeypatch.setattr(audit_log, "CLOSE_WITHIN", 20)
 
 
 class BreakIn:

@@ -12,7 +12,7 @@ import pytest
 from gradward import Event
 from gradward._base.signing import Signer
 from gradward._evidence.audit import files, read, verify
-from gradward._evidence.audit import log as writer
+from gradward._evidence.audit import log as audit_log
 from tests.evidence.audit.logs import (
     END,
     Job,
@@ -86,7 +86,7 @@ def test_the_files_end_to_end_are_the_whole_log(run, tmp_path):
 
 @pytest.mark.parametrize("damage", ["emptied", "deleted", "cut", "appended to", "replaced"])
 def test_damage_to_a_running_log_is_an_event_and_leaves_no_zeros(run, tmp_path, monkeypatch, damage):
-    monkeypatch.setattr(writer, "SYNC_EVERY", 0.01)
+    monkeypatch.setattr(audit_log, "SYNC_EVERY", 0.01)
     told = []
     log = begin(run, on_trouble=lambda kind, _: told.append(kind))
     for event in steps(5):
@@ -149,7 +149,7 @@ def test_a_compressed_log_is_incomplete_until_it_is_unpacked(run):
     assert verify(run).status == "intact"
 
 
-def test_keepers_that_rotate_at_different_steps_agree(run):
+def test_writers_that_rotate_at_different_steps_agree(run):
     job = Job(run)
     for rank in job.signers:
         log = begin(run, rank=rank, on_trouble=lambda *_: None, **job.options(rank))

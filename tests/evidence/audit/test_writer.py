@@ -18,7 +18,7 @@ from tests.evidence.audit.logs import END, begin, lines_of, start, step, steps, 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(locks, "PATIENCE", 0.05)
+    monkeypatch.setattr(locks, "LOCK_TIMEOUT", 0.05)
 
 
 @pytest.mark.parametrize("deleted", [None, ".head", ".jsonl"])
@@ -35,7 +35,7 @@ def test_a_second_writer_is_refused_until_the_first_closes(tmp_path, deleted):
 
 
 def test_writers_that_start_at_once_take_turns(tmp_path, monkeypatch):
-    monkeypatch.setattr(locks, "PATIENCE", 60)
+    monkeypatch.setattr(locks, "LOCK_TIMEOUT", 60)
     threads = [threading.Thread(target=write, args=[tmp_path], kwargs={"attempt": name}) for name in "abcd"]
     for thread in threads:
         thread.start()

@@ -22,13 +22,13 @@ def senders(event, workers=range(1000), writers=(0, 333, 666)):
 
 
 @pytest.mark.parametrize("kind", ["start", "end", "named", "loss_spike", "receiver_failed", "new_kind"])
-def test_what_every_rank_sees_goes_out_from_the_keepers(kind):
+def test_what_every_rank_sees_goes_out_from_the_writers(kind):
     assert senders(Event(kind, 3, "")) == [0, 333, 666]
 
 
 @pytest.mark.parametrize("kind", ["late", "lost"])
 @pytest.mark.parametrize("missing", [(), (5,), (0, 333, 666), tuple(range(997))], ids=len)
-def test_a_few_ranks_tell_of_the_missing_even_if_no_keeper_is_left(kind, missing):
+def test_a_few_ranks_tell_of_the_missing_even_if_no_writer_is_left(kind, missing):
     sending = senders(Event(kind, 3, "", missing))
     assert len(set(sending) - {0, 333, 666}) == 3
 

@@ -48,7 +48,7 @@ def named(worker, since, step):
 
 
 def keep(job, rank, events, local=(), **options):
-    """One keeper's log. The `local` events are its own word, which verification does not compare."""
+    """One writer's log. The `local` events are its own word, which verification does not compare."""
     log = logs.begin(
         job.folder, rank=rank, first=logs.start(rank, summary=SUMMARY), **job.options(rank) | options
     )

@@ -1,4 +1,4 @@
-"""The report believes no single keeper, and no record that does not verify."""
+"""The report believes no single writer, and no record that does not verify."""
 
 import json
 
@@ -26,7 +26,7 @@ def run_command(capsys, *arguments):
 
 @pytest.mark.parametrize("liar", [0, 2, 4])
 @pytest.mark.parametrize("lie", ["hide", "frame", "pardon", "resume"])
-def test_one_keeper_can_neither_hide_a_verdict_nor_frame_a_worker(liar, lie, tmp_path):
+def test_one_writer_can_neither_hide_a_verdict_nor_frame_a_worker(liar, lie, tmp_path):
     own = {
         "frame": named(3, 5, 25),
         "pardon": Event("pardoned", 25, "Pardoned.", (0,)),
@@ -123,7 +123,7 @@ _EVENTS = st.builds(
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.lists(_EVENTS, min_size=5, max_size=25))
-def test_whatever_a_keeper_signs_gives_a_page(tmp_path_factory, events):
+def test_whatever_a_writer_signs_gives_a_page(tmp_path_factory, events):
     logs.write(folder := tmp_path_factory.mktemp("run"), events)
     report = write_report(folder)
     assert report.found.steps == sum(event.kind == "step" for event in events)

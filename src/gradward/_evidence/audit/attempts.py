@@ -1,4 +1,4 @@
-"""What the verifier remembers of each attempt in a log, and how a head is held against them."""
+"""What the verifier remembers of each attempt in a log, and the check of a signed head against that."""
 
 import json
 import re
@@ -10,8 +10,8 @@ from gradward._base.text import printable
 from gradward._evidence.audit import lines
 from gradward._evidence.audit.heads import Head
 from gradward._evidence.audit.lines import Record, WriterIdentity
-from gradward._evidence.audit.parts import Parts
 from gradward._evidence.audit.results import Problem, problem
+from gradward._evidence.audit.rotation import LogFiles
 
 # The parts of a start record that are the same on every rank.
 _COMMON = ("workers", "seats", "settings")
@@ -28,23 +28,26 @@ _HEAD_FIELDS = {
 
 @dataclass
 class Attempt:
-    """It is the records from `first` up to `until`, and the bytes from `offset` up to `end`."""
+    """One start of a job, as one log records it.
+
+    It is the records from `first` up to `until`, and the bytes from `offset` up to `end`.
+    """
 
     token: str
     key: str
-    keepers: tuple[WriterIdentity, ...]
+    writers: tuple[WriterIdentity, ...]
     setup: bytes
     first: int
     offset: int
     until: int = 0
     end: int = 0
     shared: int = 0  # The next shared record's number.
-    excused: int = 0  # Shared records that gaps declared and that have not been skipped yet.
+    declared_lost: int = 0  # Shared records that gaps declared and that have not been skipped yet.
     stepped: bool = False
     closed: bool = False
 
 
-class Hole(NamedTuple):
+class MissingRange(NamedTuple):
     """The records from `first` up to `until`, and their bytes, which are in no file here."""
 
     first: int
@@ -54,18 +57,18 @@ class Hole(NamedTuple):
 
 
 @dataclass
-class Checked:
+class CheckedLog:
     """One log, as far as its chain and signatures hold: `records` records in `size` bytes."""
 
     name: str
-    parts: Parts
-    holes: list[Hole] = field(default_factory=list)
+    parts: LogFiles
+    holes: list[MissingRange] = field(default_factory=list)
     attempts: dict[str, Attempt] = field(default_factory=dict)
     records: int = 0
     size: int = 0
     gaps: int = 0
     lost: int = 0
-    unwritten: bool = False  # A restart found that its forerunner had records that it could not write.
+    unwritten: bool = False  # A restart found that its predecessor had records that it could not write.
     broken: bool = False
     outvoted: bool = False
     problems: list[Problem] = field(default_factory=list)
@@ -86,32 +89,32 @@ class Checked:
         self.notes.append(printable(f"{self.name}: {what}"))
 
 
-def begun_by(record: Record, offset: int) -> Attempt:
+def attempt_of(record: Record, offset: int) -> Attempt:
     """Raises ValueError if the record is not a start record in full."""
     data = record["data"]
-    keepers = data.get("keepers")
+    writers = data.get("keepers")
     if not (
         data.get("format") == lines.FORMAT
         and type(data.get("version")) is int
         and data["version"] == lines.VERSION
-        and _is(lines.NAME, data.get("log"))
-        and _is(lines.TOKEN, data.get("attempt"))
-        and _is("[0-9a-f]{64}", data.get("key"))
+        and _matches(lines.NAME, data.get("log"))
+        and _matches(lines.TOKEN, data.get("attempt"))
+        and _matches("[0-9a-f]{64}", data.get("key"))
         and isinstance(data.get("found", 0), dict | None)
-        and isinstance(keepers, list)
-        and 0 < len(keepers) <= lines.MOST_KEEPERS
-        and all(isinstance(one, dict) and _is(lines.NAME, one.get("log")) for one in keepers)
-        and all(_is("[0-9a-f]{64}", one.get("key")) for one in keepers)
+        and isinstance(writers, list)
+        and 0 < len(writers) <= lines.MOST_WRITERS
+        and all(isinstance(one, dict) and _matches(lines.NAME, one.get("log")) for one in writers)
+        and all(_matches("[0-9a-f]{64}", one.get("key")) for one in writers)
     ):
         raise ValueError("a field of the start record is missing or of the wrong type")
-    roster = tuple(
-        WriterIdentity(*pair) for pair in sorted({one["log"]: one["key"] for one in keepers}.items())
+    writers = tuple(
+        WriterIdentity(*pair) for pair in sorted({one["log"]: one["key"] for one in writers}.items())
     )
     setup = sha256(json.dumps([data.get(name) for name in _COMMON], sort_keys=True).encode()).digest()
-    return Attempt(data["attempt"], data["key"], roster, setup, record["seq"], offset)
+    return Attempt(data["attempt"], data["key"], writers, setup, record["seq"], offset)
 
 
-def _is(pattern: str, value: object) -> bool:
+def _matches(pattern: str, value: object) -> bool:
     return isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII) is not None
 
 
@@ -122,14 +125,14 @@ def head_from(fields: Any) -> Head | None:
     return Head(*(fields[name] for name in _HEAD_FIELDS))
 
 
-def against(log: Checked, head: Head, whose: str) -> Problem | None:
+def contradiction(log: CheckedLog, head: Head, whose: str) -> Problem | None:
     """What is wrong with the log so far, if `head` is true. `whose` names the head in the message."""
     if head.log != log.name:
         return problem(log.name, None, "head", f"{whose} belongs to another log, {head.log[:40]}.")
     attempt = log.attempts.get(head.attempt)
     if head.records > log.records:
         what = f"the log was cut here: {whose} counts {head.records} records, and {log.records} were left."
-        return problem(log.name, log.records, "truncated", f"{what} {power_loss(head, log.records)}")
+        return problem(log.name, log.records, "truncated", f"{what} {power_loss_hint(head, log.records)}")
     if head.records == log.records == 0:
         return None
     if log.lacks(head) and (attempt is None or attempt.key == head.key):
@@ -146,7 +149,7 @@ def against(log: Checked, head: Head, whose: str) -> Problem | None:
     return None
 
 
-def power_loss(head: Head, record: int) -> str:
+def power_loss_hint(head: Head, record: int) -> str:
     if record < head.synced:
         return f"Lost power does not explain it: {head.synced} records were known to be on the disk."
     return (

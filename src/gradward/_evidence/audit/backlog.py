@@ -11,7 +11,9 @@ LIMIT = 16 * 2**20
 _OVERHEAD = 200  # Of an entry in memory, beside its content.
 
 
-class Entry(NamedTuple):
+class PendingRecord(NamedTuple):
+    """A record that waits to be written. `shared` is its number among those that every writer logs."""
+
     order: int
     time: float
     shared: int | None
@@ -24,6 +26,8 @@ class Entry(NamedTuple):
 
 
 class _Loss(NamedTuple):
+    """How many records of which steps were dropped from the backlog."""
+
     records: int
     steps: int
     shared: int
@@ -32,14 +36,17 @@ class _Loss(NamedTuple):
 
 
 class Backlog:
-    """First in, first out. Past the limit the oldest steps go, then routine records, and warnings last."""
+    """A bounded queue of the records that have not been written yet.
+
+    First in, first out. Past the limit the oldest steps are dropped, then routine records, and warnings last.
+    """
 
     def __init__(self) -> None:
-        self._tiers: tuple[deque[Entry], ...] = (deque(), deque(), deque())
+        self._tiers: tuple[deque[PendingRecord], ...] = (deque(), deque(), deque())
         self._size = self._added = self._shared = 0
         self._ended = False
         self._loss: _Loss | None = None
-        self._gap: Entry | None = None
+        self._gap: PendingRecord | None = None
 
     def __len__(self) -> int:
         """How many records are not in the file: waiting or lost."""
@@ -51,7 +58,7 @@ class Backlog:
         kind = event.kind
         self._ended = kind == "end"
         tier = self._tiers[0 if kind == "step" else 1 if severity(kind) == "info" and kind != "end" else 2]
-        entry = Entry(self._added, time.time(), self._shared if shared else None, event.step, content)
+        entry = PendingRecord(self._added, time.time(), self._shared if shared else None, event.step, content)
         # No call parts the counting from the adding, so Ctrl-C cannot leave a number unused.
         self._added += 1
         self._shared += 1 if shared else 0
@@ -60,17 +67,17 @@ class Backlog:
         while self._size > LIMIT and any(self._tiers):
             self._drop()
 
-    def first(self) -> Entry | None:
+    def first(self) -> PendingRecord | None:
         """What to write next. A gap is declared before any record that follows it."""
         if self._loss:
-            self._gap = self._gap or _declare(self._loss)
+            self._gap = self._gap or _gap_record(self._loss)
             return self._gap
-        steps, routine, grave = self._tiers
-        if routine or grave:
+        steps, routine, warnings = self._tiers
+        if routine or warnings:
             return min(tier[0] for tier in self._tiers if tier)
         return steps[0] if steps else None
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: PendingRecord) -> None:
         if entry is self._gap:
             self._loss = self._gap = None
         for tier in self._tiers:
@@ -93,10 +100,10 @@ class Backlog:
         )
 
 
-def _declare(loss: _Loss) -> Entry:
+def _gap_record(loss: _Loss) -> PendingRecord:
     message = (
         f"{loss.records} records of steps {loss.first_step} to {loss.last_step} were lost while the log "
         f"could not be written. {loss.records - loss.steps} of them were not step records."
     )
     content = lines.content_of(Event("gap", loss.first_step, message, data=loss._asdict()))
-    return Entry(-1, time.time(), None, loss.first_step, content)
+    return PendingRecord(-1, time.time(), None, loss.first_step, content)

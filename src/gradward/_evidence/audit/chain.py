@@ -1,40 +1,43 @@
-"""Checking one log in one pass.
+"""Verifies one log's hash chain and signatures in one pass.
 
-Every hash is checked, but few signatures: a good one vouches for every byte before it.
+Every hash is checked, but few signatures: a good one covers every byte before it.
 """
 
 from collections.abc import Callable, Collection
 
 from gradward._base.signing import fingerprint
-from gradward._evidence.audit import attempts, files, heads, lines, parts, recap
-from gradward._evidence.audit.attempts import Attempt, Checked, Hole
+from gradward._evidence.audit import attempts, files, heads, lines
+from gradward._evidence.audit.attempts import Attempt, CheckedLog, MissingRange
 from gradward._evidence.audit.lines import LONGEST_LINE, PREFIX, SEAL, Record
-from gradward._evidence.audit.snapshot import View
+from gradward._evidence.audit.rotation import LogFiles, repeated_in, rotated_files
+from gradward._evidence.audit.snapshot import LogSnapshot
 
-Each = Callable[[str, Record], object]
+OnRecord = Callable[[str, Record], object]
 _UNKNOWN = 10**18
 
 
 class _BadLineError(Exception):
-    """Its arguments are the problem's kind and what is wrong."""
+    """A line fails verification. The arguments are the problem's kind and what is wrong."""
 
 
-def check(view: View, keys: Collection[str], each: Each | None) -> Checked:
-    log = Checked(view.path.name, view.log or parts.Parts())
-    if view.unreadable:
+def check_chain(snapshot: LogSnapshot, keys: Collection[str], each: OnRecord | None) -> CheckedLog:
+    log = CheckedLog(snapshot.path.name, snapshot.log or LogFiles())
+    if snapshot.unreadable:
         log.broken = True
-        log.fault(None, "unreadable", f"it cannot be read: {view.unreadable}.")
+        log.fault(None, "unreadable", f"it cannot be read: {snapshot.unreadable}.")
     else:
-        _Walk(log, view, keys, each or (lambda *_: None)).run()
+        _ChainChecker(log, snapshot, keys, each or (lambda *_: None)).run()
         if not log.broken:
-            _check_head(log, view, keys)
-            _check_rest(log, view)
+            _check_head(log, snapshot, keys)
+            _check_rest(log, snapshot)
     return log
 
 
-class _Walk:
-    def __init__(self, log: Checked, view: View, keys: Collection[str], each: Each) -> None:
-        self.log, self.view, self.keys, self.each = log, view, keys, each
+class _ChainChecker:
+    """Walks through the lines of a log, and records its attempts and its first bad line in a `CheckedLog`."""
+
+    def __init__(self, log: CheckedLog, snapshot: LogSnapshot, keys: Collection[str], each: OnRecord) -> None:
+        self.log, self.snapshot, self.keys, self.each = log, snapshot, keys, each
         self.attempt: Attempt | None = None
 
     def run(self) -> None:
@@ -78,8 +81,8 @@ class _Walk:
         if version := lines.newer_version(seal, line):
             return _BadLineError("version", f"format version {version} cannot be checked. {lines.UPGRADE}")
         hint = ""
-        if b"\0" * 16 in line and self.view.head:
-            hint = f" It holds zeros. {attempts.power_loss(self.view.head, self.log.records)}"
+        if b"\0" * 16 in line and self.snapshot.head:
+            hint = f" It holds zeros. {attempts.power_loss_hint(self.snapshot.head, self.log.records)}"
         elif line.endswith(b"\r\n"):
             hint = " Its line ending was changed: copy logs as binary files."
         return _BadLineError("malformed", f"this line is no record: {error}.{hint}")
@@ -89,9 +92,9 @@ class _Walk:
         if attempt is None or attempt.closed:
             raise _BadLineError("order", "it belongs to no attempt: a start record must come here.")
         if shared is not None:
-            if not 0 <= (skipped := shared - attempt.shared) <= attempt.excused:
+            if not 0 <= (skipped := shared - attempt.shared) <= attempt.declared_lost:
                 raise _BadLineError("order", "shared records were left out or repeated, and no gap says so.")
-            attempt.shared, attempt.excused = shared + 1, attempt.excused - skipped
+            attempt.shared, attempt.declared_lost = shared + 1, attempt.declared_lost - skipped
         if kind == "step":
             attempt.stepped = True
         elif kind == "end":
@@ -103,7 +106,7 @@ class _Walk:
         lost, shared = record["data"].get("records"), record["data"].get("shared")
         if not (type(lost) is int and type(shared) is int and 0 <= shared <= lost < 10**18):
             raise _BadLineError("malformed", "this gap does not say how many records it stands for.")
-        attempt.excused += shared
+        attempt.declared_lost += shared
         self.log.gaps += 1
         self.log.lost += lost
 
@@ -111,10 +114,10 @@ class _Walk:
         """Rotated files are missing here. The record that opens the next one says what they held."""
         log, before = self.log, self.attempt
         self._finish_attempt()
-        hole, attempt = Hole(log.records, record["seq"], log.size, offset), None
+        hole, attempt = MissingRange(log.records, record["seq"], log.size, offset), None
         if record["kind"] != "start":
             try:
-                attempt = attempts.begun_by(start := next(recap.repeated_in(record)), offset)
+                attempt = attempts.attempt_of(start := next(repeated_in(record)), offset)
             except (StopIteration, ValueError):
                 raise _BadLineError(
                     "malformed", "it opens a file, but does not say of which attempt."
@@ -129,16 +132,16 @@ class _Walk:
                 raise _BadLineError("order", "it goes on with an attempt that the earlier records lack.")
             else:
                 self._admit(attempt, start, line)
-            attempt.excused, attempt.stepped = _UNKNOWN, True
+            attempt.declared_lost, attempt.stepped = _UNKNOWN, True
         log.holes.append(hole)
         log.records, log.size, self.attempt = hole.until, offset, attempt
-        for earlier in recap.repeated_in(record, hole.first):
+        for earlier in repeated_in(record, hole.first):
             self.each(log.name, earlier)
 
     def _start(self, record: Record, seal: bytes, line: bytes) -> None:
         log = self.log
         try:
-            attempt = attempts.begun_by(record, log.size)
+            attempt = attempts.attempt_of(record, log.size)
         except ValueError as error:
             raise self._malformed(seal, line, error) from None
         self._finish_attempt()
@@ -161,18 +164,18 @@ class _Walk:
         if attempt.first == log.records and attempt.offset == log.size:
             self._found(record["data"]["found"])
         if self.keys and attempt.key not in self.keys:
-            log.fault(log.records, "signer", _stranger(attempt.key))
+            log.fault(log.records, "signer", _unknown_signer(attempt.key))
         log.attempts[attempt.token] = attempt
 
     def _found(self, found: Record | None) -> None:
-        """Hold against the log what a restart saw, since it overwrote the head."""
+        """Check the log against the head that a restart saw, since the restart overwrote it."""
         log = self.log
         if found is None and log.records == 0:
             return
         if (head := attempts.head_from(found and found.get("head"))) is None:
             what = "the restart here found the signed head missing or altered, so records before may be gone."
             log.fault(log.records, "head", what)
-        elif wrong := attempts.against(log, head, "the head that a restart found"):
+        elif wrong := attempts.contradiction(log, head, "the head that a restart found"):
             log.problems.append(wrong)
         log.unwritten |= bool(found and found.get("unwritten"))
         if found and isinstance(dropped := found.get("dropped"), dict):
@@ -201,7 +204,7 @@ class _Walk:
         log.fault(log.records, kind, what)
 
 
-def _first_unsigned(log: Checked, attempt: Attempt) -> int:
+def _first_unsigned(log: CheckedLog, attempt: Attempt) -> int:
     """The offset of the first line that the key did not sign, or the end. After it, none is signed."""
     low, high = max([attempt.offset, *(hole.end for hole in log.holes)]), log.size
     if lines.is_signed(log.parts.seal_before(high), attempt.key):
@@ -215,48 +218,50 @@ def _first_unsigned(log: Checked, attempt: Attempt) -> int:
     return low
 
 
-def _check_head(log: Checked, view: View, keys: Collection[str]) -> None:
-    if view.head is None:
-        if version := heads.newer_version(view.head_text or b""):
+def _check_head(log: CheckedLog, snapshot: LogSnapshot, keys: Collection[str]) -> None:
+    if snapshot.head is None:
+        if version := heads.newer_version(snapshot.head_text or b""):
             log.fault(None, "version", f"its head has format version {version}. {lines.UPGRADE}")
         else:
-            state = "is missing" if view.head_text is None else "was altered"
+            state = "is missing" if snapshot.head_text is None else "was altered"
             what = (
                 f"its signed head, {files.head_name(log.name)}, {state}, so records may be gone from its end."
             )
             log.fault(None, "head", what)
-    elif view.head.records > log.records and _is_packed(log, view):
+    elif snapshot.head.records > log.records and _is_compressed(log, snapshot):
         log.broken = True
         log.fault(None, "missing", "its latest records are not here. Unpack its compressed files.")
-    elif view.log is None and view.head.records:
+    elif snapshot.log is None and snapshot.head.records:
         log.broken = True
-        log.fault(0, "removed", f"the file is gone, but its signed head counts {view.head.records} records.")
-    elif wrong := attempts.against(log, view.head, "its signed head"):
+        log.fault(
+            0, "removed", f"the file is gone, but its signed head counts {snapshot.head.records} records."
+        )
+    elif wrong := attempts.contradiction(log, snapshot.head, "its signed head"):
         log.problems.append(wrong)
-    elif keys and not log.records and view.head.key not in keys:
-        log.fault(None, "signer", _stranger(view.head.key))
+    elif keys and not log.records and snapshot.head.key not in keys:
+        log.fault(None, "signer", _unknown_signer(snapshot.head.key))
 
 
-def _is_packed(log: Checked, view: View) -> bool:
+def _is_compressed(log: CheckedLog, snapshot: LogSnapshot) -> bool:
     """Whether the file that was being written may have been rotated and compressed."""
-    in_use = any(part.path == view.path and part.end for part in log.parts.files)
-    return not in_use and bool(parts.rotated_files(view.path, compressed=True))
+    in_use = any(part.path == snapshot.path and part.end for part in log.parts.files)
+    return not in_use and bool(rotated_files(snapshot.path, compressed=True))
 
 
-def _check_rest(log: Checked, view: View) -> None:
+def _check_rest(log: CheckedLog, snapshot: LogSnapshot) -> None:
     rest = log.parts.rest
-    if not rest or (view.head and view.head.records > log.records):
+    if not rest or (snapshot.head and snapshot.head.records > log.records):
         return
     if not lines.is_torn(rest, log.parts.seal_before(log.size), log.last.key if log.last else ""):
         log.fault(
             log.records, "malformed", "the file ends in bytes that are no record, nor the start of one."
         )
-    elif not view.running:
+    elif not snapshot.running:
         log.note(
             f"it ends in half a line of {len(rest)} bytes, past its signed head. That is a crash, not "
             "tampering. A restart sets them aside and goes on."
         )
 
 
-def _stranger(key: str) -> str:
+def _unknown_signer(key: str) -> str:
     return f"this attempt was signed by the key {fingerprint(key)}, which is not among those you gave."

@@ -22,6 +22,10 @@ def head_name(log: str) -> str:
     return log.removesuffix(".jsonl") + ".head"
 
 
+def head_path(log: Path) -> Path:
+    return log.with_name(head_name(log.name))
+
+
 def open_plain(path: Path) -> BinaryIO:
     """Open a regular file to read. A pipe, a device or a folder is an OSError, at once."""
     if not stat.S_ISREG(path.stat().st_mode):
@@ -91,11 +95,3 @@ def _progress(count: int) -> int:
     if count == 0:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return count
-
-
-def sync(descriptor: int) -> None:
-    try:
-        getattr(os, "fdatasync", os.fsync)(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
-            raise

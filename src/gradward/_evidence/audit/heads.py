@@ -24,7 +24,10 @@ _HEAD = re.compile(
 
 
 class Head(NamedTuple):
-    """`synced` records were known to be on the disk itself, where lost power cannot take them."""
+    """A writer's claim that its log has that many records and bytes, and ends in that hash.
+
+    `synced` records were known to be on the disk itself, where lost power cannot take them.
+    """
 
     log: str
     attempt: str

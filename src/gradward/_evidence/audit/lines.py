@@ -1,27 +1,31 @@
-"""A record as a line of the log.
+"""The format of a record as a line of the log.
 
     {"seq":7,"time":1.5,"shared":6,"kind":"step",...,"data":{...},"hash":"...","sig":"..."}
     |---------- prefix -----------||---------- content ---------||--------- seal --------|
 
-The hash covers the previous seal, the prefix and the content, and so every byte before it in the file.
+The hash covers the previous seal, the prefix and the content, and so every byte before it in the file. The
+JSON is strict, so that every parser reads it alike: ASCII, finite numbers, whole characters, no key twice,
+and shallow.
 """
 
 import contextlib
+import dataclasses
 import json
+import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
 from gradward._base.events import Event
 from gradward._base.signing import Signer, signed_by
-from gradward._evidence.audit import strict
 
 FORMAT = "gradward-audit"
 VERSION = 1
 LONGEST_LINE = 4 * 2**20
-MOST_KEEPERS = 16
+MOST_WRITERS = 16
 SEAL = 213
 NAME = r"audit[\w-]{0,14}\.jsonl"
 TOKEN = r"[\w.:+=/-]{1,64}"
@@ -35,11 +39,12 @@ PREFIX = re.compile(
     rb'\{"seq":(%b),"time":-?\d{1,18}\.\d{3},"shared":(%b|null),(?="kind":")' % (_COUNT, _COUNT)
 )
 _SEAL = re.compile(rb',"hash":"[0-9a-f]{64}","sig":"[0-9a-f]{128}"\}\n')
+_DEEPEST = 32
 
 
 @dataclass(frozen=True)
 class WriterIdentity:
-    """One of the writers of an attempt: its log's file name and its `Signer.public`."""
+    """One of the ranks that write an attempt's audit logs: its log's file name and its `Signer.public`."""
 
     log: str
     key: str
@@ -69,18 +74,18 @@ def _plain_step(event: Event) -> bytes | None:
     if not ({*map(type, event.workers)} <= {int, str} and {*map(type, event.data)} <= {str}):
         return None
     try:
-        rest = b'"workers":%b,"data":%b' % (strict.dumps(event.workers), strict.dumps(event.data))
+        rest = b'"workers":%b,"data":%b' % (strict_dumps(event.workers), strict_dumps(event.data))
     except (TypeError, ValueError, RecursionError):
         return None
-    if rest.count(b"{") != 1 or rest.count(b"[") >= strict.DEEPEST - 1 or b"\\" in rest:
+    if rest.count(b"{") != 1 or rest.count(b"[") >= _DEEPEST - 1 or b"\\" in rest:
         return None
     return b'"kind":"step","step":%d,"message":"",%b' % (event.step, rest)
 
 
 def _cleaned(kind: str, step: int, message: str, workers: Any, data: Mapping[str, Any]) -> bytes:
-    names = [name if type(name) in (int, str) else str(name) for name in strict.plain(workers)]
+    names = [name if type(name) in (int, str) else str(name) for name in _plain(workers)]
     fields = {"kind": str(kind), "step": int(step), "message": str(message), "workers": names, "data": data}
-    return strict.dumps(strict.plain(fields))[1:-1]
+    return strict_dumps(_plain(fields))[1:-1]
 
 
 def kind_of(content: bytes) -> str:
@@ -116,7 +121,7 @@ def is_signed(line: bytes, key: str) -> bool:
 
 def parse(line: bytes) -> Record:
     """The record on a line. Raises ValueError, with the reason, if it is none."""
-    record: Record = strict.loads(line)
+    record: Record = _strict_loads(line)
     check_fields(record)
     return record
 
@@ -161,3 +166,75 @@ def is_torn(rest: bytes, previous: bytes, key: str) -> bool:
     line, data = begun + b"\n", record.get("data")
     signer = data.get("key") if record.get("kind") == "start" and isinstance(data, dict) else key
     return follows(previous, line) and is_signed(line, str(signer))
+
+
+def strict_dumps(value: object) -> bytes:
+    """Raises on a number that is not finite, or a type that JSON lacks. `_plain` removes both."""
+    return _ENCODER.encode(value).encode()
+
+
+def _plain(value: Any, depth: int = 1) -> Any:
+    """`value` in the types that strict JSON has."""
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if depth > _DEEPEST:
+        return "..."
+    if isinstance(value, Mapping):
+        return {_plain(str(key)): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    return _plain(_to_builtin(value), depth)
+
+
+def _to_builtin(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    if isinstance(value, Set):
+        return sorted(value, key=repr)
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _strict_loads(line: bytes) -> Any:
+    """The value on a line that ends in a newline. Raises ValueError unless it is strict."""
+    try:
+        value, end = _DECODER.raw_decode(line.decode("ascii"))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except (UnicodeDecodeError, json.JSONDecodeError):
+        raise ValueError("it is not JSON in ASCII") from None
+    if end != len(line) - 1:
+        raise ValueError("something follows its end")
+    if b"\\" in line or line.count(b"[") + line.count(b"{") > _DEEPEST:
+        _check_strict(value, 1)
+    return value
+
+
+def _check_strict(value: Any, depth: int) -> None:
+    if isinstance(value, str):
+        if value != _plain(value):
+            raise ValueError("it holds half a character")
+    elif isinstance(value, dict | list):
+        if depth > _DEEPEST:
+            raise ValueError("it is nested too deeply")
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_strict(item, depth + 1)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) != len(pairs):
+        raise ValueError("it has a key twice")
+    return found
+
+
+def _refuse_constant(constant: str) -> None:
+    raise ValueError(f"it holds a bare {constant}")
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)

@@ -16,13 +16,16 @@ from gradward._base.files import NO_FOLLOW, NO_WAIT
 from gradward._evidence.audit import files
 
 # Long enough for a verifier's glance, or for a killed job's last process to go.
-PATIENCE = 2.0
+LOCK_TIMEOUT = 2.0
 
 _held: set[int] = set()
 
 
-class Lock:
-    """Held by one writer, and not by its forked children. Not `locked` on a file system without locks."""
+class WriterLock:
+    """The exclusive lock of the process that writes a log.
+
+    Forked children do not hold it. `locked` is false on a file system without locks.
+    """
 
     def __init__(self, log: Path) -> None:
         _watch_forks()
@@ -74,7 +77,7 @@ def _path(log: Path) -> Path:
 
 
 def _lock(descriptor: int, log: Path) -> bool:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + LOCK_TIMEOUT
     try:
         while not lock_descriptor(descriptor, blocking=False):
             if time.monotonic() > deadline:
@@ -91,10 +94,10 @@ def _lock(descriptor: int, log: Path) -> bool:
 @functools.cache
 def _watch_forks() -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_let_go)
+        os.register_at_fork(after_in_child=_close_in_child)
 
 
-def _let_go() -> None:
+def _close_in_child() -> None:
     """A child shares its parent's locks until it closes its copies. Unlocking would free the parent's too."""
     while _held:
         with contextlib.suppress(OSError):

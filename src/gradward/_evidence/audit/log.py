@@ -1,4 +1,4 @@
-"""The writer that a guard holds."""
+"""The audit log as a guard uses it: thread-safe appends, a background sync, and reports of failures."""
 
 import dataclasses
 import errno
@@ -15,15 +15,14 @@ from gradward._base.errors import ConfigError
 from gradward._base.events import Event
 from gradward._base.signing import Signer
 from gradward._evidence.audit import lines
-from gradward._evidence.audit.backlog import LIMIT, Backlog, Entry
-from gradward._evidence.audit.bell import Bell
-from gradward._evidence.audit.courier import Courier
+from gradward._evidence.audit.backlog import LIMIT, Backlog, PendingRecord
 from gradward._evidence.audit.lines import WriterIdentity
-from gradward._evidence.audit.pen import Pen
+from gradward._evidence.audit.replicator import HeadReplicator, Wakeup
+from gradward._evidence.audit.writer import LogWriter
 
 SYNC_EVERY = 5.0
 CLOSE_WITHIN = 5.0
-_REST = 0.2  # Between syncs, however many records ask for one.
+_SYNC_PAUSE = 0.2  # Between syncs, however many records ask for one.
 _FIXES = {
     errno.ENOSPC: "Free some space on that disk",
     errno.EDQUOT: "Free some space, or raise the quota",
@@ -38,11 +37,11 @@ _ROTATIONS = {
     ),
 }
 
-Trouble = Callable[[str, str], object]
+OnTrouble = Callable[[str, str], object]
 
 
 class AuditLog:
-    """One attempt's part of one log. Thread-safe, and inert in a forked child.
+    """Appends one attempt's events to one log file. Thread-safe, and inert in a forked child.
 
     `on_trouble(kind, message)` may be called from any thread, also before the constructor returns. It may
     append. Its kinds are log_failed, log_recovered, log_rotated, log_truncated, log_damaged, log_unlocked
@@ -59,7 +58,7 @@ class AuditLog:
         writers: Iterable[WriterIdentity] = (),
         start: Event,
         heads_dir: str | os.PathLike[str] | None = None,
-        on_trouble: Trouble | None = None,
+        on_trouble: OnTrouble | None = None,
     ) -> None:
         self.path = Path(folder).absolute() / name
         self._pid, self._on_trouble = os.getpid(), on_trouble
@@ -70,16 +69,18 @@ class AuditLog:
         self._busy = self._failing = self._closed = self._moved = False
         self._write_error: OSError | None = None
         self._sync_error: OSError | None = None
-        self._wake, self._hurry = Bell(), Bell()
-        self._pen = _begin(
+        self._wake, self._closing = Wakeup(), Wakeup()
+        self._writer = _open_writer(
             self.path, signer, attempt, list(writers) or [WriterIdentity(name, signer.public)], start
         )
-        self._courier = None if heads_dir is None else Courier(Path(heads_dir).absolute(), name, self._tell)
-        if self._courier:
-            self._courier.send(self._pen.signed_head(self._pen.tip))
-        self._thread = threading.Thread(target=self._tend, name="gradward-audit", daemon=True)
+        self._replicator = (
+            None if heads_dir is None else HeadReplicator(Path(heads_dir).absolute(), name, self._report)
+        )
+        if self._replicator:
+            self._replicator.send(self._writer.signed_head(self._writer.end))
+        self._thread = threading.Thread(target=self._sync_loop, name="gradward-audit", daemon=True)
         self._thread.start()
-        self._tell_what_was_found()
+        self._report_opening()
 
     @property
     def failing(self) -> bool:
@@ -88,26 +89,26 @@ class AuditLog:
     def append(self, event: Event, shared: bool = True) -> None:
         """Write a record. It outlives this process once this returns, unless `failing`. Never raises.
 
-        `shared`: every keeper of the attempt appends this same event, in the same order.
+        `shared`: every writer of the attempt appends this same event, in the same order.
         """
         if self._add(event, shared) and event.kind != "step":
-            self._wake.ring()
+            self._wake.notify()
 
     def close(self, end: Event) -> None:
         """Write the end record, and wait a few seconds at most for the disk and for `heads_dir`."""
         if not self._add(dataclasses.replace(end, kind="end"), shared=False):
             return
-        self._wake.ring()
-        self._hurry.ring()
+        self._wake.notify()
+        self._closing.notify()
         # A call that interrupted the log's own work cannot wait for it. The thread finishes alone.
         if self._thread is threading.current_thread() or self._lock._is_owned():  # type: ignore[attr-defined]
             return
         deadline = time.monotonic() + CLOSE_WITHIN
         self._thread.join(CLOSE_WITHIN)
         if self._thread.is_alive():
-            self._tell_what_is_unwritten()
-        if self._courier:
-            self._courier.wait(deadline - time.monotonic())
+            self._report_unwritten()
+        if self._replicator:
+            self._replicator.wait(deadline - time.monotonic())
 
     def _add(self, event: Event, shared: bool) -> bool:
         """False if the log is closed, or is another process's."""
@@ -120,47 +121,47 @@ class AuditLog:
             if event.kind == "end":
                 self._closed = True
             self._inbox.append((event, content, shared))
-            news = self._flush()
-        for kind, message in news:
-            self._tell(kind, message)
+            reports = self._flush()
+        for kind, message in reports:
+            self._report(kind, message)
         return True
 
     def _flush(self) -> list[tuple[str, str]]:
-        """Write what waits. Returns what to tell once the lock is free."""
+        """Write what waits. Returns what to report once the lock is free."""
         if self._busy:
             return []
         try:
             self._busy = True
             error = self._write()
             if (error is None) != (self._write_error is None):
-                self._pen.lock.mark(behind=error is not None)
+                self._writer.lock.mark(behind=error is not None)
             self._write_error = error
-            rotations, self._pen.rotations = self._pen.rotations, []
-            news = [(kind, _ROTATIONS[kind].format(path=self.path)) for kind in rotations]
-            return [*news, change] if (change := self._news()) else news
+            rotations, self._writer.rotations = self._writer.rotations, []
+            reports = [(kind, _ROTATIONS[kind].format(path=self.path)) for kind in rotations]
+            return [*reports, change] if (change := self._failure_change()) else reports
         finally:
             self._busy = False
 
     def _write(self) -> OSError | None:
         try:
             if self._moved and not self._closed:  # Nothing may follow an end record.
-                self._pen.follow(by_name=True)
+                self._writer.follow(by_name=True)
                 self._moved = False
             while entry := self._next():
-                self._pen.write(entry)
+                self._writer.write(entry)
                 self._backlog.remove(entry)
         except OSError as error:
             return error.with_traceback(None)
         return None
 
-    def _next(self) -> Entry | None:
+    def _next(self) -> PendingRecord | None:
         """The record to write next, once the head covers those before it."""
         while self._inbox:
             self._backlog.add(*self._inbox.popleft())
-        self._pen.write_head()
+        self._writer.write_head()
         return self._backlog.first()
 
-    def _news(self) -> tuple[str, str] | None:
+    def _failure_change(self) -> tuple[str, str] | None:
         error = self._write_error or self._sync_error
         if self._failing == (error is not None):
             return None
@@ -175,62 +176,62 @@ class AuditLog:
             f"{_FIXES.get(error.errno or 0, 'Check that disk and the run folder')}. {waiting}"
         )
 
-    def _tend(self) -> None:
+    def _sync_loop(self) -> None:
         try:
             while not self._closed:
                 self._wake.wait(SYNC_EVERY)
                 self._sync()
-                self._hurry.wait(_REST)
+                self._closing.wait(_SYNC_PAUSE)
             self._sync(last=True)
-            self._tell_what_is_unwritten()
+            self._report_unwritten()
         finally:
-            self._pen.release()
-            if self._courier:
-                self._courier.finish()
+            self._writer.release()
+            if self._replicator:
+                self._replicator.finish()
 
     def _sync(self, last: bool = False) -> None:
         self._retry()
-        pen = self._pen
+        writer = self._writer
         try:
-            if pen.synced != pen.tip.records or self._sync_error:
-                tip = pen.sync()
-                # Only what is on the disk is vouched for elsewhere, so lost power never contradicts a copy.
-                if self._courier:
-                    self._courier.send(pen.signed_head(tip))
-            self._moved = pen.has_moved()
+            if writer.synced != writer.end.records or self._sync_error:
+                end = writer.sync()
+                # Only what is on the disk is replicated, so lost power never contradicts a copy.
+                if self._replicator:
+                    self._replicator.send(writer.signed_head(end))
+            self._moved = writer.has_moved()
             self._sync_error = None
             if last:
                 self._retry()
-                pen.sync_head()
+                writer.sync_head()
         except OSError as error:
             self._sync_error = error
         self._retry()
 
     def _retry(self) -> None:
         with self._lock:
-            news = self._flush()
-        for kind, message in news:
-            self._tell(kind, message)
+            reports = self._flush()
+        for kind, message in reports:
+            self._report(kind, message)
 
-    def _tell_what_was_found(self) -> None:
-        if damage := self._pen.found.damage:
-            self._tell(
+    def _report_opening(self) -> None:
+        if damage := self._writer.found.damage:
+            self._report(
                 "log_damaged",
                 f"The audit log {self.path} is damaged: {damage}. That is now on record, and the log goes "
                 f"on. For details run: gradward audit verify {self.path.parent}",
             )
-        if not self._pen.lock.locked:
-            self._tell(
+        if not self._writer.lock.locked:
+            self._report(
                 "log_unlocked",
                 f"The file system of {self.path} has no locks, so a second guard would take this log over. "
                 "Give each guard its own run_dir, or mount it with flock.",
             )
 
-    def _tell_what_is_unwritten(self) -> None:
+    def _report_unwritten(self) -> None:
         if lost := len(self._backlog):
-            self._tell("log_failed", f"The audit log {self.path} was closed with {lost} records unwritten.")
+            self._report("log_failed", f"The audit log {self.path} was closed with {lost} records unwritten.")
 
-    def _tell(self, kind: str, message: str) -> None:
+    def _report(self, kind: str, message: str) -> None:
         logger = logging.getLogger("gradward")
         try:
             if self._on_trouble is None:
@@ -241,22 +242,24 @@ class AuditLog:
             logger.exception("gradward: could not pass this on: %s", message)
 
 
-def _begin(path: Path, signer: Signer, attempt: str, keepers: list[WriterIdentity], start: Event) -> Pen:
+def _open_writer(
+    path: Path, signer: Signer, attempt: str, writers: list[WriterIdentity], start: Event
+) -> LogWriter:
     if not re.fullmatch(lines.TOKEN, attempt, re.ASCII) or not re.fullmatch(lines.NAME, path.name, re.ASCII):
         raise ConfigError(f"Cannot keep an audit log named {path.name!r} for the attempt {attempt!r}.")
     try:
-        pen = Pen(path, signer, attempt)
+        writer = LogWriter(path, signer, attempt)
         own = {"format": lines.FORMAT, "version": lines.VERSION, "log": path.name, "attempt": attempt}
-        own |= {"key": signer.public, "keepers": keepers, "found": pen.found.account}
-        if after := pen.after:
+        own |= {"key": signer.public, "keepers": writers, "found": writer.found.account}
+        if after := writer.after:
             own["after"] = after.fields()
         content = lines.content_of(dataclasses.replace(start, kind="start"), own)
         try:
-            pen.begin(Entry(-1, time.time(), None, start.step, content))
+            writer.begin(PendingRecord(-1, time.time(), None, start.step, content))
         except BaseException:
-            pen.release()
+            writer.release()
             raise
     except OSError as error:
         fix = _FIXES.get(error.errno or 0, "Give a run_dir that this process can write")
         raise ConfigError(f"Cannot write the audit log {path}: {error.strerror}. {fix}.") from None
-    return pen
+    return writer

@@ -14,7 +14,10 @@ UNCHECKED = ("missing", "version")
 
 @dataclass(frozen=True)
 class Problem:
-    """`record` is the seq of the first bad record, and `line` its line, counted from 1."""
+    """One way in which the logs were altered, or could not be checked.
+
+    `record` is the seq of the first bad record, and `line` its line, counted from 1.
+    """
 
     log: str | None
     record: int | None
@@ -31,7 +34,9 @@ def problem(log: str | None, record: int | None, kind: str, what: str) -> Proble
 
 @dataclass(frozen=True)
 class LogResult:
-    """`records` counts the good ones from the start, of which `missing` were in rotated files that are gone.
+    """The result of verifying one log.
+
+    `records` counts the good ones from the start, of which `missing` were in rotated files that are gone.
 
     `outvoted`: most of the logs say otherwise. `whole`: it lacks no record, rotated away or never written.
     """
@@ -47,7 +52,9 @@ class LogResult:
 
 @dataclass(frozen=True)
 class Verification:
-    """`status` says whether the logs hold together, which a forger's do too. Show people `verdict`.
+    """The result of verifying all the logs in a run's folder.
+
+    `status` says whether the logs hold together, which a forger's do too. Show people `verdict`.
 
     `signer_checked`: every attempt's key was compared with the keys that the user gave. `authenticated`:
     those keys or the kept heads confirm who wrote each attempt. `whole`: no log or record is known to be

@@ -1,6 +1,6 @@
-"""A view of a run's files at one moment, though its writers may be going on.
+"""Takes a consistent snapshot of a run's logs, while their writers may be going on.
 
-Whole lines never change. So a view is a head, and then where the log's whole lines ended.
+Whole lines never change. So a snapshot is a head, and then where the log's whole lines ended.
 """
 
 import os
@@ -11,7 +11,8 @@ from pathlib import Path
 from gradward._base.errors import ConfigError
 from gradward._base.files import read_at
 from gradward._base.text import printable
-from gradward._evidence.audit import files, heads, locks, parts
+from gradward._evidence.audit import files, heads, locks
+from gradward._evidence.audit.rotation import LogFiles, find_files
 
 MOST_LOGS = 1000
 _PAUSE = 0.01
@@ -19,26 +20,26 @@ _TRIES = 100
 
 
 @dataclass(frozen=True)
-class View:
-    """`head_text` and `log` are None for a file that is not there."""
+class LogSnapshot:
+    """One log's head and files at one moment. `head_text` and `log` are None for a file that is not there."""
 
     path: Path
     running: bool
     head_text: bytes | None
     head: heads.Head | None
-    log: parts.Parts | None = None
+    log: LogFiles | None = None
     unreadable: str | None = None
 
 
-def take(folder: Path) -> list[View]:
+def take_snapshots(folder: Path) -> list[LogSnapshot]:
     """Looks again if an attempt began meanwhile, or one log could show steps of it that another lacks."""
     for _ in range(_TRIES):
-        views = [_view(folder / name) for name in _names(folder)]
+        snapshots = [_snapshot(folder / name) for name in _names(folder)]
         after = [(name, _attempt(_read_head(folder / name)[1])) for name in _names(folder)]
-        if after == [(view.path.name, _attempt(view.head)) for view in views]:
+        if after == [(snapshot.path.name, _attempt(snapshot.head)) for snapshot in snapshots]:
             break
     # An empty head alone is a writer's first act, and says no more than no file.
-    return [view for view in views if view.head_text or view.log or view.unreadable]
+    return [snapshot for snapshot in snapshots if snapshot.head_text or snapshot.log or snapshot.unreadable]
 
 
 def _attempt(head: heads.Head | None) -> tuple[str, bool] | None:
@@ -58,28 +59,28 @@ def _names(folder: Path) -> list[str]:
     return sorted(names, key=lambda name: (len(name), name))
 
 
-def _view(path: Path) -> View:
+def _snapshot(path: Path) -> LogSnapshot:
     running = locks.has_writer(path)
     text, head = _read_head(path)
     try:
-        log = parts.find(path)
+        log = find_files(path)
         # Seen from another host, a network file system may show the head a moment before the lines.
         for _ in range(_TRIES if running and head else 0):
             if head and log.end < head.size:
                 time.sleep(_PAUSE)
-                log = parts.find(path)
+                log = find_files(path)
     except FileNotFoundError:
-        return View(path, running, text, head)
+        return LogSnapshot(path, running, text, head)
     except PermissionError as error:
         raise _forbidden(error) from None
     except OSError as error:
-        return View(path, running, text, head, unreadable=error.strerror)
-    return View(path, running, text, head, log)
+        return LogSnapshot(path, running, text, head, unreadable=error.strerror)
+    return LogSnapshot(path, running, text, head, log)
 
 
 def _read_head(log: Path) -> tuple[bytes | None, heads.Head | None]:
     """A read that meets a write may give half of each head, so a bad one is read again."""
-    path, text = log.with_name(files.head_name(log.name)), None
+    path, text = files.head_path(log), None
     for _ in range(_TRIES):
         try:
             with files.open_plain(path) as file:

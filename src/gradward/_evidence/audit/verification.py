@@ -9,9 +9,13 @@ from pathlib import Path
 from gradward._base.errors import ConfigError
 from gradward._base.signing import fingerprint, load_public
 from gradward._base.text import plural, printable
-from gradward._evidence.audit import chain, files, keepers, kept, locks, snapshot
-from gradward._evidence.audit.attempts import Checked
+from gradward._evidence.audit import files, locks
+from gradward._evidence.audit.attempts import CheckedLog
+from gradward._evidence.audit.chain import OnRecord, check_chain
+from gradward._evidence.audit.comparison import compare_logs, missing_logs
+from gradward._evidence.audit.external_heads import check_heads, head_sources
 from gradward._evidence.audit.results import UNCHECKED, LogResult, Problem, Status, Verification, problem
+from gradward._evidence.audit.snapshot import LogSnapshot, take_snapshots
 
 _Path = str | os.PathLike[str]
 _ALLOW = "To check the rest alone, pass --allow-missing."
@@ -23,7 +27,7 @@ def verify(
     keys: Iterable[_Path] = (),
     heads: Iterable[_Path] = (),
     allow_missing: bool = False,
-    each: chain.Each | None = None,
+    each: OnRecord | None = None,
 ) -> Verification:
     """Check every audit log in `folder`. Memory grows with the number of restarts, not of records.
 
@@ -32,14 +36,14 @@ def verify(
     """
     run, keys = Path(folder), list(keys)
     trusted = {_public(key) for key in keys}
-    sources = kept.sources(heads)
-    views = snapshot.take(run)
-    if not views and not sources:
+    sources = head_sources(heads)
+    snapshots = take_snapshots(run)
+    if not snapshots and not sources:
         raise ConfigError(f"There is no audit log in {printable(run)}. Give the run_dir of a guarded job.")
-    logs = {view.path.name: chain.check(view, trusted, each) for view in views}
-    agreeing = keepers.compare(logs, any(view.running for view in views))
-    absent, notes = keepers.absences(logs, agreeing, allow_missing)
-    outside = kept.check(run, logs, sources)
+    logs = {snapshot.path.name: check_chain(snapshot, trusted, each) for snapshot in snapshots}
+    agreeing = compare_logs(logs, any(snapshot.running for snapshot in snapshots))
+    absent, notes = missing_logs(logs, agreeing, allow_missing)
+    outside = check_heads(run, logs, sources)
     lost = {name: list(_lost(run, log)) for name, log in logs.items()}
     absent += [*outside.absent, *(one for some in lost.values() for one in some)]
     if allow_missing:
@@ -48,7 +52,10 @@ def verify(
 
     found = [one for log in logs.values() for one in sorted(log.problems, key=_by_record)]
     problems = sorted([*found, *unchecked, *outside.problems], key=lambda one: one.kind in UNCHECKED)
-    results = [_result(logs[view.path.name], view, problems, not lost[view.path.name]) for view in views]
+    results = [
+        _result(logs[snapshot.path.name], snapshot, problems, not lost[snapshot.path.name])
+        for snapshot in snapshots
+    ]
     status = _failure(problems) or _overall(results, logs)
     notes = [*(note for log in logs.values() for note in log.notes), *map(printable, notes), *outside.notes]
     tokens = {token for log in logs.values() for token in log.attempts}
@@ -83,7 +90,7 @@ def _by_record(one: Problem) -> tuple[bool, int]:
     return one.record is None, one.record or 0
 
 
-def _lost(run: Path, log: Checked) -> Iterator[Problem]:
+def _lost(run: Path, log: CheckedLog) -> Iterator[Problem]:
     """The records that a log is known to lack."""
     causes = [
         f"records {hole.first} to {hole.until - 1} are in no file here: they were rotated away, or cut. Put "
@@ -103,10 +110,10 @@ def _failure(problems: list[Problem]) -> Status | None:
     return "incomplete" if all(one.kind in UNCHECKED for one in problems) else "tampered"
 
 
-def _result(log: Checked, view: snapshot.View, problems: list[Problem], whole: bool) -> LogResult:
+def _result(log: CheckedLog, snapshot: LogSnapshot, problems: list[Problem], whole: bool) -> LogResult:
     own = [one for one in problems if one.log == log.name]
     finished = log.last and log.last.closed and not log.parts.rest
-    status = _failure(own) or ("intact" if finished else "running" if view.running else "crashed")
+    status = _failure(own) or ("intact" if finished else "running" if snapshot.running else "crashed")
     good = min([log.records, *(one.record for one in own if one.record is not None)])
     keys = dict.fromkeys(fingerprint(attempt.key) for attempt in log.attempts.values())
     missing = sum(hole.until - hole.first for hole in log.holes if hole.until <= good)
@@ -114,7 +121,7 @@ def _result(log: Checked, view: snapshot.View, problems: list[Problem], whole: b
     return LogResult(log.name, status, good, tuple(keys), log.outvoted, missing, whole)
 
 
-def _overall(results: list[LogResult], logs: dict[str, Checked]) -> Status:
+def _overall(results: list[LogResult], logs: dict[str, CheckedLog]) -> Status:
     """A log that a crash ended says nothing of the run once other logs hold a later attempt."""
     if any(result.status == "running" for result in results):
         return "running"

@@ -47,14 +47,14 @@ REWRITES = {
     "other settings": (lambda job: job.write(0, TRUTH, first=start(0, settings={"rule": "mean"})), 0),
     "another key": (lambda job: job.write(0, TRUTH, signer=Signer.fresh()), 0),
     "another key, in its list too": (lambda job: another_key(job, TRUTH), 0),
-    "as the only keeper": (lambda job: job.write(0, TRUTH, writers=[]), 0),
+    "as the only writer": (lambda job: job.write(0, TRUTH, writers=[]), 0),
     "another attempt": (lambda job: job.write(0, steps(8), attempt="z"), 0),
     "another attempt, alone": (lambda job: job.write(0, [], attempt="z", writers=[]), 0),
 }
 
 
 @pytest.mark.parametrize("name", REWRITES)
-def test_a_log_that_its_own_keeper_rewrote_is_outvoted(job, name):
+def test_a_log_that_its_own_writer_rewrote_is_outvoted(job, name):
     rewrite, record = REWRITES[name]
     job.erase(0)
     rewrite(job)
@@ -102,7 +102,7 @@ def test_logs_may_end_apart_after_a_crash(tmp_path):
     )
 
 
-def test_a_restart_may_have_other_keepers(tmp_path):
+def test_a_restart_may_have_other_writers(tmp_path):
     Job(tmp_path).write_all(closed=False)
     Job(tmp_path, "b", ranks=(0, 1, 2)).write_all(steps(3))
     result = verify(tmp_path)
@@ -125,7 +125,7 @@ def test_a_declared_gap_is_no_tampering_and_what_it_hides_is_noted(job, monkeypa
 
 
 @pytest.mark.parametrize("whole", [True, False])
-def test_a_keeper_without_its_log_or_its_attempt_is_incomplete(job, whole):
+def test_a_writer_without_its_log_or_its_attempt_is_incomplete(job, whole):
     later = Job(job.folder, "b")
     later.write(0)
     later.write(2)
@@ -140,7 +140,7 @@ def test_a_keeper_without_its_log_or_its_attempt_is_incomplete(job, whole):
     assert "audit-rank4.jsonl" in result.notes[0]
 
 
-def test_a_keeper_that_has_not_started_yet_is_not_missing(tmp_path):
+def test_a_writer_that_has_not_started_yet_is_not_missing(tmp_path):
     log = begin(tmp_path, rank=0, **Job(tmp_path).options(0))
     assert verify(tmp_path).status == "running"
     log.append(step(0))

@@ -1,4 +1,4 @@
-"""Holding the logs against heads that were kept elsewhere."""
+"""Checks the logs against signed heads that were copied outside the run's folder."""
 
 import codecs
 import io
@@ -10,7 +10,7 @@ from pathlib import Path
 from gradward._base.errors import ConfigError
 from gradward._base.text import printable
 from gradward._evidence.audit import attempts, files, heads
-from gradward._evidence.audit.attempts import Checked
+from gradward._evidence.audit.attempts import CheckedLog
 from gradward._evidence.audit.results import Problem, problem
 
 _MOST_UNREADABLE = 1000
@@ -18,8 +18,8 @@ _SMALL = 4 * heads.SIZE
 
 
 @dataclass(frozen=True)
-class Source:
-    """A file as it was before the logs were looked at. Later heads would be ahead of them."""
+class HeadSource:
+    """A file of heads, as it was before the logs were read. Later heads would be ahead of them."""
 
     path: Path
     size: int
@@ -27,18 +27,21 @@ class Source:
 
 
 @dataclass
-class Outcome:
-    """`vouched` are the attempts whose key a kept head confirms. `absent` is what may be on other hosts."""
+class HeadCheck:
+    """The result of checking the logs against external heads.
+
+    `confirmed` are the attempts whose key a kept head confirms. `absent` is what may be on other hosts.
+    """
 
     checked: int = 0
-    vouched: set[str] = field(default_factory=set)
+    confirmed: set[str] = field(default_factory=set)
     from_outside: set[str] = field(default_factory=set)  # Those of them whose head is not in the folder.
     absent: list[Problem] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
+def head_sources(paths: Iterable[str | os.PathLike[str]]) -> list[HeadSource]:
     found = []
     for path in map(Path, paths):
         try:
@@ -60,13 +63,13 @@ def _no_heads(path: object, cause: str) -> ConfigError:
     )
 
 
-def _source(path: Path) -> Source:
+def _source(path: Path) -> HeadSource:
     with files.open_plain(path) as file:
         size = os.fstat(file.fileno()).st_size
-        return Source(path, size, file.read(size) if size <= _SMALL else None)
+        return HeadSource(path, size, file.read(size) if size <= _SMALL else None)
 
 
-def _lines(source: Source) -> Iterator[bytes]:
+def _lines(source: HeadSource) -> Iterator[bytes]:
     with files.open_plain(source.path) if source.whole is None else io.BytesIO(source.whole) as file:
         left, unreadable = source.size, 0
         while unreadable < _MOST_UNREADABLE and (line := file.readline(min(left, _SMALL))):
@@ -77,8 +80,8 @@ def _lines(source: Source) -> Iterator[bytes]:
                 yield line
 
 
-def check(folder: Path, logs: Mapping[str, Checked], given: list[Source]) -> Outcome:
-    outcome, seen = Outcome(), set[str]()
+def check_heads(folder: Path, logs: Mapping[str, CheckedLog], given: list[HeadSource]) -> HeadCheck:
+    outcome, seen = HeadCheck(), set[str]()
     unmatched: dict[tuple[str, str], tuple[heads.Head, str]] = {}  # By log and attempt, if that is not here.
     for source in given:
         if _is_own(source.path, folder, logs):
@@ -99,10 +102,10 @@ def check(folder: Path, logs: Mapping[str, Checked], given: list[Source]) -> Out
                         unmatched[head.log, head.attempt] = head, whose
                     else:
                         unreadable += 1
-            elif (wrong := attempts.against(log, head, whose)) is None:
+            elif (wrong := attempts.contradiction(log, head, whose)) is None:
                 outcome.checked += 1
                 seen.add(log.name)
-                outcome.vouched.update(tokens := [*_vouched_by(head, log)])
+                outcome.confirmed.update(tokens := [*_confirmed_by(head, log)])
                 outcome.from_outside.update(tokens * outside)
             elif (log.name, wrong.kind) not in reported:
                 if heads.is_signed(line):
@@ -116,7 +119,7 @@ def check(folder: Path, logs: Mapping[str, Checked], given: list[Source]) -> Out
         if unreadable:
             outcome.notes.append(printable(f"{source.path}: {unreadable} lines are no signed head."))
     for head, whose in unmatched.values():
-        _judge_unmatched(outcome, logs, head, whose)
+        _report_unmatched(outcome, logs, head, whose)
     if given and (bare := [name for name, log in logs.items() if name not in seen and not log.problems]):
         outcome.notes.append(printable(f"No kept head vouches for {', '.join(bare)}."))
     return outcome
@@ -127,28 +130,30 @@ def _is_own(path: Path, folder: Path, logs: Iterable[str]) -> bool:
     return any(head.exists() and head.samefile(path) for head in own)
 
 
-def _is_past_damage(log: Checked, head: heads.Head) -> bool:
+def _is_past_damage(log: CheckedLog, head: heads.Head) -> bool:
     return log.broken and (head.records > log.records or head.attempt not in log.attempts)
 
 
-def _vouched_by(head: heads.Head, log: Checked) -> Iterator[str]:
+def _confirmed_by(head: heads.Head, log: CheckedLog) -> Iterator[str]:
     """A head's hash covers the attempts before its own too, as far back as the chain is whole."""
     whole_from = max((hole.end for hole in log.holes if hole.offset < head.size), default=0)
     yield head.attempt
     yield from (token for token, one in log.attempts.items() if whole_from <= one.offset < head.size)
 
 
-def _judge_unmatched(outcome: Outcome, logs: Mapping[str, Checked], head: heads.Head, whose: str) -> None:
+def _report_unmatched(
+    outcome: HeadCheck, logs: Mapping[str, CheckedLog], head: heads.Head, whose: str
+) -> None:
     """An attempt may be on another host's disk, or in a rotated file, only if what is here is genuine."""
     name, token, log = head.log, head.attempt, logs.get(head.log)
     here = [log] if log else logs.values()
-    genuine = all(outcome.vouched.issuperset(each.attempts) for each in here)
+    genuine = all(outcome.confirmed.issuperset(each.attempts) for each in here)
     rotated = log.lacks(head) if log else any(each.holes for each in here)
     if not logs:
         outcome.problems.append(
             problem(name, None, "missing", f"it is not here, but {whose} vouches for it.")
         )
-    elif genuine and (token in outcome.vouched or rotated):
+    elif genuine and (token in outcome.confirmed or rotated):
         what = f"the attempt {token}, which {whose} vouches for, is not in it here."
         outcome.absent.append(problem(name, None, "missing", what))
     else:

@@ -1,35 +1,60 @@
-"""Copying heads to another place, on a thread that a dead mount may keep for ever."""
+"""Copies signed heads to a second folder in the background, and wakes background threads safely."""
 
+import contextlib
 import os
+import queue
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from gradward._base.files import NO_FOLLOW
+from gradward._base.files import NO_FOLLOW, sync_file
 from gradward._evidence.audit import files
-from gradward._evidence.audit.bell import Bell
 
 _RETRY = 5.0
 
 
-class Courier:
-    """Only the latest head waits, since it vouches for all that the earlier ones did."""
+class Wakeup:
+    """Wakes a waiting thread, and is safe to call from a finalizer or a signal handler.
+
+    Those may interrupt a thread that is itself notifying or waiting. `threading.Event` would deadlock there,
+    on a lock that the interrupted call holds.
+    """
+
+    def __init__(self) -> None:
+        self._signals = queue.SimpleQueue[None]()
+
+    def notify(self) -> None:
+        if self._signals.empty():
+            self._signals.put(None)
+
+    def wait(self, seconds: float | None) -> None:
+        """Until it is notified, or has been since the last wait."""
+        with contextlib.suppress(queue.Empty):
+            self._signals.get(timeout=seconds)
+
+
+class HeadReplicator:
+    """Appends a log's signed heads to a file in another folder.
+
+    It has a thread of its own, which a dead mount may block for ever. Only the latest head waits, since it
+    covers all that the earlier ones did.
+    """
 
     def __init__(self, folder: Path, log: str, warn: Callable[[str, str], None]) -> None:
         self._path, self._warn = folder / f"{files.head_name(log)}s", warn
         self._latest = self._delivered = b""
-        self._wake = Bell()
+        self._wake = Wakeup()
         self._closing = self._failing = False
         self._thread = threading.Thread(target=self._run, name="gradward-heads", daemon=True)
         self._thread.start()
 
     def send(self, head: bytes) -> None:
         self._latest = head
-        self._wake.ring()
+        self._wake.notify()
 
     def finish(self) -> None:
         self._closing = True
-        self._wake.ring()
+        self._wake.notify()
 
     def wait(self, seconds: float) -> None:
         if self._thread is not threading.current_thread():
@@ -60,7 +85,7 @@ class Courier:
             begun = os.fstat(file.fileno()).st_size % len(head)
             file.write((b"\n".rjust(len(head) - begun) if begun else b"") + head)
             file.flush()
-            files.sync(file.fileno())
+            sync_file(file.fileno())
 
     def _fail(self, cause: str) -> None:
         if not self._failing:

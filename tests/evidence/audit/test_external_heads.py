@@ -6,7 +6,7 @@ import pytest
 
 from gradward import ConfigError, Event
 from gradward._base.signing import Signer, write_pair
-from gradward._evidence.audit import log as writer
+from gradward._evidence.audit import log as audit_log
 from gradward._evidence.audit import verify
 from tests.evidence.audit.logs import END, Job, begin, first_problem, step, steps, wait_for, write
 
@@ -92,7 +92,7 @@ def test_an_emptied_folder_fails_against_kept_heads(run, vault):
 
 
 def test_a_verdict_is_vouched_for_while_the_job_runs(run, vault, monkeypatch):
-    monkeypatch.setattr(writer, "SYNC_EVERY", 600)
+    monkeypatch.setattr(audit_log, "SYNC_EVERY", 600)
     log = begin(run, heads_dir=vault)
     log.append(Event("named", 0, "Worker 1 was named.", (1,)))
     wait_for(
@@ -117,7 +117,7 @@ def test_half_a_kept_head_or_a_forged_one_is_noted_and_accuses_nobody(run, vault
 @pytest.mark.parametrize("dead", [False, True])
 def test_a_heads_dir_that_fails_or_hangs_is_told_once_and_stalls_nothing(run, vault, monkeypatch, dead):
     if dead:
-        monkeypatch.setattr(writer, "CLOSE_WITHIN", 0.5)
+        monkeypatch.setattr(audit_log, "CLOSE_WITHIN", 0.5)
         vault.mkdir()
         os.mkfifo(vault / "audit.heads")  # Opening it waits, as on a dead mount.
     else:
