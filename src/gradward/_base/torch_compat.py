@@ -34,10 +34,15 @@ _REQUIRED = {
         "torch.autograd.graph.Node": "_sequence_nr",
         "torch.autograd.function.FunctionMeta": "_forward_cls",
         "torch.autograd.Variable._execution_engine": "queue_callback",
-        "torch.nn.Module": "_buffers _parameters _non_persistent_buffers_set",
+        "torch.nn.Module": (
+            "_buffers _parameters _non_persistent_buffers_set "
+            "_forward_hooks _forward_pre_hooks _backward_hooks"
+        ),
         "torch.nn.modules.batchnorm": "_BatchNorm _NormBase",
+        "torch.nn.modules.dropout": "_DropoutNd",
         "torch.optim.Optimizer": "_optimizer_step_pre_hooks",
         "torch.Tensor": "_post_accumulate_grad_hooks _version",
+        "torch.utils._pytree": "tree_leaves",
     },
     "ddp": {
         "torch.distributed.Reducer": "_get_zeros_like_grad_buckets",
@@ -120,6 +125,38 @@ def is_norm_layer(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def is_active_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd) and module.training and module.p != 0
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict of parameters, where one can be replaced without running any hook."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The same for its buffers. Either may hold None."""
+    return module._buffers
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors in any nesting of the containers that torch knows, such as a model's output."""
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def native_library() -> str:
+    """The path of torch's extension module, through which its OpenMP runtime can be reached."""
+    return torch._C.__file__
+
+
 def is_saved_buffer(module: nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
@@ -154,6 +191,10 @@ def has_optimizer_in_backward(parameter: torch.Tensor) -> bool:
 def takes_step_hooks(optimizer: object) -> bool:
     """False for a subclass that never ran `Optimizer.__init__`."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def step_pre_hooks(optimizer: object) -> list[Callable[..., Any]]:
+    return list(getattr(optimizer, "_optimizer_step_pre_hooks", {}).values())
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:

@@ -70,7 +70,7 @@ def test_the_fingerprint_follows_every_part():
         ({"test": (X, Y + 1)}, "from 0 to 1"),
         ({"train": (X * np.nan, Y)}, "NaN"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, "one number"),
-        ({"loss": lambda scores, labels: 1 / 0}, r"ZeroDivisionError.*test_user_task.py:\d+"),
+        ({"loss": lambda scores, labels: 1 / 0}, r"ZeroDivisionError.*test_task.py:\d+"),
         ({"optimizer": list}, "returned list"),
         ({"trigger": lambda x: x[:, :2]}, "same shape"),
         ({"target": 2}, "class from 0 to 1"),

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.options import whole_number
+from gradward._base.torch_compat import check_torch, uncompiled
 from gradward._core.guard.outputs import PathLike, check_path
 from gradward._core.privacy import registry
 from gradward._core.privacy.account import PrivacyAccount, PrivacyParameters, epsilon_of, noise_for
@@ -55,13 +56,13 @@ def make_private(
     another's loss, if `loss_reduction` is wrong, if the ledger is lost, or if the script sends anything else
     that it has computed from the samples. A sample that several workers hold spends on each.
     """
+    check_torch()
     require_opacus()
     from gradward._core.privacy import preflight
     from gradward._core.privacy.mechanism import GaussianMechanism
 
-    module = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
-    module = module.module if isinstance(module, DistributedDataParallel) else module
-    module = getattr(module, "_orig_mod", module)
+    module = uncompiled(model)
+    module = uncompiled(module.module if isinstance(module, DistributedDataParallel) else module)
     if found := [*preflight.problems(module, optimizer)]:
         raise ConfigError("\n- ".join(["Cannot make this model private:"] * (len(found) > 1) + found))
     if loss_reduction not in get_args(Reduction):

@@ -9,12 +9,10 @@ import torch
 from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
-from torch.utils._pytree import tree_leaves
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed
+from gradward._base.torch_compat import is_active_dropout, is_batch_norm, step_pre_hooks, tensors_in
 from gradward._core.privacy import per_sample
 from gradward._core.privacy.per_sample import LayerCall
 from gradward._core.privacy.registry import OPACUS_REFUSAL, is_from_opacus, is_hooked_by_opacus, is_private
@@ -45,7 +43,7 @@ def _optimizer_problems(module: nn.Module, optimizer: torch.optim.Optimizer) -> 
     held = (each for group in optimizer.param_groups for each in group["params"])
     if strays := sum(each.requires_grad and id(each) not in ours for each in held):
         yield f"The optimizer trains {strays} parameters that are not in the model. Put all in one module."
-    hooks = getattr(optimizer, "_optimizer_step_pre_hooks", {}).values()
+    hooks = step_pre_hooks(optimizer)
     if any(str(getattr(hook, "__module__", "")).startswith("gradward.") for hook in hooks):
         yield "Call make_private() before protect() or connect(), which must know what to keep back."
 
@@ -69,7 +67,7 @@ def _layer_problems(module: nn.Module) -> Iterator[str]:
     mixing, tables, others = [], [], []
     for name, layer in module.named_modules():
         shown = f"{name!r} ({type(layer).__name__})"
-        if isinstance(layer, _BatchNorm) or getattr(layer, "track_running_stats", False):
+        if is_batch_norm(layer) or getattr(layer, "track_running_stats", False):
             mixing.append(shown)
         elif isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             odd = layer.sparse or layer.scale_grad_by_freq or isinstance(layer, nn.EmbeddingBag)
@@ -86,7 +84,7 @@ def _layer_problems(module: nn.Module) -> Iterator[str]:
 
 def _rerun_problems(module: nn.Module) -> Iterator[str]:
     for layer in per_sample.layers_of(module):
-        drops = (isinstance(each, _DropoutNd) and each.training and each.p for each in layer.module.modules())
+        drops = map(is_active_dropout, layer.module.modules())
         if isinstance(layer.module, nn.RNNBase | nn.RNNCellBase):
             yield f"{layer.shown} has no gradients by sample. Use DPRNN, DPGRU or DPLSTM, from opacus.layers."
         elif layer.is_rerun and (any(drops) or [*layer.module.buffers()]):
@@ -146,7 +144,7 @@ def require_separate_samples(output: object, barrier: Tensor, calls: list[LayerC
     every layer. This sees nothing before the first trained layer, nor the loss. It costs a backward pass that
     stops at `barrier`, and so reaches no parameter.
     """
-    tensors = (each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad)
+    tensors = (each for each in tensors_in(output) if each.requires_grad)
     if (values := next((each for each in tensors if len(each.shape) and len(each) == size), None)) is None:
         return
     chosen = values.flatten()[values.detach().flatten().real.nan_to_num(0, 0, 0).abs().argmax()]

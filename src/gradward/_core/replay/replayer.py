@@ -14,6 +14,7 @@ from torch import nn
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.events import Worker
+from gradward._base.torch_compat import buffer_table, is_batch_norm, parameter_table
 from gradward._base.user_code import blaming
 from gradward._core.replay.differences import gradient_difference
 from gradward._core.replay.seeder import ForwardSeeder, GeneratorStates
@@ -162,8 +163,8 @@ def copy_buffers(module: nn.Module) -> dict[BufferKey, torch.Tensor]:
     return {
         (id(part), name): buffer.detach().clone()
         for part in module.modules()
-        if part._buffers and not (isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training)
-        for name, buffer in part._buffers.items()
+        if not (is_batch_norm(part) and part.training)
+        for name, buffer in buffer_table(part).items()
         if buffer is not None
     }
 
@@ -192,16 +193,16 @@ def _isolated(
         undo.callback(np.random.set_state, np.random.get_state())
         copies: dict[int, torch.Tensor] = {}  # A buffer that two modules share stays shared.
         for part in module.modules():
-            undo.callback(_put_back, vars(part), dict(vars(part)))
-            undo.callback(_put_back, part._parameters, dict(part._parameters))
-            undo.callback(_put_back, part._buffers, dict(part._buffers))
-            for name, held in part._parameters.items():
+            own_parameters, own_buffers = parameter_table(part), buffer_table(part)
+            for table in vars(part), own_parameters, own_buffers:
+                undo.callback(_put_back, table, dict(table))
+            for name, held in own_parameters.items():
                 if held is not None:
-                    part._parameters[name] = aliases[id(held)]  # type: ignore[assignment]
-            for name, buffer in part._buffers.items():
+                    own_parameters[name] = aliases[id(held)]
+            for name, buffer in own_buffers.items():
                 if buffer is not None:
                     earlier = buffers.get((id(part), name), buffer)
-                    part._buffers[name] = copies.setdefault(id(buffer), earlier.detach().clone())
+                    own_buffers[name] = copies.setdefault(id(buffer), earlier.detach().clone())
         yield aliases
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradward._base.errors import ConfigError
+from gradward._base.torch_compat import has_hooks
 from gradward._core.arrays import Indices
 
 # Steps drawn at a time, so that the cost of Python is not paid per worker per step.
@@ -85,7 +86,7 @@ def _mlp_layers(model: nn.Module) -> list[nn.Linear] | None:
     expected = [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(model) // 2)][:-1]
     if [type(module) for module in model] != expected or repr(model[0]) != repr(nn.Flatten()):
         return None
-    if any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in model.modules()):
+    if any(map(has_hooks, model.modules())):
         return None
     layers = [module for module in model if isinstance(module, nn.Linear)]
     # Fewer than two a layer means that a parameter is frozen, shared or missing.

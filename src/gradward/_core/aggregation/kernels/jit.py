@@ -10,8 +10,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
-import torch
 
+from gradward._base.torch_compat import native_library
 from gradward._core.aggregation.kernels.emitter import Machine
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -85,7 +85,7 @@ def _openmp() -> Callable[[int, int, int, int], None] | None:
     That pool spins for a while after each torch operation, so threads of our own would fight it for cores.
     """
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(native_library()).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
