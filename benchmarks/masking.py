@@ -96,7 +96,9 @@ class Gradward:
         self.maskers, self.cards = [Masker(schema, len(vectors)) for _ in vectors], {}
         for at, masker in enumerate(self.maskers):
             masker.begin("run")
-            self.cards[f"w{at}"] = asdict(masker.card(authority.issue(f"w{at}", "worker", folder / f"w{at}")))
+            self.cards[f"w{at}"] = asdict(
+                masker.signed_key(authority.issue(f"w{at}", "worker", folder / f"w{at}"))
+            )
 
     def round(self, number: int) -> tuple[float, np.ndarray]:
         head = encode(step=number, whole=False, masking={"group": self.cards, "exponents": [EXPONENT]})

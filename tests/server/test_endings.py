@@ -64,8 +64,8 @@ def test_on_a_disk_that_is_full_to_the_end_the_server_waits_for_room(site, disk,
     with site.serving(workers=1, steps=6, checkpoints={"every": 2}) as job:
         model = site.worker("w", lambda link, _: link.step == 3 and disk.append(1), stop_at)()
         site.server.stop()
-        until(lambda: job.status()["state"] == "waiting for room")
-        assert "No space left on device" in job.status()["trouble"]
+        until(lambda: site.server.coordinator.status()["state"] == "waiting for room")
+        assert "No space left on device" in site.server.coordinator.status()["trouble"]
         assert not (site.run_dir / "model.safetensors").exists()
         disk.clear()
         until(lambda: not job.unsaved)

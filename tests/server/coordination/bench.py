@@ -15,7 +15,10 @@ from gradward._core.guard.outputs import Outputs
 from gradward._core.guard.settings import check_settings
 from gradward._server.coordination.admin_handler import AdminHandler
 from gradward._server.coordination.authorizer import Authorizer, Peer
+from gradward._server.coordination.collector import PlainCollector
 from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.coordination.inbox import Inbox
+from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
 from gradward._server.coordination.worker_handler import Exchange, WorkerHandler
 from gradward._server.identity import Authority
@@ -60,11 +63,15 @@ class Bench:
         self.learner = learner or Learner(model, torch.optim.SGD(model.parameters(), lr=1))
         self.guard = ChangingGuard(settings, self.learner.schema.sizes, self.spec.weights, Outputs(), [])
         self.guard.tell = self.events.append
-        self.job = job = Coordinator(self.spec, rule, self.learner, self.guard, Members(), lambda: self.now)
-        self.authorizer = Authorizer(
-            self.spec, job.members, lambda _: None, job.bar, None, job.log, job.clock
-        )
-        self.handler, self.admin = WorkerHandler(job, self.authorizer), AdminHandler(job, self.authorizer)
+        inbox = Inbox.for_model(self.learner.schema, n)
+        self.job = Job(self.spec, rule, self.learner, self.guard, Members(), inbox, lambda: self.now)
+        self.serve(PlainCollector(self.job))
+
+    def serve(self, collector, masking=None):
+        self.collector, self.coordinator = collector, Coordinator(self.job, collector)
+        authorizer = Authorizer(self.job, lambda _: None, None)
+        self.handler = WorkerHandler(self.coordinator, authorizer, masking)
+        self.admin = AdminHandler(self.coordinator, authorizer)
 
     @property
     def weights(self):
@@ -96,10 +103,10 @@ class Bench:
 
     def close(self):
         """The step's update."""
-        assert self.job.seconds_left() == 0
+        assert self.coordinator.seconds_left() == 0
         before = self.weights
-        self.job.compute(self.job.close_step())
-        self.job.open_step()
+        self.coordinator.compute(self.coordinator.close_step())
+        self.coordinator.open_step()
         return before - self.weights
 
     def step(self, rows):
@@ -107,7 +114,7 @@ class Bench:
         for name, row in rows.items() if isinstance(rows, dict) else zip(self.names, rows, strict=False):
             if self.job.bar(name) is None:
                 self.send(name, row)
-        self.now += self.job.seconds_left()
+        self.now += self.coordinator.seconds_left()
         return self.close()
 
     def order(self, op, name):

@@ -31,7 +31,7 @@ def test_a_step_closes_on_time_without_one_and_not_at_all_without_too_many():
     bench.step(honest(6, 0))
     for name, row in zip(bench.names[:5], honest(5, 1), strict=True):
         bench.send(name, row)
-    assert bench.job.seconds_left() == 2
+    assert bench.coordinator.seconds_left() == 2
     bench.now += 2
     torch.testing.assert_close(bench.close(), honest(5, 1).mean(0))
     assert [event.workers for event in bench.events if event.kind == "late"] == [("w5",)]
@@ -43,9 +43,9 @@ def test_a_step_closes_on_time_without_one_and_not_at_all_without_too_many():
     before, calls = bench.weights, [bench.send(name, 1.0) for name in bench.names[:3]]
     for _ in range(3):
         bench.now += 100
-        assert bench.job.seconds_left() is None
+        assert bench.coordinator.seconds_left() is None
     assert bench.kinds("no_quorum", "quorum") == ["no_quorum"]
-    assert bench.job.status()["state"] == "no quorum"
+    assert bench.coordinator.status()["state"] == "no quorum"
     assert "3 gradients came within 2 s, and 5 are needed" in bench.handler.conclude(calls[0]).header.decode()
     assert torch.equal(bench.weights, before)
 
@@ -57,10 +57,10 @@ def test_a_step_closes_on_time_without_one_and_not_at_all_without_too_many():
 def test_the_first_step_waits_for_all_but_only_until_the_deadline():
     bench = Bench(6)
     bench.now += 1000
-    assert bench.job.seconds_left() is None
+    assert bench.coordinator.seconds_left() is None
     for name in bench.names[:5]:
         bench.send(name, 1.0)
-    assert bench.job.seconds_left() == 2
+    assert bench.coordinator.seconds_left() == 2
     assert not bench.kinds("no_quorum")
 
 
@@ -108,8 +108,8 @@ def test_action_stop_holds_the_job_until_an_operator_acts():
     for name in bench.names[:3]:
         bench.send(name, 1.0)
     bench.now += 100
-    assert bench.job.seconds_left() is None
-    assert "Training has stopped, since worker 'w3' was named" in bench.job.status()["trouble"]
+    assert bench.coordinator.seconds_left() is None
+    assert "Training has stopped, since worker 'w3' was named" in bench.coordinator.status()["trouble"]
     bench.order("evict", "w3")
     assert bench.close().tolist() == pytest.approx([1] * 16)
 
@@ -158,8 +158,8 @@ def test_leaving_just_before_each_deadline_counts_as_missing_it():
         bench.join("w3")
         for name in bench.names[:3]:
             bench.send(name, 1.0)
-        bench.now += 0.6 + 0.99 * bench.job.seconds_left()
-        if bench.job.seconds_left():
+        bench.now += 0.6 + 0.99 * bench.coordinator.seconds_left()
+        if bench.coordinator.seconds_left():
             bench.call("w3", wire.encode(op="leave"))
         bench.close()
     assert bench.now < 40 * 0.6 + 2 * 8

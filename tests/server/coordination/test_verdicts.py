@@ -120,8 +120,8 @@ def test_without_its_witness_the_job_waits_and_says_why():
     for name in "w0", "w1":
         bench.send(name, 1.0)
     bench.now += 100
-    assert bench.job.seconds_left() is None
-    assert "The quorum is not lowered for 'w2'" in bench.job.status()["trouble"]
+    assert bench.coordinator.seconds_left() is None
+    assert "The quorum is not lowered for 'w2'" in bench.coordinator.status()["trouble"]
 
 
 def test_proof_lowers_the_quorum_until_the_worker_is_replaced():

@@ -1,4 +1,4 @@
-"""A masked job in memory: the real desk and real maskers, with a clock that the test moves."""
+"""A masked job in memory: the real handlers and real maskers, with a clock that the test moves."""
 
 import copy
 import tempfile
@@ -11,9 +11,7 @@ from gradward._base.errors import RefusedError
 from gradward._core.aggregation import Rule
 from gradward._core.guard.outputs import Outputs
 from gradward._core.guard.settings import check_settings
-from gradward._server.coordination.admin_handler import AdminHandler
-from gradward._server.coordination.authorizer import Authorizer
-from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
 from gradward._server.protocol.blueprint import ModelSchema
 from gradward._server.protocol.job_spec import JobSpec
@@ -21,7 +19,7 @@ from gradward._server.protocol.masked.guard import GroupGuard
 from gradward._server.protocol.tensors import TensorWriter, chunks
 from gradward._server.protocol.wire import Header, encode
 from gradward._server.runtime.signed_state import Packer, unpack
-from gradward._server.secure_aggregation.collector import GroupCoordinator
+from gradward._server.secure_aggregation.collector import MaskedCollector, masked_inbox
 from gradward._server.secure_aggregation.handler import MaskedHandler
 from gradward._server.secure_aggregation.keys import KeyVerifier
 from gradward._server.secure_aggregation.masker import Masker, Submission
@@ -34,7 +32,7 @@ GARBAGE = object()
 
 class MaskedWorker:
     def __init__(self, bench, name, folder=None):
-        """With an earlier player's `folder`, this is that worker after a restart."""
+        """With an earlier worker's `folder`, this is that worker after a restart."""
         self.bench, self.name, self.model = bench, name, copy.deepcopy(bench.learner.schema.model)
         shared = credentials(name, "worker")
         self.folder = folder or Path(tempfile.mkdtemp(dir=shared.folder))
@@ -42,7 +40,7 @@ class MaskedWorker:
         self.masker, self.call, self.header = Masker(self.schema, None), None, None
 
     def send(self, submission=None):
-        bench, masker, card = self.bench, self.masker, self.masker.card(self.credentials)
+        bench, masker, card = self.bench, self.masker, self.masker.signed_key(self.credentials)
         fields = {"bytes": None, "run": None, "card": card and card.digest}
         if submission is not None:
             fields |= {
@@ -59,7 +57,7 @@ class MaskedWorker:
                 raise
             masker.begin(str(error))
             bench.call(
-                self.name, encode(op="card", run=masker.run, card=asdict(masker.card(self.credentials)))
+                self.name, encode(op="card", run=masker.run, card=asdict(masker.signed_key(self.credentials)))
             )
             self.send(submission)
         return self.call.outcome
@@ -85,8 +83,6 @@ class MaskedWorker:
 
 
 class MaskedBench(Bench):
-    job: Coordinator
-
     def __init__(
         self,
         n=12,
@@ -99,7 +95,7 @@ class MaskedBench(Bench):
         workers=None,
         **spec,
     ):
-        """`workers` are those that outlive an earlier table."""
+        """`workers` are those that outlive an earlier bench."""
         self.now, self.events, self.names = 0.0, [], [f"w{at}" for at in range(n)]
         rule, model = Rule(rule, f), Vector(16) if model is None else model
         limits = group_limits(rule, n, size, None)
@@ -115,33 +111,27 @@ class MaskedBench(Bench):
             self.guard.resume(saved, [])
         self.guard._engine.roster.listener = self.events.append
         self.guard.tell, members = self.events.append, Members(list(self.names))
-        self.job = job = GroupCoordinator(
-            self.spec, rule, self.learner, self.guard, members, lambda: self.now
-        )
-        self.authorizer = Authorizer(self.spec, members, lambda _: None, job.bar, None, job.log, job.clock)
-        self.handler = MaskedHandler(
-            job, self.authorizer, lambda: KeyVerifier(credentials("w0", "worker").ca_pem, lambda _: None)
-        )
-        self.admin, self.workers = (
-            AdminHandler(job, self.authorizer),
-            {name: MaskedWorker(self, name) for name in self.names},
-        )
+        inbox = masked_inbox(self.learner.schema, n)
+        self.job = Job(self.spec, rule, self.learner, self.guard, members, inbox, lambda: self.now)
+        collector, roots = MaskedCollector(self.job, self.guard), credentials("w0", "worker").ca_pem
+        self.serve(collector, MaskedHandler(self.job, collector, lambda: KeyVerifier(roots, lambda _: None)))
+        self.workers = {name: MaskedWorker(self, name) for name in self.names}
         self.workers = self.workers if workers is None else workers
         for worker in self.workers.values():
             worker.bench = self
-        self.seat_all()
+        self.join_all()
 
     @property
     def groups(self):
-        return self.job.status()["groups"]
+        return self.coordinator.status()["groups"]
 
     def group_of(self, name):
         return next((group for group in self.groups if name in group), ())
 
-    def seat_all(self):
+    def join_all(self):
         for worker in self.workers.values():
             worker.send()
-        self.job.seconds_left()
+        self.coordinator.seconds_left()
         self.fetch()
 
     def fetch(self):
@@ -156,7 +146,7 @@ class MaskedBench(Bench):
     def step(self, rows, losses=None):
         """Those without a row are silent, and the deadline passes if it must. Returns the update."""
         self.send_all(rows, losses)
-        self.now += self.job.seconds_left()
+        self.now += self.coordinator.seconds_left()
         updates, apply = [torch.zeros(len(self.weights))], self.learner.apply
         self.learner.apply = lambda update, *more: updates.append(update.clone()) or apply(update, *more)
         try:
@@ -175,7 +165,7 @@ class MaskedBench(Bench):
     def wait(self):
         """Lets time pass until the step has its groups. Returns how long that took."""
         start = self.now
-        while (left := self.job.seconds_left()) and not self.groups:
+        while (left := self.coordinator.seconds_left()) and not self.groups:
             self.now += left
         self.fetch()
         return self.now - start

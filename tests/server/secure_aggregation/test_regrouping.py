@@ -48,14 +48,14 @@ def test_a_late_worker_with_full_batches_is_never_exposed(tmp_path):
                 optimizer.step()
 
     def spy(batch):
-        if job.status()["groups"]:
-            sums[job.learner.digest()] |= {*job.status()["groups"]}
+        if site.server.coordinator.status()["groups"]:
+            sums[job.learner.digest()] |= {*site.server.coordinator.status()["groups"]}
         compute(batch)
 
     names = [f"w{at}" for at in range(10)]
     list(map(site.credentials, names))
     with site.serving(workers=10, steps=6, secure_groups=3, deadline=1) as job:
-        compute, job.compute = job.compute, spy
+        compute, site.server.coordinator.compute = site.server.coordinator.compute, spy
         together(*(lambda name=name: train(name) for name in names))
     assert job.finished
     assert site.heard("short_step")
@@ -76,7 +76,7 @@ def test_a_worker_masks_for_one_group_at_each_model(change, row):
     if change == "worker restarts":
         header = bench.workers["w0"].header
         bench.restart("w0")
-        header.fields["masking"]["group"]["w0"] = vars(bench.job.cards["w0"]).copy()
+        header.fields["masking"]["group"]["w0"] = vars(bench.collector.signed_keys["w0"]).copy()
         del header.fields["masking"]["group"]["w0"]["digest"]
         bench.workers["w0"].header = header
     worker = bench.workers["w0"]
@@ -115,7 +115,7 @@ def test_a_worker_that_is_late_once_keeps_its_group(n):
         bench.send_all({"w1": late})
         bench.step(bench.rows(w1=None))
     else:
-        assert bench.job.seconds_left() > 0
+        assert bench.coordinator.seconds_left() > 0
         close(bench.step({"w1": late}), mean(rows | {"w1": late}))
     close(bench.step(rows := bench.rows()), mean(rows))
     assert (bench.groups, bench.guard.dealer.deals) == (groups, 1)
@@ -174,9 +174,9 @@ def test_a_job_that_cannot_move_waits_for_its_worker_and_says_so():
     bench = MaskedBench(4)
     bench.send_all(bench.rows(w1=None))
     bench.now += 100
-    assert bench.job.seconds_left() is None
-    assert "lack 'w1'" in bench.job.trouble
-    assert FILE in bench.job.trouble
+    assert bench.coordinator.seconds_left() is None
+    assert "lack 'w1'" in bench.coordinator.trouble
+    assert FILE in bench.coordinator.trouble
     bench.restart("w1")
     bench.step({})
     close(bench.step(rows := bench.rows()), mean(rows))

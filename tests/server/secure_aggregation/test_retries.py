@@ -30,7 +30,7 @@ def test_a_restart_ends_a_pause_but_not_every_time():
             bench.step(bench.rows(w1=GARBAGE))
         assert not bench.groups
         bench.restart("w1")
-        bench.job.seconds_left()
+        bench.coordinator.seconds_left()
         bench.fetch()
         assert bool(bench.groups) == ends
 
@@ -55,7 +55,7 @@ def test_a_newcomer_voids_few_of_the_steps_that_are_done_again():
 @pytest.mark.parametrize("same_model", [False, True])
 def test_one_worker_cannot_choose_its_mates(same_model):
     bench = MaskedBench(9, f=1)
-    groups, card = bench.groups, bench.job.cards["w1"].digest
+    groups, card = bench.groups, bench.collector.signed_keys["w1"].digest
     wish = {"group": ["w1", *next(g for g in groups if "w1" not in g)[:2]], "same_model": same_model}
     bench.call("w1", bench.header(bytes=None, withheld="repeat", sent_to=wish, card=card))
     assert not bench.step(bench.rows(w1=None)).any()

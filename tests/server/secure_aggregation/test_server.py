@@ -32,7 +32,7 @@ def test_the_server_gets_only_noise_and_trains_as_without_masks(site, tmp_path):
     with (plain := Site(tmp_path / "plain")).serving(workers=7, steps=4, guard={"rule": "mean"}):
         expected = together(*plain.workers(7))[0]
     with site.serving(parts(wide), workers=7, steps=4, secure_groups=3) as job:
-        received, compute = [], job.compute
+        received, compute = [], site.server.coordinator.compute
 
         def spy(batch):
             assert all(upload.loss is None for upload in batch.uploads.values())
@@ -41,7 +41,7 @@ def test_the_server_gets_only_noise_and_trains_as_without_masks(site, tmp_path):
             )
             compute(batch)
 
-        job.compute = spy
+        site.server.coordinator.compute = spy
         found = together(*site.workers(7, make=wide, secure_groups=3))[0]
     torch.testing.assert_close(found.weight, expected.weight, rtol=0, atol=1e-5)
     assert len(received) == 28
@@ -58,7 +58,7 @@ def test_workers_follow_a_restart_and_go_on_without_one_that_has_left(site):
     settings = {"workers": 4, "steps": 5, "secure_groups": 2}
     with site.serving(**settings) as job:
         workers = together(*(lambda at=at: site.connect(f"w{at}") for at in range(4)))
-        groups = job.status()["groups"]
+        groups = site.server.coordinator.status()["groups"]
         with site.client("ops", "operator") as operator:
             status = Header(operator.ask(WAIT, op="status")[1]).fields
         assert f"Masked groups: {', '.join(groups[0])}; {', '.join(groups[1])}." in _status_lines(status)

@@ -111,8 +111,8 @@ def test_with_f_a_job_waits_for_a_worker_that_it_needs():
     bench = MaskedBench(9, f=1)
     bench.send_all(bench.rows(w1=None))
     bench.now += 5
-    assert bench.job.seconds_left() is None
-    assert "needs 3 complete groups of 3, and has 2" in bench.job.trouble
+    assert bench.coordinator.seconds_left() is None
+    assert "needs 3 complete groups of 3, and has 2" in bench.coordinator.trouble
     bench.workers["w1"] = MaskedWorker(bench, "w1")  # Started again, it has a new key.
     bench.workers["w1"].send()
     assert not bench.step({}).any()
@@ -128,7 +128,10 @@ def test_a_worker_that_keeps_dropping_out_is_left_without_a_seat(how):
         if seated and how == "leaves":
             bench.call("w1", encode(op="leave"))
         if seated and how == "withholds":
-            bench.call("w1", bench.header(bytes=None, withheld="repeat", card=bench.job.cards["w1"].digest))
+            bench.call(
+                "w1",
+                bench.header(bytes=None, withheld="repeat", card=bench.collector.signed_keys["w1"].digest),
+            )
         if not (seated and how == "silent"):
             worker.send()
         assert bench.step(rows).any()
@@ -168,7 +171,7 @@ def test_a_stored_state_goes_on(version):
         MaskedBench(9, saved=MaskedBench(9).guard.state_dict() | {"masking": golden}) for _ in range(2)
     )
     assert bench.guard.job == again.guard.job == golden.get("job", again.guard.job)
-    assert bench.job.masking("w0")["exponents"] == [9]
+    assert bench.collector.assignment("w0")["exponents"] == [9]
     assert list(bench.group_of("w4")) == ["w3", "w4", "w5"]
     bench.step(bench.rows(w4=GARBAGE))
     assert [(verdict.worker, verdict.since) for verdict in bench.guard.named.values()] == [("w4", 3)]
@@ -211,7 +214,7 @@ def test_a_worker_whose_gradients_are_never_finite_is_named(action):
     for _ in range(7):
         assert bench.step(bench.rows(w2=torch.full((16,), torch.nan))).isfinite().all()
     assert [(v.worker, v.kind, v.since) for v in bench.guard.named.values()] == [("w2", "not_finite", 0)]
-    assert bool(bench.job.trouble) == (action == "stop")
+    assert bool(bench.coordinator.trouble) == (action == "stop")
 
 
 @pytest.mark.parametrize("padding_groups", [1, 2])

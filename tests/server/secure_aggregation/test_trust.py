@@ -28,7 +28,7 @@ def told(worker, change=lambda group: group, **fields):
 
 
 def forgeries(bench, folder):
-    run, key, real = bench.job.run, MaskKey().public, bench.job.cards["w1"]
+    run, key, real = bench.job.run, MaskKey().public, bench.collector.signed_keys["w1"]
     yield replace(real, key=key.hex())
     yield SignedKey.sign(credentials("w1", "worker"), "another run", key)
     yield SignedKey.sign(credentials("w2", "worker"), run, key)
@@ -54,8 +54,10 @@ def test_a_card_holds_only_under_the_certificate_in_it(tmp_path):
     bench, renewed = MaskedBench(3), _authority()[0].issue("w1", "worker", tmp_path / "w1")
     peer, job = Peer(renewed.chain_pem, "192.0.2.1:1"), bench.job
     with pytest.raises(gradward.RefusedError, match=job.run):
-        bench.handler.answer(peer, Header(bench.header(bytes=None, card=job.cards["w1"].digest)))
-    card = bench.workers["w1"].masker.card(renewed)
+        bench.handler.answer(
+            peer, Header(bench.header(bytes=None, card=bench.collector.signed_keys["w1"].digest))
+        )
+    card = bench.workers["w1"].masker.signed_key(renewed)
     bench.handler.answer(peer, Header(encode(op="card", run=job.run, card=asdict(card))))
     submission = bench.workers["w1"].wrap(ROW)
     exchange = bench.handler.answer(peer, Header(bench.header(**submission.fields, card=card.digest)))
@@ -65,8 +67,8 @@ def test_a_card_holds_only_under_the_certificate_in_it(tmp_path):
 
 def test_a_worker_whose_card_its_mates_refuse_loses_its_seat():
     bench = MaskedBench(10)
-    bench.job.cards["w1"] = replace(bench.job.cards["w1"], signature="00")
-    bench.workers["w1"].masker.card = lambda _: bench.job.cards["w1"]
+    bench.collector.signed_keys["w1"] = replace(bench.collector.signed_keys["w1"], signature="00")
+    bench.workers["w1"].masker.signed_key = lambda _: bench.collector.signed_keys["w1"]
     bench.step(bench.rows())
     for _ in range(16):
         bench.wait()
@@ -80,7 +82,7 @@ def test_a_mate_on_the_workers_own_revocation_list_is_refused(tmp_path):
     authority.revoke("thief")
     worker = bench.workers["w0"]
     worker.credentials = authority.issue("w0", "worker", tmp_path / "w0")
-    worker.masker.card(worker.credentials)
+    worker.masker.signed_key(worker.credentials)
     told(
         worker,
         lambda group: group | {"thief": asdict(SignedKey.sign(stolen, bench.job.run, MaskKey().public))},
@@ -140,7 +142,7 @@ def test_malformed_terms_are_refused(masking):
 
 def test_the_server_takes_no_plain_row_and_no_long_card():
     bench = MaskedBench(3)
-    card = bench.job.cards["w0"]
+    card = bench.collector.signed_keys["w0"]
     for frame, reason in (
         (bench.header(bytes=None), "card"),
         (bench.header(card=card.digest), "malformed"),

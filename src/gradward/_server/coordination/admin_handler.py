@@ -15,12 +15,12 @@ _LONGEST_NAME = 64
 
 class AdminHandler:
     def __init__(self, coordinator: Coordinator, authorizer: Authorizer) -> None:
-        self._job, self._authorizer = coordinator, authorizer
+        self._coordinator, self._job, self._authorizer = coordinator, coordinator.job, authorizer
 
     def status(self) -> dict[str, Any]:
         job, members = self._job, self._job.members
         names = dict.fromkeys([*members.joined, *sorted(members.admitted), *members.evicted])
-        return job.status() | {
+        return self._coordinator.status() | {
             "workers": [self._worker(name) for name in names],
             "decoys": sorted(job.spec.decoys | members.decoys),
             "summary": job.guard.summary(),

@@ -8,10 +8,8 @@ from typing import Any
 from gradward._base.errors import RefusedError
 from gradward._server.attestation import Attested, Policy
 from gradward._server.coordination.attested_sessions import AttestedSession, AttestedSessions
-from gradward._server.coordination.members import Members
+from gradward._server.coordination.job import Job
 from gradward._server.identity import Identity
-from gradward._server.protocol.job_spec import JobSpec
-from gradward._server.protocol.limits import Clock, RateLimitedLogger
 
 _CHALLENGE_SECONDS = 600  # A real chip is slow, and several workers may queue for it.
 
@@ -52,20 +50,11 @@ def _attesting() -> Iterator[None]:
 class Authorizer:
     """`check` refuses a certificate that has expired or was revoked. `bar` says why a name is barred."""
 
-    def __init__(
-        self,
-        spec: JobSpec,
-        members: Members,
-        check: Callable[[bytes], object],
-        bar: Callable[[str], str | None],
-        policy: Policy | None,
-        log: RateLimitedLogger,
-        clock: Clock,
-    ) -> None:
-        self._spec, self._members, self._check, self._bar = spec, members, check, bar
-        self.policy, self._log, self._clock = policy, log, clock
+    def __init__(self, job: Job, check: Callable[[bytes], object], policy: Policy | None) -> None:
+        self._spec, self._members, self._bar, self._check = job.spec, job.members, job.bar, check
+        self.policy, self._log, self._clock = policy, job.log, job.clock
         self.operators: set[str] = set()  # Those seen so far.
-        self._sessions = AttestedSessions(clock, spec.deadline)
+        self._sessions = AttestedSessions(job.clock, job.spec.deadline)
 
     def is_decoy(self, name: str) -> bool:
         return name in self._spec.decoys or name in self._members.decoys

@@ -1,10 +1,12 @@
 """Holds one step's submissions. Its memory is one row for each sender, taken once and then reused."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 
+from gradward._server.protocol.blueprint import ModelSchema
 from gradward._server.protocol.tensors import TensorWriter
 from gradward._server.protocol.wire import CHUNK, malformed
 
@@ -30,6 +32,10 @@ class Inbox:
         self.uploads: dict[str, Upload] = {}
         self.whole: dict[str, Upload] = {}
 
+    @classmethod
+    def for_model(cls, schema: ModelSchema, planned: int) -> Self:
+        return cls(schema.dtype, sum(schema.sizes.values()), schema.nbytes("buffer"), planned)
+
     def begin(self, name: str, loss: float | None) -> Upload:
         self.drop(name)
         taken = {upload.slot for upload in self.uploads.values()}
@@ -54,7 +60,7 @@ class Inbox:
         if (upload := self.uploads.pop(name, None)) is not None:
             upload.live = False
 
-    def seal(self) -> dict[str, Upload]:
+    def close(self) -> dict[str, Upload]:
         """The whole submissions. From now on nothing is written until the next `begin`."""
         whole = dict(self.whole)
         for upload in whole.values():

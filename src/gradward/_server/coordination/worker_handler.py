@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from gradward._base.errors import RefusedError
 from gradward._base.text import printable
@@ -12,20 +12,12 @@ from gradward._server.coordination.inbox import Upload
 from gradward._server.protocol import wire
 from gradward._server.protocol.limits import RateLimiter
 from gradward._server.protocol.privacy_claims import check_privacy_claim
-from gradward._server.protocol.wire import Header, malformed
-from gradward._server.secure_aggregation.masker import unmasked
+from gradward._server.protocol.wire import Header, malformed, unmasked
 
 _BURST, _EACH_SECOND = 24, 4
 _EARNED = 3  # Calls that a counted row pays for, so that a fast job is never slowed.
-_ORDINARY = {
-    "attest",
-    "card",
-    "busy",
-    "no_authority",
-    "too_early",
-    "cut",
-    "usage",
-}  # Honest workers get these.
+# Refusals that honest workers get too, and that are not logged.
+_ORDINARY = {"attest", "card", "busy", "no_authority", "too_early", "cut", "usage"}
 _FIELDS = ("op", "blueprint", "run", "step", "bytes", "loss", "process", "privacy")
 _MASKING_FIELDS = ("secure_groups", "card", "withheld")
 
@@ -51,13 +43,27 @@ class Exchange:
         return self.upload is not None and self.upload.live and self.upload.writer.left > 0
 
 
+class Masking(Protocol):
+    """The part of a worker's requests that only a job with secure aggregation has."""
+
+    def register_key(self, peer: Peer, header: Header) -> None: ...
+    def validate(self, peer: Peer, header: Header) -> None: ...
+    def withhold(self, name: str, header: Header) -> None: ...
+    def assignment(self, name: str) -> dict[str, Any]: ...
+
+
 class WorkerHandler:
-    def __init__(self, coordinator: Coordinator, authorizer: Authorizer) -> None:
-        self._job, self._authorizer = coordinator, authorizer
-        self._limiter = RateLimiter(_BURST, _EACH_SECOND, coordinator.clock)
+    """Serves a worker's calls: `admit`, `answer`, and for an exchange `feed`, `ready` and `conclude`."""
+
+    def __init__(
+        self, coordinator: Coordinator, authorizer: Authorizer, masking: Masking | None = None
+    ) -> None:
+        self._coordinator, self._collector = coordinator, coordinator.collector
+        self._job, self._authorizer, self._masking = coordinator.job, authorizer, masking
+        self._limiter = RateLimiter(_BURST, _EACH_SECOND, self._job.clock)
         self._processes: dict[str, tuple[int | None, int]] = {}  # Each name's latest sender, and the step.
-        for name, record in coordinator.members.privacy.items():
-            coordinator.guard.hear_privacy(name, record or None)
+        for name, record in self._job.members.privacy.items():
+            self._job.guard.hear_privacy(name, record or None)
 
     def admit(self, peer: Peer) -> str:
         """The peer's role. This comes before anything is read from it."""
@@ -84,6 +90,9 @@ class WorkerHandler:
         authorizer.need_session(peer)
         if op == "exchange":
             return self._exchange(peer, header)
+        if op == "card" and self._masking:
+            self._masking.register_key(peer, header)
+            return Response(wire.encode())
         if op == "blueprint":
             return Response(wire.encode(), wire.pieces(self._job.learner.schema.text))
         raise RefusedError(
@@ -103,7 +112,7 @@ class WorkerHandler:
 
     def ready(self, exchange: Exchange) -> bool:
         name = exchange.peer.identity.name
-        return self._job.may_fetch(name, exchange.since) or self._job.bar(name) is not None
+        return self._collector.may_fetch(name, exchange.since) or self._job.bar(name) is not None
 
     def conclude(self, exchange: Exchange) -> Response:
         """The model if the exchange is ready, and otherwise the reason to wait."""
@@ -111,7 +120,9 @@ class WorkerHandler:
         self._authorizer.role(exchange.peer)  # It may have been barred, or revoked, while it waited.
         self._authorizer.keep_session(exchange.peer)
         if not self.ready(exchange):
-            return Response(wire.encode(outcome=exchange.outcome, waiting=True, trouble=job.trouble))
+            return Response(
+                wire.encode(outcome=exchange.outcome, waiting=True, trouble=self._coordinator.trouble)
+            )
         header = wire.encode(
             outcome=exchange.outcome,
             run=job.run,
@@ -150,6 +161,8 @@ class WorkerHandler:
             yield from job.learner.frozen()
 
     def _extras(self, name: str) -> dict[str, Any]:
+        if self._masking:
+            return {"masking": self._masking.assignment(name)}
         auditor = self._job.learner.auditor
         return {"seed": auditor and auditor.seed(name, self._job.step)}
 
@@ -159,7 +172,7 @@ class WorkerHandler:
         brings = header.get("bytes", int) is not None or header.get("withheld", str) is not None
         self._validate(peer, header)
         spent = check_privacy_claim(name, job.members.privacy.get(name), header)
-        job.hear(name, peer.address)
+        self._coordinator.join(name, peer.address)
         self._authorizer.join(peer)
         if spent is None:
             job.members.privacy.pop(name, None)
@@ -172,13 +185,13 @@ class WorkerHandler:
         self._note_process(name, process)
         if name in job.inbox.whole:
             exchange.outcome = "duplicate"
-        elif job.expects(name):
+        elif self._collector.expects(name):
             self._take(exchange, header)
         return exchange
 
     def _validate(self, peer: Peer, header: Header) -> None:
         job, size, least = self._job, header.get("bytes", int), header.get("secure_groups", int)
-        header.only(*_FIELDS, *_MASKING_FIELDS)
+        header.only(*_FIELDS, *_MASKING_FIELDS, *(["sent_to"] if self._masking else []))
         header.get("loss", float)
         if header.need("blueprint", str) != job.learner.schema.digest:
             raise RefusedError("The worker's model is not the server's.", "blueprint")
@@ -193,10 +206,17 @@ class WorkerHandler:
                 "its noise. Turn off replay, or make_private().",
                 "privacy",
             )
+        if self._masking:
+            self._masking.validate(peer, header)
 
     def _take(self, exchange: Exchange, header: Header) -> None:
-        header.need("bytes", int)
-        exchange.upload = self._job.inbox.begin(exchange.peer.identity.name, header.get("loss", float))
+        name = exchange.peer.identity.name
+        if self._masking and header.get("withheld", str) is not None:
+            self._masking.withhold(name, header)
+            exchange.outcome = "withheld"
+        else:
+            header.need("bytes", int)
+            exchange.upload = self._job.inbox.begin(name, header.get("loss", float))
 
     def _note_process(self, name: str, process: int | None) -> None:
         job = self._job

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from gradward._base.errors import ConfigError
 from gradward._core.aggregation.rule import Rule, max_tolerance, rule_uses
 
+COMPARABLE_GROUPS = 3  # The fewest masked groups among which a bad one stands out.
+
 
 @dataclass(frozen=True)
 class JobSpec:

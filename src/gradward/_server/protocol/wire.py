@@ -27,6 +27,15 @@ def malformed(what: str) -> RefusedError:
     return RefusedError(f"The message is malformed: {what}.", "malformed")
 
 
+def unmasked(least: int, size: int | None) -> RefusedError:
+    offered = "asks for plain gradients" if size is None else f"has groups of {size}"
+    return RefusedError(
+        f"The worker masks its gradient only in groups of {least} or more, and the server {offered}. Set "
+        f"secure_groups = {least} in the server's job.toml.",
+        "unmasked",
+    )
+
+
 def encode(**fields: object) -> bytes:
     return _MAGIC + bytes([VERSION]) + json.dumps(fields, separators=(",", ":")).encode()
 

@@ -18,7 +18,7 @@ from gradward._base.events import Event
 from gradward._base.files import digest_of
 from gradward._base.signing import Signer
 from gradward._server.config import Storage
-from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.coordination.job import Job
 from gradward._server.protocol.tensors import chunks
 from gradward._server.runtime.signed_state import read_signed, write_signed, write_tensors
 from gradward._server.training.learner import Learner
@@ -81,7 +81,7 @@ class CheckpointStore:
             for partial in (*folder.glob(".*.safetensors.*.partial"), *self._folder.glob(".tmp*")):
                 partial.unlink(missing_ok=True)
 
-    def roster(self, job: Coordinator) -> dict[str, Any]:
+    def roster(self, job: Job) -> dict[str, Any]:
         named = {"verdicts": job.guard.verdicts(), "witnesses": sorted(job.next_retained())}
         return {**job.members.state(), **named, "ended": job.finished}
 
@@ -98,7 +98,7 @@ class CheckpointStore:
     def is_unsaved(self, step: int) -> bool:
         return step != self.saved_step
 
-    def save(self, job: Coordinator, roster: Mapping[str, Any]) -> None:
+    def save(self, job: Job, roster: Mapping[str, Any]) -> None:
         """No step may be computed meanwhile. Weights that are not finite are of no use, and are not saved."""
         learner, guard = job.learner, job.guard
         path, self._tried_step = self._folder / _name(guard.steps), guard.steps
@@ -118,10 +118,10 @@ class CheckpointStore:
                 with contextlib.suppress(OSError):  # The new one is saved, which is what the caller asked.
                     old.unlink()
 
-    def last_good(self, job: Coordinator) -> Path | None:
+    def last_good(self, job: Job) -> Path | None:
         return self._latest_by(job.progress.good_steps[0])
 
-    def export(self, job: Coordinator) -> None:
+    def export(self, job: Job) -> None:
         """Write the weights by themselves, and put their digest in the log."""
         path, weights = self._storage.run_dir / MODEL, job.learner.schema.model.state_dict()
         tensors = {name: _own(value) for name, value in weights.items() if isinstance(value, torch.Tensor)}

@@ -22,7 +22,10 @@ from gradward._core.guard.changing import ChangingGuard
 from gradward._core.guard.outputs import Outputs, check_outputs
 from gradward._server.config import Config
 from gradward._server.coordination.authorizer import Authorizer
+from gradward._server.coordination.collector import PlainCollector
 from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.coordination.inbox import Inbox
+from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
 from gradward._server.coordination.worker_handler import WorkerHandler
 from gradward._server.protocol import wire
@@ -34,7 +37,7 @@ from gradward._server.runtime.honeypot import DecoyEndpoint
 from gradward._server.runtime.service import POLL_SECONDS, Service
 from gradward._server.runtime.step_loop import StepLoop
 from gradward._server.runtime.tls import ServerTls
-from gradward._server.secure_aggregation.collector import GroupCoordinator
+from gradward._server.secure_aggregation.collector import MaskedCollector, masked_inbox
 from gradward._server.secure_aggregation.handler import MaskedHandler
 from gradward._server.secure_aggregation.keys import KeyVerifier
 from gradward._server.secure_aggregation.settings import incompatible, masking_gaps
@@ -65,9 +68,10 @@ class Server:
     """Making one checks everything and opens the log. `learner` takes the place of the job's factory."""
 
     def __init__(self, config: Config, learner: Learner | None = None) -> None:
-        self._config, self._tls, storage = config, ServerTls(config.tls), config.storage
+        self._config, spec, storage = config, config.spec, config.storage
+        tls = self._tls = ServerTls(config.tls)
         learner = learner or make_learner(config)
-        if config.spec.group_size and learner.auditor:
+        if spec.group_size and learner.auditor:
             raise incompatible("replay")
         if storage.makes_key and not storage.key.exists() and not checkpoints_in(storage.run_dir).exists():
             write_pair(storage.key)
@@ -77,20 +81,23 @@ class Server:
         self._store = CheckpointStore(storage, outputs.signer)
         saved, roster = self._store.load(learner)
         members = Members.restored(roster) if roster else Members()
-        if config.spec.weights and (unweighed := members.admitted - config.spec.weights.keys()):
+        if spec.weights and (unweighed := members.admitted - spec.weights.keys()):
             members.admitted -= unweighed  # They come back once job.toml lists them, with a weight.
-        members.joined += [name for name in config.spec.listed if name not in members.joined]
+        members.joined += [name for name in spec.listed if name not in members.joined]
         guard = self._guard(learner, members, outputs)
         if roster:
             guard.resume(saved and saved["guard"], roster["verdicts"])
-        kind: Any = GroupCoordinator if config.spec.group_size else Coordinator
-        self.job: Coordinator = kind(
-            config.spec, config.settings.rule, learner, guard, members, time.monotonic
-        )
-        job = self.job
+        inbox = (masked_inbox if spec.group_size else Inbox.for_model)(learner.schema, spec.planned)
+        job = self.job = Job(spec, config.settings.rule, learner, guard, members, inbox, time.monotonic)
         job.resume(saved and saved["progress"], roster.get("witnesses", ()) if roster else ())
-        check = self._tls.trust.check
-        self._authorizer = Authorizer(config.spec, members, check, job.bar, config.policy, job.log, job.clock)
+        self._masking: MaskedHandler | None = None
+        if isinstance(guard, GroupGuard):
+            collector = MaskedCollector(job, guard)
+            self._masking = MaskedHandler(job, collector, lambda: KeyVerifier(tls.roots, tls.trust.check))
+            self.coordinator = Coordinator(job, collector)
+        else:
+            self.coordinator = Coordinator(job, PlainCollector(job))
+        self._authorizer = Authorizer(job, tls.trust.check, config.policy)
         for message in learner.changes:
             job.log.always("settings_changed", message)
         if job.step and not job.finished and learner.is_idle:
@@ -116,14 +123,12 @@ class Server:
             self.job.guard.close()
 
     async def _run(self, listening: Callable[[Address], object]) -> None:
-        job, loop, step_loop = self.job, asyncio.get_running_loop(), StepLoop(self.job, self._store)
+        job, loop, step_loop = self.job, asyncio.get_running_loop(), StepLoop(self.coordinator, self._store)
         self._store.tidy()
-        service = Service(job, self._authorizer, self._handler(), step_loop, self._tls)
+        handler = WorkerHandler(self.coordinator, self._authorizer, self._masking)
+        service = Service(self.coordinator, self._authorizer, handler, step_loop, self._tls)
         options = _OPTIONS | {"grpc.max_allowed_incoming_connections": _room_for_connections()}
-        server = grpc.aio.server(
-            handlers=[service.handler()],
-            options=list(options.items()),
-        )
+        server = grpc.aio.server(handlers=[service.handler()], options=list(options.items()))
         async with contextlib.AsyncExitStack() as stack:
             for endpoint in self._config.endpoints:
                 stack.callback((await DecoyEndpoint(endpoint, job.log).start()).close)
@@ -147,12 +152,6 @@ class Server:
         if spec.group_size:
             return GroupGuard(settings, learner.schema, outputs, self._gaps())
         return ChangingGuard(settings, learner.schema.sizes, spec.weights, outputs, self._gaps())
-
-    def _handler(self) -> WorkerHandler:
-        if isinstance(self.job, GroupCoordinator):
-            tls = self._tls
-            return MaskedHandler(self.job, self._authorizer, lambda: KeyVerifier(tls.roots, tls.trust.check))
-        return WorkerHandler(self.job, self._authorizer)
 
     def _bind(self, server: Any) -> Address:
         listen = self._config.listen

@@ -26,14 +26,14 @@ _HEADER_SECONDS = 30.0
 class Service:
     def __init__(
         self,
-        job: Coordinator,
+        coordinator: Coordinator,
         authorizer: Authorizer,
         handler: WorkerHandler,
         step_loop: StepLoop,
         tls: ServerTls,
     ) -> None:
-        self._job, self._authorizer, self._step_loop, self._tls = job, authorizer, step_loop, tls
-        self._handler, self._admin = handler, AdminHandler(job, authorizer)
+        self._job, self._authorizer, self._step_loop, self._tls = coordinator.job, authorizer, step_loop, tls
+        self._handler, self._admin = handler, AdminHandler(coordinator, authorizer)
         self._calls: dict[tuple[str, str, bool], list[asyncio.Task[None]]] = defaultdict(list)
 
     @property

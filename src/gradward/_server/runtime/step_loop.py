@@ -16,8 +16,8 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.25, 5.0
 
 
 class StepLoop:
-    def __init__(self, job: Coordinator, store: CheckpointStore) -> None:
-        self._job, self._store = job, store
+    def __init__(self, coordinator: Coordinator, store: CheckpointStore) -> None:
+        self._coordinator, self._job, self._store = coordinator, coordinator.job, store
         self.between_steps = asyncio.Lock()  # Held while the guard, the model or the files are in use.
         # One thread, so that torch and the kernels keep one pool.
         self._thread = ThreadPoolExecutor(1, "gradward-step")
@@ -77,11 +77,11 @@ class StepLoop:
             await _write("The roster", partial(self._store.save_roster, roster))
 
     async def _train(self) -> None:
-        job = self._job
+        job, coordinator = self._job, self._coordinator
         while not (job.finished or self._stops):
             self._woken.clear()
-            phase, left = job.phase, job.seconds_left()
-            if job.phase != phase:
+            phase, left = coordinator.phase, coordinator.seconds_left()
+            if coordinator.phase != phase:
                 self.announce()
             if left == 0:
                 async with self.between_steps:
@@ -95,10 +95,12 @@ class StepLoop:
                 await self._woken.wait()
 
     async def _step(self) -> None:
-        job, store = self._job, self._store
-        if job.seconds_left() != 0:  # An operator has acted meanwhile.
+        job, coordinator, store = self._job, self._coordinator, self._store
+        if coordinator.seconds_left() != 0:  # An operator has acted meanwhile.
             return
-        await asyncio.get_running_loop().run_in_executor(self._thread, job.compute, job.close_step())
+        await asyncio.get_running_loop().run_in_executor(
+            self._thread, coordinator.compute, coordinator.close_step()
+        )
         # Workers should not hear of a verdict, or of the end, that a crash could still undo. On a full disk
         # they get the finished model all the same, since theirs may be the only copies to survive.
         if job.guard.steps >= job.spec.steps:
@@ -106,7 +108,7 @@ class StepLoop:
                 await self._save_the_end()
         else:
             await self._try_to_keep(False)
-        job.open_step()
+        coordinator.open_step()
         self.announce()
         if store.is_due(job.step) and not job.finished:
             await self._try_to_keep(True)

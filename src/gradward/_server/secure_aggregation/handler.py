@@ -4,66 +4,54 @@ from collections.abc import Callable
 from typing import Any
 
 from gradward._base.errors import RefusedError
-from gradward._server.coordination.authorizer import Authorizer, Peer
-from gradward._server.coordination.worker_handler import Exchange, Response, WorkerHandler
+from gradward._server.coordination.authorizer import Peer
+from gradward._server.coordination.job import Job
 from gradward._server.masking.dealer import LEAST_SIZE, MOST_SIZE
-from gradward._server.protocol import wire
 from gradward._server.protocol.wire import Header, malformed
-from gradward._server.secure_aggregation.collector import GroupCoordinator
+from gradward._server.secure_aggregation.collector import MaskedCollector
 from gradward._server.secure_aggregation.keys import KeyVerifier, SignedKey
 from gradward._server.secure_aggregation.ledger import Conflict
 from gradward._server.secure_aggregation.masker import WITHHELD
 
 
-class MaskedHandler(WorkerHandler):
-    _job: GroupCoordinator
+class MaskedHandler:
+    """Checks the workers' signed keys, and takes a masked gradient only from a worker whose key is current.
 
-    def __init__(
-        self, coordinator: GroupCoordinator, authorizer: Authorizer, reader: Callable[[], KeyVerifier]
-    ) -> None:
-        """`reader` is made for each card, since the roots can change as the job runs."""
-        super().__init__(coordinator, authorizer)
-        self._reader = reader
-        self._shown: dict[str, bytes] = {}  # The certificate in each name's card.
+    A refusal with the reason `card` asks the worker for its signed key, and names the run to sign it for.
+    """
 
-    def answer(self, peer: Peer, header: Header) -> Response | Exchange:
-        if header.need("op", str) != "card":
-            return super().answer(peer, header)
-        job, own = self._job, peer.identity
-        self._authorizer.need_session(peer)
-        if header.need("run", str) != job.run:
-            raise RefusedError(job.run, "card")
-        # Its mates check it too. But if they had to refuse it, they would be the ones to miss the step.
-        card = SignedKey.read(header.need("card", dict))
-        if card.certificate != own.der:  # First, since a made-up chain can be slow to check.
-            raise RefusedError(job.run, "card")
-        self._reader().verify(card, own.name, job.run)
-        self._shown[own.name] = own.der
-        job.take_card(own.name, card)
-        return Response(wire.encode())
+    def __init__(self, job: Job, collector: MaskedCollector, verifier: Callable[[], KeyVerifier]) -> None:
+        """`verifier` is called for each key, since the trusted roots can change as the job runs."""
+        self._job, self._collector, self._verifier = job, collector, verifier
+        self._certificates: dict[str, bytes] = {}  # The one in each worker's signed key.
 
-    def _validate(self, peer: Peer, header: Header) -> None:
-        super()._validate(
-            peer, Header(wire.encode(**{k: v for k, v in header.fields.items() if k != "sent_to"}))
-        )
-        _conflict(peer.identity.name, header)
+    def register_key(self, peer: Peer, header: Header) -> None:
+        run, own = self._job.run, peer.identity
+        if header.need("run", str) != run:
+            raise RefusedError(run, "card")
+        # The rest of its group check it too. But if they had to refuse it, they would miss the step.
+        signed = SignedKey.read(header.need("card", dict))
+        if signed.certificate != own.der:  # First, since a made-up chain can be slow to check.
+            raise RefusedError(run, "card")
+        self._verifier().verify(signed, own.name, run)
+        self._certificates[own.name] = own.der
+        self._collector.register_key(own.name, signed)
+
+    def validate(self, peer: Peer, header: Header) -> None:
+        name, der = peer.identity.name, peer.identity.der
+        _conflict(name, header)
         if header.get("withheld", str) not in (None, *WITHHELD):
             raise malformed("withheld gives no known reason")
-        # The gate checks the certificate of each call. Another could expire unseen, and spoil its group.
-        name, der = peer.identity.name, peer.identity.der
-        if self._shown.get(name) != der or self._job.cards[name].digest != header.get("card", str):
+        # Only the certificate of each call is checked. Another one could expire unseen, and void its group.
+        is_same = self._certificates.get(name) == der
+        if not is_same or self._collector.signed_keys[name].digest != header.get("card", str):
             raise RefusedError(self._job.run, "card")
 
-    def _take(self, exchange: Exchange, header: Header) -> None:
-        if (reason := header.get("withheld", str)) is None:
-            super()._take(exchange, header)
-        else:
-            name = exchange.peer.identity.name
-            self._job.withhold(name, reason, _conflict(name, header))
-            exchange.outcome = "withheld"
+    def withhold(self, name: str, header: Header) -> None:
+        self._collector.withhold(name, header.need("withheld", str), _conflict(name, header))
 
-    def _extras(self, name: str) -> dict[str, Any]:
-        return {"masking": self._job.masking(name)}
+    def assignment(self, name: str) -> dict[str, Any]:
+        return self._collector.assignment(name)
 
 
 def _conflict(name: str, header: Header) -> Conflict | None:

@@ -50,12 +50,12 @@ class MaskKey:
         """In place. `group` has every member's public key. Masks cancel only where all have one `context`."""
         members = sorted((member, public.hex()) for member, public in group.items())
         streams = []
-        for mate in group.keys() - {name}:
-            facts = json.dumps([context, members, sorted((name, mate))], separators=(",", ":")).encode()
+        for other in group.keys() - {name}:
+            facts = json.dumps([context, members, sorted((name, other))], separators=(",", ":")).encode()
             info = _DOMAIN + hashlib.sha256(facts).digest()
-            key = HKDF(SHA256(), 32, None, info).derive(self.agree(group[mate]))
+            key = HKDF(SHA256(), 32, None, info).derive(self.agree(group[other]))
             stream = Cipher(algorithms.AES(key), modes.CTR(bytes(_AES_BLOCK))).encryptor()
-            streams.append((stream, np.add if name < mate else np.subtract))
+            streams.append((stream, np.add if name < other else np.subtract))
         size = min(BLOCK, len(words)) * WORD.itemsize
         zeros, room = memoryview(bytes(size)), bytearray(size + _AES_BLOCK)
         noise = np.frombuffer(room, WORD)
@@ -106,10 +106,10 @@ class KeyVerifier:
         self._roots, self._check = parse_certificates(ca_pem, "ca.pem"), check
         self._trial = MaskKey()
 
-    def verify(self, card: SignedKey, name: str, run: str) -> tuple[Identity, bytes]:
+    def verify(self, signed_key: SignedKey, name: str, run: str) -> tuple[Identity, bytes]:
         """The holder and its key for masks. Raises `RefusedError` unless `name` signed that for this run."""
         with contextlib.suppress(InvalidSignature, *MALFORMED):
-            chain, key, now = card.chain.encode(), bytes.fromhex(card.key), datetime.now(UTC)
+            chain, key, now = signed_key.chain.encode(), bytes.fromhex(signed_key.key), datetime.now(UTC)
             leaf, *others = parse_certificates(chain, "The card")
             der = leaf.public_bytes(Encoding.DER)  # Identities are cached, and the text around it can vary.
             identity, path = Identity.of(der), build_chain(leaf, others, self._roots)
@@ -125,7 +125,7 @@ class KeyVerifier:
                 raise _bad(name, "has a certificate that is not that worker's")
             self._check(der)
             public: Any = check_key_type(leaf.public_key(), "The card")
-            public.verify(bytes.fromhex(card.signature), _claim(run, name, key), *_scheme(public))
+            public.verify(bytes.fromhex(signed_key.signature), _claim(run, name, key), *_scheme(public))
             self._trial.agree(key)
             return identity, key
         raise _bad(name, "cannot be used, or was not signed by that worker for this run")

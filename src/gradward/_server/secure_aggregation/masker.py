@@ -15,7 +15,7 @@ from gradward._server.masking.dealer import LEAST_SIZE, MOST_SIZE
 from gradward._server.protocol.blueprint import ModelSchema
 from gradward._server.protocol.masked.parts import change, flat, sizes_of, widened
 from gradward._server.protocol.tensors import chunks
-from gradward._server.protocol.wire import Header, malformed
+from gradward._server.protocol.wire import Header, malformed, unmasked
 from gradward._server.secure_aggregation.fixed_point import MOST_EXPONENT, encode
 from gradward._server.secure_aggregation.keys import KeyVerifier, MaskKey, SignedKey
 from gradward._server.secure_aggregation.ledger import FILE, Ledger, sketch_of
@@ -39,7 +39,7 @@ class Submission:
 @dataclass(frozen=True)
 class _Assignment:
     step: int
-    cards: Mapping[str, SignedKey]
+    signed_keys: Mapping[str, SignedKey]
     exponents: list[int]
     model: str  # Masks cancel only among those that were sent the same model.
     weights: bytes  # The same without the buffers, which can change while the gradient does not.
@@ -55,7 +55,7 @@ class Masker:
         self.run: str | None = None
         self._key, self._last_step = MaskKey(), -1
         self._signed: tuple[Credentials, SignedKey, KeyVerifier] | None = None
-        self._seat: _Assignment | None = None
+        self._assignment: _Assignment | None = None
         self._frozen = b""
         self._ledger: Ledger | None = None
         self._job: str | None = None  # The first that it is told of: a server cannot reset it by a new one.
@@ -64,18 +64,28 @@ class Masker:
     def begin(self, run: str) -> None:
         """Steps repeat after the server's restart, so each of its runs gets a key of its own."""
         if run != self.run:
-            self.run, self._key, self._last_step, self._signed, self._seat = run, MaskKey(), -1, None, None
+            self.run, self._key, self._last_step, self._signed, self._assignment = (
+                run,
+                MaskKey(),
+                -1,
+                None,
+                None,
+            )
 
-    def card(self, credentials: Credentials) -> SignedKey | None:
+    def signed_key(self, credentials: Credentials) -> SignedKey | None:
         """None until a server has asked for one."""
         if self.run is not None and (self._signed is None or self._signed[0] is not credentials):
-            card = SignedKey.sign(credentials, self.run, self._key.public)
-            self._signed = credentials, card, KeyVerifier(credentials.ca_pem, self._trust(credentials).check)
+            signed_key = SignedKey.sign(credentials, self.run, self._key.public)
+            self._signed = (
+                credentials,
+                signed_key,
+                KeyVerifier(credentials.ca_pem, self._trust(credentials).check),
+            )
         return None if self._signed is None else self._signed[1]
 
     def accept_assignment(self, header: Header) -> None:
         """Once the model that came with `header` is loaded."""
-        self._seat, schema, terms = None, self._schema, header.get("masking", dict)
+        self._assignment, schema, terms = None, self._schema, header.get("masking", dict)
         if terms is None:
             if self.least is not None:
                 raise unmasked(self.least, None)
@@ -87,7 +97,7 @@ class Masker:
         if header.need("whole", bool):
             self._frozen = _digest(schema.tensors("frozen")).digest()
         if (group := terms.get("group")) is not None:
-            cards, exponents = self._cards(group), self._exponents(terms)
+            signed_keys, exponents = self._signed_keys(group), self._exponents(terms)
             if self._job is None:
                 self._job = str(terms.get("job", ""))
             digest = _digest(schema.tensors("trained"))
@@ -96,44 +106,50 @@ class Masker:
                 digest.update(chunk)
             model = (self._frozen + digest.digest()).hex()
             buffers = list(map(widened, schema.tensors("buffer")))
-            self._seat = _Assignment(header.need("step", int), cards, exponents, model, weights, buffers)
+            self._assignment = _Assignment(
+                header.need("step", int), signed_keys, exponents, model, weights, buffers
+            )
 
     def wrap(self, row: Sequence[torch.Tensor], loss: float | None) -> Submission | None:
         """`row` is the gradient's tensors, and then the buffers. None if it has no group in this step."""
         if not self._masked:
             return Submission({"bytes": self._schema.submission_bytes, "loss": loss}, row)
-        if (seat := self._seat) is None or self._signed is None:
+        if (assignment := self._assignment) is None or self._signed is None:
             return None
-        if seat.step <= self._last_step:  # The masks would be the same, and two rows could be subtracted.
+        if (
+            assignment.step <= self._last_step
+        ):  # The masks would be the same, and two rows could be subtracted.
             return self._withhold("repeat")
-        self._last_step, count = seat.step, len(self._schema.sizes)
+        self._last_step, count = assignment.step, len(self._schema.sizes)
         try:
-            group = self._keys(seat, self._signed[0], self._signed[2])
+            group = self._keys(assignment, self._signed[0], self._signed[2])
         except RefusedError as error:
             return self._withhold("cards", f" {error}")
         gradient = list(map(flat, row[:count]))
-        changes = map(change, row[count:], seat.buffers)
-        if (encoded := encode([*gradient, *changes], seat.exponents, len(group), loss)) is None:
+        changes = map(change, row[count:], assignment.buffers)
+        if (encoded := encode([*gradient, *changes], assignment.exponents, len(group), loss)) is None:
             return self._withhold("not_finite")
         sketch, ledger = sketch_of(gradient), self._ledger_of(self._signed[0])
-        if (conflict := ledger.claim(seat.weights, sketch, tuple(sorted(group)))) is not None:
+        if (conflict := ledger.claim(assignment.weights, sketch, tuple(sorted(group)))) is not None:
             submission = self._withhold("repeat")
             # A server that names no job is too old to know that field.
             return Submission({**submission.fields, "sent_to": asdict(conflict)}) if self._job else submission
         if sketch.any() and not encoded.words[: sum(map(len, gradient))].any():
             encoded.words[0] = 1  # The range must fall for this gradient. For true zeros it stays.
         if encoded.clipped:
-            self._say("clipped", f"At step {seat.step}, values beyond the masks' range were clipped to it.")
-        context = [self.run, seat.step, self._schema.digest, seat.model, seat.exponents]
+            self._say(
+                "clipped", f"At step {assignment.step}, values beyond the masks' range were clipped to it."
+            )
+        context = [self.run, assignment.step, self._schema.digest, assignment.model, assignment.exponents]
         self._key.mask(encoded.words, self._signed[0].identity.name, group, context)
         return Submission({"bytes": encoded.words.nbytes}, [torch.from_numpy(encoded.words.view("u1"))])
 
-    def _cards(self, group: object) -> dict[str, SignedKey]:
+    def _signed_keys(self, group: object) -> dict[str, SignedKey]:
         if not isinstance(group, dict) or len(group) >= 2 * MOST_SIZE:
             raise malformed(f"a group is an object with fewer than {2 * MOST_SIZE} cards")
         if len(group) < (least := self.least or LEAST_SIZE):
             raise unmasked(least, len(group))
-        return {name: SignedKey.read(card) for name, card in group.items()}
+        return {name: SignedKey.read(signed_key) for name, signed_key in group.items()}
 
     def _exponents(self, terms: Mapping[str, Any]) -> list[int]:
         found, count = terms.get("exponents"), len(sizes_of(self._schema))
@@ -143,13 +159,18 @@ class Masker:
             raise malformed("an exponent is out of range")
         return found
 
-    def _keys(self, seat: _Assignment, credentials: Credentials, reader: KeyVerifier) -> dict[str, bytes]:
+    def _keys(
+        self, assignment: _Assignment, credentials: Credentials, verifier: KeyVerifier
+    ) -> dict[str, bytes]:
         own = credentials.identity
-        if own.name not in seat.cards or seat.cards[own.name].key != self._key.public.hex():
+        if (
+            own.name not in assignment.signed_keys
+            or assignment.signed_keys[own.name].key != self._key.public.hex()
+        ):
             raise RefusedError("Its own key is not in the group. Does another process use its certificate?")
         keys, holders = {own.name: self._key.public}, {own.key_id}
-        for name in seat.cards.keys() - {own.name}:
-            identity, keys[name] = reader.verify(seat.cards[name], name, str(self.run))
+        for name in assignment.signed_keys.keys() - {own.name}:
+            identity, keys[name] = verifier.verify(assignment.signed_keys[name], name, str(self.run))
             # A certificate without a role could be the server's own.
             if identity.role is None and own.role is not None:
                 raise RefusedError(f"The certificate of {name!r} does not say that it is a worker's.")
@@ -197,15 +218,6 @@ def check_group_size(size: Any, name: str) -> int:
             f"{size!r:.80}."
         )
     return size
-
-
-def unmasked(least: int, size: int | None) -> RefusedError:
-    offered = "asks for plain gradients" if size is None else f"has groups of {size}"
-    return RefusedError(
-        f"The worker masks its gradient only in groups of {least} or more, and the server {offered}. Set "
-        f"secure_groups = {least} in the server's job.toml.",
-        "unmasked",
-    )
 
 
 def _digest(tensors: Sequence[torch.Tensor]) -> "hashlib._Hash":

@@ -66,7 +66,7 @@ class Session:
         The same row is sent again after a broken call. The server counts it once, or calls it stale.
         """
         submission = None if row is None else self._masker.wrap(row, loss)
-        now, pause, to_attest, owes_card = time.monotonic(), _FIRST_PAUSE, None, False
+        now, pause, to_attest, owes_key = time.monotonic(), _FIRST_PAUSE, None, False
         deadline, self._complain_at, self.outcome = now + self._timeout, now + _QUIET_SECONDS, "none"
         self._diagnose_at = now + (_QUIET_SECONDS if self.position.run else 0)
         trouble: GradwardError = QuorumError(f"The server at {self._client.address} did not close the step.")
@@ -76,9 +76,9 @@ class Session:
                     self._attest(to_attest, min(left, _SHORT_CALL))
                     to_attest = None
                 self._renew(min(left, _SHORT_CALL))
-                if owes_card:
-                    self._show_card(min(left, _SHORT_CALL))
-                    owes_card = False
+                if owes_key:
+                    self._send_key(min(left, _SHORT_CALL))
+                    owes_key = False
                 if (waiting := self._try(submission if self.outcome == "none" else None, left)) is None:
                     return
                 if waiting:
@@ -91,8 +91,8 @@ class Session:
                     raise
                 if error.reason == "card":
                     self._masker.begin(str(error))
-                    if not owes_card:
-                        owes_card = True
+                    if not owes_key:
+                        owes_key = True
                         continue
                 if error.reason == "attest" and not to_attest:
                     to_attest = str(error)
@@ -156,15 +156,15 @@ class Session:
             fields |= {"step": at.step, **submission.fields}
         if masker.least is not None:
             fields["secure_groups"] = masker.least
-        if (card := masker.card(self._client.credentials)) is not None:
-            fields["card"] = card.digest
+        if (signed_key := masker.signed_key(self._client.credentials)) is not None:
+            fields["card"] = signed_key.digest
         if self.account is not None:
             fields["privacy"] = self.account.claim()
         return fields
 
-    def _show_card(self, timeout: float) -> None:
-        if (card := self._masker.card(self._client.credentials)) is not None:
-            self._client.ask(timeout, op="card", run=self._masker.run, card=asdict(card))
+    def _send_key(self, timeout: float) -> None:
+        if (signed_key := self._masker.signed_key(self._client.credentials)) is not None:
+            self._client.ask(timeout, op="card", run=self._masker.run, card=asdict(signed_key))
 
     def _attest(self, kind: str, timeout: float) -> None:
         if kind not in self._attesters:
