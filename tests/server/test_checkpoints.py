@@ -170,7 +170,7 @@ def test_the_files_of_version_2_open(site):
     checkpoints = {"key": str(GOLDEN.parents[1] / "evidence/audit/golden" / "test-key-v1")}
     with site.serving(made := with_adam(), checkpoints=checkpoints) as job:
         assert (job.step, job.retained, job.bar("bad"), job.progress.updates) == (4, {"bad"}, None, 4)
-        assert "training loss went from 1.736" in job.progress.account()
+        assert "training loss went from 1.736" in job.progress.describe()
     assert made["optimizer"].param_groups[0]["lr"] == 0.05
     assert not site.records("settings_changed")
 

@@ -62,7 +62,7 @@ def serve(
         print_json({"finished": finished, "step": step, "named": named, "model": model, "failure": failure})
     elif finished:
         print_lines(
-            [f"Finished after {step:,} steps. {weights}", server.job.progress.account(), *named.values()]
+            [f"Finished after {step:,} steps. {weights}", server.job.progress.describe(), *named.values()]
         )
     elif failure is None:
         print_lines([f"Stopped and saved at step {step:,}. The same command goes on from there. {weights}"])

@@ -1,1 +1,6 @@
-"""The parameter server and its workers: a gRPC shell around the protocol."""
+"""Training with a trusted parameter server and workers that may be hostile, and the Flower strategy.
+
+`runtime.server` builds a server from `config`, and drives the state machine in `coordination`, which updates
+the model through `training`. `worker` is the other end, and `protocol` is what both know.
+`secure_aggregation` adds masks, `identity` certificates, and `attestation` proof of a worker's code.
+"""

@@ -14,9 +14,13 @@ from gradward._evidence.live.listeners import Prometheus, Syslog, TensorBoard, W
 from gradward._server.attestation import Policy
 from gradward._server.job_file import AlertsTable, JobFile, TlsTable, read_job_file, resolve_path
 from gradward._server.protocol.addresses import DEFAULT_PORT, Address, parse_address
-from gradward._server.protocol.job_spec import JobSpec, tolerance_and_quorum
-from gradward._server.secure_aggregation.masker import check_group_size
-from gradward._server.secure_aggregation.settings import group_limits, incompatible
+from gradward._server.protocol.job_spec import (
+    JobSpec,
+    check_group_size,
+    group_limits,
+    incompatible,
+    tolerance_and_quorum,
+)
 
 
 @dataclass(frozen=True)

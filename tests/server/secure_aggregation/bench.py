@@ -14,7 +14,7 @@ from gradward._core.guard.settings import check_settings
 from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
 from gradward._server.protocol.blueprint import ModelSchema
-from gradward._server.protocol.job_spec import JobSpec
+from gradward._server.protocol.job_spec import JobSpec, group_limits
 from gradward._server.protocol.masked.guard import GroupGuard
 from gradward._server.protocol.tensors import TensorWriter, chunks
 from gradward._server.protocol.wire import Header, encode
@@ -23,7 +23,6 @@ from gradward._server.secure_aggregation.collector import MaskedCollector, maske
 from gradward._server.secure_aggregation.handler import MaskedHandler
 from gradward._server.secure_aggregation.keys import KeyVerifier
 from gradward._server.secure_aggregation.masker import Masker, Submission
-from gradward._server.secure_aggregation.settings import group_limits
 from gradward._server.training.learner import Learner
 from tests.server.coordination.bench import Bench, Vector, credentials
 

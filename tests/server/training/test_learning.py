@@ -211,9 +211,9 @@ def test_weights_that_get_no_more_gradient_are_dead_only_soon_after_a_blow_up(sp
 
 
 def test_the_last_message_vouches_only_for_a_loss_that_has_clearly_fallen():
-    assert followed(falling, "loss").account().startswith("Its training loss went")
-    assert followed(lambda step: 2 - step / 4000, "loss", 100).account().endswith("which is no clear fall.")
-    assert "At step 50 its gradient" in followed(lambda step: 99 if step == 50 else 1, "length").account()
+    assert followed(falling, "loss").describe().startswith("Its training loss went")
+    assert followed(lambda step: 2 - step / 4000, "loss", 100).describe().endswith("which is no clear fall.")
+    assert "At step 50 its gradient" in followed(lambda step: 99 if step == 50 else 1, "length").describe()
 
 
 def test_a_loss_that_changes_sign_is_no_failure():

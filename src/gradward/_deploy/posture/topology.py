@@ -13,8 +13,7 @@ from gradward._deploy.posture.findings import Place
 from gradward._deploy.posture.survey import UNKNOWN, Defence, Survey
 from gradward._distributed.modes.topology import plans, tolerance
 from gradward._distributed.modes.topology.spec import Topology, parse_topology
-from gradward._server.protocol.job_spec import tolerance_and_quorum
-from gradward._server.secure_aggregation.settings import group_limits
+from gradward._server.protocol.job_spec import group_limits, tolerance_and_quorum
 
 ASSUMED_WORKERS = 8
 _RANKS = "Every rank's process and the network are trusted."

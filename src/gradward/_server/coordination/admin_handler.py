@@ -1,4 +1,4 @@
-"""Carries out what an operator asks."""
+"""Serves the requests of `gradward admin`."""
 
 from dataclasses import asdict
 from typing import Any
@@ -7,13 +7,15 @@ from gradward._base.errors import RefusedError, unknown
 from gradward._base.text import printable
 from gradward._server.coordination.authorizer import Authorizer
 from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.identity.identity import LONGEST_NAME
 from gradward._server.protocol.wire import Header
 
 COMMANDS = ("evict", "pardon", "admit", "decoy")
-_LONGEST_NAME = 64
 
 
 class AdminHandler:
+    """Reports a job's status, and evicts, pardons or admits workers for an operator."""
+
     def __init__(self, coordinator: Coordinator, authorizer: Authorizer) -> None:
         self._coordinator, self._job, self._authorizer = coordinator, coordinator.job, authorizer
 
@@ -31,8 +33,8 @@ class AdminHandler:
         """Between steps only. Returns what was done, in words."""
         job, members = self._job, self._job.members
         op, name = header.need("op", str), header.need("name", str)
-        if not name or len(name) > _LONGEST_NAME or not name.isprintable():
-            raise RefusedError(f"A name has 1 to {_LONGEST_NAME} printable characters.", "usage")
+        if not name or len(name) > LONGEST_NAME or not name.isprintable():
+            raise RefusedError(f"A name has 1 to {LONGEST_NAME} printable characters.", "usage")
         if op == "evict":
             self._need_known(name)
             members.evicted[name] = reason = printable(header.get("reason", str) or "no reason given")[:200]
@@ -71,7 +73,7 @@ class AdminHandler:
             job.note_verdicts()
 
     def _need_known(self, name: str) -> None:
-        """Or a slip of the finger would leave the real worker in."""
+        """Otherwise a typing error would leave the real worker in the job."""
         job = self._job
         if name not in (known := {*job.members.joined, *job.members.admitted}):
             advice = "To bar a name that has never joined, revoke its certificate."

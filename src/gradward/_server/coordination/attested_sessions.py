@@ -19,6 +19,8 @@ _MOST_EACH = 8  # For one name: so many sessions that hold it or once did, and a
 
 @dataclass(eq=False)
 class AttestedSession:
+    """One process's attestation, and when it was last heard."""
+
     address: str = ""
     order: int = 0  # When it joined. Until then, when it last called.
     joined: bool = False
@@ -37,7 +39,10 @@ class AttestedSession:
 
 
 class AttestedSessions:
-    """`deadline` is the longest that a step waits for a worker."""
+    """The sessions under each worker's name, of which one at a time may take part.
+
+    `deadline` is the longest that a step waits for a worker.
+    """
 
     def __init__(self, clock: Clock, deadline: float) -> None:
         self._clock, self._deadline, self._order = clock, deadline, itertools.count(1)

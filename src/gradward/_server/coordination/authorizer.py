@@ -1,4 +1,4 @@
-"""Decides, on every request, whether its sender may be here."""
+"""Authorizes each request by its certificate, the job's members and the attestation policy."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -48,7 +48,10 @@ def _attesting() -> Iterator[None]:
 
 
 class Authorizer:
-    """`check` refuses a certificate that has expired or was revoked. `bar` says why a name is barred."""
+    """Decides on every request whether its sender is a worker, an operator, or refused.
+
+    `check` refuses a certificate that has expired or was revoked.
+    """
 
     def __init__(self, job: Job, check: Callable[[bytes], object], policy: Policy | None) -> None:
         self._spec, self._members, self._bar, self._check = job.spec, job.members, job.bar, check
@@ -120,7 +123,7 @@ class Authorizer:
             )
 
     def join(self, peer: Peer) -> None:
-        """After `need_session`: the process takes part in a step, so any that came after it is a second."""
+        """After `need_session`: the process is at work, so later ones under its name are refused."""
         if self.policy is None:
             return
         name = peer.identity.name
@@ -135,14 +138,14 @@ class Authorizer:
             )
 
     def keep_session(self, peer: Peer) -> None:
-        """For a call that is under way, whose process may have been found to be a second meanwhile."""
+        """For a call that is under way, whose process may have been refused meanwhile as a duplicate."""
         if (session := self._sessions.find(peer.identity.name, peer.session)) is not None:
             if session.refused:
                 raise _second_process(peer.identity.name)
             self._sessions.hear(session)
 
     def end_session(self, peer: Peer) -> bool:
-        """Whether it held its name. If not, what became of it must not touch the one that does."""
+        """Whether the process held its name. If not, its end must not affect the one that does."""
         held = self.holds_name(peer)
         self._sessions.end(peer.identity.name, peer.session)
         return held

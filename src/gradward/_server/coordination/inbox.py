@@ -1,4 +1,4 @@
-"""Holds one step's submissions. Its memory is one row for each sender, taken once and then reused."""
+"""Stores the gradients that workers upload in one step."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,6 +15,8 @@ _SPARE = 2  # Room for this many times the planned workers. Pages that nobody ha
 
 @dataclass
 class Upload:
+    """One worker's gradient and buffers, as they arrive."""
+
     slot: int
     targets: tuple[torch.Tensor, torch.Tensor]
     writer: TensorWriter
@@ -23,7 +25,10 @@ class Upload:
 
 
 class Inbox:
-    """Row 0 stays zero, and stands in for a worker that is barred."""
+    """A matrix with a row for each sender, allocated once and reused in every step.
+
+    Row 0 stays zero, and stands in for a worker that is barred.
+    """
 
     def __init__(self, dtype: torch.dtype, width: int, buffer_bytes: int, planned: int) -> None:
         self._dtype, self._widths = dtype, (width * dtype.itemsize, buffer_bytes)
@@ -61,7 +66,7 @@ class Inbox:
             upload.live = False
 
     def close(self) -> dict[str, Upload]:
-        """The whole submissions. From now on nothing is written until the next `begin`."""
+        """The complete uploads. From now on nothing is written until the next `begin`."""
         whole = dict(self.whole)
         for upload in whole.values():
             if upload.targets[0].data_ptr() != self.rows[upload.slot].data_ptr():  # The inbox has grown.

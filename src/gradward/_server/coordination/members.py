@@ -1,4 +1,4 @@
-"""Who has taken part, and what the operator has said of each name. It outlives a restart."""
+"""A job's workers: who has ever taken part, and whom a step waits for."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -12,6 +12,8 @@ _LONGEST_PAUSE = 256
 
 @dataclass
 class Members:
+    """Who has taken part, and what the operator has decided for each name. It is saved in the roster."""
+
     joined: list[str] = field(default_factory=list)  # In the order in which they first joined.
     evicted: dict[str, str] = field(default_factory=dict)  # Each with the operator's reason.
     admitted: set[str] = field(default_factory=set)
@@ -42,6 +44,8 @@ class Members:
 
 
 class Attendance:
+    """Which workers a step waits for. One that keeps missing the deadline is waited for ever more rarely."""
+
     def __init__(self) -> None:
         self.active: set[str] = set()
         self.awaited: set[str] = set()

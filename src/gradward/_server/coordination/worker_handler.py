@@ -1,4 +1,4 @@
-"""Answers a worker's requests. A refusal changes nothing that the job relies on."""
+"""Serves a worker's requests. A refusal changes nothing that the job relies on."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from gradward._server.protocol.privacy_claims import check_privacy_claim
 from gradward._server.protocol.wire import Header, malformed, unmasked
 
 _BURST, _EACH_SECOND = 24, 4
-_EARNED = 3  # Calls that a counted row pays for, so that a fast job is never slowed.
+_EARNED = 3  # Calls that a counted gradient pays for, so that a fast job is never slowed.
 # Refusals that honest workers get too, and that are not logged.
 _ORDINARY = {"attest", "card", "busy", "no_authority", "too_early", "cut", "usage"}
 _FIELDS = ("op", "blueprint", "run", "step", "bytes", "loss", "process", "privacy")
@@ -24,17 +24,19 @@ _MASKING_FIELDS = ("secure_groups", "card", "withheld")
 
 @dataclass(frozen=True)
 class Response:
+    """The frames that answer a call."""
+
     header: bytes
     body: Iterable[bytes] = ()
 
 
 @dataclass
 class Exchange:
-    """A call that may bring a row, and that ends with the model or with word to call again."""
+    """A call that may upload a gradient, and that ends with the model or with a request to call again."""
 
     peer: Peer
     since: int
-    outcome: str  # counted, duplicate, stale, withheld, or none if it brought no row.
+    outcome: str  # counted, duplicate, stale, withheld, or none if it brought no gradient.
     whole: bool  # It needs the frozen parameters too.
     upload: Upload | None = None
 
@@ -137,7 +139,7 @@ class WorkerHandler:
         return Response(header, self._model(exchange.whole, job.step))
 
     def refuse(self, peer: Peer, error: RefusedError) -> None:
-        """Put a refusal on the record."""
+        """Log a refusal. A failed attestation also removes the worker from the step."""
         job = self._job
         try:
             name = peer.identity.name
@@ -195,7 +197,7 @@ class WorkerHandler:
         header.get("loss", float)
         if header.need("blueprint", str) != job.learner.schema.digest:
             raise RefusedError("The worker's model is not the server's.", "blueprint")
-        # A row for an earlier run is only stale, though that run may have had other settings.
+        # A gradient for an earlier run is only stale, though that run may have had other settings.
         if size not in (None, job.inbox.submission_bytes) and header.get("run", str) == job.run:
             raise malformed(f"a gradient has {job.inbox.submission_bytes:,} bytes, not {size:,}")
         if least is not None and least > job.spec.group_size:

@@ -1,4 +1,4 @@
-"""Turns a node's arrays into a row and buffers, and an update back into arrays.
+"""Converts a node's arrays to a flat update and buffers, and an update back to arrays.
 
 Flower's own `Array.numpy` allocates whatever a header claims, so it is used on the server's arrays alone.
 """
@@ -30,6 +30,8 @@ class MalformedError(Exception):
 
 @dataclass(frozen=True)
 class Part:
+    """One array of the model, and its place in a flat update."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     columns: slice | None  # A buffer has none.
@@ -37,6 +39,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Layout:
+    """The names, shapes and types of the global model's arrays, which every reply must match."""
+
     parts: Mapping[str, Part]
 
     @classmethod
@@ -114,7 +118,7 @@ class Layout:
         )
 
 
-def middle_buffers(sent: Sequence[Values]) -> Values:
+def median_buffers(sent: Sequence[Values]) -> Values:
     """The lower median of each value, which some node really sent. NaN sorts last."""
     return {name: np.sort([each[name] for each in sent], axis=0)[(len(sent) - 1) // 2] for name in sent[0]}
 

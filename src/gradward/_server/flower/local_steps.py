@@ -1,6 +1,6 @@
 """Tells a node that takes more or fewer local steps than the others from one that works against them.
 
-Its updates are longer or shorter, and on average go the others' way. The signs take that for a lasting bias.
+Its updates are longer or shorter, and on average go the others' way. The detector sees a lasting bias.
 """
 
 import math
@@ -21,7 +21,10 @@ _MOST_LOG = 20.0
 
 @dataclass
 class LocalSteps:
-    """Averages over each node's own rounds, in units of each round's typical length."""
+    """Recognizes nodes whose updates differ from the others' only in length.
+
+    It averages over each node's own rounds, in units of each round's typical length.
+    """
 
     # Its weight, the log of the node's length, a sketch of its update, and one of the median update.
     _sums: dict[str, Floats] = field(default_factory=dict)

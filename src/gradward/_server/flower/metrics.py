@@ -1,4 +1,4 @@
-"""What the typical node reports. A minority can neither add a metric, remove one, nor move it far."""
+"""Robust medians of the nodes' metrics. A minority can neither add one, remove one, nor move it far."""
 
 import math
 import statistics
@@ -12,7 +12,7 @@ from flwr.app import MetricRecord, RecordDict
 _LOSSES = ("train_loss", "loss")
 
 
-def middle_metrics(contents: Sequence[RecordDict], count_key: str) -> dict[str, MetricRecord]:
+def median_metrics(contents: Sequence[RecordDict], count_key: str) -> dict[str, MetricRecord]:
     """The lower median of each metric that most of `contents` have, by the name of its record."""
     sent = [
         {
@@ -28,9 +28,9 @@ def middle_metrics(contents: Sequence[RecordDict], count_key: str) -> dict[str, 
             name, key, length = form
             given: list[Any] = [each[form] for each in sent if form in each]
             records.setdefault(name, MetricRecord())[key] = (
-                _middle(given, len(sent))
+                _median(given, len(sent))
                 if length is None
-                else _alike([_middle(column, len(sent)) for column in zip(*given, strict=True)])
+                else _alike([_median(column, len(sent)) for column in zip(*given, strict=True)])
             )
     records = records or {"metrics": MetricRecord()}
     for record in records.values():  # The strategy divides the one reply's count by itself.
@@ -45,7 +45,7 @@ def training_loss(content: RecordDict) -> float | None:
 
 
 def relative_counts(answers: Mapping[str, RecordDict], count_key: str) -> dict[str, float]:
-    """Each node's count of samples over the typical one. It is their own word."""
+    """Each node's count of samples, as it reports it, over the median count."""
     counts = {
         node: float(min(count, sys.float_info.max))
         for node, content in answers.items()
@@ -56,8 +56,8 @@ def relative_counts(answers: Mapping[str, RecordDict], count_key: str) -> dict[s
     return {node: count / typical for node, count in counts.items()}
 
 
-def _middle(values: Sequence[float], voters: int) -> float:
-    """NaN sorts last, and so does silence: among the senders alone, the bad might be the majority."""
+def _median(values: Sequence[float], voters: int) -> float:
+    """NaN and missing values sort last: among the senders alone, the bad might be the majority."""
     numbers = sorted(_bounded(value) for value in values if value == value)
     return numbers[(voters - 1) // 2] if 2 * len(numbers) >= voters else math.nan
 

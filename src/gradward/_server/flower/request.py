@@ -1,4 +1,4 @@
-"""One round's question: whom it went to, whose answers are whose, and whether there are enough."""
+"""The messages of one Flower round: which nodes are asked, which replies count, and the quorum."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +16,15 @@ def node_of(instruction: Message) -> str:
     return str(instruction.metadata.dst_node_id)
 
 
-def fewest(rule: Rule, quorum: int | None) -> int:
+def least_sample(rule: Rule, quorum: int | None) -> int:
     """The smallest sample on which `rule` can run."""
     return max(3, rule.needs(rule.f or 0), 2 * (rule.f or 0) + 1, quorum or 0)
 
 
 @dataclass
 class RoundRequest:
+    """One round's messages to the sampled nodes, against which the replies are matched."""
+
     title: str
     log: RateLimitedLogger
     messages: list[Message] = field(default_factory=list)
@@ -33,7 +35,7 @@ class RoundRequest:
     ) -> None:
         """A verdict may be wrong, so named nodes are left out only as far as the rest are a quorum."""
         sample, spare = set(map(node_of, messages)), 0
-        if len(sample) >= fewest(rule, quorum):
+        if len(sample) >= least_sample(rule, quorum):
             least = max(tolerance_and_quorum(rule, len(sample), quorum)[1], 2 * f + 1, 3)
             spare = max(len(sample) - least, 0)
         self.barred = set([node for node in named if node in sample][:spare])
@@ -44,7 +46,7 @@ class RoundRequest:
         return len({*map(node_of, self.messages), *self.barred})
 
     def answers(self, replies: Iterable[Message]) -> dict[str, RecordDict]:
-        """Each node's first answer, in the order of the asking, which no node can choose."""
+        """Each node's first reply, in the order of the messages, which no node can choose."""
         # The grid has written each message's id into it. A reply must have both ids right.
         asked = {(node_of(each), each.metadata.message_id) for each in self.messages}
         nodes = {message_id: node for node, message_id in asked if message_id}
@@ -74,7 +76,7 @@ class RoundRequest:
 
     def shortage(self, rule: Rule, quorum: int | None, usable: int, faulty: int = 0) -> str | None:
         """Why `usable` replies are too few, if they are. Each faulty one stands for one of the f."""
-        if self.sampled < (least := fewest(rule, quorum)):
+        if self.sampled < (least := least_sample(rule, quorum)):
             return (
                 f"the strategy sampled {plural(self.sampled, 'node')}, and it takes {least}. Raise its "
                 "min_train_nodes and min_evaluate_nodes."

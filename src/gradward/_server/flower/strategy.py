@@ -18,8 +18,8 @@ from gradward._core.guard.outputs import Outputs, PathLike, check_outputs, check
 from gradward._core.guard.settings import Action, Settings, check_settings
 from gradward._evidence.live import OnEvent
 from gradward._server.flower.arrays import Layout
-from gradward._server.flower.metrics import middle_metrics
-from gradward._server.flower.request import RoundRequest, fewest, node_of
+from gradward._server.flower.metrics import median_metrics
+from gradward._server.flower.request import RoundRequest, least_sample, node_of
 from gradward._server.flower.rounds import RoundGuard
 from gradward._server.flower.training_round import TrainingRound
 from gradward._server.flower.wrapped import WrappedStrategy
@@ -61,9 +61,11 @@ class Guarded(Strategy):
             raise ConfigError(
                 "Rule fltrust needs a gradient on trusted data, which a strategy does not have."
             )
-        self._quorum = None if quorum is None else whole_number("quorum", quorum, least=fewest(chosen, None))
+        self._quorum = (
+            None if quorum is None else whole_number("quorum", quorum, least=least_sample(chosen, None))
+        )
         self._settings = check_settings(
-            fewest(chosen, self._quorum), chosen, None, action, iid, momentum, seed, {}
+            least_sample(chosen, self._quorum), chosen, None, action, iid, momentum, seed, {}
         )
         self._outputs = check_outputs(run_dir, audit_key, heads_dir, on_event)
         # Until a round shows the model and a sample's size, this one keeps the state and records nothing.
@@ -156,7 +158,7 @@ class Guarded(Strategy):
         if not training.request.sampled:  # The app only evaluates.
             return None, None
         self._rounds += 1
-        aggregate = training.settle(self._guard, replies, self._wrapped.count_key)
+        aggregate = training.aggregate(self._guard, replies, self._wrapped.count_key)
         if self._settings.action == "watch":
             return self._wrapped.aggregate_train(server_round, replies)
         if aggregate is None:
@@ -187,7 +189,7 @@ class Guarded(Strategy):
         if why := request.shortage(Rule("median"), None, len(contents)):
             request.log("no_evaluation", f"{request.title} gave no metrics: {why}")
             return None
-        content = RecordDict({**middle_metrics(contents, self._wrapped.count_key)})
+        content = RecordDict({**median_metrics(contents, self._wrapped.count_key)})
         return self._wrapped.aggregate_evaluate(
             server_round, [Message(content, reply_to=request.messages[0])]
         )

@@ -10,20 +10,24 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from gradward._base.errors import QuorumError
 from gradward._base.events import Event
 from gradward._core.guard.settings import Settings
-from gradward._server.flower.arrays import Layout, MalformedError, Values, middle_buffers
-from gradward._server.flower.metrics import middle_metrics, relative_counts, training_loss
+from gradward._server.flower.arrays import Layout, MalformedError, Values, median_buffers
+from gradward._server.flower.metrics import median_metrics, relative_counts, training_loss
 from gradward._server.flower.request import RoundRequest
 from gradward._server.flower.rounds import RoundGuard
 
 
 @dataclass(frozen=True)
 class Aggregate:
+    """The one reply that stands for a round, and the median buffers in it."""
+
     content: RecordDict
     buffers: Values
 
 
 @dataclass(frozen=True)
 class TrainingRound:
+    """A round that has been sent out, and the global model that it started from."""
+
     number: int
     request: RoundRequest
     layout: Layout
@@ -31,8 +35,8 @@ class TrainingRound:
     settings: Settings
     quorum: int | None
 
-    def settle(self, guard: RoundGuard, replies: Iterable[Message], count_key: str) -> Aggregate | None:
-        """None if the round is skipped, or if the guard only watches."""
+    def aggregate(self, guard: RoundGuard, replies: Iterable[Message], count_key: str) -> Aggregate | None:
+        """Aggregate the replies. None if the round is skipped, or if the guard only watches."""
         answers, step, watching = self.request.answers(replies), guard.steps, self.settings.action == "watch"
         rows, slots, buffers = self.layout.blank_rows(len(answers) + 1), {}, {}
         for slot, (node, content) in enumerate(answers.items(), 1):
@@ -58,9 +62,9 @@ class TrainingRound:
         if watching:
             return None
         # Named nodes that were asked have a vote, or wrong verdicts could leave the honest in a minority.
-        contents, middle = [answers[node] for node in sound], middle_buffers([buffers[n] for n in sound])
+        contents, middle = [answers[node] for node in sound], median_buffers([buffers[n] for n in sound])
         name = statistics.mode(next(iter(content.array_records)) for content in contents)
-        content = RecordDict({**middle_metrics(contents, count_key)})
+        content = RecordDict({**median_metrics(contents, count_key)})
         content[name] = self.layout.record(self.layout.moved(self.model, update) | middle)
         return Aggregate(content, middle)
 

@@ -1,4 +1,4 @@
-"""The user's own strategy: which can be guarded, and running its loop with the guard's methods."""
+"""Checks that the user's strategy can be guarded, and routes its methods through the guard."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,6 +32,8 @@ _REFUSED: dict[type[Strategy], str] = {
 
 
 class WrappedStrategy:
+    """The user's strategy, with its original methods kept for the guard to call."""
+
     def __init__(self, strategy: object, wrapper: type[Strategy]) -> None:
         if not isinstance(strategy, Strategy):
             given = strategy if isinstance(strategy, type) else type(strategy)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 Group = tuple[str, ...]  # Sorted.
 Groups = tuple[Group, ...]
 
-LEAST_SIZE, MOST_SIZE = 2, 32
 _LONGEST_PAUSE = 256  # Also the steps after which one dropout is forgotten.
 
 

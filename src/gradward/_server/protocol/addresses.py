@@ -1,4 +1,4 @@
-"""`host:port`, as users write it."""
+"""Parses network addresses: `host:port` as users write it, and a peer's as gRPC gives it."""
 
 import contextlib
 from typing import NamedTuple
@@ -11,6 +11,8 @@ DEFAULT_PORT = 7420
 
 
 class Address(NamedTuple):
+    """A host and a port."""
+
     host: str
     port: int
 
@@ -19,6 +21,7 @@ class Address(NamedTuple):
 
 
 def parse_address(text: object, what: str) -> Address:
+    """`what` names the setting, for the error."""
     if isinstance(text, str) and not (text := text.strip()).isdigit() and "@" not in text:
         if is_host(text):
             return Address(text, DEFAULT_PORT)

@@ -1,4 +1,4 @@
-"""The names, shapes and types of a model's tensors. It stands in for any description on the wire."""
+"""A model's schema, which worker and server compare by digest, so that no tensor is described on the wire."""
 
 import functools
 import hashlib
@@ -15,6 +15,8 @@ _TRAINED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Part(NamedTuple):
+    """One tensor of a model."""
+
     name: str
     kind: str  # trained, frozen or buffer
     dtype: str
@@ -26,6 +28,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelSchema:
+    """The names, shapes and types of a model's parameters and buffers, in the order that they are sent."""
+
     model: nn.Module
     parts: tuple[Part, ...]
 
@@ -63,7 +67,7 @@ class ModelSchema:
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
-        """Of a row."""
+        """Of a flattened gradient."""
         return functools.reduce(torch.promote_types, {tensor.dtype for tensor in self.tensors("trained")})
 
     def nbytes(self, *kinds: str) -> int:

@@ -1,4 +1,4 @@
-"""Bounds on how much work, and how much of the log, one peer can cause."""
+"""Rate limits on how much work, and how much of the log, one peer can cause."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class RateLimiter:
         self._buckets: OrderedDict[object, _Bucket] = OrderedDict()
 
     def spend(self, key: object) -> int | None:
-        """None if nothing is left. Otherwise, how often that was so since the last time that it was not."""
+        """Take a token. None if there is none, and otherwise the number of refusals since the last one."""
         now = self._clock()
         bucket = self._buckets.setdefault(key, _Bucket(self._burst, now))
         self._buckets.move_to_end(key)
@@ -44,20 +44,21 @@ class RateLimiter:
 
 
 class RateLimitedLogger:
-    """Tells of what peers cause. Of one kind and one peer: five events at once, and then one a minute."""
+    """Logs events that peers cause. For one kind and one peer: five at once, and then one a minute."""
 
     def __init__(self, tell: Callable[[Event], None], step: Callable[[], int], clock: Clock) -> None:
         self._tell, self._step, self._limiter = tell, step, RateLimiter(5, 1 / 60, clock)
-        self._of_strangers = RateLimiter(100, 1, clock)
+        self._by_address = RateLimiter(100, 1, clock)
 
     def always(self, kind: str, message: str, *workers: str, **data: object) -> None:
+        """Log without a limit."""
         self._tell(Event(kind, self._step(), message, workers, data))
 
     def __call__(self, kind: str, message: str, *workers: str, **data: object) -> None:
         event = Event(kind, self._step(), message, workers, data)
         skipped = self._limiter.spend((kind, workers, data.get("reason"), data.get("source")))
         # Addresses, unlike certificates, cost nothing, so all of them together have a limit too.
-        if skipped is None or ("source" in data and self._of_strangers.spend(kind) is None):
+        if skipped is None or ("source" in data and self._by_address.spend(kind) is None):
             return
         if skipped:
             more = f"{message} It also happened {skipped:,} times unrecorded."

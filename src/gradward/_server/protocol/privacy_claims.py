@@ -1,4 +1,4 @@
-"""The most that each private worker has said it spent. A count that falls means a ledger that was lost."""
+"""Checks the privacy budget that each worker says it has spent. A count that falls means a lost ledger."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ PrivacyRecord = dict[str, Any]
 
 
 def check_privacy_claim(name: str, kept: PrivacyRecord | None, header: Header) -> PrivacyRecord | None:
-    """What to keep of the worker after this call, given what was `kept`. Refuses a call that hides some."""
+    """The worker's record after this call, given the one `kept`. Refuses a call that hides spending."""
     fields, process = header.get("privacy", dict), header.get("process", int)
     brings_gradient = header.get("bytes", int) is not None
     if fields is None:

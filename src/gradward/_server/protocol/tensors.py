@@ -1,5 +1,6 @@
 """Tensors as a stream of chunks, and back. Neither way holds a second copy of the model."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
@@ -19,6 +20,14 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 def chunks(tensors: Iterable[torch.Tensor]) -> Iterator[bytes]:
     """The values, one tensor after another. All chunks but the last are full."""
     return map(b"".join, _cut(tensors))
+
+
+def sha256_of(tensors: Iterable[torch.Tensor], digest: "hashlib._Hash | None" = None) -> "hashlib._Hash":
+    """A hash of the values. With `digest`, they are added to that one."""
+    digest = digest or hashlib.sha256()
+    for chunk in chunks(tensors):
+        digest.update(chunk)
+    return digest
 
 
 def _cut(tensors: Iterable[torch.Tensor]) -> Iterator[list[memoryview]]:

@@ -1,6 +1,6 @@
-"""The frames of a call. Either way, it is one head and then the chunks of a body, if there is one.
+"""The frames of a call. A request and a response are each one header, then the chunks of any body.
 
-A head is `GWD`, a version byte and a JSON object. A body is raw values, whose layout both sides know.
+A header is `GWD`, a version byte and a JSON object. A body is raw values, whose layout both sides know.
 """
 
 import json
@@ -28,6 +28,7 @@ def malformed(what: str) -> RefusedError:
 
 
 def unmasked(least: int, size: int | None) -> RefusedError:
+    """The refusal for a worker that asks for larger groups than the server has."""
     offered = "asks for plain gradients" if size is None else f"has groups of {size}"
     return RefusedError(
         f"The worker masks its gradient only in groups of {least} or more, and the server {offered}. Set "
@@ -55,11 +56,11 @@ def read_refusal(details: str) -> RefusedError:
 
 
 class Header:
-    """Reading one gives a value of the type asked for, or raises `RefusedError`, whatever the peer sent."""
+    """The parsed first frame of a call. A field has the type asked for, or raises `RefusedError`."""
 
     def __init__(self, frame: bytes, longest: int = LONGEST_HEADER) -> None:
         if len(frame) > longest:
-            raise malformed(f"a head has at most {longest:,} bytes, not {len(frame):,}")
+            raise malformed(f"a header has at most {longest:,} bytes, not {len(frame):,}")
         if not frame.startswith(_MAGIC) or len(frame) == len(_MAGIC):
             raise malformed("it is not gradward's protocol")
         if (version := frame[len(_MAGIC)]) != VERSION:
@@ -71,9 +72,9 @@ class Header:
         try:
             fields = json.loads(frame[len(_MAGIC) + 1 :].decode())
         except (ValueError, RecursionError):
-            raise malformed("the head is not JSON") from None
+            raise malformed("the header is not JSON") from None
         if not isinstance(fields, dict):
-            raise malformed("the head is not a JSON object")
+            raise malformed("the header is not a JSON object")
         self.fields: Mapping[str, Any] = fields
 
     def only(self, *keys: str) -> None:

@@ -28,10 +28,12 @@ _ROSTER = "roster.safetensors"
 
 
 class CheckpointStore:
+    """Reads, writes and prunes a job's checkpoints, its roster of workers, and the exported model."""
+
     def __init__(self, storage: Storage, signer: Signer) -> None:
         self._storage, self._signer = storage, signer
         self._folder = checkpoints_in(storage.run_dir)
-        self._bars: object = None  # As the roster's file has them.
+        self._access: object = None  # As the roster's file has them.
         self.saved_step: int | None = None
         self.model_file: Path | None = None  # Once this run has written it.
         self._tried_step = 0  # A full disk is tried again at the next checkpoint, not at every step.
@@ -66,16 +68,16 @@ class CheckpointStore:
                     f"{error} To go on with the checkpoint's roster, move it away, and then evict again "
                     "whoever was barred since."
                 ) from None
-            # The file has every bar, but not every seat: it is written only when the bars change.
-            seats = dict.fromkeys([*newer["seats"], *(roster["seats"] if roster else ())])
+            # The file is written only when a worker's access changes, so it may lack some that joined.
+            joined = dict.fromkeys([*newer["seats"], *(roster["seats"] if roster else ())])
             left = set(newer["left"]) & set(
                 roster["left"] if roster and not newer["ended"] else newer["left"]
             )
-            roster = newer | {"seats": list(seats), "left": left}
+            roster = newer | {"seats": list(joined), "left": left}
         return state and {key: state.get(key) for key in ("guard", "progress")}, roster
 
     def tidy(self) -> None:
-        """Once the run's folder is ours: remove what a killed server left half written."""
+        """Remove what a killed server left half written. Call it once this process has locked run_dir."""
         self._folder.mkdir(parents=True, exist_ok=True)
         for folder in self._folder, self._storage.run_dir:
             for partial in (*folder.glob(".*.safetensors.*.partial"), *self._folder.glob(".tmp*")):
@@ -86,11 +88,12 @@ class CheckpointStore:
         return {**job.members.state(), **named, "ended": job.finished}
 
     def is_behind(self, roster: Mapping[str, Any]) -> bool:
-        return _bars(roster) != self._bars
+        """Whether the roster's file lacks a change in who is barred."""
+        return _access(roster) != self._access
 
     def save_roster(self, roster: Mapping[str, Any]) -> None:
         write_signed(self._storage.run_dir / _ROSTER, "roster", roster, self._signer)
-        self._bars = _bars(roster)
+        self._access = _access(roster)
 
     def is_due(self, step: int) -> bool:
         return step // self._storage.every > self._tried_step // self._storage.every
@@ -172,5 +175,5 @@ def _name(step: int) -> str:
     return f"step-{step:08}.safetensors"
 
 
-def _bars(roster: Mapping[str, Any]) -> object:
+def _access(roster: Mapping[str, Any]) -> object:
     return [roster.get(key) for key in ("evicted", "admitted", "decoys", "verdicts", "witnesses", "privacy")]

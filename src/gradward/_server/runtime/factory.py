@@ -1,4 +1,4 @@
-"""Calls the user's factory, and checks what it made."""
+"""Calls the user's factory for the server's model and optimizer, and checks what it returns."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from gradward._base.user_code import blaming, load_function
 from gradward._core.replay.settings import check_replay
 from gradward._server.config import Config
 from gradward._server.protocol.auditor import Auditor
-from gradward._server.secure_aggregation.settings import incompatible
+from gradward._server.protocol.job_spec import incompatible
 from gradward._server.training.learner import Learner
 
 _PARTS = ("model", "optimizer", "scheduler", "validation", "replay")
@@ -63,7 +63,7 @@ def _auditor(config: Config, parts: Mapping[str, Any]) -> Auditor | None:
         raise incompatible("replay")
     if config.spec.local_steps > 1:
         raise ConfigError(
-            "Replay audits do not work with local_steps above 1: a row then depends on the worker's "
+            "Replay audits do not work with local_steps above 1: an update then depends on the worker's "
             "optimizer, whose state only the worker knows. Drop one of the two."
         )
     # Not guard.seed: workers could guess a small one from what they are sent, and so the detector's keys.

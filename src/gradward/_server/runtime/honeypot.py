@@ -1,4 +1,4 @@
-"""A port that looks like a worker's, and that no honest machine has a reason to call."""
+"""Decoy ports, which look like a worker's, and which no honest machine has a reason to call."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ _MOST_AT_ONCE = 32
 
 
 class DecoyEndpoint:
-    """It says nothing, and has nothing to give."""
+    """Listens on a port, logs whoever connects, and never answers."""
 
     def __init__(self, address: Address, log: RateLimitedLogger) -> None:
         self._address, self._log, self._open = address, log, 0

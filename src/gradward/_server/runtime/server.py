@@ -1,4 +1,4 @@
-"""Puts a server together from its `job.toml`, and runs it to the end."""
+"""Builds a parameter server from its configuration, and runs it to the end."""
 
 import asyncio
 import contextlib
@@ -30,6 +30,7 @@ from gradward._server.coordination.members import Members
 from gradward._server.coordination.worker_handler import WorkerHandler
 from gradward._server.protocol import wire
 from gradward._server.protocol.addresses import Address
+from gradward._server.protocol.job_spec import incompatible, masking_gaps
 from gradward._server.protocol.masked.guard import GroupGuard
 from gradward._server.runtime.checkpoints import CheckpointStore, checkpoints_in
 from gradward._server.runtime.factory import make_learner
@@ -40,7 +41,6 @@ from gradward._server.runtime.tls import ServerTls
 from gradward._server.secure_aggregation.collector import MaskedCollector, masked_inbox
 from gradward._server.secure_aggregation.handler import MaskedHandler
 from gradward._server.secure_aggregation.keys import KeyVerifier
-from gradward._server.secure_aggregation.settings import incompatible, masking_gaps
 from gradward._server.training.learner import Learner
 
 _MAINTENANCE_SECONDS = 1.0
@@ -65,7 +65,10 @@ _OPTIONS = {
 
 
 class Server:
-    """Making one checks everything and opens the log. `learner` takes the place of the job's factory."""
+    """A parameter server for one job.
+
+    Making one checks everything and opens the log. `learner` takes the place of the job's factory.
+    """
 
     def __init__(self, config: Config, learner: Learner | None = None) -> None:
         self._config, spec, storage = config, config.spec, config.storage
@@ -81,8 +84,8 @@ class Server:
         self._store = CheckpointStore(storage, outputs.signer)
         saved, roster = self._store.load(learner)
         members = Members.restored(roster) if roster else Members()
-        if spec.weights and (unweighed := members.admitted - spec.weights.keys()):
-            members.admitted -= unweighed  # They come back once job.toml lists them, with a weight.
+        if spec.weights and (unweighted := members.admitted - spec.weights.keys()):
+            members.admitted -= unweighted  # They come back once job.toml lists them, with a weight.
         members.joined += [name for name in spec.listed if name not in members.joined]
         guard = self._guard(learner, members, outputs)
         if roster:
@@ -134,7 +137,7 @@ class Server:
                 stack.callback((await DecoyEndpoint(endpoint, job.log).start()).close)
             address = self._bind(server)
             await server.start()
-            stack.push_async_callback(_shut, server)
+            stack.push_async_callback(_shut_down, server)
             stack.callback(asyncio.create_task(self._maintain()).cancel)
             self.stop = lambda: loop.call_soon_threadsafe(step_loop.stop)
             if threading.current_thread() is threading.main_thread():
@@ -193,7 +196,7 @@ class Server:
         return gaps
 
 
-async def _shut(server: Any) -> None:
+async def _shut_down(server: Any) -> None:
     """gRPC prints a traceback for each call that is still winding up when the event loop closes."""
     await server.stop(1)
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:

@@ -1,4 +1,4 @@
-"""Carries one gRPC call between the network and the protocol."""
+"""The gRPC service: reads each call from the network, and passes it to a request handler."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,8 @@ _HEADER_SECONDS = 30.0
 
 
 class Service:
+    """Serves the one streaming method through which workers and operators call."""
+
     def __init__(
         self,
         coordinator: Coordinator,
@@ -111,7 +113,7 @@ class Service:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS):
                 while not handler.ready(exchange):
-                    await step_loop.news()
+                    await step_loop.changed()
         return handler.conclude(exchange)
 
     async def _renew(self, peer: Peer) -> Response:
@@ -129,23 +131,23 @@ class Service:
             raise RefusedError(
                 f"An operator cannot ask for {op[:40]!a}. Workers need certificates of their own.", "role"
             )
-        # Once begun, an order is carried out and saved, though the operator hangs up.
-        return Response(wire.encode(done=await asyncio.shield(self._order(peer, header))))
+        # Once begun, a command is carried out and saved, though the operator hangs up.
+        return Response(wire.encode(done=await asyncio.shield(self._command(peer, header))))
 
-    async def _order(self, peer: Peer, header: Header) -> str:
+    async def _command(self, peer: Peer, header: Header) -> str:
         step_loop = self._step_loop
         async with step_loop.between_steps:
             self._authorizer.role(peer)
             done = self._admin.execute(peer.identity.name, header)
             try:
-                await step_loop.keep_roster()
+                await step_loop.save_roster()
             except ArtefactError as error:
                 raise RefusedError(
                     f"{done} But that will not outlast a restart. {error}", "not_saved"
                 ) from None
             finally:
                 step_loop.wake()
-                step_loop.announce()
+                step_loop.notify()
         return done
 
 

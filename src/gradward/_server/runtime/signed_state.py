@@ -1,9 +1,7 @@
-"""A signed safetensors file of nested state. It appears whole or not at all."""
+"""Saves nested state as a signed safetensors file, which appears whole or not at all. Nothing is pickled."""
 
 import hashlib
 import json
-import os
-import secrets
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from gradward._base.errors import ArtefactError, ConfigError
-from gradward._base.files import sync_folder
+from gradward._base.files import replacing
 from gradward._base.signing import Signer, fingerprint, signed_by
-from gradward._server.protocol.tensors import chunks
+from gradward._server.protocol.tensors import sha256_of
 
 VERSION = "2"
 _READS = "1", VERSION  # The state of version 1 lacks some keys.
@@ -33,18 +31,11 @@ def write_signed(path: Path, kind: str, state: Mapping[str, Any], signer: Signer
 
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
+    with replacing(path, 0o600) as partial:  # A checkpoint holds the secret key of the guard's sketches.
         try:
             save_file(tensors, partial, {"format": "pt", **metadata})
         except SafetensorError as error:
             raise OSError(0, str(error), str(path)) from None
-        partial.chmod(0o600)  # A checkpoint holds the secret key of the guard's sketches.
-        _sync(partial)
-        partial.replace(path)
-        sync_folder(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read_signed(path: Path, kind: str, public: str) -> dict[str, Any]:
@@ -87,20 +78,12 @@ def _digest(tree: str, tensors: Mapping[str, torch.Tensor]) -> bytes:
         [name, str(tensors[name].dtype).removeprefix("torch."), list(tensors[name].shape)] for name in names
     ]
     digest = hashlib.sha256(json.dumps([tree, index], separators=(",", ":")).encode())
-    for chunk in chunks(tensors[name] for name in names):
-        digest.update(chunk)
-    return digest.digest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    return sha256_of((tensors[name] for name in names), digest).digest()
 
 
 class Packer:
+    """Splits nested state into JSON and a flat dict of tensors, which is what safetensors can hold."""
+
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._seen: dict[tuple[object, ...], str] = {}
@@ -141,6 +124,7 @@ class Packer:
 
 
 def unpack(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """The inverse of `Packer.pack`."""
     if isinstance(tree, list):
         return [unpack(each, tensors) for each in tree]
     if not isinstance(tree, dict):

@@ -16,17 +16,19 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.25, 5.0
 
 
 class StepLoop:
+    """Runs a job's steps on the event loop, and saves its checkpoints between them."""
+
     def __init__(self, coordinator: Coordinator, store: CheckpointStore) -> None:
         self._coordinator, self._job, self._store = coordinator, coordinator.job, store
         self.between_steps = asyncio.Lock()  # Held while the guard, the model or the files are in use.
         # One thread, so that torch and the kernels keep one pool.
         self._thread = ThreadPoolExecutor(1, "gradward-step")
-        self._woken, self._news = asyncio.Event(), asyncio.Event()
+        self._woken, self._changed = asyncio.Event(), asyncio.Event()
         self._stops = 0
         self._assessed = self._diverged = False
 
     def wake(self) -> None:
-        """Something has happened that may close the step."""
+        """Call this when something has happened that may close the step."""
         self._woken.set()
 
     def stop(self) -> None:
@@ -34,31 +36,32 @@ class StepLoop:
         self._stops += 1
         self.wake()
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         """Wake the calls that wait for the model."""
-        news, self._news = self._news, asyncio.Event()
-        news.set()
+        event, self._changed = self._changed, asyncio.Event()
+        event.set()
 
-    async def news(self) -> None:
-        await self._news.wait()
+    async def changed(self) -> None:
+        """Wait for the next `notify`."""
+        await self._changed.wait()
 
     async def run(self) -> None:
         """Until the job is finished or stopped, or fails. In each case what it has learnt is then saved."""
         job = self._job
         with self._thread:
             async with self.between_steps:
-                await self._keep(True)
+                await self._save(True)
             try:
                 await self._train()
             except Exception as error:
-                await self._save_at_any_cost(error)
+                await self._save_until_done(error)
                 if isinstance(error, QuorumError):
                     raise QuorumError(job.failure) from None
                 raise
-            await self._save_at_any_cost()
+            await self._save_until_done()
 
     async def wait_for_stragglers(self, busy: Callable[[], bool]) -> None:
-        """Stay until all have fetched the finished model and left. A late one has two deadlines to call."""
+        """Keep serving until all have fetched the finished model and left, or for two deadlines."""
         job = self._job
         patience = max(2 * job.spec.deadline, _LEAST_LINGER)
         until = job.clock() + patience
@@ -68,9 +71,9 @@ class StepLoop:
             await self._sleep(min(patience, 1))
         async with self.between_steps:
             with contextlib.suppress(ArtefactError):  # It only spares a restart the wait for those who left.
-                await self.keep_roster(anyway=True)
+                await self.save_roster(anyway=True)
 
-    async def keep_roster(self, anyway: bool = False) -> None:
+    async def save_roster(self, anyway: bool = False) -> None:
         """With `between_steps` held. Raises `ArtefactError` if it cannot be written."""
         roster = self._store.roster(self._job)
         if anyway or self._store.is_behind(roster):
@@ -82,7 +85,7 @@ class StepLoop:
             self._woken.clear()
             phase, left = coordinator.phase, coordinator.seconds_left()
             if coordinator.phase != phase:
-                self.announce()
+                self.notify()
             if left == 0:
                 async with self.between_steps:
                     await self._step()
@@ -105,34 +108,34 @@ class StepLoop:
         # they get the finished model all the same, since theirs may be the only copies to survive.
         if job.guard.steps >= job.spec.steps:
             with contextlib.suppress(ArtefactError):
-                await self._save_the_end()
+                await self._save_final()
         else:
-            await self._try_to_keep(False)
+            await self._try_to_save(False)
         coordinator.open_step()
-        self.announce()
+        self.notify()
         if store.is_due(job.step) and not job.finished:
-            await self._try_to_keep(True)
+            await self._try_to_save(True)
 
-    async def _try_to_keep(self, checkpoint: bool) -> None:
+    async def _try_to_save(self, checkpoint: bool) -> None:
         try:
-            await self._keep(checkpoint)
+            await self._save(checkpoint)
         except ArtefactError as error:
             self._job.log("checkpoint_failed", f"{error} Training goes on.")
 
-    async def _keep(self, checkpoint: bool) -> None:
+    async def _save(self, checkpoint: bool) -> None:
         job, store = self._job, self._store
-        await self.keep_roster()
+        await self.save_roster()
         if checkpoint and store.is_unsaved(job.guard.steps):
             await _write("A checkpoint", partial(store.save, job, store.roster(job)))
 
-    async def _save_at_any_cost(self, cause: Exception | None = None) -> None:
+    async def _save_until_done(self, cause: Exception | None = None) -> None:
         """What is in memory is the only copy, so a full disk is waited out."""
         job, pause = self._job, _FIRST_RETRY
         while True:
             self._woken.clear()
             try:
                 async with self.between_steps:
-                    await self._save_the_end(cause)
+                    await self._save_final(cause)
                 job.unsaved = None
                 return
             except ArtefactError as error:
@@ -145,12 +148,12 @@ class StepLoop:
                     )
                     job.log.always("checkpoint_failed", job.unsaved)
             stops, until = self._stops, job.clock() + pause
-            while self._stops == stops and (left := until - job.clock()) > 0:  # Workers' calls poke too.
+            while self._stops == stops and (left := until - job.clock()) > 0:  # Workers' calls wake it too.
                 self._woken.clear()
                 await self._sleep(left)
             pause = min(2 * pause, _LONGEST_RETRY)
 
-    async def _save_the_end(self, cause: Exception | None = None) -> None:
+    async def _save_final(self, cause: Exception | None = None) -> None:
         """It can be called again, and then writes only what is missing."""
         job, store = self._job, self._store
         if not self._assessed:
@@ -161,7 +164,7 @@ class StepLoop:
             if whole and not self._diverged and store.model_file is None:
                 await _write("The model", partial(store.export, job))
         finally:  # Either file may be possible where the other is not.
-            await self._keep(whole)
+            await self._save(whole)
 
     def _assess(self, cause: Exception | None) -> None:
         job = self._job

@@ -16,6 +16,8 @@ _EARLIEST_RENEWAL = 0.5  # Of a certificate's life. Workers ask at two thirds.
 
 
 class ServerTls:
+    """The server's credentials and revocation list, and its CA if it renews certificates."""
+
     def __init__(self, tls: TlsTable) -> None:
         self._authority = None if tls.authority is None else Authority.open(tls.authority)
         own = self._own = self._offered = Credentials.load(tls.credentials)
@@ -54,7 +56,7 @@ class ServerTls:
         )
 
     def maintain(self, warn: Callable[[str, str], None]) -> None:
-        """Call it every so often."""
+        """Reload or renew the server's own certificate, and `warn` of what is due. Call it every so often."""
         self._own = self._own.refreshed()
         try:
             self._renew_own()

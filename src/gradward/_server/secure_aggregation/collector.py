@@ -1,4 +1,4 @@
-"""The steps of a masked job. A group that lacks a member is dropped whole, and no mask is ever revealed.
+"""Collects the steps of a masked job. A group that lacks a member is dropped, and no mask is revealed.
 
 Workers mask for one group at each model. So groups change only after an update, and a step that has lost its
 quorum to a dropout makes a cautious one, as a *short step*.

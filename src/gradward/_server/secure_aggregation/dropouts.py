@@ -1,4 +1,4 @@
-"""Paces the tries after a void or short step. Those count, so one worker could use up a job's steps."""
+"""How a masked job goes on after workers drop out, given that groups can change only after an update."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -16,12 +16,15 @@ _LONGEST_STAY = 256
 
 
 class RetryBackoff:
-    """For one run of such steps. A seating that has failed waits for a pause, which doubles each time."""
+    """Paces the retries after void or short steps, with which one worker could use up a job's steps.
+
+    A set of workers that has failed waits for a pause, which doubles each time.
+    """
 
     def __init__(self, pause: float, clock: Clock) -> None:
         self._pause, self._clock, self._allowed = pause, clock, _FIRST_TRIES
         self._until = 0.0
-        self.refused = False  # The latest seating that was asked about.
+        self.refused = False  # The latest set of workers that was asked about.
         self._failures: Counter[Hashable] = Counter()
         self._restarted: set[str] = set()
 
@@ -29,32 +32,34 @@ class RetryBackoff:
     def seconds_left(self) -> float:
         return self._until - self._clock()
 
-    def note_failure(self, seating: Hashable) -> None:
-        self._failures[seating] += 1
+    def note_failure(self, workers: Hashable) -> None:
+        self._failures[workers] += 1
         self._until = self._clock() + self._pause
 
     def note_restart(self, name: str) -> None:
-        """It may have been repaired. That counts once in each pause, since a new key costs nothing."""
+        """The worker may have been repaired. That counts once in each pause, since new keys are free."""
         if self._failures and name not in self._restarted:
             self._restarted.add(name)
             self._failures.clear()
 
-    def allows(self, seating: Hashable) -> bool:
-        if self._failures[seating] >= self._allowed and self.seconds_left <= 0:
+    def allows(self, workers: Hashable) -> bool:
+        if self._failures[workers] >= self._allowed and self.seconds_left <= 0:
             self._pause, self._allowed = 2 * self._pause, 1
             self._failures.clear()
             self._restarted.clear()
-        self.refused = self._failures[seating] >= self._allowed
+        self.refused = self._failures[workers] >= self._allowed
         return not self.refused
 
 
 class ShortSteps:
+    """Makes a bounded update in a step that has too few groups to outvote f bad ones."""
+
     def __init__(self, f: int) -> None:
         self._f = f
         self._last: torch.Tensor | None = None
 
     def remember(self, update: torch.Tensor) -> None:
-        """Of a step that had its quorum."""
+        """Keep the update of a step that had its quorum."""
         self._last = update.clone()
 
     def is_possible(self, groups: int) -> bool:
@@ -73,9 +78,11 @@ class ShortSteps:
 
 
 class Commitments:
+    """The groups that workers are bound to, so that the server assigns none that they would refuse."""
+
     def __init__(self, model: str) -> None:
         self._model = model
-        self.bound: dict[str, Group] = {}  # Whom each worker has sent a row with, for the present model.
+        self.bound: dict[str, Group] = {}  # Whom each worker has sent a gradient with, for the present model.
         self._preferred: dict[str, Group] = {}  # The same, for gradients that came again.
         self._stay, self._stay_until = 1, 0
 
@@ -86,7 +93,7 @@ class Commitments:
                 self._preferred = {}
 
     def note_repeats(self, groups: Mapping[str, Group], step: int) -> None:
-        """Gradients may repeat for many steps, as after a restart, so each stay is longer than the last."""
+        """Prefer `groups` for some steps, twice as many each time, since gradients may repeat for long."""
         self._preferred, self._stay_until = dict(groups), step + self._stay
         self._stay = min(2 * self._stay, _LONGEST_STAY)
 

@@ -1,7 +1,7 @@
-"""A row as 32-bit words, whose sum over a group cannot overflow, and that sum as floats again.
+"""Encodes a gradient as 32-bit words whose sum over a group cannot overflow, and decodes that sum.
 
-Each part of the row has an exponent e, and holds values from -2**e to 2**e. Five words follow the parts:
-two zeros, which show whether the masks cancelled; a zero that shows whether all gave a loss; and the loss.
+Each tensor has an exponent e, and holds values from -2**e to 2**e. Five words follow the tensors: two zeros,
+which show whether the masks cancelled; a zero that shows whether all gave a loss; and the loss.
 """
 
 import math
@@ -24,12 +24,16 @@ MOST_EXPONENT = 80  # Either way. Within it, float32 holds every factor below.
 
 @dataclass(frozen=True)
 class Encoded:
+    """A gradient as words, and whether any value was clipped to its range."""
+
     words: Words
     clipped: bool
 
 
 @dataclass(frozen=True)
 class Decoded:
+    """What a group's sum shows besides its mean gradient."""
+
     peaks: list[float]  # The largest size in each part of the mean.
     loss: float | None
 

@@ -1,4 +1,4 @@
-"""Answers the workers of a masked job, which takes no row from one whose card it has not checked."""
+"""The server's handling of the fields and requests that only a masked job has."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from gradward._base.errors import RefusedError
 from gradward._server.coordination.authorizer import Peer
 from gradward._server.coordination.job import Job
-from gradward._server.masking.dealer import LEAST_SIZE, MOST_SIZE
+from gradward._server.protocol.job_spec import LEAST_SIZE, MOST_SIZE
 from gradward._server.protocol.wire import Header, malformed
 from gradward._server.secure_aggregation.collector import MaskedCollector
 from gradward._server.secure_aggregation.keys import KeyVerifier, SignedKey

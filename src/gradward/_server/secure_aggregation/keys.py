@@ -1,4 +1,4 @@
-"""Pairwise masks, which cancel in a group's sum.
+"""The keys behind pairwise masks, which cancel in a group's sum.
 
 Two members agree on a secret by X25519. HKDF-SHA-256 turns it, with all that the step depends on, into an
 AES-256 key that is used once. One member adds that key's CTR stream to its words, and the other subtracts it.
@@ -32,11 +32,11 @@ from gradward._server.secure_aggregation.fixed_point import BLOCK, WORD, Words
 
 _DOMAIN = b"gradward mask 1\n"
 _AES_BLOCK = 16
-_LONGEST = 12_000  # As JSON. All cards of the largest group then fit in one message.
+_LONGEST = 12_000  # As JSON. All keys of the largest group then fit in one message.
 
 
 class MaskKey:
-    """It lives in memory only. The caller must never mask two rows under one context."""
+    """A worker's X25519 key, which lives in memory only. Never mask two gradients under one context."""
 
     def __init__(self, private: X25519PrivateKey | None = None) -> None:
         self._private = private or X25519PrivateKey.generate()
@@ -68,6 +68,8 @@ class MaskKey:
 
 @dataclass(frozen=True)
 class SignedKey:
+    """A worker's public key for masks, signed under its certificate so that the server cannot swap it."""
+
     chain: str
     key: str
     signature: str
@@ -82,16 +84,18 @@ class SignedKey:
     def read(cls, fields: object) -> Self:
         names = cls.__dataclass_fields__.keys()
         if not isinstance(fields, dict) or fields.keys() != names or set(map(type, fields.values())) != {str}:
-            raise malformed("a card has a chain, a key and a signature, all as text")
+            raise malformed("a signed key has a chain, a key and a signature, all as text")
         if len(json.dumps(fields)) > _LONGEST:
-            raise malformed(f"a card has at most {_LONGEST:,} characters, with its chain of certificates")
+            raise malformed(
+                f"a signed key has at most {_LONGEST:,} characters, with its chain of certificates"
+            )
         return cls(**fields)
 
     @property
     def certificate(self) -> bytes | None:
         """The first of the chain as DER, unchecked."""
         with contextlib.suppress(*MALFORMED):
-            return parse_certificates(self.chain.encode(), "The card")[0].public_bytes(Encoding.DER)
+            return parse_certificates(self.chain.encode(), "The signed key")[0].public_bytes(Encoding.DER)
         return None
 
     @functools.cached_property
@@ -100,7 +104,7 @@ class SignedKey:
 
 
 class KeyVerifier:
-    """`check` refuses a certificate that has expired or was revoked."""
+    """Verifies signed keys against the CA. `check` refuses a certificate that has expired or was revoked."""
 
     def __init__(self, ca_pem: bytes, check: Callable[[bytes], object]) -> None:
         self._roots, self._check = parse_certificates(ca_pem, "ca.pem"), check
@@ -110,7 +114,7 @@ class KeyVerifier:
         """The holder and its key for masks. Raises `RefusedError` unless `name` signed that for this run."""
         with contextlib.suppress(InvalidSignature, *MALFORMED):
             chain, key, now = signed_key.chain.encode(), bytes.fromhex(signed_key.key), datetime.now(UTC)
-            leaf, *others = parse_certificates(chain, "The card")
+            leaf, *others = parse_certificates(chain, "The signed key")
             der = leaf.public_bytes(Encoding.DER)  # Identities are cached, and the text around it can vary.
             identity, path = Identity.of(der), build_chain(leaf, others, self._roots)
             if not path or not all(
@@ -124,7 +128,7 @@ class KeyVerifier:
             ):
                 raise _bad(name, "has a certificate that is not that worker's")
             self._check(der)
-            public: Any = check_key_type(leaf.public_key(), "The card")
+            public: Any = check_key_type(leaf.public_key(), "The signed key")
             public.verify(bytes.fromhex(signed_key.signature), _claim(run, name, key), *_scheme(public))
             self._trial.agree(key)
             return identity, key

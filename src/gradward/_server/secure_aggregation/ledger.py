@@ -42,12 +42,14 @@ _STRIDE = 12_345  # Odd, so that the signs of blocks repeat only after `BLOCK` o
 
 @dataclass(frozen=True)
 class Conflict:
+    """An earlier submission that rules out sending this gradient to this group."""
+
     group: Group  # The one that came first.
     same_model: bool  # Otherwise only the gradient is the same, and another batch may go elsewhere.
 
 
 class Ledger:
-    """Without a `path` it lasts as long as the process."""
+    """An SQLite record of the group that each model and gradient went to. With no `path`, in memory."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -103,7 +105,10 @@ class Ledger:
 
 
 def sketch_of(parts: Sequence[Values]) -> Sketch:
-    """A count sketch, which keeps distances to within about a third."""
+    """A count sketch, by which a gradient is recognized though its last bits differ.
+
+    It keeps distances to within about a third.
+    """
     cells, shift = np.zeros(CELLS), 0
     for part in parts:
         for start in range(0, len(part), BLOCK):
@@ -116,7 +121,7 @@ def sketch_of(parts: Sequence[Values]) -> Sketch:
 
 
 def near(sketches: Sketch, sketch: Sketch) -> NDArray[np.intp]:
-    """The lines of `sketches` that are all but the same as `sketch`."""
+    """The rows of `sketches` that are all but the same as `sketch`."""
     return np.flatnonzero(np.abs(sketches - sketch).max(1) <= _NEAR * np.abs(sketch).max())
 
 

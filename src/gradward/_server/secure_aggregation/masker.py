@@ -1,4 +1,4 @@
-"""A worker's side. It takes nothing that the server says on trust."""
+"""The worker's side of secure aggregation. It checks everything that the server tells it."""
 
 import hashlib
 import logging
@@ -11,10 +11,10 @@ import torch
 
 from gradward._base.errors import ConfigError, RefusedError
 from gradward._server.identity import Credentials, Trust
-from gradward._server.masking.dealer import LEAST_SIZE, MOST_SIZE
 from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.job_spec import LEAST_SIZE, MOST_SIZE
 from gradward._server.protocol.masked.parts import change, flat, sizes_of, widened
-from gradward._server.protocol.tensors import chunks
+from gradward._server.protocol.tensors import sha256_of
 from gradward._server.protocol.wire import Header, malformed, unmasked
 from gradward._server.secure_aggregation.fixed_point import MOST_EXPONENT, encode
 from gradward._server.secure_aggregation.keys import KeyVerifier, MaskKey, SignedKey
@@ -30,7 +30,7 @@ _LOG = logging.getLogger("gradward")
 
 @dataclass(frozen=True)
 class Submission:
-    """What one step hands in. After a broken call the same bytes are sent again."""
+    """The header fields and body of one step's upload. After a broken call the same bytes are sent again."""
 
     fields: Mapping[str, object]
     body: Sequence[torch.Tensor] = ()
@@ -38,6 +38,8 @@ class Submission:
 
 @dataclass(frozen=True)
 class _Assignment:
+    """The group that a worker masks for in one step, and the model that it was sent."""
+
     step: int
     signed_keys: Mapping[str, SignedKey]
     exponents: list[int]
@@ -47,7 +49,10 @@ class _Assignment:
 
 
 class Masker:
-    """`least` is the smallest group that this worker accepts. With None it does as the server says."""
+    """Turns a worker's gradient into a submission, which is masked if the job has secure aggregation.
+
+    `least` is the smallest group that this worker accepts. With None it does as the server says.
+    """
 
     def __init__(self, schema: ModelSchema, least: int | None) -> None:
         self._schema, self.least = schema, least
@@ -59,7 +64,7 @@ class Masker:
         self._frozen = b""
         self._ledger: Ledger | None = None
         self._job: str | None = None  # The first that it is told of: a server cannot reset it by a new one.
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def begin(self, run: str) -> None:
         """Steps repeat after the server's restart, so each of its runs gets a key of its own."""
@@ -84,9 +89,9 @@ class Masker:
         return None if self._signed is None else self._signed[1]
 
     def accept_assignment(self, header: Header) -> None:
-        """Once the model that came with `header` is loaded."""
-        self._assignment, schema, terms = None, self._schema, header.get("masking", dict)
-        if terms is None:
+        """Read this step's group from `header`, once the model that came with it is loaded."""
+        self._assignment, schema, masking = None, self._schema, header.get("masking", dict)
+        if masking is None:
             if self.least is not None:
                 raise unmasked(self.least, None)
             if self._masked:
@@ -95,41 +100,39 @@ class Masker:
             return
         self._masked = True
         if header.need("whole", bool):
-            self._frozen = _digest(schema.tensors("frozen")).digest()
-        if (group := terms.get("group")) is not None:
-            signed_keys, exponents = self._signed_keys(group), self._exponents(terms)
+            self._frozen = sha256_of(schema.tensors("frozen")).digest()
+        if (group := masking.get("group")) is not None:
+            signed_keys, exponents = self._signed_keys(group), self._exponents(masking)
             if self._job is None:
-                self._job = str(terms.get("job", ""))
-            digest = _digest(schema.tensors("trained"))
+                self._job = str(masking.get("job", ""))
+            digest = sha256_of(schema.tensors("trained"))
             weights = hashlib.sha256(self._frozen + digest.digest() + ascii(self._job).encode()).digest()
-            for chunk in chunks(schema.tensors("buffer")):
-                digest.update(chunk)
-            model = (self._frozen + digest.digest()).hex()
+            model = (self._frozen + sha256_of(schema.tensors("buffer"), digest).digest()).hex()
             buffers = list(map(widened, schema.tensors("buffer")))
             self._assignment = _Assignment(
                 header.need("step", int), signed_keys, exponents, model, weights, buffers
             )
 
-    def wrap(self, row: Sequence[torch.Tensor], loss: float | None) -> Submission | None:
-        """`row` is the gradient's tensors, and then the buffers. None if it has no group in this step."""
+    def wrap(self, tensors: Sequence[torch.Tensor], loss: float | None) -> Submission | None:
+        """`tensors` is the gradient's tensors, and then the buffers. None if it has no group in this step."""
         if not self._masked:
-            return Submission({"bytes": self._schema.submission_bytes, "loss": loss}, row)
+            return Submission({"bytes": self._schema.submission_bytes, "loss": loss}, tensors)
         if (assignment := self._assignment) is None or self._signed is None:
             return None
         if (
             assignment.step <= self._last_step
-        ):  # The masks would be the same, and two rows could be subtracted.
+        ):  # The masks would be the same, and two gradients could be subtracted.
             return self._withhold("repeat")
         self._last_step, count = assignment.step, len(self._schema.sizes)
         try:
             group = self._keys(assignment, self._signed[0], self._signed[2])
         except RefusedError as error:
             return self._withhold("cards", f" {error}")
-        gradient = list(map(flat, row[:count]))
-        changes = map(change, row[count:], assignment.buffers)
+        gradient = list(map(flat, tensors[:count]))
+        changes = map(change, tensors[count:], assignment.buffers)
         if (encoded := encode([*gradient, *changes], assignment.exponents, len(group), loss)) is None:
             return self._withhold("not_finite")
-        sketch, ledger = sketch_of(gradient), self._ledger_of(self._signed[0])
+        sketch, ledger = sketch_of(gradient), self._open_ledger(self._signed[0])
         if (conflict := ledger.claim(assignment.weights, sketch, tuple(sorted(group)))) is not None:
             submission = self._withhold("repeat")
             # A server that names no job is too old to know that field.
@@ -137,7 +140,7 @@ class Masker:
         if sketch.any() and not encoded.words[: sum(map(len, gradient))].any():
             encoded.words[0] = 1  # The range must fall for this gradient. For true zeros it stays.
         if encoded.clipped:
-            self._say(
+            self._warn_once(
                 "clipped", f"At step {assignment.step}, values beyond the masks' range were clipped to it."
             )
         context = [self.run, assignment.step, self._schema.digest, assignment.model, assignment.exponents]
@@ -146,13 +149,13 @@ class Masker:
 
     def _signed_keys(self, group: object) -> dict[str, SignedKey]:
         if not isinstance(group, dict) or len(group) >= 2 * MOST_SIZE:
-            raise malformed(f"a group is an object with fewer than {2 * MOST_SIZE} cards")
+            raise malformed(f"a group is an object with fewer than {2 * MOST_SIZE} signed keys")
         if len(group) < (least := self.least or LEAST_SIZE):
             raise unmasked(least, len(group))
         return {name: SignedKey.read(signed_key) for name, signed_key in group.items()}
 
-    def _exponents(self, terms: Mapping[str, Any]) -> list[int]:
-        found, count = terms.get("exponents"), len(sizes_of(self._schema))
+    def _exponents(self, masking: Mapping[str, Any]) -> list[int]:
+        found, count = masking.get("exponents"), len(sizes_of(self._schema))
         if not isinstance(found, list) or len(found) != count:
             raise malformed(f"there must be {count:,} exponents")
         if not all(type(each) is int and abs(each) <= MOST_EXPONENT for each in found):
@@ -179,49 +182,35 @@ class Masker:
             holders.add(identity.key_id)
         return keys
 
-    def _ledger_of(self, credentials: Credentials) -> Ledger:
+    def _open_ledger(self, credentials: Credentials) -> Ledger:
         if self._ledger is None:
             path = credentials.folder / FILE
             if not (lasts := os.access(path.parent, os.W_OK)):
-                self._say(
+                self._warn_once(
                     "ledger",
                     f"{path} cannot be written. So after a restart, this worker will not know which groups "
-                    "have had its gradients, and must rely on its mates and the server for that.",
+                    "have had its gradients, and must rely on its group and the server for that.",
                 )
             self._ledger = Ledger(path if lasts else None)
         return self._ledger
 
     def _withhold(self, reason: str, more: str = "") -> Submission:
-        """Zeros in its place would shrink the crowd that the others hide in."""
-        self._say(reason, f"This worker sends nothing in step {self._last_step}: {WITHHELD[reason]}.{more}")
+        """Send nothing. Zeros in its place would make the group's sum one of fewer gradients."""
+        self._warn_once(
+            reason, f"This worker sends nothing in step {self._last_step}: {WITHHELD[reason]}.{more}"
+        )
         return Submission({"withheld": reason})
 
     def _trust(self, credentials: Credentials) -> Trust:
         try:
             return Trust(credentials.ca_pem, credentials.crl_path, credentials.chain_pem)
         except ConfigError as error:
-            self._say(
+            self._warn_once(
                 "crl", f"The certificates in this worker's groups are not checked for revocation. {error}"
             )
             return Trust(credentials.ca_pem, None)
 
-    def _say(self, kind: str, message: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
             _LOG.warning("gradward: %s This is said once.", message)
-
-
-def check_group_size(size: Any, name: str) -> int:
-    if type(size) is not int or not LEAST_SIZE <= size <= MOST_SIZE:
-        raise ConfigError(
-            f"{name} is the number of workers in a group, from {LEAST_SIZE} to {MOST_SIZE}, such as 3, not "
-            f"{size!r:.80}."
-        )
-    return size
-
-
-def _digest(tensors: Sequence[torch.Tensor]) -> "hashlib._Hash":
-    digest = hashlib.sha256()
-    for chunk in chunks(tensors):
-        digest.update(chunk)
-    return digest

@@ -1,20 +1,22 @@
-"""The server's model and optimizer: applies an update, and shortens it or takes it back if it does damage."""
+"""Applies updates to the server's model, and shortens or undoes one that raises the validation loss."""
 
 import copy
-import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 
 from gradward._base.errors import ConfigError
 from gradward._base.user_code import blaming
+from gradward._core.arrays import median_row, transport_dtype
 from gradward._server.protocol.auditor import Auditor
 from gradward._server.protocol.blueprint import ModelSchema
-from gradward._server.protocol.tensors import SharedChunks, chunks
-from gradward._server.training.buffers import combine_buffers
+from gradward._server.protocol.tensors import SharedChunks, chunks, sha256_of
 from gradward._server.training.schedule import Schedule
 
 # A loss that has fallen to near zero moves by large factors for no reason, so rises are measured against at
@@ -27,13 +29,18 @@ _MOST_HALVINGS = 10
 
 @dataclass(frozen=True)
 class LossIncrease:
+    """A rise of the validation loss beyond the limit, and how much of the step was kept."""
+
     before: float
     after: float  # With the whole step.
     kept: float = 0.0  # The share of the step that was made.
 
 
 class Learner:
-    """`validation` gives the model's loss on trusted data. A step may raise it by the share `max_rise`."""
+    """The server's model, optimizer and scheduler.
+
+    `validation` gives the model's loss on trusted data. A step may raise it by the share `max_rise`.
+    """
 
     def __init__(
         self,
@@ -64,10 +71,7 @@ class Learner:
         return self._finite() >= self._began_finite
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for chunk in chunks(self._trained):
-            digest.update(chunk)
-        return digest.hexdigest()
+        return sha256_of(self._trained).hexdigest()
 
     @property
     def rate(self) -> float | None:
@@ -101,7 +105,7 @@ class Learner:
         if -math.inf < (after := self._measure()) <= self._limit(before):
             self.loss, self._rejections = after, 0
             return None
-        # Damage that comes again with new gradients may be that of steps which are merely too long.
+        # If the loss rises again with new gradients, the steps may merely be too long.
         if self._rejections and (kept := self._shorten(weights, before)):
             return LossIncrease(before, after, kept)
         self._take_back(weights, backup)
@@ -137,7 +141,7 @@ class Learner:
         self.half_stepped = True
         self._step(update)
         self.half_stepped = False
-        combine_buffers(self.schema, buffers)
+        _combine_buffers(self.schema, buffers)
         self._schedule.step()
 
     def _step(self, update: torch.Tensor) -> None:
@@ -172,7 +176,7 @@ class Learner:
         self.optimizer.state.clear()
         self.optimizer.state.update(backup)
         self._rejections += 1
-        if self._rejections > 1:  # The momentum may be what does the damage, and would do it for ever.
+        if self._rejections > 1:  # The momentum may be what raises the loss, and would do so for ever.
             for state in backup.values():
                 for momentum in (state[key] for key in _MOMENTA if state.get(key) is not None):
                     momentum.zero_()
@@ -189,3 +193,46 @@ class Learner:
 def _restore(tensors: list[torch.Tensor], values: list[torch.Tensor]) -> None:
     for tensor, value in zip(tensors, values, strict=True):
         tensor.detach().copy_(value)
+
+
+def _combine_buffers(schema: ModelSchema, raw: torch.Tensor) -> None:
+    """Set the model's buffers from those that the workers sent. `raw` has a row of bytes for each sender.
+
+    A norm layer's statistics become the median, value by value. Elsewhere that could be a buffer that nobody
+    had, such as a permutation with repeats, so a module takes one sender's buffers whole.
+    """
+    names = [part.name for part in schema.parts if part.kind == "buffer"]
+    modules: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
+    start = 0
+    for name, buffer in zip(names, schema.tensors("buffer"), strict=True):
+        if not buffer.numel():
+            continue
+        sent = raw[:, start : start + buffer.nbytes].clone(memory_format=torch.contiguous_format)
+        start += buffer.nbytes
+        values = torch.view_as_real(buffer.data) if buffer.is_complex() else buffer.data
+        rows = (
+            sent if values.dtype == torch.bool else sent.view(values.dtype).to(transport_dtype(values.dtype))
+        )
+        owner = name.rpartition(".")[0]
+        if isinstance(schema.model.get_submodule(owner), _NormBase) or bool((rows == rows[0]).all()):
+            values.copy_(median_row(rows, np.arange(len(rows))).view(values.shape))
+        else:
+            modules[owner].append((values, rows))
+    for members in modules.values():
+        deviation = torch.stack([_deviation(rows) for _, rows in members])
+        # A queue and its pointer must come from the same sender, unless none is sound in both.
+        if (worst := deviation.amax(0)).min() < torch.inf:
+            deviation = worst.expand_as(deviation)
+        for (values, rows), sender in zip(members, deviation.argmin(1).tolist(), strict=True):
+            values.copy_(rows[sender].view(values.shape))
+
+
+def _deviation(rows: torch.Tensor) -> torch.Tensor:
+    """How far each row is from the median in its worst value, as a multiple of what is typical."""
+    middle = median_row(rows, np.arange(len(rows)))
+    same = (rows == middle) | (rows.isnan() & middle.isnan())
+    gaps = (rows.double() - middle.double()).abs_().masked_fill_(same, 0).nan_to_num_(torch.inf, torch.inf)
+    gaps = gaps.amax(1)
+    return torch.where(
+        gaps > 0, (gaps / gaps.sort().values[len(gaps) // 2]).nan_to_num(torch.inf, torch.inf), 0
+    )

@@ -1,4 +1,4 @@
-"""Whether a job learns: its steps without an update, whether it has diverged, and when it was last well."""
+"""Judges whether a job learns: stalls, divergence, and the last step at which the model was healthy."""
 
 import math
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ _LEAST_FALL = 1e-4  # Of the validation loss. Less may be rounding.
 
 
 class Failure(NamedTuple):
+    """Why a job's model is of no use."""
+
     diverged: bool  # Otherwise the weights are sound, but have not improved.
     cause: str
 
@@ -26,6 +28,8 @@ class Failure(NamedTuple):
 
 @dataclass
 class _Curve:
+    """A series of values, reduced to its first and latest levels and its extremes."""
+
     first: list[float] = field(default_factory=list)
     recent: list[float] = field(default_factory=list)
     best: float = math.inf  # Of the levels, as is the peak.
@@ -58,7 +62,9 @@ class _Curve:
 
 @dataclass
 class _Losses(_Curve):
-    noise: float = 0.0  # The mean log of the ratio of neighbours. A noisy loss halves and triples by luck.
+    """A loss curve, with an estimate of its noise."""
+
+    noise: float = 0.0  # The mean log of the ratio of neighbours. A noisy loss halves and triples by chance.
     pairs: int = 0
 
     @property
@@ -69,13 +75,13 @@ class _Losses(_Curve):
 
     @property
     def has_diverged(self) -> bool:
-        start, level, best, luck = self.start, self.level, self.best, math.exp(self.noise)
+        start, level, best, spread = self.start, self.level, self.best, math.exp(self.noise)
         if self.has_blown_up or best < 0 or start <= 0:
             return self.has_blown_up
         # A network whose units have died settles near its first loss.
-        has_moved = 2 * best * luck**3 < start or self.peak > _BLOW_UP * start * luck
+        has_moved = 2 * best * spread**3 < start or self.peak > _BLOW_UP * start * spread
         is_back = level >= start - _SLACK * (start - best)
-        return (has_moved and is_back) or level > _DIVERGED_LEVEL * start * luck
+        return (has_moved and is_back) or level > _DIVERGED_LEVEL * start * spread
 
     @property
     def has_fallen(self) -> bool:
@@ -96,7 +102,7 @@ class _Losses(_Curve):
 
 @dataclass
 class _Lengths(_Curve):
-    """Of the updates. They show a blow-up but no recovery, since dead units have short gradients too."""
+    """The norms of the updates. They show a blow-up but no recovery, since dead units have small ones too."""
 
     usual: float = 0.0
     blown_up_at: int | None = None
@@ -123,7 +129,7 @@ class _Lengths(_Curve):
 
 @dataclass
 class Progress:
-    """It goes by the validation loss, else by the loss that most workers report, else by the updates."""
+    """A job's course, by the validation loss, else the workers' median loss, else the updates' norms."""
 
     first_weights: str  # Their digest.
     first_step: int
@@ -161,7 +167,7 @@ class Progress:
             self.validation.add(self.step, loss)
 
     def note_reach(self, weights: int) -> None:
-        """How many weights are in the tensors that this step's gradient is not all zeros for."""
+        """`weights` is the size of the tensors for which this step's gradient is not all zeros."""
         if weights:
             self.reach = max(self.reach, weights)
             self.dead = self.dead + 1 if 2 * weights < self.reach else 0
@@ -181,7 +187,7 @@ class Progress:
 
     @property
     def good_steps(self) -> list[int]:
-        """The last step at which the model was seen to be well, and any other that may prove to be it."""
+        """The last step at which the model was seen to be healthy, and any other that may prove to be it."""
         curve = self._evidence[0]
         steps = [curve.good_step, None if curve is self.validation else self.lengths.good_before]
         if curve is self.lengths or self._is_dying:
@@ -196,8 +202,10 @@ class Progress:
             )
         if not curve.first or not curve.has_diverged:
             return self._death()
-        upset = self.lengths.blown_up_at is not None or (self.training.first and self.training.has_diverged)
-        if curve is self.validation and not (upset or self.validation.has_blown_up):
+        unstable = self.lengths.blown_up_at is not None or (
+            self.training.first and self.training.has_diverged
+        )
+        if curve is self.validation and not (unstable or self.validation.has_blown_up):
             return None  # Overfitting takes that loss back to its start too.
         worst = max(curve.recent[-1], curve.peak if curve is self.lengths else curve.level)
         best = f" by way of {curve.best:.4g}" * (curve is not self.lengths and 2 * curve.best < curve.start)
@@ -217,8 +225,8 @@ class Progress:
             return Failure(False, self._course() + ", no better than guessing" * (curve is self.training))
         return None
 
-    def account(self) -> str:
-        """What is known of the job's course, for its last message."""
+    def describe(self) -> str:
+        """What is known of whether the job has learnt, for its last message."""
         steps = self.step - self.first_step
         idle = f" {steps - self.updates:,} of the steps made no update." * (self.updates < steps)
         curve = self._evidence[0]

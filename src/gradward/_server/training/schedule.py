@@ -1,4 +1,4 @@
-"""Loads an optimizer and its scheduler from a checkpoint, and takes up what the factory has changed since."""
+"""Restores an optimizer and its scheduler from a checkpoint, with what the factory has changed since."""
 
 import copy
 import warnings
@@ -12,7 +12,10 @@ from gradward._base.user_code import blaming
 
 
 class Schedule:
-    """Make it before the first step, while `optimizer` and `scheduler` are as the factory made them."""
+    """Steps the learning-rate scheduler, and saves and restores it with its optimizer.
+
+    Make it before the first step, while both are as the factory made them.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
         self._optimizer, self._scheduler, self._steps = optimizer, scheduler, 0

@@ -1,4 +1,4 @@
-"""One end of a mutual-TLS connection to the server. It needs no torch."""
+"""The client's end of a mutual-TLS connection to the server. It does not import torch."""
 
 import contextlib
 import os
@@ -38,6 +38,8 @@ class LinkError(Exception):
 
 
 class Client:
+    """Makes calls to the server, for a worker or an operator, with credentials that may be renewed."""
+
     def __init__(self, address: object, credentials: object, role: str) -> None:
         if not isinstance(credentials, str | os.PathLike):
             raise ConfigError(
@@ -72,7 +74,7 @@ class Client:
     def call(
         self, timeout: float, body: Iterable[bytes] = (), **fields: object
     ) -> Iterator[tuple[Header, Iterator[bytes]]]:
-        """The answer's head and chunks. Raises `RefusedError` or `LinkError`, also while they are read."""
+        """The answer's header and chunks. Raises `RefusedError` or `LinkError`, also while they are read."""
         self.use(self.credentials.refreshed())
         self.credentials.check()
         faults: list[Exception] = []

@@ -15,8 +15,9 @@ from gradward._base.errors import ConfigError, RefusedError
 from gradward._core.guard import readings
 from gradward._core.privacy import account_of
 from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.job_spec import check_group_size
 from gradward._server.protocol.privacy_claims import PRIVACY_RESET
-from gradward._server.secure_aggregation.masker import Masker, check_group_size
+from gradward._server.secure_aggregation.masker import Masker
 from gradward._server.worker.client import Client
 from gradward._server.worker.seeding import ReplaySeeding
 from gradward._server.worker.session import Session
@@ -52,9 +53,9 @@ def connect(
         raise ConfigError("This optimizer is connected already. Close the first link before making another.")
     trained = set(map(id, schema.tensors("trained")))
     held = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-    if strays := sum(id(weight) not in trained for weight in held):
+    if foreign := sum(id(weight) not in trained for weight in held):
         raise ConfigError(
-            f"The optimizer trains {strays} parameters that are not in the model, so the server would never "
+            f"The optimizer trains {foreign} parameters that are not in the model, so the server would never "
             "see them. Put them all in one module."
         )
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
@@ -76,7 +77,7 @@ def connect(
 
 
 class Link:
-    """A worker's place in a job. It is closed at the end of the process, or of a `with` block."""
+    """A worker's connection to a job. It is closed at the end of the process, or of a `with` block."""
 
     def __init__(self, session: Session, schema: ModelSchema, optimizer: torch.optim.Optimizer) -> None:
         self._session, self._schema, self._optimizer = session, schema, optimizer
@@ -92,7 +93,7 @@ class Link:
         ]
         _CONNECTED.add(optimizer)
         atexit.register(self.close)
-        self._take_up_step()
+        self._begin_step()
 
     @property
     def step(self) -> int:
@@ -130,7 +131,7 @@ class Link:
     def _before(self, optimizer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if _is_nested(optimizer):
             return None
-        self._refuse_strays()
+        self._refuse_new_parameters()
         if not self.finished and self._session.position.local_steps > 1:
             if not self._taken:
                 self._start = [
@@ -154,7 +155,7 @@ class Link:
                 weight.grad = None  # Which makes the optimizer's own step do nothing.
         return changed
 
-    def _refuse_strays(self) -> None:
+    def _refuse_new_parameters(self) -> None:
         held = (weight for group in self._optimizer.param_groups for weight in group["params"])
         if any(weight.grad is not None and id(weight) not in self._trained for weight in held):
             raise ConfigError(
@@ -167,9 +168,9 @@ class Link:
             return
         self._taken += 1
         if self._taken >= self._session.position.local_steps:
-            row, self._start, self._taken = self._start, [], 0
+            tensors, self._start, self._taken = self._start, [], 0
             self._exchange(
-                [start.sub_(w.detach().cpu()) for start, w in zip(row, self._weights, strict=True)]
+                [start.sub_(w.detach().cpu()) for start, w in zip(tensors, self._weights, strict=True)]
             )
 
     def _gradient(self, weight: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
@@ -178,13 +179,13 @@ class Link:
         gradient = weight.grad.to_dense().to(self._schema.dtype)
         return gradient if scale is None else gradient / scale.to(gradient.device).reshape(())
 
-    def _exchange(self, row: list[torch.Tensor]) -> None:
+    def _exchange(self, tensors: list[torch.Tensor]) -> None:
         line = readings.as_floats(self._readings.take())
         loss = float(line[readings.LOSS] / line[readings.LOSS_COUNT]) if line[readings.LOSS_COUNT] else None
-        self._session.exchange([*row, *self._schema.tensors("buffer")], loss)
-        self._take_up_step()
+        self._session.exchange([*tensors, *self._schema.tensors("buffer")], loss)
+        self._begin_step()
 
-    def _take_up_step(self) -> None:
+    def _begin_step(self) -> None:
         # Dropout that the server can predict would tell it about a private worker's batch.
         self._seeding.start(None if self._session.account else self._session.position.seed)
         if self.finished:
@@ -207,7 +208,10 @@ class Link:
 
 
 def _is_nested(optimizer: object) -> bool:
-    """Whether the calling hook runs for a subclass's `super().step()`. An error would upset a count."""
+    """Whether the calling hook runs inside a subclass's `super().step()`.
+
+    This reads the stack, since a depth counter would go wrong when a step raises.
+    """
     wrapper = sys._getframe(2)
     frame = wrapper.f_back
     while frame is not None:

@@ -8,6 +8,8 @@ from gradward._core.replay.seeder import ForwardSeeder
 
 
 class ReplaySeeding:
+    """Seeds each forward pass of a worker's model, in a job with replay audits."""
+
     def __init__(self, model: torch.nn.Module, weights: Sequence[torch.Tensor]) -> None:
         self._weights, self._seeder = weights, ForwardSeeder(weights[0].device)
         self._versions: dict[int, int] = {}  # Of the gradients, as the latest backward pass left them.

@@ -1,4 +1,4 @@
-"""A worker's calls to the server. It tries again, attests and renews by itself, up to a deadline."""
+"""A worker's calls to the server, with their retries, attestation and certificate renewal."""
 
 import contextlib
 import logging
@@ -22,9 +22,9 @@ from gradward._server.secure_aggregation.masker import Masker, Submission
 from gradward._server.worker.client import Client, LinkError
 
 _SHORT_CALL, _LEAVE_SECONDS = 60.0, 2.0
-_AFTER_THE_END = 300.0
+_LAST_STEP_TIMEOUT = 300.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-_QUIET_SECONDS, _COMPLAIN_EVERY = 3.0, 60.0
+_QUIET_SECONDS, _WARN_EVERY = 3.0, 60.0
 _LOG = logging.getLogger("gradward")
 _JITTER = random.SystemRandom()  # The module's own generator is the training script's.
 
@@ -42,6 +42,8 @@ class Position:
 
 
 class Session:
+    """Exchanges a worker's gradient for the server's next model, and retries until a timeout."""
+
     def __init__(
         self,
         client: Client,
@@ -57,17 +59,17 @@ class Session:
         self._make_attester: Callable[[str], Attester] = lambda kind: attester_for(kind, code=code, tpm=tpm)
         self._attesters: dict[str, Attester] = {}
         self._process, self._pid = secrets.randbits(62), os.getpid()
-        self._renew_at = self._complain_at = self._diagnose_at = 0.0
+        self._renew_at = self._warn_at = self._diagnose_at = 0.0
         self.position, self.outcome = Position(), "none"
 
-    def exchange(self, row: Sequence[torch.Tensor] | None, loss: float | None = None) -> None:
-        """Hand in a row, if there is one, and load the server's next model.
+    def exchange(self, tensors: Sequence[torch.Tensor] | None, loss: float | None = None) -> None:
+        """Send a gradient, if there is one, and load the server's next model.
 
-        The same row is sent again after a broken call. The server counts it once, or calls it stale.
+        The same bytes are sent again after a broken call. The server counts them once, or calls them stale.
         """
-        submission = None if row is None else self._masker.wrap(row, loss)
+        submission = None if tensors is None else self._masker.wrap(tensors, loss)
         now, pause, to_attest, owes_key = time.monotonic(), _FIRST_PAUSE, None, False
-        deadline, self._complain_at, self.outcome = now + self._timeout, now + _QUIET_SECONDS, "none"
+        deadline, self._warn_at, self.outcome = now + self._timeout, now + _QUIET_SECONDS, "none"
         self._diagnose_at = now + (_QUIET_SECONDS if self.position.run else 0)
         trouble: GradwardError = QuorumError(f"The server at {self._client.address} did not close the step.")
         while (left := deadline - time.monotonic()) > 0:
@@ -82,7 +84,7 @@ class Session:
                 if (waiting := self._try(submission if self.outcome == "none" else None, left)) is None:
                     return
                 if waiting:
-                    trouble = self._complain(QuorumError(waiting))
+                    trouble = self._warn(QuorumError(waiting))
                 continue
             except RefusedError as error:
                 if error.reason == "blueprint":
@@ -98,14 +100,14 @@ class Session:
                     to_attest = str(error)
                     continue
                 said = str(error) if error.reason == "busy" else "It keeps asking for the same proof."
-                trouble = self._complain(
+                trouble = self._warn(
                     WorkerLostError(f"The server at {self._client.address} does not take this worker. {said}")
                 )
             except LinkError as error:
                 if self.position.step + 1 == self.position.steps:  # It has most likely finished without us.
-                    deadline = min(deadline, time.monotonic() + _AFTER_THE_END)
+                    deadline = min(deadline, time.monotonic() + _LAST_STEP_TIMEOUT)
                 if time.monotonic() < deadline or not isinstance(trouble, QuorumError):
-                    trouble = self._complain(self._lost(self._cause(error)))
+                    trouble = self._warn(self._lost(self._cause(error)))
             time.sleep(min(pause * _JITTER.uniform(0.5, 1), left))
             pause = min(2 * pause, _LONGEST_PAUSE)
         raise type(trouble)(f"Gave up after {round(deadline - now, 3):g} s: see timeout=. {trouble}")
@@ -206,11 +208,11 @@ class Session:
     def _cause(self, error: LinkError) -> str:
         """A fault in the certificates ends a worker that has never joined. Others wait for a repair."""
         if time.monotonic() >= self._diagnose_at:
-            self._diagnose_at = time.monotonic() + (_COMPLAIN_EVERY if self.position.run else 0)
+            self._diagnose_at = time.monotonic() + (_WARN_EVERY if self.position.run else 0)
             if (fault := self._client.tls_fault()) is not None:
                 if self.position.run is None:
                     raise fault
-                self._complain_at = 0
+                self._warn_at = 0
                 return str(fault).rstrip(".")
         return str(error).rstrip(".")
 
@@ -222,8 +224,8 @@ class Session:
             "that its listen address and the firewall let this machine in."
         )
 
-    def _complain(self, trouble: GradwardError) -> GradwardError:
-        if time.monotonic() >= self._complain_at:
-            self._complain_at = time.monotonic() + _COMPLAIN_EVERY
+    def _warn(self, trouble: GradwardError) -> GradwardError:
+        if time.monotonic() >= self._warn_at:
+            self._warn_at = time.monotonic() + _WARN_EVERY
             _LOG.warning("gradward: Waiting. %s", trouble)
         return trouble

@@ -11,9 +11,12 @@ from gradward._core.guard.settings import check_settings
 from gradward._core.replay.settings import check_share
 from gradward._distributed.modes.topology import tolerance
 from gradward._distributed.modes.topology.spec import parse_topology
-from gradward._server.protocol.job_spec import tolerance_and_quorum
-from gradward._server.secure_aggregation.masker import check_group_size
-from gradward._server.secure_aggregation.settings import group_limits, incompatible
+from gradward._server.protocol.job_spec import (
+    check_group_size,
+    group_limits,
+    incompatible,
+    tolerance_and_quorum,
+)
 from gradward._sim.attacks import make_attack
 from gradward._sim.datasets import load_dataset
 from gradward._sim.demo.plan import MAX_WORKERS, SHAPES, TOPOLOGIES, DemoPlan
