@@ -119,16 +119,16 @@ def test_every_stage_ahead_of_every_rule(chain):
 
 def test_centered_clipping_starts_from_the_last_aggregate():
     rows, previous = normal(N, 100), normal(1, 100, seed=1)[0]
-    turn = RuleContext(F, np.arange(N), previous=torch.from_numpy(previous))
-    result = run_rule(Rule("centered_clipping"), Rows.of([torch.from_numpy(rows)]), turn)
+    context = RuleContext(F, np.arange(N), previous=torch.from_numpy(previous))
+    result = run_rule(Rule("centered_clipping"), Rows.of([torch.from_numpy(rows)]), context)
     assert_close(result, defined("centered_clipping", rows, F, previous=previous))
 
 
 def test_random_choices_are_new_at_each_step():
     rows = normal(N, 100)
     for step in (1, 2):
-        turn = RuleContext(F, np.arange(N), step=step)
-        result = run_rule(Rule("bucketing+median"), Rows.of([torch.from_numpy(rows)]), turn)
+        context = RuleContext(F, np.arange(N), step=step)
+        result = run_rule(Rule("bucketing+median"), Rows.of([torch.from_numpy(rows)]), context)
         assert_close(result, defined(f"bucketing(step={step})+median", rows, F))
 
 

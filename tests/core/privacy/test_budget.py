@@ -73,7 +73,7 @@ def test_a_restart_says_so_if_its_ledger_is_behind_its_optimizer_or_will_not_las
     assert "has made 6 steps, and the privacy ledger counts 1." in caplog.text
     (loud := tmp_path / "1.json").write_text(GOLDEN.read_text().replace("30", "1").replace("3.0", "2.1"))
     assert 0 < private(network(), epsilon=3, steps=20, ledger=loud)[1].steps_left < 15
-    assert "The ledger's 5 steps were made on other terms" in caplog.text
+    assert "The ledger's 5 steps had other noise or sampling" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -164,7 +164,7 @@ def test_no_sample_moves_the_sum_by_more_than_the_clip(value, silent):
 
 def test_each_sample_is_drawn_by_itself_at_the_accounted_rate_whatever_the_seed():
     _, loader = private(model := network(), TensorDataset(torch.arange(128)))
-    assert account_of(model).terms.sample_rate == 1 / 8
+    assert account_of(model).settings.sample_rate == 1 / 8
     drawn = torch.zeros(2000, 128)
     for line, (indices,) in zip(drawn, batches(loader), strict=False):
         torch.default_generator.manual_seed(0)
@@ -185,7 +185,7 @@ def test_ranks_keep_disjoint_shards_on_equal_terms():
         shards.append(next(iter(loader))[0].tolist())
         loader.sampler.set_epoch(1)
         assert next(iter(loader))[0].tolist() == shards[-1]
-        terms.add(account_of(model).terms)
+        terms.add(account_of(model).settings)
     assert sorted(each for shard in shards for each in shard) == list(range(10))
     assert len(terms) == 1
 

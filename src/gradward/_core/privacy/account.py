@@ -88,22 +88,22 @@ class PrivacyAccount:
     `steps` is the most that it allows in all, counting those in the ledger.
     """
 
-    def __init__(self, terms: PrivacyParameters, steps: int | None, ledger: Ledger | None) -> None:
-        self.terms, self.ledger = terms, ledger
+    def __init__(self, settings: PrivacyParameters, steps: int | None, ledger: Ledger | None) -> None:
+        self.settings, self.ledger = settings, ledger
         self._history = [] if ledger is None else ledger.history
         self._warned: set[str] = set()
         self.parameters: tuple[object, ...] = ()  # Held, so that no others can take over their ids.
         self.steps_left = steps_within(
-            terms.epsilon, terms.delta, self._history, terms.noise_multiplier, terms.sample_rate
+            settings.epsilon, settings.delta, self._history, settings.noise_multiplier, settings.sample_rate
         )
-        self.epsilon = epsilon_of(self._history, terms.delta)
+        self.epsilon = epsilon_of(self._history, settings.delta)
         self._cause, self._compared = "", False
         if steps is not None:
             if 0 < self.steps_left < steps - self.steps:
                 self.warn(
                     "short",
-                    f"The ledger's {self.steps:,} steps were made on other terms, so the privacy budget "
-                    f"lasts for {self.steps_left:,} more, and not until steps={steps}.",
+                    f"The ledger's {self.steps:,} steps had other noise or sampling, so the privacy "
+                    f"budget lasts for {self.steps_left:,} more, and not until steps={steps}.",
                 )
             self.limit(steps - self.steps, f"That uses up steps={steps}, which counts earlier runs too.")
 
@@ -133,34 +133,35 @@ class PrivacyAccount:
         """Pay for one step. If this raises, the gradient must not be made."""
         if self.steps_left <= 0:
             raise ConfigError(f"{self.ending} No further gradient is released.")
-        kind = self.terms.noise_multiplier, self.terms.sample_rate
+        kind = self.settings.noise_multiplier, self.settings.sample_rate
         before = sum(run.steps for run in self._history if run[:2] == kind)
         history = [*(run for run in self._history if run[:2] != kind), LedgerEntry(*kind, before + 1)]
         if self.ledger is not None:
             self.ledger.record(history)
         self._history, self.steps_left = history, self.steps_left - 1
-        self.epsilon = epsilon_of(history, self.terms.delta)
+        self.epsilon = epsilon_of(history, self.settings.delta)
 
     @property
     def ending(self) -> str:
         return (
             f"The privacy budget allows no more steps: {self.steps:,} have spent epsilon {self.epsilon:.3g} "
-            f"of {self.terms.epsilon:g} on this worker.{self._cause}"
+            f"of {self.settings.epsilon:g} on this worker.{self._cause}"
         )
 
     def claim(self) -> dict[str, float]:
         """What others are told. It follows from the parameters and the count of steps, and from no sample."""
-        terms = self.terms
+        settings = self.settings
         spent = {"epsilon": self.epsilon, "steps": self.steps}
-        return spent | {"budget": terms.epsilon, "delta": terms.delta, "noise": terms.noise}
+        return spent | {"budget": settings.epsilon, "delta": settings.delta, "noise": settings.noise}
 
     @property
     def how_to_rebuild(self) -> str:
         """For a worker whose ledger is known to be lost."""
-        run = {"noise_multiplier": self.terms.noise_multiplier, "sample_rate": self.terms.sample_rate}
+        run = {"noise_multiplier": self.settings.noise_multiplier, "sample_rate": self.settings.sample_rate}
         return (
-            'If that ledger is gone and the terms have not changed, set "history" in the file that ledger= '
-            f'names to [{json.dumps(run)[:-1]}, "steps": N}}], where N is at least the steps that were made.'
+            'If that ledger is gone and the settings have not changed, set "history" in the file that '
+            f'ledger= names to [{json.dumps(run)[:-1]}, "steps": N}}], where N is at least the steps '
+            "that were made."
         )
 
     def withhold_loss(self) -> None:

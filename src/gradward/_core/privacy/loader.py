@@ -89,10 +89,10 @@ class PrivateLoader:
         self._passes = self._empty_passes = 0
 
     def __repr__(self) -> str:
-        terms = self._account.terms
+        settings = self._account.settings
         return (
-            f"<gradward private loader: epsilon {self.epsilon:.3g} of {terms.epsilon:g} at delta "
-            f"{terms.delta:g}, {self.steps_left:,} steps left>"
+            f"<gradward private loader: epsilon {self.epsilon:.3g} of {settings.epsilon:g} at delta "
+            f"{settings.delta:g}, {self.steps_left:,} steps left>"
         )
 
     @property
@@ -107,7 +107,7 @@ class PrivateLoader:
 
     @property
     def noise_multiplier(self) -> float:
-        return self._account.terms.noise_multiplier
+        return self._account.settings.noise_multiplier
 
     def __len__(self) -> int:
         return len(self._sampler)

@@ -68,8 +68,10 @@ def make_private(
     if loss_reduction not in get_args(Reduction):
         raise unknown("loss_reduction", loss_reduction, get_args(Reduction))
     sampler = PoissonSampler(loader)
-    terms = check_parameters(epsilon, delta, steps, noise_multiplier, clip, sampler.rate, sampler.batch)
-    account = PrivacyAccount(terms, steps, None if ledger is None else Ledger(check_path("ledger", ledger)))
+    settings = check_parameters(epsilon, delta, steps, noise_multiplier, clip, sampler.rate, sampler.batch)
+    account = PrivacyAccount(
+        settings, steps, None if ledger is None else Ledger(check_path("ledger", ledger))
+    )
     mechanism = GaussianMechanism(module, account, loss_reduction == "mean")
     registry.register(mechanism.parameters.values(), account)
     optimizer.register_step_pre_hook(preflight.require_no_scaler)

@@ -137,13 +137,13 @@ class GaussianMechanism:
                 "make_private() returned, and this one has no new batch. No gradient was released. Train on "
                 "that loader, and keep none of its batches for later, as itertools.cycle does."
             )
-        size, terms = batch.pop(), self.account.terms
+        size, settings = batch.pop(), self.account.settings
         factor = size if self._averaged else 1
         found = per_sample.gradients_of(calls, size, factor) if size else {}
         calls.clear()
         lengths = per_sample.lengths_of(found) if found else torch.zeros(0)
         sound = lengths.isfinite()
-        shares = torch.where(sound, (terms.clip / lengths).clamp(max=1), 0)
+        shares = torch.where(sound, (settings.clip / lengths).clamp(max=1), 0)
         if not (whole := bool(sound.all())):  # One such sample would show through any noise.
             self.account.warn("finite", "Some samples' gradients are not finite. They count as zero.")
         check = bool(found) and whole and not self._checked
@@ -156,8 +156,8 @@ class GaussianMechanism:
                 total += shares.to(rows) @ (rows if whole else rows.nan_to_num(0, 0, 0))
                 if plain is not None:
                     plain += rows.sum(0) / factor
-            randomness.add_noise(total, terms.noise_multiplier * terms.clip)
-            gradient = torch.empty_like(parameter).copy_(total.div_(terms.batch).view(parameter.shape))
+            randomness.add_noise(total, settings.noise_multiplier * settings.clip)
+            gradient = torch.empty_like(parameter).copy_(total.div_(settings.batch).view(parameter.shape))
             if parameter in self._padding:
                 gradient[self._padding[parameter]] = 0
             # One that no layer has used has no rounding to excuse it, and would never train.

@@ -47,7 +47,7 @@ def measure(
 ) -> None:
     """Sums across columns: lengths, and distances or products of pairs of rows.
 
-    A program takes two groups of rows and every so-manyth tile of columns. Each of its threads keeps one
+    A program takes two groups of rows and every k-th tile of columns. Each of its threads keeps one
     float64 sum for each pair, so threads meet only at the end. It writes to a square of its own, which leaves
     the order of all additions fixed.
     """
@@ -165,10 +165,8 @@ def mix(
     """
     # The outputs of one tile start together, so that all but the first can read from the cache.
     task = tl.program_id(0)
-    output, columns = (
-        (task % outputs).to(tl.int64),
-        (task // outputs).to(tl.int64) * TILE + tl.arange(0, TILE),
-    )
+    output = (task % outputs).to(tl.int64)
+    columns = (task // outputs).to(tl.int64) * TILE + tl.arange(0, TILE)
     inside = columns < width
     if origin is not None:
         centre = read(origin + columns, inside).to(tl.float64)
@@ -280,10 +278,8 @@ def sketch(
         sums = (tl.full((SEGMENT,), 0, tl.float64),) * ROWS
         for entry in range(first, stop, tl.num_programs(1)):
             segment = tl.load(order + entry)
-            columns, sign = (
-                segment * SEGMENT + within,
-                tl.load(signs + tl.load(places + 2 * segment) + within),
-            )
+            columns = segment * SEGMENT + within
+            sign = tl.load(signs + tl.load(places + 2 * segment) + within)
             inside = columns < width
             added: tl.tuple = ()
             for row in tl.static_range(ROWS):

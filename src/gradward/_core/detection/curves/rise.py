@@ -66,10 +66,10 @@ class RiseDetector(FlatState):
     seen: int = 0
     start: float = 0.0
     mean: float = 0.0
-    best_ever: float = 0.0  # the best level ever
-    best: float = 0.0  # the best level since it was last taken anew
+    best_ever: float = 0.0
+    best: float = 0.0  # the best level since the baseline was last reset
     best_lr: float = 0.0
-    signed: bool = False
+    signed: bool = False  # whether the curve can be negative, so that ratios to its level mean nothing
     had_alarm: bool = False
     climbing: bool = False
     climb_peak: float = 0.0
@@ -109,15 +109,14 @@ class RiseDetector(FlatState):
         return max(self.start - self.best_ever, 0.0)
 
     def size(self, level: float, sensitivity: Sensitivity) -> float:
-        """What a change is measured against: the way that the curve has come, or else its level."""
+        """What a change is measured against: how much the curve has improved, or else its level."""
         if self.signed:
             # Zero means nothing to such a curve, and those of games and policies wander far.
             return max(self.progress, 0.1 * abs(level), 100 * self.quick.noise)
         # An unscaled regression may start a million times above the level at which it calmly settles.
         steep = self.start > HIGHEST_ENTROPY and self.quick.volatility < 0.1
-        return max(
-            min(self.progress, 10 * level) if steep else self.progress, abs(level), sensitivity.least_size
-        )
+        progress = min(self.progress, 10 * level) if steep else self.progress
+        return max(progress, abs(level), sensitivity.least_size)
 
     def report(self, step: int, rise: Rise, sensitivity: Sensitivity) -> None:
         """Open an episode, which ends once the curve is back near the level before `rise`."""
@@ -165,10 +164,8 @@ class RiseDetector(FlatState):
         quick = self.quick
         self.warned = quick.count >= 10 and value > quick.level + 1.5 * quick.tail
         if self.warned:
-            self.before, self.warning_level = (
-                quick.level,
-                quick.level + 0.8 * self._margin(1, quick, step, lr, sensitivity),
-            )
+            self.before = quick.level
+            self.warning_level = quick.level + 0.8 * self._margin(1, quick, step, lr, sensitivity)
             self.warned = value > self.warning_level
 
     def _learn(self, value: float, lr: float, sensitivity: Sensitivity) -> None:
