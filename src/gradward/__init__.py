@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from gradward._core.aggregation import Rule, aggregate
     from gradward._core.guard import Guard
     from gradward._core.privacy.make_private import make_private
-    from gradward._deploy.posture import check
+    from gradward._deploy.checker import check
     from gradward._distributed import voting_group
     from gradward._distributed.entry import protect
     from gradward._server.worker.link import connect
@@ -53,7 +53,7 @@ _HOMES = {
     "connect": "_server.worker.link",
     "make_private": "_core.privacy.make_private",
     "voting_group": "_distributed",
-    "check": "_deploy.posture",
+    "check": "_deploy.checker",
 }
 
 if not TYPE_CHECKING:

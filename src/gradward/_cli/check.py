@@ -34,12 +34,11 @@ def check(
     Nothing in PATH is run. Exits with 1 if a finding is of the severity that fails or worse, or if a file
     could not be read or the vulnerabilities could not be looked up.
     """
-    from gradward._deploy.posture.examination import examine
-    from gradward._deploy.posture.sarif import as_sarif
+    from gradward._deploy.checker import as_sarif, run_checks
 
     if as_json and sarif:
         raise ConfigError("Standard output holds one document. Give --json or --sarif, not both.")
-    report = examine(path, fail_on, manifest, key or (), workers, offline=offline)
+    report = run_checks(path, fail_on, manifest, key or (), workers, offline=offline)
     if as_json or sarif:
         print_json(as_sarif(report) if sarif else report)
     else:

@@ -1,0 +1,1 @@
+"""Checks everything but Python: shell scripts, variables, requirements, containers and key files."""

@@ -1,1 +1,0 @@
-"""Python, read as syntax trees."""

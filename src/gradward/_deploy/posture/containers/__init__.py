@@ -1,1 +1,0 @@
-"""Dockerfiles, Compose files and Kubernetes manifests."""

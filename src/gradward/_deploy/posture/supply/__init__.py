@@ -1,1 +1,0 @@
-"""What the job installs, and whether its code is what was signed."""
