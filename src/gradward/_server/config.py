@@ -91,7 +91,9 @@ def _config(file: JobFile, path: Path) -> Config:
             checkpoints.every,
             checkpoints.keep,
         ),
-        file.attestation and Policy.from_table(file.attestation.model_dump(exclude_unset=True), folder),
+        Policy.from_table(file.attestation.model_dump(exclude_unset=True), folder)
+        if file.attestation
+        else None,
         tuple(parse_address(each, "honeypot.endpoints") for each in file.honeypot.endpoints),
         tuple(_listeners(file.alerts)),
     )

@@ -107,7 +107,7 @@ _Path = Annotated[Path, BeforeValidator(_path)]
 _COUNT, _COUNT_FROM_ZERO = (f"a whole number, {least} or more, without quotes" for least in (1, 0))
 
 
-class _Grouping(BaseModel, strict=True, extra="forbid", frozen=True):
+class _Grouping(BaseModel, strict=True, extra="forbid"):
     """A field's description ends the sentence "KEY must be". Its owner checks a field of type `Any`."""
 
 
@@ -207,7 +207,7 @@ _OPEN_TABLES: dict[str, type[_Grouping]] = {"weights": _Grouping, "attestation":
 
 
 def read_job_file(path: Path) -> JobFile:
-    """Raises `ConfigError` for the fault that is best mended first."""
+    """Raises `ConfigError` for the fault that should be fixed first."""
     values: dict[str, Any] = {name: {} for name in _TABLES} | _read_toml(path)
     try:
         return JobFile.model_validate(values, context={"folder": path.absolute().parent})

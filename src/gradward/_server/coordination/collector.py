@@ -63,15 +63,19 @@ class Collector(Protocol):
 
     def on_call(self, name: str) -> None:
         """An admitted worker has called."""
+        return
 
     def on_close(self) -> None:
         """The step is about to close."""
+        return
 
     def on_computed(self) -> None:
         """The step has been computed. This runs on the thread that did it."""
+        return
 
     def on_open(self) -> None:
         """The next step has opened."""
+        return
 
 
 class PlainCollector(Collector):

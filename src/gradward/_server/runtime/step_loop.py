@@ -175,7 +175,7 @@ class StepLoop:
         words = [str(each) for each in (cause, failure) if each is not None]
         if self._diverged and (good := self._store.last_good(job)) is not None:
             words.append(
-                f"The last good checkpoint is {good}. To go on from it, mend the cause, such as the learning "
+                f"The last good checkpoint is {good}. To go on from it, fix the cause, such as the learning "
                 "rate, and move any newer ones out of its folder."
             )
         job.failure = " ".join(words)
@@ -194,5 +194,5 @@ async def _write(what: str, save: Callable[[], object]) -> None:
         await asyncio.to_thread(save)
     except OSError as error:
         raise ArtefactError(
-            f"{what} could not be written: {error.strerror}. Make room in run_dir, or mend its permissions."
+            f"{what} could not be written: {error.strerror}. Make room in run_dir, or fix its permissions."
         ) from None

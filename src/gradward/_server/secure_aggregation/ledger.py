@@ -98,7 +98,7 @@ class Ledger:
             yield
         except (sqlite3.Error, OSError, ValueError) as error:
             raise ArtefactError(
-                f"{self._path} cannot be used ({error}), so this worker sends no gradient. Make room or mend "
+                f"{self._path} cannot be used ({error}), so this worker sends no gradient. Make room or fix "
                 "its permissions. If it is damaged, move it away: the worker then forgets which groups have "
                 "had its gradients."
             ) from error
