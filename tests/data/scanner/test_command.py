@@ -49,8 +49,8 @@ def test_findings_keep_their_rows_past_corrupt_ones(run, tmp_path):
     assert [each["label"] for each in document["backdoors"]] == [1]
     assert "Reading" in err
     assert json.loads((tmp_path / "out/scan.json").read_text()) == document
-    kept = CheckedDataset(list(range(600)), exclude=tmp_path / "out/exclude.txt")
-    assert set(range(600)) - {kept[at] for at in range(len(kept))} == {1, 301, *planted}
+    kept = CheckedDataset(list(zip(x, range(600), strict=True)), exclude=tmp_path / "out/exclude.txt")
+    assert set(range(600)) - {kept[at][1] for at in range(len(kept))} == {1, 301, *planted}
 
 
 def test_a_folder_is_reported_by_path_and_the_list_takes_the_kinds_asked_for(run, tmp_path):
