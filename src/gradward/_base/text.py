@@ -16,4 +16,4 @@ def plural(count: int, noun: str) -> str:
 def listed(items: Collection[object], most: int = 12) -> str:
     """The items with commas between them. Those beyond `most` are counted, as in "a, b and 7 more"."""
     shown = ", ".join(map(str, list(items)[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
