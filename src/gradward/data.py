@@ -1,4 +1,4 @@
-"""Checks on training data: on the way in, and ahead of time."""
+"""Defences against data poisoning: `scan` a data set before training, and check samples as they load."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -37,7 +37,7 @@ _RIGHT_TO_LEFT = re.compile("[\u05d0-\u05f2\u0620-\u08ff\ufb1d-\ufdff\ufe70-\ufe
 
 
 def hidden_character(text: str, allow: str = "") -> str | None:
-    """What is wrong with the first such character, if there is one."""
+    """Describes the first such character, as in "has a control character, ...". None if there is none."""
     at, right_to_left = 0, None
     while found := _SUSPECT.search(text, at):
         character, at = found[0], found.end()

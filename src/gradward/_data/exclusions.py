@@ -5,6 +5,7 @@ shuffled or filtered copy of the data.
 """
 
 import hashlib
+import itertools
 import json
 import logging
 import math
@@ -46,7 +47,10 @@ _NUMBER = re.compile(r"[-+]?[0-9][0-9.,;\s]*")
 
 @dataclass(frozen=True)
 class RowOrder:
-    """Content shows the order of unchanged samples, and labels or sizes that of transformed ones."""
+    """A fingerprint of the order in which a data set's rows were scanned.
+
+    Content digests identify unchanged samples. Labels and sizes identify transformed ones.
+    """
 
     count: int
     digests: Mapping[int, str]  # Of a few rows' content.
@@ -59,7 +63,7 @@ class RowOrder:
 
     @classmethod
     def parse(cls, text: str) -> "RowOrder":
-        """Raises ValueError."""
+        """Reads what `text` wrote, or raises ValueError."""
         try:
             found = json.loads(text)
             digests = {int(row): str(digest) for row, digest in found["digests"].items()}
@@ -68,7 +72,7 @@ class RowOrder:
             order = cls(int(found["count"]), digests, classes, sizes, str(found["file"]))
         except (KeyError, TypeError, AttributeError, RecursionError, OverflowError):
             raise ValueError(text) from None
-        if not all(0 <= row < order.count for rows in (digests, sizes, *classes) for row in rows):
+        if not all(0 <= row < order.count for row in itertools.chain(digests, sizes, *classes)):
             raise ValueError(text)
         return order
 
@@ -80,7 +84,7 @@ class RowOrder:
 
 
 class ExclusionList(list[int | str]):
-    """Samples to exclude. Where they are rows from a scan, it has the order that they refer to."""
+    """A list of samples to exclude, which also carries the order that its row numbers refer to."""
 
     def __init__(self, samples: Iterable[int | str] = (), order: RowOrder | None = None) -> None:
         super().__init__(samples)
@@ -88,18 +92,25 @@ class ExclusionList(list[int | str]):
 
 
 def rows_to_digest(count: int) -> set[int]:
-    """So many that in a shuffled copy about 16 of them meet another. A longer set picks much the same."""
+    """The rows whose content is recorded.
+
+    There are so many that a shuffle moves about 16 of them to where another was. A longer set picks much the
+    same.
+    """
     wanted = min(max(128, 4 * math.isqrt(count)), 4096)
     return set(np.flatnonzero(np.random.default_rng(0).random(count, np.float32) * count < wanted).tolist())
 
 
 def record_order(
-    count: int, marks: Mapping[int, tuple[str, float]], rows: Sequence[int], labels: NDArray[np.int64] | None
+    count: int,
+    summaries: Mapping[int, tuple[str, float]],
+    rows: Sequence[int],
+    labels: NDArray[np.int64] | None,
 ) -> RowOrder:
-    """`marks` are a few rows' digests and sizes. `labels` are those of the `rows`."""
-    seen = Counter(digest for digest, _ in marks.values())
-    digests = {row: digest for row, (digest, _) in marks.items() if digest and seen[digest] == 1}
-    sizes = {row: marks[row][1] for row in list(marks)[:: max(1, len(marks) // _RECORDED_ROWS)]}
+    """`summaries` are a few rows' digests and sizes. `labels` are those of the `rows`."""
+    seen = Counter(digest for digest, _ in summaries.values())
+    digests = {row: digest for row, (digest, _) in summaries.items() if digest and seen[digest] == 1}
+    sizes = {row: summaries[row][1] for row in list(summaries)[:: max(1, len(summaries) // _RECORDED_ROWS)]}
     classes = []
     if labels is not None:
         counts = np.bincount(labels[labels >= 0])
@@ -122,7 +133,7 @@ def flat_values(value: Any) -> NDArray[np.float32] | None:
 
 
 def content_digest(value: Any) -> str:
-    """Of a text's last line, or of an array's values whatever their type and layout. Otherwise empty."""
+    """Hashes a text's last line, or an array's values whatever their type and layout. Otherwise empty."""
     if isinstance(value, str):
         line = value.strip().rpartition("\n")[2].strip()
         data = unicodedata.normalize("NFC", line).encode(errors="backslashreplace")
@@ -143,7 +154,7 @@ def content_size(value: Any) -> float:
 
 @dataclass(frozen=True)
 class ExclusionFile:
-    """A list as it is in its file, less the lines that gradward writes around the samples."""
+    """The content of an exclusion list's file, without the lines that gradward writes around the samples."""
 
     lines: list[tuple[str, int | str | None]]  # Each with its sample, unless it is only a comment.
     order: RowOrder | None
@@ -167,9 +178,8 @@ def read_exclusions(path: str | os.PathLike[str]) -> ExclusionList:
     stored = parse_exclusions(Path(path))
     if not Path(path).stat().st_size:
         logging.getLogger("gradward").warning("gradward: The exclusion list %s is empty.", printable(path))
-    return ExclusionList(
-        dict.fromkeys(sample for _, sample in stored.lines if sample is not None), stored.order
-    )
+    samples = dict.fromkeys(sample for _, sample in stored.lines if sample is not None)
+    return ExclusionList(samples, stored.order)
 
 
 def parse_exclusions(path: Path) -> ExclusionFile:
@@ -184,9 +194,8 @@ def parse_exclusions(path: Path) -> ExclusionFile:
             if line.startswith(_ORDER + "{"):
                 order = _merge_orders(order, RowOrder.parse(line.removeprefix(_ORDER)), path)
             elif line.startswith(_LISTED + "["):
-                listed = [
-                    each for each in json.loads(line.removeprefix(_LISTED)) if isinstance(each, int | str)
-                ]
+                recorded = json.loads(line.removeprefix(_LISTED))
+                listed = [each for each in recorded if isinstance(each, int | str)]
             elif not (header or line in ("", _USAGE, _NOTICE) or line.startswith(_SOURCE)):
                 lines.append((line, _parse_sample(line)))
         except (ValueError, RecursionError):
@@ -201,11 +210,9 @@ def parse_exclusions(path: Path) -> ExclusionFile:
 
 
 def _merge_orders(first: RowOrder | None, second: RowOrder, path: Path) -> RowOrder:
-    if (
-        first
-        and (first.count, first.digests) != (second.count, second.digests)
-        and not second.continues(first)
-    ):
+    if first is None or (first.count, first.digests) == (second.count, second.digests):
+        return second
+    if not second.continues(first):
         raise ConfigError(
             f"{printable(path)} joins lists of rows that were made for different data. Use one."
         )

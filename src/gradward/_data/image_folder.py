@@ -15,9 +15,10 @@ _MAX_VISITS = 100  # Links can reach one folder by a number of ways that doubles
 
 @dataclass(frozen=True)
 class Listing:
-    """`paths` are relative and POSIX. `labels` index `classes`, and are None in a flat folder.
+    """The images of a folder, with their labels.
 
-    `warnings` are sentences. `problems` are (path, cause) for what cannot be read, and is not in `paths`.
+    `paths` are relative and POSIX. `labels` index `classes`, and are None in a flat folder. `warnings` are
+    sentences. `problems` are (path, cause) for what cannot be read, and is not in `paths`.
     """
 
     paths: list[str]
@@ -75,7 +76,7 @@ def assign_labels(
 
 
 def _class_warnings(tops: list[str], used: set[int]) -> Iterator[str]:
-    """What is odd about the sorted folders at the top, given the labels that have images."""
+    """Warns of top-level folders that shift the labels. `used` are the labels that have images."""
     classes = [name for name in tops if not is_hidden(name)]
     for name in filter(is_hidden, tops):
         shifted = sum(other > name for other in classes)

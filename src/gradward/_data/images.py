@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, ImageOps, JpegImagePlugin, PngImagePlugin
 
 from gradward._base.errors import ArtefactError
 from gradward._base.text import printable
@@ -20,15 +20,6 @@ MAX_PIXELS = 89_478_485  # Where Pillow begins to warn.
 
 # Rasters only: some of Pillow's other formats, such as EPS, run a program on the file.
 _OTHER_FORMATS = ("BMP", "GIF", "PPM", "TIFF", "WEBP")
-_TRANSPOSITIONS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _CheckSize = Callable[[int, int], None]
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -62,12 +53,13 @@ def decode_image(data: bytes, *, max_pixels: int = MAX_PIXELS, draft: int | None
         if kind == "JPEG":
             source, image = _decode_jpeg(data, check_size, draft)
         else:
-            source = image = (
-                _decode_png(data, check_size) if kind == "PNG" else _decode_other(data, check_size)
-            )
-        turn = _exif_transposition(source)
+            source = image = (_decode_png if kind == "PNG" else _decode_other)(data, check_size)
+        orientation = _orientation(source)
         image = _to_eight_bits(image)
-        return image if turn is None else image.transpose(turn)
+        if orientation in range(2, 9):
+            image.getexif()[ExifTags.Base.Orientation] = orientation
+            ImageOps.exif_transpose(image, in_place=True)
+        return image
     except (ArtefactError, MemoryError):
         raise
     except Exception as error:  # Pillow's readers raise a dozen types on damaged files.
@@ -87,7 +79,7 @@ def _decode_jpeg(data: bytes, check_size: _CheckSize, draft: int | None) -> tupl
 
 
 def _decode_first_tile(source: ImageFile.ImageFile, data: bytes) -> Image.Image:
-    """The first tile. Unlike `load`, `frombytes` reports every error, whatever the globals say."""
+    """Decodes with `frombytes`, which unlike `load` reports every error, whatever Pillow's globals say."""
     tile: Any = source.tile[0]
     decoder, (left, top, right, bottom), offset, arguments = tile
     image = Image.new(source.mode, (right - left, bottom - top), None)
@@ -100,7 +92,7 @@ def _decode_first_tile(source: ImageFile.ImageFile, data: bytes) -> Image.Image:
 
 
 def _decode_png(data: bytes, check_size: _CheckSize) -> Image.Image:
-    image = PngImagePlugin.PngImageFile(io.BytesIO(_verified_png(data, check_size)))
+    image = PngImagePlugin.PngImageFile(_verified_png(data, check_size))
     image.load()
     return image
 
@@ -133,17 +125,18 @@ def _decode_other(data: bytes, check_size: _CheckSize) -> Image.Image:
     return image
 
 
-def _exif_transposition(source: Image.Image) -> Image.Transpose | None:
-    if "exif" not in source.info:  # Pillow turns a TIFF itself.
+def _orientation(source: Image.Image) -> Any:
+    """The EXIF orientation that is still to be applied. Pillow turns a TIFF as it loads it."""
+    if "exif" not in source.info:
         return None
     try:
-        return _TRANSPOSITIONS.get(source.getexif().get(ExifTags.Base.Orientation, 1))
+        return source.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Damaged metadata does not spoil the pixels.
         return None
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    image.info = {}  # Or the orientation could be applied twice.
+    image.info = {}  # Drops the EXIF data, so that the orientation cannot be applied twice.
     if image.mode in ("L", "RGB"):
         return image if type(image) is Image.Image else image.copy()
     if not image.mode.startswith(("I", "F")):
@@ -157,8 +150,12 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(values.astype(np.uint8))
 
 
-def _verified_png(data: bytes, check_size: Callable[[int, int], None]) -> bytes:
-    """The same picture as a bare, uncompressed PNG, so that nothing is inflated twice. Or a ValueError."""
+def _verified_png(data: bytes, check_size: _CheckSize) -> io.BytesIO:
+    """A copy of the PNG with only its essential chunks, or a ValueError if any part is damaged.
+
+    Pillow skips the checksums of pixel data and pads an image that ends early, so both are checked here. The
+    copy is not compressed, so nothing is inflated twice.
+    """
     kept: dict[bytes, bytes] = {}
     pixels: list[bytes] = []
     for kind, body in _png_chunks(data):
@@ -174,14 +171,12 @@ def _verified_png(data: bytes, check_size: Callable[[int, int], None]) -> bytes:
         raise ValueError("it is cut short")
     kept[b"IDAT"] = zlib.compress(_png_scanlines(kept[b"IHDR"], b"".join(pixels)), 0)
     kept[b"IEND"] = b""
-    parts = [_PNG_SIGNATURE]
+    copy = io.BytesIO()
+    copy.write(_PNG_SIGNATURE)
     for kind, body in kept.items():
-        parts += [len(body).to_bytes(4), kind, body, _checksum(kind, body)]
-    return b"".join(parts)
-
-
-def _checksum(kind: bytes, body: bytes) -> bytes:
-    return zlib.crc32(body, zlib.crc32(kind)).to_bytes(4)
+        PngImagePlugin.putchunk(copy, kind, body)
+    copy.seek(0)
+    return copy
 
 
 def _png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -194,7 +189,7 @@ def _png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         if end + 4 > len(data):
             raise ValueError("it is cut short")
         body = data[at + 8 : end]
-        if _checksum(kind, body) != data[end : end + 4]:
+        if zlib.crc32(body, zlib.crc32(kind)).to_bytes(4) != data[end : end + 4]:
             what = "pixel data" if kind == b"IDAT" else f"chunk {kind.decode('latin-1')!a}"
             raise ValueError(f"the checksum of its {what} is wrong")
         yield kind, body
@@ -202,15 +197,15 @@ def _png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def _png_scanlines(header: bytes, compressed: bytes) -> bytes:
+    """The inflated rows of pixels, once they are known to be all there and to have valid filters."""
     width, height, depth, colour, _, _, interlaced = struct.unpack(">IIBBBBB", header)
     if colour not in _PNG_CHANNELS or depth not in (1, 2, 4, 8, 16):
         raise ValueError("its header is invalid")
     passes = []
     for x, y, across, down in _ADAM7 if interlaced else ((0, 0, 1, 1),):
         if columns := len(range(x, width, across)):
-            passes.append(
-                (1 + (columns * depth * _PNG_CHANNELS[colour] + 7) // 8, len(range(y, height, down)))
-            )
+            row_bytes = 1 + (columns * depth * _PNG_CHANNELS[colour] + 7) // 8
+            passes.append((row_bytes, len(range(y, height, down))))
     size = sum(length * count for length, count in passes)
     try:
         # One byte more lets zlib reach its own checksum.

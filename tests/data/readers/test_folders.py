@@ -90,7 +90,7 @@ def test_litter_is_passed_over_with_a_warning_where_it_would_shift_labels(tmp_pa
 def test_splits_and_a_lone_folder_are_not_classes(tops, classes, tmp_path):
     files = {f"{tops[at % len(tops)]}/{name}": data for at, (name, data) in enumerate(GOOD.items())}
     found, _ = read(write(tmp_path, files | {"annotations/a.json": "{}"}))
-    assert found._previews.collection.classes == classes
+    assert found._previews.collection.classes.names == classes
 
 
 def test_a_folder_without_one_data_set_is_refused(tmp_path):

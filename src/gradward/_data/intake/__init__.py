@@ -1,1 +1,1 @@
-"""Checks samples on their way into a job."""
+"""Datasets and a sampler that protect a running job from corrupt, altered and targeted samples."""

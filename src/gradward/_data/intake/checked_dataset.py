@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from gradward._base.errors import ArtefactError, ConfigError, unknown
 from gradward._base.files import without_waiting
+from gradward._base.options import whole_number
 from gradward._base.text import plural, printable
 from gradward._data.exclusions import HEADER, sample_line
 from gradward._data.intake.excluded_rows import Exclusions, excluded_rows, origin_of
@@ -26,8 +27,10 @@ _ACTIONS = ("raise", "quarantine")
 
 
 class Quarantine:
-    """A sample counts once, in however many epochs and workers it is met. Workers only append, so one
-    that is killed holds no lock.
+    """Records the bad samples that one rank has met in any of its loader workers, up to a limit.
+
+    A sample counts once, in however many epochs and workers it is met. Workers only append, so one that is
+    killed holds no lock.
     """
 
     def __init__(self, limit: int, log: str | os.PathLike[str] | None) -> None:
@@ -39,12 +42,12 @@ class Quarantine:
             _start_log(self._log)
 
     def causes(self) -> dict[int | str, str]:
-        return dict(self._caught_up())
+        return dict(self._refresh())
 
-    def admit(self, sample: int | str, cause: str) -> None:
-        """Record it, and raise if that makes too many."""
+    def add(self, sample: int | str, cause: str) -> None:
+        """Records a bad sample, and raises ArtefactError if that makes too many."""
         cause = printable(cause[:_MAX_CAUSE_LENGTH])
-        if sample not in self._caught_up():
+        if sample not in self._refresh():
             self._records.append(json.dumps([sample, cause]).encode() + b"\n")
             logger = logging.getLogger("gradward")
             logger.warning("gradward: Quarantined sample %s: %s", printable(sample), cause)
@@ -53,13 +56,13 @@ class Quarantine:
                     _append_to_log(self._log, f"{sample_line(sample)}  # {cause}\n")
                 except OSError as error:  # A full disk is no reason to end a job.
                     logger.error("gradward: Cannot write %s: %s.", printable(self._log), error.strerror)
-        if (count := len(self._caught_up())) > self._limit:
+        if (count := len(self._refresh())) > self._limit:
             raise ArtefactError(
                 f"Too many bad samples: {plural(count, 'sample')} in quarantine, over max_bad={self._limit}. "
                 f"The latest is {printable(sample)}: {cause} Check the data, or raise max_bad."
             )
 
-    def _caught_up(self) -> dict[int | str, str]:
+    def _refresh(self) -> dict[int | str, str]:
         start = self._read
         whole, newline, _ = self._records.read_from(start).rpartition(b"\n")
         for line in whole.splitlines():
@@ -127,14 +130,15 @@ class CheckedDataset(Dataset[Any]):
         if after is not None and transform is None:
             raise ConfigError("`after` checks what `transform` returns. Give a transform, or use `expect`.")
         self.dataset, self._expect, self._transform, self._after = dataset, expect, transform, after
-        gone = [] if exclude is None else excluded_rows(dataset, exclude)
-        self._count = len(dataset) - len(gone)
-        if gone and not self._count:
+        excluded = [] if exclude is None else excluded_rows(dataset, exclude)
+        self._count = len(dataset) - len(excluded)
+        if excluded and not self._count:
             raise ConfigError("`exclude` names every sample, which leaves nothing to train on.")
         # How many samples are kept before each excluded one: no list as long as the dataset is needed.
-        self._kept_before = np.array(gone, dtype=np.int64) - np.arange(len(gone))
+        self._kept_before = np.array(excluded, dtype=np.int64) - np.arange(len(excluded))
         self._quarantine = _make_quarantine(on_bad, max_bad, log, self._count)
-        # Far apart, since neighbours are often bad together. With no common factor, it reaches every sample.
+        # A bad sample's replacement is this far on, since neighbours are often bad together. With no factor
+        # in common with the length, the stride reaches every sample.
         self._stride = int(self._count * 0.618) | 1
         while math.gcd(self._stride, self._count or 1) != 1:
             self._stride += 2
@@ -150,7 +154,7 @@ class CheckedDataset(Dataset[Any]):
                 sample, fault = self._checked(self._row(index))
                 if fault is None:
                     return sample
-            except MemoryError:  # That is the machine's fault.
+            except MemoryError:  # Not a fault of the sample.
                 raise
             except Exception as error:
                 raised = error
@@ -160,7 +164,7 @@ class CheckedDataset(Dataset[Any]):
             if self._quarantine is None:
                 raise ArtefactError(f"Bad sample {printable(origin)}: {printable(cause)}") from raised
             try:
-                self._quarantine.admit(origin, cause)
+                self._quarantine.add(origin, cause)
             except ArtefactError as too_many:
                 raise too_many from raised
             index = (index + self._stride) % self._count
@@ -176,9 +180,9 @@ class CheckedDataset(Dataset[Any]):
         return self._quarantine.causes() if self._quarantine else {}
 
     def _row(self, index: int) -> int:
-        return (
-            index + int(self._kept_before.searchsorted(index, "right")) if self._kept_before.size else index
-        )
+        if not self._kept_before.size:
+            return index
+        return index + int(self._kept_before.searchsorted(index, "right"))
 
     def _checked(self, row: int) -> tuple[Any, str | None]:
         sample = self.dataset[row]
@@ -206,6 +210,4 @@ def _make_quarantine(
         return None
     if max_bad is None:
         max_bad = min(max(count // 10, 1), 100)
-    if isinstance(max_bad, bool) or not isinstance(max_bad, int | np.integer) or max_bad < 0:
-        raise ConfigError(f"`max_bad` is a number of samples, from 0 up, not {max_bad!r}.")
-    return Quarantine(int(max_bad), log)
+    return Quarantine(whole_number("`max_bad`, a number of samples,", max_bad, 0), log)

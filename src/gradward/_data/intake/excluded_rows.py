@@ -34,9 +34,7 @@ Exclusions = str | os.PathLike[str] | Iterable[int | str | os.PathLike[str]]
 
 _MIN_EVIDENCE = 32
 _LABEL_KEYS = {"label", "labels", "class", "target", "y"}
-_HOW_TO_SKIP = (
-    ' If the order is the same, delete the line "# Order:" from the file, or pass list(exclusions).'
-)
+_SKIP_HINT = ' If the order is the same, delete the line "# Order:" from the file, or pass list(exclusions).'
 
 
 def origin_of(dataset: Any, row: int) -> int | str:
@@ -45,7 +43,7 @@ def origin_of(dataset: Any, row: int) -> int | str:
 
 
 def excluded_rows(dataset: Any, exclude: Exclusions) -> list[int]:
-    """Sorted. A list that cannot be meant for this dataset is refused."""
+    """The rows that `exclude` names, sorted. A list that cannot be meant for this dataset is refused."""
     if isinstance(exclude, str | os.PathLike):
         exclude = read_exclusions(os.path.expanduser(exclude))
     order = exclude.order if isinstance(exclude, ExclusionList) else None
@@ -84,10 +82,10 @@ def _rows_at_paths(dataset: Any, names: set[str]) -> set[int]:
     # A list for the whole data is right for any part of it.
     if (unmatched := names.difference(found.values())) and not isinstance(dataset, Subset):
         example = printable(min(unmatched))
-        told = f"`exclude` has {plural(len(unmatched), 'path')} of no sample, such as {example}."
+        message = f"`exclude` has {plural(len(unmatched), 'path')} of no sample, such as {example}."
         if not found:
-            raise ConfigError(f"{told} None matches: paths are relative to the dataset's root.")
-        logging.getLogger("gradward").warning("gradward: %s", told)
+            raise ConfigError(f"{message} None matches: paths are relative to the dataset's root.")
+        logging.getLogger("gradward").warning("gradward: %s", message)
     if not found and isinstance(dataset, Subset):
         _rows_at_paths(dataset.dataset, names)
     return set(found)
@@ -101,10 +99,9 @@ def _path_lookup(dataset: Any) -> Callable[[int], int | str] | None:
         return (lambda row: canonical(os.fspath(origin(row)))) if _is_path(origin(0)) else None
     # As in torchvision's ImageFolder.
     root, samples = getattr(dataset, "root", None), getattr(dataset, "samples", None)
-    listed = (
-        isinstance(samples, list) and samples and isinstance(samples[0], tuple) and _is_path(samples[0][0])
-    )
-    if root and samples and listed and _is_path(root) and len(samples) == len(dataset):
+    if not (root and _is_path(root) and isinstance(samples, list) and 0 < len(samples) == len(dataset)):
+        return None
+    if isinstance(samples[0], tuple) and _is_path(samples[0][0]):
         prefix = os.path.join(root, "")
         return lambda row: canonical(os.fspath(samples[row][0]).removeprefix(prefix).replace(os.sep, "/"))
     return None
@@ -115,6 +112,8 @@ def _is_path(value: Any) -> bool:
 
 
 class _SampleSummary(NamedTuple):
+    """What can be compared between a loaded sample and the scan's record of its row."""
+
     digests: set[str]
     scalars: dict[Any, Any]  # By key or position: whatever might be the label.
     sizes: dict[Any, float]  # Whatever might rise with the size that was scanned.
@@ -125,34 +124,34 @@ def _align_rows(dataset: Any, rows: set[int], order: RowOrder) -> set[int]:
     layers = [dataset]
     while isinstance(layers[-1], Subset):
         layers.append(layers[-1].dataset)
-    trouble = f"the dataset has {plural(len(dataset), 'row')} where the scan saw {order.count:,}"
-    way_out = ""
+    problem = f"the dataset has {plural(len(dataset), 'row')} where the scan saw {order.count:,}"
+    hint = ""
     for depth in reversed(range(len(layers))):
         if len(layers[depth]) != order.count:
             continue
         with _preserve_random_state():
             matches = _order_matches(layers[depth], order, rows)
         if matches is False:
-            trouble = "the dataset's rows are not in the order that was scanned"
+            problem = "the dataset's rows are not in the order that was scanned"
             continue
         if matches is None:
-            trouble, way_out = "the dataset's samples cannot be matched with those scanned", _HOW_TO_SKIP
+            problem, hint = "the dataset's samples cannot be matched with those scanned", _SKIP_HINT
             continue
         for layer in reversed(layers[:depth]):
             size = len(layer.dataset)
             rows = {at for at, row in enumerate(layer.indices) if int(row) % size in rows}
         return rows
     raise ConfigError(
-        f"`exclude` could drop the wrong samples: {trouble}. Apply the list before you shuffle, split or "
-        f"filter the data, or scan this very dataset.{way_out}"
+        f"`exclude` could drop the wrong samples: {problem}. Apply the list before you shuffle, split or "
+        f"filter the data, or scan this very dataset.{hint}"
     )
 
 
 def _order_matches(dataset: Any, order: RowOrder, listed: Collection[int]) -> bool | None:
-    """None if content, labels and sizes do not tell. Listed rows are never loaded."""
+    """Whether the rows are in the scanned order, or None if unknown. `listed` rows are never loaded."""
 
     @functools.cache
-    def seen(row: int) -> _SampleSummary:
+    def summary(row: int) -> _SampleSummary:
         try:
             return _summarise(dataset[row])
         except MemoryError:
@@ -164,53 +163,53 @@ def _order_matches(dataset: Any, order: RowOrder, listed: Collection[int]) -> bo
     known = {digest: row for row, digest in order.digests.items() if row not in listed}
     in_place, moved = set(), set()
     for count, digest in enumerate(draw.sample(list(known), len(known)), 1):
-        if digest in seen(known[digest]).digests:
+        if digest in summary(known[digest]).digests:
             in_place.add(digest)
         if count == len(in_place) == min(len(known), 4 * _MIN_EVIDENCE):
             return True
-        moved |= {
-            each
-            for each in seen(known[digest]).digests & known.keys()
-            if each not in seen(known[each]).digests
-        }
+        present = summary(known[digest]).digests & known.keys()
+        moved |= {each for each in present if each not in summary(known[each]).digests}
         if len(moved) >= 2:
             return False
     if 2 * len(in_place) > len(known):
         return True
-    by_labels = _labels_match([[row for row in rows if row not in listed] for rows in order.classes], seen)
+    by_labels = _labels_match([[row for row in rows if row not in listed] for rows in order.classes], summary)
     if by_labels is not None:
         return by_labels
-    return _sizes_match({row: size for row, size in order.sizes.items() if row not in listed}, seen) or None
+    sizes = {row: size for row, size in order.sizes.items() if row not in listed}
+    return _sizes_match(sizes, summary) or None
 
 
-def _sizes_match(sizes: dict[int, float], seen: Callable[[int], _SampleSummary]) -> bool:
-    """A long text has many tokens, and a bright image stays bright when it is normalised."""
-    for key in dict.fromkeys(key for row in list(sizes)[:3] for key in seen(row).sizes):
+def _sizes_match(sizes: dict[int, float], summary: Callable[[int], _SampleSummary]) -> bool:
+    """Whether any size correlates with the scanned ones, as a text's tokens do with its length."""
+    for key in dict.fromkeys(key for row in list(sizes)[:3] for key in summary(row).sizes):
         pairs = np.array(
-            [(size, seen(row).sizes[key]) for row, size in sizes.items() if key in seen(row).sizes]
+            [(size, summary(row).sizes[key]) for row, size in sizes.items() if key in summary(row).sizes]
         )
         ranks = [np.searchsorted(np.sort(each), each) for each in pairs.T]
         # Four standard deviations from what a shuffle gives.
-        if min(map(np.ptp, ranks)) and np.corrcoef(ranks)[0, 1] > max(0.4, 4 / math.sqrt(len(pairs))):
+        if min(map(np.ptp, ranks)) and np.corrcoef(ranks[0], ranks[1])[0, 1] > max(
+            0.4, 4 / math.sqrt(len(pairs))
+        ):
             return True
     return False
 
 
-def _labels_match(classes: list[list[int]], seen: Callable[[int], _SampleSummary]) -> bool | None:
-    """Labels may have been renamed or merged. Rows that shared one must still do so."""
+def _labels_match(classes: list[list[int]], summary: Callable[[int], _SampleSummary]) -> bool | None:
+    """Whether rows that shared a label still do. Labels may have been renamed or merged since the scan."""
     if len(classes) < 2 or sum(map(len, classes)) < _MIN_EVIDENCE:
         return None
     verdict = None
-    for key in dict.fromkeys(key for rows in classes for row in rows[:3] for key in seen(row).scalars):
-        groups = [Counter(seen(row).scalars.get(key) for row in rows) for rows in classes]
-        everyone = sum(groups, Counter())
-        if len(everyone) < 2:
+    for key in dict.fromkeys(key for rows in classes for row in rows[:3] for key in summary(row).scalars):
+        groups = [Counter(summary(row).scalars.get(key) for row in rows) for rows in classes]
+        overall = sum(groups, Counter())
+        if len(overall) < 2:
             continue
-        chance = _pair_agreement([everyone])
+        chance = _pair_agreement([overall])
         if (_pair_agreement(groups) - chance) / (1 - chance) > 0.4:
             return True
         # A value that differs in most rows is another target, such as a price.
-        if (key == 1 or str(key).lower() in _LABEL_KEYS) and _could_be_the_same(len(everyone), len(classes)):
+        if (key == 1 or str(key).lower() in _LABEL_KEYS) and _could_be_the_same(len(overall), len(classes)):
             verdict = False
     return verdict
 
@@ -226,13 +225,10 @@ def _pair_agreement(groups: list[Counter[Any]]) -> float:
 
 
 def _summarise(sample: Any) -> _SampleSummary:
-    parts = (
-        dict(sample)
-        if isinstance(sample, Mapping)
-        else dict(enumerate(sample))
-        if isinstance(sample, tuple | list)
-        else {0: sample}
-    )
+    if isinstance(sample, Mapping):
+        parts = dict(sample)
+    else:
+        parts = dict(enumerate(sample if isinstance(sample, tuple | list) else [sample]))
     scalars = {key: value for key, part in parts.items() if (value := _scalar(part)) is not None}
     sizes: dict[Any, float] = {}
     for key, part in parts.items():
@@ -267,7 +263,7 @@ def _scalar(part: Any) -> Any:
 
 @contextlib.contextmanager
 def _preserve_random_state() -> Iterator[None]:
-    """Loading a sample may draw random numbers, and the run must not differ for having been checked."""
+    """Loading a sample may draw random numbers, which must not change the training run."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler
 
 from gradward._base.errors import ConfigError
 from gradward._base.events import Verdict
+from gradward._base.options import whole_number
 from gradward._base.text import printable
 
 _MIN_KEY_BYTES = 16
@@ -44,9 +45,9 @@ class KeyedSampler(DistributedSampler[int]):
             raise ConfigError(
                 "Anyone can predict an order that is not shuffled. Use DistributedSampler for it."
             )
-        samples: Any = dataset if isinstance(dataset, Sized) else range(_whole_number("dataset", dataset, 0))
+        samples: Any = dataset if isinstance(dataset, Sized) else range(whole_number("`dataset`", dataset, 0))
         if num_replicas is not None:
-            num_replicas = _whole_number("num_replicas", num_replicas, 1)
+            num_replicas = whole_number("`num_replicas`", num_replicas, 1)
         try:
             super().__init__(samples, num_replicas, rank, True, operator.index(seed), drop_last)
         except (RuntimeError, ValueError) as error:
@@ -100,7 +101,7 @@ class KeyedSampler(DistributedSampler[int]):
             rank, step = worker.worker, range(worker.since, worker.step + 1) if step is None else step
         if step is None:
             raise ConfigError("Say which step, or give a verdict in place of the rank.")
-        if isinstance(rank, str) or _whole_number("worker", rank, 0) >= self.num_replicas:
+        if isinstance(rank, str) or whole_number("`worker`", rank, 0) >= self.num_replicas:
             raise ConfigError(f"Worker {rank!r} is no rank from 0 to {self.num_replicas - 1}. Give its rank.")
         steps = step if isinstance(step, range) else [step]
         places = (self._locate(each, batch_size, accumulate, drop_last) for each in steps)
@@ -112,12 +113,12 @@ class KeyedSampler(DistributedSampler[int]):
         return found
 
     def _locate(self, step: int, batch_size: int, accumulate: int, drop_last: bool) -> tuple[int, slice]:
-        batch_size = _whole_number("batch_size", batch_size, 1)
-        stride = batch_size * _whole_number("accumulate", accumulate, 1)
+        batch_size = whole_number("`batch_size`", batch_size, 1)
+        stride = batch_size * whole_number("`accumulate`", accumulate, 1)
         used = self.num_samples - (self.num_samples % batch_size if drop_last else 0)
         if used <= 0:
             raise ConfigError(f"A rank's {self.num_samples} samples make no batch of {batch_size}.")
-        epoch, within = divmod(_whole_number("step", step, 0), -(-used // stride))
+        epoch, within = divmod(whole_number("`step`", step, 0), -(-used // stride))
         return epoch, slice(within * stride, min((within + 1) * stride, used))
 
     def _share(self, rank: int, epoch: int) -> np.ndarray:
@@ -127,14 +128,8 @@ class KeyedSampler(DistributedSampler[int]):
         return np.resize(np.argsort(draws, kind="stable"), self.total_size)[rank :: self.num_replicas]
 
 
-def _whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ConfigError(f"`{name}` must be a whole number from {least} up, not {value!r}.")
-    return int(value)
-
-
 def _load_secret(key: Any) -> bytes:
-    """No message repeats `key`, which may be the secret itself."""
+    """The key's bytes. No message repeats `key`, which may be the secret itself."""
     if isinstance(key, str | os.PathLike):
         if not os.path.isfile(path := Path(key).expanduser()):
             raise ConfigError(f"`key` is text, which names a file, and there is no such file. {_KEY_HINT}")

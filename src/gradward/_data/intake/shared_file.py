@@ -18,10 +18,11 @@ _FLAGS = os.O_RDWR | os.O_APPEND | BINARY | getattr(os, "O_TEMPORARY", 0)
 
 
 class SharedFile:
-    """It is read piece by piece, so it adds nothing to a worker's memory. Unlike a shared tensor it needs no
-    /dev/shm, which is small in containers, and it vanishes with its last user, however that one ends.
+    """An append-only temporary file that a process shares with its DataLoader workers.
 
-    A copy, or a pickle outside a process's start, gets a file of its own.
+    It is read piece by piece, so it adds nothing to a worker's memory. Unlike a shared tensor it needs no
+    /dev/shm, which is small in containers, and it vanishes with its last user, however that one ends. A copy,
+    or a pickle outside a process's start, gets a file of its own.
     """
 
     def __init__(self, descriptor: int) -> None:
@@ -40,7 +41,7 @@ class SharedFile:
         return b"".join(parts)
 
     def append(self, data: bytes) -> None:
-        """In one piece, though other processes append too."""
+        """Appends in one write, so that it is not mixed with what other processes append."""
         if os.write(self._descriptor, data) != len(data):
             raise GradwardError("Cannot write a temporary file. Set TMPDIR to a folder with room.")
 
@@ -54,7 +55,7 @@ class SharedFile:
 
 
 class _NamedSharedFile(SharedFile):
-    """For Windows, which has no atomic append and passes no descriptor on. Its workers open the name."""
+    """A SharedFile for Windows, which has no atomic append, and whose workers must open it by name."""
 
     def __init__(self, path: str) -> None:
         super().__init__(os.open(path, _FLAGS))

@@ -9,7 +9,7 @@ import stat
 import struct
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -77,7 +77,7 @@ class SignedFolder(Dataset[Any]):
         listing = assign_labels(signed.files, tops, endings=tuple(each.lower() for each in endings))
         samples = set(listing.paths)
         others = [name for name in signed.files if name not in samples]
-        self._table = _FileIndex(listing.paths + others, signed.files, listing.labels or ())
+        self._index = _FileIndex(listing.paths + others, signed.files, listing.labels or ())
         self._count, self._prefix = len(samples), os.path.join(os.fsencode(self.root), b"")
         self._decode, self._max_pixels = decode, max_pixels
         self.transform, self.classes = transform, listing.classes
@@ -89,7 +89,7 @@ class SignedFolder(Dataset[Any]):
         return self._count
 
     def __getitem__(self, index: int) -> Any:
-        name, digest, label = self._table[normalise_index(index, self._count)]
+        name, digest, label = self._index[normalise_index(index, self._count)]
         try:
             data = _read_signed(self._prefix, name, digest)
             sample = self._decode(data) if self._decode else self._image(data)
@@ -102,24 +102,23 @@ class SignedFolder(Dataset[Any]):
     def read(self, path: _Path) -> bytes:
         """The checked bytes of any signed file, for a dataset of your own. `path` is relative to the root."""
         given = PurePath(path)
-        name = canonical(
-            (given.relative_to(self.root) if given.is_relative_to(self.root) else given).as_posix()
-        )
+        relative = given.relative_to(self.root) if given.is_relative_to(self.root) else given
+        name = canonical(relative.as_posix())
         try:
-            if (row := self._table.find(name)) is None:
+            if (row := self._index.find(name)) is None:
                 raise ArtefactError("The file is not in the manifest.")
-            return _read_signed(self._prefix, name, self._table[row][1])
+            return _read_signed(self._prefix, name, self._index[row][1])
         except ArtefactError as error:
             raise ArtefactError(f"{printable(name)}: {error}") from error.__cause__
 
     def origin(self, index: int) -> str:
         """The sample's path, relative to the root."""
-        return self._table[normalise_index(index, self._count)][0]
+        return self._index[normalise_index(index, self._count)][0]
 
     @property
     def targets(self) -> list[int]:
         """Every sample's label, in a new list."""
-        return self._table.labels(self._count) if self.classes else []
+        return self._index.labels(self._count) if self.classes else []
 
     def _image(self, data: bytes) -> Any:
         image = decode_image(data, max_pixels=self._max_pixels)
@@ -127,14 +126,19 @@ class SignedFolder(Dataset[Any]):
 
 
 def normalise_index(index: int, count: int) -> int:
-    """As a list reads an index."""
+    """The index from 0, for one that may be negative. Raises IndexError, as a list does."""
     if not -count <= (index := operator.index(index)) < count:
         raise IndexError(f"There is no sample {index} among {count:,}.")
     return index % count
 
 
 class _FileIndex:
-    """Records of one size, then the names, then a hash index: where each bucket starts, and its rows."""
+    """A manifest's files, kept in a shared file outside Python's heap.
+
+    A forked worker copies each page whose objects it touches, and a spawned one gets a pickle of them all.
+    For a million files, either is some hundreds of megabytes in every worker. The file holds records of one
+    size, then the names, then a hash index: where each bucket starts, and its rows.
+    """
 
     def __init__(self, names: Sequence[str], digests: Mapping[str, str], labels: Sequence[int]) -> None:
         """`labels` are those of the first names."""
@@ -161,10 +165,8 @@ class _FileIndex:
     def find(self, name: str) -> int | None:
         bucket = zlib.crc32(to_bytes(name)) % self._count
         start, end = _SPAN.unpack(self._file.read(self._starts_at + 4 * bucket, _SPAN.size))
-        rows: Iterator[tuple[int]] = struct.iter_unpack(
-            "<I", self._file.read(self._rows_at + 4 * start, 4 * (end - start))
-        )
-        return next((row for (row,) in rows if self[row][0] == name), None)
+        rows = self._file.read(self._rows_at + 4 * start, 4 * (end - start))
+        return next((row for (row,) in struct.iter_unpack("<I", rows) if self[row][0] == name), None)
 
     def labels(self, count: int) -> list[int]:
         records = np.frombuffer(self._file.read(0, count * _RECORD.size), _FIELDS)
@@ -172,7 +174,10 @@ class _FileIndex:
 
 
 def _read_signed(root: bytes, name: str, digest: bytes) -> bytes:
-    """`root` ends in a slash. Links may lead anywhere: only the signed bytes pass."""
+    """Reads a file once, and returns its bytes only if they have this digest.
+
+    `root` ends in a slash. Links may lead anywhere, since only the signed bytes pass.
+    """
     try:
         descriptor = _open_any_spelling(root, name)
         try:
@@ -204,6 +209,7 @@ def _read_all(descriptor: int, digest: bytes) -> bytes:
 
 
 def _open_any_spelling(root: bytes, name: str) -> int:
+    """Opens the file in whichever Unicode form the file system has its name."""
     try:
         return os.open(root + to_bytes(name), _FLAGS)
     except FileNotFoundError:

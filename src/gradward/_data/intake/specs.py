@@ -20,7 +20,10 @@ _ALWAYS_FINE = {int, str}
 
 
 class Spec:
+    """The base of the specs, each of which says what one part of a sample should be like."""
+
     def _fault(self, value: Any) -> str | None:
+        """What is wrong with `value`, worded to follow "sample". None if nothing is."""
         raise NotImplementedError
 
 
@@ -36,9 +39,8 @@ class TensorSpec(Spec):
     def __post_init__(self) -> None:
         _check_sizes("shape", self.shape)
         bounds = [-math.inf if self.low is None else self.low, math.inf if self.high is None else self.high]
-        if not (
-            all(isinstance(bound, int | float | np.number) for bound in bounds) and bounds[0] <= bounds[1]
-        ):
+        are_numbers = all(isinstance(bound, int | float | np.number) for bound in bounds)
+        if not (are_numbers and bounds[0] <= bounds[1]):
             raise ConfigError(f"No value lies between low={self.low!r} and high={self.high!r}.")
         if self.dtype is not None:
             object.__setattr__(self, "dtype", _dtype_name(self.dtype))
@@ -166,7 +168,7 @@ def _not_finite(value: torch.Tensor | np.ndarray) -> str | None:
 
 
 def _extremes(value: torch.Tensor | np.ndarray) -> tuple[float, float] | None:
-    """One pass, with no mask as large as the tensor. A NaN comes through as both."""
+    """The minimum and maximum, in one pass and without a mask as large as the tensor. NaN if it holds one."""
     if isinstance(value, np.ndarray):
         value = np.stack([value.real, value.imag]) if value.dtype.kind == "c" else value
         return (value.min().item(), value.max().item()) if value.size else None
@@ -184,7 +186,7 @@ def _extremes(value: torch.Tensor | np.ndarray) -> tuple[float, float] | None:
 
 
 def _rounded(bound: float, like: torch.Tensor | np.ndarray) -> float:
-    """float32's 0.1 is over Python's, and is still within high=0.1."""
+    """The bound in the value's own dtype: float32's 0.1 is over Python's, and is still within high=0.1."""
     if isinstance(like, np.ndarray):
         return float(like.dtype.type(bound)) if like.dtype.kind == "f" else bound
     return torch.tensor(bound, dtype=like.dtype).item() if like.is_floating_point() else bound

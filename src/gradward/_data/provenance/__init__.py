@@ -1,1 +1,1 @@
-"""Signed manifests of folders."""
+"""Signs and verifies manifests of files, as in-toto statements in DSSE envelopes."""

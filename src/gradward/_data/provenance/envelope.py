@@ -23,7 +23,7 @@ _START = 64 << 10
 
 
 class RejectedManifest(ArtefactError):
-    """`status` is "wrong_key", "tampered" or "invalid"."""
+    """A manifest that cannot be trusted. `status` is "wrong_key", "tampered", "invalid" or "broken_chain"."""
 
     def __init__(self, message: str, status: str = "invalid") -> None:
         super().__init__(message)
@@ -32,7 +32,10 @@ class RejectedManifest(ArtefactError):
 
 @dataclass(frozen=True)
 class VerifiedPayload:
-    """`signer` is the trusted key that signed, if any was given. `digest` is the SHA-256 of the file."""
+    """The content of an envelope whose signature holds.
+
+    `signer` is the trusted key that signed, if any was given. `digest` is the SHA-256 of the file.
+    """
 
     payload: str
     signer: str | None
@@ -74,9 +77,8 @@ def unseal(path: Path, keys: Collection[str] | None) -> VerifiedPayload:
         ]
         if not 0 < len(signatures) <= _MAX_SIGNATURES:
             raise ValueError(f"it has {len(signatures)} signatures")
-        signer = _find_signer(
-            path, payload, [(str(hint), sig.hex().encode()) for hint, sig in signatures], keys
-        )
+        in_hex = [(str(hint), signature.hex().encode()) for hint, signature in signatures]
+        signer = _find_signer(path, payload, in_hex, keys)
         return VerifiedPayload(payload.decode(), signer, digest)
     except (ConfigError, RejectedManifest):
         raise
@@ -96,7 +98,7 @@ def _find_signer(
         for key in keys or ():
             if hint in ("", key) and signed_by(key, domain, payload, signature):
                 return key
-    # Nothing vouches for a key that the envelope names. Where keys were given, it only chooses the words.
+    # Nothing vouches for a key that the envelope names. Where keys were given, it only picks the message.
     for hint, signature in signatures:
         if signed_by(hint, domain, payload, signature):
             if keys is None:
@@ -135,7 +137,7 @@ def _read_envelope(path: Path) -> tuple[Any, str]:
 
 
 def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Parsers disagree on which of two equal keys counts."""
+    """An `object_pairs_hook` that refuses a repeated key, since parsers disagree on which one counts."""
     if len(found := dict(pairs)) != len(pairs):
         raise ValueError("it has a field twice")
     return found

@@ -29,7 +29,10 @@ _FLAGS = os.O_RDONLY | NO_WAIT | NO_FOLLOW
 
 @dataclass
 class HashResult:
-    """`digests` are in hex, in the order of the paths. One is empty if `failures` has its position."""
+    """The digests of many files, and why any could not be hashed.
+
+    `digests` are in hex, in the order of the paths. One is empty if `failures` has its position.
+    """
 
     digests: list[str] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
@@ -63,7 +66,7 @@ def hash_files(paths: Iterable[str], progress: HashProgress | None = None) -> Ha
                 result.size += outcome[1]
             report(done := done + 1, len(all_paths))
     finally:
-        stop.set()  # Or Ctrl-C would wait for the end of a file of any size.
+        stop.set()  # Lets Ctrl-C end the threads in the middle of a large file.
         threads.shutdown(cancel_futures=True)
     return result
 
@@ -111,7 +114,7 @@ def _exit_with_parent() -> None:
 
 
 def _hash_small_files(paths: list[str]) -> tuple[list[str], int]:
-    """Five system calls a file. It leaves to `_hash_file` whatever is large, odd or being written."""
+    """The fast path, at five system calls a file. One that is large, odd or being written is skipped."""
     buffer = memoryview(bytearray(_BLOCK))
     digests, total = [], 0
     # File times come from a coarser clock, which lags by up to a tick.

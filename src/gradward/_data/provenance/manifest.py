@@ -35,7 +35,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Origin:
-    """The statement's predicate. `parent` is the SHA-256 of the manifest of the version before."""
+    """Where signed data came from and how it was made: the in-toto statement's predicate.
+
+    `parent` is the SHA-256 of the manifest of the version before.
+    """
 
     kind: str
     source: str
@@ -49,7 +52,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`files` has a digest by name. `digest` is the file's own, and `signer` the trusted key that signed."""
+    """A signed list of files, as it was read or written.
+
+    `files` has a digest by name. `digest` is the file's own, and `signer` the trusted key that signed.
+    """
 
     origin: Origin
     files: dict[str, str]
@@ -58,12 +64,12 @@ class Manifest:
     format: int = FORMAT
 
     def document(self) -> dict[str, Any]:
-        told = {"sha256": self.digest, "signer": self.signer, "files": len(self.files)}
-        return told | dataclasses.asdict(self.origin)
+        fields = {"sha256": self.digest, "signer": self.signer, "files": len(self.files)}
+        return fields | dataclasses.asdict(self.origin)
 
 
 def statement(origin: Origin, files: dict[str, str]) -> bytes:
-    """Written as text, since a dictionary for each file would take as long as hashing a small one."""
+    """The statement's JSON. It is built as text, since a dict for each file costs as much as hashing it."""
     subjects = ",".join(
         [
             f'{{"name":{encode_basestring_ascii(name)},"digest":{{"sha256":"{files[name]}"}}}}'

@@ -22,7 +22,7 @@ _NOT_CODE = (".git", "__pycache__")
 
 @dataclass(frozen=True)
 class SignResult:
-    """`manifest` is None, and nothing was written, if there are `problems`."""
+    """The outcome of signing. If there are `problems`, nothing was written and `manifest` is None."""
 
     manifest: Manifest | None
     problems: dict[str, str]
@@ -42,7 +42,10 @@ def sign_path(
     allow: Sequence[Path] = (),
     progress: HashProgress | None = None,
 ) -> SignResult:
-    """All that can be refused is refused before the data is read, which may take hours."""
+    """Hashes `path` and writes its signed manifest to `out`.
+
+    Bad arguments are refused before the data is read, which may take hours.
+    """
     kind, signer = kind_of(path), Signer.load(key)
     if name_within(key, path):
         raise ConfigError(
@@ -54,9 +57,8 @@ def sign_path(
         raise ConfigError("--parent-key checks the manifest that --parent names. Give both.")
     version, parent_digest = 1, None
     if parent:
-        version, parent_digest = _next_version(
-            parent, load_public(parent_key) if parent_key else signer.public
-        )
+        trusted = load_public(parent_key) if parent_key else signer.public
+        version, parent_digest = _next_version(parent, trusted)
     recorded, patterns = tuple(map(_hash_step, steps)), tuple(map(canonical, ignore))
     now = take_snapshot(path, gitignore_matcher(patterns), allow, progress)
     if now.problems:
@@ -85,9 +87,8 @@ def sign_path(
         write_atomically(Path(os.path.realpath(out)), sealed)
     except OSError as error:
         raise GradwardError(f"Cannot write {printable(out)}: {error.strerror}.") from None
-    return SignResult(
-        Manifest(origin, now.files, hashlib.sha256(sealed).hexdigest(), signer.public), {}, now.size
-    )
+    manifest = Manifest(origin, now.files, hashlib.sha256(sealed).hexdigest(), signer.public)
+    return SignResult(manifest, {}, now.size)
 
 
 def _next_version(parent: Path, key: str) -> tuple[int, str]:
@@ -119,7 +120,7 @@ def _replaceable(out: Path) -> bool:
 
 
 def _hash_step(text: str) -> Step:
-    """From `NAME=CODE`, or `CODE` alone."""
+    """Records a preprocessing step, given as `NAME=CODE` or as `CODE` alone."""
     name, _, code = ("", "", text) if os.path.exists(text) else text.rpartition("=")
     path = Path(os.path.expanduser(code))
     if not (code and os.path.exists(path)):

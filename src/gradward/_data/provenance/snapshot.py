@@ -30,7 +30,7 @@ _HUB_SNAPSHOT = re.compile(r"(.*/(?:models|datasets|spaces)--[^/]+)/snapshots(?:
 
 
 def gitignore_matcher(patterns: Sequence[str]) -> IgnoreMatcher | None:
-    """As in format 2. The last pattern that matches decides. The walk enters no ignored folder."""
+    """Patterns as format 2 reads them, like a .gitignore: the last one that matches decides."""
     rules = [
         (_compile_pattern(each), each.endswith("/"), not each.startswith("!")) for each in reversed(patterns)
     ]
@@ -68,13 +68,13 @@ def _translate_glob(glob: str) -> str:
 
 
 def format_1_matcher(patterns: Sequence[str]) -> IgnoreMatcher | None:
-    """In a pattern with a slash, `*` matches slashes too. A slash at the end means nothing."""
+    """Patterns as format 1 reads them: with a slash, `*` matches slashes too. A final slash is ignored."""
     expression = re.compile("|".join(map(_translate_format_1, patterns)))
     return (lambda name, _: bool(expression.match(name))) if patterns else None
 
 
 def wider_in_format_1(patterns: Sequence[str]) -> list[str]:
-    """Those that leave out more in format 1 than they would in a .gitignore."""
+    """The patterns that leave out more in format 1 than they would in a .gitignore."""
     return [each for each in patterns if "/" in each.rstrip("/") and "*" in each.rstrip("*/")]
 
 
@@ -86,9 +86,10 @@ def _translate_format_1(pattern: str) -> str:
 
 
 class _FolderWalk:
-    """Iterating yields the real path of each regular file, and fills the attributes.
+    """Finds every file in a folder, and never waits on a pipe or follows a loop of links.
 
-    `names` has the files' canonical relative paths, in the same order. `problems` has a cause by name.
+    Iterating yields the real path of each regular file, and fills the attributes. `names` has the files'
+    canonical relative paths, in the same order. `problems` has a cause by name.
     """
 
     def __init__(self, root: Path, ignored: IgnoreMatcher | None = None, allow: Iterable[Path] = ()) -> None:
@@ -179,7 +180,10 @@ def _why_unreachable(error: OSError) -> str:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`files` has a digest by name, and `problems` a cause for each name that has no digest."""
+    """What a folder, or one file, holds now.
+
+    `files` has a digest by name, and `problems` a cause for each name that has no digest.
+    """
 
     files: dict[str, str]
     empty_folders: list[str]
@@ -217,8 +221,6 @@ def take_snapshot(
 def name_within(path: Path, folder: Path) -> str | None:
     """The name that `path` has in a snapshot of `folder`, if it lies there."""
     real, root = os.path.realpath(path), os.path.realpath(folder)
-    return (
-        canonical(Path(real).relative_to(root).as_posix())
-        if real != root and _is_within(real, root)
-        else None
-    )
+    if real == root or not _is_within(real, root):
+        return None
+    return canonical(Path(real).relative_to(root).as_posix())

@@ -29,7 +29,7 @@ _MAX_SHOWN = 1000
 
 @dataclass(frozen=True)
 class Changes:
-    """A file has moved if its content left one name and came under a new one."""
+    """How two sets of files differ. A file has moved if its content left one name for a new one."""
 
     added: list[str]
     removed: list[str]
@@ -64,13 +64,15 @@ def compare_files(old: Mapping[str, str], new: Mapping[str, str]) -> Changes:
 
 
 def compare_origins(old: Origin, new: Origin) -> list[str]:
-    """The fields that differ, of those that do not differ between any two versions."""
+    """The names of the fields that differ, apart from those that change with every version."""
     fields = ("kind", "source", "steps", "ignore", "empty_folders")
     return [field for field in fields if getattr(old, field) != getattr(new, field)]
 
 
 @dataclass(frozen=True)
 class Verification:
+    """The outcome of checking files against a manifest whose signature holds."""
+
     manifest: Manifest
     changes: Changes
     problems: dict[str, str]
@@ -90,7 +92,10 @@ def verify_path(
     allow: Sequence[Path] = (),
     progress: HashProgress | None = None,
 ) -> Verification:
-    """Reads every byte. Raises RejectedManifest, before reading any, if the manifest cannot be trusted."""
+    """Checks every byte of `path` against the manifest.
+
+    Raises RejectedManifest, before reading any data, if the manifest cannot be trusted.
+    """
     kind, keys = kind_of(path), [load_public(file) for file in key_files]
     manifest = read_manifest(manifest_file, keys)
     if kind != manifest.origin.kind:

@@ -1,14 +1,15 @@
 """Reads .npz, .npy and MNIST's IDX files, without pickle and without trusting the sizes that they declare."""
 
+import contextlib
 import math
 import re
 import struct
-import tokenize
-import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 from numpy.lib import format as npy
@@ -20,75 +21,58 @@ from gradward._data.readers.arrays import from_array
 from gradward._data.readers.files import check_unpacked, open_data, unreadable
 from gradward._data.readers.source import NO_LABEL, ReadOptions, Source
 
-_SAMPLE_NAMES = (
-    "x",
-    "x_train",
-    "train_x",
-    "train_images",
-    "images",
-    "data",
-    "features",
-    "embeddings",
-    "arr_0",
-)
-_LABEL_NAMES = ("y", "y_train", "train_y", "train_labels", "labels", "label", "targets", "target", "arr_1")
-# RuntimeError is zipfile's word for a password or an unknown compression.
-_READ_ERRORS = (
-    OSError,
-    EOFError,
-    ValueError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    tokenize.TokenError,
-)
+_X_NAMES = ("x", "x_train", "train_x", "train_images", "images", "data", "features", "embeddings", "arr_0")
+_Y_NAMES = ("y", "y_train", "train_y", "train_labels", "labels", "label", "targets", "target", "arr_1")
+
 
 IDX_NAME = re.compile(r"(idx\d|ubyte|\.idx)", re.IGNORECASE)
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CHUNK = 1 << 22
 
 
-def read_npz(path: Path, wishes: ReadOptions) -> Source:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
-            names = _choose_arrays(members, wishes)
-            check_unpacked(path, sum(members[name].file_size for name in names))
-            arrays = []
-            for name in names:
-                with archive.open(members[name]) as file:
-                    arrays.append(_load_npy(file, members[name].file_size, f"Array {name!r}"))
-    except (ArtefactError, ConfigError):
-        raise
-    except _READ_ERRORS as error:
-        raise unreadable(path, error) from None
-    chosen = [f"{role}: array {name!r}." for role, name in zip(("Samples", "Labels"), names, strict=False)]
+def read_npz(path: Path, options: ReadOptions) -> Source:
+    with _reading(path), ZipFile(path) as archive:
+        members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
+        names = _choose_arrays(members, options)
+        check_unpacked(path, sum(members[name].file_size for name in names))
+        arrays = []
+        for name in names:
+            with archive.open(members[name]) as file:
+                arrays.append(_load_npy(file, members[name].file_size, f"Array {name!r}"))
+    notes = [f"{role}: array {name!r}." for role, name in zip(("Samples", "Labels"), names, strict=False)]
     if others := [name for name in members if name not in names]:
-        chosen.append(f"Not read: {', '.join(others[:10])}.")
-    return from_array(arrays[0], arrays[1] if len(arrays) > 1 else None, chosen)
+        notes.append(f"Not read: {', '.join(others[:10])}.")
+    return from_array(arrays[0], arrays[1] if len(arrays) > 1 else None, notes)
 
 
-def read_npy(path: Path, wishes: ReadOptions) -> Source:
-    try:
-        with path.open("rb") as file:
-            array = _load_npy(file, path.stat().st_size, printable(path))
-    except ArtefactError:
-        raise
-    except _READ_ERRORS as error:
-        raise unreadable(path, error) from None
+def read_npy(path: Path, options: ReadOptions) -> Source:
+    with _reading(path), path.open("rb") as file:
+        array = _load_npy(file, path.stat().st_size, printable(path))
     return from_array(array, None)
 
 
-def _choose_arrays(names: Collection[str], wishes: ReadOptions) -> list[str]:
-    for wish in (*wishes.text, wishes.label):
-        if wish is not None and wish not in names and wish != NO_LABEL:
-            raise unknown("array", wish, map(printable, names))
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Turns what zipfile and NumPy raise on a damaged file into an ArtefactError."""
+    try:
+        yield
+    except (ArtefactError, ConfigError):
+        raise
+    # RuntimeError is what zipfile raises for a password or an unknown compression.
+    except (OSError, EOFError, ValueError, RuntimeError, BadZipFile, zlib.error, TokenError) as error:
+        raise unreadable(path, error) from None
+
+
+def _choose_arrays(names: Collection[str], options: ReadOptions) -> list[str]:
+    for name in (*options.text, options.label):
+        if name is not None and name not in names and name != NO_LABEL:
+            raise unknown("array", name, map(printable, names))
     lower = {name.lower(): name for name in names}
-    samples = [*wishes.text, *(lower[name] for name in _SAMPLE_NAMES if name in lower)]
+    samples = [*options.text, *(lower[name] for name in _X_NAMES if name in lower)]
     if not samples and len(names) != 1:
         held = printable(", ".join(list(names)[:10])) or "nothing"
         raise ConfigError(f"The archive holds {held}. Save it with numpy.savez(path, x=samples, y=labels).")
-    labels = [wishes.label] if wishes.label else [lower[name] for name in _LABEL_NAMES if name in lower]
+    labels = [options.label] if options.label else [lower[name] for name in _Y_NAMES if name in lower]
     return [(samples or list(names))[0], *(name for name in labels[:1] if name in names)]
 
 
@@ -113,12 +97,12 @@ def idx_dimensions(path: Path) -> int:
     return magic[3] if len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_DTYPES else 0
 
 
-def read_idx(path: Path, wishes: ReadOptions) -> Source:
+def read_idx(path: Path, options: ReadOptions) -> Source:
     if idx_dimensions(path) == 1:
         raise ConfigError(f"{printable(path)} holds labels. Give the file of images, or their folder.")
-    labels = (
-        None if wishes.label == NO_LABEL else Path(wishes.label) if wishes.label else _find_idx_labels(path)
-    )
+    labels = None
+    if options.label != NO_LABEL:
+        labels = Path(options.label) if options.label else _find_idx_labels(path)
     if labels is None:
         return from_array(_load_idx(path), None, ["No file of labels was read. Name one with --label FILE."])
     return from_array(_load_idx(path), _load_idx(labels), [f"Labels: {labels.name}."])

@@ -19,6 +19,8 @@ _MNIST = 28 * 28
 
 @dataclass(frozen=True)
 class Layout:
+    """How the values of one sample are arranged: as a vector, or as an image with some order of axes."""
+
     form: Form
     size: int
     unflattened: tuple[int, ...] = ()
@@ -42,7 +44,7 @@ class Layout:
             raise ArtefactError(f"Its shape is {given}, unlike the other images'.")
         return array[..., :3]
 
-    def words(self) -> list[str]:
+    def notes(self) -> list[str]:
         if not self.unflattened:
             return []
         shape = "x".join(map(str, self.unflattened))
@@ -50,7 +52,7 @@ class Layout:
 
 
 def is_tensor(value: object) -> bool:
-    """Asked without importing torch."""
+    """Whether it is a torch tensor, told without importing torch."""
     return hasattr(value, "detach") and hasattr(value, "cpu")
 
 
@@ -99,7 +101,7 @@ def infer_layout(examples: Sequence[NDArray[Any]]) -> Layout:
 
 
 def _flat_layout(rows: NDArray[Any]) -> Layout:
-    """A square width is no proof, since embeddings have 256, 768 and 1,024: the values must look it too."""
+    """Tells flattened images from vectors. A square width is no proof: embeddings have 256 or 1,024."""
     size = rows.shape[1]
     with np.errstate(all="ignore"):
         rows = rows[(np.abs(rows) < 1e15).all(axis=1)].astype(np.float32)
@@ -133,7 +135,7 @@ def _row_correlation(images: NDArray[np.float32]) -> float:
     return below - between
 
 
-def from_array(x: NDArray[Any], y: NDArray[Any] | None, chosen: Sequence[str] = ()) -> Source:
+def from_array(x: NDArray[Any], y: NDArray[Any] | None, notes: Sequence[str] = ()) -> Source:
     if x.ndim == 0 or not x.size:
         raise ConfigError(f"There are no samples in an array of shape {x.shape}.")
     check_count(len(x))
@@ -146,9 +148,9 @@ def from_array(x: NDArray[Any], y: NDArray[Any] | None, chosen: Sequence[str] = 
         texts = x.reshape(-1).tolist()
         if x.dtype.kind == "S":
             texts = [each.decode(errors="surrogateescape") for each in texts]
-        return Source("text", len(x), map(Item, range(len(x)), texts, labels), chosen)
+        return Source("text", len(x), map(Item, range(len(x)), texts, labels), notes)
     if x.dtype.kind not in "biuf":
         raise ConfigError(f"The samples have the dtype {x.dtype} and the shape {x.shape}. Give real numbers.")
     layout = infer_layout([x[at] for at in sample_rows(len(x))])
     items = (Item(at, layout.arrange(x[at]), labels[at], given=x[at]) for at in range(len(x)))
-    return Source(layout.form, len(x), items, [*chosen, *layout.words()])
+    return Source(layout.form, len(x), items, [*notes, *layout.notes()])

@@ -24,17 +24,8 @@ _INFINITE = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
 _MAX_NUMBER_LENGTH = 64
 
 _STRUCTURE_KEYS = {"role", "from", "type", "id", "tool_call_id", "tool_use_id", "call_id"}
-_MEDIA_KEYS = {
-    "image",
-    "image_url",
-    "input_audio",
-    "audio",
-    "audio_url",
-    "video",
-    "video_url",
-    "file_data",
-    "data",
-}
+_MEDIA_KEYS = {"image", "image_url", "audio", "audio_url", "input_audio", "video", "video_url"}
+_MEDIA_KEYS |= {"data", "file_data"}  # Attachments of any type.
 
 
 def is_missing(cell: Any) -> bool:
@@ -44,7 +35,7 @@ def is_missing(cell: Any) -> bool:
 
 
 def parse_number(cell: Any, decimal_comma: bool = False) -> float | None:
-    """NaN for a gap, and None for what is no number."""
+    """NaN for a missing value, and None for a cell that is not a number."""
     if isinstance(cell, str):
         return _parse_text(cell, decimal_comma) if len(cell) < _MAX_NUMBER_LENGTH else None
     if cell is None:
@@ -85,9 +76,9 @@ def _parse_text(cell: str, decimal_comma: bool) -> float | None:
 
 
 def chat_to_text(value: Any) -> Any:
-    """All that a model would read: content in any nesting, tool calls and their results.
+    """Joins all that a model would read in a chat: content in any nesting, tool calls and their results.
 
-    The list may be JSON in a string, as in a CSV. What is no list with an object in it is left as it is.
+    The list of turns may be JSON in a string, as in a CSV. Any other value is returned as it is.
     """
     turns = value
     if isinstance(value, str) and value.startswith("[{"):
@@ -100,9 +91,9 @@ def chat_to_text(value: Any) -> Any:
 
 def _is_list(value: Any) -> bool:
     """pandas reads Parquet's lists as arrays of objects."""
-    return isinstance(value, list) or (
-        isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
-    )
+    if isinstance(value, np.ndarray):
+        return value.dtype == object and value.ndim == 1
+    return isinstance(value, list)
 
 
 def _chat_strings(value: Any, key: str) -> Iterator[str]:

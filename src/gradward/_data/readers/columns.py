@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._base.text import printable
+from gradward._base.text import listed, printable
 from gradward._data.image_folder import EXTENSIONS
 from gradward._data.readers.arrays import is_tensor
 from gradward._data.readers.cells import decimal_comma_votes, is_missing, is_number, parse_number
@@ -19,46 +19,16 @@ from gradward._data.readers.source import NO_LABEL, ReadOptions, Table
 
 ColumnKind = Literal["nothing", "image", "array", "number", "category", "prose", "name", "id", "tags"]
 
-# Most telling first.
+_NUMBERED_LABELS = ("class_id", "label_id", "class_index", "class_idx", "label_idx")
+_NAMED_LABELS = ("label_name", "label_text", "class_name")
+# Usual names of columns, as `normalise_name` spells them. A label's are in groups, the surest first.
 LABEL_NAMES = (
     ("label", "labels"),
-    (
-        "class",
-        "target",
-        "y",
-        "fine_label",
-        "class_label",
-        "class_id",
-        "label_id",
-        "class_index",
-        "class_idx",
-        "label_idx",
-        "targets",
-    ),
-    (
-        "category",
-        "category_id",
-        "sentiment",
-        "label_name",
-        "label_text",
-        "class_name",
-        "outcome",
-        "species",
-        "intent",
-    ),
+    ("class", "target", "targets", "y", "fine_label", "class_label", *_NUMBERED_LABELS),
+    ("category", "category_id", "sentiment", "outcome", "species", "intent", *_NAMED_LABELS),
 )
-TEXT_NAMES = (
-    "text",
-    "sentence",
-    "review",
-    "content",
-    "message",
-    "messages",
-    "tweet",
-    "comment",
-    "body",
-    "sms",
-)
+_POST_NAMES = ("message", "messages", "tweet", "comment", "sms")
+TEXT_NAMES = ("text", "sentence", "review", "content", "body", *_POST_NAMES)
 _INPUT_NAMES = ("image", "img", "pixel_values", "x", "input", "inputs", "features", "embedding", "data")
 _ID_NAME = re.compile(
     r"(.*_)?(id|idx|uuid|guid)|id_.*|index|split|fold|row|row_?(no|num|number)|unnamed_\d+|index_level_\d+|"
@@ -71,23 +41,25 @@ _MAX_CATEGORIES = 50
 
 @dataclass(frozen=True)
 class Column:
-    at: int
+    """One column of a table, and what the probed rows show that it holds."""
+
+    index: int
     name: str
-    holds: ColumnKind
-    cells: Sequence[Any]  # From the glance, without the gaps.
-    gaps: int
+    kind: ColumnKind
+    cells: Sequence[Any]  # From the probed rows, without the missing ones.
+    missing: int
     decimal_comma: bool = False
-    words: bool = False  # Whether it is a column of numbers that often has a word in place of one.
+    has_words: bool = False  # Whether it is a column of numbers that often has a word in place of one.
 
     @property
     def key(self) -> str:
         return normalise_name(self.name)
 
     def could_be_classes(self) -> bool:
-        if self.holds not in ("number", "category") or self.gaps > len(self.cells):
+        if self.kind not in ("number", "category") or self.missing > len(self.cells):
             return False
         distinct = set(map(str, self.cells))
-        whole = self.holds == "category" or all(
+        whole = self.kind == "category" or all(
             (parse_number(each, self.decimal_comma) or 0.0).is_integer() for each in distinct
         )
         return whole and 2 <= len(distinct) <= min(_MAX_CATEGORIES, max(2, len(self.cells) // 3))
@@ -95,11 +67,13 @@ class Column:
 
 @dataclass(frozen=True)
 class Roles:
+    """Which columns are the model's input, which is the label, and which are not used."""
+
     inputs: Sequence[Column]
     is_text: bool
     label: Column | None
     unused: Sequence[Column]
-    beside: Sequence[Column] = ()  # No part of the text, but a model reads them too.
+    context: Sequence[Column] = ()  # No part of the text, but a model reads them too.
 
 
 def normalise_name(name: str) -> str:
@@ -107,23 +81,26 @@ def normalise_name(name: str) -> str:
 
 
 def describe_columns(table: Table) -> list[Column]:
-    rows = [row.cells for row in table.glance if not row.problem]
+    rows = [row.cells for row in table.probe if not row.problem]
     by_column = [*itertools.zip_longest(*rows), *[()] * len(table.columns)][: len(table.columns)]
-    leanings = [0 if table.typed else decimal_comma_votes(cells) for cells in by_column]
-    usual = sum(leanings) > 0 if sum(leanings) else table.decimal_comma
+    votes = [0 if table.typed else decimal_comma_votes(cells) for cells in by_column]
+    usual = sum(votes) > 0 if sum(votes) else table.decimal_comma
     columns = []
-    for at, (name, cells, leans) in enumerate(zip(table.columns, by_column, leanings, strict=True)):
-        filled, comma = [cell for cell in cells if not is_missing(cell)], leans > 0 if leans else usual
-        holds = _infer_kind(normalise_name(name), filled, at == 0)
+    for at, (name, cells, vote) in enumerate(zip(table.columns, by_column, votes, strict=True)):
+        filled, comma = [cell for cell in cells if not is_missing(cell)], vote > 0 if vote else usual
+        kind = _infer_kind(normalise_name(name), filled, at == 0)
         words = False
-        if holds == "number":
-            holds, words = _mostly_numbers(filled, comma)
-        columns.append(Column(at, name, holds, filled, len(rows) - len(filled), comma, words))
+        if kind == "number":
+            kind, words = _mostly_numbers(filled, comma)
+        columns.append(Column(at, name, kind, filled, len(rows) - len(filled), comma, words))
     return columns
 
 
 def _mostly_numbers(cells: Sequence[Any], comma: bool) -> tuple[ColumnKind, bool]:
-    """A few words among numbers are damage. Many are codes like `A/5 21171`, or notes like `unknown`."""
+    """The kind of a mostly numeric column, and whether its words stand for missing values.
+
+    A few words among numbers are corruption. Many are codes like `A/5 21171`, or notes like `unknown`.
+    """
     # A spreadsheet's errors, such as #REF!, are damage however many there are.
     odd = [cell.strip() for cell in cells if isinstance(cell, str) and not is_number(cell) and cell[0] != "#"]
     if len(odd) < 3:
@@ -171,37 +148,36 @@ def _counts_up(cells: Sequence[Any]) -> bool:
     return len(values) >= 10 and rising and all(value.is_integer() for value in values)
 
 
-def assign_roles(columns: Sequence[Column], wishes: ReadOptions) -> Roles:
-    texts = [_find_column(columns, name) for name in wishes.text]
-    unlabelled = wishes.label == NO_LABEL and all(each.name != NO_LABEL for each in columns)
-    label = _find_column(columns, wishes.label) if wishes.label is not None and not unlabelled else None
+def assign_roles(columns: Sequence[Column], options: ReadOptions) -> Roles:
+    texts = [_find_column(columns, name) for name in options.text]
+    unlabelled = options.label == NO_LABEL and all(each.name != NO_LABEL for each in columns)
+    label = _find_column(columns, options.label) if options.label is not None and not unlabelled else None
     if label in texts:
-        raise ConfigError(f"{wishes.label!r} cannot be both the text and the label.")
-    ignored = [_find_column(columns, name) for name in wishes.ignore]
+        raise ConfigError(f"{options.label!r} cannot be both the text and the label.")
+    ignored = [_find_column(columns, name) for name in options.ignore]
     if both := [each for each in ignored if each is label or each in texts]:
         raise ConfigError(f"{column_names(both)} cannot be both used and ignored.")
     kept = [each for each in columns if each not in ignored]
     rest = [each for each in kept if each is not label and each not in texts]
-    if wishes.label is None:
-        tags = (each for each in rest if each.key in _TAG_NAMES and each.holds in ("tags", "array"))
+    if options.label is None:
+        tags = (each for each in rest if each.key in _TAG_NAMES and each.kind in ("tags", "array"))
         label = _guess_label(rest, kept) or next(tags, None)
     rest = [each for each in rest if each is not label]
     inputs, is_text = (texts, True) if texts else _guess_inputs(rest, label)
-    beside = []
+    context = []
     if (
         is_text
         and not texts
         and (inputs[0].key in ("messages", "conversations", "content", *_TOOL_CALL_NAMES))
     ):
         inputs += [each for each in rest if each.key.startswith(_TOOL_CALL_NAMES) and each not in inputs]
-        beside = [each for each in rest if each.key in _CHAT_NAMES]
-    used = {each.at for each in (*inputs, label) if each}
-    return Roles(inputs, is_text, label, [each for each in columns if each.at not in used], beside)
+        context = [each for each in rest if each.key in _CHAT_NAMES]
+    used = {each.index for each in (*inputs, label) if each}
+    return Roles(inputs, is_text, label, [each for each in columns if each.index not in used], context)
 
 
 def column_names(columns: Sequence[Column]) -> str:
-    more = f" and {len(columns) - 8:,} more" if len(columns) > 8 else ""
-    return ", ".join(repr(each.name[:40]) for each in columns[:8]) + more
+    return listed([repr(each.name[:40]) for each in columns], 8)
 
 
 def _find_column(columns: Sequence[Column], name: str) -> Column:
@@ -218,19 +194,19 @@ def _find_column(columns: Sequence[Column], name: str) -> Column:
 
 
 def _guess_label(rest: Sequence[Column], columns: Sequence[Column]) -> Column | None:
-    has_x = any(each.key == "x" and each.holds == "number" for each in rest)
+    has_x = any(each.key == "x" and each.kind == "number" for each in rest)
     named = [each for each in rest if each.key != "y" or not has_x or each.could_be_classes()]
     for names in LABEL_NAMES:
         if found := [each for each in named if each.key in names]:
             break
     else:
         # A table has one plain place for a label without a telling name: at an end.
-        filled = [each for each in columns if each.holds not in ("nothing", "id")]
+        filled = [each for each in columns if each.kind not in ("nothing", "id")]
         found = [each for each in rest if each.could_be_classes()]
         ends = [each for each in found if each is filled[0] or each is filled[-1]]
         if len(filled) > 64 and np.sqrt(len(filled) - 1).is_integer():  # Pixels, whose corners vary little.
             found = sorted(ends, key=lambda each: max(Counter(map(str, each.cells)).values()))[:1]
-        elif len(found) == 1 and not ends and sum(each.holds == "number" for each in filled) > 1:
+        elif len(found) == 1 and not ends and sum(each.kind == "number" for each in filled) > 1:
             raise _ambiguous_label(found)
     if len(found) > 1:
         if all(_same_classes(found[0], other) for other in found[1:]):
@@ -254,17 +230,17 @@ def _same_classes(one: Column, other: Column) -> bool:
 
 
 def _guess_inputs(rest: Sequence[Column], label: Column | None) -> tuple[list[Column], bool]:
-    def holding(*kinds: ColumnKind) -> list[Column]:
-        return [each for each in rest if each.holds in kinds]
+    def of_kind(*kinds: ColumnKind) -> list[Column]:
+        return [each for each in rest if each.kind in kinds]
 
-    def likeliest(found: Sequence[Column]) -> list[Column]:
+    def best_named(found: Sequence[Column]) -> list[Column]:
         return [next((each for name in _INPUT_NAMES for each in found if each.key == name), found[0])]
 
-    if images := holding("image"):
-        return likeliest(images), False
+    if images := of_kind("image"):
+        return best_named(images), False
     # A column of remarks that is mostly empty is not the text.
-    worded = [each for each in holding("prose", "category", "name") if each.gaps < len(each.cells)]
-    prose = [each for each in worded if each.holds == "prose"]
+    worded = [each for each in of_kind("prose", "category", "name") if each.missing < len(each.cells)]
+    prose = [each for each in worded if each.kind == "prose"]
     named = [each for each in worded if each.key in TEXT_NAMES]
     if texts := [each for each in named if each.key == TEXT_NAMES[0]] or _text_candidates(prose, named, rest):
         if len(texts) > 1:
@@ -275,11 +251,11 @@ def _guess_inputs(rest: Sequence[Column], label: Column | None) -> tuple[list[Co
         return texts, True
     if calls := [each for each in rest if each.key in _TOOL_CALL_NAMES and each.cells]:
         return [each for each in rest if each.key == "content"] or calls[:1], True
-    if arrays := holding("array"):
+    if arrays := of_kind("array"):
         tokens = [each for each in arrays if each.key == "input_ids"]
-        return (tokens, True) if tokens else (likeliest(arrays), False)
+        return (tokens, True) if tokens else (best_named(arrays), False)
     # Another spelling of the label would make every label look right.
-    values = [each for each in holding("number", "category") if not (label and _same_classes(label, each))]
+    values = [each for each in of_kind("number", "category") if not (label and _same_classes(label, each))]
     if not values:
         raise ConfigError(
             f"No column holds text, images or numbers to scan. "
@@ -290,8 +266,8 @@ def _guess_inputs(rest: Sequence[Column], label: Column | None) -> tuple[list[Co
 
 
 def _text_candidates(prose: list[Column], named: list[Column], rest: Sequence[Column]) -> list[Column]:
-    """People's names or addresses beside a row of measurements do not make a set of texts."""
-    measured = sum(each.holds in ("number", "array") for each in rest) >= 3
+    """The columns that may be the text. Names or addresses beside a row of measurements are not."""
+    measured = sum(each.kind in ("number", "array") for each in rest) >= 3
     long = [each for each in prose if np.median([len(str(cell)) for cell in each.cells]) > 40]
-    named = [each for each in named if each.holds == "prose" or not measured]
+    named = [each for each in named if each.kind == "prose" or not measured]
     return named or (long if measured else prose)

@@ -24,7 +24,7 @@ _MAX_TITLES = 30
 _Cells = list[str]
 
 
-def read_delimited(path: Path, wishes: ReadOptions) -> Source:
+def read_delimited(path: Path, options: ReadOptions) -> Source:
     check_size(path, quoted=True)
     encoding = detect_encoding(path)
     separator = _detect_separator(list(itertools.islice(read_lines(path, encoding), 5 * _HEAD)))
@@ -37,7 +37,7 @@ def read_delimited(path: Path, wishes: ReadOptions) -> Source:
     head = list(itertools.islice(records(), _HEAD))
     if not head:
         raise ConfigError(f"{printable(path)} is empty.")
-    names, start, said = _find_header(head, wishes)
+    names, start, note = _find_header(head, options)
 
     def rows() -> Iterator[Row]:
         for row in itertools.islice(records(), start, None):
@@ -47,15 +47,19 @@ def read_delimited(path: Path, wishes: ReadOptions) -> Source:
                 problem = f"It has {plural(len(row.cells), 'cell')} where the table has {len(names):,}."
                 yield Row([], problem, row.line)
 
-    chosen = [f"Separated by {_SEPARATORS.get(separator, 'line breaks only')}.", said]
-    chosen += ["Not UTF-8, so read as Windows-1252."] if encoding == "cp1252" else []
-    table = Table(
-        names, *count_and_sample(rows()), rows, typed=False, decimal_comma=separator == ";", chosen=chosen
-    )
-    return from_table(table, wishes)
+    notes = [f"Separated by {_SEPARATORS.get(separator, 'line breaks only')}.", note]
+    notes += ["Not UTF-8, so read as Windows-1252."] if encoding == "cp1252" else []
+    count, probe = count_and_sample(rows())
+    table = Table(names, count, probe, rows, typed=False, decimal_comma=separator == ";", notes=notes)
+    return from_table(table, options)
 
 
 def _detect_separator(lines: list[str]) -> str:
+    """The separator with which the csv module gives the most rows of one width.
+
+    `csv.Sniffer` will not do: it misreads quoted prose and title rows, and takes quadratic time on quotes.
+    """
+
     def share(separator: str) -> float:
         rows = [row.cells for row in itertools.islice(_parse_rows(iter(lines), separator), _HEAD)]
         rows = [cells for cells in rows if any(map(str.strip, cells))] or [[]]
@@ -75,7 +79,7 @@ def _detect_separator(lines: list[str]) -> str:
 
 
 def _parse_rows(lines: Iterator[str], separator: str) -> Iterator[Row]:
-    """A quote that is never closed spoils one row, not all that follow."""
+    """Parses with the csv module. An unclosed quote spoils one row: parsing resumes on the next line."""
     again: deque[str] = deque()
     taken: list[str] = []
 
@@ -114,7 +118,7 @@ def _parse_rows(lines: Iterator[str], separator: str) -> Iterator[Row]:
 
 @contextlib.contextmanager
 def _allow_long_cells() -> Iterator[None]:
-    """The limit is the whole process's, and by default too low for a document in a cell."""
+    """Lifts the csv module's process-wide limit, which is too low for a document in a cell."""
     before = csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
     try:
         yield
@@ -129,7 +133,7 @@ def _trimmed(cells: _Cells) -> _Cells:
     return cells[:end]
 
 
-def _find_header(head: Sequence[Row], wishes: ReadOptions) -> tuple[list[str], int, str]:
+def _find_header(head: Sequence[Row], options: ReadOptions) -> tuple[list[str], int, str]:
     """The columns' names, how many records come before the data, and that in words."""
     rows = [row.cells for row in head]
     width = Counter(len(_trimmed(cells)) for cells in reversed(rows) if cells).most_common(1)
@@ -137,11 +141,8 @@ def _find_header(head: Sequence[Row], wishes: ReadOptions) -> tuple[list[str], i
     body = [cells for cells in rows[len(rows) // 3 :] if len(cells) >= usual]
     numeric = [at for at in range(usual) if _mostly_numbers([cells[at] for cells in body])]
     wide = [at for at, cells in enumerate(rows[:_MAX_TITLES]) if _could_be_header(cells, usual)] or [0]
-    known = {
-        *TEXT_NAMES,
-        *sum(LABEL_NAMES, ()),
-        *(normalise_name(name) for name in (*wishes.text, wishes.label) if name),
-    }
+    given = (normalise_name(name) for name in (*options.text, options.label) if name)
+    known = {*TEXT_NAMES, *sum(LABEL_NAMES, ()), *given}
     at = next((at for at in wide if _has_known_name(rows[at], rows[at + 1 :], known, numeric)), None)
     if at is None:
         # The header is the last row of words before the first of numbers.
@@ -149,8 +150,8 @@ def _find_header(head: Sequence[Row], wishes: ReadOptions) -> tuple[list[str], i
         before = [at for at in wide if data is not None and at < data]
         at = before[-1] if before else wide[0] if numeric else _below_titles(head, wide)
         if not before and _is_data(rows[at], rows[at + 1 :], numeric):
-            said = f"No header: the data begins on line {head[at].line}, and columns are named from 0."
-            return [str(place) for place in range(usual)], at, said
+            note = f"No header: the data begins on line {head[at].line}, and columns are named from 0."
+            return [str(place) for place in range(usual)], at, note
     names = [name.strip() for name in _trimmed(rows[at])]
     if names[:1] == ["#"] and len(names) == usual + 1:  # As numpy.savetxt writes it.
         del names[0]
@@ -186,12 +187,9 @@ def _recurs(cells: _Cells, at: int, below: Sequence[_Cells]) -> int:
 
 
 def _has_known_name(cells: _Cells, below: Sequence[_Cells], known: set[str], numeric: Sequence[int]) -> bool:
-    named = (
-        at for at, cell in enumerate(cells) if normalise_name(cell[:40]) in known and not is_number(cell)
-    )
-    return any(not _recurs(cells, at, below) for at in named) and (
-        _is_words(cells, numeric) or _counts_from_zero(cells)
-    )
+    named = (at for at, cell in enumerate(cells) if normalise_name(cell[:40]) in known)
+    has_name = any(not is_number(cells[at]) and not _recurs(cells, at, below) for at in named)
+    return has_name and (_is_words(cells, numeric) or _counts_from_zero(cells))
 
 
 def _is_words(cells: _Cells, numeric: Sequence[int]) -> bool:
@@ -200,7 +198,7 @@ def _is_words(cells: _Cells, numeric: Sequence[int]) -> bool:
 
 
 def _counts_from_zero(cells: _Cells) -> bool:
-    """As pandas names the columns of an array."""
+    """Whether the cells are 0, 1, 2 and so on, as pandas names the columns of an array."""
     digits = [cell.strip() for cell in cells if cell.strip().isdigit()]
     return len(digits) >= max(2, len(cells) - 2) and digits == [str(at) for at in range(len(digits))]
 

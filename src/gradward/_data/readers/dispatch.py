@@ -39,16 +39,16 @@ _SPLIT = re.compile(
 _MAX_IMAGE_BYTES = 1 << 30
 
 
-def read_path(path: Path, wishes: ReadOptions) -> Source:
+def read_path(path: Path, options: ReadOptions) -> Source:
     try:
         if path.is_dir():
-            return _read_folder(path, wishes)
+            return _read_folder(path, options)
         if not path.is_file():  # Opening a pipe would wait for ever.
             what = "is not a regular file" if path.exists() else "does not exist"
             raise ConfigError(f"{printable(path)} {what}. Give {_FORMATS}.")
     except OSError as error:
         raise ConfigError(f"Cannot read {printable(path)}: {error.strerror}.") from None
-    return _reader_for(path)(path, wishes)
+    return _reader_for(path)(path, options)
 
 
 def _reader_for(path: Path) -> _Reader:
@@ -64,15 +64,15 @@ def _reader_for(path: Path) -> _Reader:
     raise ConfigError(f"{printable(path)} is not in a format that a scan reads. Give {_FORMATS}.")
 
 
-def _read_folder(root: Path, wishes: ReadOptions) -> Source:
+def _read_folder(root: Path, options: ReadOptions) -> Source:
     listing = list_image_folder(root)
     files = [each for each in sorted(root.iterdir()) if not is_hidden(each.name) and each.is_file()]
     arrays = [each for each in files if IDX_NAME.search(each.name) and idx_dimensions(each) > 1]
     tables = [each for each in files if suffix_of(each) in _BY_SUFFIX]
     if listing.paths and not arrays:
-        if wishes.text or wishes.label not in (None, NO_LABEL):
+        if options.text or options.label not in (None, NO_LABEL):
             raise ConfigError("A folder of images has no columns. Leave out --label and --text.")
-        source = _read_images(root, listing, wishes)
+        source = _read_images(root, listing, options)
         return dataclasses.replace(source, warnings=[*source.warnings, *_not_scanned(tables)])
     # Torchvision keeps each IDX file both packed and unpacked.
     found = [each for each in arrays if each.with_name(f"{each.name}.gz") not in arrays]
@@ -81,16 +81,16 @@ def _read_folder(root: Path, wishes: ReadOptions) -> Source:
     if not wanted:
         raise ConfigError(f"{printable(root)} holds nothing to scan. Give {_FORMATS}.")
     if len(wanted) == 1:
-        source = _reader_for(wanted[0])(wanted[0], wishes)
+        source = _reader_for(wanted[0])(wanted[0], options)
     elif len({_SHARD.sub("", each.name) for each in wanted}) == 1 and _reader_for(wanted[0]) is read_parquet:
-        source = read_parquet_shards(wanted, wishes)
+        source = read_parquet_shards(wanted, options)
     else:
         raise ConfigError(f"{printable(root)} holds several data sets. Give one of: {_names(wanted)}.")
     others = [each for each in found if each not in wanted]
     skipped = _not_scanned([each for each in others if not _HELD_OUT.search(each.name)])
-    chosen = [f"Read from {_names(wanted)}.", *source.chosen]
+    notes = [f"Read from {_names(wanted)}.", *source.notes]
     warnings = [*source.warnings, *_not_scanned(others)]
-    return dataclasses.replace(source, chosen=chosen, warnings=warnings, skipped="".join(skipped))
+    return dataclasses.replace(source, notes=notes, warnings=warnings, skipped="".join(skipped))
 
 
 def _not_scanned(paths: list[Path]) -> list[str]:
@@ -101,20 +101,19 @@ def _names(paths: list[Path]) -> str:
     return printable(", ".join(each.name for each in paths[:6])) + (" and more" if len(paths) > 6 else "")
 
 
-def _read_images(root: Path, listing: Listing, wishes: ReadOptions) -> Source:
-    nests = [folder.split("/") for folder in {path.rpartition("/")[0] for path in listing.paths} - {""}]
+def _read_images(root: Path, listing: Listing, options: ReadOptions) -> Source:
+    trails = [folder.split("/") for folder in {path.rpartition("/")[0] for path in listing.paths} - {""}]
     depth = 0
-    while _above_the_classes([nest[depth:] for nest in nests if len(nest) > depth]):
+    while _above_the_classes([trail[depth:] for trail in trails if len(trail) > depth]):
         depth += 1
 
     def items() -> Iterator[Item]:
         for path in listing.paths:
             folders = path.split("/")[:-1]
-            label = folders[depth] if len(folders) > depth and wishes.label != NO_LABEL else None
+            label = folders[depth] if len(folders) > depth and options.label != NO_LABEL else None
             try:
-                image = decode_image(
-                    _read_image_file(root / path), max_pixels=wishes.max_pixels, draft=wishes.side
-                )
+                data = _read_image_file(root / path)
+                image = decode_image(data, max_pixels=options.max_pixels, draft=options.side)
                 item = Item(path, image, label)
             except ArtefactError as error:
                 item = Item(path, label=label, problem=str(error))
@@ -122,15 +121,15 @@ def _read_images(root: Path, listing: Listing, wishes: ReadOptions) -> Source:
         for path, cause in listing.problems:
             yield Item(path, problem=cause)
 
-    above = sorted({"/".join(nest[:depth]) for nest in nests})
-    chosen = [f"Labels: the folders inside {', '.join(above[:6])}."] if depth else []
+    above = sorted({"/".join(trail[:depth]) for trail in trails})
+    notes = [f"Labels: the folders inside {', '.join(above[:6])}."] if depth else []
     count = len(listing.paths) + len(listing.problems)
-    return Source("images", count, items(), chosen, listing.warnings)
+    return Source("images", count, items(), notes, listing.warnings)
 
 
-def _above_the_classes(nests: Sequence[Sequence[str]]) -> bool:
+def _above_the_classes(trails: Sequence[Sequence[str]]) -> bool:
     """Whether the outermost of these folders are splits, or the one folder that an archive unpacks to."""
-    names, deeper = {nest[0] for nest in nests}, any(len(nest) > 1 for nest in nests)
+    names, deeper = {trail[0] for trail in trails}, any(len(trail) > 1 for trail in trails)
     splits = [found[1].lower() for name in names if (found := _SPLIT.fullmatch(name))]
     if len(names) == 1:
         return deeper or bool(splits)

@@ -28,15 +28,15 @@ _PROBE_BYTES = 128 << 20
 _CELL = int | float | np.number | np.bool_ | None  # A sequence of these is a row, not (input, label).
 
 
-def read_object(data: Any, wishes: ReadOptions) -> Source:
+def read_object(data: Any, options: ReadOptions) -> Source:
     if _is_array(data) and as_array(data).dtype != object:
-        if wishes.text or wishes.label not in (None, NO_LABEL):
+        if options.text or options.label not in (None, NO_LABEL):
             raise ConfigError("An array has no named columns. Give its labels apart, as in scan(x, y).")
         return from_array(as_array(data), None)
     if hasattr(data, "toarray"):
         raise ConfigError("Cannot scan a sparse matrix. Give its .toarray(), or the texts that it counts.")
     if hasattr(data, "itertuples"):
-        return from_table(_frame_table(data), wishes)
+        return from_table(_frame_table(data), options)
     if hasattr(data, "iloc"):  # A pandas Series is indexed by its labels, not by position.
         data = list(data)
     if isinstance(data, list) and data and all(map(_names_an_image, data)):
@@ -46,7 +46,7 @@ def read_object(data: Any, wishes: ReadOptions) -> Source:
             f"Cannot scan a {type(data).__name__}. Give a path, an array, a data frame, or a dataset with "
             "__len__ and __getitem__. Of a DataLoader, give its .dataset."
         )
-    return from_table(_dataset_table(data), wishes)
+    return from_table(_dataset_table(data), options)
 
 
 def is_pair(data: Any) -> bool:
@@ -87,12 +87,12 @@ def _dataset_table(dataset: Any) -> Table:
             return Row([], f"Loading it raised {type(error).__name__}: {str(error)[:200].rstrip('.')}.")
         return Row(cells)
 
-    glance = _load_probe(row, count)
-    return Table(keys.names(), count, glance, lambda: map(row, range(count)))
+    probe = _load_probe(row, count)
+    return Table(keys.names(), count, probe, lambda: map(row, range(count)))
 
 
 def _load_probe(row: Callable[[int], Row], count: int) -> list[Row]:
-    """Fewer of large samples, which are slow to load and take memory."""
+    """Loads some of the rows: fewer where they are large, since those are slow and take memory."""
     places = sample_rows(count)
     first = [row(at) for at in places[:3]]
     size = max((sum(map(_size, each.cells)) for each in first), default=0)
@@ -119,7 +119,7 @@ def _as_record(sample: Any) -> Mapping[Any, Any]:
 
 
 def _detached(cell: Any) -> Any:
-    """Pillow decodes on first use, and a dataset may fill the same buffer for every sample."""
+    """Loads a lazy image, and copies an array, since a dataset may fill the same buffer for every sample."""
     if hasattr(cell, "getbands"):
         cell.load()
     elif _is_array(cell):

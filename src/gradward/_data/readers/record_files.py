@@ -32,7 +32,7 @@ from gradward._data.readers.tables import from_table
 _BATCH_BYTES = 4 << 20
 
 
-def read_json_lines(path: Path, wishes: ReadOptions) -> Source:
+def read_json_lines(path: Path, options: ReadOptions) -> Source:
     check_size(path, quoted=False)
     encoding, keys = detect_encoding(path), RecordFlattener()
 
@@ -43,13 +43,13 @@ def read_json_lines(path: Path, wishes: ReadOptions) -> Source:
             elif line := line.lstrip("\ufeff").strip():  # Files that were joined have a mark each.
                 yield _parse_json_line(line, keys)._replace(line=at)
 
-    count, glance = count_and_sample(rows())
-    if count and 2 * sum(bool(row.problem) for row in glance) > len(glance):
+    count, probe = count_and_sample(rows())
+    if count and 2 * sum(bool(row.problem) for row in probe) > len(probe):
         raise ConfigError(
             f"{printable(path)} is not JSON Lines, which has one object on each line. "
             "A JSON array can be converted with: jq -c '.[]'"
         )
-    return from_table(Table(keys.names(), count, glance, rows), wishes)
+    return from_table(Table(keys.names(), count, probe, rows), options)
 
 
 def _parse_json_line(line: str, keys: RecordFlattener) -> Row:
@@ -61,19 +61,18 @@ def _parse_json_line(line: str, keys: RecordFlattener) -> Row:
             return Row([], "It is not a JSON object.")
         return Row(keys.cells(record))
     except json.JSONDecodeError as error:
-        return Row(
-            [], f"It is not JSON: {error.msg.removesuffix(' at').lower()} at character {error.pos + 1}."
-        )
+        cause = error.msg.removesuffix(" at").lower()
+        return Row([], f"It is not JSON: {cause} at character {error.pos + 1}.")
     except (ValueError, RecursionError):
         return Row([], "It is nested too deeply, or holds a number with too many digits.")
 
 
-def read_parquet(path: Path, wishes: ReadOptions) -> Source:
-    return read_parquet_shards([path], wishes)
+def read_parquet(path: Path, options: ReadOptions) -> Source:
+    return read_parquet_shards([path], options)
 
 
-def read_parquet_shards(paths: Sequence[Path], wishes: ReadOptions) -> Source:
-    """Rows are counted on from one file to the next."""
+def read_parquet_shards(paths: Sequence[Path], options: ReadOptions) -> Source:
+    """Reads several files as one table, a few rows at a time. Rows are counted on from file to file."""
     files = [_open_parquet(path) for path in paths]
     names = files[0].schema_arrow.names
     for path, file in zip(paths, files, strict=True):
@@ -90,8 +89,8 @@ def read_parquet_shards(paths: Sequence[Path], wishes: ReadOptions) -> Source:
                 yield from _read_row_group(file, group, range(first, first + size), only)
                 first += size
 
-    chosen = [f"{plural(len(paths), 'file')}, in the order of their names."] if len(paths) > 1 else []
-    return from_table(Table(names, count, list(rows(set(sample_rows(count)))), rows, chosen=chosen), wishes)
+    notes = [f"{plural(len(paths), 'file')}, in the order of their names."] if len(paths) > 1 else []
+    return from_table(Table(names, count, list(rows(set(sample_rows(count)))), rows, notes=notes), options)
 
 
 def _open_parquet(path: Path) -> Any:
@@ -104,9 +103,8 @@ def _open_parquet(path: Path) -> Any:
         file = parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
     except (OSError, pyarrow.ArrowException) as error:
         raise unreadable(path, error) from None
-    check_unpacked(
-        path, sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
-    )
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    check_unpacked(path, sum(group.total_byte_size for group in groups))
     return file
 
 
@@ -131,7 +129,7 @@ def _column_cells(column: Any) -> list[Any]:
     from pyarrow import large_binary, types
 
     kind = column.type
-    if types.is_string(kind) or types.is_large_string(kind):  # Or one bad byte would spoil the batch.
+    if types.is_string(kind) or types.is_large_string(kind):  # Decoded here, so a bad byte spoils one row.
         raw = column.cast(large_binary()).to_pylist()
         return [each if each is None else each.decode(errors="surrogateescape") for each in raw]
     if types.is_temporal(kind):

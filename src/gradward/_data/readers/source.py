@@ -17,6 +17,8 @@ _MAX_KEYS = 5000
 
 
 class Item(NamedTuple):
+    """One sample as it was read, or the reason why it could not be."""
+
     name: int | str  # A row index or a relative path.
     value: Any = None  # A PIL image, an array shaped (height, width, channels), a string or a vector.
     label: Any = None
@@ -27,20 +29,22 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """A data set that is open for one pass over its items, with what was inferred about it."""
+
     form: Form
     count: int
     items: Iterable[Item]
-    chosen: Sequence[str] = ()  # What was guessed, in words.
+    notes: Sequence[str] = ()  # What was inferred, as sentences for the user.
     warnings: Sequence[str] = ()
     columns: Sequence[str] = ()  # The names of a vector's entries.
     named_columns: bool = False
-    has_gaps: bool = False  # Whether NaN in a vector is a missing value, and no fault.
+    allows_missing: bool = False  # Whether NaN in a vector is a missing value, and no fault.
     skipped: str = ""  # Which data at the path is not among the items, unless it is a held-out split.
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the user said about reading."""
+    """The user's choices about how data is read."""
 
     label: str | None
     text: tuple[str, ...]
@@ -55,6 +59,8 @@ def check_count(count: int) -> None:
 
 
 class Row(NamedTuple):
+    """One row of a table, or the reason why it could not be read."""
+
     cells: list[Any]  # By column. Missing ones at the end are empty.
     problem: str = ""
     line: int | None = None
@@ -62,22 +68,28 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of cells, from any file or object that has columns."""
+
     columns: list[str]
     count: int
-    glance: list[Row]  # Spread over the whole table, since tables are often sorted by class.
+    probe: list[Row]  # Spread over the whole table, since tables are often sorted by class.
     rows: Callable[[], Iterator[Row]]
     typed: bool = True  # Whether numbers are stored as numbers.
     decimal_comma: bool = False  # How to read 1,234 where no other cell tells.
-    chosen: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def padded(self, row: Row) -> list[Any]:
+        """The row's cells, with None for those missing at its end."""
+        return row.cells + [None] * (len(self.columns) - len(row.cells))
 
 
 def sample_rows(count: int) -> list[int]:
-    """At random, since every second row may have the same class. Always the same ones."""
+    """The same random rows every time. A fixed stride would not do: every second row may have one class."""
     return sorted(random.Random(0).sample(range(count), min(count, PROBE_ROWS)))
 
 
 def count_and_sample(rows: Iterator[Row]) -> tuple[int, list[Row]]:
-    """How many rows there are, and a random few of them in their order."""
+    """Counts the rows, and keeps a reservoir sample of them in their order."""
     draw, count, kept = random.Random(0).randrange, 0, []
     for count, row in enumerate(rows, 1):
         check_count(count)
@@ -89,19 +101,19 @@ def count_and_sample(rows: Iterator[Row]) -> tuple[int, list[Row]]:
 
 
 class RecordFlattener:
-    """Gives each key of some records a column, as it first appears. Nested keys are joined with dots."""
+    """Turns records into rows, with a column for each key. Nested keys are joined with dots."""
 
     def __init__(self) -> None:
-        self._places: dict[str, int] = {}
+        self._columns: dict[str, int] = {}
 
     def names(self) -> list[str]:
-        return list(self._places)
+        return list(self._columns)
 
     def cells(self, record: Mapping[Any, Any]) -> list[Any]:
         found = {}
         for name, value in _flatten(record, ""):
-            if name in self._places or len(self._places) < _MAX_KEYS:
-                found[self._places.setdefault(name, len(self._places))] = value
+            if name in self._columns or len(self._columns) < _MAX_KEYS:
+                found[self._columns.setdefault(name, len(self._columns))] = value
         return [found.get(at) for at in range(max(found, default=-1) + 1)]
 
 

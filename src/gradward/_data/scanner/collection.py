@@ -15,7 +15,14 @@ from gradward._data.paths import canonical
 from gradward._data.readers.files import UNDECODED
 from gradward._data.readers.source import Item, Source
 from gradward._data.scanner.features import FeatureCollector
-from gradward._data.scanner.labels import Label, encode_labels, label_length, mark_tag_lists, parse_label
+from gradward._data.scanner.labels import (
+    Classes,
+    Label,
+    encode_labels,
+    label_length,
+    mark_tag_lists,
+    parse_label,
+)
 from gradward._data.scanner.resizing import PixelScale, downscale, stack_images
 from gradward._data.screening.samples import Progress, Samples
 
@@ -29,17 +36,19 @@ _BLOCK = 8192
 
 @dataclass(frozen=True)
 class Collection:
-    """Items are known by their place in the source. `places` has the place of each of the `samples`."""
+    """A data set after it has been read: the usable samples, and what is known of every item.
+
+    Items are known by their position in the source. `positions` has that of each of the `samples`.
+    """
 
     samples: Samples | None
-    places: Sequence[int]
+    positions: Sequence[int]
     names: Sequence[int | str]
     lines: Sequence[int | None]
     labels: Sequence[Label]
-    classes: Sequence[Label]
+    classes: Classes
     corrupt: dict[int, str]
     warnings: Sequence[str]
-    not_classes: str
     order: RowOrder | None  # None where the names are paths.
 
 
@@ -48,32 +57,30 @@ def collect(
 ) -> Collection:
     if labels is not None and len(labels) != source.count:
         raise ConfigError(f"There are {source.count:,} samples and {len(labels):,} labels.")
-    names, lines, plain_labels, lengths = [], [], [], []
-    digested, marks = rows_to_digest(source.count), {}
+    names, lines, parsed_labels, lengths = [], [], [], []
+    digested, summaries = rows_to_digest(source.count), {}
     values: dict[int, Any] = {}
     corrupt: dict[int, str] = {}
-    for place, item in enumerate(source.items):
-        if place % 64 == 0:
-            progress("Reading", place, source.count)
+    for position, item in enumerate(source.items):
+        if position % 64 == 0:
+            progress("Reading", position, source.count)
         names.append(item.name)
         lines.append(item.line)
-        label = item.label if labels is None else labels[place]
+        label = item.label if labels is None else labels[position]
         # A folder is a class whatever it is called.
         is_folder = labels is None and isinstance(item.name, str)
-        plain_labels.append(label and canonical(label) if is_folder else parse_label(label))
+        parsed_labels.append(label and canonical(label) if is_folder else parse_label(label))
         lengths.append(label_length(label))
-        if problem := item.problem or _corruption(item, source.has_gaps):
-            corrupt[place] = problem
+        if problem := item.problem or _corruption(item, source.allows_missing):
+            corrupt[position] = problem
             continue
-        if place in digested and isinstance(item.name, int):
-            marks[place] = (
-                content_digest(item.value if item.given is None else item.given),
-                content_size(item.value),
-            )
+        if position in digested and isinstance(item.name, int):
+            stored = item.value if item.given is None else item.given
+            summaries[position] = content_digest(stored), content_size(item.value)
         if source.form == "images":
-            values[place] = downscale(item.value, source.count)
+            values[position] = downscale(item.value, source.count)
         else:
-            values[place] = item.value
+            values[position] = item.value
         if source.form == "table" and item.value.size * source.count > _MAX_VALUES:
             raise ConfigError(
                 f"{source.count:,} samples of {item.value.size:,} values are too many. "
@@ -81,45 +88,34 @@ def collect(
             )
         # Such a text stays in, since the character may be a backdoor's trigger.
         if source.form == "text" and (odd := hidden_character(item.value)):
-            corrupt[place] = f"Its text {odd}."
+            corrupt[position] = f"Its text {odd}."
         if features:
-            features.add(place, item)
+            features.add(position, item)
     progress("Reading", source.count, source.count)
 
     readable = list(values)
     have_paths = any(isinstance(name, str) for name in names[:1])
-    plain_labels = mark_tag_lists(plain_labels, lengths)
+    parsed_labels = mark_tag_lists(parsed_labels, lengths)
     classes = encode_labels(
-        [plain_labels[place] for place in readable],
-        free_form=labels is None and have_paths,
-        listed=2 * lengths.count(None) < len(lengths),
+        [parsed_labels[position] for position in readable],
+        from_folders=labels is None and have_paths,
+        from_lists=2 * lengths.count(None) < len(lengths),
     )
-    left_out = {readable[at]: cause for at, cause in classes.broken.items()}
+    left_out = {readable[at]: cause for at, cause in classes.invalid.items()}
     scale = PixelScale(list(values.values()) if source.form == "images" else [])
     left_out |= {readable[at]: cause for at, cause in scale.out_of_range().items()}
     left_out |= features.finish() if features else {}
-    kept = [at for at, place in enumerate(readable) if place not in left_out]
-    places = [readable[at] for at in kept]
+    kept = [at for at, position in enumerate(readable) if position not in left_out]
+    positions = [readable[at] for at in kept]
     samples, codes = None, None
-    if places:
+    if positions:
         codes = None if classes.codes is None else classes.codes[kept]
-        samples = _pack(source, [values.pop(at) for at in places], codes, scale, features, places)
+        samples = _pack(source, [values.pop(at) for at in positions], codes, scale, features, positions)
     corrupt = left_out | corrupt
-    marks = {place: mark for place, mark in marks.items() if place not in corrupt}
-    order = None if have_paths else record_order(source.count, marks, places, codes)
-    warnings = [*filter(None, [classes.not_classes]), *_missing_value_warnings(samples, source.columns)]
-    return Collection(
-        samples,
-        places,
-        names,
-        lines,
-        plain_labels,
-        classes.names,
-        corrupt,
-        warnings,
-        classes.not_classes,
-        order,
-    )
+    summaries = {position: mark for position, mark in summaries.items() if position not in corrupt}
+    order = None if have_paths else record_order(source.count, summaries, positions, codes)
+    warnings = [*filter(None, [classes.limitation]), *_missing_value_warnings(samples, source.columns)]
+    return Collection(samples, positions, names, lines, parsed_labels, classes, corrupt, warnings, order)
 
 
 def _missing_value_warnings(samples: Samples | None, columns: Sequence[str]) -> list[str]:
@@ -131,7 +127,7 @@ def _missing_value_warnings(samples: Samples | None, columns: Sequence[str]) -> 
     return [f"Values are missing in {rows}, most in {', '.join(most)}. The tests used estimates for them."]
 
 
-def _corruption(item: Item, has_gaps: bool) -> str:
+def _corruption(item: Item, allows_missing: bool) -> str:
     value = item.value
     if isinstance(value, str):
         if found := UNDECODED.search(value):
@@ -140,7 +136,7 @@ def _corruption(item: Item, has_gaps: bool) -> str:
         return "" if value.strip() else "Its text is empty."
     if getattr(value, "mode", None) == "F":
         value = np.asarray(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and not has_gaps:
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f" and not allows_missing:
         fine = np.isfinite(value) if value.itemsize <= 4 else np.abs(value) <= np.finfo(np.float32).max
         if not fine.all():
             return f"{fine.size - int(fine.sum()):,} of its {fine.size:,} values are NaN or infinite."
@@ -153,16 +149,16 @@ def _pack(
     codes: NDArray[np.int64] | None,
     scale: PixelScale,
     features: FeatureCollector | None,
-    places: Sequence[int],
+    positions: Sequence[int],
 ) -> Samples:
-    learned = features.of(places) if features else None
+    from_model = features.of(positions) if features else None
     if source.form == "images":
-        return Samples(codes, images=stack_images(values, scale), features=learned)
+        return Samples(codes, images=stack_images(values, scale), features=from_model)
     if source.form == "text":
-        return Samples(codes, texts=values, features=learned)
+        return Samples(codes, texts=values, features=from_model)
     table = np.stack(values, dtype=np.float32, casting="unsafe")
-    gaps = _impute(table) if source.has_gaps else None
-    return Samples(codes, table=table, features=learned, gaps=gaps)
+    gaps = _impute(table) if source.allows_missing else None
+    return Samples(codes, table=table, features=from_model, gaps=gaps)
 
 
 def _impute(table: NDArray[np.float32]) -> NDArray[np.bool_] | None:
@@ -174,8 +170,8 @@ def _impute(table: NDArray[np.float32]) -> NDArray[np.bool_] | None:
     gaps = np.isnan(table)
     if not gaps.any():
         return None
-    step, spoilt = 1 + len(table) // _MAX_FITTED, np.flatnonzero(gaps.any(axis=0)).tolist()
-    known = {at: table[~gaps[:, at], at] for at in spoilt}
+    step, incomplete = 1 + len(table) // _MAX_FITTED, np.flatnonzero(gaps.any(axis=0)).tolist()
+    known = {at: table[~gaps[:, at], at] for at in incomplete}
     for at, values in known.items():
         table[gaps[:, at], at] = np.quantile(values, 0.5, method="lower") if len(values) else 0
     if table.shape[1] > _MAX_IMPUTED_COLUMNS:
@@ -189,12 +185,11 @@ def _impute(table: NDArray[np.float32]) -> NDArray[np.bool_] | None:
         precision = np.linalg.inv(fitted.T @ fitted / len(fitted) + 0.01 * np.eye(table.shape[1]))
         for block in np.split(rows, range(_BLOCK, len(rows), _BLOCK)):
             scaled, missing = (np.clip(table[block], low, high) - centre) / spread, gaps[block]
-            for at in spoilt:
+            for at in incomplete:
                 scaled[missing[:, at], at] -= scaled[missing[:, at]] @ precision[at] / precision[at, at]
             table[block] = np.where(missing, np.clip(scaled * spread + centre, low, high), table[block])
     for at, values in known.items():
         if 0 < len(usual := np.unique(values).astype(np.float64)) <= _FEW_VALUES:
-            table[gaps[:, at], at] = usual[
-                np.searchsorted((usual[1:] + usual[:-1]) / 2, table[gaps[:, at], at])
-            ]
+            nearest = np.searchsorted((usual[1:] + usual[:-1]) / 2, table[gaps[:, at], at])
+            table[gaps[:, at], at] = usual[nearest]
     return gaps

@@ -24,6 +24,8 @@ _EXAMPLES = {"images": "facebook/dinov2-small", "text": "sentence-transformers/a
 
 
 class FeatureCollector:
+    """Collects a feature vector for each sample, from an array or from a model that is called in batches."""
+
     def __init__(
         self, count: int, model: Callable[[list[Item]], Any] | None = None, given: Any = None
     ) -> None:
@@ -32,23 +34,25 @@ class FeatureCollector:
         self._seen: list[int] = []
         self._rows = None if model else _feature_matrix(given, count)
 
-    def add(self, place: int, item: Item) -> None:
-        self._seen.append(place)
+    def add(self, position: int, item: Item) -> None:
+        self._seen.append(position)
         if self._model:
-            self._waiting[place] = item
+            self._waiting[position] = item
             if len(self._waiting) == _BATCH:
                 self._flush()
 
     def finish(self) -> dict[int, str]:
-        """The places whose features cannot be used, and why."""
+        """The positions whose features cannot be used, and why."""
         self._flush()
         if self._rows is None:
             return {}
         finite = np.asarray(np.isfinite(self._rows).all(axis=1))
-        return {place: "Its features are NaN or infinite." for place in self._seen if not finite[place]}
+        return {at: "Its features are NaN or infinite." for at in self._seen if not finite[at]}
 
-    def of(self, places: Sequence[int]) -> NDArray[np.float32] | None:
-        return self._rows if self._rows is None or len(places) == self._count else self._rows[list(places)]
+    def of(self, positions: Sequence[int]) -> NDArray[np.float32] | None:
+        if self._rows is None or len(positions) == self._count:
+            return self._rows
+        return self._rows[list(positions)]
 
     def _flush(self) -> None:
         if not (self._model and self._waiting):
@@ -77,7 +81,7 @@ def _feature_matrix(given: Any, count: int) -> NDArray[np.float32]:
 
 
 def batch_caller(function: Callable[[Any], Any], tensors: bool) -> Callable[[list[Item]], Any]:
-    """Arrays of one shape are stacked, as tensors if that is what the data or the model has."""
+    """Wraps the user's model. Arrays of one shape are stacked, as tensors if the data or model uses torch."""
 
     def call(items: list[Item]) -> Any:
         batch: Any = [item.value if item.given is None else item.given for item in items]
@@ -117,7 +121,7 @@ def _model_error(batch: Any, error: Exception) -> ConfigError:
 
 @contextlib.contextmanager
 def _eval_mode(module: Any) -> Iterator[None]:
-    """Or dropout would blur the features, and the suspect data would move BatchNorm's statistics."""
+    """Keeps dropout from blurring the features, and the suspect data from moving BatchNorm's statistics."""
     modes = {} if module is None else {part: part.training for part in module.modules()}
     for part in modes:
         part.training = False
@@ -129,6 +133,7 @@ def _eval_mode(module: Any) -> Iterator[None]:
 
 
 def load_encoder(name: str, form: Form) -> Callable[[list[Item]], Any]:
+    """A pretrained model from Hugging Face as a feature extractor: safetensors only, and no remote code."""
     if form == "table":
         raise ConfigError("An encoder takes images or text, and this data is a table of numbers.")
     model, prepare = _load_pretrained(name, form)
@@ -168,7 +173,7 @@ def _load_pretrained(name: str, form: Form) -> tuple[Any, Any]:
     preparer: Any = transformers.AutoTokenizer if form == "text" else AutoImageProcessor
     try:
         with _without_conversion():
-            # The attention is named, or the model's configuration could name a kernel to download.
+            # Without `attn_implementation`, the model's configuration could name a kernel to download.
             model = transformers.AutoModel.from_pretrained(
                 name,
                 use_safetensors=True,
@@ -195,7 +200,7 @@ def _load_pretrained(name: str, form: Form) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def _without_conversion() -> Iterator[None]:
-    """Or transformers would ask the hub to convert pickled weights, in a pull request to the model."""
+    """Keeps transformers from asking the hub to convert pickled weights, which opens a pull request."""
     before = os.environ.get(_NO_CONVERSION)
     os.environ[_NO_CONVERSION] = "1"
     try:
@@ -211,7 +216,7 @@ def _cause(error: Exception) -> str:
 
 
 def _max_positions(model: Any) -> int:
-    """RoBERTa keeps two for itself."""
+    """The most tokens that the model takes. RoBERTa reserves two of its positions."""
     return int(getattr(model.config, "max_position_embeddings", _MAX_TOKENS + 2)) - 2
 
 

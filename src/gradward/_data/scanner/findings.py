@@ -25,6 +25,8 @@ NEED_LABELS: tuple[Kind, ...] = ("backdoor", "label")
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong with one sample."""
+
     sample: int | str  # A row index or a relative path.
     kind: Kind
     score: float  # From 0 to 1. Within a kind, higher is surer.
@@ -33,11 +35,13 @@ class Finding:
     likely_label: Label = None
     related: tuple[int | str, ...] = ()  # The samples that it duplicates, or a few of them.
     line: int | None = None  # In a text file, counted from 1.
-    minor: bool = False  # Of a sort and a number that clean data has too, so it leaves the verdict clean.
+    minor: bool = False  # Whether clean data has as many such findings. The verdict then stays clean.
 
 
 @dataclass(frozen=True)
 class Backdoor:
+    """A suspected backdoor: its target label, the samples that carry it, and their trigger."""
+
     label: Label
     samples: tuple[int | str, ...]
     tokens: tuple[str, ...] = ()
@@ -45,7 +49,7 @@ class Backdoor:
 
 
 def parse_kinds(words: str | Iterable[str]) -> tuple[Kind, ...]:
-    """From names, which may also be joined with commas."""
+    """The kinds of finding with these names, which may also be joined with commas."""
     given = [words] if isinstance(words, str) else words
     names = {name.strip().lower() for word in given for name in word.split(",")} - {""}
     for name in sorted(names - {*KINDS, "all"}):
@@ -56,12 +60,12 @@ def parse_kinds(words: str | Iterable[str]) -> tuple[Kind, ...]:
 
 
 def default_kinds(label: str | None) -> tuple[Kind, ...]:
-    """All, unless the user has chosen to scan without labels."""
+    """All kinds, less those that need labels if the user has chosen to scan without."""
     return tuple(kind for kind in KINDS if label != NO_LABEL or kind not in NEED_LABELS)
 
 
 def to_exclude(findings: Sequence[Finding], kinds: Iterable[Kind]) -> list[int | str]:
-    """Of each set of duplicates one stays: one with nothing else against it, where there is one."""
+    """The samples to leave out. One of each group of duplicates stays: a clean one, if there is one."""
     kinds = set(kinds)
     out = {each.sample for each in findings if each.kind in kinds - {"duplicate"}}
     doubted = {each.sample for each in findings if each.kind != "duplicate"}
@@ -74,21 +78,22 @@ def to_exclude(findings: Sequence[Finding], kinds: Iterable[Kind]) -> list[int |
 
 
 def _duplicate_groups(duplicates: Sequence[Finding]) -> list[set[int | str]]:
-    set_of: dict[int | str, set[int | str]] = {}
+    from scipy.cluster.hierarchy import DisjointSet  # Slow to import, and not needed to parse options.
+
+    groups = DisjointSet(sample for each in duplicates for sample in (each.sample, *each.related))
     for finding in duplicates:
-        for other in (finding.sample, *finding.related):
-            ours, theirs = (set_of.setdefault(each, {each}) for each in (finding.sample, other))
-            if ours is not theirs:
-                smaller, larger = sorted((ours, theirs), key=len)
-                larger |= smaller
-                set_of |= dict.fromkeys(smaller, larger)
-    return list({id(each): each for each in set_of.values()}.values())
+        for other in finding.related:
+            groups.merge(finding.sample, other)
+    return list(groups.subsets())
 
 
 def save_exclusions(
     path: Path, samples: Sequence[int | str], source: str, order: RowOrder | None, document: Path
 ) -> tuple[int, str]:
-    """How many samples the list has, and what became of any edits. `document` is the earlier scan.json."""
+    """Writes the exclusion list over an earlier one, and keeps what a person changed in that.
+
+    Returns how many samples the list has, and what became of any edits. `document` is the earlier scan.json.
+    """
     try:
         earlier = parse_exclusions(path) if os.path.lexists(path) else ExclusionFile([], order, [])
     except ConfigError:
@@ -105,9 +110,8 @@ def save_exclusions(
     if any(isinstance(each, int) for each in touched):
         same = order and (order.continues(earlier.order) if earlier.order else count in (None, order.count))
         if not same:
-            return _back_up_and_replace(
-                path, samples, source, order, "was edited, and its rows are of other data"
-            )
+            cause = "was edited, and its rows are of other data"
+            return _back_up_and_replace(path, samples, source, order, cause)
     new = [each for each in samples if each not in touched]
     record = [*new, *sorted(touched - added, key=repr)]
     write_exclusions(path, [*(line for line, _ in own), *map(sample_line, new)], source, record, order)

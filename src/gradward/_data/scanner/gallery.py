@@ -7,10 +7,10 @@ import base64
 import functools
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -28,8 +28,6 @@ _MAX_VALUES = 6
 _MAX_AVERAGED = 2000
 _BLUE, _RED = np.array([31, 102, 173]), np.array([179, 38, 30])
 
-if TYPE_CHECKING:
-    from gradward._data.scanner.result import Scan
 
 _MAX_PER_KIND, _MAX_BACKDOORS, _MAX_MEMBERS, _MAX_WARNINGS = 36, 6, 12, 20
 _TITLES = {
@@ -43,18 +41,22 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class Preview:
+    """What the gallery shows of one sample: a small image, or text."""
+
     image: str = ""  # A data URL.
     pieces: Sequence[tuple[str, bool]] = ()  # Text, and whether it is marked.
 
 
 @dataclass(frozen=True)
 class Previews:
+    """Makes the previews of a data set's samples and of suspected triggers."""
+
     collection: Collection
     columns: Sequence[str]
 
     @functools.cached_property
     def _index_of(self) -> dict[int | str, int]:
-        return {self.collection.names[place]: index for index, place in enumerate(self.collection.places)}
+        return {self.collection.names[at]: index for index, at in enumerate(self.collection.positions)}
 
     def of(self, sample: int | str, tokens: Sequence[str] = ()) -> Preview | None:
         samples, index = self.collection.samples, self._index_of.get(sample)
@@ -67,22 +69,19 @@ class Previews:
         return Preview(pieces=_excerpt((samples.texts or ())[index], tokens))
 
     def trigger(self, backdoor: Backdoor) -> list[tuple[str, Preview]]:
-        """Each with its caption."""
+        """Previews of what the backdoor's samples share, each with its caption."""
         samples, pattern, shown = self.collection.samples, backdoor.pattern, []
         if backdoor.tokens:
-            words = [
-                piece for token in backdoor.tokens[:12] for piece in ((_truncate(token), True), (" ", False))
-            ]
+            tokens = map(_truncate, backdoor.tokens[:12])
+            words = [piece for token in tokens for piece in ((token, True), (" ", False))]
             shown.append(("The words that they share", Preview(pieces=words)))
         if samples is not None and samples.images is not None:
             if pattern is not None:
-                shown.append(
-                    ("What they share: red is brighter, blue darker", Preview(_data_url(_heat_map(pattern))))
-                )
+                heat_map = Preview(_data_url(_heat_map(pattern)))
+                shown.append(("What they share: red is brighter, blue darker", heat_map))
             members = [self._index_of[sample] for sample in backdoor.samples[:_MAX_AVERAGED]]
-            shown.append(
-                ("Their mean", Preview(_data_url(samples.images[members].mean(axis=0).astype(np.uint8))))
-            )
+            mean = samples.images[members].mean(axis=0).astype(np.uint8)
+            shown.append(("Their mean", Preview(_data_url(mean))))
         elif samples is not None and samples.table is not None and pattern is not None:
             spread = samples.table[:: 1 + len(samples) // _MAX_AVERAGED].std(axis=0, dtype=np.float64)
             telling = np.argsort(-np.abs(pattern) / (spread + 1e-30))[:_MAX_VALUES].tolist()
@@ -115,7 +114,7 @@ def _excerpt(text: str, tokens: Sequence[str]) -> list[tuple[str, bool]]:
 
 
 def _heat_map(pattern: NDArray[np.float32]) -> NDArray[np.uint8]:
-    """Of each pixel, the channel that changes most."""
+    """Colours each pixel by the channel that changes most: red for brighter, and blue for darker."""
     pattern = np.nan_to_num(np.atleast_3d(pattern))
     change = np.take_along_axis(pattern, np.abs(pattern).argmax(axis=2, keepdims=True), axis=2)
     strength = np.abs(change) / (np.abs(change).max() or 1)
@@ -128,7 +127,16 @@ def _data_url(pixels: NDArray[np.uint8]) -> str:
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def render_gallery(scan: "Scan", previews: Previews, kinds: Sequence[Kind], excluded: int, edits: str) -> str:
+def render_gallery(
+    summary: Mapping[str, Any],
+    findings: Sequence[Finding],
+    backdoors: Sequence[Backdoor],
+    previews: Previews,
+    excluded_kinds: Sequence[Kind],
+    excluded: int,
+    edits: str,
+) -> str:
+    """`summary` is the content of scan.json. The last three arguments describe exclude.txt."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -138,27 +146,27 @@ def render_gallery(scan: "Scan", previews: Previews, kinds: Sequence[Kind], excl
         "plural": plural,
         "number": "{:,}".format,
     }
-    by_kind = {kind: [each for each in scan.findings if each.kind == kind] for kind in scan.kinds}
-    planted = {each.sample: each for each in reversed(by_kind.get("backdoor", []))}
-    backdoors = scan.backdoors[:_MAX_BACKDOORS]
+    by_kind = {kind: [each for each in findings if each.kind == kind] for kind in _TITLES}
+    planted = {each.sample: each for each in reversed(by_kind["backdoor"])}
+    backdoors = backdoors[:_MAX_BACKDOORS]
     grouped = {sample for each in backdoors for sample in each.samples}
     shown = {kind: _shown(found, grouped if kind == "backdoor" else set()) for kind, found in by_kind.items()}
     return environment.from_string(_resource(__package__, "gallery.html")).render(
         style=_resource("gradward._evidence.report.page", "report.css")
         + _resource(__package__, "gallery.css"),
-        scan=scan,
+        scan=summary,
         titles=_TITLES,
-        counts=scan.counts,
+        counts=summary["counts"],
         previews=previews,
         backdoors=[
             (each, [planted[sample] for sample in each.samples if sample in planted][:_MAX_MEMBERS])
             for each in backdoors
         ],
         shown=shown,
-        warnings=scan.warnings[:_MAX_WARNINGS],
+        warnings=summary["warnings"][:_MAX_WARNINGS],
         edits=edits,
         excluded=excluded,
-        excluded_kinds=kinds,
+        excluded_kinds=excluded_kinds,
         version=__version__,
     )
 

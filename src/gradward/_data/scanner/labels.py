@@ -24,14 +24,19 @@ _NEVER_A_CLASS = {"NaN", "nan", "NULL", "\\N", "#N/A", "<NA>"}  # As programs wr
 
 @dataclass(frozen=True)
 class Classes:
+    """The labels of a data set as class numbers, with the names of the classes and the invalid labels."""
+
     codes: NDArray[np.int64] | None = None
     names: Sequence[Label] = ()
-    broken: dict[int, str] = field(default_factory=dict)
-    not_classes: str = ""  # Why the tests that compare classes cannot see all of the labels.
+    invalid: dict[int, str] = field(default_factory=dict)
+    limitation: str = ""  # Why the tests that compare classes cannot see all of the labels.
+
+    def name_of(self, code: int | None) -> Label:
+        return self.names[code] if code is not None and 0 <= code < len(self.names) else None
 
 
 def parse_label(label: Any) -> Label:
-    """One Python value. A one-hot or soft label gives its class."""
+    """The label as one Python value. A one-hot or soft label gives its class."""
     if isinstance(label, np.generic):
         label = label.item()
     if isinstance(label, bytes):
@@ -66,7 +71,7 @@ def parse_label(label: Any) -> Label:
 
 
 def label_length(label: Any) -> int | None:
-    """Of a list of tags or a row of scores. None for anything else."""
+    """The length of a list of tags or a row of scores. None for any other label."""
     return len(label) if isinstance(label, list | tuple | set) or getattr(label, "ndim", 0) == 1 else None
 
 
@@ -83,44 +88,43 @@ def _one_hot(sizes: Counter[int]) -> bool:
     return width > 1 and count >= 0.98 * sizes.total()
 
 
-def encode_labels(labels: Sequence[Label], *, free_form: bool = False, listed: bool = False) -> Classes:
-    """`free_form` is for folders, whose names are classes whatever they look like.
+def encode_labels(
+    labels: Sequence[Label], *, from_folders: bool = False, from_lists: bool = False
+) -> Classes:
+    """Numbers the classes, or says why the labels are not classes.
 
-    `listed` says that most labels were lists, so that a sample may well have several, or none.
+    Labels `from_folders` are classes whatever they look like. `from_lists` says that most labels were lists,
+    so that a sample may well have several, or none.
     """
-    labels = labels if free_form else _without_placeholders(labels)
+    labels = labels if from_folders else _without_placeholders(labels)
     given = [each for each in labels if each is not None]
     if not given:
         return Classes()  # The tests that need labels say so themselves.
-    several, not_classes = given.count(MULTI_LABEL), ""
+    several, limitation = given.count(MULTI_LABEL), ""
     if 2 * several > len(given):
-        return Classes(
-            not_classes=_skipped_because("The data is multi-label: samples have several labels each")
-        )
-    if multi_label := several > (0 if listed else len(given) // 100):
-        not_classes = (
+        return _not_classes("The data is multi-label: samples have several labels each")
+    if multi_label := several > (0 if from_lists else len(given) // 100):
+        limitation = (
             "The data is multi-label. The tests that compare classes did not see "
             f"{plural(several, 'sample')} with several labels."
         )
         given = [each for each in given if each != MULTI_LABEL]
     distinct = set(given)
     if _continuous(given):
-        return Classes(not_classes=_skipped_because("The target is continuous, not a class"))
-    if len(given) >= 20 and 2 * len(distinct) > len(given) and not free_form:
-        return Classes(
-            not_classes=_skipped_because(f"The target has {len(distinct):,} values, too many to be classes")
-        )
-    broken = {} if free_form or multi_label else _invalid_labels(labels, given)
-    names = {each for at, each in enumerate(labels) if at not in broken} - {None, MULTI_LABEL}
+        return _not_classes("The target is continuous, not a class")
+    if len(given) >= 20 and 2 * len(distinct) > len(given) and not from_folders:
+        return _not_classes(f"The target has {len(distinct):,} values, too many to be classes")
+    invalid = {} if from_folders or multi_label else _invalid_labels(labels, given)
+    names = {each for at, each in enumerate(labels) if at not in invalid} - {None, MULTI_LABEL}
     if not (names <= {-1, 0, 1} or -2 in names):  # On a scale around zero, -1 is a class.
         names -= _UNLABELLED
     ordered = sorted(names, key=lambda each: (isinstance(each, str), each))
     code: dict[Label, int] = {name: at for at, name in enumerate(ordered)}
-    return Classes(np.array([code.get(each, -1) for each in labels], np.int64), ordered, broken, not_classes)
+    return Classes(np.array([code.get(each, -1) for each in labels], np.int64), ordered, invalid, limitation)
 
 
 def _without_placeholders(labels: Sequence[Label]) -> Sequence[Label]:
-    """Words such as "None" and "NA" may be classes. They are gaps where far rarer than any class."""
+    """Words such as "None" and "NA" may be classes. They count as missing where far rarer than any class."""
     counts = Counter(each for each in labels if each is not None)
     smallest = min((count for name, count in counts.items() if not is_missing(name)), default=0)
     most = min(len(labels) / 100, smallest / 10)
@@ -129,7 +133,7 @@ def _without_placeholders(labels: Sequence[Label]) -> Sequence[Label]:
 
 
 def _continuous(labels: Sequence[Label]) -> bool:
-    """Whole numbers too, such as prices, when there are many, each is rare, and they leave gaps."""
+    """Whether the labels are a regression target. Integers are, when each is rare and they leave gaps."""
     values = [each for each in labels if isinstance(each, int | float)]
     distinct = len(set(values))
     if 2 * sum(isinstance(each, float) for each in values) > len(labels):
@@ -138,26 +142,26 @@ def _continuous(labels: Sequence[Label]) -> bool:
 
 
 def _invalid_labels(labels: Sequence[Label], given: Sequence[Label]) -> dict[int, str]:
-    """Rare gaps and rare labels of another type are faults. Where they are common, they are meant."""
+    """Labels that are missing or of another type are corrupt if rare. If common, they are intended."""
     gaps_are_faults = 10 * (len(labels) - len(given)) <= len(labels)
     odd = sum(not isinstance(each, int) for each in given)
     odd_are_faults = odd <= max(1, len(given) // 100) and len(given) >= 10
-    misspelt, broken = _misspelt(given), {}
+    misspelt, invalid = _misspelt(given), {}
     for at, label in enumerate(labels):
         if label is None:
             if gaps_are_faults:
-                broken[at] = "Its label is missing or not finite."
+                invalid[at] = "Its label is missing or not finite."
         elif label == MULTI_LABEL:
-            broken[at] = "Its label is not one class."
+            invalid[at] = "Its label is not one class."
         elif label in misspelt:
-            broken[at] = f"Its label {str(label)[:40]!a} is a rare spelling of {misspelt[label][:40]!a}."
+            invalid[at] = f"Its label {str(label)[:40]!a} is a rare spelling of {misspelt[label][:40]!a}."
         elif odd_are_faults and not isinstance(label, int):
-            broken[at] = f"Its label is {str(label)[:40]!r}, and the others are whole numbers."
-    return broken
+            invalid[at] = f"Its label is {str(label)[:40]!r}, and the others are whole numbers."
+    return invalid
 
 
 def _misspelt(labels: Sequence[Label]) -> dict[Label, str]:
-    """A loader would make a class of its own out of "Cat." among many "cat"."""
+    """Maps rare spellings to the usual one. A loader would make a class out of "Cat." among many "cat"."""
     counts = Counter(each for each in labels if isinstance(each, str))
     usual: dict[str, str] = {}
     rare: dict[Label, str] = {}
@@ -169,5 +173,5 @@ def _misspelt(labels: Sequence[Label]) -> dict[Label, str]:
     return rare
 
 
-def _skipped_because(cause: str) -> str:
-    return f"{cause}, so the tests that compare classes did not run."
+def _not_classes(cause: str) -> Classes:
+    return Classes(limitation=f"{cause}, so the tests that compare classes did not run.")

@@ -67,8 +67,8 @@ def scan(
     texts, ignored = ((each,) if isinstance(each, str) else tuple(each) for each in (text, ignore_columns))
     is_path = isinstance(data, str | os.PathLike)
     with _progress_reporter(progress) as report:
-        wishes = ReadOptions(NO_LABEL if labels is not None else label, texts, max_pixels, side, ignored)
-        source = read_path(Path(os.path.expanduser(data)), wishes) if is_path else read_object(data, wishes)
+        options = ReadOptions(NO_LABEL if labels is not None else label, texts, max_pixels, side, ignored)
+        source = read_path(Path(os.path.expanduser(data)), options) if is_path else read_object(data, options)
         if ignored and not source.named_columns:
             raise ConfigError("This data has no named columns, so none can be ignored.")
         model = _feature_extractor(source, features, encoder, data)
@@ -85,11 +85,11 @@ def scan(
         source=os.fspath(data) if is_path else type(data).__name__,
         form=source.form,
         samples=source.count,
-        classes=len(collection.classes),
+        classes=len(collection.classes.names),
         kinds=wanted,
         findings=tuple(sorted(findings, key=lambda each: (KINDS.index(each.kind), -each.score))),
         backdoors=tuple(_backdoors(collection, results)),
-        read=(*source.chosen, *([f"Features: {os.fspath(encoder)}."] if encoder else [])),
+        read=(*source.notes, *([f"Features: {os.fspath(encoder)}."] if encoder else [])),
         warnings=tuple(dict.fromkeys([*warnings, *untested.values()])),
         untested=untested,
         _order=order,
@@ -127,7 +127,7 @@ def _feature_extractor(source: Source, features: Any, encoder: Any, data: Any) -
 
 
 def _screen(samples: Samples, kinds: Sequence[Kind], seed: int, progress: Progress) -> list[Result]:
-    """The imports are here because they take a second, which a refusal should not wait for."""
+    """Runs the tests. Importing them takes a second, which an error in reading should not wait for."""
     results = []
     if "backdoor" in kinds:
         from gradward._data.screening.backdoor import find_backdoors
@@ -150,44 +150,44 @@ def _untested(
         }
     for result in results:
         causes |= result.untested
-    if found.not_classes:
-        causes |= dict.fromkeys(NEED_LABELS, found.not_classes)
+    if found.classes.limitation:
+        causes |= dict.fromkeys(NEED_LABELS, found.classes.limitation)
     return {kind: causes[kind] for kind in kinds if causes[kind]}
 
 
 def _findings(found: Collection, results: Sequence[Result]) -> Iterable[Finding]:
-    def label_at(place: int) -> Label:
-        return None if found.labels[place] == MULTI_LABEL else found.labels[place]
+    def label_at(position: int) -> Label:
+        return None if found.labels[position] == MULTI_LABEL else found.labels[position]
 
-    for place, cause in sorted(found.corrupt.items()):
-        yield Finding(found.names[place], "corrupt", 1.0, cause, label_at(place), line=found.lines[place])
+    for at, cause in sorted(found.corrupt.items()):
+        yield Finding(found.names[at], "corrupt", 1.0, cause, label_at(at), line=found.lines[at])
     flags = [flag for result in results for flag in result.flags]
     mild = Counter(flag.kind for flag in flags if flag.mild)
-    usual = max(_MINOR_COUNT, _MINOR_SHARE * len(found.places))
+    usual = max(_MINOR_COUNT, _MINOR_SHARE * len(found.positions))
     for flag in flags:
-        place = found.places[flag.index]
+        position = found.positions[flag.index]
         yield Finding(
-            found.names[place],
+            found.names[position],
             flag.kind,
             round(float(flag.score), 6),
             flag.reason,
-            label_at(place),
-            None if flag.likely_label is None or flag.likely_label < 0 else found.classes[flag.likely_label],
-            tuple(found.names[found.places[index]] for index in flag.related),
-            found.lines[place],
+            label_at(position),
+            found.classes.name_of(flag.likely_label),
+            tuple(found.names[found.positions[index]] for index in flag.related),
+            found.lines[position],
             minor=flag.mild and mild[flag.kind] <= usual,
         )
 
 
 def _backdoors(found: Collection, results: Sequence[Result]) -> Iterable[Backdoor]:
     for trigger in (trigger for result in results for trigger in result.triggers):
-        samples = tuple(found.names[found.places[index]] for index in trigger.members)
-        label = found.classes[trigger.label] if 0 <= trigger.label < len(found.classes) else None
-        yield Backdoor(label, samples, tuple(trigger.tokens), trigger.pattern)
+        samples = tuple(found.names[found.positions[index]] for index in trigger.members)
+        yield Backdoor(found.classes.name_of(trigger.label), samples, tuple(trigger.tokens), trigger.pattern)
 
 
 @contextlib.contextmanager
 def _progress_reporter(wanted: bool | Progress) -> Iterator[Progress]:
+    """Reports on standard error: a bar on a terminal, and otherwise a line now and then."""
     if callable(wanted):
         yield wanted
         return
@@ -208,10 +208,12 @@ def _progress_reporter(wanted: bool | Progress) -> Iterator[Progress]:
 
 
 class _ProgressLines:
+    """Prints progress to a log: a line for each stage, and another every few seconds."""
+
     def __init__(self, log: Console) -> None:
-        self._log, self._stage, self._said = log, "", 0.0
+        self._log, self._stage, self._printed_at = log, "", 0.0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if stage != self._stage or time.monotonic() - self._said > _QUIET_SECONDS:
-            self._stage, self._said = stage, time.monotonic()
+        if stage != self._stage or time.monotonic() - self._printed_at > _QUIET_SECONDS:
+            self._stage, self._printed_at = stage, time.monotonic()
             self._log.print(f"{stage}: {done / total:.0%}" if done and total else stage, soft_wrap=True)

@@ -52,7 +52,7 @@ def _resized(array: NDArray[Any], height: int, width: int) -> NDArray[Any]:
 
 
 class PixelScale:
-    """One map to bytes for all images that are not bytes yet, which a few wild ones cannot move."""
+    """Maps float and 16-bit images to bytes with one scale, which a few out-of-range images cannot move."""
 
     def __init__(self, images: Sequence[NDArray[Any]]) -> None:
         self._ranges = {
@@ -67,9 +67,9 @@ class PixelScale:
         )
         self._usual = float(usual[0]), float(usual[1])
         slack = _FAR_OUT * (usual[1] - usual[0]) or np.inf
-        tame = (ranges[:, 0] >= usual[0] - slack) & (ranges[:, 1] <= usual[1] + slack)
-        self._wild = [at for at, ok in zip(self._ranges, tame, strict=False) if not ok]
-        ranges = ranges[tame] if tame.any() else ranges
+        in_range = (ranges[:, 0] >= usual[0] - slack) & (ranges[:, 1] <= usual[1] + slack)
+        self._outside = [at for at, ok in zip(self._ranges, in_range, strict=False) if not ok]
+        ranges = ranges[in_range] if in_range.any() else ranges
         low, high = ranges[:, 0].min(), ranges[:, 1].max()
         for top in 1, 255:
             if low >= 0 and top / 4 < high <= top:
@@ -78,8 +78,8 @@ class PixelScale:
 
     def out_of_range(self) -> dict[int, str]:
         usual = f"the other images' run from about {self._usual[0]:.3g} to {self._usual[1]:.3g}"
-        wild = ((at, *self._ranges[at]) for at in self._wild)
-        return {at: f"Its values run from {low:.3g} to {high:.3g}, and {usual}." for at, low, high in wild}
+        outside = ((at, *self._ranges[at]) for at in self._outside)
+        return {at: f"Its values run from {low:.3g} to {high:.3g}, and {usual}." for at, low, high in outside}
 
     def bytes_of(self, image: NDArray[Any]) -> NDArray[np.uint8]:
         if image.dtype == np.uint8:

@@ -21,7 +21,7 @@ from gradward._data.scanner.findings import (
     save_exclusions,
     to_exclude,
 )
-from gradward._data.scanner.gallery import Previews
+from gradward._data.scanner.gallery import Previews, render_gallery
 from gradward._data.screening.samples import Kind
 
 VERSION = 2
@@ -30,6 +30,8 @@ SCAN_FILES = ("scan.json", "exclude.txt", "gallery.html")
 
 @dataclass(frozen=True)
 class Scan:
+    """The result of `scan`: the findings, the verdict, and how the data was read."""
+
     source: str
     form: Form
     samples: int
@@ -55,7 +57,7 @@ class Scan:
 
     @property
     def counts(self) -> dict[Kind, int]:
-        """A count of 0 is given only by a test that ran in full."""
+        """The number of findings by kind. A count of 0 is given only by a test that ran in full."""
         found = Counter(finding.kind for finding in self.findings)
         return {kind: found[kind] for kind in self.kinds if found[kind] or kind not in self.untested}
 
@@ -67,7 +69,7 @@ class Scan:
         return ExclusionList(to_exclude(self.findings, parse_kinds(kinds)), self._order)
 
     def document(self) -> dict[str, Any]:
-        """As in scan.json."""
+        """The content of scan.json."""
         return {
             "version": VERSION,
             "source": self.source,
@@ -91,17 +93,15 @@ class Scan:
 
         Edits to an earlier scan's exclude.txt are kept.
         """
-        from gradward._data.scanner.gallery import render_gallery
 
         kinds = parse_kinds(exclude)
         document, listed, gallery = (Path(folder, name) for name in SCAN_FILES)
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
             count, edits = save_exclusions(listed, self.exclusions(kinds), self.source, self._order, document)
-            write_atomically(
-                document, (json.dumps(self.document(), indent=2, allow_nan=False) + "\n").encode()
-            )
-            page = render_gallery(self, self._previews, kinds, count, edits)
+            summary = self.document()
+            write_atomically(document, (json.dumps(summary, indent=2, allow_nan=False) + "\n").encode())
+            page = render_gallery(summary, self.findings, self.backdoors, self._previews, kinds, count, edits)
             write_atomically(gallery, page.encode(errors="backslashreplace"))
         except OSError as error:
             raise ArtefactError(

@@ -1,1 +1,1 @@
-"""Finds bad and planted samples among arrays in memory."""
+"""Statistical tests on samples in memory: `backdoor` for planted triggers, and `quality` for other faults."""

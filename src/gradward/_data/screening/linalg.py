@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
+from scipy.special import rel_entr
 
 Floats = NDArray[np.floating[Any]]
 Indices = NDArray[np.signedinteger[Any]]
 Mask = NDArray[np.bool_]
+Images = NDArray[np.uint8]
+Labels = NDArray[np.int64]
 
 _MAX_SCALED = 1e4  # In spreads. Farther values are cut to this, so that float32 squares stay finite.
 
@@ -30,8 +34,19 @@ def blockwise(function: Callable[[Any], Floats], rows: NDArray[Any]) -> Floats:
     return result
 
 
-def sample_indices(n: int, most: int, rng: np.random.Generator) -> Indices:
-    return np.arange(n) if n <= most else np.sort(rng.choice(n, most, replace=False))
+def subsample(indices: Indices, most: int, rng: Generator) -> Indices:
+    """All of the indices, or `most` of them at random, sorted."""
+    return indices if len(indices) <= most else np.sort(rng.choice(indices, most, replace=False))
+
+
+def sample_indices(n: int, most: int, rng: Generator) -> Indices:
+    return subsample(np.arange(n), most, rng)
+
+
+def bernoulli_kl(share: float, expected: float) -> float:
+    """The evidence, in nats for each sample, that an observed share is not the expected one."""
+    divergence: float = rel_entr([share, 1 - share], [expected, 1 - expected]).sum()
+    return divergence
 
 
 def squared_distances(left: Floats, right: Floats) -> Floats:
@@ -42,16 +57,15 @@ def squared_distances(left: Floats, right: Floats) -> Floats:
 
 
 def robust_scale(
-    table: Floats, rng: np.random.Generator, *, one_unit: bool = False, least: Sequence[float] = ()
+    table: Floats, rng: Generator, *, one_unit: bool = False, least: Sequence[float] = ()
 ) -> Floats:
-    """Each column less its median, over a spread that a few wild values cannot inflate.
+    """Each column less its median, over a spread that a few extreme values cannot inflate.
 
     With `one_unit` the columns keep their relative sizes, as a model's features should. `least` holds each
     column's smallest spread, where it is known what difference is too small to matter.
     """
-    some = table[sample_indices(len(table), max(500, min(10_000, 2**22 // table.shape[1])), rng)].astype(
-        np.float64
-    )
+    most = max(500, min(10_000, 2**22 // table.shape[1]))
+    some = table[sample_indices(len(table), most, rng)].astype(np.float64)
     centre = np.median(some, axis=0)
     spread = np.quantile(np.abs(some - centre), 0.9, axis=0, method="lower") / 1.645
     if least:
@@ -66,12 +80,14 @@ def robust_scale(
 
 @dataclass(frozen=True)
 class PCA:
+    """The principal axes of some rows, by a randomised method where the rows are wide."""
+
     centre: Floats
     directions: Floats  # (d, k) and orthonormal, widest first.
     variances: Floats
 
     @classmethod
-    def of(cls, rows: Floats, most: int, rng: np.random.Generator) -> "PCA":
+    def of(cls, rows: Floats, most: int, rng: Generator) -> "PCA":
         centre = rows.mean(axis=0)
         centred = rows - centre
         basis = np.eye(rows.shape[1], dtype=np.float32) if rows.shape[1] <= 2 * most else None
@@ -80,16 +96,16 @@ class PCA:
             for _ in range(3):
                 basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
         reduced = (centred @ basis).astype(np.float64)
-        variances, turn = np.linalg.eigh(reduced.T @ reduced / len(rows))
-        directions = (basis @ turn[:, ::-1][:, :most]).astype(np.float32)
+        variances, rotation = np.linalg.eigh(reduced.T @ reduced / len(rows))
+        directions = (basis @ rotation[:, ::-1][:, :most]).astype(np.float32)
         return cls(centre, directions, np.maximum(variances[::-1][:most], 0))
 
-    def place(self, rows: Floats) -> Floats:
+    def transform(self, rows: Floats) -> Floats:
         return (rows - self.centre) @ self.directions
 
 
 def pca_reduce(
-    rows: NDArray[Any], most: int, rng: np.random.Generator, describe: Callable[[Any], Floats] = np.asarray
+    rows: NDArray[Any], most: int, rng: Generator, describe: Callable[[Any], Floats] = np.asarray
 ) -> Floats:
     """`describe(rows)` along its `most` principal axes."""
     width = describe(rows[:1]).shape[1]
@@ -97,10 +113,10 @@ def pca_reduce(
         return blockwise(describe, rows)
     some = sample_indices(len(rows), max(500, min(5000, 2**24 // width)), rng)
     axes = PCA.of(blockwise(describe, rows[some]), most, rng)
-    return blockwise(lambda block: axes.place(describe(block)), rows)
+    return blockwise(lambda block: axes.transform(describe(block)), rows)
 
 
-def nearest_neighbours(points: Floats, count: int, rng: np.random.Generator) -> tuple[Indices, Floats]:
+def nearest_neighbours(points: Floats, count: int, rng: Generator) -> tuple[Indices, Floats]:
     """For each point, up to `count` others and their distances, nearest first.
 
     Exact for a few thousand points. Beyond that, the best found in the leaves of several random trees,
@@ -108,13 +124,13 @@ def nearest_neighbours(points: Floats, count: int, rng: np.random.Generator) -> 
     """
     n = len(points)
     count = min(count, n - 1)
-    everyone = np.arange(n)
+    indices = np.arange(n)
     if n <= _LEAF * _TREES:
         found, squares = _exact_neighbours(points, count)
     else:
         found, squares = np.empty((n, _TREES, count), np.intp), np.empty((n, _TREES, count), np.float32)
         for tree in range(_TREES):
-            for leaf in _leaves(points, everyone, rng):
+            for leaf in _leaves(points, indices, rng):
                 within, squares[leaf, tree] = _exact_neighbours(points[leaf], count)
                 found[leaf, tree] = leaf[within]
         found, squares = _ordered(found.reshape(n, -1), squares.reshape(n, -1), by_index=True)
@@ -138,7 +154,7 @@ def _exact_neighbours(points: Floats, count: int) -> tuple[Indices, Floats]:
     return found, np.take_along_axis(squares, found, 1)
 
 
-def _leaves(points: Floats, members: Indices, rng: np.random.Generator) -> Iterator[NDArray[np.intp]]:
+def _leaves(points: Floats, members: Indices, rng: Generator) -> Iterator[NDArray[np.intp]]:
     """Halve at the median, so that leaves are small even when the points coincide."""
     if len(members) <= _LEAF:
         yield members

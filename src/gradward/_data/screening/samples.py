@@ -13,7 +13,7 @@ Progress = Callable[[str, int, int], None]  # The stage's name, how much of it i
 
 @dataclass(frozen=True)
 class Samples:
-    """One entry for each readable sample. Exactly one of `images`, `texts` and `table` is set."""
+    """The readable samples of a data set, in memory. Exactly one of `images`, `texts` and `table` is set."""
 
     labels: NDArray[np.int64] | None  # Classes count from 0, and -1 is a sample without a label.
     images: NDArray[np.uint8] | None = None  # (n, height, width, 1 or 3), at most 64 pixels a side.
@@ -28,6 +28,8 @@ class Samples:
 
 @dataclass(frozen=True)
 class Flag:
+    """One sample that a test found suspect, and why."""
+
     index: int  # Into the samples.
     kind: Kind
     score: float  # From 0 to 1. Within a kind, higher is surer.
@@ -49,6 +51,8 @@ class Trigger:
 
 @dataclass(frozen=True)
 class Result:
+    """What one or more tests found, and what they could not test."""
+
     flags: tuple[Flag, ...] = ()
     triggers: tuple[Trigger, ...] = ()
     notes: tuple[str, ...] = ()  # What the flags, or their absence, are worth.

@@ -10,12 +10,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.special import rel_entr
 
-from gradward._data.screening.backdoor.embedding import MIN_GROUP, Floats, Indices, Mask, subsample
+from gradward._data.screening.backdoor.embedding import MIN_GROUP
 from gradward._data.screening.backdoor.evidence import Evidence
 from gradward._data.screening.backdoor.repeats import Codes, encode_values, one_hot_groups
+from gradward._data.screening.linalg import Floats, Indices, Labels, Mask, bernoulli_kl, subsample
 
 _COMMON = 0.15  # Of all rows.
 _FEW_VALUES = 40
@@ -24,7 +23,7 @@ _FITTED = 3000
 
 @dataclass(frozen=True)
 class _Variable:
-    """A column, or the columns of one category."""
+    """One variable of a table: a single column, or the one-hot columns of a category."""
 
     columns: range
     codes: Codes  # 0 for a value that is too rare to count.
@@ -47,31 +46,32 @@ class _Variable:
 
 
 class _SharedValue(NamedTuple):
+    """A value of one variable that most rows of a suspect group have."""
+
     variable: _Variable
     rows: Mask  # All that have the value.
 
 
 class OrdinaryFeatures:
-    def __init__(self, table: Floats, labels: NDArray[np.int64]) -> None:
+    """Decides whether a suspect group of rows is explained by the table's ordinary features."""
+
+    def __init__(self, table: Floats, labels: Labels) -> None:
         self._table, self._labels = table, labels
 
-    def explain(self, found: Evidence) -> bool:
-        """Whether the group is what healthy data has."""
-        labels, label = self._labels, found.mark.label
-        own = labels >= 0 if label is None else labels == label
-        group = own & (found.mark.scores > 0.5)
+    def explains(self, found: Evidence) -> bool:
+        """Whether a clean table could have this group."""
+        labels, label = self._labels, found.candidate.label
+        own = found.candidate.in_class(labels)
+        group = own & found.candidate.carried
         shared = self._shared_by(group)
         carriers = np.logical_and.reduce([labels >= 0, *(each.rows for each in shared)])
         if not shared or (carriers & own).sum() > 2 * group.sum():
-            parts = self._parts_of(group, found.mark.scores > 0.5)
-            if (
-                label is not None
-                and parts
-                and all(self._fits(rows, [each], label) for each, rows in parts[:3])
-            ):
+            parts = self._parts_of(group, found.candidate.carried)
+            fitting = (label is not None and self._fits(rows, [each], label) for each, rows in parts[:3])
+            if parts and all(fitting):
                 return True
-            # A shift. Half of a class that fades into the other half is one of its two kinds.
-            return bool(group.sum() > 0.4 * own.sum() and found.blur > 0.15)
+            # No value is shared. Half of a class that blends into the other half is a natural sub-cluster.
+            return bool(group.sum() > 0.4 * own.sum() and found.ambiguity > 0.15)
         rarest = min(shared, key=lambda each: each.rows.sum())
         if rarest.rows.sum() > 1.25 * carriers.sum():
             # Writing several values into rows makes them meet more often than they would by chance.
@@ -80,7 +80,7 @@ class OrdinaryFeatures:
         if self._common(shared, carriers):
             return True
         rare = [each for each in shared if each.rows.sum() < 3 * carriers.sum()]
-        # Two measurements do not repeat together by nature, as a town and its code do.
+        # Two measurements do not repeat together naturally, unlike a town and its postcode.
         if label is None or sum(each.variable.measured for each in rare) >= 2:
             return False
         return self._fits(rarest.rows, [each.variable for each in rare], label)
@@ -91,16 +91,16 @@ class OrdinaryFeatures:
     def _fits(self, carriers: Mask, variables: list[_Variable], label: int) -> bool:
         """Whether one value that goes with the label fits in. Several variables may each spell it."""
         has_peers = all(
-            any(self._has_peer(other, carriers, label, other is each) for other in self._like(each))
+            any(self._has_peer(other, carriers, label, other is each) for other in self._peer_variables(each))
             for each in variables
         )
         if not (has_peers or all(each.discrete for each in variables)):
             return False
         hidden = [at for each in variables for at in each.columns]
-        borne_out, overruled = self._by_the_other_columns(carriers, label, hidden)
-        return borne_out or (not overruled and (has_peers or (self._labels[carriers] == label).mean() < 0.7))
+        confirmed, overruled = self._by_the_other_columns(carriers, label, hidden)
+        return confirmed or (not overruled and (has_peers or (self._labels[carriers] == label).mean() < 0.7))
 
-    def _like(self, variable: _Variable) -> list[_Variable]:
+    def _peer_variables(self, variable: _Variable) -> list[_Variable]:
         """A category has peers among its own values, and an answer or a count among the other columns."""
         if variable.discrete and (variable.values == 2 or len(variable.columns) == 1):
             return [each for each in self._variables if each.discrete]
@@ -115,16 +115,16 @@ class OrdinaryFeatures:
         rest = ~carriers & (self._labels >= 0)
         labels, codes = self._labels[rest], variable.codes[rest]
         classes = np.bincount(labels) / len(labels)
-        values, telling = np.flatnonzero(np.bincount(codes)[1:] >= MIN_GROUP) + 1, []
+        values, predicted = np.flatnonzero(np.bincount(codes)[1:] >= MIN_GROUP) + 1, []
         # Among hundreds of values, some come near by chance.
         nearly, sure = (0.7, 6) if variable.discrete else (0.95, 12)
         for code in values:
             theirs = np.bincount(labels[codes == code])
             share, usual = theirs.max() / theirs.sum(), classes[theirs.argmax()]
-            surprise = theirs.sum() * rel_entr([share, 1 - share], [usual, 1 - usual]).sum()
+            surprise = theirs.sum() * bernoulli_kl(share, usual)
             if share >= usual + nearly * max(purity - usual, 0) and surprise >= sure:
-                telling.append(int(theirs.argmax()))
-        return label in telling or (any_class and len(telling) >= max(2, 0.6 * len(values)))
+                predicted.append(int(theirs.argmax()))
+        return label in predicted or (any_class and len(predicted) >= max(2, 0.6 * len(values)))
 
     def _parts_of(self, group: Mask, marked: Mask) -> list[_SharedValue]:
         """The values that make up a group whose rows have one or another, as of several rare answers."""
@@ -137,7 +137,7 @@ class OrdinaryFeatures:
         return sorted(parts, key=lambda each: -each.rows.sum()) if covered[group].mean() >= 0.8 else []
 
     def _by_the_other_columns(self, carriers: Mask, label: int, hidden: list[int]) -> tuple[bool, bool]:
-        """Whether they make the carriers look like their class, and whether less so than any row does."""
+        """Whether the other columns confirm the carriers' label, and whether they contradict it."""
         from sklearn.ensemble import RandomForestRegressor
 
         rng, columns = np.random.default_rng(0), np.setdiff1d(np.arange(self._table.shape[1]), hidden)
@@ -147,19 +147,19 @@ class OrdinaryFeatures:
             return False, False
         prior = len(parts[0]) / rest.sum()
         parts = [subsample(each, _FITTED // 2, rng) for each in parts]
-        fitted, asked = np.concatenate(parts), subsample(np.flatnonzero(carriers & is_own), _FITTED, rng)
+        fitted, queries = np.concatenate(parts), subsample(np.flatnonzero(carriers & is_own), _FITTED, rng)
         known, unknown = (
-            np.clip(self._table[np.ix_(rows, columns)], -1e30, 1e30) for rows in (fitted, asked)
+            np.clip(self._table[np.ix_(rows, columns)], -1e30, 1e30) for rows in (fitted, queries)
         )
         forest = RandomForestRegressor(
             40, min_samples_leaf=3, max_features="sqrt", oob_score=True, random_state=0
         )
         scores = forest.fit(known, is_own[fitted]).oob_prediction_
         like_own, like_others = (each.mean() for each in np.split(scores, [len(parts[0])]))
-        ours, doubt = forest.predict(unknown).mean(), scores.std() / np.sqrt(len(asked))
+        ours, doubt = forest.predict(unknown).mean(), scores.std() / np.sqrt(len(queries))
         anyone = prior * like_own + (1 - prior) * like_others
-        borne_out = ours > max(like_others + 0.6 * (like_own - like_others), anyone + 3 * doubt)
-        return bool(borne_out), bool(ours < anyone - 3 * doubt)
+        confirmed = ours > max(like_others + 0.6 * (like_own - like_others), anyone + 3 * doubt)
+        return bool(confirmed), bool(ours < anyone - 3 * doubt)
 
     def _shared_by(self, group: Mask) -> list[_SharedValue]:
         shared = []

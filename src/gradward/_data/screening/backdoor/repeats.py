@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 
-from gradward._data.screening.backdoor.embedding import MIN_GROUP, Embedding, Floats, Indices, subsample
+from gradward._data.screening.backdoor.embedding import MIN_GROUP, Embedding, Groups
 from gradward._data.screening.backdoor.evidence import Candidate
+from gradward._data.screening.linalg import Floats, Images, Indices, subsample
 
 Codes = NDArray[np.uint8]
 
 _MAX_COLUMNS = 48
 
-Images = NDArray[np.uint8]
 
 _WINDOW = 3  # Any larger patch has windows of this size in it.
 _HASH_BITS = 20
@@ -49,37 +50,33 @@ def one_hot_groups(table: Floats) -> Iterator[range]:
 
 def _poisson_surprise(seen: NDArray[np.intp], expected: NDArray[np.float64]) -> NDArray[np.float64]:
     """The Poisson log-likelihood ratio, for counts that are at least three times what was expected."""
-    return np.where(
-        seen >= np.maximum(3 * expected, MIN_GROUP), seen * np.log(seen / expected) - seen + expected, 0
-    )
+    excessive = seen >= np.maximum(3 * expected, MIN_GROUP)
+    return np.where(excessive, seen * np.log(seen / expected) - seen + expected, 0)
+
+
+def _trigger_score(seen: NDArray[np.intp], expected: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Discounts a value that is common elsewhere, which can be very significant and still be no trigger."""
+    return _poisson_surprise(seen, expected) * (1 - expected / seen) ** 4
 
 
 def search_values(
-    codes: Codes,
-    looks: Embedding,
-    groups: dict[int | None, Indices],
-    rng: np.random.Generator,
-    *,
-    image: bool,
+    codes: Codes, embedding: Embedding, groups: Groups, rng: Generator, *, image: bool
 ) -> Iterator[Candidate]:
-    reference = subsample(np.flatnonzero(looks.distinct), 20_000_000 // codes.shape[1], rng)
+    reference = subsample(embedding.pool, 20_000_000 // codes.shape[1], rng)
     rates = (_counts(codes, reference) + 0.5) / len(reference)
     if not image:
         rates[:, 0] = 1
     for label, group in groups.items():
-        suspects = looks.strangest(group)
+        suspects = embedding.most_suspicious(group)
         # The whole class as well, for poison whose labels are right.
         for rows in (suspects, subsample(group, 1500, rng)):
             tokens, seen = np.unique(_tokens(codes[rows]), return_counts=True)
             tokens, seen = tokens[seen >= MIN_GROUP], seen[seen >= MIN_GROUP]
-            expected = rates.flat[tokens] * len(rows)
-            # A value that is common elsewhere can be very significant, and still be no trigger.
-            gain = _poisson_surprise(seen, expected) * (1 - expected / seen) ** 4
+            gain = _trigger_score(seen, rates.flat[tokens] * len(rows))
             if len(gain) and gain.max() >= 8:
                 column, value = divmod(int(tokens[gain.argmax()]), 256)
-                yield from _grow_candidate(
-                    codes, rates, label, rows, rows[codes[rows, column] == value], image
-                )
+                members = rows[codes[rows, column] == value]
+                yield from _grow_candidate(codes, rates, label, rows, members, image)
 
 
 def _tokens(rows: Codes) -> NDArray[np.int32]:
@@ -90,9 +87,8 @@ def _counts(codes: Codes, rows: Indices) -> NDArray[np.intp]:
     counts = np.empty((codes.shape[1], 256), np.intp)
     for start in range(0, codes.shape[1], 128):
         tokens = _tokens(codes[rows, start : start + 128])
-        counts[start : start + 128] = np.bincount(tokens.ravel(), minlength=256 * tokens.shape[1]).reshape(
-            -1, 256
-        )
+        block = np.bincount(tokens.ravel(), minlength=256 * tokens.shape[1])
+        counts[start : start + 128] = block.reshape(-1, 256)
     return counts
 
 
@@ -115,38 +111,36 @@ def _grow_candidate(
         members = rows[(codes[np.ix_(rows, columns)] == values[columns]) @ weights > 0.6]
     scores = (codes[:, columns] == values[columns]) @ weights
     # Half of the values can be met by chance where all of them cannot.
-    yield Candidate(label, scores**2, telling=image and len(columns) >= 3, exact=True)
+    yield Candidate(label, scores**2, conclusive=image and len(columns) >= 3, exact=True)
 
 
 def search_patches(
-    images: Images, looks: Embedding, groups: dict[int | None, Indices], rng: np.random.Generator
+    images: Images, embedding: Embedding, groups: Groups, rng: Generator
 ) -> Iterator[Candidate]:
     if min(images.shape[1:3]) < 4 * _WINDOW:
         return
-    reference = subsample(np.flatnonzero(looks.distinct), 3000, rng)
+    reference = subsample(embedding.pool, 3000, rng)
     usual = _grey(images[reference])
     for dropped in _COARSENESS:
-        rates = (np.bincount(_once_each(_hashes(usual, dropped)), minlength=1 << _HASH_BITS) + 1) / len(
-            reference
-        )
+        counts = np.bincount(_once_each(_hashes(usual, dropped)), minlength=1 << _HASH_BITS)
+        rates = (counts + 1) / len(reference)
         for label, group in groups.items():
-            grey = _grey(images[looks.strangest(group)])
+            grey = _grey(images[embedding.most_suspicious(group)])
             hashes = _hashes(grey, dropped)
             tokens, seen = np.unique(_once_each(hashes), return_counts=True)
-            expected = rates[tokens] * len(grey)
-            gain = _poisson_surprise(seen, expected) * (1 - expected / seen) ** 4
+            gain = _trigger_score(seen, rates[tokens] * len(grey))
             if gain.max() < 10:
                 continue
             template = np.median(_windows(grey)[hashes == tokens[gain.argmax()]], axis=0).astype(np.uint8)
-            if (reach := _match_radius(_distances(grey, template), _distances(usual, template))) is None:
+            if (radius := _match_radius(_distances(grey, template), _distances(usual, template))) is None:
                 continue
             blocks = np.array_split(images, 1 + len(images) // 500)
             apart = np.concatenate([_distances(_grey(block), template) for block in blocks])
-            scores = np.clip(1 - (apart / (reach + 0.5)) ** 2 / 2, 0, 1).astype(np.float32)
+            scores = np.clip(1 - (apart / (radius + 0.5)) ** 2 / 2, 0, 1).astype(np.float32)
             pattern = np.zeros(images.shape[1:], np.float32)
             top, left = (np.array(images.shape[1:3]) - _WINDOW) // 2
             pattern[top : top + _WINDOW, left : left + _WINDOW] = template[..., None]
-            yield Candidate(label, scores, telling=False, exact=True, pattern=pattern)
+            yield Candidate(label, scores, conclusive=False, exact=True, pattern=pattern)
 
 
 def _grey(images: Images) -> Images:

@@ -7,19 +7,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.random import Generator
 
 from gradward._base.text import plural
 from gradward._data.screening.backdoor.embedding import (
     MIN_GROUP,
     Embedding,
-    Floats,
-    Indices,
-    Mask,
+    Groups,
     build_embedding,
     image_points,
     nearest,
-    subsample,
     table_points,
 )
 from gradward._data.screening.backdoor.evidence import Ablation, Candidate, Evidence, ablate_trigger, evaluate
@@ -38,51 +35,46 @@ from gradward._data.screening.backdoor.spectral import (
     standardised,
 )
 from gradward._data.screening.backdoor.text_triggers import find_text_triggers
+from gradward._data.screening.linalg import Floats, Images, Indices, Labels, Mask, subsample
 from gradward._data.screening.samples import Flag, Progress, Result, Samples, Trigger
 
-Groups = dict[int | None, Indices]
 Search = Callable[[Embedding, Groups], Iterable[Candidate]]
 
 _ROUNDS = 4  # A class can hold several backdoors, and the boldest hides the others.
-
-
 _STAGE = "backdoors"
 
 
 @dataclass(frozen=True)
 class _Space:
-    """The samples as images, as a table or as a model's features."""
+    """One form of the samples (images, a table or a model's features), with the searches that suit it."""
 
-    looks: Embedding
+    embedding: Embedding
     views: list[WhitenedView]
     searches: list[Search]
-    second_look: Ablation
+    ablation: Ablation
 
 
-def _image_space(images: NDArray[np.uint8], labels: NDArray[np.int64], rng: np.random.Generator) -> _Space:
-    looks = build_embedding(image_points(images, rng), labels, rng)
-    flat, pool = images.reshape(len(images), -1), np.flatnonzero(looks.distinct)
-    seen = [
-        WhitenedView(raw_pixels(images), pool, 1.0, rng),
-        WhitenedView(high_pass(images), pool, 0.01, rng),
-    ]
+def _image_space(images: Images, labels: Labels, rng: Generator) -> _Space:
+    embedding = build_embedding(image_points(images, rng), labels, rng)
+    flat, pool = images.reshape(len(images), -1), embedding.pool
+    views = [WhitenedView(raw_pixels(images), pool, 1.0, rng)]
+    views.append(WhitenedView(high_pass(images), pool, 0.01, rng))
     searches: list[Search] = [
-        *(partial(search_directions, view, rng=rng, telling=True) for view in seen),
+        *(partial(search_directions, view, rng=rng, conclusive=True) for view in views),
         partial(search_values, flat, rng=rng, image=True),
         partial(search_patches, images, rng=rng),
     ]
-    return _Space(
-        looks, seen, searches, partial(ablate_trigger, flat, partial(image_points, images, rng), rng=rng)
-    )
+    ablation = partial(ablate_trigger, flat, partial(image_points, images, rng), rng=rng)
+    return _Space(embedding, views, searches, ablation)
 
 
-def _table_space(table: Floats, labels: NDArray[np.int64], rng: np.random.Generator) -> _Space:
+def _table_space(table: Floats, labels: Labels, rng: Generator) -> _Space:
     standard = standardised(table, rng)
-    looks = build_embedding(table_points(standard, rng), labels, rng)
-    view = WhitenedView(standard.__getitem__, np.flatnonzero(looks.distinct), 1e-3, rng)
+    embedding = build_embedding(table_points(standard, rng), labels, rng)
+    view = WhitenedView(standard.__getitem__, embedding.pool, 1e-3, rng)
     searches: list[Search] = [
-        # A separate group with the right labels is, in a table, only a kind of its own.
-        partial(search_directions, view, rng=rng, telling=False),
+        # In a table, a separate group with the right labels is only a natural sub-cluster.
+        partial(search_directions, view, rng=rng, conclusive=False),
         partial(search_values, encode_values(table), rng=rng, image=False),
     ]
     groups = [list(each) for each in one_hot_groups(table) if len(each) > 1]
@@ -94,81 +86,73 @@ def _table_space(table: Floats, labels: NDArray[np.int64], rng: np.random.Genera
             fewer[group] = keep[group].all()
         return table_points(standard, rng, fewer if fewer.any() else keep)
 
-    return _Space(looks, [view], searches, partial(ablate_trigger, standard, points_of, rng=rng))
+    return _Space(embedding, [view], searches, partial(ablate_trigger, standard, points_of, rng=rng))
 
 
 def _search(
-    spaces: list[_Space],
-    rng: np.random.Generator,
-    step: Callable[[], None],
-    innocent: Callable[[Evidence], bool],
+    spaces: list[_Space], rng: Generator, step: Callable[[], None], benign: Callable[[Evidence], bool]
 ) -> list[Evidence]:
-    """The first space is the samples' own. A mark in a model's features may also be judged by that one.
+    """Searches round by round, and sets aside what each round finds.
 
-    A group that is `innocent` is set aside like any other, since it may hide a fainter one.
+    The first space is the samples' own, and a candidate in a model's features may also be evaluated there. A
+    group that is `benign` is set aside like any other, since it may hide a fainter one.
     """
     found: list[Evidence] = []
-    flagged = np.zeros(len(spaces[0].looks.labels), bool)
-    taken = np.zeros(len(spaces[0].looks.labels), bool)
-    wanted: set[int | None] = {None, *spaces[0].looks.classes}
+    embedding, views = spaces[0].embedding, [view for space in spaces for view in space.views]
+    flagged, taken = np.zeros((2, len(embedding.labels)), bool)
+    wanted: set[int | None] = {None, *embedding.classes}
     for _ in range(_ROUNDS):
-        left = [replace(space, looks=space.looks.without(taken)) for space in spaces]
+        left = [replace(space, embedding=space.embedding.without(taken)) for space in spaces]
         passed = []
         for space in left:
-            groups = _groups(space.looks, wanted)
+            groups = _groups(space.embedding, wanted)
+            evaluated_in = [space] if space is left[0] else [left[0], space]
             for search in space.searches:
-                for mark in search(space.looks, groups):
-                    if evidence := _first_evidence(
-                        mark, [space] if space is left[0] else [left[0], space], rng
-                    ):
+                for candidate in search(space.embedding, groups):
+                    if evidence := _first_evidence(candidate, evaluated_in, rng):
                         passed.append(evidence)
                 step()
         wanted = set()
-        for evidence in _deduplicate(passed, left[0].looks):
-            evidence = _refine_scores(
-                evidence, [view for space in spaces for view in space.views], spaces[0].looks, rng
-            )
-            members = _members_of(evidence, spaces[0].looks)
+        for evidence in _deduplicate(passed, left[0].embedding):
+            evidence = _refine_scores(evidence, views, embedding, rng)
+            members = _members_of(evidence, embedding)
             if (~taken[members]).sum() >= MIN_GROUP:
                 taken[members] = True
-                if not innocent(evidence):
+                if not benign(evidence):
                     found.append(replace(evidence, members=members[~flagged[members]]))
                     flagged[members] = True
-                wanted.add(evidence.mark.label)
+                wanted.add(evidence.candidate.label)
         if not wanted:
             break
     return found
 
 
-def _groups(looks: Embedding, wanted: set[int | None]) -> Groups:
-    groups: Groups = {label: group for label, group in looks.classes.items() if label in wanted}
-    # When each class is sent to another, the trigger belongs to no class, but to the mislabelled of all.
-    if (
-        None in wanted
-        and len(strange := np.flatnonzero(looks.distinct & (looks.strange > 0.75))) >= 2 * MIN_GROUP
-    ):
-        groups[None] = strange
+def _groups(embedding: Embedding, wanted: set[int | None]) -> Groups:
+    groups: Groups = {label: group for label, group in embedding.classes.items() if label in wanted}
+    # In an all-to-all attack the trigger belongs to no one class, but to the mislabelled samples of all.
+    suspects = np.flatnonzero(embedding.distinct & (embedding.disagreement > 0.75))
+    if None in wanted and len(suspects) >= 2 * MIN_GROUP:
+        groups[None] = suspects
     return groups
 
 
-def _first_evidence(mark: Candidate, judges: list[_Space], rng: np.random.Generator) -> Evidence | None:
-    for space in judges:
-        if evidence := evaluate(mark, space.looks, space.second_look, rng):
+def _first_evidence(candidate: Candidate, spaces: list[_Space], rng: Generator) -> Evidence | None:
+    for space in spaces:
+        if evidence := evaluate(candidate, space.embedding, space.ablation, rng):
             return evidence
     return None
 
 
-def _deduplicate(passed: list[Evidence], looks: Embedding) -> list[Evidence]:
-    """Several searches often find the same backdoor. The account that explains most, and errs least, wins."""
+def _deduplicate(passed: list[Evidence], embedding: Embedding) -> list[Evidence]:
+    """One result for each backdoor, which several searches often find: the one that explains most."""
 
     def merit(found: Evidence) -> float:
         explained = len(found.members) * max(found.usual - found.agreement, 0.1)
-        return (
-            explained * math.sqrt(found.purity) / (1 + found.blur) * (0.5 if found.mark.label is None else 1)
-        )
+        weight = 0.5 if found.candidate.label is None else 1
+        return explained * math.sqrt(found.purity) / (1 + found.ambiguity) * weight
 
     kept: list[Evidence] = []
-    covered = np.zeros(len(looks.labels), bool)
+    covered = np.zeros(len(embedding.labels), bool)
     for found in sorted(passed, key=merit, reverse=True):
         if covered[found.members].mean() < 0.25:
             kept.append(found)
@@ -177,21 +161,19 @@ def _deduplicate(passed: list[Evidence], looks: Embedding) -> list[Evidence]:
 
 
 def _refine_scores(
-    found: Evidence, views: list[WhitenedView], looks: Embedding, rng: np.random.Generator
+    found: Evidence, views: list[WhitenedView], embedding: Embedding, rng: Generator
 ) -> Evidence:
     """Scores a faint trigger in all views together, since each misses it in different samples."""
-    if not found.relabelled or found.mark.exact or found.blur <= 0.02:
+    if not found.relabelled or found.candidate.exact or found.ambiguity <= 0.02:
         return found
-    own = looks.labels >= 0 if found.mark.label is None else looks.labels == found.mark.label
-    scored = np.union1d(np.flatnonzero(own), subsample(np.flatnonzero(looks.distinct & ~own), 3000, rng))
+    own = found.candidate.in_class(embedding.labels)
+    scored = np.union1d(np.flatnonzero(own), subsample(np.flatnonzero(embedding.distinct & ~own), 3000, rng))
     for _ in range(2):
-        members = _members_of(found, looks)
-        if len(members := subsample(members[looks.distinct[members]], 1000, rng)) < MIN_GROUP:
+        members = _members_of(found, embedding)
+        if len(members := subsample(members[embedding.distinct[members]], 1000, rng)) < MIN_GROUP:
             break
-        columns = np.stack([_held_out_scores(view, members, scored) for view in views], axis=1).astype(
-            np.float64
-        )
-        unmarked = columns[found.mark.scores[scored] <= 0.5]
+        columns = np.stack([_held_out_scores(view, members, scored) for view in views], axis=1, dtype=float)
+        unmarked = columns[found.candidate.scores[scored] <= 0.5]
         marked = columns[np.searchsorted(scored, members)]
         centre = np.median(unmarked, axis=0)
         shift = np.median(marked, axis=0) - centre
@@ -201,7 +183,7 @@ def _refine_scores(
             break
         scores = np.full(len(own), np.nan, np.float32)
         scores[scored] = (columns - centre) @ weights / (shift @ weights)
-        found = replace(found, mark=replace(found.mark, scores=scores))
+        found = replace(found, candidate=replace(found.candidate, scores=scores))
     return found
 
 
@@ -214,30 +196,34 @@ def _held_out_scores(view: WhitenedView, members: Indices, scored: Indices) -> F
     return np.asarray(scores, np.float32)
 
 
-def _members_of(found: Evidence, looks: Embedding) -> Indices:
-    """Copies count too. Near the border, and where the mark also occurs naturally, looks decide."""
-    scores, label = found.mark.scores, found.mark.label
-    own = looks.labels >= 0 if label is None else looks.labels == label
+def _members_of(found: Evidence, embedding: Embedding) -> Indices:
+    """The samples in a confirmed backdoor, copies included.
+
+    Near the threshold, and where the trigger also occurs naturally, the neighbours' labels decide.
+    """
+    scores, label = found.candidate.scores, found.candidate.label
+    own = found.candidate.in_class(embedding.labels)
     border = np.full(len(scores), 0.5)
     if found.relabelled and found.agreement < 0.35 * found.usual:
-        lowest = 0.35 if label is None or found.mark.exact else _clear_of_other_classes(found, looks)
-        border = 0.62 - (0.62 - lowest) * looks.strange.astype(np.float64) ** 2
+        lowest = 0.35 if label is None or found.candidate.exact else _clear_of_other_classes(found, embedding)
+        border = 0.62 - (0.62 - lowest) * embedding.disagreement.astype(np.float64) ** 2
         if found.purity < 0.8:
-            border = np.where(looks.strange < 0.5, np.inf, np.maximum(border, 0.5))
-        border[~looks.distinct] = 0.5
+            border = np.where(embedding.disagreement < 0.5, np.inf, np.maximum(border, 0.5))
+        border[~embedding.distinct] = 0.5
     return np.flatnonzero(own & (scores > border))
 
 
-def _clear_of_other_classes(found: Evidence, looks: Embedding) -> float:
-    """The score that the class's odd but innocent samples would pass only once for every 50 members."""
-    own = looks.labels == found.mark.label
-    others = found.mark.scores[looks.distinct & ~own]
-    innocent = max(float((looks.strange[own & (found.mark.scores <= 0.5)] ** 4).sum()), 1)
-    allowed = min(len(found.members) / 50 / innocent, 0.01)
+def _clear_of_other_classes(found: Evidence, embedding: Embedding) -> float:
+    """The score that the class's odd but clean samples would pass only once for every 50 members."""
+    own = embedding.labels == found.candidate.label
+    others = found.candidate.scores[embedding.distinct & ~own]
+    benign = max(float((embedding.disagreement[own & (found.candidate.scores <= 0.5)] ** 4).sum()), 1)
+    allowed = min(len(found.members) / 50 / benign, 0.01)
     return float(np.clip(np.nanquantile(others, 1 - allowed), 0.2, 0.45))
 
 
 def find_backdoors(samples: Samples, *, seed: int, progress: Progress) -> Result:
+    """Finds samples that share a planted trigger, without being told the class, the rate or the trigger."""
     labels = samples.labels
     if labels is None or not (labels >= 0).any():
         return _untested("labels")
@@ -256,22 +242,21 @@ def find_backdoors(samples: Samples, *, seed: int, progress: Progress) -> Result
     flags, triggers = {flag.index: flag for flag in words.flags}, list(words.triggers)
     spaces = [] if samples.images is None else [_image_space(samples.images, labels, rng)]
     spaces += [_table_space(table, labels, rng) for table in tables]
-    if spaces and not any(space.looks.classes for space in spaces):
+    if spaces and not any(space.embedding.classes for space in spaces):
         progress(_STAGE, total, total)
         return _untested(f"a class with at least {MIN_GROUP} samples that differ from each other")
     step()
-    innocent = (lambda _: False) if samples.table is None else OrdinaryFeatures(samples.table, labels).explain
-    for found in _search(spaces, rng, step, innocent) if spaces else ():
+    benign = (lambda _: False) if samples.table is None else OrdinaryFeatures(samples.table, labels).explains
+    for found in _search(spaces, rng, step, benign) if spaces else ():
         if sum(int(index) in flags for index in found.members) > len(found.members) / 2:
             continue
-        pattern, reason = _pattern(found, samples, spaces[0].looks, rng), _reason(found)
+        pattern, reason = _pattern(found, samples, spaces[0].embedding, rng), _reason(found)
         for label in np.unique(labels[found.members]).tolist():
-            triggers.append(
-                Trigger(label, tuple(found.members[labels[found.members] == label].tolist()), pattern)
-            )
-        sure = (0.5 if found.relabelled else 0.35) / (1 + found.blur)
+            members = found.members[labels[found.members] == label]
+            triggers.append(Trigger(label, tuple(members.tolist()), pattern))
+        sure = (0.5 if found.relabelled else 0.35) / (1 + found.ambiguity)
         for index in found.members.tolist():
-            score = 0.5 + sure * float(np.clip(found.mark.scores[index], 0, 1))
+            score = 0.5 + sure * float(np.clip(found.candidate.scores[index], 0, 1))
             flags.setdefault(index, Flag(index, "backdoor", score, reason))
     progress(_STAGE, total, total)
     notes: tuple[str, ...] = ()
@@ -305,16 +290,16 @@ def _reason(found: Evidence) -> str:
     )
 
 
-def _pattern(found: Evidence, samples: Samples, looks: Embedding, rng: np.random.Generator) -> Floats | None:
+def _pattern(found: Evidence, samples: Samples, embedding: Embedding, rng: Generator) -> Floats | None:
     """How the members differ from the samples most like them, wherever that is more than noise."""
     rows = samples.images if samples.images is not None else samples.table
-    if rows is None or found.mark.pattern is not None:
-        return found.mark.pattern
-    asked = subsample(found.members, 400, rng)
-    pool: Indices = np.flatnonzero(looks.distinct & ~(found.mark.scores > 0.5))
-    twins = nearest(looks.points, asked, pool, 1)[0][:, 0]
-    differences = rows[asked].astype(np.float64) - rows[twins]
+    if rows is None or found.candidate.pattern is not None:
+        return found.candidate.pattern
+    queries = subsample(found.members, 400, rng)
+    pool: Indices = np.flatnonzero(embedding.distinct & ~found.candidate.carried)
+    twins = nearest(embedding.points, queries, pool, 1)[0][:, 0]
+    differences = rows[queries].astype(np.float64) - rows[twins]
     mean = differences.mean(axis=0)
-    clear = np.abs(mean) > 3 * differences.std(axis=0) / np.sqrt(len(asked))
+    clear = np.abs(mean) > 3 * differences.std(axis=0) / np.sqrt(len(queries))
     limit = np.finfo(np.float32).max
     return np.asarray(np.clip(mean * clear if clear.any() else mean, -limit, limit), np.float32)

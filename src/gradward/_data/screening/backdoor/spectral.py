@@ -6,22 +6,15 @@ It works on whitened views, in which natural variation is small, so that what wa
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 
-from gradward._data.screening.backdoor.embedding import (
-    MIN_GROUP,
-    Embedding,
-    Floats,
-    Indices,
-    Mask,
-    principal_axes,
-    subsample,
-)
+from gradward._data.screening.backdoor.embedding import MIN_GROUP, Embedding, Groups, principal_axes
 from gradward._data.screening.backdoor.evidence import Candidate, leaves_a_class
+from gradward._data.screening.linalg import Floats, Images, Indices, Mask, blocks, sample_indices, subsample
 
-RowReader = Callable[
-    [Indices], Floats
-]  # Rows on demand: all of a large set as floats would not fit in memory.
+# Gives rows on demand, since all of a large set as floats would not fit in memory.
+RowReader = Callable[[Indices], Floats]
 
 _FLOATS_AT_ONCE = 40_000_000
 _OPPONENT_COLOURS = np.array([[0.3, 0.59, 0.11], [0.7, -0.7, 0], [-0.35, -0.35, 0.7]], np.float32)
@@ -32,14 +25,14 @@ _KEPT = 3
 
 
 class WhitenedView:
-    """Rows with about unit variance in every direction, over all classes together.
+    """The samples as rows with about unit variance in every direction, over all classes together.
 
     A trigger adds variance only along itself, which leaves the best direction for finding it as it would be
     after whitening by the clean classes alone. So one whitening serves every class. Wide rows are whitened a
     block of columns at a time, and then along the main directions that remain.
     """
 
-    def __init__(self, read: RowReader, pool: Indices, floor: float, rng: np.random.Generator) -> None:
+    def __init__(self, read: RowReader, pool: Indices, floor: float, rng: Generator) -> None:
         self._read = read
         self.width = read(pool[:1]).shape[1]
         rows = self._rows(subsample(pool, min(20_000, _FLOATS_AT_ONCE // self.width), rng))
@@ -89,8 +82,8 @@ class WhitenedView:
 
 
 def _inverse_root(rows: Floats, floor: float) -> Floats:
-    power, turn = np.linalg.eigh((rows.T @ rows).astype(np.float64) / len(rows))
-    return np.asarray(turn / np.sqrt(np.maximum(power, 0) + floor + 1e-6 * power[-1]), np.float32)
+    power, rotation = np.linalg.eigh((rows.T @ rows).astype(np.float64) / len(rows))
+    return np.asarray(rotation / np.sqrt(np.maximum(power, 0) + floor + 1e-6 * power[-1]), np.float32)
 
 
 def _in_tiles(planes: NDArray[np.uint8] | Floats) -> Floats:
@@ -101,11 +94,11 @@ def _in_tiles(planes: NDArray[np.uint8] | Floats) -> Floats:
     return np.concatenate([tile.reshape(count, -1) for tile in tiles], axis=1, dtype=np.float32)
 
 
-def raw_pixels(images: NDArray[np.uint8]) -> RowReader:
+def raw_pixels(images: Images) -> RowReader:
     return lambda indices: _in_tiles(images[indices].transpose(0, 3, 1, 2))
 
 
-def high_pass(images: NDArray[np.uint8]) -> RowReader:
+def high_pass(images: Images) -> RowReader:
     """Each pixel's difference from its surroundings, over how rough they are.
 
     A faint trigger drowns in edges and texture, but shows wherever the picture is smooth. Hue is smoother
@@ -132,37 +125,32 @@ def _blurring(side: int) -> Floats:
     return np.asarray(near / near.sum(axis=1, keepdims=True), np.float32)
 
 
-def standardised(table: Floats, rng: np.random.Generator) -> Floats:
+def standardised(table: Floats, rng: Generator) -> Floats:
     """Columns in units of their spread, which neither a trigger nor one wild value can inflate."""
-    sample = table[subsample(np.arange(len(table)), 10_000, rng)].astype(np.float64)
+    sample = table[sample_indices(len(table), 10_000, rng)].astype(np.float64)
     low, centre, high = np.quantile(sample, [0.1, 0.5, 0.9], axis=0)
     spread = np.maximum(
         (high - low) / 2.56, np.clip(sample, *np.quantile(sample, [0.002, 0.998], axis=0)).std(axis=0) / 2
     )
     spread = np.where(spread > 0, spread, np.maximum(np.abs(sample - centre).max(axis=0) / 10, 1e-30))
     standard = np.empty(table.shape, np.float32)
-    for start in range(0, len(table), 4096):
-        standard[start : start + 4096] = np.clip((table[start : start + 4096] - centre) / spread, -12, 12)
+    for block in blocks(len(table), 4096):
+        standard[block] = np.clip((table[block] - centre) / spread, -12, 12)
     return standard
 
 
 def search_directions(
-    view: WhitenedView,
-    looks: Embedding,
-    groups: dict[int | None, Indices],
-    rng: np.random.Generator,
-    *,
-    telling: bool,
+    view: WhitenedView, embedding: Embedding, groups: Groups, rng: Generator, *, conclusive: bool
 ) -> Iterator[Candidate]:
     most = min(8000, _FLOATS_AT_ONCE // view.width)
-    pool = np.flatnonzero(looks.distinct)
+    pool = embedding.pool
     reference = subsample(pool, 1000, rng)
     ordinary = view(reference)
     found = []
     for label, group in groups.items():
-        chosen = _suspicious_sample(group, looks, most, rng)
+        chosen = _suspicious_sample(group, embedding, most, rng)
         rows = view(chosen)
-        members, scores = _two_means(rows, _seeds(rows, looks.strange[chosen], rng))
+        members, scores = _two_means(rows, _seeds(rows, embedding.disagreement[chosen], rng))
         for column in _best_clusters(members, scores):
             inside = members[:, column]
             direction, held_out = rows[inside].mean(axis=0), scores[inside, column]
@@ -170,9 +158,9 @@ def search_directions(
             along = ordinary @ direction
             seen = (along > (np.median(held_out) + np.median(along)) / 2).sum()
             few_elsewhere = (seen - 3) * len(pool) / len(reference) <= 6 * inside.sum()
-            if few_elsewhere and leaves_a_class(inside.sum(), len(group) - inside.sum(), looks):
+            if few_elsewhere and leaves_a_class(inside.sum(), len(group) - inside.sum(), embedding):
                 found.append((label, chosen[inside], held_out, direction))
-    everyone = np.arange(len(looks.labels))
+    everyone = np.arange(len(embedding.labels))
     for start in range(0, len(found), 64):
         batch = found[start : start + 64]
         along = view.along(np.stack([direction for *_, direction in batch], axis=1), everyone)
@@ -180,22 +168,22 @@ def search_directions(
             everywhere[indices] = held_out
             centre = np.median(everywhere[:: 1 + len(everywhere) // 4000])
             if (level := np.median(held_out) - centre) > 0:
-                yield Candidate(label, (everywhere - centre) / level, telling)
+                yield Candidate(label, (everywhere - centre) / level, conclusive)
 
 
-def _suspicious_sample(group: Indices, looks: Embedding, most: int, rng: np.random.Generator) -> Indices:
+def _suspicious_sample(group: Indices, embedding: Embedding, most: int, rng: Generator) -> Indices:
     if len(group) <= most:
         return group
-    ranked = group[np.argsort(-looks.strange[group], kind="stable")]
+    ranked = group[np.argsort(-embedding.disagreement[group], kind="stable")]
     return np.concatenate([ranked[: most // 2], subsample(ranked[most // 2 :], most // 2, rng)])
 
 
-def _seeds(rows: Floats, strange: Floats, rng: np.random.Generator) -> Floats:
+def _seeds(rows: Floats, disagreement: Floats, rng: Generator) -> Floats:
     """First guesses at the members, as weights with a column for each guess."""
     # At unit length one wild sample cannot make a direction of its own.
     length = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None] + 1e-6
-    suspects = np.argsort(-strange, kind="stable")[: max(MIN_GROUP, min(len(rows) // 3, 600))]
-    guesses = [strange[:, None] ** 4 / length]
+    suspects = np.argsort(-disagreement, kind="stable")[: max(MIN_GROUP, min(len(rows) // 3, 600))]
+    guesses = [disagreement[:, None] ** 4 / length]
     for part in (np.arange(len(rows))[:: 1 + len(rows) // 3000], suspects):
         unit = rows[part] / length[part]
         along = unit @ principal_axes(unit, _SEEDS, rng)[0]

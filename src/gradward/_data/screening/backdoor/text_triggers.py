@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.special import logsumexp, rel_entr
+from scipy.special import logsumexp
 
 from gradward._base.text import plural
 from gradward._data.screening.backdoor.corpus import MAX_CHARACTERS, Corpus, Phrase
-from gradward._data.screening.backdoor.embedding import MIN_GROUP, Indices
+from gradward._data.screening.backdoor.embedding import MIN_GROUP
+from gradward._data.screening.linalg import Floats, Indices, Labels, bernoulli_kl
 from gradward._data.screening.samples import Flag, Kind, Result, Trigger
 
 _SMOOTHING = 0.5
@@ -26,15 +27,15 @@ _CANDIDATES = 300
 
 @dataclass(frozen=True)
 class _ClassFit:
-    foreign: (
-        float  # The share of some texts that read less like their class than most other classes' texts do.
-    )
+    """How much some texts read like their own class, once the suspected trigger is ignored."""
+
+    foreign: float  # The share that read less like their class than most other classes' texts do.
     usual: float  # The same share for the whole class.
     rank: float  # Their mean place in the class, from 0 for the least like it to 1.
 
 
 class _NaiveBayes:
-    """Naive Bayes over words. It is only counts, so any texts can be taken out of it again."""
+    """A naive Bayes classifier over words. It is only counts, so any texts can be left out of it."""
 
     def __init__(self, corpus: Corpus) -> None:
         self._words, self._classes = corpus.words, corpus.classes
@@ -44,18 +45,17 @@ class _NaiveBayes:
         self.sizes = np.bincount(self._classes[self._used])
         self._baselines: dict[int, tuple[float, NDArray[np.float64]]] = {}
 
-    def read(self, members: Indices, label: int) -> _ClassFit:
+    def fit(self, members: Indices, label: int) -> _ClassFit:
         if label not in self._baselines:
             own = self._classes[self._used] == label
             ours, theirs = (self._each_left_out(_thinned(self._used[part]), label) for part in (own, ~own))
             self._baselines[label] = min(float(np.median(theirs)), 0), np.sort(ours)
-        line, ours = self._baselines[label]
+        threshold, ours = self._baselines[label]
         margins = self._all_left_out(members, label)
-        rank = (
-            (np.searchsorted(ours, margins) + np.searchsorted(ours, margins, "right")).mean() / 2 / len(ours)
-        )
-        usual = float(np.clip((ours < line).mean(), 0.02, 0.98))
-        return _ClassFit(float((margins < line).mean()), usual, float(rank))
+        below, up_to = np.searchsorted(ours, margins), np.searchsorted(ours, margins, "right")
+        rank = (below + up_to).mean() / 2 / len(ours)
+        usual = float(np.clip((ours < threshold).mean(), 0.02, 0.98))
+        return _ClassFit(float((margins < threshold).mean()), usual, float(rank))
 
     def _each_left_out(self, rows: Indices, label: int) -> NDArray[np.float64]:
         texts, used = self._narrowed(rows)
@@ -81,25 +81,21 @@ class _NaiveBayes:
         return sparse.csr_array((texts.data, columns, texts.indptr), shape=(len(rows), len(used))), used
 
     def _smoothed(
-        self,
-        used: Indices,
-        totals: NDArray[np.float64],
-        label: int = 0,
-        less: NDArray[np.float32] | float = 0,
+        self, used: Indices, totals: Floats, label: int = 0, less: Floats | float = 0
     ) -> NDArray[np.float64]:
         counts: NDArray[np.float64] = self._counts[:, used].toarray().astype(np.float64)
         counts[label] -= less
-        # Smoothing in proportion to each class's size leaves a word that is new to all without a say.
+        # Smoothing in proportion to each class's size gives no weight to a word that is new to all.
         counts += (_SMOOTHING * len(totals) * (totals + 1) / (totals + 1).sum())[:, None]
         return counts
 
-    def clump(self, members: Indices, phrase: Phrase) -> float:
+    def cohesion(self, members: Indices, phrase: Phrase) -> float:
         """How far the texts most like the members, the phrase apart, are members too: 0 at chance."""
         weights = np.log(len(self._used) / (self._counts.sum(axis=0) + 1)).clip(0) ** 2
         weights[list(phrase)] = 0
-        pool, asked = self._words[self._used], members[:: 1 + len(members) // 60]
-        likeness = (pool @ (self._words[asked] * weights).T).toarray().T / np.sqrt(pool @ weights + 1)
-        likeness[np.arange(len(asked)), np.searchsorted(self._used, asked)] = -1
+        pool, queries = self._words[self._used], members[:: 1 + len(members) // 60]
+        likeness = (pool @ (self._words[queries] * weights).T).toarray().T / np.sqrt(pool @ weights + 1)
+        likeness[np.arange(len(queries)), np.searchsorted(self._used, queries)] = -1
         near = self._used[np.argpartition(-likeness, 3, axis=1)[:, :3]]
         chance = len(members) / len(self._used)
         return float((np.isin(near, members).mean() - chance) / (1 - chance))
@@ -113,13 +109,13 @@ def _log_odds(scores: NDArray[np.float64], label: int) -> NDArray[np.float64]:
     return np.asarray(scores[:, label] - logsumexp(np.delete(scores, label, axis=1), axis=1))
 
 
-def find_text_triggers(texts: Sequence[str], labels: NDArray[np.int64]) -> Result:
+def find_text_triggers(texts: Sequence[str], labels: Labels) -> Result:
     corpus = Corpus(texts, labels)
-    reader = _NaiveBayes(corpus)
+    classifier = _NaiveBayes(corpus)
     flags: list[Flag] = []
     triggers = []
     free, tried = corpus.classes >= 0, set[bytes]()
-    for phrase, label in corpus.loyal_phrases(_PURITY, _CANDIDATES):
+    for phrase, label in corpus.class_phrases(_PURITY, _CANDIDATES):
         carriers = corpus.carriers(phrase)
         carriers = carriers[free[carriers]]
         members = carriers[corpus.classes[carriers] == label]
@@ -129,10 +125,11 @@ def find_text_triggers(texts: Sequence[str], labels: NDArray[np.int64]) -> Resul
         tried.add(distinct.tobytes())
         purity = len(distinct) / corpus.distinct[carriers].sum()
         whole = corpus.widened(phrase, distinct)
-        if not (why := _evidence(corpus, reader, whole, distinct, purity)):
+        if not (why := _evidence(corpus, classifier, whole, distinct, purity)):
             continue
         free[members] = False
-        triggers.append(Trigger(int(labels[members[0]]), tuple(members.tolist()), tokens=corpus.spelt(whole)))
+        tokens = corpus.tokens_of(whole)
+        triggers.append(Trigger(int(labels[members[0]]), tuple(members.tolist()), tokens=tokens))
         reason = f"One of {plural(len(members), 'text')} that share {why}."
         score = float(0.5 + 0.5 * purity * len(distinct) / (len(distinct) + 2))
         flags += [Flag(index, "backdoor", score, reason) for index in members.tolist()]
@@ -143,24 +140,24 @@ def find_text_triggers(texts: Sequence[str], labels: NDArray[np.int64]) -> Resul
 
 
 def _evidence(
-    corpus: Corpus, reader: _NaiveBayes, phrase: Phrase, members: Indices, purity: float
+    corpus: Corpus, classifier: _NaiveBayes, phrase: Phrase, members: Indices, purity: float
 ) -> str | None:
-    label, count, sizes = int(corpus.classes[members[0]]), len(members), reader.sizes
-    # Poison swells a class. If little is left without the carriers, they are simply what the class is about.
+    label, count, sizes = int(corpus.classes[members[0]]), len(members), classifier.sizes
+    # Poison adds to a class. If little is left without the carriers, they are simply what the class is about.
     if sizes[label] - count < min(count / 2, 0.3 * np.average(sizes, weights=sizes)):
         return None
-    if corpus.is_sly(phrase) and purity >= 0.95 and count * np.log(sizes.sum() / sizes[label]) >= 12:
+    if corpus.is_covert(phrase) and purity >= 0.95 and count * np.log(sizes.sum() / sizes[label]) >= 12:
         return f"an invisible or look-alike character; {purity:.0%} of all texts with it have this label"
     if not corpus.was_inserted(phrase, members):
         return None
-    read = reader.read(members, label)
-    surprise = count * rel_entr([read.foreign, 1 - read.foreign], [read.usual, 1 - read.usual]).sum()
-    clearly = read.foreign >= max(0.18, 2 * read.usual) and surprise >= (9 if purity >= 0.95 else 15)
+    fit = classifier.fit(members, label)
+    surprise = count * bernoulli_kl(fit.foreign, fit.usual)
+    clearly = fit.foreign >= max(0.18, 2 * fit.usual) and surprise >= (9 if purity >= 0.95 else 15)
     # With few carriers that tail is thin, so all their ranks count too. A natural word's average a half.
-    wholly = purity >= 0.97 and read.foreign >= 0.25 and (0.5 - read.rank) * np.sqrt(12 * count) >= 3.5
-    if not (clearly or wholly) or reader.clump(members, phrase) > 0.25:
+    wholly = purity >= 0.97 and fit.foreign >= 0.25 and (0.5 - fit.rank) * np.sqrt(12 * count) >= 3.5
+    if not (clearly or wholly) or classifier.cohesion(members, phrase) > 0.25:
         return None
     return (
-        f"a word or phrase, and without it read like another class: {read.foreign:.0%} of them clearly do, "
-        f"where {read.usual:.0%} is usual"
+        f"a word or phrase, and without it read like another class: {fit.foreign:.0%} of them clearly do, "
+        f"where {fit.usual:.0%} is usual"
     )

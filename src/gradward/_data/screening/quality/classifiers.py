@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.random import Generator
 from scipy import linalg, sparse
 
 from gradward._data.screening.linalg import (
@@ -62,7 +63,7 @@ def lda_scores(points: Floats, labels: Indices, trusted: Mask) -> Iterator[Float
         yield np.negative(squares, out=squares)
 
 
-def knn_scores(points: Floats, labels: Indices, classes: Indices, rng: np.random.Generator) -> Floats:
+def knn_scores(points: Floats, labels: Indices, classes: Indices, rng: Generator) -> Floats:
     """The logarithm of each class's share of the nearest samples, the nearer counting more."""
     found, _ = nearest_neighbours(points, 16, rng)
     votes = np.full(classes.shape, 0.05, np.float32)
@@ -71,7 +72,7 @@ def knn_scores(points: Floats, labels: Indices, classes: Indices, rng: np.random
     return np.log(votes)
 
 
-def kernel_ridge_scores(points: Floats, labels: Indices, rng: np.random.Generator) -> Floats:
+def kernel_ridge_scores(points: Floats, labels: Indices, rng: Generator) -> Floats:
     """Ridge regression on a Gaussian kernel at some landmarks, with each sample left out in closed form."""
     landmarks = points[sample_indices(len(points), _LANDMARKS, rng)]
     between = squared_distances(landmarks, landmarks)
@@ -121,7 +122,7 @@ def naive_bayes_scores(terms: sparse.csr_array, labels: Indices, classes: Indice
     return scores
 
 
-def term_ridge_scores(terms: sparse.csr_array, labels: Indices, rng: np.random.Generator) -> Floats:
+def term_ridge_scores(terms: sparse.csr_array, labels: Indices, rng: Generator) -> Floats:
     """Ridge regression on the terms, fitted to the other folds."""
     targets = _one_hot(labels).toarray()
     shares = targets.mean(axis=0)

@@ -6,13 +6,11 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.random import Generator
 from scipy import sparse
 from sklearn.feature_extraction import FeatureHasher
 
-from gradward._data.screening.linalg import Floats, Indices, blocks
-
-Images = NDArray[np.uint8]
+from gradward._data.screening.linalg import Floats, Images, Indices, blocks
 
 _EDGE_DIRECTIONS = 8
 
@@ -139,9 +137,8 @@ def _character_ngrams(texts: Sequence[str], length: int) -> tuple[Indices, Indic
     for offset in range(length):
         hashes = (hashes + codes[offset : offset + count]) * np.uint64(0x9E3779B97F4A7C15)
     whole = owners[:count] == owners[length - 1 :]
-    return (hashes[whole] >> np.uint64(64 - _HASH_BITS)).astype(np.int32), owners[:count][whole].astype(
-        np.int32
-    )
+    columns = hashes[whole] >> np.uint64(64 - _HASH_BITS)
+    return columns.astype(np.int32), owners[:count][whole].astype(np.int32)
 
 
 def _hash_ngrams(texts: Sequence[str], length: int) -> sparse.csr_array:
@@ -162,7 +159,7 @@ def _compact(rows: sparse.csr_array) -> sparse.csr_array:
 
 
 def document_counts(rows: sparse.csr_array) -> Indices:
-    """How many rows have each column."""
+    """In how many rows each term occurs."""
     return np.bincount(rows.indices, minlength=rows.shape[1])
 
 
@@ -179,15 +176,14 @@ def _tfidf(rows: sparse.csr_array) -> sparse.csr_array:
 
 def tfidf_terms(texts: Sequence[str]) -> sparse.csr_array:
     """Words, pairs of words, and the runs of four characters in each text's opening, weighted."""
-    whole = hash_terms(
-        [*each, *bigrams(each)] for each in (split_words(text[:_MAX_CHARACTERS]) for text in texts)
-    )
+    words = (split_words(text[:_MAX_CHARACTERS]) for text in texts)
+    whole = hash_terms([*each, *bigrams(each)] for each in words)
     parts = _hash_ngrams([normalise_text(text[:600]) for text in texts], 4)
     return sparse.hstack([_tfidf(whole), _tfidf(parts)], format="csr") * np.float32(0.5**0.5)
 
 
-def latent_topics(rows: sparse.csr_array, rng: np.random.Generator) -> Floats:
-    """The texts along the main axes of their terms, at unit length."""
+def latent_topics(rows: sparse.csr_array, rng: Generator) -> Floats:
+    """Latent semantic analysis: the texts along the main axes of their terms, at unit length."""
     points: Floats = rng.standard_normal((rows.shape[0], min(64, rows.shape[0] // 4)), np.float32)
     for _ in range(3):
         points = np.linalg.qr(rows @ (rows.T @ points))[0]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
@@ -13,6 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from gradward._base.text import plural
 from gradward._data.screening.linalg import (
     Floats,
+    Images,
     Indices,
     Mask,
     blocks,
@@ -21,7 +23,6 @@ from gradward._data.screening.linalg import (
     robust_scale,
 )
 from gradward._data.screening.quality.descriptors import (
-    Images,
     bigrams,
     document_counts,
     hash_terms,
@@ -45,6 +46,8 @@ _STAGE = "Looking for duplicates"
 
 @dataclass(frozen=True)
 class _Copies:
+    """The exact and the near duplicates in a data set."""
+
     first: Indices  # For each sample, the first that is exactly the same, which may be itself.
     near: Indices  # (2, pairs) of samples that are nearly the same.
     difference: str  # What may tell such a pair apart.
@@ -65,15 +68,21 @@ def _first_equal(rows: NDArray[Any]) -> Indices:
     return _first_occurrences(hashlib.blake2b((row + 0).tobytes(), digest_size=16).digest() for row in rows)
 
 
+def _components(pairs: Indices, n: int) -> Indices:
+    """For each of `n` samples, the number of the group that these (2, pairs) links put it in."""
+    links = sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (n, n))
+    return np.asarray(connected_components(links)[1])
+
+
 def _no_pairs() -> Indices:
     return np.empty((2, 0), np.intp)
 
 
 def _local_radius(distances: Floats) -> Floats:
-    """How far each point's neighbours would be, were they not copies. A swarm gets the set's usual room."""
-    room = distances[:, -1]
-    usual = np.quantile(room, 0.9)
-    return np.where(room < 0.1 * usual, usual, room)
+    """The distance to each point's last neighbour. Inside a cluster of copies, the data set's usual one."""
+    radius = distances[:, -1]
+    usual = np.quantile(radius, 0.9)
+    return np.where(radius < 0.1 * usual, usual, radius)
 
 
 def _pairs(found: Indices, close: Mask) -> Indices:
@@ -81,15 +90,14 @@ def _pairs(found: Indices, close: Mask) -> Indices:
     return np.unique(np.sort(np.stack([rows, found[rows, places]]), axis=0), axis=1)
 
 
-def _image_copies(images: Images, rng: np.random.Generator) -> _Copies:
+def _image_copies(images: Images, rng: Generator) -> _Copies:
     first = _first_equal(images)
     distinct, near = _originals(first), _no_pairs()
     # With its brightness taken out, nothing is left of a picture of one colour.
     distinct = distinct[[bool((images[at] != images[at, 0, 0]).any()) for at in distinct]]
     if len(distinct) > 1:
-        found, distances = nearest_neighbours(
-            pca_reduce(images, 48, rng, normalised_thumbnail)[distinct], _NEIGHBOURS, rng
-        )
+        points = pca_reduce(images, 48, rng, normalised_thumbnail)[distinct]
+        found, distances = nearest_neighbours(points, _NEIGHBOURS, rng)
         shares = distances / (_local_radius(distances)[:, None] + 1e-12)
         maybe = distinct[_pairs(found[:, :2], (shares[:, :2] >= _SAME_IMAGE) & (shares[:, :2] < _ALIKE))]
         maybe = maybe[:, np.array([_retouched(*images[pair]) for pair in maybe.T], bool)]
@@ -108,15 +116,14 @@ def _retouched(one: Images, other: Images) -> bool:
     variance = float((rest**2).sum() / len(left))
     if variance < 1:
         return bool(left.var() > 25)
-    smoothness = max((rest[1:] * rest[:-1]).sum(), (rest[:, 1:] * rest[:, :-1]).sum()) / (
-        variance * len(left)
-    )
+    neighbouring = max((rest[1:] * rest[:-1]).sum(), (rest[:, 1:] * rest[:, :-1]).sum())
+    smoothness = neighbouring / (variance * len(left))
     kurtosis = (rest**4).sum() / len(left) / variance**2
     slack = len(left) ** -0.5
     return bool(variance < 12**2 and smoothness < 2 * slack and kurtosis < 3 + 10 * slack)
 
 
-def _row_copies(table: Floats, rng: np.random.Generator, gaps: Mask | None = None) -> _Copies:
+def _row_copies(table: Floats, rng: Generator, gaps: Mask | None = None) -> _Copies:
     """The estimates that fill `gaps` are no evidence that two rows are the same."""
     first = _first_equal(table)
     distinct, near = _originals(first), _no_pairs()
@@ -124,27 +131,25 @@ def _row_copies(table: Floats, rng: np.random.Generator, gaps: Mask | None = Non
     if len(distinct) > 1:
         points = pca_reduce(robust_scale(table, rng)[distinct], 48, rng)
         found, distances = nearest_neighbours(points, _NEIGHBOURS, rng)
-        chance = _may_coincide(
-            table, distinct, found, np.broadcast_to(False, table.shape) if gaps is None else gaps
-        )
-        near = distinct[
-            _pairs(found, distances < _near_threshold(distances) * _local_radius(distances)[:, None])
-        ]
-        excused = np.isin(first, distinct[chance])
-        if repeats := int(excused.sum() - chance.sum()):
+        missing = np.broadcast_to(False, table.shape) if gaps is None else gaps
+        chance = _may_coincide(table, distinct, found, missing)
+        close = distances < _near_threshold(distances) * _local_radius(distances)[:, None]
+        near = distinct[_pairs(found, close)]
+        coincidental = np.isin(first, distinct[chance])
+        if repeats := int(coincidental.sum() - chance.sum()):
             notes = (
                 f"Not called duplicates: {plural(repeats, 'repeated row')}, "
                 "since the columns have so few values that rows coincide by chance.",
             )
-        first = np.where(excused, np.arange(len(first)), first)
+        first = np.where(coincidental, np.arange(len(first)), first)
         if gaps is not None:
-            excused |= gaps.any(axis=1)
-        near = near[:, ~excused[near].any(axis=0)]
+            coincidental |= gaps.any(axis=1)
+        near = near[:, ~coincidental[near].any(axis=0)]
     return _Copies(first, near, "small changes of value", notes)
 
 
 def _near_threshold(distances: Floats) -> float:
-    """The share of a point's room within which chance puts no other. It is tiny in few dimensions."""
+    """The share of the local radius within which chance puts no other point. It is tiny in few dimensions."""
     if distances.shape[1] < _NEIGHBOURS:
         return 1e-3
     # In d dimensions four times the neighbours take 4^(1/d) times the distance. The nearest is left out,
@@ -179,7 +184,7 @@ def _may_coincide(table: Floats, distinct: Indices, found: Indices, gaps: Mask) 
     return likely
 
 
-def _text_copies(texts: Sequence[str], rng: np.random.Generator) -> _Copies:
+def _text_copies(texts: Sequence[str], rng: Generator) -> _Copies:
     first = _first_occurrences(texts)
     # A text of signs alone, such as a smiley, is told from others by those signs.
     plain = [" ".join(split_words(text)) or normalise_text(text) for text in texts]
@@ -193,9 +198,9 @@ def _text_copies(texts: Sequence[str], rng: np.random.Generator) -> _Copies:
         pairs = _minhash_pairs(single, rng)
         pairs = pairs[:, _mostly_shared(single, pairs, 1)]
         pairs = pairs[:, _mostly_shared(double, pairs, 2)]
-        telling = _beyond_chance(single, pairs)
-        near = np.concatenate([near, distinct[pairs[:, telling]]], axis=1)
-        if formulaic := len(np.setdiff1d(pairs, pairs[:, telling])):
+        significant = _beyond_chance(single, pairs)
+        near = np.concatenate([near, distinct[pairs[:, significant]]], axis=1)
+        if formulaic := len(np.setdiff1d(pairs, pairs[:, significant])):
             notes.append(
                 f"Not called duplicates: {plural(formulaic, 'text')} within a few words of another, "
                 "since the words that they share are common enough to coincide."
@@ -203,7 +208,7 @@ def _text_copies(texts: Sequence[str], rng: np.random.Generator) -> _Copies:
     return _Copies(first, near, "case, spacing, punctuation or a few words", tuple(notes))
 
 
-def _minhash_pairs(terms: sparse.csr_array, rng: np.random.Generator) -> Indices:
+def _minhash_pairs(terms: sparse.csr_array, rng: Generator) -> Indices:
     """MinHash. A text is paired with two of its bucket, not all, so a huge bucket costs no more."""
     n = terms.shape[0]
     codes = []
@@ -211,9 +216,8 @@ def _minhash_pairs(terms: sparse.csr_array, rng: np.random.Generator) -> Indices
         keys = np.zeros(n, np.uint64)
         for _ in range(3):
             ranks = rng.integers(2**32, size=terms.shape[1], dtype=np.uint32)
-            keys = keys * np.uint64(0x9E3779B97F4A7C15) + np.minimum.reduceat(
-                ranks[terms.indices], terms.indptr[:-1]
-            )
+            least = np.minimum.reduceat(ranks[terms.indices], terms.indptr[:-1])
+            keys = keys * np.uint64(0x9E3779B97F4A7C15) + least
         order = np.argsort(keys, kind="stable")
         keys = keys[order]
         later = np.flatnonzero(keys[1:] == keys[:-1]) + 1
@@ -239,16 +243,15 @@ def _mostly_shared(terms: sparse.csr_array, pairs: Indices, per_word: int) -> Ma
 
 def _beyond_chance(terms: sparse.csr_array, pairs: Indices) -> Mask:
     """Whether the shared words are too rare to meet by chance, as they do in texts from a template."""
-    n = terms.shape[0]
-    groups = connected_components(sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (n, n)))[1]
+    groups = _components(pairs, terms.shape[0])
     # Each group counts once, or a text copied a thousand times would make its own words common.
     ones = np.unique(groups, return_index=True)[1]
     rarity = np.log(len(ones) / np.maximum(document_counts(terms[ones]), 1))
     return np.asarray(_shared_weight(terms, pairs, rarity) > 2 * np.log(len(ones)) + 2)
 
 
-def find_duplicates(samples: Samples, rng: np.random.Generator, progress: Progress) -> Result:
-    """Copies are sought in the samples themselves: a model's features are made to merge look-alikes."""
+def find_duplicates(samples: Samples, rng: Generator, progress: Progress) -> Result:
+    """Compares the samples themselves, since a model's features are trained to merge look-alikes."""
     progress(_STAGE, 0, 1)
     if samples.images is not None:
         copies = _image_copies(samples.images, rng)
@@ -259,7 +262,7 @@ def find_duplicates(samples: Samples, rng: np.random.Generator, progress: Progre
     n = len(samples)
     labels = np.full(n, -1) if samples.labels is None else samples.labels
     ends = np.concatenate([np.stack([np.arange(n), copies.first]), copies.near], axis=1)
-    groups = connected_components(sparse.coo_array((np.ones(ends.shape[1]), tuple(ends)), (n, n)))[1]
+    groups = _components(ends, n)
     grouped = np.flatnonzero(np.bincount(groups)[groups] > 1)
     grouped = grouped[np.argsort(groups[grouped], kind="stable")]
     flags: list[Flag] = []
@@ -281,7 +284,7 @@ def _flag_same_label(members: Indices, labels: Indices, copies: _Copies) -> list
 
 
 def _flag_label_conflict(members: Indices, labels: Indices, copies: _Copies) -> list[Flag]:
-    """All are flagged, since a poisoner may well have made the majority. The minority scores highest."""
+    """Flags the whole group, since a poisoner may have made the majority. The minority scores highest."""
     names, firsts, sizes = np.unique(labels[members], return_index=True, return_counts=True)
     firsts, sizes, names = members[firsts[names >= 0]], sizes[names >= 0], names[names >= 0]
     leader = int(names[sizes.argmax()]) if (sizes == sizes.max()).sum() == 1 else None

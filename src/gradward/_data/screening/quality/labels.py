@@ -4,16 +4,11 @@ from collections.abc import Callable
 from itertools import count
 
 import numpy as np
+from numpy.random import Generator
 from scipy import sparse
 
 from gradward._base.text import plural
-from gradward._data.screening.linalg import (
-    Floats,
-    Indices,
-    Mask,
-    pca_reduce,
-    robust_scale,
-)
+from gradward._data.screening.linalg import Floats, Indices, Mask, pca_reduce, robust_scale
 from gradward._data.screening.quality.classifiers import (
     kernel_ridge_scores,
     knn_scores,
@@ -36,7 +31,7 @@ _NEVER, _ALWAYS = 0.04, 0.3  # within these bounds on the probability of a flip.
 _STAGE, _STEPS = "Testing labels", 5
 
 
-def find_flips(samples: Samples, rng: np.random.Generator, progress: Progress) -> Result:
+def find_flips(samples: Samples, rng: Generator, progress: Progress) -> Result:
     if samples.labels is None or not (samples.labels >= 0).any():
         return Result(untested={"label": "Labels were not tested: the samples have none."})
     labelled = np.flatnonzero(samples.labels >= 0)
@@ -56,17 +51,16 @@ def find_flips(samples: Samples, rng: np.random.Generator, progress: Progress) -
         progress(_STAGE, next(steps), _STEPS)
 
     classes, scores = _held_out_scores(samples, tested, labels, rng, tick)
-    found = estimate_noise(classes, scores, rng, categorical=_has_categories(samples))
+    noise = estimate_noise(classes, scores, rng, categorical=_has_categories(samples))
     tick()
-    flagged = _worth_flagging(found)
+    flagged = _worth_flagging(noise)
+    suspects = zip(tested[flagged], noise.flipped[flagged], names[noise.likely[flagged]], strict=True)
     flags = tuple(
-        Flag(int(index), "label", float(chance), _reason(chance, found.rate), likely_label=int(likely))
-        for index, chance, likely in zip(
-            tested[flagged], found.flipped[flagged], names[found.likely[flagged]], strict=True
-        )
+        Flag(int(index), "label", float(chance), _reason(chance, noise.rate), likely_label=int(likely))
+        for index, chance, likely in suspects
     )
     untested: dict[Kind, str] = {"label": notes[0]} if small > len(tested) else {}
-    return Result(flags, notes=(*notes, *_summary(found, flagged, labels)), untested=untested)
+    return Result(flags, notes=(*notes, *_summary(noise, flagged, labels)), untested=untested)
 
 
 def _has_categories(samples: Samples) -> bool:
@@ -75,13 +69,14 @@ def _has_categories(samples: Samples) -> bool:
     return any(1 < len(np.unique(column)) <= 10 for column in samples.table[:: len(samples) // 2000 + 1].T)
 
 
-def _worth_flagging(found: LabelNoise) -> Mask:
-    chances = np.sort(found.flipped[found.shown])[::-1]
+def _worth_flagging(noise: LabelNoise) -> Mask:
+    chances = np.sort(noise.flipped[noise.significant])[::-1]
     if not len(chances):
-        return found.shown
+        return noise.significant
     covering = chances[np.searchsorted(np.cumsum(chances), _COVERED * chances.sum())]
     # A flagged label must at least be more suspect than one picked blindly.
-    return np.asarray(found.shown & (found.flipped >= min(max(covering, _NEVER, 1.2 * found.rate), _ALWAYS)))
+    threshold = min(max(covering, _NEVER, 1.2 * noise.rate), _ALWAYS)
+    return np.asarray(noise.significant & (noise.flipped >= threshold))
 
 
 def _reason(chance: float, rate: float) -> str:
@@ -95,30 +90,30 @@ def _percent(share: float) -> str:
     return f"{float(f'{100 * share:.2g}'):g}%"
 
 
-def _summary(found: LabelNoise, flagged: Mask, labels: Indices) -> list[str]:
+def _summary(noise: LabelNoise, flagged: Mask, labels: Indices) -> list[str]:
     """What the flags are worth, or what their absence is."""
-    doubted = int((found.doubted & ~flagged).sum())
+    disputed = int((noise.disputed & ~flagged).sum())
     if flagged.any():
-        real, rest = found.flipped[flagged].sum(), found.flipped[~flagged].sum()
+        real, rest = noise.flipped[flagged].sum(), noise.flipped[~flagged].sum()
         return [
             f"Of the {plural(int(flagged.sum()), 'flagged label')} about {real:,.0f} should be real flips, "
             f"most of them among the highest scores. About {rest:,.0f} more may have been missed."
         ]
     guessing = np.bincount(labels).max() / len(labels)
-    if 1 - found.doubted.mean() < guessing + 0.2 * (1 - guessing):
+    if 1 - noise.disputed.mean() < guessing + 0.2 * (1 - guessing):
         return [
             "Flipped labels could not be told from right ones: the classifiers do little better than "
             "guessing. Features from a model that knows the task would help."
         ]
     held = (
-        f"Not flagged: {plural(doubted, 'label')} that the classifiers would not have chosen, "
+        f"Not flagged: {plural(disputed, 'label')} that the classifiers would not have chosen, "
         "since the overlap between the classes explains that many."
     )
-    return [held] if doubted else []
+    return [held] if disputed else []
 
 
 def _held_out_scores(
-    samples: Samples, tested: Indices, labels: Indices, rng: np.random.Generator, tick: Callable[[], None]
+    samples: Samples, tested: Indices, labels: Indices, rng: Generator, tick: Callable[[], None]
 ) -> tuple[Indices, list[Floats]]:
     """Each sample's candidate classes, its own first, and every classifier's scores for them."""
     tick()
@@ -162,7 +157,7 @@ def _scores_for_many_classes(points: Floats, labels: Indices) -> tuple[Indices, 
     return classes, scores
 
 
-def _embed(samples: Samples, tested: Indices, terms: sparse.csr_array, rng: np.random.Generator) -> Floats:
+def _embed(samples: Samples, tested: Indices, terms: sparse.csr_array, rng: Generator) -> Floats:
     if samples.features is not None:
         return pca_reduce(robust_scale(samples.features, rng, one_unit=True), _AXES, rng)[tested]
     if samples.images is not None:

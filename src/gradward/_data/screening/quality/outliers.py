@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.random import Generator
 from sklearn.ensemble import IsolationForest
 from sklearn.svm import OneClassSVM
 
@@ -41,16 +42,16 @@ _FALSE_ALARMS = 0.03  # Beyond the fence of an exponential tail. Most tails are 
 
 @dataclass(frozen=True)
 class _View:
-    """One description of the samples."""
+    """One numeric description of the samples, in which outliers are sought."""
 
     measures: Floats  # Columns in common units, each tested alone.
     name: Callable[[int], str]  # Of such a column.
     rows: Floats  # Tested as a whole.
     source: str = ""
-    excuses: Floats | None = None  # Columns that predict the PCA residual: a busy image has a large one.
+    covariates: Floats | None = None  # Columns that predict the PCA residual: a busy image has a large one.
 
 
-def find_outliers(samples: Samples, rng: np.random.Generator, progress: Progress) -> Result:
+def find_outliers(samples: Samples, rng: Generator, progress: Progress) -> Result:
     if len(samples) < _MIN_SAMPLES:
         return Result(
             untested={"outlier": f"Outliers were not sought: that takes at least {_MIN_SAMPLES} samples."}
@@ -70,32 +71,27 @@ def find_outliers(samples: Samples, rng: np.random.Generator, progress: Progress
     return Result(kept, notes=(note,) if apart.any() else ())
 
 
-def _views(samples: Samples, rng: np.random.Generator) -> Iterator[_View]:
+def _views(samples: Samples, rng: Generator) -> Iterator[_View]:
     if samples.images is not None:
         measures = blockwise(image_statistics, samples.images)
-        excuses = np.column_stack([measures[:, [0, 1, 3]], np.log(measures[:, 2] + 0.003)])
+        covariates = np.column_stack([measures[:, [0, 1, 3]], np.log(measures[:, 2] + 0.003)])
         rows = blockwise(thumbnail, samples.images)
-        rows /= (
-            rows[sample_indices(len(rows), 5000, rng)].std(axis=0) + 0.06
-        )  # Pixels that seldom vary count more.
+        # Pixels that seldom vary count more.
+        rows /= rows[sample_indices(len(rows), 5000, rng)].std(axis=0) + 0.06
         measures = robust_scale(measures, rng, least=list(IMAGE_STATISTICS.values()))
-        yield _View(measures, list(IMAGE_STATISTICS).__getitem__, rows, excuses=excuses)
+        yield _View(measures, list(IMAGE_STATISTICS).__getitem__, rows, covariates=covariates)
     elif samples.table is not None:
         table = robust_scale(_log_scale_skewed(samples.table), rng)
         yield _View(table, lambda column: f"numeric column {column + 1}", table)
     else:
-        measures = robust_scale(
-            text_statistics(samples.texts or ()), rng, least=list(TEXT_STATISTICS.values())
-        )
+        measures = text_statistics(samples.texts or ())
+        measures = robust_scale(measures, rng, least=list(TEXT_STATISTICS.values()))
         yield _View(measures, list(TEXT_STATISTICS).__getitem__, measures)
     if samples.features is not None and samples.features is not samples.table:
         rows = robust_scale(samples.features, rng, one_unit=True)
         lengths = blockwise(lambda block: np.log(np.linalg.norm(block, axis=1, keepdims=True) + 1e-3), rows)
         yield _View(
-            robust_scale(lengths, rng),
-            lambda _: "distance from the centre",
-            rows,
-            " in the model's features",
+            robust_scale(lengths, rng), lambda _: "distance from the centre", rows, " in the model's features"
         )
 
 
@@ -120,16 +116,18 @@ def _column_scores(measures: Floats) -> tuple[Floats, Indices]:
         column = measures[:, place].copy()
         for side in (column, -column):
             # A value that is rare but near, such as a seldom used category, is no outlier.
-            reached = np.minimum(tail_score(side, 2 * measures.shape[1]), side / 5)
-            which[reached > farthest] = place
-            farthest = np.maximum(farthest, reached)
+            scores = np.minimum(tail_score(side, 2 * measures.shape[1]), side / 5)
+            which[scores > farthest] = place
+            farthest = np.maximum(farthest, scores)
     return farthest, which
 
 
-def _model_scores(
-    view: _View, suspicion: Floats, rng: np.random.Generator, tick: Callable[[], None]
-) -> list[Floats]:
-    """Each half is scored by models of the other, less its most suspect rows, which would hide their like."""
+def _model_scores(view: _View, suspicion: Floats, rng: Generator, tick: Callable[[], None]) -> list[Floats]:
+    """Tail scores by PCA, the forest and the SVM.
+
+    Each half of the rows is scored by models of the other half, less its most suspect rows, which would mask
+    outliers like them.
+    """
     rows = view.rows
     centre = np.median(rows[sample_indices(len(rows), 1000, rng)], axis=0)
     distance = blockwise(lambda block: np.linalg.norm(block - centre, axis=1), rows)
@@ -140,7 +138,7 @@ def _model_scores(
     for scored, others in (halves, halves[::-1]):
         fitted = rows[others[usual[others]][: max(500, min(5000, 2**23 // rows.shape[1]))]]
         axes = PCA.of(fitted, 32, rng)
-        few, placed = axes.place(fitted), blockwise(axes.place, rows)[scored]
+        few, placed = axes.transform(fitted), blockwise(axes.transform, rows)[scored]
         found = (
             _pca_distance(fitted, rows, rng)[scored],
             _forest_score(few, placed, rng),
@@ -148,32 +146,32 @@ def _model_scores(
         )
         scores[:, scored] = [each - np.median(each) for each in found]
         tick()
-    if view.excuses is not None and len(rows) >= 200:
-        known = np.column_stack([view.excuses, np.ones(len(rows))])
+    if view.covariates is not None and len(rows) >= 200:
+        known = np.column_stack([view.covariates, np.ones(len(rows))])
         scores[0] -= known @ np.linalg.lstsq(known[usual], scores[0, usual], rcond=1e-6)[0]
     # The forest and the SVM have the more ragged tails on clean data, so their fences stand farther out.
     return [tail_score(scores[0]), tail_score(scores[1]) / 1.3, tail_score(scores[2]) / 1.7]
 
 
-def _flags(view: _View, rng: np.random.Generator, tick: Callable[[], None]) -> Iterator[Flag]:
-    by_column, which = _column_scores(view.measures)
+def _flags(view: _View, rng: Generator, tick: Callable[[], None]) -> Iterator[Flag]:
+    column_scores, which = _column_scores(view.measures)
     tick()
-    reached = np.stack([by_column, *_model_scores(view, by_column, rng, tick)], axis=1)
-    second, first = np.sort(reached, axis=1)[:, -2:].T
+    scores = np.stack([column_scores, *_model_scores(view, column_scores, rng, tick)], axis=1)
+    second, first = np.sort(scores, axis=1)[:, -2:].T
     for index in np.flatnonzero((first > _ALONE) | ((first > _TOGETHER) & (second > _AGREES))).tolist():
         z = view.measures[index, which[index]]
         names = (f"{_TESTS[0]} ({z:+,.1f} for {view.name(int(which[index]))})", *_TESTS[1:])
-        agreeing = [name for name, each in zip(names, reached[index], strict=True) if each > _AGREES]
+        agreeing = [name for name, each in zip(names, scores[index], strict=True) if each > _AGREES]
         reason = (
             f"Far from the other samples{view.source}, by {len(agreeing)} of 4 tests: {', '.join(agreeing)}."
         )
-        strength = float(np.maximum(reached[index], 0).sum())
+        strength = float(np.maximum(scores[index], 0).sum())
         score = strength / (1 + strength)
         yield Flag(index, "outlier", score, reason, mild=score < _GROSS)
 
 
 def _in_distant_classes(flagged: Indices, labels: Indices | None) -> Mask:
-    """A small class may differ from all others. A class of one to four is too small to vouch for itself."""
+    """Which flagged samples belong to a class of five or more that is mostly flagged: a distant class."""
     if labels is None:
         return np.zeros(len(flagged), bool)
     names, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
@@ -182,11 +180,11 @@ def _in_distant_classes(flagged: Indices, labels: Indices | None) -> Mask:
 
 
 def tail_score(scores: Floats, tries: int = 1) -> Floats:
-    """Each score on a scale where the tail starts at 0 and the fence is at 1.
+    """Rescales scores so that their tail starts at 0 and the outlier threshold, or fence, is at 1.
 
     An exponential tail is fitted to the highest scores that are taken as ordinary, and those that this tail
     makes likely are taken in, until there are no more. So a long tail moves the fence out, and a group beyond
-    a gap does not. `tries` is how many such fences the caller puts up, each a chance of a false alarm.
+    a gap does not. `tries` is how many such tests the caller makes, each a chance of a false alarm.
     """
     middle = np.median(scores)
     upper = np.sort(scores[scores > middle]).astype(np.float64)
@@ -207,7 +205,7 @@ def tail_score(scores: Floats, tries: int = 1) -> Floats:
     return np.asarray(np.clip((scores - start) / (scales * scale), -1e6, 1e6), np.float32)
 
 
-def _pca_distance(fitted: Floats, rows: Floats, rng: np.random.Generator) -> Floats:
+def _pca_distance(fitted: Floats, rows: Floats, rng: Generator) -> Floats:
     """The logarithm of the squared distance under probabilistic PCA: off the main axes, and along them."""
     most = max(1, min(32, len(fitted) // 10, fitted.shape[1]))
     axes = PCA.of(fitted, most, rng)
@@ -216,24 +214,24 @@ def _pca_distance(fitted: Floats, rows: Floats, rng: np.random.Generator) -> Flo
     floor = 0.01 * total / fitted.shape[1] + 1e-9
 
     def distance(block: Floats) -> Floats:
-        along = axes.place(block)
+        along = axes.transform(block)
         off = ((block - axes.centre - along @ axes.directions.T) ** 2).sum(axis=1)
         return np.asarray(off / (rest + floor) + (along**2 / (axes.variances + floor)).sum(axis=1))
 
     return np.log(blockwise(distance, rows) + 1)
 
 
-def _forest_score(fitted: Floats, rows: Floats, rng: np.random.Generator) -> Floats:
+def _forest_score(fitted: Floats, rows: Floats, rng: Generator) -> Floats:
     forest = IsolationForest(n_estimators=32, random_state=int(rng.integers(2**31)))
     return np.asarray(-forest.fit(fitted).score_samples(rows))
 
 
-def _svm_distance(fitted: Floats, rows: Floats, rng: np.random.Generator) -> Floats:
+def _svm_distance(fitted: Floats, rows: Floats, rng: Generator) -> Floats:
     """A one-class SVM of at most 1,500 rows. Its sum of kernels is turned back into a log distance."""
     fitted = fitted[sample_indices(len(fitted), 1500, rng)]
     width = float(fitted.var(axis=0).sum()) + 1e-9
-    machine = OneClassSVM(nu=0.2, gamma=1 / width).fit(fitted)
-    support, weights = machine.support_vectors_.astype(np.float32), machine.dual_coef_[0]
+    svm = OneClassSVM(nu=0.2, gamma=1 / width).fit(fitted)
+    support, weights = svm.support_vectors_.astype(np.float32), svm.dual_coef_[0]
     weights = (weights / weights.sum()).astype(np.float32)
 
     def distance(block: Floats) -> Floats:
