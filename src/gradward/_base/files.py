@@ -24,7 +24,7 @@ _LARGEST_TYPED = 1 << 20
 BINARY: int = getattr(os, "O_BINARY", 0)
 NO_WAIT: int = BINARY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOCTTY", 0)
 NO_FOLLOW: int = BINARY | getattr(os, "O_NOFOLLOW", 0)
-_SEEKING = threading.RLock()  # The collector may close a log on a thread that holds it.
+_SEEKING = threading.RLock()  # The garbage collector may close a log on a thread that holds it.
 
 
 def without_waiting(name: str, flags: int) -> int:

@@ -12,7 +12,7 @@ import pytest
 
 from gradward import ConfigError, Event, live
 from gradward._evidence.live import Dispatcher, channel
-from gradward._evidence.live.receiver import Callback, Post
+from gradward._evidence.live.receiver import Callback, QueuedEvent
 from tests.evidence.live.samples import ALONE, DEADLINE, named, rank, scrape, start, step, until
 from tests.evidence.live.servers import Hook
 from tests.ports import free_port
@@ -80,7 +80,7 @@ def test_many_threads_may_send(dispatch):
 
 
 def test_a_hung_receiver_holds_up_nobody_and_keeps_a_bounded_queue(dispatch, troubles, gate):
-    port, alive, count = free_port(), weakref.WeakSet(), 3 * channel.ROOM
+    port, alive, count = free_port(), weakref.WeakSet(), 3 * channel.CAPACITY
 
     def hang(event):
         gate.wait()
@@ -89,7 +89,7 @@ def test_a_hung_receiver_holds_up_nobody_and_keeps_a_bounded_queue(dispatch, tro
     for at in range(count):
         alive.add(event := named(at=at))
         dispatcher.send(event)
-    assert len(alive) <= channel.ROOM + 1
+    assert len(alive) <= channel.CAPACITY + 1
     until(lambda: troubles)
     dispatcher.close(1)
     assert len(alive) <= 2
@@ -106,14 +106,14 @@ def test_a_hung_receiver_holds_up_nobody_and_keeps_a_bounded_queue(dispatch, tro
 
 
 def test_steps_and_routine_events_do_not_crowd_out_an_alert(gate):
-    heard, reports, flood = [], [], 2 * channel.ROOM
+    heard, reports, flood = [], [], 2 * channel.CAPACITY
     queue = channel.Channel(Callback(lambda event: gate.wait() and heard.append(event.kind)), reports.append)
     for event in [step(0), Event("metric", 0, "")] * flood + [named(), Event("end", 0, "")]:
-        queue.put(Post(event, 0.0, 0))
+        queue.put(QueuedEvent(event, 0.0, 0))
     gate.set()
     until(lambda: "end" in heard)
     queue.finish()
-    assert heard == ["step", "metric"] * channel.ROOM + ["named", "end"]
+    assert heard == ["step", "metric"] * channel.CAPACITY + ["named", "end"]
     assert (queue.dropped, len(reports)) == (flood, 1)
 
 
@@ -156,7 +156,7 @@ def test_reports_that_are_sent_on_do_not_loop():
 def test_a_hung_report_stalls_neither_sending_nor_closing(gate):
     reporting = threading.Event()
     dispatcher = Dispatcher([lambda event: gate.wait()], ALONE, lambda *_: reporting.set() or gate.wait())
-    for _ in range(2 * channel.ROOM):
+    for _ in range(2 * channel.CAPACITY):
         dispatcher.send(named())
     assert reporting.wait(DEADLINE)
     dispatcher.close(0.05)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gradward import ConfigError, Event, live
-from gradward._evidence.live import exporter
+from gradward._evidence.live import prometheus
 from tests.evidence.live.samples import DEADLINE, HOSTILE, named, scrape, start, step, until
 from tests.ports import free_port
 
@@ -73,14 +73,14 @@ def test_left_out_counts_only_gradients_that_an_update_went_without(after):
 
 
 def test_verdicts_pardons_resumes_and_the_log_are_followed(after):
-    def standing(*events):
+    def state(*events):
         metrics = after(*events)
         return set(of(metrics, "worker_named")), metrics["tolerance_left",], metrics["audit_log_failing",]
 
-    assert standing(start(), named(1), named(2), named(3)) == ({"1", "2", "3"}, 0, 0)
-    assert standing(Event("pardoned", 20, "", (1, 2)), Event("log_failed", 20, "")) == ({"3"}, 1, 1)
-    assert standing(Event("resumed", 5, "", (4,)), Event("log_recovered", 5, "")) == ({"4"}, 1, 0)
-    assert standing(Event("resumed", 0, "")) == (set(), 2, 0)
+    assert state(start(), named(1), named(2), named(3)) == ({"1", "2", "3"}, 0, 0)
+    assert state(Event("pardoned", 20, "", (1, 2)), Event("log_failed", 20, "")) == ({"3"}, 1, 1)
+    assert state(Event("resumed", 5, "", (4,)), Event("log_recovered", 5, "")) == ({"4"}, 1, 0)
+    assert state(Event("resumed", 0, "")) == (set(), 2, 0)
 
 
 def test_a_lone_step_shows_without_a_further_event(dispatch, port):
@@ -138,12 +138,12 @@ def test_silent_clients_are_limited_and_then_dismissed(dispatch, keep, port, mon
         with contextlib.suppress(OSError):
             return scrape(port)
 
-    monkeypatch.setattr(exporter, "_PATIENCE", 10 * DEADLINE)
+    monkeypatch.setattr(prometheus, "_CLIENT_TIMEOUT", 10 * DEADLINE)
     dispatch(live.Prometheus(port))
-    silent = [connect() for _ in range(exporter.MOST_CLIENTS)]
+    silent = [connect() for _ in range(prometheus.MOST_CLIENTS)]
     assert connect().recv(1) == b""
     silent[0].close()
     until(scrapes)
-    monkeypatch.setattr(exporter, "_PATIENCE", 0.01)
+    monkeypatch.setattr(prometheus, "_CLIENT_TIMEOUT", 0.01)
     silent[1].close()
     assert connect().recv(1) == b""

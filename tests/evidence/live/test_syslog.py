@@ -10,7 +10,7 @@ import pytest
 
 from gradward import Event, live
 from gradward._evidence.live import syslog
-from gradward._evidence.live.receiver import DeliveryError, Post
+from gradward._evidence.live.receiver import DeliveryError, QueuedEvent
 from gradward._evidence.live.syslog import SyslogSender, record
 from tests.evidence.live.samples import ALONE, HOSTILE, named, rank, start, until
 from tests.evidence.live.servers import CountedOctets, Lines, Server, datagrams, parsed
@@ -26,7 +26,9 @@ def path():
 
 def test_the_records_are_the_golden_ones():
     events = [start(mode="watch"), named("gpü"), Event("lost", 20, "Two are gone.", (1, 2))]
-    records = [record(Post(event, 1_800_000_000.25, 0), rank(0, writes_log=True), 4242) for event in events]
+    records = [
+        record(QueuedEvent(event, 1_800_000_000.25, 0), rank(0, writes_log=True), 4242) for event in events
+    ]
     assert records == (Path(__file__).parent / "golden" / "syslog-v1.txt").read_bytes().splitlines()
     assert [parsed(each)["priority"] for each in records] == ["14", "12", "11"]
 
@@ -57,7 +59,7 @@ def test_a_name_cannot_forge_a_record(transport, deliver, keep, path, troubles):
 def test_a_record_fits_what_every_receiver_should_take(character):
     text = character * 5000
     event = Event(text, 10**15, text, (text,) * 9, {"summary": {"mode": text}})
-    line = record(Post(event, 0, 0), replace(ALONE, host=text, run=text, attempt=text), 10**7)
+    line = record(QueuedEvent(event, 0, 0), replace(ALONE, host=text, run=text, attempt=text), 10**7)
     assert len(line) <= 2048
     assert len(parsed(line)["message"].encode()) > 500
 
@@ -68,7 +70,7 @@ def test_tcp_waits_for_its_server_and_reconnects_without_a_loss(dispatch, keep, 
     listener = live.Syslog(f"tcp://127.0.0.1:{server.port}")
     dispatcher = dispatch(listener, named(1), named(2))
     with pytest.raises(DeliveryError, match="refused"):
-        SyslogSender(listener, ALONE).take(Post(named(), 0, 0))
+        SyslogSender(listener, ALONE).deliver(QueuedEvent(named(), 0, 0))
     server.listen()
     until(lambda: len(server.received) == 2)
     server.hang_up()
@@ -131,6 +133,6 @@ def test_a_refused_datagram_is_reported(deliver, keep, troubles):
 def test_a_daemon_that_stops_reading_times_out(keep, path, monkeypatch):
     monkeypatch.setattr(syslog, "_TIMEOUT", 0.01)
     keep(Server(Lines, path)).server_activate()
-    sender, post = SyslogSender(live.Syslog(path), ALONE), Post(named("x" * 2000), 0, 0)
+    sender, post = SyslogSender(live.Syslog(path), ALONE), QueuedEvent(named("x" * 2000), 0, 0)
     with pytest.raises(DeliveryError, match="timed out"):
-        list(map(sender.take, [post] * 10_000))
+        list(map(sender.deliver, [post] * 10_000))

@@ -10,7 +10,7 @@ import pytest
 
 from gradward import Event, live
 from gradward._evidence.live import channel
-from gradward._evidence.live.receiver import DeliveryError, Post
+from gradward._evidence.live.receiver import DeliveryError, QueuedEvent
 from gradward._evidence.live.webhook import WebhookSender
 from tests.evidence.live.samples import ALONE, DEADLINE, HOSTILE, named, rank, until
 from tests.evidence.live.servers import Hook, make_certificate
@@ -22,7 +22,7 @@ def test_the_payload_is_the_golden_one(keep):
     verdict = {"worker": 3, "since": 0, "parameters": ("4.bias",), "host": None, "far": [-float("inf")]}
     sender = WebhookSender(live.Webhook(hook.url), rank(0, writes_log=True))
     for each in (event, replace(named(), data=verdict)):
-        sender.take(Post(each, 1_800_000_000.25, 0))
+        sender.deliver(QueuedEvent(each, 1_800_000_000.25, 0))
     assert hook.received == json.loads((Path(__file__).parent / "golden" / "webhook-v1.json").read_text())
 
 
@@ -73,7 +73,7 @@ def test_a_server_that_refuses_then_hangs_then_works_gets_the_alert(dispatch, ke
     webhook = live.Webhook(hook.url, timeout=0.2)
     dispatch(webhook, named())
     with pytest.raises(DeliveryError, match="refused"):
-        WebhookSender(webhook, ALONE).take(Post(named(), 0, 0))
+        WebhookSender(webhook, ALONE).deliver(QueuedEvent(named(), 0, 0))
     hook.listen()
     assert until(lambda: hook.received)[0]["kind"] == "named"
     assert not troubles

@@ -201,8 +201,8 @@ def test_a_worker_counts_in_a_step_if_any_of_its_passes_did(tmp_path, loud):
         job.guard.close()
 
     run_ranks(4, work)
-    (stretch,) = write_report(tmp_path).found.history.stretches
-    steps = stretch.steps
+    (segment,) = write_report(tmp_path).found.history.segments
+    steps = segment.steps
     assert (steps.count, steps.left_out.tolist()) == (12, [0, 0, 0, 1])
     assert steps.counted(np.arange(4), np.zeros(4), np.full(4, 12)).tolist() == [12] * 4
     assert steps.columns[8].distance[3] > 10_000

@@ -39,7 +39,7 @@ def test_with_a_nan_node_and_an_alie_node_it_learns_names_both_and_is_as_good_as
     found = Findings.of(history)
     assert history.verification.status == "intact"
     assert (found.steps, found.observed, attacked(found).short) == (ROUNDS, True, "A fault or an attack")
-    assert {each.who for each in found.standing} == {verdict.worker for verdict in guarded.named.values()}
+    assert {each.who for each in found.unpardoned} == {verdict.worker for verdict in guarded.named.values()}
 
 
 def test_the_example_learns_with_batch_norm_and_names_its_nan_node(tmp_path, capsys):

@@ -62,7 +62,7 @@ class AuditLog:
     ) -> None:
         self.path = Path(folder).absolute() / name
         self._pid, self._on_trouble = os.getpid(), on_trouble
-        # A signal handler or the collector may append or close on a thread that is in the middle of a write.
+        # A signal handler or the garbage collector may append or close on a thread in the middle of a write.
         # So the lock is re-entrant, and such a call only leaves its record in the inbox.
         self._lock = threading.RLock()
         self._inbox, self._backlog = deque[tuple[Event, bytes, bool]](), Backlog()

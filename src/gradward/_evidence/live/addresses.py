@@ -14,6 +14,8 @@ _SYSLOG_PORT = 514
 
 
 class SyslogAddress(NamedTuple):
+    """A parsed syslog address. `transport` is "udp", "tcp" or "unix"."""
+
     transport: str
     where: str  # A host, or the path of a Unix socket.
     port: int

@@ -8,36 +8,38 @@ from collections.abc import Callable
 
 from gradward._base.events import severity
 from gradward._base.text import printable
-from gradward._evidence.live.receiver import DeliveryError, Post, Receiver
-from gradward._evidence.live.text import clipped
+from gradward._evidence.live.receiver import DeliveryError, QueuedEvent, Receiver, clipped
 
-# Each lane has this much room, so that neither steps nor routine events can crowd out an alert.
-ROOM = 1000
+# Each category of event has this many places in the queue, so that no other can crowd out an alert.
+CAPACITY = 1000
 _STEPS, _ROUTINE, _ALERTS = range(3)
-_LANES = {"step": _STEPS, "start": _ALERTS, "resumed": _ALERTS, "end": _ALERTS}
+_CATEGORIES = {"step": _STEPS, "start": _ALERTS, "resumed": _ALERTS, "end": _ALERTS}
 
 # Waking a thread costs the sender more than all the rest, so steps wait for a batch or for a tick.
 _BATCH, _TICK = 64, 0.5
 
-# In seconds: between the tries of one post, and before the same trouble is reported again.
+# In seconds: between the tries of one delivery, and before the same trouble is reported again.
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)
 _LAST_PAUSE, _SILENCE = 0.1, 3600.0
 
 
-def _lane(kind: str) -> int:
-    if kind in _LANES:
-        return _LANES[kind]
+def _category(kind: str) -> int:
+    if kind in _CATEGORIES:
+        return _CATEGORIES[kind]
     return _ROUTINE if severity(kind) == "info" else _ALERTS
 
 
 class Channel:
-    """`report` is called with a sentence, on any thread, and must not block."""
+    """Delivers events to one receiver from a bounded queue, on a thread of its own.
+
+    `report` is called with a sentence, on any thread, and must not block.
+    """
 
     def __init__(self, receiver: Receiver, report: Callable[[str], None]) -> None:
         self.receiver, self.dropped = receiver, 0
         self._report = report
         self._reported: dict[str, float] = {}
-        self._posts: deque[tuple[int, Post]] = deque()
+        self._queue: deque[tuple[int, QueuedEvent]] = deque()
         self._waiting = [0, 0, 0]
         # Re-entrant, because a signal handler or a finalizer may send or close in the middle of either.
         self._lock = threading.RLock()
@@ -46,16 +48,16 @@ class Channel:
         self._thread = threading.Thread(target=self._run, name="gradward-live", daemon=True)
         self._thread.start()
 
-    def put(self, post: Post) -> None:
-        lane = _lane(post.event.kind)
+    def put(self, queued: QueuedEvent) -> None:
+        category = _category(queued.event.kind)
         with self._lock:
-            if self._waiting[lane] < ROOM:
-                self._waiting[lane] += 1
-                self._posts.append((lane, post))
-                if lane != _STEPS or self._waiting[lane] == _BATCH:
+            if self._waiting[category] < CAPACITY:
+                self._waiting[category] += 1
+                self._queue.append((category, queued))
+                if category != _STEPS or self._waiting[category] == _BATCH:
                     self._arrived.notify()
                 return
-        self._drop(1, "full", f"does not keep up: {ROOM} events wait for it, and more are dropped")
+        self._drop(1, "full", f"does not keep up: {CAPACITY} events wait for it, and more are dropped")
 
     def finish(self) -> None:
         """Have the thread deliver what waits, and end."""
@@ -73,37 +75,37 @@ class Channel:
             return
         with self._lock:
             self._abandoned, left = True, sum(self._waiting)
-            self._posts.clear()
+            self._queue.clear()
         if left:
             self._drop(left, "late", f"had {left} event{'s' * (left > 1)} left to take when the guard closed")
 
     def _run(self) -> None:
-        while self._await_posts():
+        while self._await_events():
             while entry := self._next():
-                lane, post = entry
-                self._attempt(self._deliver, post)
+                category, queued = entry
+                self._attempt(self._deliver_with_retries, queued)
                 with self._lock:
-                    self._waiting[lane] -= 1
+                    self._waiting[category] -= 1
             self._attempt(self.receiver.flush)
         with contextlib.suppress(OSError):
             self.receiver.close()
 
-    def _await_posts(self) -> bool:
+    def _await_events(self) -> bool:
         with self._lock:
-            while not self._posts and not self._closing:
+            while not self._queue and not self._closing:
                 self._arrived.wait(_TICK if self.receiver.wants_steps else None)
-            return bool(self._posts)
+            return bool(self._queue)
 
-    def _next(self) -> tuple[int, Post] | None:
+    def _next(self) -> tuple[int, QueuedEvent] | None:
         with self._lock:
-            return self._posts.popleft() if self._posts else None
+            return self._queue.popleft() if self._queue else None
 
-    def _deliver(self, post: Post) -> None:
+    def _deliver_with_retries(self, queued: QueuedEvent) -> None:
         for pause in PAUSES:
             try:
-                return self.receiver.take(post)
+                return self.receiver.deliver(queued)
             except DeliveryError as error:
-                if not error.passing or self._abandoned:
+                if not error.retryable or self._abandoned:
                     raise
             with self._lock:
                 self._arrived.wait_for(lambda: self._closing, pause)
@@ -111,9 +113,9 @@ class Channel:
             if self._closing:
                 time.sleep(_LAST_PAUSE)
                 break
-        return self.receiver.take(post)
+        return self.receiver.deliver(queued)
 
-    def _attempt(self, action: Callable[..., None], *arguments: Post) -> None:
+    def _attempt(self, action: Callable[..., None], *arguments: QueuedEvent) -> None:
         try:
             action(*arguments)
         except BaseException as error:  # Also a callback's sys.exit(), which would end only this thread.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from gradward._base.events import Event
 from gradward._evidence.live.channel import Channel
 from gradward._evidence.live.listeners import Listener, Prometheus, Syslog, TensorBoard, Webhook
-from gradward._evidence.live.receiver import Callback, Post, RankInfo, Receiver
+from gradward._evidence.live.receiver import Callback, QueuedEvent, RankInfo, Receiver
 
 # The share of a closing deadline that is kept for saying who did not meet it.
 _FOR_REPORTS = 0.1
@@ -19,14 +19,17 @@ _OPEN: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
 class Dispatcher:
-    """`on_trouble(kind, message)` is called on a thread of its own, so it may take locks and call `send`."""
+    """Hands each of a guard's events to the receivers that want it, without blocking.
+
+    `on_trouble(kind, message)` is called on a thread of its own, so it may take locks and call `send`.
+    """
 
     def __init__(
-        self, listeners: Iterable[Listener], place: RankInfo, on_trouble: Callable[[str, str], object]
+        self, listeners: Iterable[Listener], rank_info: RankInfo, on_trouble: Callable[[str, str], object]
     ) -> None:
         self._channels: tuple[Channel, ...] = ()
         self._resumes = 0
-        receivers = _open_all(listeners, place, self._dropped)
+        receivers = _open_all(listeners, rank_info, self._dropped)
         self.wants_steps = any(receiver.wants_steps for receiver in receivers)
         if not receivers:
             return
@@ -39,10 +42,10 @@ class Dispatcher:
         """Never waits for a receiver. The event is kept as it is, so its data must not change afterwards."""
         if event.kind == "resumed":
             self._resumes += 1
-        post, is_step = Post(event, time.time(), self._resumes), event.kind == "step"
+        queued, is_step = QueuedEvent(event, time.time(), self._resumes), event.kind == "step"
         for channel in self._channels:
             if channel.receiver.wants_steps if is_step else channel.receiver.wants(event):
-                channel.put(post)
+                channel.put(queued)
 
     def close(self, seconds: float) -> None:
         """Give the receivers that long, all together, to take what waits. The rest is dropped."""
@@ -63,7 +66,7 @@ class Dispatcher:
         self._reports.wait(deadline)
 
     def _report(self, message: str) -> None:
-        self._reports.put(Post(Event("receiver_failed", 0, message), 0.0, 0))
+        self._reports.put(QueuedEvent(Event("receiver_failed", 0, message), 0.0, 0))
 
     def _dropped(self) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -71,31 +74,31 @@ class Dispatcher:
             counts[channel.receiver.name] += channel.dropped
         return counts
 
-    def _disown(self) -> None:
+    def close_in_child(self) -> None:
         channels, self._channels, self.wants_steps = self._channels, (), False
         for channel in channels:
-            channel.receiver.disown()
+            channel.receiver.close_in_child()
 
 
 @functools.cache
 def _watch_forks() -> None:
     """A data loader's workers are forked, and may outlive the job. They must not keep its port."""
 
-    def disown_all() -> None:
+    def close_all() -> None:
         for dispatcher in list(_OPEN):
-            dispatcher._disown()
+            dispatcher.close_in_child()
 
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=disown_all)
+        os.register_at_fork(after_in_child=close_all)
 
 
 def _open_all(
-    listeners: Iterable[Listener], place: RankInfo, dropped: Callable[[], Counter[str]]
+    listeners: Iterable[Listener], rank_info: RankInfo, dropped: Callable[[], Counter[str]]
 ) -> list[Receiver]:
     receivers: list[Receiver] = []
     try:
         for listener in listeners:
-            if receiver := _open(listener, place, dropped):
+            if receiver := _open(listener, rank_info, dropped):
                 receivers.append(receiver)
     except BaseException:
         for receiver in receivers:
@@ -105,25 +108,25 @@ def _open_all(
     return receivers
 
 
-def _open(listener: Listener, place: RankInfo, dropped: Callable[[], Counter[str]]) -> Receiver | None:
+def _open(listener: Listener, rank_info: RankInfo, dropped: Callable[[], Counter[str]]) -> Receiver | None:
     """Each is imported only when it is used: two need an extra, and a job without any pays for none."""
     match listener:
-        case Prometheus() if place.first_on_host:
-            from gradward._evidence.live.exporter import Exporter
+        case Prometheus() if rank_info.first_on_host:
+            from gradward._evidence.live.prometheus import PrometheusExporter
 
-            return Exporter(listener, place, dropped)
-        case TensorBoard() if place.first:
-            from gradward._evidence.live.board import Board
+            return PrometheusExporter(listener, rank_info, dropped)
+        case TensorBoard() if rank_info.first:
+            from gradward._evidence.live.tensorboard import TensorBoardWriter
 
-            return Board(listener)
+            return TensorBoardWriter(listener)
         case Webhook():
             from gradward._evidence.live.webhook import WebhookSender
 
-            return WebhookSender(listener, place)
+            return WebhookSender(listener, rank_info)
         case Syslog():
             from gradward._evidence.live.syslog import SyslogSender
 
-            return SyslogSender(listener, place)
+            return SyslogSender(listener, rank_info)
         case Prometheus() | TensorBoard():
             return None
         case _:

@@ -13,8 +13,7 @@ from gradward._base.text import printable
 from gradward._evidence.live.addresses import split_syslog
 from gradward._evidence.live.alerts import AlertSender, alert_id, timestamp
 from gradward._evidence.live.listeners import Syslog
-from gradward._evidence.live.receiver import DeliveryError, Post, RankInfo
-from gradward._evidence.live.text import cause, clipped
+from gradward._evidence.live.receiver import DeliveryError, QueuedEvent, RankInfo, cause_of, clipped
 
 _FACILITY = 1  # user
 _SEVERITIES = {"error": 3, "warning": 4, "info": 6}
@@ -23,20 +22,6 @@ _ELEMENT = "gradward@32473"
 # The size that RFC 5424 asks every receiver to accept, and shares of it that leave the message room.
 _LONGEST, _LONGEST_WORKERS, _LONGEST_VALUE = 2048, 256, 64
 _BOM = "\ufeff"
-_MONTHS = (
-    "Jan",
-    "Feb",
-    "Mar",
-    "Apr",
-    "May",
-    "Jun",
-    "Jul",
-    "Aug",
-    "Sep",
-    "Oct",
-    "Nov",
-    "Dec",
-)  # In any locale.
 
 # In seconds: for the server to take a record, for word that a datagram was refused, and after which a
 # firewall may have forgotten a silent connection without telling either end.
@@ -44,17 +29,19 @@ _TIMEOUT, _REFUSAL, _STALE = 5.0, 0.02, 60.0
 
 
 class SyslogSender(AlertSender):
-    def __init__(self, syslog: Syslog, place: RankInfo) -> None:
-        super().__init__(repr(syslog), place)
+    """Sends each alert to a syslog server over UDP, TCP or a Unix socket, and reconnects when needed."""
+
+    def __init__(self, syslog: Syslog, rank_info: RankInfo) -> None:
+        super().__init__(repr(syslog), rank_info)
         self._address = split_syslog(syslog.address)
         if self._address.transport == "unix" and not hasattr(socket, "AF_UNIX"):
             raise ConfigError(f"{syslog!r} needs Unix sockets, which this system lacks. Give 'host:514'.")
         self._socket: socket.socket | None = None
         self._used = 0.0
 
-    def take(self, post: Post) -> None:
+    def deliver(self, queued: QueuedEvent) -> None:
         form = local_record if self._address.transport == "unix" else record
-        line = form(post, self._place, os.getpid())
+        line = form(queued, self._rank_info, os.getpid())
         try:
             if self._socket is not None and self._is_fresh(self._socket):
                 self._send(self._socket, line)
@@ -62,7 +49,7 @@ class SyslogSender(AlertSender):
                 self._send_anew(line)
         except OSError as error:
             self.close()
-            raise DeliveryError(cause(error), passing=True) from None
+            raise DeliveryError(cause_of(error), retryable=True) from None
         self._used = time.monotonic()
 
     def close(self) -> None:
@@ -70,7 +57,7 @@ class SyslogSender(AlertSender):
             self._socket = None
             link.close()
 
-    def disown(self) -> None:
+    def close_in_child(self) -> None:
         self.close()
 
     def _is_fresh(self, link: socket.socket) -> bool:
@@ -117,34 +104,34 @@ class SyslogSender(AlertSender):
                 link.recv(1)
 
 
-def record(post: Post, place: RankInfo, process: int) -> bytes:
-    event = post.event
-    header = f"<{_priority(post)}>1 {timestamp(post)} {_token(place.host, 255)} gradward {process}"
-    front = f"{header} {_token(event.kind, 32)} [{_ELEMENT} {_parameters(post, place)}] "
+def record(queued: QueuedEvent, rank_info: RankInfo, process: int) -> bytes:
+    event = queued.event
+    header = f"<{_priority(queued)}>1 {timestamp(queued)} {_token(rank_info.host, 255)} gradward {process}"
+    front = f"{header} {_token(event.kind, 32)} [{_ELEMENT} {_parameters(queued, rank_info)}] "
     message = clipped(printable(event.message), _LONGEST - len(f"{front}{_BOM}".encode()))
     return (front + (message if message.isascii() else _BOM + message)).encode()
 
 
-def local_record(post: Post, place: RankInfo, process: int) -> bytes:
+def local_record(queued: QueuedEvent, rank_info: RankInfo, process: int) -> bytes:
     """journald takes the tag from `TAG[PID]:` after such a date, and does not parse RFC 5424."""
-    event, now = post.event, time.localtime(post.time)
-    date = f"{_MONTHS[now.tm_mon - 1]} {now.tm_mday:2} {time.strftime('%H:%M:%S', now)}"
-    header = f"<{_priority(post)}>{date} gradward[{process}]:"
-    front = f"{header} {_token(event.kind, 32)} [{_parameters(post, place)}] "
+    event = queued.event
+    date = time.asctime(time.localtime(queued.time))[4:19]  # As in "Jan  5 12:00:00", in any locale.
+    header = f"<{_priority(queued)}>{date} gradward[{process}]:"
+    front = f"{header} {_token(event.kind, 32)} [{_parameters(queued, rank_info)}] "
     return (front + clipped(printable(event.message), _LONGEST - len(front.encode()))).encode()
 
 
-def _priority(post: Post) -> int:
-    return 8 * _FACILITY + _SEVERITIES[severity(post.event.kind)]
+def _priority(queued: QueuedEvent) -> int:
+    return 8 * _FACILITY + _SEVERITIES[severity(queued.event.kind)]
 
 
-def _parameters(post: Post, place: RankInfo) -> str:
-    event = post.event
+def _parameters(queued: QueuedEvent, rank_info: RankInfo) -> str:
+    event = queued.event
     values = {
-        "id": alert_id(post, place),
-        "run": place.run,
-        "attempt": place.attempt,
-        "sender": place.worker,
+        "id": alert_id(queued, rank_info),
+        "run": rank_info.run,
+        "attempt": rank_info.attempt,
+        "sender": rank_info.worker,
         "step": event.step,
         "mode": (event.data.get("summary") or {}).get("mode"),
         "workers": ",".join(str(worker).replace(",", r"\x2c") for worker in event.workers) or None,

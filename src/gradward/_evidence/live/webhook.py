@@ -18,17 +18,18 @@ from gradward._base.text import printable
 from gradward._evidence.live.addresses import is_loopback, split_webhook
 from gradward._evidence.live.alerts import AlertSender, alert_id, timestamp
 from gradward._evidence.live.listeners import Webhook
-from gradward._evidence.live.receiver import DeliveryError, Post, RankInfo
-from gradward._evidence.live.text import cause, clipped
+from gradward._evidence.live.receiver import DeliveryError, QueuedEvent, RankInfo, cause_of, clipped
 
 FORMAT, VERSION = "gradward.alert", 1
 _LONGEST_TEXT = 2000
-_PASSING = {408, 425, 429}
+_RETRYABLE = {408, 425, 429}
 
 
 class WebhookSender(AlertSender):
-    def __init__(self, webhook: Webhook, place: RankInfo) -> None:
-        super().__init__(repr(webhook), place)
+    """Posts each alert to a webhook, with verified TLS and without following redirects."""
+
+    def __init__(self, webhook: Webhook, rank_info: RankInfo) -> None:
+        super().__init__(repr(webhook), rank_info)
         parts = split_webhook(webhook.url)
         login, _, netloc = parts.netloc.rpartition("@")
         self._url = parts._replace(netloc=netloc, fragment="").geturl()
@@ -39,8 +40,8 @@ class WebhookSender(AlertSender):
             self._headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
         self._headers.update(webhook.headers)
 
-    def take(self, post: Post) -> None:
-        body = json.dumps(payload(post, self._place), allow_nan=False).encode()
+    def deliver(self, queued: QueuedEvent) -> None:
+        body = json.dumps(payload(queued, self._rank_info), allow_nan=False).encode()
         request = urllib.request.Request(self._url, body, self._headers, method="POST")
         try:
             with self._opener.open(request, timeout=self._timeout) as response:
@@ -48,9 +49,9 @@ class WebhookSender(AlertSender):
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise _failure(error.reason if isinstance(error, urllib.error.URLError) else error) from None
         if 300 <= status < 400:
-            raise DeliveryError(f"HTTP status {status}, and redirects are not followed", passing=False)
+            raise DeliveryError(f"HTTP status {status}, and redirects are not followed", retryable=False)
         if not 200 <= status < 300:
-            raise DeliveryError(f"HTTP status {status}", passing=status >= 500 or status in _PASSING)
+            raise DeliveryError(f"HTTP status {status}", retryable=status >= 500 or status in _RETRYABLE)
 
     @functools.cached_property
     def _opener(self) -> urllib.request.OpenerDirector:
@@ -66,37 +67,37 @@ class WebhookSender(AlertSender):
 def _failure(error: object) -> DeliveryError:
     if isinstance(error, ssl.SSLCertVerificationError):
         fix = "for a private authority, set SSL_CERT_FILE"
-        return DeliveryError(f"its certificate was refused ({cause(error)}); {fix}", passing=False)
-    return DeliveryError(cause(error), passing=True)
+        return DeliveryError(f"its certificate was refused ({cause_of(error)}); {fix}", retryable=False)
+    return DeliveryError(cause_of(error), retryable=True)
 
 
-def payload(post: Post, place: RankInfo) -> dict[str, Any]:
-    event = post.event
+def payload(queued: QueuedEvent, rank_info: RankInfo) -> dict[str, Any]:
+    event = queued.event
     return {
         "format": FORMAT,
         "version": VERSION,
-        "id": alert_id(post, place),
-        "time": timestamp(post),
-        "run": place.run,
-        "attempt": place.attempt,
-        "sender": {"worker": place.worker, "host": place.host},
+        "id": alert_id(queued, rank_info),
+        "time": timestamp(queued),
+        "run": rank_info.run,
+        "attempt": rank_info.attempt,
+        "sender": {"worker": rank_info.worker, "host": rank_info.host},
         "kind": event.kind,
         "severity": severity(event.kind),
         "step": event.step,
         "workers": _strict(event.workers),
         "message": event.message,
         "data": _strict(event.data),
-        "text": _for_chat(post, place),
+        "text": _for_chat(queued, rank_info),
     }
 
 
-def _for_chat(post: Post, place: RankInfo) -> str:
+def _for_chat(queued: QueuedEvent, rank_info: RankInfo) -> str:
     """A code span stops Markdown and mentions. Slack reads <...> even there, unless it is escaped."""
-    run = "" if place.run is None else f"run {place.run}, "
-    rank = "" if place.worker is None else f"rank {place.worker} on "
-    words = clipped(printable(f"{post.event.message} ({run}from {rank}{place.host})"), _LONGEST_TEXT)
+    run = "" if rank_info.run is None else f"run {rank_info.run}, "
+    rank = "" if rank_info.worker is None else f"rank {rank_info.worker} on "
+    words = clipped(printable(f"{queued.event.message} ({run}from {rank}{rank_info.host})"), _LONGEST_TEXT)
     span = html.escape(words.replace("`", "'"), quote=False)
-    return f"gradward {severity(post.event.kind)}: `{span}`"
+    return f"gradward {severity(queued.event.kind)}: `{span}`"
 
 
 def _strict(value: object) -> object:

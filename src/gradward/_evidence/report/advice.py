@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from gradward._base.events import severity
+from gradward._base.files import digest_of
 from gradward._base.text import plural
-from gradward._evidence.report import privacy
-from gradward._evidence.report.answers import place
-from gradward._evidence.report.checkpoints import clean_checkpoint
+from gradward._evidence.report.answers import device_of
 from gradward._evidence.report.findings import ALARMS, Findings
-from gradward._evidence.report.values import FOREVER, Former, listed, spell, text
+from gradward._evidence.report.history import History
+from gradward._evidence.report.incidents import Lineage, lasting
+from gradward._evidence.report.segments import LoggedEvent
+from gradward._evidence.report.values import FOREVER, FormerWorker, fit_names, name_workers, text
+from gradward._evidence.report.worker_totals import privacy_spent, privacy_warnings
 
 # The guard's warnings say what to do themselves, so any of them is advice, whatever its kind. These go first:
 _PRESSING = ("lie", "tolerance_spent", "too_many_suspects", "replicas_differ", "attestation_failed")
@@ -21,12 +25,13 @@ _ADVISED = {
 # A restart does not settle these.
 _LASTING = ("honeypot", "attestation_failed", "shared_certificate", "log_truncated")
 _MOST_WARNINGS, _MOST_SUSPECTS = 6, 2
+_MOST_HASHED = 2**30
 
 
 def advice(found: Findings) -> list[str]:
     failures = [entry.message for entry in found.failures]
     steps = [*failures, *_record(found), *_workers(found), *_model(found), *_job(found)]
-    steps += [*privacy.warnings(privacy.spent(found.history)), *_warnings(found)]
+    steps += [*privacy_warnings(privacy_spent(found.history)), *_warnings(found)]
     if found.blind_spots and not steps:
         steps.append("Test the model before you rely on it: this page cannot speak for all of its steps.")
     if not found.history.verification.authenticated and not found.altered:
@@ -49,7 +54,7 @@ def advice(found: Findings) -> list[str]:
 def _record(found: Findings) -> Iterator[str]:
     verification = found.history.verification
     if found.altered:
-        logs = listed(text(log.name, 40) for log in verification.logs if log.status == "tampered")
+        logs = fit_names(text(log.name, 40) for log in verification.logs if log.status == "tampered")
         yield (
             f"Keep a copy of the run folder as it is, and distrust whoever could write to {logs or 'it'}. "
             "The first bad record is under “Audit log” below."
@@ -60,23 +65,27 @@ def _record(found: Findings) -> Iterator[str]:
         yield "Some logs or records were not checked. “Audit log” below says which."
     for entry in found.disputed[:1]:
         yield (
-            f"Only {listed(text(log, 40) for log in sorted(entry.logs))} says that {spell(entry.workers)} "
-            "was named. Make the report again. If the other logs still lack it, inspect that log's keeper."
+            f"Only {fit_names(text(log, 40) for log in sorted(entry.logs))} says that "
+            f"{name_workers(entry.workers)} was named. Make the report again. If the other logs still lack "
+            "it, inspect its writer."
         )
 
 
 def _workers(found: Findings) -> Iterator[str]:
-    here = [each for each in found.standing if not isinstance(each.who, Former) and each.fate != "earlier"]
-    if incidents := here or found.standing:
-        places = listed(filter(None, (place(incident.verdict) for incident in incidents)), 120)
-        who = spell((incident.who for incident in incidents), 200) + f" on {places}" * bool(places)
+    here = [
+        each for each in found.unpardoned if not isinstance(each.who, FormerWorker) and each.fate != "earlier"
+    ]
+    if incidents := here or found.unpardoned:
+        places = fit_names(filter(None, (device_of(incident.verdict) for incident in incidents)), 120)
+        who = name_workers((incident.who for incident in incidents), 200) + f" on {places}" * bool(places)
         yield (
             f"Take {who} out of service, and check the hardware, the data and who had access."
             if here
             else f"Inspect {who} before any further use."
         )
     if found.suspects:
-        yield f"Check the data and the hardware of {spell((each.who for each in found.suspects), 200)}."
+        who = name_workers((each.who for each in found.suspects), 200)
+        yield f"Check the data and the hardware of {who}."
         yield from [each.told for each in found.suspects if each.told][:_MOST_SUSPECTS]
 
 
@@ -85,11 +94,12 @@ def _model(found: Findings) -> Iterator[str]:
     since = min([*in_full, *(incident.verdict.since for incident in found.open)], default=FOREVER)
     unwell = found.unreadable or found.broken_loss or any(alarm.step >= since for alarm in found.alarms)
     if in_full or any(unwell or each.counted or each.carried for each in found.open):
-        yield _way_back(found, since)
+        yield _resume_advice(found, since)
     elif found.open and any(spot.hides_harm for spot in found.blind_spots):
-        yield f"Not every step can be accounted for. To be safe: {_way_back(found, since)}"
+        yield f"Not every step can be accounted for. To be safe: {_resume_advice(found, since)}"
     elif late := [each.verdict.since for each in found.open if each.verdict.since]:
-        yield f"The model can stay, unless the trouble began quietly. If so: {_way_back(found, min(late))}"
+        resume = _resume_advice(found, min(late))
+        yield f"The model can stay, unless the trouble began quietly. If so: {resume}"
     elif found.open:
         yield "The model can stay: no named worker ever had a part in it."
     for alarm in [alarm for alarm in found.alarms if alarm.step < since][:1]:
@@ -104,8 +114,8 @@ def _model(found: Findings) -> Iterator[str]:
             yield f"Test the model for a backdoor from before step {rollback.to_step:,}."
 
 
-def _way_back(found: Findings, since: int) -> str:
-    if (checkpoint := clean_checkpoint(found.history, found.lineage, since)) is None:
+def _resume_advice(found: Findings, since: int) -> str:
+    if (checkpoint := _clean_checkpoint(found.history, found.lineage, since)) is None:
         if not since:
             return "Train again from the start, without the bad workers."
         return f"Resume from a checkpoint of step {since:,} or before. None that was noted is that old."
@@ -135,13 +145,35 @@ def _job(found: Findings) -> Iterator[str]:
 
 
 def _warnings(found: Findings) -> Iterator[str]:
-    kinds = {entry.kind for stretch in found.history.stretches for entry in stretch.entries} - _ADVISED
+    kinds = {entry.kind for segment in found.history.segments for entry in segment.entries} - _ADVISED
     told = [*found.latest(*(kind for kind in kinds if severity(kind) != "info")), *found.ever(*_LASTING)]
     # Those two errors repeat the verdict.
     told = [entry for entry in dict.fromkeys(told) if entry.error not in ("WorkerNamedError", "LieError")]
     told.sort(key=lambda entry: severity(entry.kind) != "error" and entry.kind not in _PRESSING)
     for entry in told[:_MOST_WARNINGS]:
-        logs = listed(text(log, 40) for log in sorted(entry.logs))
+        logs = fit_names(text(log, 40) for log in sorted(entry.logs))
         yield entry.message + f" (Only in {logs}.)" * (not entry.agreed)
     if more := told[_MOST_WARNINGS:]:
-        yield f"See “Events” below for {listed(entry.kind for entry in more)}."
+        yield f"See “Events” below for {fit_names(entry.kind for entry in more)}."
+
+
+def _clean_checkpoint(history: History, lineage: Lineage, before: int) -> LoggedEvent | None:
+    """The latest of the model's checkpoints up to that step that has not been overwritten since.
+
+    One that is on this machine goes first.
+    """
+    holds = {entry.path: (entry.step, entry.sha256) for _, entry in history.entries("checkpoint")}
+    noted = lasting(history, lineage, "checkpoint")
+    clean = [each for each in noted if each.step <= before and holds[each.path] == (each.step, each.sha256)]
+    clean.sort(key=lambda entry: (os.path.exists(entry.path), entry.step, entry.path), reverse=True)
+    return next((entry for entry in clean if not _changed(entry)), None)
+
+
+def _changed(checkpoint: LoggedEvent) -> bool:
+    """False if that cannot be told quickly, as for a folder."""
+    try:
+        path = Path(checkpoint.path)
+        small = checkpoint.sha256 and path.is_file() and path.stat().st_size <= _MOST_HASHED
+        return bool(small) and digest_of(path)[0] != checkpoint.sha256
+    except (OSError, ValueError):
+        return False

@@ -7,8 +7,15 @@ from gradward._base.events import Verdict
 from gradward._base.text import plural
 from gradward._evidence.report.findings import Findings
 from gradward._evidence.report.incidents import Incident
-from gradward._evidence.report.stretch import Entry
-from gradward._evidence.report.values import FOREVER, figure, listed, sentence, spell, text
+from gradward._evidence.report.segments import LoggedEvent
+from gradward._evidence.report.values import (
+    FOREVER,
+    capitalized,
+    fit_names,
+    format_number,
+    name_workers,
+    text,
+)
 
 Tone = Literal["good", "unsure", "bad", "plain"]
 
@@ -29,6 +36,8 @@ _FREE_RIDES = ("idle", "copying")  # A healthy job can do these too, so the guar
 
 @dataclass(frozen=True)
 class Answer:
+    """The answer to one of the report's four questions. `tone` picks its colour."""
+
     short: str
     detail: str = ""
     tone: Tone = "plain"
@@ -44,38 +53,38 @@ def qualified(answer: Answer, found: Findings) -> Answer:
 
 
 def attacked(found: Findings) -> Answer:
-    if standing := found.standing:
-        count = len({incident.who for incident in standing})
-        n = max(incident.stretch.attempt.n for incident in standing)
-        when = " in an earlier attempt" * all(incident.fate == "earlier" for incident in standing)
+    if unpardoned := found.unpardoned:
+        count = len({incident.who for incident in unpardoned})
+        n = max(incident.segment.attempt.n for incident in unpardoned)
+        when = " in an earlier attempt" * all(incident.fate == "earlier" for incident in unpardoned)
         detail = (
             f"{count:,} of {max(n, count):,} workers {'was' if count == 1 else 'were'} named{when}. "
             "A faulty GPU, bad data and an intruder can look alike."
         )
         return Answer("A fault or an attack", detail, "bad")
-    if reason := _blind(found):
+    if reason := _why_unknown(found):
         return Answer("Cannot tell", f"{reason} {text(_doubt(found), 120)}".strip(), "unsure")
     if doubt := _doubt(found):
         return Answer("Possibly", doubt, "unsure")
     if found.incidents:
-        who = spell(incident.who for incident in found.incidents)
+        who = name_workers(incident.who for incident in found.incidents)
         return Answer(
             "Named, then pardoned", f"An operator, or the job's own code, pardoned {who}.", "unsure"
         )
     limit = "A bias below the noise, or poison in most workers' data, would not show."
     if not all(attempt.iid for attempt in found.history.attempts):
-        limit = "The workers' data differ, so only a loud fault or attack would be named."
+        limit = "The workers' data differ, so only a large fault or attack would be named."
     elif found.history.attempts[-1].gossips:
         limit = "Under gossip, one rank's log covers only that rank and its neighbours."
     elif found.ever("rare_parameters"):
-        limit = "Some workers train parts of their own, and only a loud fault or attack would name those."
+        limit = "Some workers train parts of their own, and only a large fault or attack would name those."
     begins = next(iter(found.lineage)).begins
     span = plural(found.steps, "step") + f", from step {begins:,} on" * (begins > 0)
     span += " so far" * (found.history.verification.status == "running")
     return Answer("No sign of it", f"Nobody was named in {span}. {limit}", "good")
 
 
-def _blind(found: Findings) -> str:
+def _why_unknown(found: Findings) -> str:
     if found.unreadable:
         return "The audit log does not verify, and this page shows only the part that does."
     if found.blind_spots:
@@ -91,7 +100,7 @@ def _doubt(found: Findings) -> str:
     if signs := found.ever(*_SIGNS):
         return text(signs[0].message, 200)
     if found.suspects:
-        who = spell(each.who for each in found.suspects)
+        who = name_workers(each.who for each in found.suspects)
         return f"There is too little evidence to name {who}. It may be a fault, bad data or an attack."
     if found.outvoted:
         return "Too many gradients were bad at once to tell whose fault it was, and a step was refused."
@@ -100,22 +109,26 @@ def _doubt(found: Findings) -> str:
 
 
 def by_whom(found: Findings) -> Answer:
-    if standing := found.standing:
-        places = listed(filter(None, (place(incident.verdict) for incident in standing)))
-        whose = f"{spell([standing[0].who])}: " * (len(standing) > 1)
-        reason = sentence(whose + text(standing[0].verdict.reason, 150))
-        who = sentence(spell((incident.who for incident in standing), 22))
+    if unpardoned := found.unpardoned:
+        places = fit_names(filter(None, (device_of(incident.verdict) for incident in unpardoned)))
+        whose = f"{name_workers([unpardoned[0].who])}: " * (len(unpardoned) > 1)
+        reason = capitalized(whose + text(unpardoned[0].verdict.reason, 150))
+        who = capitalized(name_workers((incident.who for incident in unpardoned), 22))
         return Answer(who, f"On {places}. " * bool(places) + f"{reason}.", "bad")
     if found.suspects:
-        return Answer("Nobody is named", f"Suspect: {spell(each.who for each in found.suspects)}.", "unsure")
-    return Answer("Not known" if _blind(found) or found.outvoted else "Nobody is named")
+        return Answer(
+            "Nobody is named", f"Suspect: {name_workers(each.who for each in found.suspects)}.", "unsure"
+        )
+    return Answer("Not known" if _why_unknown(found) or found.outvoted else "Nobody is named")
 
 
 def since_when(found: Findings) -> Answer:
-    if incidents := found.open or found.standing:
+    if incidents := found.open or found.unpardoned:
         first = min(incidents, key=lambda each: (each.verdict.since, each.verdict.step))
         since, named = first.verdict.since, first.verdict.step
-        detail = f"{sentence(spell([first.who]))} became suspect then, and was named at step {named:,}."
+        detail = (
+            f"{capitalized(name_workers([first.who]))} became suspect then, and was named at step {named:,}."
+        )
         return Answer(
             f"Step {since:,}",
             detail + " A quiet fault or attack may have begun earlier." * (since > 0),
@@ -125,7 +138,7 @@ def since_when(found: Findings) -> Answer:
         return Answer(f"Step {found.suspects[0].since:,}", "The suspicion began then.", "unsure")
     if found.outvoted:
         return Answer(f"Step {found.outvoted[0].step:,}", "That step was refused.", "unsure")
-    return Answer("Not known" if _blind(found) else "Does not apply")
+    return Answer("Not known" if _why_unknown(found) else "Does not apply")
 
 
 def hurt(found: Findings) -> Answer:
@@ -138,7 +151,7 @@ def _seen_harm(found: Findings) -> Answer | None:
         return Answer("Yes", "The latest loss is not finite.", "bad")
     if failures := found.failures:
         return Answer("Yes", text(failures[0].message, 220), "bad")
-    if found.outvoted and found.outvoted[-1].step >= found.history.stretches[-1].ends:
+    if found.outvoted and found.outvoted[-1].step >= found.history.segments[-1].ends:
         detail = "The last step had too many bad gradients. If the weights are not finite, that is why."
         return Answer("Possibly", detail, "unsure")
     since = min((incident.verdict.since for incident in found.open), default=FOREVER)
@@ -147,7 +160,7 @@ def _seen_harm(found: Findings) -> Answer | None:
     if exposed := [incident for incident in found.open if incident.exposed]:
         return Answer("Probably", f"{_counted(exposed)} in full: {exposed[0].exposed}.", "bad")
     if found.blown_up and not found.alarms:
-        first, last = map(figure, found.blown_up)
+        first, last = map(format_number, found.blown_up)
         return Answer("Possibly", f"The loss began at {first} and ended at {last}.", "unsure")
     return Answer("Possibly", _alarms(found.alarms), "unsure") if found.alarms else None
 
@@ -159,10 +172,12 @@ def _possible_harm(found: Findings, calm: str) -> Answer | None:
     if pardoned := [incident for incident in in_the_model if incident.exposed]:
         detail = f"{_counted(pardoned)} in full, before the pardon. {calm}"
     elif suspects := [suspect for suspect in found.suspects if suspect.exposed]:
-        detail = f"While suspect, {spell([suspects[0].who])} counted in full: {suspects[0].exposed}. {calm}"
+        detail = (
+            f"While suspect, {name_workers([suspects[0].who])} counted in full: {suspects[0].exposed}. {calm}"
+        )
     elif counted := [incident for incident in in_the_model if incident.counted]:
         detail = (
-            f"{_counted(counted)}, with a pull that rule {counted[0].stretch.attempt.rule} bounds. {calm}"
+            f"{_counted(counted)}, with a pull that rule {counted[0].segment.attempt.rule} bounds. {calm}"
         )
     else:
         return _unknown_harm(found, calm)
@@ -178,7 +193,7 @@ def _unknown_harm(found: Findings, calm: str) -> Answer | None:
         detail = f"The loss and the metric were given too rarely to judge, last at step {last:,}."
     elif any(incident.carried for incident in found.open):
         detail = f"The suspect steps are in another run's log. {calm}"
-    elif any(incident.fate == "earlier" for incident in found.standing):
+    elif any(incident.fate == "earlier" for incident in found.unpardoned):
         detail = "The latest attempt has a new guard. If it took over the old model, it took any harm too."
     else:
         return None
@@ -195,22 +210,22 @@ def _no_harm(found: Findings, calm: str) -> Answer:
         if all(rollback.complete for rollback in undone):
             return Answer("Undone", f"{detail} {calm}", tone)
         return Answer("Perhaps undone", f"{detail} No older snapshot was kept.", "unsure")
-    if found.standing:
+    if found.unpardoned:
         return Answer("Undone", f"The job was resumed from before the first suspect step. {calm}", tone)
     return Answer("No sign of it", calm, "good") if found.observed else Answer("Not watched", calm)
 
 
-def _alarms(alarms: list[Entry]) -> str:
+def _alarms(alarms: list[LoggedEvent]) -> str:
     return text(alarms[0].message, 170) + f" {plural(len(alarms) - 1, 'more alarm')} followed." * (
         len(alarms) > 1
     )
 
 
-def place(verdict: Verdict) -> str:
+def device_of(verdict: Verdict) -> str:
     return "" if verdict.host is None else f"{text(verdict.host, 40)} ({text(verdict.device or '', 16)})"
 
 
 def _counted(incidents: list[Incident]) -> str:
     most = max(incident.counted for incident in incidents)
-    who = spell((incident.who for incident in incidents), 20)
+    who = name_workers((incident.who for incident in incidents), 20)
     return f"Once suspect, {who} still counted in {'up to ' * (len(incidents) > 1)}{plural(most, 'step')}"

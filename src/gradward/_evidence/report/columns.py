@@ -1,4 +1,4 @@
-"""Any number of steps in a few hundred columns, each with the extremes of its steps."""
+"""Downsamples any number of steps into a few hundred columns, each with the extremes of its steps."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -27,6 +27,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Column:
+    """The extremes, sums and counts of some successive steps: one column of the report's charts."""
+
     first: int
     last: int
     size: int
@@ -71,7 +73,7 @@ class Column:
 
 
 class Grid:
-    """The columns of all stretches. They share one width in steps, which doubles as the run grows."""
+    """The columns of all segments. They share one width in steps, which doubles as the run grows."""
 
     def __init__(self) -> None:
         self.width = 1

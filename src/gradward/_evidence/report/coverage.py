@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gradward._base.text import plural
 from gradward._evidence.report.history import History
 from gradward._evidence.report.incidents import Lineage
-from gradward._evidence.report.stretch import Stretch
+from gradward._evidence.report.segments import Segment
 from gradward._evidence.report.values import text
 
 # Events that say so themselves. After the first group, a bad gradient could also have counted in full.
@@ -15,6 +15,8 @@ _UNCHECKED = ("few_present", "short_step", "unequal_data", "replay_failed")
 
 
 class BlindSpot(NamedTuple):
+    """A reason why the report cannot speak for some steps."""
+
     reason: str
     hides_harm: bool = True  # False if the updates stayed bounded, and the loss is on record.
 
@@ -33,7 +35,7 @@ def blind_spots(history: History, lineage: Lineage) -> list[BlindSpot]:
 def _unjudged(history: History) -> Iterator[str]:
     for attempt in reversed(history.attempts):
         when = f" in attempt {attempt.number}" * (len(history.attempts) > 1)
-        steps = [each.steps for each in history.stretches if each.attempt is attempt]
+        steps = [each.steps for each in history.segments if each.attempt is attempt]
         unjudged = [each for each in steps if each.unjudged]
         if attempt.blind and (attempt.mode == "off" or unjudged or any(each.count for each in steps)):
             yield f"Nobody could be named{when}: {attempt.exposed}."
@@ -45,47 +47,47 @@ def _unjudged(history: History) -> Iterator[str]:
             )
     if (
         0
-        < sum(each.steps.count for each in history.stretches)
-        == sum(each.steps.skipped for each in history.stretches)
+        < sum(each.steps.count for each in history.segments)
+        == sum(each.steps.skipped for each in history.segments)
     ):
         yield "Every step was skipped for its loss scale, so no gradient was judged."
 
 
 def _unrecorded(history: History, lineage: Lineage) -> Iterator[str]:
-    logs, stretches = history.verification.logs, history.stretches
+    logs, segments = history.verification.logs, history.segments
     partial = [log for log in logs if not log.whole]
-    if (partial and 2 * len(partial) >= len(logs)) or any(stretch.holes for stretch in stretches):
+    if (partial and 2 * len(partial) >= len(logs)) or any(segment.holes for segment in segments):
         cause = (
             "older files of the log were rotated away, or it was cut"
             if any(log.missing for log in partial)
             else "the log could not be written, as on a full disk, or cannot all be read here"
         )
         yield f"Some records are missing, and may have held a verdict: {cause}."
-    if thin := [attempt for attempt in history.attempts if 2 * attempt.logs <= attempt.keepers]:
-        stepped = {stretch.attempt for stretch in stretches if stretch.steps.count}
+    if thin := [attempt for attempt in history.attempts if 2 * attempt.logs <= attempt.writers]:
+        stepped = {segment.attempt for segment in segments if segment.steps.count}
         for attempt in [attempt for attempt in thin if attempt in stepped][:1]:
             yield (
-                f"Only {attempt.logs} of the {attempt.keepers} ranks' logs can be used, and any one rank "
+                f"Only {attempt.logs} of the {attempt.writers} ranks' logs can be used, and any one rank "
                 "could hide a verdict."
             )
-    for stretch in stretches:
-        if stretch.steps.count and _may_have_gone_on(stretch, history, lineage):
-            when = f" of attempt {stretch.attempt.number}" * (len(history.attempts) > 1)
+    for segment in segments:
+        if segment.steps.count and _may_have_gone_on(segment, history, lineage):
+            when = f" of attempt {segment.attempt.number}" * (len(history.attempts) > 1)
             yield (
-                f"The log{when} stops after step {stretch.steps.last:,} without an end record. If the disk "
+                f"The log{when} stops after step {segment.steps.last:,} without an end record. If the disk "
                 "was full, or this is a copy, later steps and their verdicts are not in it."
             )
 
 
-def _may_have_gone_on(stretch: Stretch, history: History, lineage: Lineage) -> bool:
+def _may_have_gone_on(segment: Segment, history: History, lineage: Lineage) -> bool:
     """A kill loses no record. Once the job has resumed from within the log, what came later is discarded."""
-    order = history.stretches.index
-    later = history.stretches[order(stretch) + 1 :]
-    if stretch.attempt.closed or any(each.attempt is stretch.attempt for each in later[:1]):
+    order = history.segments.index
+    later = history.segments[order(segment) + 1 :]
+    if segment.attempt.closed or any(each.attempt is segment.attempt for each in later[:1]):
         return False
     if not later:
         return all(log.status != "running" for log in history.verification.logs)
-    if stretch in lineage:
-        return lineage[stretch] > stretch.ends
-    resumed = any(each.parent is stretch and each.begins <= stretch.ends for each in later)
-    return not resumed and order(stretch) < order(next(iter(lineage)))
+    if segment in lineage:
+        return lineage[segment] > segment.ends
+    resumed = any(each.parent is segment and each.begins <= segment.ends for each in later)
+    return not resumed and order(segment) < order(next(iter(lineage)))

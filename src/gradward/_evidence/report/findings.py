@@ -8,10 +8,10 @@ from gradward._base.events import Worker
 from gradward._evidence.report.coverage import BlindSpot, blind_spots
 from gradward._evidence.report.history import History
 from gradward._evidence.report.incidents import Incident, Lineage, find_incidents, lasting, lineage_of
-from gradward._evidence.report.left_out import LeftOut, left_out
-from gradward._evidence.report.steps import Steps
-from gradward._evidence.report.stretch import Attempt, Entry, Stretch
-from gradward._evidence.report.values import Former
+from gradward._evidence.report.segments import Attempt, LoggedEvent, Segment
+from gradward._evidence.report.steps import StepStats
+from gradward._evidence.report.values import FormerWorker
+from gradward._evidence.report.worker_totals import LeftOut, left_out
 
 ALARMS = ("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged")
 # Honest workers are left out now and then, for a step or a few. Less will do for one with a past.
@@ -25,9 +25,12 @@ _AGAINST_A_WORKER = ("outlier", "left_out", "not_finite")
 
 @dataclass(frozen=True)
 class Suspect:
-    """Not named, but suspect for long or by far. `told` is the guard's latest event about that."""
+    """A worker that was not named, but was suspect for long or by far.
 
-    who: Worker | Former
+    `told` is the guard's latest event about that.
+    """
+
+    who: Worker | FormerWorker
     since: int
     exposed: str
     told: str = ""
@@ -35,12 +38,14 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Findings:
+    """What a history shows: verdicts, alarms, suspects, and the steps that nothing checked."""
+
     history: History
     lineage: Lineage
     incidents: list[Incident]
-    alarms: list[Entry]  # Those about the latest model.
+    alarms: list[LoggedEvent]  # Those about the latest model.
     suspects: list[Suspect]
-    disputed: list[Entry]  # Verdicts that most of the logs lack.
+    disputed: list[LoggedEvent]  # Verdicts that most of the logs lack.
     blind_spots: list[BlindSpot]
     left_out: list[LeftOut]
 
@@ -54,33 +59,33 @@ class Findings:
         return cls(history, lineage, incidents, alarms, suspects, disputed, unseen, left_out(history))
 
     @property
-    def standing(self) -> list[Incident]:
+    def unpardoned(self) -> list[Incident]:
         return [incident for incident in self.incidents if incident.pardon is None]
 
     @property
     def open(self) -> list[Incident]:
-        return [incident for incident in self.standing if incident.fate == "open"]
+        return [incident for incident in self.unpardoned if incident.fate == "open"]
 
     @property
     def blind(self) -> Attempt | None:
         """The latest attempt in which nobody could be named."""
-        stepped = {each.attempt for each in self.history.stretches if each.steps.count}
+        stepped = {each.attempt for each in self.history.segments if each.steps.count}
         blind = (each for each in reversed(self.history.attempts) if each.blind)
         return next((each for each in blind if each in stepped or each.mode == "off"), None)
 
     @property
-    def outvoted(self) -> list[Entry]:
-        """The steps of the latest model's making that were refused, since too many rows were bad."""
+    def outvoted(self) -> list[LoggedEvent]:
+        """The steps of the latest model's making that were refused, since too many gradients were bad."""
         refusals = self.history.entries("refused")
         return [
             entry
-            for stretch, entry in refusals
-            if entry.error == "QuorumError" and entry.step < self.lineage.get(stretch, -1)
+            for segment, entry in refusals
+            if entry.error == "QuorumError" and entry.step < self.lineage.get(segment, -1)
         ]
 
     @property
     def steps(self) -> int:
-        return sum(stretch.steps.count for stretch in self.history.stretches)
+        return sum(segment.steps.count for segment in self.history.segments)
 
     @property
     def altered(self) -> bool:
@@ -94,7 +99,7 @@ class Findings:
         replaced = {one.log for one in self.history.verification.problems if one.kind == "replaced"}
         if replaced - {log.name for log in logs}:  # By logs of other names, which are sound in themselves.
             return True
-        return not self.history.stretches or (self.altered and 2 * sound <= len(logs))
+        return not self.history.segments or (self.altered and 2 * sound <= len(logs))
 
     @property
     def observed(self) -> bool:
@@ -108,7 +113,7 @@ class Findings:
             min(max([each.steps.last_watched, *(step for step, _ in each.metric.points)]), leaves)
             for each, leaves in self.lineage.items()
         )
-        begins, ends = next(iter(self.lineage)).begins, self.history.stretches[-1].ends
+        begins, ends = next(iter(self.lineage)).begins, self.history.segments[-1].ends
         return max(last, 0) if readings < _FEWEST_READINGS or 2 * (ends - 1 - last) > ends - begins else None
 
     @property
@@ -118,13 +123,13 @@ class Findings:
         return verification.ok and verification.authenticated and verification.whole
 
     @property
-    def failures(self) -> list[Entry]:
+    def failures(self) -> list[LoggedEvent]:
         """A server's word that the job diverged or made no progress."""
         return [entry for entry in self.latest("job_failed") if entry.agreed]
 
     @property
     def broken_loss(self) -> bool:
-        losses = [each.steps.last_loss for each in self.history.stretches[-1:]]
+        losses = [each.steps.last_loss for each in self.history.segments[-1:]]
         return any(loss is not None and not math.isfinite(loss) for loss in losses)
 
     @property
@@ -136,11 +141,11 @@ class Findings:
         first, last = watched[0].first_loss, watched[-1].last_losses
         return (first, last[-1]) if min(last) > _BLOWN_UP * first else None
 
-    def ever(self, *kinds: str) -> list[Entry]:
+    def ever(self, *kinds: str) -> list[LoggedEvent]:
         """Any attempt's events of these kinds, the last of each. A restart does not explain them."""
         return list({entry.kind: entry for _, entry in self.history.entries(*kinds)}.values())
 
-    def latest(self, *kinds: str) -> list[Entry]:
+    def latest(self, *kinds: str) -> list[LoggedEvent]:
         """The latest attempt's events of these kinds, the last of each."""
         attempts = self.history.attempts[-1:]
         found = {
@@ -150,24 +155,24 @@ class Findings:
 
 
 def _suspects(history: History, lineage: Lineage, incidents: list[Incident]) -> list[Suspect]:
-    found: dict[Worker | Former, Suspect] = {}
-    for stretch, leaves in lineage.items():
-        known = {each.worker_in(stretch) for each in incidents if each.fate in ("open", "rolled_back")}
-        earlier = {each.worker_in(stretch) for each in incidents}
-        for worker, row in stretch.attempt.rows.items():
-            since = leaves if worker in known else stretch.steps.bursts.get(row, leaves)
-            streak = int(stretch.steps.streak[row]) * (stretch is history.stretches[-1])
+    found: dict[Worker | FormerWorker, Suspect] = {}
+    for segment, leaves in lineage.items():
+        known = {each.worker_in(segment) for each in incidents if each.fate in ("open", "rolled_back")}
+        earlier = {each.worker_in(segment) for each in incidents}
+        for worker, position in segment.attempt.positions.items():
+            since = leaves if worker in known else segment.steps.bursts.get(position, leaves)
+            streak = int(segment.steps.streak[position]) * (segment is history.segments[-1])
             if streak >= (_RELAPSE if worker in earlier else _LASTING_SUSPICION):
-                since = min(since, stretch.ends - streak)
-            elif worker not in earlier and _often_suspect(stretch.steps, row):
-                since = min(since, stretch.steps.first_suspected[row])
+                since = min(since, segment.ends - streak)
+            elif worker not in earlier and _often_suspect(segment.steps, position):
+                since = min(since, segment.steps.first_suspected[position])
             if since < leaves:
-                who = history.who(stretch, worker)
-                found.setdefault(who, Suspect(who, since, stretch.attempt.exposed))
-    for stretch, entry in history.entries(*_AGAINST_A_WORKER):
-        exposed = stretch.attempt.exposed * (entry.step < lineage.get(stretch, -1))
-        for who in (history.who(stretch, worker) for worker in entry.workers if entry.agreed):
-            if not any(each.who == who and _covers(each, stretch, entry) for each in incidents):
+                who = history.who(segment, worker)
+                found.setdefault(who, Suspect(who, since, segment.attempt.exposed))
+    for segment, entry in history.entries(*_AGAINST_A_WORKER):
+        exposed = segment.attempt.exposed * (entry.step < lineage.get(segment, -1))
+        for who in (history.who(segment, worker) for worker in entry.workers if entry.agreed):
+            if not any(each.who == who and _covers(each, segment, entry) for each in incidents):
                 since = max(entry.step + 1 - entry.span, 0)
                 old = found.get(who, Suspect(who, since, exposed))
                 found[who] = replace(old, since=min(old.since, since), told=entry.message)
@@ -177,15 +182,15 @@ def _suspects(history: History, lineage: Lineage, incidents: list[Incident]) -> 
     return sorted(found.values(), key=lambda suspect: suspect.since)
 
 
-def _often_suspect(steps: Steps, row: int) -> bool:
-    times = int(steps.suspected[row])
+def _often_suspect(steps: StepStats, position: int) -> bool:
+    times = int(steps.suspected[position])
     return times >= _RELAPSE and times > steps.count / (2 if steps.count < _SHORT_RUN else 5)
 
 
-def _covers(incident: Incident, stretch: Stretch, entry: Entry) -> bool:
+def _covers(incident: Incident, segment: Segment, entry: LoggedEvent) -> bool:
     """Whether the verdict on a worker accounts for this event about it. What follows a pardon is new."""
     if incident.pardon is None:
         return True
     pardoned_in, pardon = incident.pardon
     then = pardoned_in.attempt.number, pardoned_in.resumptions, pardon.step
-    return (stretch.attempt.number, stretch.resumptions, entry.step) < then
+    return (segment.attempt.number, segment.resumptions, entry.step) < then

@@ -1,4 +1,4 @@
-"""Takes values from a record, whatever it holds, and puts them into words."""
+"""Reads values safely from a record, whatever it holds, and formats them for the report."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -47,21 +47,21 @@ def workers(value: object) -> tuple[Worker, ...]:
     return tuple(worker for worker in sequence(value)[:MOST_WORKERS] if type(worker) in (int, str))
 
 
-class Former(NamedTuple):
+class FormerWorker(NamedTuple):
     """A worker that the latest attempt lacks. Its rank may be another's now."""
 
     worker: Worker
     attempt: int
 
 
-def label(worker: Worker | Former, limit: int = 40) -> str:
+def label(worker: Worker | FormerWorker, limit: int = 40) -> str:
     """Names are quoted, so that one cannot pass for a part of the sentence around it."""
-    if isinstance(worker, Former):
+    if isinstance(worker, FormerWorker):
         return f"{label(worker.worker, limit)} of attempt {worker.attempt}"
     return f"“{text(worker, limit)}”" if isinstance(worker, str) else text(worker, limit)
 
 
-def listed(names: Iterable[str], room: int = 60) -> str:
+def fit_names(names: Iterable[str], room: int = 60) -> str:
     """'a, b and 3 more': as many different names as fit into `room` characters, and at least one."""
     distinct = list(dict.fromkeys(names))
     shown = distinct[:1]
@@ -73,23 +73,23 @@ def listed(names: Iterable[str], room: int = 60) -> str:
     return " and ".join([", ".join(shown[:-1]), shown[-1]]) if len(shown) > 1 else "".join(shown)
 
 
-def spell(who: Iterable[Worker | Former], room: int = 60) -> str:
+def name_workers(who: Iterable[Worker | FormerWorker], room: int = 60) -> str:
     """'worker 3', or 'workers 3 and 5'."""
     distinct = list(dict.fromkeys(who))
-    return f"worker{'s' * (len(distinct) != 1)} {listed(map(label, distinct), room)}"
+    return f"worker{'s' * (len(distinct) != 1)} {fit_names(map(label, distinct), room)}"
 
 
-def sentence(words: str) -> str:
+def capitalized(words: str) -> str:
     return words[:1].upper() + words[1:]
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
     if 1e3 <= abs(value) < 1e6:
         return f"{value:,.0f}"
     return f"{value:.3g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-").replace("nan", "NaN")
 
 
-def moment(seconds: float | None) -> str:
+def format_time(seconds: float | None) -> str:
     if seconds is None or not 0 < seconds < _YEAR_3000:
         return ""
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

@@ -10,14 +10,14 @@ from typing import Any
 from gradward._base.errors import ArtefactError, ConfigError
 from gradward._base.files import write_atomically
 from gradward._evidence.audit import Verification
-from gradward._evidence.report import answers, left_out
+from gradward._evidence.report import answers
 from gradward._evidence.report.advice import advice
 from gradward._evidence.report.answers import Answer
 from gradward._evidence.report.findings import Findings
 from gradward._evidence.report.history import read_history
 from gradward._evidence.report.page import render
-from gradward._evidence.report.privacy import spent
-from gradward._evidence.report.values import Former, text
+from gradward._evidence.report.values import FormerWorker, text
+from gradward._evidence.report.worker_totals import describe_left_out, privacy_spent
 
 QUESTIONS = {
     "attacked": ("Was the run attacked?", answers.attacked),
@@ -29,6 +29,8 @@ QUESTIONS = {
 
 @dataclass(frozen=True)
 class Report:
+    """A written report: its path, its answers and advice, and the findings behind them."""
+
     path: Path
     answers: dict[str, Answer]
     advice: list[str]
@@ -44,29 +46,29 @@ class Report:
 
     @property
     def left_out(self) -> str:
-        return left_out.in_words(self.found.left_out, self.found.steps)
+        return describe_left_out(self.found.left_out, self.found.steps)
 
     def document(self) -> dict[str, Any]:
-        standing = dict.fromkeys(incident.who for incident in self.found.standing)
+        unpardoned = dict.fromkeys(incident.who for incident in self.found.unpardoned)
         privacy = [
-            {**one.spending._asdict(), "step": one.step, "reset": one.reset}
-            for one in spent(self.found.history)
+            {**one.claim._asdict(), "step": one.step, "reset": one.reset}
+            for one in privacy_spent(self.found.history)
         ]
         return {
             "report": text(str(self.path), 4096),
             "answers": {key: {"short": one.short, "detail": one.detail} for key, one in self.answers.items()},
             "advice": self.advice,
-            "named": [who for who in standing if not isinstance(who, Former)],
+            "named": [who for who in unpardoned if not isinstance(who, FormerWorker)],
             "left_out": [
                 {"worker": one.who, "steps": one.steps}
                 for one in self.found.left_out
-                if not isinstance(one.who, Former)
+                if not isinstance(one.who, FormerWorker)
             ],
             "unchecked": [spot.reason for spot in self.found.blind_spots],
             "verdicts": [
                 {
                     **dataclasses.asdict(one.verdict),
-                    "attempt": one.stretch.attempt.number,
+                    "attempt": one.segment.attempt.number,
                     "fate": "pardoned" if one.pardon else one.fate,
                 }
                 for one in self.found.incidents

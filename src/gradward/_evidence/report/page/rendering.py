@@ -12,13 +12,12 @@ from gradward._base.events import severity
 from gradward._base.text import plural
 from gradward._base.version import __version__
 from gradward._evidence.report import values
-from gradward._evidence.report.answers import Answer, place
+from gradward._evidence.report.answers import Answer, device_of
 from gradward._evidence.report.findings import ALARMS, Findings
 from gradward._evidence.report.incidents import Incident
-from gradward._evidence.report.page import curves, heat
-from gradward._evidence.report.page.axis import Axis
-from gradward._evidence.report.privacy import spent
-from gradward._evidence.report.stretch import Entry, Stretch
+from gradward._evidence.report.page.charts import HEAT_KEY, Axis, close_up, heat_map, run_curves
+from gradward._evidence.report.segments import LoggedEvent, Segment
+from gradward._evidence.report.worker_totals import privacy_spent
 
 _MOST_CLOSE_UPS, _MOST_VERDICTS, _MOST_EVENTS = 32, 1000, 300
 _ROUTINE_DEPTH = 5
@@ -33,6 +32,8 @@ _MARKS = {
 
 @dataclass(frozen=True)
 class Mark:
+    """An event's marker on the curves."""
+
     percent: float
     kind: str
     title: str
@@ -49,14 +50,21 @@ def render(found: Findings, asked: list[tuple[str, str, Answer]], left_out: str,
         lstrip_blocks=True,
     )
     environment.filters |= {
-        **{each.__name__: each for each in (values.text, values.label, values.moment, plural, place)},
-        "sentence": values.sentence,
-        "number": "{:,}".format,
-        "severity": severity,
+        each.__name__: each
+        for each in (
+            values.text,
+            values.label,
+            values.format_time,
+            values.capitalized,
+            plural,
+            device_of,
+            severity,
+        )
     }
-    history, axis = found.history, Axis(found.history.stretches)
+    environment.filters["number"] = "{:,}".format
+    history, axis = found.history, Axis(found.history.segments)
     incidents = found.incidents[:_MOST_VERDICTS]
-    events = [(stretch, entry) for stretch in history.stretches for entry in stretch.entries]
+    events = [(segment, entry) for segment in history.segments for entry in segment.entries]
     return environment.get_template("report.html").render(
         history=history,
         found=found,
@@ -65,15 +73,15 @@ def render(found: Findings, asked: list[tuple[str, str, Answer]], left_out: str,
         advice=advice,
         axis=axis,
         spans=[[column.first, column.last] for column in axis.columns],
-        heat=heat.heat_map(found, axis),
-        key=heat.KEY,
-        curves=curves.run_curves(axis),
+        heat=heat_map(found, axis),
+        key=HEAT_KEY,
+        curves=run_curves(axis),
         marks=_marks(events, axis),
         verdicts=[
-            (incident, _outcome(incident), curves.close_up(incident) if index < _MOST_CLOSE_UPS else None)
+            (incident, _outcome(incident), close_up(incident) if index < _MOST_CLOSE_UPS else None)
             for index, incident in enumerate(incidents)
         ],
-        spent=spent(history),
+        spent=privacy_spent(history),
         events=_most_telling(events),
         all_events=len(events),
         script=script,
@@ -83,18 +91,18 @@ def render(found: Findings, asked: list[tuple[str, str, Answer]], left_out: str,
     )
 
 
-def _marks(events: list[tuple[Stretch, Entry]], axis: Axis) -> list[Mark]:
+def _marks(events: list[tuple[Segment, LoggedEvent]], axis: Axis) -> list[Mark]:
     """At most one of each look in each half percent of the width, the most pressing drawn last."""
     marks: dict[tuple[str, int], Mark] = {}
-    for stretch, entry in events:
+    for segment, entry in events:
         if (kind := _MARKS.get(entry.kind)) and (entry.agreed or entry.kind in ("checkpoint", "lost", "gap")):
-            percent = axis.percent(stretch, entry.step)
+            percent = axis.percent(segment, entry.step)
             marks.setdefault((kind, round(2 * percent)), Mark(percent, kind, values.text(entry.message, 200)))
     order = list(_MARKS.values())
     return sorted(marks.values(), key=lambda mark: -order.index(mark.kind))
 
 
-def _most_telling(events: list[tuple[Stretch, Entry]]) -> list[tuple[Stretch, Entry]]:
+def _most_telling(events: list[tuple[Segment, LoggedEvent]]) -> list[tuple[Segment, LoggedEvent]]:
     """Of a kind that comes too often, the first and the last few."""
     by_kind: dict[str, list[int]] = {}
     for index, (_, entry) in enumerate(events):

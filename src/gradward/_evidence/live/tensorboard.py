@@ -18,10 +18,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignor
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event
 from gradward._base.text import printable
+from gradward._evidence.live.job_state import JobState, is_later_pass, left_out, step_figures
 from gradward._evidence.live.listeners import TensorBoard
-from gradward._evidence.live.receiver import DeliveryError, Post, Receiver
-from gradward._evidence.live.standing import Standing, is_later_pass, left_out, step_figures
-from gradward._evidence.live.text import cause, clipped
+from gradward._evidence.live.receiver import DeliveryError, QueuedEvent, Receiver, cause_of, clipped
 
 _TAGS = {
     "norm": "gradient_norm",
@@ -34,13 +33,15 @@ _TAGS = {
 _MOST_BUFFERED, _LONGEST_TEXT = 1 << 16, 4000
 
 
-class Board(Receiver):
+class TensorBoardWriter(Receiver):
+    """A receiver that writes each step's scalars, and each event's text, to TensorBoard's event files."""
+
     wants_steps = True
 
-    def __init__(self, board: TensorBoard) -> None:
-        self.name, self._folder = repr(board), Path(os.path.expanduser(board.folder)).absolute()
-        self._standing = Standing()
-        self._said: dict[str, tuple[int, int]] = {}
+    def __init__(self, listener: TensorBoard) -> None:
+        self.name, self._folder = repr(listener), Path(os.path.expanduser(listener.folder)).absolute()
+        self._state = JobState()
+        self._texts_at_step: dict[str, tuple[int, int]] = {}
         # Not the file's own buffer, which a forked child would write out a second time.
         self._buffer = io.BytesIO()
         self._file: io.FileIO | None = None
@@ -48,13 +49,14 @@ class Board(Receiver):
             self._write(b"")
         except OSError as error:
             raise ConfigError(
-                f"{board!r} cannot write there: {cause(error)}. Choose a folder that this user may write to."
+                f"{listener!r} cannot write there: {cause_of(error)}. Choose a folder that this user may "
+                "write to."
             ) from None
 
-    def take(self, post: Post) -> None:
-        event = post.event
-        self._standing.follow(post)
-        entry = event_pb2.Event(wall_time=post.time, step=event.step)
+    def deliver(self, queued: QueuedEvent) -> None:
+        event = queued.event
+        self._state.update(queued)
+        entry = event_pb2.Event(wall_time=queued.time, step=event.step)
         for tag, value in self._scalars(event).items():
             entry.summary.value.add(tag=f"gradward/{tag}", simple_value=value)
         if event.kind not in ("step", "metric"):
@@ -68,18 +70,18 @@ class Board(Receiver):
         try:
             self._write(data)
         except OSError as error:
-            raise DeliveryError(cause(error), passing=False) from None
+            raise DeliveryError(cause_of(error), retryable=False) from None
 
     def close(self) -> None:
         if (file := self._file) is not None:
             self._file = None
             file.close()
 
-    def disown(self) -> None:
+    def close_in_child(self) -> None:
         self.close()
 
     def _scalars(self, event: Event) -> Mapping[str, float]:
-        named = {"named_workers": len(self._standing.named)}
+        named = {"named_workers": len(self._state.named)}
         if event.kind != "step":
             if event.kind == "metric":
                 return {"metric": event.data["value"]}
@@ -87,15 +89,15 @@ class Board(Receiver):
         if is_later_pass(event):  # TensorBoard keeps one value for a tag and a step.
             return {}
         scalars = {_TAGS[key]: value for key, value in step_figures(event.data).items()}
-        if distances := [d for d in self._standing.distances if d is not None]:
+        if distances := [d for d in self._state.distances if d is not None]:
             scalars["largest_distance_ratio"] = max(distances) / 100
         return {**scalars, **named, "left_out_workers": len(left_out(event))}
 
     def _add_text(self, summary: Any, event: Event) -> None:
         # TensorBoard keeps one value for a tag and a step, so that step's second verdict needs its own tag.
-        step, count = self._said.get(event.kind, (None, 0))
+        step, count = self._texts_at_step.get(event.kind, (None, 0))
         count = count + 1 if step == event.step else 1
-        self._said[event.kind] = event.step, count
+        self._texts_at_step[event.kind] = event.step, count
         value = summary.value.add(tag=f"gradward/events/{event.kind}" + (f"/{count}" if count > 1 else ""))
         value.metadata.plugin_data.plugin_name = "text"
         value.tensor.dtype = types_pb2.DT_STRING

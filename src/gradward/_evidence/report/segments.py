@@ -1,4 +1,4 @@
-"""A run's parts: attempts, and in each the stretches of steps that count upward."""
+"""The parts of a run: its attempts, the segments of rising steps in each, and their events."""
 
 import math
 from collections import Counter
@@ -9,29 +9,32 @@ from typing import Any, NamedTuple, Self
 
 from gradward._base.events import Verdict, Worker
 from gradward._evidence.report import values
-from gradward._evidence.report.steps import Sample, Steps
+from gradward._evidence.report.steps import Sample, StepStats
 
 _MOST_POINTS = 1024
 _MOST_GAPS = 30
 _COMPARED = {"secure_groups": "masked groups", "redundancy": "votes"}
 
 
-class Seat(NamedTuple):
-    """What stays the same when a restart deals the ranks out anew. Without hosts, `slot` is the worker."""
+class WorkerSlot(NamedTuple):
+    """Identifies a worker across restarts, which may give it another rank.
+
+    Without hosts, `ordinal` is the worker.
+    """
 
     host: str
     device: str
-    slot: Worker
+    ordinal: Worker
 
 
 @dataclass(eq=False)
 class Attempt:
-    """One guard's life."""
+    """One start of a job: its workers, and how it was protected."""
 
     token: str
     number: int
-    rows: dict[Worker, int]
-    seats: dict[Seat, Worker]
+    positions: dict[Worker, int]
+    slots: dict[WorkerSlot, Worker]
     mode: str
     rule: str
     iid: bool
@@ -39,13 +42,13 @@ class Attempt:
     not_covered: tuple[str, ...]
     compares: str  # What its detection compares.
     gossips: bool
-    keepers: int
-    logs: int  # How many of the keepers' logs are believed.
+    writers: int
+    logs: int  # How many of the writers' logs are believed.
     closed: bool = False
 
     @classmethod
     def of(
-        cls, token: str, number: int, data: Mapping[str, Any], joined: Iterable["Entry"], logs: int
+        cls, token: str, number: int, data: Mapping[str, Any], joined: Iterable["LoggedEvent"], logs: int
     ) -> Self:
         summary, settings = values.mapping(data.get("summary")), values.mapping(data.get("settings"))
         later = (worker for entry in joined for worker in entry.workers)  # On a server they come one by one.
@@ -53,8 +56,8 @@ class Attempt:
         return cls(
             token,
             number,
-            {worker: row for row, worker in enumerate(workers)},
-            _seats(workers, data.get("seats")),
+            {worker: position for position, worker in enumerate(workers)},
+            _slots(workers, data.get("seats")),
             values.text(summary.get("mode"), 20),
             values.text(settings.get("rule") or summary.get("rule"), 40),
             settings.get("iid") is not False,
@@ -67,12 +70,12 @@ class Attempt:
         )
 
     @cached_property
-    def seat_of(self) -> dict[Worker, Seat]:
-        return {worker: seat for seat, worker in self.seats.items()}
+    def slot_of(self) -> dict[Worker, WorkerSlot]:
+        return {worker: slot for slot, worker in self.slots.items()}
 
     @property
     def n(self) -> int:
-        return len(self.rows)
+        return len(self.positions)
 
     @property
     def blind(self) -> bool:
@@ -96,8 +99,8 @@ class Attempt:
         )
 
 
-class Spending(NamedTuple):
-    """What a private worker says of itself."""
+class PrivacyClaim(NamedTuple):
+    """The privacy that a worker reports it has spent, and its budget."""
 
     worker: Worker
     epsilon: float
@@ -106,8 +109,8 @@ class Spending(NamedTuple):
 
 
 @dataclass(eq=False)
-class Entry:
-    """An event, however many logs have it."""
+class LoggedEvent:
+    """An event, once, however many logs hold it."""
 
     kind: str
     step: int
@@ -125,7 +128,7 @@ class Entry:
     sha256: str = ""
     origin: str = ""
     error: str = ""
-    spendings: tuple[Spending, ...] = ()
+    privacy_claims: tuple[PrivacyClaim, ...] = ()
 
 
 @dataclass
@@ -150,19 +153,21 @@ class Metric:
 
 
 @dataclass(eq=False)
-class Stretch:
+class Segment:
+    """A run of rising steps within an attempt. A resume ends one segment and begins the next."""
+
     attempt: Attempt
-    steps: Steps
+    steps: StepStats
     begins: int = 0
     resumptions: int = 0
     metric: Metric = field(default_factory=Metric)
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[LoggedEvent] = field(default_factory=list)
     holes: bool = False  # Some of its steps are in no log.
-    parent: "Stretch | None" = None  # The one whose checkpoint it went on from.
+    parent: "Segment | None" = None  # The one whose checkpoint it went on from.
 
     @property
     def origin(self) -> str:
-        """What a state that was saved in this stretch calls it."""
+        """What a state that was saved in this segment calls it."""
         return f"{self.attempt.token}/{self.resumptions}"
 
     @property
@@ -185,11 +190,11 @@ def verdict(data: Mapping[str, Any], fallback: tuple[Worker, ...], step: int) ->
     )
 
 
-def spendings(data: Mapping[str, Any]) -> Iterator[Spending]:
+def privacy_claims(data: Mapping[str, Any]) -> Iterator[PrivacyClaim]:
     for claim in map(values.mapping, values.sequence(data.get("workers"))[: values.MOST_WORKERS]):
-        figures = (values.number(claim.get(name)) for name in Spending._fields[1:])
+        figures = (values.number(claim.get(name)) for name in PrivacyClaim._fields[1:])
         if len(sound := [each for each in figures if each is not None and math.isfinite(each)]) == 3:
-            yield from (Spending(worker, *sound) for worker in values.workers([claim.get("worker")]))
+            yield from (PrivacyClaim(worker, *sound) for worker in values.workers([claim.get("worker")]))
 
 
 def not_covered(data: Mapping[str, Any]) -> tuple[str, ...]:
@@ -197,13 +202,13 @@ def not_covered(data: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(filter(None, map(values.text, gaps[:_MOST_GAPS])))
 
 
-def _seats(workers: list[Worker], places: object) -> dict[Seat, Worker]:
+def _slots(workers: list[Worker], places: object) -> dict[WorkerSlot, Worker]:
     if len(values.sequence(places)) != len(workers):
-        return {Seat("", "", worker): worker for worker in workers}
+        return {WorkerSlot("", "", worker): worker for worker in workers}
     taken: Counter[tuple[str, str]] = Counter()
-    seats = {}
+    slots = {}
     for worker, place in zip(workers, values.sequence(places), strict=True):
         host, device, *_ = (values.text(part, 300) for part in (*values.sequence(place)[:2], "", ""))
-        seats[Seat(host, device, taken[host, device])] = worker
+        slots[WorkerSlot(host, device, taken[host, device])] = worker
         taken[host, device] += 1
-    return seats
+    return slots

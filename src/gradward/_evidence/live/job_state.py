@@ -1,17 +1,19 @@
-"""What the events so far add up to."""
+"""The current state of a job, as the events so far describe it, for the metrics and for TensorBoard."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradward._base.events import Event, Worker
-from gradward._evidence.live.receiver import Post
+from gradward._evidence.live.receiver import QueuedEvent
 
 # The numbers of a step. Some come only now and then, so the latest of each is kept.
 STEP_FIGURES = ("norm", "spread", "mean", "variance", "loss", "lr")
 
 
-class Standing:
+class JobState:
+    """The workers, the named workers, the latest step's figures and the counts of events in a job."""
+
     def __init__(self) -> None:
         self.start: Mapping[str, Any] = {}
         self.workers: dict[Worker, None] = {}  # In the order of a step's figures.
@@ -31,12 +33,12 @@ class Standing:
         tolerance: int | None = self.summary.get("tolerance")
         return None if tolerance is None else max(tolerance - len(self.named), 0)
 
-    def follow(self, post: Post) -> None:
-        event = post.event
+    def update(self, queued: QueuedEvent) -> None:
+        event = queued.event
         self.events[event.kind] += not is_later_pass(event)
         match event.kind:
             case "step":
-                self.figures.update(step_figures(event.data), step=event.step, time=post.time)
+                self.figures.update(step_figures(event.data), step=event.step, time=queued.time)
                 self.distances = event.data.get("distance") or ()
                 if event.workers:
                     self.left_out.update(left_out(event))
@@ -44,7 +46,7 @@ class Standing:
                 self.start, self.workers = event.data, dict.fromkeys(event.data.get("workers") or ())
                 self.named = set(self.summary.get("named", ()))
                 if self.summary.get("mode") != "off":  # So that a job that never steps shows as stalled.
-                    self.figures["time"] = post.time
+                    self.figures["time"] = queued.time
             case "joined":
                 self.workers = self.workers | dict.fromkeys(event.workers)
             case "resumed":
