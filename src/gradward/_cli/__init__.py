@@ -1,6 +1,6 @@
-"""The `gradward` command: one module a subcommand.
+"""The `gradward` command: parses arguments, calls the other areas, prints results and chooses exit codes.
 
-A subcommand imports torch inside its function, so that `--help` and `--version` answer at once.
+A command imports what is slow, such as torch, inside its function, so that `--help` answers at once.
 """
 
 import contextlib
@@ -13,21 +13,16 @@ import typer
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.version import __version__
-from gradward._cli.admin import admin
 from gradward._cli.arena import arena
 from gradward._cli.attest import attest
-from gradward._cli.audit import audit
 from gradward._cli.ca import ca
-from gradward._cli.check import check
-from gradward._cli.data import data
+from gradward._cli.data import data, keygen
 from gradward._cli.demo import demo
+from gradward._cli.deploy import check, wireguard
+from gradward._cli.evidence import audit, report
 from gradward._cli.groups import HELP, Group
-from gradward._cli.keygen import keygen
-from gradward._cli.output import COULD_NOT_GO_ON, WRONG_USAGE, say
-from gradward._cli.report import report
-from gradward._cli.serve import serve
-from gradward._cli.streams import sturdy
-from gradward._cli.wireguard import wireguard
+from gradward._cli.output import COULD_NOT_GO_ON, WRONG_USAGE, fail_safe, say
+from gradward._cli.server import admin, serve
 
 _PURPOSE = """Keep PyTorch distributed training learning when some workers send bad gradients.
 
@@ -77,8 +72,8 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with its code."""
     with (
-        sturdy(sys.stdout) as out,
-        sturdy(sys.stderr) as errors,
+        fail_safe(sys.stdout) as out,
+        fail_safe(sys.stderr) as errors,
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(errors),
     ):

@@ -1,4 +1,4 @@
-"""`gradward arena`."""
+"""`gradward arena`: run attacks against defences, simulated in one process."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import typer
 
 from gradward._base.errors import ArtefactError
 from gradward._base.files import write_atomically
-from gradward._cli.options import DataDir, Json, Seed, check_out
+from gradward._cli.options import DataDir, Json, Seed, check_out, option
 from gradward._cli.output import SIGNALLED, console, print_json, say
 
 ATTACKS = "scaling,sign_flip,nan,ipm,alie,min_max,mimic,label_flip,backdoor"
@@ -22,59 +22,42 @@ _RUNS, _SUMMARY, _HEAT_MAP = "runs.jsonl", "summary.json", "heat-map.svg"
 
 
 def arena(
-    task: Annotated[
-        str, typer.Option(metavar="NAME", help="digits, fashion-mnist, or your own as module:function.")
-    ] = "digits",
+    task: Annotated[str, option("NAME", "digits, fashion-mnist, or your own as module:function.")] = "digits",
     attack: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME,...",
-            help=f"Which attacks, or all.  [default: {ATTACKS.replace(',', ', ')}]",
-        ),
+        option("NAME,...", f"Which attacks, or all.  [default: {ATTACKS.replace(',', ', ')}]"),
     ] = None,
     defence: Annotated[
         list[str] | None,
-        typer.Option(
+        option(
+            "RULE,...",
+            f"Rules to set beside the plain mean.  [default: {DEFENCES.replace(',', ', ')}]",
             "--defence",
             "--rule",
-            metavar="RULE,...",
-            help=f"Rules to set beside the plain mean.  [default: {DEFENCES.replace(',', ', ')}]",
         ),
     ] = None,
     topology: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME,...",
-            help="flat, hierarchical, tree or gossip. Each defence runs on each.  [default: flat]",
-        ),
+        option("NAME,...", "flat, hierarchical, tree or gossip. Each defence runs on each.  [default: flat]"),
     ] = None,
-    workers: Annotated[int, typer.Option(metavar="N", help="Simulated workers.")] = 16,
-    attackers: Annotated[
-        int | None, typer.Option(metavar="N", help="How many attack. By default, about a fifth.")
-    ] = None,
+    workers: Annotated[int, option("N", "Simulated workers.")] = 16,
+    attackers: Annotated[int | None, option("N", "How many attack. By default, about a fifth.")] = None,
     f: Annotated[
-        int | None,
-        typer.Option("--f", metavar="N", help="What rules that need f are told. By default, --attackers."),
+        int | None, option("N", "What rules that need f are told. By default, --attackers.", "--f")
     ] = None,
-    steps: Annotated[int, typer.Option(metavar="N", help="Training steps in each run.")] = 300,
-    batch: Annotated[int, typer.Option(metavar="N", help="Samples for each worker at each step.")] = 32,
+    steps: Annotated[int, option("N", "Training steps in each run.")] = 300,
+    batch: Annotated[int, option("N", "Samples for each worker at each step.")] = 32,
     dirichlet: Annotated[
-        float | None,
-        typer.Option(metavar="ALPHA", help="Give workers unequal classes: 0.5 is skewed, 0.1 extreme."),
+        float | None, option("ALPHA", "Give workers unequal classes: 0.5 is skewed, 0.1 extreme.")
     ] = None,
     iid: Annotated[
         bool | None, typer.Option("--iid/--no-iid", help="What the guard is told. By default, the truth.")
     ] = None,
-    seeds: Annotated[
-        int, typer.Option(metavar="N", help="How many seeds to average over, from --seed on.")
-    ] = 1,
+    seeds: Annotated[int, option("N", "How many seeds to average over, from --seed on.")] = 1,
     seed: Seed = 0,
     data_dir: DataDir = None,
     out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FOLDER", help="A folder for the results and the heat map. Give it again to resume."
-        ),
+        Path | None, option("FOLDER", "A folder for the results and the heat map. Give it again to resume.")
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -1,16 +1,14 @@
-"""`gradward attest`."""
+"""`gradward attest`: measure the code and packages of a worker, for a server's attestation policy."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural, printable
 from gradward._cli.groups import Group
-from gradward._cli.options import Json
-from gradward._cli.output import print_json, print_lines
+from gradward._cli.options import Json, argument, option
+from gradward._cli.output import print_result
 
 _BOOT_PCRS = range(16)
 _UNUSED = ("00" * 32, "ff" * 32)
@@ -18,19 +16,13 @@ _UNUSED = ("00" * 32, "ff" * 32)
 attest = Group("attest", "Measure the code and packages that a server's workers may run.")
 
 
-@attest.command()
-def measure(
+@attest.command("measure")
+def measure_code(
     code: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="[CODE]", help="The folder or file that workers measure. Default: this folder."
-        ),
+        Path | None, argument("[CODE]", "The folder or file that workers measure. Default: this folder.")
     ] = None,
     tpm: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TCTI", help="Also read this TPM, such as /dev/tpmrm0, for a policy that needs one."
-        ),
+        str | None, option("TCTI", "Also read this TPM, such as /dev/tpmrm0, for a policy that needs one.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -38,8 +30,7 @@ def measure(
 
     Run it on a worker that you trust, in the environment that it trains in.
     """
-    from gradward._server import attestation as _attestation
-    from gradward._server.attestation.measurement import is_shared
+    from gradward._server.attestation.measurement import is_shared, measure
     from gradward._server.attestation.messages import SELF_REPORTED, TPM
     from gradward._server.attestation.tpm.attester import describe_tpm
 
@@ -49,7 +40,7 @@ def measure(
             "Name it: gradward attest measure train.py"
         )
     path = code or Path.cwd()
-    found = _attestation.measure(path)
+    found = measure(path)
     machine, pcrs = (None, {}) if tpm is None else describe_tpm(tpm, _BOOT_PCRS)
     document = {
         "kind": SELF_REPORTED if tpm is None else TPM,
@@ -60,13 +51,11 @@ def measure(
         "files": dict(sorted(found.files.items())),
         "installed": dict(sorted(found.installed.items())),
     }
-    if as_json:
-        print_json(document)
-    else:
-        print_lines(_table(document, path, alone=path.is_file() and not is_shared(path.resolve().parent)))
+    alone = path.is_file() and not is_shared(path.resolve().parent)
+    print_result(as_json, document, _policy_lines(document, path, alone=alone))
 
 
-def _table(document: dict[str, Any], path: Path, *, alone: bool) -> Iterator[str]:
+def _policy_lines(document: dict[str, Any], path: Path, *, alone: bool) -> Iterator[str]:
     yield "[attestation]"
     if document["machine"] is None:
         yield "# Self-reported: this catches mistakes, but a hostile worker can claim any measurement."

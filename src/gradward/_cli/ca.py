@@ -1,51 +1,46 @@
-"""`gradward ca`."""
+"""`gradward ca`: issue, renew and revoke the certificates of a server, its workers and its operators."""
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from gradward._base.errors import ConfigError
+from gradward._base.options import parse_duration
 from gradward._base.text import plural, printable
 from gradward._cli.groups import Group
-from gradward._cli.options import Json, check_out
-from gradward._cli.output import print_json, print_lines
+from gradward._cli.options import Json, argument, check_out, option
+from gradward._cli.output import aligned, print_result
 
 if TYPE_CHECKING:
     from gradward._server.identity import Authority, Identity
 
 ca = Group("ca", "Issue and revoke the server mode's certificates.")
 
-_HERE = Path("ca")
-Ca = Annotated[Path, typer.Option("--ca", metavar="FOLDER", help="The CA's folder.")]
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The holder's name, as logs and verdicts show it.")]
-Role = Annotated[str, typer.Option("--role", metavar="ROLE", help="server, worker or operator.")]
+_DEFAULT_FOLDER = Path("ca")
+Ca = Annotated[Path, option("FOLDER", "The CA's folder.", "--ca")]
+Name = Annotated[str, argument("NAME", "The holder's name, as logs and verdicts show it.")]
+Role = Annotated[str, option("ROLE", "server, worker or operator.", "--role")]
 Hosts = Annotated[
     list[str] | None,
-    typer.Option(
-        "--host", metavar="HOST", help="A server's DNS name or IP address, besides loopback. Repeat it."
-    ),
+    option("HOST", "A server's DNS name or IP address, besides loopback. Repeat it.", "--host"),
 ]
-Valid = Annotated[str, typer.Option("--valid", metavar="TIME", help="How long it lasts, as in 12h or 30d.")]
-Out = Annotated[Path | None, typer.Option("--out", metavar="FOLDER", help="Where to write. Default: ./NAME.")]
+Valid = Annotated[str, option("TIME", "How long it lasts, as in 12h or 30d.", "--valid")]
+Out = Annotated[Path | None, option("FOLDER", "Where to write. Default: ./NAME.", "--out")]
 
 
 @ca.command()
 def init(
-    folder: Ca = _HERE,
+    folder: Ca = _DEFAULT_FOLDER,
     certificate: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="An existing CA's certificate, and those above it.")
+        Path | None, option("FILE", "An existing CA's certificate, and those above it.")
     ] = None,
-    key: Annotated[Path | None, typer.Option(metavar="FILE", help="That CA's private key.")] = None,
+    key: Annotated[Path | None, option("FILE", "That CA's private key.")] = None,
     hsm_module: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Keep the key in an HSM, through this PKCS#11 library.")
+        str | None, option("FILE", "Keep the key in an HSM, through this PKCS#11 library.")
     ] = None,
-    hsm_token: Annotated[str | None, typer.Option(metavar="LABEL", help="The HSM's token.")] = None,
-    hsm_key: Annotated[
-        str | None, typer.Option(metavar="LABEL", help="The key in that token. Default: gradward-ca.")
-    ] = None,
+    hsm_token: Annotated[str | None, option("LABEL", "The HSM's token.")] = None,
+    hsm_key: Annotated[str | None, option("LABEL", "The key in that token. Default: gradward-ca.")] = None,
     as_json: Json = False,
 ) -> None:
     """Make a CA, or sign with an existing one from now on. A CA that is already in the folder is kept.
@@ -63,30 +58,23 @@ def init(
         token = Token(module or "", hsm_token or "", hsm_key or Token.key)
     authority = Authority.init(folder, certificate=certificate, key=key, hsm=token)
     own, held = authority.issuer.certificate, authority.issuer.token
-    if as_json:
-        print_json(
-            {
-                "folder": str(authority.folder),
-                "created": authority.created,
-                "subject": own.subject.rfc4514_string(),
-                "fingerprint": certificate_fingerprint(own),
-                "not_after": own.not_valid_after_utc.isoformat(),
-                "hsm": held is not None,
-            }
-        )
-        return
+    document = {
+        "folder": str(authority.folder),
+        "created": authority.created,
+        "subject": own.subject.rfc4514_string(),
+        "fingerprint": certificate_fingerprint(own),
+        "not_after": own.not_valid_after_utc.isoformat(),
+        "hsm": held is not None,
+    }
     where = printable(authority.folder)
-    print_lines(
-        [
-            f"Made a CA in {where}."
-            if authority.created
-            else f"There is a CA in {where} already. It is kept.",
-            f"Subject:     {printable(own.subject.rfc4514_string())}",
-            f"Fingerprint: {certificate_fingerprint(own)}",
-            f"Valid until: {format_utc(own.not_valid_after_utc)}",
-            f"{held} stays there." if held else "Keep the folder secret: its key can admit anyone.",
-        ]
-    )
+    lines = [
+        f"Made a CA in {where}." if authority.created else f"There is a CA in {where} already. It is kept.",
+        f"Subject:     {printable(own.subject.rfc4514_string())}",
+        f"Fingerprint: {certificate_fingerprint(own)}",
+        f"Valid until: {format_utc(own.not_valid_after_utc)}",
+        f"{held} stays there." if held else "Keep the folder secret: its key can admit anyone.",
+    ]
+    print_result(as_json, document, lines)
 
 
 @ca.command()
@@ -96,52 +84,49 @@ def issue(
     host: Hosts = None,
     valid: Valid = "7d",
     out: Out = None,
-    folder: Ca = _HERE,
+    folder: Ca = _DEFAULT_FOLDER,
     as_json: Json = False,
 ) -> None:
     """Write a credentials folder with a new key, to copy to the machine that will use it."""
-    from gradward._base.options import parse_duration
     from gradward._server.identity import Authority
 
     authority, lifetime = Authority.open(folder), parse_duration(valid)
     made = authority.issue(name, role, out or name, hosts=host or (), lifetime=lifetime)
     notes = ["Copy the whole folder to its machine, privately: key.pem is secret."]
-    _tell("Issued", made.identity, made.folder, [*notes, *_shared(authority, name)], as_json)
+    _print_certificate(
+        "Issued", made.identity, made.folder, [*notes, *_duplicate_note(authority, name)], as_json
+    )
 
 
 @ca.command()
 def request(
-    out: Annotated[Path, typer.Argument(metavar="FOLDER", help="The credentials folder to start.")],
+    out: Annotated[Path, argument("FOLDER", "The credentials folder to start.")],
     as_json: Json = False,
 ) -> None:
     """On a worker: make a key that stays there, and a request for the operator to sign."""
     from gradward._server.identity.enrollment import REQUEST, make_request
 
     key_id, file = make_request(out), out.absolute() / REQUEST
-    if as_json:
-        print_json({"request": str(file), "key_id": key_id})
-        return
-    print_lines(
-        [
-            f"Send {printable(file)} to the operator, for `gradward ca sign`. It holds no secret.",
-            f"Key id: {key_id}",
-        ]
-    )
+    document = {"request": str(file), "key_id": key_id}
+    lines = [
+        f"Send {printable(file)} to the operator, for `gradward ca sign`. It holds no secret.",
+        f"Key id: {key_id}",
+    ]
+    print_result(as_json, document, lines)
 
 
 @ca.command()
 def sign(
-    file: Annotated[Path, typer.Argument(metavar="REQUEST", help="The request.pem that a worker sent.")],
+    file: Annotated[Path, argument("REQUEST", "The request.pem that a worker sent.")],
     name: Name,
     role: Role,
     host: Hosts = None,
     valid: Valid = "7d",
     out: Out = None,
-    folder: Ca = _HERE,
+    folder: Ca = _DEFAULT_FOLDER,
     as_json: Json = False,
 ) -> None:
     """Certify the key in a request. The name and the role are those given here, whatever it asks for."""
-    from gradward._base.options import parse_duration
     from gradward._server.identity import Authority, Identity
     from gradward._server.identity.enrollment import check_destination, key_of_request, read_request
     from gradward._server.identity.identity import key_id
@@ -155,25 +140,20 @@ def sign(
     notes = [
         "If the key id is the one that the worker saw, copy these files into its folder, beside key.pem."
     ]
-    _tell("Signed", Identity.of(chain), out, [*notes, *_shared(authority, name)], as_json)
+    _print_certificate(
+        "Signed", Identity.of(chain), out, [*notes, *_duplicate_note(authority, name)], as_json
+    )
 
 
 @ca.command()
 def renew(
-    which: Annotated[
-        str, typer.Argument(metavar="WHICH", help="A credentials folder, a certificate's file, or a name.")
-    ],
-    valid: Annotated[
-        str | None, typer.Option(metavar="TIME", help="How long it lasts. Default: as long as before.")
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Where to write. Default: in place, or ./NAME.")
-    ] = None,
-    folder: Ca = _HERE,
+    which: Annotated[str, argument("WHICH", "A credentials folder, a certificate's file, or a name.")],
+    valid: Annotated[str | None, option("TIME", "How long it lasts. Default: as long as before.")] = None,
+    out: Annotated[Path | None, option("FOLDER", "Where to write. Default: in place, or ./NAME.")] = None,
+    folder: Ca = _DEFAULT_FOLDER,
     as_json: Json = False,
 ) -> None:
     """Certify the same key again, even after expiry. The key need not be here."""
-    from gradward._base.options import parse_duration
     from gradward._server.identity import Authority, Identity
     from gradward._server.identity.enrollment import check_destination, locate_certificate
 
@@ -186,16 +166,14 @@ def renew(
     chain = authority.renew(certificate, lifetime=lifetime)
     authority.deliver(chain, out)
     notes = ["If its key is elsewhere, copy these files into that folder. A running job picks them up."]
-    _tell("Renewed", Identity.of(chain), out, notes, as_json)
+    _print_certificate("Renewed", Identity.of(chain), out, notes, as_json)
 
 
 @ca.command()
 def revoke(
     name: Name,
-    serial: Annotated[
-        str | None, typer.Option(metavar="HEX", help="Revoke only the key that has this certificate.")
-    ] = None,
-    folder: Ca = _HERE,
+    serial: Annotated[str | None, option("HEX", "Revoke only the key that has this certificate.")] = None,
+    folder: Ca = _DEFAULT_FOLDER,
     as_json: Json = False,
 ) -> None:
     """Revoke a name's certificates, with all their renewals. This cannot be undone."""
@@ -207,9 +185,6 @@ def revoke(
         raise ConfigError("--serial takes hex digits, as `gradward ca list` shows them.") from None
     authority = Authority.open(folder)
     revoked = [_document(each.identity) for each in authority.revoke(name, serial=number)]
-    if as_json:
-        print_json({"revoked": revoked, "crl": str(authority.crl_path)})
-        return
     crl = printable(authority.crl_path)
     if all(each["role"] == "server" for each in revoked):
         effect = [f"Copy {crl} into every worker's and operator's folder. Until then they still trust it."]
@@ -218,39 +193,29 @@ def revoke(
             f"A server that reads {crl} refuses it from the next request.",
             "A server that reads a copy does not, until you replace that copy.",
         ]
-    print_lines([f"Revoked {name}: {plural(len(revoked), 'key')}, with every renewal.", *effect])
+    lines = [f"Revoked {name}: {plural(len(revoked), 'key')}, with every renewal.", *effect]
+    print_result(as_json, {"revoked": revoked, "crl": str(authority.crl_path)}, lines)
 
 
 @ca.command("list")
-def list_(folder: Ca = _HERE, as_json: Json = False) -> None:
+def list_(folder: Ca = _DEFAULT_FOLDER, as_json: Json = False) -> None:
     """Show each key that has been certified, with its newest certificate."""
     from gradward._server.identity import Authority
     from gradward._server.identity.identity import format_utc
 
     entries = Authority.open(folder).list()
-    if as_json:
-        rows = [_document(e.identity) | {"status": e.status(), "renewals": e.renewals} for e in entries]
-        print_json({"certificates": rows})
-        return
+    rows = [_document(e.identity) | {"status": e.status(), "renewals": e.renewals} for e in entries]
     table = [("NAME", "ROLE", "STATUS", "VALID UNTIL", "RENEWALS", "SERIAL")]
-    for entry in entries:
-        who = entry.identity
+    for entry, row in zip(entries, rows, strict=True):
+        until = format_utc(entry.identity.not_after)
         table.append(
-            (
-                who.name,
-                str(who.role),
-                entry.status(),
-                format_utc(who.not_after),
-                str(entry.renewals),
-                f"{who.serial:x}",
-            )
+            (row["name"], str(row["role"]), row["status"], until, str(row["renewals"]), row["serial"])
         )
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    print_lines(lines if entries else ["This CA has issued nothing yet."])
+    lines = aligned(table) if entries else ["This CA has issued nothing yet."]
+    print_result(as_json, {"certificates": rows}, lines)
 
 
-def _shared(authority: "Authority", name: str) -> Iterator[str]:
+def _duplicate_note(authority: "Authority", name: str) -> Iterator[str]:
     if (live := sum(not each.revoked for each in authority.list(name))) > 1:
         yield (
             f"{name} now has {live} keys, which count as one holder. Give each machine its own name, or "
@@ -270,16 +235,14 @@ def _document(who: "Identity") -> dict[str, Any]:
     }
 
 
-def _tell(done: str, who: "Identity", out: Path, notes: Sequence[str], as_json: bool) -> None:
+def _print_certificate(done: str, who: "Identity", out: Path, notes: Sequence[str], as_json: bool) -> None:
     from gradward._server.identity.identity import format_utc
 
-    if as_json:
-        print_json(_document(who) | {"folder": str(out), "notes": list(notes)})
-        return
+    document = _document(who) | {"folder": str(out), "notes": list(notes)}
     lines = [
         f"{done} the {who.role} {who.name}, in {printable(out)}.",
         f"Valid until: {format_utc(who.not_after)}",
     ]
     if who.hosts:
         lines.append(f"Hosts:       {', '.join(who.hosts)}")
-    print_lines([*lines, f"Key id:      {who.key_id}", *notes])
+    print_result(as_json, document, [*lines, f"Key id:      {who.key_id}", *notes])

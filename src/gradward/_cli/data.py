@@ -1,4 +1,4 @@
-"""`gradward data`: where data came from, and what is wrong with it."""
+"""`gradward keygen` and `gradward data`: sign data and code, and verify where they came from."""
 
 import sys
 import time
@@ -9,42 +9,50 @@ from typing import Annotated
 
 import typer
 
-from gradward._base.text import plural
+from gradward._base.text import plural, printable
 from gradward._cli.groups import Group
-from gradward._cli.options import KEYS, Json, Keys
-from gradward._cli.output import FAILED, print_json, print_lines
-from gradward._cli.scan import scan
+from gradward._cli.options import KEYS, Json, Keys, argument, option
+from gradward._cli.output import FAILED, print_json, print_lines, print_result
+from gradward._cli.scan import scan_data
 
 data = Group("data", "Prove where data came from, and find what is wrong with it.")
 
-_Target = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of data or code, or one file.")]
+_Target = Annotated[Path, argument("DIR", "A folder of data or code, or one file.")]
 _Roots = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FOLDER", help="Follow links into this folder too. Repeat it for several."),
+    list[Path] | None, option("FOLDER", "Follow links into this folder too. Repeat it for several.")
 ]
+
+
+def keygen(
+    key: Annotated[Path, argument("KEY", "The private key's file. It must not exist.")],
+    as_json: Json = False,
+) -> None:
+    """Make a signing key: KEY for whoever signs, and KEY.pub for whoever verifies."""
+    from gradward._base.signing import fingerprint, write_pair
+
+    public_file, public = write_pair(key)
+    document = {"private": str(key), "public": str(public_file), "fingerprint": fingerprint(public)}
+    lines = [
+        f"Private key: {printable(key)}  (keep it secret; for audit_key, or gradward data sign)",
+        f"Public key:  {printable(public_file)}  (for gradward audit verify, or data verify)",
+        f"Fingerprint: {fingerprint(public)}",
+    ]
+    print_result(as_json, document, lines)
 
 
 @data.command()
 def sign(
     path: _Target,
-    key: Annotated[Path, typer.Option("--key", metavar="KEY", help="A private key from `gradward keygen`.")],
-    out: Annotated[Path, typer.Option(metavar="M", help="The manifest to write.")],
-    source: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Where the data came from. By default, DIR's name.")
-    ] = None,
+    key: Annotated[Path, option("KEY", "A private key from `gradward keygen`.", "--key")],
+    out: Annotated[Path, option("M", "The manifest to write.")],
+    source: Annotated[str | None, option("TEXT", "Where the data came from. By default, DIR's name.")] = None,
     step: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=CODE", help="A preprocessing step, and its file or folder. In order."),
+        list[str] | None, option("NAME=CODE", "A preprocessing step, and its file or folder. In order.")
     ] = None,
-    parent: Annotated[
-        Path | None, typer.Option(metavar="M", help="The manifest of the version before.")
-    ] = None,
-    parent_key: Annotated[
-        Path | None, typer.Option(metavar="KEY.pub", help="The parent's key, if it is another.")
-    ] = None,
+    parent: Annotated[Path | None, option("M", "The manifest of the version before.")] = None,
+    parent_key: Annotated[Path | None, option("KEY.pub", "The parent's key, if it is another.")] = None,
     ignore: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATTERN", help="What to leave out, as in a .gitignore. Repeat it for several."),
+        list[str] | None, option("PATTERN", "What to leave out, as in a .gitignore. Repeat it for several.")
     ] = None,
     allow_root: _Roots = None,
     as_json: Json = False,
@@ -70,27 +78,22 @@ def sign(
             progress=progress,
         )
     if not (manifest := result.manifest):
-        if as_json:
-            print_json({"ok": False, "status": "problems", "problems": _problems(result.problems)})
-        else:
-            headline = "FAILED. Nothing was signed. Mend these, or leave them out with --ignore."
-            print_lines([headline, *list_problems(result.problems)])
+        document = {"ok": False, "status": "problems", "problems": _problems(result.problems)}
+        headline = "FAILED. Nothing was signed. Mend these, or leave them out with --ignore."
+        print_result(as_json, document, [headline, *list_problems(result.problems)])
         raise typer.Exit(FAILED)
-    if as_json:
-        print_json({"ok": True, "status": "signed", "manifest": manifest.document(), "problems": []})
-    else:
-        headline = f"Signed {plural(len(manifest.files), 'file')}, {plural(result.size, 'byte')}."
-        print_lines([headline, *describe_manifest(manifest)])
+    document = {"ok": True, "status": "signed", "manifest": manifest.document(), "problems": []}
+    headline = f"Signed {plural(len(manifest.files), 'file')}, {plural(result.size, 'byte')}."
+    print_result(as_json, document, [headline, *describe_manifest(manifest)])
 
 
 @data.command()
 def verify(
     path: _Target,
-    manifest: Annotated[Path, typer.Option(metavar="M", help="The manifest from `gradward data sign`.")],
+    manifest: Annotated[Path, option("M", "The manifest from `gradward data sign`.")],
     key: Annotated[list[Path], KEYS],
     parent: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="M", help="An earlier manifest, to check the chain. Repeat it for several."),
+        list[Path] | None, option("M", "An earlier manifest, to check the chain. Repeat it for several.")
     ] = None,
     allow_root: _Roots = None,
     as_json: Json = False,
@@ -132,8 +135,8 @@ def verify(
 
 @data.command()
 def diff(
-    old: Annotated[Path, typer.Argument(metavar="OLD", help="The earlier manifest.")],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The later manifest.")],
+    old: Annotated[Path, argument("OLD", "The earlier manifest.")],
+    new: Annotated[Path, argument("NEW", "The later manifest.")],
     key: Keys = None,
     as_json: Json = False,
 ) -> None:
@@ -174,7 +177,7 @@ def diff(
         raise typer.Exit(FAILED)
 
 
-data.command()(scan)
+data.command("scan")(scan_data)
 
 
 def _problems(problems: Mapping[str, str]) -> list[dict[str, str]]:
@@ -188,10 +191,8 @@ def _rejection_fails(as_json: bool) -> Iterator[None]:
     try:
         yield
     except RejectedManifest as error:
-        if as_json:
-            print_json({"ok": False, "status": error.status, "message": str(error)})
-        else:
-            print_lines([f"FAILED. {error}"])
+        document = {"ok": False, "status": error.status, "message": str(error)}
+        print_result(as_json, document, [f"FAILED. {error}"])
         raise typer.Exit(FAILED) from None
 
 

@@ -1,4 +1,4 @@
-"""`gradward demo`."""
+"""`gradward demo`: train on real processes, of which some attack."""
 
 import contextlib
 import os
@@ -7,74 +7,48 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, NoReturn
 
-import typer
-
 from gradward._base.errors import ConfigError
-from gradward._cli.options import DataDir, Json, Seed, check_out
+from gradward._cli.options import DataDir, Json, Seed, check_out, option
 from gradward._cli.output import SIGNALLED, console, print_json, say
 from gradward._sim.demo.plan import RESULT_FILE, DemoPlan, default_attackers, default_workers, shape_of
 
 
 def demo(
     topology: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME",
-            help="How the workers are joined: ddp, fsdp, server, hierarchical, tree or gossip.",
-        ),
+        str, option("NAME", "How the workers are joined: ddp, fsdp, server, hierarchical, tree or gossip.")
     ] = "ddp",
     workers: Annotated[
         int | None,
-        typer.Option(
-            metavar="N", help="Processes that train, from 1 to 32. By default 7, or 9 with groups or gossip."
-        ),
+        option("N", "Processes that train, from 1 to 32. By default 7, or 9 with groups or gossip."),
     ] = None,
     attackers: Annotated[
         int | None,
-        typer.Option(
-            metavar="N",
-            help="How many attack: a minority. By default about a third, or 1 with groups or gossip.",
-        ),
+        option("N", "How many attack: a minority. By default about a third, or 1 with groups or gossip."),
     ] = None,
     attack: Annotated[
-        str,
-        typer.Option(metavar="NAME", help="Such as scaling, sign_flip, noise, nan, label_flip, ipm or alie."),
+        str, option("NAME", "Such as scaling, sign_flip, noise, nan, label_flip, ipm or alie.")
     ] = "scaling",
-    rule: Annotated[
-        str, typer.Option(metavar="RULE", help="The defence, such as median or nnm+trimmed_mean.")
-    ] = "auto",
+    rule: Annotated[str, option("RULE", "The defence, such as median or nnm+trimmed_mean.")] = "auto",
     f: Annotated[
         int | None,
-        typer.Option(
-            "--f",
-            metavar="N",
-            help="Bad workers to withstand. For a rule that needs it, --attackers by default.",
-        ),
+        option("N", "Bad workers to withstand. For a rule that needs it, --attackers by default.", "--f"),
     ] = None,
     replay: Annotated[
-        float | None,
-        typer.Option(metavar="SHARE", help="The share of gradients to recompute elsewhere, such as 0.1."),
+        float | None, option("SHARE", "The share of gradients to recompute elsewhere, such as 0.1.")
     ] = None,
     epsilon: Annotated[
-        float | None,
-        typer.Option(metavar="BUDGET", help="Each worker's privacy budget in all three runs, such as 8."),
+        float | None, option("BUDGET", "Each worker's privacy budget in all three runs, such as 8.")
     ] = None,
     secure_groups: Annotated[
         int | None,
-        typer.Option(
-            metavar="N",
-            help="On the server, mask gradients in groups of this size. With 3, ten workers train.",
-        ),
+        option("N", "On the server, mask gradients in groups of this size. With 3, ten workers train."),
     ] = None,
-    dataset: Annotated[
-        str, typer.Option(metavar="NAME", help="digits (no download) or fashion-mnist.")
-    ] = "digits",
+    dataset: Annotated[str, option("NAME", "digits (no download) or fashion-mnist.")] = "digits",
     data_dir: DataDir = None,
-    steps: Annotated[int, typer.Option(metavar="N", help="Training steps in each of the three runs.")] = 200,
+    steps: Annotated[int, option("N", "Training steps in each of the three runs.")] = 200,
     seed: Seed = 0,
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="FOLDER", help="A folder for result.json, the audit log and report.html."),
+        Path | None, option("FOLDER", "A folder for result.json, the audit log and report.html.")
     ] = None,
     as_json: Json = False,
 ) -> None:

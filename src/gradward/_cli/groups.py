@@ -12,6 +12,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class _Command(core.TyperCommand):
+    """A command whose help is the same under every supported release of typer and click."""
+
     def get_help(self, ctx: Any) -> str:
         """Typer 0.20, the last that Flower allows, loses the help of arguments under click 8.5."""
         declared = inspect.get_annotations(inspect.unwrap(cast(Any, self.callback)))
@@ -41,6 +43,8 @@ class _Command(core.TyperCommand):
 
 
 class _Group(core.TyperGroup):
+    """A group that answers a request for help without loading what parsing needs."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Answers a bare request for help before parsing, for which later releases load pydantic."""
         if args and args[-1] in HELP:
@@ -56,6 +60,8 @@ class _Group(core.TyperGroup):
 
 
 class Group(typer.Typer):
+    """A group of commands, such as `gradward ca`, with the project's plain help."""
+
     def __init__(self, name: str, purpose: str, **settings: Any) -> None:
         super().__init__(
             name=name, help=purpose, cls=_Group, no_args_is_help=True, rich_markup_mode=None, **settings

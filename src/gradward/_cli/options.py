@@ -1,33 +1,33 @@
-"""The flags that commands share: one name, one meaning."""
+"""Declares flags and arguments, and holds those that commands share, so that a name has one meaning."""
 
 import os
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gradward._base.errors import ConfigError
 
+
+def option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    """A flag that takes a value. Without `names` it is named after its parameter."""
+    return typer.Option(*names, metavar=metavar, help=help, **settings)
+
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help)
+
+
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Fixes the random choices.")]
-DataDir = Annotated[
-    Path | None, typer.Option(metavar="FOLDER", help="A folder with Fashion-MNIST's IDX files.")
-]
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="The job's run_dir.")]
-KEYS = typer.Option(metavar="KEY.pub", help="A public key that may have signed. Repeat it for several.")
+Seed = Annotated[int, option("N", "Fixes the random choices.", min=0, max=2**32 - 1)]
+DataDir = Annotated[Path | None, option("FOLDER", "A folder with Fashion-MNIST's IDX files.")]
+KEYS = option("KEY.pub", "A public key that may have signed. Repeat it for several.")
 Keys = Annotated[list[Path] | None, KEYS]
-Heads = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="PATH", help="Heads kept elsewhere: a folder or a file. Repeat it for several."),
-]
-AllowMissing = Annotated[
-    bool, typer.Option("--allow-missing", help="Pass though some ranks' logs are on other hosts.")
-]
 
 
 def check_out(folder: Path, *files: str) -> None:
-    """Prove, before the work and without making anything, that `files` can be saved in `folder` after it."""
+    """Refuse before the work if `files` could not be saved in `folder` after it. Nothing is created."""
     nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(each))
     try:
         tempfile.TemporaryFile(dir=nearest).close()

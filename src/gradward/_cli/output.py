@@ -1,17 +1,20 @@
-"""What every subcommand prints with, and its exit codes.
+"""What the commands print with, and their exit codes.
 
 The result goes to standard output. Progress, hints and errors go to standard error.
 """
 
+import contextlib
 import json
+import os
 import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
 
 from gradward._base.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
+
 
 FAILED, WRONG_USAGE, COULD_NOT_GO_ON = 1, 2, 3
 SIGNALLED = 128  # Plus the signal's number, as in a shell.
@@ -34,10 +37,64 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False), flush=True)
 
 
+def print_result(as_json: bool, document: object, lines: Iterable[str]) -> None:
+    if as_json:
+        print_json(document)
+    else:
+        print_lines(lines)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table whose columns are padded to one width each."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def say(text: str) -> None:
-    """Write what is no part of the result."""
+    """Write progress, a hint or an error to standard error."""
     print(_escaped(text), file=sys.stderr, flush=True)
 
 
 def _escaped(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
+
+
+class FailSafeStream:
+    """A standard stream on which no write raises, so that a closed pipe cannot end a command.
+
+    After `| head` a command must still save its files and exit with its own code. Typer and rich would exit
+    with 1, which means findings. Text that the encoding lacks is escaped, and after a `failure` all is lost.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.failure: OSError | None = None
+
+    def write(self, text: str) -> int:
+        encoding = self._stream.encoding or "utf-8"
+        with self._recording_failure():
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        return len(text)
+
+    def flush(self) -> None:
+        with self._recording_failure():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextlib.contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = error
+            with open(os.devnull, "wb") as nowhere:  # Also for Python's own flush, at the exit.
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextlib.contextmanager
+def fail_safe(stream: TextIO | None) -> Iterator[FailSafeStream]:
+    """`stream` is None where the process was started without it."""
+    with contextlib.nullcontext(stream) if stream else open(os.devnull, "w") as opened:
+        yield FailSafeStream(opened)

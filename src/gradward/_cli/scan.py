@@ -1,4 +1,4 @@
-"""`gradward data scan`."""
+"""`gradward data scan`: find corrupt, mislabelled and poisoned samples."""
 
 import contextlib
 import sys
@@ -10,7 +10,7 @@ import typer
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural, printable
-from gradward._cli.options import Json, Seed, check_out
+from gradward._cli.options import Json, Seed, argument, check_out, option
 from gradward._cli.output import FAILED, print_json, print_lines, say
 
 if TYPE_CHECKING:
@@ -19,49 +19,31 @@ if TYPE_CHECKING:
 _SHOWN = 5
 
 
-def scan(
-    path: Annotated[
-        Path,
-        typer.Argument(metavar="PATH", help="A folder of images, .npz, IDX, CSV, Parquet or JSON Lines."),
-    ],
-    label: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The labels' column, or none. By default, guessed.")
-    ] = None,
+def scan_data(
+    path: Annotated[Path, argument("PATH", "A folder of images, .npz, IDX, CSV, Parquet or JSON Lines.")],
+    label: Annotated[str | None, option("NAME", "The labels' column, or none. By default, guessed.")] = None,
     text: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME", help="The text's column. Repeat it to join several. By default, guessed."
-        ),
+        list[str] | None, option("NAME", "The text's column. Repeat it to join several. By default, guessed.")
     ] = None,
     ignore_column: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Leave this column out. Repeat it for several.")
+        list[str] | None, option("NAME", "Leave this column out. Repeat it for several.")
     ] = None,
-    encoder: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Also use this Hugging Face model, or folder.")
-    ] = None,
+    encoder: Annotated[str | None, option("NAME", "Also use this Hugging Face model, or folder.")] = None,
     kinds: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="KIND,...", help="Look only for these: backdoor, corrupt, duplicate, label, outlier."
-        ),
+        option("KIND,...", "Look only for these: backdoor, corrupt, duplicate, label, outlier."),
     ] = None,
     fail_on: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KIND,...", help="Only these kinds decide the exit code.  [default: all]"),
+        list[str] | None, option("KIND,...", "Only these kinds decide the exit code.  [default: all]")
     ] = None,
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="FOLDER", help="Write scan.json, exclude.txt and gallery.html there."),
+        Path | None, option("FOLDER", "Write scan.json, exclude.txt and gallery.html there.")
     ] = None,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="KIND,...", help="What exclude.txt lists.  [default: backdoor, corrupt, duplicate]"
-        ),
+        option("KIND,...", "What exclude.txt lists.  [default: backdoor, corrupt, duplicate]"),
     ] = None,
-    max_pixels: Annotated[
-        int | None, typer.Option(metavar="N", help="A larger image is corrupt.  [default: 89478485]")
-    ] = None,
+    max_pixels: Annotated[int | None, option("N", "A larger image is corrupt.  [default: 89478485]")] = None,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
@@ -70,8 +52,8 @@ def scan(
     Exits with 1 if there are findings, other than the minor ones that clean data has too, or if a test
     could not run.
     """
-    from gradward._data import scanner as _scan
     from gradward._data.images import MAX_PIXELS
+    from gradward._data.scanner import scan
     from gradward._data.scanner.findings import EXCLUDED_KINDS, default_kinds, parse_kinds
 
     excluded = parse_kinds(exclude or EXCLUDED_KINDS)
@@ -84,7 +66,7 @@ def scan(
     elif exclude:
         raise ConfigError("--exclude chooses what goes into exclude.txt, which needs --out FOLDER.")
     with contextlib.redirect_stdout(sys.stderr):
-        found = _scan.scan(
+        found = scan(
             path,
             label=label,
             text=text or (),

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._cli.admin import _status_lines
+from gradward._cli.server import _status_lines
 from gradward._evidence.audit import verify
 from gradward._server.config import read_config
 from gradward._server.protocol.wire import Header

@@ -1,4 +1,4 @@
-"""The text of one host's files.
+"""Renders one host's files: its WireGuard configuration, firewall rules, variables and key script.
 
 `systemctl reload` gives the interface the key in its configuration, or none. So the configuration holds the
 private key. Where only the host has that key, a script on the host copies it in.
@@ -21,6 +21,8 @@ _HEAD = "# Written by `gradward wireguard`, which replaces it. Change the list o
 
 @dataclass(frozen=True)
 class Peer:
+    """A host with its address and key inside the tunnel."""
+
     host: Host
     address: IPv4Address  # Inside the tunnel.
     public_key: str

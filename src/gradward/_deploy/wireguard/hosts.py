@@ -13,7 +13,10 @@ from pathlib import Path
 from gradward._base.errors import ConfigError
 from gradward._base.files import decoded, read_typed
 from gradward._base.text import plural, printable
-from gradward._deploy.wireguard import keys
+from gradward._deploy.wireguard.keys import (
+    is_key,
+    is_usable_key,
+)
 
 MOST_HOSTS = 1000
 DEFAULT_PORT = 51820
@@ -28,6 +31,8 @@ _HEADING = re.compile(
 
 @dataclass(frozen=True)
 class Host:
+    """One line of the list: a machine that is to join the tunnel."""
+
     name: str
     address: str  # Where the others reach it, outside the tunnel.
     port: int
@@ -39,6 +44,7 @@ class Host:
 
 
 def read_hosts(path: Path) -> list[Host]:
+    """The hosts in the file's order. A line that is not understood is a `ConfigError` with its number."""
     hosts: dict[int, Host] = {}
     first_line: dict[tuple[str, str], int] = {}
     for number, line in enumerate(_text(path).splitlines(), 1):
@@ -81,7 +87,7 @@ def _text(path: Path) -> str:
 def _host(words: list[str]) -> Host:
     names, ports, public = [], [], []
     for word in words:
-        if keys.is_key(word):
+        if is_key(word):
             public.append(word)
         elif re.fullmatch("[A-Za-z0-9+/=]{36,}", word):  # It is not shown, since it may be a private one.
             raise ConfigError("a key has 44 characters, as `wg pubkey` prints it. Copy it again.")
@@ -94,7 +100,7 @@ def _host(words: list[str]) -> Host:
     names = sorted(dict.fromkeys(names), key=lambda name: (_ip(name) is not None, _is_qualified(name)))
     kinds = {(_ip(name) is not None, _is_qualified(name)) for name in names}
     if not names or len(kinds) < len(names) or len(ports) > 1 or len(public) > 1:
-        shown = " ".join("KEY" if keys.is_key(word) else word for word in words)
+        shown = " ".join("KEY" if is_key(word) else word for word in words)
         raise ConfigError(f"{shown[:80]!a} is not one host's name and address. {_FORM}")
     port = ports[0] if ports else DEFAULT_PORT
     if not _LOWEST_PORT <= port < 1 << 16:
@@ -102,7 +108,7 @@ def _host(words: list[str]) -> Host:
             f"{port} is not a port for WireGuard, from {_LOWEST_PORT} to 65535. If it is a count, or SSH's "
             "port, leave it out."
         )
-    if public and not keys.is_usable(public[0]):
+    if public and not is_usable_key(public[0]):
         raise ConfigError("that key is not a usable one. Give what `wg pubkey` prints on the host.")
     return Host(_as_name(names[0]), names[-1], port, public[0] if public else None)
 

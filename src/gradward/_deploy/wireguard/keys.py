@@ -1,4 +1,4 @@
-"""WireGuard's keys: X25519, written in base64."""
+"""Generates, reads and validates WireGuard's keys: X25519, written in base64."""
 
 import base64
 import os
@@ -16,7 +16,7 @@ def is_key(text: str) -> bool:
     return re.fullmatch("[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=", text) is not None
 
 
-def is_usable(public: str) -> bool:
+def is_usable_key(public: str) -> bool:
     """A few keys, such as all zeros, give every peer the same secret."""
     try:
         X25519PrivateKey.generate().exchange(X25519PublicKey.from_public_bytes(base64.b64decode(public)))
@@ -25,14 +25,14 @@ def is_usable(public: str) -> bool:
     return True
 
 
-def make(path: Path) -> str:
+def generate_key(path: Path) -> str:
     """Write a private key where there is none, and return it."""
     private = base64.b64encode(X25519PrivateKey.generate().private_bytes_raw())
     write_new(path, private + b"\n")
     return private.decode()
 
 
-def read(path: Path) -> str | None:
+def read_private_key(path: Path) -> str | None:
     """The private key in `path`, if there is such a file."""
     if not os.path.lexists(path):
         return None
@@ -45,6 +45,6 @@ def read(path: Path) -> str | None:
     return text
 
 
-def public_of(private: str) -> str:
+def public_key_of(private: str) -> str:
     key = X25519PrivateKey.from_private_bytes(base64.b64decode(private))
     return base64.b64encode(key.public_key().public_bytes_raw()).decode()

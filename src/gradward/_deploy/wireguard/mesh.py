@@ -1,4 +1,4 @@
-"""The folder of a mesh. Whatever else changes in the list, a host keeps its key and its tunnel address."""
+"""Writes and updates the folder of a mesh. When the list changes, a host keeps its key and tunnel address."""
 
 import contextlib
 import hashlib
@@ -15,9 +15,14 @@ from typing import NamedTuple
 from gradward._base.errors import ConfigError
 from gradward._base.files import read_typed, write_atomically, write_new
 from gradward._base.text import printable
-from gradward._deploy.wireguard import keys
 from gradward._deploy.wireguard.files import CONFIGURATION, KEY, Peer, files_of, without_key
 from gradward._deploy.wireguard.hosts import Host
+from gradward._deploy.wireguard.keys import (
+    generate_key,
+    is_key,
+    public_key_of,
+    read_private_key,
+)
 
 VERSION = 2
 DEFAULT_SUBNET = "10.74.20.0/22"
@@ -25,6 +30,8 @@ RECORD = "_mesh.json"  # No host's name starts like that.
 
 
 class _Recorded(NamedTuple):
+    """What the folder's record keeps of a host from one run to the next."""
+
     address: IPv4Address
     public_key: str
     digests: Mapping[str, str]  # Of its files, as they were written. Version 1 has none.
@@ -35,6 +42,8 @@ _Known = Mapping[str, _Recorded]
 
 @dataclass(frozen=True)
 class Mesh:
+    """What `write_mesh` has written, and what has changed since its last run in that folder."""
+
     subnet: IPv4Network
     peers: tuple[Peer, ...]
     new_keys: tuple[str, ...]  # The hosts that are new, or whose key is.
@@ -47,40 +56,28 @@ def write_mesh(hosts: Sequence[Host], folder: Path, subnet: str | None = None) -
     try:
         recorded, known = _read_record(folder / RECORD)
         network = _subnet(subnet or recorded, hosts)
-        private = {host.name: key for host in hosts if (key := keys.read(folder / host.name / KEY))}
-        held = {name: keys.public_of(key) for name, key in private.items()}
-        recalled = {name: each.public_key for name, each in known.items()}
-        chosen = {h.name: h.public_key or held.get(h.name) or recalled.get(h.name) for h in hosts}
+        private = {host.name: key for host in hosts if (key := read_private_key(folder / host.name / KEY))}
+        local_keys = {name: public_key_of(key) for name, key in private.items()}
+        last_keys = {name: each.public_key for name, each in known.items()}
+        chosen = {h.name: h.public_key or local_keys.get(h.name) or last_keys.get(h.name) for h in hosts}
         _refuse_shared(chosen)
 
         if not folder.is_dir():
             folder.mkdir(mode=0o700, parents=True)
             write_atomically(folder / ".gitignore", b"# This folder holds private keys.\n*\n")
         # A stale key must not be copied over the one that a host has made, or serve a host that comes back.
-        stale = {name for name, public in held.items() if public != chosen[name]}
+        stale = {name for name, public in local_keys.items() if public != chosen[name]}
         for name in stale | (known.keys() - chosen.keys()):
-            _set_aside(folder, name)
+            _retire(folder, name)
             private.pop(name, None)
         addresses, peers = _addresses(hosts, known, network), []
         for host in hosts:
             (folder / host.name).mkdir(mode=0o700, exist_ok=True)
             if not (public := chosen[host.name]):
-                private[host.name] = keys.make(folder / host.name / KEY)
-                public = keys.public_of(private[host.name])
+                private[host.name] = generate_key(folder / host.name / KEY)
+                public = public_key_of(private[host.name])
             peers.append(Peer(host, addresses[host.name], public))
-        written, copies = {}, []
-        for peer in peers:
-            name = peer.host.name
-            files = {
-                file: text.encode()
-                for file, text in files_of(peer, private.get(name), peers, network).items()
-            }
-            digests = {file: _digest(content) for file, content in files.items()}
-            copies += _copy_edited(folder / name, digests, known[name].digests if name in known else {})
-            for file, content in files.items():
-                write_atomically(folder / name / file, content, 0o600 if file == CONFIGURATION else None)
-            written[name] = _Recorded(peer.address, peer.public_key, digests)
-        _write_record(folder / RECORD, network, written)
+        copies = _write_files(folder, network, peers, private, known)
     except OSError as error:
         raise ConfigError(
             f"Cannot use {printable(error.filename or folder)}: {error.strerror}. Give a folder that you can "
@@ -90,10 +87,29 @@ def write_mesh(hosts: Sequence[Host], folder: Path, subnet: str | None = None) -
     return Mesh(
         network,
         tuple(peers),
-        tuple(peer.host.name for peer in peers if peer.public_key != recalled.get(peer.host.name)),
-        {name: public for name, public in recalled.items() if public not in in_use},
+        tuple(peer.host.name for peer in peers if peer.public_key != last_keys.get(peer.host.name)),
+        {name: public for name, public in last_keys.items() if public not in in_use},
         tuple(copies),
     )
+
+
+def _write_files(
+    folder: Path, network: IPv4Network, peers: Sequence[Peer], private: Mapping[str, str], known: _Known
+) -> list[Path]:
+    """Write every host's files, and then the record. Returns the copies of files that had been edited."""
+    written, copies = {}, []
+    for peer in peers:
+        name = peer.host.name
+        files = {
+            file: text.encode() for file, text in files_of(peer, private.get(name), peers, network).items()
+        }
+        digests = {file: _digest(content) for file, content in files.items()}
+        copies += _copy_edited(folder / name, digests, known[name].digests if name in known else {})
+        for file, content in files.items():
+            write_atomically(folder / name / file, content, 0o600 if file == CONFIGURATION else None)
+        written[name] = _Recorded(peer.address, peer.public_key, digests)
+    _write_record(folder / RECORD, network, written)
+    return copies
 
 
 def _subnet(text: str, hosts: Sequence[Host]) -> IPv4Network:
@@ -136,7 +152,7 @@ def _addresses(hosts: Sequence[Host], known: _Known, network: IPv4Network) -> di
     return {host.name: kept.get(host.name) or next(free) for host in hosts}
 
 
-def _set_aside(folder: Path, name: str) -> None:
+def _retire(folder: Path, name: str) -> None:
     # By the listing, so that a name from the record can be no path.
     if name in os.listdir(folder):
         (folder / name).rename(_unused(folder, f"_retired-{name}"))
@@ -176,11 +192,11 @@ def _read_record(path: Path) -> tuple[str, _Known]:
                 for name, host in record["hosts"].items()
             }
             distinct = len({each.address for each in known.values()}) == len(known)
-            if distinct and all(keys.is_key(each.public_key) for each in known.values()):
+            if distinct and all(is_key(each.public_key) for each in known.values()):
                 return str(IPv4Network(record["subnet"])), known
     raise ConfigError(
         f"{printable(path)} is damaged, or of a version after {VERSION}. Restore it, or upgrade gradward. If "
-        "you move it away, the keys in the folder are kept and the tunnel's addresses are dealt anew."
+        "you move it away, the keys in the folder are kept and the tunnel's addresses are assigned anew."
     )
 
 

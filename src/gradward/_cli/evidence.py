@@ -1,24 +1,33 @@
-"""`gradward audit`."""
+"""`gradward audit` and `gradward report`: verify a run's audit log, and say what happened in it."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gradward._cli.groups import Group
-from gradward._cli.options import AllowMissing, Heads, Json, Keys, Run
-from gradward._cli.output import FAILED, print_json, print_lines
+from gradward._cli.options import Json, Keys, argument, check_out, option
+from gradward._cli.output import FAILED, print_json, print_lines, print_result, say
 
 if TYPE_CHECKING:
     from gradward._evidence.audit import Verification
 
+
+Run = Annotated[Path, argument("RUN", "The job's run_dir.")]
+Heads = Annotated[
+    list[Path] | None, option("PATH", "Heads kept elsewhere: a folder or a file. Repeat it for several.")
+]
+AllowMissing = Annotated[
+    bool, typer.Option("--allow-missing", help="Pass though some ranks' logs are on other hosts.")
+]
 _MOST_SHOWN = 20
 
 audit = Group("audit", "Check a run's audit log.")
 
 
-@audit.command()
-def verify(
+@audit.command("verify")
+def verify_logs(
     run: Run,
     key: Keys = None,
     heads: Heads = None,
@@ -30,18 +39,15 @@ def verify(
     Exits with 1 if not, and names the first bad record. A crash, or a job that is still running, passes.
     Only --key or --heads shows who wrote the log: without them it is unauthenticated.
     """
-    from gradward._evidence import audit as _audit
+    from gradward._evidence.audit import verify
 
-    result = _audit.verify(run, key or (), heads or (), allow_missing)
-    if as_json:
-        print_json(result.document())
-    else:
-        print_lines(_told(result))
+    result = verify(run, key or (), heads or (), allow_missing)
+    print_result(as_json, result.document(), _verification_lines(result))
     if not result.ok:
         raise typer.Exit(FAILED)
 
 
-def _told(result: "Verification") -> Iterator[str]:
+def _verification_lines(result: "Verification") -> Iterator[str]:
     if not result.ok or result.authenticated:
         yield f"{'OK' if result.ok else 'FAILED'} ({result.verdict}). {result.summary}"
     else:
@@ -74,3 +80,36 @@ def _section(title: str, items: Sequence[str]) -> Iterator[str]:
         yield from (f"  {item}" for item in items[:_MOST_SHOWN])
     if len(items) > _MOST_SHOWN:
         yield f"  and {len(items) - _MOST_SHOWN:,} more, which --json lists"
+
+
+def report(
+    run: Run,
+    out: Annotated[
+        Path | None, option("PATH", "A file that ends in .html, or a folder. By default, RUN.")
+    ] = None,
+    key: Keys = None,
+    heads: Heads = None,
+    allow_missing: AllowMissing = False,
+    as_json: Json = False,
+) -> None:
+    """Write one page that says what happened in a run, also while it goes on.
+
+    Exits with 1 if the audit log does not verify. The page is written all the same.
+    The exit code is not an answer: a named worker, "Cannot tell" and an unauthenticated log give 0.
+    """
+    from gradward._evidence.report import destination, write_report
+
+    if out or run.is_dir():
+        page = destination(run, out)
+        check_out(page.parent, page.name)
+    written = write_report(run, out, key or (), heads or (), allow_missing)
+    if as_json:
+        print_json(written.document())
+    else:
+        lines = [f"{question} {one.short}. {one.detail}".strip() for _, question, one in written.asked]
+        lines += [f"Left out. {written.left_out}"] * bool(written.left_out)
+        lines += ["What should I do now?", *(f"  - {step}" for step in written.advice)]
+        print_lines([*lines, f"Audit log: {written.verification.summary}"])
+    say(f"Saved {written.path}")
+    if not written.verification.ok:
+        raise typer.Exit(FAILED)
