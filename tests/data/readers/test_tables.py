@@ -140,6 +140,25 @@ def test_one_bad_byte_is_damage_and_many_are_windows(tmp_path):
     assert "Not UTF-8, so read as Windows-1252." in found.read
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "Straße", "“€5”", "ÀÁÂÃ¤¦¨¬°±²³" * 4])
+def test_a_short_file_keeps_its_accents(word, encoding, tmp_path):
+    texts = [f"{text} {word}" for text in TEXTS[:5]]
+    assert read(saved(tmp_path, "\n".join(["text", *texts]).encode(encoding)))[1].texts == texts
+
+
+def test_a_bad_byte_does_not_hide_an_invisible_character(tmp_path):
+    texts = [text + " café" + "\u202e" * (at == 3) for at, text in enumerate(TEXTS)]
+    found, _ = read(saved(tmp_path, "\n".join(["text", *texts]).encode() + b"\xe9"))
+    assert list(corrupt(found)) == [3, 39]
+    assert "U+202E" in corrupt(found)[3]
+
+
+def test_a_byte_that_windows_1252_lacks_spoils_one_row(tmp_path):
+    content = "\n".join(["text", *(f"{text} café" for text in TEXTS)]).encode("cp1252")
+    assert list(corrupt(read(saved(tmp_path, content + b"\x81"))[0])) == [39]
+
+
 def test_it_asks_where_the_columns_are_not_plain(tmp_path):
     rows = (f"{TEXTS[at]},{TEXTS[-at]},{TOPICS[at]},{at % 3}" for at in range(40))
     path = saved(tmp_path, "\n".join(["premise,hypothesis,genre,gold", *rows]))

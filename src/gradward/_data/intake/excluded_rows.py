@@ -188,9 +188,8 @@ def _sizes_match(sizes: dict[int, float], summary: Callable[[int], _SampleSummar
         )
         ranks = [np.searchsorted(np.sort(each), each) for each in pairs.T]
         # Four standard deviations from what a shuffle gives.
-        if min(map(np.ptp, ranks)) and np.corrcoef(ranks[0], ranks[1])[0, 1] > max(
-            0.4, 4 / math.sqrt(len(pairs))
-        ):
+        significant = max(0.4, 4 / math.sqrt(len(pairs)))
+        if min(map(np.ptp, ranks)) and np.corrcoef(ranks[0], ranks[1])[0, 1] > significant:
             return True
     return False
 

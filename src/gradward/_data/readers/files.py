@@ -4,12 +4,14 @@ import codecs
 import contextlib
 import gzip
 import io
+import math
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
+import charset_normalizer
 import numpy as np
 
 from gradward._base.errors import ArtefactError, ConfigError
@@ -22,11 +24,9 @@ _MAX_RATIO = 250  # Deflate reaches 1,032 on zeros. Real images and tables stay 
 MAX_LINE = 16 << 20
 TOO_LONG = "\0too long\n"
 UNDECODED = re.compile("[\udc80-\udcff]")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+# Excel's plain "CSV" is Windows-1252. With other scripts' encodings, a file with few accents is misread.
+_GUESSED_ENCODINGS = ["utf_8", "cp1252", "latin_1"]
 _HEAD = 1 << 20
 _MAX_TITLE_LINES = 100  # Lines of titles and headers.
 
@@ -84,9 +84,10 @@ def check_size(path: Path, *, quoted: bool) -> None:
 
 
 def detect_encoding(path: Path) -> str:
+    """The encoding that the byte order mark declares, or else UTF-8 or Windows-1252, which covers Latin-1."""
     with open_data(path) as file:
         head = file.read(_HEAD)
-    if marked := next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None):
+    if marked := next((name for mark, name in _BOMS.items() if head.startswith(mark)), None):
         return marked
     if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise ArtefactError(f"{printable(path)} is a workbook or a zip archive, not text. Save it as CSV.")
@@ -94,15 +95,22 @@ def detect_encoding(path: Path) -> str:
         raise ArtefactError(
             f"{printable(path)} is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
         )
-    # Excel's plain "CSV". A few bad lines, or bad lines beside good UTF-8, are damage instead.
+    guess = charset_normalizer.from_bytes(head, cp_isolation=_GUESSED_ENCODINGS, threshold=math.inf).best()
+    return "cp1252" if guess and guess.encoding != "utf_8" and not _is_corrupt_utf8(head) else "utf-8-sig"
+
+
+def _is_corrupt_utf8(head: bytes) -> bool:
+    """Whether the invalid lines are few, or stand beside valid UTF-8. Each is then a corrupt sample.
+
+    One planted byte must not change how the whole file reads, which would hide its invisible characters.
+    """
     foreign = [line for line in head.decode(errors="surrogateescape").splitlines() if not line.isascii()]
-    bad = sum(bool(UNDECODED.search(line)) for line in foreign)
-    return "cp1252" if bad == len(foreign) >= max(5, head.count(b"\n") // 25) else "utf-8-sig"
+    return len(foreign) < max(5, head.count(b"\n") // 25) or not all(map(UNDECODED.search, foreign))
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
     """Bytes that are not text in the encoding become lone surrogates, or in UTF-16 U+FFFD."""
-    errors = "replace" if encoding in _BYTE_ORDER_MARKS.values() else "surrogateescape"
+    errors = "replace" if encoding in _BOMS.values() else "surrogateescape"
     with open_data(path) as file:
         text = io.TextIOWrapper(file, encoding, errors)
         passing = False
