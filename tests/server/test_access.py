@@ -132,11 +132,11 @@ def test_a_barred_worker_stays_out_after_a_restart_with_a_renewed_certificate(si
             site.worker("bad", spoil)()
 
     with site.serving(workers=5, steps=100):
-        together(bad, *site.workers(4, stop_at=2))
+        together(bad, *site.workers(4, stop_at=3))
         assert "evicted by 'ops': disk" in admin("evict", "w3", "--reason", "disk")
     old = Credentials.load(site.folder / "bad")
     old.renewed(site.authority.renew(old.chain_pem))
-    (site.run_dir / "checkpoints" / "step-00000002.safetensors").unlink()  # Back to before either was barred.
+    (site.run_dir / "checkpoints" / "step-00000003.safetensors").unlink()  # Back to before either was barred.
     site.address = "127.0.0.1:0"
     with site.serving(workers=5, steps=100) as job:
         assert job.step == 0
