@@ -13,7 +13,7 @@ import pytest
 from gradward._base.errors import ConfigError, RefusedError
 from gradward._server.attestation import Attested, attester_for, measure
 from gradward._server.attestation.tpm import chip, tools
-from gradward._server.attestation.tpm.certificates import fingerprint
+from gradward._server.identity.identity import key_id
 from tests.server.attestation.tpms import Maker, software_tpm
 from tests.server.attestation.workers import attest, certificate, policy_for, project, write
 
@@ -71,7 +71,7 @@ def refused(reason, said=None):
 def test_a_good_worker_passes_and_its_machine_is_named(ann, tpm):
     found = measure(ann.code)
     attested = ann.verifier.verify(ann.challenge, ANN, json.loads(json.dumps(ann.evidence)))
-    assert attested == Attested("tpm", f"{found.code}:{found.packages}", fingerprint(tpm.key), hardware=True)
+    assert attested == Attested("tpm", f"{found.code}:{found.packages}", key_id(tpm.key), hardware=True)
     assert ann.evidence["secret"] not in json.dumps(ann.challenge.message)
     assert repr(ann.challenge.private["secret"]) not in repr(ann.challenge)
 
@@ -95,12 +95,12 @@ def test_a_quote_relayed_live_from_another_worker_is_refused(ann):
 
 
 def test_a_name_can_be_pinned_to_machines(ann, tpm, other):
-    machines = {"ann": fingerprint(tpm.key), "bob": [ZERO, fingerprint(other.key)]}
+    machines = {"ann": key_id(tpm.key), "bob": [ZERO, key_id(other.key)]}
     policy = policy_for(ann.code, tpm, machines=machines)
     attested = attest(policy, attester_for("tpm", code=ann.code, tpm=other.tcti), BOB, "bob")
-    assert attested.machine == fingerprint(other.key)
+    assert attested.machine == key_id(other.key)
     for name in ("bob", "unlisted"):
-        with refused("wrong-machine", f"{name} on the machine {fingerprint(tpm.key)}"):
+        with refused("wrong-machine", f"{name} on the machine {key_id(tpm.key)}"):
             policy.verifier.challenge(name, BOB, ann.attester.offer())
 
 

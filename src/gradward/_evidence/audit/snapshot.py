@@ -38,7 +38,7 @@ def take_snapshots(folder: Path) -> list[LogSnapshot]:
         after = [(name, _attempt(_read_head(folder / name)[1])) for name in _names(folder)]
         if after == [(snapshot.path.name, _attempt(snapshot.head)) for snapshot in snapshots]:
             break
-    # An empty head alone is a writer's first act, and says no more than no file.
+    # A writer creates an empty head file first, so one alone is treated as no log.
     return [snapshot for snapshot in snapshots if snapshot.head_text or snapshot.log or snapshot.unreadable]
 
 

@@ -1,4 +1,4 @@
-"""Decides which rank sends which alert, and gives each an id by which copies can be told."""
+"""Decides which rank sends which alert, and gives each an id that marks copies."""
 
 import hashlib
 import json

@@ -33,7 +33,7 @@ class QueuedEvent(NamedTuple):
 
 
 class DeliveryError(Exception):
-    """A failure in words that hold no secret. If it is `retryable`, the same event is worth another try."""
+    """A failed delivery, described without secrets. If it is `retryable`, the event is tried again."""
 
     def __init__(self, cause: str, *, retryable: bool) -> None:
         super().__init__(cause)

@@ -86,7 +86,7 @@ def _workers(found: Findings) -> Iterator[str]:
     if found.suspects:
         who = name_workers((each.who for each in found.suspects), 200)
         yield f"Check the data and the hardware of {who}."
-        yield from [each.told for each in found.suspects if each.told][:_MOST_SUSPECTS]
+        yield from [each.message for each in found.suspects if each.message][:_MOST_SUSPECTS]
 
 
 def _model(found: Findings) -> Iterator[str]:
@@ -146,14 +146,14 @@ def _job(found: Findings) -> Iterator[str]:
 
 def _warnings(found: Findings) -> Iterator[str]:
     kinds = {entry.kind for segment in found.history.segments for entry in segment.entries} - _ADVISED
-    told = [*found.latest(*(kind for kind in kinds if severity(kind) != "info")), *found.ever(*_LASTING)]
+    events = [*found.latest(*(kind for kind in kinds if severity(kind) != "info")), *found.ever(*_LASTING)]
     # Those two errors repeat the verdict.
-    told = [entry for entry in dict.fromkeys(told) if entry.error not in ("WorkerNamedError", "LieError")]
-    told.sort(key=lambda entry: severity(entry.kind) != "error" and entry.kind not in _PRESSING)
-    for entry in told[:_MOST_WARNINGS]:
+    events = [entry for entry in dict.fromkeys(events) if entry.error not in ("WorkerNamedError", "LieError")]
+    events.sort(key=lambda entry: severity(entry.kind) != "error" and entry.kind not in _PRESSING)
+    for entry in events[:_MOST_WARNINGS]:
         logs = fit_names(text(log, 40) for log in sorted(entry.logs))
         yield entry.message + f" (Only in {logs}.)" * (not entry.agreed)
-    if more := told[_MOST_WARNINGS:]:
+    if more := events[_MOST_WARNINGS:]:
         yield f"See “Events” below for {fit_names(entry.kind for entry in more)}."
 
 

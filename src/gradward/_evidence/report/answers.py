@@ -44,7 +44,7 @@ class Answer:
 
 
 def qualified(answer: Answer, found: Findings) -> Answer:
-    """Good news is only as good as the log that it comes from."""
+    """Tone down a reassuring answer if the log is unauthenticated or does not cover every step."""
     if answer.tone != "good":
         return answer
     if not found.history.verification.authenticated and not found.altered:

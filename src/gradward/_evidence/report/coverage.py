@@ -24,11 +24,11 @@ class BlindSpot(NamedTuple):
 def blind_spots(history: History, lineage: Lineage) -> list[BlindSpot]:
     """The most telling first."""
     reasons = [*_unjudged(history), *_unrecorded(history, lineage)]
-    told = {entry.kind: entry for _, entry in history.entries(*_UNPROTECTED, *_UNCHECKED)}
+    latest = {entry.kind: entry for _, entry in history.entries(*_UNPROTECTED, *_UNCHECKED)}
     return [
         *map(BlindSpot, reasons),
-        *(BlindSpot(text(told[kind].message, 260)) for kind in _UNPROTECTED if kind in told),
-        *(BlindSpot(text(told[kind].message, 260), False) for kind in _UNCHECKED if kind in told),
+        *(BlindSpot(text(latest[kind].message, 260)) for kind in _UNPROTECTED if kind in latest),
+        *(BlindSpot(text(latest[kind].message, 260), False) for kind in _UNCHECKED if kind in latest),
     ]
 
 

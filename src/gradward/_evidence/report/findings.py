@@ -14,7 +14,7 @@ from gradward._evidence.report.values import FormerWorker
 from gradward._evidence.report.worker_totals import LeftOut, left_out
 
 ALARMS = ("loss_spike", "loss_plateau", "metric_drop", "metric_plateau", "diverged")
-# Honest workers are left out now and then, for a step or a few. Less will do for one with a past.
+# Honest workers are left out now and then, for a step or a few. Fewer count if it was named before.
 _LASTING_SUSPICION, _RELAPSE = 20, 3
 _SHORT_RUN = 50
 _FEWEST_READINGS = 3
@@ -27,13 +27,13 @@ _AGAINST_A_WORKER = ("outlier", "left_out", "not_finite")
 class Suspect:
     """A worker that was not named, but was suspect for long or by far.
 
-    `told` is the guard's latest event about that.
+    `message` is the guard's latest event about that.
     """
 
     who: Worker | FormerWorker
     since: int
     exposed: str
-    told: str = ""
+    message: str = ""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Findings:
 
     @property
     def failures(self) -> list[LoggedEvent]:
-        """A server's word that the job diverged or made no progress."""
+        """A server's reports that the job diverged or made no progress."""
         return [entry for entry in self.latest("job_failed") if entry.agreed]
 
     @property
@@ -134,7 +134,7 @@ class Findings:
 
     @property
     def blown_up(self) -> tuple[float, float] | None:
-        """The first and the last loss, if it ends far above its start. Alarms need a past to compare with."""
+        """The first and the last loss, if it ends far above its start. Alarms miss that in a short run."""
         watched = [each.steps for each in self.lineage if each.steps.losses]
         if not watched or min(each.lowest_loss for each in watched) <= 0:  # Then a ratio means nothing.
             return None
@@ -175,7 +175,7 @@ def _suspects(history: History, lineage: Lineage, incidents: list[Incident]) -> 
             if not any(each.who == who and _covers(each, segment, entry) for each in incidents):
                 since = max(entry.step + 1 - entry.span, 0)
                 old = found.get(who, Suspect(who, since, exposed))
-                found[who] = replace(old, since=min(old.since, since), told=entry.message)
+                found[who] = replace(old, since=min(old.since, since), message=entry.message)
     for incident in incidents:
         if incident.pardon is None and incident.fate in ("open", "rolled_back"):
             found.pop(incident.who, None)

@@ -11,7 +11,7 @@ from gradward._evidence.report.segments import LoggedEvent, Segment, WorkerSlot
 from gradward._evidence.report.steps import Sample
 from gradward._evidence.report.values import FOREVER, FormerWorker
 
-# `behind`: the job went back to before it. `earlier`: a new guard has begun since, on who knows which model.
+# `behind`: the job went back to before it. `earlier`: a new guard began since, perhaps on another model.
 Fate = Literal["open", "rolled_back", "behind", "earlier"]
 Lineage = dict[Segment, int]
 

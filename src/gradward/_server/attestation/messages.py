@@ -3,7 +3,6 @@
 A peer may send anything, so each field of a message is checked for its type and size before it is used.
 """
 
-import hashlib
 import hmac
 import re
 from collections.abc import Mapping
@@ -13,9 +12,9 @@ from typing import Any, Protocol
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from gradward._base.errors import RefusedError
+from gradward._server.identity.identity import key_id
 
 TPM = "tpm"
 SELF_REPORTED = "self-reported"
@@ -126,7 +125,7 @@ def holder_of(certificate: bytes) -> bytes:
         key = x509.load_der_x509_certificate(certificate).public_key()
     except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
         raise malformed("the worker's certificate cannot be read") from None
-    return hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).digest()
+    return bytes.fromhex(key_id(key))
 
 
 def check_answers_challenge(challenge: Challenge, certificate: bytes, evidence: Message) -> None:

@@ -65,6 +65,7 @@ def format_utc(moment: datetime) -> str:
 
 
 def key_id(public: PublicKeyTypes) -> str:
+    """The SHA-256 of a key's SubjectPublicKeyInfo, in hex. It identifies a certificate's key, and a TPM."""
     return hashlib.sha256(public.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()
 
 

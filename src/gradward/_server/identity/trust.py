@@ -189,8 +189,8 @@ class ServerCheck:
             )
         return as_pem(self._chain[:1])
 
-    def doubt(self) -> None:
-        """A call has failed, perhaps because the server has renewed its certificate."""
+    def invalidate(self) -> None:
+        """Fetch the certificate again before the next call: one has failed, perhaps after a renewal."""
         self._refetch = True
 
     def _current(self, credentials: Credentials) -> Trust | None:

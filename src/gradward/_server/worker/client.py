@@ -97,7 +97,7 @@ class Client:
                 raise wire.read_refusal(error.details() or "") from None
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 raise ConfigError(f"{self.address} is not a gradward server. Check the port.") from None
-            self._server.doubt()
+            self._server.invalidate()
             raise LinkError(printable(error.details() or error.code().name.lower())[:300]) from None
         finally:
             answer.cancel()

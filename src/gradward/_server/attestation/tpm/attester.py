@@ -19,9 +19,9 @@ from gradward._server.attestation.messages import (
     message_of,
 )
 from gradward._server.attestation.tpm import chip
-from gradward._server.attestation.tpm.certificates import fingerprint
 from gradward._server.attestation.tpm.structures import CODE_PCR, LARGEST, PCRS, Quote, binding, pcr_digest
 from gradward._server.attestation.tpm.tools import ToolError, Tools, locked_tools, tcti_of
+from gradward._server.identity.identity import key_id
 
 _QUOTE_ATTEMPTS = 12
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def describe_tpm(tcti: str | None, pcrs: Sequence[int]) -> tuple[str, dict[int, 
     """This machine's fingerprint, and the values of `pcrs`, for a policy."""
     with locked_tools(tcti_of(tcti)) as tools:
         values = [value.hex() for value in chip.read_pcrs(tools, pcrs)]
-        return fingerprint(chip.read_chain(tools)[1]), dict(zip(pcrs, values, strict=True))
+        return key_id(chip.read_chain(tools)[1]), dict(zip(pcrs, values, strict=True))
 
 
 def _checked_quote(

@@ -5,7 +5,6 @@ asn1crypto reads the fields, and `cryptography` checks the signatures over the b
 """
 
 import base64
-import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -122,12 +121,6 @@ def certificates_of(file: bytes) -> list[Certificate]:
     """Those in a PEM or DER file. Raises `ValueError`."""
     blocks = split_der(file) or [base64.b64decode(each) for each in _PEM.findall(pem_text(file).encode())]
     return [Certificate.read(each) for each in blocks]
-
-
-def fingerprint(key: rsa.RSAPublicKey) -> str:
-    """What names a machine: the SHA-256 of its endorsement key, as a SubjectPublicKeyInfo."""
-    spelt = key.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
-    return hashlib.sha256(spelt).hexdigest()
 
 
 def _name_text(name: Name) -> str:

@@ -34,7 +34,6 @@ from gradward._server.attestation.tpm.certificates import (
     MOST_CERTIFICATES,
     Certificate,
     endorsed_key,
-    fingerprint,
 )
 from gradward._server.attestation.tpm.structures import (
     CODE_PCR,
@@ -46,6 +45,7 @@ from gradward._server.attestation.tpm.structures import (
     pcr_digest,
     sized,
 )
+from gradward._server.identity.identity import key_id
 
 try:
     from cryptography.hazmat.decrepit.ciphers.modes import CFB
@@ -70,7 +70,7 @@ class TpmVerifier:
         chain = [hex_field(each, "a certificate", LARGEST_CERTIFICATE) for each in chain]
         public = hex_field(fields.get("key"), "key", LARGEST)
         endorsement = endorsed_key(chain, self.roots, now or datetime.now(UTC))
-        machine = fingerprint(endorsement)
+        machine = key_id(endorsement)
         self._check_machine(name, machine)
         nonce, secret = secrets.token_bytes(DIGEST), secrets.token_bytes(DIGEST)
         credential, seed = make_credential(endorsement, AttestationKey.read(public).name, secret)
