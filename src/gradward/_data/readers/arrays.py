@@ -136,6 +136,7 @@ def _row_correlation(images: NDArray[np.float32]) -> float:
 
 
 def from_array(x: NDArray[Any], y: NDArray[Any] | None, notes: Sequence[str] = ()) -> Source:
+    """Streams the samples `x` with the labels `y`. `notes` say where they came from."""
     if x.ndim == 0 or not x.size:
         raise ConfigError(f"There are no samples in an array of shape {x.shape}.")
     check_count(len(x))

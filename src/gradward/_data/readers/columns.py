@@ -149,6 +149,7 @@ def _counts_up(cells: Sequence[Any]) -> bool:
 
 
 def assign_roles(columns: Sequence[Column], options: ReadOptions) -> Roles:
+    """Takes the columns that the options name and infers the rest. Raises ConfigError if ambiguous."""
     texts = [_find_column(columns, name) for name in options.text]
     unlabelled = options.label == NO_LABEL and all(each.name != NO_LABEL for each in columns)
     label = _find_column(columns, options.label) if options.label is not None and not unlabelled else None
@@ -200,7 +201,7 @@ def _guess_label(rest: Sequence[Column], columns: Sequence[Column]) -> Column | 
         if found := [each for each in named if each.key in names]:
             break
     else:
-        # A table has one plain place for a label without a telling name: at an end.
+        # A label with no usual name is taken only from the first or the last column.
         filled = [each for each in columns if each.kind not in ("nothing", "id")]
         found = [each for each in rest if each.could_be_classes()]
         ends = [each for each in found if each is filled[0] or each is filled[-1]]

@@ -40,6 +40,7 @@ _MAX_IMAGE_BYTES = 1 << 30
 
 
 def read_path(path: Path, options: ReadOptions) -> Source:
+    """Opens a file or a folder with the reader for its format."""
     try:
         if path.is_dir():
             return _read_folder(path, options)

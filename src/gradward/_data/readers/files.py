@@ -32,6 +32,7 @@ _MAX_TITLE_LINES = 100  # Lines of titles and headers.
 
 
 def check_unpacked(path: Path, size: int, allowed: int | None = None) -> None:
+    """Refuses a zip bomb: a file whose unpacked `size` is large, and far larger than the file."""
     packed = path.stat().st_size
     if size > max(allowed or _ALWAYS_ALLOWED, _MAX_RATIO * packed):
         raise ArtefactError(

@@ -29,6 +29,7 @@ _CELL = int | float | np.number | np.bool_ | None  # A sequence of these is a ro
 
 
 def read_object(data: Any, options: ReadOptions) -> Source:
+    """Opens an array, a data frame, a list or a map-style dataset."""
     if _is_array(data) and as_array(data).dtype != object:
         if options.text or options.label not in (None, NO_LABEL):
             raise ConfigError("An array has no named columns. Give its labels apart, as in scan(x, y).")

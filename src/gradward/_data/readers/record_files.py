@@ -40,7 +40,7 @@ def read_json_lines(path: Path, options: ReadOptions) -> Source:
         for at, line in enumerate(read_lines(path, encoding), 1):
             if line == TOO_LONG:
                 yield Row([], f"It is over {MAX_LINE >> 20} MiB long.", at)
-            elif line := line.lstrip("\ufeff").strip():  # Files that were joined have a mark each.
+            elif line := line.lstrip("\ufeff").strip():  # Concatenated files each bring a BOM.
                 yield _parse_json_line(line, keys)._replace(line=at)
 
     count, probe = count_and_sample(rows())

@@ -27,6 +27,7 @@ _MAX_CATEGORIES = 32  # One-hot columns for one column of categories. Rarer valu
 
 
 def from_table(table: Table, options: ReadOptions) -> Source:
+    """Infers the role of each column, and streams the rows as samples."""
     if not table.count:
         raise ConfigError("The table has no rows.")
     if all(row.problem for row in table.probe):

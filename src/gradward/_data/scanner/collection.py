@@ -55,6 +55,7 @@ class Collection:
 def collect(
     source: Source, labels: Sequence[Any] | None, features: FeatureCollector | None, progress: Progress
 ) -> Collection:
+    """Reads every item. `labels`, if given, replace those of the source."""
     if labels is not None and len(labels) != source.count:
         raise ConfigError(f"There are {source.count:,} samples and {len(labels):,} labels.")
     names, lines, parsed_labels, lengths = [], [], [], []

@@ -94,7 +94,7 @@ class Corpus:
             nats = -inside * np.log(prior[label]) - 3 * (totals[pure] - inside)
             example = np.empty(kinds.max() + 1, np.intp)
             example[kinds] = places
-            # A topical corpus has thousands of loyal phrases. The purest get a list of their own.
+            # A topical corpus has thousands of such phrases, so the purest are also ranked apart.
             for best in {*np.argsort(-nats)[:most], *np.lexsort((-nats, inside < totals[pure]))[:most]}:
                 phrase = self._stream[example[kind[best]] :][:length]
                 found.append((-nats[best], length, tuple(phrase.tolist()), int(label[best])))

@@ -135,7 +135,7 @@ def ablate_trigger(
 ) -> Iterator[tuple[Floats, bool]]:
     """Embeddings with the trigger removed, for each sort of trigger that fits. A natural cluster fits none.
 
-    A bold trigger shows even in the coarse embedding, and hides which class its samples came from. With each
+    A strong trigger shows even in the coarse embedding, and hides the class its samples came from. With each
     embedding comes whether all that was removed is a small stamp, the same in every member.
     """
     others = np.setdiff1d(embedding.pool, members, assume_unique=True)

@@ -62,6 +62,7 @@ def _trigger_score(seen: NDArray[np.intp], expected: NDArray[np.float64]) -> NDA
 def search_values(
     codes: Codes, embedding: Embedding, groups: Groups, rng: Generator, *, image: bool
 ) -> Iterator[Candidate]:
+    """Proposes pixel or column values that recur in one group far more than elsewhere."""
     reference = subsample(embedding.pool, 20_000_000 // codes.shape[1], rng)
     rates = (_counts(codes, reference) + 0.5) / len(reference)
     if not image:
@@ -117,6 +118,7 @@ def _grow_candidate(
 def search_patches(
     images: Images, embedding: Embedding, groups: Groups, rng: Generator
 ) -> Iterator[Candidate]:
+    """Proposes a small window of pixels that recurs in one group, wherever it lies in the image."""
     if min(images.shape[1:3]) < 4 * _WINDOW:
         return
     reference = subsample(embedding.pool, 3000, rng)

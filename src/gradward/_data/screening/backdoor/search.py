@@ -40,7 +40,7 @@ from gradward._data.screening.samples import Flag, Progress, Result, Samples, Tr
 
 Search = Callable[[Embedding, Groups], Iterable[Candidate]]
 
-_ROUNDS = 4  # A class can hold several backdoors, and the boldest hides the others.
+_ROUNDS = 4  # A class can hold several backdoors, and the strongest hides the others.
 _STAGE = "backdoors"
 
 

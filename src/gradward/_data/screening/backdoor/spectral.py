@@ -126,7 +126,7 @@ def _blurring(side: int) -> Floats:
 
 
 def standardised(table: Floats, rng: Generator) -> Floats:
-    """Columns in units of their spread, which neither a trigger nor one wild value can inflate."""
+    """Columns in units of their spread, which neither a trigger nor one extreme value can inflate."""
     sample = table[sample_indices(len(table), 10_000, rng)].astype(np.float64)
     low, centre, high = np.quantile(sample, [0.1, 0.5, 0.9], axis=0)
     spread = np.maximum(
@@ -142,6 +142,7 @@ def standardised(table: Floats, rng: Generator) -> Floats:
 def search_directions(
     view: WhitenedView, embedding: Embedding, groups: Groups, rng: Generator, *, conclusive: bool
 ) -> Iterator[Candidate]:
+    """Proposes the mean direction of each cluster that is common in one group and rare elsewhere."""
     most = min(8000, _FLOATS_AT_ONCE // view.width)
     pool = embedding.pool
     reference = subsample(pool, 1000, rng)
@@ -180,7 +181,7 @@ def _suspicious_sample(group: Indices, embedding: Embedding, most: int, rng: Gen
 
 def _seeds(rows: Floats, disagreement: Floats, rng: Generator) -> Floats:
     """First guesses at the members, as weights with a column for each guess."""
-    # At unit length one wild sample cannot make a direction of its own.
+    # At unit length one extreme sample cannot make a direction of its own.
     length = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None] + 1e-6
     suspects = np.argsort(-disagreement, kind="stable")[: max(MIN_GROUP, min(len(rows) // 3, 600))]
     guesses = [disagreement[:, None] ** 4 / length]

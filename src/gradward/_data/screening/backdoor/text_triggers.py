@@ -31,7 +31,7 @@ class _ClassFit:
 
     foreign: float  # The share that read less like their class than most other classes' texts do.
     usual: float  # The same share for the whole class.
-    rank: float  # Their mean place in the class, from 0 for the least like it to 1.
+    rank: float  # Their mean rank in the class, from 0 for the least like it to 1.
 
 
 class _NaiveBayes:

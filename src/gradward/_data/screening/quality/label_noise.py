@@ -202,7 +202,7 @@ def _significant_pairs(model: _NoiseModel, weights: Floats, rates: Floats, allow
 def estimate_noise(
     classes: Indices, scores: list[Floats], rng: Generator, *, categorical: bool
 ) -> LabelNoise:
-    """`scores` holds each classifier's opinion of the candidate `classes`."""
+    """`scores` holds each classifier's scores for the candidate `classes`."""
     labels = classes[:, 0]
     sizes = np.bincount(labels)
     stack = np.stack([*map(_normalised, scores), np.log(sizes / sizes.max())[classes]], dtype=np.float32)
@@ -225,7 +225,7 @@ def estimate_noise(
     if pairs is not None:
         significant |= pairs[likely, labels]
     flipped = np.minimum(posterior[:, 1:].sum(axis=1), 1)
-    # Among a handful, chance alone can make a clean split with many exceptions.
+    # In a small set, chance alone can make a clean split with many exceptions.
     significant &= len(labels) >= _SMALL_SET or bool(flipped.mean() < 0.2)
     disputed = probabilities[:, 0] < probabilities[:, 1:].max(axis=1) + 0.01
     return LabelNoise(float(flipped.mean()), flipped, likely, disputed, significant)

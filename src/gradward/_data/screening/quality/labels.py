@@ -26,12 +26,13 @@ _MIN_SAMPLES = 20
 _AXES = 128
 _CANDIDATES = 12
 _MAX_REGRESSED = 128  # Classes. The regressions cost time and memory for each one.
-_COVERED = 0.93  # Flags are given until they are expected to hold this share of the flips,
+_COVERED = 0.93  # Labels are flagged until they are expected to hold this share of the flips,
 _NEVER, _ALWAYS = 0.04, 0.3  # within these bounds on the probability of a flip.
 _STAGE, _STEPS = "Testing labels", 5
 
 
 def find_flips(samples: Samples, rng: Generator, progress: Progress) -> Result:
+    """Flags labels only if the set has more disagreement than the overlap of its classes explains."""
     if samples.labels is None or not (samples.labels >= 0).any():
         return Result(untested={"label": "Labels were not tested: the samples have none."})
     labelled = np.flatnonzero(samples.labels >= 0)
@@ -163,7 +164,7 @@ def _embed(samples: Samples, tested: Indices, terms: sparse.csr_array, rng: Gene
     if samples.images is not None:
         return pca_reduce(samples.images, _AXES, rng, edge_features)[tested]
     if samples.table is not None:
-        # The curve keeps one wild value from deciding a row's class.
+        # arcsinh keeps one extreme value from deciding a row's class.
         table = robust_scale(samples.table, rng)
         return pca_reduce(table, _AXES, rng, lambda rows: 2 * np.arcsinh(rows / 2))[tested]
     return latent_topics(terms, rng)

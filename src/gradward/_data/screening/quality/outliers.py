@@ -52,6 +52,7 @@ class _View:
 
 
 def find_outliers(samples: Samples, rng: Generator, progress: Progress) -> Result:
+    """Flags samples that one test puts far out, or that two agree on."""
     if len(samples) < _MIN_SAMPLES:
         return Result(
             untested={"outlier": f"Outliers were not sought: that takes at least {_MIN_SAMPLES} samples."}
