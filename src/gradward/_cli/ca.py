@@ -206,11 +206,9 @@ def list_(folder: Ca = _DEFAULT_FOLDER, as_json: Json = False) -> None:
     entries = Authority.open(folder).list()
     rows = [_document(e.identity) | {"status": e.status(), "renewals": e.renewals} for e in entries]
     table = [("NAME", "ROLE", "STATUS", "VALID UNTIL", "RENEWALS", "SERIAL")]
-    for entry, row in zip(entries, rows, strict=True):
-        until = format_utc(entry.identity.not_after)
-        table.append(
-            (row["name"], str(row["role"]), row["status"], until, str(row["renewals"]), row["serial"])
-        )
+    for entry in entries:
+        who, until = entry.identity, format_utc(entry.identity.not_after)
+        table.append((who.name, str(who.role), entry.status(), until, str(entry.renewals), f"{who.serial:x}"))
     lines = aligned(table) if entries else ["This CA has issued nothing yet."]
     print_result(as_json, {"certificates": rows}, lines)
 

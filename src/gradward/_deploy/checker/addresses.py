@@ -23,7 +23,7 @@ def host_of(address: str) -> str:
 
 
 def redacted(address: str) -> str:
-    """Without the password and the query, which may be secrets."""
+    """The address for a message: without its password and query, which may be secrets."""
     scheme, host, rest = _parts(address)
     return shortened(f"{scheme}://{host}{rest}" if scheme else host + rest) or shortened(address)
 

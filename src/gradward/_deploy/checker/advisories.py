@@ -72,7 +72,7 @@ def check_advisories(context: CheckContext, offline: bool) -> dict[str, Any]:
 
 
 def _public(pin: str | None) -> str | None:
-    """Without a build's label such as `+cpu`, which no index of advisories knows."""
+    """The version without a local label such as `+cpu`, which no index of advisories knows."""
     try:
         return Version(pin or "").public
     except InvalidVersion:

@@ -119,6 +119,7 @@ class CheckContext:
         fix: str | None = None,
         once: bool = False,
     ) -> None:
+        """Record a finding of the kind `id`. Without `fix` it gets that kind's usual one."""
         message = printable(message[:_LONGEST_MESSAGE])
         self.findings.append(Finding(id, severity, location, message, printable(fix or KINDS[id].fix), once))
 

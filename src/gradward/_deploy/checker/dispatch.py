@@ -182,7 +182,7 @@ def _hash_comments(text: str) -> Iterator[Comment]:
 
 
 def _read_settings(context: CheckContext, file: str, text: str) -> None:
-    """Lines that mean the same in any YAML file, such as a trainer's configuration."""
+    """Check the lines that mean the same in any YAML file, such as a trainer's configuration."""
     for number, line in enumerate(text.split("\n"), 1):
         location = Location(file, number)
         if _TRUSTS_REMOTE_CODE.match(line):
@@ -213,7 +213,7 @@ def _accelerate_launch(document: YamlNode) -> Launch:
 
 
 def _read_server(context: CheckContext, source: SourceFile, text: str, values: Mapping[str, Any]) -> None:
-    """A job.toml. `gradward serve` checks the rest of it."""
+    """Read the guard's settings and the key paths of a job.toml. `gradward serve` checks the rest."""
 
     def table(name: str) -> dict[str, Any]:
         return found if isinstance(found := values.get(name), dict) else {}

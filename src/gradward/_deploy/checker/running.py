@@ -71,9 +71,9 @@ def _guards() -> tuple[list[dict[str, Any]], int]:
     from gradward._distributed.job import _GUARDS
     from gradward._distributed.modes.topology.gossip import GossipGuard
 
-    gc.collect()  # Or a model that was dropped would count.
+    gc.collect()  # Otherwise a model that is no longer referenced would count.
     kinds = DistributedDataParallel, GossipGuard, TrainerGuard
-    # By their types alone, since asking a lazy proxy for its class may wake it.
+    # `type`, since `isinstance` asks a lazy proxy for its class, which may load it.
     found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
     gossips = [each for each in found if isinstance(each, GossipGuard)]
     summaries = [

@@ -76,7 +76,7 @@ def read(path: Path, most: int = LARGEST, whole: bool = True) -> bytes:
 
 
 def kind_of(path: Path, guess: bool = False) -> str | None:
-    """By name, or by its first bytes if it has no suffix, is JSON, or `guess` is set."""
+    """A file's kind by its name, or by its first bytes if it has no suffix, is JSON, or `guess` is set."""
     if found := _KINDS.fullmatch(path.name.lower()):
         return None if found.lastgroup == "none" else found.lastgroup
     if path.suffix == ".txt" and (guess or path.parent.name == "requirements"):
@@ -104,7 +104,7 @@ def source_of(context: CheckContext, path: Path, guess: bool = False) -> SourceF
 
 
 def walk(context: CheckContext) -> Iterator[SourceFile]:
-    """Shallow folders first, so that a huge data set uses up the limit after the code has been seen."""
+    """The files to check, breadth first, so that a huge data set reaches the limit only after the code."""
     folders, left, real = deque([context.root]), MOST_ENTRIES, os.path.realpath(context.root)
     while folders:
         folder, entries = folders.popleft(), []

@@ -148,7 +148,7 @@ def _check_guard(context: CheckContext, config: GuardConfig, n: int | None, node
             f"What the guard at {location.file}:{location.line} withstands", "its settings are not constants"
         )
         return
-    if location.file is None:  # A running guard has said so itself.
+    if location.file is None:  # `read_job` has already checked a running guard.
         return
     try:
         rule = resolve_rule(config.rule, config.f, _options(config), ())

@@ -63,7 +63,7 @@ def report_host_network(context: CheckContext, location: Location) -> None:
 
 
 def check_docker_command(context: CheckContext, words: list[str], location: Location) -> None:
-    """The arguments of `docker`."""
+    """Check the arguments of a `docker` or `podman` command."""
     verb, *rest = words[_after_flags(words) :] or [""]
     if verb in ("container", "image", "buildx") and rest:
         verb, *rest = rest

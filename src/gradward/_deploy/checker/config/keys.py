@@ -16,13 +16,13 @@ from gradward._server.identity.identity import ROLE_PREFIX, format_utc
 
 _KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|^PrivateKey *= *[A-Za-z0-9+/]{43}=", re.MULTILINE)
 _BARE_KEY = re.compile(rb"[A-Za-z0-9+/]{43}=\s*|\x30(\x81.|\x82..|.)\x02\x01[\x00\x01].{30,}", re.DOTALL)
-_LONGEST_CHAIN = 20  # More are a store of public roots, where some are always running out.
+_LONGEST_CHAIN = 20  # A longer file is a bundle of public roots, of which some are always near expiry.
 _START = 1 << 20
 _DUE, _SOON, _SOON_IF_RENEWED = timedelta(days=30), timedelta(days=14), timedelta(days=3)
 
 
 def check_key_file(context: CheckContext, source: SourceFile, now: datetime) -> bool:
-    """Whether it holds a key or a certificate."""
+    """Check a file's keys and certificates, and return whether it holds any."""
     data, suffix = read(source.path, _START, whole=False), source.path.suffix.lower()
     plain = data.replace(b"\0", b"")  # UTF-16 puts a zero byte beside each letter.
     key = _KEY.search(plain) or (_BARE_KEY.fullmatch(data) if suffix in (".key", ".der") else None)
@@ -55,7 +55,7 @@ def _check_mode(context: CheckContext, source: SourceFile, location: Location, e
     if mode & (stat.S_IROTH | stat.S_IWOTH):
         severity, who = "high", "every user"
     elif mode & (stat.S_IRGRP | stat.S_IWGRP):
-        # Kubernetes mounts a secret so, for the pod's own group.
+        # Kubernetes mounts secrets with mode 440, for the pod's own group.
         severity, who = "low" if mode == 0o440 else "medium", "its group"
     else:
         return

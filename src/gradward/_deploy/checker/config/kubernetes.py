@@ -1,4 +1,4 @@
-"""Kubernetes manifests. Any resource that holds a pod's template counts, such as a PyTorchJob."""
+"""Checks Kubernetes manifests. Any resource that holds a pod's template counts, such as a PyTorchJob."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -75,7 +75,7 @@ def _pods(resource: YamlNode) -> Iterator[_Pod]:
 
 
 def _read_pod(context: CheckContext, pod: _Pod, overrides: Sequence[YamlNode]) -> bool:
-    """Whether it is a whole pod. A patch names no image, and what it leaves out is set elsewhere."""
+    """Check a pod. Returns False for a patch, which names no image and leaves settings to other files."""
     spec, whole = pod.spec, False
     if spec["hostNetwork"].is_true:
         report_host_network(context, spec["hostNetwork"].location)
@@ -112,7 +112,7 @@ def _read_pod(context: CheckContext, pod: _Pod, overrides: Sequence[YamlNode]) -
 
 
 def _read_replicas(context: CheckContext, resource: YamlNode, first: int) -> None:
-    """The operator tells torchrun how many pods there are."""
+    """Give a PyTorchJob's launches their size, which the operator passes to torchrun."""
     roles = resource["spec"]["pytorchReplicaSpecs"].fields().values()
     nodes = sum(parse_count(role["replicas"].text) or 1 for role in roles)
     if len(context.launches) == first:

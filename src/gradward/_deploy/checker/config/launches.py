@@ -81,7 +81,7 @@ def _from_flags(launch: Launch, program: str, flags: Flags, allotted: str | None
     elif hosts is not None:
         launch.multi_node = not re.fullmatch(r"((localhost|127\.0\.0\.1)(:\d+)?,?)+", hosts)
     else:
-        # A number that comes from elsewhere, or a range, is there to span machines.
+        # A node count from a variable, or an elastic range, means that the job is meant to span machines.
         launch.multi_node = (
             nodes is not None and not re.fullmatch(r"1([:-]1)?", nodes) and parse_count(allotted) != 1
         )

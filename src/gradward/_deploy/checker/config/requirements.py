@@ -1,4 +1,4 @@
-"""Requirements, as pip's files, pyproject.toml, lock files and conda's environments list them."""
+"""Reads and checks requirements: pip's files, pyproject.toml, lock files and conda's environments."""
 
 import json
 import os
@@ -27,7 +27,7 @@ _LONGEST = 2000
 
 
 def read_requirements(context: CheckContext, source: SourceFile, text: str) -> list[Path]:
-    """Returns the files that it includes."""
+    """Read a requirements file of pip, and return the files that it includes."""
     locks = "constraints" in source.path.name or "lock" in source.path.name
     return _read_lines(context, source, _lines(source.name, text), None if locks else "medium")
 
@@ -51,7 +51,7 @@ def _read_lines(
 
 
 def check_pip_install(context: CheckContext, words: list[str], location: Location) -> None:
-    """The arguments of `pip install`."""
+    """Check the arguments of a `pip install` command."""
     flags = Flags(words)
     _check_indexes(context, flags, location)
     for before, word in zip(["", *words], words, strict=False):
@@ -63,7 +63,7 @@ def check_pip_install(context: CheckContext, words: list[str], location: Locatio
 def read_toml_requirements(
     context: CheckContext, source: SourceFile, text: str, values: Mapping[str, Any]
 ) -> None:
-    """A pyproject.toml, a Pipfile or a lock file in TOML."""
+    """Read a pyproject.toml, a Pipfile or a lock file in TOML."""
     lines: dict[str, int] = {}
     for number, line in enumerate(text.split("\n"), 1):
         for word in re.findall(r"""'([^']+)'|"([^"]+)"|^\s*([\w.-]+)\s*=""", line[:_LONGEST]):
@@ -92,7 +92,6 @@ def read_toml_requirements(
 
 
 def read_setup_cfg(context: CheckContext, source: SourceFile, text: str) -> None:
-    """A setup.cfg."""
     listing = False
     for number, whole in enumerate(text.split("\n"), 1):
         line = re.split(r"(?:^|\s)#|^\s*;", whole)[0].rstrip()
@@ -153,7 +152,7 @@ def _lines(file: str, text: str) -> Iterator[tuple[str, Location]]:
 
 
 def _add(context: CheckContext, line: str, location: Location, loose: Severity | None) -> bool:
-    """Whether the line is a requirement."""
+    """Record one requirement. Returns False if the line is none that pip accepts."""
     line = re.sub(r"^(-e|--editable)[\s=]*", "", line.strip())[:_LONGEST]
     if found := re.search(r"\b[a-z+]+://\S+", line):
         url, hashed = found[0], bool(re.search(r"@[0-9a-f]{40}\b|[#&]sha256=", found[0]))
@@ -167,7 +166,7 @@ def _add(context: CheckContext, line: str, location: Location, loose: Severity |
                 context.add("unpinned-requirement", loose, location, f"{redacted(url)} can change.", fix)
         return True
     if re.match(r"[./~$]|[\w.-]+/|.*\.(whl|tar\.gz|zip)\b", line):
-        return True  # Something on this disk.
+        return True  # A local path or archive.
     try:
         wanted = Requirement(line)
     except InvalidRequirement:

@@ -64,7 +64,7 @@ class ShellInterpreter:
         return self._context.find_file(name.rpartition(f"{UNKNOWN}/")[2], self._file)
 
     def source(self, name: str, location: Location, depth: int = 0) -> None:
-        """Takes the variables of another file in the project."""
+        """Handle `source NAME`: read the variables of another file in the project."""
         context, path = self._context, self._find(name)
         if path is None and name.endswith("/gradward.env"):
             self.variables |= {variable: Setting(value, location) for variable, value in _WIREGUARD.items()}
@@ -72,7 +72,7 @@ class ShellInterpreter:
             self._sourced.add(file)
             context.sourced.add(file)
             own, self._file = self._file, file
-            with contextlib.suppress(UnreadableError):  # It is reported when its own turn comes.
+            with contextlib.suppress(UnreadableError):  # Reported when that file itself is checked.
                 self.read(SourceFile(path, file, "shell").text(), 1, depth + 1)
             self._file = own
 
@@ -87,7 +87,7 @@ class ShellInterpreter:
         check_variable(self._context, name, setting)
 
     def read(self, text: str, line: int, depth: int = 0, within: Location | None = None) -> None:
-        """`within` is the statement that holds the text, if its own lines are not the file's."""
+        """Check shell text that starts at `line`, or that is embedded in the statement at `within`."""
         commands, _, unclosed = split_commands(text, line)
         if len(commands) > _MOST_COMMANDS:
             why = f"what follows its first {_MOST_COMMANDS:,} commands"
@@ -127,7 +127,7 @@ class ShellInterpreter:
             before = {name: setting for name, setting in before.items() if name not in words}
         elif words and words[0].lstrip("@") not in _INERT:
             self._check_command(words, location, depth)
-        self.variables = before  # What precedes a command is set for it alone.
+        self.variables = before  # As in `A=1 command`, which sets A for that command alone.
 
     def _check_command(self, words: list[str], location: Location, depth: int) -> None:
         context, flags = self._context, Flags(words)
@@ -150,7 +150,9 @@ class ShellInterpreter:
             if "install" in words:
                 check_pip_install(context, words[words.index("install") + 1 :], location)
                 for name in flags.all("-r", "--requirement"):
-                    if path := self._find(name) or self._find(name.rpartition("/")[2]):  # As in an image.
+                    if path := self._find(name) or self._find(
+                        name.rpartition("/")[2]
+                    ):  # Copied into an image.
                         context.requirement_files.append(path)
                     else:
                         what = f"The requirements at {location.file}:{location.line}"

@@ -37,7 +37,7 @@ class YamlNode:
 
     @property
     def first_line(self) -> int:
-        """Of the text, which in a block begins under its mark."""
+        """The line on which the text begins. In a block scalar that is the one after `|` or `>`."""
         if not isinstance(self._node, yaml.ScalarNode):
             return self.location.line or 1
         return self._node.start_mark.line + 1 + (self._node.style in ("|", ">"))
@@ -47,7 +47,7 @@ class YamlNode:
         return self.text.lower() in ("true", "yes", "on", "y")
 
     def fields(self) -> dict[str, "YamlNode"]:
-        """Each is placed at its key. Merged ones are included."""
+        """A mapping's values, including merged ones, each with the location of its key."""
         merged: dict[str, YamlNode] = {}
         own = {}
         for key, value in self._node.value if isinstance(self._node, yaml.MappingNode) else ():

@@ -21,9 +21,7 @@ class ParsedModule:
 
     text: str
     tree: ast.Module
-    cells: list[tuple[int, str]] = field(
-        default_factory=list
-    )  # Each line's number in the file, and its cell.
+    cells: list[tuple[int, str]] = field(default_factory=list)  # Each line's place in the file, and cell.
     commands: list[tuple[int, str]] = field(default_factory=list)  # Lines for the shell.
     broken: list[tuple[int, str]] = field(default_factory=list)  # Cells that are not valid, and why.
     foreign: list[str] = field(default_factory=list)  # The magics of cells in other languages.

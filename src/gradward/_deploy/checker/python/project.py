@@ -97,7 +97,7 @@ class Project:
             context.comments[source.name] = parsed.comments()
 
     def _note_if_outside(self, name: str) -> None:
-        """As when `scripts/train.py` imports the package beside `scripts`."""
+        """List an import from outside the folder, as when `scripts/train.py` uses a sibling package."""
         for base in self._above:
             path = self._module(base, name)
             if path and path.suffix == ".py" and not path.is_relative_to(self._context.root):
@@ -105,7 +105,7 @@ class Project:
                 self._context.skip(f"The imported module {name}", why)
 
     def _package(self, folder: Path) -> str:
-        """Its name from the examined folder, under which relative imports are found again."""
+        """The folder's dotted name under the root, against which relative imports are resolved."""
         return ".".join(("<root>", *folder.relative_to(self._context.root).parts))
 
     def _search_path(self, folder: Path) -> list[tuple[Path, str]]:
@@ -165,7 +165,7 @@ class Project:
             try:
                 symbols = SymbolTable(parse(SourceFile(path, "", "python")).tree, self._package(path.parent))
                 self._exports[path] = Evaluator(symbols, lambda ref: [ref]).exports(), symbols.stars
-            except UnreadableError:  # It is reported when its own turn comes.
+            except UnreadableError:  # Reported when that file itself is checked.
                 self._exports[path] = {}, []
         return self._exports[path]
 
@@ -204,7 +204,7 @@ def _note_setup(context: CheckContext, script: ShellInterpreter, call: Call) -> 
 
 
 def _check_assignments(context: CheckContext, script: ShellInterpreter, values: Evaluator, file: str) -> None:
-    """Those to `os.environ`, and to attributes that turn TLS verification off."""
+    """Check assignments to `os.environ`, and to attributes that turn TLS verification off."""
     for target, value, block in values.symbols.stores:
         location = location_of(file, target)
         if isinstance(target, ast.Subscript) and "os.environ" in values.names(target.value, block):

@@ -121,7 +121,7 @@ class SymbolTable:
                 found.append(Binding(defaults[parameter], outer, (0, 0), maybe=True))
 
     def _pass_arguments(self, call: ast.Call, block: Block) -> None:
-        """Into a function of this module, if only one has that name."""
+        """Bind a call's arguments to the parameters of this module's function, if its name is unique."""
         match call.func:
             case ast.Name(id=name) | ast.Attribute(value=ast.Name(id="self"), attr=name):
                 known = self._functions.get(name, [])

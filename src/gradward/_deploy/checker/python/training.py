@@ -268,9 +268,8 @@ def check_reductions(context: CheckContext, summaries: Mapping[str, ModuleSummar
         for reduction in summary.reductions:
             if reduction.fix != _OTHER_FIX and (guarded or (reduction in covered and reduction not in bare)):
                 continue
-            if (
-                not reduction.traceable and (reduction.what, reduction.function) in said
-            ):  # Such as one call for each layer.
+            # A hand-written reduction is often one call for each layer.
+            if not reduction.traceable and (reduction.what, reduction.function) in said:
                 continue
             said.add((reduction.what, reduction.function))
             severity: Severity = "high" if reduction.certain or launched else "medium"

@@ -60,7 +60,7 @@ class Evaluator:
         return [str(each) if isinstance(each, str | int) else UNKNOWN for each in found]
 
     def keywords(self, call: ast.Call, block: Block) -> Composite:
-        """Including those of a partial and of `**`. The key UNKNOWN marks that there may be more."""
+        """A call's keywords, with those of a partial and of `**`. The key UNKNOWN marks unknown ones."""
         found: dict[object, list[Value]] = {}
         for callee in self.of(call.func, block):
             if isinstance(callee, Ref) and callee.preset:
