@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from hypothesis import settings
 
-from gradward import aggregate
+from gradward import Rule, aggregate
 from tests.core.aggregation.definitions import defined
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -60,6 +60,11 @@ def ours(rule, rows, f=F, scale=1.0):
 
 def expected(rule, rows, f=F):
     return defined(rule, as_float64(rows), f, **reference_for(rule, rows.shape[1]))
+
+
+def tolerance_left(rule, kept, f=F):
+    """The f with which `aggregate` runs on the finite rows: the caller's, unless they are too few for it."""
+    return max(each for each in range(f + 1) if Rule(rule).needs(each) <= kept)
 
 
 def assert_close(result, wanted, rule="", slack=0.0):

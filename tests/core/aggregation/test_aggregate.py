@@ -98,6 +98,7 @@ def test_torch_settings_do_not_reach_the_result(rule):
         assert torch.equal(result, wanted)
 
 
+@pytest.mark.filterwarnings("ignore:Rows 4 are not finite. Among the other 10, rule bulyan")
 @pytest.mark.parametrize("rule", EVERY)
 def test_numpy_error_settings_do_not_reach_the_result(rule):
     rows = normal(N, 20) * 1e-300

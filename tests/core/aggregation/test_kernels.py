@@ -20,6 +20,7 @@ from tests.core.aggregation.samples import (
     expected,
     normal,
     ours,
+    tolerance_left,
     whole_numbers,
 )
 
@@ -175,7 +176,7 @@ def test_every_rule_through_the_portable_kernels(rule, monkeypatch):
         result = ours(rule, torch.from_numpy(np.ldexp(base, exponent)).to(dtype), scale=2.0**exponent)
         assert_close(result, np.ldexp(wanted, exponent), rule)
     base[4, 9] = np.nan
-    assert_close(ours(rule, base), expected(rule, np.delete(base, 4, 0), f=1), rule)
+    assert_close(ours(rule, base), expected(rule, np.delete(base, 4, 0), tolerance_left(rule, N - 1)), rule)
 
 
 @pytest.mark.parametrize(("n", "d"), [(N, 20_011), (130, 700)])

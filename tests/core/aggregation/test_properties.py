@@ -22,6 +22,7 @@ from tests.core.aggregation.samples import (
     normal,
     ours,
     reference_for,
+    tolerance_left,
     whole_numbers,
 )
 
@@ -103,7 +104,7 @@ def test_rows_that_are_not_finite_are_dropped_and_do_not_lower_f(rule, dtype):
         rows = torch.from_numpy(normal(N, 131)).to(dtype)
         rows[row, column] = value
         others = rows[torch.arange(N) != row]
-        assert_close(ours(rule, rows), expected(rule, others, F), rule)
+        assert_close(ours(rule, rows), expected(rule, others, tolerance_left(rule, N - 1)), rule)
 
 
 def test_a_row_that_is_not_finite_lowers_f_only_with_a_warning():
@@ -132,7 +133,7 @@ def test_without_f_any_minority_may_be_dropped():
 
 def test_monna_follows_its_own_row_past_dropped_ones():
     rows = np.array([[np.nan], [0.0], [1], [10], [11], [12]])
-    assert aggregate(rows, "monna", f=2, own=2).item() == 5.5
-    assert aggregate(rows, "monna", f=2, own=3).item() == 8.5
-    with pytest.raises(QuorumError, match="trusts the row at position 0"):
+    assert aggregate(rows, "monna", f=2, own=2).item() == pytest.approx(11 / 3)
+    assert aggregate(rows, "monna", f=2, own=3).item() == 11
+    with pytest.raises(QuorumError, match="trusts the gradient at position 0"):
         aggregate(rows, "monna", f=2)

@@ -16,6 +16,7 @@ from tests.core.aggregation.samples import (
     normal,
     ours,
     reference_for,
+    tolerance_left,
 )
 from tests.ranks import run_ranks
 
@@ -49,9 +50,8 @@ def sharded(matrix, buckets, rules):
             rule, rows = Rule(name), Rows.of(blocks, layout, total)
             kept = np.flatnonzero(finite_rows(rule, rows))
             trusted = {key: torch.from_numpy(v) for key, v in reference_for(name, sum(buckets)).items()}
-            results[name] = run_rule(
-                rule, rows.select(kept), RuleContext(F - (RANKS - len(kept)), kept, **trusted)
-            )
+            context = RuleContext(tolerance_left(name, len(kept), F), kept, **trusted)
+            results[name] = run_rule(rule, rows.select(kept), context)
         return results
 
     parts = run_ranks(RANKS, on_rank)
