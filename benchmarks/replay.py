@@ -78,8 +78,8 @@ def soundness(rank, audits):
     yield "| Activations off by | Audits | Beyond the tolerance | Void steps | Named |\n|--:|--:|--:|--:|--:|"
     for rounding in 0.0, 3e-7:
         step, guard = job(rank, 32, 64, 32, rounding, replay_share=1)
-        close_calls, leeway = [], guard._replayer.rounding_error
-        guard._replayer.rounding_error = lambda job, seen=close_calls, leeway=leeway: (
+        close_calls, leeway = [], guard.mode._replayer.rounding_error
+        guard.mode._replayer.rounding_error = lambda job, seen=close_calls, leeway=leeway: (
             seen.append(job) or leeway(job)
         )
         for _ in range(-(-audits // RANKS)):

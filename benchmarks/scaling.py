@@ -35,10 +35,11 @@ import gradward
 from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.guard import state
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.measurements import StepInputs
 from gradward._core.guard.roster import Seat
-from gradward._distributed import set_up as protect
+from gradward._core.guard.step import StepInputs
+from gradward._distributed.adapters import ddp
 from gradward._distributed.exchange import ONE_ROUND, Exchange
+from gradward._distributed.options import JobOptions
 
 WARM_UP_STEPS, BATCH, DEADLINE = 2, 32, 120
 MIB = 1 << 20
@@ -57,10 +58,10 @@ class CountingExchange(Exchange):
         self.statistics += self.sent - before
         return summed
 
-    def _all_to_all(self, into: torch.Tensor, out: torch.Tensor, into_sizes: Any, out_sizes: Any) -> Any:
+    def all_to_all(self, into: torch.Tensor, out: torch.Tensor, into_sizes: Any, out_sizes: Any) -> Any:
         kept = out_sizes[self.rank] if out_sizes else len(out) // self.size
         self.sent += (len(out) - kept) * out.element_size()
-        return super()._all_to_all(into, out, into_sizes, out_sizes)
+        return super().all_to_all(into, out, into_sizes, out_sizes)
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def whole_job(n: int, steps: int) -> list[str]:
         (plain, _), (protected, guard) = make_step(group, False), make_step(group, True)
         for step in (plain, protected) * WARM_UP_STEPS:
             step()
-        exchange = guard._exchange
+        exchange = guard.mode.exchange
         exchange.sent = exchange.statistics = 0
         pairs = [(timed(plain), timed(protected)) for _ in range(steps)]
         return [
@@ -156,7 +157,7 @@ def sent_for_total(part: torch.Tensor, n: int) -> tuple[float, int]:
 def one_rank(n: int, width: int, steps: int) -> Alone:
     """Rank 0's step, as if every other shard's sums were the same as its own."""
     seats = tuple(Seat(f"host-{rank}", "cpu", 0) for rank in range(n))
-    engine = Engine(protect.Request().settings(n), {"weight": width}, 0, seats)
+    engine = Engine(JobOptions().check(n).settings, {"weight": width}, 0, seats)
     layout, sums, times = Layout(((0, width // n),), width), [], []
 
     def total(part: torch.Tensor) -> torch.Tensor:
@@ -177,7 +178,7 @@ def one_rank(n: int, width: int, steps: int) -> Alone:
 
 
 def report_jobs(sizes: list[int], steps: int) -> None:
-    protect.Exchange = CountingExchange
+    ddp.Exchange = CountingExchange
     note = f"The median of {steps} steps. Bytes are for one rank and one step, in MiB."
     columns = ["Ranks", "Time over plain DDP", "CPU ms a rank, plain", "CPU ms a rank, protected"]
     heading("Measured: ranks as threads", note, [*columns, "Gradient sent", "Statistics sent", "State"])

@@ -98,7 +98,7 @@ def make_step(variant: str, batch: int, hidden: int = 1024, sharded: bool = Fals
     elif variant == GATHER:
         model.register_comm_hook(None, gather_median)
     elif variant == STREAMED:
-        with mock.patch("gradward._distributed.adapters.fsdp.MOST_KEPT_BYTES", 0):
+        with mock.patch("gradward._distributed.modes.sharded.MOST_KEPT_BYTES", 0):
             gradward.protect(model, optimizer)
     elif variant not in BASELINES:
         gradward.protect(model, optimizer, rule=variant, f=tolerance(variant, dist.get_world_size()))

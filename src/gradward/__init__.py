@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from gradward._core.guard import Guard
     from gradward._core.privacy.make_private import make_private
     from gradward._deploy.checker import check
-    from gradward._distributed import voting_group
     from gradward._distributed.entry import protect
+    from gradward._distributed.modes.voting.groups import voting_group
     from gradward._server.worker.link import connect
 
 __all__ = [
@@ -52,7 +52,7 @@ _HOMES = {
     "protect": "_distributed.entry",
     "connect": "_server.worker.link",
     "make_private": "_core.privacy.make_private",
-    "voting_group": "_distributed",
+    "voting_group": "_distributed.modes.voting.groups",
     "check": "_deploy.checker",
 }
 

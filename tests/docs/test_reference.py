@@ -15,10 +15,13 @@ SOURCE = ROOT / "src/gradward"
 # No user makes one of these, so only their members are promised.
 RETURNED = {
     "Link": "gradward._server.worker.link",
-    "JobGuard": "gradward._distributed.job",
+    "JobGuard": "gradward._distributed.job_guard",
     "PrivateLoader": "gradward._core.privacy.loader",
     "Scan": "gradward._data.scanner.result",
 }
+
+# For the jobs, the server and the arena, which hold a `Guard`. They are no promise to users.
+FOR_HOSTS = {"around", "open", "stepping", "rehearse", "summarise", "note_file", "resume", "end"}
 
 
 def table(heading):
@@ -49,6 +52,7 @@ def members(kind):
     fields = {each.name for each in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     own = [base for base in kind.__mro__ if base.__module__.startswith("gradward")]
     given = {name for base in kind.__mro__ if base not in own for name in vars(base)}
+    given |= FOR_HOSTS if kind.__name__ == "Guard" else set()
     return sorted({name for base in own for name in vars(base) if name[0] != "_"} - fields - given)
 
 

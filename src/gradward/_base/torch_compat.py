@@ -347,6 +347,8 @@ def options_that_skip_hooks(model: DistributedDataParallel) -> list[str]:
 
 def reduced_parameter_ids(model: DistributedDataParallel) -> set[int]:
     """Of the parameters that were trainable when the model was wrapped, whatever was frozen since."""
+    if not hasattr(model, "reducer"):  # With every parameter's all-reduce delayed, DDP makes none.
+        return {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
     buckets = model.reducer._get_zeros_like_grad_buckets()
     return {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
 

@@ -6,14 +6,21 @@ rule has an honest majority to go by.
 
 import inspect
 import re
-import sys
 import weakref
 from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
+
+from gradward._base.torch_compat import (
+    backward_pass_id,
+    backward_roots,
+    compiled_backward_ops,
+    function_behind,
+    node_number,
+)
 
 _COLLECTIVE = re.compile(
     r"_?(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)\w*|batch_isend_irecv|i?recv|_c10d_functional\w*"
@@ -27,6 +34,8 @@ _FOUND: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
 
 
 class BackwardGraph:
+    """Looks for a collective in each backward pass, and reads the autograd graph only when it has changed."""
+
     def __init__(self, module: nn.Module) -> None:
         self._norms = [part for part in module.modules() if isinstance(part, nn.SyncBatchNorm)]
         self._task, self._number, self._size, self._passes = -1, 0, 0, 0
@@ -36,38 +45,21 @@ class BackwardGraph:
     def in_modules(self) -> str | None:
         return "SyncBatchNorm" if any(norm.training for norm in self._norms) else None
 
-    def measured(self) -> str | None:
+    def in_running_pass(self) -> str | None:
         """Call it from a hook. The first call in each backward pass returns a collective's name, if any."""
-        task = torch._C._current_graph_task_id()
+        task = backward_pass_id()
         if task == self._task:
             return None
         self._task, self._passes = task, self._passes + 1
         if self._passes % _LOOK_AGAIN == 0:
             self._known.clear()
-        roots = _roots()
-        number = max((root._sequence_nr() for root in roots), default=self._number)
+        roots = backward_roots()
+        number = max(map(node_number, roots), default=self._number)
         sizes = self._size, number - self._number
         self._size, self._number = sizes[1], number
         if sizes not in self._known:
             self._known[sizes] = next(_collectives(roots), None)
         return self._known[sizes] or self.in_modules()
-
-
-def _roots() -> list[Any]:
-    """The nodes that `backward()` started from, which torch offers only as that call's arguments."""
-    # On a GPU the hooks run in another thread than the call.
-    outputs = [*_outputs(inspect.currentframe())] or [
-        output for frame in sys._current_frames().values() for output in _outputs(frame)
-    ]
-    nodes = (each.grad_fn if isinstance(each, torch.Tensor) else each.node for each in outputs)
-    return [node for node in nodes if node is not None]
-
-
-def _outputs(frame: FrameType | None) -> Iterator[Any]:
-    while frame is not None:
-        if frame.f_code.co_name == "_engine_run_backward":
-            yield from frame.f_locals["t_outputs"]
-        frame = frame.f_back
 
 
 def _collectives(roots: list[Any]) -> Iterator[str]:
@@ -78,7 +70,7 @@ def _collectives(roots: list[Any]) -> Iterator[str]:
                 seen.add(earlier)
                 nodes.append(earlier)
     for kind in dict.fromkeys(map(type, nodes)):
-        if (function := getattr(kind, "_forward_cls", None)) is not None:
+        if (function := function_behind(kind)) is not None:
             if function not in _FOUND:
                 _FOUND[function] = _communicates(function)
             if _FOUND[function]:
@@ -99,9 +91,8 @@ def _communicates(function: Any) -> bool:
         return True
     if function.__name__.startswith("GeneratedBackwardFor_"):  # That of a custom operator.
         return bool(re.search("_(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)", function.__name__))
-    if (compiled := getattr(function, "_lazy_backward_info", None)) is not None:
-        graph = getattr(compiled, "bw_module", None) or compiled.bw_module_fn()
-        return any("c10d" in str(node.target) for node in graph.graph.nodes)
+    if (operators := compiled_backward_ops(function)) is not None:
+        return any("c10d" in name for name in operators)
     return _calls_collective(function.backward, _DEPTH, set())
 
 

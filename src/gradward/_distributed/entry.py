@@ -1,20 +1,21 @@
-"""The one added line."""
+"""`protect`, the one added line."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
-from gradward._base.errors import ConfigError
 from gradward._core.aggregation.rule import Rule
-from gradward._core.guard.outputs import PathLike
+from gradward._core.guard.recorder import PathLike
 from gradward._core.guard.settings import Action
-from gradward._core.privacy import is_private
 from gradward._core.replay.settings import ReplayFunction
-from gradward._distributed import JobGuard, Request, private, switch
-from gradward._distributed.adapters.trainers import TrainerGuard, protect_any
-from gradward._distributed.modes.topology.gossip import GossipGuard
-from gradward._distributed.modes.topology.protect import protect_topology
+from gradward._distributed.adapters.trainers import accelerate, lightning, transformers
+from gradward._distributed.adapters.trainers.callbacks import package_of
+from gradward._distributed.adapters.trainers.mode import TRAINERS
+from gradward._distributed.job_guard import JobGuard
+from gradward._distributed.options import JobOptions, is_off
+from gradward._distributed.set_up import PROTECTED, set_up_job
 from gradward._evidence.live import OnEvent
 
 
@@ -28,6 +29,7 @@ def protect(
     iid: bool = True,
     momentum: float = 0.0,
     seed: int | None = None,
+    scaler: torch.amp.GradScaler | None = None,
     topology: str | None = None,
     verify: bool = False,
     verify_every: int | None = None,
@@ -42,8 +44,8 @@ def protect(
     rollback: bool | int = False,
     snapshot_every: int | None = None,
     **options: Any,
-) -> JobGuard | TrainerGuard | GossipGuard:
-    """Defend a DDP or FSDP2 job against bad gradients from a minority of its ranks.
+) -> JobGuard[Any]:
+    """Make a DDP or FSDP2 job Byzantine-robust: a minority of faulty or hostile ranks cannot spoil it.
 
     Call it on every rank, with the same arguments, before the first backward pass.
 
@@ -51,7 +53,7 @@ def protect(
         model: The wrapped model, such as `accelerator.prepare` returns. Or a Trainer of Lightning or
             Transformers that has yet to start: its checkpoints then hold the guard's state.
         optimizer: The one that trains the model, or a list of them. A Trainer supplies its own.
-        rule: How rows become one update. `auto` is the plain mean until a worker looks bad.
+        rule: How the ranks' gradients become one update. `auto` is the plain mean until a rank looks bad.
         f: The most ranks that may be bad. Only some static rules need it.
         action: `exclude` leaves bad ranks out; `watch` names them, and trains exactly as plain DDP;
             `stop` raises `WorkerNamedError` on every rank when one is named.
@@ -59,6 +61,7 @@ def protect(
         momentum: For static rules: aggregate each rank's running average with this decay, such as 0.9.
         seed: Makes the detector's secret keys, and so its close calls, repeatable. An attacker who knows
             the seed can hide from part of the evidence.
+        scaler: The job's `GradScaler`. By default the guard finds the one in use by itself.
         topology: Under DDP, `hierarchical` aggregates within each host and then across hosts, `tree` does
             so to any depth, and `gossip` mixes weights between neighbours only. Options go in the name, as
             in `"tree(fanout=4)"`. Each withstands fewer bad ranks than the default: see `guard.summary()`.
@@ -87,12 +90,49 @@ def protect(
     can reach the job's network, if the environment sets GRADWARD_MODE to `watch` or `off`, or, without
     `verify`, if a rank alters this code or its messages. `guard.summary()` says what is in force.
     """
-    evidence = run_dir, audit_key, heads_dir, on_event, rollback, snapshot_every
-    proof = verify, replay, replay_share, replay_tolerance, redundancy
-    request = Request(rule, f, action, iid, momentum, seed, verify_every, *evidence, options, *proof)
-    if topology is not None and is_private(model):
-        if switch.read_mode() != "off":
-            raise ConfigError(private.TOPOLOGY)
-    elif topology is not None:
-        return protect_topology(model, optimizer, request, topology)
-    return protect_any(model, optimizer, request)
+    job_options = JobOptions(
+        rule=rule,
+        f=f,
+        action=action,
+        iid=iid,
+        momentum=momentum,
+        seed=seed,
+        scaler=scaler,
+        topology=topology,
+        verify=verify,
+        verify_every=verify_every,
+        replay=replay,
+        replay_share=replay_share,
+        replay_tolerance=replay_tolerance,
+        redundancy=redundancy,
+        run_dir=run_dir,
+        audit_key=audit_key,
+        heads_dir=heads_dir,
+        on_event=on_event,
+        rollback=rollback,
+        snapshot_every=snapshot_every,
+        rule_options=options,
+    )
+    given: Any = optimizer
+    optimizers = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+    # Trainers are known by their classes' modules, so that none is imported here. They take no topology.
+    package = package_of(model, "Trainer") if topology is None or is_off() else None
+    if package in lightning.CALLBACK_HOMES:
+        return lightning.protect(model, optimizers, job_options, package)
+    if package == "transformers":
+        return transformers.protect(model, optimizers, job_options)
+    if (state := accelerate.state_behind(optimizers)) is not None:
+        return accelerate.protect(model, optimizers, job_options, state)
+    return set_up_job(model, optimizers, options=job_options)
+
+
+def running_guards() -> list[dict[str, Any]]:
+    """The summary of each guard in this process, with the `f` that it was given."""
+    modes = {guard.mode for guard in PROTECTED.values()}
+    summaries = [{**mode.summary(), "f": mode.engine.settings.rule.f} for mode in modes]
+    trainers = [{**mode.summary(), "f": mode.options.f} for mode in TRAINERS]
+    return summaries + [each for each in trainers if each["mode"] == "waiting"]
+
+
+def is_protected(model: nn.Module) -> bool:
+    return any(id(parameter) in PROTECTED for parameter in model.parameters())

@@ -3,20 +3,36 @@
 It sends each message straight to its receiver, where ring collectives relay through other ranks.
 """
 
-from collections.abc import Callable
+import json
+import weakref
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from gradward._base.torch_compat import backend_of, timeout_of
+from gradward._core.arrays import Floats
+
 # Up to this many values in all, every rank sends its whole part to every other: one round, not two.
 ONE_ROUND = 1 << 17
+_USUAL_TIMEOUT = 600.0
 
 
 class Exchange:
+    """The collectives that gradward runs in one process group. Each gives the same bits on every rank."""
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
         self.rank, self.size = group.rank(), group.size()
+        self.backend = backend_of(group, device)
+
+    @property
+    def timeout(self) -> float:
+        """The group's, in seconds. A script may change it at any time."""
+        timeout = timeout_of(self.backend)
+        return _USUAL_TIMEOUT if timeout is None else timeout.total_seconds()
 
     def shares(self, length: int) -> list[int]:
         """How many of `length` values each rank owns, in order."""
@@ -28,18 +44,18 @@ class Exchange:
     def collect(self, vector: torch.Tensor, inbox: torch.Tensor) -> Any:
         """Start filling `inbox` with this rank's share of every rank's `vector`. Returns the work."""
         mine = [inbox.shape[1]] * self.size
-        return self._all_to_all(inbox.view(-1), vector, mine, self.shares(len(vector)))
+        return self.all_to_all(inbox.view(-1), vector, mine, self.shares(len(vector)))
 
     def spread(self, share: torch.Tensor, inbox: torch.Tensor, vector: torch.Tensor) -> Any:
         """Start filling `vector` with every rank's `share`. The spent `inbox` holds the outgoing copies."""
         inbox.copy_(share)
         mine = [inbox.shape[1]] * self.size
-        return self._all_to_all(vector, inbox.view(-1), self.shares(len(vector)), mine)
+        return self.all_to_all(vector, inbox.view(-1), self.shares(len(vector)), mine)
 
     def all_gather(self, part: torch.Tensor) -> torch.Tensor:
         """Every rank's `part`, stacked."""
         parts = part.new_empty((self.size, part.numel()))
-        self._all_to_all(parts.view(-1), part.flatten().repeat(self.size), [], []).wait()
+        self.all_to_all(parts.view(-1), part.flatten().repeat(self.size), [], []).wait()
         return parts
 
     def all_gather_bytes(self, mine: bytes) -> list[bytes]:
@@ -75,9 +91,10 @@ class Exchange:
         """Start stock DDP's own reduction, in place. Nothing else gives its very bits."""
         return self.group.allreduce([vector.mul_(1 / divisor)])
 
-    def _all_to_all(
+    def all_to_all(
         self, into: torch.Tensor, out: torch.Tensor, into_sizes: list[int], out_sizes: list[int]
     ) -> Any:
+        """Start sending each rank its part of `out`. Empty sizes mean equal parts. Returns the work."""
         return dist.all_to_all_single(into, out, into_sizes, out_sizes, group=self.group, async_op=True)
 
 
@@ -87,3 +104,58 @@ def _in_order(parts: torch.Tensor) -> torch.Tensor:
     for part in parts[1:]:
         total += part
     return total
+
+
+# The exchanges that each group has had. All of its ranks count alike, which keeps the keys apart.
+_ROUNDS: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+
+
+class StoreExchange(Exchange):
+    """Short messages through the job's store, for a guard that is off and so must run no collective.
+
+    NCCL would allocate buffers for every pair of ranks at the first all-to-all, and keep them.
+    """
+
+    def __init__(self, plain: Exchange) -> None:
+        super().__init__(plain.group, plain.device)
+
+    def all_gather_bytes(self, mine: bytes) -> list[bytes]:
+        store: Any = self.group.get_group_store()
+        if store is None:  # MPI has none.
+            return super().all_gather_bytes(mine)
+        _ROUNDS[self.group] = number = _ROUNDS.get(self.group, 0) + 1
+        keys = [f"gradward/exchange/{number}/{rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], mine)
+        store.wait(keys, timedelta(seconds=self.timeout))
+        return list(store.multi_get(keys))
+
+
+_MOST_METADATA = 1 << 16  # Bytes for one rank and step: more than the longest path takes. The rest waits.
+
+
+class MetadataQueue:
+    """Carries one rank's messages to all the others at the next step, without a collective of its own."""
+
+    def __init__(self) -> None:
+        self._waiting: list[bytes] = []
+        self._batch = b""
+
+    def post(self, message: object) -> None:
+        self._waiting.append(json.dumps(message).encode() + b"\n")
+
+    def pack(self) -> int:
+        """The size of this step's batch of messages, which every rank must learn before `deliver`."""
+        while self._waiting and len(self._batch) + len(self._waiting[0]) <= _MOST_METADATA:
+            self._batch += self._waiting.pop(0)
+        return len(self._batch)
+
+    def deliver(self, exchange: Exchange, sizes: Floats) -> Iterator[tuple[int, Any]]:
+        """The other ranks' messages, each with its sender."""
+        if size := min(int(sizes.max()), _MOST_METADATA):
+            batches, self._batch = exchange.all_gather_bytes(self._batch.ljust(size)), b""
+            for rank, batch in enumerate(batches):
+                if rank != exchange.rank:
+                    yield from ((rank, message) for message in self.parse(batch))
+
+    def parse(self, batch: bytes) -> Iterator[Any]:
+        return map(json.loads, batch.rstrip().splitlines())

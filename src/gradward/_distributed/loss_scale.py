@@ -1,4 +1,4 @@
-"""Finds the job's GradScaler, so that nobody has to hand it over."""
+"""The job's `GradScaler`, which explains gradients that overflow."""
 
 import gc
 import inspect
@@ -8,13 +8,17 @@ from collections.abc import Iterator
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from gradward._base.torch_compat import optimizers_of, scale_of, steps_since_growth
 from gradward._distributed.exchange import Exchange
 
 _DEPTH = 16  # Frames between a hook and the scaler's step.
 
 
 class LossScale:
-    def __init__(self) -> None:
+    """Reads and adjusts the loss scale. Unless a scaler is given, it finds the one in use by itself."""
+
+    def __init__(self, given: GradScaler | None) -> None:
+        self.given = given
         self._serving: list[weakref.ref[GradScaler]] | None = None
         self._unrelated: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self.owed = 0  # Halvings that a named worker caused.
@@ -28,7 +32,7 @@ class LossScale:
 
     @property
     def value(self) -> torch.Tensor | None:
-        return None if (scaler := self.scaler) is None else scaler._scale
+        return None if (scaler := self.scaler) is None else scale_of(scaler)
 
     def look_again(self, exchange: Exchange) -> float:
         """The scale on most ranks, or 0. A scaler that is new may overflow before any optimizer sees it."""
@@ -38,9 +42,9 @@ class LossScale:
         return float(exchange.all_gather(mine.float()).median())
 
     def note_step(self, optimizers: set[int]) -> None:
-        """Called from within an optimizer's step, when a scaler that serves it has it on its books."""
+        """Called from within an optimizer's step, when a scaler that serves it has unscaled its gradients."""
         known = list(self._alive())
-        serving = [each for each in known if not optimizers.isdisjoint(each._per_optimizer_states)]
+        serving = [each for each in known if not optimizers.isdisjoint(optimizers_of(each))]
         serving = serving or [each for each in _calling_scalers() if each.is_enabled()]
         self._unrelated.update(each for each in known if each not in serving)
         self._unrelated.difference_update(serving)
@@ -50,20 +54,21 @@ class LossScale:
         return (scaler for reference in self._serving or () if (scaler := reference()) is not None)
 
     def _search(self) -> None:
-        used = (each for each in _all_scalers() if getattr(each, "_scale", None) is not None)
+        scalers = _all_scalers() if self.given is None else [self.given]
+        used = (each for each in scalers if scale_of(each) is not None)
         self._serving = [weakref.ref(each) for each in used if each not in self._unrelated]
 
     def repay(self) -> None:
         """Have the next update() grow the scale. Setting it now would spoil the unscaling of this step."""
         scaler = self.scaler if self.owed else None
-        if scaler is not None and scaler._growth_tracker is not None:
-            scaler._growth_tracker.fill_(scaler.get_growth_interval() - 1)
+        if scaler is not None and (counter := steps_since_growth(scaler)) is not None:
+            counter.fill_(scaler.get_growth_interval() - 1)
             self.owed -= 1
 
     def follow(self, exchange: Exchange, source: int) -> None:
         """Take over the scale of `source`, after steps that this rank's scaler has missed."""
         scaler, self.owed = self.scaler, 0
-        pair = () if scaler is None else (scaler._scale, scaler._growth_tracker)
+        pair = () if scaler is None else (scale_of(scaler), steps_since_growth(scaler))
         if all(flag[0] for flag in exchange.all_gather_bytes(bytes([len(pair)]))):
             for tensor in pair:
                 if tensor is not None:

@@ -1,236 +1,221 @@
-"""Puts a guard into a job."""
+"""Checks a job, and puts a guard, an adapter and a mode together for it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradward._base.errors import ConfigError
-from gradward._base.options import whole_number
+from gradward._base.torch_compat import check_torch, takes_step_hooks, uncompiled
 from gradward._core.aggregation.kernels import kernels_for
-from gradward._core.aggregation.rule import Rule
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.outputs import Outputs, PathLike, check_outputs
-from gradward._core.guard.settings import Action, Settings, check_settings
+from gradward._core.guard.settings import Settings
 from gradward._core.privacy import account_of
-from gradward._core.replay.settings import ReplayFunction, check_replay
-from gradward._distributed import log_ranks as keepers
-from gradward._distributed import preflight, private, redoing, switch
-from gradward._distributed.adapters import fsdp_units as units
-from gradward._distributed.adapters.ddp import DDPGuard
-from gradward._distributed.adapters.fsdp import FSDPGuard
-from gradward._distributed.exchange import Exchange
-from gradward._distributed.handshake import meet
-from gradward._distributed.job import GAPS, Job, JobGuard, close_guards_of, guard_to_extend
-from gradward._distributed.modes.replay.mode import ReplayGuard
-from gradward._distributed.modes.verified import mode as verified
-from gradward._distributed.modes.verified.exchange import VerifiedExchange
-from gradward._distributed.modes.verified.preflight import job_problems, settings_problems
-from gradward._distributed.modes.voting.engine import VotingEngine
-from gradward._distributed.modes.voting.groups import count_groups
-from gradward._distributed.modes.voting.mode import VotingGuard, VotingMonitor
-from gradward._distributed.optimizer_hooks import innermost
-from gradward._distributed.store_exchange import StoreExchange
-
-_KEYWORDS = (
-    "replay",
-    "replay_share",
-    "replay_tolerance",
-    "redundancy",
-    "verify",
-    "verify_every",
-    "rollback",
-    "snapshot_every",
+from gradward._core.replay.settings import default_tolerance
+from gradward._distributed.adapters.base import Adapter
+from gradward._distributed.adapters.ddp import DDPAdapter
+from gradward._distributed.adapters.fsdp import FSDPAdapter
+from gradward._distributed.exchange import StoreExchange
+from gradward._distributed.handshake import agree_on_privacy, meet
+from gradward._distributed.hooks import innermost, is_zero_redundancy, parameters_of
+from gradward._distributed.job import Job
+from gradward._distributed.job_guard import JobGuard
+from gradward._distributed.modes.base import JobMode
+from gradward._distributed.modes.plain import PlainMode
+from gradward._distributed.modes.replay.mode import ReplayMode
+from gradward._distributed.modes.sharded import ShardedMode
+from gradward._distributed.modes.topology.edge import WIRE_VERSION
+from gradward._distributed.modes.topology.gossip import GossipMode
+from gradward._distributed.modes.topology.tree import TreeMode
+from gradward._distributed.modes.verified.mode import VerifiedMode
+from gradward._distributed.modes.voting.mode import VotingMode
+from gradward._distributed.options import CheckedOptions, JobOptions, read_switch
+from gradward._distributed.refusals import (
+    Features,
+    conflicts,
+    framework_problems,
+    optimizer_problems,
+    refusal,
 )
-_SNAPSHOTS, _SNAPSHOT_EVERY = 4, 100
+
+_ADAPTERS: tuple[type[Adapter], ...] = (DDPAdapter, FSDPAdapter, Adapter)
+# For whole replicas, by the keyword that asks for it. The first that is in force counts.
+_MODES: dict[str, type[JobMode]] = {
+    "gossip": GossipMode,
+    "topology": TreeMode,
+    "verify": VerifiedMode,
+    "redundancy": VotingMode,
+    "replay": ReplayMode,
+}
+# By each protected parameter's id. A weak reference to the parameter itself would break `module.to()`.
+PROTECTED: "weakref.WeakValueDictionary[int, JobGuard[JobMode]]" = weakref.WeakValueDictionary()
 
 
-@dataclass(frozen=True)
-class Request:
-    """The keywords of `protect`."""
+def set_up_job(
+    model: object, optimizers: Sequence[Any], *, options: JobOptions, alone: bool = False
+) -> JobGuard[JobMode]:
+    """Call it on every rank at once. If any rank has a problem or other settings, all raise.
 
-    rule: Rule | str = "auto"
-    f: int | None = None
-    action: Action = "exclude"
-    iid: bool = True
-    momentum: float = 0.0
-    seed: int | None = None
-    verify_every: int | None = None
-    run_dir: PathLike | None = None
-    audit_key: PathLike | None = None
-    heads_dir: PathLike | None = None
-    on_event: object = None
-    rollback: bool | int = False
-    snapshot_every: int | None = None
-    options: dict[str, Any] = field(default_factory=dict)
-    verify: bool = False
-    replay: ReplayFunction | None = None
-    replay_share: float | None = None
-    replay_tolerance: float | None = None
-    redundancy: int = 1
-
-    def settings(self, n: int) -> Settings:
-        if self.verify_every is not None:
-            whole_number("verify_every", self.verify_every, least=1)
-        given = self.rule, self.f, self.action, self.iid, self.momentum, self.seed
-        groups, checks = count_groups(n, self.redundancy), {}
-        if replay := check_replay(self.replay, self.replay_share, self.replay_tolerance):
-            checks["replay"] = {"share": replay.share, "tolerance": replay.tolerance}
-        if voting := self.redundancy > 1:
-            checks["redundancy"] = {"size": int(self.redundancy), "groups": groups, "tolerance": None}
-        if problems := [*redoing.keyword_problems(bool(replay), voting, self.verify is True)]:
-            raise preflight.refusal(problems)
-        try:
-            settings = check_settings(groups, *given, self.options, more_keywords=_KEYWORDS)
-        except ConfigError as error:
-            note = f" With redundancy={self.redundancy}, the rule's workers are the {groups} groups."
-            raise ConfigError(f"{error}{note * voting}") from None
-        settings = replace(settings, checks=checks)
-        if settings.rule.needs_reference:
-            raise ConfigError(
-                "fltrust needs a trusted gradient, which no rank has. Use it with gradward.Guard."
-            )
-        if not isinstance(self.verify, bool):
-            raise ConfigError(f"verify must be True or False, not {self.verify!r}.")
-        if self.verify and (problems := [*settings_problems(settings)]):
-            raise preflight.refusal(problems)
-        return settings
-
-    def outputs(self) -> Outputs:
-        return check_outputs(self.run_dir, self.audit_key, self.heads_dir, self.on_event)
-
-    def snapshots(self) -> tuple[int, int] | None:
-        """How many are kept, and the steps between them."""
-        keep = _SNAPSHOTS * self.rollback if isinstance(self.rollback, bool) else self.rollback
-        if not (keep := whole_number("rollback", keep, least=0)):
-            if self.snapshot_every is not None:
-                raise ConfigError("snapshot_every is for the rollback's snapshots. Pass rollback=True too.")
-            return None
-        if self.action != "exclude":
-            raise ConfigError(
-                f"rollback changes the model and goes on training, which action={self.action!r} does not. "
-                "Leave one of them out, and see guard.last_clean_checkpoint()."
-            )
-        every = _SNAPSHOT_EVERY if self.snapshot_every is None else self.snapshot_every
-        return keep, whole_number("snapshot_every", every, least=1)
-
-
-def protect_job(model: Any, optimizer: Any, request: Request, alone: bool = False) -> JobGuard:
-    """`alone` says that a trainer runs in a single process, where it does not wrap the model."""
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
-    optimizers = (
-        list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer] * (optimizer is not None)
-    )
-    sharded = (
-        units.find_units(model) if isinstance(model, FSDPModule) and isinstance(model, nn.Module) else []
-    )
-    exchange = _exchange(model, sharded)
-    alone &= not dist.is_initialized() or dist.get_world_size() == 1
+    `alone` says that a trainer runs in a single process, where it does not wrap the model.
+    """
+    model = uncompiled(model)
+    adapter, problems = _adapter_for(model)
+    exchange, torch_fits = adapter.exchange(), not problems
     n, device = (exchange.size, exchange.device) if exchange else (1, torch.device("cpu"))
+    alone &= not dist.is_initialized() or dist.get_world_size() == 1
 
-    problems: list[str] = []
-    mode, settings = "on", Request().settings(1)
-    outputs, snapshots, account = Outputs(), None, None
+    switch, checked, features, account = "on", JobOptions().check(1), dict[str, str](), None
     try:
-        mode = switch.read_mode()
-        account = account_of(model)
+        switch, account = read_switch(), account_of(model)
         kernels_for(device)
-        settings = redoing.settled(request.settings(n), model)
-        problems += redoing.job_problems(settings, model, n)
-        if account is not None:
-            problems += private.problems(settings)
-        outputs, snapshots = request.outputs(), request.snapshots()
+        checked, features = _in_force(options, n, model, switch)
     except ConfigError as error:
         problems.append(str(error))
-    if mode == "watch":
-        settings, snapshots = replace(settings, action="watch"), None
-    verify = request.verify is True and mode == "on"
-    if verify:
-        problems += job_problems(model, optimizers, n)
-    alike = settings, outputs.run_dir, snapshots, verify
-    if not problems and (guard := guard_to_extend(model, optimizers, *alike)):
+    if torch_fits:
+        problems += conflicts(features, _features(adapter, optimizers, n, private=account is not None))
+    if not problems and (guard := _extended(model, optimizers, checked, features)):
+        guard.mode.hooks.scale.given = options.scaler or guard.mode.hooks.scale.given
         return guard
-    # GRADWARD_MODE=off skips validation, so that it works on any job.
-    problems = [] if mode == "off" else [*problems, *_problems(model, optimizers, sharded, alone)]
-    terms = {**settings.describe(), "mode": mode, "verify_every": request.verify_every}
-    terms |= {"run_dir": outputs.run_dir is not None, "rollback": snapshots, "verify": verify}
-    if mode == "off":
-        terms, exchange = {"mode": mode}, exchange and StoreExchange(exchange)
-    terms |= {"private": True} if account else {}
-    handshake = meet(exchange, device, preflight.refusal(problems) if problems else terms, outputs)
-    budgets = account and private.agree(account, exchange, handshake, None if mode == "off" else settings)
-    if verify and exchange is not None:
-        exchange = VerifiedExchange(exchange, handshake)
+    if torch_fits:
+        problems += _model_problems(model, optimizers, adapter, alone)
 
-    module = model.module if isinstance(model, DistributedDataParallel) else model
-    parameters = _parameters(model, sharded)
-    sizes = {name: parameter.numel() for name, parameter in parameters.items()}
-    engine = Engine(
-        replace(settings, workers=handshake.workers),
-        sizes or None,
-        exchange.rank if exchange else 0,
-        handshake.seats,
-    )
-    if "redundancy" in settings.checks and mode != "off":
-        engine = redoing.voting_engine(settings, sizes, handshake, engine.shard, device)
-    idle = mode == "off" or exchange is None or (bool(sharded) and n == 1)
-    topology = "none" if idle else "fsdp" if sharded else "ddp"
-    close_guards_of(parameters.values())
-    gaps = [] if idle else [*(verified.GAPS if verify else GAPS)]
-    shown = "verified" if verify else mode
-    monitor = keepers.start_monitor(engine, outputs, handshake, exchange, shown, gaps, topology)
-    switch.proclaim(mode, engine)
-    if mode == "off":
-        optimizers = [each for each in optimizers if hasattr(innermost(each), "_optimizer_step_pre_hooks")]
+    terms: dict[str, Any] = {"mode": switch, "private": account is not None}
+    if switch == "off":  # It skips validation and runs no collective, so that it works on any job.
+        problems, exchange = [], exchange and StoreExchange(exchange)
+        optimizers = [each for each in optimizers if takes_step_hooks(innermost(each))]
     else:
-        engine.introduce()
-    if isinstance(engine, VotingEngine):
-        monitor = VotingMonitor(monitor.recorder, monitor.tracks)
-    monitor.budgets = budgets or monitor.budgets
-    job = Job(module, parameters, optimizers, handshake, mode, monitor, snapshots, account)
-    if idle or exchange is None:
-        return JobGuard(engine, job)
-    if sharded:
-        return FSDPGuard(engine, job, exchange, sharded)
-    if isinstance(exchange, VerifiedExchange):
-        return verified.VerifiedGuard(engine, job, exchange, model, request.verify_every)
-    if isinstance(engine, VotingEngine):
-        return VotingGuard(engine, job, exchange, model, request.verify_every)
-    if request.replay is not None:
-        return ReplayGuard(engine, job, exchange, model, request.verify_every, request.replay)
-    return DDPGuard(engine, job, exchange, model, request.verify_every)
+        terms |= _terms(checked, features) | {"verify_every": options.verify_every}
+    handshake = meet(exchange, device, refusal(problems) if problems else terms, checked.outputs)
+    settings = None if switch == "off" else checked.settings
+    job = Job(
+        model=adapter.facts(),
+        optimizers=optimizers,
+        exchange=exchange,
+        handshake=handshake,
+        switch=switch,
+        options=options,
+        checked=checked,
+        features=features,
+        protected=PROTECTED,
+        account=account,
+        budgets=agree_on_privacy(account, exchange, handshake, settings) if account else None,
+    )
+    return _start(job, adapter)
 
 
-def _exchange(model: object, sharded: Sequence[units.Unit]) -> Exchange | None:
-    if isinstance(model, DistributedDataParallel):
-        return Exchange(model.process_group, model.device)
-    if sharded and all(unit.is_one_dimensional for unit in sharded):
-        return Exchange(sharded[0].process_group, sharded[0].group.device)
-    return None
+def _adapter_for(model: object) -> tuple[Adapter, list[str]]:
+    """Under a torch that it does not know, an adapter must not even look at the model."""
+    kind = next(each for each in _ADAPTERS if each.accepts(model))
+    try:
+        check_torch(kind.torch_parts)
+    except ConfigError as error:
+        return Adapter(model), [str(error)]
+    return kind(model), []
 
 
-def _problems(model: Any, optimizers: list[Optimizer], sharded: list[units.Unit], alone: bool) -> list[str]:
-    foreign = preflight.foreign_problems(model, optimizers)
-    problems = [*(foreign or preflight.optimizer_problems(model, optimizers))]
-    if isinstance(model, DistributedDataParallel):
-        problems += [*preflight.ddp_problems(model), *preflight.parameter_problems(model.module)]
-    elif sharded:
-        problems += [*units.problems(model, sharded), *preflight.parameter_problems(model)]
-    elif not alone and not foreign:
-        problems.insert(0, preflight.unwrapped_problem(model))
-    return problems
+def _in_force(
+    options: JobOptions, n: int, model: object, switch: str
+) -> tuple[CheckedOptions, dict[str, str]]:
+    """The options, less what GRADWARD_MODE overrides."""
+    if switch == "off":
+        options = replace(options, topology=None)
+    checked, features = options.check(n), dict(options.features())
+    settings = _with_tolerance(checked.settings, model)
+    if switch == "on":
+        return replace(checked, settings=settings), features
+    # Both other values promise the framework's own training, which verified mode and gossip do not give.
+    for name in ("verify", "gossip", "topology") if "gossip" in features else ("verify",):
+        features.pop(name, None)
+    if switch == "watch":
+        settings, checked = replace(settings, action="watch"), replace(checked, snapshots=None)
+    topology = checked.topology if "topology" in features else None
+    return replace(checked, settings=settings, topology=topology), features
 
 
-def _parameters(model: Any, sharded: list[units.Unit]) -> dict[str, torch.Tensor]:
-    if isinstance(model, DistributedDataParallel) and hasattr(model, "reducer"):
-        return preflight.reduced_parameters(model)
-    if sharded:
-        return units.sharded_parameters(model, sharded)
-    named = model.named_parameters() if isinstance(model, nn.Module) else ()
-    return {name: parameter for name, parameter in named if parameter.requires_grad}
+def _with_tolerance(settings: Settings, model: object) -> Settings:
+    """With the tolerance for replays and votes that suits the model, where the user has given none."""
+    usual = default_tolerance(model.parameters() if isinstance(model, nn.Module) else ())
+    checks = {
+        name: {**terms, "tolerance": usual} if terms["tolerance"] is None else terms
+        for name, terms in settings.checks.items()
+    }
+    return replace(settings, checks=checks)
+
+
+def _features(adapter: Adapter, optimizers: Sequence[Any], n: int, private: bool) -> Features:
+    found = {
+        "private": private,
+        "zero_redundancy": any(map(is_zero_redundancy, optimizers)),
+        "under_3_ranks": n < 3,
+        "over_64_ranks": n > 64,
+    }
+    return {**adapter.features(), **{name: str(n) for name, holds in found.items() if holds}}
+
+
+def _model_problems(model: object, optimizers: Sequence[Any], adapter: Adapter, alone: bool) -> list[str]:
+    frameworks = framework_problems(model, optimizers)
+    problems = frameworks or [*optimizer_problems(model, optimizers)]
+    if type(adapter) is not Adapter:
+        return [*problems, *adapter.problems()]
+    return problems if alone or frameworks else [*adapter.problems(), *problems]
+
+
+def _terms(checked: CheckedOptions, features: Features) -> dict[str, Any]:
+    """What must be the same on every rank."""
+    terms = {**checked.settings.describe(), "run_dir": checked.outputs.run_dir is not None}
+    terms |= {"rollback": checked.snapshots, "verify": "verify" in features}
+    return terms | ({"topology": str(checked.topology), "wire": WIRE_VERSION} if checked.topology else {})
+
+
+def _guards_of(parameters: Iterable[torch.Tensor]) -> list[JobGuard[JobMode]]:
+    guards = (PROTECTED.get(id(parameter)) for parameter in parameters)
+    return list(dict.fromkeys(guard for guard in guards if guard is not None))
+
+
+def _extended(
+    model: object, optimizers: Sequence[Optimizer], checked: CheckedOptions, features: Features
+) -> JobGuard[JobMode] | None:
+    """The model's guard, now also on `optimizers`, if they are new to it and all else is the same."""
+    guards = _guards_of(model.parameters()) if isinstance(model, nn.Module) else []
+    guard = next((each for each in guards if each.mode.reduces), None)
+    if guard is None or checked.topology or not guard.adapter.wraps(model):
+        return None
+    job, earlier = guard.mode.job, guard.mode.hooks.optimizers
+    if _terms(job.checked, job.features) != _terms(checked, features):
+        return None
+    if job.checked.outputs.run_dir != checked.outputs.run_dir:
+        return None
+    if [*optimizer_problems(model, optimizers)] or any(innermost(each) in earlier for each in optimizers):
+        return None
+    taken = {id(parameter) for each in optimizers for parameter in parameters_of(innermost(each))}
+    kept = [each for each in earlier if taken.isdisjoint(map(id, parameters_of(each)))]
+    guard.mode.use_optimizers([*kept, *optimizers])
+    return guard
+
+
+def _mode_for(job: Job) -> type[JobMode]:
+    if job.switch == "off" or job.exchange is None:
+        return JobMode
+    if job.model.sharded:
+        return ShardedMode if job.exchange.size > 1 else JobMode
+    return next((mode for keyword, mode in _MODES.items() if keyword in job.features), PlainMode)
+
+
+def _start(job: Job, adapter: Adapter) -> JobGuard[JobMode]:
+    # A model that is wrapped anew no longer passes through its earlier guard, whose log may be wanted again.
+    earlier = _guards_of(job.model.parameters.values())
+    for each in earlier:
+        each.close()
+    mode = _mode_for(job)(job)
+    for each in earlier:
+        each.mode.remove_hooks()
+        each.adapter.detach()
+    guard = mode.hooks.owner = JobGuard(mode, adapter)
+    mode.guard.monitor.close_with(guard)
+    PROTECTED.update(dict.fromkeys(map(id, job.model.parameters.values()), guard))
+    adapter.attach(mode)
+    return guard

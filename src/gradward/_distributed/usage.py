@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from gradward._base.torch_compat import is_under_functorch
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Flags, Floats, Indices, to_device
 from gradward._core.detection.attribution import used_parameters
@@ -28,7 +29,7 @@ _RARE = 0.02  # A row is rare if the median worker looks it up less than this sh
 _LEAST_SHARE, _TIMES_TYPICAL = 0.002, 4
 
 
-class _Tap:
+class _LookupHook:
     """An embedding's forward hook. It only keeps the input, and counts later."""
 
     def __init__(self, parameter: int, first: int, cells: int) -> None:
@@ -55,6 +56,8 @@ class _Tap:
 
 
 class Usage:
+    """Tracks which parameters and embedding rows this rank trains, and compares that with the other ranks."""
+
     def __init__(self, module: nn.Module, parameters: Mapping[str, torch.Tensor], exchange: Exchange) -> None:
         self._exchange = exchange
         self._sizes = {name: parameter.numel() for name, parameter in parameters.items()}
@@ -67,13 +70,13 @@ class Usage:
             and table.weight.requires_grad
             and id(table.weight) in positions
         ]
-        self._taps: list[_Tap] = []
+        self._hooks: list[_LookupHook] = []
         self._handles = []
         first = 0
         for table in tables:
             cells = min(table.num_embeddings, max(_LEAST_CELLS, _CELLS // len(tables)))
-            self._taps.append(_Tap(positions[id(table.weight)], first, cells))
-            self._handles.append(table.register_forward_pre_hook(self._taps[-1]))
+            self._hooks.append(_LookupHook(positions[id(table.weight)], first, cells))
+            self._handles.append(table.register_forward_pre_hook(self._hooks[-1]))
             first += cells
         self._lookups = torch.zeros(first, dtype=torch.float32, device=exchange.device)
 
@@ -82,30 +85,30 @@ class Usage:
             handle.remove()
 
     @contextlib.contextmanager
-    def unheard(self) -> Iterator[None]:
+    def uncounted(self) -> Iterator[None]:
         """For forward passes on other workers' data. This step's own lookups have been counted."""
         try:
             yield
         finally:
-            for tap in self._taps:
-                tap.recent.clear()
-                tap.compiled = None
+            for hook in self._hooks:
+                hook.recent.clear()
+                hook.compiled = None
 
     def note_gradient(self, position: int) -> None:
         if not self.reached or position in self.reached:  # Once or more in every backward pass.
-            for tap in self._taps:
-                tap.collect()
+            for hook in self._hooks:
+                hook.collect()
         self.reached.add(position)
 
     def count_lookups(self) -> None:
-        if self._taps:
+        if self._hooks:
             self._lookups.mul_(_DECAY)
-        for tap in self._taps:
-            tap.collect()
-            if inputs := [ids.flatten().to(self._lookups.device) for ids in tap.recent if _are_ids(ids)]:
-                cells = torch.cat(inputs) % tap.cells + tap.first
+        for hook in self._hooks:
+            hook.collect()
+            if inputs := [ids.flatten().to(self._lookups.device) for ids in hook.recent if _are_ids(ids)]:
+                cells = torch.cat(inputs) % hook.cells + hook.first
                 self._lookups.index_add_(0, cells, self._lookups.new_ones(()).expand(len(cells)))
-            tap.recent.clear()
+            hook.recent.clear()
 
     def survey(self, rows: Rows, workers: Indices) -> RareUsage:
         """`rows` are those of `workers`. Every rank takes part, and gets the same answer."""
@@ -114,11 +117,11 @@ class Usage:
         # One line for each parameter, and a column for each worker.
         odd = _minority(reached) | _minority(~reached) | _minority(self._touched(rows, workers))
         rare = np.asarray(odd.any(1))
-        if self._taps:
-            for tap, shares in zip(self._taps, self._rare_shares(workers), strict=True):
+        if self._hooks:
+            for hook, shares in zip(self._hooks, self._rare_shares(workers), strict=True):
                 typical = np.sort(shares)[(len(shares) - 1) // 2]
-                odd[tap.parameter] |= shares > _LEAST_SHARE + _TIMES_TYPICAL * typical
-                rare[tap.parameter] |= shares.max() > _LEAST_SHARE
+                odd[hook.parameter] |= shares > _LEAST_SHARE + _TIMES_TYPICAL * typical
+                rare[hook.parameter] |= shares.max() > _LEAST_SHARE
         return RareUsage(workers[odd.any(0)], rare)
 
     def _touched(self, rows: Rows, workers: Indices) -> Flags:
@@ -140,7 +143,9 @@ class Usage:
         counts, start = self._counts(workers)
         typical = counts.sort(0).values[(len(workers) - 1) // 2]
         both = torch.stack([counts * (typical < _RARE * counts), counts])
-        spans = [(max(tap.first - start, 0), max(tap.first + tap.cells - start, 0)) for tap in self._taps]
+        spans = [
+            (max(hook.first - start, 0), max(hook.first + hook.cells - start, 0)) for hook in self._hooks
+        ]
         sums = self._total(torch.stack([both[..., a:b].sum(2) for a, b in spans], 1)).cpu().numpy()
         shares: Floats = sums[0] / np.maximum(sums[1], 1e-9)
         return shares
@@ -150,7 +155,7 @@ def _are_ids(value: Any) -> bool:
     """Subclasses of the embeddings take all sorts of things."""
     if type(value) is not torch.Tensor or value.dtype not in (torch.int32, torch.int64):
         return False
-    return not (value.is_nested or value.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(value))
+    return not (value.is_nested or value.is_meta or is_under_functorch(value))
 
 
 def _minority(flags: Flags) -> Flags:

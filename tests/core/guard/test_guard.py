@@ -165,8 +165,8 @@ def test_a_rehearsal_is_the_step_and_leaves_no_trace():
     guard, twin = Guard(5, seed=1), Guard(5, seed=1)
     for rows in stream(5, 12):
         rows[0] += 1
-        guard._rehearse(rows * torch.arange(5.0)[:, None])
-        assert torch.equal(guard._rehearse(rows), twin.step(rows).update)
+        guard.rehearse(rows * torch.arange(5.0)[:, None])
+        assert torch.equal(guard.rehearse(rows), twin.step(rows).update)
         guard.step(rows)
     torch.testing.assert_close(guard.state_dict()["trails"], twin.state_dict()["trails"], rtol=0, atol=0)
 

@@ -6,8 +6,8 @@ import torch
 from gradward import Guard, aggregate
 from gradward._core.aggregation.rows import Rows
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.measurements import StepInputs
 from gradward._core.guard.settings import check_settings
+from gradward._core.guard.step import StepInputs
 from tests.streams import kinds_of_event, play, stream
 
 

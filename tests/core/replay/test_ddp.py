@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._distributed.modes.replay.jury import rounds
+from gradward._distributed.modes.replay.comparison import audit_rounds
 from gradward._evidence.report import write_report
 from tests.core.replay.jobs import noisy, normed, rebuild, run, take_turns
 from tests.distributed.jobs.jobs import batch, loss_of, network, protected, train
@@ -67,10 +67,10 @@ def test_lying_auditors_are_no_majority_once_honest_ranks_are_named():
         model, optimizer, guard = protected(network(), group, replay=replay, replay_share=1)
         train(model, optimizer, me, range(2))
         for rank in 0, 1:
-            guard._engine.policy(2).name(rank, 2, "angle", "wrongly", ())
+            guard.mode.engine.policy(2).name(rank, 2, "angle", "wrongly", ())
         late = True
         train(model, optimizer, me, range(2, 3), 1.5 if me >= 3 else 1)
-        return guard._engine.roster.proven
+        return guard.mode.engine.roster.proven
 
     assert run_ranks(5, job) == [{3, 4}] * 5
 
@@ -146,7 +146,7 @@ def test_a_rank_that_swaps_its_share_of_the_coin_is_named():
     def job(group):
         model, _, guard = protected(network(), group, replay=rebuild)
         if group.rank() == 1:
-            guard._coin._share = bytes(32)
+            guard.mode._coin._share = bytes(32)
         loss_of(model, 0, group.rank()).backward()
         return {worker: verdict.kind for worker, verdict in guard.named.items()}
 
@@ -163,7 +163,7 @@ def test_every_other_rank_is_as_likely_an_auditor():
     for turn in range(900):
         pairs = [
             p
-            for each in rounds(hashlib.sha256(b"%d" % turn).digest(), range(5), range(4))
+            for each in audit_rounds(hashlib.sha256(b"%d" % turn).digest(), range(5), range(4))
             for p in each.items()
         ]
         assert sorted(target for _, target in pairs) == list(range(5))

@@ -173,7 +173,7 @@ def test_honest_ranks_that_are_named_still_outvote_bad_buffers():
     def work(rank):
         model, optimizer, guard = protected(network(0, norm := nn.BatchNorm1d(16)))
         for honest in 2, 3:
-            guard._engine.roster.name(honest, Verdict(honest, 0, 0, "drift", "by mistake", ()), "")
+            guard.mode.engine.roster.name(honest, Verdict(honest, 0, 0, "drift", "by mistake", ()), "")
         for step in range(3):
             norm.running_mean -= 1e6 * (rank < 2)
             train(model, optimizer, rank, [step])

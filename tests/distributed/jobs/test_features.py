@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradward
-from gradward._distributed.adapters.ddp import DDPGuard
+from gradward._distributed.modes.plain import PlainMode
 from tests.distributed.jobs.jobs import (
     network,
     protected,
@@ -89,7 +89,7 @@ def test_compile_inside_or_outside_ddp_and_a_static_graph_equal_eager():
                 (model(words(step, rank)) * (-100 if rank == 1 else 1)).backward()
                 optimizer.step()
             assert list(guard.named) == [1]
-            assert guard._usage._lookups.sum() > 300
+            assert guard.mode.reducer.usage._lookups.sum() > 300
             return weights(model)
 
         eager, dynamo = run(), importlib.import_module("torch._dynamo")
@@ -168,21 +168,20 @@ def test_blame_follows_the_machine_and_waits_for_one_that_is_away(tmp_path):
 
 @pytest.mark.parametrize("rule", ["auto", "median"])
 def test_a_step_waits_for_the_device_once(rule):
-    reduce, waits = DDPGuard._reduce, []
+    reduce, waits = PlainMode.reduce, []
 
-    def counted(guard, buckets):
+    def counted(mode, **keywords):
         with PretendedDevice() as device:
-            for bucket in buckets:
+            for bucket in mode._buckets:
                 device.holding(bucket.gradients), device.holding(bucket.inbox)
-            outcome = reduce(guard, buckets)
-            guard._deliver(buckets, outcome)
+            results = reduce(mode, **keywords)
         waits.append(len(device.waits))
-        return outcome
+        return results
 
     def work(rank):
         model, optimizer, _ = protected(network(), rule=rule)
         train(model, optimizer, rank, range(5))
-        DDPGuard._reduce = counted
+        PlainMode.reduce = counted
         train(model, optimizer, rank, range(5, 8))
         return waits
 

@@ -14,6 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceS
 import gradward
 from gradward._distributed.adapters import fsdp
 from gradward._distributed.exchange import Exchange
+from gradward._distributed.modes import sharded as sharded_mode
 from tests.distributed.jobs.jobs import (
     heard,
     loss_of,
@@ -50,7 +51,7 @@ def rows_of(module, step, factors):
 
 
 def stream_everything():
-    fsdp.MOST_KEPT_BYTES = 0
+    sharded_mode.MOST_KEPT_BYTES = 0
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -202,14 +203,17 @@ def test_the_stream_waits_for_each_exchange_before_fsdp_may_reuse_its_input():
     """Under NCCL a collective runs on a stream of its own, and FSDP knows only of the one that it gave."""
 
     def work(rank):
-        collect, call, in_flight, left = Exchange.collect, fsdp._Comm.__call__, [], []
+        collect, call, in_flight, left = Exchange.collect, fsdp._Collective.__call__, [], []
 
         def launch(*arguments):
             in_flight.append(collect(*arguments))
             return SimpleNamespace(wait=lambda: in_flight.pop(0).wait())
 
         Exchange.collect = launch
-        fsdp._Comm.__call__ = lambda *given, **named: (call(*given, **named), left.append(len(in_flight)))[0]
+        fsdp._Collective.__call__ = lambda *given, **named: (
+            call(*given, **named),
+            left.append(len(in_flight)),
+        )[0]
         model, optimizer, _ = sharded(nested())
         train(model, optimizer, rank, range(2))
         return set(left)

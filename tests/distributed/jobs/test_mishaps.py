@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 import gradward
 from gradward._base.events import Verdict
-from gradward._distributed.adapters import fsdp
+from gradward._distributed.modes import sharded
 from tests.distributed.jobs.jobs import heard, loss_of, network, train
 from tests.processes import run_processes
 
@@ -16,7 +16,7 @@ each_kind = pytest.mark.parametrize("kind", ["ddp", "fsdp", "streamed"])
 
 def job(kind, protect=True, lr=0.05, **keywords):
     if kind == "streamed":
-        fsdp.MOST_KEPT_BYTES = 0
+        sharded.MOST_KEPT_BYTES = 0
     model = (nn.parallel.DistributedDataParallel if kind == "ddp" else fully_shard)(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=lr)
     return model, optimizer, protect and gradward.protect(model, optimizer, seed=0, **keywords)
@@ -85,7 +85,9 @@ def test_the_update_stays_bounded_whichever_honest_ranks_are_named(kind):
                 model, optimizer, guard = job(kind, **keywords)
                 train(model, optimizer, rank, range(1))
                 for honest in framed:
-                    guard._engine.roster.name(honest, Verdict(honest, 0, 0, "drift", "by mistake", ()), "")
+                    guard.mode.engine.roster.name(
+                        honest, Verdict(honest, 0, 0, "drift", "by mistake", ()), ""
+                    )
                 for step, factor in enumerate([-1e6, 1, -20], 1):
                     train(model, optimizer, rank, [step], factor if rank < 2 else 1)
                     assert gradient(model).norm() < 3, (keywords, framed, step)

@@ -3,8 +3,8 @@
 import torch
 
 from gradward._core.aggregation.rows import Rows
-from gradward._core.guard.measurements import StepInputs
 from gradward._core.guard.settings import check_settings
+from gradward._core.guard.step import StepInputs
 from gradward._distributed.modes.topology import tolerance
 from gradward._distributed.modes.topology.spec import parse_topology
 from gradward._distributed.modes.topology.tree_aggregator import Local, TreeAggregator

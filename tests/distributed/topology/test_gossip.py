@@ -99,7 +99,7 @@ def test_attackers_do_not_own_a_rank_that_has_named_its_honest_neighbours(rule):
     def work(group):
         job = job_with(group, "gossip", rule=rule)
         job.run(steps[:4])
-        engine = job.guard._engine
+        engine = job.guard.mode.engine
         for rank in {0, 1, 2} - {job.rank} if job.rank < 3 else ():
             engine.policy(4).name(engine.settings.workers.index(rank), 4, "angle", "wrongly", ())
         job.run(steps[4:] * (-1e4 if job.rank >= 3 else 1))
@@ -122,7 +122,7 @@ def test_a_neighbour_that_stops_holds_nobody_up(fate, caplog):
         elif fate == "departed":
             job.guard.close()
         elif fate == "lost":  # Its connections close without a farewell, as a dead process's do.
-            for edge in job.guard._edges:
+            for edge in job.guard.mode._edges:
                 edge.join(until=0)
         summary = job.guard.summary()
         finished.wait(60)

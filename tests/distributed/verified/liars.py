@@ -18,19 +18,19 @@ def gradients(steps, n, width=WIDTH, seed=0):
 
 
 def session_of(job):
-    return job.guard._exchange.session
+    return job.guard.mode.session
 
 
 def alter_update(job, change):
     """`change(copies)` gets the share for each receiver, as the rows of one matrix, in the first bucket."""
-    exchange, stock = job.guard._exchange, job.guard._exchange._all_to_all
+    exchange, stock = job.guard.mode.exchange, job.guard.mode.exchange.all_to_all
 
     def send(into, out, into_sizes, out_sizes):
         if any(into is arrived for _, arrived in job.guard._spares[:1]):
             change(out.view(exchange.size, -1))
         return stock(into, out, into_sizes, out_sizes)
 
-    exchange._all_to_all = send
+    exchange.all_to_all = send
 
 
 def alter_numbers(job, matter, change):
@@ -48,7 +48,7 @@ def alter_numbers(job, matter, change):
 
 def alter_messages(job, change):
     """`change(number, copies)` sees every message from now on. It may replace a copy by a shorter one."""
-    exchange, stock, count = job.guard._exchange, job.guard._exchange._all_to_all, [0]
+    exchange, stock, count = job.guard.mode.exchange, job.guard.mode.exchange.all_to_all, [0]
 
     def send(into, out, into_sizes, out_sizes):
         copies = [each.clone() for each in out.split(out_sizes)]
@@ -56,7 +56,7 @@ def alter_messages(job, change):
         count[0] += 1
         return stock(into, torch.cat(copies), into_sizes, list(map(len, copies)))
 
-    exchange._all_to_all = send
+    exchange.all_to_all = send
 
 
 @dataclass
@@ -79,7 +79,7 @@ def attempt(job, rows):
 def forget(job):
     """Back to an honest rank, in a job where nobody is named."""
     session = session_of(job)
-    for owner, name in [(job.guard._exchange, "_all_to_all"), *((session, each) for each in _PATCHED)]:
+    for owner, name in [(job.guard.mode.exchange, "all_to_all"), *((session, each) for each in _PATCHED)]:
         vars(owner).pop(name, None)
     for worker in job.guard.named:
         job.guard.pardon(worker)

@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join
-from torch.distributed.fsdp import FSDPModule
 
 import gradward
-from gradward._distributed import Request
+from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.modes.verified import claims
-from gradward._distributed.modes.verified.preflight import job_problems
+from gradward._distributed.options import JobOptions
+from gradward._distributed.refusals import conflicts
+from gradward._distributed.set_up import _features
 from tests.distributed.jobs.jobs import Job, network, protected, same_on_all
 from tests.distributed.verified.liars import alter_messages, gradients
 from tests.ranks import run_ranks
@@ -167,12 +168,14 @@ def test_one_ranks_saved_state_keeps_all_evidence_on_every_rank():
 )
 def test_settings_that_cannot_be_checked_are_refused(keywords, reason):
     with pytest.raises(gradward.ConfigError, match=reason):
-        Request(**{"verify": True} | keywords).settings(5)
+        JobOptions(**{"verify": True} | keywords).check(5)
 
 
 def test_jobs_that_cannot_be_checked_are_refused():
-    assert "needs DDP" in next(job_problems(object.__new__(FSDPModule), [], 3))
-    assert all("3 to 64 ranks" in next(job_problems(None, [], n)) for n in (2, 65))
+    verify = JobOptions(verify=True).features()
+    assert "needs DDP" in conflicts(verify, {"fsdp": "FSDP2"})[0]
+    for n in 2, 65:
+        assert f"3 to 64 ranks, not {n}" in conflicts(verify, _features(Adapter(), [], n, private=False))[0]
 
     def rank(group):
         with pytest.raises(gradward.ConfigError, match="find_unused_parameters"):

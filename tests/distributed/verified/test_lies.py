@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._distributed.modes.verified.words import CheckedMetadataQueue
+from gradward._distributed.modes.verified.exchange import CheckedMetadataQueue
 from gradward._evidence.report import write_report
 from tests.distributed.jobs.jobs import Job, loss_of, network, protected, weights
 from tests.distributed.verified.liars import (
@@ -215,7 +215,7 @@ def test_a_liar_that_reorders_a_relayed_chain_is_named_and_its_victim_is_not():
 
         def send(messages):
             out = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
-            job.guard._exchange._all_to_all(torch.empty_like(out), out, [], []).wait()
+            job.guard.mode.exchange.all_to_all(torch.empty_like(out), out, [], []).wait()
 
         def dissent(view):
             agreement._occasion += 1
@@ -246,7 +246,7 @@ def test_a_liar_that_fits_its_own_sketch_to_a_false_update_is_caught():
         stock = job.guard._deliver
 
         def deliver(buckets, outcome):
-            job.guard._step._row[LIAR][0].add_(N)
+            job.guard.mode._step._row[LIAR][0].add_(N)
             return stock(buckets, outcome)
 
         job.guard._deliver = deliver
@@ -269,7 +269,7 @@ def test_a_small_lie_that_lasts_is_found_though_the_update_does_not_show_it():
 def test_buffers_and_repairs_cannot_be_falsified():
     def rank(group):
         model, optimizer, guard = protected(network(0, nn.BatchNorm1d(16)), group, verify=True)
-        me, exchange, norm = group.rank(), guard._exchange, model.module[1]
+        me, exchange, norm = group.rank(), guard.mode.exchange, model.module[1]
         if me == 0:
             norm.running_mean.fill_(1e6)
         loss_of(model, 0, me).backward()
@@ -279,13 +279,13 @@ def test_buffers_and_repairs_cannot_be_falsified():
         # Rank 2 needs a repair. Rank 0 holds the right weights, and sends others.
         if me == 2:
             model.module[0].bias.data.add_(1)
-        before, stock = weights(model), exchange._all_to_all
+        before, stock = weights(model), exchange.all_to_all
         if me == 0:
-            exchange._all_to_all = lambda into, out, *sizes: stock(into, out + (0 in sizes[0]), *sizes)
+            exchange.all_to_all = lambda into, out, *sizes: stock(into, out + (0 in sizes[0]), *sizes)
         with pytest.raises(gradward.WorkerNamedError, match="a repair") as refusal:
             guard.vouch()
         untouched = torch.equal(before, weights(model))
-        exchange._all_to_all = stock
+        exchange.all_to_all = stock
         guard.vouch()
         return sane, refusal.value.workers, untouched, weights(model)
 

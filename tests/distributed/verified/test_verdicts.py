@@ -10,7 +10,7 @@ from tests.ranks import run_ranks
 
 
 def name_wrongly(job, ranks):
-    engine = job.guard._engine
+    engine = job.guard.mode.engine
     for rank in ranks:
         engine.policy(engine.steps).name(rank, engine.steps, "angle", "wrongly", ())
 
@@ -55,7 +55,7 @@ def test_a_lie_is_proof_though_wrong_verdicts_have_come_first():
         name_wrongly(job, [0])
         if job.rank == 2:
             alter_update(job, lambda copies: copies.add_(1))
-        return attempt(job, steps[2]).named[2].kind, job.guard._engine.roster.proven
+        return attempt(job, steps[2]).named[2].kind, job.guard.mode.engine.roster.proven
 
     assert run_ranks(3, rank) == [("lie", {2})] * 3
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradward
-from gradward._distributed import voting_group
+from gradward._distributed.modes.voting.groups import voting_group
 from gradward._evidence.report import write_report
 from tests.core.replay.jobs import noisy, run, take_turns
 from tests.distributed.jobs.jobs import Job, loss_of, network, protected, weights
@@ -71,7 +71,7 @@ def puppets(n, r, steps, wrongly=(), **keywords):
     def work(group):
         events = []
         job = Job(group, redundancy=r, seed=0, on_event=events.append, **keywords)
-        first, engine = job.run(steps[:4]), job.guard._engine
+        first, engine = job.run(steps[:4]), job.guard.mode.engine
         for name in wrongly:
             ranks = [name] if isinstance(name, int) else engine.members[int(name[-1])].tolist()
             if not isinstance(name, int):
@@ -170,7 +170,7 @@ def test_a_resumed_run_is_the_same():
         for step in range(5):
             if step == pause:
                 torch.save(guard.state_dict(), file := io.BytesIO())
-                guard._engine.groups.momentum = None
+                guard.mode.engine.groups.momentum = None
                 guard.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
             optimizer.zero_grad()
             loss_of(model, step, lot).backward()

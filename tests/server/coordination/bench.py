@@ -11,7 +11,7 @@ from torch import nn
 from gradward._base.errors import RefusedError
 from gradward._core.aggregation import Rule
 from gradward._core.guard.changing import ChangingGuard
-from gradward._core.guard.outputs import Outputs
+from gradward._core.guard.recorder import Outputs
 from gradward._core.guard.settings import check_settings
 from gradward._server.coordination.admin_handler import AdminHandler
 from gradward._server.coordination.authorizer import Authorizer, Peer

@@ -9,7 +9,7 @@ import torch
 
 from gradward._base.errors import RefusedError
 from gradward._core.aggregation import Rule
-from gradward._core.guard.outputs import Outputs
+from gradward._core.guard.recorder import Outputs
 from gradward._core.guard.settings import check_settings
 from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
@@ -108,7 +108,7 @@ class MaskedBench(Bench):
         self.guard = GroupGuard(settings, self.learner.schema, Outputs(), [])
         if saved is not None:
             self.guard.resume(saved, [])
-        self.guard._engine.roster.listener = self.events.append
+        self.guard.engine.roster.listener = self.events.append
         self.guard.tell, members = self.events.append, Members(list(self.names))
         inbox = masked_inbox(self.learner.schema, n)
         self.job = Job(self.spec, rule, self.learner, self.guard, members, inbox, lambda: self.now)

@@ -56,7 +56,7 @@ class Stateful(nn.Module):
 
 def test_buffers_and_the_loss_go_under_the_masks_too():
     bench, heard = MaskedBench(9, model=Stateful()), []
-    bench.guard._monitor.loss_monitor.loss.observe = lambda step, loss, *_: heard.append(loss)
+    bench.guard.monitor.loss_monitor.loss.observe = lambda step, loss, *_: heard.append(loss)
     middle = sorted(sum(int(name[1:]) for name in group) / 3 for group in bench.groups)[1]
     for at, model in enumerate(worker.model for worker in bench.workers.values()):
         model.norm.running_mean += at
@@ -192,7 +192,7 @@ def test_a_wrong_verdict_leaves_an_attacker_outvoted(n, rule):
     quorum = bench.job.quorum
     bench.step(bench.rows())
     for position in 0, 1:
-        bench.guard._engine.policy(0).name(position, 0, "groups", "it was framed", ())
+        bench.guard.engine.policy(0).name(position, 0, "groups", "it was framed", ())
     for step in range(8):
         update = bench.step(bench.rows(w5=torch.full((16,), -100.0 - step)))
         assert 0 < update.min() <= update.max() < 2

@@ -6,7 +6,6 @@ majorities are majorities of that step, however many have left. What is known of
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,32 +17,29 @@ from gradward._base.events import Event, Worker
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rule import max_tolerance
 from gradward._core.guard import readings, state
-from gradward._core.guard.base import BaseGuard, open_sole_recorder
-from gradward._core.guard.engine import Engine, Outcome
-from gradward._core.guard.measurements import Proof, StepInputs, StepMeasurements
+from gradward._core.guard.engine import Engine
+from gradward._core.guard.guard import Guard
 from gradward._core.guard.monitor import Monitor
-from gradward._core.guard.outputs import Outputs
-from gradward._core.guard.roster import can_be_proof, plain
+from gradward._core.guard.recorder import Outputs
+from gradward._core.guard.roster import can_be_proof, verdict_fields
 from gradward._core.guard.settings import Settings
-from gradward._core.guard.summary import Summary, summarise
+from gradward._core.guard.step import Outcome, Proof, StepInputs, StepMeasurements
+from gradward._core.guard.summary import Summary
 
 
-class _Monitor(Monitor):
-    """Records each step's figures in the order in which the workers joined."""
-
-    seats: Sequence[Worker] = ()
-    senders: Collection[Worker] = ()
-
-    def _step_data(self, engine: Engine, outcome: Outcome) -> dict[str, Any]:
-        sent = np.array([worker in self.senders for worker in engine.settings.workers])
-        data = super()._step_data(engine, replace(outcome, measured=replace(outcome.measured, present=sent)))
-        for name in "distance", "length":
-            figures = dict(zip(engine.settings.workers, data[name], strict=True))
-            data[name] = [figures.get(worker) for worker in self.seats]
-        return data | {"absent": [worker for worker in self.seats if worker not in self.senders]}
+def _step_data(
+    engine: Engine, outcome: Outcome, seats: Sequence[Worker], senders: Collection[Worker]
+) -> dict[str, Any]:
+    """A step's figures, in the order in which the workers joined."""
+    sent = np.array([worker in senders for worker in engine.settings.workers])
+    data = engine.step_data(replace(outcome, measured=replace(outcome.measured, present=sent)))
+    for name in "distance", "length":
+        figures = dict(zip(engine.settings.workers, data[name], strict=True))
+        data[name] = [figures.get(worker) for worker in seats]
+    return data | {"absent": [worker for worker in seats if worker not in senders]}
 
 
-class ChangingGuard(BaseGuard):
+class ChangingGuard(Guard):
     """`settings.workers` are those known so far. `gaps` is what this host leaves uncovered."""
 
     _mode = "server"
@@ -61,35 +57,33 @@ class ChangingGuard(BaseGuard):
         self._view: Engine | None = None  # The latest step's workers. It is ahead of `_engine`.
         self.amend: Callable[[Summary], Summary] = Summary  # Adds what only the host knows.
         self.loss: float | None = None  # The workers' median, at the latest step.
-        self._follower = _Monitor()
-        if outputs:
-            self._follower = _Monitor(open_sole_recorder(engine, outputs, self._mode, gaps), True)
-        super().__init__(engine, self._follower)
+        self.engine, self.monitor = engine, Monitor()
+        self.open(outputs, self._mode, gaps)
+        self.monitor.close_with(self)
         engine.introduce()
         engine.roster.take_events()
 
     @property
     def steps(self) -> int:
-        return self._engine.steps
+        return self.engine.steps
 
     @property
     def stuck(self) -> bool:
         """Whether the loss has been reported as no longer falling."""
-        return bool(self._monitor.loss_monitor.loss.plateau.told)
+        return bool(self.monitor.loss_monitor.loss.plateau.told)
 
     def tell(self, event: Event) -> None:
         """Safe from any thread."""
-        self._monitor.recorder.tell(event)
+        self.monitor.recorder.tell(event)
 
     def summary(self) -> Summary:
-        private = self._monitor.budgets.summary()
-        return self.amend(summarise(self._engine, self._monitor.recorder, self._mode, self._gaps, **private))
+        return self.amend(self.summarise(self._mode, self._gaps))
 
     def hear_privacy(self, worker: str, claim: object) -> None:
         """What a worker says it has spent, or None if it is not private. Safe beside a running step."""
-        self._monitor.budgets.hear(worker, claim)
+        self.monitor.budgets.hear(worker, claim)
 
-    def step(
+    def step(  # type: ignore[override]
         self,
         seats: Sequence[str],
         matrix: torch.Tensor,
@@ -109,24 +103,26 @@ class ChangingGuard(BaseGuard):
         # The named keep their places, so that naming never makes room to name a majority.
         barred = set(self.named) - set(retired) if self._settings.action != "watch" else set()
         workers = tuple(worker for worker in seats if worker in slots or worker in barred)
-        engine, monitor = self._seated(seats, workers), self._follower
-        monitor.seats, monitor.senders, step = seats, slots, engine.steps
+        engine = self._seated(seats, workers)
+        step = engine.steps
         rows = replace(Rows.of([matrix]), index=np.array([slots.get(w, 0) for w in workers]), n=len(workers))
         weights = (
             np.array([self._weights.get(worker, 1.0) for worker in workers], float) if self._weights else None
         )
-        extra_sums = monitor.extra_sums(matrix.device) if monitor.tracks else None
-        audit = None if prove is None else partial(prove, engine)
         try:
             self._hear(engine, slots, losses or {}, rate)
-            outcome = engine.step(
-                rows, StepInputs(reference, extra_sums=extra_sums, weights=weights, prove=audit)
-            )
-            if (update := outcome.update) is None:
-                update = rows.average(outcome.weights if weights is None else outcome.weights * weights)
-            monitor.after_step(engine, replace(outcome, update=update))
+            with self.stepping(
+                rows, StepInputs(reference=reference, weights=weights), engine=engine
+            ) as pending:
+                if engine.screen(pending) and prove is not None:
+                    engine.apply_proofs(pending, prove(engine, pending.measured))
+                outcome = engine.decide(pending)
+                if (update := outcome.update) is None:
+                    update = rows.average(outcome.weights if weights is None else outcome.weights * weights)
+                pending.outcome = outcome = replace(outcome, update=update)
+                if self.monitor.recorder.wants_steps:
+                    pending.record = _step_data(engine, outcome, seats, slots)
         except GradwardError as error:
-            monitor.note_refusal(error, step)
             if isinstance(error, QuorumError):  # Or the same sender could spoil every step.
                 finite, sent = np.isfinite(rows.norms().value), np.array([w in slots for w in workers])
                 measured = StepMeasurements(rows, finite, sent, 0, np.zeros(0), False, np.zeros(0))
@@ -134,19 +130,17 @@ class ChangingGuard(BaseGuard):
             raise
         finally:
             engine.roster.take_events()
-            self._engine.steps = engine.steps = step + 1
+            self.engine.steps = engine.steps = step + 1
             if {verdict.worker for verdict in engine.roster.verdicts.values()} - set(self.named):
-                state.carry(engine, self._engine)
-            self._engine.tally.totals[[seats.index(worker) for worker in workers]] = engine.tally.totals
-        if engine.keeps_previous:
-            engine.previous = update.clone()
+                state.carry(engine, self.engine)
+            self.engine.tally.totals[[seats.index(worker) for worker in workers]] = engine.tally.totals
         return update
 
-    def observe(self, validation_loss: float) -> None:
+    def observe(self, validation_loss: float) -> None:  # type: ignore[override]
         """Watch the loss on the host's own data."""
-        engine = self._engine
+        engine = self.engine
         table = readings.table_of(1, None, validation_loss, None, True)
-        heard = self._monitor.loss_monitor.hear(table, np.ones(1, bool), engine.roster, engine.steps)
+        heard = self.monitor.loss_monitor.hear(table, np.ones(1, bool), engine.roster, engine.steps)
         engine.roster.take_events()
         if heard.metric is not None:
             self.tell(heard.metric)
@@ -158,23 +152,26 @@ class ChangingGuard(BaseGuard):
     def state_dict(self, checkpoint: Path | None = None) -> dict[str, Any]:
         """`checkpoint` is where it is about to be saved, which a guard that resumes from it must know."""
         if checkpoint is not None:
-            self._monitor.checkpoint_history.note(str(checkpoint), self.steps, written=False)
+            self.monitor.checkpoint_history.note(str(checkpoint), self.steps, written=False)
         if self._view is not None:
-            state.carry(self._view, self._engine)
+            state.carry(self._view, self.engine)
         return super().state_dict()
 
     def verdicts(self) -> list[dict[str, Any]]:
-        roster = self._engine.roster
-        return [plain(verdict) | {"proven": at in roster.proven} for at, verdict in roster.verdicts.items()]
+        roster = self.engine.roster
+        return [
+            verdict_fields(verdict) | {"proven": at in roster.proven}
+            for at, verdict in roster.verdicts.items()
+        ]
 
-    def resume(self, saved: Mapping[str, Any] | None, verdicts: Iterable[Mapping[str, Any]]) -> None:
+    def resume(self, saved: Mapping[str, Any] | None, verdicts: Iterable[Mapping[str, Any]]) -> None:  # type: ignore[override]
         """Go on from a saved state, if any. `verdicts` may be newer, and take the place of its own."""
         saved = saved or self.state_dict()
         engine = Engine(replace(self._settings, workers=tuple(saved["workers"])), self._parameters)
-        engine.roster.listener = self._engine.roster.listener
-        engine, loss_monitor, checkpoint_history = state.restored(engine, saved)
-        state.carry(engine, self._engine)
-        roster = self._engine.roster
+        engine.roster.listener = self.engine.roster.listener
+        restored = state.restored(engine, saved)
+        state.carry(restored.engine, self.engine)
+        roster = self.engine.roster
         before, roster.verdicts, roster.proven = set(roster.verdicts), {}, set()
         for fields in map(dict, verdicts):
             position = roster.workers.index(fields["worker"])
@@ -183,9 +180,9 @@ class ChangingGuard(BaseGuard):
             if proven and can_be_proof(verdict):
                 roster.proven.add(position)
         for pardoned in before - set(roster.verdicts):
-            self._engine.detector.forget(pardoned)
-            self._engine.tally.forget(pardoned)
-        self._resumed(loss_monitor, checkpoint_history, saved.get("origin"))
+            self.engine.detector.forget(pardoned)
+            self.engine.tally.forget(pardoned)
+        super().resume(restored._replace(engine=self.engine))
 
     def _hear(
         self, engine: Engine, slots: Mapping[str, int], losses: Mapping[str, float], rate: float | None
@@ -195,17 +192,18 @@ class ChangingGuard(BaseGuard):
         for line, worker in zip(table, map(str, engine.settings.workers), strict=True):
             if worker in losses:
                 line[readings.LOSS], line[readings.LOSS_COUNT] = losses[worker], 1
-        self.loss = self._monitor.hear(
+        self.monitor.hear(
             engine, table, np.array([w in slots for w in engine.settings.workers]), engine.steps
         )
+        self.loss = self.monitor.loss
 
     def _seated(self, seats: Sequence[str], workers: tuple[str, ...]) -> Engine:
-        if len(seats) != self._engine.n:
+        if len(seats) != self.engine.n:
             self._settle()
-            self._engine = self._carried(self._engine, tuple(seats))
+            self.engine = self._carried(self.engine, tuple(seats))
         if self._view is None or self._view.settings.workers != workers:
             self._settle()
-            self._view = self._carried(self._engine, workers)
+            self._view = self._carried(self.engine, workers)
         view, rule = self._view, self._settings.rule
         tolerance = max_tolerance(rule, view.n) if rule.f is None else rule.f
         # The proven are barred, so however many there have been, they cannot spoil this step.
@@ -219,5 +217,5 @@ class ChangingGuard(BaseGuard):
 
     def _settle(self) -> None:
         if self._view is not None:
-            state.carry(self._view, self._engine)
+            state.carry(self._view, self.engine)
             self._view = None

@@ -26,7 +26,7 @@ class CheckpointHistory:
 
     @classmethod
     def restored(cls, state: Mapping[str, Any]) -> Self:
-        notes = [(*note, None)[:3] for note in state["checkpoints"]]  # Version 1 has no samples.
+        notes: list[Any] = [(*note, None)[:3] for note in state["checkpoints"]]  # Version 1 has no samples.
         checkpoints = {str(path): int(step) for path, step, _ in notes}
         samples = {str(path): sample and str(sample) for path, _, sample in notes}
         return cls(checkpoints, samples, {(int(since), int(step)) for since, step in state["undone"]})

@@ -1,51 +1,61 @@
-"""One step of the defence, on whole rows or on a shard of their columns."""
+"""The decisions of a step, on whole gradients or on one rank's share of their columns."""
 
+import contextlib
 import math
 import zlib
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
 
+from gradward._base.events import Verdict, Worker
 from gradward._base.text import listed
-from gradward._core.aggregation.rows import Rows, RuleContext
+from gradward._core.aggregation.rows import Layout, Rows, RuleContext
 from gradward._core.aggregation.rule import rule_uses
 from gradward._core.arrays import Flags, Floats, lower_median
 from gradward._core.detection.detector import Detector
 from gradward._core.detection.history import REFILL_STEPS
-from gradward._core.guard import combining
-from gradward._core.guard.exemptions import Exemptions
-from gradward._core.guard.measurements import StepInputs, StepMeasurements, measure_step
-from gradward._core.guard.momentum import Momentum
+from gradward._core.guard import combining, statistics
+from gradward._core.guard.combining import Momentum
+from gradward._core.guard.exemptions import Exemptions, RareUsage
 from gradward._core.guard.overflow import Overflows
 from gradward._core.guard.policy import ExclusionPolicy
 from gradward._core.guard.roster import Roster, Seat
 from gradward._core.guard.settings import Settings
+from gradward._core.guard.step import (
+    Outcome,
+    PendingStep,
+    Proof,
+    StepInputs,
+    StepMeasurements,
+    UsageQuery,
+    measure_step,
+)
 from gradward._core.guard.tally import Tally
 
-_LOUD_LOG2 = math.log2(10)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    update: torch.Tensor | None  # None stands for the plain mean of all rows, which the host takes.
-    weights: Floats  # Zero for the rows that had no part in it.
-    measured: StepMeasurements
-    skip: bool = False  # The loss scale is too high, and there is no update.
-    refund: int = 0  # The doublings that the loss scale is owed.
-
-    @property
-    def present(self) -> Flags:
-        return self.measured.present
-
-    @property
-    def scale(self) -> float:
-        return self.measured.scale
+_TOO_LONG_LOG2 = math.log2(10)
 
 
 class Engine:
-    """All of a guard's state. On every shard it takes the same decisions, and raises the same errors."""
+    """Holds the evidence on each worker, and turns each step's gradients into an update and verdicts.
+
+    On every rank it takes the same decisions, and raises the same errors. It calls nothing of the host's.
+    A step has phases, and between them the host may supply what only it can find out:
+
+        with engine.stepping(rows, inputs) as step:
+            if engine.lacks_scale(step):
+                engine.set_scale(step, scale)
+            if engine.screen(step):
+                engine.apply_proofs(step, proofs)
+                if query := engine.usage_query(step):
+                    engine.exempt(step, usage)
+            outcome = engine.decide(step)
+
+    Only `decide` is needed.
+    """
 
     @torch.inference_mode(False)  # State made in that mode could not be changed outside it.
     def __init__(
@@ -68,18 +78,13 @@ class Engine:
         self.lost_sketches = False  # By loading another shard's state. The next step tells all shards.
         self.width = None if parameters is None else sum(parameters.values())
         self.momentum: Momentum | None = None
-        self.previous: torch.Tensor | None = None  # The host sets it, if the rule starts from there.
+        self.previous: torch.Tensor | None = None  # The last update, if the rule starts from there.
 
     def introduce(self) -> None:
         if (self.settings.planned or self.n) < 3:
             self.roster.notice("no_majority", 0, n=self.settings.planned or self.n)
         if self.settings.action == "watch":
             self.roster.notice("watching", 0)
-
-    @property
-    def asked(self) -> dict[str, object]:
-        """The settings as the user gave them."""
-        return self.settings.describe()
 
     @property
     def keeps_previous(self) -> bool:
@@ -97,44 +102,107 @@ class Engine:
     def policy(self, step: int) -> ExclusionPolicy:
         return ExclusionPolicy(self.settings, self.roster, self.detector, self.parameters, step)
 
-    @torch.inference_mode(False)
+    def verdicts(self) -> dict[Worker, Verdict]:
+        return {verdict.worker: verdict for verdict in self.roster.verdicts.values()}
+
     def step(self, rows: Rows, inputs: StepInputs) -> Outcome:
+        """A whole step, for a host that has nothing to add."""
+        with self.stepping(rows, inputs) as step:
+            return self.decide(step)
+
+    @contextlib.contextmanager
+    def stepping(self, rows: Rows, inputs: StepInputs) -> Iterator[PendingStep]:
+        """Measure the gradients. From then on the step counts, even if it is refused."""
+        with torch.inference_mode(False):
+            step = self.begin(rows, inputs)
+            try:
+                yield step
+            finally:
+                self.end()
+
+    def begin(self, rows: Rows, inputs: StepInputs) -> PendingStep:
         measured = self._measure(rows, inputs)
         self.policy(self.steps).stop_if_named()
-        self.width, share = rows.layout.whole_width, self._begin(measured)
-        policy = self.policy(self.steps)
-        try:
-            refund, measured = 0, self._assessed(measured)
-            if not measured.scale and inputs.find_scale and not (measured.finite | self.named).all():
-                measured = replace(measured, scale=inputs.find_scale())
-            if measured.scale:
-                ruling = policy.rule_on_overflow(measured, self.overflows, inputs.sketched, share)
-                refund = ruling.refund
-                if ruling.skip:
-                    return Outcome(None, np.zeros(self.n), measured, True, refund)
-            else:
-                policy.need_quorum(measured)
-                policy.note_not_finite(measured, self.tally, inputs.sketched)
-            measured = self._surveyed(self._audited(measured, inputs, policy), inputs)
-            policy.note_extremes(measured, self.tally)
-            policy.weigh(measured, share)
-            policy.stop_if_named()
-            outcome, momentum = self._combine(measured, inputs)
-            self.momentum = momentum or self.momentum
-            self.exemptions.age()
-            policy.note_left_out(measured, outcome.weights, self.tally)
-            policy.note_weakness(measured, outcome.weights)
-        finally:
-            self.steps += 1
-        return replace(outcome, refund=refund)
+        self.width = rows.layout.whole_width
+        return PendingStep(inputs, measured, self._count_pass(measured))
+
+    def lacks_scale(self, step: PendingStep) -> bool:
+        """Whether a loss scale that the host has not seen yet could explain values that are not finite."""
+        return not step.measured.scale and not (step.measured.finite | self.named).all()
+
+    def set_scale(self, step: PendingStep, scale: float) -> None:
+        step.measured = replace(step.measured, scale=scale)
+
+    def screen(self, step: PendingStep) -> bool:
+        """Deal with gradients that are not finite, and assess the rest. False if the step is skipped."""
+        policy, sketched, step.screened = self.policy(self.steps), step.inputs.sketched, True
+        measured = step.measured = self._assessed(step.measured)
+        if measured.scale:
+            ruling = policy.rule_on_overflow(measured, self.overflows, sketched, step.share)
+            step.refund = ruling.refund
+            if ruling.skip:
+                step.outcome = Outcome(None, np.zeros(self.n), measured, True, step.refund)
+        else:
+            policy.need_quorum(measured)
+            policy.note_not_finite(measured, self.tally, sketched)
+        return step.outcome is None
+
+    def apply_proofs(self, step: PendingStep, proofs: Sequence[Proof]) -> None:
+        """A gradient that is proven false counts as little as one that is not finite."""
+        if proofs:
+            self.policy(self.steps).name_proven(proofs)
+            sound = step.measured.finite & ~self.roster.flags(proof.position for proof in proofs)
+            step.measured = self._assessed(replace(step.measured, finite=sound, assessment=None))
+
+    def usage_query(self, step: PendingStep) -> UsageQuery | None:
+        """Before anyone is left out: the question whether they only train other parts of the model."""
+        if (seen := step.measured.assessment) is None or seen.geometry.idle:
+            return None
+        was_out = self.detector.counts.left_out[seen.workers] > 0
+        out = (seen.weights == 0) & ~self.named[seen.workers]
+        if not self.exemptions.need_survey(seen.workers, out, was_out, self.steps, self._outvotes_rare()):
+            return None
+        return UsageQuery(step.measured.rows.select(seen.workers), seen.workers)
+
+    def exempt(self, step: PendingStep, usage: RareUsage) -> None:
+        """Take the answer to `usage_query`."""
+        names = listed(list(map(repr, compress(self.parameters or (), usage.parameters))))
+        if names and self._outvotes_rare():
+            self.roster.notice("outvoted", self.steps, parameters=names, rule=self.settings.rule.name)
+        if len(usage.workers):
+            self.roster.notice("rare_parameters", self.steps, usage.workers, parameters=names)
+            self.exemptions.grant(usage)
+            step.measured = self._assessed(step.measured)
+
+    def decide(self, step: PendingStep) -> Outcome:
+        """Weigh the evidence, and make the update. A second call gives the same outcome."""
+        if not step.screened:
+            self.screen(step)
+        step.outcome = step.outcome or self._decide(step)
+        return step.outcome
+
+    def end(self) -> None:
+        self.steps += 1
 
     def rehearse(self, rows: Rows, inputs: StepInputs) -> Outcome:
-        """What `step` would give, short of naming anyone, with no change of state."""
+        """What a step would give, short of naming anyone, with no change of state."""
         measured = self._measure(rows, inputs)
         self.policy(self.steps).need_quorum(measured)
         return self._combine(self._assessed(measured), inputs)[0]
 
-    def pardon(self, position: int) -> None:
+    def step_data(self, outcome: Outcome) -> dict[str, Any]:
+        """The step's figures, for the audit log and the listeners."""
+        return statistics.step_data(outcome, self.roster)
+
+    def keep_update(self, layout: Layout, values: torch.Tensor, scale: float) -> None:
+        """For a rule that starts from the last update: store those of its columns that `layout` lists."""
+        if self.keeps_previous:
+            if self.previous is None:
+                self.previous = values.new_zeros(layout.whole_width)
+            layout.put(values / (scale or 1), self.previous)
+
+    def pardon(self, worker: Worker) -> None:
+        position = self.settings.workers.index(worker)
         self.roster.pardon(position, self.steps)
         self.detector.forget(position)
         self.overflows.forget(position)
@@ -142,7 +210,23 @@ class Engine:
         if self.momentum is not None:
             self.momentum.averages[position] = 0
 
-    def _begin(self, measured: StepMeasurements) -> float:
+    def _decide(self, step: PendingStep) -> Outcome:
+        policy, measured = self.policy(self.steps), step.measured
+        policy.note_extremes(measured, self.tally)
+        policy.weigh(measured, step.share)
+        policy.stop_if_named()
+        outcome, momentum = self._combine(measured, step.inputs)
+        self.momentum = momentum or self.momentum
+        self.exemptions.age()
+        policy.note_left_out(measured, outcome.weights, self.tally)
+        policy.note_weakness(measured, outcome.weights)
+        return replace(outcome, refund=step.refund)
+
+    def _outvotes_rare(self) -> bool:
+        """Whether the rule could freeze weights that only some workers train."""
+        return self.settings.rule.name not in ("auto", "mean") and self.settings.action != "watch"
+
+    def _count_pass(self, measured: StepMeasurements) -> float:
         """Steps are the optimizer's. Returns the part of one that this backward pass counts for."""
         now, before = self.passes
         if measured.same_step and self.steps:
@@ -153,15 +237,15 @@ class Engine:
         return 1 / max(self.passes)
 
     def _measure(self, rows: Rows, inputs: StepInputs) -> StepMeasurements:
-        case, roster = self.detector.counts, self.roster
-        counts = self.overflows.counts, self.tally.faults, self.tally.zero_run, self.exemptions.steps_left
-        records = np.concatenate([case.strikes, case.left_out, *counts])
-        standing = self.steps, sorted(roster.verdicts), sorted(roster.proven)
-        mark = zlib.crc32(repr(standing).encode() + records.tobytes()) % 2**20
+        counts, roster = self.detector.counts, self.roster
+        others = self.overflows.counts, self.tally.faults, self.tally.zero_run, self.exemptions.steps_left
+        records = np.concatenate([counts.strikes, counts.left_out, *others])
+        state = self.steps, sorted(roster.verdicts), sorted(roster.proven)
+        checksum = zlib.crc32(repr(state).encode() + records.tobytes()) % 2**20
         products = self.detector.products(rows.device)
-        measured = measure_step(rows, inputs, products, mark, self.lost_sketches, self.shard, self.shards)
+        measured = measure_step(rows, inputs, products, checksum, self.lost_sketches, self.shard, self.shards)
         if measured.lost_sketches:
-            case.refilling[0], self.lost_sketches, self.momentum = REFILL_STEPS, False, None
+            counts.refilling[0], self.lost_sketches, self.momentum = REFILL_STEPS, False, None
             if self.settings.momentum:
                 roster.notice("momentum_reset", self.steps)
         return measured
@@ -170,7 +254,7 @@ class Engine:
         usable: Flags = measured.finite & measured.present & ~self.roster.flags(self.roster.proven)
         return usable
 
-    def _witnesses(self, measured: StepMeasurements) -> Flags:
+    def _majority(self, measured: StepMeasurements) -> Flags:
         """The rows that make up this step's majority.
 
         A verdict may be wrong, so the named stay among them: otherwise a minority could get honest workers
@@ -181,47 +265,17 @@ class Engine:
         if not named.any() or not (unnamed := usable & ~named).any():
             return usable
         peak = history.peak[history.steps_seen > 0].max(initial=-np.inf) / math.log(4)
-        loud = lengths > max(peak, lower_median(lengths[unnamed])) + _LOUD_LOG2
-        witnesses: Flags = usable & ~(named & (loud | np.isneginf(lengths)))
-        return witnesses
+        too_long = lengths > max(peak, lower_median(lengths[unnamed])) + _TOO_LONG_LOG2
+        majority: Flags = usable & ~(named & (too_long | np.isneginf(lengths)))
+        return majority
 
     def _assessed(self, measured: StepMeasurements) -> StepMeasurements:
-        if len(workers := np.flatnonzero(self._witnesses(measured))) < 3:
+        if len(workers := np.flatnonzero(self._majority(measured))) < 3:
             workers = np.flatnonzero(self._usable(measured))
         if len(workers) < 3:
             return measured
-        rows, excused = measured.rows.select(workers), self.exemptions.of(workers)
-        return replace(measured, assessment=self.detector.assess(rows, workers, measured.products, excused))
-
-    def _audited(
-        self, measured: StepMeasurements, inputs: StepInputs, policy: ExclusionPolicy
-    ) -> StepMeasurements:
-        """A row that is proven false counts as little as one that is not finite."""
-        if inputs.prove is None or not (proofs := inputs.prove(measured)):
-            return measured
-        policy.name_proven(proofs)
-        sound = measured.finite & ~self.roster.flags(proof.position for proof in proofs)
-        return self._assessed(replace(measured, finite=sound, assessment=None))
-
-    def _surveyed(self, measured: StepMeasurements, inputs: StepInputs) -> StepMeasurements:
-        """Before anyone is left out, ask whether they only train other parts of the model."""
-        seen, settings = measured.assessment, self.settings
-        if seen is None or inputs.survey is None or seen.geometry.idle:
-            return measured
-        outvotes = settings.rule.name not in ("auto", "mean") and settings.action != "watch"
-        was_out = self.detector.counts.left_out[seen.workers] > 0
-        out = (seen.weights == 0) & ~self.named[seen.workers]
-        if not self.exemptions.need_survey(seen.workers, out, was_out, self.steps, outvotes):
-            return measured
-        rare_usage = inputs.survey(measured.rows.select(seen.workers), seen.workers)
-        names = listed(list(map(repr, compress(self.parameters or (), rare_usage.parameters))))
-        if names and outvotes:
-            self.roster.notice("outvoted", self.steps, parameters=names, rule=settings.rule.name)
-        if not len(rare_usage.workers):
-            return measured
-        self.roster.notice("rare_parameters", self.steps, rare_usage.workers, parameters=names)
-        self.exemptions.grant(rare_usage)
-        return self._assessed(measured)
+        rows, exempt = measured.rows.select(workers), self.exemptions.of(workers)
+        return replace(measured, assessment=self.detector.assess(rows, workers, measured.products, exempt))
 
     def _suspects(self, measured: StepMeasurements) -> Flags:
         if (seen := measured.assessment) is None:
@@ -236,19 +290,19 @@ class Engine:
 
         if settings.action == "watch":
             return outcome(None, measured.present), None
-        usable, witnesses, f = self._usable(measured), self._witnesses(measured), self.tolerance
+        usable, majority, f = self._usable(measured), self._majority(measured), self.tolerance
         counted = usable & ~named
         if rule.f is None and not inputs.sketched:  # No f was promised, so the named stay out.
             usable = counted
         elif settings.planned:
-            usable = witnesses
+            usable = majority
         if not counted.any():  # Only named ranks have data left.
             return outcome(rows.empty_vector().zero_(), counted), None
         if rule.name == "mean" and np.array_equal(counted, measured.present) and not settings.momentum:
             return outcome(None, counted), None
         # With f bad rows among these, the honest may be too few to outvote them. Then suspects stay out under
         # a static rule too, and no row may be long.
-        enough = witnesses.sum() > 2 * f if rule.name == "auto" else usable.sum() >= rule.needs(f)
+        enough = majority.sum() > 2 * f if rule.name == "auto" else usable.sum() >= rule.needs(f)
         if rule.name != "auto" and inputs.weights is not None:  # A minority is then one by weight.
             enough &= usable.all() and not named.any()
         cap = None
@@ -274,8 +328,8 @@ class Engine:
         previous = None if self.previous is None else self.previous.to(rows.device)
         senders = np.flatnonzero(choice.counted)
         worth = None if inputs.weights is None else inputs.weights[senders]
-        turn = RuleContext(choice.f, senders, self.steps, previous, inputs.reference, worth)
+        context = RuleContext(choice.f, senders, self.steps, previous, inputs.reference, worth)
         update, momentum = combining.apply_rule(
-            choice.rule, measured, turn, settings.momentum, self.momentum, cap
+            choice.rule, measured, context, settings.momentum, self.momentum, cap
         )
         return outcome(update, choice.counted), momentum

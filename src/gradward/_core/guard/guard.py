@@ -1,39 +1,48 @@
-"""The defence without a job: the caller brings the rows."""
+"""`Guard`, the one owner of a step, whether the user, a job or the server brings the gradients."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError, GradwardError
-from gradward._base.events import Event, Worker
+from gradward._base.events import Event, Verdict, Worker
+from gradward._base.files import digest_of
+from gradward._base.options import whole_number
 from gradward._core.aggregation.aggregate import InputRows, checked_reference, read_rows
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rule import Rule
-from gradward._core.guard.base import BaseGuard, open_sole_recorder
-from gradward._core.guard.engine import Engine, Outcome
-from gradward._core.guard.measurements import StepInputs
-from gradward._core.guard.monitor import Monitor
-from gradward._core.guard.outputs import Outputs, PathLike, check_outputs
-from gradward._core.guard.readings import table_of
+from gradward._core.guard import state
+from gradward._core.guard.engine import Engine
+from gradward._core.guard.monitor import Monitor, open_monitor
+from gradward._core.guard.readings import Value, table_of
+from gradward._core.guard.recorder import Outputs, PathLike, check_outputs, check_path
+from gradward._core.guard.roster import verdict_fields
 from gradward._core.guard.settings import Action, check_parameters, check_settings
-from gradward._evidence.live import OnEvent
+from gradward._core.guard.step import PendingStep, StepInputs
+from gradward._core.guard.summary import Summary, summarise
+from gradward._evidence.audit import WriterIdentity
+from gradward._evidence.live import OnEvent, RankInfo
 
 
 @dataclass(frozen=True)
 class Step:
+    """What `Guard.step` returns."""
+
     update: Any  # Of the same type, dtype and device as the rows.
     excluded: tuple[Worker, ...]  # Those whose rows had no part in it.
     events: tuple[Event, ...]
 
 
-class Guard(BaseGuard):
-    """Turns each step's rows into one update, and names the workers that keep sending bad ones.
+class Guard:
+    """Byzantine-robust aggregation: turns each step's gradients into one update, and names bad workers.
 
-    `workers` is their number, or their names in the order of the rows. `parameters` maps names to
-    numbers of columns, in order, so that verdicts can say which are affected. The other keywords are
+    `workers` is their number, or their names in the order of the gradients. `parameters` maps names to
+    numbers of values, in order, so that verdicts can say which are affected. The other keywords are
     those of `protect`. Nothing is guaranteed once half of the workers, or more than `f`, are bad.
     """
 
@@ -56,28 +65,27 @@ class Guard(BaseGuard):
     ) -> None:
         settings = check_settings(workers, rule, f, action, iid, momentum, seed, options)
         engine = Engine(settings, None if parameters is None else check_parameters(parameters))
-        super().__init__(engine, _monitor(engine, check_outputs(run_dir, audit_key, heads_dir, on_event)))
+        self.engine, self.monitor = engine, Monitor()
+        self.open(check_outputs(run_dir, audit_key, heads_dir, on_event), "local", [])
+        self.monitor.close_with(self)
         engine.introduce()
 
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{key}={value!r}" for key, value in self.engine.settings.describe().items())
+        return f"<gradward guard of {self.engine.n} workers: {settings}, named={list(self.named)}>"
+
+    @property
+    def named(self) -> dict[Worker, Verdict]:
+        """The workers found bad, each with the evidence."""
+        return self.engine.verdicts()
+
     def step(self, rows: Any, *, reference: Any = None) -> Step:
-        """Take one row from each worker, as an (n, d) tensor or array. `reference` is for `fltrust`."""
-        engine, monitor = self._engine, self._monitor
-        given, matrix, trusted = self._take(rows, reference)
-        extra_sums, step = monitor.extra_sums(matrix.device) if monitor.tracks else None, engine.steps
-        try:
-            outcome = engine.step(matrix, StepInputs(trusted, extra_sums=extra_sums))
-        except GradwardError as error:
-            monitor.note_refusal(error, step)
-            raise
-        monitor.after_step(engine, outcome)
-        update = _update(matrix, outcome)
-        if engine.keeps_previous:
-            engine.previous = update.clone()
-        return Step(
-            given.to_input_type(update),
-            engine.roster.names(np.flatnonzero(outcome.weights == 0)),
-            engine.roster.take_events(),
-        )
+        """Take one gradient from each worker, as an (n, d) tensor or array. `reference` is for `fltrust`."""
+        given, matrix, inputs = self._read(rows, reference)
+        with self.stepping(matrix, inputs) as step:
+            outcome = self.engine.decide(step)
+        excluded = self.engine.roster.names(np.flatnonzero(outcome.weights == 0))
+        return Step(given.to_input_type(outcome.vector()), excluded, step.events)
 
     def observe(
         self,
@@ -91,16 +99,153 @@ class Guard(BaseGuard):
 
         `chance` is what guessing would score. Alarms are among the next step's events.
         """
-        engine = self._engine
+        engine = self.engine
         table = table_of(engine.n, loss, metric, chance, lower_is_better)
-        self._monitor.hear(engine, table, np.ones(engine.n, dtype=bool), engine.steps)
+        self.monitor.hear(engine, table, np.ones(engine.n, dtype=bool), engine.steps)
 
-    def _rehearse(self, rows: torch.Tensor, *, reference: Any = None) -> torch.Tensor:
-        _, matrix, trusted = self._take(rows, reference)
-        return _update(matrix, self._engine.rehearse(matrix, StepInputs(trusted)))
+    def summary(self) -> Summary:
+        """The mode, the tolerance left and what is not covered: a dict that prints as text."""
+        return self.summarise("local", [])
 
-    def _take(self, rows: Any, reference: Any) -> tuple[InputRows, Rows, torch.Tensor | None]:
-        engine, given = self._engine, read_rows(rows)
+    def pardon(self, worker: Worker) -> None:
+        """Let a named worker back in, with a clean record."""
+        if worker not in self.named:
+            raise ConfigError(f"Worker {worker!r} is not named. Named now: {list(self.named) or 'nobody'}.")
+        self.engine.pardon(worker)
+
+    def note_checkpoint(self, path: PathLike) -> None:
+        """Say that this file or folder holds the model as it is now. The audit log gets its SHA-256."""
+        self.note_file("checkpoint", path)
+
+    def note_manifest(self, path: PathLike) -> None:
+        """Put the SHA-256 of the data's manifest in the audit log."""
+        self.note_file("manifest", path)
+
+    def last_clean_checkpoint(self, *, margin: int = 0) -> Path | None:
+        """The latest noted checkpoint that still exists and is from before any named worker was suspect.
+
+        A quiet attack begins before it is suspected, so `margin` asks for one that many steps older still.
+        """
+        verdicts = [*self.named.values(), *(verdict for verdict, _ in self.engine.roster.away.values())]
+        return self.monitor.checkpoint_history.last_clean(verdicts, whole_number("margin", margin, least=0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of everything learnt so far. It holds the secret key of the sketches: store it privately."""
+        return state.save(self.engine) | self.monitor.state()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a saved state, under this guard's own settings. A refused state changes nothing."""
+        self.resume(state.restored(self.engine, state_dict))
+
+    def close(self) -> None:
+        """End the audit log and the listeners, as the end of the process does. The defence stays on."""
+        self.end(self.summary())
+
+    # The rest is for gradward's own hosts, which hold a guard: jobs, the server, Flower and the arena.
+
+    @classmethod
+    def around(cls, engine: Engine) -> Self:
+        """A guard with no outputs yet. A host that opens some also calls `monitor.close_with(itself)`."""
+        guard = cls.__new__(cls)
+        guard.engine, guard.monitor = engine, Monitor()
+        return guard
+
+    def open(
+        self,
+        outputs: Outputs,
+        mode: str,
+        gaps: Sequence[str],
+        rank: RankInfo | None = None,
+        writers: Sequence[WriterIdentity] = (),
+        **more: object,
+    ) -> None:
+        """Start the audit log and the listeners, if there are any. The arguments are as for `summarise`."""
+        if outputs or rank is not None:
+            summary = summarise(self.engine, outputs.run_dir, mode, gaps, **more)
+            self.monitor = open_monitor(self.engine, outputs, summary, rank, writers)
+
+    @contextlib.contextmanager
+    def stepping(
+        self,
+        rows: Rows,
+        inputs: StepInputs,
+        *,
+        engine: Engine | None = None,
+        readings: Mapping[int, Value] | None = None,
+    ) -> Iterator[PendingStep]:
+        """One step, and its record. Within the block the host goes through the phases that `Engine` lists.
+
+        `engine` stands in for the guard's own, where only some workers take part. `readings` are one rank's
+        loss, metric and so on, which reach all ranks in the step's exchange.
+        """
+        engine, monitor = engine or self.engine, self.monitor
+        if readings is not None:
+            sums = monitor.extra_sums(rows.device, engine.shard, engine.shards, readings)
+            inputs = replace(inputs, extra_sums=sums)
+        elif monitor.tracks:
+            inputs = replace(inputs, extra_sums=monitor.extra_sums(rows.device))
+        number = engine.steps - inputs.same_step
+        try:
+            with engine.stepping(rows, inputs) as step:
+                yield step
+                outcome = engine.decide(step)
+        except GradwardError as error:
+            monitor.note_refusal(error, number)
+            raise
+        if readings is not None:
+            monitor.hear(engine, monitor.table(outcome), outcome.present, engine.steps - 1)
+        monitor.after_step(engine, outcome, inputs.sketched, step.record)
+        # A job's ranks hold only parts of the update, and store them as they deliver them.
+        if engine.keeps_previous and engine.roster.seats is None:
+            engine.previous = outcome.vector().clone()
+        step.events = engine.roster.take_events()
+
+    def rehearse(self, rows: torch.Tensor, *, reference: Any = None) -> torch.Tensor:
+        """The update that `step` would give, with no change of state."""
+        _, matrix, inputs = self._read(rows, reference)
+        return self.engine.rehearse(matrix, inputs).vector()
+
+    def summarise(self, mode: str, gaps: Sequence[str], **more: object) -> Summary:
+        """`gaps` is what the host leaves uncovered, and `more` are its own entries."""
+        recorder = self.monitor.recorder
+        if recorder.failing or recorder.closed:
+            cause = "it is closed" if recorder.closed else "THE AUDIT LOG CANNOT BE WRITTEN"
+            gaps = [f"The record of these steps: {cause}.", *gaps]
+        return summarise(self.engine, recorder.run_dir, mode, gaps, **more, **self.monitor.budgets.summary())
+
+    def note_file(self, kind: str, path: PathLike, by: tuple[Worker, ...] = ()) -> dict[str, Any]:
+        """Record a checkpoint or a manifest, and return the event's data."""
+        place = check_path("path", path)
+        try:
+            place.stat()
+            digest, size = digest_of(place) if self.monitor.tracks else (None, None)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot read {error.filename or place}: {error.strerror}. Note a {kind} after it is "
+                "written, and on the rank that wrote it."
+            ) from error
+        data = {"path": str(place), "sha256": digest, "bytes": size}
+        self.monitor.note_file(kind, self.engine.steps, data, by)
+        return data
+
+    def resume(self, restored: state.Restored) -> None:
+        """Take over a state that has been checked, and record that."""
+        self.engine = restored.engine
+        self.monitor.resume(restored.loss_monitor, restored.checkpoint_history)
+        steps, named = self.engine.steps, self.named
+        message = f"The guard goes on from step {steps}, with {len(named)} named."
+        data = {"verdicts": [verdict_fields(each) for each in named.values()], "origin": restored.origin}
+        self.monitor.recorder.tell(Event("resumed", steps, message, tuple(named), data))
+
+    def end(self, summary: Summary) -> None:
+        """Close the outputs, with the host's summary as the last record."""
+        steps = self.engine.steps
+        self.monitor.tell_budgets(max(steps - 1, 0))
+        message = f"The guard was closed after {steps} steps."
+        self.monitor.recorder.close(Event("end", steps, message, data={"summary": summary}))
+
+    def _read(self, rows: Any, reference: Any) -> tuple[InputRows, Rows, StepInputs]:
+        engine, given = self.engine, read_rows(rows)
         n, width = given.matrix.shape
         if n != engine.n or engine.width not in (None, width):
             raise ConfigError(
@@ -108,12 +253,4 @@ class Guard(BaseGuard):
                 f"equally wide at every step, not ({n}, {width})."
             )
         trusted = checked_reference(engine.settings.rule, reference, given.matrix)
-        return given, Rows.of([given.matrix]).select(given.order), trusted
-
-
-def _monitor(engine: Engine, outputs: Outputs) -> Monitor:
-    return Monitor(open_sole_recorder(engine, outputs, "local", []), True) if outputs else Monitor()
-
-
-def _update(rows: Rows, outcome: Outcome) -> torch.Tensor:
-    return rows.average(np.ones(rows.n)) if outcome.update is None else outcome.update
+        return given, Rows.of([given.matrix]).select(given.order), StepInputs(reference=trusted)

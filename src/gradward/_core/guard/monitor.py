@@ -1,38 +1,60 @@
-"""Follows a guard from step to step: the record of each, the model's health, and the checkpoints."""
+"""What a guard observes and records, apart from its decisions."""
 
-from collections.abc import Mapping
-from typing import Any
+import secrets
+import socket
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from gradward._base.errors import GradwardError
-from gradward._base.events import Event
+from gradward._base.events import Event, Worker
+from gradward._base.version import __version__
 from gradward._core.arrays import Flags, Floats, to_device
 from gradward._core.guard import statistics
 from gradward._core.guard.budgets import Budgets
 from gradward._core.guard.checkpoint_history import CheckpointHistory
-from gradward._core.guard.engine import Engine, Outcome
+from gradward._core.guard.engine import Engine
 from gradward._core.guard.loss_monitor import LossMonitor
 from gradward._core.guard.readings import COLUMNS, Value
-from gradward._core.guard.recorder import Recorder
+from gradward._core.guard.recorder import Outputs, Recorder
+from gradward._core.guard.step import Outcome
+from gradward._evidence.audit import WriterIdentity, log_name
+from gradward._evidence.live import RankInfo
 
 MOMENTS = 3
 
 
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
 class Monitor:
-    """`tracks` says whether anyone records this guard's steps, on this rank or another."""
+    """Records a guard's steps, and keeps what it knows of the loss, the checkpoints and privacy budgets.
+
+    `tracks` says whether anyone records this guard's steps, on this rank or another.
+    """
 
     def __init__(self, recorder: Recorder | None = None, tracks: bool = False) -> None:
         self.recorder, self.tracks = recorder or Recorder(), tracks
         self.loss_monitor, self.checkpoint_history = LossMonitor(), CheckpointHistory()
         self.budgets = Budgets()
+        self.loss: float | None = None  # The workers' median when they were last heard, if most gave one.
+        # False under gossip, whose rows are differences of weights, and which reports absences itself.
+        self.of_gradients = True
         self._moments: torch.Tensor | None = None
         self._heard: dict[str, float] = {}  # For the next step's record.
         self._absent: set[int] = set()
         self._left_out: set[int] = set()  # Of any backward pass of the latest step,
         self._always_out: set[int] = set()  # and of all of them.
         self._refusing = False
+
+    def close_with(self, host: Closable) -> None:
+        """Call `host.close()` when the process ends, and close the outputs if `host` is collected first."""
+        recorder, reference = self.recorder, weakref.ref(host)
+        recorder.close_with(host, lambda: (reference() or recorder).close())
 
     def state(self) -> dict[str, Any]:
         return {
@@ -42,12 +64,8 @@ class Monitor:
         }
 
     def resume(self, loss_monitor: LossMonitor, checkpoint_history: CheckpointHistory) -> None:
-        self.loss_monitor, self.checkpoint_history, self._moments, self._heard = (
-            loss_monitor,
-            checkpoint_history,
-            None,
-            {},
-        )
+        self.loss_monitor, self.checkpoint_history = loss_monitor, checkpoint_history
+        self._moments, self._heard = None, {}
 
     def extra_sums(
         self, device: torch.device, shard: int = 0, shards: int = 0, line: Mapping[int, Value] | None = None
@@ -70,8 +88,8 @@ class Monitor:
     def table(outcome: Outcome) -> Floats:
         return outcome.measured.extra_sums[:-MOMENTS].reshape(-1, COLUMNS)
 
-    def hear(self, engine: Engine, table: Floats, present: Flags, step: int) -> float | None:
-        """Returns the median loss, if most workers gave one."""
+    def hear(self, engine: Engine, table: Floats, present: Flags, step: int) -> None:
+        """Take in the workers' losses, metrics and learning rates: a line of `table` for each."""
         heard = self.loss_monitor.hear(
             table, present & ~engine.roster.flags(engine.roster.proven), engine.roster, step
         )
@@ -80,9 +98,18 @@ class Monitor:
         for name, value in ("loss", heard.loss), ("lr", heard.rate):
             if value is not None:
                 self._heard[name] = statistics.short(value)
-        return heard.loss
+        self.loss = heard.loss
 
-    def after_step(self, engine: Engine, outcome: Outcome, sketched: bool = False) -> None:
+    def note_file(self, kind: str, step: int, data: dict[str, Any], by: tuple[Worker, ...]) -> None:
+        """Record a checkpoint or a manifest."""
+        if kind == "checkpoint":
+            self.checkpoint_history.note(data["path"], step)
+        self.recorder.tell(Event(kind, step, f"At step {step}, {kind} {data['path']!r}.", by, data))
+
+    def after_step(
+        self, engine: Engine, outcome: Outcome, sketched: bool = False, record: dict[str, Any] | None = None
+    ) -> None:
+        """`record` takes the place of the engine's figures."""
         step, measured, self._refusing = engine.steps - 1, outcome.measured, False
         left_out = set((outcome.weights == 0).nonzero()[0].tolist())
         if measured.same_step:
@@ -98,15 +125,15 @@ class Monitor:
             return
         if self.recorder.closed:
             engine.roster.notice("closed", step)
-        self._note_attendance(engine, set((~measured.present).nonzero()[0].tolist()), step)
+        if self.of_gradients:
+            self._note_attendance(engine, set((~measured.present).nonzero()[0].tolist()), step)
         if self.recorder.wants_steps:
-            data = self._step_data(engine, outcome) | heard
+            data = (record or engine.step_data(outcome)) | heard
             if measured.extra_sums[-MOMENTS]:
                 data |= statistics.moments(*measured.extra_sums[-MOMENTS:].tolist())
             self.recorder.record(Event("step", step, "", engine.roster.names(sorted(left_out)), data))
-        if step % statistics.MOMENTS_EVERY == 0 and not (outcome.skip or sketched):
-            update = measured.rows.average(outcome.weights) if outcome.update is None else outcome.update
-            self._moments = statistics.partial_moments(update, outcome.scale or 1.0)
+        if step % statistics.MOMENTS_EVERY == 0 and self.of_gradients and not (outcome.skip or sketched):
+            self._moments = statistics.partial_moments(outcome.vector(), outcome.scale or 1.0)
 
     def tell_budgets(self, step: int) -> None:
         if (event := self.budgets.news(step)) is not None:
@@ -123,16 +150,13 @@ class Monitor:
         """A step has one record, from its first pass, and one more for each that changes who had a part."""
         others, counted = left_out - self._left_out, self._always_out - left_out
         if (others or counted) and self.tracks and self.recorder.wants_steps:
-            data = self._step_data(engine, outcome) | {"pass": engine.passes[0]}
+            data = engine.step_data(outcome) | {"pass": engine.passes[0]}
             if counted:
                 data["counted"] = list(engine.roster.names(sorted(counted)))
             self.recorder.record(
                 Event("step", engine.steps - 1, "", engine.roster.names(sorted(others)), data)
             )
         self._left_out, self._always_out = self._left_out | left_out, self._always_out & left_out
-
-    def _step_data(self, engine: Engine, outcome: Outcome) -> dict[str, Any]:
-        return statistics.step_data(outcome, engine.roster)
 
     def _note_attendance(self, engine: Engine, absent: set[int], step: int) -> None:
         roster, before, self._absent = engine.roster, self._absent, absent
@@ -143,3 +167,33 @@ class Monitor:
             if positions:
                 message = f"{text} at step {step}: {roster.spell(positions)}."
                 self.recorder.tell(Event(kind, step, message, roster.names(positions)))
+
+
+def open_monitor(
+    engine: Engine,
+    outputs: Outputs,
+    summary: Mapping[str, Any],
+    rank: RankInfo | None = None,
+    writers: Sequence[WriterIdentity] = (),
+) -> Monitor:
+    """Open the outputs, record how the guard starts, and from then on record all of its roster's events.
+
+    `rank` and `writers` are for a job, where several ranks write a log.
+    """
+    settings, roster, recorder = engine.settings, engine.roster, Recorder()
+    if rank is None:
+        rank = RankInfo(secrets.token_hex(8), None, socket.gethostname(), True, True, True, outputs.run_name)
+        writers = [WriterIdentity(log_name(None), outputs.key)]
+    data = {
+        "gradward": __version__,
+        "workers": settings.workers,
+        "seats": roster.seats and [[seat.host, seat.device] for seat in roster.seats],
+        "writer": rank.worker,
+        "settings": settings.describe(),
+        "summary": summary,
+    }
+    recorder.open(outputs, rank, writers, Event("start", 0, str(summary).partition("\n")[0], data=data))
+    if settings.planned is None:
+        recorder.tell(Event("joined", 0, f"{engine.n} workers take part.", settings.workers))
+    roster.listener = recorder.record
+    return Monitor(recorder, tracks=True)

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from gradward._core.arrays import Flags, Floats, Indices, lower_median
-from gradward._core.guard.measurements import StepMeasurements
+from gradward._core.guard.step import StepMeasurements
 
 # Both are counts of overflows, less half of the good steps between them. They double with iid=False.
 _SKIPS, _NAMED_AT = 3, 8

@@ -13,11 +13,11 @@ from gradward._core.arrays import Floats
 from gradward._core.detection.attribution import column_ranges, most_changed_parameters, non_finite_parameters
 from gradward._core.detection.detector import Accusation, Detector
 from gradward._core.guard import combining
-from gradward._core.guard.measurements import Proof, StepMeasurements
 from gradward._core.guard.notices import CONSEQUENCES, REPORTS
 from gradward._core.guard.overflow import Overflows, Ruling
 from gradward._core.guard.roster import NOT_FINITE, OVERFLOW, Roster
 from gradward._core.guard.settings import Settings
+from gradward._core.guard.step import Proof, StepMeasurements
 from gradward._core.guard.tally import NEVER_SENT, WINDOW, Tally, is_due
 
 _COPIED_FOR = 20

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError
+from gradward._base.torch_compat import local_tensor
 from gradward._core.arrays import Floats
 
 # The columns of the table of readings, which has a line for each worker. A sign of 0 stands for none given.
-LOSS, LOSS_COUNT, LOSS_CHANCE, METRIC, METRIC_SIGN, METRIC_CHANCE, RATE, MAIL, EPSILON = range(COLUMNS := 9)
+LOSS, LOSS_COUNT, LOSS_CHANCE, METRIC, METRIC_SIGN, METRIC_CHANCE, RATE, METADATA, EPSILON = range(
+    COLUMNS := 9
+)
 
 Value = float | torch.Tensor
 
@@ -75,7 +78,7 @@ def _check(loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> float:
 
 def _number(name: str, value: Any) -> Value:
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
-        local = getattr(value.detach(), "_local_tensor", value.detach())
+        local = local_tensor(value.detach())
         if local.device.type == "cpu":
             return float(local)
         return local.reshape(()).to(torch.float32, copy=True)  # The caller may go on to change its own.

@@ -22,7 +22,7 @@ class Seat(NamedTuple):
     slot: int  # Counts the ranks that share the host and the device.
 
 
-def plain(verdict: Verdict) -> dict[str, Any]:
+def verdict_fields(verdict: Verdict) -> dict[str, Any]:
     return {**asdict(verdict), "parameters": list(verdict.parameters)}
 
 
@@ -58,7 +58,7 @@ class Roster:
         if self.seats is not None:
             verdict = replace(verdict, host=self.seats[position].host, device=self.seats[position].device)
         self.verdicts[position] = verdict
-        self.tell("named", verdict.step, f"{verdict} {consequence}", [position], plain(verdict))
+        self.tell("named", verdict.step, f"{verdict} {consequence}", [position], verdict_fields(verdict))
 
     def tell(
         self,

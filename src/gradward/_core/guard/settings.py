@@ -70,7 +70,7 @@ def check_settings(
     more_keywords: tuple[str, ...] = (),
 ) -> Settings:
     names = _names(workers)
-    chosen = resolve_rule(rule, f, options, (*_KEYWORDS, *more_keywords))
+    chosen = resolve_rule(rule, f, options, tuple(dict.fromkeys([*_KEYWORDS, *more_keywords])))
     tolerance = chosen.check(len(names))
     if action not in get_args(Action):
         raise unknown("action", action, get_args(Action))

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,12 @@ from gradward._core.detection.detector import Detector
 from gradward._core.detection.history import stored_fields
 from gradward._core.detection.sketch import Sketcher
 from gradward._core.guard.checkpoint_history import CheckpointHistory
+from gradward._core.guard.combining import Momentum
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.exemptions import Exemptions
 from gradward._core.guard.loss_monitor import LossMonitor
-from gradward._core.guard.momentum import Momentum
 from gradward._core.guard.overflow import Overflows
-from gradward._core.guard.roster import Roster, Seat, can_be_proof, plain
+from gradward._core.guard.roster import Roster, Seat, can_be_proof, verdict_fields
 from gradward._core.guard.tally import Tally
 
 FORMAT, VERSION = "gradward.guard", 2
@@ -28,9 +28,18 @@ FORMAT, VERSION = "gradward.guard", 2
 _WORKER_AXES = {"cosines": 2, "unequal": 0, "refilling": 0, "rare": 0, "longest": 0}
 
 
+class Restored(NamedTuple):
+    """A saved state that has been checked, and that no guard has taken over yet."""
+
+    engine: Engine
+    loss_monitor: LossMonitor
+    checkpoint_history: CheckpointHistory
+    origin: str | None  # Where in the audit log it was saved.
+
+
 def save(engine: Engine) -> dict[str, Any]:
     detector, roster, momentum = engine.detector, engine.roster, engine.momentum
-    away = tuple([list(seat), plain(v), proven] for seat, (v, proven) in roster.away.items())
+    away = tuple([list(seat), verdict_fields(v), proven] for seat, (v, proven) in roster.away.items())
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -39,7 +48,7 @@ def save(engine: Engine) -> dict[str, Any]:
         "width": engine.width,
         "steps": engine.steps,
         # Tuples, since torch.distributed.checkpoint takes lists apart, and then needs them equally long.
-        "verdicts": tuple(map(plain, roster.verdicts.values())),
+        "verdicts": tuple(map(verdict_fields, roster.verdicts.values())),
         "proven": sorted(roster.proven),
         # It also refuses a checkpoint that lacks a key, so the tally shares one that version 1 has.
         "away": (away, _tensors(engine.tally)),
@@ -62,7 +71,7 @@ def save(engine: Engine) -> dict[str, Any]:
 
 
 @torch.inference_mode(False)
-def restored(engine: Engine, state: Any) -> tuple[Engine, LossMonitor, CheckpointHistory]:
+def restored(engine: Engine, state: Any) -> Restored:
     """An engine with the settings of `engine` and the saved state. `engine` itself is not touched."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ArtefactError("This is not a guard's state. Pass what guard.state_dict() returned.")
@@ -72,10 +81,11 @@ def restored(engine: Engine, state: Any) -> tuple[Engine, LossMonitor, Checkpoin
             f"{VERSION}. Upgrade gradward."
         )
     try:
-        return (
+        return Restored(
             _restored(engine, state),
             LossMonitor.restored(state["vitals"]),
             CheckpointHistory.restored(state["way_back"]),
+            state.get("origin"),
         )
     except ArtefactError:
         raise

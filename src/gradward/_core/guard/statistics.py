@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from gradward._core.arrays import Floats
-from gradward._core.guard.engine import Outcome
 from gradward._core.guard.roster import Roster
+from gradward._core.guard.step import Outcome
 
 MOMENTS_EVERY = 10  # They cost a pass over the update.
 _MOST_PERCENT = 1e9
@@ -32,8 +32,8 @@ def step_data(outcome: Outcome, roster: Roster) -> dict[str, Any]:
     data: dict[str, Any] = {
         "suspect": roster.names(suspect.nonzero()[0].tolist()),
         "absent": roster.names((~measured.present).nonzero()[0].tolist()),
-        "distance": _percent(distances),
-        "length": _percent(lengths),
+        "distance": as_percentages(distances),
+        "length": as_percentages(lengths),
     }
     if outcome.skip:
         data["skipped"] = True
@@ -76,6 +76,6 @@ def _norm_and_spread(outcome: Outcome, squares: Floats, unit: int) -> tuple[floa
     return short(math.sqrt(norm) * factor), short(math.sqrt(spread) * factor)
 
 
-def _percent(squared_ratios: Floats) -> list[int | None]:
+def as_percentages(squared_ratios: Floats) -> list[int | None]:
     values = np.minimum(np.rint(100 * np.sqrt(squared_ratios)), _MOST_PERCENT).tolist()
     return [int(value) if value == value else None for value in values]

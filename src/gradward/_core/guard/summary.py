@@ -1,12 +1,13 @@
 """Whether the guard is on, and what it leaves uncovered."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from gradward._base.text import listed
 from gradward._core.aggregation.rule import rule_uses
 from gradward._core.guard import budgets
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.recorder import Recorder
 
 _MODES = {
     "local": "on, in this process",
@@ -58,7 +59,10 @@ class Summary(dict[str, Any]):
         return "\n".join([*lines, "Not covered:", *(f"- {gap}" for gap in self["not_covered"])])
 
 
-def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **more: object) -> Summary:
+def summarise(
+    engine: Engine, run_dir: Path | None, mode: str, gaps: Sequence[str], **more: object
+) -> Summary:
+    """`gaps` is what the host leaves uncovered, and `more` are its own entries."""
     settings, roster = engine.settings, engine.roster
     if mode != "off" and settings.action == "watch":
         mode = "watch"
@@ -79,9 +83,6 @@ def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **
             open_to = ["A group with a bad majority: the rule cannot bound one among these groups."]
     if more.get("privacy"):
         gaps = [*gaps, budgets.GAP]
-    if recorder.failing or recorder.closed:
-        cause = "it is closed" if recorder.closed else "THE AUDIT LOG CANNOT BE WRITTEN"
-        gaps = [f"The record of these steps: {cause}.", *gaps]
     return Summary(
         mode=mode,
         rule=settings.rule.name,
@@ -97,7 +98,7 @@ def summarise(engine: Engine, recorder: Recorder, mode: str, gaps: list[str], **
         ],
         named_elsewhere=[seat._asdict() for seat in roster.away],
         steps=engine.steps,
-        run_dir=recorder.run_dir and str(recorder.run_dir),
+        run_dir=run_dir and str(run_dir),
         **{name: dict(terms) for name, terms in checks.items()},
         **more,
         not_covered=[*open_to, *gaps, f"Poison in most workers' data, and {quiet}."],

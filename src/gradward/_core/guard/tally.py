@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from gradward._core.arrays import Flags, Floats, lower_median
-from gradward._core.guard.measurements import StepMeasurements
+from gradward._core.guard.step import StepMeasurements
 
 WINDOW = 50
 _OFTEN = WINDOW // 5

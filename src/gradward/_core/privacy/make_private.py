@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.options import whole_number
 from gradward._base.torch_compat import check_torch, uncompiled
-from gradward._core.guard.outputs import PathLike, check_path
+from gradward._core.guard.recorder import PathLike, check_path
 from gradward._core.privacy import registry
 from gradward._core.privacy.account import PrivacyAccount, PrivacyParameters, epsilon_of, noise_for
 from gradward._core.privacy.ledger import LEAST_NOISE, MOST_NOISE, MOST_STEPS, Ledger, LedgerEntry

@@ -10,7 +10,7 @@ from gradward._base.errors import ConfigError
 from gradward._base.events import Worker
 from gradward._base.text import plural, printable
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.measurements import Proof
+from gradward._core.guard.step import Proof
 from gradward._core.replay.differences import format_difference
 
 # The first steps are always audited, so that a wrong function shows at once. The second catches one that

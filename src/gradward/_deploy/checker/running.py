@@ -67,28 +67,9 @@ def _guards() -> tuple[list[dict[str, Any]], int]:
     """Each guard's summary, and the number of DDP models that have none."""
     from torch.nn.parallel import DistributedDataParallel
 
-    from gradward._distributed.adapters.trainers import TrainerGuard
-    from gradward._distributed.job import _GUARDS
-    from gradward._distributed.modes.topology.gossip import GossipGuard
+    from gradward._distributed.entry import is_protected, running_guards
 
     gc.collect()  # Otherwise a model that is no longer referenced would count.
-    kinds = DistributedDataParallel, GossipGuard, TrainerGuard
     # `type`, since `isinstance` asks a lazy proxy for its class, which may load it.
-    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-    gossips = [each for each in found if isinstance(each, GossipGuard)]
-    summaries = [
-        {**guard.summary(), "f": guard._engine.settings.rule.f} for guard in {*_GUARDS.values(), *gossips}
-    ]
-    summaries += [
-        {**each.summary(), "f": each._request.f}
-        for each in found
-        if isinstance(each, TrainerGuard) and each.summary()["mode"] == "waiting"
-    ]
-    bare = [
-        model
-        for model in found
-        if isinstance(model, DistributedDataParallel)
-        and not any(id(parameter) in _GUARDS for parameter in model.parameters())
-        and not any(guard._model is model for guard in gossips)
-    ]
-    return summaries, len(bare)
+    models = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+    return running_guards(), sum(not is_protected(model) for model in models)

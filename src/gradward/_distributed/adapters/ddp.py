@@ -1,280 +1,159 @@
-"""The guard as DistributedDataParallel's communication hook.
+"""The adapter for DistributedDataParallel, whose communication hook takes the gradients to the mode.
 
 DDP inspects the hook's argument names and refuses string annotations, so they stay as they are.
 """
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
+from gradward._base import torch_compat
 from gradward._base.errors import GradwardError, WorkerLostError
-from gradward._base.events import Event
 from gradward._base.text import listed
-from gradward._core.aggregation.rows import Layout, Rows
-from gradward._core.arrays import Flags, Indices
-from gradward._core.guard.engine import Engine, Outcome
-from gradward._distributed.eager import eager
+from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.exchange import Exchange
-from gradward._distributed.hooks import MethodPatch
-from gradward._distributed.job import ActiveGuard, Job
-from gradward._distributed.modes.columns import Columns
-from gradward._distributed.replicas.buffers import Buffers
-from gradward._distributed.replicas.digests import is_plain
-from gradward._distributed.replicas.uneven_inputs import Attendance, GuardedJoinHook
-from gradward._distributed.replicas.weights import Weights
-from gradward._distributed.weakly import weakly
+from gradward._distributed.hooks import eager, weakly
+from gradward._distributed.job import ModelFacts
+from gradward._distributed.modes.base import JobMode
+from gradward._distributed.modes.plain import PlainMode
+from gradward._distributed.modes.topology.gossip import GossipMode
+from gradward._distributed.refusals import parameter_problems
+
+Future = torch.futures.Future[torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Bucket:
-    gradients: torch.Tensor
-    layout: Layout
-    inbox: torch.Tensor
-    arriving: Any
-    future: torch.futures.Future[torch.Tensor]
+class DDPAdapter(Adapter):
+    """Hands DDP's buckets, buffers and `Join` to a mode for whole replicas, or turns them off for gossip."""
 
+    torch_parts = "ddp"
+    _mode: PlainMode
 
-class DDPGuard(ActiveGuard):
-    _topology = "ddp"
+    def __init__(self, model: DistributedDataParallel) -> None:
+        # DDP's reducer holds this adapter where no collector can see, so it must not hold DDP in turn.
+        self._reference: Any = weakref.ref(model)
+        self._waiting: list[tuple[Future, torch.Tensor]] = []  # This pass's buckets.
+        self._handles: list[RemovableHandle] = []
+        self.refusal: GradwardError | None = None  # Of a step in which this rank had no data.
 
-    def __init__(
-        self,
-        engine: Engine,
-        job: Job,
-        exchange: Exchange,
-        model: DistributedDataParallel,
-        interval: int | None,
-    ) -> None:
-        super().__init__(engine, job, exchange)
-        self._model = weakref.proxy(model)
-        self._columns = Columns(job.parameters.values(), exchange)
-        self._buckets: list[Bucket] = []
-        # Kept from step to step: fresh memory of this size costs more in page faults than the rule does.
-        self._inboxes: list[torch.Tensor] = []
-        self._attendance = Attendance(engine.n)
-        self._ignored = set(model.parameters_to_ignore)
-        optimizers = self._turnstile.optimizers
-        self._weights = Weights(job.module, self._ignored, optimizers, exchange, job.parameters, interval)
-        self._sharing, self._told_of_buffers = Buffers(exchange, strict=self._mode == "verified"), False
-        self._verified = False  # A checkpoint may be loaded between protect() and the first step.
-        settings = engine.settings
-        syncs = getattr(model, "forward_sync_buffers", None)
-        self._shares_buffers = model.broadcast_buffers if syncs is None else syncs
-        stock = engine.n < 3 or settings.action == "watch" or settings.rule.name == "mean"
-        self._stock_buffers = stock and self._mode != "verified"
+    @property
+    def _model(self) -> DistributedDataParallel:
+        model: DistributedDataParallel = self._reference()
+        return model
 
-        model.register_comm_hook(self, _hook)
-        # Only the Python reducer reads this list, and the model must stay free to be copied and saved.
-        getattr(model, "_comm_hooks", []).clear()
-        MethodPatch(model, "_sync_module_buffers", self._sync_buffers)
-        MethodPatch(model, "join_hook", self._join_hook)
-        MethodPatch(model, "_pre_forward", self._pre_forward)
-        self._handles = [
-            parameter.register_post_accumulate_grad_hook(weakly(self._note_gradient, position))
-            for position, parameter in enumerate(job.parameters.values())
-            if parameter.requires_grad
-        ]
-        with self._liveness.waiting():
-            self._weights.verify(engine, 0, {}, initial=True)
+    @staticmethod
+    def accepts(model: object) -> bool:
+        return isinstance(model, DistributedDataParallel)
 
-    @torch.no_grad()
-    def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
-        with self._liveness.waiting():
-            stored = self._job.module.state_dict().keys()
-            combined = {} if self._stock_buffers else self._buffers()
-            if combined:
-                self._combine_buffers(self._voters())
-            saved = {name: buffer for name, buffer in combined.items() if name in stored}
-            return self._weights.vouch(self._engine, saved, state_dict)
+    def exchange(self) -> Exchange:
+        return Exchange(self._model.process_group, self._model.device)
 
-    def _gaps(self) -> list[str]:
-        gaps = ["The initial weights, which DDP copies from rank 0 unless init_sync=False.", *super()._gaps()]
-        if self._stock_buffers and self._buffers():
-            gaps.insert(0, "Buffers: they are copied from rank 0, as in plain DDP.")
-        if followed := sorted(map(repr, self._sharing.followed)):
-            gaps.insert(
-                0, f"Buffers that only rank 0 updates, and that all copy from it: {listed(followed)}."
+    def problems(self) -> Iterator[str]:
+        model = self._model
+        if torch_compat.has_comm_hook(model):
+            yield (
+                "The model already has a communication hook, and DDP allows one. Call protect() once, alone."
             )
-        if unchecked := sorted(map(repr, {*self._weights.unchecked, *self._weights.own})):
-            gaps.insert(0, f"Not compared between replicas: {listed(unchecked)}.")
-        return gaps
+        elif torch_compat.is_patched(model):
+            yield "The model is protected already. Call protect() once, with a list of all its optimizers."
+        if hasattr(model, "buffer_hook"):
+            yield "The model already has a hook for its buffers, which the guard combines. Remove it."
+        for option in torch_compat.options_that_skip_hooks(model):
+            yield f"DDP's {option} takes gradients past the guard. Turn it off."
+        if any(map(torch_compat.has_optimizer_in_backward, model.parameters())):
+            yield "An optimizer in the backward pass steps before the guard has judged. Use a plain one."
+        if len({parameter.device for parameter in model.parameters() if parameter.requires_grad}) > 1:
+            yield "The model spans several devices. Give each rank one device."
+        yield from parameter_problems(model.module)
 
-    def _wraps(self, model: object) -> bool:
-        return any(proxy is self._model for proxy in weakref.getweakrefs(model))
+    def features(self) -> dict[str, str]:
+        model, parts = self._model, dict(self._model.module.named_modules())
+        features = {flag: flag for flag in ("find_unused_parameters", "static_graph") if getattr(model, flag)}
+        tables = nn.Embedding | nn.EmbeddingBag
+        own = [name for name, part in parts.items() if isinstance(part, tables) and part.max_norm is not None]
+        own += [name for name, _ in model.module.named_parameters() if name in model.parameters_to_ignore]
+        if own:
+            features["own_weights"] = listed(list(map(repr, own)))
+        if any(isinstance(part, nn.SyncBatchNorm) for part in parts.values()):
+            features["sync_batch_norm"] = "SyncBatchNorm"
+        return features
 
-    def _retire(self) -> None:
-        super()._retire()
+    def facts(self) -> ModelFacts:
+        model, syncs = self._model, getattr(self._model, "forward_sync_buffers", None)
+        reduced = torch_compat.reduced_parameter_ids(model)
+        return ModelFacts(
+            module=model.module,
+            parameters={name: each for name, each in model.module.named_parameters() if id(each) in reduced},
+            stack="ddp",
+            ignored=frozenset(model.parameters_to_ignore),
+            shares_buffers=model.broadcast_buffers if syncs is None else syncs,
+            gaps=("The initial weights, which DDP copies from rank 0 unless init_sync=False.",),
+        )
+
+    def attach(self, mode: JobMode) -> None:
+        model = self._model
+        if isinstance(mode, GossipMode):
+            model.require_backward_grad_sync = model.require_forward_param_sync = False
+            unsynced = functools.partial(self._pre_forward_unsynced, mode)
+            torch_compat.patch_ddp(model, pre_forward=unsynced, join_hook=lambda *_, **__: mode.check_join())
+        elif isinstance(mode, PlainMode):
+            self._mode = mode
+            torch_compat.set_comm_hook(model, self, _hook)
+            torch_compat.patch_ddp(
+                model,
+                pre_forward=self._pre_forward,
+                post_forward=self._post_forward,
+                sync_buffers=self._sync_buffers,
+                join_hook=self._join_hook,
+            )
+            self._handles = [
+                parameter.register_post_accumulate_grad_hook(weakly(mode.note_gradient, position))
+                for position, parameter in enumerate(mode.job.model.parameters.values())
+                if parameter.requires_grad
+            ]
+            mode.replicas.compare_initial_weights()
+
+    def wraps(self, model: object) -> bool:
+        return model is self._model
+
+    def detach(self) -> None:
         for handle in self._handles:
             handle.remove()
 
     @eager
-    def _note_gradient(self, position: int, _: torch.Tensor) -> None:
-        self._turnstile.stray = True
-        self._usage.note_gradient(position)
-        self._weights.reached.add(position)
-        self._look_for_collectives()
-
-    def _buffers(self) -> dict[str, torch.Tensor]:
-        named = self._job.module.named_buffers() if self._shares_buffers else ()
-        return {name: buffer for name, buffer in named if name not in self._ignored and is_plain(buffer)}
-
-    @eager
-    def _pre_forward(self, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
-        """Before its second step, DDP broadcasts the order of its buckets."""
-        if not torch.is_grad_enabled():
-            return stock(*inputs, **keywords)
-        with contextlib.nullcontext() if self._model._has_rebuilt_buckets else self._liveness.waiting():
-            prepared = stock(*inputs, **keywords)
-        self._note_gradients_so_far()
-        return prepared
-
-    @eager
-    def _sync_buffers(self, stock: Callable[[int], None], source: int) -> None:
-        with self._liveness.waiting():
-            if self._stock_buffers:
-                return stock(source)
-            voters = self._voters()
-            if self._model._join_config.enable:
-                voters = self._attendance.present_among(voters, self._exchange)
-            return self._combine_buffers(voters)
-
-    def _voters(self) -> Flags:
-        """A verdict may be wrong, and must not leave the honest ranks in a minority. Only proof bars one."""
-        return ~self._engine.roster.flags(self._engine.roster.proven)
-
-    def _combine_buffers(self, voters: Flags) -> None:
-        engine = self._engine
-        ranks = Attendance.with_tie_breaker(voters, self._voters())
-        ranks = ranks[np.argsort((engine.named | ~voters)[ranks], kind="stable")]
-        if (wrong := self._share_buffers(self._buffers(), ranks)) and not self._told_of_buffers:
-            self._told_of_buffers, first = True, engine.roster.names(ranks[:1].tolist())
-            message = (
-                f"At step {engine.steps}, {listed(list(map(repr, wrong)), 3)} on rank {first[0]} was far "
-                "from what most ranks hold. It was replaced, where plain DDP would have copied it to all. If "
-                "the script means to change a buffer that much, do so on every rank."
-            )
-            self._monitor.recorder.tell(Event("buffer_replaced", engine.steps, message, first), shared=False)
-
-    def _share_buffers(self, buffers: Mapping[str, torch.Tensor], voters: Indices) -> list[str]:
-        return self._sharing.share(buffers, voters)
-
-    def _join_hook(self, stock: Callable[..., Any], **keywords: Any) -> GuardedJoinHook:
-        return GuardedJoinHook(stock(**keywords), self._attendance, self._liveness, self._after_join)
-
-    @torch.no_grad()
-    def _after_join(self, stock: Callable[[], None]) -> None:
-        """Stock DDP hands out the weights of the highest rank that finished last, whoever that is."""
-        engine, attendance = self._engine, self._attendance
-        self._weights.uneven |= attendance.was_uneven
-        if engine.settings.action == "watch" or (
-            engine.settings.rule.name == "mean" and not engine.named.any()
-        ):
-            return stock()
-        leaders = attendance.latest(~engine.named)
-        # A verdict may be wrong, so the named vote too where that makes a majority of the job.
-        if 2 * (level := attendance.level_with(leaders) & self._voters()).sum() > engine.n:
-            leaders = level
-        self._combine_buffers(leaders)
-        if not attendance.was_uneven:
-            self._weights.verify(engine, engine.steps, {})
-        return self._turnstile.scale.follow(self._exchange, self._weights.follow(leaders))
-
-    @eager
-    def _receive(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        """Start each bucket's exchange when it is ready, and judge whole rows once the last is in."""
-        gradients, position = bucket.buffer(), bucket.index()
-        if position == 0:
-            self._buckets = []
-        inbox = self._inbox(position, gradients)
+    def receive(self, bucket: dist.GradBucket) -> Future:
+        """Each bucket's result is due only once the last is in, and whole gradients can be judged."""
+        gradients, model = bucket.buffer(), self._model
         devices = [] if gradients.device.type == "cpu" else [gradients.device]
-        future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
-        layout = self._columns.of_bucket(bucket.parameters())
-        self._buckets.append(
-            Bucket(gradients, layout, inbox, self._exchange.collect(gradients, inbox), future)
-        )
+        future: Future = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
+        self._waiting[bucket.index() :] = [(future, gradients)]
+        self._mode.submit(bucket.index(), gradients, bucket.parameters())
         if bucket.is_last():
-            buckets, self._buckets = self._buckets, []
-            del self._inboxes[len(buckets) :]
+            waiting, self._waiting = self._waiting, []
+            results = [gradients for _, gradients in waiting]
             try:
-                with torch.no_grad(), self._liveness.waiting():
-                    self._deliver(buckets, self._reduce(buckets))
+                results = self._mode.reduce(
+                    regrouped=torch_compat.has_rebuilt_buckets(model),
+                    divides_by_all=torch_compat.divides_by_all_ranks(model),
+                )
             except GradwardError as refusal:
-                self._refuse(buckets, refusal)
-            for done in buckets:
-                done.future.set_result(done.gradients)
+                self._raise_after_backward(refusal)
+            for (each, _), result in zip(waiting, results, strict=True):
+                each.set_result(result)
         return future
 
-    def _inbox(self, position: int, gradients: torch.Tensor) -> torch.Tensor:
-        width = self._exchange.shares(len(gradients))[self._exchange.rank]
-        if [(kept.shape[1], kept.dtype) for kept in self._inboxes[position : position + 1]] != [
-            (width, gradients.dtype)
-        ]:
-            del self._inboxes[position:]
-            self._inboxes.append(self._exchange.inbox_for(gradients))
-        return self._inboxes[position]
-
-    def _reduce(self, buckets: list[Bucket]) -> Outcome:
-        engine = self._engine
-        for bucket in buckets:
-            bucket.arriving.wait()
-        rows = self._rows(buckets, self._columns.of_shard([bucket.layout for bucket in buckets]))
-        named = len(engine.roster.verdicts)
-        outcome = self._judge(rows, self._attendance.absent)
-        step = engine.steps - 1
-        self._attendance.note(outcome.present)
-        # A new verdict may have its cause in the worker's weights.
-        due = not self._verified or len(engine.roster.verdicts) > named
-        due |= step % self._weights.interval == 0 and not outcome.measured.same_step
-        if due and outcome.present.all():
-            self._verified = True
-            self._weights.verify(engine, step, {})
-            engine.policy(step).stop_if_named()
-        return outcome
-
-    def _rows(self, buckets: list[Bucket], layout: Layout) -> Rows:
-        return Rows.of([bucket.inbox for bucket in buckets], layout, self._exchange.total)
-
-    def _deliver(self, buckets: list[Bucket], outcome: Outcome) -> None:
-        engine, exchange, update = self._engine, self._exchange, outcome.update
-        present = int(outcome.present.sum())
-        divisor = engine.n if present == engine.n or self._model._divide_by_initial_world_size else present
-        if outcome.skip and engine.settings.action != "watch":
-            leaving = []
-            for bucket in buckets:
-                bucket.gradients.fill_(torch.inf)  # What makes every rank's scaler skip.
-        elif update is None:
-            leaving = [exchange.plain_mean(bucket.gradients, divisor) for bucket in buckets]
-        else:
-            shares = update.split([bucket.inbox.shape[1] for bucket in buckets])
-            leaving = [
-                exchange.spread(share, bucket.inbox, bucket.gradients)
-                for share, bucket in zip(shares, buckets, strict=True)
-            ]
-        for work in leaving:
-            work.wait()
-        if engine.keeps_previous and update is not None:
-            if engine.previous is None:
-                engine.previous = update.new_empty(self._columns.width)
-            for bucket in buckets:
-                bucket.layout.put(bucket.gradients / (outcome.scale or 1), engine.previous)
-        if update is not None and divisor != present:
-            for bucket in buckets:
-                bucket.gradients.mul_(present / divisor)
-
-    def _refuse(self, buckets: list[Bucket], refusal: GradwardError) -> None:
-        """Raise from `backward()`, once DDP has finished: raising in the hook would break it for good."""
-        for bucket in buckets:
-            bucket.gradients.zero_()
-        self._turnstile.refusal = refusal
-        if self._attendance.absent:  # This rank runs no backward pass.
-            self._attendance.refusal = refusal
+    def _raise_after_backward(self, refusal: GradwardError) -> None:
+        """Raising in the hook would break DDP for good."""
+        if self._mode.replicas.attendance.absent:  # This rank runs no backward pass.
+            self.refusal = refusal
             return
 
         def fail() -> None:
@@ -282,9 +161,64 @@ class DDPGuard(ActiveGuard):
 
         # DDP queues its own last step after this hook returns, so ours joins the queue a second time.
         # With a rank lost, that step would only fail in its turn, and less clearly.
-        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue = torch_compat.call_after_backward
         queue(fail if isinstance(refusal, WorkerLostError) else lambda: queue(fail))
 
+    @eager
+    def _pre_forward(self, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
+        self._mode.before_sync()
+        # Before its second step, DDP broadcasts the order of its buckets.
+        waits = torch.is_grad_enabled() and not torch_compat.has_rebuilt_buckets(self._model)
+        with self._mode.reducer.liveness.waiting() if waits else contextlib.nullcontext():
+            prepared = stock(*inputs, **keywords)
+        self._mode.before_forward()
+        return prepared
 
-def _hook(guard: DDPGuard, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return guard._receive(bucket)
+    @eager
+    def _post_forward(self, stock: Callable[[Any], Any], output: Any) -> Any:
+        self._mode.after_forward()
+        return stock(output)
+
+    @eager
+    def _pre_forward_unsynced(
+        self, mode: GossipMode, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any
+    ) -> Any:
+        # Trainers turn this back on, and DDP would then wait for every rank.
+        self._model.require_backward_grad_sync = False
+        if torch.is_grad_enabled() and self._model.training:
+            mode.count_pass()
+        return stock(*inputs, **keywords)
+
+    @eager
+    def _sync_buffers(self, stock: Callable[[int], None], source: int) -> None:
+        self._mode.replicas.sync_buffers(lambda: stock(source), torch_compat.is_under_join(self._model))
+
+    def _join_hook(self, stock: Callable[..., JoinHook], **keywords: Any) -> JoinHook:
+        self._mode.check_join()
+        return _GuardedJoinHook(stock(**keywords), self, self._mode)
+
+
+def _hook(adapter: DDPAdapter, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return adapter.receive(bucket)
+
+
+class _GuardedJoinHook(JoinHook):
+    """DDP's own hook for a rank that has run out of data, with that rank marked as absent."""
+
+    def __init__(self, stock: JoinHook, adapter: DDPAdapter, mode: PlainMode) -> None:
+        self._stock, self._adapter = stock, adapter
+        self._replicas, self._liveness = mode.replicas, mode.reducer.liveness
+
+    def main_hook(self) -> None:
+        self._replicas.attendance.absent, self._adapter.refusal = True, None
+        try:
+            with self._liveness.waiting():
+                self._stock.main_hook()
+        finally:
+            self._replicas.attendance.absent = False
+        if self._adapter.refusal is not None:
+            raise self._adapter.refusal
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        with self._liveness.waiting():
+            self._replicas.after_join(lambda: self._stock.post_hook(is_last_joiner))

@@ -14,7 +14,6 @@ from gradward._distributed.exchange import Exchange
 # Gloo raises a bare RuntimeError, which starts with the path of its source file.
 _BROKEN = re.compile(r"gloo[/\\]transport|pair closure|nccl (error|communicator)", re.IGNORECASE)
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
-_USUAL_TIMEOUT = 600.0
 _UNUSED_TAG = 0x67726164
 
 
@@ -30,19 +29,9 @@ def is_timeout(error: BaseException) -> bool:
 
 class Links:
     def __init__(self, exchange: Exchange) -> None:
-        self._backend: Any = None
-        with contextlib.suppress(AttributeError, RuntimeError):
-            self._backend = exchange.group._get_backend(exchange.device)
+        self._backend = exchange.backend
         self.can_probe = type(self._backend).__name__ == "ProcessGroupGloo"
         self._peers = [rank for rank in range(exchange.size) if rank != exchange.rank and self.can_probe]
-
-    @property
-    def timeout(self) -> float:
-        """In seconds. A script may change it at any time."""
-        try:
-            return float(self._backend.options._timeout.total_seconds())
-        except (AttributeError, RuntimeError):  # MPI has none.
-            return _USUAL_TIMEOUT
 
     def closed(self) -> set[int]:
         """The ranks that have closed their end, as the system does for a dead process."""

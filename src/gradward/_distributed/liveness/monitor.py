@@ -60,8 +60,8 @@ class Liveness:
     def __init__(self, exchange: Exchange, handshake: Handshake, tell: Callable[[Event], None]) -> None:
         self.step, self._tell = 0, tell
         self._rank, self._meeting = exchange.rank, handshake
-        self._links = links = Links(exchange)
-        self._roll = HeartbeatStore(exchange, handshake, lambda: links.timeout)
+        self._exchange, self._links = exchange, Links(exchange)
+        self._roll = HeartbeatStore(exchange, handshake, lambda: exchange.timeout)
         self._pulse = _Pulse()
         self._since: float | None = None
         self._left, self._round = time.monotonic(), 0.0
@@ -100,7 +100,7 @@ class Liveness:
             call = FailureDetector(self._roll, self._links, self._rank, len(self._meeting.workers), grace)
             finding = call.hold(mark, away)
             # The others may have given up on this rank meanwhile, and would now look dead to it.
-            if self._pulse.lapsed(self._links.timeout / 2) and finding != Finding("hangs", (self._rank,)):
+            if self._pulse.lapsed(self._exchange.timeout / 2) and finding != Finding("hangs", (self._rank,)):
                 finding = Finding("suspended", ())
             self._error = self._explain(finding)
             self._tell(Event("lost", self.step, str(self._error), self._error.workers))
@@ -131,7 +131,7 @@ class Liveness:
         """NCCL ends the process at its timeout and raises nothing, so the name has to be out before then."""
         if (since := self._since) is None:
             return
-        patience = min(self._links.timeout / 2, _LATEST_WARNING)
+        patience = min(self._exchange.timeout / 2, _LATEST_WARNING)
         # Signing well before the roll is read keeps a rank that arrived a little later off the warning.
         if not self._lasts(since, patience / 2):
             return

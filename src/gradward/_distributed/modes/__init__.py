@@ -1,0 +1,1 @@
+"""Modes: the ways in which a job's gradients are measured, and its update is delivered."""

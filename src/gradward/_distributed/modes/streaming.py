@@ -1,8 +1,8 @@
 """FSDP2 for a gradient too large to keep until the end of the backward pass.
 
 Each unit's rows are dropped as soon as they are in. What stays is a keyed sketch of each parameter, on
-which the guard judges, and the unit's update under the standing from before this step. If that standing
-turns out too kind, the update is the coordinate median instead, which was kept as well.
+which the guard judges, and the unit's update with the last step's weights. If those
+turn out too kind, the update is the coordinate median instead, which was kept as well.
 """
 
 import hashlib
@@ -16,8 +16,9 @@ from gradward._core.aggregation.rows import Rows, RuleContext
 from gradward._core.aggregation.rule import is_coordinate_wise, run_rule
 from gradward._core.detection.sketch import Sketcher
 from gradward._core.guard import combining
-from gradward._core.guard.engine import Engine, Outcome
+from gradward._core.guard.engine import Engine
 from gradward._core.guard.settings import Settings
+from gradward._core.guard.step import Outcome
 
 _CELLS, _LEAST_CELLS = 8192, 64  # For each parameter: over all ranks, and on one.
 _STILL_FAIR = 0.5  # Last step's weights stand unless one of them has fallen below this share.
@@ -25,6 +26,8 @@ _STILL_FAIR = 0.5  # Last step's weights stand unless one of them has fallen bel
 
 @dataclass(frozen=True)
 class Candidates:
+    """A unit's update with the last step's weights, and one for when those turn out too kind."""
+
     usual: torch.Tensor
     wary: torch.Tensor
 
@@ -37,6 +40,8 @@ def can_stream(settings: Settings) -> bool:
 
 
 class Stream:
+    """Keeps a sketch of each unit's gradients, and both updates that the step may turn out to need."""
+
     def __init__(self, n: int) -> None:
         self._weights = np.ones(n)
         self._cells = max(_LEAST_CELLS, _CELLS // n // 8 * 8)

@@ -38,7 +38,10 @@ class _Part:
 
 
 class Buffers:
-    """All ranks choose alike. With `strict`, rank 0 has no precedence: the nearest to the median stands."""
+    """Shares buffers so that no one rank can spoil them. All ranks choose alike.
+
+    With `strict`, rank 0 has no precedence: the rank nearest to the median is taken.
+    """
 
     def __init__(self, exchange: Exchange, strict: bool = False) -> None:
         self._exchange, self._strict = exchange, strict
@@ -46,17 +49,23 @@ class Buffers:
         self._usual: dict[str, float] = {}  # The typical gap of each small buffer, of late.
         self.followed: set[str] = set()  # Those that only rank 0 has changed, and that all took from it.
 
-    def share(
+    def share(self, buffers: Mapping[str, torch.Tensor], voters: Indices) -> list[str]:
+        """Give each module the buffers of the first of `voters` whose own are like the majority's.
+
+        Returns the buffers in which the first voter was plainly wrong.
+        """
+        return self.share_with(buffers, voters)
+
+    def share_with(
         self,
         buffers: Mapping[str, torch.Tensor],
         voters: Indices,
         gather: Transform | None = None,
         vote: Transform | None = None,
     ) -> list[str]:
-        """Give each module the buffers of the first of `voters` whose own are like the majority's.
+        """`share`, where `gather` stacks every rank's values in place of the usual exchange.
 
-        `gather` stacks every rank's values, in place of the usual exchange. `vote` turns the ranks' rows into
-        those that `voters` refer to. Returns the buffers in which the first voter was plainly wrong.
+        `vote` turns the ranks' rows into those that `voters` refer to.
         """
         exchange = self._exchange
         names = [name for name, buffer in buffers.items() if buffer.numel()]
@@ -153,7 +162,7 @@ class Buffers:
             for at, tensor in enumerate(tensors):
                 if varies[at] or (tensor.numel() == 1 and not tensor.is_floating_point()):
                     reach[kinds[at]] = max(reach.get(kinds[at], 0), largest[0, at] + _FAR * typical[at])
-            for at in np.flatnonzero(~varies & (gaps[0] > 0)):
+            for at in np.flatnonzero(~varies & (gaps[0] > 0)).tolist():
                 gap = gaps[0, at]
                 copied = gap <= reach.get(kinds[at], 0) and kinds.count(kinds[at]) > 1
                 if copied or _is_gentle(tensors[at], gap, changed[0, at], largest[0, at]):
@@ -166,7 +175,7 @@ class Buffers:
             modules.setdefault(name.rpartition(".")[0], []).append(at)
         sources = np.empty(len(names), dtype=np.int64)
         for members in modules.values():
-            each = oddness[np.ix_(voters, members)]
+            each = oddness[np.ix_(voters, np.array(members))]
             if (worst := each.max(1)).min() > 1:  # No rank is sound in all of them.
                 sources[members] = voters[each.argmin(0)]
             else:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gradward._core.arrays import Flags
 from gradward._distributed.exchange import Exchange
-from gradward._distributed.optimizer_hooks import held
+from gradward._distributed.hooks import parameters_of
 from gradward._distributed.replicas import digests
 
 # Rounding explains this share of a tensor's length, or this many last places of a short type.
@@ -94,7 +94,7 @@ def copy_optimizer_state(
     tensors = [
         value
         for optimizer in optimizers
-        for parameter in held(optimizer)
+        for parameter in parameters_of(optimizer)
         for _, value in sorted(optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0]))
         if digests.is_plain(value) and value.numel()
     ]

@@ -7,7 +7,8 @@ by the detector's averages has counted for some time before it was suspect.
 import numpy as np
 
 from gradward._base.events import Verdict
-from gradward._core.guard.engine import Engine, Outcome
+from gradward._core.guard.engine import Engine
+from gradward._core.guard.step import Outcome
 
 _MARGIN = 100  # Twice what the detector's slowest average remembers.
 _NOT_GRADIENTS = ("overflow", "weights")

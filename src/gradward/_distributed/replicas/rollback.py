@@ -14,8 +14,9 @@ from gradward._base.events import Verdict
 from gradward._base.text import listed
 from gradward._core.arrays import lower_median
 from gradward._core.guard import readings
-from gradward._core.guard.engine import Engine, Outcome
+from gradward._core.guard.engine import Engine
 from gradward._core.guard.monitor import Monitor
+from gradward._core.guard.step import Outcome
 from gradward._distributed.replicas.exposure import Exposure
 from gradward._distributed.replicas.snapshots import Snapshot
 

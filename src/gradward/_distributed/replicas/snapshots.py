@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from gradward._distributed.optimizer_hooks import held
+from gradward._base.torch_compat import is_saved_buffer, local_tensor
+from gradward._distributed.hooks import parameters_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Snapshot:
     @torch.no_grad()
     def restore(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         for parameter, kept in self._weights.values():
-            _local(parameter).copy_(kept.values)
+            local_tensor(parameter).copy_(kept.values)
         for name, buffer in _saved_buffers(module).items():
             if name in self._buffers:
                 _put(self._buffers[name], buffer)
@@ -48,7 +49,7 @@ class Snapshot:
 
 def _parameters(optimizers: Sequence[Optimizer]) -> Iterable[torch.Tensor]:
     """Frozen ones too if an optimizer holds them, since they may thaw before the rollback."""
-    return (parameter for optimizer in optimizers for parameter in held(optimizer))
+    return (parameter for optimizer in optimizers for parameter in parameters_of(optimizer))
 
 
 def _saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -56,7 +57,7 @@ def _saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
         f"{prefix}.{name}": buffer
         for prefix, part in module.named_modules()
         for name, buffer in part.named_buffers(recurse=False)
-        if name not in part._non_persistent_buffers_set
+        if is_saved_buffer(part, name)
     }
 
 
@@ -65,14 +66,9 @@ def _owner(optimizer: Optimizer) -> Any:
     return inner if isinstance(inner := getattr(optimizer, "optim", None), Optimizer) else optimizer
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
-    return local
-
-
 def _keep(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return _Kept(_local(value).detach().to("cpu", copy=True))
+        return _Kept(local_tensor(value).detach().to("cpu", copy=True))
     if isinstance(value, dict):
         return {key: _keep(each) for key, each in value.items()}
     if type(value) in (list, tuple):
@@ -83,9 +79,9 @@ def _keep(value: Any) -> Any:
 def _put(kept: Any, now: Any, device: torch.device | None = None) -> Any:
     """The kept value, in the tensors of `now` where they fit: those may be sharded, or in a CUDA graph."""
     if isinstance(kept, _Kept):
-        if not isinstance(now, torch.Tensor) or _local(now).shape != kept.values.shape:
+        if not isinstance(now, torch.Tensor) or local_tensor(now).shape != kept.values.shape:
             return kept.values.to(device, copy=True)
-        _local(now).copy_(kept.values)
+        local_tensor(now).copy_(kept.values)
         return now
     if isinstance(kept, dict):
         known = now if isinstance(now, dict) else {}

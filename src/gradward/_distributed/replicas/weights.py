@@ -14,8 +14,8 @@ from gradward._base.text import listed
 from gradward._core.arrays import Flags
 from gradward._core.guard.engine import Engine
 from gradward._distributed.exchange import Exchange
-from gradward._distributed.replicas import comparison as replicas
-from gradward._distributed.replicas import digests
+from gradward._distributed.job import ModelFacts
+from gradward._distributed.replicas import comparison, digests
 
 # Hashing this many bytes a step is lost in the cost of the step.
 _BYTES_A_STEP, _LEAST_INTERVAL, _MOST_INTERVAL = 1 << 17, 20, 1000
@@ -23,15 +23,12 @@ _WRAPPERS = ("module.", "_orig_mod.")
 
 
 class Weights:
+    """Compares the replicas' weights, repairs those that differ from most, and names their ranks."""
+
     def __init__(
-        self,
-        module: nn.Module,
-        ignored: set[str],
-        optimizers: Sequence[Optimizer],
-        exchange: Exchange,
-        reduced: Mapping[str, torch.Tensor],
-        interval: int | None,
+        self, model: ModelFacts, optimizers: Sequence[Optimizer], exchange: Exchange, interval: int | None
     ) -> None:
+        module, reduced, ignored = model.module, model.parameters, model.ignored
         self._module, self._optimizers, self._exchange = module, optimizers, exchange
         self._ignored, self._reduced = ignored, list(reduced)
         self._shapes = {parameter.shape for parameter in reduced.values()}
@@ -55,7 +52,7 @@ class Weights:
 
     def verify(
         self, engine: Engine, step: int, buffers: Mapping[str, torch.Tensor], initial: bool = False
-    ) -> replicas.Differences:
+    ) -> comparison.Differences:
         """Name and repair the ranks whose weights are not the majority's."""
         n, roster, policy = engine.n, engine.roster, engine.policy(step)
         repair = engine.settings.action != "watch"
@@ -69,7 +66,7 @@ class Weights:
             return tensors[name].shape in self._shapes or (0 in odd and not initial)
 
         everyone = np.ones(n, dtype=bool)
-        found = replicas.compare(self._exchange, tensors, everyone, n // 2 + 1, repair, may_differ)
+        found = comparison.compare(self._exchange, tensors, everyone, n // 2 + 1, repair, may_differ)
         if found.own and "frozen_differs" not in roster.said:
             roster.said.add("frozen_differs")
             message = (
@@ -82,7 +79,7 @@ class Weights:
         if found.split:
             roster.notice("replicas_differ", step, parameters=listed(list(map(repr, found.split)), 3))
         if found.odd and repair and found.source not in found.odd:
-            replicas.copy_optimizer_state(self._exchange, self._optimizers, found.source, list(found.odd))
+            comparison.copy_optimizer_state(self._exchange, self._optimizers, found.source, list(found.odd))
         for rank, names in sorted(found.odd.items()):
             if rank not in roster.verdicts and not self.uneven and rank in found.large:
                 if policy.has_room_for(rank):
@@ -97,9 +94,9 @@ class Weights:
     def follow(self, leaders: Flags) -> int:
         """Give all ranks the weights that most of `leaders` hold, and blame nobody. Returns one of those."""
         tensors = self._parameters(everything=True)
-        source = replicas.compare(self._exchange, tensors, leaders, 1, repair=True).source
+        source = comparison.compare(self._exchange, tensors, leaders, 1, repair=True).source
         if len(behind := np.flatnonzero(~leaders)):
-            replicas.copy_optimizer_state(self._exchange, self._optimizers, source, behind.tolist())
+            comparison.copy_optimizer_state(self._exchange, self._optimizers, source, behind.tolist())
         return source
 
     def vouch(self, engine: Engine, buffers: Mapping[str, torch.Tensor], state: Any) -> str:
@@ -122,8 +119,8 @@ class Weights:
     def _trained(self) -> set[str]:
         """The parameters that have had a gradient on any rank, or before the first step, that may get one."""
         mine = bytes(position in self.reached for position in range(len(self._reduced)))
-        reached = np.array([list(flags) for flags in self._exchange.all_gather_bytes(mine)]).any(0)
-        return {name for name, flag in zip(self._reduced, reached, strict=True) if flag or not reached.any()}
+        reached = [any(flags) for flags in zip(*self._exchange.all_gather_bytes(mine), strict=True)]
+        return {name for name, flag in zip(self._reduced, reached, strict=True) if flag or not any(reached)}
 
     def _parameters(self, everything: bool = False) -> dict[str, torch.Tensor]:
         left_out = self._ignored if everything else self.unchecked

@@ -17,10 +17,10 @@ from gradward._core.arrays import Floats
 from gradward._core.guard import state
 from gradward._core.guard.changing import ChangingGuard
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.measurements import StepMeasurements
-from gradward._core.guard.outputs import Outputs
-from gradward._core.guard.roster import plain
+from gradward._core.guard.recorder import Outputs
+from gradward._core.guard.roster import verdict_fields
 from gradward._core.guard.settings import Settings
+from gradward._core.guard.step import StepMeasurements
 from gradward._server.flower.local_steps import LocalSteps
 from gradward._server.protocol.limits import RateLimitedLogger
 
@@ -77,9 +77,11 @@ class RoundGuard(ChangingGuard):
                 "This state is not of Flower's nodes. Pass what Guarded.state_dict() returned."
             )
         settings = replace(settings, workers=tuple(dict.fromkeys(nodes)))
-        engine = state.restored(Engine(settings, sizes), saved)[0]
+        engine = state.restored(Engine(settings, sizes), saved).engine
         guard, roster = cls(settings, sizes or {"arrays": engine.width or 0}, outputs), engine.roster
-        guard.resume(saved, [plain(v) | {"proven": at in roster.proven} for at, v in roster.verdicts.items()])
+        guard.resume(
+            saved, [verdict_fields(v) | {"proven": at in roster.proven} for at, v in roster.verdicts.items()]
+        )
         guard._origin = saved.get("origin")
         return guard
 
@@ -121,7 +123,7 @@ class RoundGuard(ChangingGuard):
     def pass_round(self) -> None:
         """So that steps go on matching rounds."""
         self._settle()
-        self._engine.steps += 1
+        self.engine.steps += 1
 
     def _carried(self, source: Engine, workers: tuple[str, ...]) -> Engine:
         engine = _Engine(replace(self._settings, workers=workers), self._parameters)

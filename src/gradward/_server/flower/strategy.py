@@ -14,7 +14,7 @@ from gradward._base.errors import ConfigError, QuorumError
 from gradward._base.events import Verdict
 from gradward._base.options import whole_number
 from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve_rule
-from gradward._core.guard.outputs import Outputs, PathLike, check_outputs, check_path
+from gradward._core.guard.recorder import Outputs, PathLike, check_outputs, check_path
 from gradward._core.guard.settings import Action, Settings, check_settings
 from gradward._evidence.live import OnEvent
 from gradward._server.flower.arrays import Layout

@@ -9,7 +9,7 @@ import torch
 
 from gradward._core.detection.attribution import most_changed_parameters
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.measurements import Proof, StepMeasurements
+from gradward._core.guard.step import Proof, StepMeasurements
 from gradward._core.guard.summary import Summary
 from gradward._core.replay.differences import gradient_difference, gradient_norm
 from gradward._core.replay.replayer import Replayer, ReplayRequest

@@ -19,7 +19,7 @@ import grpc
 from gradward._base.errors import ConfigError
 from gradward._base.signing import write_pair
 from gradward._core.guard.changing import ChangingGuard
-from gradward._core.guard.outputs import Outputs, check_outputs
+from gradward._core.guard.recorder import Outputs, check_outputs
 from gradward._server.config import Config
 from gradward._server.coordination.authorizer import Authorizer
 from gradward._server.coordination.collector import PlainCollector

@@ -13,10 +13,10 @@ from gradward._base.options import parse_call
 from gradward._core.aggregation import Rule, aggregate
 from gradward._core.aggregation.rows import Rows
 from gradward._core.guard import Guard
-from gradward._core.guard.measurements import StepInputs
 from gradward._core.guard.settings import Settings, check_settings
+from gradward._core.guard.step import StepInputs
 from gradward._distributed.modes.topology import tolerance
-from gradward._distributed.modes.topology.neighbourhood import Neighbourhood
+from gradward._distributed.modes.topology.neighbourhood import Neighbourhood, mix
 from gradward._distributed.modes.topology.plans import Graph, Group
 from gradward._distributed.modes.topology.spec import parse_topology
 from gradward._distributed.modes.topology.tree_aggregator import Local, TreeAggregator
@@ -85,7 +85,7 @@ class GuardDefence:
         return step.update, [int(worker) for worker in step.excluded]
 
     def probe(self, gradients: Tensor, reference: Tensor | None) -> Tensor:
-        return self.guard._rehearse(gradients, reference=reference)
+        return self.guard.rehearse(gradients, reference=reference)
 
     def named(self) -> Mapping[int, int]:
         return {int(worker): verdict.step for worker, verdict in self.guard.named.items()}
@@ -122,14 +122,15 @@ class GossipDefence:
     def __init__(self, name: str, graph: Graph, settings: Settings, report: dict[str, Any]) -> None:
         self.name, self.report, self.graph, self._rule = name, report, graph, settings.rule
         self.guards = [
-            Neighbourhood(graph, worker, settings, None) for worker in range(len(settings.workers))
+            Guard.around(Neighbourhood(graph, worker, settings, None))
+            for worker in range(len(settings.workers))
         ]
 
     def mix(self, worker: int, before: Tensor, weights: Tensor) -> tuple[Tensor, list[int]]:
         """A worker's new weights from everyone's, and the workers that it left out."""
         around = self.graph.around(worker)
         gradients, in_step = [weights[each] for each in around], np.ones(len(around), dtype=bool)
-        mixed, outcome = self.guards[worker].mix(before, gradients, in_step)
+        mixed, outcome = mix(self.guards[worker], before, gradients, in_step)
         return mixed, [each for each, weight in zip(around, outcome.weights, strict=True) if not weight]
 
     def probe(self, gradients: Tensor, victim: int) -> Tensor:
@@ -140,7 +141,7 @@ class GossipDefence:
         """When each was first named by any other worker."""
         steps: dict[int, int] = {}
         for guard in self.guards:
-            for verdict in (verdict for at, verdict in guard.roster.verdicts.items() if at):
+            for verdict in (verdict for at, verdict in guard.engine.roster.verdicts.items() if at):
                 steps[int(verdict.worker)] = min(verdict.step, steps.get(int(verdict.worker), verdict.step))
         return steps
 

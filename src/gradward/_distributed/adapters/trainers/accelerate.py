@@ -4,27 +4,28 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from torch.nn.parallel import DistributedDataParallel
-
-from gradward._distributed import JobGuard, Request, protect_job
+from gradward._base.torch_compat import uncompiled
+from gradward._distributed.adapters.ddp import DDPAdapter
 from gradward._distributed.adapters.trainers import preflight
-from gradward._distributed.adapters.trainers.attaching import package_of
-from gradward._distributed.preflight import ddp_problems, foreign_problems, parameter_problems
+from gradward._distributed.adapters.trainers.callbacks import package_of
+from gradward._distributed.job_guard import JobGuard
+from gradward._distributed.modes.base import JobMode
+from gradward._distributed.options import JobOptions
+from gradward._distributed.refusals import framework_problems
+from gradward._distributed.set_up import set_up_job
 
 
-def state_behind(optimizer: Any) -> Any:
+def state_behind(optimizers: list[Any]) -> Any:
     """The state of the Accelerator that prepared an optimizer, or None."""
-    prepared = (
-        each for each in _listed(optimizer) if package_of(each, "AcceleratedOptimizer") == "accelerate"
-    )
+    prepared = (each for each in optimizers if package_of(each, "AcceleratedOptimizer") == "accelerate")
     return next((each.accelerator_state for each in prepared), None)
 
 
-def protect(model: Any, optimizer: Any, request: Request, state: Any) -> JobGuard:
+def protect(model: Any, optimizers: list[Any], options: JobOptions, state: Any) -> JobGuard[JobMode]:
     n, fix = state.num_processes, "On CPUs, use Accelerator(cpu=True)."
     if found := [*problems(state), *preflight.apart_problems(n, fix)]:
-        preflight.refuse([*found, *_model_problems(model, _listed(optimizer), found)], request, n)
-    return protect_job(model, optimizer, request, alone=n == 1)
+        preflight.refuse([*found, *_model_problems(model, optimizers, found)], options, n)
+    return set_up_job(model, optimizers, options=options, alone=n == 1)
 
 
 def problems(state: Any) -> Iterator[str]:
@@ -42,17 +43,11 @@ def problems(state: Any) -> Iterator[str]:
 
 
 def _model_problems(model: Any, optimizers: list[Any], found: list[str]) -> Iterator[str]:
-    """What `protect_job` would go on to say, less the frameworks that are named already."""
+    """What `set_up_job` would go on to say, less the frameworks that are named already."""
     said = {problem.split()[0] for problem in found}
-    yield from (each for each in foreign_problems(model, optimizers) if each.split()[0] not in said)
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, DistributedDataParallel):
-        yield from ddp_problems(model)
-        yield from parameter_problems(model.module)
-
-
-def _listed(optimizer: Any) -> list[Any]:
-    return list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    yield from (each for each in framework_problems(model, optimizers) if each.split()[0] not in said)
+    if DDPAdapter.accepts(model := uncompiled(model)):
+        yield from DDPAdapter(model).problems()
 
 
 def _is_set(variable: str) -> bool:

@@ -10,10 +10,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import ConfigError
-from gradward._distributed import Request
+from gradward._base.torch_compat import is_fsdp2
+from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.adapters.trainers import preflight, saved
-from gradward._distributed.adapters.trainers.attaching import Hooks, blank_callback, intercept
-from gradward._distributed.adapters.trainers.guard import TrainerGuard, unbound
+from gradward._distributed.adapters.trainers.callbacks import PicklableCallback, blank_callback, intercept
+from gradward._distributed.adapters.trainers.mode import TrainerMode, unbound
+from gradward._distributed.job_guard import JobGuard
+from gradward._distributed.options import JobOptions, is_off
 
 CALLBACK_HOMES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 # At the top of a checkpoint. Among the callbacks' states, it would draw a warning where gradward is absent.
@@ -27,22 +30,22 @@ _STRATEGIES = {
 }
 
 
-def protect(trainer: Any, optimizer: Any, request: Request, package: str) -> TrainerGuard:
-    protected = any(isinstance(each, _Hooks) for each in trainer.callbacks)
-    problems = [*preflight.call_problems(optimizer, protected), *_problems(trainer)]
-    preflight.refuse(problems, request, trainer.world_size)
+def protect(trainer: Any, optimizers: list[Any], options: JobOptions, package: str) -> JobGuard[TrainerMode]:
+    protected = any(isinstance(each, _Callback) for each in trainer.callbacks)
+    problems = [*preflight.call_problems(optimizers, protected), *_problems(trainer)]
+    preflight.refuse(problems, options, trainer.world_size)
 
-    guard = TrainerGuard(request, trainer.world_size)
-    callback = blank_callback(_Hooks, CALLBACK_HOMES[package], "Callback")
-    callback.trainer, callback.guard = trainer, guard
+    mode = TrainerMode(options, trainer.world_size)
+    callback = blank_callback(_Callback, CALLBACK_HOMES[package], "Callback")
+    callback.trainer, callback.mode = trainer, mode
     # First, so that other callbacks find the guard at work. Lightning needs its checkpointers last.
     trainer.callbacks.insert(0, callback)
     intercept(trainer.strategy, "training_step", callback.before_step)
     intercept(trainer, "save_checkpoint", callback.save)
     if hasattr(launcher := trainer.strategy.launcher, "get_extra_results"):
-        intercept(launcher, "get_extra_results", callback.send_home)
+        intercept(launcher, "get_extra_results", callback.send_to_parent)
         intercept(launcher, "update_main_process_results", callback.receive)
-    return guard
+    return JobGuard(mode, Adapter())
 
 
 def _problems(trainer: Any) -> Iterator[str]:
@@ -59,7 +62,7 @@ def _wrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, DistributedDataParallel):
         return model
     roots = list(dict.fromkeys(_sharded_roots(model)))
-    if len(roots) > 1 and not preflight.is_off():
+    if len(roots) > 1 and not is_off():
         raise ConfigError(
             f"{len(roots)} parts of the model are sharded apart, and a guard judges one. Put them in one "
             "module that training_step calls, and apply fully_shard() to that too."
@@ -68,16 +71,18 @@ def _wrapped(model: nn.Module) -> nn.Module:
 
 
 def _sharded_roots(module: nn.Module) -> Iterator[nn.Module]:
-    if hasattr(module, "_get_fsdp_state"):
+    if is_fsdp2(module):
         yield module
     else:
         for child in module.children():
             yield from _sharded_roots(child)
 
 
-class _Hooks(Hooks):
+class _Callback(PicklableCallback):
+    """Protects the model once the trainer has wrapped it, and keeps the guard's state in checkpoints."""
+
     trainer: Any
-    guard: TrainerGuard
+    mode: TrainerMode
     fitting = False
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
@@ -90,16 +95,16 @@ class _Hooks(Hooks):
         self._bind(trainer)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = self.guard._for_checkpoint()
+        checkpoint[KEY] = self.mode.for_checkpoint()
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self.fitting:  # Testing the best checkpoint must not undo the verdicts since.
-            self.guard._resume(checkpoint.get(KEY))
+            self.mode.resume(checkpoint.get(KEY))
             if trainer.is_global_zero and checkpoint.get(KEY):
-                self.guard._note_saved(trainer.ckpt_path)
+                self.mode.note_saved(trainer.ckpt_path)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        self.guard._note_loss(outputs)
+        self.mode.note_loss(outputs)
 
     def save(self, stock: Callable[..., None], filepath: Any, *arguments: Any, **keywords: Any) -> None:
         stock(filepath, *arguments, **keywords)
@@ -107,27 +112,27 @@ class _Hooks(Hooks):
         if (
             self.fitting and self.trainer.is_global_zero and "AsyncCheckpointIO" not in kinds
         ):  # That one is not done.
-            self.guard._note_saved(filepath)
+            self.mode.note_saved(filepath)
 
     def before_step(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Runs even if the callback does not: the Tuner hides all callbacks from its trial steps."""
         if self.fitting:
             self._bind(self.trainer)
-        elif not preflight.is_off():
+        elif not is_off():
             raise unbound()
         return stock(*arguments, **keywords)
 
-    def send_home(self, stock: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:
+    def send_to_parent(self, stock: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:
         # The parent reads its pipe only after the ranks have ended, so more than a path could block for ever.
         path = Path(tempfile.mkdtemp()) / "guard.pt"
-        saved.write(path, {"state": self.guard._for_checkpoint(), "summary": dict(self.guard.summary())})
+        saved.write(path, {"state": self.mode.for_checkpoint(), "summary": dict(self.mode.summary())})
         return {**stock(trainer), KEY: str(path)}
 
     def receive(self, stock: Callable[[Any, dict[str, Any]], None], trainer: Any, extra: Any) -> None:
         path = Path(extra[KEY])
-        self.guard._come_home(**saved.read(path))
+        self.mode.take_over(**saved.read(path))
         shutil.rmtree(path.parent)
         stock(trainer, extra)
 
     def _bind(self, trainer: Any) -> None:
-        self.guard._bind(_wrapped(trainer.strategy.model), trainer.optimizers, alone=trainer.world_size == 1)
+        self.mode.bind(_wrapped(trainer.strategy.model), trainer.optimizers, alone=trainer.world_size == 1)

@@ -1,18 +1,15 @@
 """Refuses what a trainer is configured to do, before it has wrapped a model or started a process."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from gradward._base.errors import ConfigError
-from gradward._distributed import Request, preflight, switch
+from gradward._distributed.options import JobOptions, is_off
+from gradward._distributed.refusals import refusal
 
 DEEPSPEED = "DeepSpeed is configured. It reduces gradients by itself, and has no hook. Use DDP or FSDP2."
 MEGATRON = "Megatron is configured. It reduces gradients by itself, and has no hook. Use DDP or FSDP2."
 FIRST_FSDP = "The first FSDP is configured, which cannot be protected. Use FSDP2 or DDP."
-
-
-def is_off() -> bool:
-    return switch.read_mode() == "off"
 
 
 def launched() -> int:
@@ -26,23 +23,21 @@ def apart_problems(known: int, fix: str) -> Iterator[str]:
         yield f"{launched()} processes were launched, but each would train alone, unprotected. {fix}"
 
 
-def call_problems(optimizer: object, protected: bool) -> Iterator[str]:
-    if optimizer is not None:
+def call_problems(optimizers: Sequence[object], protected: bool) -> Iterator[str]:
+    if optimizers:
         yield "A trainer supplies its own optimizer. Call protect(trainer) without one."
     if protected:
         yield "This trainer is protected already. Call protect() once: it covers every later run."
 
 
-def refuse(problems: Iterable[str], request: Request, n: int) -> None:
+def refuse(problems: Iterable[str], options: JobOptions, n: int) -> None:
     """Raise if there are any problems, counting those of the keywords."""
-    if is_off():  # The way out must work whatever else is wrong.
+    if is_off():  # GRADWARD_MODE=off skips validation, so that it works on any job.
         return
     found = list(problems)
     try:
-        request.settings(launched() if n == 1 else n)
-        request.outputs()
-        request.snapshots()
+        options.check(launched() if n == 1 else n)
     except ConfigError as error:
         found.insert(0, str(error))
     if found:
-        raise preflight.refusal(found)
+        raise refusal(found)

@@ -10,10 +10,10 @@ import torch
 
 from gradward._base.errors import ArtefactError
 from gradward._base.files import write_atomically
-from gradward._core.guard.base import BaseGuard
+from gradward._core.guard import Guard
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.roster import Seat
-from gradward._distributed import Request
+from gradward._distributed.options import JobOptions
 
 State = Mapping[str, Any]
 
@@ -27,15 +27,15 @@ def for_any_model(state: State) -> dict[str, Any]:
     return {**shared(state), "width": None, "previous": None}
 
 
-def reader(state: State) -> BaseGuard:
+def reader(state: State) -> Guard:
     """A guard for the saved workers that never steps. Raises `ArtefactError` if the state is unfit."""
     try:
         workers = tuple(state["workers"])
         seats = state["seats"] and tuple(Seat(*seat) for seat in state["seats"])
-        settings = replace(Request().settings(len(workers)), workers=workers)
+        settings = replace(JobOptions().check(len(workers)).settings, workers=workers)
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ArtefactError("This is not a guard's state. Pass what guard.state_dict() returned.") from error
-    guard = BaseGuard(Engine(settings, None, 0, seats))
+    guard = Guard.around(Engine(settings, None, 0, seats))
     guard.load_state_dict(shared(state))
     return guard
 

@@ -1,195 +1,201 @@
-"""DDP's hook, with replay audits. All ranks audit in the same steps, since one that is busy holds up all."""
+"""Replay audits: ranks recompute each other's gradients, all in the same steps, as one holds up all."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event, announce
 from gradward._base.text import printable
-from gradward._core.aggregation.rows import Layout, Rows
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.measurements import Proof, StepMeasurements
+from gradward._core.aggregation.rows import Rows
+from gradward._core.guard.step import Outcome, Proof, StepInputs, StepMeasurements
 from gradward._core.guard.summary import Summary
 from gradward._core.replay.replayer import BufferKey, Replayer, ReplayRequest, copy_buffers
-from gradward._core.replay.settings import ReplayFunction
 from gradward._core.replay.stats import ReplayStats
 from gradward._core.replay.weight_check import WeightCheck
-from gradward._distributed.adapters.ddp import Bucket
-from gradward._distributed.eager import eager
-from gradward._distributed.exchange import Exchange
 from gradward._distributed.job import Job
 from gradward._distributed.modes.commit_reveal import CommitReveal
-from gradward._distributed.modes.replay.jury import Hearing, rounds
-from gradward._distributed.modes.replay.panel import Panel, Report
-from gradward._distributed.modes.seeding import SeededGuard
-from gradward._distributed.replicas import comparison as replicas
+from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode
+from gradward._distributed.modes.replay.comparison import CrossReplay, Recheck, Report, audit_rounds
+from gradward._distributed.modes.seeding import StepSeeding
+from gradward._distributed.replicas.comparison import compare
 
 
-class ReplayGuard(SeededGuard):
-    _counts_passes = True  # The user's function is told which pass to repeat by its `step`.
+class ReplayMode(PlainMode):
+    """Audits a random share of the steps, and names a rank whose gradient is not what its batch gives."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        job: Job,
-        exchange: Exchange,
-        model: DistributedDataParallel,
-        interval: int | None,
-        rebuild: ReplayFunction,
-    ) -> None:
-        super().__init__(engine, job, exchange, model, interval, exchange.rank)
-        weights = list(job.parameters.values())
-        self._replayer = Replayer(rebuild, job.module, weights)
-        self._docket = ReplayStats(**engine.settings.checks["replay"])
-        self._coin = CommitReveal(exchange.rank)
-        with self._liveness.waiting():
-            self._coin.pledges = exchange.all_gather_bytes(self._coin.pledge())
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        assert job.options.replay is not None
+        self._seeding = StepSeeding(job, self.reducer.liveness, job.rank)
+        self._replayer = Replayer(job.options.replay, job.model.module, list(job.model.parameters.values()))
+        self._stats = ReplayStats(**self.engine.settings.checks["replay"])
+        self._coin = CommitReveal(job.rank)
+        with self.reducer.liveness.waiting():
+            self._coin.pledges = self.exchange.all_gather_bytes(self._coin.pledge())
         self._shown: tuple[torch.Tensor, Any] | None = None  # All shares of the coin, and their arrival.
         self._earlier_buffers: dict[BufferKey, torch.Tensor] = {}
-        self._doubted: set[int] = set()  # Their replays have been wrong, so others audit in their place.
+        self._distrusted: set[int] = set()  # Their replays have been wrong, so others audit in their place.
+
+    def gaps(self) -> list[str]:
+        return self._stats.not_covered(super().gaps())
 
     def summary(self) -> Summary:
-        return Summary(super().summary(), replay=self._docket.summary())
+        return Summary(super().summary(), replay=self._stats.summary())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._docket.restart()
+        self._seeding.step = None
+        self._stats.restart()
 
-    def _gaps(self) -> list[str]:
-        return self._docket.not_covered(super()._gaps())
-
-    def _begin_step(self) -> None:
-        self._earlier_buffers = copy_buffers(self._job.module)
-
-    @eager
-    def _pre_forward(self, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
+    def before_sync(self) -> None:
         if self._replayer.running:
             raise ConfigError("replay called the DDP model. It must use the model that it is handed.")
-        return super()._pre_forward(stock, *inputs, **keywords)
 
-    def _rows(self, buckets: list[Bucket], layout: Layout) -> Rows:
-        """Every row is in by now. Only then does this rank show its share, while the rows are measured.
+    def before_forward(self) -> None:
+        super().before_forward()
+        if self._seeding.enter(self.engine.steps):
+            self._earlier_buffers = copy_buffers(self.job.model.module)
+
+    def after_forward(self) -> None:
+        self._seeding.leave()
+
+    def judge(self, backward: BackwardPass, rows: Rows, inputs: StepInputs) -> Outcome:
+        shown = self._show_share()
+        # Each pass is a step of its own, since the user's function is told which to repeat by its `step`.
+        with self.reducer.stepping(rows, replace(inputs, same_step=False)) as step:
+            if step.outcome is None:
+                proofs = self._audit(backward.buckets, step.measured, *self._toss(*shown))
+                self.engine.apply_proofs(step, proofs)
+        return self.engine.decide(step)
+
+    def _show_share(self) -> tuple[torch.Tensor, Any]:
+        """Every gradient is in by now. Only then does this rank show its share of the coin.
 
         It goes straight to each rank: in a sum, one rank could write into another's place and get it named.
         """
         if self._shown is not None:  # The last step ended before its audit.
             self._toss(*self._shown)
-        exchange = self._exchange
+        exchange = self.exchange
         mine = torch.frombuffer(bytearray(self._coin.show() * exchange.size), dtype=torch.uint8)
         shares = torch.empty_like(mine := mine.to(exchange.device))
-        self._shown = shares, exchange._all_to_all(shares, mine, [], [])
-        self._prove = functools.partial(self._audit, buckets, *self._shown)
-        return super()._rows(buckets, layout)
+        self._shown = shares, exchange.all_to_all(shares, mine, [], [])
+        return self._shown
 
     def _toss(self, shares: torch.Tensor, arriving: Any) -> tuple[bytes, set[int]]:
         self._shown = None
         arriving.wait()
-        lines = shares.view(self._exchange.size, -1).cpu().numpy()
-        return self._coin.toss([line.tobytes() for line in lines], self._engine.roster.proven)
+        lines = shares.view(self.exchange.size, -1).cpu().numpy()
+        return self._coin.toss([line.tobytes() for line in lines], self.engine.roster.proven)
 
     def _audit(
-        self, buckets: list[Bucket], shares: torch.Tensor, arriving: Any, measured: StepMeasurements
+        self, buckets: list[Bucket], measured: StepMeasurements, key: bytes, liars: set[int]
     ) -> list[Proof]:
-        (key, cheats), docket, step = self._toss(shares, arriving), self._docket, self._engine.steps
         reason = "it showed another share of the coin that draws the audits than it had pledged"
-        proofs = [Proof(rank, step, "lie", reason, ()) for rank in sorted(cheats)]
-        if cheats or docket.in_first_audits or int.from_bytes(key[:8], "little") < docket.share * 2**64:
-            with self._usage.unheard():
+        proofs = [Proof(rank, self.engine.steps, "lie", reason, ()) for rank in sorted(liars)]
+        drawn = int.from_bytes(key[:8], "little") < self._stats.share * 2**64
+        if liars or drawn or self._stats.in_first_audits:
+            with self.reducer.usage.uncounted():
                 proofs += self._proofs(buckets, measured, key)
         return proofs
 
     def _proofs(self, buckets: list[Bucket], measured: StepMeasurements, key: bytes) -> list[Proof]:
-        engine, docket, tolerance = self._engine, self._docket, self._docket.tolerance
+        engine, stats, tolerance = self.engine, self._stats, self._stats.tolerance
         # A rank that statistics have named may be honest. Without it, the bad could be the majority here.
         unproven = ~engine.roster.flags(engine.roster.proven)
         majority = int(np.count_nonzero(unproven)) // 2 + 1
         # A rank that has run out of data has old weights, so it can no more judge than be judged.
-        bench = np.flatnonzero(measured.present & unproven).tolist()
+        eligible = np.flatnonzero(measured.present & unproven).tolist()
         # Zeros, as from a rank that pads its epoch, can steer nothing.
-        idle = [rank for rank in bench if measured.rows.norms().value[rank] == 0]
-        targets = [rank for rank in bench if measured.finite[rank] and rank not in idle]
-        if len(bench) <= majority or not targets:
+        idle = [rank for rank in eligible if measured.rows.norms().value[rank] == 0]
+        targets = [rank for rank in eligible if measured.finite[rank] and rank not in idle]
+        if len(eligible) <= majority or not targets:
             return []
-        panel = self._panel(buckets, measured)
-        auditors = [rank for rank in bench if rank not in self._doubted]
+        replays = self._cross_replay(buckets, measured)
+        auditors = [rank for rank in eligible if rank not in self._distrusted]
         reports: dict[int, tuple[int, Report]] = {}
-        for pairs in filter(None, rounds(key, targets, auditors if len(auditors) >= majority else bench)):
-            reports |= {pairs[auditor]: (auditor, report) for auditor, report in panel.check(pairs).items()}
+        for pairs in filter(
+            None, audit_rounds(key, targets, auditors if len(auditors) >= majority else eligible)
+        ):
+            reports |= {pairs[auditor]: (auditor, report) for auditor, report in replays.check(pairs).items()}
         missed, proofs, unsettled = dict[int, float](), [], []
         for suspect, (auditor, report) in sorted(reports.items()):
             if report.gap <= tolerance and not any(report.counts):
                 continue
-            jurors = [rank for rank in bench if rank != suspect]
-            hearing = Hearing(suspect, np.array(jurors), panel.hear(suspect, jurors), majority)
-            if proof := self._convict(panel, hearing):
+            checkers = [rank for rank in eligible if rank != suspect]
+            recheck = Recheck(suspect, np.array(checkers), replays.recheck(suspect, checkers), majority)
+            if proof := self._prove(replays, recheck):
                 proofs.append(proof)
-            elif hearing.gap > tolerance:
+            elif recheck.gap > tolerance:
                 unsettled.append(suspect)
             else:
-                if hearing.gaps[suspect, auditor] > tolerance or any(report.counts):
-                    self._doubt(auditor)
+                if recheck.gaps[suspect, auditor] > tolerance or any(report.counts):
+                    self._distrust(auditor)
                 continue
-            missed[suspect] = hearing.gap
-            if 2 * len(missed) >= len(bench) - len(idle):
-                docket.record_failure(
-                    engine, missed.values(), len(bench) - len(idle), self._replayer.last_error
+            missed[suspect] = recheck.gap
+            if 2 * len(missed) >= len(eligible) - len(idle):
+                stats.record_failure(
+                    engine, missed.values(), len(eligible) - len(idle), self._replayer.last_error
                 )
                 return []
         if unsettled:
             engine.roster.notice("replay_unsettled", engine.steps, unsettled)
-        docket.record(engine, len(targets), [rank for rank in targets if rank not in missed])
+        stats.record(engine, len(targets), [rank for rank in targets if rank not in missed])
         return proofs
 
-    def _panel(self, buckets: list[Bucket], measured: StepMeasurements) -> Panel:
-        engine, self._replayer.last_error = self._engine, None
+    def _cross_replay(self, buckets: list[Bucket], measured: StepMeasurements) -> CrossReplay:
+        engine, self._replayer.last_error = self.engine, None
         # A step in eval mode takes no copies, and those of an earlier step would be stale.
-        buffers = self._earlier_buffers if self._dice_step == engine.steps else {}
+        buffers = self._earlier_buffers if self._seeding.step == engine.steps else {}
 
-        def job_of(rank: int) -> ReplayRequest:
+        def request_for(rank: int) -> ReplayRequest:
             worker, scale = engine.settings.workers[rank], measured.scale or 1.0
-            return ReplayRequest(worker, engine.steps, self._seed(rank), scale, buffers)
+            return ReplayRequest(worker, engine.steps, self._seeding.seed(rank, engine.steps), scale, buffers)
 
-        tolerance = self._docket.tolerance
-        weights = WeightCheck(self._replayer, self._turnstile.optimizers, tolerance)
-        rest = self._job.parameters, buckets, measured.rows.layout
-        return Panel(self._exchange, self._replayer, weights, tolerance, job_of, *rest)
+        tolerance = self._stats.tolerance
+        weights = WeightCheck(self._replayer, self.hooks.optimizers, tolerance)
+        parameters, layout = self.job.model.parameters, measured.rows.layout
+        return CrossReplay(
+            self.exchange, self._replayer, weights, tolerance, request_for, parameters, buckets, layout
+        )
 
-    def _convict(self, panel: Panel, hearing: Hearing) -> Proof | None:
+    def _prove(self, replays: CrossReplay, recheck: Recheck) -> Proof | None:
         """By the whole gradient, or else weight by weight. Either takes a majority."""
-        engine, docket, suspect, jurors = self._engine, self._docket, hearing.suspect, hearing.jurors.tolist()
+        engine, stats, suspect, checkers = (
+            self.engine,
+            self._stats,
+            recheck.suspect,
+            recheck.checkers.tolist(),
+        )
         if self._has_drifted(suspect):
             return None
-        if len(hearing.witnesses(docket.tolerance)):
-            limit = max(docket.tolerance, panel.leeway(suspect, jurors))
-            if len(witnesses := hearing.witnesses(limit)):
-                gap, by = float(np.median(hearing.gaps[suspect, witnesses])), f"{len(witnesses)} other ranks"
-                return docket.proof(
-                    engine, suspect, gap, limit, by, panel.most_changed(suspect, witnesses[0])
-                )
-        reports = panel.check(dict.fromkeys(jurors, suspect), thorough=True).values()
+        if len(recheck.majority_against(stats.tolerance)):
+            limit = max(stats.tolerance, replays.rounding_error(suspect, checkers))
+            if len(against := recheck.majority_against(limit)):
+                gap, by = float(np.median(recheck.gaps[suspect, against])), f"{len(against)} other ranks"
+                return stats.proof(engine, suspect, gap, limit, by, replays.most_changed(suspect, against[0]))
+        reports = replays.check(dict.fromkeys(checkers, suspect), thorough=True).values()
         found = sorted((report.counts for report in reports if any(report.counts)), key=sum)
-        if len(found) < hearing.majority:
+        if len(found) < recheck.majority:
             return None
-        return docket.proof_by_weight(engine, suspect, found[len(found) // 2], f"{len(found)} other ranks")
+        return stats.proof_by_weight(engine, suspect, found[len(found) // 2], f"{len(found)} other ranks")
 
     def _has_drifted(self, rank: int) -> bool:
         """After an uneven Join the ranks' schedules may differ, and so their weights, through no fault."""
-        if not self._weights.uneven:
+        if not self.replicas.weights.uneven:
             return False
-        voters = ~self._engine.roster.flags(self._engine.roster.proven)
-        return rank in replicas.compare(self._exchange, self._job.parameters, voters, 1, repair=False).odd
+        voters = ~self.engine.roster.flags(self.engine.roster.proven)
+        return rank in compare(self.exchange, self.job.model.parameters, voters, 1, repair=False).odd
 
-    def _doubt(self, auditor: int) -> None:
+    def _distrust(self, auditor: int) -> None:
         """That names nobody: the rank may only lack another's data."""
-        step, roster = self._engine.steps, self._engine.roster
-        if auditor == self._exchange.rank and auditor not in self._doubted and self._replayer.last_error:
+        step, roster = self.engine.steps, self.engine.roster
+        if auditor == self.exchange.rank and auditor not in self._distrusted and self._replayer.last_error:
             announce(
                 Event("auditor_wrong", step, printable(self._replayer.last_error), roster.names([auditor]))
             )
-        self._doubted.add(auditor)
+        self._distrusted.add(auditor)
         roster.notice("auditor_wrong", step, [auditor])

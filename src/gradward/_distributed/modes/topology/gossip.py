@@ -1,166 +1,143 @@
 """A job with no global step: after each of its own, a rank mixes its weights with its neighbours'."""
 
+import functools
 import multiprocessing.util
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradward._base.errors import ArtefactError, ConfigError, GradwardError
-from gradward._core.guard.base import BaseGuard
-from gradward._core.guard.monitor import Monitor
-from gradward._core.guard.readings import table_of
-from gradward._core.guard.summary import Summary, summarise
-from gradward._distributed.eager import eager
-from gradward._distributed.hooks import MethodPatch
+from gradward._base.torch_compat import is_norm_layer, stored_values
+from gradward._core.guard.summary import Summary
+from gradward._distributed.hooks import parameters_of
+from gradward._distributed.job import Job
+from gradward._distributed.modes.base import JobMode
 from gradward._distributed.modes.topology.edge import Edge, Message, close_edges
-from gradward._distributed.modes.topology.neighbourhood import Neighbourhood
-from gradward._distributed.modes.topology.plans import LEAST_MAJORITY
-from gradward._distributed.modes.topology.summaries import TopologySummary
-from gradward._distributed.optimizer_hooks import held, innermost
-
-GAPS = (
-    "The initial weights, which DDP copies from rank 0 unless init_sync=False.",
-    "The name of a quiet attacker: its pull is bounded, but only loud faults are named.",
-    "Buffers and the optimizer's state: each rank keeps its own.",
-    "A rank that crashes its neighbours with an oversized message, and anyone on the job's network.",
-    "Collectives of the script's own, which wait for every rank.",
-)
-_LONGEST_ACCUMULATION = 512
+from gradward._distributed.modes.topology.neighbourhood import Neighbourhood, mix
+from gradward._distributed.modes.topology.plans import LEAST_MAJORITY, Graph
+from gradward._distributed.modes.topology.side_groups import side_group
+from gradward._distributed.modes.topology.tolerance import TopologySummary, fit, warn_if_unprotected
+from gradward._distributed.reducer import LONGEST_ACCUMULATION
+from gradward._evidence.audit import WriterIdentity, log_name
 
 
-class GossipGuard(BaseGuard):
-    """What `protect` returns under gossip. It knows this rank and its neighbours, and nobody else."""
+class GossipMode(JobMode):
+    """Mixes this rank's weights with its neighbours' after each optimizer step. It knows no other rank."""
 
-    _engine: Neighbourhood
+    usual_gaps = (
+        "The initial weights, which DDP copies from rank 0 unless init_sync=False.",
+        "The name of a quiet attacker: its pull is bounded, but only loud faults are named.",
+        "Buffers and the optimizer's state: each rank keeps its own.",
+        "A rank that crashes its neighbours with an oversized message, and anyone on the job's network.",
+        "Collectives of the script's own, which wait for every rank.",
+    )
 
-    def __init__(
-        self,
-        engine: Neighbourhood,
-        monitor: Monitor,
-        model: DistributedDataParallel,
-        parameters: Sequence[torch.Tensor],
-        optimizers: Sequence[Optimizer],
-        edges: Sequence[Edge],
-        deadline: float,
-        report: dict[str, Any],
-    ) -> None:
-        super().__init__(engine, monitor)
-        self._parameters, self._edges, self._deadline, self._report = parameters, edges, deadline, report
-        self._before: torch.Tensor | None = None
+    def __init__(self, job: Job) -> None:
+        topology, handshake, rank = job.checked.topology, job.handshake, job.rank
+        assert topology is not None
+        plan, settings, self._report = fit(topology, [seat.host for seat in handshake.seats], job.settings)
+        graph, exchange = cast(Graph, plan), job.need_exchange()
+        # Ascending on every rank, so that no two wait for each other.
+        pairs = [side_group(exchange, handshake.token, sorted((rank, to))) for to in graph.neighbours[rank]]
+        super().__init__(job, Neighbourhood(graph, rank, settings, job.model.sizes), str(topology))
+        warn_if_unprotected(self.engine, self._report)
+        self.guard.monitor.of_gradients = False
+        self._parameters, self._deadline = list(job.model.parameters.values()), topology.deadline
+        dtype = functools.reduce(torch.promote_types, (each.dtype for each in self._parameters))
+        self._edges = [Edge(pair, sum(job.model.sizes.values()), dtype) for pair in pairs]
+        self._before: torch.Tensor | None = None  # The weights ahead of the optimizer step under way.
         self._dropped = False  # This step's gradient was not finite.
-        norms = (part for part in model.module.modules() if isinstance(part, _NormBase))
+        norms = filter(is_norm_layer, job.model.module.modules())
         self._statistics = [each for part in norms for each in part.buffers(recurse=False)]
         self._sound_statistics = [each.clone() for each in self._statistics]  # As of the last step.
         self._steps = self._protected = self._passes = 0
         self._missing: set[int] = set()
-        self._leave = multiprocessing.util.Finalize(self, close_edges, (edges,), exitpriority=1)
-        model.require_backward_grad_sync = model.require_forward_param_sync = False
-        self._model = model
-        MethodPatch(model, "_pre_forward", self._pre_forward)
-        MethodPatch(model, "join_hook", _refuse_join)
-        for optimizer in map(innermost, optimizers):
-            optimizer.register_step_pre_hook(self._before_step)
-            optimizer.register_step_post_hook(self._after_step)
+        self._leave = multiprocessing.util.Finalize(self, close_edges, (self._edges,), exitpriority=1)
+        self.hooks.before_step, self.hooks.after_step = self._before_step, self._after_step
 
-    def __reduce__(self) -> NoReturn:
-        raise ConfigError("A job's guard cannot be copied or pickled. Save guard.state_dict() instead.")
+    def open_outputs(self) -> None:
+        """No two ranks see the same, so each keeps a log in a folder of its own."""
+        outputs, handshake, rank = self.job.checked.outputs, self.job.handshake, self.job.rank
+        if outputs:
+            worker, folders = handshake.workers[rank], (outputs.run_dir, outputs.heads_dir)
+            run_dir, heads_dir = (each and each / f"rank-{worker}" for each in folders)
+            own = replace(outputs, run_dir=run_dir, heads_dir=heads_dir)
+            me, writers = (
+                handshake.rank_info(rank, True, outputs),
+                [WriterIdentity(log_name(worker), own.key)],
+            )
+            self.guard.open(own, self.name, self.usual_gaps, me, writers, topology=self.topology)
 
     def summary(self) -> Summary:
         """`n` and `tolerance_left` are of this rank's neighbourhood; the worst placement is the job's."""
-        engine = self._engine
-        counts = {"optimizer_steps": self._steps, "protected_steps": self._protected}
-        found = summarise(engine, self._monitor.recorder, "collective", list(GAPS), **counts)
+        engine, found = self.engine, super().summary()
         gone = self._missing - engine.roster.verdicts.keys()
         return TopologySummary(
             found | self._report,
+            optimizer_steps=self._steps,
+            protected_steps=self._protected,
             tolerance_left=max(found["tolerance_left"] - len(gone), 0),
             neighbours=list(engine.settings.workers[1:]),
             missing=list(engine.roster.names(sorted(self._missing))),
         )
 
-    def observe(
-        self,
-        loss: Any = None,
-        metric: Any = None,
-        *,
-        chance: float | None = None,
-        lower_is_better: bool = False,
-    ) -> None:
-        """Watch this rank's own training loss, or a validation metric."""
-        engine = self._engine
-        table = table_of(engine.n, loss, metric, chance, lower_is_better)
-        self._monitor.hear(engine, table, np.ones(engine.n, dtype=bool), engine.steps)
+    def observe(self, loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> None:
+        self.guard.observe(loss, metric, chance=chance, lower_is_better=lower_is_better)
+
+    def vouch(self, state_dict: Mapping[str, Any] | None) -> str:
+        raise ConfigError(
+            "Under gossip every rank has weights of its own, so no majority can vouch for them."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.guard.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        mine = list(self._engine.settings.workers)
+        mine = list(self.engine.settings.workers)
         if isinstance(state_dict, Mapping) and state_dict.get("workers", mine) != mine:
             raise ArtefactError(
                 f"This state is not from rank {mine[0]} with neighbours {mine[1:]}. Under gossip each rank "
                 "has evidence of its own: save and load a state for each, or start with a fresh guard."
             )
-        super().load_state_dict(state_dict)
+        self.guard.load_state_dict(state_dict)
 
     def close(self) -> None:
-        """End the audit log, and leave: the neighbours go on without this rank, which may step no more."""
+        """The neighbours go on without this rank."""
         super().close()
         self._leave()
 
-    @eager
-    def _pre_forward(self, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
-        # Trainers turn this back on, and DDP would then wait for every rank.
-        self._model.require_backward_grad_sync = False
-        self._passes += torch.is_grad_enabled() and self._model.training
-        if self._passes > _LONGEST_ACCUMULATION:
-            self._engine.roster.notice("no_optimizer", self._engine.steps, count=_LONGEST_ACCUMULATION)
-        return stock(*inputs, **keywords)
+    def count_pass(self) -> None:
+        """Called for each forward pass in training."""
+        self._passes += 1
+        if self._passes > LONGEST_ACCUMULATION:
+            self.engine.roster.notice("no_optimizer", self.engine.steps, count=LONGEST_ACCUMULATION)
 
     def _weights(self) -> torch.Tensor:
         return torch.cat([parameter.detach().flatten() for parameter in self._parameters])
 
-    @eager
-    def _before_step(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _before_step(self, optimizer: Optimizer, _: bool) -> None:
+        """Drops a gradient that is not finite. In the optimizer's state it would spoil every later step."""
         if not self._leave.still_active():
             raise ConfigError("This rank has left the gossip, and would now train alone. Call close() last.")
-        if self._before is None:  # An optimizer that calls its parent's step() comes here twice.
-            self._dropped = False
-        self._before = self._weights()
-        positional = len(arguments) > 1 and callable(arguments[1])
-        if (closure := arguments[1] if positional else keywords.get("closure")) is None:
-            return self._drop_if_not_finite(optimizer)
-
-        def checked(*given: Any, **named: Any) -> Any:  # The backward pass runs inside the step.
-            loss = closure(*given, **named)
-            self._drop_if_not_finite(optimizer)
-            return loss
-
-        if positional:
-            return (arguments[0], checked, *arguments[2:]), keywords
-        return arguments, {**keywords, "closure": checked}
-
-    def _drop_if_not_finite(self, optimizer: Optimizer) -> None:
-        """Once in the optimizer's state, one such gradient would spoil every later step of this rank."""
+        if self._before is None:  # A closure, or a call of the parent's step(), leads here again.
+            self._before, self._dropped = self._weights(), False
         if getattr(optimizer, "found_inf", None) is not None:  # A GradScaler has the optimizer skip it.
             return
-        gradients = (each.grad for each in held(optimizer) if each.grad is not None)
-        finite = [(each._values() if each.is_sparse else each).isfinite().all() for each in gradients]
-        if not all(finite):
+        gradients = (each.grad for each in parameters_of(optimizer) if each.grad is not None)
+        if not all(stored_values(each).isfinite().all() for each in gradients):
             self._dropped = True
-            for parameter in held(optimizer):
+            for parameter in parameters_of(optimizer):
                 parameter.grad = None
 
-    @eager
-    def _after_step(self, *_: object) -> None:
-        # An optimizer that calls its parent's step() comes here twice.
+    def _after_step(self) -> None:
         before, self._before = self._before, None
-        if before is None:
-            return
-        engine, step, mine = self._engine, self._engine.steps, self._weights()
+        assert before is not None
+        step, mine = self.engine.steps, self._weights()
         for now, sound in zip(self._statistics, self._sound_statistics, strict=True):
             if self._dropped:  # The batch that spoilt the gradient has usually spoilt these too.
                 now.data.copy_(sound)
@@ -171,22 +148,20 @@ class GossipGuard(BaseGuard):
         heard = [Message(step, mine), *self._swap(Message(step, mine.cpu()))]
         in_step = np.array([message is not None and message.step == step for message in heard])
         try:
-            mixed, outcome = engine.mix(before, [each.weights if each else None for each in heard], in_step)
-        except GradwardError as error:
+            mixed, outcome = mix(
+                self.guard, before, [each.weights if each else None for each in heard], in_step
+            )
+        except GradwardError:
             self._assign(before)
-            self._monitor.note_refusal(error, step)
             raise
         self._assign(mixed)
         self._steps, self._passes = self._steps + 1, 0
         self._protected += int(outcome.present.sum() >= LEAST_MAJORITY)
-        self._monitor._absent = set(self._missing)  # Told already, and with the true cause.
-        self._monitor.after_step(engine, outcome, sketched=True)
-        engine.roster.take_events()
 
     def _swap(self, mine: Message) -> list[Message | None]:
         for edge in self._edges:
             edge.post(mine)
-        until, roster = time.monotonic() + self._deadline, self._engine.roster
+        until, roster = time.monotonic() + self._deadline, self.engine.roster
         heard = [edge.take(mine.step, until) for edge in self._edges]
         before, self._missing = self._missing, {at for at, each in enumerate(heard, 1) if each is None}
         for position in sorted(self._missing - before):
@@ -205,7 +180,3 @@ class GossipGuard(BaseGuard):
         parts = weights.split([parameter.numel() for parameter in self._parameters])
         for parameter, part in zip(self._parameters, parts, strict=True):
             parameter.copy_(part.view(parameter.shape))
-
-
-def _refuse_join(*_: object, **__: object) -> NoReturn:
-    raise ConfigError("Gossip needs no Join: a rank that runs out of data calls guard.close(). Remove it.")

@@ -15,9 +15,9 @@ from gradward._core.arrays import Flags, Floats, to_device
 from gradward._core.detection.detector import Detector
 from gradward._core.detection.history import REFILL_STEPS
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.measurements import StepInputs, StepMeasurements
 from gradward._core.guard.roster import Roster
 from gradward._core.guard.settings import Settings
+from gradward._core.guard.step import StepInputs, StepMeasurements
 from gradward._distributed.modes.topology.plans import LEAST_MAJORITY, Group, Members
 from gradward._distributed.modes.topology.tolerance import borne
 

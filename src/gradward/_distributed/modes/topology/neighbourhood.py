@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
 
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Flags
-from gradward._core.guard.engine import Engine, Outcome
-from gradward._core.guard.measurements import StepInputs, StepMeasurements
-from gradward._core.guard.monitor import MOMENTS
+from gradward._core.guard import Guard
+from gradward._core.guard.engine import Engine
 from gradward._core.guard.settings import Settings
+from gradward._core.guard.step import Outcome, PendingStep, StepInputs, StepMeasurements
 from gradward._distributed.modes.topology.plans import Graph
 from gradward._distributed.modes.topology.tolerance import borne
 
@@ -21,39 +22,29 @@ _MISLEADING = {"unequal_data", "few_present"}
 
 
 class Neighbourhood(Engine):
-    """Its workers are this one, then its neighbours. A row is the way from this one's weights to theirs."""
+    """Judges one gossiping worker and its neighbours, in that order.
+
+    What it takes for a worker's gradient is the difference from this worker's last weights to that one's.
+    """
 
     def __init__(self, graph: Graph, worker: int, job: Settings, parameters: dict[str, int] | None) -> None:
         around = graph.around(worker)
         workers, tolerance = tuple(job.workers[each] for each in around), borne(job.rule, len(around))
         super().__init__(replace(job, workers=workers, tolerance=tolerance), parameters)
-        self._present = np.ones(self.n, dtype=bool)
+        self._present = self._in_step = np.ones(self.n, dtype=bool)
 
-    @torch.no_grad()
-    def mix(
-        self, before: torch.Tensor, weights: Sequence[torch.Tensor | None], in_step: Flags
-    ) -> tuple[torch.Tensor, Outcome]:
-        """The new weights. `before` is this worker's ahead of its own step, and None is one not heard from.
-
-        `in_step` says whose `weights` are from the same step as this worker's.
-        """
-        origin = before.to(torch.promote_types(before.dtype, torch.float32))
-        matrix = origin.new_zeros((self.n, len(origin)))
-        for row, theirs in zip(matrix, weights, strict=True):
-            if theirs is not None:
-                torch.sub(origin, theirs.to(origin.device), out=row)
-        self._present = np.array([theirs is not None for theirs in weights])
+    def expect(self, present: Flags, in_step: Flags) -> None:
+        """Say who was heard from for the next step, and whose weights are from that very step."""
+        self._present, self._in_step = present, in_step
         self.roster.said |= _MISLEADING
-        rows = Rows.of([matrix])
-        outcome = self.step(rows, StepInputs(extra_sums=origin.new_zeros(MOMENTS, dtype=torch.float64)))
-        update = rows.average(outcome.weights) if outcome.update is None else outcome.update
-        if self.keeps_previous:
-            self.previous = update.clone()
-        self._keep_plain_evidence(outcome.measured, in_step)
-        return (origin - update).to(before.dtype), outcome
 
     def _measure(self, rows: Rows, inputs: StepInputs) -> StepMeasurements:
         return replace(super()._measure(rows, inputs), present=self._present)
+
+    def _decide(self, step: PendingStep) -> Outcome:
+        outcome = super()._decide(step)
+        self._keep_plain_evidence(outcome.measured, self._in_step)
+        return outcome
 
     def _keep_plain_evidence(self, measured: StepMeasurements, in_step: Flags) -> None:
         """Weights carry the pull of a neighbour's own neighbours, and lag when it is slow.
@@ -65,3 +56,23 @@ class Neighbourhood(Engine):
             far[seen.workers] = seen.outlying
         self.detector.counts.strikes[~(far & in_step)] = 0
         self.detector.counts.bursts[:] = 0
+
+
+@torch.no_grad()
+def mix(
+    guard: Guard, before: torch.Tensor, weights: Sequence[torch.Tensor | None], in_step: Flags
+) -> tuple[torch.Tensor, Outcome]:
+    """A worker's new weights, from a guard around its `Neighbourhood`.
+
+    `before` are its weights ahead of its own step. In `weights`, None is a neighbour that was not heard from.
+    """
+    engine = cast(Neighbourhood, guard.engine)
+    origin = before.to(torch.promote_types(before.dtype, torch.float32))
+    matrix = origin.new_zeros((engine.n, len(origin)))
+    for row, theirs in zip(matrix, weights, strict=True):
+        if theirs is not None:
+            torch.sub(origin, theirs.to(origin.device), out=row)
+    engine.expect(np.array([theirs is not None for theirs in weights]), in_step)
+    with guard.stepping(Rows.of([matrix]), StepInputs()) as step:
+        outcome = engine.decide(step)
+    return (origin - outcome.vector()).to(before.dtype), outcome

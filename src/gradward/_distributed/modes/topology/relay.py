@@ -12,8 +12,7 @@ import torch
 
 from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.arrays import Floats
-from gradward._distributed.exchange import Exchange
-from gradward._distributed.metadata import MetadataQueue
+from gradward._distributed.exchange import Exchange, MetadataQueue
 from gradward._distributed.modes.topology.plans import Group
 from gradward._distributed.modes.topology.side_groups import side_group
 from gradward._distributed.modes.topology.tree_aggregator import Letter
@@ -98,5 +97,5 @@ class Relay:
 
     def _swap(self, out: torch.Tensor, sent: list[int], taken: list[int]) -> torch.Tensor:
         inbox = out.new_empty(sum(taken))
-        self._exchange._all_to_all(inbox, out, taken, sent).wait()
+        self._exchange.all_to_all(inbox, out, taken, sent).wait()
         return inbox

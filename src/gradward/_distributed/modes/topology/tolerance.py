@@ -1,13 +1,15 @@
 """What a plan withstands under a rule, and whom it must trust."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed, plural
 from gradward._core.aggregation.rule import Rule, max_tolerance, rule_uses
+from gradward._core.guard.engine import Engine
 from gradward._core.guard.settings import Settings
+from gradward._core.guard.summary import Summary
 from gradward._distributed.modes.topology.plans import Graph, Group, Plan
 from gradward._distributed.modes.topology.spec import Topology
 
@@ -102,3 +104,25 @@ def in_words(found: Mapping[str, Any]) -> str:
         f"placement, and is defeated by ranks [{listed(found['worst_placement'])}]. "
         f"Gradients that must be trusted: {alone}. {found['trust']}"
     )
+
+
+def fit(
+    topology: Topology, hosts: Sequence[str], settings: Settings
+) -> tuple[Plan, Settings, dict[str, Any]]:
+    """The topology's plan for workers on those hosts, the settings under it, and what it withstands."""
+    plan = topology.plan(hosts)
+    settings = fitted(settings, topology, plan)
+    return plan, settings, report(topology, plan, settings)
+
+
+def warn_if_unprotected(engine: Engine, withstood: dict[str, Any]) -> None:
+    if not withstood["tolerance"] and engine.n >= 3 and engine.settings.action != "watch":
+        engine.roster.tell("no_majority", 0, f"THE JOB IS NOT PROTECTED. {in_words(withstood)}")
+
+
+class TopologySummary(Summary):
+    """A guard's summary, with a line on what its topology withstands."""
+
+    def __str__(self) -> str:
+        first, _, rest = super().__str__().partition("\n")
+        return "\n".join([first, in_words(self), rest])

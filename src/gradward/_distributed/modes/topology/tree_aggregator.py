@@ -1,25 +1,25 @@
 """One step through a tree of groups, from the workers to the root."""
 
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from gradward._base.errors import WorkerNamedError
-from gradward._base.events import Verdict
-from gradward._base.text import listed
+from gradward._base.events import Verdict, Worker
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Flags, Floats
-from gradward._core.guard.engine import Engine, Outcome
-from gradward._core.guard.measurements import StepInputs, StepMeasurements
+from gradward._core.guard.engine import Engine
 from gradward._core.guard.notices import AFTER_A_PARDON, CONSEQUENCES
 from gradward._core.guard.policy import ExclusionPolicy
-from gradward._core.guard.roster import Seat, plain
+from gradward._core.guard.roster import Seat, verdict_fields
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.state import verdict_of
+from gradward._core.guard.statistics import as_percentages, short
+from gradward._core.guard.step import Outcome, PendingStep, StepInputs, StepMeasurements, UsageQuery
 from gradward._distributed.modes.topology.group_aggregator import (
+    FARNESS,
     LEFT_OUT,
     MARKS,
     SUSPECT,
@@ -29,6 +29,7 @@ from gradward._distributed.modes.topology.group_aggregator import (
 from gradward._distributed.modes.topology.plans import Group, Members
 from gradward._distributed.modes.topology.tolerance import breaking
 
+_LONGEST = 1e300
 Letter = tuple[str, str, list[int], dict[str, Any]]  # An event's kind, message, members and data.
 
 
@@ -133,17 +134,45 @@ class TreeAggregator(Engine):
     def policy(self, step: int) -> ExclusionPolicy:
         return _Court(self.settings, self.roster, self.detector, self.parameters, step, self)
 
-    def pardon(self, position: int) -> None:
-        super().pardon(position)
-        for council in self.councils:
-            council.forget((position,))
+    def verdicts(self) -> dict[Worker, Verdict]:
+        """Ranks, and under labels such as `host b` the groups in which no rank can be singled out."""
+        return super().verdicts() | {verdict.worker: verdict for verdict in self.groups_named.values()}
 
-    def pardon_group(self, members: Members) -> None:
-        label = self.groups_named.pop(members).worker
-        self.roster.said -= AFTER_A_PARDON
-        self.roster.tell("group_pardoned", self.steps, f"Group {label!r} is pardoned.", members)
+    def pardon(self, worker: Worker) -> None:
+        members = next(
+            (each for each, verdict in self.groups_named.items() if verdict.worker == worker), None
+        )
+        if members is None:
+            super().pardon(worker)
+            members = (self.settings.workers.index(worker),)
+        else:
+            del self.groups_named[members]
+            self.roster.said -= AFTER_A_PARDON
+            self.roster.tell("group_pardoned", self.steps, f"Group {worker!r} is pardoned.", members)
         for council in self.councils:
             council.forget(members)
+
+    def usage_query(self, step: PendingStep) -> UsageQuery | None:
+        """About the last step's suspects, since this step's are found only on the way up the tree."""
+        measured = step.measured
+        workers = np.flatnonzero(measured.finite & measured.present & ~self.barred)
+        out = self.detector.counts.left_out[workers] > 0
+        if not self.exemptions.need_survey(workers, out, out, self.steps, early=False):
+            return None
+        return UsageQuery(measured.rows.select(workers), workers)
+
+    def step_data(self, outcome: Outcome) -> dict[str, Any]:
+        """The job's own rows are only lengths, so the rest of a step's record comes from the groups."""
+        data = super().step_data(outcome)
+        for key in "norm", "spread":
+            data.pop(key, None)
+        if not outcome.skip:
+            suspects = self.roster.names(np.flatnonzero(self.marks[:, SUSPECT] * ~self.named))
+            data["suspect"] = tuple(dict.fromkeys([*data["suspect"], *suspects]))
+            data["distance"] = as_percentages(self.marks[:, FARNESS])
+        if outcome.update is not None:
+            data["norm"] = short(float(length_of(outcome.update)) / (outcome.scale or 1.0))
+        return data
 
     def rehearse(self, rows: Rows, inputs: StepInputs) -> Outcome:
         measured = self._measure(rows, inputs)
@@ -154,17 +183,8 @@ class TreeAggregator(Engine):
     def _assessed(self, measured: StepMeasurements) -> StepMeasurements:
         return measured
 
-    def _surveyed(self, measured: StepMeasurements, inputs: StepInputs) -> StepMeasurements:
-        """Ask whether the last step's suspects only train other parts of the model."""
-        workers = np.flatnonzero(measured.finite & measured.present & ~self.barred)
-        out = self.detector.counts.left_out[workers] > 0
-        if inputs.survey and self.exemptions.need_survey(workers, out, out, self.steps, early=False):
-            rare_usage = inputs.survey(measured.rows.select(workers), workers)
-            if len(rare_usage.workers):
-                names = listed(list(map(repr, compress(self.parameters or (), rare_usage.parameters))))
-                self.roster.notice("rare_parameters", self.steps, rare_usage.workers, parameters=names)
-                self.exemptions.grant(rare_usage)
-        return measured
+    def _outvotes_rare(self) -> bool:
+        return False  # The groups' rules might, but the job as a whole cannot tell.
 
     def _combine(self, measured: StepMeasurements, inputs: StepInputs) -> tuple[Outcome, None]:
         self.marks, letters = self.carrier.share(self._climb(measured, learn=True), self._letters())
@@ -231,4 +251,14 @@ class TreeAggregator(Engine):
             verdict = verdict_of(data)
             reason = f"{verdict.reason}. It is a group, and not all of its ranks need be at fault"
             verdict = self.groups_named[tuple(members)] = replace(verdict, reason=reason)
-            roster.tell("group_named", self.steps, f"{verdict} {consequence}", members, plain(verdict))
+            roster.tell(
+                "group_named", self.steps, f"{verdict} {consequence}", members, verdict_fields(verdict)
+            )
+
+
+def length_of(values: torch.Tensor) -> torch.Tensor:
+    """Finite exactly when all the values are: one that is merely huge is no proof."""
+    length: torch.Tensor = torch.linalg.vector_norm(values, dtype=torch.float64)
+    if values.dtype == torch.float64:
+        return torch.where(values.isfinite().all(), length.clamp(max=_LONGEST), torch.nan)
+    return length

@@ -1,27 +1,38 @@
-"""The exchange for all that is not a gradient: digests, buffers, scales and repairs."""
+"""What verified ranks tell each other besides gradients: digests, buffers, repairs, usage and metadata."""
 
+import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 
-from gradward._distributed.exchange import Exchange
+from gradward._core.aggregation.rows import Rows
+from gradward._core.arrays import Flags, Indices, to_device
+from gradward._core.detection.attribution import used_parameters
+from gradward._distributed.exchange import Exchange, MetadataQueue
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.modes.verified.session import Session
 from gradward._distributed.replicas import digests
+from gradward._distributed.replicas.buffers import Buffers
+from gradward._distributed.usage import Usage
 
 _LARGE, _PIECE = 1 << 14, 1 << 20  # In values.
 
 
 class VerifiedExchange(Exchange):
-    """What a rank says is still its own word. But every honest rank hears the same, or all raise."""
+    """An exchange in which every honest rank hears the same, or all raise.
+
+    What a rank says is still its own word.
+    """
 
     def __init__(self, plain: Exchange, handshake: Handshake) -> None:
         super().__init__(plain.group, plain.device)
         self.session = Session(self, handshake)
 
     def all_gather(self, part: torch.Tensor) -> torch.Tensor:
-        return self._agreed("its message to all", part)
+        return self.agreed("its message to all", part)
 
     def total(self, part: torch.Tensor) -> torch.Tensor:
         """Only for the amounts in a verdict's wording, since the parts are not checked."""
@@ -38,26 +49,78 @@ class VerifiedExchange(Exchange):
         copy = torch.zeros_like(mine)
         sending = mine.repeat(self.size if self.rank == source else 0)
         arriving = [len(mine) * (rank == source) for rank in range(self.size)]
-        self._all_to_all(copy, sending, arriving, [len(sending) // self.size] * self.size).wait()
+        self.all_to_all(copy, sending, arriving, [len(sending) // self.size] * self.size).wait()
         values = copy.view(values.dtype).view(values.shape)
         wrong = self.session.declare(bytes([digests.of_tensor(values) != best]))
         self.session.contest("a repair", [(source, rank) for rank, said in enumerate(wrong) if said[0]])
         return values
 
-    def unsettled(self, buffers: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        """The buffers that have to be sent. The large ones are mostly constants, such as masks."""
-        large = {name: digests.of_tensor(each) for name, each in buffers.items() if each.numel() >= _LARGE}
-        if large and len(set(self.all_gather_bytes(digests.of_all(large)))) == 1:
-            return {name: buffer for name, buffer in buffers.items() if name not in large}
-        return buffers
-
-    def all_gather_buffers(self, values: torch.Tensor) -> torch.Tensor:
-        """No owner's choice can be checked, so every rank gets all values and makes the choice itself."""
-        return torch.cat([self._agreed("its buffers", piece) for piece in values.split(_PIECE)], 1)
-
-    def _agreed(self, matter: str, part: torch.Tensor) -> torch.Tensor:
+    def agreed(self, matter: str, part: torch.Tensor) -> torch.Tensor:
         parts = self.session.direct(part)
         self.session.note(matter, [digests.of_tensor(each) for each in parts])
         if (hearing := self.session.settle()) is not None:
             self.session.vote("having grounds to object", hearing.objectors)
         return parts
+
+
+_MOST_LOOKUPS = 1e30
+
+
+class VerifiedBuffers(Buffers):
+    """No owner's choice of a buffer can be checked, so every rank gets all values and chooses for itself."""
+
+    _exchange: VerifiedExchange
+
+    def __init__(self, exchange: VerifiedExchange) -> None:
+        super().__init__(exchange, strict=True)
+
+    def share(self, buffers: Mapping[str, torch.Tensor], voters: Indices) -> list[str]:
+        # The large ones are mostly constants, such as masks, and then need not be sent.
+        large = {name: digests.of_tensor(each) for name, each in buffers.items() if each.numel() >= _LARGE}
+        if large and len(set(self._exchange.all_gather_bytes(digests.of_all(large)))) == 1:
+            buffers = {name: buffer for name, buffer in buffers.items() if name not in large}
+        return self.share_with(buffers, voters, self._gather)
+
+    def _gather(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self._exchange.agreed("its buffers", piece) for piece in values.split(_PIECE)], 1)
+
+
+class OwnUsage(Usage):
+    """Has each rank report its own use of the model.
+
+    An owner that answered for the others could deny an honest rank its exemption, and so get it named.
+    """
+
+    row: Rows  # This rank's whole gradient, in the present step.
+
+    def _touched(self, rows: Rows, workers: Indices) -> Flags:
+        mine = used_parameters(self.row, self._sizes)[:, 0].tobytes()
+        flags: Flags = np.array([list(bits) for bits in self._exchange.all_gather_bytes(mine)], bool)[
+            workers
+        ].T
+        return flags
+
+    def _counts(self, workers: Indices) -> tuple[torch.Tensor, int]:
+        counts = self._exchange.all_gather(self._lookups).nan_to_num(0).clamp(0, _MOST_LOOKUPS)
+        return counts[to_device(workers, counts.device)].double(), 0
+
+    def _total(self, part: torch.Tensor) -> torch.Tensor:
+        return part
+
+
+class CheckedMetadataQueue(MetadataQueue):
+    """Drops all but notes of files, so that a liar cannot end the job or forge an event with a message."""
+
+    def parse(self, batch: bytes) -> Iterator[Any]:
+        for line in batch.rstrip().splitlines():
+            try:
+                message = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            match message:
+                case [
+                    "checkpoint" | "manifest" as kind,
+                    int(step),
+                    {"path": str(path), "sha256": str() | None as sha, "bytes": int() | None as size},
+                ] if 0 <= step < 2**63:
+                    yield kind, step, {"path": path, "sha256": sha, "bytes": size}

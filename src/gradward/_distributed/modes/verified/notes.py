@@ -6,8 +6,8 @@ import numpy as np
 
 from gradward._core.arrays import Floats
 from gradward._core.guard import readings
-from gradward._core.guard.measurements import MARKS
 from gradward._core.guard.monitor import MOMENTS
+from gradward._core.guard.step import MARKS
 from gradward._distributed.modes.verified.lies import Lie
 from gradward._distributed.modes.verified.session import Session
 
@@ -30,7 +30,7 @@ def pooled(parts: Floats, session: Session) -> Floats:
             session.refuse(Lie(_STATE, tuple(rank for rank in range(n) if held[rank] != usual)))
 
     own_lines = lines.reshape(n, n, readings.COLUMNS)[ranks, ranks]
-    own_lines[:, readings.MAIL] = _bounded(own_lines[:, readings.MAIL])
+    own_lines[:, readings.METADATA] = _bounded(own_lines[:, readings.METADATA])
     return np.concatenate(
         [
             np.sort(products, axis=0)[(n - 1) // 2],  # Every rank has them whole. NaN sorts last.

@@ -54,7 +54,7 @@ class Session:
     def direct(self, mine: torch.Tensor) -> torch.Tensor:
         """Every rank's `mine`, on their word. A message that is cut short ends in zeros."""
         parts, sizes = mine.new_zeros((self.n, mine.numel())), [mine.numel()] * self.n
-        self.exchange._all_to_all(parts.view(-1), mine.flatten().repeat(self.n), sizes, sizes).wait()
+        self.exchange.all_to_all(parts.view(-1), mine.flatten().repeat(self.n), sizes, sizes).wait()
         return parts
 
     def post(self, mine: bytes) -> list[bytes]:
@@ -64,7 +64,7 @@ class Session:
             torch.frombuffer(each, dtype=torch.uint8).to(device)
             for each in (bytearray(mine) * self.n, bytearray(size * self.n))
         )
-        self.exchange._all_to_all(into, out, [size] * self.n, [size] * self.n).wait()
+        self.exchange.all_to_all(into, out, [size] * self.n, [size] * self.n).wait()
         heard = into.cpu().numpy().data
         return [heard[at : at + size].tobytes() for at in range(0, len(heard), size)]
 

@@ -1,30 +1,30 @@
 """One step under redundancy: the ranks vote, and then an ordinary engine judges one row for each group."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError, QuorumError
-from gradward._base.events import Event
+from gradward._base.events import Event, Worker
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rule import rule_uses
 from gradward._core.aggregation.rules.coordinate import median_window
-from gradward._core.arrays import Flags, Floats, Indices
+from gradward._core.arrays import Flags, Floats
 from gradward._core.detection.attribution import most_changed_parameters
 from gradward._core.detection.detector import Detector
 from gradward._core.detection.history import REFILL_STEPS
 from gradward._core.guard import state
-from gradward._core.guard.engine import Engine, Outcome
+from gradward._core.guard.engine import Engine
 from gradward._core.guard.exemptions import Exemptions, RareUsage
-from gradward._core.guard.measurements import StepInputs, StepMeasurements
 from gradward._core.guard.roster import Seat
 from gradward._core.guard.settings import Settings
+from gradward._core.guard.step import Outcome, PendingStep, StepInputs, StepMeasurements, UsageQuery
 from gradward._core.replay.differences import format_difference, pairwise_differences
 from gradward._distributed.modes.voting.ballot import NOBODY, Ballot, are_misdealt
-from gradward._distributed.modes.voting.groups import withstood
+from gradward._distributed.modes.voting.groups import members_of, withstood
 
 # Where rounding might explain one dissent, it takes this many, less a share of the agreements between them.
 _DISSENTS, _FORGIVEN = 2.5, 0.02
@@ -38,7 +38,7 @@ _SAME_DATA = (
 
 
 class GroupEngine(Engine):
-    """Its workers are the groups, while its columns are shared among the ranks."""
+    """Judges one gradient for each group. Its workers are the groups, and the ranks share its columns."""
 
     @torch.inference_mode(False)
     def __init__(
@@ -59,20 +59,32 @@ class GroupEngine(Engine):
         return StepMeasurements(rows, finite, *known, same_step=inputs.same_step)
 
 
+@dataclass
+class _Vote:
+    """A step's vote, and the groups' step that follows it."""
+
+    ballot: Ballot
+    rows: Rows  # The gradient that stands for each group.
+    step: PendingStep | None = None  # None if no group has a majority, which only `watch` lets pass.
+
+
 class VotingEngine(Engine):
-    """`settings` are for the groups. The roster here is of ranks, and so is all that leaves this class."""
+    """Holds each group's vote, and has a `GroupEngine` judge the gradients that won.
+
+    `settings` are for the groups. The roster here is of ranks, and so is all that leaves this class.
+    """
 
     def __init__(
         self,
         settings: Settings,
         workers: tuple[int, ...],
-        members: list[Indices],
         parameters: dict[str, int] | None,
         shard: int,
         seats: tuple[Seat, ...],
         arithmetic: Sequence[object],
     ) -> None:
         """Ranks with the same `arithmetic`, if that is not None, differ at most in their last bits."""
+        members = members_of(len(workers), len(settings.workers))
         bounds = len(members) >= 3 and settings.rule.name != "mean" and not rule_uses(settings.rule, "dnc")
         bad_groups = settings.tolerance * bounds
         terms = {**settings.checks["redundancy"], "bad_groups": bad_groups}
@@ -91,57 +103,87 @@ class VotingEngine(Engine):
         self.drifted: Callable[[], Collection[int]] = tuple  # Asks all ranks whose weights are not the usual.
         self.judged: Outcome | None = None  # The groups' latest step.
         self._dissents, self._agreed = np.zeros(self.n), False
-
-    @property
-    def asked(self) -> dict[str, object]:
-        return self._terms.describe() | {"action": self.settings.action}
+        self._vote: _Vote | None = None  # While a step is under way.
 
     def restored_groups(self, saved: Mapping[str, Any]) -> GroupEngine:
         """From a guard's state. That of a job with other groups leaves them a clean record."""
         groups = GroupEngine(self._terms, self.parameters, self.shard, self.n)
         if isinstance(own := saved.get("groups"), Mapping) and own.get("workers") == [*self._terms.workers]:
-            return cast(GroupEngine, state.restored(groups, {**saved, **own})[0])
+            return cast(GroupEngine, state.restored(groups, {**saved, **own}).engine)
         return groups
 
     def resume(self, groups: GroupEngine) -> None:
         self.groups, self._dissents, self._agreed = groups, np.zeros(self.n), False
         self.lost_sketches |= groups.lost_sketches
 
-    def pardon(self, position: int) -> None:
-        super().pardon(position)
+    def pardon(self, worker: Worker) -> None:
+        super().pardon(worker)
+        position = self.settings.workers.index(worker)
         self._dissents[position] = 0
         self._readmit(int(self.group_of[position]))
 
-    @torch.inference_mode(False)
-    def step(self, rows: Rows, inputs: StepInputs) -> Outcome:
-        measured = self._measure(rows, inputs)
+    def begin(self, rows: Rows, inputs: StepInputs) -> PendingStep:
+        self.groups.steps = self.steps
+        return super().begin(rows, inputs)
+
+    def screen(self, step: PendingStep) -> bool:
+        """Hold the vote, and screen the gradients that won it."""
+        measured, groups, step.screened = step.measured, self.groups, True
+        apart = pairwise_differences(measured.rows)
+        apart[np.ix_(~measured.finite, ~measured.finite)] = 0  # An overflow is the same whatever its values.
+        ballot = Ballot.take(self.members, apart, measured.finite, self._tolerance)
+        self._need_majorities(ballot, apart)
+        vote = self._vote = _Vote(ballot, self._winners(measured, ballot))
+        if groups.present.any():
+            vote.step = groups.begin(vote.rows, StepInputs(same_step=measured.same_step))
+        return vote.step is not None and groups.screen(vote.step)
+
+    def usage_query(self, step: PendingStep) -> UsageQuery | None:
+        vote = self._vote
+        if vote is None or vote.step is None or not (query := self.groups.usage_query(vote.step)):
+            return None
+        return UsageQuery(query.rows, vote.ballot.speakers[query.workers])
+
+    def exempt(self, step: PendingStep, usage: RareUsage) -> None:
+        if self._vote is not None and self._vote.step is not None:
+            self.groups.exempt(self._vote.step, RareUsage(self.group_of[usage.workers], usage.parameters))
+
+    def end(self) -> None:
+        if self._vote is not None and self._vote.step is not None:
+            self.groups.end()
+        self._vote = None
+        self.groups.roster.take_events()  # They have been relayed.
+        super().end()
+
+    def step_data(self, outcome: Outcome) -> dict[str, Any]:
+        """Each rank gets its group's distance from the other groups."""
+        data = super().step_data(outcome)
+        if self.judged is not None and not outcome.skip:
+            if self.judged.measured.assessment is not None:
+                distances = self.groups.step_data(self.judged)["distance"]
+                data["distance"] = [distances[group] for group in self.group_of]
+            data["suspect"] = self.roster.names(np.flatnonzero((outcome.weights == 0) & ~self.named))
+        return data
+
+    def _decide(self, step: PendingStep) -> Outcome:
+        assert self._vote is not None
+        measured, vote, ballot = step.measured, self._vote, self._vote.ballot
+        if vote.step is None:
+            judged = Outcome(None, np.zeros(self.groups.n), replace(measured, rows=vote.rows))
+        else:
+            judged = self.groups.decide(vote.step)
+        self.judged = judged
+        self._name_groups(ballot)
+        self._name_dissenters(measured, ballot, judged, step.share)
+        self._count_faults(measured, ballot, judged)
         self.policy(self.steps).stop_if_named()
-        self.groups.steps, share = self.steps, self._begin(measured)
-        policy = self.policy(self.steps)
-        try:
-            if not measured.scale and inputs.find_scale and not (measured.finite | self.named).all():
-                measured = replace(measured, scale=inputs.find_scale())
-            apart = pairwise_differences(measured.rows)
-            apart[np.ix_(~measured.finite, ~measured.finite)] = (
-                0  # An overflow is the same whatever its values.
-            )
-            ballot = Ballot.take(self.members, apart, measured.finite, self._tolerance)
-            self._need_majorities(ballot, apart)
-            judged = self.judged = self._judge_groups(rows, measured, ballot, inputs)
-            self._name_groups(ballot)
-            self._name_dissenters(measured, ballot, judged, share)
-            self._count_faults(measured, ballot, judged)
-            policy.stop_if_named()
-        finally:
-            self.steps += 1
         if self.settings.action == "watch" or judged.skip:
             return Outcome(
                 None, np.full(self.n, float(not judged.skip)), measured, judged.skip, judged.refund
             )
-        update = judged.measured.rows.average(judged.weights) if judged.update is None else judged.update
         weights = judged.weights[self.group_of] * ballot.backers
         # The vote cannot tell -0 from 0, and adding 0 makes them one.
-        return Outcome(update.add_(0.0), weights, measured, False, judged.refund)
+        return Outcome(judged.vector().add_(0.0), weights, measured, False, judged.refund)
 
     def _need_majorities(self, ballot: Ballot, apart: Floats) -> None:
         step, roster, watching = self.steps, self.roster, self.settings.action == "watch"
@@ -160,9 +202,8 @@ class VotingEngine(Engine):
             ranks = np.concatenate([self.members[index] for index in split])
             roster.notice("split_vote", step, sorted(ranks.tolist()), advice=_SAME_DATA)
 
-    def _judge_groups(
-        self, rows: Rows, measured: StepMeasurements, ballot: Ballot, inputs: StepInputs
-    ) -> Outcome:
+    def _winners(self, measured: StepMeasurements, ballot: Ballot) -> Rows:
+        """Brings the groups' engine up to date, and returns the gradient that stands for each group."""
         groups, speakers = self.groups, ballot.speakers
         if measured.lost_sketches:
             groups.detector.counts.refilling[0], groups.momentum = REFILL_STEPS, None
@@ -171,22 +212,9 @@ class VotingEngine(Engine):
                 self._readmit(index)
         groups.previous, groups.roster.listener = self.previous, self._relay
         groups.present, groups.scale = speakers != NOBODY, measured.scale
-        self._take_medians(rows, measured, ballot)
+        self._take_medians(measured.rows, measured, ballot)
         # Measured afresh, so that the figures do not depend on which member's copy stands.
-        chosen = replace(rows, index=np.maximum(speakers, 0), n=len(speakers), _measured={})
-
-        def survey(some: Rows, indices: Indices) -> RareUsage:
-            seen = inputs.survey(some, speakers[indices])  # type: ignore[misc]
-            return RareUsage(self.group_of[seen.workers], seen.parameters)
-
-        try:
-            if not groups.present.any():  # Only a guard that watches gets this far.
-                return Outcome(None, np.zeros(groups.n), replace(measured, rows=chosen))
-            return groups.step(
-                chosen, StepInputs(survey=inputs.survey and survey, same_step=measured.same_step)
-            )
-        finally:
-            groups.roster.take_events()
+        return replace(measured.rows, index=np.maximum(speakers, 0), n=len(speakers), _measured={})
 
     def _take_medians(self, rows: Rows, measured: StepMeasurements, ballot: Ballot) -> None:
         """Where members agree only within the tolerance, their median takes the place of the row that stands.
@@ -201,7 +229,7 @@ class VotingEngine(Engine):
 
     def _readmit(self, index: int) -> None:
         if index in self.groups.roster.verdicts:
-            self.groups.pardon(index)
+            self.groups.pardon(self._terms.workers[index])
 
     def _relay(self, event: Event) -> None:
         """The groups' notices go on the record under their ranks."""

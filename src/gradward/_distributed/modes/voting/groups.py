@@ -1,6 +1,6 @@
 """Which ranks compute the same batch."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch.distributed as dist
@@ -24,7 +24,7 @@ def voting_group(redundancy: int, process_group: dist.ProcessGroup | None = None
     """
     if process_group is None and not dist.is_initialized():
         raise ConfigError("voting_group() needs the job's ranks. Call it after init_process_group().")
-    group = process_group or dist.distributed_c10d._get_default_group()
+    group = process_group or cast(dist.ProcessGroup, dist.group.WORLD)
     groups = count_groups(group.size(), redundancy)
     return VotingGroup(groups, group.rank() % groups)
 

@@ -16,14 +16,13 @@ from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rule import max_tolerance, takes_weights
 from gradward._core.guard import state, statistics
 from gradward._core.guard.changing import ChangingGuard
-from gradward._core.guard.engine import Engine, Outcome
-from gradward._core.guard.measurements import StepInputs
-from gradward._core.guard.monitor import Monitor
+from gradward._core.guard.engine import Engine
 from gradward._core.guard.notices import NOTICES
-from gradward._core.guard.outputs import Outputs
 from gradward._core.guard.policy import ExclusionPolicy
+from gradward._core.guard.recorder import Outputs
 from gradward._core.guard.roster import NOT_FINITE
 from gradward._core.guard.settings import Settings
+from gradward._core.guard.step import Outcome, StepInputs
 from gradward._core.guard.summary import Summary
 from gradward._core.guard.tally import Tally, is_due
 from gradward._server.masking.dealer import Dealer, Group, Groups
@@ -92,18 +91,9 @@ class _Engine(Engine):
         return _GroupCourt(self.settings, self.roster, self.detector, self.parameters, step, self.groups)
 
 
-class _Monitor(Monitor):
-    figures: dict[str, Any]
-
-    def _step_data(self, engine: Engine, outcome: Outcome) -> dict[str, Any]:
-        return self.figures
-
-
 class GroupGuard(ChangingGuard):
     def __init__(self, settings: Settings, blueprint: ModelSchema, outputs: Outputs, gaps: list[str]) -> None:
         super().__init__(settings, blueprint.sizes, {}, outputs, gaps)
-        self._scribe = _Monitor(self._monitor.recorder, self._monitor.tracks)
-        self._monitor = self._scribe
         self.dealer, self.suspicion = Dealer(settings.key(-1).hex()), Suspicion()
         self.ranges = Ranges.first(len(sizes_of(blueprint)))
         self.job = secrets.token_hex(16)  # Unlike a run, it lasts through restarts.
@@ -135,7 +125,7 @@ class GroupGuard(ChangingGuard):
         self, seats: Sequence[str], sums: Sums, rate: float | None, reference: torch.Tensor | None
     ) -> torch.Tensor:
         """The update from the groups whose masks cancelled, of which there must be one."""
-        engine, groups, scribe = self._for(seats), self.suspicion.groups, self._scribe
+        engine, groups, scribe = self._for(seats), self.suspicion.groups, self.monitor
         place = {name: at for at in sums.slots for name in groups[at]}
         losses = {name: sums.losses[at] for name, at in place.items() if at in sums.losses}
         self._hear(engine, place, losses, rate)
@@ -150,7 +140,7 @@ class GroupGuard(ChangingGuard):
             sizes *= ~tainted if 2 * tainted.sum() < len(sound) else 1
         extra_sums = scribe.extra_sums(rows.device) if scribe.tracks else None
         worth = sizes if takes_weights(self._settings.rule) else None
-        outcome = view.step(rows, StepInputs(reference, extra_sums=extra_sums, weights=worth))
+        outcome = view.step(rows, StepInputs(reference=reference, extra_sums=extra_sums, weights=worth))
         update = rows.average(outcome.weights * sizes) if outcome.update is None else outcome.update
         self._unjudged += len(sound) < COMPARABLE
         if self._judge is not None and view is not self._judge:
@@ -187,7 +177,7 @@ class GroupGuard(ChangingGuard):
         self, garbled: Collection[int], absent: Collection[str], not_finite: Collection[str]
     ) -> list[Group]:
         """After each step. Returns the groups that were found spoilt, if that has ended the deal."""
-        engine, suspicion, step = self._engine, self.suspicion, self.steps - 1
+        engine, suspicion, step = self.engine, self.suspicion, self.steps - 1
         policy, spoilt = _WorkerCourt(engine.settings, engine.roster, engine.detector, None, step), []
         # A named member explains a bad sum, so its group is no reason for a new deal, which leaks.
         findings = {
@@ -219,7 +209,7 @@ class GroupGuard(ChangingGuard):
         }
         return super().state_dict(checkpoint) | {"masking": own | {"size": self._size}}
 
-    def resume(self, saved: Mapping[str, Any] | None, verdicts: Iterable[Mapping[str, Any]]) -> None:
+    def resume(self, saved: Mapping[str, Any] | None, verdicts: Iterable[Mapping[str, Any]]) -> None:  # type: ignore[override]
         super().resume(saved, verdicts)
         if own := saved and saved.get("masking"):
             self.dealer, self.ranges = Dealer(**own["dealer"]), Ranges(**own["ranges"])
@@ -242,9 +232,9 @@ class GroupGuard(ChangingGuard):
             self._judge, self._judged = None, groups
 
     def _for(self, seats: Sequence[str]) -> Engine:
-        if len(seats) != self._engine.n:
-            self._engine = self._carried(self._engine, tuple(seats))
-        return self._engine
+        if len(seats) != self.engine.n:
+            self.engine = self._carried(self.engine, tuple(seats))
+        return self.engine
 
     def _view_of(self, sound: list[int]) -> Engine:
         """An engine for those groups alone, so that its majorities are this step's."""
@@ -254,12 +244,12 @@ class GroupGuard(ChangingGuard):
             state.carry(self._judge, view := self._blank(sound))
         tolerance = max_tolerance(rule, view.n) if rule.f is None else rule.f
         view.settings = replace(view.settings, tolerance=tolerance)
-        view.steps, view.previous = self.steps, self._engine.previous
+        view.steps, view.previous = self.steps, self.engine.previous
         view.roster.take_events()
         return view
 
     def _blank(self, groups: Sequence[int]) -> Engine:
-        engine, own = _Engine(replace(self._settings, workers=tuple(groups)), self._parameters), self._engine
+        engine, own = _Engine(replace(self._settings, workers=tuple(groups)), self._parameters), self.engine
         engine.groups = tuple(self.suspicion.groups[at] for at in groups)
         engine.detector.sketcher, engine.roster.listener = own.detector.sketcher, own.roster.listener
         engine.roster.said = (NOTICES.keys() - _RELAYED) | own.roster.said
@@ -274,9 +264,10 @@ class GroupGuard(ChangingGuard):
         grave: list[bool],
     ) -> None:
         """Each worker gets its group's figures, but is a suspect only on evidence of its own."""
-        suspicion, scribe, seats = self.suspicion, self._scribe, list(map(str, self._engine.settings.workers))
+        suspicion, scribe, seats = self.suspicion, self.monitor, list(map(str, self.engine.settings.workers))
+        figures = None
         if scribe.recorder.wants_steps:
-            figures = scribe.figures = statistics.step_data(outcome, view.roster)
+            figures = statistics.step_data(outcome, view.roster)
             for key in "distance", "length":
                 figures[key] = [figures[key][rank[name]] if name in rank else None for name in seats]
             spoilers = {name for at in garbled for name in suspicion.groups[at]}
@@ -288,9 +279,9 @@ class GroupGuard(ChangingGuard):
                 figures["groups"] = self._logged = suspicion.groups
         weights = np.array([outcome.weights[rank[name]] if name in rank else 0 for name in seats])
         sent = np.array([name in rank for name in seats])
-        self._engine.tally.count_left_out(sent & (weights == 0), self.steps - 1)
+        self.engine.tally.count_left_out(sent & (weights == 0), self.steps - 1)
         measured = replace(outcome.measured, present=np.ones(len(seats), bool))
-        scribe.after_step(self._engine, replace(outcome, weights=weights, measured=measured))
+        scribe.after_step(self.engine, replace(outcome, weights=weights, measured=measured), record=figures)
 
 
 def _reason(record: Record) -> str:

@@ -1,4 +1,4 @@
-"""The guard of a trainer, which has no wrapped model and no optimizer until it starts."""
+"""The mode of a trainer, which has no wrapped model and no optimizer until it starts."""
 
 import contextlib
 import copy
@@ -8,17 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from gradward._base.errors import ConfigError
-from gradward._base.events import Event, Verdict, Worker, announce
+from gradward._base.events import Event, Worker, announce
 from gradward._base.text import listed
-from gradward._core.guard.outputs import PathLike, check_path
+from gradward._core.guard import Guard
+from gradward._core.guard.engine import Engine
+from gradward._core.guard.recorder import PathLike, check_path
 from gradward._core.guard.summary import Summary
-from gradward._distributed import JobGuard, Request, protect_job
 from gradward._distributed.adapters.trainers import saved
-from gradward._distributed.adapters.trainers.preflight import is_off
-from gradward._distributed.optimizer_hooks import innermost
+from gradward._distributed.hooks import innermost
+from gradward._distributed.modes.base import JobMode
+from gradward._distributed.options import JobOptions, is_off
+from gradward._distributed.set_up import set_up_job
+
+TRAINERS: "weakref.WeakSet[TrainerMode]" = weakref.WeakSet()
 
 
 class _Waiting(Summary):
+    """The summary of a trainer that has not started."""
+
     def __str__(self) -> str:
         return (
             "gradward is WAITING for the trainer to start: nothing is protected yet.\n"
@@ -26,12 +33,13 @@ class _Waiting(Summary):
         )
 
 
-class TrainerGuard:
-    """What `protect(trainer)` returns. It stands for the job's guard, from one run to the next."""
+class TrainerMode:
+    """Sets up a job's mode when the trainer starts, and carries the guard's state from run to run."""
 
-    def __init__(self, request: Request, n: int) -> None:
-        self._request, self._n = request, n
-        self._job: JobGuard | None = None
+    def __init__(self, options: JobOptions, n: int) -> None:
+        TRAINERS.add(self)
+        self.options, self._n = options, n
+        self._job: JobMode | None = None
         self._model: weakref.ref[Any] | None = None
         self._optimizers: list[Any] = []
         self._held: saved.State | None = None  # Newer than the job's own, and due to be loaded into it.
@@ -39,37 +47,42 @@ class TrainerGuard:
         self._notes: list[tuple[str, Path]] = []  # Files that were noted before there was a job to tell.
 
     def __repr__(self) -> str:
-        return f"<gradward guard of a trainer: mode={self.summary()['mode']!r}, named={list(self.named)}>"
+        return (
+            f"<gradward guard of a trainer: mode={self.summary()['mode']!r}, named={list(self.guard.named)}>"
+        )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the verdicts, and waits for a job of its own."""
-        return vars(TrainerGuard(self._request, self._n)) | {
-            "_held": self.state_dict() or None,
-            "_notes": self._notes,
-        }
+        # The options come second, since a listener among them may refer to the guard.
+        state = {"options": self.options, "_held": self.state_dict() or None, "_notes": self._notes}
+        return TrainerMode, (JobOptions(), self._n), state
 
     @property
-    def named(self) -> dict[Worker, Verdict]:
-        """The workers found bad, each with the evidence."""
+    def guard(self) -> Guard:
+        """The one that knows the latest verdicts."""
         if self._held is not None:
-            return saved.reader(self._held).named
-        return {} if self._job is None else self._job.named
+            return saved.reader(self._held)
+        return self._job.guard if self._job else Guard.around(Engine(JobOptions().check(1).settings, None))
+
+    @property
+    def tracked(self) -> bool:
+        """Whether any rank has a log or a listener."""
+        return self._job is not None and self._job.guard.monitor.tracks
 
     def summary(self) -> Summary:
-        """Whether the job is protected, and what is not covered. Until it starts, the mode is `waiting`."""
         if self._job is not None:
             return self._job.summary()
         if self._last is not None:
-            return Summary(self._last, named=list(self.named))
-        rule = self._request.rule
+            return Summary(self._last, named=list(self.guard.named))
+        rule = self.options.rule
         return _Waiting(
             mode="waiting",
             rule=getattr(rule, "name", rule),
-            action=self._request.action,
+            action=self.options.action,
             n=self._n,
             tolerance=0,
             tolerance_left=0,
-            named=list(self.named),
+            named=list(self.guard.named),
             named_elsewhere=[],
             steps=0 if self._held is None else self._held["steps"],
             run_dir=None,
@@ -80,7 +93,6 @@ class TrainerGuard:
         )
 
     def pardon(self, worker: Worker) -> None:
-        """Let a named worker back in, with a clean record. Call it on all ranks at once."""
         if self._held is not None:
             reader = saved.reader(self._held)
             reader.pardon(worker)
@@ -110,8 +122,7 @@ class TrainerGuard:
             saved.reader(state_dict)
             self._held = copy.deepcopy(dict(state_dict))
 
-    def vouch(self, state_dict: Mapping[str, Any] | None = None) -> str:
-        """Make the replicas agree, and return the SHA-256 of the majority's weights. Call it on all ranks."""
+    def vouch(self, state_dict: Mapping[str, Any] | None) -> str:
         if self._job is not None:
             return self._job.vouch(state_dict)
         if is_off():
@@ -121,73 +132,47 @@ class TrainerGuard:
             "every rank once the trainer has started, from a callback if it spawns its ranks."
         )
 
-    def observe(
-        self,
-        loss: Any = None,
-        metric: Any = None,
-        *,
-        chance: float | None = None,
-        lower_is_better: bool = False,
-    ) -> None:
-        """Watch a validation metric, or a loss. Values from before training starts are passed over."""
+    def observe(self, loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> None:
+        """Values from before training starts are passed over."""
         if self._job is not None:
-            self._job.observe(loss, metric, chance=chance, lower_is_better=lower_is_better)
-
-    def note_checkpoint(self, path: PathLike) -> None:
-        """Say that this file or folder holds the model as it is now. The trainer's own are noted for you."""
-        self._note("checkpoint", path)
-
-    def note_manifest(self, path: PathLike) -> None:
-        """Put the SHA-256 of the data's manifest in the audit log."""
-        self._note("manifest", path)
-
-    def last_clean_checkpoint(self, *, margin: int = 0) -> Path | None:
-        """The latest checkpoint that still exists and is from before any named worker was suspect."""
-        guard = self._job if self._held is None else saved.reader(self._held)
-        return None if guard is None else guard.last_clean_checkpoint(margin=margin)
+            self._job.observe(loss, metric, chance, lower_is_better)
 
     def close(self) -> None:
-        """End the audit log and the listeners, as the end of the process does. The defence stays on."""
         if self._job is not None:
             self._job.close()
 
-    @property
-    def _tracked(self) -> bool:
-        """The same on every rank."""
-        return self._job is not None and self._job._monitor.tracks
-
-    def _note(self, kind: str, path: PathLike) -> None:
+    def note_file(self, kind: str, path: PathLike) -> None:
         place = check_path("path", path)
         if self._job is not None and self._held is None:
-            self._job._note_file(kind, place)
+            self._job.note_file(kind, place)
         elif place.exists():
             self._notes.append((kind, place))
         else:
             raise ConfigError(f"There is no {place}. Note a {kind} after it is written.")
 
-    def _note_saved(self, path: object) -> None:
+    def note_saved(self, path: object) -> None:
         """A checkpoint of the trainer's own. One that is not on this file system is no reason to stop."""
         with contextlib.suppress(ConfigError):
             if self._job is not None or self._held is not None:
-                self._note("checkpoint", str(path))
+                self.note_file("checkpoint", str(path))
 
-    def _note_loss(self, loss: Any) -> None:
+    def note_loss(self, loss: Any) -> None:
         with contextlib.suppress(ConfigError):  # A step may return anything, or nothing.
-            if self._tracked:
-                self.observe(loss.get("loss") if isinstance(loss, Mapping) else loss)
+            if self.tracked:
+                self.observe(loss.get("loss") if isinstance(loss, Mapping) else loss, None, None, False)
 
-    def _covers(self, model: object) -> bool:
+    def covers(self, model: object) -> bool:
         return self._model is not None and self._model() is model
 
-    def _bind(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
+    def bind(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
         """Protect this model unless that is done. Cheap enough to call at every step."""
         inner = [innermost(optimizer) for optimizer in optimizers]
         changed = not set(map(id, inner)) <= set(map(id, self._optimizers))
-        if not self._covers(model) or (changed and self.summary()["topology"] == "none"):
+        if not self.covers(model) or (changed and self.summary()["topology"] == "none"):
             self._start(model, optimizers, alone)
             self._model, self._optimizers = weakref.ref(model), inner
         elif changed and self._job is not None:  # A wrapper takes its hook only once.
-            self._job._take_on(optimizers)
+            self._job.use_optimizers(optimizers)
             self._optimizers = inner
         # A guard that is off only passes the state on to later checkpoints.
         if self._held is not None and self._job is not None and not is_off():
@@ -196,21 +181,21 @@ class TrainerGuard:
             self._job.load_state_dict(self._held if fits else saved.for_any_model(self._held))
             self._held = None
         while self._notes and self._job is not None:
-            self._job._note_file(*self._notes.pop(0))
+            self._job.note_file(*self._notes.pop(0))
 
     def _start(self, model: Any, optimizers: Sequence[Any], alone: bool) -> None:
         self.close()
-        job = protect_job(model, list(optimizers), self._request, alone)
+        job = set_up_job(model, list(optimizers), options=self.options, alone=alone).mode
         if self._held is None and self._job is not None:
             self._held = self._job.state_dict()
         self._job = job
 
-    def _for_checkpoint(self) -> dict[str, Any]:
+    def for_checkpoint(self) -> dict[str, Any]:
         """One rank writes a checkpoint, and all of them read it."""
         state = self.state_dict()
         return saved.shared(state) if state else {}
 
-    def _resume(self, state: saved.State | None) -> None:
+    def resume(self, state: saved.State | None) -> None:
         """Take a checkpoint's state, for the model that is about to be trained."""
         if state is None:
             message = "The checkpoint has no state of the guard, so no verdict comes back from it."
@@ -220,7 +205,7 @@ class TrainerGuard:
                 saved.reader(state)
             self._held = state
 
-    def _come_home(self, state: saved.State, summary: Mapping[str, Any]) -> None:
+    def take_over(self, state: saved.State, summary: Mapping[str, Any]) -> None:
         """Take over what a copy has learnt in another process."""
         self._held = state or None
         if summary["mode"] != "waiting":

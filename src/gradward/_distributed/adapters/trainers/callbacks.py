@@ -12,8 +12,8 @@ def package_of(value: object, class_name: str) -> str | None:
     return next((kind.__module__.partition(".")[0] for kind in kinds), None)
 
 
-class Hooks:
-    """A callback's methods, without the trainer's base class."""
+class PicklableCallback:
+    """A callback's methods, without the trainer's base class, which is joined to them at run time."""
 
     _recipe: tuple[type, str, str]
 

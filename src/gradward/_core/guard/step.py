@@ -1,16 +1,19 @@
-"""What a step starts from: the rows, and what the host knows besides."""
+"""The values that pass through one step: what the host gives, what is measured, and what comes out.
 
-from collections.abc import Callable, Sequence
+The *host* is whatever holds the guard and brings the gradients: a job, the server, or the user's own code.
+"""
+
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError
+from gradward._base.events import Event
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Flags, Floats, Indices, lower_median, to_device
 from gradward._core.detection.detector import Assessment
-from gradward._core.guard.exemptions import RareUsage
 
 _ABSENT = -1
 _FURTHER_PASS = 2048  # Above any number of shards, so that it can share a note with a count of them.
@@ -28,26 +31,23 @@ class Proof:
     parameters: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepInputs:
-    """In a job, each shard tells this of its own worker."""
+    """What the host knows besides the gradients. In a job, each rank tells this of itself."""
 
-    reference: torch.Tensor | None = None
-    absent: bool = False  # It has run out of data, and its row means nothing.
+    reference: torch.Tensor | None = None  # The trusted gradient of `fltrust`.
+    absent: bool = False  # It has run out of data, and its gradient means nothing.
     scale: torch.Tensor | None = None  # What its loss was multiplied by.
-    find_scale: Callable[[], float] | None = None  # Asks all shards once more. 0 if there is none.
-    survey: Callable[[Rows, Indices], RareUsage] | None = None
-    sketched: bool = False  # The rows only stand for the real ones, which the host combines.
-    extra_sums: torch.Tensor | None = None  # Numbers that the host wants summed over the shards as well.
-    weights: Floats | None = None  # What each row is worth, if the operator has said.
+    sketched: bool = False  # The rows only stand for the gradients, which the host combines.
+    extra_sums: torch.Tensor | None = None  # Numbers to be summed over the ranks in the same exchange.
+    weights: Floats | None = None  # Each worker's weight in the mean, if the operator has given any.
     one_mix: bool = False  # Rare parameters get no weights of their own, which could not be verified.
-    prove: "Callable[[StepMeasurements], Sequence[Proof]] | None" = None  # The host's own audit of the rows.
     same_step: bool = False  # A further backward pass, with no optimizer step since the last.
 
 
 @dataclass(frozen=True)
 class StepMeasurements:
-    """The same on every shard, but for the rows."""
+    """What the step's one exchange has shown. All but `rows` is the same on every rank."""
 
     rows: Rows
     finite: Flags
@@ -58,6 +58,50 @@ class StepMeasurements:
     extra_sums: Floats
     assessment: Assessment | None = None
     same_step: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A step's update, and each worker's weight in it."""
+
+    update: torch.Tensor | None  # None stands for the plain mean, which a job leaves to its framework.
+    weights: Floats  # Zero for the workers that had no part in it.
+    measured: StepMeasurements
+    skip: bool = False  # The loss scale is too high, and there is no update.
+    refund: int = 0  # The doublings that the loss scale is owed.
+
+    @property
+    def present(self) -> Flags:
+        return self.measured.present
+
+    @property
+    def scale(self) -> float:
+        return self.measured.scale
+
+    def vector(self) -> torch.Tensor:
+        """The update, computed here if it is the plain mean."""
+        return self.measured.rows.average(self.weights) if self.update is None else self.update
+
+
+class UsageQuery(NamedTuple):
+    """Asks the host which parts of the model these workers train. `rows` are their gradients."""
+
+    rows: Rows
+    workers: Indices
+
+
+@dataclass
+class PendingStep:
+    """A step that is measured and not yet decided. The host passes it from one phase to the next."""
+
+    inputs: StepInputs
+    measured: StepMeasurements
+    share: float  # This backward pass's part of an optimizer step.
+    screened: bool = False
+    refund: int = 0
+    outcome: Outcome | None = None
+    record: dict[str, Any] | None = None  # The step's figures for the log, if the host has its own.
+    events: tuple[Event, ...] = ()  # All since the last step, once this one is over.
 
 
 def measure_step(

@@ -1,23 +1,62 @@
-"""Has ranks compute each other's gradients, and measures how far those are from what was sent.
+"""Has ranks replay each other's gradients, and measures how far those are from what was sent.
 
-No one rank's finding names anybody. Every rank calls each method at once, and gets the same answer.
+No one rank's finding names anybody: that takes a majority.
 """
 
+import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from gradward._core.aggregation.rows import Layout, Rows
-from gradward._core.arrays import Floats
+from gradward._core.arrays import Floats, Indices
 from gradward._core.detection.attribution import most_changed_parameters
 from gradward._core.replay.differences import gradient_difference, pairwise_differences
 from gradward._core.replay.replayer import Replayer, ReplayRequest
 from gradward._core.replay.weight_check import WeightCheck
-from gradward._distributed.adapters.ddp import Bucket
 from gradward._distributed.exchange import Exchange
+from gradward._distributed.modes.plain import Bucket
+
+
+def audit_rounds(key: bytes, targets: Sequence[int], auditors: Sequence[int]) -> Iterator[dict[int, int]]:
+    """For each round, every auditor's target. Only the key decides, and nobody audits itself."""
+
+    def place(rank: int) -> bytes:
+        return hashlib.sha256(key + rank.to_bytes(2, "little")).digest()
+
+    ring = sorted(auditors, key=place)
+    yield {one: after for one, after in zip(ring, [*ring[1:], ring[0]], strict=True) if after in targets}
+    rest = sorted(set(targets) - set(ring), key=place)
+    for start in range(0, len(rest), len(ring)):
+        yield dict(zip(ring, rest[start:], strict=False))
+
+
+@dataclass(frozen=True)
+class Recheck:
+    """The other ranks' replays of one suspect. `majority` is more than all the ranks that may be lying."""
+
+    suspect: int
+    checkers: Indices
+    gaps: Floats  # Between each two ranks' versions.
+    majority: int
+
+    @property
+    def gap(self) -> float:
+        """The least tolerance at which a majority, counting the suspect, has what the suspect sent."""
+        return float(np.sort(self.gaps[self.suspect, self.checkers])[self.majority - 2])
+
+    def majority_against(self, limit: float) -> Indices:
+        """A majority that agrees with its first member and not with the suspect, or else nobody."""
+        against: Indices = self.checkers[self.gaps[self.suspect, self.checkers] > limit]
+        for first in against:
+            others = against[(self.gaps[first, against] <= limit) & (against != first)]
+            if 1 + len(others) >= self.majority:
+                return np.append(first, others)
+        return against[:0]
 
 
 class Report(NamedTuple):
@@ -27,8 +66,11 @@ class Report(NamedTuple):
     counts: list[int]  # For each parameter, the values that rounding does not explain.
 
 
-class Panel:
-    """`job_of` describes a rank's step."""
+class CrossReplay:
+    """Runs one step's replays across the ranks. All call each method at once, and get the same answer.
+
+    `request_for` describes a rank's step.
+    """
 
     def __init__(
         self,
@@ -36,12 +78,12 @@ class Panel:
         replayer: Replayer,
         weights: WeightCheck,
         tolerance: float,
-        job_of: Callable[[int], ReplayRequest],
+        request_for: Callable[[int], ReplayRequest],
         parameters: Mapping[str, torch.Tensor],
         buckets: Sequence[Bucket],
         layout: Layout,
     ) -> None:
-        self._exchange, self._replayer, self._job_of = exchange, replayer, job_of
+        self._exchange, self._replayer, self._request_for = exchange, replayer, request_for
         self._parameters, self._buckets, self._layout = parameters, buckets, layout
         self._weights, self._tolerance = weights, tolerance
 
@@ -52,36 +94,40 @@ class Panel:
         """
         mine, sent = [0.0] * (1 + len(self._parameters)), self._fetch(targets)
         if (target := targets.get(self._exchange.rank)) is not None:
-            job = self._job_of(target)
-            replay = self._replayer.gradient(job)
+            request = self._request_for(target)
+            replay = self._replayer.gradient(request)
             mine[0] = gap = math.inf if replay is None else gradient_difference(sent, replay)
             close = gap <= self._tolerance or (
-                thorough and gap <= self._replayer.rounding_error(job) < math.inf
+                thorough and gap <= self._replayer.rounding_error(request) < math.inf
             )
             if close and replay is not None:
-                mine[1:] = self._weights.count(job, sent, replay, gap)
+                mine[1:] = self._weights.count(request, sent, replay, gap)
         said = self._exchange.all_gather(
             torch.tensor(mine, dtype=torch.float64, device=self._exchange.device)
         )
         lines = said.cpu().tolist()
         return {rank: Report(lines[rank][0], list(map(int, lines[rank][1:]))) for rank in targets}
 
-    def hear(self, suspect: int, jurors: Sequence[int]) -> Floats:
-        """All jurors replay one suspect. Returns the gaps between all ranks' versions of its gradient."""
-        return pairwise_differences(self._versions(suspect, jurors))
+    def recheck(self, suspect: int, checkers: Sequence[int]) -> Floats:
+        """All checkers replay one suspect. Returns the gaps between all ranks' versions of its gradient."""
+        return pairwise_differences(self._versions(suspect, checkers))
 
-    def leeway(self, suspect: int, jurors: Sequence[int]) -> float:
-        """The upper median of the jurors' figures, which lies between two honest ones."""
-        mine = self._replayer.rounding_error(self._job_of(suspect)) if self._exchange.rank in jurors else 0.0
+    def rounding_error(self, suspect: int, checkers: Sequence[int]) -> float:
+        """The upper median of the checkers' figures, which lies between two honest ones."""
+        mine = (
+            self._replayer.rounding_error(self._request_for(suspect))
+            if self._exchange.rank in checkers
+            else 0.0
+        )
         said = self._exchange.all_gather(
             torch.tensor([mine], dtype=torch.float64, device=self._exchange.device)
         )
-        return float(np.sort(said.cpu().numpy()[list(jurors), 0])[len(jurors) // 2])
+        return float(np.sort(said.cpu().numpy()[list(checkers), 0])[len(checkers) // 2])
 
-    def most_changed(self, suspect: int, witness: int) -> tuple[str, ...]:
-        rows = self._versions(suspect, [witness])
+    def most_changed(self, suspect: int, checker: int) -> tuple[str, ...]:
+        rows = self._versions(suspect, [checker])
         sizes = {name: each.numel() for name, each in self._parameters.items()}
-        return most_changed_parameters(rows, suspect, sizes, rows.average_of([witness]))
+        return most_changed_parameters(rows, suspect, sizes, rows.average_of([checker]))
 
     def _fetch(self, targets: Mapping[int, int]) -> list[torch.Tensor]:
         """The gradient that this rank's target has sent, by parameter, from the owners of its columns."""
@@ -92,7 +138,7 @@ class Panel:
             arriving = exchange.shares(len(bucket.gradients) * auditing)
             leaving = [bucket.inbox.shape[1] * (rank in targets) for rank in range(exchange.size)]
             row = bucket.gradients.new_empty(sum(arriving))
-            exchange._all_to_all(row, bucket.inbox[wanted].flatten(), arriving, leaving).wait()
+            exchange.all_to_all(row, bucket.inbox[wanted].flatten(), arriving, leaving).wait()
             if auditing:
                 runs = bucket.layout.runs
                 parts |= dict(zip(runs, row.split([size for _, size in runs]), strict=True))
@@ -103,8 +149,8 @@ class Panel:
             first += weight.numel()
         return sent
 
-    def _versions(self, suspect: int, jurors: Sequence[int]) -> Rows:
-        replays = self._replays(suspect if self._exchange.rank in jurors else None)
+    def _versions(self, suspect: int, checkers: Sequence[int]) -> Rows:
+        replays = self._replays(suspect if self._exchange.rank in checkers else None)
         for inbox, bucket in zip(replays, self._buckets, strict=True):
             inbox[suspect] = bucket.inbox[suspect]
         return self._rows(replays)
@@ -114,7 +160,7 @@ class Panel:
 
     def _replays(self, target: int | None) -> list[torch.Tensor]:
         """This rank's columns of every rank's replay. A rank with none sends NaN, which matches nothing."""
-        gradient = None if target is None else self._replayer.gradient(self._job_of(target))
+        gradient = None if target is None else self._replayer.gradient(self._request_for(target))
         parts, first = {}, 0
         for weight, part in zip(self._parameters.values(), gradient or (), strict=False):
             parts[first, weight.numel()] = _as_in_a_bucket(weight, part)

@@ -1,0 +1,63 @@
+"""What set-up asks of an adapter. To support a new stack, subclass `Adapter` and list it in `set_up.py`."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from gradward._distributed.exchange import Exchange
+from gradward._distributed.job import ModelFacts
+from gradward._distributed.modes.base import JobMode
+
+
+class Adapter:
+    """Describes a model to set-up, and then routes its framework's hooks to a mode.
+
+    By itself this class stands for a model that no framework has wrapped, and hooks into nothing.
+    """
+
+    torch_parts = "any"  # Which of torch's private parts it needs: see `check_torch`.
+
+    def __init__(self, model: object = None) -> None:
+        """Must change nothing, and raise nothing: GRADWARD_MODE=off has to work on any job."""
+        self._unwrapped = model
+
+    @staticmethod
+    def accepts(model: object) -> bool:
+        return True
+
+    def exchange(self) -> Exchange | None:
+        """The ranks over which gradients are reduced."""
+        return None
+
+    def problems(self) -> Iterator[str]:
+        """Why this model cannot be protected, each with its fix."""
+        kind = type(self._unwrapped).__name__
+        if kind == "FullyShardedDataParallel":
+            yield "The first FSDP cannot be protected. Shard the model with fully_shard(), which is FSDP2."
+        else:
+            yield (
+                f"protect() takes an FSDP2 root or a DistributedDataParallel model, not {kind}. Start the "
+                "script with torchrun, wrap the model, and pass the wrapper. For gradients of your own, use "
+                "gradward.Guard."
+            )
+
+    def features(self) -> dict[str, str]:
+        """Those that the table of refused combinations knows."""
+        return {"not_ddp": type(self._unwrapped).__name__}
+
+    def facts(self) -> ModelFacts:
+        module = self._unwrapped if isinstance(self._unwrapped, nn.Module) else nn.Module()
+        trained: dict[str, torch.Tensor] = {
+            name: p for name, p in module.named_parameters() if p.requires_grad
+        }
+        return ModelFacts(module=module, parameters=trained)
+
+    def attach(self, mode: JobMode) -> None:
+        """Install the hooks that this mode needs, if any."""
+
+    def wraps(self, model: object) -> bool:
+        return model is self._unwrapped
+
+    def detach(self) -> None:
+        """Called when the model has been wrapped anew, and has another guard."""

@@ -1,0 +1,157 @@
+"""Keeps whole replicas the same, in place of the broadcasts from rank 0 that would trust that rank."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradward._base.events import Event
+from gradward._base.text import listed
+from gradward._core.arrays import Flags, Indices
+from gradward._core.guard import Guard
+from gradward._core.guard.step import Outcome
+from gradward._distributed.exchange import Exchange
+from gradward._distributed.hooks import OptimizerStepHooks
+from gradward._distributed.job import Job
+from gradward._distributed.liveness.monitor import Liveness
+from gradward._distributed.replicas.buffers import Buffers
+from gradward._distributed.replicas.digests import is_plain
+from gradward._distributed.replicas.weights import Weights
+
+
+class Attendance:
+    """Which ranks still have data. Under `Join` the others go on sending zeros, which count for nothing."""
+
+    def __init__(self, n: int) -> None:
+        self.absent = False  # Whether this rank is only standing by.
+        self._missed = np.zeros(n, dtype=np.int64)  # The steps since each rank last had data.
+
+    @property
+    def was_uneven(self) -> bool:
+        return bool(self._missed.any())
+
+    def note(self, present: Flags) -> None:
+        self._missed = np.where(present, 0, self._missed + 1)
+
+    def latest(self, ranks: Flags) -> Flags:
+        """Those of `ranks` that had data for longest."""
+        latest: Flags = ranks & (self._missed == self._missed[ranks].min())
+        return latest
+
+    def level_with(self, ranks: Flags) -> Flags:
+        """All ranks that had data for just as long as `ranks`."""
+        level: Flags = self._missed == self._missed[ranks].max()
+        return level
+
+    def present_among(self, ranks: Flags, exchange: Exchange) -> Flags:
+        """Those of `ranks` that still have data, or else the last that had."""
+        present: Flags = ranks & [not flag[0] for flag in exchange.all_gather_bytes(bytes([self.absent]))]
+        return present if present.any() else self.latest(ranks)
+
+    @staticmethod
+    def with_tie_breaker(voters: Flags, ranks: Flags) -> Indices:
+        """Two voters cannot outvote each other, so one of `ranks` adds the values last agreed on."""
+        spare = np.flatnonzero(ranks & ~voters)[: int(voters.sum() == 2)]
+        return np.union1d(np.flatnonzero(voters), spare)
+
+
+class ReplicaSync:
+    """Decides when the replicas' weights are compared and their buffers shared, and whose values stand."""
+
+    def __init__(
+        self, job: Job, guard: Guard, hooks: OptimizerStepHooks, liveness: Liveness, buffers: Buffers | None
+    ) -> None:
+        """Without `buffers` the framework's own broadcast of them stays."""
+        self._model, self._exchange = job.model, job.need_exchange()
+        self._guard, self._hooks, self._liveness, self._buffers = guard, hooks, liveness, buffers
+        self.attendance = Attendance(guard.engine.n)
+        self.weights = Weights(job.model, hooks.optimizers, self._exchange, job.options.verify_every)
+        self._compared = False  # A checkpoint may be loaded between protect() and the first step.
+        self._reported_buffers = False
+
+    def compare_initial_weights(self) -> None:
+        with self._liveness.waiting():
+            self.weights.verify(self._guard.engine, 0, {}, initial=True)
+
+    def after_step(self, outcome: Outcome, new_verdict: bool) -> None:
+        """Compare the weights if that is due. A new verdict may have its cause in them."""
+        engine = self._guard.engine
+        step = engine.steps - 1
+        self.attendance.note(outcome.present)
+        regular = step % self.weights.interval == 0 and not outcome.measured.same_step
+        if (regular or new_verdict or not self._compared) and outcome.present.all():
+            self._compared = True
+            self.weights.verify(engine, step, {})
+            engine.policy(step).stop_if_named()
+
+    def sync_buffers(self, stock: Callable[[], None], uneven: bool) -> None:
+        """Before a forward pass. `stock` is the framework's way. With `uneven`, ranks may lack data."""
+        with self._liveness.waiting():
+            if self._buffers is None:
+                return stock()
+            voters = self._voters()
+            return self._share_buffers(
+                self.attendance.present_among(voters, self._exchange) if uneven else voters
+            )
+
+    @torch.no_grad()
+    def after_join(self, stock: Callable[[], None]) -> None:
+        """`stock` would hand out the weights of the highest rank that finished last, whoever that is."""
+        engine, attendance, settings = self._guard.engine, self.attendance, self._guard.engine.settings
+        self.weights.uneven |= attendance.was_uneven
+        if settings.action == "watch" or (settings.rule.name == "mean" and not engine.named.any()):
+            return stock()
+        leaders = attendance.latest(~engine.named)
+        # A verdict may be wrong, so the named vote too where that makes a majority of the job.
+        if 2 * (level := attendance.level_with(leaders) & self._voters()).sum() > engine.n:
+            leaders = level
+        self._share_buffers(leaders)
+        if not attendance.was_uneven:
+            self.weights.verify(engine, engine.steps, {})
+        return self._hooks.scale.follow(self._exchange, self.weights.follow(leaders))
+
+    @torch.no_grad()
+    def vouch(self, state_dict: Mapping[str, Any] | None) -> str:
+        with self._liveness.waiting():
+            stored = self._model.module.state_dict().keys()
+            shared = {} if self._buffers is None else self._shared_buffers()
+            if shared:
+                self._share_buffers(self._voters())
+            saved = {name: buffer for name, buffer in shared.items() if name in stored}
+            return self.weights.vouch(self._guard.engine, saved, state_dict)
+
+    def gaps(self) -> Iterator[str]:
+        if unchecked := sorted(map(repr, {*self.weights.unchecked, *self.weights.own})):
+            yield f"Not compared between replicas: {listed(unchecked)}."
+        if self._buffers is None:
+            if self._shared_buffers():
+                yield "Buffers: they are copied from rank 0, as in plain DDP."
+        elif followed := sorted(map(repr, self._buffers.followed)):
+            yield f"Buffers that only rank 0 updates, and that all copy from it: {listed(followed)}."
+
+    def _shared_buffers(self) -> dict[str, torch.Tensor]:
+        named = self._model.module.named_buffers() if self._model.shares_buffers else ()
+        return {
+            name: buffer for name, buffer in named if name not in self._model.ignored and is_plain(buffer)
+        }
+
+    def _voters(self) -> Flags:
+        """A verdict may be wrong, and must not leave the honest ranks in a minority. Only proof bars one."""
+        roster = self._guard.engine.roster
+        return ~roster.flags(roster.proven)
+
+    def _share_buffers(self, voters: Flags) -> None:
+        engine, buffers = self._guard.engine, self._buffers or Buffers(self._exchange)
+        ranks = Attendance.with_tie_breaker(voters, self._voters())
+        ranks = ranks[np.argsort((engine.named | ~voters)[ranks], kind="stable")]
+        if (wrong := buffers.share(self._shared_buffers(), ranks)) and not self._reported_buffers:
+            self._reported_buffers, first = True, engine.roster.names(ranks[:1].tolist())
+            message = (
+                f"At step {engine.steps}, {listed(list(map(repr, wrong)), 3)} on rank {first[0]} was far "
+                "from what most ranks hold. It was replaced, where plain DDP would have copied it to all. If "
+                "the script means to change a buffer that much, do so on every rank."
+            )
+            self._guard.monitor.recorder.tell(
+                Event("buffer_replaced", engine.steps, message, first), shared=False
+            )
