@@ -5,7 +5,16 @@ import pytest
 import torch
 
 from gradward import aggregate
-from tests.core.aggregation.samples import DTYPES, EVERY, N, assert_close, expected, normal, ours
+from tests.core.aggregation.samples import (
+    DTYPES,
+    EVERY,
+    N,
+    assert_close,
+    expected,
+    normal,
+    ours,
+    tolerance_left,
+)
 
 # Nothing here opens a resource, so such a warning is about what another test left.
 pytestmark = pytest.mark.filterwarnings("error", "default::ResourceWarning")
@@ -98,14 +107,13 @@ def test_torch_settings_do_not_reach_the_result(rule):
         assert torch.equal(result, wanted)
 
 
-@pytest.mark.filterwarnings("ignore:Rows 4 are not finite. Among the other 10, rule bulyan")
 @pytest.mark.parametrize("rule", EVERY)
 def test_numpy_error_settings_do_not_reach_the_result(rule):
     rows = normal(N, 20) * 1e-300
     rows[3], rows[4, 0] = 1e308, np.inf
-    wanted = ours(rule, rows)
+    wanted = ours(rule, rows, f := tolerance_left(rule, N - 1))
     with np.errstate(all="raise"):
-        assert np.array_equal(ours(rule, rows), wanted)
+        assert np.array_equal(ours(rule, rows, f), wanted)
 
 
 def test_the_reference_may_be_of_another_kind_and_dtype():

@@ -104,7 +104,9 @@ def test_nothing_else_on_the_wire_depends_on_the_samples(wire, monkeypatch):
 def test_noise_names_nobody_and_a_rank_that_flips_is_named_and_undone_but_its_steps_stay_spent():
     def train(group):
         terms = {"lr": 0.3, "epsilon": 8, "steps": 60}
-        model, optimizer, loader, guard = job(group, terms=terms, rollback=True, on_event=heard.append)
+        # Under auto the flipped gradients would be left out from the first, with nothing to undo.
+        options = {"rule": "mean", "rollback": True, "on_event": heard.append}
+        model, optimizer, loader, guard = job(group, terms=terms, **options)
         for at, (x, y) in enumerate(batches(loader)):
             if at == 20 and group.rank() == 3:
                 for weight in model.parameters():

@@ -69,7 +69,8 @@ def test_lying_auditors_are_no_majority_once_honest_ranks_are_named():
         for rank in 0, 1:
             guard.mode.engine.policy(2).name(rank, 2, "angle", "wrongly", ())
         late = True
-        train(model, optimizer, me, range(2, 3), 1.5 if me >= 3 else 1)
+        # The draw may have one liar audit the other, which then passes for one step.
+        train(model, optimizer, me, range(2, 4), 1.5 if me >= 3 else 1)
         return guard.mode.engine.roster.proven
 
     assert run_ranks(5, job) == [{3, 4}] * 5
