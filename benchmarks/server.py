@@ -65,7 +65,7 @@ def serve(folder: Path, parameters: int, out: multiprocessing.Queue) -> None:
     threading.Thread(target=follow, daemon=True).start()
     server.run(lambda address: out.put(str(address)))
     late = sum('"kind":"late"' in line for line in (folder / "runs/job/audit.jsonl").read_text().splitlines())
-    out.put((measuring.peak_bytes() - baseline, sizes, len(server.job.guard.named), late))
+    out.put((measuring.peak_bytes() - baseline, sizes, len(server.job.membership.named), late))
 
 
 def serve_bare(folder: Path, sizes: list[int], out: multiprocessing.Queue) -> None:

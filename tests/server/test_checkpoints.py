@@ -156,7 +156,7 @@ def test_the_files_of_version_1_still_open(site):
     checkpoints = {"key": str(GOLDEN.parents[1] / "evidence/audit/golden" / "test-key-v1")}
     made = with_adam()
     with site.serving(made, workers=5, checkpoints=checkpoints) as job:
-        assert (job.step, list(job.guard.named), job.members.evicted) == (3, ["bad"], {"w3": "old"})
+        assert (job.step, list(job.membership.named), job.members.evicted) == (3, ["bad"], {"w3": "old"})
         assert (job.quorum, job.retained) == (4, set())
     assert not site.records("settings_changed")
     assert made["scheduler"].milestones == {2: 1, 5: 1}

@@ -42,7 +42,7 @@ def test_an_attacker_is_named_and_barred_and_the_report_says_so(site):
     with site.serving(steps=40, workers=5) as job:
         reason, model, *_ = together(attacker, *site.workers(4))
     assert reason == "barred"
-    assert list(job.guard.named) == ["bad"]
+    assert list(job.membership.named) == ["bad"]
     assert (model.weight - TRUTH).abs().max() < 0.15
     page = write_report(site.run_dir).path.read_text()
     assert "mode server" in page

@@ -64,9 +64,9 @@ def serve(
         log.info("Listening on %s for %d workers. A step needs %d.", address, spec.planned, least)
 
     server.run(listening)
-    named = {str(worker): str(verdict) for worker, verdict in guard.named.items()}
+    named = {str(worker): str(verdict) for worker, verdict in guard.membership.named.items()}
     model = server.model_file and str(server.model_file)
-    step, failure = guard.steps, server.job.failure
+    step, failure = guard.membership.steps, server.job.failure
     finished = server.job.finished and failure is None
     weights = f"The model is {printable(model)}." if model else f"No model was written at step {step:,}."
     if as_json:

@@ -12,7 +12,7 @@ import gradward
 from gradward._core.guard.budgets import Budgets
 from gradward._core.replay.settings import ReplaySettings
 from gradward._evidence.report import write_report
-from gradward._server.protocol.auditor import Auditor
+from gradward._server.training.auditor import Auditor
 from gradward._server.worker.client import Client, LinkError
 from tests.core.privacy import parts
 from tests.core.privacy.parts import BATCH, batches, clipped_sum, private, samples, step

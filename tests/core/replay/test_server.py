@@ -9,9 +9,9 @@ import gradward
 from gradward._core.replay.replayer import Replayer, ReplayRequest
 from gradward._core.replay.settings import ReplaySettings
 from gradward._server.config import read_config
-from gradward._server.protocol.auditor import Auditor
 from gradward._server.protocol.tensors import chunks
 from gradward._server.runtime.factory import make_learner
+from gradward._server.training.auditor import Auditor
 from gradward._server.training.learner import Learner
 from gradward._server.worker.seeding import ReplaySeeding
 from tests.core.replay.jobs import noisy, rebuild, take_turns
@@ -49,7 +49,7 @@ def test_a_faint_bias_is_named_and_left_out_and_clipping_is_not():
         )
 
     bench = served(4, attack(0.001))
-    assert [(v.worker, v.kind, v.step) for v in bench.guard.named.values()] == [("w4", "replay", 2)]
+    assert [(v.worker, v.kind, v.step) for v in bench.membership.named.values()] == [("w4", "replay", 2)]
     assert torch.equal(bench.weights, served(4, attack(1e6)).weights)
     assert bench.guard.summary()["replay"]["audited"] == 19
 
@@ -114,7 +114,7 @@ def test_workers_get_their_seeds_over_the_network(tmp_path, monkeypatch):
     made["auditor"] = Auditor(ReplaySettings(loss_on, 1, None), made["model"], 0)
     with site.serving(made, steps=3) as job:
         together(*site.workers(3, make=make))
-    assert not job.guard.named
+    assert not job.membership.named
     assert job.guard.summary()["replay"]["audited"] == 9
 
 
@@ -139,4 +139,4 @@ def test_refusals(tmp_path, settings, words):
 
 def test_the_share_comes_from_the_job_file(tmp_path):
     path = Site(tmp_path).write(model="tests.core.replay.test_server:factory", guard={"replay_share": 0.25})
-    assert make_learner(read_config(path)).auditor.terms == {"share": 0.25, "tolerance": 0.001}
+    assert make_learner(read_config(path)).auditor.settings == {"share": 0.25, "tolerance": 0.001}

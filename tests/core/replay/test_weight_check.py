@@ -12,8 +12,8 @@ from gradward._core.replay.differences import gradient_difference, gradient_norm
 from gradward._core.replay.replayer import Replayer, ReplayRequest
 from gradward._core.replay.settings import ReplaySettings
 from gradward._core.replay.weight_check import WeightCheck
-from gradward._server.protocol.auditor import Auditor
 from gradward._server.protocol.tensors import chunks
+from gradward._server.training.auditor import Auditor
 from gradward._server.training.learner import Learner
 from tests.distributed.jobs.jobs import batch, network
 from tests.ranks import run_ranks

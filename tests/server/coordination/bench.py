@@ -10,13 +10,13 @@ from torch import nn
 
 from gradward._base.errors import RefusedError
 from gradward._core.aggregation import Rule
-from gradward._core.guard.changing import ChangingGuard
 from gradward._core.guard.recorder import Outputs
 from gradward._core.guard.settings import check_settings
 from gradward._server.coordination.admin_handler import AdminHandler
 from gradward._server.coordination.authorizer import Authorizer, Peer
 from gradward._server.coordination.collector import PlainCollector
 from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.coordination.guard import PlainGuard
 from gradward._server.coordination.inbox import Inbox
 from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
@@ -61,10 +61,11 @@ class Bench:
         settings = replace(settings, workers=(), tolerance=self.spec.f, planned=n)
         model = Vector(width)
         self.learner = learner or Learner(model, torch.optim.SGD(model.parameters(), lr=1))
-        self.guard = ChangingGuard(settings, self.learner.schema.sizes, self.spec.weights, Outputs(), [])
-        self.guard.tell = self.events.append
+        self.guard = PlainGuard(settings, self.learner, Outputs(), [])
+        self.membership = self.guard.membership
+        self.membership.tell = self.events.append
         inbox = Inbox.for_model(self.learner.schema, n)
-        self.job = Job(self.spec, rule, self.learner, self.guard, Members(), inbox, lambda: self.now)
+        self.job = Job(self.spec, self.learner, self.guard, Members(), inbox, lambda: self.now)
         self.serve(PlainCollector(self.job))
 
     def serve(self, collector, masking=None):

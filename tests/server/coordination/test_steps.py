@@ -120,7 +120,7 @@ def test_a_model_that_has_diverged_stops_the_job_and_blames_nobody():
         assert not bench.step([torch.nan] * 3).any()
     with pytest.raises(QuorumError, match="not finite"):
         bench.step([torch.nan] * 3)
-    assert not bench.guard.named
+    assert not bench.membership.named
 
 
 def test_an_evicted_worker_loses_the_row_that_it_has_sent_and_a_pardon_lets_it_back():
@@ -169,7 +169,7 @@ def test_one_more_bad_worker_than_f_costs_steps_until_it_is_named():
     bench = Bench(5, rule="trimmed_mean", f=1)
     for step in range(3):
         assert not bench.step([torch.nan, torch.nan, *honest(3, step)]).any()
-    assert list(bench.guard.named) == ["w0", "w1"]
+    assert list(bench.membership.named) == ["w0", "w1"]
     assert bench.step([1.0] * 5).tolist() == pytest.approx([1] * 16)
 
 

@@ -48,7 +48,7 @@ def test_a_bad_submission_is_refused_before_allocation_and_the_step_completes(ch
     assert peak < 200_000
     assert bench.step([1.0] * 3).tolist() == [1] * 16
     assert bench.kinds("turned_away") == ["turned_away"]
-    assert not bench.guard.named
+    assert not bench.membership.named
 
 
 def test_a_cut_upload_and_a_repeated_one_count_once_and_an_old_one_is_stale():

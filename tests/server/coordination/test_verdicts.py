@@ -19,7 +19,7 @@ def get_named(bench, *names):
         for _ in range(3):
             rows = dict(zip(bench.names, honest(len(bench.names), bench.job.step), strict=True))
             bench.step(rows | {name: torch.nan})
-    assert set(names) <= bench.guard.named.keys()
+    assert set(names) <= bench.membership.named.keys()
 
 
 def barred(bench):
@@ -68,7 +68,7 @@ def test_a_minority_that_works_against_one_honest_worker_at_a_time_never_gets_th
     bench = Bench(7, width=64)
     for step in range(150):
         rows = 0.3 + torch.randn(7, 64, generator=torch.Generator().manual_seed(step))
-        victim, *rest = (at for at in range(5) if f"w{at}" not in bench.guard.named)
+        victim, *rest = (at for at in range(5) if f"w{at}" not in bench.membership.named)
         unit = normalize(rows)
         aim = normalize(unit[rest].sum(0), dim=0) - unit[victim] + 0.3 * unit[5:]
         rows[5:] = rows[:5].norm(dim=1).median() * normalize(aim) * (1 if rest[1:] and step < 130 else 1e4)
@@ -82,7 +82,7 @@ def test_one_passing_nan_costs_one_gradient_and_a_later_attacker_is_still_left_o
         rows[0] *= torch.nan if step == 10 else 1
         rows[2] *= -100 if step >= 20 else 1
         assert (bench.step(rows) - 1).abs().max() < 1
-    assert (list(bench.guard.named), barred(bench), bench.job.retained) == (["w2"], [], {"w2"})
+    assert (list(bench.membership.named), barred(bench), bench.job.retained) == (["w2"], [], {"w2"})
 
 
 def test_a_worker_that_pads_with_zeros_counts_as_in_a_plain_mean():
@@ -91,7 +91,7 @@ def test_a_worker_that_pads_with_zeros_counts_as_in_a_plain_mean():
         rows = honest(4, step)
         rows[3] *= step < 30
         torch.testing.assert_close(bench.step(rows), rows.mean(0), atol=1e-4, rtol=0)
-    assert not bench.guard.named
+    assert not bench.membership.named
 
 
 def test_a_named_worker_is_barred_as_soon_as_the_quorum_can_do_without_it_and_then_stays_so():
@@ -144,4 +144,4 @@ def test_a_named_worker_keeps_its_say_in_the_buffers():
         for name, row, mean in zip(bench.names, rows, (1.0, 2.0, -1e6), strict=True):
             bench.call(name, bench.header(), chunks([row, torch.tensor([mean])]))
         bench.close()
-    assert (list(bench.guard.named), model.norm.mean.item()) == (["w0"], 1)
+    assert (list(bench.membership.named), model.norm.mean.item()) == (["w0"], 1)

@@ -13,13 +13,13 @@ from gradward._core.guard.recorder import Outputs
 from gradward._core.guard.settings import check_settings
 from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
-from gradward._server.protocol.blueprint import ModelSchema
 from gradward._server.protocol.job_spec import JobSpec, group_limits
-from gradward._server.protocol.masked.guard import GroupGuard
+from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import TensorWriter, chunks
 from gradward._server.protocol.wire import Header, encode
 from gradward._server.runtime.signed_state import Packer, unpack
 from gradward._server.secure_aggregation.collector import MaskedCollector, masked_inbox
+from gradward._server.secure_aggregation.guard import GroupGuard
 from gradward._server.secure_aggregation.handler import MaskedHandler
 from gradward._server.secure_aggregation.keys import KeyVerifier
 from gradward._server.secure_aggregation.masker import Masker, Submission
@@ -105,13 +105,14 @@ class MaskedBench(Bench):
             settings, workers=tuple(self.names), tolerance=self.spec.f, planned=n, checks=checks
         )
         self.learner = Learner(model, torch.optim.SGD(model.parameters(), lr=1))
-        self.guard = GroupGuard(settings, self.learner.schema, Outputs(), [])
+        self.guard = GroupGuard(settings, self.learner, Outputs(), [])
+        self.membership = self.guard.membership
         if saved is not None:
             self.guard.resume(saved, [])
-        self.guard.engine.roster.listener = self.events.append
-        self.guard.tell, members = self.events.append, Members(list(self.names))
+        self.membership.guard.engine.roster.listener = self.events.append
+        self.membership.tell, members = self.events.append, Members(list(self.names))
         inbox = masked_inbox(self.learner.schema, n)
-        self.job = Job(self.spec, rule, self.learner, self.guard, members, inbox, lambda: self.now)
+        self.job = Job(self.spec, self.learner, self.guard, members, inbox, lambda: self.now)
         collector, roots = MaskedCollector(self.job, self.guard), credentials("w0", "worker").ca_pem
         self.serve(collector, MaskedHandler(self.job, collector, lambda: KeyVerifier(roots, lambda _: None)))
         self.workers = {name: MaskedWorker(self, name) for name in self.names}

@@ -9,8 +9,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from scipy import stats
 
-from gradward._server.masking.ranges import Ranges
-from gradward._server.secure_aggregation.fixed_point import BLOCK, decode, encode, quantum
+from gradward._server.secure_aggregation.fixed_point import BLOCK, Ranges, decode, encode, quantum
 from gradward._server.secure_aggregation.keys import MaskKey
 
 GOLDEN = Path(__file__).parent / "golden" / "masks-v1.json"

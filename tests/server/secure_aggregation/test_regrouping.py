@@ -118,7 +118,7 @@ def test_a_worker_that_is_late_once_keeps_its_group(n):
         assert bench.coordinator.seconds_left() > 0
         close(bench.step({"w1": late}), mean(rows | {"w1": late}))
     close(bench.step(rows := bench.rows()), mean(rows))
-    assert (bench.groups, bench.guard.dealer.deals) == (groups, 1)
+    assert (bench.groups, bench.guard.assigner.deals) == (groups, 1)
 
 
 @pytest.mark.parametrize("cause", ["taken back", "no learning rate"])

@@ -43,7 +43,7 @@ def test_a_newcomer_voids_few_of_the_steps_that_are_done_again():
     for name in "ab":
         bench.names.append(name)
         bench.restart(name)
-    bench.guard.dealer.deal = lambda *_: (("a", "w0", "w1"), ("b", "w2", "w3"))
+    bench.guard.assigner.assign = lambda *_: (("a", "w0", "w1"), ("b", "w2", "w3"))
     bench.step(bench.rows(a=None, b=None))
     voids = 0
     for each in rows:

@@ -56,7 +56,7 @@ class Stateful(nn.Module):
 
 def test_buffers_and_the_loss_go_under_the_masks_too():
     bench, heard = MaskedBench(9, model=Stateful()), []
-    bench.guard.monitor.loss_monitor.loss.observe = lambda step, loss, *_: heard.append(loss)
+    bench.membership.guard.monitor.loss_monitor.loss.observe = lambda step, loss, *_: heard.append(loss)
     middle = sorted(sum(int(name[1:]) for name in group) / 3 for group in bench.groups)[1]
     for at, model in enumerate(worker.model for worker in bench.workers.values()):
         model.norm.running_mean += at
@@ -149,12 +149,12 @@ def test_an_attacker_spoils_only_its_own_group_and_is_named_across_a_restart(row
     bench = MaskedBench(9)
     for _ in range(12):
         attack(bench)
-    assert not bench.guard.named
+    assert not bench.membership.named
     groups, bench = bench.groups, MaskedBench(9, saved=bench.saved())
     assert bench.groups == groups
     for _ in range(11):
         attack(bench)
-    ((name, verdict),) = bench.guard.named.items()
+    ((name, verdict),) = bench.membership.named.items()
     assert (name, verdict.kind, verdict.since) == ("w4", "groups", 0)
     assert "bad in 23 of 23 random groupings" in verdict.reason
     for _ in range(3):  # Without it there would be two groups, which outvote nobody.
@@ -174,7 +174,7 @@ def test_a_stored_state_goes_on(version):
     assert bench.collector.assignment("w0")["exponents"] == [9]
     assert list(bench.group_of("w4")) == ["w3", "w4", "w5"]
     bench.step(bench.rows(w4=GARBAGE))
-    assert [(verdict.worker, verdict.since) for verdict in bench.guard.named.values()] == [("w4", 3)]
+    assert [(verdict.worker, verdict.since) for verdict in bench.membership.named.values()] == [("w4", 3)]
 
 
 def test_unequal_data_are_no_ground_for_suspicion():
@@ -182,7 +182,7 @@ def test_unequal_data_are_no_ground_for_suspicion():
     biases = 3 * torch.randn(9, 16, generator=generator) * torch.tensor([8] + [1] * 8)[:, None]
     for _ in range(8):
         bench.step({name: row + bias for (name, row), bias in zip(bench.rows().items(), biases, strict=True)})
-    assert bench.guard.dealer.deals == 1
+    assert bench.guard.assigner.deals == 1
 
 
 @pytest.mark.parametrize("n", [9, 10, 12])
@@ -192,7 +192,7 @@ def test_a_wrong_verdict_leaves_an_attacker_outvoted(n, rule):
     quorum = bench.job.quorum
     bench.step(bench.rows())
     for position in 0, 1:
-        bench.guard.engine.policy(0).name(position, 0, "groups", "it was framed", ())
+        bench.membership.guard.engine.policy(0).name(position, 0, "groups", "it was framed", ())
     for step in range(8):
         update = bench.step(bench.rows(w5=torch.full((16,), -100.0 - step)))
         assert 0 < update.min() <= update.max() < 2
@@ -204,7 +204,7 @@ def test_one_value_that_is_not_finite_costs_a_worker_nothing_but_its_step():
     groups, rows = bench.groups, bench.rows(w2=torch.full((16,), torch.nan))
     close(bench.step(rows), mean(rows, bench.group_of("w2")))
     close(bench.step(rows := bench.rows()), mean(rows))
-    assert (bench.groups, bench.guard.named) == (groups, {})
+    assert (bench.groups, bench.membership.named) == (groups, {})
     assert [event.workers for event in bench.events if event.kind == "not_finite"] == [("w2",)]
 
 
@@ -213,7 +213,7 @@ def test_a_worker_whose_gradients_are_never_finite_is_named(action):
     bench = MaskedBench(action=action)
     for _ in range(7):
         assert bench.step(bench.rows(w2=torch.full((16,), torch.nan))).isfinite().all()
-    assert [(v.worker, v.kind, v.since) for v in bench.guard.named.values()] == [("w2", "not_finite", 0)]
+    assert [(v.worker, v.kind, v.since) for v in bench.membership.named.values()] == [("w2", "not_finite", 0)]
     assert bool(bench.coordinator.trouble) == (action == "stop")
 
 
@@ -224,7 +224,7 @@ def test_steps_padded_with_zeros_name_nobody_and_clip_nothing(padding_groups):
     for step in range(42):
         update = bench.step(rows := bench.rows(**zeros if 5 <= step < 40 else {}))
         torch.testing.assert_close(update, mean(rows))
-    assert (bench.guard.dealer.deals, bench.guard.named) == (1, {})
+    assert (bench.guard.assigner.deals, bench.membership.named) == (1, {})
 
 
 def test_the_range_follows_gradients_that_fall_below_its_step():
@@ -249,7 +249,7 @@ def test_the_first_to_report_a_diverged_model_are_not_named():
     bench = MaskedBench(12)
     late = dict.fromkeys(bench.names[-3:])
     bench.step(bench.rows(**dict.fromkeys(bench.names[:5], torch.full((16,), torch.nan)), **late))
-    assert not bench.guard.named
+    assert not bench.membership.named
 
 
 def test_a_diverged_job_names_nobody_and_ends():
@@ -258,4 +258,4 @@ def test_a_diverged_job_names_nobody_and_ends():
         bench.step(bench.rows(torch.nan))
     with pytest.raises(gradward.QuorumError, match="is not finite"):
         bench.step(bench.rows(torch.nan))
-    assert not bench.guard.named
+    assert not bench.membership.named

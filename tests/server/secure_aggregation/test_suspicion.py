@@ -5,9 +5,8 @@ from collections import Counter
 
 import pytest
 
-from gradward._server.masking import suspicion as module
-from gradward._server.masking.dealer import Dealer
-from gradward._server.masking.suspicion import Suspicion
+from gradward._server.secure_aggregation import grouping
+from gradward._server.secure_aggregation.grouping import GroupAssigner, Suspicion
 
 NAMES = [f"w{at}" for at in range(15)]
 BAD = {"w0", "w1"}
@@ -15,13 +14,13 @@ BAD = {"w0", "w1"}
 
 def play(spoils, deals, seed=0, mistakes=0.0):
     """One step a deal, as if the attackers could end each at will. Returns when each was named."""
-    dealer, suspicion, named, luck = Dealer(str(seed)), Suspicion(), {}, random.Random(seed)
+    assigner, suspicion, named, luck = GroupAssigner(str(seed)), Suspicion(), {}, random.Random(seed)
     for step in range(deals):
-        suspicion.open(groups := dealer.deal([name for name in NAMES if name not in named], 3))
+        suspicion.open(groups := assigner.assign([name for name in NAMES if name not in named], 3))
         found = [(bool(BAD & {*group}) and spoils(group)) or luck.random() < mistakes for group in groups]
         suspicion.note(step, dict(enumerate(found)))
         suspicion.close((), 2)
-        named |= dict.fromkeys(suspicion.take_guilty(), step)
+        named |= dict.fromkeys(suspicion.take_named(), step)
     return named
 
 
@@ -37,7 +36,7 @@ def test_attackers_cannot_frame_a_worker():
 
 
 def test_the_bound_holds_at_odds_short_enough_to_measure(monkeypatch):
-    monkeypatch.setattr(module, "ODDS", 50.0)
+    monkeypatch.setattr(grouping, "ODDS", 50.0)
     framed = sum("w9" in play(lambda group: "w9" in group, 10, seed, 0.1) for seed in range(200))
     assert 0 < framed <= 200 * 10 / 50
 
@@ -69,8 +68,8 @@ def test_groups_that_were_brought_back_are_no_evidence():
 
 
 def test_deals_are_even_and_uniform():
-    dealer, mates = Dealer("secret"), Counter()
-    assert sorted(map(len, dealer.deal(NAMES[:11], 3))) == [3, 4, 4]
+    assigner, others = GroupAssigner("secret"), Counter()
+    assert sorted(map(len, assigner.assign(NAMES[:11], 3))) == [3, 4, 4]
     for _ in range(1400):
-        mates.update(next(group for group in dealer.deal(NAMES, 3) if "w0" in group))
-    assert all(150 < mates[name] < 250 for name in NAMES[1:])
+        others.update(next(group for group in assigner.assign(NAMES, 3) if "w0" in group))
+    assert all(150 < others[name] < 250 for name in NAMES[1:])

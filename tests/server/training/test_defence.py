@@ -38,11 +38,11 @@ def test_evidence_follows_a_name_through_absences_and_newcomers():
         if "w2" in rows:
             rows["w2"] = rows["w2"] * -20
         assert (bench.step(rows) - 1).abs().max() < 0.7
-    assert list(bench.guard.named) == ["w2"]
-    assert bench.guard.named["w2"].step < 22
+    assert list(bench.membership.named) == ["w2"]
+    assert bench.membership.named["w2"].step < 22
     bench.order("pardon", "w2")
     bench.step(honest(7, 0, 64))
-    assert not bench.guard.named
+    assert not bench.membership.named
 
 
 def test_momentum_stays_with_its_worker():
@@ -57,7 +57,7 @@ def test_weights_are_the_operators_and_a_small_site_cannot_outshout_them(last):
     bench = Bench(5, rule="clip+mean", weights=WEIGHTS, guard={"iid": False})
     for _ in range(40):
         assert (bench.step([2.0, 1.0, 1.0, 1.0, last]) - 1.52).abs().max() < 0.05
-    assert "w0" not in bench.guard.named
+    assert "w0" not in bench.membership.named
 
 
 @pytest.mark.parametrize("rule", ["auto", "mean"])

@@ -86,7 +86,7 @@ class AdminHandler:
 
     def _worker(self, name: str) -> dict[str, Any]:
         job, attested = self._job, self._authorizer.attestation(name)
-        verdict = job.guard.named.get(name)
+        verdict = job.membership.named.get(name)
         state = "active" if name in job.attendance.active else "away"
         return {
             "name": name,

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 
 from gradward._server.attestation import Attested, Challenge
-from gradward._server.protocol.limits import Clock
+from gradward._server.protocol.rate_limits import Clock
 
 TAKEOVER_SECONDS = 20.0  # The least silence after which another process may take over a name.
 _MOST_EACH = 8  # For one name: so many sessions that hold it or once did, and as many others.

@@ -118,7 +118,7 @@ class PlainCollector(Collector):
     def aggregate(self, step: ClosedStep) -> tuple[torch.Tensor, torch.Tensor]:
         job, learner = self._job, self._job.learner
         slots = {name: upload.slot for name, upload in step.uploads.items()}
-        update = job.guard.step(
+        with job.membership.stepping(
             step.joined,
             job.inbox.rows,
             slots,
@@ -126,10 +126,13 @@ class PlainCollector(Collector):
             losses={name: upload.loss for name, upload in step.uploads.items() if upload.loss is not None},
             rate=learner.rate,
             reference=reference_gradient(job, job.inbox.rows, slots.values()),
-            prove=learner.auditor.audit if learner.auditor else None,
-        )
+            weights=job.spec.weights,
+        ) as (engine, pending):
+            if engine.screen(pending) and learner.auditor:
+                engine.apply_proofs(pending, learner.auditor.audit(engine, pending.measured))
+        update = engine.decide(pending).vector()
         # Named workers still count in the median, or a wrong verdict could leave the honest in a minority.
-        excluded = job.proven_now() if job.enforces else ()
+        excluded = job.membership.proven if job.enforces else ()
         return update, job.inbox.buffers[[at for name, at in sorted(slots.items()) if name not in excluded]]
 
     def on_call(self, name: str) -> None:

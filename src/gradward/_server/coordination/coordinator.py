@@ -89,7 +89,7 @@ class Coordinator:
                 name,
             )
         job.retained = retained
-        job.step, job.opened_at, job.quorum_at = job.guard.steps, job.clock(), None
+        job.step, job.opened_at, job.quorum_at = job.membership.steps, job.clock(), None
         job.closing = job.lacks_quorum = False
         job.note_verdicts()
         for name in filter(job.bar, job.named):
@@ -142,9 +142,9 @@ class Coordinator:
             raise
         del update, parts
         learner.take_snapshot()
-        self._note_step(not idle and (increase is None or increase.kept > 0), length, job.guard.loss)
+        self._note_step(not idle and (increase is None or increase.kept > 0), length, job.membership.loss)
         if learner.loss is not None:
-            job.guard.observe(learner.loss)
+            job.membership.hear_validation(learner.loss)
         self._taken_back = self._taken_back + 1 if increase and not increase.kept else 0
         if increase is not None:
             self._report(increase)

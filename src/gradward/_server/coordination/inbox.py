@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import TensorWriter
 from gradward._server.protocol.wire import CHUNK, malformed
 

@@ -4,12 +4,11 @@ import secrets
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from gradward._core.aggregation.rule import Rule
-from gradward._core.guard.changing import ChangingGuard
+from gradward._server.coordination.guard import ServerGuard
 from gradward._server.coordination.inbox import Inbox
 from gradward._server.coordination.members import Attendance, Members
 from gradward._server.protocol.job_spec import COMPARABLE_GROUPS, JobSpec
-from gradward._server.protocol.limits import Clock, RateLimitedLogger
+from gradward._server.protocol.rate_limits import Clock, RateLimitedLogger
 from gradward._server.training.learner import Learner
 from gradward._server.training.progress import Failure, Progress
 
@@ -23,18 +22,18 @@ class Job:
     def __init__(
         self,
         spec: JobSpec,
-        rule: Rule,
         learner: Learner,
-        guard: ChangingGuard,
+        guard: ServerGuard,
         members: Members,
         inbox: Inbox,
         clock: Clock,
     ) -> None:
-        self.spec, self.rule, self.learner, self.guard = spec, rule, learner, guard
+        self.spec, self.learner, self.guard, self.membership = spec, learner, guard, guard.membership
+        self.rule, self._action = self.membership.settings.rule, self.membership.settings.action
         self.members, self.attendance, self.inbox, self.clock = members, Attendance(), inbox, clock
         self.run = secrets.token_hex(16)  # New at each start, since steps repeat after a restart.
-        self.step = self._first_step = guard.steps
-        self.log = RateLimitedLogger(guard.tell, lambda: self.step, clock)
+        self.step = self._first_step = self.membership.steps
+        self.log = RateLimitedLogger(self.membership.tell, lambda: self.step, clock)
         self.closing = self.lacks_quorum = False
         self.opened_at: float | None = None  # The first step's time counts from the first worker's call.
         self.quorum_at: float | None = None  # When the open step reached its quorum.
@@ -45,9 +44,6 @@ class Job:
         self.named: dict[str, str] = {}  # Each with what that worker is told.
         self.proven: set[str] = set()
         self.retained: set[str] = set()
-        if learner.auditor:
-            guard.amend = learner.auditor.amended
-        self._action = guard.summary()["action"]
         self.enforces = self._action != "watch"
         self.note_verdicts()
 
@@ -120,22 +116,19 @@ class Job:
 
     def note_verdicts(self) -> None:
         """Copy the guard's verdicts. A worker is not told the reason, which would guide an attacker."""
-        named = self.guard.named.items()
+        named = self.membership.named.items()
         self.named = {str(name): f"it was named at step {verdict.step}." for name, verdict in named}
         self.retained &= self.named.keys()
-        self.proven = self.proven_now()
-
-    def proven_now(self) -> set[str]:
-        return {verdict["worker"] for verdict in self.guard.verdicts() if verdict["proven"]}
+        self.proven = self.membership.proven
 
     def next_retained(self) -> set[str]:
         """The named workers that a quorum cannot do without. One that has been barred stays so.
 
         Barring them would stop the job, and a lower quorum would hand it to whoever had them named wrongly.
         """
-        if not self.enforces or not (named := list(map(str, self.guard.named))):
+        if not self.enforces or not (named := list(map(str, self.membership.named))):
             return set()
-        proven, attendance = self.proven_now(), self.attendance
+        proven, attendance = self.membership.proven, self.attendance
         unbarred = [name for name in named if name in self.retained or name not in self.named]
         kept = [name for name in unbarred if name not in proven and name not in self.members.evicted]
         senders = (attendance.active & attendance.last_step.keys()) - (set(named) - set(kept))
@@ -157,9 +150,9 @@ class Job:
         """What is wrong with the model, if the job ends now. No step may be computed meanwhile."""
         if not self.learner.is_finite:
             return Failure(True, "its weights are not finite")
-        if (failure := self.progress.divergence()) or self.guard.steps < self.spec.steps:
+        if (failure := self.progress.divergence()) or self.membership.steps < self.spec.steps:
             return failure
-        return self.progress.standstill(self.learner.digest(), self.guard.stuck)
+        return self.progress.standstill(self.learner.digest(), self.membership.stuck)
 
     def _suffice(self, names: Collection[str]) -> bool:
         """Whether those workers make a quorum, in which no f of them hold half of the weight.

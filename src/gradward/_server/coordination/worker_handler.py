@@ -10,8 +10,8 @@ from gradward._server.coordination.authorizer import Authorizer, Peer, busy
 from gradward._server.coordination.coordinator import Coordinator
 from gradward._server.coordination.inbox import Upload
 from gradward._server.protocol import wire
-from gradward._server.protocol.limits import RateLimiter
 from gradward._server.protocol.privacy_claims import check_privacy_claim
+from gradward._server.protocol.rate_limits import RateLimiter
 from gradward._server.protocol.wire import Header, malformed, unmasked
 
 _BURST, _EACH_SECOND = 24, 4
@@ -65,7 +65,7 @@ class WorkerHandler:
         self._limiter = RateLimiter(_BURST, _EACH_SECOND, self._job.clock)
         self._processes: dict[str, tuple[int | None, int]] = {}  # Each name's latest sender, and the step.
         for name, record in self._job.members.privacy.items():
-            self._job.guard.hear_privacy(name, record or None)
+            self._job.membership.hear_privacy(name, record or None)
 
     def admit(self, peer: Peer) -> str:
         """The peer's role. This comes before anything is read from it."""
@@ -180,7 +180,7 @@ class WorkerHandler:
             job.members.privacy.pop(name, None)
         else:
             job.members.privacy[name] = spent
-        job.guard.hear_privacy(name, header.get("privacy", dict))
+        job.membership.hear_privacy(name, header.get("privacy", dict))
         exchange = Exchange(peer, job.step, "stale" if brings else "none", run != job.run)
         if not brings or (run, step) != (job.run, job.step) or job.closing or job.finished:
             return exchange

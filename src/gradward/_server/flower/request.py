@@ -8,7 +8,7 @@ from flwr.app import Message, RecordDict
 from gradward._base.text import plural, printable
 from gradward._core.aggregation.rule import Rule
 from gradward._server.protocol.job_spec import tolerance_and_quorum
-from gradward._server.protocol.limits import RateLimitedLogger
+from gradward._server.protocol.rate_limits import RateLimitedLogger
 
 
 def node_of(instruction: Message) -> str:

@@ -18,9 +18,9 @@ from gradward._core.guard.recorder import Outputs, PathLike, check_outputs, chec
 from gradward._core.guard.settings import Action, Settings, check_settings
 from gradward._evidence.live import OnEvent
 from gradward._server.flower.arrays import Layout
+from gradward._server.flower.guard import RoundGuard
 from gradward._server.flower.metrics import median_metrics
 from gradward._server.flower.request import RoundRequest, least_sample, node_of
-from gradward._server.flower.rounds import RoundGuard
 from gradward._server.flower.training_round import TrainingRound
 from gradward._server.flower.wrapped import WrappedStrategy
 from gradward._server.protocol.job_spec import tolerance_and_quorum
@@ -79,21 +79,21 @@ class Guarded(Strategy):
     @property
     def named(self) -> dict[int, Verdict]:
         """The nodes found bad, by id, each with the evidence."""
-        return {int(node): verdict for node, verdict in self._guard.named.items()}
+        return {int(node): verdict for node, verdict in self._guard.membership.named.items()}
 
     def pardon(self, node: int | str) -> None:
         """Let a named node back in, with a clean record."""
-        self._guard.pardon(str(node))
+        self._guard.membership.pardon(str(node))
 
     def note_checkpoint(self, path: PathLike) -> None:
         """Say that this file or folder holds the model as it is now. The audit log gets its SHA-256."""
-        self._guard.note_checkpoint(path)
+        self._guard.membership.guard.note_checkpoint(path)
         if not self._open:
             self._unlogged.append(check_path("path", path))
 
     def last_clean_checkpoint(self, *, margin: int = 0) -> Path | None:
         """The latest noted checkpoint from `margin` rounds or more before any named node was suspect."""
-        return self._guard.last_clean_checkpoint(margin=margin)
+        return self._guard.membership.guard.last_clean_checkpoint(margin=margin)
 
     def state_dict(self) -> dict[str, Any]:
         """What the guard has learnt, with its secret key. The wrapped strategy's state is no part of it."""
@@ -195,11 +195,11 @@ class Guarded(Strategy):
         )
 
     def _request(self, title: str, messages: list[Message], rule: Rule, quorum: int | None) -> RoundRequest:
-        request = RoundRequest(title, self._guard.cry)
-        named = [] if self._settings.action == "watch" else list(map(str, self._guard.named))
+        request = RoundRequest(title, self._guard.log)
+        named = [] if self._settings.action == "watch" else list(map(str, self._guard.membership.named))
         request.ask(messages, named, rule, quorum, self._settings.rule.f or 0)
         for node in sorted({*named} & {*map(node_of, request.messages)}):
-            self._guard.note_witness(node)
+            self._guard.note_retained(node)
         return request
 
     def _planned(self, sampled: int) -> Settings:
@@ -209,7 +209,11 @@ class Guarded(Strategy):
 
     def _begin(self, layout: Layout, sampled: int) -> None:
         terms, before = (self._planned(sampled), layout.sizes, self._outputs), self._guard
-        self._guard = RoundGuard.restored(*terms, before.state_dict()) if before.steps else RoundGuard(*terms)
+        self._guard = (
+            RoundGuard.restored(*terms, before.state_dict())
+            if before.membership.steps
+            else RoundGuard(*terms)
+        )
         self._open, unlogged, self._unlogged = True, self._unlogged, []
         for path in filter(Path.exists, unlogged):
             self.note_checkpoint(path)

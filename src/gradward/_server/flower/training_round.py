@@ -11,9 +11,9 @@ from gradward._base.errors import QuorumError
 from gradward._base.events import Event
 from gradward._core.guard.settings import Settings
 from gradward._server.flower.arrays import Layout, MalformedError, Values, median_buffers
+from gradward._server.flower.guard import RoundGuard
 from gradward._server.flower.metrics import median_metrics, relative_counts, training_loss
 from gradward._server.flower.request import RoundRequest
-from gradward._server.flower.rounds import RoundGuard
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,11 @@ class TrainingRound:
 
     def aggregate(self, guard: RoundGuard, replies: Iterable[Message], count_key: str) -> Aggregate | None:
         """Aggregate the replies. None if the round is skipped, or if the guard only watches."""
-        answers, step, watching = self.request.answers(replies), guard.steps, self.settings.action == "watch"
+        answers, step, watching = (
+            self.request.answers(replies),
+            guard.membership.steps,
+            self.settings.action == "watch",
+        )
         rows, slots, buffers = self.layout.blank_rows(len(answers) + 1), {}, {}
         for slot, (node, content) in enumerate(answers.items(), 1):
             try:
@@ -49,13 +53,13 @@ class TrainingRound:
         if why := self.request.shortage(
             self.settings.rule, self.quorum, len(sound), len(answers) - len(sound)
         ):
-            guard.pass_round()
+            guard.membership.skip_step()  # So that steps go on matching rounds.
             self._skip(guard, step, why)
             return None
         shards = relative_counts({node: answers[node] for node in sound}, count_key)
         losses = {node: loss for node in sound if (loss := training_loss(answers[node])) is not None}
         try:
-            update = guard.judge(rows, slots, self.request.barred, losses, shards)
+            update = guard.aggregate(rows, slots, self.request.barred, losses, shards)
         except QuorumError as error:
             self._skip(guard, step, str(error))
             return None
@@ -70,7 +74,7 @@ class TrainingRound:
 
     def _skip(self, guard: RoundGuard, step: int, why: str) -> None:
         fate = "was not judged" if self.settings.action == "watch" else "was skipped, and the model stays"
-        guard.tell(
+        guard.membership.tell(
             Event("no_quorum", step, f"{self.request.title} {fate}: {why}", data={"round": self.number})
         )
 

@@ -19,6 +19,7 @@ from gradward._base.files import digest_of
 from gradward._base.signing import Signer
 from gradward._server.config import Storage
 from gradward._server.coordination.job import Job
+from gradward._server.membership import saved_verdicts
 from gradward._server.protocol.tensors import chunks
 from gradward._server.runtime.signed_state import read_signed, write_signed, write_tensors
 from gradward._server.training.learner import Learner
@@ -84,7 +85,10 @@ class CheckpointStore:
                 partial.unlink(missing_ok=True)
 
     def roster(self, job: Job) -> dict[str, Any]:
-        named = {"verdicts": job.guard.verdicts(), "witnesses": sorted(job.next_retained())}
+        named = {
+            "verdicts": saved_verdicts(job.membership.guard.engine),
+            "witnesses": sorted(job.next_retained()),
+        }
         return {**job.members.state(), **named, "ended": job.finished}
 
     def is_behind(self, roster: Mapping[str, Any]) -> bool:
@@ -103,18 +107,18 @@ class CheckpointStore:
 
     def save(self, job: Job, roster: Mapping[str, Any]) -> None:
         """No step may be computed meanwhile. Weights that are not finite are of no use, and are not saved."""
-        learner, guard = job.learner, job.guard
-        path, self._tried_step = self._folder / _name(guard.steps), guard.steps
+        learner, guard, step = job.learner, job.membership.guard, job.membership.steps
+        path, self._tried_step = self._folder / _name(step), step
         if not learner.is_finite:
             return
         state = {"model": learner.schema.model.state_dict(), **learner.state(), "roster": roster}
-        state |= {"blueprint": learner.schema.text.decode(), "guard": guard.state_dict(path)}
+        state |= {"blueprint": learner.schema.text.decode(), "guard": job.guard.state_dict(path)}
         write_signed(path, "checkpoint", state | {"progress": job.progress.state()}, self._signer)
-        self.saved_step = guard.steps
+        self.saved_step = step
         guard.note_checkpoint(path)
         good = job.progress.good_steps
-        if guard.steps >= job.spec.steps and not job.failure:  # No gradient will show the last to be good.
-            good = [step for step in good if step < guard.steps - 1]
+        if step >= job.spec.steps and not job.failure:  # No gradient will show the last to be good.
+            good = [each for each in good if each < step - 1]
         spared = {guard.last_clean_checkpoint(), *map(self._latest_by, good)}
         for old in self._checkpoints()[: -self._storage.keep]:
             if old not in spared:
@@ -128,7 +132,7 @@ class CheckpointStore:
         """Write the weights by themselves, and put their digest in the log."""
         path, weights = self._storage.run_dir / MODEL, job.learner.schema.model.state_dict()
         tensors = {name: _own(value) for name, value in weights.items() if isinstance(value, torch.Tensor)}
-        step = job.guard.steps
+        step = job.membership.steps
         if path.is_file() and _is_another_finished_model(path, tensors):
             aside = path.replace(path.with_stem(f"model-{digest_of(path)[0][:12]}"))
             job.log.always("model_kept", f"The model of an earlier finish is kept as {str(aside)!r}.")
@@ -136,7 +140,7 @@ class CheckpointStore:
         write_tensors(path, tensors, {"step": str(step), "finished": str(finished).lower()})
         digest, size = digest_of(path)
         data = {"path": str(path), "sha256": digest, "bytes": size}
-        job.guard.tell(Event("model", step, f"At step {step}, the model {str(path)!r}.", data=data))
+        job.membership.tell(Event("model", step, f"At step {step}, the model {str(path)!r}.", data=data))
         self.model_file = path
 
     def _latest_by(self, step: int) -> Path | None:

@@ -5,7 +5,7 @@ import contextlib
 
 from gradward._base.errors import ConfigError
 from gradward._server.protocol.addresses import Address
-from gradward._server.protocol.limits import RateLimitedLogger
+from gradward._server.protocol.rate_limits import RateLimitedLogger
 
 _LISTEN_SECONDS = 2.0
 _FIRST_BYTES = 64

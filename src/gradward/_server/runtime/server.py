@@ -18,12 +18,13 @@ import grpc
 
 from gradward._base.errors import ConfigError
 from gradward._base.signing import write_pair
-from gradward._core.guard.changing import ChangingGuard
-from gradward._core.guard.recorder import Outputs, check_outputs
+from gradward._base.torch_compat import check_torch
+from gradward._core.guard.recorder import check_outputs
 from gradward._server.config import Config
 from gradward._server.coordination.authorizer import Authorizer
 from gradward._server.coordination.collector import PlainCollector
 from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.coordination.guard import PlainGuard
 from gradward._server.coordination.inbox import Inbox
 from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
@@ -31,7 +32,6 @@ from gradward._server.coordination.worker_handler import WorkerHandler
 from gradward._server.protocol import wire
 from gradward._server.protocol.addresses import Address
 from gradward._server.protocol.job_spec import incompatible, masking_gaps
-from gradward._server.protocol.masked.guard import GroupGuard
 from gradward._server.runtime.checkpoints import CheckpointStore, checkpoints_in
 from gradward._server.runtime.factory import make_learner
 from gradward._server.runtime.honeypot import DecoyEndpoint
@@ -39,6 +39,7 @@ from gradward._server.runtime.service import POLL_SECONDS, Service
 from gradward._server.runtime.step_loop import StepLoop
 from gradward._server.runtime.tls import ServerTls
 from gradward._server.secure_aggregation.collector import MaskedCollector, masked_inbox
+from gradward._server.secure_aggregation.guard import GroupGuard
 from gradward._server.secure_aggregation.handler import MaskedHandler
 from gradward._server.secure_aggregation.keys import KeyVerifier
 from gradward._server.training.learner import Learner
@@ -71,6 +72,7 @@ class Server:
     """
 
     def __init__(self, config: Config, learner: Learner | None = None) -> None:
+        check_torch()
         self._config, spec, storage = config, config.spec, config.storage
         tls = self._tls = ServerTls(config.tls)
         learner = learner or make_learner(config)
@@ -87,11 +89,12 @@ class Server:
         if spec.weights and (unweighted := members.admitted - spec.weights.keys()):
             members.admitted -= unweighted  # They come back once job.toml lists them, with a weight.
         members.joined += [name for name in spec.listed if name not in members.joined]
-        guard = self._guard(learner, members, outputs)
+        settings = replace(config.settings, workers=tuple(members.joined))
+        guard = (GroupGuard if spec.group_size else PlainGuard)(settings, learner, outputs, self._gaps())
         if roster:
             guard.resume(saved and saved["guard"], roster["verdicts"])
         inbox = (masked_inbox if spec.group_size else Inbox.for_model)(learner.schema, spec.planned)
-        job = self.job = Job(spec, config.settings.rule, learner, guard, members, inbox, time.monotonic)
+        job = self.job = Job(spec, learner, guard, members, inbox, time.monotonic)
         job.resume(saved and saved["progress"], roster.get("witnesses", ()) if roster else ())
         self._masking: MaskedHandler | None = None
         if isinstance(guard, GroupGuard):
@@ -149,12 +152,6 @@ class Server:
             await step_loop.run()
             if job.finished:
                 await step_loop.wait_for_stragglers(lambda: service.busy)
-
-    def _guard(self, learner: Learner, members: Members, outputs: Outputs) -> ChangingGuard:
-        spec, settings = self._config.spec, replace(self._config.settings, workers=tuple(members.joined))
-        if spec.group_size:
-            return GroupGuard(settings, learner.schema, outputs, self._gaps())
-        return ChangingGuard(settings, learner.schema.sizes, spec.weights, outputs, self._gaps())
 
     def _bind(self, server: Any) -> Address:
         listen = self._config.listen

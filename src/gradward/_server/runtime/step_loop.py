@@ -106,7 +106,7 @@ class StepLoop:
         )
         # Workers should not hear of a verdict, or of the end, that a crash could still undo. On a full disk
         # they get the finished model all the same, since theirs may be the only copies to survive.
-        if job.guard.steps >= job.spec.steps:
+        if job.membership.steps >= job.spec.steps:
             with contextlib.suppress(ArtefactError):
                 await self._save_final()
         else:
@@ -125,7 +125,7 @@ class StepLoop:
     async def _save(self, checkpoint: bool) -> None:
         job, store = self._job, self._store
         await self.save_roster()
-        if checkpoint and store.is_unsaved(job.guard.steps):
+        if checkpoint and store.is_unsaved(job.membership.steps):
             await _write("A checkpoint", partial(store.save, job, store.roster(job)))
 
     async def _save_until_done(self, cause: Exception | None = None) -> None:
@@ -143,8 +143,8 @@ class StepLoop:
                     raise ArtefactError(f"{error} {self._what_is_lost()}") from None
                 if job.unsaved is None:
                     job.unsaved = (
-                        f"{error} The server waits, and keeps the model of step {job.guard.steps:,} until it "
-                        "is saved. To end without it, send SIGTERM or press Ctrl-C twice in all."
+                        f"{error} The server waits, and keeps the model of step {job.membership.steps:,} "
+                        "until it is saved. To end without it, send SIGTERM or press Ctrl-C twice in all."
                     )
                     job.log.always("checkpoint_failed", job.unsaved)
             stops, until = self._stops, job.clock() + pause
@@ -182,7 +182,7 @@ class StepLoop:
         job.log.always("job_failed", job.failure)
 
     def _what_is_lost(self) -> str:
-        saved, step = self._store.saved_step, self._job.guard.steps
+        saved, step = self._store.saved_step, self._job.membership.steps
         if saved == step:
             return "The last checkpoint has all the steps: make room, and run the command again."
         kept = f"only in {self._store.model_file}" if self._store.model_file else "lost"

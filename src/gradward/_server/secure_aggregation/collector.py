@@ -15,13 +15,13 @@ from gradward._base.text import listed, plural
 from gradward._server.coordination.collector import ClosedStep, Collector, Wait, reference_gradient
 from gradward._server.coordination.inbox import Inbox
 from gradward._server.coordination.job import Job
-from gradward._server.masking.dealer import Group, Groups
-from gradward._server.protocol.blueprint import ModelSchema
 from gradward._server.protocol.job_spec import COMPARABLE_GROUPS
-from gradward._server.protocol.masked.guard import GroupGuard, Sums
-from gradward._server.protocol.masked.parts import changed, least_ranges, sizes_of
+from gradward._server.protocol.schema import ModelSchema
 from gradward._server.secure_aggregation.dropouts import Commitments, RetryBackoff, ShortSteps
 from gradward._server.secure_aggregation.fixed_point import TRAILER, WORD, decode
+from gradward._server.secure_aggregation.flattening import changed_buffers, least_ranges, sizes_of
+from gradward._server.secure_aggregation.grouping import Group, Groups
+from gradward._server.secure_aggregation.guard import GroupGuard, GroupMeans
 from gradward._server.secure_aggregation.keys import SignedKey
 from gradward._server.secure_aggregation.ledger import FILE, Conflict
 from gradward._server.secure_aggregation.masker import WITHHELD
@@ -170,7 +170,7 @@ class MaskedCollector(Collector):
         self.diverged = 2 * len(self._saying("not_finite")) > max(job.spec.planned, len(self._available()))
         if not (self._had_quorum and sound):
             update = self._fall_short(step, len(complete), [matrix[slot] for slot in means.values()], garbled)
-            return update, changed(schema.tensors("buffer"), torch.zeros(1, rows.shape[1] - width))
+            return update, changed_buffers(schema.tensors("buffer"), torch.zeros(1, rows.shape[1] - width))
         self._cause = ""
         if len(sound) < COMPARABLE_GROUPS:
             message = f"Step {job.step} has {plural(len(sound), 'group')}, too few to tell a bad one."
@@ -179,12 +179,14 @@ class MaskedCollector(Collector):
         losses = {at: decoded.loss for at, decoded in sound.items() if decoded.loss is not None}
         if (reference := reference_gradient(job, matrix, means.values())) is not None:
             reference = reference.float()
-        update = guard.judge(step.joined, Sums(matrix, means, losses, garbled), job.learner.rate, reference)
+        update = guard.aggregate(
+            step.joined, GroupMeans(matrix, means, losses, garbled), job.learner.rate, reference
+        )
         buffers = schema.tensors("buffer")
         guard.ranges.follow([decoded.peaks for decoded in sound.values()], least_ranges(buffers))
         self._update_evidence(step, garbled)
         self._short.remember(update)
-        return update, changed(buffers, rows[list(means.values()), width:-TRAILER])
+        return update, changed_buffers(buffers, rows[list(means.values()), width:-TRAILER])
 
     def status(self) -> dict[str, Any]:
         return {"groups": tuple(self._grouping.groups.values()) if self._grouping else []}
@@ -255,7 +257,7 @@ class MaskedCollector(Collector):
             # If a key was refused, its holder may be at fault. That one is in such a group every time.
             refusing = set(self._saying("cards"))
             affected = (group for group in grouping.groups.values() if refusing.intersection(group))
-            self._guard.dealer.note_dropouts(self._absent.union(*affected), job.step - 1)
+            self._guard.assigner.note_dropouts(self._absent.union(*affected), job.step - 1)
         if not self._cause:
             self._backoff = RetryBackoff(job.spec.deadline, job.clock)
         elif not self.diverged:
@@ -273,13 +275,13 @@ class MaskedCollector(Collector):
         elif len(kept) < job.quorum and (not self._can_update(len(kept)) or self._waits_for(available)):
             return False
         if kept is None:
-            names = guard.dealer.choose(available, job.step, job.least_workers)
+            names = guard.assigner.choose(available, job.step, job.least_workers)
         else:
             names = {name for group in kept for name in group}
         if not self._backoff.allows(frozenset(names)):
             return False
         if kept is None:
-            kept = guard.seat(names, absent)
+            kept = guard.assign(names, absent)
         else:
             guard.keep(kept, absent)
         groups = {at: group for at, group in enumerate(guard.suspicion.groups) if group in kept}
@@ -306,7 +308,7 @@ class MaskedCollector(Collector):
             return None
         whole, free = commitments.whole_groups(available, False), available - commitments.members(False)
         if len(whole) < job.quorum and len(free) >= job.spec.group_size:
-            return whole + self._guard.dealer.deal(free, job.spec.group_size)
+            return whole + self._guard.assigner.assign(free, job.spec.group_size)
         return whole
 
     def _waiting_groups(self, available: set[str]) -> Groups | None:
@@ -314,7 +316,7 @@ class MaskedCollector(Collector):
         job = self._job
         groups, now = self._guard.suspicion.groups, job.clock()
         late = {name for name, until in self._late.items() if now < until and self._may_return(name)}
-        names = self._guard.dealer.choose(available | late, job.step, job.least_workers)
+        names = self._guard.assigner.choose(available | late, job.step, job.least_workers)
         if names <= available or names != {name for group in groups for name in group}:
             return None
         whole = tuple(group for group in groups if available.issuperset(group))
@@ -358,7 +360,7 @@ class MaskedCollector(Collector):
             job.log("short_step", f"{message} {self._cause}", groups=len(means), quorum=job.quorum)
         else:
             job.log("void_step", f"Step {job.step} makes no update. {self._cause}")
-        self._guard.pass_over(step.joined, moves)
+        self._guard.skip_step(step.joined, moves)
         self._update_evidence(step, garbled)
         if not moves:
             raise QuorumError(f"Step {job.step} and those before it made no update. {self._cause}")
@@ -368,7 +370,7 @@ class MaskedCollector(Collector):
         not_finite = self._saying("not_finite")
         if 2 * len(not_finite) >= len(step.uploads) + len(self._withheld):  # The late might say so too.
             not_finite = []
-        if bad := self._guard.weigh(garbled, self._absent | self._late.keys(), not_finite):
+        if bad := self._guard.update_evidence(garbled, self._absent | self._late.keys(), not_finite):
             self._job.log(
                 "regrouped",
                 f"After step {self._job.step} all are regrouped once the model has changed, since "

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from gradward._core.arrays import median_row
-from gradward._server.masking.dealer import Group, Groups
-from gradward._server.protocol.limits import Clock
+from gradward._server.protocol.rate_limits import Clock
+from gradward._server.secure_aggregation.grouping import Group, Groups
 
 _FIRST_TRIES = 2  # A worker that has been restarted gets its second at once.
 _COLUMNS = 1 << 18  # At a time, since sorting copies them.

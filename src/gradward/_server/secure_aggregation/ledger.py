@@ -19,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradward._base.errors import ArtefactError
-from gradward._server.masking.dealer import Group
 from gradward._server.secure_aggregation.fixed_point import BLOCK, Values
+from gradward._server.secure_aggregation.grouping import Group
 
 FILE = "masked-groups.db"
 REMEMBERED = 1 << 14  # Gradients. Models are never forgotten.

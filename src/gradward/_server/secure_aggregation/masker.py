@@ -11,12 +11,12 @@ import torch
 
 from gradward._base.errors import ConfigError, RefusedError
 from gradward._server.identity import Credentials, Trust
-from gradward._server.protocol.blueprint import ModelSchema
 from gradward._server.protocol.job_spec import LEAST_SIZE, MOST_SIZE
-from gradward._server.protocol.masked.parts import change, flat, sizes_of, widened
+from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import sha256_of
 from gradward._server.protocol.wire import Header, malformed, unmasked
 from gradward._server.secure_aggregation.fixed_point import MOST_EXPONENT, encode
+from gradward._server.secure_aggregation.flattening import buffer_change, flattened, sizes_of, widened
 from gradward._server.secure_aggregation.keys import KeyVerifier, MaskKey, SignedKey
 from gradward._server.secure_aggregation.ledger import FILE, Ledger, sketch_of
 
@@ -128,8 +128,8 @@ class Masker:
             group = self._keys(assignment, self._signed[0], self._signed[2])
         except RefusedError as error:
             return self._withhold("cards", f" {error}")
-        gradient = list(map(flat, tensors[:count]))
-        changes = map(change, tensors[count:], assignment.buffers)
+        gradient = list(map(flattened, tensors[:count]))
+        changes = map(buffer_change, tensors[count:], assignment.buffers)
         if (encoded := encode([*gradient, *changes], assignment.exponents, len(group), loss)) is None:
             return self._withhold("not_finite")
         sketch, ledger = sketch_of(gradient), self._open_ledger(self._signed[0])

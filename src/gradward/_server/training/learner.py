@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 
 from gradward._base.errors import ConfigError
+from gradward._base.torch_compat import is_norm_layer
 from gradward._base.user_code import blaming
 from gradward._core.arrays import median_row, transport_dtype
-from gradward._server.protocol.auditor import Auditor
-from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import SharedChunks, chunks, sha256_of
+from gradward._server.training.auditor import Auditor
 from gradward._server.training.schedule import Schedule
 
 # A loss that has fallen to near zero moves by large factors for no reason, so rises are measured against at
@@ -214,7 +214,7 @@ def _combine_buffers(schema: ModelSchema, raw: torch.Tensor) -> None:
             sent if values.dtype == torch.bool else sent.view(values.dtype).to(transport_dtype(values.dtype))
         )
         owner = name.rpartition(".")[0]
-        if isinstance(schema.model.get_submodule(owner), _NormBase) or bool((rows == rows[0]).all()):
+        if is_norm_layer(schema.model.get_submodule(owner)) or bool((rows == rows[0]).all()):
             values.copy_(median_row(rows, np.arange(len(rows))).view(values.shape))
         else:
             modules[owner].append((values, rows))

@@ -1,10 +1,11 @@
 """Turns an ordinary training loop into a worker, through its optimizer's hooks."""
 
 import atexit
+import inspect
 import logging
 import numbers
 import os
-import sys
+import traceback
 import weakref
 from pathlib import Path
 from typing import Any, Self
@@ -12,11 +13,12 @@ from typing import Any, Self
 import torch
 
 from gradward._base.errors import ConfigError, RefusedError
+from gradward._base.torch_compat import check_torch
 from gradward._core.guard import readings
 from gradward._core.privacy import account_of
-from gradward._server.protocol.blueprint import ModelSchema
 from gradward._server.protocol.job_spec import check_group_size
 from gradward._server.protocol.privacy_claims import PRIVACY_RESET
+from gradward._server.protocol.schema import ModelSchema
 from gradward._server.secure_aggregation.masker import Masker
 from gradward._server.worker.client import Client
 from gradward._server.worker.seeding import ReplaySeeding
@@ -45,6 +47,7 @@ def connect(
     If the job asks for attestation, `code` is what to measure and `tpm` says where the TPM is. With
     `secure_groups`, the gradient leaves only under masks, in a group of at least that many workers.
     """
+    check_torch()
     schema = ModelSchema.of(model)
     account = account_of(model, optimizer)
     if not isinstance(optimizer, torch.optim.Optimizer):
@@ -212,10 +215,6 @@ def _is_nested(optimizer: object) -> bool:
 
     This reads the stack, since a depth counter would go wrong when a step raises.
     """
-    wrapper = sys._getframe(2)
-    frame = wrapper.f_back
-    while frame is not None:
-        if frame.f_code is wrapper.f_code and frame.f_locals.get("self") is optimizer:
-            return True
-        frame = frame.f_back
-    return False
+    # The first two frames are this function's and the hook's.
+    wrapper, *outer = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][2:]
+    return any(each.f_code is wrapper.f_code and each.f_locals.get("self") is optimizer for each in outer)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from gradward._base.torch_compat import write_count
 from gradward._core.replay.seeder import ForwardSeeder
 
 
@@ -31,7 +32,7 @@ class ReplaySeeding:
 
     def _note(self, weight: torch.Tensor) -> None:
         if weight.grad is not None:
-            self._versions[id(weight)] = weight.grad._version
+            self._versions[id(weight)] = write_count(weight.grad)
 
     def _before(self) -> None:
         """A step that is begun anew, as after a GradScaler has skipped it, gets the same numbers again."""
@@ -41,7 +42,7 @@ class ReplaySeeding:
             size = float(sum(each.norm().double() for each in gradients.values()))
             # A micro-batch's gradient may be zero by itself, as when all of its labels are masked.
             untouched = all(
-                key in gradients and gradients[key]._version == at for key, at in versions.items()
+                key in gradients and write_count(gradients[key]) == at for key, at in versions.items()
             )
             if not size < torch.inf or not (size or untouched):
                 self._seeder.passes = 0

@@ -16,7 +16,7 @@ from gradward._base.errors import ConfigError, GradwardError, QuorumError, Refus
 from gradward._base.text import printable
 from gradward._core.privacy import PrivacyAccount
 from gradward._server.attestation import Attester, attester_for
-from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import TensorWriter, chunks
 from gradward._server.secure_aggregation.masker import Masker, Submission
 from gradward._server.worker.client import Client, LinkError

@@ -16,7 +16,7 @@ from gradward._base.files import write_atomically
 from gradward._core.aggregation import Rule
 from gradward._core.replay.settings import ReplaySettings
 from gradward._server.identity import Authority
-from gradward._server.protocol.auditor import Auditor
+from gradward._server.training.auditor import Auditor
 from gradward._server.training.learner import Learner
 from gradward._sim.demo.attacker import Attacker, assumed_defence
 from gradward._sim.demo.messages import LogForwarder, MessageFile
@@ -107,7 +107,7 @@ def _serve(phase: str, plan: DemoPlan, task: DemoTask, scratch: Path) -> None:
     threading.Thread(target=stop_if_diverged, daemon=True).start()
     server.run(lambda address: write_atomically(scratch / f"{phase}.address", str(address).encode()))
     ended.set()
-    named = server.job.guard.named if phase == "defended" else {}
+    named = server.job.membership.named if phase == "defended" else {}
     send(
         "trained",
         phase=phase,

@@ -1,11 +1,11 @@
-"""A model's tensors as the parts of a masked row. A buffer travels as its change since it was sent out."""
+"""Flattens a model's tensors for masking. A buffer is sent as its change since the server sent it out."""
 
 from collections.abc import Sequence
 
 import torch
 
 from gradward._core.arrays import median_row
-from gradward._server.protocol.blueprint import ModelSchema
+from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import chunks
 from gradward._server.secure_aggregation.fixed_point import Values
 
@@ -17,7 +17,7 @@ def sizes_of(schema: ModelSchema) -> list[int]:
     return [*schema.sizes.values(), *(each.numel() * (1 + each.is_complex()) for each in buffers)]
 
 
-def flat(tensor: torch.Tensor) -> Values:
+def flattened(tensor: torch.Tensor) -> Values:
     wide = torch.promote_types(tensor.dtype, torch.float32)
     return tensor.detach().to("cpu", wide).reshape(-1).numpy()
 
@@ -28,7 +28,7 @@ def widened(buffer: torch.Tensor) -> torch.Tensor:
     return values.to("cpu", torch.float64 if values.is_floating_point() else torch.int64, copy=True).flatten()
 
 
-def change(buffer: torch.Tensor, before: torch.Tensor) -> Values:
+def buffer_change(buffer: torch.Tensor, before: torch.Tensor) -> Values:
     """Constants have none, even those that are not finite. A value that becomes finite counts from zero."""
     now = widened(buffer)
     same = (now == before) | (now.isnan() & before.isnan())
@@ -44,7 +44,7 @@ def least_ranges(buffers: Sequence[torch.Tensor]) -> list[float]:
     return ranges
 
 
-def changed(buffers: Sequence[torch.Tensor], changes: torch.Tensor) -> torch.Tensor:
+def changed_buffers(buffers: Sequence[torch.Tensor], changes: torch.Tensor) -> torch.Tensor:
     """One row with the bytes of all buffers, after the lower median of the groups' `changes`."""
     middle, start, results = median_row(changes, torch.arange(len(changes)).numpy()), 0, []
     for buffer in buffers:
