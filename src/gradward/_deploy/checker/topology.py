@@ -11,8 +11,9 @@ from gradward._core.aggregation.rule import MAX_WORKERS, resolve_rule, rule_uses
 from gradward._core.guard.settings import check_settings
 from gradward._deploy.checker.context import UNKNOWN, CheckContext, GuardConfig
 from gradward._deploy.checker.findings import Location
-from gradward._distributed.modes.topology import plans, tolerance
+from gradward._distributed.modes.topology.plans import join, singles
 from gradward._distributed.modes.topology.spec import Topology, parse_topology
+from gradward._distributed.modes.topology.tolerance import fitted, report
 from gradward._server.protocol.job_spec import group_limits, tolerance_and_quorum
 
 ASSUMED_WORKERS = 8
@@ -110,7 +111,7 @@ def _tolerance(config: GuardConfig, n: int, nodes: int | None) -> int:
     if config.topology == "server" and config.group_size:
         return group_limits(settings.rule, n, config.group_size, config.quorum)[0]
     if config.topology in ("ring", "server"):
-        flat = tolerance.report(Topology("tree"), plans.join(plans.singles(n)), settings)["tolerance"]
+        flat = report(Topology("tree"), join(singles(n)), settings)["tolerance"]
         served = config.topology == "server"
         return int(min(flat, tolerance_and_quorum(settings.rule, n, config.quorum)[0]) if served else flat)
     topology = parse_topology(config.topology)
@@ -121,7 +122,7 @@ def _tolerance(config: GuardConfig, n: int, nodes: int | None) -> int:
         else 1
     )
     plan = topology.plan([str(worker * nodes // n) for worker in range(n)])
-    return int(tolerance.report(topology, plan, tolerance.fitted(settings, topology, plan))["tolerance"])
+    return int(report(topology, plan, fitted(settings, topology, plan))["tolerance"])
 
 
 def _options(config: GuardConfig) -> dict[str, Any]:
