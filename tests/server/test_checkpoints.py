@@ -63,7 +63,7 @@ def test_old_checkpoints_are_pruned_but_not_the_last_one_before_an_attack(site):
     assert saved(site) == ["2", "8"]
 
 
-def test_a_restart_keeps_a_witness_in_and_the_barred_out(site):
+def test_a_restart_keeps_a_retained_worker_in_and_the_barred_out(site):
     def work(name, spoilt, stop_at):
         def spoil(link, model):
             model.weight.grad /= link.step not in spoilt

@@ -11,7 +11,7 @@ from cryptography import x509
 
 import gradward
 from gradward._server.attestation import attester_for
-from gradward._server.coordination import attested_sessions
+from gradward._server.coordination import authorizer
 from gradward._server.identity import Credentials, trust
 from gradward._server.protocol import wire
 from tests.server import test_access
@@ -116,7 +116,7 @@ def test_a_restart_takes_over_from_a_silent_process_and_is_refused_if_that_one_w
         first = site.connect("w", code=folder)  # At once, after a farewell.
         with pytest.raises(gradward.WorkerLostError, match="Another process has attested"):
             site.connect("w", code=folder, timeout=3)
-        monkeypatch.setattr(attested_sessions, "TAKEOVER_SECONDS", 0.1)
+        monkeypatch.setattr(authorizer, "TAKEOVER_SECONDS", 0.1)
         second = site.connect("w", code=folder)
         step(second)
         assert not site.heard("shared_certificate")
@@ -130,7 +130,7 @@ def test_a_restart_takes_over_from_a_silent_process_and_is_refused_if_that_one_w
 
 
 def test_newcomers_cannot_push_out_the_process_that_holds_a_name():
-    sessions = attested_sessions.AttestedSessions(lambda: 0.0, 60)
+    sessions = authorizer.AttestedSessions(lambda: 0.0, 60)
     sessions.join("w", real := sessions.open("w", "real", ""))
     for at in range(100):
         assert sessions.wait_left("w", sessions.open("w", str(at), ""))
@@ -141,7 +141,7 @@ def test_newcomers_cannot_push_out_the_process_that_holds_a_name():
 @pytest.mark.parametrize(("step_seconds", "wait"), [(1, 20), (45, 90), (500, 600)])
 def test_a_process_with_slow_steps_is_not_taken_for_dead(step_seconds, wait):
     now = 0
-    sessions = attested_sessions.AttestedSessions(lambda: now, 600)
+    sessions = authorizer.AttestedSessions(lambda: now, 600)
     for _ in range(3):
         now += step_seconds
         sessions.join("w", sessions.open("w", "real", ""))

@@ -93,7 +93,7 @@ class Membership:
         barred = set(self.named) - set(retired) if self.settings.action != "watch" else set()
         workers = tuple(worker for worker in joined if worker in slots or worker in barred)
         own, view = self.admit(joined), self._view_of(workers)
-        rows = replace(Rows.of([matrix]), index=np.array([slots.get(w, 0) for w in workers]), n=len(workers))
+        rows = select_rows(matrix, [slots.get(worker, 0) for worker in workers])
         shares = np.array([weights.get(worker, 1.0) for worker in workers], float) if weights else None
         number, sent = view.steps, np.array([worker in slots for worker in workers])
         try:
@@ -204,6 +204,11 @@ class Membership:
         if self._view is not None:
             state.carry(self._view, self.guard.engine)
             self._view = None
+
+
+def select_rows(matrix: torch.Tensor, slots: Sequence[int]) -> Rows:
+    """Those rows of `matrix`, without a copy. A slot may repeat."""
+    return replace(Rows.of([matrix]), index=np.array(slots), n=len(slots))
 
 
 def by_worker(figures: dict[str, Any], joined: Sequence[str], places: Mapping[str, int]) -> dict[str, Any]:

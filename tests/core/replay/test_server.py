@@ -13,7 +13,7 @@ from gradward._server.protocol.tensors import chunks
 from gradward._server.runtime.factory import make_learner
 from gradward._server.training.auditor import Auditor
 from gradward._server.training.learner import Learner
-from gradward._server.worker.seeding import ReplaySeeding
+from gradward._server.worker.link import ReplaySeeding
 from tests.core.replay.jobs import noisy, rebuild, take_turns
 from tests.server.coordination.bench import Bench
 from tests.server.jobs import Site, loss_on, network, parts, together

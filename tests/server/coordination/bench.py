@@ -14,12 +14,11 @@ from gradward._core.guard.recorder import Outputs
 from gradward._core.guard.settings import check_settings
 from gradward._server.coordination.admin_handler import AdminHandler
 from gradward._server.coordination.authorizer import Authorizer, Peer
-from gradward._server.coordination.collector import PlainCollector
 from gradward._server.coordination.coordinator import Coordinator
-from gradward._server.coordination.guard import PlainGuard
 from gradward._server.coordination.inbox import Inbox
 from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
+from gradward._server.coordination.plain import PlainCollector, PlainGuard
 from gradward._server.coordination.worker_handler import Exchange, WorkerHandler
 from gradward._server.identity import Authority
 from gradward._server.protocol import wire

@@ -114,7 +114,7 @@ def test_a_named_worker_is_barred_as_soon_as_the_quorum_can_do_without_it_and_th
         bench.join("w2")
 
 
-def test_without_its_witness_the_job_waits_and_says_why():
+def test_without_its_retained_worker_the_job_waits_and_says_why():
     bench = Bench(3)
     get_named(bench, "w2")
     for name in "w0", "w1":

@@ -297,7 +297,7 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
 def test_nodes_past_the_limit_are_refused_at_the_start_and_not_asked_later(monkeypatch, caplog):
     with pytest.raises(ConfigError, match="up to 1,024 nodes"):
         Guarded(fedavg()).start(Grid(1025), model(), 1)
-    monkeypatch.setattr("gradward._server.flower.rounds.MAX_WORKERS", 5)
+    monkeypatch.setattr("gradward._server.flower.guard.MAX_WORKERS", 5)
     strategy = Guarded(fedavg())
     strategy.start(Grid(5), model(), 1)
     assert len(strategy.start(grid := Grid(9), model(), 1).arrays)

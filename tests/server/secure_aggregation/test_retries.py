@@ -53,7 +53,7 @@ def test_a_newcomer_voids_few_of_the_steps_that_are_done_again():
 
 
 @pytest.mark.parametrize("same_model", [False, True])
-def test_one_worker_cannot_choose_its_mates(same_model):
+def test_one_worker_cannot_choose_its_group(same_model):
     bench = MaskedBench(9, f=1)
     groups, card = bench.groups, bench.collector.signed_keys["w1"].digest
     wish = {"group": ["w1", *next(g for g in groups if "w1" not in g)[:2]], "same_model": same_model}

@@ -25,7 +25,7 @@ def play(spoils, deals, seed=0, mistakes=0.0):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_steady_attackers_are_named_and_their_mates_are_not(seed):
+def test_steady_attackers_are_named_and_the_rest_of_their_groups_are_not(seed):
     named = play(lambda group: True, 100, seed, 0.02)
     assert named.keys() == BAD
     assert max(named.values()) < 40
@@ -41,7 +41,7 @@ def test_the_bound_holds_at_odds_short_enough_to_measure(monkeypatch):
     assert 0 < framed <= 200 * 10 / 50
 
 
-def test_a_late_fault_ends_a_deal_only_if_it_lasts():
+def test_a_late_fault_ends_a_grouping_only_if_it_lasts():
     suspicion = Suspicion()
     suspicion.open((("a", "b"), ("c", "d"), ("e", "f")))
     assert not any(suspicion.note(step, {0: step % 10 == 9, 1: False}) for step in range(103))
@@ -67,7 +67,7 @@ def test_groups_that_were_brought_back_are_no_evidence():
     assert not suspicion.records
 
 
-def test_deals_are_even_and_uniform():
+def test_groupings_are_even_and_uniform():
     assigner, others = GroupAssigner("secret"), Counter()
     assert sorted(map(len, assigner.assign(NAMES[:11], 3))) == [3, 4, 4]
     for _ in range(1400):

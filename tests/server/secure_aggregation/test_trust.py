@@ -50,7 +50,7 @@ def test_a_key_that_its_worker_did_not_sign_is_refused_on_both_sides(tmp_path):
     assert bench.workers["w0"].wrap(ROW).body
 
 
-def test_a_card_holds_only_under_the_certificate_in_it(tmp_path):
+def test_a_signed_key_holds_only_under_the_certificate_in_it(tmp_path):
     bench, renewed = MaskedBench(3), _authority()[0].issue("w1", "worker", tmp_path / "w1")
     peer, job = Peer(renewed.chain_pem, "192.0.2.1:1"), bench.job
     with pytest.raises(gradward.RefusedError, match=job.run):
@@ -65,7 +65,7 @@ def test_a_card_holds_only_under_the_certificate_in_it(tmp_path):
     assert bench.step({"w0": ROW, "w2": ROW}).tolist() == ROW.tolist()
 
 
-def test_a_worker_whose_card_its_mates_refuse_loses_its_seat():
+def test_a_worker_whose_signed_key_is_refused_loses_its_group():
     bench = MaskedBench(10)
     bench.collector.signed_keys["w1"] = replace(bench.collector.signed_keys["w1"], signature="00")
     bench.workers["w1"].masker.signed_key = lambda _: bench.collector.signed_keys["w1"]
@@ -76,7 +76,7 @@ def test_a_worker_whose_card_its_mates_refuse_loses_its_seat():
     assert len(bench.kinds("short_step", "void_step")) <= 4
 
 
-def test_a_mate_on_the_workers_own_revocation_list_is_refused(tmp_path):
+def test_a_group_member_on_the_workers_own_revocation_list_is_refused(tmp_path):
     bench, authority = MaskedBench(3), _authority()[0]
     stolen = authority.issue("thief", "worker", tmp_path / "thief")
     authority.revoke("thief")
@@ -140,7 +140,7 @@ def test_malformed_terms_are_refused(masking):
         told(worker, masking=worker.header.fields["masking"] | masking)
 
 
-def test_the_server_takes_no_plain_row_and_no_long_card():
+def test_the_server_takes_no_plain_row_and_no_long_signed_key():
     bench = MaskedBench(3)
     card = bench.collector.signed_keys["w0"]
     for frame, reason in (
@@ -160,14 +160,14 @@ def test_the_server_takes_no_plain_row_and_no_long_card():
 
 
 @pytest.mark.parametrize("role", ["server", "operator"])
-def test_only_a_worker_is_a_mate(role):
+def test_only_a_worker_is_a_group_member(role):
     worker, card = MaskedBench(3).workers["w0"], credentials(f"the-{role}", role)
     card = asdict(SignedKey.sign(card, worker.masker.run, MaskKey().public))
     told(worker, lambda group: group | {f"the-{role}": card})
     assert worker.wrap(ROW).fields == {"withheld": "cards"}
 
 
-def test_an_rsa_key_under_another_cas_intermediate_signs_a_card(tmp_path):
+def test_an_rsa_key_under_another_cas_intermediate_signs_a_masking_key(tmp_path):
     issuer = Foreign(tmp_path / "issuer", above=Foreign(tmp_path / "root"))
     own, key = Credentials.load(issuer.issue(tmp_path / "a", "/CN=a", kind="rsa")), MaskKey().public
     assert KeyVerifier(own.ca_pem, Identity.of).verify(SignedKey.sign(own, "run", key), "a", "run") == (
@@ -176,7 +176,7 @@ def test_an_rsa_key_under_another_cas_intermediate_signs_a_card(tmp_path):
     )
 
 
-def test_a_card_of_version_1_still_verifies():
+def test_a_signed_key_of_version_1_still_verifies():
     golden = json.loads((Path(__file__).parent / "golden" / "card-v1.json").read_text())
     reader = KeyVerifier(golden["ca"].encode(), Identity.of)
     assert reader.verify(SignedKey.read(golden["card"]), "a", "run")[1].hex() == golden["card"]["key"]

@@ -1,18 +1,87 @@
 """Opens, closes and computes a job's steps. It has no I/O, and reads the time from the job's clock."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
 from gradward._base.errors import QuorumError, RefusedError, WorkerNamedError
 from gradward._base.text import listed
 from gradward._core.aggregation.rule import MAX_WORKERS
-from gradward._server.coordination.collector import ClosedStep, Collector
+from gradward._server.coordination.inbox import Upload
 from gradward._server.coordination.job import Job
 from gradward._server.training.learner import LossIncrease
 
 _MOST_VOID_STEPS, _MOST_STEPS_TAKEN_BACK = 10, 100  # In a row.
+
+
+@dataclass(frozen=True)
+class ClosedStep:
+    """The complete uploads of a step, and the job's members at the moment that it closed."""
+
+    uploads: Mapping[str, Upload]
+    joined: tuple[str, ...]
+    evicted: frozenset[str]
+
+
+class Wait(NamedTuple):
+    """How long the open step stays open, and whether it has missed its quorum."""
+
+    seconds: float | None  # 0 closes it now. None is not before some worker acts.
+    lacks_quorum: bool = False
+
+    @classmethod
+    def for_quorum(cls, seconds: float) -> Self:
+        return cls(seconds) if seconds > 0 else cls(None, True)
+
+
+class Collector(Protocol):
+    """Decides whose gradients a step waits for, and turns them into one update."""
+
+    diverged: bool = True  # Whether a step without an update is the model's fault, and not some worker's.
+
+    def received(self) -> int:
+        """The gradients, or the complete groups, that count toward the quorum."""
+
+    def expects(self, name: str) -> bool:
+        """Whether a gradient from that worker can count in this step."""
+
+    def may_fetch(self, name: str, since: int) -> bool:
+        """Whether a call that began in step `since` gets the model now."""
+
+    def wait(self, left: float) -> Wait:
+        """`left` is the seconds until the open step's deadline."""
+
+    def shortage(self) -> str:
+        """Why the step has no quorum, and the fix."""
+
+    def aggregate(self, step: ClosedStep) -> tuple[torch.Tensor, torch.Tensor]:
+        """The update, and the rows of buffers to combine. Raises `QuorumError` if there is no update."""
+
+    def is_ready(self) -> bool:
+        """Whether the open step can hand out the model."""
+        return True
+
+    def status(self) -> dict[str, Any]:
+        return {}
+
+    def on_call(self, name: str) -> None:
+        """An admitted worker has called."""
+        return
+
+    def on_close(self) -> None:
+        """The step is about to close."""
+        return
+
+    def on_computed(self) -> None:
+        """The step has been computed. This runs on the thread that did it."""
+        return
+
+    def on_open(self) -> None:
+        """The next step has opened."""
+        return
 
 
 class Coordinator:

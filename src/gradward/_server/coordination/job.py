@@ -2,15 +2,31 @@
 
 import secrets
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
-from gradward._server.coordination.guard import ServerGuard
+import torch
+
+from gradward._core.guard.summary import Summary
 from gradward._server.coordination.inbox import Inbox
 from gradward._server.coordination.members import Attendance, Members
+from gradward._server.membership import Membership
 from gradward._server.protocol.job_spec import COMPARABLE_GROUPS, JobSpec
 from gradward._server.protocol.rate_limits import Clock, RateLimitedLogger
 from gradward._server.training.learner import Learner
 from gradward._server.training.progress import Failure, Progress
+
+
+class ServerGuard(Protocol):
+    """A membership, with what one kind of job adds to its summary and its saved state."""
+
+    membership: Membership
+
+    def summary(self) -> Summary: ...
+    def pardon(self, worker: str) -> None: ...
+    def state_dict(self, checkpoint: Path | None = None) -> dict[str, Any]: ...
+    def resume(self, saved: Mapping[str, Any] | None, verdicts: Iterable[Mapping[str, Any]]) -> None: ...
+    def close(self) -> None: ...
 
 
 class Job:
@@ -153,6 +169,18 @@ class Job:
         if (failure := self.progress.divergence()) or self.membership.steps < self.spec.steps:
             return failure
         return self.progress.standstill(self.learner.digest(), self.membership.stuck)
+
+    def reference_gradient(self, rows: torch.Tensor, slots: Iterable[int]) -> torch.Tensor | None:
+        """The gradient on the server's trusted data, if the rule needs it."""
+        if not self.rule.needs_reference:
+            return None
+        reference = self.learner.reference()
+        if self.spec.local_steps == 1 or not (length := float(reference.norm(dtype=torch.float64))):
+            return reference
+        # With local steps the workers send changes of the weights, whose size only they know.
+        lengths = [float(rows[slot].norm(dtype=torch.float64)) for slot in slots]
+        typical = float(torch.tensor(lengths, dtype=torch.float64).sort().values[(len(lengths) - 1) // 2])
+        return (reference * (typical / length)).nan_to_num_(0.0, 0.0, 0.0)
 
     def _suffice(self, names: Collection[str]) -> bool:
         """Whether those workers make a quorum, in which no f of them hold half of the weight.

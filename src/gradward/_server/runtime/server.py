@@ -22,12 +22,11 @@ from gradward._base.torch_compat import check_torch
 from gradward._core.guard.recorder import check_outputs
 from gradward._server.config import Config
 from gradward._server.coordination.authorizer import Authorizer
-from gradward._server.coordination.collector import PlainCollector
 from gradward._server.coordination.coordinator import Coordinator
-from gradward._server.coordination.guard import PlainGuard
 from gradward._server.coordination.inbox import Inbox
 from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
+from gradward._server.coordination.plain import PlainCollector, PlainGuard
 from gradward._server.coordination.worker_handler import WorkerHandler
 from gradward._server.protocol import wire
 from gradward._server.protocol.addresses import Address

@@ -12,14 +12,20 @@ import torch
 
 from gradward._base.errors import QuorumError
 from gradward._base.text import listed, plural
-from gradward._server.coordination.collector import ClosedStep, Collector, Wait, reference_gradient
+from gradward._server.coordination.coordinator import ClosedStep, Collector, Wait
 from gradward._server.coordination.inbox import Inbox
 from gradward._server.coordination.job import Job
 from gradward._server.protocol.job_spec import COMPARABLE_GROUPS
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.secure_aggregation.dropouts import Commitments, RetryBackoff, ShortSteps
-from gradward._server.secure_aggregation.fixed_point import TRAILER, WORD, decode
-from gradward._server.secure_aggregation.flattening import changed_buffers, least_ranges, sizes_of
+from gradward._server.secure_aggregation.fixed_point import (
+    TRAILER,
+    WORD,
+    changed_buffers,
+    decode,
+    least_ranges,
+    sizes_of,
+)
 from gradward._server.secure_aggregation.grouping import Group, Groups
 from gradward._server.secure_aggregation.guard import GroupGuard, GroupMeans
 from gradward._server.secure_aggregation.keys import SignedKey
@@ -177,7 +183,7 @@ class MaskedCollector(Collector):
             advice = "An attack could go unseen. Add workers, or set guard.f so that such a step waits."
             job.log("few_groups", f"{message} {advice}", groups=len(sound))
         losses = {at: decoded.loss for at, decoded in sound.items() if decoded.loss is not None}
-        if (reference := reference_gradient(job, matrix, means.values())) is not None:
+        if (reference := job.reference_gradient(matrix, means.values())) is not None:
             reference = reference.float()
         update = guard.aggregate(
             step.joined, GroupMeans(matrix, means, losses, garbled), job.learner.rate, reference

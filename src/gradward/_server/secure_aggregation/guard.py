@@ -10,20 +10,23 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rule import max_tolerance, takes_weights
 from gradward._core.arrays import Floats
 from gradward._core.guard import state
+from gradward._core.guard.engine import Engine
 from gradward._core.guard.notices import NOTICES
+from gradward._core.guard.policy import ExclusionPolicy
 from gradward._core.guard.recorder import Outputs
+from gradward._core.guard.roster import NOT_FINITE
 from gradward._core.guard.settings import Settings
-from gradward._core.guard.step import Outcome, StepInputs
+from gradward._core.guard.step import Outcome, PendingStep, StepInputs
 from gradward._core.guard.summary import Summary
-from gradward._server.membership import Membership, by_worker
+from gradward._core.guard.tally import Tally, is_due
+from gradward._server.membership import Membership, by_worker, select_rows
 from gradward._server.protocol.job_spec import COMPARABLE_GROUPS
-from gradward._server.secure_aggregation.engines import GroupEngine, WorkerEngine
-from gradward._server.secure_aggregation.fixed_point import Ranges
-from gradward._server.secure_aggregation.flattening import sizes_of
+from gradward._server.secure_aggregation.fixed_point import Ranges, sizes_of
 from gradward._server.secure_aggregation.grouping import (
     FIRST_STEPS,
     Evidence,
@@ -34,8 +37,70 @@ from gradward._server.secure_aggregation.grouping import (
 )
 from gradward._server.training.learner import Learner
 
+_LEFT_OUT = {
+    "outlier": "was {times:g} times as long as is typical",
+    "left_out": "has been left out of {steps} of the last {of} steps",
+}
 _FAR_OFF = 12.0**2  # Times the typical squared distance. Even unequal data do not explain that.
 _RELAYED = {"unequal_data"}  # The other notices would be about groups, under the name of workers.
+
+
+@dataclass(frozen=True)
+class _GroupPolicy(ExclusionPolicy):
+    """Reports a group's bad mean as the event `bad_group`."""
+
+    groups: Groups
+
+    def has_room_for(self, position: int) -> bool:
+        """A group is never named, since most of its members may be honest."""
+        return False
+
+    def _report(self, kind: str, position: int, **data: object) -> None:
+        if kind in _LEFT_OUT:
+            group = self.groups[position]
+            message = (
+                f"At step {self.step}, the mean gradient of the group {listed(list(map(repr, group)))} "
+                f"{_LEFT_OUT[kind].format(**data)}. Masks hide which member is the cause."
+            )
+            self.roster.tell("bad_group", self.step, message, (), {"group": group, "sign": kind, **data})
+
+
+class _WorkerPolicy(ExclusionPolicy):
+    """Also names workers that keep withholding a gradient because it is not finite."""
+
+    def note_withheld(self, names: Collection[str], tally: Tally) -> None:
+        """Count the workers that say that their values are not finite. Once may be a bad sample."""
+        senders = self.roster.flags(map(self.settings.workers.index, names))
+        new = tally.count_not_finite(senders & ~self.roster.flags(self.roster.verdicts), self.step)
+        for position in np.flatnonzero(new).tolist():
+            count = int(tally.not_finite[position])
+            if tally.repeats_faults(position) and self.has_room_for(position):
+                reason = f"it says that its values are not finite, as on {count - 1} steps before"
+                self.name(position, int(tally.fault_since[position]), NOT_FINITE, reason, ())
+            elif is_due(count):
+                self._report(NOT_FINITE, position, count=count)
+
+
+class _GroupEngine(Engine):
+    """An engine whose workers are groups. It can leave a group out of a step, but never names one."""
+
+    groups: Groups
+
+    def policy(self, step: int) -> ExclusionPolicy:
+        return _GroupPolicy(self.settings, self.roster, self.detector, self.parameters, step, self.groups)
+
+
+class _WorkerEngine(Engine):
+    """The engine of the workers, which never sees their gradients. Its steps are those of `group_engine`."""
+
+    group_engine: _GroupEngine
+
+    def policy(self, step: int) -> _WorkerPolicy:
+        return _WorkerPolicy(self.settings, self.roster, self.detector, None, step)
+
+    def begin(self, rows: Rows, inputs: StepInputs) -> PendingStep:
+        self.tally.begin_step()
+        return self.group_engine.begin(rows, inputs)
 
 
 @dataclass(frozen=True)
@@ -52,14 +117,14 @@ class GroupGuard:
     """Aggregates the groups' mean gradients, and names a worker whose groups keep being bad."""
 
     def __init__(self, settings: Settings, learner: Learner, outputs: Outputs, gaps: list[str]) -> None:
-        self.membership = Membership(WorkerEngine(settings, learner.schema.sizes), outputs, "server", gaps)
+        self.membership = Membership(_WorkerEngine(settings, learner.schema.sizes), outputs, "server", gaps)
         self.membership.guard.monitor.close_with(self)
         self.assigner, self.suspicion = GroupAssigner(settings.key(-1).hex()), Suspicion()
         self.ranges = Ranges.first(len(sizes_of(learner.schema)))
         self.job = secrets.token_hex(16)  # Unlike a run's id, it lasts through restarts.
         self._unjudged = 0  # Updates from too few groups to see a bad one.
         self._size = settings.checks["secure_groups"]["size"]
-        self._group_engine: GroupEngine | None = None  # It lasts as long as its groups,
+        self._group_engine: _GroupEngine | None = None  # It lasts as long as its groups,
         self._engine_groups: Groups = ()  # which are these.
         self._logged: Groups = ()
         self._findings: dict[int, bool] = {}  # Whether each decoded group of the last step looked bad.
@@ -86,14 +151,10 @@ class GroupGuard:
         losses = {name: loss for at, loss in means.losses.items() for name in groups[at]}
         membership.hear_losses(engine, places, losses, rate)
         view = self._engine.group_engine = self._view_of(sound)
-        rows = replace(
-            Rows.of([means.matrix]), index=np.array([means.slots[at] for at in sound]), n=len(sound)
-        )
+        rows = select_rows(means.matrix, [means.slots[at] for at in sound])
         sizes = self._weights_of([groups[at] for at in sound])
-        inputs = StepInputs(
-            reference=reference, weights=sizes if takes_weights(engine.settings.rule) else None
-        )
-        with membership.guard.stepping(rows, inputs) as step:
+        shares = sizes if takes_weights(engine.settings.rule) else None
+        with membership.guard.stepping(rows, StepInputs(reference=reference, weights=shares)) as step:
             outcome = view.decide(step)
             update = rows.average(outcome.weights * sizes) if outcome.update is None else outcome.update
             outcome = replace(outcome, update=update, weights=outcome.weights * (sizes > 0))
@@ -102,9 +163,8 @@ class GroupGuard:
                 step.record = self._figures(by_worker(view.step_data(outcome), joined, places), joined, means)
             # Each worker gets its group's weight.
             weights = np.array([outcome.weights[places[name]] if name in places else 0 for name in joined])
-            engine.tally.count_left_out(
-                np.array([name in places for name in joined]) & (weights == 0), engine.steps
-            )
+            sent = np.array([name in places for name in joined])
+            engine.tally.count_left_out(sent & (weights == 0), engine.steps)
             measured = replace(outcome.measured, present=np.ones(len(joined), bool))
             step.outcome = replace(outcome, weights=weights, measured=measured)
         self._unjudged += len(sound) < COMPARABLE_GROUPS
@@ -177,8 +237,8 @@ class GroupGuard:
         self.membership.guard.end(self.summary())
 
     @property
-    def _engine(self) -> WorkerEngine:
-        return cast(WorkerEngine, self.membership.guard.engine)
+    def _engine(self) -> _WorkerEngine:
+        return cast(_WorkerEngine, self.membership.guard.engine)
 
     def _has_named(self, group: Group) -> bool:
         return not self.membership.named.keys().isdisjoint(group)
@@ -196,7 +256,7 @@ class GroupGuard:
         if random or groups != self._engine_groups:
             self._group_engine, self._engine_groups = None, groups
 
-    def _view_of(self, sound: list[int]) -> GroupEngine:
+    def _view_of(self, sound: list[int]) -> _GroupEngine:
         """An engine for those groups alone, so that its majorities are this step's."""
         rule, count = self.membership.settings.rule, len(self.suspicion.groups)
         self._group_engine = view = self._group_engine or self._blank(range(count))
@@ -208,9 +268,9 @@ class GroupGuard:
         view.roster.take_events()
         return view
 
-    def _blank(self, groups: Sequence[int]) -> GroupEngine:
+    def _blank(self, groups: Sequence[int]) -> _GroupEngine:
         own = self._engine
-        engine = GroupEngine(replace(self.membership.settings, workers=tuple(groups)), own.parameters)
+        engine = _GroupEngine(replace(self.membership.settings, workers=tuple(groups)), own.parameters)
         engine.groups = tuple(self.suspicion.groups[at] for at in groups)
         engine.detector.sketcher, engine.roster.listener = own.detector.sketcher, own.roster.listener
         engine.roster.said = (NOTICES.keys() - _RELAYED) | own.roster.said
@@ -239,6 +299,6 @@ def _looks_bad(outcome: Outcome) -> list[bool]:
 
 def _reason(record: Evidence) -> str:
     return (
-        f"its group's sum was bad in {record.spoilt} of {record.deals} random groupings, where bad mates and "
-        f"chance would explain about {record.expected:.0f}"
+        f"its group's sum was bad in {record.spoilt} of {record.deals} random groupings, where chance and "
+        f"other bad members would explain about {record.expected:.0f}"
     )

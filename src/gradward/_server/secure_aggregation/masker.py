@@ -15,8 +15,14 @@ from gradward._server.protocol.job_spec import LEAST_SIZE, MOST_SIZE
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import sha256_of
 from gradward._server.protocol.wire import Header, malformed, unmasked
-from gradward._server.secure_aggregation.fixed_point import MOST_EXPONENT, encode
-from gradward._server.secure_aggregation.flattening import buffer_change, flattened, sizes_of, widened
+from gradward._server.secure_aggregation.fixed_point import (
+    MOST_EXPONENT,
+    buffer_change,
+    encode,
+    flattened,
+    sizes_of,
+    widened,
+)
 from gradward._server.secure_aggregation.keys import KeyVerifier, MaskKey, SignedKey
 from gradward._server.secure_aggregation.ledger import FILE, Ledger, sketch_of
 

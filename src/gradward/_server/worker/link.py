@@ -7,21 +7,22 @@ import numbers
 import os
 import traceback
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from gradward._base.errors import ConfigError, RefusedError
-from gradward._base.torch_compat import check_torch
+from gradward._base.torch_compat import check_torch, write_count
 from gradward._core.guard import readings
 from gradward._core.privacy import account_of
+from gradward._core.replay.seeder import ForwardSeeder
 from gradward._server.protocol.job_spec import check_group_size
 from gradward._server.protocol.privacy_claims import PRIVACY_RESET
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.secure_aggregation.masker import Masker
 from gradward._server.worker.client import Client
-from gradward._server.worker.seeding import ReplaySeeding
 from gradward._server.worker.session import Session
 
 _LONGEST_TIMEOUT = 1e8
@@ -218,3 +219,43 @@ def _is_nested(optimizer: object) -> bool:
     # The first two frames are this function's and the hook's.
     wrapper, *outer = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][2:]
     return any(each.f_code is wrapper.f_code and each.f_locals.get("self") is optimizer for each in outer)
+
+
+class ReplaySeeding:
+    """Gives a worker's forward passes the random numbers that the server will replay them with."""
+
+    def __init__(self, model: torch.nn.Module, weights: Sequence[torch.Tensor]) -> None:
+        self._weights, self._seeder = weights, ForwardSeeder(weights[0].device)
+        self._versions: dict[int, int] = {}  # Of the gradients, as the latest backward pass left them.
+        self._model, self.handles = model, list[torch.utils.hooks.RemovableHandle]()
+
+    def start(self, seed: int | None) -> None:
+        """With each new model. A job without audits sends no seed, and gets no hooks."""
+        if seed is None:
+            return self.remove()
+        if not self.handles:
+            self.handles = self._seeder.attach(self._model, self._before)
+            self.handles += [each.register_post_accumulate_grad_hook(self._note) for each in self._weights]
+        self._versions.clear()
+        return self._seeder.start(seed)
+
+    def remove(self) -> None:
+        while self.handles:
+            self.handles.pop().remove()
+
+    def _note(self, weight: torch.Tensor) -> None:
+        if weight.grad is not None:
+            self._versions[id(weight)] = write_count(weight.grad)
+
+    def _before(self) -> None:
+        """A step that is begun anew, as after a GradScaler has skipped it, gets the same numbers again."""
+        if versions := self._versions:
+            self._versions = {}
+            gradients = {id(each): each.grad for each in self._weights if each.grad is not None}
+            size = float(sum(each.norm().double() for each in gradients.values()))
+            # A micro-batch's gradient may be zero by itself, as when all of its labels are masked.
+            untouched = all(
+                key in gradients and write_count(gradients[key]) == at for key, at in versions.items()
+            )
+            if not size < torch.inf or not (size or untouched):
+                self._seeder.passes = 0
