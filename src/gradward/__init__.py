@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gradward._core.privacy.make_private import make_private
     from gradward._deploy.checker import check
     from gradward._distributed.entry import protect
-    from gradward._distributed.modes.voting.groups import voting_group
+    from gradward._distributed.topology.voting_groups import voting_group
     from gradward._server.worker.link import connect
 
 __all__ = [
@@ -52,7 +52,7 @@ _HOMES = {
     "protect": "_distributed.entry",
     "connect": "_server.worker.link",
     "make_private": "_core.privacy.make_private",
-    "voting_group": "_distributed.modes.voting.groups",
+    "voting_group": "_distributed.topology.voting_groups",
     "check": "_deploy.checker",
 }
 

@@ -5,14 +5,15 @@ It sends each message straight to its receiver, where ring collectives relay thr
 
 import json
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from gradward._base.torch_compat import backend_of, timeout_of
+from gradward._base.errors import WorkerLostError
+from gradward._base.torch_compat import backend_of, gloo_group, timeout_of
 from gradward._core.arrays import Floats
 
 # Up to this many values in all, every rank sends its whole part to every other: one round, not two.
@@ -159,3 +160,21 @@ class MetadataQueue:
 
     def parse(self, batch: bytes) -> Iterator[Any]:
         return map(json.loads, batch.rstrip().splitlines())
+
+
+def side_group(exchange: Exchange, token: str, members: Sequence[int]) -> dist.ProcessGroup:
+    """A Gloo group of some ranks, beside the job's group. Only its members take part in making it.
+
+    They call this together, and ranks that are in several groups make them in one agreed order.
+    """
+    store = dist.PrefixStore(f"gradward/{token}/{list(members)}", exchange.group.get_group_store())
+    rank, timeout = members.index(exchange.rank), timedelta(seconds=exchange.timeout)
+    # If the job runs on Gloo, keep to the network interfaces that it was given.
+    like = exchange.backend if isinstance(exchange.backend, dist.ProcessGroupGloo) else None
+    try:
+        return gloo_group(store, rank, len(members), timeout, like)
+    except RuntimeError as error:
+        raise WorkerLostError(
+            f"Ranks {list(members)} could not reach each other over Gloo, which this topology needs. Set "
+            f"GLOO_SOCKET_IFNAME to an interface that joins their hosts. Gloo said: {error}"
+        ) from error

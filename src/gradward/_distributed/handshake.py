@@ -65,7 +65,7 @@ class Handshake:
                 raise ConfigError(f"On rank {worker}: {text}")
 
 
-def meet(
+def shake_hands(
     exchange: Exchange | None, device: torch.device, terms: dict[str, Any] | ConfigError, outputs: Outputs
 ) -> Handshake:
     """Ranks that differed in `terms` would later wait for each other for ever, so all raise now."""

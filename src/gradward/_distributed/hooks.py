@@ -72,7 +72,7 @@ class OptimizerStepHooks:
         self.after_step: Callable[[], None] = lambda: None
         self.steps = self.guarded_steps = 0
         self.unused_updates = 0  # Since the last step.
-        self.stray = False  # Gradients have been added to since the guard last saw them.
+        self.has_unguarded_gradients = False  # Gradients have been added to since the guard last saw them.
         self.mixed = False  # A backward pass since the last step has carried one rank's loss to the others.
         self._was_mixed = False
         self.refusal: GradwardError | None = None
@@ -109,7 +109,7 @@ class OptimizerStepHooks:
 
     def note_update(self, skipped: bool) -> None:
         self._fresh = set(map(id, self.optimizers))
-        self.stray, self.refusal, self._skipped = False, None, skipped
+        self.has_unguarded_gradients, self.refusal, self._skipped = False, None, skipped
         self.unused_updates += not skipped
 
     @eager
@@ -139,7 +139,7 @@ class OptimizerStepHooks:
         first = next((each for each in parameters_of(optimizer) if each.requires_grad), None)
         if self._on_bypass == "refuse" and hasattr(first, "summed_grad"):
             raise ConfigError(OPACUS_REFUSAL)
-        guarded = id(optimizer) in self._fresh and not self.stray
+        guarded = id(optimizer) in self._fresh and not self.has_unguarded_gradients
         if (
             self._on_bypass != "count"
             and (self._skipped or not guarded)

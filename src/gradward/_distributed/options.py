@@ -12,9 +12,9 @@ from gradward._core.aggregation.rule import Rule
 from gradward._core.guard.recorder import Outputs, PathLike, check_outputs
 from gradward._core.guard.settings import Action, Settings, check_settings
 from gradward._core.replay.settings import ReplayFunction, check_replay
-from gradward._distributed.modes.topology.spec import Topology, parse_topology
-from gradward._distributed.modes.voting.groups import count_groups
 from gradward._distributed.refusals import Features, conflicts, refusal, unverifiable_rule
+from gradward._distributed.topology.plans import Topology, parse_topology
+from gradward._distributed.topology.voting_groups import count_groups
 
 _SWITCHES = ("on", "watch", "off")
 _SNAPSHOTS, _SNAPSHOT_EVERY = 4, 100

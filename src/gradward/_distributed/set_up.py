@@ -20,17 +20,17 @@ from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.adapters.ddp import DDPAdapter
 from gradward._distributed.adapters.fsdp import FSDPAdapter
 from gradward._distributed.exchange import StoreExchange
-from gradward._distributed.handshake import agree_on_privacy, meet
+from gradward._distributed.handshake import agree_on_privacy, shake_hands
 from gradward._distributed.hooks import innermost, is_zero_redundancy, parameters_of
 from gradward._distributed.job import Job
 from gradward._distributed.job_guard import JobGuard
 from gradward._distributed.modes.base import JobMode
+from gradward._distributed.modes.gossip.connection import WIRE_VERSION
+from gradward._distributed.modes.gossip.mode import GossipMode
 from gradward._distributed.modes.plain import PlainMode
 from gradward._distributed.modes.replay.mode import ReplayMode
 from gradward._distributed.modes.sharded import ShardedMode
-from gradward._distributed.modes.topology.edge import WIRE_VERSION
-from gradward._distributed.modes.topology.gossip import GossipMode
-from gradward._distributed.modes.topology.tree import TreeMode
+from gradward._distributed.modes.tree.mode import TreeMode
 from gradward._distributed.modes.verified.mode import VerifiedMode
 from gradward._distributed.modes.voting.mode import VotingMode
 from gradward._distributed.options import CheckedOptions, JobOptions, read_switch
@@ -89,7 +89,7 @@ def set_up_job(
         optimizers = [each for each in optimizers if takes_step_hooks(innermost(each))]
     else:
         terms |= _terms(checked, features) | {"verify_every": options.verify_every}
-    handshake = meet(exchange, device, refusal(problems) if problems else terms, checked.outputs)
+    handshake = shake_hands(exchange, device, refusal(problems) if problems else terms, checked.outputs)
     settings = None if switch == "off" else checked.settings
     job = Job(
         model=adapter.facts(),

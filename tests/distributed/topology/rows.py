@@ -5,9 +5,9 @@ import torch
 from gradward._core.aggregation.rows import Rows
 from gradward._core.guard.settings import check_settings
 from gradward._core.guard.step import StepInputs
-from gradward._distributed.modes.topology import tolerance
-from gradward._distributed.modes.topology.spec import parse_topology
-from gradward._distributed.modes.topology.tree_aggregator import Local, TreeAggregator
+from gradward._distributed.modes.tree.tree_aggregator import LocalTransport, TreeAggregator
+from gradward._distributed.topology import tolerance
+from gradward._distributed.topology.plans import parse_topology
 
 
 def honest(steps, n, width=600, seed=0):
@@ -29,6 +29,6 @@ def climb(steps, spec, hosts=None, rule="auto", f=None, momentum=0.0):
 def carry_on(engine, steps):
     updates = []
     for rows in steps:
-        engine.carrier = Local(rows)
+        engine.transport = LocalTransport(rows)
         updates.append(engine.step(Rows.of([rows]), StepInputs()).update)
     return torch.stack(updates)

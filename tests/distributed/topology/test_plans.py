@@ -7,9 +7,8 @@ import torch
 
 from gradward import ConfigError, Rule, aggregate
 from gradward._core.guard.settings import check_settings
-from gradward._distributed.modes.topology import tolerance
-from gradward._distributed.modes.topology.plans import Graph, circulant
-from gradward._distributed.modes.topology.spec import parse_topology
+from gradward._distributed.topology import tolerance
+from gradward._distributed.topology.plans import Graph, circulant, parse_topology
 
 
 def reported(spec, hosts, rule="median", f=None):

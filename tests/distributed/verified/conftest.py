@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradward._distributed.modes.verified import session
+from gradward._distributed.modes import randomness
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -16,5 +16,5 @@ def _the_same_coins():
         return vars(rank).setdefault("generator", random.Random(0)).randbytes(count)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "secrets", SimpleNamespace(token_bytes=token_bytes))
+        patch.setattr(randomness, "secrets", SimpleNamespace(token_bytes=token_bytes))
         yield

@@ -33,17 +33,17 @@ def alter_update(job, change):
     exchange.all_to_all = send
 
 
-def alter_numbers(job, matter, change):
+def alter_numbers(job, subject, change):
     """Tell every rank the same false numbers."""
-    session, stock = session_of(job), session_of(job).tell_numbers
+    session, stock = session_of(job), session_of(job).gather_numbers
 
-    def tell(about, mine):
+    def gather(about, mine):
         mine = mine.copy()
-        if about == matter:
+        if about == subject:
             change(mine)
         return stock(about, mine)
 
-    session.tell_numbers = tell
+    session.gather_numbers = gather
 
 
 def alter_messages(job, change):
@@ -83,11 +83,11 @@ def forget(job):
         vars(owner).pop(name, None)
     for worker in job.guard.named:
         job.guard.pardon(worker)
-    if session._commitments is None:  # After a lie. So that every scene has the same rounds.
-        session._commitments = session.post(session._commitment(session.rank, session._secret))
+    if session.coin.commitments is None:  # After a lie. So that every scene has the same rounds.
+        session.coin.commitments = session.gather_bytes_unchecked(session.coin.commit())
 
 
-_PATCHED = ("tell_numbers", "tell", "settle", "vote", "declare")
+_PATCHED = ("gather_numbers", "gather", "compare_transcripts", "vote", "broadcast")
 
 
 def play(n, scenes, rows=None, **keywords):

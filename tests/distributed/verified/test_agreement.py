@@ -7,18 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from gradward._distributed.modes.verified.agreement import Agreement
-from gradward._distributed.modes.verified.notary import Notary
+from gradward._distributed.modes.verified.agreement import Agreement, MessageSigner
 
 N, HONEST = 5, 3
 KEYS = [Ed25519PrivateKey.generate() for _ in range(N)]
-NOTARIES = [Notary(r, KEYS[r], [key.public_key().public_bytes_raw() for key in KEYS]) for r in range(N)]
+SIGNERS = [MessageSigner(r, KEYS[r], [key.public_key().public_bytes_raw() for key in KEYS]) for r in range(N)]
 
 
-def signed(value, signers, occasion=1):
+def signed(value, signers, instance=1):
     chain = b""
-    for signer in signers:
-        chain = NOTARIES[signer].endorsed(occasion, value, chain)
+    for rank in signers:
+        chain = SIGNERS[rank].sign(instance, value, chain)
     return value + chain
 
 
@@ -36,7 +35,7 @@ def hold(call, whispers):
             lies = b"", whispers.get((now, me), b"")
             return [*(sent[now, r] for r in range(HONEST)), *(lie.ljust(len(mine), b"\0") for lie in lies)]
 
-        return call(Agreement(me, N, NOTARIES[me], post), me)
+        return call(Agreement(me, N, SIGNERS[me], post), me)
 
     with ThreadPoolExecutor(HONEST) as pool:
         return list(pool.map(rank, range(HONEST)))
@@ -53,23 +52,23 @@ def hold(call, whispers):
         (1, [4], 0, set()),
     ],
 )
-def test_an_objection_shown_to_one_rank_reaches_all_or_none(now, signers, occasion, heard):
-    whispers = {(now, 0): signed(b"nope", signers, occasion)}
-    assert hold(lambda agreement, _: agreement.dissent(b"view"), whispers) == [heard] * HONEST
+def test_an_objection_shown_to_one_rank_reaches_all_or_none(now, signers, instance, heard):
+    whispers = {(now, 0): signed(b"nope", signers, instance)}
+    assert hold(lambda agreement, _: agreement.find_dissenters(b"view"), whispers) == [heard] * HONEST
 
 
 def test_signatures_hold_only_in_the_order_in_which_they_were_given():
     chain = signed(b"nope", [4, 1, 3])[4:]
-    links = [chain[at : at + Notary.size(1)] for at in range(0, len(chain), Notary.size(1))]
+    links = [chain[at : at + MessageSigner.size(1)] for at in range(0, len(chain), MessageSigner.size(1))]
     orders = [order for count in (1, 2, 3) for order in itertools.permutations(links, count)]
-    valid = [signers for order in orders if (signers := NOTARIES[0].signers(1, b"nope", b"".join(order)))]
+    valid = [signers for order in orders if (signers := SIGNERS[0].signers(1, b"nope", b"".join(order)))]
     assert valid == [[4], [4, 1], [4, 1, 3]]
 
 
 def test_a_rank_that_copies_anothers_key_cannot_use_its_signatures():
     keys = [KEYS[r].public_key().public_bytes_raw() for r in (0, 1, 1)]
-    chain = Notary(1, KEYS[1], keys).endorsed(1, b"view")
-    reader = Notary(0, KEYS[0], keys)
+    chain = MessageSigner(1, KEYS[1], keys).sign(1, b"view")
+    reader = MessageSigner(0, KEYS[0], keys)
     assert (reader.signers(1, b"view", chain), reader.signers(1, b"view", b"\3" + chain[1:])) == ([1], [])
 
 

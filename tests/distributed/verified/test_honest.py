@@ -60,7 +60,9 @@ def test_auto_gives_the_same_bits_evidence_and_verdicts():
 @pytest.mark.parametrize("audited", [False, True])
 def test_odd_types_and_rows_blame_nobody_even_in_an_audit(audited, monkeypatch):
     if audited:
-        monkeypatch.setattr(claims.Noise, "doubts", lambda _, errors: 2 + 0 * errors[:, 0, 0].clip(0, 1))
+        monkeypatch.setattr(
+            claims.SketchNoise, "doubts", lambda _, errors: 2 + 0 * errors[:, 0, 0].clip(0, 1)
+        )
     mixed = [torch.float16, torch.float32, torch.bfloat16, torch.float32]
     steps = gradients(2, 3) * torch.tensor([1e-7, 0])[:, None, None]
     wide = gradients(1, 3).double() * torch.tensor([1, 1, 1e300], dtype=torch.float64)[:, None]

@@ -39,8 +39,8 @@ def update(change):
     return lambda job: alter_update(job, change)
 
 
-def numbers(matter, change):
-    return lambda job: alter_numbers(job, matter, change)
+def numbers(subject, change):
+    return lambda job: alter_numbers(job, subject, change)
 
 
 def put(where, value):
@@ -56,13 +56,13 @@ def one_bit(copies):
 
 
 def withhold_the_coin(job):
-    session_of(job)._secret = bytes(32)
+    session_of(job).coin._share = bytes(32)
 
 
 def object_to(owner):
     def scene(job):
-        stock = session_of(job).settle
-        session_of(job).settle = lambda doubted=(): stock([owner])
+        stock = session_of(job).compare_transcripts
+        session_of(job).compare_transcripts = lambda doubted=(): stock([owner])
 
     return scene
 
@@ -105,7 +105,7 @@ ALONE = {
     "the coin is withheld": (withhold_the_coin, COIN),
     "a false accusation": (object_to(0), "having grounds to object"),
     "votes against the honest": (
-        and_then(SHIFTED, "vote", lambda stock: lambda matter, _: stock(matter, [0, 1, 3])),
+        and_then(SHIFTED, "vote", lambda stock: lambda subject, _: stock(subject, [0, 1, 3])),
         UPDATE,
     ),
     "a false step": (numbers(STATISTICS, put(3 * SQUARE + N, 7)), "the guard's state"),
@@ -121,7 +121,7 @@ HARMLESS = {
 PAIRS = {
     "one bit for one peer": update(one_bit),
     "denies what rank 0 sent": and_then(
-        object_to(0), "declare", lambda stock: lambda mine: stock(bytes(32) + mine[32:])
+        object_to(0), "broadcast", lambda stock: lambda mine: stock(bytes(32) + mine[32:])
     ),
 }
 EVERY_ROUND = {
@@ -188,7 +188,7 @@ def test_two_liars_among_five_cannot_make_a_bad_row_win_krum():
         if job.rank == 3:
             SHIFTED(job)
         stock = session_of(job).vote
-        session_of(job).vote = lambda matter, _: stock(matter, [0, 1, 2])
+        session_of(job).vote = lambda subject, _: stock(subject, [0, 1, 2])
 
     scenes = {
         "honest": lambda job: None,
@@ -211,16 +211,16 @@ def test_a_liar_that_reorders_a_relayed_chain_is_named_and_its_victim_is_not():
 
     def scene(job):
         agreement = session_of(job)._agreement
-        post = agreement._post
+        post = agreement._all_gather
 
         def send(messages):
             out = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
             job.guard.mode.exchange.all_to_all(torch.empty_like(out), out, [], []).wait()
 
-        def dissent(view):
-            agreement._occasion += 1
+        def find_dissenters(view):
+            agreement._instance += 1
             values = [objection if rank == 1 else view for rank in range(N)]
-            send([each + agreement._notary.endorsed(agreement._occasion, each) for each in values])
+            send([each + agreement._signer.sign(agreement._instance, each) for each in values])
             chain = relays.get(timeout=30)
             send([objection + chain[65:] + chain[:65]] * N)
             return {1}
@@ -231,9 +231,9 @@ def test_a_liar_that_reorders_a_relayed_chain_is_named_and_its_victim_is_not():
             return post(mine)
 
         if job.rank == 0:
-            agreement.dissent = dissent
+            agreement.find_dissenters = find_dissenters
         elif job.rank == 1:
-            agreement._post = overheard
+            agreement._all_gather = overheard
 
     assert caught(play(N, {"swap": scene})["swap"], [0]).workers == (0,)
 
@@ -246,7 +246,7 @@ def test_a_liar_that_fits_its_own_sketch_to_a_false_update_is_caught():
         stock = job.guard._deliver
 
         def deliver(buckets, outcome):
-            job.guard.mode._step._row[LIAR][0].add_(N)
+            job.guard.mode._verifier._gradient[LIAR][0].add_(N)
             return stock(buckets, outcome)
 
         job.guard._deliver = deliver

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradward
-from gradward._distributed.modes.voting.groups import voting_group
+from gradward._distributed.topology.voting_groups import voting_group
 from gradward._evidence.report import write_report
 from tests.core.replay.jobs import noisy, run, take_turns
 from tests.distributed.jobs.jobs import Job, loss_of, network, protected, weights

@@ -219,7 +219,7 @@ class Rows:
         return torch.empty(self.width, dtype=self.dtype, device=self.device)
 
     def average(self, weights: Floats | Flags) -> torch.Tensor:
-        return self._vector(self._averaging(np.asarray(weights, dtype=np.float64)[None]))
+        return self.mixed_vector(self._averaging(np.asarray(weights, dtype=np.float64)[None]))
 
     def average_of(self, chosen: Indices | Sequence[int]) -> torch.Tensor:
         weights = np.zeros(self.n)
@@ -228,9 +228,10 @@ class Rows:
 
     def weighted_sum(self, weights: Floats) -> torch.Tensor:
         """`origin + weights @ (rows - origin)`."""
-        return self._vector(Mixing(weights[None], np.ones(1)))
+        return self.mixed_vector(Mixing(weights[None], np.ones(1)))
 
-    def _vector(self, mixing: Mixing) -> torch.Tensor:
+    def mixed_vector(self, mixing: Mixing) -> torch.Tensor:
+        """Every average and weighted sum is made here."""
         out, mix = self.empty_vector(), self.kernels.mixer(mixing)
         for columns, block in self.pieces():
             mix(block, out[None, columns])

@@ -245,10 +245,14 @@ class Engine:
         products = self.detector.products(rows.device)
         measured = measure_step(rows, inputs, products, checksum, self.lost_sketches, self.shard, self.shards)
         if measured.lost_sketches:
-            counts.refilling[0], self.lost_sketches, self.momentum = REFILL_STEPS, False, None
-            if self.settings.momentum:
-                roster.notice("momentum_reset", self.steps)
+            self._refill_sketches()
         return measured
+
+    def _refill_sketches(self) -> None:
+        """Some shard has lost its sketches and its momentum, so all shards start theirs again."""
+        self.detector.counts.refilling[0], self.lost_sketches, self.momentum = REFILL_STEPS, False, None
+        if self.settings.momentum:
+            self.roster.notice("momentum_reset", self.steps)
 
     def _usable(self, measured: StepMeasurements) -> Flags:
         usable: Flags = measured.finite & measured.present & ~self.roster.flags(self.roster.proven)

@@ -1,7 +1,8 @@
 """A guard's state as plain values and tensors, which `torch.load(weights_only=True)` accepts."""
 
+import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -80,16 +81,23 @@ def restored(engine: Engine, state: Any) -> Restored:
             f"This state has format version {state.get('version')!r}, and this gradward reads up to version "
             f"{VERSION}. Upgrade gradward."
         )
-    try:
+    with reading_state():
         return Restored(
             _restored(engine, state),
             LossMonitor.restored(state["vitals"]),
             CheckpointHistory.restored(state["way_back"]),
             state.get("origin"),
         )
+
+
+@contextlib.contextmanager
+def reading_state() -> Iterator[None]:
+    """Turns the errors that a malformed state causes into an `ArtefactError`."""
+    try:
+        yield
     except ArtefactError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ArtefactError(f"The guard's state is damaged ({error!r}). Load another checkpoint.") from error
 
 

@@ -104,6 +104,14 @@ class PendingStep:
     events: tuple[Event, ...] = ()  # All since the last step, once this one is over.
 
 
+def measure_distances(rows: Rows, extra: torch.Tensor) -> tuple[Rows, Floats]:
+    """The rows with their distances measured, and `extra` summed over the shards in that same exchange."""
+    summed = np.empty(len(extra))
+    rows = rows.sharing_next_total(extra, summed)
+    rows.distances()
+    return rows, summed
+
+
 def measure_step(
     rows: Rows, inputs: StepInputs, products: torch.Tensor, mark: int, lost: bool, shard: int, shards: int
 ) -> StepMeasurements:
@@ -118,9 +126,7 @@ def measure_step(
     if inputs.scale is not None and not inputs.absent:
         mine[MARKS + shard] = inputs.scale.reshape(())
     extra = torch.cat([products, mine] if inputs.extra_sums is None else [products, mine, inputs.extra_sums])
-    summed = np.empty(len(extra))
-    rows = rows.sharing_next_total(extra, summed)
-    rows.distances()
+    rows, summed = measure_distances(rows, extra)
     shared, extra_sums = summed[: len(products) + len(notes)], summed[len(products) + len(notes) :]
     marks, squares, flags = map(int, shared[len(products) :][:MARKS])
     further, anyone_lost = divmod(flags, _FURTHER_PASS)

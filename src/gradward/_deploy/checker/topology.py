@@ -11,9 +11,8 @@ from gradward._core.aggregation.rule import MAX_WORKERS, resolve_rule, rule_uses
 from gradward._core.guard.settings import check_settings
 from gradward._deploy.checker.context import UNKNOWN, CheckContext, GuardConfig
 from gradward._deploy.checker.findings import Location
-from gradward._distributed.modes.topology.plans import join, singles
-from gradward._distributed.modes.topology.spec import Topology, parse_topology
-from gradward._distributed.modes.topology.tolerance import fitted, report
+from gradward._distributed.topology.plans import Topology, join, parse_topology, singles
+from gradward._distributed.topology.tolerance import fitted, report
 from gradward._server.protocol.job_spec import group_limits, tolerance_and_quorum
 
 ASSUMED_WORKERS = 8

@@ -24,8 +24,8 @@ from gradward._distributed.exchange import Exchange
 from gradward._distributed.hooks import eager, weakly
 from gradward._distributed.job import ModelFacts
 from gradward._distributed.modes.base import JobMode
+from gradward._distributed.modes.gossip.mode import GossipMode
 from gradward._distributed.modes.plain import PlainMode
-from gradward._distributed.modes.topology.gossip import GossipMode
 from gradward._distributed.refusals import parameter_problems
 
 Future = torch.futures.Future[torch.Tensor]

@@ -1,87 +1,164 @@
-"""Finds out who is at fault, once a collective has failed.
+"""Finds out which rank is at fault, once a collective has failed.
 
-To be missing from the roll proves little: a healthy rank may be busy, or wait for another healthy rank.
-So a rank is named only if its connection has closed as well, or the group's timeout has passed.
+A missing heartbeat proves little: a healthy rank may be busy, or wait for another healthy rank. So a rank is
+named only if its connection has closed as well, or the group's timeout has passed.
 """
 
 import contextlib
+import re
 import time
+from datetime import timedelta
+from typing import Any
 
-from gradward._distributed.liveness.heartbeats import Cause, Finding, HeartbeatStore, Mark, Signatures, within
-from gradward._distributed.liveness.links import Links
+import torch
+import torch.distributed as dist
 
-# In seconds: for the ranks of one host to die together, and for a rank whose collective has failed to sign.
-_STRAGGLE, _SIGNING = 0.5, 3.0
-_POLL = 0.2
+from gradward._base.errors import GradwardError
+from gradward._distributed.exchange import Exchange
+from gradward._distributed.liveness.heartbeats import (
+    Cause,
+    Diagnosis,
+    HeartbeatStore,
+    Reports,
+    Status,
+    call_with_timeout,
+)
+
+# Gloo raises a bare RuntimeError, which starts with the path of its source file.
+_BROKEN = re.compile(r"gloo[/\\]transport|pair closure|nccl (error|communicator)", re.IGNORECASE)
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_UNUSED_TAG = 0x67726164
+
+# In seconds: for the ranks of one host to die together, and for a rank to report its failed collective.
+_STRAGGLER_SECONDS, _REPORT_SECONDS = 0.5, 3.0
+_POLL_SECONDS = 0.2
+
+
+def is_connection_error(error: BaseException) -> bool:
+    """Whether the error comes from the backend's transport."""
+    if isinstance(error, GradwardError) or not isinstance(error, RuntimeError):
+        return False
+    return isinstance(error, dist.DistError) or bool(_BROKEN.search(str(error)))
+
+
+def is_timeout(error: BaseException) -> bool:
+    return bool(_TIMED_OUT.search(str(error)))
+
+
+class Connections:
+    """Probes and closes this rank's connections to the others. Only Gloo allows that."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._backend = exchange.backend
+        self.can_probe = type(self._backend).__name__ == "ProcessGroupGloo"
+        self._peers = [rank for rank in range(exchange.size) if rank != exchange.rank and self.can_probe]
+
+    def closed(self) -> set[int]:
+        """The ranks that have closed their end, as the system does for a dead process."""
+        closed = set()
+        for peer in self._peers:
+            try:
+                self._listen(peer)
+            except RuntimeError as error:
+                if not is_timeout(error):  # After a timeout it is Gloo that has closed our own ends.
+                    closed.add(peer)
+        return closed
+
+    def disconnect(self) -> None:
+        """Fail the ranks that wait for this one. Gloo has no call for that, but one timeout closes all."""
+        for peer in self._peers:
+            with contextlib.suppress(RuntimeError):
+                self._listen(peer).wait(timedelta(milliseconds=1))
+
+    def _listen(self, peer: int) -> Any:
+        return self._backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
 
 
 class FailureDetector:
-    """`grace` is how long a busy rank is waited for."""
+    """Agrees with the surviving ranks on the cause of one failure.
 
-    def __init__(self, roll: HeartbeatStore, links: Links, rank: int, n: int, grace: float) -> None:
-        self._roll, self._links, self._rank, self._n, self._grace = roll, links, rank, n, grace
+    `grace` is how many seconds a busy rank gets to report.
+    """
+
+    def __init__(
+        self, heartbeats: HeartbeatStore, connections: Connections, rank: int, n: int, grace: float
+    ) -> None:
+        self._heartbeats, self._connections, self._rank, self._n, self._grace = (
+            heartbeats,
+            connections,
+            rank,
+            n,
+            grace,
+        )
         self._began = time.monotonic()
 
-    def hold(self, mark: Mark, away: float) -> Finding | None:
-        """`away` is for how long this rank was busy before it failed. None: there is no store to ask."""
+    def diagnose(self, status: Status, busy: float) -> Diagnosis | None:
+        """The cause, or None if the store cannot tell. `busy` is how long this rank computed beforehand."""
         try:
-            self._roll.sign(mark)
-            finding = self._find()
+            self._heartbeats.report(status)
+            diagnosis = self._find()
         except (RuntimeError, TimeoutError) as error:
-            return self._without_store(isinstance(error, TimeoutError), away)
+            return self._without_store(isinstance(error, TimeoutError), busy)
         finally:
-            self._hang_up()
-        if self._rank == self._roll.keeper:
-            self._keep_store_open(finding)
-        return finding
+            self._disconnect()
+        if self._rank == self._heartbeats.store_rank:
+            self._keep_store_open(diagnosis)
+        return diagnosis
 
-    def _find(self) -> Finding:
-        roll, closed = self._roll, self._closed()
-        if not closed & roll.read().failed:  # Among the first to notice. Hanging up ends what it can learn.
-            time.sleep(_STRAGGLE)
+    def _find(self) -> Diagnosis:
+        heartbeats, closed = self._heartbeats, self._closed()
+        # This rank is among the first to notice. Once it disconnects, it can probe no more.
+        if not closed & heartbeats.read().failed:
+            time.sleep(_STRAGGLER_SECONDS)
             closed = self._closed()
-        self._hang_up()
+        self._disconnect()
         while True:
-            signatures, waited = roll.read(), time.monotonic() - self._began
-            dead = closed - signatures.failed
-            everyone = len(signatures.failed) == self._n
-            if everyone or waited > (_SIGNING if dead else self._grace) or roll.is_settled():
-                return roll.settle(*_conclude(signatures, dead))
-            time.sleep(_POLL)
+            reports, waited = heartbeats.read(), time.monotonic() - self._began
+            dead = closed - reports.failed
+            everyone = len(reports.failed) == self._n
+            if everyone or waited > (_REPORT_SECONDS if dead else self._grace) or heartbeats.is_settled():
+                return heartbeats.settle(*_conclude(reports, dead))
+            time.sleep(_POLL_SECONDS)
 
-    def _without_store(self, silent: bool, away: float) -> Finding | None:
-        keeper = self._roll.keeper
-        if keeper is None or keeper == self._rank:
+    def _without_store(self, silent: bool, busy: float) -> Diagnosis | None:
+        store_rank = self._heartbeats.store_rank
+        if store_rank is None or store_rank == self._rank:
             return None
         if silent:
-            return Finding("hangs", (keeper,))
-        # A healthy keeper leaves too, once it has waited out the grace.
-        if away > 0.75 * self._grace:
+            return Diagnosis("hangs", (store_rank,))
+        # A healthy rank that hosts the store exits too, once it has waited out the grace period.
+        if busy > 0.75 * self._grace:
             return None
-        time.sleep(_STRAGGLE)
-        return Finding("died", (keeper,)) if not self._links.can_probe or keeper in self._closed() else None
+        time.sleep(_STRAGGLER_SECONDS)
+        return (
+            Diagnosis("died", (store_rank,))
+            if not self._connections.can_probe or store_rank in self._closed()
+            else None
+        )
 
-    def _keep_store_open(self, finding: Finding) -> None:
-        """The store ends with its keeper, and the others would take that for the cause."""
-        deadline = max(self._began + self._grace, time.monotonic() + _SIGNING)
+    def _keep_store_open(self, diagnosis: Diagnosis) -> None:
+        """The store ends with the rank that hosts it, and the others would take that for the cause."""
+        deadline = max(self._began + self._grace, time.monotonic() + _REPORT_SECONDS)
         with contextlib.suppress(RuntimeError, TimeoutError):
-            while time.monotonic() < deadline and self._roll.told() < self._n - len(finding.named):
-                time.sleep(_POLL)
+            while time.monotonic() < deadline and self._heartbeats.count_readers() < self._n - len(
+                diagnosis.named
+            ):
+                time.sleep(_POLL_SECONDS)
 
     def _closed(self) -> set[int]:
         try:
-            return within(_SIGNING, self._links.closed)
+            return call_with_timeout(_REPORT_SECONDS, self._connections.closed)
         except TimeoutError:  # Gloo can be set to connect on first use, which waits for the peer.
             return set()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         with contextlib.suppress(TimeoutError):
-            within(_SIGNING, self._links.hang_up)
+            call_with_timeout(_REPORT_SECONDS, self._connections.disconnect)
 
 
-def _conclude(signatures: Signatures, dead: set[int]) -> tuple[Cause, set[int]]:
+def _conclude(reports: Reports, dead: set[int]) -> tuple[Cause, set[int]]:
     if dead:
         return "died", dead
-    if not signatures.missing:
+    if not reports.missing:
         return "alive", set()
-    return "hangs" if signatures.expired else "unsure", signatures.missing
+    return "hangs" if reports.expired else "unsure", reports.missing

@@ -1,4 +1,4 @@
-"""The list in the job's store that ranks sign when they are kept waiting."""
+"""Heartbeats in the job's store, which a rank writes when it is kept waiting or its collective fails."""
 
 import os
 import queue
@@ -14,7 +14,7 @@ from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
 
 Result = TypeVar("Result")
-Mark = Literal["waits", "goes", "failed", "expired"]
+Status = Literal["waits", "gone_on", "failed", "expired"]
 Cause = Literal["died", "hangs", "unsure", "alive", "suspended"]
 
 _CAUSES: tuple[Cause, ...] = ("died", "hangs", "unsure", "alive")
@@ -22,14 +22,18 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 10.0
 
 
 @dataclass(frozen=True)
-class Signatures:
-    failed: set[int]  # Their collective has failed, and they lived to say so.
+class Reports:
+    """What the ranks have reported so far."""
+
+    failed: set[int]  # Their collective has failed, and they are still alive.
     missing: set[int]  # They have neither failed nor are they waiting.
     expired: bool  # Somebody has waited for the whole timeout.
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
+    """The cause of a failure, and the ranks that it points to."""
+
     cause: Cause
     ranks: tuple[int, ...]
 
@@ -39,47 +43,50 @@ class Finding:
 
 
 class HeartbeatStore:
-    """Each call raises `RuntimeError` if the store is gone, and `TimeoutError` if it is silent."""
+    """Reads and writes the ranks' statuses, and the diagnosis that they agree on.
+
+    Each call raises `RuntimeError` if the store is gone, and `TimeoutError` if it does not answer.
+    """
 
     def __init__(self, exchange: Exchange, handshake: Handshake, timeout: Callable[[], float]) -> None:
         self._rank, self._n, self._timeout = exchange.rank, exchange.size, timeout
         self._store: Any = dist.PrefixStore(f"gradward/{handshake.token}", exchange.group.get_group_store())
-        self.keeper = _keeper(self._store, handshake)
+        self.store_rank = _store_rank(self._store, handshake)
 
-    def sign(self, mark: Mark) -> None:
-        self._ask(self._store.append, "roll", f"{mark[0]}{self._rank}")
+    def report(self, status: Status) -> None:
+        self._call(self._store.append, "roll", f"{status[0]}{self._rank}")
 
-    def read(self) -> Signatures:
-        """Sign first: a store waits for a key that it does not have."""
-        found = re.findall(rb"([wgfe])(\d{1,4})", self._ask(self._store.get, "roll"))
-        marks = [(mark, int(rank)) for mark, rank in found]
-        failed = {rank for mark, rank in marks if mark in b"fe"}
-        latest = {rank: mark for mark, rank in marks}
+    def read(self) -> Reports:
+        """Call `report` first, since a store blocks on a key that it does not have."""
+        found = re.findall(rb"([wgfe])(\d{1,4})", self._call(self._store.get, "roll"))
+        statuses = [(status, int(rank)) for status, rank in found]
+        failed = {rank for status, rank in statuses if status in b"fe"}
+        latest = {rank: status for status, rank in statuses}
         missing = {rank for rank in range(self._n) if latest.get(rank) != b"w"} - failed
-        return Signatures(failed, missing, any(mark == b"e" for mark, _ in marks))
+        return Reports(failed, missing, any(status == b"e" for status, _ in statuses))
 
     def is_settled(self) -> bool:
-        return bool(self._ask(self._store.check, ["finding"]))
+        return bool(self._call(self._store.check, ["finding"]))
 
-    def settle(self, cause: Cause, ranks: Iterable[int]) -> Finding:
-        """The first finding stands for all, also for a rank that wakes up later."""
-        agreed = self._ask(self._store.compare_set, "finding", "", f"{cause} {sorted(ranks)}")
-        self._ask(self._store.add, "told", 1)
-        return Finding(
+    def settle(self, cause: Cause, ranks: Iterable[int]) -> Diagnosis:
+        """Propose a diagnosis. The first one stands for all ranks, also for one that wakes up later."""
+        agreed = self._call(self._store.compare_set, "finding", "", f"{cause} {sorted(ranks)}")
+        self._call(self._store.add, "told", 1)
+        return Diagnosis(
             next((known for known in _CAUSES if agreed.startswith(known.encode())), "unsure"),
             tuple(rank for rank in map(int, re.findall(rb"\d{1,4}", agreed)) if rank < self._n),
         )
 
-    def told(self) -> int:
-        """How many ranks have the finding."""
-        return int(self._ask(self._store.add, "told", 0))
+    def count_readers(self) -> int:
+        """How many ranks have read the diagnosis."""
+        return int(self._call(self._store.add, "told", 0))
 
-    def _ask(self, function: Callable[..., Any], *arguments: object) -> Any:
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
         patience = min(max(self._timeout() / 4, _LEAST_PATIENCE), _MOST_PATIENCE)
-        return within(patience, lambda: function(*arguments))
+        return call_with_timeout(patience, lambda: function(*arguments))
 
 
-def within(seconds: float, function: Callable[[], Result]) -> Result:
+def call_with_timeout(seconds: float, function: Callable[[], Result]) -> Result:
     """Call it in a thread of its own, since a call to a suspended process never returns."""
     outcomes: queue.SimpleQueue[tuple[Result] | Exception] = queue.SimpleQueue()
 
@@ -89,7 +96,7 @@ def within(seconds: float, function: Callable[[], Result]) -> Result:
         except Exception as error:
             outcomes.put(error)
 
-    threading.Thread(target=call, name="gradward-roll", daemon=True).start()
+    threading.Thread(target=call, name="gradward-heartbeat", daemon=True).start()
     # In two halves, so that time for which this process was itself suspended cannot use it all up.
     for _ in range(2):
         try:
@@ -102,7 +109,7 @@ def within(seconds: float, function: Callable[[], Result]) -> Result:
     raise TimeoutError
 
 
-def _keeper(store: dist.Store, handshake: Handshake) -> int | None:
+def _store_rank(store: dist.Store, handshake: Handshake) -> int | None:
     """The rank in whose process the store lives. Under torchrun that is the launcher's instead."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

@@ -1,6 +1,6 @@
-"""Names the rank that died or hangs. A failed collective names nobody, or whoever gave up first.
+"""Names the rank that died or hangs, where the backend's error names nobody, or whoever gave up first.
 
-Ranks that are kept waiting sign a roll in the job's store, and the cause is among those missing from it.
+Ranks that are kept waiting write a heartbeat to the job's store, and the cause is among those that have none.
 A healthy job never touches the store.
 """
 
@@ -17,11 +17,15 @@ from gradward._base.events import Event
 from gradward._base.text import listed
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
-from gradward._distributed.liveness.failure_detector import FailureDetector
-from gradward._distributed.liveness.heartbeats import Finding, HeartbeatStore, Mark
-from gradward._distributed.liveness.links import Links, is_broken_link, is_timeout
+from gradward._distributed.liveness.failure_detector import (
+    Connections,
+    FailureDetector,
+    is_connection_error,
+    is_timeout,
+)
+from gradward._distributed.liveness.heartbeats import Diagnosis, HeartbeatStore, Status
 
-# In seconds. A healthy rank that is still computing gets three of the longest recent rounds to sign.
+# In seconds. A healthy rank that is still computing gets three times the longest recent step to report.
 _LEAST_GRACE, _MOST_GRACE = 6.0, 120.0
 _LATEST_WARNING, _TICK = 300.0, 0.25
 
@@ -39,32 +43,35 @@ _CAUSES = {
 _WATCHED: "weakref.WeakSet[Liveness]" = weakref.WeakSet()
 
 
-class _Pulse:
-    """Notices that the whole process has stood still."""
+class _SuspensionDetector:
+    """Notices that this whole process was suspended, by a short sleep that took too long."""
 
     def __init__(self) -> None:
-        self._lapse, self._ended = 0.0, 0.0
+        self._longest, self._ended = 0.0, 0.0
 
     def tick(self) -> None:
         began = time.monotonic()
         time.sleep(_TICK)
-        if (now := time.monotonic()) - began > self._lapse or now - self._ended > _MOST_GRACE:
-            self._lapse, self._ended = now - began, now
+        if (now := time.monotonic()) - began > self._longest or now - self._ended > _MOST_GRACE:
+            self._longest, self._ended = now - began, now
 
-    def lapsed(self, seconds: float) -> bool:
-        """Whether it has lately done so for that long."""
-        return self._lapse > seconds
+    def was_suspended(self, seconds: float) -> bool:
+        """Whether the process was recently suspended for that long."""
+        return self._longest > seconds
 
 
 class Liveness:
-    def __init__(self, exchange: Exchange, handshake: Handshake, tell: Callable[[Event], None]) -> None:
-        self.step, self._tell = 0, tell
-        self._rank, self._meeting = exchange.rank, handshake
-        self._exchange, self._links = exchange, Links(exchange)
-        self._roll = HeartbeatStore(exchange, handshake, lambda: exchange.timeout)
-        self._pulse = _Pulse()
-        self._since: float | None = None
-        self._left, self._round = time.monotonic(), 0.0
+    """Watches this rank's waits for the others: warns of a late rank, and names one that is lost."""
+
+    def __init__(self, exchange: Exchange, handshake: Handshake, emit: Callable[[Event], None]) -> None:
+        self.step, self._emit = 0, emit
+        self._rank, self._handshake = exchange.rank, handshake
+        self.worker = handshake.workers[exchange.rank]
+        self._exchange, self._connections = exchange, Connections(exchange)
+        self.heartbeats = HeartbeatStore(exchange, handshake, lambda: exchange.timeout)
+        self.suspensions = _SuspensionDetector()
+        self._waiting_since: float | None = None
+        self.last_wait_ended, self._step_seconds = time.monotonic(), 0.0
         self._error: WorkerLostError | None = None
         if exchange.size > 1:
             _watch(self)
@@ -72,111 +79,114 @@ class Liveness:
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """Around anything that needs the other ranks. If they are gone, raises `WorkerLostError`."""
-        if outermost := self._since is None:
-            self._since = time.monotonic()
+        if outermost := self._waiting_since is None:
+            self._waiting_since = time.monotonic()
         try:
             yield
         except RuntimeError as error:
-            if is_broken_link(error):
-                raise self.loss(error) from error
+            if is_connection_error(error):
+                raise self.lost_error(error) from error
             raise
         finally:
             if outermost:
                 now = time.monotonic()
                 # Work and wait together take about as long on every rank, so all allow the same grace.
-                self._round = max(0.999 * self._round, now - self._left)
-                self._since, self._left = None, now
+                self._step_seconds = max(0.999 * self._step_seconds, now - self.last_wait_ended)
+                self._waiting_since, self.last_wait_ended = None, now
 
-    def loss(self, error: BaseException) -> WorkerLostError:
-        """Hold the roll call, once."""
+    def lost_error(self, error: BaseException) -> WorkerLostError:
+        """The error that names the cause of a failed collective. The ranks diagnose it only once."""
         if self._error is None:
-            mark: Mark = "expired" if is_timeout(error) else "failed"
-            away = (self._since or time.monotonic()) - self._left
-            # The other ranks may have failed under another model's guard, and read its roll.
+            status: Status = "expired" if is_timeout(error) else "failed"
+            busy = (self._waiting_since or time.monotonic()) - self.last_wait_ended
+            # The other ranks may have failed under another model's guard, and read that guard's heartbeats.
             for other in self._siblings():
                 with contextlib.suppress(RuntimeError, TimeoutError):
-                    other._roll.sign(mark)
-            grace = min(max(_LEAST_GRACE, 3 * self._round), _MOST_GRACE)
-            call = FailureDetector(self._roll, self._links, self._rank, len(self._meeting.workers), grace)
-            finding = call.hold(mark, away)
+                    other.heartbeats.report(status)
+            grace = min(max(_LEAST_GRACE, 3 * self._step_seconds), _MOST_GRACE)
+            detector = FailureDetector(
+                self.heartbeats, self._connections, self._rank, len(self._handshake.workers), grace
+            )
+            diagnosis = detector.diagnose(status, busy)
             # The others may have given up on this rank meanwhile, and would now look dead to it.
-            if self._pulse.lapsed(self._exchange.timeout / 2) and finding != Finding("hangs", (self._rank,)):
-                finding = Finding("suspended", ())
-            self._error = self._explain(finding)
-            self._tell(Event("lost", self.step, str(self._error), self._error.workers))
+            if self.suspensions.was_suspended(self._exchange.timeout / 2) and diagnosis != Diagnosis(
+                "hangs", (self._rank,)
+            ):
+                diagnosis = Diagnosis("suspended", ())
+            self._error = self._explain(diagnosis)
+            self._emit(Event("lost", self.step, str(self._error), self._error.workers))
         return self._error
 
     def _siblings(self) -> list["Liveness"]:
-        worker = self._meeting.workers[self._rank]
-        return [o for o in list(_WATCHED) if o is not self and o._meeting.workers[o._rank] == worker]
+        return [other for other in list(_WATCHED) if other is not self and other.worker == self.worker]
 
-    def _explain(self, finding: Finding | None) -> WorkerLostError:
-        ranks, named = (finding.ranks, finding.named) if finding else ((), ())
-        cause = _CAUSES[finding.cause if finding else None].format(who=self._spell(ranks))
+    def _explain(self, diagnosis: Diagnosis | None) -> WorkerLostError:
+        ranks, named = (diagnosis.ranks, diagnosis.named) if diagnosis else ((), ())
+        cause = _CAUSES[diagnosis.cause if diagnosis else None].format(who=self._describe(ranks))
         return WorkerLostError(
             f"At step {self.step}, {cause} The job cannot go on: restart it from its last checkpoint.",
             self._workers(named),
         )
 
     def _workers(self, ranks: Sequence[int]) -> tuple[int, ...]:
-        return tuple(self._meeting.workers[rank] for rank in ranks)
+        return tuple(self._handshake.workers[rank] for rank in ranks)
 
-    def _spell(self, ranks: Sequence[int]) -> str:
-        workers, seats = self._meeting.workers, self._meeting.seats
+    def _describe(self, ranks: Sequence[int]) -> str:
+        workers, seats = self._handshake.workers, self._handshake.seats
         return listed(
             [f"rank {workers[r]} (host {seats[r].host!r}, device {seats[r].device!r})" for r in ranks]
         )
 
-    def _warn_if_late(self) -> None:
+    def warn_if_late(self) -> None:
         """NCCL ends the process at its timeout and raises nothing, so the name has to be out before then."""
-        if (since := self._since) is None:
+        if (since := self._waiting_since) is None:
             return
         patience = min(self._exchange.timeout / 2, _LATEST_WARNING)
-        # Signing well before the roll is read keeps a rank that arrived a little later off the warning.
+        # Reporting well before the heartbeats are read keeps a slightly later rank out of the warning.
         if not self._lasts(since, patience / 2):
             return
         late: list[int] = []
         try:
-            self._roll.sign("waits")
-            if self._lasts(since, patience) and not (signatures := self._roll.read()).failed:
-                late = sorted(signatures.missing)
+            self.heartbeats.report("waits")
+            if self._lasts(since, patience) and not (reports := self.heartbeats.read()).failed:
+                late = sorted(reports.missing)
         except TimeoutError:
-            late = [rank for rank in [self._roll.keeper] if rank is not None and rank != self._rank]
+            late = [rank for rank in [self.heartbeats.store_rank] if rank is not None and rank != self._rank]
         except RuntimeError:
             pass
-        if late and self._since == since and self._error is None:
-            waited = f"{time.monotonic() - since:.0f} s for {self._spell(late)}"
+        if late and self._waiting_since == since and self._error is None:
+            waited = f"{time.monotonic() - since:.0f} s for {self._describe(late)}"
             message = f"At step {self.step}, the job has waited {waited}."
-            self._tell(Event("late", self.step, message, self._workers(late)))
+            self._emit(Event("late", self.step, message, self._workers(late)))
         self._lasts(since, float("inf"))
         if self._error is None:
             with contextlib.suppress(RuntimeError, TimeoutError):
-                self._roll.sign("goes")
+                self.heartbeats.report("gone_on")
 
     def _lasts(self, since: float, seconds: float) -> bool:
         """Whether the wait that began at `since` goes on for that long."""
-        while self._since == since and time.monotonic() - since < seconds:
-            self._pulse.tick()
-        return self._since == since
+        while self._waiting_since == since and time.monotonic() - since < seconds:
+            self.suspensions.tick()
+        return self._waiting_since == since
 
 
 def _watch(liveness: Liveness) -> None:
-    reference, pulse = weakref.ref(liveness), liveness._pulse
+    reference, suspensions = weakref.ref(liveness), liveness.suspensions
 
     def watchdog() -> None:
         while (watched := reference()) is not None:
-            watched._warn_if_late()
+            watched.warn_if_late()
             del watched
-            pulse.tick()
+            suspensions.tick()
 
     threading.Thread(target=watchdog, name="gradward-watchdog", daemon=True).start()
     _WATCHED.add(liveness)
-    if not isinstance(sys.excepthook, _LastWords):
-        sys.excepthook = _LastWords(sys.excepthook)
+    if not isinstance(sys.excepthook, _ExceptHook):
+        sys.excepthook = _ExceptHook(sys.excepthook)
 
 
-class _LastWords:
-    """Holds the roll call when the script dies of a collective of its own, such as a barrier."""
+class _ExceptHook:
+    """A `sys.excepthook` that diagnoses the failure of the script's own collective, such as a barrier."""
 
     def __init__(self, before: Callable[..., object]) -> None:
         self._before = before
@@ -184,8 +194,8 @@ class _LastWords:
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         try:
             # The guard that was last in use, as on the other ranks: they may be waiting under it.
-            latest = max(list(_WATCHED), key=lambda liveness: liveness._left, default=None)
-            if latest is not None and is_broken_link(error):
-                latest.loss(error)
+            latest = max(list(_WATCHED), key=lambda liveness: liveness.last_wait_ended, default=None)
+            if latest is not None and is_connection_error(error):
+                latest.lost_error(error)
         finally:
             self._before(kind, error, trace)

@@ -127,7 +127,7 @@ class PlainMode(JobMode):
 
     def note_gradient(self, position: int) -> None:
         """Called when autograd has added to the gradient of the parameter at that position."""
-        self.hooks.stray = True
+        self.hooks.has_unguarded_gradients = True
         self.reducer.usage.note_gradient(position)
         self.replicas.weights.reached.add(position)
         self.reducer.look_for_collectives()

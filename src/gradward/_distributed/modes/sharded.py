@@ -121,7 +121,7 @@ class ShardedMode(JobMode):
                 shard.gradient.zero_()
             raise
         finally:
-            self.hooks.stray |= self._bypassed
+            self.hooks.has_unguarded_gradients |= self._bypassed
             self._reductions, self._bypassed = [], False
 
     def _shards(self) -> list[Shard]:

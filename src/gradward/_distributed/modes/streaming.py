@@ -1,8 +1,8 @@
 """FSDP2 for a gradient too large to keep until the end of the backward pass.
 
-Each unit's rows are dropped as soon as they are in. What stays is a keyed sketch of each parameter, on
-which the guard judges, and the unit's update with the last step's weights. If those
-turn out too kind, the update is the coordinate median instead, which was kept as well.
+Each unit's gradients are dropped as soon as they are in. What stays is a keyed sketch of each parameter, on
+which the guard judges, and the unit's update with the last step's worker weights. If this step lowers a
+worker's weight much, the update is the coordinate-wise median instead, which was kept as well.
 """
 
 import hashlib
@@ -21,15 +21,15 @@ from gradward._core.guard.settings import Settings
 from gradward._core.guard.step import Outcome
 
 _CELLS, _LEAST_CELLS = 8192, 64  # For each parameter: over all ranks, and on one.
-_STILL_FAIR = 0.5  # Last step's weights stand unless one of them has fallen below this share.
+_LEAST_WEIGHT_RATIO = 0.5  # Last step's weights stand unless one of them has fallen below this share.
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """A unit's update with the last step's weights, and one for when those turn out too kind."""
+    """A unit's update with the last step's worker weights, and the median for when those no longer hold."""
 
-    usual: torch.Tensor
-    wary: torch.Tensor
+    weighted: torch.Tensor
+    fallback: torch.Tensor
 
 
 def can_stream(settings: Settings) -> bool:
@@ -66,8 +66,8 @@ class Stream:
         if engine.settings.rule.name in ("auto", "mean"):
             kept = np.flatnonzero(unproven)  # A verdict may be wrong, so the named keep their vote.
             weights = self._weights * ~named
-            wary = run_rule(combining.MEDIAN, rows.select(kept), RuleContext(0, kept))
-            return Candidates(rows.average(weights) if weights.any() else wary, wary)
+            fallback = run_rule(combining.MEDIAN, rows.select(kept), RuleContext(0, kept))
+            return Candidates(rows.average(weights) if weights.any() else fallback, fallback)
         choice = combining.choose(
             engine.settings, np.ones(engine.n, dtype=bool), unproven, named, engine.tolerance
         )
@@ -77,11 +77,11 @@ class Stream:
 
     def pick(self, engine: Engine, outcome: Outcome, candidates: Sequence[Candidates]) -> list[torch.Tensor]:
         measured, counted = outcome.measured, outcome.weights > 0
-        fair = (outcome.weights >= _STILL_FAIR * self._weights).all()
+        weights_hold = (outcome.weights >= _LEAST_WEIGHT_RATIO * self._weights).all()
         # Too few rows were judged to outvote a bad one. The engine would clip them, but they are gone.
         if measured.assessment is None or len(measured.assessment.workers) <= 2 * engine.tolerance:
             cap = combining.length_cap(measured, measured.finite, engine.tolerance, engine.detector.history)
-            fair &= engine.n < 3 or (measured.rows.norms().log2()[counted] <= cap).all()
+            weights_hold &= engine.n < 3 or (measured.rows.norms().log2()[counted] <= cap).all()
         # One gradient that is not finite says nothing of the next.
         self._weights = np.where(measured.finite | engine.named, outcome.weights, self._weights)
-        return [each.usual if fair else each.wary for each in candidates]
+        return [each.weighted if weights_hold else each.fallback for each in candidates]

@@ -1,0 +1,1 @@
+"""Keeps the ranks' copies of the model the same and clean: weights, buffers, snapshots and rollback."""

@@ -1,7 +1,7 @@
 """Chooses the rank whose buffers, such as BatchNorm's statistics, all ranks take. DDP takes rank 0's.
 
-The median of each value is only the yardstick. As a result it would be a buffer that no rank had: unit
-vectors that are not of unit length, or a permutation with repeats.
+The coordinate-wise median only serves to compare the ranks with. Taken as the result, it could be a buffer
+that no rank had: unit vectors that are not of unit length, or a permutation with repeats.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ _FAR, _GROSS = 6.0, 100.0
 _DECAY, _LARGEST_DEVIATION = 0.9, 1e6
 _BIASED = 4.0  # The length of that average, in typical ones, that counts as far.
 _GENTLE = 0.5  # Of the buffer's largest value, or of 1: how far rank 0 may move one that no other rank moves.
-# Among so few values the typical gap is often tiny by chance, so the larger ones of late stand in for it.
+# With fewer values than this the typical gap is often tiny by chance, so a decaying maximum of it is used.
 _FEW, _MEMORY = 8, 0.98
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
@@ -32,7 +32,7 @@ class _Part:
     dtype: torch.dtype
     positions: list[int]
     values: torch.Tensor  # This rank's own.
-    inbox: torch.Tensor  # Every rank's, or this rank's share of the columns of that.
+    inbox: torch.Tensor  # Every rank's values, or this rank's share of their columns.
     rows: torch.Tensor  # What is chosen from.
     owners: torch.Tensor | None  # The buffer of each column. None if all rows are the same.
 
@@ -46,7 +46,7 @@ class Buffers:
     def __init__(self, exchange: Exchange, strict: bool = False) -> None:
         self._exchange, self._strict = exchange, strict
         self._biases: dict[torch.dtype, torch.Tensor] = {}
-        self._usual: dict[str, float] = {}  # The typical gap of each small buffer, of late.
+        self._usual: dict[str, float] = {}  # The recent typical gap of each small buffer.
         self.followed: set[str] = set()  # Those that only rank 0 has changed, and that all took from it.
 
     def share(self, buffers: Mapping[str, torch.Tensor], voters: Indices) -> list[str]:
@@ -65,7 +65,7 @@ class Buffers:
     ) -> list[str]:
         """`share`, where `gather` stacks every rank's values in place of the usual exchange.
 
-        `vote` turns the ranks' rows into those that `voters` refer to.
+        `vote` reduces the ranks' values to those of groups, which `voters` then refer to.
         """
         exchange = self._exchange
         names = [name for name, buffer in buffers.items() if buffer.numel()]
@@ -158,24 +158,24 @@ class Buffers:
         if not self._strict and voters[0] == 0:
             # A copy of the model takes over its running statistics and counters, however far they are.
             kinds = [(name.rpartition(".")[2], each.shape) for name, each in zip(names, tensors, strict=True)]
-            reach: dict[object, float] = {}
+            limits: dict[object, float] = {}
             for at, tensor in enumerate(tensors):
                 if varies[at] or (tensor.numel() == 1 and not tensor.is_floating_point()):
-                    reach[kinds[at]] = max(reach.get(kinds[at], 0), largest[0, at] + _FAR * typical[at])
+                    limits[kinds[at]] = max(limits.get(kinds[at], 0), largest[0, at] + _FAR * typical[at])
             for at in np.flatnonzero(~varies & (gaps[0] > 0)).tolist():
                 gap = gaps[0, at]
-                copied = gap <= reach.get(kinds[at], 0) and kinds.count(kinds[at]) > 1
+                copied = gap <= limits.get(kinds[at], 0) and kinds.count(kinds[at]) > 1
                 if copied or _is_gentle(tensors[at], gap, changed[0, at], largest[0, at]):
                     ratios[0, at] = 0
                     self.followed.add(names[at])
-        oddness = np.maximum(ratios / _FAR, _ratios(biases * varies, usual_bias) ** 0.5 / _BIASED)
+        scores = np.maximum(ratios / _FAR, _ratios(biases * varies, usual_bias) ** 0.5 / _BIASED)
         # A queue and its pointer, or a mean and its variance, must come from the same rank.
         modules: dict[str, list[int]] = {}
         for at, name in enumerate(names):
             modules.setdefault(name.rpartition(".")[0], []).append(at)
         sources = np.empty(len(names), dtype=np.int64)
         for members in modules.values():
-            each = oddness[np.ix_(voters, np.array(members))]
+            each = scores[np.ix_(voters, np.array(members))]
             if (worst := each.max(1)).min() > 1:  # No rank is sound in all of them.
                 sources[members] = voters[each.argmin(0)]
             else:

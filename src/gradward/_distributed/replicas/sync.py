@@ -16,15 +16,15 @@ from gradward._distributed.hooks import OptimizerStepHooks
 from gradward._distributed.job import Job
 from gradward._distributed.liveness.monitor import Liveness
 from gradward._distributed.replicas.buffers import Buffers
-from gradward._distributed.replicas.digests import is_plain
+from gradward._distributed.replicas.comparison import is_plain
 from gradward._distributed.replicas.weights import Weights
 
 
 class Attendance:
-    """Which ranks still have data. Under `Join` the others go on sending zeros, which count for nothing."""
+    """Tracks which ranks still have data. Under `Join` the others send zeros, which count for nothing."""
 
     def __init__(self, n: int) -> None:
-        self.absent = False  # Whether this rank is only standing by.
+        self.absent = False  # Whether this rank has run out of data.
         self._missed = np.zeros(n, dtype=np.int64)  # The steps since each rank last had data.
 
     @property
@@ -122,7 +122,7 @@ class ReplicaSync:
             return self.weights.vouch(self._guard.engine, saved, state_dict)
 
     def gaps(self) -> Iterator[str]:
-        if unchecked := sorted(map(repr, {*self.weights.unchecked, *self.weights.own})):
+        if unchecked := sorted(map(repr, {*self.weights.unchecked, *self.weights.by_script})):
             yield f"Not compared between replicas: {listed(unchecked)}."
         if self._buffers is None:
             if self._shared_buffers():
@@ -137,7 +137,7 @@ class ReplicaSync:
         }
 
     def _voters(self) -> Flags:
-        """A verdict may be wrong, and must not leave the honest ranks in a minority. Only proof bars one."""
+        """All but the proven. Any other verdict may be wrong, and must not cost the honest their majority."""
         roster = self._guard.engine.roster
         return ~roster.flags(roster.proven)
 

@@ -15,7 +15,14 @@ from gradward._core.arrays import Flags
 from gradward._core.guard.engine import Engine
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.job import ModelFacts
-from gradward._distributed.replicas import comparison, digests
+from gradward._distributed.replicas.comparison import (
+    Differences,
+    combined_digest,
+    compare,
+    copy_optimizer_state,
+    is_plain,
+    tensor_digest,
+)
 
 # Hashing this many bytes a step is lost in the cost of the step.
 _BYTES_A_STEP, _LEAST_INTERVAL, _MOST_INTERVAL = 1 << 17, 20, 1000
@@ -33,7 +40,7 @@ class Weights:
         self._ignored, self._reduced = ignored, list(reduced)
         self._shapes = {parameter.shape for parameter in reduced.values()}
         self.reached: set[int] = set()  # The positions in `reduced` that have had a gradient on this rank.
-        self.own: list[str] = []  # Frozen parameters that the script has changed on some ranks only.
+        self.by_script: list[str] = []  # Frozen parameters that the script has changed on some ranks only.
         # A lookup rescales the rows that it reads, so these tables differ even in a healthy job.
         rescaled = {
             id(table.weight)
@@ -41,9 +48,7 @@ class Weights:
             if isinstance(table, nn.Embedding | nn.EmbeddingBag) and table.max_norm is not None
         }
         self.unchecked = ignored | {
-            name
-            for name, value in module.named_parameters()
-            if id(value) in rescaled or not digests.is_plain(value)
+            name for name, value in module.named_parameters() if id(value) in rescaled or not is_plain(value)
         }
         size = sum(tensor.nbytes for tensor in self._parameters().values())
         self.interval = interval or min(max(size // _BYTES_A_STEP, _LEAST_INTERVAL), _MOST_INTERVAL)
@@ -52,35 +57,36 @@ class Weights:
 
     def verify(
         self, engine: Engine, step: int, buffers: Mapping[str, torch.Tensor], initial: bool = False
-    ) -> comparison.Differences:
+    ) -> Differences:
         """Name and repair the ranks whose weights are not the majority's."""
         n, roster, policy = engine.n, engine.roster, engine.policy(step)
         repair = engine.settings.action != "watch"
         tensors = {**self._parameters(), **buffers}
         trained = functools.cache(self._trained)
 
-        def may_differ(name: str, odd: list[int]) -> bool:
+        def may_differ(name: str, differing: list[int]) -> bool:
             """DDP leaves frozen weights to the script, which may keep an average of the model on one rank."""
             if name in buffers or name in trained():
                 return False
-            return tensors[name].shape in self._shapes or (0 in odd and not initial)
+            return tensors[name].shape in self._shapes or (0 in differing and not initial)
 
         everyone = np.ones(n, dtype=bool)
-        found = comparison.compare(self._exchange, tensors, everyone, n // 2 + 1, repair, may_differ)
-        if found.own and "frozen_differs" not in roster.said:
+        found = compare(self._exchange, tensors, everyone, n // 2 + 1, repair, may_differ)
+        if found.by_script and "frozen_differs" not in roster.said:
             roster.said.add("frozen_differs")
             message = (
-                f"At step {step}, the ranks differ in {listed(list(map(repr, found.own)), 3)}, which no "
-                "gradient trains. They are left as they are, as in plain DDP. Unless the script changes them "
-                "on some ranks only, as it may an average of the weights, check what each rank has loaded."
+                f"At step {step}, the ranks differ in {listed(list(map(repr, found.by_script)), 3)}, which "
+                "no gradient trains. They are left as they are, as in plain DDP. Unless the script changes "
+                "them on some ranks only, as it may an average of the weights, check what each rank has "
+                "loaded."
             )
             roster.tell("frozen_differs", step, message)
-        self.own = found.own
-        if found.split:
-            roster.notice("replicas_differ", step, parameters=listed(list(map(repr, found.split)), 3))
-        if found.odd and repair and found.source not in found.odd:
-            comparison.copy_optimizer_state(self._exchange, self._optimizers, found.source, list(found.odd))
-        for rank, names in sorted(found.odd.items()):
+        self.by_script = found.by_script
+        if found.disputed:
+            roster.notice("replicas_differ", step, parameters=listed(list(map(repr, found.disputed)), 3))
+        if found.differing and repair and found.source not in found.differing:
+            copy_optimizer_state(self._exchange, self._optimizers, found.source, list(found.differing))
+        for rank, names in sorted(found.differing.items()):
             if rank not in roster.verdicts and not self.uneven and rank in found.large:
                 if policy.has_room_for(rank):
                     reason = f"{len(names)} of its {len(tensors)} weight tensors differed from the majority's"
@@ -94,19 +100,19 @@ class Weights:
     def follow(self, leaders: Flags) -> int:
         """Give all ranks the weights that most of `leaders` hold, and blame nobody. Returns one of those."""
         tensors = self._parameters(everything=True)
-        source = comparison.compare(self._exchange, tensors, leaders, 1, repair=True).source
+        source = compare(self._exchange, tensors, leaders, 1, repair=True).source
         if len(behind := np.flatnonzero(~leaders)):
-            comparison.copy_optimizer_state(self._exchange, self._optimizers, source, behind.tolist())
+            copy_optimizer_state(self._exchange, self._optimizers, source, behind.tolist())
         return source
 
     def vouch(self, engine: Engine, buffers: Mapping[str, torch.Tensor], state: Any) -> str:
         found = self.verify(engine, engine.steps, buffers)
-        if found.split:
+        if found.disputed:
             raise QuorumError(
-                f"No majority of the ranks holds the same {listed(list(map(repr, found.split)), 3)}, so "
+                f"No majority of the ranks holds the same {listed(list(map(repr, found.disputed)), 3)}, so "
                 "there is nothing to vouch for. Go back to an earlier checkpoint."
             )
-        names = [name for name in (*self._parameters(), *buffers) if name not in found.own]
+        names = [name for name in (*self._parameters(), *buffers) if name not in found.by_script]
         right = state is None or _digest_of(state, names) == found.digest
         answers = self._exchange.all_gather_bytes(bytes([right]))
         if wrong := [rank for rank, answer in enumerate(answers) if not answer[0]]:
@@ -125,7 +131,7 @@ class Weights:
     def _parameters(self, everything: bool = False) -> dict[str, torch.Tensor]:
         left_out = self._ignored if everything else self.unchecked
         named = self._module.named_parameters()
-        return {name: value for name, value in named if name not in left_out and digests.is_plain(value)}
+        return {name: value for name, value in named if name not in left_out and is_plain(value)}
 
 
 def _digest_of(state: Any, names: Sequence[str]) -> bytes | None:
@@ -133,8 +139,8 @@ def _digest_of(state: Any, names: Sequence[str]) -> bytes | None:
         return None
     # A wrapper's state_dict has its own prefix on every key.
     for _ in range(len(_WRAPPERS) + 1):
-        if all(digests.is_plain(state.get(name)) for name in names):
-            return digests.of_all({name: digests.of_tensor(state[name]) for name in names})
+        if all(is_plain(state.get(name)) for name in names):
+            return combined_digest({name: tensor_digest(state[name]) for name in names})
         prefix = next(
             (prefix for prefix in _WRAPPERS if all(str(key).startswith(prefix) for key in state)), ""
         )

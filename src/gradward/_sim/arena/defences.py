@@ -15,11 +15,10 @@ from gradward._core.aggregation.rows import Rows
 from gradward._core.guard import Guard
 from gradward._core.guard.settings import Settings, check_settings
 from gradward._core.guard.step import StepInputs
-from gradward._distributed.modes.topology import tolerance
-from gradward._distributed.modes.topology.neighbourhood import Neighbourhood, mix
-from gradward._distributed.modes.topology.plans import Graph, Group
-from gradward._distributed.modes.topology.spec import parse_topology
-from gradward._distributed.modes.topology.tree_aggregator import Local, TreeAggregator
+from gradward._distributed.modes.gossip.neighbourhood import Neighbourhood, mix
+from gradward._distributed.modes.tree.tree_aggregator import LocalTransport, TreeAggregator
+from gradward._distributed.topology import tolerance
+from gradward._distributed.topology.plans import Graph, Group, parse_topology
 from gradward._sim.arena.records import RunSettings
 
 UNDEFENDED = "mean"
@@ -100,14 +99,14 @@ class TreeDefence:
         self.name, self.report, self.engine = name, report, TreeAggregator(root, settings)
 
     def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
-        self.engine.carrier = Local(gradients)
+        self.engine.transport = LocalTransport(gradients)
         outcome = self.engine.step(Rows.of([gradients]), StepInputs())
-        return self.engine.carrier.update(), np.flatnonzero(outcome.weights == 0).tolist()
+        return self.engine.transport.update(), np.flatnonzero(outcome.weights == 0).tolist()
 
     def probe(self, gradients: Tensor, reference: Tensor | None) -> Tensor:
-        self.engine.carrier = Local(gradients)
+        self.engine.transport = LocalTransport(gradients)
         self.engine.rehearse(Rows.of([gradients]), StepInputs())
-        return self.engine.carrier.update()
+        return self.engine.transport.update()
 
     def named(self) -> Mapping[int, int]:
         """A verdict on a whole group names none of its workers. It is among the run's warnings."""

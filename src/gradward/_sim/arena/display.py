@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
-from gradward._distributed.modes.topology.tolerance import in_words
+from gradward._distributed.topology.tolerance import describe_tolerance
 from gradward._sim.arena.experiment import Experiment
 from gradward._sim.arena.records import ResultStore, RunRecord
 from gradward._sim.arena.summary import WINNING_BACKDOOR, WINNING_LOSS, Entry, ExperimentSummary, Panel
@@ -69,7 +69,7 @@ def show_summary(summary: ExperimentSummary, console: Console) -> None:
             f"{defence} is beaten by: {', '.join(winners) or 'none of these attacks'}", soft_wrap=True
         )
     for defence, report in summary.experiment.tolerances().items():
-        console.print(f"{defence}: {in_words(report)}", soft_wrap=True)
+        console.print(f"{defence}: {describe_tolerance(report)}", soft_wrap=True)
     if early := sum(record.ended is not None for record in summary.records):
         console.print(f"Runs that diverged or were stopped early: {early}. A diverged model scores 0.")
     for warning in dict.fromkeys(text for record in summary.records for text in record.warnings):

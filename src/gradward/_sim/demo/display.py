@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from gradward._distributed.modes.topology.tolerance import in_words
+from gradward._distributed.topology.tolerance import describe_tolerance
 from gradward._sim.demo.messages import Message
 from gradward._sim.demo.plan import DELTA, PHASES, TOPOLOGIES, DemoPlan, DemoResult, PhaseResult
 
@@ -94,7 +94,7 @@ def _remarks(result: DemoResult) -> Iterator[str]:
     if false_positives := sorted(named - attackers):
         yield f"Named though honest: {_ranks(false_positives)}."
     if result.withstood:
-        yield in_words(result.withstood)
+        yield describe_tolerance(result.withstood)
     for note in result.notes:
         yield f"Note: {note}"
 

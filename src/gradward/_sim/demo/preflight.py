@@ -9,8 +9,8 @@ from gradward._base.errors import ConfigError, unknown
 from gradward._core.aggregation import Rule
 from gradward._core.guard.settings import check_settings
 from gradward._core.replay.settings import check_share
-from gradward._distributed.modes.topology import tolerance
-from gradward._distributed.modes.topology.spec import parse_topology
+from gradward._distributed.topology import tolerance
+from gradward._distributed.topology.plans import parse_topology
 from gradward._server.protocol.job_spec import (
     check_group_size,
     group_limits,

@@ -102,10 +102,10 @@ class CrossReplay:
             )
             if close and replay is not None:
                 mine[1:] = self._weights.count(request, sent, replay, gap)
-        said = self._exchange.all_gather(
+        gathered = self._exchange.all_gather(
             torch.tensor(mine, dtype=torch.float64, device=self._exchange.device)
         )
-        lines = said.cpu().tolist()
+        lines = gathered.cpu().tolist()
         return {rank: Report(lines[rank][0], list(map(int, lines[rank][1:]))) for rank in targets}
 
     def recheck(self, suspect: int, checkers: Sequence[int]) -> Floats:
@@ -119,10 +119,10 @@ class CrossReplay:
             if self._exchange.rank in checkers
             else 0.0
         )
-        said = self._exchange.all_gather(
+        gathered = self._exchange.all_gather(
             torch.tensor([mine], dtype=torch.float64, device=self._exchange.device)
         )
-        return float(np.sort(said.cpu().numpy()[list(checkers), 0])[len(checkers) // 2])
+        return float(np.sort(gathered.cpu().numpy()[list(checkers), 0])[len(checkers) // 2])
 
     def most_changed(self, suspect: int, checker: int) -> tuple[str, ...]:
         rows = self._versions(suspect, [checker])

@@ -1,4 +1,4 @@
-"""Replay audits: ranks recompute each other's gradients, all in the same steps, as one holds up all."""
+"""Replay audits: ranks recompute each other's gradients. All audit in the same steps, since all wait."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,10 +17,9 @@ from gradward._core.replay.replayer import BufferKey, Replayer, ReplayRequest, c
 from gradward._core.replay.stats import ReplayStats
 from gradward._core.replay.weight_check import WeightCheck
 from gradward._distributed.job import Job
-from gradward._distributed.modes.commit_reveal import CommitReveal
 from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode
+from gradward._distributed.modes.randomness import CommitReveal, StepSeeding
 from gradward._distributed.modes.replay.comparison import CrossReplay, Recheck, Report, audit_rounds
-from gradward._distributed.modes.seeding import StepSeeding
 from gradward._distributed.replicas.comparison import compare
 
 
@@ -35,8 +34,8 @@ class ReplayMode(PlainMode):
         self._stats = ReplayStats(**self.engine.settings.checks["replay"])
         self._coin = CommitReveal(job.rank)
         with self.reducer.liveness.waiting():
-            self._coin.pledges = self.exchange.all_gather_bytes(self._coin.pledge())
-        self._shown: tuple[torch.Tensor, Any] | None = None  # All shares of the coin, and their arrival.
+            self._coin.commitments = self.exchange.all_gather_bytes(self._coin.commit())
+        self._revealed: tuple[torch.Tensor, Any] | None = None  # All shares of the coin, and their arrival.
         self._earlier_buffers: dict[BufferKey, torch.Tensor] = {}
         self._distrusted: set[int] = set()  # Their replays have been wrong, so others audit in their place.
 
@@ -64,29 +63,29 @@ class ReplayMode(PlainMode):
         self._seeding.leave()
 
     def judge(self, backward: BackwardPass, rows: Rows, inputs: StepInputs) -> Outcome:
-        shown = self._show_share()
+        revealed = self._reveal_share()
         # Each pass is a step of its own, since the user's function is told which to repeat by its `step`.
         with self.reducer.stepping(rows, replace(inputs, same_step=False)) as step:
             if step.outcome is None:
-                proofs = self._audit(backward.buckets, step.measured, *self._toss(*shown))
+                proofs = self._audit(backward.buckets, step.measured, *self._toss(*revealed))
                 self.engine.apply_proofs(step, proofs)
         return self.engine.decide(step)
 
-    def _show_share(self) -> tuple[torch.Tensor, Any]:
-        """Every gradient is in by now. Only then does this rank show its share of the coin.
+    def _reveal_share(self) -> tuple[torch.Tensor, Any]:
+        """Every gradient is in by now. Only then does this rank reveal its share of the coin.
 
         It goes straight to each rank: in a sum, one rank could write into another's place and get it named.
         """
-        if self._shown is not None:  # The last step ended before its audit.
-            self._toss(*self._shown)
+        if self._revealed is not None:  # The last step ended before its audit.
+            self._toss(*self._revealed)
         exchange = self.exchange
-        mine = torch.frombuffer(bytearray(self._coin.show() * exchange.size), dtype=torch.uint8)
+        mine = torch.frombuffer(bytearray(self._coin.reveal() * exchange.size), dtype=torch.uint8)
         shares = torch.empty_like(mine := mine.to(exchange.device))
-        self._shown = shares, exchange.all_to_all(shares, mine, [], [])
-        return self._shown
+        self._revealed = shares, exchange.all_to_all(shares, mine, [], [])
+        return self._revealed
 
     def _toss(self, shares: torch.Tensor, arriving: Any) -> tuple[bytes, set[int]]:
-        self._shown = None
+        self._revealed = None
         arriving.wait()
         lines = shares.view(self.exchange.size, -1).cpu().numpy()
         return self._coin.toss([line.tobytes() for line in lines], self.engine.roster.proven)
@@ -94,7 +93,7 @@ class ReplayMode(PlainMode):
     def _audit(
         self, buckets: list[Bucket], measured: StepMeasurements, key: bytes, liars: set[int]
     ) -> list[Proof]:
-        reason = "it showed another share of the coin that draws the audits than it had pledged"
+        reason = "it revealed another share of the coin that draws the audits than it had committed to"
         proofs = [Proof(rank, self.engine.steps, "lie", reason, ()) for rank in sorted(liars)]
         drawn = int.from_bytes(key[:8], "little") < self._stats.share * 2**64
         if liars or drawn or self._stats.in_first_audits:
@@ -188,10 +187,10 @@ class ReplayMode(PlainMode):
         if not self.replicas.weights.uneven:
             return False
         voters = ~self.engine.roster.flags(self.engine.roster.proven)
-        return rank in compare(self.exchange, self.job.model.parameters, voters, 1, repair=False).odd
+        return rank in compare(self.exchange, self.job.model.parameters, voters, 1, repair=False).differing
 
     def _distrust(self, auditor: int) -> None:
-        """That names nobody: the rank may only lack another's data."""
+        """Have others audit in its place. It is not named, since it may only lack another rank's data."""
         step, roster = self.engine.steps, self.engine.roster
         if auditor == self.exchange.rank and auditor not in self._distrusted and self._replayer.last_error:
             announce(

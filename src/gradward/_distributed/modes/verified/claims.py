@@ -1,6 +1,7 @@
-"""What the owner of a shard says it has computed, and how far the rows' own sketches bear that out.
+"""Checks what the owner of a shard claims to have computed: against sketches, and if need be exactly.
 
-A doubt of 1 or more is no verdict. It only has the shard computed again, exactly, by every rank.
+A *doubt* is a claim's error as a multiple of what honest sketches may show. A doubt of 1 or more names
+nobody. It only triggers an audit, in which every rank computes the shard again.
 """
 
 import math
@@ -13,6 +14,9 @@ import torch
 from gradward._core.aggregation.kernels.block import Measure
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Floats
+from gradward._core.detection.sketch import Sketcher
+from gradward._distributed.modes.verified.session import Session, digest, split_digests
+from gradward._distributed.replicas.comparison import tensor_digest
 
 Blocks = Sequence[torch.Tensor]
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -22,10 +26,12 @@ _STEPS_PER_ALARM = 1000  # At the least, for sketches whose errors are normal.
 _DECAY = 0.98
 _LEAST_SLACK = 1e-150  # Its square is still above zero.
 
+_AUDIT_ROUNDING = 1e-9
+
 
 @dataclass(frozen=True)
-class Measurement:
-    """Squared lengths, alone or on the diagonal of the squared distances."""
+class StatisticsClaim:
+    """The owners' claims of the gradients' squared lengths, alone or on the diagonal of squared distances."""
 
     over: Callable[[Blocks], Rows]  # The rows that were measured, over any columns of all ranks' gradients.
     kind: Measure
@@ -49,6 +55,7 @@ class Measurement:
         return np.where(np.isfinite(errors) & ~(claimed < 0), errors, np.inf)
 
     def holds(self, owner: int, blocks: Blocks) -> bool:
+        """Whether `owner`'s claim is true of `blocks`, its shard of all gradients."""
         claimed, true = self.parts[owner], self.over(blocks).measure(self.kind, self.change)
         slack = self._rounding(true if self.kind == "norms" else np.diagonal(true))
         close = np.abs(np.sqrt(claimed) - np.sqrt(true)) <= slack
@@ -60,8 +67,8 @@ class Measurement:
         return 2 * slack if self.kind == "norms" else slack[..., None] + slack[..., None, :]
 
 
-class Noise:
-    """How wrong honest sketches may be: in one step, and on average, which shows a small lie that lasts."""
+class SketchNoise:
+    """Bounds the error of honest sketches: in one step, and on average, to show a small lasting lie."""
 
     def __init__(self, n: int) -> None:
         self.cells = max(256, min(2048, 8192 // n // 8 * 8))
@@ -81,19 +88,22 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Mix:
-    """The update, as a weighted sum of the rows."""
+class UpdateClaim:
+    """The claim that the update is this weighted sum of the gradients."""
 
     compute: Callable[[Blocks], torch.Tensor]
     weights: Floats
     precision: float  # Of the gradients' type: relative,
     floor: float  # and absolute, near zero.
 
-    def doubts(self, squares: Floats, width: int, sketches: Floats, update: Floats, away: Floats) -> Floats:
-        """For each owner. `update` is its share's sketch, and `away` each row's squared distance to that.
+    def doubts(
+        self, squares: Floats, width: int, sketches: Floats, update: Floats, squared_gaps: Floats
+    ) -> Floats:
+        """One for each owner.
 
-        The sketches tie the update to the rows. The distances are exact, so no luck with the coin hides a
-        large change.
+        `update` is the sketch of its share, and `squared_gaps` each gradient's squared distance to that
+        share. The sketches tie the update to the gradients. The distances are exact, so no luck with the coin
+        hides a large change.
         """
         used = np.flatnonzero(self.weights)
         weights, norms = self.weights[used], np.diagonal(squares, axis1=1, axis2=2)
@@ -107,9 +117,9 @@ class Mix:
         spread, length = (pulls[:, used] @ weights)[:, None] / 2, (norms[:, used] @ weights)[:, None]
         expected = pulls - spread + excess * (length - norms)
         rounding = _ROUNDING * (pulls + spread + (abs(excess) + 1e-4) * (length + norms))
-        distances = np.sqrt(away.T)
-        exact = np.abs(away.T - expected) / (slack * (2 * distances + slack) + rounding)
-        # Next to a huge row that is clipped, that is lost in rounding. The triangle's sides are not.
+        distances = np.sqrt(squared_gaps.T)
+        exact = np.abs(squared_gaps.T - expected) / (slack * (2 * distances + slack) + rounding)
+        # Next to a huge gradient that is clipped, rounding hides that. The triangle inequality still holds.
         sides = distances / (4 * (np.sqrt(norms) + reach + slack))
         doubts = np.maximum(linear, np.where(np.isfinite(norms), np.maximum(exact, sides), 0)).max(1)
         return np.where(np.isnan(doubts), np.inf, doubts)
@@ -121,3 +131,55 @@ class Mix:
         peaks = torch.cat(list(blocks), 1)[used.tolist()].abs().amax(1).double().cpu().numpy()
         slack = _ROUNDING * float(np.abs(self.weights[used]) @ peaks) + self.floor
         return bool(torch.isclose(update.double(), true, 2 * self.precision, slack, equal_nan=True).all())
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What this rank has sent, received and been told in a step, for an audit to check."""
+
+    gradient: Sequence[Blocks]  # This rank's gradient, by owner.
+    inboxes: Blocks
+    measurements: Sequence[StatisticsClaim]
+    sketcher: Sketcher
+    sketches: Floats  # By sender, then by owner.
+    mix: UpdateClaim | None = None
+    update: Sequence[Blocks] = ()  # By owner.
+    distances: Floats | None = None  # From the update, by sender, then by owner.
+
+
+def audit(session: Session, owner: int, evidence: Evidence) -> None:
+    """Have every rank compute one owner's shard again, exactly. Raises if the owner or a sender has lied.
+
+    It costs as much traffic as half a step, so it runs only when a claim is doubted.
+    """
+    n = session.n
+    session.audits += 1
+    blocks = [
+        session.gather_unchecked(part) if len(part) else part.new_empty((n, 0))
+        for part in evidence.gradient[owner]
+    ]
+    if session.rank == owner:  # The owner is held to the gradients that it received at first.
+        blocks = list(evidence.inboxes)
+    mine = [digest(b"".join(tensor_digest(block[rank]) for block in blocks)) for rank in range(n)]
+    table = [split_digests(report, n) for report in session.broadcast(b"".join(mine))]
+    disputes = [(s, r) for s in range(n) for r in range(n) if table[r][s] != table[s][s]]
+    session.refuse_disputes("the gradient that was sent", disputes)
+
+    right = all(claim.holds(owner, blocks) for claim in evidence.measurements)
+    session.vote("its share of the statistics", () if right else [owner])
+    if evidence.mix is not None:
+        right = evidence.mix.holds(blocks, torch.cat(list(evidence.update[owner])))
+        session.vote("its share of the update", () if right else [owner])
+    session.vote("the sketches of its gradient", _false_sketch_senders(owner, Rows.of(blocks), evidence))
+
+
+def _false_sketch_senders(owner: int, rows: Rows, evidence: Evidence) -> list[int]:
+    lengths = np.sqrt(rows.measure("norms"))
+    error = np.abs(evidence.sketches[:, owner] - evidence.sketcher(rows).cpu().numpy()).max(1)
+    # The sum of the absolute values bounds a cell's rounding, also where squares are too small for float64.
+    peaks = sum(block.double().abs().sum(1) for block in rows.blocks)
+    false = ~(error <= _AUDIT_ROUNDING * torch.as_tensor(peaks).cpu().numpy())
+    if evidence.distances is not None:
+        true = rows.around(torch.cat(list(evidence.update[owner]))).measure("norms")
+        false |= ~np.isclose(evidence.distances[:, owner], true, _AUDIT_ROUNDING, 1e-300) & np.isfinite(true)
+    return [int(rank) for rank in np.flatnonzero(false & np.isfinite(lengths))]

@@ -14,17 +14,17 @@ from gradward._core.detection.attribution import used_parameters
 from gradward._distributed.exchange import Exchange, MetadataQueue
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.modes.verified.session import Session
-from gradward._distributed.replicas import digests
 from gradward._distributed.replicas.buffers import Buffers
+from gradward._distributed.replicas.comparison import combined_digest, tensor_digest
 from gradward._distributed.usage import Usage
 
 _LARGE, _PIECE = 1 << 14, 1 << 20  # In values.
 
 
 class VerifiedExchange(Exchange):
-    """An exchange in which every honest rank hears the same, or all raise.
+    """An exchange in which every honest rank receives the same, or all raise.
 
-    What a rank says is still its own word.
+    That does not show that what a rank sends is true.
     """
 
     def __init__(self, plain: Exchange, handshake: Handshake) -> None:
@@ -41,7 +41,7 @@ class VerifiedExchange(Exchange):
     def broadcast(self, source: int, like: torch.Tensor) -> torch.Tensor:
         """What a majority holds, whoever `source` is. Without a majority, each rank keeps its own."""
         values = like.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
-        held = self.all_gather_bytes(digests.of_tensor(values))
+        held = self.all_gather_bytes(tensor_digest(values))
         ((best, votes),) = Counter(held).most_common(1)
         if 2 * votes <= self.size or votes == self.size:
             return values
@@ -51,15 +51,18 @@ class VerifiedExchange(Exchange):
         arriving = [len(mine) * (rank == source) for rank in range(self.size)]
         self.all_to_all(copy, sending, arriving, [len(sending) // self.size] * self.size).wait()
         values = copy.view(values.dtype).view(values.shape)
-        wrong = self.session.declare(bytes([digests.of_tensor(values) != best]))
-        self.session.contest("a repair", [(source, rank) for rank, said in enumerate(wrong) if said[0]])
+        wrong = self.session.broadcast(bytes([tensor_digest(values) != best]))
+        self.session.refuse_disputes(
+            "a repair", [(source, rank) for rank, flag in enumerate(wrong) if flag[0]]
+        )
         return values
 
-    def agreed(self, matter: str, part: torch.Tensor) -> torch.Tensor:
-        parts = self.session.direct(part)
-        self.session.note(matter, [digests.of_tensor(each) for each in parts])
-        if (hearing := self.session.settle()) is not None:
-            self.session.vote("having grounds to object", hearing.objectors)
+    def agreed(self, subject: str, part: torch.Tensor) -> torch.Tensor:
+        """`all_gather`, with the `subject` that an error would name."""
+        parts = self.session.gather_unchecked(part)
+        self.session.add_to_transcript(subject, [tensor_digest(each) for each in parts])
+        if (objections := self.session.compare_transcripts()) is not None:
+            self.session.vote("having grounds to object", objections.objectors)
         return parts
 
 
@@ -67,7 +70,7 @@ _MOST_LOOKUPS = 1e30
 
 
 class VerifiedBuffers(Buffers):
-    """No owner's choice of a buffer can be checked, so every rank gets all values and chooses for itself."""
+    """Sends all buffers to every rank, which chooses for itself: an owner's choice could not be checked."""
 
     _exchange: VerifiedExchange
 
@@ -76,8 +79,8 @@ class VerifiedBuffers(Buffers):
 
     def share(self, buffers: Mapping[str, torch.Tensor], voters: Indices) -> list[str]:
         # The large ones are mostly constants, such as masks, and then need not be sent.
-        large = {name: digests.of_tensor(each) for name, each in buffers.items() if each.numel() >= _LARGE}
-        if large and len(set(self._exchange.all_gather_bytes(digests.of_all(large)))) == 1:
+        large = {name: tensor_digest(each) for name, each in buffers.items() if each.numel() >= _LARGE}
+        if large and len(set(self._exchange.all_gather_bytes(combined_digest(large)))) == 1:
             buffers = {name: buffer for name, buffer in buffers.items() if name not in large}
         return self.share_with(buffers, voters, self._gather)
 
@@ -85,16 +88,16 @@ class VerifiedBuffers(Buffers):
         return torch.cat([self._exchange.agreed("its buffers", piece) for piece in values.split(_PIECE)], 1)
 
 
-class OwnUsage(Usage):
+class SelfReportedUsage(Usage):
     """Has each rank report its own use of the model.
 
     An owner that answered for the others could deny an honest rank its exemption, and so get it named.
     """
 
-    row: Rows  # This rank's whole gradient, in the present step.
+    gradient: Rows  # This rank's whole gradient, in the present step.
 
     def _touched(self, rows: Rows, workers: Indices) -> Flags:
-        mine = used_parameters(self.row, self._sizes)[:, 0].tobytes()
+        mine = used_parameters(self.gradient, self._sizes)[:, 0].tobytes()
         flags: Flags = np.array([list(bits) for bits in self._exchange.all_gather_bytes(mine)], bool)[
             workers
         ].T

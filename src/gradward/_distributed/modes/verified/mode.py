@@ -13,17 +13,20 @@ from gradward._core.guard.summary import Summary
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import OWN_COLLECTIVES
 from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode
-from gradward._distributed.modes.verified import history
-from gradward._distributed.modes.verified.claims import Noise
+from gradward._distributed.modes.verified.claims import SketchNoise
 from gradward._distributed.modes.verified.exchange import (
     CheckedMetadataQueue,
-    OwnUsage,
+    SelfReportedUsage,
     VerifiedBuffers,
     VerifiedExchange,
 )
-from gradward._distributed.modes.verified.lies import LieError
-from gradward._distributed.modes.verified.rows import CheckedRows
-from gradward._distributed.modes.verified.step import Step
+from gradward._distributed.modes.verified.session import LieError
+from gradward._distributed.modes.verified.sketches import (
+    read_shared_sketches,
+    share_sketches,
+    with_shared_sketches,
+)
+from gradward._distributed.modes.verified.step import CheckedRows, StepVerifier
 
 
 class VerifiedMode(PlainMode):
@@ -36,14 +39,12 @@ class VerifiedMode(PlainMode):
         "A rank that reads the detector's keys, which all ranks share, to hide a lasting bias.",
         OWN_COLLECTIVES,
     )
-    _step: Step
+    _verifier: StepVerifier
 
     def __init__(self, job: Job) -> None:
         exchange = VerifiedExchange(job.need_exchange(), job.handshake)
-        self.session, self._usage = (
-            exchange.session,
-            OwnUsage(job.model.module, job.model.parameters, exchange),
-        )
+        self.session = exchange.session
+        self._usage = SelfReportedUsage(job.model.module, job.model.parameters, exchange)
         super().__init__(
             replace(job, exchange=exchange),
             usage=self._usage,
@@ -51,37 +52,37 @@ class VerifiedMode(PlainMode):
             buffers=VerifiedBuffers(exchange),
         )
         engine = self.engine
-        self._sketcher = history.share(engine, exchange.all_gather_bytes(engine.detector.sketcher.key))
-        self._noise = Noise(engine.n)
+        self._sketcher = share_sketches(engine, exchange.all_gather_bytes(engine.detector.sketcher.key))
+        self._noise = SketchNoise(engine.n)
         self._agreed_plan: tuple[str, bool] | None = None
         # An audit needs this rank's gradient and its inbox as they were, so the update travels beside them.
         self._spares: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._at = 0  # The latest step to have begun.
-        self.session.on_lie = self._record
+        self._step_number = 0  # The latest step to have begun.
+        self.session.on_lie = self._record_lie
 
     def summary(self) -> Summary:
         return Summary(super().summary(), audits=self.session.audits)
 
     def state_dict(self) -> dict[str, Any]:
-        return history.saved(super().state_dict(), self._sketcher, self.engine.shard)
+        return with_shared_sketches(super().state_dict(), self._sketcher, self.engine.shard)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        kept = history.read(state_dict, self.engine)
+        kept = read_shared_sketches(state_dict, self.engine)
         super().load_state_dict(state_dict)
         engine = self.engine
-        self._sketcher = history.share(engine, kept[0] if kept else [s.key for s in self._sketcher.shards])
+        self._sketcher = share_sketches(engine, kept[0] if kept else [s.key for s in self._sketcher.shards])
         engine.lost_sketches = kept is None
         if kept is not None:
             engine.detector.deviations = kept[1]
 
     def measure(self, backward: BackwardPass) -> Rows:
-        buckets, rows, self._at = backward.buckets, super().measure(backward), self.engine.steps
+        buckets, rows, self._step_number = backward.buckets, super().measure(backward), self.engine.steps
         self._agree_on(rows.layout.plan, backward.regrouped)
         mine, inboxes = [bucket.gradients for bucket in buckets], [bucket.inbox for bucket in buckets]
         whole = Layout(tuple(run for bucket in buckets for run in bucket.layout.runs), self.columns.width)
-        self._usage.row = Rows.of([part[None] for part in mine], whole)
-        self._step = Step(self.session, self._noise, self._sketcher, mine, inboxes)
-        return CheckedRows(**vars(rows), checker=self._step)
+        self._usage.gradient = Rows.of([part[None] for part in mine], whole)
+        self._verifier = StepVerifier(self.session, self._noise, self._sketcher, mine, inboxes)
+        return CheckedRows(**vars(rows), verifier=self._verifier)
 
     def judge(self, backward: BackwardPass, rows: Rows, inputs: StepInputs) -> Outcome:
         return super().judge(backward, rows, replace(inputs, one_mix=True))
@@ -100,9 +101,9 @@ class VerifiedMode(PlainMode):
             work.wait()
         results = [arrived for _, arrived in spares]
         try:
-            self._step.check(update, outcome.scale or 1.0, results)
+            self._verifier.check_update(update, outcome.scale or 1.0, results)
         except LieError as error:
-            self.guard.monitor.note_refusal(error, self._at)
+            self.guard.monitor.note_refusal(error, self._step_number)
             raise
         return results
 
@@ -124,11 +125,11 @@ class VerifiedMode(PlainMode):
             self._spares = [(torch.empty_like(b.inbox), torch.zeros_like(b.gradients)) for b in buckets]
         return self._spares
 
-    def _record(self, error: LieError) -> None:
-        self._noise = Noise(self.engine.n)  # The ranks may have been told different things.
-        roster, lie, step = self.engine.roster, error.lie, self._at
+    def _record_lie(self, error: LieError) -> None:
+        self._noise = SketchNoise(self.engine.n)  # The ranks may have been told different things.
+        roster, lie, step = self.engine.roster, error.lie, self._step_number
         ranks = sorted({*lie.liars, *(rank for pair in lie.pairs for rank in pair)})
         data = {"liars": list(error.workers), "pairs": list(map(list, error.pairs))}
         roster.tell("lie", step, f"At step {step}: {error}", ranks, data)
-        proofs = [Proof(rank, step, "lie", f"it lied about {lie.matter}", ()) for rank in lie.liars]
+        proofs = [Proof(rank, step, "lie", f"it lied about {lie.subject}", ()) for rank in lie.liars]
         self.engine.policy(step).name_proven(proofs)

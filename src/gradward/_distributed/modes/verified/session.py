@@ -1,34 +1,78 @@
-"""Keeps what the ranks tell each other the same for all, and finds out who made it differ.
+"""Detects a rank that sends different messages to different ranks, and names it.
 
-Between two calls of `settle`, the ranks' rounds must not depend on what they hear. A rank that has been lied
-to would otherwise wait in another collective than the rest.
+Between two calls of `compare_transcripts`, the ranks' rounds must not depend on what they receive. A rank
+that has been lied to would otherwise wait in another collective than the rest.
 """
 
 import hashlib
-import secrets
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from gradward._base.errors import WorkerNamedError
+from gradward._base.events import Worker
+from gradward._base.text import listed
 from gradward._core.arrays import Floats
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
-from gradward._distributed.modes.commit_reveal import commitment
-from gradward._distributed.modes.verified.agreement import Agreement
-from gradward._distributed.modes.verified.lies import Lie, LieError
-from gradward._distributed.modes.verified.notary import Notary
+from gradward._distributed.modes.randomness import CommitReveal
+from gradward._distributed.modes.verified.agreement import Agreement, MessageSigner
 
 DIGEST = 32
-_OBJECTION = b"\xff" * DIGEST  # Signed in place of a view.
+_OBJECTION = b"\xff" * DIGEST  # Signed in place of a transcript's digest.
 
 
 @dataclass(frozen=True)
-class Hearing:
-    """What is left to decide when somebody has objected, and all have heard the same."""
+class Lie:
+    """A breach of the protocol. Each of `liars` has lied, and so has at least one rank of each of `pairs`."""
+
+    subject: str
+    liars: tuple[int, ...] = ()
+    pairs: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def among(cls, subject: str, disputes: Iterable[tuple[int, int]], most_bad: int) -> Self:
+        """Honest ranks never contradict each other, so only a liar has more than `most_bad` opponents."""
+        pairs = {(min(pair), max(pair)) for pair in disputes}
+        opponents = Counter(rank for pair in pairs for rank in pair)
+        liars = {rank for rank, count in opponents.items() if count > most_bad}
+        liars |= {first for first, second in pairs if first == second}
+        return cls(
+            subject, tuple(sorted(liars)), tuple(sorted(each for each in pairs if liars.isdisjoint(each)))
+        )
+
+
+class LieError(WorkerNamedError):
+    """Raised on every honest rank when a rank has broken the protocol.
+
+    `workers` have lied. In each of `pairs` at least one has, and nobody else can tell which.
+    """
+
+    def __init__(self, lie: Lie, names: Sequence[Worker]) -> None:
+        self.lie, self._names = lie, tuple(names)
+        self.workers = tuple(names[rank] for rank in lie.liars)
+        self.pairs = tuple((names[first], names[second]) for first, second in lie.pairs)
+        sentences = []
+        if self.workers:
+            sentences.append(f"Rank {listed(list(map(str, self.workers)))} lied about {lie.subject}.")
+        if self.pairs:
+            pairs = listed([f"{first} and {second}" for first, second in self.pairs])
+            sentences.append(f"Ranks {pairs} contradict each other about {lie.subject}: one of the two lied.")
+        advice = "No update was made. Restart the job without their machines, and inspect them."
+        super().__init__(" ".join([*sentences, advice]))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.lie, self._names)
+
+
+@dataclass(frozen=True)
+class Objections:
+    """What is left to decide when some rank has objected, though all have received the same messages."""
 
     doubted: list[int]  # The owners whose work some rank wants done again. The same on all honest ranks.
     objectors: set[int]  # Those that this rank knows of.
@@ -39,108 +83,116 @@ def digest(data: bytes) -> bytes:
 
 
 class Session:
+    """One rank's end of the verification protocol: rounds, their transcript, the common coin and votes."""
+
     def __init__(self, exchange: Exchange, handshake: Handshake) -> None:
         self.exchange, self.rank, self.n = exchange, exchange.rank, exchange.size
         self.most_bad = (self.n - 1) // 2
         self.on_lie: Callable[[LieError], None] | None = None
         self.audits = 0  # The shards that were computed again.
         self._workers = handshake.workers
-        self._view: list[tuple[str, list[bytes]]] = []  # For each round, a digest of what each rank sent.
+        self._transcript: list[
+            tuple[str, list[bytes]]
+        ] = []  # For each round, a digest of what each rank sent.
         self._cheats: set[int] = set()  # They have not opened their commitments.
-        self._secret = secrets.token_bytes(DIGEST)
-        self._commitments: list[bytes] | None = None
-        self._agreement = Agreement(self.rank, self.n, self._introduce(handshake), self.post)
+        self.coin = CommitReveal(self.rank)
+        self._agreement = Agreement(
+            self.rank, self.n, self._exchange_keys(handshake), self.gather_bytes_unchecked
+        )
 
-    def direct(self, mine: torch.Tensor) -> torch.Tensor:
-        """Every rank's `mine`, on their word. A message that is cut short ends in zeros."""
+    def gather_unchecked(self, mine: torch.Tensor) -> torch.Tensor:
+        """Every rank's `mine`, unchecked. A message that is cut short ends in zeros."""
         parts, sizes = mine.new_zeros((self.n, mine.numel())), [mine.numel()] * self.n
         self.exchange.all_to_all(parts.view(-1), mine.flatten().repeat(self.n), sizes, sizes).wait()
         return parts
 
-    def post(self, mine: bytes) -> list[bytes]:
-        """As `direct`, in fewer calls of torch: a step has many such rounds."""
+    def gather_bytes_unchecked(self, mine: bytes) -> list[bytes]:
+        """As `gather_unchecked`, in fewer calls of torch: a step has many such rounds."""
         size, device = len(mine), self.exchange.device
         out, into = (
             torch.frombuffer(each, dtype=torch.uint8).to(device)
             for each in (bytearray(mine) * self.n, bytearray(size * self.n))
         )
         self.exchange.all_to_all(into, out, [size] * self.n, [size] * self.n).wait()
-        heard = into.cpu().numpy().data
-        return [heard[at : at + size].tobytes() for at in range(0, len(heard), size)]
+        received = into.cpu().numpy().data
+        return [received[at : at + size].tobytes() for at in range(0, len(received), size)]
 
-    def tell(self, matter: str, mine: bytes) -> list[bytes]:
-        """One round, whose messages the next `settle` compares."""
-        messages = self.post(mine)
-        self.note(matter, list(map(digest, messages)))
+    def gather(self, subject: str, mine: bytes) -> list[bytes]:
+        """One round, whose messages the next `compare_transcripts` checks."""
+        messages = self.gather_bytes_unchecked(mine)
+        self.add_to_transcript(subject, list(map(digest, messages)))
         return messages
 
-    def tell_numbers(self, matter: str, mine: Floats) -> Floats:
-        messages = self.tell(matter, mine.astype("<f8", copy=False).tobytes())
+    def gather_numbers(self, subject: str, mine: Floats) -> Floats:
+        messages = self.gather(subject, mine.astype("<f8", copy=False).tobytes())
         return np.frombuffer(bytearray().join(messages), "<f8").reshape(self.n, *mine.shape)
 
-    def note(self, matter: str, digests: list[bytes]) -> None:
-        self._view.append((matter, [each.ljust(DIGEST, b"\0") for each in digests]))
+    def add_to_transcript(self, subject: str, digests: list[bytes]) -> None:
+        self._transcript.append((subject, [each.ljust(DIGEST, b"\0") for each in digests]))
 
-    def flip(self) -> bytes:
-        """A random key that nobody knows, or can sway, until every honest rank has got this far."""
-        commitments = self._commitments or self.tell(
-            "the shared coin", self._commitment(self.rank, self._secret)
+    def toss_coin(self) -> bytes:
+        """Toss the common coin: a key that nobody knows, or can bias, until every honest rank is this far."""
+        if self.coin.commitments is None:
+            self.coin.commitments = self.gather("the shared coin", self.coin.commit())
+        key, cheats = self.coin.toss(self.gather("the shared coin", self.coin.reveal()))
+        self._cheats |= cheats
+        return key
+
+    def compare_transcripts(self, doubted: Collection[int] = ()) -> Objections | None:
+        """Raises, on all honest ranks, unless all have received the same. None if nobody objects."""
+        transcript, cheats, self._transcript, self._cheats = self._transcript, self._cheats, [], set()
+        digests_joined = b"".join(each for _, digests in transcript for each in digests)
+        objectors = self._agreement.find_dissenters(
+            _OBJECTION if doubted or cheats else digest(digests_joined)
         )
-        opened, self._secret = self._secret, secrets.token_bytes(DIGEST)
-        messages = self.tell("the shared coin", opened + self._commitment(self.rank, self._secret))
-        shares, self._commitments = [each[:DIGEST] for each in messages], [each[DIGEST:] for each in messages]
-        self._cheats |= {r for r, share in enumerate(shares) if self._commitment(r, share) != commitments[r]}
-        return digest(b"".join(shares))
-
-    def settle(self, doubted: Collection[int] = ()) -> Hearing | None:
-        """Raises, on all honest ranks, unless all have heard the same. None if nobody has an objection."""
-        view, cheats, self._view, self._cheats = self._view, self._cheats, [], set()
-        heard = b"".join(each for _, digests in view for each in digests)
-        objectors = self._agreement.dissent(_OBJECTION if doubted or cheats else digest(heard))
         if not (objectors or doubted or cheats):
             return None
-        reports = self.declare(heard + self._flags(doubted))
+        reports = self.broadcast(digests_joined + self._flags(doubted))
         # A later round may differ between honest ranks because an earlier one did, so only the first counts.
-        for index, (matter, _) in enumerate(view):
-            table = [split(report[index * self.n * DIGEST :], self.n) for report in reports]
+        for index, (subject, _) in enumerate(transcript):
+            table = [split_digests(report[index * self.n * DIGEST :], self.n) for report in reports]
             ranks = range(self.n)
-            self.contest(matter, [(s, r) for s in ranks for r in ranks if table[r][s] != table[s][s]])
+            self.refuse_disputes(
+                subject, [(s, r) for s in ranks for r in ranks if table[r][s] != table[s][s]]
+            )
         if cheats:
             self.refuse(Lie("the shared coin", tuple(sorted(cheats))))
-        wanted = [owner for owner in range(self.n) if any(each[len(heard) + owner] for each in reports)]
-        return Hearing(wanted, objectors)
+        wanted = [
+            owner for owner in range(self.n) if any(each[len(digests_joined) + owner] for each in reports)
+        ]
+        return Objections(wanted, objectors)
 
-    def declare(self, mine: bytes) -> list[bytes]:
-        """What each rank says, for certain the same on all honest ranks. It takes more rounds than `tell`."""
-        said = self._agreement.broadcast(mine)
-        if liars := tuple(rank for rank, each in enumerate(said) if each is None):
+    def broadcast(self, mine: bytes) -> list[bytes]:
+        """Each rank's `mine`, certainly the same on all honest ranks. It takes more rounds than `gather`."""
+        values = self._agreement.broadcast(mine)
+        if liars := tuple(rank for rank, each in enumerate(values) if each is None):
             self.refuse(Lie("its statement in a dispute", liars))
-        return [each or b"" for each in said]
+        return [each or b"" for each in values]
 
-    def vote(self, matter: str, guilty: Collection[int]) -> None:
-        """Raises if more ranks than can be lying find one guilty."""
-        ballots = self.declare(self._flags(guilty))
+    def vote(self, subject: str, accused: Collection[int]) -> None:
+        """Raises if more ranks than can be lying accuse the same rank."""
+        ballots = self.broadcast(self._flags(accused))
         if liars := tuple(r for r in range(self.n) if sum(bool(b[r]) for b in ballots) > self.most_bad):
-            self.refuse(Lie(matter, liars))
+            self.refuse(Lie(subject, liars))
 
-    def contest(self, matter: str, disputes: Sequence[tuple[int, int]]) -> None:
+    def refuse_disputes(self, subject: str, disputes: Sequence[tuple[int, int]]) -> None:
         if disputes:
-            self.refuse(Lie.among(matter, disputes, self.most_bad))
+            self.refuse(Lie.among(subject, disputes, self.most_bad))
 
     def refuse(self, lie: Lie) -> NoReturn:
-        self._commitments = None  # The ranks may no longer hold the same.
+        self.coin.commitments = None  # The ranks may no longer hold the same.
         error = LieError(lie, self._workers)
         if self.on_lie is not None:
             self.on_lie(error)
         raise error
 
-    def _introduce(self, handshake: Handshake) -> Notary:
-        """Without keys there is no agreement yet. But a rank that raises here keeps all from any update."""
+    def _exchange_keys(self, handshake: Handshake) -> MessageSigner:
+        """Exchange public keys. There is no agreement yet, but a rank that raises here blocks all updates."""
         key = Ed25519PrivateKey.generate()
-        keys = self.post(key.public_key().public_bytes_raw())
+        keys = self.gather_bytes_unchecked(key.public_key().public_bytes_raw())
         facts = zip(keys, handshake.seats, handshake.hardware, handshake.keys, strict=True)
         mine = [digest(repr((public, seat[:2], *rest)).encode()) for public, seat, *rest in facts]
-        echoes = [split(echo, self.n) for echo in self.post(b"".join(mine))]
+        echoes = [split_digests(echo, self.n) for echo in self.gather_bytes_unchecked(b"".join(mine))]
         # This rank knows that it is honest itself.
         disputes = [
             (rank if about == self.rank else about, rank)
@@ -149,15 +201,13 @@ class Session:
             if echo[about] != mine[about] and rank != about
         ]
         disputes += [(r, r) for r, echo in enumerate(echoes) if echo[r] != mine[r]]
-        self.contest("who takes part", disputes)
-        return Notary(self.rank, key, keys)
+        self.refuse_disputes("who takes part", disputes)
+        return MessageSigner(self.rank, key, keys)
 
     def _flags(self, ranks: Iterable[int]) -> bytes:
         chosen = set(ranks)
         return bytes(rank in chosen for rank in range(self.n))
 
-    _commitment = staticmethod(commitment)
 
-
-def split(joined: bytes, count: int) -> list[bytes]:
+def split_digests(joined: bytes, count: int) -> list[bytes]:
     return [joined[at * DIGEST : (at + 1) * DIGEST] for at in range(count)]

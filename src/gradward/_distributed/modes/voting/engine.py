@@ -1,8 +1,8 @@
-"""One step under redundancy: the ranks vote, and then an ordinary engine judges one row for each group."""
+"""One step under redundancy: the ranks vote, and an ordinary engine judges each group's winning gradient."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from gradward._base.events import Event, Worker
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rule import rule_uses
 from gradward._core.aggregation.rules.coordinate import median_window
-from gradward._core.arrays import Flags, Floats
+from gradward._core.arrays import Flags, Floats, Indices
 from gradward._core.detection.attribution import most_changed_parameters
 from gradward._core.detection.detector import Detector
 from gradward._core.detection.history import REFILL_STEPS
@@ -21,20 +21,68 @@ from gradward._core.guard.engine import Engine
 from gradward._core.guard.exemptions import Exemptions, RareUsage
 from gradward._core.guard.roster import Seat
 from gradward._core.guard.settings import Settings
-from gradward._core.guard.step import Outcome, PendingStep, StepInputs, StepMeasurements, UsageQuery
+from gradward._core.guard.step import (
+    Outcome,
+    PendingStep,
+    StepInputs,
+    StepMeasurements,
+    UsageQuery,
+    measure_distances,
+)
 from gradward._core.replay.differences import format_difference, pairwise_differences
-from gradward._distributed.modes.voting.ballot import NOBODY, Ballot, are_misdealt
-from gradward._distributed.modes.voting.groups import members_of, withstood
+from gradward._distributed.topology.voting_groups import members_of, voting_tolerance
 
-# Where rounding might explain one dissent, it takes this many, less a share of the agreements between them.
+NOBODY = -1
+
+# Where rounding might explain a dissent, naming takes this many. Each step forgives a little of the count.
 _DISSENTS, _FORGIVEN = 2.5, 0.02
-# The ranks' own engine tells these, each of one rank.
+# The engine of the ranks emits these itself, so the groups' are not passed on.
 _OF_RANKS = ("named", "pardoned", "not_finite", "outlier", "left_out", "idle")
 _SAME_DATA = (
     "All members of a group must get the same batches, as from DistributedSampler(data, "
     "*gradward.voting_group(redundancy)), and the same random numbers outside the model: seed augmentation "
     "and loaders by the group, not by the rank."
 )
+
+
+@dataclass(frozen=True)
+class Ballot:
+    """The result of one step's vote: each group's majority, found from the differences between gradients."""
+
+    winners: Indices  # For each group, a rank whose gradient won, or NOBODY.
+    in_majority: Flags  # The ranks that are in their group's majority.
+    gaps: Floats  # Each rank's difference from its group's winning gradient. NaN if there is none.
+
+    @classmethod
+    def take(cls, members: Sequence[Indices], gaps: Floats, finite: Flags, tolerance: float) -> Self:
+        """A majority with equal values comes first, so that nothing within the tolerance can move a bit.
+
+        Named ranks vote too: a verdict may be wrong, and must not leave a bad member in the majority.
+        """
+        n = len(finite)
+        ballot = cls(np.full(len(members), NOBODY), np.zeros(n, dtype=bool), np.full(n, np.nan))
+        for index, group in enumerate(members):
+            for limit in 0, tolerance:
+                agree = gaps[np.ix_(group, group)] <= limit
+                # Half will do if the other half is not finite.
+                votes = agree.sum(1) + 0.5 * (agree == finite[group]).all(1)
+                if 2 * votes.max() > len(group):
+                    best = votes.argmax()
+                    ballot.winners[index], ballot.in_majority[group[agree[best]]] = group[best], True
+                    ballot.gaps[group] = gaps[group[best], group]
+                    break
+        return ballot
+
+    def is_exact(self, group: Indices) -> bool:
+        """Whether the group's majority, if it has one, holds the very same values."""
+        return not self.gaps[group[self.in_majority[group]]].any()
+
+
+def batches_cross_groups(members: Sequence[Indices], gaps: Floats, tolerance: float) -> bool:
+    """Whether the ranks share batches in as many sets as they should, but in other sets than the groups."""
+    agree = gaps <= tolerance
+    broken = any(not agree[np.ix_(group, group)].all() for group in members)
+    return broken and agree.sum(1).min() >= min(map(len, members))
 
 
 class GroupEngine(Engine):
@@ -50,10 +98,7 @@ class GroupEngine(Engine):
         self.present, self.scale = np.ones(self.n, dtype=bool), 0.0
 
     def _measure(self, rows: Rows, inputs: StepInputs) -> StepMeasurements:
-        products = self.detector.products(rows.device)
-        summed = np.empty(len(products))
-        rows = rows.sharing_next_total(products, summed)
-        rows.distances()
+        rows, summed = measure_distances(rows, self.detector.products(rows.device))
         finite = np.isfinite(rows.norms().value) | ~self.present
         known = self.present, self.scale, summed, False, np.empty(0)
         return StepMeasurements(rows, finite, *known, same_step=inputs.same_step)
@@ -88,18 +133,18 @@ class VotingEngine(Engine):
         bounds = len(members) >= 3 and settings.rule.name != "mean" and not rule_uses(settings.rule, "dnc")
         bad_groups = settings.tolerance * bounds
         terms = {**settings.checks["redundancy"], "bad_groups": bad_groups}
-        most, tolerance = withstood(members, bad_groups), terms["tolerance"]
+        most, tolerance = voting_tolerance(members, bad_groups), terms["tolerance"]
         own = replace(settings, workers=workers, tolerance=most, checks={"redundancy": terms})
         super().__init__(own, parameters, shard, seats)
         self.members, self._arithmetic, self._tolerance = members, arithmetic, tolerance
         names = tuple(f"group {index}" for index in range(len(members)))
         # Only ranks are stopped for, and they are named once the group's step is over.
-        self._terms = replace(
+        self._group_settings = replace(
             settings, workers=names, action="watch" if settings.action == "watch" else "exclude"
         )
-        self.groups = GroupEngine(self._terms, parameters, shard, self.n)
+        self.groups = GroupEngine(self._group_settings, parameters, shard, self.n)
         self.group_of = np.arange(self.n) % len(members)
-        self.exact = False  # Not even in those. The host knows.
+        self.exact = False  # Whether even their last bits must agree. The host sets this and `drifted`.
         self.drifted: Callable[[], Collection[int]] = tuple  # Asks all ranks whose weights are not the usual.
         self.judged: Outcome | None = None  # The groups' latest step.
         self._dissents, self._agreed = np.zeros(self.n), False
@@ -107,8 +152,10 @@ class VotingEngine(Engine):
 
     def restored_groups(self, saved: Mapping[str, Any]) -> GroupEngine:
         """From a guard's state. That of a job with other groups leaves them a clean record."""
-        groups = GroupEngine(self._terms, self.parameters, self.shard, self.n)
-        if isinstance(own := saved.get("groups"), Mapping) and own.get("workers") == [*self._terms.workers]:
+        groups = GroupEngine(self._group_settings, self.parameters, self.shard, self.n)
+        if isinstance(own := saved.get("groups"), Mapping) and own.get("workers") == [
+            *self._group_settings.workers
+        ]:
             return cast(GroupEngine, state.restored(groups, {**saved, **own}).engine)
         return groups
 
@@ -129,11 +176,13 @@ class VotingEngine(Engine):
     def screen(self, step: PendingStep) -> bool:
         """Hold the vote, and screen the gradients that won it."""
         measured, groups, step.screened = step.measured, self.groups, True
-        apart = pairwise_differences(measured.rows)
-        apart[np.ix_(~measured.finite, ~measured.finite)] = 0  # An overflow is the same whatever its values.
-        ballot = Ballot.take(self.members, apart, measured.finite, self._tolerance)
-        self._need_majorities(ballot, apart)
-        vote = self._vote = _Vote(ballot, self._winners(measured, ballot))
+        differences = pairwise_differences(measured.rows)
+        differences[np.ix_(~measured.finite, ~measured.finite)] = (
+            0  # An overflow is the same whatever its values.
+        )
+        ballot = Ballot.take(self.members, differences, measured.finite, self._tolerance)
+        self._need_majorities(ballot, differences)
+        vote = self._vote = _Vote(ballot, self._winning_gradients(measured, ballot))
         if groups.present.any():
             vote.step = groups.begin(vote.rows, StepInputs(same_step=measured.same_step))
         return vote.step is not None and groups.screen(vote.step)
@@ -142,7 +191,7 @@ class VotingEngine(Engine):
         vote = self._vote
         if vote is None or vote.step is None or not (query := self.groups.usage_query(vote.step)):
             return None
-        return UsageQuery(query.rows, vote.ballot.speakers[query.workers])
+        return UsageQuery(query.rows, vote.ballot.winners[query.workers])
 
     def exempt(self, step: PendingStep, usage: RareUsage) -> None:
         if self._vote is not None and self._vote.step is not None:
@@ -152,7 +201,7 @@ class VotingEngine(Engine):
         if self._vote is not None and self._vote.step is not None:
             self.groups.end()
         self._vote = None
-        self.groups.roster.take_events()  # They have been relayed.
+        self.groups.roster.take_events()  # They have been forwarded.
         super().end()
 
     def step_data(self, outcome: Outcome) -> dict[str, Any]:
@@ -181,15 +230,15 @@ class VotingEngine(Engine):
             return Outcome(
                 None, np.full(self.n, float(not judged.skip)), measured, judged.skip, judged.refund
             )
-        weights = judged.weights[self.group_of] * ballot.backers
+        weights = judged.weights[self.group_of] * ballot.in_majority
         # The vote cannot tell -0 from 0, and adding 0 makes them one.
         return Outcome(judged.vector().add_(0.0), weights, measured, False, judged.refund)
 
-    def _need_majorities(self, ballot: Ballot, apart: Floats) -> None:
+    def _need_majorities(self, ballot: Ballot, differences: Floats) -> None:
         step, roster, watching = self.steps, self.roster, self.settings.action == "watch"
-        if not self._agreed and are_misdealt(self.members, apart, self._tolerance):
-            ballot.speakers[:], ballot.backers[:], ballot.gaps[:] = NOBODY, False, np.nan
-        split, count = np.flatnonzero(ballot.speakers == NOBODY), len(self.members)
+        if not self._agreed and batches_cross_groups(self.members, differences, self._tolerance):
+            ballot.winners[:], ballot.in_majority[:], ballot.gaps[:] = NOBODY, False, np.nan
+        split, count = np.flatnonzero(ballot.winners == NOBODY), len(self.members)
         if 2 * len(split) < count:
             self._agreed = True
         elif not watching:
@@ -202,46 +251,48 @@ class VotingEngine(Engine):
             ranks = np.concatenate([self.members[index] for index in split])
             roster.notice("split_vote", step, sorted(ranks.tolist()), advice=_SAME_DATA)
 
-    def _winners(self, measured: StepMeasurements, ballot: Ballot) -> Rows:
+    def _winning_gradients(self, measured: StepMeasurements, ballot: Ballot) -> Rows:
         """Brings the groups' engine up to date, and returns the gradient that stands for each group."""
-        groups, speakers = self.groups, ballot.speakers
+        groups, winners = self.groups, ballot.winners
         if measured.lost_sketches:
             groups.detector.counts.refilling[0], groups.momentum = REFILL_STEPS, None
         for index in list(groups.roster.verdicts):
             if not self.named[self.members[index]].any():  # Its machines have been replaced.
                 self._readmit(index)
-        groups.previous, groups.roster.listener = self.previous, self._relay
-        groups.present, groups.scale = speakers != NOBODY, measured.scale
+        groups.previous, groups.roster.listener = self.previous, self._forward_event
+        groups.present, groups.scale = winners != NOBODY, measured.scale
         self._take_medians(measured.rows, measured, ballot)
         # Measured afresh, so that the figures do not depend on which member's copy stands.
-        return replace(measured.rows, index=np.maximum(speakers, 0), n=len(speakers), _measured={})
+        return replace(measured.rows, index=np.maximum(winners, 0), n=len(winners), _measured={})
 
     def _take_medians(self, rows: Rows, measured: StepMeasurements, ballot: Ballot) -> None:
-        """Where members agree only within the tolerance, their median takes the place of the row that stands.
+        """Where members agree only within the tolerance, their median replaces the winning gradient.
 
-        Any one member's row might hold a small change on weights where the optimizer would amplify it.
+        Any one member's gradient might hold a small change on weights where the optimizer would amplify it.
         """
-        for group, speaker in zip(self.members, ballot.speakers, strict=True):
+        for group, winner in zip(self.members, ballot.winners, strict=True):
             if not ballot.is_exact(group):
                 finite = group[measured.finite[group]]
                 for block in rows.blocks:
-                    block[speaker] = Rows.of([block]).select(finite).window(median_window(len(finite)))
+                    block[winner] = Rows.of([block]).select(finite).window(median_window(len(finite)))
 
     def _readmit(self, index: int) -> None:
         if index in self.groups.roster.verdicts:
-            self.groups.pardon(self._terms.workers[index])
+            self.groups.pardon(self._group_settings.workers[index])
 
-    def _relay(self, event: Event) -> None:
+    def _forward_event(self, event: Event) -> None:
         """The groups' notices go on the record under their ranks."""
         if event.kind not in _OF_RANKS and self.roster.listener is not None:
-            groups = [self.members[self._terms.workers.index(name)] for name in event.workers]
+            groups = [self.members[self._group_settings.workers.index(name)] for name in event.workers]
             self.roster.listener(replace(event, workers=self.roster.names(r for g in groups for r in g)))
 
     def _name_groups(self, ballot: Ballot) -> None:
         for index, verdict in self.groups.roster.verdicts.items():
             group = self.members[index]
             for rank in (
-                group[(ballot.backers & ~self.named)[group]].tolist() if verdict.step == self.steps else ()
+                group[(ballot.in_majority & ~self.named)[group]].tolist()
+                if verdict.step == self.steps
+                else ()
             ):
                 reason = f"it is in the majority of group {index}, and {verdict.reason}"
                 self.policy(self.steps).name(rank, verdict.since, verdict.kind, reason, verdict.parameters)
@@ -252,10 +303,10 @@ class VotingEngine(Engine):
         policy, self._dissents = self.policy(self.steps), np.maximum(self._dissents - share * _FORGIVEN, 0)
         # Zeros, and values that are not finite without a loss scale, count as they do in any job.
         usual = (measured.rows.norms().value == 0) | ~(measured.finite | bool(measured.scale))
-        credible = self._credible(judged)[self.group_of] & ~self.named & ~usual
-        for rank in np.flatnonzero(~ballot.backers & (ballot.gaps > 0) & credible).tolist():
-            speaker, gap = int(ballot.speakers[self.group_of[rank]]), float(ballot.gaps[rank])
-            alike = self._arithmetic[rank] is not None and self._arithmetic[rank] == self._arithmetic[speaker]
+        nameable = self._unsuspected_groups(judged)[self.group_of] & ~self.named & ~usual
+        for rank in np.flatnonzero(~ballot.in_majority & (ballot.gaps > 0) & nameable).tolist():
+            winner, gap = int(ballot.winners[self.group_of[rank]]), float(ballot.gaps[rank])
+            alike = self._arithmetic[rank] is not None and self._arithmetic[rank] == self._arithmetic[winner]
             if not (alike and self.exact) and gap <= self._tolerance:
                 continue
             self._dissents[rank] += share
@@ -268,11 +319,11 @@ class VotingEngine(Engine):
             if due and policy.has_room_for(rank):
                 how = f"{format_difference(gap)} away from" if measured.finite[rank] else "not finite, unlike"
                 group = self.members[self.group_of[rank]]
-                others = self.roster.spell(group[ballot.backers[group]])
+                others = self.roster.spell(group[ballot.in_majority[group]])
                 reason = f"its gradient is {how} the one that ranks {others} computed from the same batch"
-                centre = measured.rows.average_of([speaker])
+                centre = measured.rows.average_of([winner])
                 affected = most_changed_parameters(measured.rows, rank, self.parameters or {}, centre)
-                # Its rows never stood, so there is nothing earlier to roll back.
+                # Its gradients never won a vote, so there is nothing earlier to roll back.
                 policy.name(rank, self.steps, "dissent", reason, affected)
 
     def _count_faults(self, measured: StepMeasurements, ballot: Ballot, judged: Outcome) -> None:
@@ -285,11 +336,11 @@ class VotingEngine(Engine):
             agreeing = ballot.gaps <= self._tolerance
             policy.note_left_out(measured, judged.weights[self.group_of] * agreeing, self.tally)
 
-    def _credible(self, judged: Outcome) -> Flags:
-        """Where the majority itself looks bad, the dissenter may be the honest one."""
+    def _unsuspected_groups(self, judged: Outcome) -> Flags:
+        """The groups whose majority looks honest. In any other, the dissenter may be the honest one."""
         if not self.groups.present.any():
             return self.groups.present
-        credible: Flags = judged.measured.finite & ~self.groups.named
-        if (seen := judged.measured.assessment) is not None:
-            credible[seen.workers] &= seen.weights > 0
-        return credible
+        nameable: Flags = judged.measured.finite & ~self.groups.named
+        if (assessment := judged.measured.assessment) is not None:
+            nameable[assessment.workers] &= assessment.weights > 0
+        return nameable

@@ -11,7 +11,7 @@ from gradward._core.guard import state
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.job import Job
 from gradward._distributed.modes.plain import PlainMode
-from gradward._distributed.modes.seeding import StepSeeding
+from gradward._distributed.modes.randomness import StepSeeding
 from gradward._distributed.modes.voting.engine import VotingEngine
 from gradward._distributed.replicas.buffers import Buffers
 from gradward._distributed.replicas.comparison import compare
@@ -35,9 +35,9 @@ class VotingMode(PlainMode):
         # Several threads add into one place in no fixed order, as in the gradient of `x[index]`.
         exact = torch.get_num_threads() == 1 or torch.are_deterministic_algorithms_enabled()
         with self.reducer.liveness.waiting():
-            engine.exact = all(said[0] for said in exchange.all_gather_bytes(bytes([exact])))
+            engine.exact = all(flag[0] for flag in exchange.all_gather_bytes(bytes([exact])))
         everyone = np.ones(engine.n, dtype=bool)
-        engine.drifted = lambda: compare(exchange, job.model.parameters, everyone, 1, repair=False).odd
+        engine.drifted = lambda: compare(exchange, job.model.parameters, everyone, 1, repair=False).differing
 
     @property
     def engine(self) -> VotingEngine:
@@ -70,11 +70,11 @@ class _VotedBuffers(Buffers):
 
     def share(self, buffers: Mapping[str, torch.Tensor], voters: Indices) -> list[str]:
         engine = self._mode.engine
-        teams = [np.intersect1d(group, voters) for group in engine.members]
-        groups = np.array([at for at in np.argsort(engine.groups.named, kind="stable") if len(teams[at])])
+        voting = [np.intersect1d(group, voters) for group in engine.members]
+        groups = np.array([at for at in np.argsort(engine.groups.named, kind="stable") if len(voting[at])])
 
         def vote(rows: torch.Tensor) -> torch.Tensor:
-            return torch.stack([median_row(rows, team) if len(team) else rows[0] for team in teams])
+            return torch.stack([median_row(rows, members) if len(members) else rows[0] for members in voting])
 
         self.share_with(buffers, groups, vote=vote)
         return []  # What was replaced there is a group's, and no one rank's.

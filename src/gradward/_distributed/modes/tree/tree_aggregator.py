@@ -18,39 +18,39 @@ from gradward._core.guard.settings import Settings
 from gradward._core.guard.state import verdict_of
 from gradward._core.guard.statistics import as_percentages, short
 from gradward._core.guard.step import Outcome, PendingStep, StepInputs, StepMeasurements, UsageQuery
-from gradward._distributed.modes.topology.group_aggregator import (
-    FARNESS,
+from gradward._distributed.modes.tree.group_aggregator import (
+    DISTANCE_RATIO,
     LEFT_OUT,
-    MARKS,
+    SCORE_COLUMNS,
     SUSPECT,
     GroupAggregator,
-    Standing,
+    WorkerStatus,
 )
-from gradward._distributed.modes.topology.plans import Group, Members
-from gradward._distributed.modes.topology.tolerance import breaking
+from gradward._distributed.topology.plans import Group, Members
+from gradward._distributed.topology.tolerance import worst_placement
 
 _LONGEST = 1e300
-Letter = tuple[str, str, list[int], dict[str, Any]]  # An event's kind, message, members and data.
+GroupEvent = tuple[str, str, list[int], dict[str, Any]]  # An event's kind, message, members and data.
 
 
-class Carrier(Protocol):
-    """Moves rows up the tree."""
+class Transport(Protocol):
+    """Moves gradients up the tree: within one process, or between a job's ranks."""
 
     def gather(self, group: Group) -> Rows:
-        """The rows of the group's children."""
+        """The gradients of the group's children."""
 
     def keep(self, group: Group, row: torch.Tensor) -> None:
-        """Take what the group made of them."""
+        """Take the group's own gradient."""
 
     def update(self) -> torch.Tensor:
-        """The root's row, whole."""
+        """The root's gradient, whole."""
 
-    def share(self, marks: Floats, letters: list[Letter]) -> tuple[Floats, list[Letter]]:
-        """Turn what this rank's groups found into what all did. `marks` has a line for each worker."""
+    def share(self, scores: Floats, events: list[GroupEvent]) -> tuple[Floats, list[GroupEvent]]:
+        """Turn what this rank's groups found into what all did. `scores` has a line for each worker."""
 
 
-class Local:
-    """A carrier for rows that are all in this process."""
+class LocalTransport:
+    """A transport for gradients that are all in this process."""
 
     def __init__(self, rows: torch.Tensor) -> None:
         self._rows: dict[Members, torch.Tensor] = {(worker,): row for worker, row in enumerate(rows)}
@@ -64,21 +64,23 @@ class Local:
     def update(self) -> torch.Tensor:
         return self._rows[max(self._rows, key=len)]
 
-    def share(self, marks: Floats, letters: list[Letter]) -> tuple[Floats, list[Letter]]:
-        return marks, letters
+    def share(self, scores: Floats, events: list[GroupEvent]) -> tuple[Floats, list[GroupEvent]]:
+        return scores, events
 
 
 @dataclass(frozen=True)
-class _Court(ExclusionPolicy):
-    """What is withstood depends on where the bad workers sit, not only on their number."""
+class _TreePolicy(ExclusionPolicy):
+    """A tree's policy: its tolerance depends on where the bad workers are, not only on their number."""
 
     engine: "TreeAggregator"
 
     def need_quorum(self, measured: StepMeasurements) -> None:
         bad = ~(measured.finite | bool(measured.scale)) | self.roster.flags(self.roster.proven)
-        # Rows that are not finite are dropped wherever they sit, so a minority of them never stops the job.
-        bearable = 2 * bad.sum() < self.n or breaking(self.engine.root, self.settings.rule, bad.nonzero()[0])
-        if not bearable or not (~bad & ~self.engine.barred).any():
+        # Gradients that are not finite are dropped in any group, so a minority of them never stops the job.
+        tolerable = 2 * bad.sum() < self.n or worst_placement(
+            self.engine.root, self.settings.rule, bad.nonzero()[0]
+        )
+        if not tolerable or not (~bad & ~self.engine.excluded).any():
             super().need_quorum(measured)
 
     def stop_if_named(self) -> None:
@@ -88,7 +90,7 @@ class _Court(ExclusionPolicy):
             raise WorkerNamedError(f"{verdicts} No update was made. Replace or pardon the group to go on.")
 
     def note_weakness(self, measured: StepMeasurements, weights: Floats) -> None:
-        bad = self.engine.barred.nonzero()[0].tolist()
+        bad = self.engine.excluded.nonzero()[0].tolist()
         if not bad or self.settings.action == "watch":
             return
         facts = {"rule": self.settings.rule.name, "f": self.settings.tolerance}
@@ -99,12 +101,13 @@ class _Court(ExclusionPolicy):
 
 
 class TreeAggregator(Engine):
-    """The whole job's engine. It reads only the rows' lengths, and leaves the rest to the councils.
+    """The engine of a whole tree, which reads only the gradients' lengths and leaves the rest to its groups.
 
-    So proof, loss scales and the roster are the job's affair, and suspicion is each group's.
+    It handles proofs, loss scales and verdicts. Each group's `GroupAggregator` finds the suspects among its
+    own children.
     """
 
-    carrier: Carrier  # The host sets it before each step.
+    transport: Transport  # The host sets it before each step.
 
     def __init__(
         self,
@@ -116,23 +119,23 @@ class TreeAggregator(Engine):
     ) -> None:
         super().__init__(settings, parameters, rank or 0, seats)
         mine = [group for group in root.walk() if rank is None or rank in group.members]
-        self.root, self.councils = (
-            root,
-            [GroupAggregator(group, settings, parameters, rank) for group in mine],
-        )
+        self.root = root
+        self.aggregators = [GroupAggregator(group, settings, parameters, rank) for group in mine]
         self.groups_named: dict[Members, Verdict] = {}
-        self.marks = np.zeros((self.n, MARKS))  # Of the latest step.
+        self.scores = np.zeros((self.n, SCORE_COLUMNS))  # Of the latest step.
 
     @property
-    def barred(self) -> Flags:
+    def excluded(self) -> Flags:
         """Who is named, or in a group that is."""
         return self.named | self.roster.flags(member for members in self.groups_named for member in members)
 
     def tolerance_left(self) -> int:
-        return max(len(breaking(self.root, self.settings.rule, set(self.barred.nonzero()[0]))) - 1, 0)
+        return max(
+            len(worst_placement(self.root, self.settings.rule, set(self.excluded.nonzero()[0]))) - 1, 0
+        )
 
     def policy(self, step: int) -> ExclusionPolicy:
-        return _Court(self.settings, self.roster, self.detector, self.parameters, step, self)
+        return _TreePolicy(self.settings, self.roster, self.detector, self.parameters, step, self)
 
     def verdicts(self) -> dict[Worker, Verdict]:
         """Ranks, and under labels such as `host b` the groups in which no rank can be singled out."""
@@ -149,27 +152,27 @@ class TreeAggregator(Engine):
             del self.groups_named[members]
             self.roster.said -= AFTER_A_PARDON
             self.roster.tell("group_pardoned", self.steps, f"Group {worker!r} is pardoned.", members)
-        for council in self.councils:
-            council.forget(members)
+        for aggregator in self.aggregators:
+            aggregator.forget(members)
 
     def usage_query(self, step: PendingStep) -> UsageQuery | None:
         """About the last step's suspects, since this step's are found only on the way up the tree."""
         measured = step.measured
-        workers = np.flatnonzero(measured.finite & measured.present & ~self.barred)
+        workers = np.flatnonzero(measured.finite & measured.present & ~self.excluded)
         out = self.detector.counts.left_out[workers] > 0
         if not self.exemptions.need_survey(workers, out, out, self.steps, early=False):
             return None
         return UsageQuery(measured.rows.select(workers), workers)
 
     def step_data(self, outcome: Outcome) -> dict[str, Any]:
-        """The job's own rows are only lengths, so the rest of a step's record comes from the groups."""
+        """This engine measures only lengths, so the rest of a step's record comes from the groups."""
         data = super().step_data(outcome)
         for key in "norm", "spread":
             data.pop(key, None)
         if not outcome.skip:
-            suspects = self.roster.names(np.flatnonzero(self.marks[:, SUSPECT] * ~self.named))
+            suspects = self.roster.names(np.flatnonzero(self.scores[:, SUSPECT] * ~self.named))
             data["suspect"] = tuple(dict.fromkeys([*data["suspect"], *suspects]))
-            data["distance"] = as_percentages(self.marks[:, FARNESS])
+            data["distance"] = as_percentages(self.scores[:, DISTANCE_RATIO])
         if outcome.update is not None:
             data["norm"] = short(float(length_of(outcome.update)) / (outcome.scale or 1.0))
         return data
@@ -177,8 +180,8 @@ class TreeAggregator(Engine):
     def rehearse(self, rows: Rows, inputs: StepInputs) -> Outcome:
         measured = self._measure(rows, inputs)
         self.policy(self.steps).need_quorum(measured)
-        marks = self._climb(measured, learn=False)
-        return Outcome(self.carrier.update(), 1 - marks[:, LEFT_OUT], measured)
+        scores = self._aggregate_levels(measured, learn=False)
+        return Outcome(self.transport.update(), 1 - scores[:, LEFT_OUT], measured)
 
     def _assessed(self, measured: StepMeasurements) -> StepMeasurements:
         return measured
@@ -187,58 +190,59 @@ class TreeAggregator(Engine):
         return False  # The groups' rules might, but the job as a whole cannot tell.
 
     def _combine(self, measured: StepMeasurements, inputs: StepInputs) -> tuple[Outcome, None]:
-        self.marks, letters = self.carrier.share(self._climb(measured, learn=True), self._letters())
-        self.detector.counts.left_out[:] = self.marks[:, SUSPECT]
-        for letter in letters:
-            self._read(*letter)
+        self.scores, events = self.transport.share(
+            self._aggregate_levels(measured, learn=True), self._take_group_events()
+        )
+        self.detector.counts.left_out[:] = self.scores[:, SUSPECT]
+        for event in events:
+            self._emit_group_event(*event)
         self.policy(self.steps).stop_if_named()
         if self.settings.action == "watch":
             return Outcome(None, measured.present.astype(np.float64), measured), None
-        return Outcome(self.carrier.update(), 1 - self.marks[:, LEFT_OUT], measured), None
+        return Outcome(self.transport.update(), 1 - self.scores[:, LEFT_OUT], measured), None
 
-    def _climb(self, measured: StepMeasurements, learn: bool) -> Floats:
-        """For each worker, the worst marks that it or a group of its got."""
+    def _aggregate_levels(self, measured: StepMeasurements, learn: bool) -> Floats:
+        """Aggregate level by level. Returns the worst scores that each worker or its groups got."""
         verdicts = {(at,): verdict for at, verdict in self.roster.verdicts.items()} | self.groups_named
-        sound = measured.finite & ~self.roster.flags(self.roster.proven)
-        counted = measured.present & sound & ~self.barred
-        zero, exemptions, share = (
-            measured.rows.norms().value == 0,
-            self.exemptions.steps_left,
-            1 / max(self.passes),
+        usable = measured.finite & ~self.roster.flags(self.roster.proven)
+        counted = measured.present & usable & ~self.excluded
+        zero, exemptions = measured.rows.norms().value == 0, self.exemptions.steps_left
+        share = 1 / max(self.passes)
+        status = WorkerStatus(
+            measured.present, usable, zero, counted, exemptions, verdicts, measured.scale, share
         )
-        standing = Standing(
-            measured.present, sound, zero, counted, exemptions, verdicts, measured.scale, share
-        )
-        marks = np.full((self.n, MARKS), np.nan)
-        doubted: list[Group] = []
-        for council in self.councils:
-            group = council.group
-            finding = council.hear(self.carrier.gather(group), standing, self.steps, learn)
-            self.carrier.keep(group, finding.update)
-            for child, line in zip(group.children, finding.marks, strict=True):
-                # What a suspect group says of its members is not believed: the outlier may be the honest one.
+        scores = np.full((self.n, SCORE_COLUMNS), np.nan)
+        suspect_groups: list[Group] = []
+        for aggregator in self.aggregators:
+            group = aggregator.group
+            result = aggregator.aggregate(self.transport.gather(group), status, self.steps, learn)
+            self.transport.keep(group, result.update)
+            for child, line in zip(group.children, result.scores, strict=True):
+                # A suspect group's scores for its members do not count: its outlier may be the honest one.
                 members = list(child.members)
-                out = np.fmax(marks[members, LEFT_OUT], line[LEFT_OUT])
-                marks[members] = line if line[SUSPECT] else np.fmax(marks[members], line)
-                marks[members, LEFT_OUT] = out
-                doubted += child.walk() if line[SUSPECT] and learn else ()
-        for council in self.councils:
-            if council.group in doubted:
-                council.discount()
-        return marks
+                out = np.fmax(scores[members, LEFT_OUT], line[LEFT_OUT])
+                scores[members] = line if line[SUSPECT] else np.fmax(scores[members], line)
+                scores[members, LEFT_OUT] = out
+                suspect_groups += child.walk() if line[SUSPECT] and learn else ()
+        for aggregator in self.aggregators:
+            if aggregator.group in suspect_groups:
+                aggregator.clear_strikes()
+        return scores
 
-    def _letters(self) -> list[Letter]:
-        letters: list[Letter] = []
-        for council in self.councils:
-            group = council.group
-            for event in council.roster.take_events():
-                if council.shard == 0:
+    def _take_group_events(self) -> list[GroupEvent]:
+        """Take the events of this rank's groups. Each group's first member reports them."""
+        events: list[GroupEvent] = []
+        for aggregator in self.aggregators:
+            group = aggregator.group
+            for event in aggregator.roster.take_events():
+                if aggregator.shard == 0:
                     members = [member for at in event.workers for member in group.children[int(at)].members]
                     message = f"Among {group.label(self.settings.workers)}: {event.message}"
-                    letters.append((event.kind, message, members, dict(event.data)))
-        return letters
+                    events.append((event.kind, message, members, dict(event.data)))
+        return events
 
-    def _read(self, kind: str, message: str, members: list[int], data: dict[str, Any]) -> None:
+    def _emit_group_event(self, kind: str, message: str, members: list[int], data: dict[str, Any]) -> None:
+        """Emit one group's event for the whole job, unless it is known already."""
         roster, consequence = self.roster, CONSEQUENCES[self.settings.action]
         if kind != "named":
             if kind not in roster.said:
@@ -257,7 +261,7 @@ class TreeAggregator(Engine):
 
 
 def length_of(values: torch.Tensor) -> torch.Tensor:
-    """Finite exactly when all the values are: one that is merely huge is no proof."""
+    """The Euclidean length, finite exactly when all the values are, even if it would overflow."""
     length: torch.Tensor = torch.linalg.vector_norm(values, dtype=torch.float64)
     if values.dtype == torch.float64:
         return torch.where(values.isfinite().all(), length.clamp(max=_LONGEST), torch.nan)

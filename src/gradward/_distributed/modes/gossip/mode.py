@@ -14,15 +14,15 @@ from torch.optim import Optimizer
 from gradward._base.errors import ArtefactError, ConfigError, GradwardError
 from gradward._base.torch_compat import is_norm_layer, stored_values
 from gradward._core.guard.summary import Summary
+from gradward._distributed.exchange import side_group
 from gradward._distributed.hooks import parameters_of
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import JobMode
-from gradward._distributed.modes.topology.edge import Edge, Message, close_edges
-from gradward._distributed.modes.topology.neighbourhood import Neighbourhood, mix
-from gradward._distributed.modes.topology.plans import LEAST_MAJORITY, Graph
-from gradward._distributed.modes.topology.side_groups import side_group
-from gradward._distributed.modes.topology.tolerance import TopologySummary, fit, warn_if_unprotected
+from gradward._distributed.modes.gossip.connection import Connection, Message, close_connections
+from gradward._distributed.modes.gossip.neighbourhood import Neighbourhood, mix
 from gradward._distributed.reducer import LONGEST_ACCUMULATION
+from gradward._distributed.topology.plans import LEAST_MAJORITY, Graph
+from gradward._distributed.topology.tolerance import TopologySummary, fit, warn_if_unprotected
 from gradward._evidence.audit import WriterIdentity, log_name
 
 
@@ -49,28 +49,28 @@ class GossipMode(JobMode):
         self.guard.monitor.of_gradients = False
         self._parameters, self._deadline = list(job.model.parameters.values()), topology.deadline
         dtype = functools.reduce(torch.promote_types, (each.dtype for each in self._parameters))
-        self._edges = [Edge(pair, sum(job.model.sizes.values()), dtype) for pair in pairs]
+        self._connections = [Connection(pair, sum(job.model.sizes.values()), dtype) for pair in pairs]
         self._before: torch.Tensor | None = None  # The weights ahead of the optimizer step under way.
         self._dropped = False  # This step's gradient was not finite.
         norms = filter(is_norm_layer, job.model.module.modules())
         self._statistics = [each for part in norms for each in part.buffers(recurse=False)]
-        self._sound_statistics = [each.clone() for each in self._statistics]  # As of the last step.
+        self._last_good_statistics = [each.clone() for each in self._statistics]  # As of the last step.
         self._steps = self._protected = self._passes = 0
         self._missing: set[int] = set()
-        self._leave = multiprocessing.util.Finalize(self, close_edges, (self._edges,), exitpriority=1)
+        self._leave = multiprocessing.util.Finalize(
+            self, close_connections, (self._connections,), exitpriority=1
+        )
         self.hooks.before_step, self.hooks.after_step = self._before_step, self._after_step
 
     def open_outputs(self) -> None:
-        """No two ranks see the same, so each keeps a log in a folder of its own."""
+        """Each rank sees other neighbours, so each keeps a log in a folder of its own."""
         outputs, handshake, rank = self.job.checked.outputs, self.job.handshake, self.job.rank
         if outputs:
             worker, folders = handshake.workers[rank], (outputs.run_dir, outputs.heads_dir)
             run_dir, heads_dir = (each and each / f"rank-{worker}" for each in folders)
             own = replace(outputs, run_dir=run_dir, heads_dir=heads_dir)
-            me, writers = (
-                handshake.rank_info(rank, True, outputs),
-                [WriterIdentity(log_name(worker), own.key)],
-            )
+            me = handshake.rank_info(rank, True, outputs)
+            writers = [WriterIdentity(log_name(worker), own.key)]
             self.guard.open(own, self.name, self.usual_gaps, me, writers, topology=self.topology)
 
     def summary(self) -> Summary:
@@ -138,18 +138,18 @@ class GossipMode(JobMode):
         before, self._before = self._before, None
         assert before is not None
         step, mine = self.engine.steps, self._weights()
-        for now, sound in zip(self._statistics, self._sound_statistics, strict=True):
+        for now, last_good in zip(self._statistics, self._last_good_statistics, strict=True):
             if self._dropped:  # The batch that spoilt the gradient has usually spoilt these too.
-                now.data.copy_(sound)
+                now.data.copy_(last_good)
             else:
-                sound.copy_(now)
+                last_good.copy_(now)
         if self._dropped:  # So the neighbours leave this rank out, and count it as they would the gradient.
             mine.fill_(torch.nan)
-        heard = [Message(step, mine), *self._swap(Message(step, mine.cpu()))]
-        in_step = np.array([message is not None and message.step == step for message in heard])
+        received = [Message(step, mine), *self._exchange_weights(Message(step, mine.cpu()))]
+        in_step = np.array([message is not None and message.step == step for message in received])
         try:
             mixed, outcome = mix(
-                self.guard, before, [each.weights if each else None for each in heard], in_step
+                self.guard, before, [each.weights if each else None for each in received], in_step
             )
         except GradwardError:
             self._assign(before)
@@ -158,22 +158,24 @@ class GossipMode(JobMode):
         self._steps, self._passes = self._steps + 1, 0
         self._protected += int(outcome.present.sum() >= LEAST_MAJORITY)
 
-    def _swap(self, mine: Message) -> list[Message | None]:
-        for edge in self._edges:
-            edge.post(mine)
+    def _exchange_weights(self, mine: Message) -> list[Message | None]:
+        for connection in self._connections:
+            connection.send(mine)
         until, roster = time.monotonic() + self._deadline, self.engine.roster
-        heard = [edge.take(mine.step, until) for edge in self._edges]
-        before, self._missing = self._missing, {at for at, each in enumerate(heard, 1) if each is None}
+        received = [connection.receive(mine.step, until) for connection in self._connections]
+        before, self._missing = self._missing, {at for at, each in enumerate(received, 1) if each is None}
         for position in sorted(self._missing - before):
-            edge = self._edges[position - 1]
+            connection = self._connections[position - 1]
             kind, what = "late", f"sent nothing for {self._deadline:g} s"
-            if edge.ended:
-                kind, what = ("lost", "died, or is out of reach") if edge.broken else ("departed", "has left")
+            if connection.ended:
+                kind, what = (
+                    ("lost", "died, or is out of reach") if connection.broken else ("departed", "has left")
+                )
             message = f"At step {mine.step}, neighbour {roster.spell([position])} {what}."
             roster.tell(
                 kind, mine.step, f"{message} Rank {roster.spell([0])} goes on without it.", [position]
             )
-        return heard
+        return received
 
     @torch.no_grad()
     def _assign(self, weights: torch.Tensor) -> None:

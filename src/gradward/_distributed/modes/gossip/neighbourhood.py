@@ -13,12 +13,12 @@ from gradward._core.guard import Guard
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.step import Outcome, PendingStep, StepInputs, StepMeasurements
-from gradward._distributed.modes.topology.plans import Graph
-from gradward._distributed.modes.topology.tolerance import borne
+from gradward._distributed.topology.plans import Graph
+from gradward._distributed.topology.tolerance import group_tolerance
 
 # The optimizer's momentum makes weights differ lastingly on equal data too, and an absent neighbour has not
 # run out of data.
-_MISLEADING = {"unequal_data", "few_present"}
+_MISLEADING_NOTICES = {"unequal_data", "few_present"}
 
 
 class Neighbourhood(Engine):
@@ -29,31 +29,35 @@ class Neighbourhood(Engine):
 
     def __init__(self, graph: Graph, worker: int, job: Settings, parameters: dict[str, int] | None) -> None:
         around = graph.around(worker)
-        workers, tolerance = tuple(job.workers[each] for each in around), borne(job.rule, len(around))
+        workers, tolerance = (
+            tuple(job.workers[each] for each in around),
+            group_tolerance(job.rule, len(around)),
+        )
         super().__init__(replace(job, workers=workers, tolerance=tolerance), parameters)
         self._present = self._in_step = np.ones(self.n, dtype=bool)
 
     def expect(self, present: Flags, in_step: Flags) -> None:
-        """Say who was heard from for the next step, and whose weights are from that very step."""
+        """Say whose weights have arrived for the next step, and whose are from that very step."""
         self._present, self._in_step = present, in_step
-        self.roster.said |= _MISLEADING
+        self.roster.said |= _MISLEADING_NOTICES
 
     def _measure(self, rows: Rows, inputs: StepInputs) -> StepMeasurements:
         return replace(super()._measure(rows, inputs), present=self._present)
 
     def _decide(self, step: PendingStep) -> Outcome:
         outcome = super()._decide(step)
-        self._keep_plain_evidence(outcome.measured, self._in_step)
+        self._keep_only_outlier_evidence(outcome.measured, self._in_step)
         return outcome
 
-    def _keep_plain_evidence(self, measured: StepMeasurements, in_step: Flags) -> None:
-        """Weights carry the pull of a neighbour's own neighbours, and lag when it is slow.
+    def _keep_only_outlier_evidence(self, measured: StepMeasurements, in_step: Flags) -> None:
+        """Clear all evidence but that of being an outlier, step after step and on time.
 
-        So any sign can leave it out, but only being far away, step after step and on time, can name it.
+        Weights carry the pull of a neighbour's own neighbours, and lag when it is slow. So other signs may
+        leave a neighbour out of a step, but must not name it.
         """
         far = np.zeros(self.n, dtype=bool)
-        if (seen := measured.assessment) is not None and not seen.geometry.idle:
-            far[seen.workers] = seen.outlying
+        if (assessment := measured.assessment) is not None and not assessment.geometry.idle:
+            far[assessment.workers] = assessment.outlying
         self.detector.counts.strikes[~(far & in_step)] = 0
         self.detector.counts.bursts[:] = 0
 
@@ -64,7 +68,7 @@ def mix(
 ) -> tuple[torch.Tensor, Outcome]:
     """A worker's new weights, from a guard around its `Neighbourhood`.
 
-    `before` are its weights ahead of its own step. In `weights`, None is a neighbour that was not heard from.
+    `before` are its weights ahead of its own step. In `weights`, None is a neighbour that sent nothing.
     """
     engine = cast(Neighbourhood, guard.engine)
     origin = before.to(torch.promote_types(before.dtype, torch.float32))

@@ -18,11 +18,11 @@ from gradward._core.guard.summary import Summary
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import USUAL_GAPS
 from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode
-from gradward._distributed.modes.topology.group_aggregator import GroupAggregator, QuietRoster
-from gradward._distributed.modes.topology.plans import Group
-from gradward._distributed.modes.topology.relay import Relay
-from gradward._distributed.modes.topology.tolerance import TopologySummary, fit, warn_if_unprotected
-from gradward._distributed.modes.topology.tree_aggregator import TreeAggregator, length_of
+from gradward._distributed.modes.tree.group_aggregator import BufferedRoster, GroupAggregator
+from gradward._distributed.modes.tree.transport import JobTransport
+from gradward._distributed.modes.tree.tree_aggregator import TreeAggregator, length_of
+from gradward._distributed.topology.plans import Group
+from gradward._distributed.topology.tolerance import TopologySummary, fit, warn_if_unprotected
 
 _STATE_VERSION = 1
 
@@ -46,7 +46,9 @@ class TreeMode(PlainMode):
         width, starts = self.columns.width, np.cumsum([0, *self._sizes[:-1]]).tolist()
         runs = tuple((start, 1) for start, size in zip(starts, self._sizes, strict=True) if size)
         self._lengths_layout = Layout(runs, width)
-        engine.carrier = self._relay = Relay(self.exchange, engine.root, job.handshake.token, width)
+        engine.transport = self._transport = JobTransport(
+            self.exchange, engine.root, job.handshake.token, width
+        )
 
     @property
     def engine(self) -> TreeAggregator:
@@ -67,14 +69,14 @@ class TreeMode(PlainMode):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         trial = cast(TreeAggregator, state.restored(self.engine, state_dict).engine)
         _restore(trial, state_dict)  # On a copy, since a refused state must change nothing.
-        self.engine.councils, self.engine.groups_named = trial.councils, trial.groups_named
+        self.engine.aggregators, self.engine.groups_named = trial.aggregators, trial.groups_named
         super().load_state_dict(state_dict)
 
     def reduce(self, *, regrouped: bool = True, divides_by_all: bool = True) -> list[torch.Tensor]:
         try:
             return super().reduce(regrouped=regrouped, divides_by_all=divides_by_all)
         finally:
-            self._relay.row = torch.empty(0)
+            self._transport.row = torch.empty(0)
 
     def start_exchange(self, index: int, gradients: torch.Tensor, layout: Layout) -> Bucket:
         """Nothing is sent until the last bucket is in, since the groups deal out the whole gradient."""
@@ -84,7 +86,7 @@ class TreeMode(PlainMode):
         """The length of each rank's gradient, parameter by parameter."""
         buckets = backward.buckets
         dtype = functools.reduce(torch.promote_types, (bucket.gradients.dtype for bucket in buckets))
-        row = self._relay.row = buckets[0].gradients.new_empty(self.columns.width, dtype=dtype)
+        row = self._transport.row = buckets[0].gradients.new_empty(self.columns.width, dtype=dtype)
         for bucket in buckets:
             bucket.layout.put(bucket.gradients, row)
         lengths = torch.stack([length_of(part) for part in row.split(self._sizes) if len(part)])
@@ -114,7 +116,8 @@ def _save(engine: TreeAggregator) -> dict[str, Any]:
             [list(members), verdict_fields(verdict)] for members, verdict in engine.groups_named.items()
         ),
         "councils": tuple(
-            {"children": _children(council), "state": state.save(council)} for council in engine.councils
+            {"children": _children(aggregator), "state": state.save(aggregator)}
+            for aggregator in engine.aggregators
         ),
     }
 
@@ -122,7 +125,7 @@ def _save(engine: TreeAggregator) -> dict[str, Any]:
 def _restore(engine: TreeAggregator, whole: Mapping[str, Any]) -> None:
     """Fill in a copy that `state.restored` has made. Groups that the state does not know start afresh."""
     saved = whole.get("tree", {"version": _STATE_VERSION, "named": (), "councils": ()})
-    try:
+    with state.reading_state():
         if saved["version"] != _STATE_VERSION:
             raise ArtefactError(
                 f"This state's groups have format version {saved['version']!r}, and this gradward reads "
@@ -130,7 +133,7 @@ def _restore(engine: TreeAggregator, whole: Mapping[str, Any]) -> None:
             )
         seats = engine.roster.seats or ()
         before = [Seat(*seat) for seat in whole["seats"] or ()]
-        # Blame follows the machines, which a restart may have given other ranks.
+        # Verdicts follow the machines, which a restart may have given other ranks.
         groups = {frozenset(seats[at] for at in group.members): group for group in engine.root.walk()}
         engine.groups_named = {}
         for members, verdict in saved["named"]:
@@ -138,24 +141,22 @@ def _restore(engine: TreeAggregator, whole: Mapping[str, Any]) -> None:
                 label = group.label(engine.settings.workers)
                 engine.groups_named[group.members] = replace(state.verdict_of(verdict), worker=label)
         known = {each["children"]: each["state"] for each in saved["councils"] if tuple(before) == seats}
-        engine.councils = [_council(engine, each, known.get(_children(each))) for each in engine.councils]
-    except ArtefactError:
-        raise
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise ArtefactError(f"The guard's state is damaged ({error!r}). Load another checkpoint.") from error
+        engine.aggregators = [
+            _restored_group(engine, each, known.get(_children(each))) for each in engine.aggregators
+        ]
 
 
-def _children(council: GroupAggregator) -> str:
-    return repr([council.group.level, *(list(child.members) for child in council.group.children)])
+def _children(aggregator: GroupAggregator) -> str:
+    return repr([aggregator.group.level, *(list(child.members) for child in aggregator.group.children)])
 
 
-def _council(
+def _restored_group(
     engine: TreeAggregator, old: GroupAggregator, saved: Mapping[str, Any] | None
 ) -> GroupAggregator:
     if saved is None:
         return GroupAggregator(old.group, engine.settings, engine.parameters, engine.shard)
-    # The verdicts are the job's, and reach the council with the next step.
+    # The verdicts are the job's, and reach the group with the next step.
     bare = {**saved, **Monitor().state(), "verdicts": (), "proven": []}
-    council = cast(GroupAggregator, state.restored(old, bare).engine)
-    council.roster = QuietRoster(old.roster.workers)
-    return council
+    aggregator = cast(GroupAggregator, state.restored(old, bare).engine)
+    aggregator.roster = BufferedRoster(old.roster.workers)
+    return aggregator

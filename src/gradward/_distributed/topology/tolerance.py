@@ -1,4 +1,4 @@
-"""What a plan withstands under a rule, and whom it must trust."""
+"""How many bad workers a topology withstands under a rule, and which ranks it must trust."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -10,8 +10,7 @@ from gradward._core.aggregation.rule import Rule, max_tolerance, rule_uses
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.summary import Summary
-from gradward._distributed.modes.topology.plans import Graph, Group, Plan
-from gradward._distributed.modes.topology.spec import Topology
+from gradward._distributed.topology.plans import Graph, Group, Plan, Topology
 
 _TREE_TRUST = (
     "No rank leads. Each is trusted to run gradward's code unaltered: it aggregates a share of the columns "
@@ -20,38 +19,39 @@ _TREE_TRUST = (
 _GOSSIP_TRUST = "No rank leads. Each trusts itself, and a majority of itself and its neighbours."
 
 
-def borne(rule: Rule, rows: int) -> int:
-    """The bad rows that one group or neighbourhood is set to withstand."""
+def group_tolerance(rule: Rule, rows: int) -> int:
+    """How many of its `rows` gradients one group or neighbourhood is set to withstand."""
     most = max_tolerance(rule, rows)
     return most if rule.f is None else min(rule.f, most)
 
 
-def breaking(plan: Plan, rule: Rule, bad: Collection[int] = ()) -> list[int]:
+def worst_placement(plan: Plan, rule: Rule, bad: Collection[int] = ()) -> list[int]:
     """The fewest workers that defeat the plan, in addition to those that are `bad`."""
     if isinstance(plan, Graph):
         return min((_capturing(plan, rule, bad, worker) for worker in range(len(plan.neighbours))), key=len)
     if not plan.children:
         return [worker for worker in plan.members if worker not in bad]
-    ways = sorted((breaking(child, rule, bad) for child in plan.children), key=len)
-    return sorted(worker for way in ways[: borne(rule, len(ways)) + 1] for worker in way)
+    ways = sorted((worst_placement(child, rule, bad) for child in plan.children), key=len)
+    return sorted(worker for way in ways[: group_tolerance(rule, len(ways)) + 1] for worker in way)
 
 
 def _capturing(graph: Graph, rule: Rule, bad: Collection[int], victim: int) -> list[int]:
+    """The fewest further workers that outvote the honest ones around `victim`."""
     rows = (*graph.neighbours[victim], victim)
-    sound = [worker for worker in rows if worker not in bad]
-    return sound[: max(borne(rule, len(rows)) + 1 - (len(rows) - len(sound)), 0)]
+    honest = [worker for worker in rows if worker not in bad]
+    return honest[: max(group_tolerance(rule, len(rows)) + 1 - (len(rows) - len(honest)), 0)]
 
 
-def lone_breakers(plan: Plan, rule: Rule) -> list[int]:
-    """The workers of which any one is enough."""
+def single_points_of_failure(plan: Plan, rule: Rule) -> list[int]:
+    """The workers of which any one alone defeats the plan."""
     if isinstance(plan, Graph):
-        weak = (around for around in plan.neighbours if not borne(rule, len(around) + 1))
+        weak = (around for around in plan.neighbours if not group_tolerance(rule, len(around) + 1))
         return sorted({worker for around in weak for worker in around or (0,)})
     if not plan.children:
         return list(plan.members)
-    if borne(rule, len(plan.children)):
+    if group_tolerance(rule, len(plan.children)):
         return []
-    return sorted(worker for child in plan.children for worker in lone_breakers(child, rule))
+    return sorted(worker for child in plan.children for worker in single_points_of_failure(child, rule))
 
 
 def fitted(settings: Settings, topology: Topology, plan: Plan) -> Settings:
@@ -60,7 +60,7 @@ def fitted(settings: Settings, topology: Topology, plan: Plan) -> Settings:
     if rule.needs_reference:
         raise ConfigError("fltrust needs a trusted gradient, which no rank has. Choose another rule.")
     if "own=" in rule.name:
-        raise ConfigError(f"own= names one row, and {topology} has other rows in each place. Leave it out.")
+        raise ConfigError(f"own= names one worker, and each group of {topology} has others. Leave it out.")
     if settings.momentum and isinstance(plan, Graph):
         raise ConfigError("Worker momentum averages gradients, and gossip mixes weights. Leave momentum out.")
     if isinstance(plan, Graph):
@@ -69,14 +69,14 @@ def fitted(settings: Settings, topology: Topology, plan: Plan) -> Settings:
         widest, wider = max(len(group.children) for group in plan.walk()), "larger groups and more of them"
     if rule.needs(0) > widest:
         raise ConfigError(
-            f"Rule {rule.name} needs at least {rule.needs(0)} rows, and {topology} brings at most {widest} "
-            f"together. Use {wider}, or rule auto or median."
+            f"Rule {rule.name} needs at least {rule.needs(0)} gradients, and {topology} brings at most "
+            f"{widest} together. Use {wider}, or rule auto or median."
         )
-    worst = breaking(plan, rule)
+    worst = worst_placement(plan, rule)
     if rule.f is not None and len(worst) <= rule.f:
         raise ConfigError(
             f"Under {topology}, rule {rule.name} withstands {plural(len(worst) - 1, 'bad worker')} in the "
-            f"worst placement, not f={rule.f}: that many in one place take {rule.needs(rule.f)} rows. "
+            f"worst placement, not f={rule.f}: that many in one place take {rule.needs(rule.f)} gradients. "
             f"Lower f, or use {wider} or another rule."
         )
     return replace(settings, tolerance=len(worst) - 1)
@@ -85,7 +85,7 @@ def fitted(settings: Settings, topology: Topology, plan: Plan) -> Settings:
 def report(topology: Topology, plan: Plan, settings: Settings) -> dict[str, Any]:
     """Plain values, the same in a job's summary, the demo and the arena."""
     rule, workers = settings.rule, settings.workers
-    worst, trusted = breaking(plan, rule), lone_breakers(plan, rule)
+    worst, trusted = worst_placement(plan, rule), single_points_of_failure(plan, rule)
     if rule.name == "mean" or rule_uses(rule, "dnc") or settings.action == "watch":  # These bound nothing.
         worst, trusted = [0], list(range(len(workers)))
     return {
@@ -97,7 +97,7 @@ def report(topology: Topology, plan: Plan, settings: Settings) -> dict[str, Any]
     }
 
 
-def in_words(found: Mapping[str, Any]) -> str:
+def describe_tolerance(found: Mapping[str, Any]) -> str:
     alone = f"that of ranks {listed(found['trusted'])}" if found["trusted"] else "none"
     return (
         f"Topology {found['topology']} withstands {plural(found['tolerance'], 'bad worker')} in the worst "
@@ -117,7 +117,7 @@ def fit(
 
 def warn_if_unprotected(engine: Engine, withstood: dict[str, Any]) -> None:
     if not withstood["tolerance"] and engine.n >= 3 and engine.settings.action != "watch":
-        engine.roster.tell("no_majority", 0, f"THE JOB IS NOT PROTECTED. {in_words(withstood)}")
+        engine.roster.tell("no_majority", 0, f"THE JOB IS NOT PROTECTED. {describe_tolerance(withstood)}")
 
 
 class TopologySummary(Summary):
@@ -125,4 +125,4 @@ class TopologySummary(Summary):
 
     def __str__(self) -> str:
         first, _, rest = super().__str__().partition("\n")
-        return "\n".join([first, in_words(self), rest])
+        return "\n".join([first, describe_tolerance(self), rest])

@@ -40,6 +40,6 @@ def members_of(n: int, groups: int) -> list[Indices]:
     return [np.arange(first, n, groups) for first in range(groups)]
 
 
-def withstood(members: list[Indices], bad_groups: int) -> int:
+def voting_tolerance(members: list[Indices], bad_groups: int) -> int:
     """The most bad ranks, however placed, that cannot hold half of more than `bad_groups` groups."""
     return sum(sorted((len(group) + 1) // 2 for group in members)[: bad_groups + 1]) - 1

@@ -1,6 +1,6 @@
 """The detector's sketches, which every rank keeps whole, so that no owner can falsify another's past.
 
-Each rank sketches its own row and tells all. The price is that all ranks know the keys.
+Each rank sketches its own gradient and sends that to all. The price is that all ranks know the keys.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,38 +16,44 @@ from gradward._core.arrays import Floats, lower_median, to_device
 from gradward._core.detection.history import DeviationSketches, stored_fields
 from gradward._core.detection.sketch import Sketcher
 from gradward._core.guard.engine import Engine
+from gradward._core.guard.state import reading_state
 
 VERSION = 1
 
 
 class SharedSketcher(Sketcher):
-    """Each shard has the key and the cells that its owner would use unverified: the same evidence."""
+    """Gives the detector the sketches that the ranks report of their own gradients.
+
+    Each shard has the key and the cells that its owner would use unverified, so the evidence is the same.
+    """
 
     def __init__(self, keys: Sequence[bytes], shard: int, cells: int) -> None:
         super().__init__(keys[shard], cells)
         self.shards = [Sketcher(key, cells) for key in keys]
-        self.told = np.zeros((len(keys), len(keys) * cells))
+        self.reported = np.zeros((len(keys), len(keys) * cells))
 
-    def of_own(self, shards: Sequence[Sequence[torch.Tensor]]) -> Floats:
-        """What this rank tells of its gradient, which comes by owner and then by bucket."""
+    def sketch_own(self, shards: Sequence[Sequence[torch.Tensor]]) -> Floats:
+        """The sketch that this rank reports of its gradient, which comes by owner and then by bucket."""
         rows = (Rows.of([part[None] for part in parts]) for parts in shards)
-        return torch.cat([fold(row) for fold, row in zip(self.shards, rows, strict=True)]).cpu().numpy()
+        return (
+            torch.cat([sketcher(row) for sketcher, row in zip(self.shards, rows, strict=True)]).cpu().numpy()
+        )
 
     def __call__(self, rows: Rows) -> torch.Tensor:
-        """As told, but no further from the rest than the checked distances allow."""
-        squares, told = rows.distances(), self.told[rows.index]
+        """As reported, but no further from the rest than the checked distances allow."""
+        squares, reported = rows.distances(), self.reported[rows.index]
         unit = squares.typical_unit()
         reaches = majority_distance(squares.squared(unit))
         with np.errstate(all="ignore"):
-            centre = np.sort(told, axis=0)[(len(told) - 1) // 2]
+            centre = np.sort(reported, axis=0)[(len(reported) - 1) // 2]
             limits = np.sqrt(FAR_RATIO * np.maximum(reaches, lower_median(reaches)))
-            shares = (limits / np.linalg.norm(np.ldexp(told - centre, -unit), axis=1))[:, None]
-            cut = centre + np.nan_to_num((told - centre) * shares, posinf=0, neginf=0)
-        return to_device(np.where(shares >= 1, told, cut), rows.device)
+            shares = (limits / np.linalg.norm(np.ldexp(reported - centre, -unit), axis=1))[:, None]
+            cut = centre + np.nan_to_num((reported - centre) * shares, posinf=0, neginf=0)
+        return to_device(np.where(shares >= 1, reported, cut), rows.device)
 
 
-def share(engine: Engine, keys: Sequence[bytes]) -> SharedSketcher:
-    """Give the engine blank trails of all shards."""
+def share_sketches(engine: Engine, keys: Sequence[bytes]) -> SharedSketcher:
+    """Give the engine blank sketches that cover all shards."""
     detector, cells = engine.detector, engine.detector.sketcher.cells
     with torch.inference_mode(False):
         detector.deviations = DeviationSketches.blank(engine.n, engine.n * cells)
@@ -55,8 +61,8 @@ def share(engine: Engine, keys: Sequence[bytes]) -> SharedSketcher:
     return sketcher
 
 
-def saved(state: dict[str, Any], sketcher: SharedSketcher, shard: int) -> dict[str, Any]:
-    """`state` as any guard reads it, with the whole trails beside it."""
+def with_shared_sketches(state: dict[str, Any], sketcher: SharedSketcher, shard: int) -> dict[str, Any]:
+    """`state` as any guard reads it, with the sketches of all shards beside it."""
     whole, keys = state["trails"], [each.key.hex() for each in sketcher.shards]
     cells = slice(shard * sketcher.cells, (shard + 1) * sketcher.cells)
     own = {name: whole[name][..., cells].clone() for name in ("averages", "last")}
@@ -64,11 +70,11 @@ def saved(state: dict[str, Any], sketcher: SharedSketcher, shard: int) -> dict[s
     return state | {"trails": own, "verified": {"version": VERSION, "keys": keys, "trails": whole}}
 
 
-def read(state: Any, engine: Engine) -> tuple[list[bytes], DeviationSketches] | None:
-    """The keys and the trails in `state`, if it has them for these very seats. All ranks find the same."""
+def read_shared_sketches(state: Any, engine: Engine) -> tuple[list[bytes], DeviationSketches] | None:
+    """The keys and the sketches in `state`, if it has them for this placement of the ranks."""
     if not isinstance(state, Mapping) or "verified" not in state:
         return None
-    try:
+    with reading_state():
         kept = state["verified"]
         if kept["version"] != VERSION:
             raise ArtefactError(
@@ -78,13 +84,9 @@ def read(state: Any, engine: Engine) -> tuple[list[bytes], DeviationSketches] | 
         if list(map(tuple, state["seats"])) != list(map(tuple, engine.roster.seats or ())):
             return None
         with torch.inference_mode(False):
-            trails = DeviationSketches.blank(engine.n, engine.n * engine.detector.sketcher.cells)
-        for name, value in stored_fields(trails).items():
+            deviations = DeviationSketches.blank(engine.n, engine.n * engine.detector.sketcher.cells)
+        for name, value in stored_fields(deviations).items():
             if kept["trails"][name].shape != value.shape or not kept["trails"][name].isfinite().all():
                 raise ValueError(f"{name} has the wrong shape, or is not finite")
             value.copy_(kept["trails"][name])
-        return [bytes.fromhex(key) for key, _ in zip(kept["keys"], range(engine.n), strict=True)], trails
-    except ArtefactError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ArtefactError(f"The guard's state is damaged ({error!r}). Load another checkpoint.") from error
+        return [bytes.fromhex(key) for key, _ in zip(kept["keys"], range(engine.n), strict=True)], deviations

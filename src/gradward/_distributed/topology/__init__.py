@@ -1,0 +1,1 @@
+"""How ranks are arranged in trees, gossip graphs or voting groups, and what each arrangement withstands."""
