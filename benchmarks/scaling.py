@@ -35,7 +35,7 @@ import gradward
 from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.guard import state
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.roster import Seat
+from gradward._core.guard.roster import Placement
 from gradward._core.guard.step import StepInputs
 from gradward._distributed.adapters import ddp
 from gradward._distributed.exchange import ONE_ROUND, Exchange
@@ -156,8 +156,8 @@ def sent_for_total(part: torch.Tensor, n: int) -> tuple[float, int]:
 
 def one_rank(n: int, width: int, steps: int) -> Alone:
     """Rank 0's step, as if every other shard's sums were the same as its own."""
-    seats = tuple(Seat(f"host-{rank}", "cpu", 0) for rank in range(n))
-    engine = Engine(JobOptions().check(n).settings, {"weight": width}, 0, seats)
+    placements = tuple(Placement(f"host-{rank}", "cpu", 0) for rank in range(n))
+    engine = Engine(JobOptions().check(n).settings, {"weight": width}, 0, placements)
     layout, sums, times = Layout(((0, width // n),), width), [], []
 
     def total(part: torch.Tensor) -> torch.Tensor:

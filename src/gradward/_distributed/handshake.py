@@ -15,7 +15,7 @@ from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.text import listed
 from gradward._core.guard.budgets import Budgets
 from gradward._core.guard.recorder import Outputs
-from gradward._core.guard.roster import Seat
+from gradward._core.guard.roster import Placement
 from gradward._core.guard.settings import Settings
 from gradward._core.privacy import PrivacyAccount
 from gradward._distributed.exchange import Exchange, StoreExchange
@@ -32,15 +32,15 @@ class Handshake:
     """What all ranks know of each other. Each tuple is in the order of the group's ranks."""
 
     workers: tuple[int, ...]  # Their ranks in the whole job.
-    seats: tuple[Seat, ...]
+    placements: tuple[Placement, ...]
     hardware: tuple[str, ...]  # Equal where the same arithmetic gives the same bits.
     token: str  # Tells this run's keys in the store from an earlier run's.
     keys: tuple[str, ...]  # Those that sign the audit logs.
     tracked: bool  # Some rank has a log or a listener.
 
     def rank_info(self, rank: int, writes_log: bool, outputs: Outputs) -> RankInfo:
-        host = self.seats[rank].host
-        first_here = all(seat.host != host for seat in self.seats[:rank])
+        host = self.placements[rank].host
+        first_here = all(placement.host != host for placement in self.placements[:rank])
         return RankInfo(
             self.token, self.workers[rank], host, rank == 0, writes_log, first_here, outputs.run_name
         )
@@ -48,11 +48,11 @@ class Handshake:
     def log_writers(self) -> list[int]:
         """Rank 0 and two more, on other hosts where there are any, since any one may be the intruder."""
         firsts: dict[str, int] = {}
-        for rank, seat in enumerate(self.seats):
-            firsts.setdefault(seat.host, rank)
+        for rank, placement in enumerate(self.placements):
+            firsts.setdefault(placement.host, rank)
         spread = [
             ranks[share * len(ranks) // _LOG_WRITERS]
-            for ranks in (list(firsts.values()), range(len(self.seats)))
+            for ranks in (list(firsts.values()), range(len(self.placements)))
             for share in range(_LOG_WRITERS)
         ]
         return sorted(list(dict.fromkeys(spread))[:_LOG_WRITERS])
@@ -94,12 +94,12 @@ def shake_hands(
                 f"{notes[0]['terms']} and rank {worker} has {note['terms']}."
             )
     taken: Counter[tuple[str, str]] = Counter()
-    seats = []
+    placements = []
     for place in ((note["host"], note["device"]) for note in notes):
-        seats.append(Seat(*place, taken[place]))
+        placements.append(Placement(*place, taken[place]))
         taken[place] += 1
     hardware, keys, tracked = (tuple(note[name] for note in notes) for name in ("hardware", "key", "tracked"))
-    return Handshake(workers, tuple(seats), hardware, notes[0]["token"], keys, any(tracked))
+    return Handshake(workers, tuple(placements), hardware, notes[0]["token"], keys, any(tracked))
 
 
 def agree_on_privacy(
@@ -121,7 +121,7 @@ def agree_on_privacy(
     for worker, note in zip(handshake.workers, notes, strict=True):
         if note["problem"]:
             raise ConfigError(f"On rank {worker}: {note['problem']}")
-        budgets.hear(worker, note)
+        budgets.record(worker, note)
     if (
         settings is not None
         and settings.iid

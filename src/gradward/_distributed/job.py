@@ -64,4 +64,4 @@ class Job:
         return self.exchange
 
     def plain_engine(self) -> Engine:
-        return Engine(self.settings, self.model.sizes or None, self.rank, self.handshake.seats)
+        return Engine(self.settings, self.model.sizes or None, self.rank, self.handshake.placements)

@@ -84,7 +84,7 @@ class JobGuard(Generic[SomeMode]):
     def last_clean_checkpoint(self, *, margin: int = 0) -> Path | None:
         """The latest noted checkpoint that still exists and is from before any named rank was suspect.
 
-        A quiet attack begins before it is suspected, so `margin` asks for one that many steps older still.
+        A small attack begins before it is suspected, so `margin` asks for one that many steps older still.
         """
         return self.mode.guard.last_clean_checkpoint(margin=margin)
 

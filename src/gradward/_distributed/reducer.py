@@ -38,7 +38,7 @@ class Reducer:
         self, job: Job, guard: Guard, hooks: OptimizerStepHooks, usage: Usage, metadata: MetadataQueue
     ) -> None:
         self._job, self._guard, self._hooks, self._exchange = job, guard, hooks, job.need_exchange()
-        self.liveness = Liveness(self._exchange, job.handshake, guard.monitor.recorder.tell)
+        self.liveness = Liveness(self._exchange, job.handshake, guard.monitor.recorder.emit)
         self.usage, self.readings, self._metadata = usage, Readings(), metadata
         module, snapshots = job.model.module, job.checked.snapshots
         self._rollback = None if snapshots is None else Rollback(module, hooks.optimizers, *snapshots)
@@ -100,7 +100,7 @@ class Reducer:
         if inputs.absent:
             hooks.unused_updates = 0
         elif hooks.unused_updates > LONGEST_ACCUMULATION:
-            engine.roster.notice("no_optimizer", engine.steps, count=LONGEST_ACCUMULATION)
+            engine.roster.emit_once("no_optimizer", engine.steps, count=LONGEST_ACCUMULATION)
         if engine.settings.action != "watch":
             hooks.scale.owed = max(hooks.scale.owed, outcome.refund)
 
@@ -119,7 +119,7 @@ class Reducer:
         """No step is left to carry it to the other ranks, so it is recorded as this rank's alone."""
         line, engine = as_floats(self.readings.take()), self._guard.engine
         if line[METRIC_SIGN]:
-            self._guard.monitor.recorder.tell(metric_event(line[None], engine.n, engine.steps), shared=False)
+            self._guard.monitor.recorder.emit(metric_event(line[None], engine.n, engine.steps), shared=False)
 
     def gaps(self) -> Iterator[str]:
         """What this job leaves uncovered, beyond what its mode always does."""
@@ -167,14 +167,14 @@ class Reducer:
                 "protected, gather without gradients, and use plain BatchNorm in place of SyncBatchNorm."
             )
             event = Event("backward_collective", self._guard.engine.steps, message, data={"function": name})
-            self._guard.monitor.recorder.tell(event, shared=False)
+            self._guard.monitor.recorder.emit(event, shared=False)
 
     def _before_update(self, optimizer: Optimizer, guarded: bool) -> None:
         engine, protected = self._guard.engine, self._job.protected
         if not guarded:
-            engine.roster.notice("bypassed", engine.steps)
+            engine.roster.emit_once("bypassed", engine.steps)
         if count := sum(p.grad is not None and id(p) not in protected for p in parameters_of(optimizer)):
-            engine.roster.notice("uncovered", engine.steps, count=count)
+            engine.roster.emit_once("uncovered", engine.steps, count=count)
         if self._rollback is not None:
             self._rollback.before_update()
 

@@ -36,7 +36,7 @@ class Membership:
         self.loss: float | None = None  # The workers' median, at the latest step.
         self._view: Engine | None = None  # For the latest step's workers. It is ahead of the guard's own.
         self.guard.open(outputs, mode, gaps)
-        engine.introduce()
+        engine.warn_if_unprotected()
         engine.roster.take_events()
 
     @property
@@ -58,9 +58,9 @@ class Membership:
         """Whether the loss has been reported as no longer falling."""
         return bool(self.guard.monitor.loss_monitor.loss.plateau.told)
 
-    def tell(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         """Record an event. Safe from any thread."""
-        self.guard.monitor.recorder.tell(event)
+        self.guard.monitor.recorder.emit(event)
 
     def summary(self) -> Summary:
         return self.guard.summarise(self._mode, self._gaps)
@@ -120,7 +120,7 @@ class Membership:
             view.roster.take_events()
             own.steps = view.steps = number + 1
             if view.verdicts().keys() - self.named.keys():
-                state.carry(view, own)
+                state.copy_evidence(view, own)
             own.tally.totals[[joined.index(worker) for worker in workers]] = view.tally.totals
 
     def skip_step(self) -> None:
@@ -138,20 +138,22 @@ class Membership:
         for line, worker in zip(table, workers, strict=True):
             if worker in losses:
                 line[readings.LOSS], line[readings.LOSS_COUNT] = losses[worker], 1
-        self.guard.monitor.hear(engine, table, np.array([name in senders for name in workers]), engine.steps)
+        self.guard.monitor.observe(
+            engine, table, np.array([name in senders for name in workers]), engine.steps
+        )
         self.loss = self.guard.monitor.loss
 
     def hear_validation(self, loss: float) -> None:
         """Watch the loss on the host's own data."""
         roster, table = self.guard.engine.roster, readings.table_of(1, None, loss, None, True)
-        heard = self.guard.monitor.loss_monitor.hear(table, np.ones(1, bool), roster, self.steps)
+        medians = self.guard.monitor.loss_monitor.observe(table, np.ones(1, bool), roster, self.steps)
         roster.take_events()
-        if heard.metric is not None:
-            self.tell(heard.metric)
+        if medians.metric is not None:
+            self.emit(medians.metric)
 
     def hear_privacy(self, worker: str, claim: object) -> None:
         """What a worker says it has spent, or None if it is not private. Safe beside a running step."""
-        self.guard.monitor.budgets.hear(worker, claim)
+        self.guard.monitor.budgets.record(worker, claim)
 
     def pardon(self, worker: str) -> None:
         self._drop_view()
@@ -162,7 +164,7 @@ class Membership:
         if checkpoint is not None:
             self.guard.monitor.checkpoint_history.note(str(checkpoint), self.steps, written=False)
         if self._view is not None:
-            state.carry(self._view, self.guard.engine)
+            state.copy_evidence(self._view, self.guard.engine)
         return self.guard.state_dict()
 
     def resume(self, saved: Mapping[str, Any] | None, verdicts: Iterable[Mapping[str, Any]]) -> None:
@@ -171,7 +173,7 @@ class Membership:
         engine = Engine(replace(self.settings, workers=tuple(saved["workers"])), own.parameters)
         engine.roster.listener = own.roster.listener
         restored, roster = state.restored(engine, saved), own.roster
-        state.carry(restored.engine, own)
+        state.copy_evidence(restored.engine, own)
         before, roster.verdicts, roster.proven = set(roster.verdicts), {}, set()
         for fields in map(dict, verdicts):
             position = roster.workers.index(fields["worker"])
@@ -197,12 +199,12 @@ class Membership:
     def _engine_for(self, workers: Sequence[str]) -> Engine:
         own = self.guard.engine
         engine = type(own)(replace(self.settings, workers=tuple(workers)), own.parameters)
-        state.carry(own, engine)
+        state.copy_evidence(own, engine)
         return engine
 
     def _drop_view(self) -> None:
         if self._view is not None:
-            state.carry(self._view, self.guard.engine)
+            state.copy_evidence(self._view, self.guard.engine)
             self._view = None
 
 

@@ -94,9 +94,9 @@ def test_claims_that_are_not_numbers_are_dropped():
         "1",
         *(sound | {"epsilon": value} for value in (float("nan"), -1, "1", 10**400, None)),
     ):
-        budgets.hear("w0", bad)
+        budgets.record("w0", bad)
     assert budgets.summary() == {}
-    budgets.hear("w0", sound | {"more": "<script>"})
+    budgets.record("w0", sound | {"more": "<script>"})
     assert budgets.summary() == {"privacy": [{"worker": "w0", **sound}]}
 
 

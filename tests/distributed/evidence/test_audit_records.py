@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradward
 from gradward import ConfigError, Guard, QuorumError
-from gradward._core.guard.roster import Seat
+from gradward._core.guard.roster import Placement
 from gradward._distributed.handshake import Handshake
 from gradward._evidence.audit import read, verify
 from tests.distributed.jobs.jobs import Job, network, protected, train
@@ -157,8 +157,8 @@ def test_a_folders_digest_covers_its_names_and_contents(tmp_path):
     [("a", [0]), ("aa", [0, 1]), ("a" * 9, [0, 3, 6]), ("aaaaaaab", [0, 2, 7]), ("aabbccddeeff", [0, 4, 8])],
 )
 def test_keepers_are_few_and_spread_over_the_hosts(hosts, chosen):
-    seats = tuple(Seat(host, "cpu", 0) for host in hosts)
-    assert Handshake((), seats, (), "", (), True).log_writers() == chosen
+    placements = tuple(Placement(host, "cpu", 0) for host in hosts)
+    assert Handshake((), placements, (), "", (), True).log_writers() == chosen
 
 
 def test_three_ranks_keep_logs_that_agree_and_hear_of_any_ranks_checkpoint(tmp_path):

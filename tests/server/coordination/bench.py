@@ -62,7 +62,7 @@ class Bench:
         self.learner = learner or Learner(model, torch.optim.SGD(model.parameters(), lr=1))
         self.guard = PlainGuard(settings, self.learner, Outputs(), [])
         self.membership = self.guard.membership
-        self.membership.tell = self.events.append
+        self.membership.emit = self.events.append
         inbox = Inbox.for_model(self.learner.schema, n)
         self.job = Job(self.spec, self.learner, self.guard, Members(), inbox, lambda: self.now)
         self.serve(PlainCollector(self.job))

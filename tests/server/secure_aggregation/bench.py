@@ -110,7 +110,7 @@ class MaskedBench(Bench):
         if saved is not None:
             self.guard.resume(saved, [])
         self.membership.guard.engine.roster.listener = self.events.append
-        self.membership.tell, members = self.events.append, Members(list(self.names))
+        self.membership.emit, members = self.events.append, Members(list(self.names))
         inbox = masked_inbox(self.learner.schema, n)
         self.job = Job(self.spec, self.learner, self.guard, members, inbox, lambda: self.now)
         collector, roots = MaskedCollector(self.job, self.guard), credentials("w0", "worker").ca_pem

@@ -1,4 +1,4 @@
-"""What private workers say they have spent. It is their own word: only they could tell."""
+"""The privacy budgets that workers report having spent. Nobody else can check those figures."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,13 @@ from gradward._base.text import plural
 from gradward._core.guard.statistics import short
 
 FIELDS = ("epsilon", "budget", "delta", "noise")
-# Beyond this ratio to the typical noise, a worker comes within reach of being left out for it.
+# A worker whose noise differs from the typical by more than this factor may be left out for it.
 MOST_UNEQUAL = 1.5
 GAP = (
     "Privacy of the data sets' sizes, of a step's timing, and of whatever the script sends or observes "
     "besides the gradients and the loss."
 )
-_EVERY, _LARGEST = 100, 1e30
+_REPORT_EVERY, _LARGEST = 100, 1e30
 
 Claim = dict[str, float]
 
@@ -29,7 +29,7 @@ def claim_from(fields: object) -> Claim | None:
     return None
 
 
-def in_words(claims: Sequence[Mapping[str, Any]]) -> str:
+def describe_claims(claims: Sequence[Mapping[str, Any]]) -> str:
     most = max(claims, key=lambda claim: claim["epsilon"])
     return (
         f"Differential privacy on {plural(len(claims), 'worker')}. The most spent is epsilon "
@@ -38,14 +38,17 @@ def in_words(claims: Sequence[Mapping[str, Any]]) -> str:
 
 
 class Budgets:
+    """Keeps each private worker's latest claim of its epsilon, and makes the `privacy` events."""
+
     def __init__(self) -> None:
         self._claims: dict[Worker, Claim] = {}  # Replaced whole, since a server reads it on another thread.
-        self._told: list[dict[str, Any]] = []
+        self._reported: list[dict[str, Any]] = []
 
-    def hear(self, worker: Worker, fields: object) -> None:
+    def record(self, worker: Worker, fields: object) -> None:
+        """Take a worker's claim. One that is malformed is ignored, and None withdraws the last."""
         if (claim := claim_from(fields)) is not None:
             self._claims = self._claims | {worker: claim}
-        elif fields is None and worker in self._claims:  # It has come back without its privacy.
+        elif fields is None and worker in self._claims:  # It has rejoined without differential privacy.
             self._claims = {name: each for name, each in self._claims.items() if name != worker}
 
     def update(self, epsilons: Mapping[Worker, float]) -> None:
@@ -70,11 +73,11 @@ class Budgets:
         ]
 
     def is_due(self, step: int) -> bool:
-        return bool(self._claims) and (not self._told or step % _EVERY == 0)
+        return bool(self._claims) and (not self._reported or step % _REPORT_EVERY == 0)
 
-    def news(self, step: int) -> Event | None:
-        """An event, if anything has changed since the last."""
-        if not (claims := self.listed()) or claims == self._told:
+    def event_if_changed(self, step: int) -> Event | None:
+        """A `privacy` event, if any claim has changed since the last."""
+        if not (claims := self.listed()) or claims == self._reported:
             return None
-        self._told = claims
-        return Event("privacy", step, in_words(claims), data={"workers": claims})
+        self._reported = claims
+        return Event("privacy", step, describe_claims(claims), data={"workers": claims})

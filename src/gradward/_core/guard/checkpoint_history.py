@@ -1,4 +1,4 @@
-"""The checkpoints that the guard has been told of, and which of them a named worker cannot have touched."""
+"""The checkpoints that the guard knows of, and which of them a named worker cannot have touched."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -9,15 +9,18 @@ from typing import Any, Self
 from gradward._base.events import Verdict
 
 _MOST_CHECKPOINTS = 1000
-_PLACES, _BYTES = 32, 4096  # What is read of a checkpoint, to know it again.
+_PLACES, _BYTES = 32, 4096  # How much of a checkpoint is read, to recognise it later.
 
 
 @dataclass
 class CheckpointHistory:
-    """A checkpoint at step s holds the updates of the steps before s."""
+    """Remembers each checkpoint's step, to find the last one from before a named worker was suspect.
+
+    A checkpoint at step s holds the updates of the steps before s.
+    """
 
     checkpoints: dict[str, int] = field(default_factory=dict)  # The step of each path, the oldest first.
-    samples: dict[str, str | None] = field(default_factory=dict)  # Of what each path held then.
+    samples: dict[str, str | None] = field(default_factory=dict)  # A digest of what each path held then.
     undone: set[tuple[int, int]] = field(default_factory=set)  # The spans of verdicts that were rolled back.
 
     def state(self) -> dict[str, Any]:
@@ -44,7 +47,7 @@ class CheckpointHistory:
 
     def last_clean(self, verdicts: Iterable[Verdict], margin: int) -> Path | None:
         limits = [each.since - margin for each in verdicts if (each.since, each.step) not in self.undone]
-        # The latest first, and the same on every rank, in whatever order it heard of them.
+        # The latest first, and the same on every rank, in whatever order it learnt of them.
         for step, path in sorted(((step, path) for path, step in self.checkpoints.items()), reverse=True):
             if step <= min(limits, default=step) and self._is_as_noted(path):
                 return Path(path)

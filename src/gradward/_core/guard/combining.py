@@ -18,7 +18,7 @@ from gradward._core.guard.step import StepMeasurements
 
 @dataclass(frozen=True)
 class Momentum:
-    """One average for each worker, over the columns of `layout`. It starts from zero."""
+    """Worker momentum: one running average for each worker, over the columns of `layout`."""
 
     averages: torch.Tensor
     layout: Layout
@@ -28,7 +28,7 @@ class Momentum:
 
 
 def advanced(before: Momentum | None, rows: Rows, workers: Indices, decay: float, scale: float) -> Momentum:
-    """The averages after `workers` have sent `rows`, which are `scale` times too long."""
+    """The averages after `workers` have sent `rows`, at loss scale `scale`. They start from zero."""
     dtype = torch.promote_types(rows.dtype, torch.float32)
     averages = torch.zeros((rows.n, rows.width), dtype=dtype, device=rows.device)
     if before is not None and before.layout.plan == rows.layout.plan:
@@ -53,7 +53,7 @@ MEDIAN = Rule("median")
 
 @dataclass(frozen=True)
 class Choice:
-    """How a static rule is to run."""
+    """The rule that a step runs, the f that it runs with, and the workers whose gradients it gets."""
 
     rule: Rule
     f: int
@@ -61,9 +61,10 @@ class Choice:
 
 
 def choose(settings: Settings, present: Flags, usable: Flags, named: Flags, f: int) -> Choice:
-    """`f` is how many of the `usable` rows may be bad. A verdict may be wrong, so it does not lower that.
+    """How a static rule is to run, if `f` of the `usable` gradients may be bad.
 
-    If the rule cannot withstand f without the named workers' rows, they stay in, and it outvotes them.
+    A verdict may be wrong, so it does not lower `f`. If the rule cannot withstand `f` without the named
+    workers' gradients, they stay in, and it outvotes them.
     """
     rule, usable = settings.rule, present & usable
     count, counted = int(usable.sum()), usable & ~named
@@ -76,7 +77,7 @@ def choose(settings: Settings, present: Flags, usable: Flags, named: Flags, f: i
 def apply_rule(
     rule: Rule,
     measured: StepMeasurements,
-    turn: RuleContext,
+    context: RuleContext,
     decay: float,
     before: Momentum | None,
     cap: float | None,
@@ -87,15 +88,15 @@ def apply_rule(
     """
     rows, momentum, scale = measured.rows, None, measured.scale or 1.0
     if decay:
-        momentum = advanced(before, rows, turn.senders, decay, scale)
-        rows = momentum.rows(rows).select(turn.senders)
+        momentum = advanced(before, rows, context.senders, decay, scale)
+        rows = momentum.rows(rows).select(context.senders)
     elif scale != 1 and (rule_uses(rule, "centered_clipping") or "radius=" in rule.name):
-        rows = rows.select(turn.senders).scaled(np.full(len(turn.senders), 1 / scale))
+        rows = rows.select(context.senders).scaled(np.full(len(context.senders), 1 / scale))
     else:
-        rows, scale = rows.select(turn.senders), 1.0
+        rows, scale = rows.select(context.senders), 1.0
     if cap is not None:
         rows = clipped(rows, np.ones(rows.n, dtype=bool), cap - math.log2(scale))
-    update = run_rule(rule, rows, turn)
+    update = run_rule(rule, rows, context)
     return (update if scale == 1 else update * scale).to(measured.rows.dtype), momentum
 
 
@@ -122,10 +123,10 @@ def _held(layout: Layout, start: int, stop: int) -> Iterator[slice]:
 
 
 def length_cap(measured: StepMeasurements, usable: Flags, f: int, history: History) -> float:
-    """For when the honest rows may be no majority: log2 of a length that bad ones cannot raise.
+    """For when the honest gradients may be no majority: log2 of a length that bad ones cannot raise.
 
-    That is three times the longest typical row of the run, or the shortest row now if that is longer and
-    there are more than `f`.
+    That is three times the longest typical gradient of the run, or the shortest one of this step if that is
+    longer and there are more than `f`.
     """
     lengths, known = measured.rows.norms().log2(), history.peak[history.steps_seen > 0] / math.log(4)
     lengths = lengths[usable & np.isfinite(lengths)]

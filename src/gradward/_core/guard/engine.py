@@ -21,9 +21,8 @@ from gradward._core.detection.history import REFILL_STEPS
 from gradward._core.guard import combining, statistics
 from gradward._core.guard.combining import Momentum
 from gradward._core.guard.exemptions import Exemptions, RareUsage
-from gradward._core.guard.overflow import Overflows
 from gradward._core.guard.policy import ExclusionPolicy
-from gradward._core.guard.roster import Roster, Seat
+from gradward._core.guard.roster import Placement, Roster
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.step import (
     Outcome,
@@ -34,7 +33,7 @@ from gradward._core.guard.step import (
     UsageQuery,
     measure_step,
 )
-from gradward._core.guard.tally import Tally
+from gradward._core.guard.tally import Overflows, Tally
 
 _TOO_LONG_LOG2 = math.log2(10)
 
@@ -63,15 +62,15 @@ class Engine:
         settings: Settings,
         parameters: dict[str, int] | None,
         shard: int = 0,
-        seats: tuple[Seat, ...] | None = None,
+        placements: tuple[Placement, ...] | None = None,
     ) -> None:
-        """With `seats` this is one rank of a job, where each worker owns a shard."""
+        """With `placements` this is one rank of a job, where each worker owns a shard."""
         self.settings, self.parameters, self.shard = settings, parameters, shard
-        self.n, self.shards = len(settings.workers), len(seats) if seats else 1
-        self.roster = Roster(settings.workers, seats)
+        self.n, self.shards = len(settings.workers), len(placements) if placements else 1
+        self.roster = Roster(settings.workers, placements)
         self.detector = Detector(self.n, settings.iid, settings.key(shard), self.shards)
         self.overflows = Overflows.blank(self.n)
-        self.exemptions = Exemptions.blank(self.n, len(parameters) if parameters and seats else 0)
+        self.exemptions = Exemptions.blank(self.n, len(parameters) if parameters and placements else 0)
         self.tally = Tally.blank(self.n)
         self.steps = 0
         self.passes = 1, 1  # Backward passes in this optimizer step, and in the one before.
@@ -80,11 +79,12 @@ class Engine:
         self.momentum: Momentum | None = None
         self.previous: torch.Tensor | None = None  # The last update, if the rule starts from there.
 
-    def introduce(self) -> None:
+    def warn_if_unprotected(self) -> None:
+        """Warn at the start if these settings protect nothing."""
         if (self.settings.planned or self.n) < 3:
-            self.roster.notice("no_majority", 0, n=self.settings.planned or self.n)
+            self.roster.emit_once("no_majority", 0, n=self.settings.planned or self.n)
         if self.settings.action == "watch":
-            self.roster.notice("watching", 0)
+            self.roster.emit_once("watching", 0)
 
     @property
     def keeps_previous(self) -> bool:
@@ -138,9 +138,9 @@ class Engine:
         policy, sketched, step.screened = self.policy(self.steps), step.inputs.sketched, True
         measured = step.measured = self._assessed(step.measured)
         if measured.scale:
-            ruling = policy.rule_on_overflow(measured, self.overflows, sketched, step.share)
-            step.refund = ruling.refund
-            if ruling.skip:
+            decision = policy.judge_overflows(measured, self.overflows, sketched, step.share)
+            step.refund = decision.refund
+            if decision.skip:
                 step.outcome = Outcome(None, np.zeros(self.n), measured, True, step.refund)
         else:
             policy.need_quorum(measured)
@@ -156,21 +156,23 @@ class Engine:
 
     def usage_query(self, step: PendingStep) -> UsageQuery | None:
         """Before anyone is left out: the question whether they only train other parts of the model."""
-        if (seen := step.measured.assessment) is None or seen.geometry.idle:
+        if (assessment := step.measured.assessment) is None or assessment.geometry.idle:
             return None
-        was_out = self.detector.counts.left_out[seen.workers] > 0
-        out = (seen.weights == 0) & ~self.named[seen.workers]
-        if not self.exemptions.need_survey(seen.workers, out, was_out, self.steps, self._outvotes_rare()):
+        was_out = self.detector.counts.left_out[assessment.workers] > 0
+        out = (assessment.weights == 0) & ~self.named[assessment.workers]
+        if not self.exemptions.need_survey(
+            assessment.workers, out, was_out, self.steps, self._outvotes_rare()
+        ):
             return None
-        return UsageQuery(step.measured.rows.select(seen.workers), seen.workers)
+        return UsageQuery(step.measured.rows.select(assessment.workers), assessment.workers)
 
     def exempt(self, step: PendingStep, usage: RareUsage) -> None:
         """Take the answer to `usage_query`."""
         names = listed(list(map(repr, compress(self.parameters or (), usage.parameters))))
         if names and self._outvotes_rare():
-            self.roster.notice("outvoted", self.steps, parameters=names, rule=self.settings.rule.name)
+            self.roster.emit_once("outvoted", self.steps, parameters=names, rule=self.settings.rule.name)
         if len(usage.workers):
-            self.roster.notice("rare_parameters", self.steps, usage.workers, parameters=names)
+            self.roster.emit_once("rare_parameters", self.steps, usage.workers, parameters=names)
             self.exemptions.grant(usage)
             step.measured = self._assessed(step.measured)
 
@@ -213,7 +215,7 @@ class Engine:
     def _decide(self, step: PendingStep) -> Outcome:
         policy, measured = self.policy(self.steps), step.measured
         policy.note_extremes(measured, self.tally)
-        policy.weigh(measured, step.share)
+        policy.update_evidence(measured, step.share)
         policy.stop_if_named()
         outcome, momentum = self._combine(measured, step.inputs)
         self.momentum = momentum or self.momentum
@@ -252,17 +254,17 @@ class Engine:
         """Some shard has lost its sketches and its momentum, so all shards start theirs again."""
         self.detector.counts.refilling[0], self.lost_sketches, self.momentum = REFILL_STEPS, False, None
         if self.settings.momentum:
-            self.roster.notice("momentum_reset", self.steps)
+            self.roster.emit_once("momentum_reset", self.steps)
 
     def _usable(self, measured: StepMeasurements) -> Flags:
         usable: Flags = measured.finite & measured.present & ~self.roster.flags(self.roster.proven)
         return usable
 
     def _majority(self, measured: StepMeasurements) -> Flags:
-        """The rows that make up this step's majority.
+        """The workers among whom this step's majority is found.
 
         A verdict may be wrong, so the named stay among them: otherwise a minority could get honest workers
-        named until it was the majority. Only a named row that is zero or very long is of no use for that.
+        named until it was the majority. Only a named worker's gradient that is zero or very long is left out.
         """
         usable, history = self._usable(measured), self.detector.history
         named, lengths = usable & self.named, measured.rows.norms().log2()
@@ -282,9 +284,9 @@ class Engine:
         return replace(measured, assessment=self.detector.assess(rows, workers, measured.products, exempt))
 
     def _suspects(self, measured: StepMeasurements) -> Flags:
-        if (seen := measured.assessment) is None:
+        if (assessment := measured.assessment) is None:
             return self.detector.counts.recent_suspects(self.steps)
-        return self.roster.flags(seen.workers[seen.weights == 0])
+        return self.roster.flags(assessment.workers[assessment.weights == 0])
 
     def _combine(self, measured: StepMeasurements, inputs: StepInputs) -> tuple[Outcome, Momentum | None]:
         settings, rule, rows, named = self.settings, self.settings.rule, measured.rows, self.named
@@ -304,8 +306,8 @@ class Engine:
             return outcome(rows.empty_vector().zero_(), counted), None
         if rule.name == "mean" and np.array_equal(counted, measured.present) and not settings.momentum:
             return outcome(None, counted), None
-        # With f bad rows among these, the honest may be too few to outvote them. Then suspects stay out under
-        # a static rule too, and no row may be long.
+        # With f bad gradients among these, the honest may be too few to outvote them. Then suspects stay out
+        # under a static rule too, and long gradients are clipped.
         enough = majority.sum() > 2 * f if rule.name == "auto" else usable.sum() >= rule.needs(f)
         if rule.name != "auto" and inputs.weights is not None:  # A minority is then one by weight.
             enough &= usable.all() and not named.any()
@@ -318,21 +320,21 @@ class Engine:
         if rule.name == "auto":
             weights = counted * (np.ones(self.n) if inputs.weights is None else inputs.weights)
             rare_weights = weights.copy()
-            if (seen := measured.assessment) is not None:
-                weights[seen.workers] *= seen.weights
-                rare_weights[seen.workers] *= seen.rare_weights
+            if (assessment := measured.assessment) is not None:
+                weights[assessment.workers] *= assessment.weights
+                rare_weights[assessment.workers] *= assessment.rare_weights
             if not weights.any():  # The majority that stayed in are all named.
                 return outcome(rows.empty_vector().zero_(), weights), None
             sizes = list((self.parameters or {}).values())
-            rare_weights = weights if inputs.one_mix else rare_weights
+            rare_weights = weights if inputs.single_weighting else rare_weights
             rows = rows if cap is None else combining.clipped(rows, counted, cap)
             update = combining.weighted_mean(rows, weights, rare_weights, sizes, self.exemptions.rare)
             return outcome(update, weights), None
         choice = combining.choose(settings, measured.present, usable, named, f)
         previous = None if self.previous is None else self.previous.to(rows.device)
         senders = np.flatnonzero(choice.counted)
-        worth = None if inputs.weights is None else inputs.weights[senders]
-        context = RuleContext(choice.f, senders, self.steps, previous, inputs.reference, worth)
+        sender_weights = None if inputs.weights is None else inputs.weights[senders]
+        context = RuleContext(choice.f, senders, self.steps, previous, inputs.reference, sender_weights)
         update, momentum = combining.apply_rule(
             choice.rule, measured, context, settings.momentum, self.momentum, cap
         )

@@ -33,8 +33,8 @@ from gradward._evidence.live import OnEvent, RankInfo
 class Step:
     """What `Guard.step` returns."""
 
-    update: Any  # Of the same type, dtype and device as the rows.
-    excluded: tuple[Worker, ...]  # Those whose rows had no part in it.
+    update: Any  # Of the same type, dtype and device as the gradients.
+    excluded: tuple[Worker, ...]  # Those whose gradients had no part in it.
     events: tuple[Event, ...]
 
 
@@ -68,7 +68,7 @@ class Guard:
         self.engine, self.monitor = engine, Monitor()
         self.open(check_outputs(run_dir, audit_key, heads_dir, on_event), "local", [])
         self.monitor.close_with(self)
-        engine.introduce()
+        engine.warn_if_unprotected()
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{key}={value!r}" for key, value in self.engine.settings.describe().items())
@@ -101,7 +101,7 @@ class Guard:
         """
         engine = self.engine
         table = table_of(engine.n, loss, metric, chance, lower_is_better)
-        self.monitor.hear(engine, table, np.ones(engine.n, dtype=bool), engine.steps)
+        self.monitor.observe(engine, table, np.ones(engine.n, dtype=bool), engine.steps)
 
     def summary(self) -> Summary:
         """The mode, the tolerance left and what is not covered: a dict that prints as text."""
@@ -124,9 +124,12 @@ class Guard:
     def last_clean_checkpoint(self, *, margin: int = 0) -> Path | None:
         """The latest noted checkpoint that still exists and is from before any named worker was suspect.
 
-        A quiet attack begins before it is suspected, so `margin` asks for one that many steps older still.
+        A small attack begins before it is suspected, so `margin` asks for one that many steps older still.
         """
-        verdicts = [*self.named.values(), *(verdict for verdict, _ in self.engine.roster.away.values())]
+        verdicts = [
+            *self.named.values(),
+            *(verdict for verdict, _ in self.engine.roster.named_elsewhere.values()),
+        ]
         return self.monitor.checkpoint_history.last_clean(verdicts, whole_number("margin", margin, least=0))
 
     def state_dict(self) -> dict[str, Any]:
@@ -193,10 +196,10 @@ class Guard:
             monitor.note_refusal(error, number)
             raise
         if readings is not None:
-            monitor.hear(engine, monitor.table(outcome), outcome.present, engine.steps - 1)
+            monitor.observe(engine, monitor.table(outcome), outcome.present, engine.steps - 1)
         monitor.after_step(engine, outcome, inputs.sketched, step.record)
         # A job's ranks hold only parts of the update, and store them as they deliver them.
-        if engine.keeps_previous and engine.roster.seats is None:
+        if engine.keeps_previous and engine.roster.placements is None:
             engine.previous = outcome.vector().clone()
         step.events = engine.roster.take_events()
 
@@ -235,12 +238,12 @@ class Guard:
         steps, named = self.engine.steps, self.named
         message = f"The guard goes on from step {steps}, with {len(named)} named."
         data = {"verdicts": [verdict_fields(each) for each in named.values()], "origin": restored.origin}
-        self.monitor.recorder.tell(Event("resumed", steps, message, tuple(named), data))
+        self.monitor.recorder.emit(Event("resumed", steps, message, tuple(named), data))
 
     def end(self, summary: Summary) -> None:
         """Close the outputs, with the host's summary as the last record."""
         steps = self.engine.steps
-        self.monitor.tell_budgets(max(steps - 1, 0))
+        self.monitor.report_budgets(max(steps - 1, 0))
         message = f"The guard was closed after {steps} steps."
         self.monitor.recorder.close(Event("end", steps, message, data={"summary": summary}))
 
@@ -249,7 +252,7 @@ class Guard:
         n, width = given.matrix.shape
         if n != engine.n or engine.width not in (None, width):
             raise ConfigError(
-                f"This guard takes rows of shape ({engine.n}, {engine.width or 'd'}), one a worker and "
+                f"This guard takes gradients of shape ({engine.n}, {engine.width or 'd'}), one a worker and "
                 f"equally wide at every step, not ({n}, {width})."
             )
         trusted = checked_reference(engine.settings.rule, reference, given.matrix)

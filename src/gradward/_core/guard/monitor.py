@@ -41,11 +41,11 @@ class Monitor:
         self.recorder, self.tracks = recorder or Recorder(), tracks
         self.loss_monitor, self.checkpoint_history = LossMonitor(), CheckpointHistory()
         self.budgets = Budgets()
-        self.loss: float | None = None  # The workers' median when they were last heard, if most gave one.
-        # False under gossip, whose rows are differences of weights, and which reports absences itself.
+        self.loss: float | None = None  # The workers' median in their latest report, if most gave one.
+        # False under gossip, which judges differences of weights, and which reports absences itself.
         self.of_gradients = True
         self._moments: torch.Tensor | None = None
-        self._heard: dict[str, float] = {}  # For the next step's record.
+        self._medians: dict[str, float] = {}  # For the next step's record.
         self._absent: set[int] = set()
         self._left_out: set[int] = set()  # Of any backward pass of the latest step,
         self._always_out: set[int] = set()  # and of all of them.
@@ -65,7 +65,7 @@ class Monitor:
 
     def resume(self, loss_monitor: LossMonitor, checkpoint_history: CheckpointHistory) -> None:
         self.loss_monitor, self.checkpoint_history = loss_monitor, checkpoint_history
-        self._moments, self._heard = None, {}
+        self._moments, self._medians = None, {}
 
     def extra_sums(
         self, device: torch.device, shard: int = 0, shards: int = 0, line: Mapping[int, Value] | None = None
@@ -88,23 +88,23 @@ class Monitor:
     def table(outcome: Outcome) -> Floats:
         return outcome.measured.extra_sums[:-MOMENTS].reshape(-1, COLUMNS)
 
-    def hear(self, engine: Engine, table: Floats, present: Flags, step: int) -> None:
+    def observe(self, engine: Engine, table: Floats, present: Flags, step: int) -> None:
         """Take in the workers' losses, metrics and learning rates: a line of `table` for each."""
-        heard = self.loss_monitor.hear(
+        medians = self.loss_monitor.observe(
             table, present & ~engine.roster.flags(engine.roster.proven), engine.roster, step
         )
-        if heard.metric is not None:
-            self.recorder.tell(heard.metric)
-        for name, value in ("loss", heard.loss), ("lr", heard.rate):
+        if medians.metric is not None:
+            self.recorder.emit(medians.metric)
+        for name, value in ("loss", medians.loss), ("lr", medians.rate):
             if value is not None:
-                self._heard[name] = statistics.short(value)
-        self.loss = heard.loss
+                self._medians[name] = statistics.short(value)
+        self.loss = medians.loss
 
     def note_file(self, kind: str, step: int, data: dict[str, Any], by: tuple[Worker, ...]) -> None:
         """Record a checkpoint or a manifest."""
         if kind == "checkpoint":
             self.checkpoint_history.note(data["path"], step)
-        self.recorder.tell(Event(kind, step, f"At step {step}, {kind} {data['path']!r}.", by, data))
+        self.recorder.emit(Event(kind, step, f"At step {step}, {kind} {data['path']!r}.", by, data))
 
     def after_step(
         self, engine: Engine, outcome: Outcome, sketched: bool = False, record: dict[str, Any] | None = None
@@ -115,29 +115,29 @@ class Monitor:
         if measured.same_step:
             self._after_further_pass(engine, outcome, left_out)
             return
-        heard, self._heard = self._heard, {}
+        medians, self._medians = self._medians, {}
         self._left_out = self._always_out = left_out
         if self.budgets.is_due(step):
-            self.tell_budgets(step)
+            self.report_budgets(step)
             if engine.settings.iid and (odd := self.budgets.unequal(engine.settings.workers)):
-                engine.roster.notice("unequal_noise", step, odd)
+                engine.roster.emit_once("unequal_noise", step, odd)
         if not self.tracks:
             return
         if self.recorder.closed:
-            engine.roster.notice("closed", step)
+            engine.roster.emit_once("closed", step)
         if self.of_gradients:
-            self._note_attendance(engine, set((~measured.present).nonzero()[0].tolist()), step)
+            self._note_presence(engine, set((~measured.present).nonzero()[0].tolist()), step)
         if self.recorder.wants_steps:
-            data = (record or engine.step_data(outcome)) | heard
+            data = (record or engine.step_data(outcome)) | medians
             if measured.extra_sums[-MOMENTS]:
                 data |= statistics.moments(*measured.extra_sums[-MOMENTS:].tolist())
             self.recorder.record(Event("step", step, "", engine.roster.names(sorted(left_out)), data))
         if step % statistics.MOMENTS_EVERY == 0 and self.of_gradients and not (outcome.skip or sketched):
             self._moments = statistics.partial_moments(outcome.vector(), outcome.scale or 1.0)
 
-    def tell_budgets(self, step: int) -> None:
-        if (event := self.budgets.news(step)) is not None:
-            self.recorder.tell(event)
+    def report_budgets(self, step: int) -> None:
+        if (event := self.budgets.event_if_changed(step)) is not None:
+            self.recorder.emit(event)
 
     def note_refusal(self, error: GradwardError, step: int) -> None:
         """The error reaches the caller, so it is not logged as well. A run of them is recorded once."""
@@ -158,15 +158,15 @@ class Monitor:
             )
         self._left_out, self._always_out = self._left_out | left_out, self._always_out & left_out
 
-    def _note_attendance(self, engine: Engine, absent: set[int], step: int) -> None:
+    def _note_presence(self, engine: Engine, absent: set[int], step: int) -> None:
         roster, before, self._absent = engine.roster, self._absent, absent
         for kind, positions, text in (
             ("departed", sorted(absent - before), "Out of data"),
             ("joined", sorted(before - absent), "With data again"),
         ):
             if positions:
-                message = f"{text} at step {step}: {roster.spell(positions)}."
-                self.recorder.tell(Event(kind, step, message, roster.names(positions)))
+                message = f"{text} at step {step}: {roster.format_names(positions)}."
+                self.recorder.emit(Event(kind, step, message, roster.names(positions)))
 
 
 def open_monitor(
@@ -187,13 +187,14 @@ def open_monitor(
     data = {
         "gradward": __version__,
         "workers": settings.workers,
-        "seats": roster.seats and [[seat.host, seat.device] for seat in roster.seats],
+        "seats": roster.placements
+        and [[placement.host, placement.device] for placement in roster.placements],
         "writer": rank.worker,
         "settings": settings.describe(),
         "summary": summary,
     }
     recorder.open(outputs, rank, writers, Event("start", 0, str(summary).partition("\n")[0], data=data))
     if settings.planned is None:
-        recorder.tell(Event("joined", 0, f"{engine.n} workers take part.", settings.workers))
+        recorder.emit(Event("joined", 0, f"{engine.n} workers take part.", settings.workers))
     roster.listener = recorder.record
     return Monitor(recorder, tracks=True)

@@ -1,17 +1,19 @@
-"""What the guard tells people, other than verdicts."""
+"""The texts of the guard's events, other than verdicts."""
 
-# Each of these is said once.
+# Each of these is emitted once.
 NOTICES = {
     "no_majority": (
         "With fewer than 3 workers there is no majority, and this job has {n}. A bad gradient cannot be "
         "outvoted, so the job is not protected."
     ),
     "watching": "The guard only watches: it names bad workers, but their gradients still count.",
-    "diverged": "At step {step}, half of the rows or more are not finite ({who}). Nobody is named for that.",
+    "diverged": (
+        "At step {step}, half of the gradients or more are not finite ({who}). Nobody is named for that."
+    ),
     "unequal_data": (
         "The workers' data look unequal: even in the most alike majority, gradients stay {ratio:.1f} times "
         "as far apart as chance would put them. While that lasts nobody is named for being different, and "
-        "quiet attacks may go unnamed. If the data are meant to differ, pass iid=False; if not, shuffle "
+        "small attacks may go undetected. If the data are meant to differ, pass iid=False; if not, shuffle "
         "them across the workers."
     ),
     "unequal_noise": (
@@ -37,20 +39,20 @@ NOTICES = {
         "are not protected. Give each wrapped model its own protect(), and unfreeze layers before wrapping."
     ),
     "rare_parameters": (
-        "Workers {who} use the model differently from most: only some train {parameters}, or some rows "
-        "there. While that lasts their pull is bounded, and only a loud fault can get them named."
+        "Workers {who} use the model differently from most: only some train {parameters}, or parts of "
+        "that. While that lasts their influence is bounded, and only a large fault can get them named."
     ),
     "outvoted": (
-        "Only some workers train {parameters}, or some rows there. Rule {rule} can outvote them, which "
+        "Only some workers train {parameters}, or parts of that. Rule {rule} can outvote them, which "
         "would freeze those weights. Rule auto lets them learn."
     ),
     "few_present": (
         "At step {step} only {count} of {n} ranks have data left, too few to withstand f={f}. Such steps "
-        "use rule {rule} on the rows that there are. To avoid them, give all ranks equally many batches."
+        "use rule {rule} on the gradients there are. To avoid them, give all ranks equally many batches."
     ),
     "overflow_dropped": (
         "At step {step}, the gradient of worker {who} overflowed in a way that the loss scale does not "
-        "explain. Such rows are dropped, and the scale stays."
+        "explain. Such gradients are dropped, and the scale stays."
     ),
     "replicas_differ": (
         "At step {step}, no majority of the ranks holds the same {parameters}, so nothing can be repaired. "
@@ -77,7 +79,7 @@ NOTICES = {
     "closed": "The guard was closed before step {step}. It still defends the job, but nothing is recorded.",
     "long_suspect": (
         "Suspect for {steps} steps, on too little evidence to name: {who}. Rule auto leaves a suspect's "
-        "rows out. If the data differ on purpose, pass iid=False."
+        "gradients out. If the data differ on purpose, pass iid=False."
     ),
     "too_many_suspects": (
         "Worker {who} looks bad too, but naming it would leave no majority. The assumption that most "
@@ -90,7 +92,7 @@ NOTICES = {
     ),
     "replay_unsettled": (
         "At step {step}, the gradient of worker {who} did not match its replays, but rounding may explain "
-        "that, or the replays differ among themselves. Such rows count, and nobody is named for them."
+        "that, or the replays differ among themselves. Such gradients count, and nobody is named for them."
     ),
     "split_vote": (
         "At step {step}, workers {who} found no majority in their group. Such a group is left out of the "
@@ -98,14 +100,14 @@ NOTICES = {
     ),
     "kept_in": (
         "Without named workers ({who}), rule {rule} could not withstand f={f}. So it still sees their "
-        "rows, and outvotes them."
+        "gradients, and outvotes them."
     ),
     "tolerance_spent": (
         "Rule {rule} withstands {f} bad of {n} workers here, and that many are named ({who}). Repair or "
         "replace them before another one fails."
     ),
 }
-# These are about one worker, and are said again each time that their count doubles.
+# These are about one worker, and are emitted again each time that their count doubles.
 REPORTS = {
     "not_finite": (
         "At step {step}, the gradient of worker {who} was not finite ({count} so far). A bad sample or a "
@@ -125,7 +127,7 @@ REPORTS = {
         "Unless it is padding an epoch, check its data and its loss."
     ),
 }
-# These are worth saying again once a pardon has changed who is named.
+# These may be emitted again once a pardon has changed who is named.
 AFTER_A_PARDON = {"tolerance_spent", "kept_in", "too_many_suspects", "long_suspect"}
 
 CONSEQUENCES = {

@@ -14,11 +14,10 @@ from gradward._core.detection.attribution import column_ranges, most_changed_par
 from gradward._core.detection.detector import Accusation, Detector
 from gradward._core.guard import combining
 from gradward._core.guard.notices import CONSEQUENCES, REPORTS
-from gradward._core.guard.overflow import Overflows, Ruling
 from gradward._core.guard.roster import NOT_FINITE, OVERFLOW, Roster
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.step import Proof, StepMeasurements
-from gradward._core.guard.tally import NEVER_SENT, WINDOW, Tally, is_due
+from gradward._core.guard.tally import NEVER_SENT, WINDOW, OverflowDecision, Overflows, Tally, is_due
 
 _COPIED_FOR = 20
 _LONG_SUSPECT = 300
@@ -26,6 +25,8 @@ _LONG_SUSPECT = 300
 
 @dataclass(frozen=True)
 class ExclusionPolicy:
+    """Decides, for one step, which workers are named, which warnings are due, and whether to refuse it."""
+
     settings: Settings
     roster: Roster
     detector: Detector
@@ -37,8 +38,9 @@ class ExclusionPolicy:
         return len(self.settings.workers)
 
     def need_quorum(self, measured: StepMeasurements) -> None:
+        """Raises `QuorumError` if more gradients are unusable than the rule withstands."""
         settings, roster = self.settings, self.roster
-        finite = measured.finite | bool(measured.scale)  # Overflows have a ruling of their own.
+        finite = measured.finite | bool(measured.scale)  # Overflows are judged separately.
         bad = np.flatnonzero(~finite | roster.flags(roster.proven))
         unnamed = measured.present & ~roster.flags(roster.verdicts)
         usable = (finite & unnamed).any() or not (unnamed.any() or measured.present.all())
@@ -47,13 +49,13 @@ class ExclusionPolicy:
         if not (finite & measured.present).any():
             advice = "Look for the cause in the model, the loss, its scale or the learning rate."
         elif roster.verdicts:
-            advice = f"Already named: {roster.spell(roster.verdicts)}. Repair, then pardon them."
+            advice = f"Already named: {roster.format_names(roster.verdicts)}. Repair, then pardon them."
         else:
             advice = "Repair or replace them, or use enough workers to withstand that many."
         or_false = " or failed an audit" * ("replay" in settings.checks)
         raise QuorumError(
-            f"At step {self.step}, {len(bad)} of {self.n} workers (namely {roster.spell(bad)}) have sent "
-            f"values that are not finite{or_false}, and rule {settings.rule.name} withstands "
+            f"At step {self.step}, {len(bad)} of {self.n} workers (namely {roster.format_names(bad)}) have "
+            f"sent values that are not finite{or_false}, and rule {settings.rule.name} withstands "
             f"{settings.tolerance}. No update was made. {advice}"
         )
 
@@ -66,12 +68,12 @@ class ExclusionPolicy:
         """One such gradient may come from a bad sample. Only a worker that keeps sending them is named."""
         roster, senders = self.roster, ~measured.finite & measured.present
         if 2 * senders.sum() >= measured.present.sum():  # Then it is the model that has diverged.
-            roster.notice("diverged", self.step, np.flatnonzero(senders).tolist())
+            roster.emit_once("diverged", self.step, np.flatnonzero(senders).tolist())
             return
         new = tally.count_not_finite(senders & ~roster.flags(roster.verdicts), self.step)
         for position in np.flatnonzero(new).tolist():
             count = int(tally.not_finite[position])
-            if tally.repeats_faults(position) and self.has_room_for(position):
+            if tally.repeats_faults(position) and self.can_name(position):
                 reason, affected = self._not_finite(measured.rows, position, sketched)
                 first = int(tally.fault_since[position])
                 since = min(first, self.detector.counts.suspect_since(position, self.step))
@@ -80,13 +82,13 @@ class ExclusionPolicy:
                 self._report(NOT_FINITE, position, count=count)
 
     def name_proven(self, proofs: Iterable[Proof]) -> None:
-        """Verdicts on suspicion may be wrong, so they take no room from proof."""
+        """Name the proven. Verdicts on suspicion may be wrong, so they do not count towards this limit."""
         roster = self.roster
         for proof in proofs:
             if (position := proof.position) in roster.proven:
                 continue
             if 2 * (len(roster.proven) + 1) >= self.n:
-                roster.notice("too_many_suspects", self.step, [position])
+                roster.emit_once("too_many_suspects", self.step, [position])
                 continue
             since = min(proof.since, self.detector.counts.suspect_since(position, self.step))
             if (earlier := roster.verdicts.get(position)) is not None:
@@ -94,50 +96,57 @@ class ExclusionPolicy:
             roster.proven.add(position)
             self.name(position, since, proof.kind, proof.reason, proof.parameters)
 
-    def rule_on_overflow(
+    def judge_overflows(
         self, measured: StepMeasurements, overflows: Overflows, sketched: bool, share: float
-    ) -> Ruling:
+    ) -> OverflowDecision:
+        """Under loss scaling: decide whether the step is skipped, and name those that keep overflowing."""
         roster = self.roster
         counted = measured.present & ~roster.flags(roster.verdicts)
         lost = roster.flags(roster.proven) | (~measured.finite & ~counted)
         spare = self.settings.tolerance - int(lost.sum())
-        ruling = overflows.judge(measured, counted, spare, self.settings.iid, self.step, share)
-        for position in map(int, ruling.guilty):
-            if self.has_room_for(position):
+        decision = overflows.record(measured, counted, spare, self.settings.iid, self.step, share)
+        for position in map(int, decision.offenders):
+            if self.can_name(position):
                 reason, affected = self._not_finite(measured.rows, position, sketched)
                 reason = f"it keeps overflowing where most others do not, and now {reason}"
                 self.name(position, int(overflows.since[position]), OVERFLOW, reason, affected)
         dropped = np.flatnonzero(counted & ~measured.finite)
-        if len(dropped) and not ruling.skip and self.settings.action != "watch":
-            roster.notice("overflow_dropped", self.step, dropped)
+        if len(dropped) and not decision.skip and self.settings.action != "watch":
+            roster.emit_once("overflow_dropped", self.step, dropped)
         self.need_quorum(measured)
         self.stop_if_named()
-        return ruling
+        return decision
 
-    def weigh(self, measured: StepMeasurements, share: float = 1.0) -> None:
+    def update_evidence(self, measured: StepMeasurements, share: float = 1.0) -> None:
+        """Add this step to the detector's evidence, and name those that it then accuses."""
         roster = self.roster
-        if (seen := measured.assessment) is None:
+        if (assessment := measured.assessment) is None:
             return
         # Among the few that still have data, the bad may be the majority.
         most_bad = (self.n - 1) // 2 - len(roster.proven)
-        if not (measured.present & measured.finite).all() and np.count_nonzero(seen.weights) <= most_bad:
+        if (
+            not (measured.present & measured.finite).all()
+            and np.count_nonzero(assessment.weights) <= most_bad
+        ):
             return
-        active = measured.rows.select(seen.workers)
-        accusations = self.detector.learn(active, seen, self.step, share, measured.same_step)
-        if seen.unequal and self.settings.iid:
-            roster.notice("unequal_data", self.step, ratio=seen.drift.inequality**0.5)
-        if not seen.geometry.idle and not seen.geometry.distances.any():
-            roster.notice("identical", self.step)
-        out, unnamed = seen.weights == 0, ~roster.flags(roster.verdicts)[seen.workers]
+        active = measured.rows.select(assessment.workers)
+        accusations = self.detector.learn(active, assessment, self.step, share, measured.same_step)
+        if assessment.unequal and self.settings.iid:
+            roster.emit_once("unequal_data", self.step, ratio=assessment.drift.inequality**0.5)
+        if not assessment.geometry.idle and not assessment.geometry.distances.any():
+            roster.emit_once("identical", self.step)
+        out, unnamed = assessment.weights == 0, ~roster.flags(roster.verdicts)[assessment.workers]
         # Copies that are suspects as well get a verdict of their own soon enough.
-        if len(copies := seen.workers[(seen.history.copy_streak >= _COPIED_FOR) & ~out & unnamed]):
-            roster.notice("copying", self.step, copies)
-        suspects = seen.workers[out & ~seen.severe & unnamed]
+        if len(
+            copies := assessment.workers[(assessment.history.copy_streak >= _COPIED_FOR) & ~out & unnamed]
+        ):
+            roster.emit_once("copying", self.step, copies)
+        suspects = assessment.workers[out & ~assessment.severe & unnamed]
         if len(suspects := suspects[self.detector.counts.since[suspects] <= self.step - _LONG_SUSPECT]):
-            roster.notice("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
+            roster.emit_once("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
         for accusation in accusations:
-            if accusation.worker not in roster.verdicts and self.has_room_for(accusation.worker):
-                self._convict(measured.rows, active.average(seen.weights), accusation)
+            if accusation.worker not in roster.verdicts and self.can_name(accusation.worker):
+                self._name_accused(measured.rows, active.average(assessment.weights), accusation)
 
     def note_extremes(self, measured: StepMeasurements, tally: Tally) -> None:
         """Gradients that are far too long, and those that are zero."""
@@ -149,7 +158,7 @@ class ExclusionPolicy:
             if position in roster.verdicts:
                 continue
             run = int(tally.zero_run[position])
-            if run >= NEVER_SENT and not tally.sent[position] and self.has_room_for(position):
+            if run >= NEVER_SENT and not tally.sent[position] and self.can_name(position):
                 reason = f"it contributes nothing: all {run} of its gradients so far are zero"
                 self.name(position, step - run + 1, "free_riding", reason, ())
             elif run % WINDOW == 0 and is_due(run // WINDOW):
@@ -164,6 +173,7 @@ class ExclusionPolicy:
                 self._report("left_out", position, steps=steps, of=of, count=int(tally.left_out[position]))
 
     def note_weakness(self, measured: StepMeasurements, weights: Floats) -> None:
+        """Warn if absences or verdicts have used up the rule's tolerance."""
         settings, roster = self.settings, self.roster
         if settings.action == "watch":
             return
@@ -171,15 +181,16 @@ class ExclusionPolicy:
         count = int(measured.present.sum())
         if count < self.n and count < settings.rule.needs(settings.tolerance):
             rule = settings.rule if settings.rule.needs(0) <= count else combining.MEDIAN
-            roster.notice("few_present", self.step, count=count, rule=rule.name, f=settings.tolerance)
+            roster.emit_once("few_present", self.step, count=count, rule=rule.name, f=settings.tolerance)
         if kept := [position for position in sorted(roster.verdicts) if weights[position]]:
-            roster.notice("kept_in", self.step, kept, **details)
+            roster.emit_once("kept_in", self.step, kept, **details)
         if roster.verdicts and len(roster.verdicts) >= settings.tolerance:
-            roster.notice("tolerance_spent", self.step, list(roster.verdicts), **details)
+            roster.emit_once("tolerance_spent", self.step, list(roster.verdicts), **details)
 
-    def has_room_for(self, position: int) -> bool:
+    def can_name(self, position: int) -> bool:
+        """Whether the named would still be a minority with this worker. Warns if not."""
         if not (room := 2 * (len(self.roster.verdicts) + 1) < self.n):
-            self.roster.notice("too_many_suspects", self.step, [position])
+            self.roster.emit_once("too_many_suspects", self.step, [position])
         return room
 
     def name(self, position: int, since: int, kind: str, reason: str, affected: tuple[str, ...]) -> None:
@@ -187,13 +198,13 @@ class ExclusionPolicy:
         self.roster.name(position, verdict, CONSEQUENCES[self.settings.action])
 
     def _report(self, kind: str, position: int, **data: object) -> None:
-        message = REPORTS[kind].format(step=self.step, who=self.roster.spell([position]), **data)
-        self.roster.tell(kind, self.step, message, [position], data)
+        message = REPORTS[kind].format(step=self.step, who=self.roster.format_names([position]), **data)
+        self.roster.emit(kind, self.step, message, [position], data)
 
-    def _convict(self, rows: Rows, centre: torch.Tensor, accusation: Accusation) -> None:
+    def _name_accused(self, rows: Rows, centre: torch.Tensor, accusation: Accusation) -> None:
         reason = accusation.reason
         if len(accusation.partners):
-            reason += f", in step with {self.roster.spell(accusation.partners)}"
+            reason += f", in step with {self.roster.format_names(accusation.partners)}"
         affected = most_changed_parameters(rows, accusation.worker, self._parameters(rows), centre)
         self.name(accusation.worker, accusation.since, accusation.kind, reason, affected)
 

@@ -1,4 +1,4 @@
-"""The loss and the metric that the user hands in, as a few numbers that can ride on a step's sum."""
+"""The loss and the metric that the user reports, as a few numbers that travel in a step's exchange."""
 
 import math
 import numbers
@@ -22,7 +22,7 @@ Value = float | torch.Tensor
 
 @dataclass
 class Readings:
-    """One worker's line since the last step. Tensors stay on their device, so nobody waits for it."""
+    """One worker's reports since the last step. Tensors stay on their device, so nothing waits for it."""
 
     line: dict[int, Value] = field(default_factory=dict)
 
@@ -52,7 +52,7 @@ def as_floats(line: dict[int, Value]) -> Floats:
 
 
 def table_of(n: int, loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> Floats:
-    """For a caller that speaks for all `n` workers, with one value or one for each."""
+    """The table for a caller that reports for all `n` workers, with one value or one for each."""
     readings = Readings()
     losses, metrics = _each("loss", loss, n), _each("metric", metric, n)
     readings.add(None if loss is None else 0.0, None if metric is None else 0.0, chance, lower_is_better)

@@ -20,6 +20,8 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Outputs:
+    """Where a guard's events are to go, checked but not yet opened."""
+
     run_dir: Path | None = None
     heads_dir: Path | None = None
     signer: Signer | None = None
@@ -77,7 +79,10 @@ _OPEN: "weakref.WeakValueDictionary[Path, Recorder]" = weakref.WeakValueDictiona
 
 
 class Recorder:
-    """Until it is opened, and once it is closed, events go nowhere but to the `gradward` logger."""
+    """Sends a guard's events to its audit log and its listeners.
+
+    Until it is opened, and once it is closed, they go nowhere but to the `gradward` logger.
+    """
 
     def __init__(self) -> None:
         self.run_dir: Path | None = None
@@ -107,27 +112,27 @@ class Recorder:
     def failing(self) -> bool:
         return self._log is not None and self._log.failing
 
-    def open(
-        self, outputs: Outputs, place: RankInfo, keepers: Sequence[WriterIdentity], start: Event
-    ) -> None:
+    def open(self, outputs: Outputs, rank: RankInfo, writers: Sequence[WriterIdentity], start: Event) -> None:
         """Raises `ConfigError` or `ArtefactError`, with nothing left open."""
-        self.run_dir, self._attempt = outputs.run_dir, place.attempt if outputs.run_dir else None
+        self.run_dir, self._attempt = outputs.run_dir, rank.attempt if outputs.run_dir else None
         if outputs.listeners:
-            self._dispatcher = _with_second_try(lambda: Dispatcher(outputs.listeners, place, self._trouble))
+            self._dispatcher = _with_second_try(
+                lambda: Dispatcher(outputs.listeners, rank, self._report_failure)
+            )
         try:
-            if place.writes_log and outputs.run_dir is not None and outputs.signer is not None:
-                name = log_name(place.worker)
+            if rank.writes_log and outputs.run_dir is not None and outputs.signer is not None:
+                name = log_name(rank.worker)
                 if outputs.run_dir / name in _OPEN:
                     gc.collect()  # A guard that was dropped may not have been collected yet.
                 self._log = AuditLog(
                     outputs.run_dir,
                     name,
                     outputs.signer,
-                    attempt=place.attempt,
-                    writers=keepers,
+                    attempt=rank.attempt,
+                    writers=writers,
                     start=start,
                     heads_dir=outputs.heads_dir,
-                    on_trouble=self._trouble,
+                    on_trouble=self._report_failure,
                 )
                 _OPEN[outputs.run_dir / name] = self
         except BaseException:
@@ -137,13 +142,14 @@ class Recorder:
         if self._dispatcher is not None:
             self._dispatcher.send(start)
 
-    def close_with(self, owner: object, farewell: Callable[[], None]) -> None:
-        """Have `farewell` called when `owner` is collected or the process ends."""
+    def close_with(self, owner: object, on_close: Callable[[], None]) -> None:
+        """Have `on_close` called when `owner` is collected or the process ends."""
         if self._log is not None or self._dispatcher is not None:
             # Unlike atexit this also runs in a child of multiprocessing, and never in a fork of this process.
-            multiprocessing.util.Finalize(owner, farewell, exitpriority=0)
+            multiprocessing.util.Finalize(owner, on_close, exitpriority=0)
 
-    def tell(self, event: Event, shared: bool = True) -> None:
+    def emit(self, event: Event, shared: bool = True) -> None:
+        """Record an event, and log it too. It is `shared` if every rank's audit log must have it."""
         announce(event)
         self.record(event, shared)
 
@@ -166,8 +172,8 @@ class Recorder:
             dispatcher.send(end)
             dispatcher.close(_DRAIN_SECONDS)
 
-    def _trouble(self, kind: str, message: str) -> None:
-        self.tell(Event(kind, self._step, message), shared=False)
+    def _report_failure(self, kind: str, message: str) -> None:
+        self.emit(Event(kind, self._step, message), shared=False)
 
 
 def _with_second_try(make: Callable[[], Dispatcher]) -> Dispatcher:

@@ -1,4 +1,4 @@
-"""Who has been named, and what has been said already."""
+"""The verdicts on workers, and the events that announce them."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -14,8 +14,8 @@ from gradward._core.guard.notices import AFTER_A_PARDON, NOTICES
 NOT_FINITE, OVERFLOW = "not_finite", "overflow"
 
 
-class Seat(NamedTuple):
-    """Where a rank runs. It outlives a restart, which may deal the ranks out anew."""
+class Placement(NamedTuple):
+    """Where a rank runs. It outlives a restart, which may number the ranks anew."""
 
     host: str
     device: str
@@ -33,13 +33,15 @@ def can_be_proof(verdict: Verdict) -> bool:
 
 @dataclass
 class Roster:
+    """Keeps the verdicts on a guard's workers, and emits its events. Workers are given by position."""
+
     workers: tuple[Worker, ...]
-    seats: tuple[Seat, ...] | None = None
+    placements: tuple[Placement, ...] | None = None
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # By position.
     proven: set[int] = field(default_factory=set)  # Those of them against whom there is proof.
-    # Seats that were named in an earlier run and are not in this one, each with whether that was proof.
-    away: dict[Seat, tuple[Verdict, bool]] = field(default_factory=dict)
-    said: set[str] = field(default_factory=set)
+    # Placements that were named in an earlier run and are not in this one, each with whether that was proof.
+    named_elsewhere: dict[Placement, tuple[Verdict, bool]] = field(default_factory=dict)
+    emitted_once: set[str] = field(default_factory=set)  # The kinds that are not to be emitted again.
     events: list[Event] = field(default_factory=list)  # Since the last step was handed back.
     listener: Callable[[Event], None] | None = None
 
@@ -51,16 +53,19 @@ class Roster:
     def names(self, positions: Iterable[int]) -> tuple[Worker, ...]:
         return tuple(self.workers[position] for position in positions)
 
-    def spell(self, positions: Iterable[int]) -> str:
+    def format_names(self, positions: Iterable[int]) -> str:
+        """The workers' names, for a message."""
         return listed([repr(name) for name in self.names(positions)])
 
     def name(self, position: int, verdict: Verdict, consequence: str) -> None:
-        if self.seats is not None:
-            verdict = replace(verdict, host=self.seats[position].host, device=self.seats[position].device)
+        if self.placements is not None:
+            verdict = replace(
+                verdict, host=self.placements[position].host, device=self.placements[position].device
+            )
         self.verdicts[position] = verdict
-        self.tell("named", verdict.step, f"{verdict} {consequence}", [position], verdict_fields(verdict))
+        self.emit("named", verdict.step, f"{verdict} {consequence}", [position], verdict_fields(verdict))
 
-    def tell(
+    def emit(
         self,
         kind: str,
         step: int,
@@ -77,15 +82,16 @@ class Roster:
     def pardon(self, position: int, step: int) -> None:
         del self.verdicts[position]
         self.proven.discard(position)
-        self.said -= AFTER_A_PARDON
-        self.tell("pardoned", step, f"Worker {self.spell([position])} is pardoned.", [position])
+        self.emitted_once -= AFTER_A_PARDON
+        self.emit("pardoned", step, f"Worker {self.format_names([position])} is pardoned.", [position])
 
-    def notice(self, kind: str, step: int, positions: Collection[int] = (), **details: object) -> None:
-        if kind not in self.said:
-            self.said.add(kind)
-            facts = {"step": step, "n": len(self.workers), "who": self.spell(positions)}
+    def emit_once(self, kind: str, step: int, positions: Collection[int] = (), **details: object) -> None:
+        """Emit the event of that kind in `NOTICES`, unless that has been done."""
+        if kind not in self.emitted_once:
+            self.emitted_once.add(kind)
+            facts = {"step": step, "n": len(self.workers), "who": self.format_names(positions)}
             message = NOTICES[kind].format_map(facts | details)
-            self.tell(kind, step, message, positions)
+            self.emit(kind, step, message, positions)
 
     def take_events(self) -> tuple[Event, ...]:
         events, self.events = tuple(self.events), []

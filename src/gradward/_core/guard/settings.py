@@ -29,6 +29,8 @@ _KEYWORDS = (
 
 @dataclass(frozen=True)
 class Settings:
+    """What a guard was configured with: its workers, its rule, and what it does with a bad worker."""
+
     workers: tuple[Worker, ...]
     rule: Rule
     tolerance: int
@@ -103,7 +105,7 @@ def _names(workers: Any) -> tuple[Worker, ...]:
     if isinstance(workers, str | bytes | set | frozenset) or not isinstance(workers, Iterable):
         if not isinstance(workers, numbers.Integral):
             raise ConfigError(
-                f"Give the number of workers, or a list of names in the rows' order, not {workers!r}."
+                f"Give the number of workers, or a list of names in the gradients' order, not {workers!r}."
             )
         workers = range(whole_number("The number of workers", workers, least=1))
     names: list[Worker] = []
@@ -113,6 +115,6 @@ def _names(workers: Any) -> tuple[Worker, ...]:
         if isinstance(name, bool) or not isinstance(name, str | numbers.Integral):
             raise ConfigError(f"A worker's name is a string or a whole number, not {name!r}.")
         if name in names:
-            raise ConfigError(f"Worker {name!r} is listed twice. Each row needs a name of its own.")
+            raise ConfigError(f"Worker {name!r} is listed twice. Each worker needs a name of its own.")
         names.append(str(name) if isinstance(name, str) else int(name))
     return tuple(names)

@@ -20,9 +20,8 @@ from gradward._core.guard.combining import Momentum
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.exemptions import Exemptions
 from gradward._core.guard.loss_monitor import LossMonitor
-from gradward._core.guard.overflow import Overflows
-from gradward._core.guard.roster import Roster, Seat, can_be_proof, verdict_fields
-from gradward._core.guard.tally import Tally
+from gradward._core.guard.roster import Placement, Roster, can_be_proof, verdict_fields
+from gradward._core.guard.tally import Overflows, Tally
 
 FORMAT, VERSION = "gradward.guard", 2
 # How many of a record's leading axes run over the workers, where that is not one.
@@ -40,12 +39,15 @@ class Restored(NamedTuple):
 
 def save(engine: Engine) -> dict[str, Any]:
     detector, roster, momentum = engine.detector, engine.roster, engine.momentum
-    away = tuple([list(seat), verdict_fields(v), proven] for seat, (v, proven) in roster.away.items())
+    away = tuple(
+        [list(placement), verdict_fields(v), proven]
+        for placement, (v, proven) in roster.named_elsewhere.items()
+    )
     return {
         "format": FORMAT,
         "version": VERSION,
         "workers": list(roster.workers),
-        "seats": roster.seats and [list(seat) for seat in roster.seats],
+        "seats": roster.placements and [list(placement) for placement in roster.placements],
         "width": engine.width,
         "steps": engine.steps,
         # Tuples, since torch.distributed.checkpoint takes lists apart, and then needs them equally long.
@@ -101,17 +103,20 @@ def reading_state() -> Iterator[None]:
         raise ArtefactError(f"The guard's state is damaged ({error!r}). Load another checkpoint.") from error
 
 
-def carry(old: Engine, new: Engine) -> None:
+def copy_evidence(old: Engine, new: Engine) -> None:
     """Give `new` what `old` knows of the job, and of the workers that both have."""
     now = {worker: position for position, worker in enumerate(new.settings.workers)}
     places = {before: now[worker] for before, worker in enumerate(old.settings.workers) if worker in now}
     before, after = list(places), list(places.values())
     for name in "history", "counts":
-        _reseat(getattr(new.detector, name), _tensors(getattr(old.detector, name)), places, old.n)
-    _reseat(new.tally, _tensors(old.tally), places, old.n)
-    trails, theirs = new.detector.deviations, old.detector.deviations
-    trails.averages[:, after] = theirs.averages[:, before]
-    trails.last[after], trails.autocorrelation[after] = theirs.last[before], theirs.autocorrelation[before]
+        _copy_by_worker(getattr(new.detector, name), _tensors(getattr(old.detector, name)), places, old.n)
+    _copy_by_worker(new.tally, _tensors(old.tally), places, old.n)
+    deviations, theirs = new.detector.deviations, old.detector.deviations
+    deviations.averages[:, after] = theirs.averages[:, before]
+    deviations.last[after], deviations.autocorrelation[after] = (
+        theirs.last[before],
+        theirs.autocorrelation[before],
+    )
     new.detector.sketcher = old.detector.sketcher
     new.steps, new.previous = old.steps, old.previous
     if old.momentum is not None:
@@ -121,7 +126,7 @@ def carry(old: Engine, new: Engine) -> None:
         for source, target in places.items():
             new.momentum.averages[target] = averages[source]
     roster, kept = new.roster, set(after)
-    roster.said, roster.listener = old.roster.said, old.roster.listener
+    roster.emitted_once, roster.listener = old.roster.emitted_once, old.roster.listener
     verdicts = {places[at]: verdict for at, verdict in old.roster.verdicts.items() if at in places}
     roster.verdicts = {at: verdict for at, verdict in roster.verdicts.items() if at not in kept} | verdicts
     roster.proven = (roster.proven - kept) | {places[at] for at in old.roster.proven if at in places}
@@ -151,11 +156,11 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
     if len(state["excuses"]["rare"]) == len(old.exemptions.rare):
         records["excuses"] = engine.exemptions
     for name, record in records.items():
-        _reseat(record, state[name], places, len(state["workers"]))
+        _copy_by_worker(record, state[name], places, len(state["workers"]))
     if tally is None:
         engine.tally.sent[:] = detector.history.length > 0
     else:
-        _reseat(engine.tally, tally, places, len(state["workers"]))
+        _copy_by_worker(engine.tally, tally, places, len(state["workers"]))
 
     # Another rank's sketches are of other columns, and its key is not ours to use. They refill as we go.
     mine = list(state["shard"]) == [old.shard, old.shards] and places == dict(enumerate(range(old.n)))
@@ -176,12 +181,12 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
 
 
 def _places(engine: Engine, state: Mapping[str, Any]) -> dict[int, int]:
-    """The present position of each saved worker that is still here. In a job, a worker is its seat."""
-    seats = engine.roster.seats
-    if seats is not None and state["seats"] is not None:
-        now = {seat: position for position, seat in enumerate(seats)}
-        saved = [Seat(*seat) for seat, _ in zip(state["seats"], state["workers"], strict=True)]
-        return {position: now[seat] for position, seat in enumerate(saved) if seat in now}
+    """The present position of each saved worker that is still here. A job's are known by placement."""
+    placements = engine.roster.placements
+    if placements is not None and state["seats"] is not None:
+        now = {placement: position for position, placement in enumerate(placements)}
+        saved = [Placement(*placement) for placement, _ in zip(state["seats"], state["workers"], strict=True)]
+        return {position: now[placement] for position, placement in enumerate(saved) if placement in now}
     if tuple(state["workers"]) != engine.settings.workers:
         raise ArtefactError(
             f"This state is for {len(state['workers'])} workers, and this guard has {engine.n} or names them "
@@ -191,7 +196,7 @@ def _places(engine: Engine, state: Mapping[str, Any]) -> dict[int, int]:
 
 
 def _roster(old: Roster, state: Mapping[str, Any], away: Any, places: dict[int, int]) -> Roster:
-    roster = Roster(old.workers, old.seats, listener=old.listener)
+    roster = Roster(old.workers, old.placements, listener=old.listener)
     verdicts = {state["workers"].index(saved["worker"]): verdict_of(saved) for saved in state["verdicts"]}
     if not set(state["proven"]) <= set(verdicts):
         raise ValueError("a proven worker has no verdict")
@@ -205,13 +210,13 @@ def _roster(old: Roster, state: Mapping[str, Any], away: Any, places: dict[int, 
         if before in places:
             bring_back(places[before], verdict, before in state["proven"])
         else:
-            roster.away[Seat(*state["seats"][before])] = verdict, before in state["proven"]
+            roster.named_elsewhere[Placement(*state["seats"][before])] = verdict, before in state["proven"]
     for fields, saved, proven in away:
-        seat = Seat(*fields)
-        if old.seats and seat in old.seats:
-            bring_back(old.seats.index(seat), verdict_of(saved), proven)
+        placement = Placement(*fields)
+        if old.placements and placement in old.placements:
+            bring_back(old.placements.index(placement), verdict_of(saved), proven)
         else:
-            roster.away[seat] = verdict_of(saved), bool(proven)
+            roster.named_elsewhere[placement] = verdict_of(saved), bool(proven)
     return roster
 
 
@@ -225,7 +230,9 @@ def _tensors(record: object) -> dict[str, torch.Tensor]:
     }
 
 
-def _reseat(record: object, saved: Mapping[str, torch.Tensor], places: dict[int, int], n: int) -> None:
+def _copy_by_worker(
+    record: object, saved: Mapping[str, torch.Tensor], places: dict[int, int], n: int
+) -> None:
     """Fill a blank record from one that was saved for `n` workers."""
     before, now = np.array(list(places), dtype=np.int64), np.array(list(places.values()), dtype=np.int64)
     for name, value in stored_fields(record).items():

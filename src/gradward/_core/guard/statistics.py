@@ -26,9 +26,10 @@ def step_data(outcome: Outcome, roster: Roster) -> dict[str, Any]:
         typical = np.sort(squares[usable])[(np.count_nonzero(usable) - 1) // 2]
         with np.errstate(over="ignore"):
             lengths[usable] = squares[usable] / typical if typical else np.where(squares[usable], np.inf, 1)
-    if (seen := measured.assessment) is not None:
-        distances[seen.workers] = seen.geometry.distance_ratio
-        suspect[seen.workers] = (seen.weights == 0) & ~roster.flags(roster.verdicts)[seen.workers]
+    if (assessment := measured.assessment) is not None:
+        assessed = assessment.workers
+        distances[assessed] = assessment.geometry.distance_ratio
+        suspect[assessed] = (assessment.weights == 0) & ~roster.flags(roster.verdicts)[assessed]
     data: dict[str, Any] = {
         "suspect": roster.names(suspect.nonzero()[0].tolist()),
         "absent": roster.names((~measured.present).nonzero()[0].tolist()),
@@ -62,7 +63,7 @@ def short(value: float) -> float:
 
 
 def _norm_and_spread(outcome: Outcome, squares: Floats, unit: int) -> tuple[float, float]:
-    """Of the weighted mean of the rows that counted, and of those rows around it."""
+    """The length of the counted gradients' weighted mean, and their spread around it."""
     measured, counted = outcome.measured, outcome.weights.nonzero()[0]
     shares = outcome.weights[counted] / outcome.weights.sum()
     if not measured.finite[counted].all():

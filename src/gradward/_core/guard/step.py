@@ -16,13 +16,14 @@ from gradward._core.arrays import Flags, Floats, Indices, lower_median, to_devic
 from gradward._core.detection.detector import Assessment
 
 _ABSENT = -1
-_FURTHER_PASS = 2048  # Above any number of shards, so that it can share a note with a count of them.
-MARKS = 3  # The notes that come before each shard's loss scale.
+# Above any number of shards, so that one sum holds both this flag's count and another's.
+_FURTHER_PASS = 2048
+HEADER_FIELDS = 3  # The checksum, its square and the flags, which come before each shard's loss scale.
 
 
 @dataclass(frozen=True)
 class Proof:
-    """The host has found that a row is not what its worker should have sent."""
+    """The host has found that a gradient is not what its worker should have sent."""
 
     position: int
     since: int
@@ -38,10 +39,10 @@ class StepInputs:
     reference: torch.Tensor | None = None  # The trusted gradient of `fltrust`.
     absent: bool = False  # It has run out of data, and its gradient means nothing.
     scale: torch.Tensor | None = None  # What its loss was multiplied by.
-    sketched: bool = False  # The rows only stand for the gradients, which the host combines.
+    sketched: bool = False  # The rows are sketches of the gradients, which the host combines itself.
     extra_sums: torch.Tensor | None = None  # Numbers to be summed over the ranks in the same exchange.
     weights: Floats | None = None  # Each worker's weight in the mean, if the operator has given any.
-    one_mix: bool = False  # Rare parameters get no weights of their own, which could not be verified.
+    single_weighting: bool = False  # Rare parameters get no weights of their own: none could verify them.
     same_step: bool = False  # A further backward pass, with no optimizer step since the last.
 
 
@@ -113,25 +114,26 @@ def measure_distances(rows: Rows, extra: torch.Tensor) -> tuple[Rows, Floats]:
 
 
 def measure_step(
-    rows: Rows, inputs: StepInputs, products: torch.Tensor, mark: int, lost: bool, shard: int, shards: int
+    rows: Rows, inputs: StepInputs, products: torch.Tensor, checksum: int, lost: bool, shard: int, shards: int
 ) -> StepMeasurements:
-    """Measure the rows. All else that the shards must share travels in the same sum.
+    """Measure the gradients. All else that the shards must share travels in the same sum.
 
-    `mark` is a short checksum of the state that they must agree on.
+    `checksum` is a short one of the state that they must agree on.
     """
-    notes = np.zeros(MARKS + shards)
+    header = np.zeros(HEADER_FIELDS + shards)
     flags = lost + _FURTHER_PASS * (inputs.same_step and not inputs.absent)
-    notes[:MARKS], notes[MARKS + shard] = (mark, mark**2, flags), _ABSENT * inputs.absent
-    mine = to_device(notes, rows.device)
+    header[:HEADER_FIELDS] = checksum, checksum**2, flags
+    header[HEADER_FIELDS + shard] = _ABSENT * inputs.absent
+    mine = to_device(header, rows.device)
     if inputs.scale is not None and not inputs.absent:
-        mine[MARKS + shard] = inputs.scale.reshape(())
+        mine[HEADER_FIELDS + shard] = inputs.scale.reshape(())
     extra = torch.cat([products, mine] if inputs.extra_sums is None else [products, mine, inputs.extra_sums])
     rows, summed = measure_distances(rows, extra)
-    shared, extra_sums = summed[: len(products) + len(notes)], summed[len(products) + len(notes) :]
-    marks, squares, flags = map(int, shared[len(products) :][:MARKS])
+    shared, extra_sums = summed[: len(products) + len(header)], summed[len(products) + len(header) :]
+    checksums, squares, flags = map(int, shared[len(products) :][:HEADER_FIELDS])
     further, anyone_lost = divmod(flags, _FURTHER_PASS)
-    # The marks have no variance exactly when all are the same, and every rank sees that alike.
-    if marks**2 != shards * squares:
+    # The checksums have no variance exactly when all are the same, and every rank sees that alike.
+    if checksums**2 != shards * squares:
         raise ConfigError(
             "The ranks' guards disagree on the step or on the evidence, so no update was made. Call "
             "pardon() on every rank at the same step, and load_state_dict() on every rank with states "

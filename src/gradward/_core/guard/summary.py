@@ -24,7 +24,7 @@ class Summary(dict[str, Any]):
     """Plain values, fit for JSON, that print as a few lines of text."""
 
     def __str__(self) -> str:
-        away = [f"{seat['host']!r} ({seat['device']})" for seat in self["named_elsewhere"]]
+        away = [f"{each['host']!r} ({each['device']})" for each in self["named_elsewhere"]]
         lines = [
             f"gradward is {_MODES[self['mode']]}. Rule {self['rule']}, {self['n']} workers.",
             f"Tolerance left: {self['tolerance_left']} of {self['tolerance']} bad workers.",
@@ -49,7 +49,7 @@ class Summary(dict[str, Any]):
                 f"{masked['groups']} of them."
             )
         if claims := self.get("privacy"):
-            lines.append(budgets.in_words(claims))
+            lines.append(budgets.describe_claims(claims))
         if "optimizer_steps" in self:
             lines.append(
                 f"Protected: {self['protected_steps']} of {self['optimizer_steps']} optimizer steps."
@@ -66,21 +66,22 @@ def summarise(
     settings, roster = engine.settings, engine.roster
     if mode != "off" and settings.action == "watch":
         mode = "watch"
-    open_to, n = [], settings.planned or engine.n
+    unbounded, n = [], settings.planned or engine.n
     if mode in ("off", "watch"):
-        open_to = ["Every gradient: the update is the plain mean."]
+        unbounded = ["Every gradient: the update is the plain mean."]
     elif n < 3:
-        open_to = ["Every gradient: fewer than 3 workers have no majority."]
+        unbounded = ["Every gradient: fewer than 3 workers have no majority."]
     elif settings.rule.name == "mean" or rule_uses(settings.rule, "dnc"):
-        open_to = [f"Finite gradients, until their sender is named: {settings.rule.name} bounds nothing."]
-    tolerance = 0 if open_to else settings.tolerance
-    quiet, checks = "a bias below the noise", {} if mode == "off" else settings.checks
+        unbounded = [f"Finite gradients, until their sender is named: {settings.rule.name} bounds nothing."]
+    tolerance = 0 if unbounded else settings.tolerance
+    undetected, checks = "a bias smaller than normal gradient noise", {} if mode == "off" else settings.checks
     if "replay" in checks:
-        quiet = "a bias within the replays' tolerance or not yet audited"
+        undetected = "a bias within the replays' tolerance or not yet audited"
     if "redundancy" in checks and mode != "watch" and n >= 3:  # The vote holds under any rule.
-        open_to, tolerance, quiet = [], settings.tolerance, "a quiet bias that a group's majority shares"
+        unbounded, tolerance = [], settings.tolerance
+        undetected = "a small bias that a group's majority shares"
         if not checks["redundancy"]["bad_groups"]:
-            open_to = ["A group with a bad majority: the rule cannot bound one among these groups."]
+            unbounded = ["A group with a bad majority: the rule cannot bound one among these groups."]
     if more.get("privacy"):
         gaps = [*gaps, budgets.GAP]
     return Summary(
@@ -96,10 +97,10 @@ def summarise(
             for worker, steps in zip(roster.workers, engine.tally.left_out, strict=True)
             if steps
         ],
-        named_elsewhere=[seat._asdict() for seat in roster.away],
+        named_elsewhere=[placement._asdict() for placement in roster.named_elsewhere],
         steps=engine.steps,
         run_dir=run_dir and str(run_dir),
         **{name: dict(terms) for name, terms in checks.items()},
         **more,
-        not_covered=[*open_to, *gaps, f"Poison in most workers' data, and {quiet}."],
+        not_covered=[*unbounded, *gaps, f"Poison in most workers' data, and {undetected}."],
     )

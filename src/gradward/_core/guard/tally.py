@@ -1,7 +1,4 @@
-"""Counts, for each worker, of the gradients that were dropped, gross outliers, not finite, or zero.
-
-A step with several backward passes counts once.
-"""
+"""Each worker's faults: gradients that overflowed, were left out, or were outliers, not finite or zero."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from gradward._core.arrays import Flags, Floats, lower_median
+from gradward._core.arrays import Flags, Floats, Indices, lower_median
 from gradward._core.guard.step import StepMeasurements
 
 WINDOW = 50
@@ -25,9 +22,18 @@ _LEAST_LOG2 = -2000.0
 _PEAK_SINK = 1e-4
 _LEFT_OUT, _OUTLIER, _NOT_FINITE, _ZERO = range(_KINDS := 4)
 
+# Both are counts of overflows, less half of the good steps between them. They double with iid=False.
+_SKIPS, _NAMED_AT = 3, 8
+_LEAST_LOG2_LENGTH = 12  # Of a typical scaled gradient. float16 ends at 2 ** 16.
+
 
 @dataclass
 class Tally:
+    """Counts the steps on which each worker was left out, or sent an outlier, zeros or no finite values.
+
+    A step with several backward passes counts once. The fields are saved under their names.
+    """
+
     totals: Floats  # (n, kinds): the steps on which each thing happened.
     latest: Floats  # (n, kinds): one more than the latest of those steps.
     window: Floats  # (n, WINDOW): 1 where the worker was left out, the latest step first.
@@ -130,3 +136,53 @@ class Tally:
 def is_due(count: float) -> bool:
     """What keeps happening is reported the first, second, fourth, eighth time, and so on."""
     return int(count).bit_count() == 1
+
+
+@dataclass(frozen=True)
+class OverflowDecision:
+    """What follows from one step's overflows."""
+
+    skip: bool
+    offenders: Indices  # Those that have overflowed often enough to be named.
+    refund: int  # The halvings of the scale that they caused.
+
+
+@dataclass
+class Overflows:
+    """Counts each worker's overflows under loss scaling, and decides whether a step is skipped.
+
+    A value that is not finite then proves nothing: it is how the scale finds its level. So all ranks skip the
+    step and the scale falls, as in plain DDP. A minority gets that only a few times in a row, and only while
+    the scale is high enough to be the cause. Otherwise its gradients are dropped.
+    """
+
+    counts: Floats
+    skips: Floats  # The steps skipped for each worker since its count was last zero.
+    since: Floats
+
+    @classmethod
+    def blank(cls, n: int) -> Self:
+        return cls(np.zeros(n), np.zeros(n), np.zeros(n))
+
+    def record(
+        self, measured: StepMeasurements, counted: Flags, spare: int, iid: bool, step: int, share: float
+    ) -> OverflowDecision:
+        """`spare` is how many gradients the rule can lose, and `share` this pass's part of a step."""
+        over, fine = counted & ~measured.finite, counted & measured.finite
+        if over.any() and over.sum() >= fine.sum():
+            return OverflowDecision(True, np.arange(0), 0)
+        patience = 1 if iid else 2
+        self.since[over & (self.counts == 0)] = step
+        self.counts[over] += share
+        self.counts[fine] = np.maximum(self.counts[fine] - 0.5 * share, 0)
+        self.skips[self.counts == 0] = 0
+        if not over.any():
+            return OverflowDecision(False, np.arange(0), 0)
+        plausible = lower_median(measured.rows.norms().log2()[fine]) >= _LEAST_LOG2_LENGTH
+        skip = bool(over.sum() > spare or (plausible and self.counts[over].min() <= _SKIPS * patience))
+        self.skips[over] += skip
+        offenders = np.flatnonzero(over & (self.counts >= _NAMED_AT * patience))
+        return OverflowDecision(skip, offenders, int(self.skips[offenders].max(initial=0)))
+
+    def forget(self, worker: int) -> None:
+        self.counts[worker] = self.skips[worker] = 0

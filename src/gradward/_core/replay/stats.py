@@ -66,7 +66,7 @@ class ReplayStats:
             raise ConfigError(f"{message} No update was made.")
         self._failures, self._rounds, self._working = self._failures + 1, self._rounds + 1, False
         if self._failures.bit_count() == 1:  # At the first, second, fourth and so on.
-            engine.roster.tell("replay_failed", step, f"{message} Until that changes, audits prove nothing.")
+            engine.roster.emit("replay_failed", step, f"{message} Until that changes, audits prove nothing.")
 
     def proof(
         self, engine: Engine, position: int, gap: float, limit: float, by: str, affected: tuple[str, ...]

@@ -132,9 +132,12 @@ class Liveness:
         return tuple(self._handshake.workers[rank] for rank in ranks)
 
     def _describe(self, ranks: Sequence[int]) -> str:
-        workers, seats = self._handshake.workers, self._handshake.seats
+        workers, placements = self._handshake.workers, self._handshake.placements
         return listed(
-            [f"rank {workers[r]} (host {seats[r].host!r}, device {seats[r].device!r})" for r in ranks]
+            [
+                f"rank {workers[r]} (host {placements[r].host!r}, device {placements[r].device!r})"
+                for r in ranks
+            ]
         )
 
     def warn_if_late(self) -> None:

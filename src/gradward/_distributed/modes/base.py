@@ -97,7 +97,7 @@ class JobMode:
         engine, hooks = self.engine, self.hooks
         if self.reducer is None and self.job.account is not None:  # No step brings the other ranks' epsilon.
             budgets = self.guard.monitor.budgets = Budgets()
-            budgets.hear(engine.settings.workers[engine.shard], self.job.account.claim())
+            budgets.record(engine.settings.workers[engine.shard], self.job.account.claim())
         protecting = engine.n >= 3 and engine.settings.action != "watch"
         summary = self.guard.summarise(
             self._shown_as,
@@ -118,7 +118,7 @@ class JobMode:
             self.job.account.withhold_loss()
         if self.reducer is None and self.engine.n == 1 and self.job.switch != "off":
             table = as_floats(readings.take())[None]
-            self.guard.monitor.hear(self.engine, table, np.ones(1, dtype=bool), self.hooks.steps)
+            self.guard.monitor.observe(self.engine, table, np.ones(1, dtype=bool), self.hooks.steps)
 
     def pardon(self, worker: Worker) -> None:
         self.guard.pardon(worker)
@@ -169,9 +169,9 @@ class JobMode:
     def _announce(self) -> None:
         engine, switch = self.engine, self.job.switch
         if switch != "on":
-            engine.roster.notice("switched", engine.steps, mode=switch)
+            engine.roster.emit_once("switched", engine.steps, mode=switch)
             if self.job.rank == 0:  # Many jobs silence their libraries' logs, and this must not be missed.
                 line, message = "!" * 79, NOTICES["switched"].format(mode=switch)
                 print(f"{line}\ngradward: {message}\n{line}", file=sys.stderr, flush=True)
         if switch != "off":
-            engine.introduce()
+            engine.warn_if_unprotected()

@@ -192,11 +192,11 @@ class Rollback:
             )
             if not pending.complete:
                 message += (
-                    " A quiet attack may have begun earlier, but no older snapshot is kept, or going back to "
+                    " A small attack may have begun earlier, but no older snapshot is kept, or going back to "
                     "it would lose too much of the run."
                 )
             data = {"to_step": to_step, "complete": pending.complete}
-            engine.roster.tell("rolled_back", step, message, _positions(engine, pending.verdicts), data)
+            engine.roster.emit("rolled_back", step, message, _positions(engine, pending.verdicts), data)
 
     def _count(self, step: int, rate: float) -> None:
         rate = rate if 0 <= rate < np.inf else 0.0
@@ -228,7 +228,7 @@ class Rollback:
                 f"At step {step}, {cause}, so its updates stay in the model. To be rid of them, resume from "
                 "guard.last_clean_checkpoint()."
             )
-            engine.roster.tell("no_snapshot", step, message, _positions(engine, [verdict]))
+            engine.roster.emit("no_snapshot", step, message, _positions(engine, [verdict]))
         if not chosen:
             return
         waiting = self._pending

@@ -152,6 +152,6 @@ class ReplicaSync:
                 "from what most ranks hold. It was replaced, where plain DDP would have copied it to all. If "
                 "the script means to change a buffer that much, do so on every rank."
             )
-            self._guard.monitor.recorder.tell(
+            self._guard.monitor.recorder.emit(
                 Event("buffer_replaced", engine.steps, message, first), shared=False
             )

@@ -72,28 +72,28 @@ class Weights:
 
         everyone = np.ones(n, dtype=bool)
         found = compare(self._exchange, tensors, everyone, n // 2 + 1, repair, may_differ)
-        if found.by_script and "frozen_differs" not in roster.said:
-            roster.said.add("frozen_differs")
+        if found.by_script and "frozen_differs" not in roster.emitted_once:
+            roster.emitted_once.add("frozen_differs")
             message = (
                 f"At step {step}, the ranks differ in {listed(list(map(repr, found.by_script)), 3)}, which "
                 "no gradient trains. They are left as they are, as in plain DDP. Unless the script changes "
                 "them on some ranks only, as it may an average of the weights, check what each rank has "
                 "loaded."
             )
-            roster.tell("frozen_differs", step, message)
+            roster.emit("frozen_differs", step, message)
         self.by_script = found.by_script
         if found.disputed:
-            roster.notice("replicas_differ", step, parameters=listed(list(map(repr, found.disputed)), 3))
+            roster.emit_once("replicas_differ", step, parameters=listed(list(map(repr, found.disputed)), 3))
         if found.differing and repair and found.source not in found.differing:
             copy_optimizer_state(self._exchange, self._optimizers, found.source, list(found.differing))
         for rank, names in sorted(found.differing.items()):
             if rank not in roster.verdicts and not self.uneven and rank in found.large:
-                if policy.has_room_for(rank):
+                if policy.can_name(rank):
                     reason = f"{len(names)} of its {len(tensors)} weight tensors differed from the majority's"
                     reason += ", and were repaired" * repair
                     policy.name(rank, min(self._agreed_at, step), "weights", reason, tuple(names[:3]))
             elif repair and rank not in roster.verdicts:
-                roster.notice("repaired", step, [rank])
+                roster.emit_once("repaired", step, [rank])
         self._agreed_at = step
         return found
 
@@ -117,8 +117,9 @@ class Weights:
         answers = self._exchange.all_gather_bytes(bytes([right]))
         if wrong := [rank for rank, answer in enumerate(answers) if not answer[0]]:
             raise ArtefactError(
-                f"The weights given on rank {engine.roster.spell(wrong)} are not those that the majority "
-                "holds. Pass the model's state_dict, and save it again, from another rank if need be."
+                f"The weights given on rank {engine.roster.format_names(wrong)} are not those that the "
+                "majority holds. Pass the model's state_dict, and save it again, from another rank if need "
+                "be."
             )
         return found.digest.hex()
 

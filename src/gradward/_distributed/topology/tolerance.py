@@ -117,7 +117,7 @@ def fit(
 
 def warn_if_unprotected(engine: Engine, withstood: dict[str, Any]) -> None:
     if not withstood["tolerance"] and engine.n >= 3 and engine.settings.action != "watch":
-        engine.roster.tell("no_majority", 0, f"THE JOB IS NOT PROTECTED. {describe_tolerance(withstood)}")
+        engine.roster.emit("no_majority", 0, f"THE JOB IS NOT PROTECTED. {describe_tolerance(withstood)}")
 
 
 class TopologySummary(Summary):

@@ -49,7 +49,7 @@ class Job:
         self.members, self.attendance, self.inbox, self.clock = members, Attendance(), inbox, clock
         self.run = secrets.token_hex(16)  # New at each start, since steps repeat after a restart.
         self.step = self._first_step = self.membership.steps
-        self.log = RateLimitedLogger(self.membership.tell, lambda: self.step, clock)
+        self.log = RateLimitedLogger(self.membership.emit, lambda: self.step, clock)
         self.closing = self.lacks_quorum = False
         self.opened_at: float | None = None  # The first step's time counts from the first worker's call.
         self.quorum_at: float | None = None  # When the open step reached its quorum.

@@ -45,7 +45,7 @@ class RoundGuard:
         # Not the mode "server": no certificate stands behind a node id.
         membership = self.membership = Membership(Engine(settings, sizes), outputs, "flower", _GAPS)
         membership.guard.monitor.close_with(self)
-        self.log = RateLimitedLogger(membership.tell, lambda: membership.steps, time.monotonic)
+        self.log = RateLimitedLogger(membership.emit, lambda: membership.steps, time.monotonic)
         self._joined = dict.fromkeys(map(str, settings.workers))
         self._origin: str | None = None
         self._local_steps, self._logged = LocalSteps(), set[tuple[str, str]]()

@@ -158,7 +158,7 @@ class TrainingRound:
 
     def _skip(self, guard: RoundGuard, step: int, why: str) -> None:
         fate = "was not judged" if self.settings.action == "watch" else "was skipped, and the model stays"
-        guard.membership.tell(
+        guard.membership.emit(
             Event("no_quorum", step, f"{self.request.title} {fate}: {why}", data={"round": self.number})
         )
 

@@ -140,7 +140,7 @@ class CheckpointStore:
         write_tensors(path, tensors, {"step": str(step), "finished": str(finished).lower()})
         digest, size = digest_of(path)
         data = {"path": str(path), "sha256": digest, "bytes": size}
-        job.membership.tell(Event("model", step, f"At step {step}, the model {str(path)!r}.", data=data))
+        job.membership.emit(Event("model", step, f"At step {step}, the model {str(path)!r}.", data=data))
         self.model_file = path
 
     def _latest_by(self, step: int) -> Path | None:

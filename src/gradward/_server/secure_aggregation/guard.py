@@ -51,7 +51,7 @@ class _GroupPolicy(ExclusionPolicy):
 
     groups: Groups
 
-    def has_room_for(self, position: int) -> bool:
+    def can_name(self, position: int) -> bool:
         """A group is never named, since most of its members may be honest."""
         return False
 
@@ -62,7 +62,7 @@ class _GroupPolicy(ExclusionPolicy):
                 f"At step {self.step}, the mean gradient of the group {listed(list(map(repr, group)))} "
                 f"{_LEFT_OUT[kind].format(**data)}. Masks hide which member is the cause."
             )
-            self.roster.tell("bad_group", self.step, message, (), {"group": group, "sign": kind, **data})
+            self.roster.emit("bad_group", self.step, message, (), {"group": group, "sign": kind, **data})
 
 
 class _WorkerPolicy(ExclusionPolicy):
@@ -74,7 +74,7 @@ class _WorkerPolicy(ExclusionPolicy):
         new = tally.count_not_finite(senders & ~self.roster.flags(self.roster.verdicts), self.step)
         for position in np.flatnonzero(new).tolist():
             count = int(tally.not_finite[position])
-            if tally.repeats_faults(position) and self.has_room_for(position):
+            if tally.repeats_faults(position) and self.can_name(position):
                 reason = f"it says that its values are not finite, as on {count - 1} steps before"
                 self.name(position, int(tally.fault_since[position]), NOT_FINITE, reason, ())
             elif is_due(count):
@@ -169,8 +169,8 @@ class GroupGuard:
             step.outcome = replace(outcome, weights=weights, measured=measured)
         self._unjudged += len(sound) < COMPARABLE_GROUPS
         if self._group_engine is not None and view is not self._group_engine:
-            state.carry(view, self._group_engine)
-        engine.roster.said |= view.roster.said & _RELAYED
+            state.copy_evidence(view, self._group_engine)
+        engine.roster.emitted_once |= view.roster.emitted_once & _RELAYED
         return update
 
     def skip_step(self, joined: Sequence[str], updated: bool) -> None:
@@ -194,7 +194,7 @@ class GroupGuard:
             bad_groups = suspicion.close(absent, self.membership.settings.tolerance)
         for name, record in suspicion.take_named().items():
             position = engine.settings.workers.index(name)
-            if name not in self.membership.named and policy.has_room_for(position):
+            if name not in self.membership.named and policy.can_name(position):
                 policy.name(position, record.since, "groups", _reason(record), ())
         policy.note_withheld(not_finite, engine.tally)
         engine.roster.take_events()
@@ -261,7 +261,7 @@ class GroupGuard:
         rule, count = self.membership.settings.rule, len(self.suspicion.groups)
         self._group_engine = view = self._group_engine or self._blank(range(count))
         if len(sound) < count:
-            state.carry(self._group_engine, view := self._blank(sound))
+            state.copy_evidence(self._group_engine, view := self._blank(sound))
         tolerance = max_tolerance(rule, view.n) if rule.f is None else rule.f
         view.settings = replace(view.settings, tolerance=tolerance)
         view.steps, view.previous = self.membership.steps, self._engine.previous
@@ -273,7 +273,7 @@ class GroupGuard:
         engine = _GroupEngine(replace(self.membership.settings, workers=tuple(groups)), own.parameters)
         engine.groups = tuple(self.suspicion.groups[at] for at in groups)
         engine.detector.sketcher, engine.roster.listener = own.detector.sketcher, own.roster.listener
-        engine.roster.said = (NOTICES.keys() - _RELAYED) | own.roster.said
+        engine.roster.emitted_once = (NOTICES.keys() - _RELAYED) | own.roster.emitted_once
         return engine
 
     def _figures(self, figures: dict[str, Any], joined: Sequence[str], means: GroupMeans) -> dict[str, Any]:

@@ -110,7 +110,7 @@ class Auditor:
                 found = self._examine(engine, measured, position, limit)
         if any(found.counts):
             return stats.proof_by_weight(engine, position, found.counts, by)
-        engine.roster.notice("replay_unsettled", engine.steps, [position])
+        engine.roster.emit_once("replay_unsettled", engine.steps, [position])
         return None
 
     def _replay(self, engine: Engine, position: int) -> tuple[ReplayRequest, list[torch.Tensor] | None]:

@@ -12,7 +12,7 @@ from gradward._base.errors import ArtefactError
 from gradward._base.files import write_atomically
 from gradward._core.guard import Guard
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.roster import Seat
+from gradward._core.guard.roster import Placement
 from gradward._distributed.options import JobOptions
 
 State = Mapping[str, Any]
@@ -31,11 +31,11 @@ def reader(state: State) -> Guard:
     """A guard for the saved workers that never steps. Raises `ArtefactError` if the state is unfit."""
     try:
         workers = tuple(state["workers"])
-        seats = state["seats"] and tuple(Seat(*seat) for seat in state["seats"])
+        placements = state["seats"] and tuple(Placement(*placement) for placement in state["seats"])
         settings = replace(JobOptions().check(len(workers)).settings, workers=workers)
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ArtefactError("This is not a guard's state. Pass what guard.state_dict() returned.") from error
-    guard = Guard.around(Engine(settings, None, 0, seats))
+    guard = Guard.around(Engine(settings, None, 0, placements))
     guard.load_state_dict(shared(state))
     return guard
 

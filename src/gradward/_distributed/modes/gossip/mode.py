@@ -31,7 +31,7 @@ class GossipMode(JobMode):
 
     usual_gaps = (
         "The initial weights, which DDP copies from rank 0 unless init_sync=False.",
-        "The name of a quiet attacker: its pull is bounded, but only loud faults are named.",
+        "Naming the sender of a small attack: its influence is bounded, but only large faults are named.",
         "Buffers and the optimizer's state: each rank keeps its own.",
         "A rank that crashes its neighbours with an oversized message, and anyone on the job's network.",
         "Collectives of the script's own, which wait for every rank.",
@@ -40,7 +40,9 @@ class GossipMode(JobMode):
     def __init__(self, job: Job) -> None:
         topology, handshake, rank = job.checked.topology, job.handshake, job.rank
         assert topology is not None
-        plan, settings, self._report = fit(topology, [seat.host for seat in handshake.seats], job.settings)
+        plan, settings, self._report = fit(
+            topology, [placement.host for placement in handshake.placements], job.settings
+        )
         graph, exchange = cast(Graph, plan), job.need_exchange()
         # Ascending on every rank, so that no two wait for each other.
         pairs = [side_group(exchange, handshake.token, sorted((rank, to))) for to in graph.neighbours[rank]]
@@ -115,7 +117,7 @@ class GossipMode(JobMode):
         """Called for each forward pass in training."""
         self._passes += 1
         if self._passes > LONGEST_ACCUMULATION:
-            self.engine.roster.notice("no_optimizer", self.engine.steps, count=LONGEST_ACCUMULATION)
+            self.engine.roster.emit_once("no_optimizer", self.engine.steps, count=LONGEST_ACCUMULATION)
 
     def _weights(self) -> torch.Tensor:
         return torch.cat([parameter.detach().flatten() for parameter in self._parameters])
@@ -171,9 +173,9 @@ class GossipMode(JobMode):
                 kind, what = (
                     ("lost", "died, or is out of reach") if connection.broken else ("departed", "has left")
                 )
-            message = f"At step {mine.step}, neighbour {roster.spell([position])} {what}."
-            roster.tell(
-                kind, mine.step, f"{message} Rank {roster.spell([0])} goes on without it.", [position]
+            message = f"At step {mine.step}, neighbour {roster.format_names([position])} {what}."
+            roster.emit(
+                kind, mine.step, f"{message} Rank {roster.format_names([0])} goes on without it.", [position]
             )
         return received
 

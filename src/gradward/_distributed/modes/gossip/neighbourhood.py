@@ -39,7 +39,7 @@ class Neighbourhood(Engine):
     def expect(self, present: Flags, in_step: Flags) -> None:
         """Say whose weights have arrived for the next step, and whose are from that very step."""
         self._present, self._in_step = present, in_step
-        self.roster.said |= _MISLEADING_NOTICES
+        self.roster.emitted_once |= _MISLEADING_NOTICES
 
     def _measure(self, rows: Rows, inputs: StepInputs) -> StepMeasurements:
         return replace(super()._measure(rows, inputs), present=self._present)

@@ -141,7 +141,7 @@ class ReplayMode(PlainMode):
                 )
                 return []
         if unsettled:
-            engine.roster.notice("replay_unsettled", engine.steps, unsettled)
+            engine.roster.emit_once("replay_unsettled", engine.steps, unsettled)
         stats.record(engine, len(targets), [rank for rank in targets if rank not in missed])
         return proofs
 
@@ -197,4 +197,4 @@ class ReplayMode(PlainMode):
                 Event("auditor_wrong", step, printable(self._replayer.last_error), roster.names([auditor]))
             )
         self._distrusted.add(auditor)
-        roster.notice("auditor_wrong", step, [auditor])
+        roster.emit_once("auditor_wrong", step, [auditor])

@@ -59,7 +59,7 @@ class GroupResult:
 class BufferedRoster(Roster):
     """Holds back a group's events, which only its members see, until they are sent to the whole job."""
 
-    def tell(
+    def emit(
         self,
         kind: str,
         step: int,
@@ -106,7 +106,7 @@ class GroupAggregator(Engine):
         corrected = self._size_corrected(rows, sizes, zeros, by_size)
         measured = self._assessed(self._measure_children(corrected, present, usable, status.scale))
         if learn:
-            self.policy(step).weigh(measured, status.share)
+            self.policy(step).update_evidence(measured, status.share)
         # By size, so that with no suspect the job gets the plain mean. In any vote a child counts once.
         weights = np.maximum(sizes, 1.0) if by_size else None
         measured = measured if corrected is rows else replace(measured, rows=rows)

@@ -12,7 +12,7 @@ from gradward._base.errors import ArtefactError
 from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.guard import state
 from gradward._core.guard.monitor import Monitor
-from gradward._core.guard.roster import Seat, verdict_fields
+from gradward._core.guard.roster import Placement, verdict_fields
 from gradward._core.guard.step import Outcome, StepInputs
 from gradward._core.guard.summary import Summary
 from gradward._distributed.job import Job
@@ -36,10 +36,12 @@ class TreeMode(PlainMode):
     )
 
     def __init__(self, job: Job) -> None:
-        topology, seats, sizes = job.checked.topology, job.handshake.seats, job.model.sizes
+        topology, placements, sizes = job.checked.topology, job.handshake.placements, job.model.sizes
         assert topology is not None
-        root, settings, self._report = fit(topology, [seat.host for seat in seats], job.settings)
-        engine = TreeAggregator(cast(Group, root), settings, sizes, job.rank, seats)
+        root, settings, self._report = fit(
+            topology, [placement.host for placement in placements], job.settings
+        )
+        engine = TreeAggregator(cast(Group, root), settings, sizes, job.rank, placements)
         super().__init__(job, engine, topology=str(topology))
         warn_if_unprotected(engine, self._report)
         self._sizes = list(sizes.values())
@@ -131,16 +133,16 @@ def _restore(engine: TreeAggregator, whole: Mapping[str, Any]) -> None:
                 f"This state's groups have format version {saved['version']!r}, and this gradward reads "
                 f"version {_STATE_VERSION}. Upgrade gradward."
             )
-        seats = engine.roster.seats or ()
-        before = [Seat(*seat) for seat in whole["seats"] or ()]
+        placements = engine.roster.placements or ()
+        before = [Placement(*placement) for placement in whole["seats"] or ()]
         # Verdicts follow the machines, which a restart may have given other ranks.
-        groups = {frozenset(seats[at] for at in group.members): group for group in engine.root.walk()}
+        groups = {frozenset(placements[at] for at in group.members): group for group in engine.root.walk()}
         engine.groups_named = {}
         for members, verdict in saved["named"]:
             if (group := groups.get(frozenset(before[at] for at in members))) is not None:
                 label = group.label(engine.settings.workers)
                 engine.groups_named[group.members] = replace(state.verdict_of(verdict), worker=label)
-        known = {each["children"]: each["state"] for each in saved["councils"] if tuple(before) == seats}
+        known = {each["children"]: each["state"] for each in saved["councils"] if tuple(before) == placements}
         engine.aggregators = [
             _restored_group(engine, each, known.get(_children(each))) for each in engine.aggregators
         ]

@@ -13,7 +13,7 @@ from gradward._core.arrays import Flags, Floats
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.notices import AFTER_A_PARDON, CONSEQUENCES
 from gradward._core.guard.policy import ExclusionPolicy
-from gradward._core.guard.roster import Seat, verdict_fields
+from gradward._core.guard.roster import Placement, verdict_fields
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.state import verdict_of
 from gradward._core.guard.statistics import as_percentages, short
@@ -95,9 +95,9 @@ class _TreePolicy(ExclusionPolicy):
             return
         facts = {"rule": self.settings.rule.name, "f": self.settings.tolerance}
         if kept := [worker for worker in bad if weights[worker]]:
-            self.roster.notice("kept_in", self.step, kept, **facts)
+            self.roster.emit_once("kept_in", self.step, kept, **facts)
         if not self.engine.tolerance_left():
-            self.roster.notice("tolerance_spent", self.step, bad, **facts)
+            self.roster.emit_once("tolerance_spent", self.step, bad, **facts)
 
 
 class TreeAggregator(Engine):
@@ -115,9 +115,9 @@ class TreeAggregator(Engine):
         settings: Settings,
         parameters: dict[str, int] | None = None,
         rank: int | None = None,
-        seats: tuple[Seat, ...] | None = None,
+        placements: tuple[Placement, ...] | None = None,
     ) -> None:
-        super().__init__(settings, parameters, rank or 0, seats)
+        super().__init__(settings, parameters, rank or 0, placements)
         mine = [group for group in root.walk() if rank is None or rank in group.members]
         self.root = root
         self.aggregators = [GroupAggregator(group, settings, parameters, rank) for group in mine]
@@ -150,8 +150,8 @@ class TreeAggregator(Engine):
             members = (self.settings.workers.index(worker),)
         else:
             del self.groups_named[members]
-            self.roster.said -= AFTER_A_PARDON
-            self.roster.tell("group_pardoned", self.steps, f"Group {worker!r} is pardoned.", members)
+            self.roster.emitted_once -= AFTER_A_PARDON
+            self.roster.emit("group_pardoned", self.steps, f"Group {worker!r} is pardoned.", members)
         for aggregator in self.aggregators:
             aggregator.forget(members)
 
@@ -245,9 +245,9 @@ class TreeAggregator(Engine):
         """Emit one group's event for the whole job, unless it is known already."""
         roster, consequence = self.roster, CONSEQUENCES[self.settings.action]
         if kind != "named":
-            if kind not in roster.said:
-                roster.said.add(kind)
-                roster.tell(kind, self.steps, message, members)
+            if kind not in roster.emitted_once:
+                roster.emitted_once.add(kind)
+                roster.emit(kind, self.steps, message, members)
         elif len(members) == 1:
             if members[0] not in roster.verdicts:
                 roster.name(members[0], verdict_of(data), consequence)
@@ -255,7 +255,7 @@ class TreeAggregator(Engine):
             verdict = verdict_of(data)
             reason = f"{verdict.reason}. It is a group, and not all of its ranks need be at fault"
             verdict = self.groups_named[tuple(members)] = replace(verdict, reason=reason)
-            roster.tell(
+            roster.emit(
                 "group_named", self.steps, f"{verdict} {consequence}", members, verdict_fields(verdict)
             )
 

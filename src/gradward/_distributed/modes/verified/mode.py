@@ -85,7 +85,7 @@ class VerifiedMode(PlainMode):
         return CheckedRows(**vars(rows), verifier=self._verifier)
 
     def judge(self, backward: BackwardPass, rows: Rows, inputs: StepInputs) -> Outcome:
-        return super().judge(backward, rows, replace(inputs, one_mix=True))
+        return super().judge(backward, rows, replace(inputs, single_weighting=True))
 
     def deliver(self, backward: BackwardPass, outcome: Outcome) -> list[torch.Tensor]:
         buckets = backward.buckets
@@ -113,9 +113,9 @@ class VerifiedMode(PlainMode):
             plans = self.exchange.all_gather_bytes(plan.encode())
             if odd := [rank for rank, theirs in enumerate(plans) if theirs != plans[0]]:
                 raise QuorumError(
-                    f"Rank {self.engine.roster.spell(odd)} reports another order of DDP's buckets than the "
-                    "first rank, which sent it. Either may have lied, or a rank that passed it on. No "
-                    "update was made. Restart the job on other machines."
+                    f"Rank {self.engine.roster.format_names(odd)} reports another order of DDP's buckets "
+                    "than the first rank, which sent it. Either may have lied, or a rank that passed it on. "
+                    "No update was made. Restart the job on other machines."
                 )
             self._agreed_plan = now
 
@@ -130,6 +130,6 @@ class VerifiedMode(PlainMode):
         roster, lie, step = self.engine.roster, error.lie, self._step_number
         ranks = sorted({*lie.liars, *(rank for pair in lie.pairs for rank in pair)})
         data = {"liars": list(error.workers), "pairs": list(map(list, error.pairs))}
-        roster.tell("lie", step, f"At step {step}: {error}", ranks, data)
+        roster.emit("lie", step, f"At step {step}: {error}", ranks, data)
         proofs = [Proof(rank, step, "lie", f"it lied about {lie.subject}", ()) for rank in lie.liars]
         self.engine.policy(step).name_proven(proofs)

@@ -190,8 +190,8 @@ class Session:
         """Exchange public keys. There is no agreement yet, but a rank that raises here blocks all updates."""
         key = Ed25519PrivateKey.generate()
         keys = self.gather_bytes_unchecked(key.public_key().public_bytes_raw())
-        facts = zip(keys, handshake.seats, handshake.hardware, handshake.keys, strict=True)
-        mine = [digest(repr((public, seat[:2], *rest)).encode()) for public, seat, *rest in facts]
+        facts = zip(keys, handshake.placements, handshake.hardware, handshake.keys, strict=True)
+        mine = [digest(repr((public, placement[:2], *rest)).encode()) for public, placement, *rest in facts]
         echoes = [split_digests(echo, self.n) for echo in self.gather_bytes_unchecked(b"".join(mine))]
         # This rank knows that it is honest itself.
         disputes = [

@@ -81,7 +81,7 @@ def read_shared_sketches(state: Any, engine: Engine) -> tuple[list[bytes], Devia
                 f"This state's verified part has version {kept['version']!r}, and this gradward reads "
                 f"version {VERSION}. Upgrade gradward."
             )
-        if list(map(tuple, state["seats"])) != list(map(tuple, engine.roster.seats or ())):
+        if list(map(tuple, state["seats"])) != list(map(tuple, engine.roster.placements or ())):
             return None
         with torch.inference_mode(False):
             deviations = DeviationSketches.blank(engine.n, engine.n * engine.detector.sketcher.cells)

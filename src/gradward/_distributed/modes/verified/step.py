@@ -17,7 +17,7 @@ from gradward._core.arrays import Floats
 from gradward._core.detection.sketch import Sketcher
 from gradward._core.guard import readings
 from gradward._core.guard.monitor import MOMENTS
-from gradward._core.guard.step import MARKS
+from gradward._core.guard.step import HEADER_FIELDS
 from gradward._distributed.modes.verified.claims import (
     Blocks,
     Change,
@@ -209,7 +209,7 @@ def _checked_sum(parts: Floats, session: Session) -> Floats:
     layout.
     """
     n, ranks = session.n, np.arange(session.n)
-    edges = parts.shape[1] - np.cumsum([MOMENTS, n * readings.COLUMNS, n, MARKS])[::-1]
+    edges = parts.shape[1] - np.cumsum([MOMENTS, n * readings.COLUMNS, n, HEADER_FIELDS])[::-1]
     products, headers, scales, lines, moments = np.split(parts, edges, axis=1)
 
     held = [each.tobytes() for each in headers]

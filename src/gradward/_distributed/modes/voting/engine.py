@@ -19,7 +19,7 @@ from gradward._core.detection.history import REFILL_STEPS
 from gradward._core.guard import state
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.exemptions import Exemptions, RareUsage
-from gradward._core.guard.roster import Seat
+from gradward._core.guard.roster import Placement
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.step import (
     Outcome,
@@ -125,7 +125,7 @@ class VotingEngine(Engine):
         workers: tuple[int, ...],
         parameters: dict[str, int] | None,
         shard: int,
-        seats: tuple[Seat, ...],
+        placements: tuple[Placement, ...],
         arithmetic: Sequence[object],
     ) -> None:
         """Ranks with the same `arithmetic`, if that is not None, differ at most in their last bits."""
@@ -135,7 +135,7 @@ class VotingEngine(Engine):
         terms = {**settings.checks["redundancy"], "bad_groups": bad_groups}
         most, tolerance = voting_tolerance(members, bad_groups), terms["tolerance"]
         own = replace(settings, workers=workers, tolerance=most, checks={"redundancy": terms})
-        super().__init__(own, parameters, shard, seats)
+        super().__init__(own, parameters, shard, placements)
         self.members, self._arithmetic, self._tolerance = members, arithmetic, tolerance
         names = tuple(f"group {index}" for index in range(len(members)))
         # Only ranks are stopped for, and they are named once the group's step is over.
@@ -249,7 +249,7 @@ class VotingEngine(Engine):
             raise QuorumError(message) if self._agreed else ConfigError(message)
         if len(split):
             ranks = np.concatenate([self.members[index] for index in split])
-            roster.notice("split_vote", step, sorted(ranks.tolist()), advice=_SAME_DATA)
+            roster.emit_once("split_vote", step, sorted(ranks.tolist()), advice=_SAME_DATA)
 
     def _winning_gradients(self, measured: StepMeasurements, ballot: Ballot) -> Rows:
         """Brings the groups' engine up to date, and returns the gradient that stands for each group."""
@@ -316,10 +316,10 @@ class VotingEngine(Engine):
             if due and alike and rank in self.drifted():
                 self._dissents[rank] *= gap > self._tolerance
                 due = self._dissents[rank] >= _DISSENTS
-            if due and policy.has_room_for(rank):
+            if due and policy.can_name(rank):
                 how = f"{format_difference(gap)} away from" if measured.finite[rank] else "not finite, unlike"
                 group = self.members[self.group_of[rank]]
-                others = self.roster.spell(group[ballot.in_majority[group]])
+                others = self.roster.format_names(group[ballot.in_majority[group]])
                 reason = f"its gradient is {how} the one that ranks {others} computed from the same batch"
                 centre = measured.rows.average_of([winner])
                 affected = most_changed_parameters(measured.rows, rank, self.parameters or {}, centre)

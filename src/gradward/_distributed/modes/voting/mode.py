@@ -24,11 +24,16 @@ class VotingMode(PlainMode):
         exchange, handshake = job.need_exchange(), job.handshake
         # Two hosts may have other processors than their names for the hardware tell.
         arithmetic = [
-            (seat.host, hardware) if exchange.device.type == "cpu" else None
-            for seat, hardware in zip(handshake.seats, handshake.hardware, strict=True)
+            (placement.host, hardware) if exchange.device.type == "cpu" else None
+            for placement, hardware in zip(handshake.placements, handshake.hardware, strict=True)
         ]
         engine = VotingEngine(
-            job.checked.settings, handshake.workers, job.model.sizes, job.rank, handshake.seats, arithmetic
+            job.checked.settings,
+            handshake.workers,
+            job.model.sizes,
+            job.rank,
+            handshake.placements,
+            arithmetic,
         )
         super().__init__(job, engine, buffers=_VotedBuffers(self, exchange))
         self._seeding = StepSeeding(job, self.reducer.liveness, int(engine.group_of[job.rank]))
