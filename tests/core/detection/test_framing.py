@@ -123,7 +123,9 @@ def test_crowding_each_honest_worker_in_turn_does_not_widen_the_limits(n, f):
     assert all(worker >= n - f for worker in guard.named)
 
 
-@pytest.mark.parametrize(("n", "f", "size"), [(3, 1, 0.3), (5, 2, 0.3), (7, 3, 0.6), (7, 3, 0.8)])
+@pytest.mark.parametrize(
+    ("n", "f", "size"), [(3, 1, 0.3), (5, 2, 0.3), (7, 3, 0.5), (7, 3, 0.6), (9, 4, 0.6), (7, 3, 0.8)]
+)
 def test_holding_the_mean_beside_one_worker_does_not_get_it_named(n, f, size):
     offset, guard, out = (
         size * torch.randn(600, generator=torch.Generator().manual_seed(3)),

@@ -255,8 +255,10 @@ def repetition(geometry: StepGeometry, history: History, autocorrelation: Floats
     lately = np.minimum(history.autocorrelation, 1.5 * np.abs(autocorrelation))
     level = lately / max(_REPETITION, _REPETITION_RATIO * usual)
     # A minority can hold the mean at a fixed offset from an honest gradient. If that offset is not small,
-    # the other honest workers repeat it too.
-    large = history.noise[:, 0] > _REPETITION_SIZE * geometry.typical(history.noise[:, 0])
+    # the other honest workers repeat it too. That worker and the minority can together make up the median
+    # deviation, so the yardstick is the next one above it.
+    noise = history.noise[:, 0]
+    large = noise > _REPETITION_SIZE * np.sort(noise)[(len(noise) + 1) // 2]
     level = np.where(large, level, np.minimum(level, (1 + _REPETITION_SEVERE) / 2))
     return Signal("repetition", level, _REPETITION_SEVERE, explain)
 
