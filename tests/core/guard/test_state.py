@@ -61,7 +61,9 @@ def test_version_1_still_opens():
     again = guard.state_dict()
     for part in "history", "case", "trails", "previous":
         torch.testing.assert_close(again[part], state[part], rtol=0, atol=0)
-    assert (again["vitals"], again["way_back"]) == (state["vitals"], state["way_back"])
+    assert again["vitals"] == state["vitals"]
+    noted = tuple((*note, None) for note in state["way_back"]["checkpoints"])  # Version 2 adds a digest.
+    assert again["way_back"] == {**state["way_back"], "checkpoints": noted}
     assert torch.equal(again["momentum"]["averages"], state["momentum"]["averages"])
     assert guard.step(next(stream(5, 1, d=40))).excluded == ("b",)
 

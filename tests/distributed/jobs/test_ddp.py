@@ -120,10 +120,11 @@ def test_one_nan_on_one_shard_drops_the_whole_row_everywhere():
     def rank(group):
         job = Job(group, rule="trimmed_mean", f=1)
         updates = job.run(steps)
-        assert [(v.worker, v.step, v.parameters) for v in job.guard.named.values()] == [(2, 7, ("parts.1",))]
+        assert (job.guard.named, job.guard.summary()["left_out"]) == ({}, [{"worker": 2, "steps": 1}])
         return updates
 
-    torch.testing.assert_close(same_on_all(run_ranks(5, rank))[7], steps[7][[0, 1, 3, 4]].mean(0))
+    trimmed = steps[7][[0, 1, 3, 4]].sort(0).values[1:3].mean(0)
+    torch.testing.assert_close(same_on_all(run_ranks(5, rank))[7], trimmed)
 
 
 def test_too_many_bad_rows_raise_alike_everywhere_and_move_no_weight():

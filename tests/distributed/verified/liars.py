@@ -26,7 +26,7 @@ def alter_update(job, change):
     exchange, stock = job.guard.mode.exchange, job.guard.mode.exchange.all_to_all
 
     def send(into, out, into_sizes, out_sizes):
-        if any(into is arrived for _, arrived in job.guard._spares[:1]):
+        if any(into is arrived for _, arrived in job.guard.mode._spares[:1]):
             change(out.view(exchange.size, -1))
         return stock(into, out, into_sizes, out_sizes)
 

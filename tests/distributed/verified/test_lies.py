@@ -243,13 +243,13 @@ def test_a_liar_that_fits_its_own_sketch_to_a_false_update_is_caught():
 
     def scene(job):
         SHIFTED(job)
-        stock = job.guard._deliver
+        stock = job.guard.mode.deliver
 
         def deliver(buckets, outcome):
             job.guard.mode._verifier._gradient[LIAR][0].add_(N)
             return stock(buckets, outcome)
 
-        job.guard._deliver = deliver
+        job.guard.mode.deliver = deliver
 
     assert caught(play(N, {"fit": only([LIAR], scene)})["fit"], [LIAR]).workers == (LIAR,)
 
@@ -298,8 +298,8 @@ def test_another_order_of_buckets_stops_the_job_and_names_nobody():
     def rank(group):
         job = Job(group, verify=True)
         if job.rank == 1:
-            stock = job.guard._agree_on
-            job.guard._agree_on = lambda plan: stock(plan[::-1])
+            stock = job.guard.mode._agree_on
+            job.guard.mode._agree_on = lambda plan, regrouped: stock(plan[::-1], regrouped)
         with pytest.raises(gradward.QuorumError, match="Rank 1 reports another order"):
             job.step(gradients(1, 3)[0])
         return job.guard.named
