@@ -71,7 +71,7 @@ def append_seconds(events: list[Event]) -> float:
 
 
 def report_writing(workers: list[int]) -> None:
-    columns = ["Workers", "One append, µs", "Bytes a step", "Bytes for each added worker"]
+    columns = ["Workers", "One append, microseconds", "Bytes a step", "Bytes for each added worker"]
     heading("Writing", f"The median of {ROUNDS} rounds of {APPENDS:,} appends.", columns)
     before = None
     for n in workers:

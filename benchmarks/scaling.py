@@ -174,7 +174,7 @@ def one_rank(n: int, width: int, steps: int) -> Alone:
         engine.step(Rows.of([rows], layout, total), StepInputs())
         times.append(time.process_time() - began)
     sent, messages = (sum(column) / steps for column in zip(*sums, strict=True))
-    return Alone(statistics.median(times), sent, messages + 2 * (n - 1), saved_size(state.save(engine)))
+    return Alone(statistics.median(times), sent, messages + 2 * (n - 1), saved_size(state.save_state(engine)))
 
 
 def report_jobs(sizes: list[int], steps: int) -> None:

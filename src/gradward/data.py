@@ -1,14 +1,20 @@
 """Defences against data poisoning: `scan` a data set before training, and check samples as they load."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from gradward import _data
 
 if TYPE_CHECKING:
-    from gradward._data.intake.checked_dataset import CheckedDataset
-    from gradward._data.intake.sampler import KeyedSampler
-    from gradward._data.intake.signed_folder import SignedFolder
-    from gradward._data.intake.specs import ImageSpec, LabelSpec, TensorSpec, TextSpec
-    from gradward._data.scanner import scan
+    from gradward._data import (
+        CheckedDataset,
+        ImageSpec,
+        KeyedSampler,
+        LabelSpec,
+        SignedFolder,
+        TensorSpec,
+        TextSpec,
+        scan,
+    )
 
 __all__ = [
     "CheckedDataset",
@@ -21,23 +27,14 @@ __all__ = [
     "scan",
 ]
 
-# The wrapper needs torch and the scan needs scikit-learn. Each takes seconds to import.
-_HOMES = {
-    "CheckedDataset": "_data.intake.checked_dataset",
-    "KeyedSampler": "_data.intake.sampler",
-    "SignedFolder": "_data.intake.signed_folder",
-    "scan": "_data.scanner",
-    **dict.fromkeys(("ImageSpec", "LabelSpec", "TensorSpec", "TextSpec"), "_data.intake.specs"),
-}
-
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+    def __getattr__(name: str) -> object:
+        """The wrapper needs torch and the scan needs scikit-learn, so each is imported on first use."""
+        if name not in __all__:
             raise AttributeError(f"module 'gradward.data' has no attribute {name!r}")
-        globals()[name] = value = getattr(importlib.import_module(f"gradward.{_HOMES[name]}"), name)
-        return value
+        return getattr(_data, name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return list(__all__)

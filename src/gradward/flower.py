@@ -8,6 +8,6 @@ except ImportError as error:
         name=error.name,
     ) from error
 
-from gradward._server.flower.strategy import Guarded
+from gradward._server import Guarded
 
 __all__ = ["Guarded"]

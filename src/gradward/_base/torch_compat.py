@@ -298,19 +298,20 @@ def gloo_group(store: Any, rank: int, size: int, timeout: timedelta, like: Any) 
 # DDP
 
 
-class MethodPatch:
-    """Replaces one method of one object. A copy or a pickle of the object has the class's own method."""
+class MethodPatch(functools.partial[Any]):
+    """Replaces one method of one object. A copy or a pickle of the object has the class's own method.
 
-    def __init__(self, owner: object, name: str, function: Callable[..., Any]) -> None:
-        """`function` gets the stock method as its first argument."""
-        self._stock, self._function = functools.partial(getattr(type(owner), name), owner), function
-        setattr(owner, name, self)
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._function(self._stock, *arguments, **keywords)
+    As a `partial` it adds no Python frame, which `torch.compile` would compile anew for each method.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._stock.func, *self._stock.args)
+        (stock,) = self.args
+        return functools.partial, (stock.func, *stock.args)
+
+
+def _patch(owner: object, name: str, function: Callable[..., Any]) -> None:
+    """`function` gets the stock method as its first argument."""
+    setattr(owner, name, MethodPatch(function, functools.partial(getattr(type(owner), name), owner)))
 
 
 def patch_ddp(model: DistributedDataParallel, **functions: Callable[..., Any]) -> None:
@@ -322,7 +323,7 @@ def patch_ddp(model: DistributedDataParallel, **functions: Callable[..., Any]) -
         "join_hook": "join_hook",
     }
     for name, function in functions.items():
-        MethodPatch(model, methods[name], function)
+        _patch(model, methods[name], function)
 
 
 def is_patched(model: DistributedDataParallel) -> bool:
@@ -449,8 +450,8 @@ class FSDPBackward:
         self._on_unit = on_unit
         for state in self._states:
             begin = functools.partial(torch.compiler.disable(self._begin), state)
-            MethodPatch(state, "_register_root_post_backward_final_callback", begin)
-            MethodPatch(state, "_root_post_backward_final_callback", around_end)
+            _patch(state, "_register_root_post_backward_final_callback", begin)
+            _patch(state, "_root_post_backward_final_callback", around_end)
 
     @property
     def has_root(self) -> bool:

@@ -67,10 +67,16 @@ def arena(
     """
     if out is not None:
         check_out(out, _RUNS, _SUMMARY, _HEAT_MAP)
-    from gradward._sim.arena import ResultStore, RunSettings
-    from gradward._sim.arena.display import heat_map, run_experiment, show_summary
-    from gradward._sim.arena.experiment import FLAT, plan_experiment
-    from gradward._sim.arena.task import load_task
+    from gradward._sim import (
+        FLAT,
+        ResultStore,
+        RunSettings,
+        heat_map,
+        load_task,
+        plan_experiment,
+        run_experiment,
+        show_summary,
+    )
 
     settings = RunSettings(
         workers=workers,

@@ -30,9 +30,7 @@ def measure_code(
 
     Run it on a worker that you trust, in the environment that it trains in.
     """
-    from gradward._server.attestation.measurement import is_shared, measure
-    from gradward._server.attestation.messages import SELF_REPORTED, TPM
-    from gradward._server.attestation.tpm.attester import describe_tpm
+    from gradward._server import SELF_REPORTED, TPM, describe_tpm, is_shared, measure
 
     if code is None and is_shared(Path.cwd()):
         raise ConfigError(

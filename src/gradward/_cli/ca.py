@@ -13,7 +13,7 @@ from gradward._cli.options import Json, argument, check_out, option
 from gradward._cli.output import aligned, print_result
 
 if TYPE_CHECKING:
-    from gradward._server.identity import Authority, Identity
+    from gradward._server import Authority, Identity
 
 ca = Group("ca", "Issue and revoke the server mode's certificates.")
 
@@ -48,8 +48,7 @@ def init(
     An HSM's PIN is read from GRADWARD_HSM_PIN and a key's passphrase from GRADWARD_CA_PASSPHRASE, or from the
     file named by that variable with _FILE appended.
     """
-    from gradward._server.identity import Authority, Token
-    from gradward._server.identity.identity import certificate_fingerprint, format_utc
+    from gradward._server import Authority, Token, certificate_fingerprint, format_utc
 
     token = None
     if (hsm_module, hsm_token, hsm_key) != (None, None, None):
@@ -88,7 +87,7 @@ def issue(
     as_json: Json = False,
 ) -> None:
     """Write a credentials folder with a new key, to copy to the machine that will use it."""
-    from gradward._server.identity import Authority
+    from gradward._server import Authority
 
     authority, lifetime = Authority.open(folder), parse_duration(valid)
     made = authority.issue(name, role, out or name, hosts=host or (), lifetime=lifetime)
@@ -104,7 +103,7 @@ def request(
     as_json: Json = False,
 ) -> None:
     """On a worker: make a key that stays there, and a request for the operator to sign."""
-    from gradward._server.identity.enrollment import REQUEST, make_request
+    from gradward._server import REQUEST, make_request
 
     key_id, file = make_request(out), out.absolute() / REQUEST
     document = {"request": str(file), "key_id": key_id}
@@ -127,9 +126,7 @@ def sign(
     as_json: Json = False,
 ) -> None:
     """Certify the key in a request. The name and the role are those given here, whatever it asks for."""
-    from gradward._server.identity import Authority, Identity
-    from gradward._server.identity.enrollment import check_destination, key_of_request, read_request
-    from gradward._server.identity.identity import key_id
+    from gradward._server import Authority, Identity, check_destination, key_id, key_of_request, read_request
 
     authority, lifetime, out = Authority.open(folder), parse_duration(valid), (out or Path(name)).absolute()
     asked = read_request(file)
@@ -154,8 +151,7 @@ def renew(
     as_json: Json = False,
 ) -> None:
     """Certify the same key again, even after expiry. The key need not be here."""
-    from gradward._server.identity import Authority, Identity
-    from gradward._server.identity.enrollment import check_destination, locate_certificate
+    from gradward._server import Authority, Identity, check_destination, locate_certificate
 
     authority, lifetime = Authority.open(folder), None if valid is None else parse_duration(valid)
     certificate, home = locate_certificate(which, authority.list)
@@ -177,7 +173,7 @@ def revoke(
     as_json: Json = False,
 ) -> None:
     """Revoke a name's certificates, with all their renewals. This cannot be undone."""
-    from gradward._server.identity import Authority
+    from gradward._server import Authority
 
     try:
         number = None if serial is None else int(serial.replace(":", ""), 16)
@@ -200,8 +196,7 @@ def revoke(
 @ca.command("list")
 def list_(folder: Ca = _DEFAULT_FOLDER, as_json: Json = False) -> None:
     """Show each key that has been certified, with its newest certificate."""
-    from gradward._server.identity import Authority
-    from gradward._server.identity.identity import format_utc
+    from gradward._server import Authority, format_utc
 
     entries = Authority.open(folder).list()
     rows = [_document(e.identity) | {"status": e.status(), "renewals": e.renewals} for e in entries]
@@ -234,7 +229,7 @@ def _document(who: "Identity") -> dict[str, Any]:
 
 
 def _print_certificate(done: str, who: "Identity", out: Path, notes: Sequence[str], as_json: bool) -> None:
-    from gradward._server.identity.identity import format_utc
+    from gradward._server import format_utc
 
     document = _document(who) | {"folder": str(out), "notes": list(notes)}
     lines = [

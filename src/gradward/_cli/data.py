@@ -61,8 +61,7 @@ def sign(
 
     Exits with 1, and writes nothing, if anything in DIR cannot be hashed.
     """
-    from gradward._data.provenance.signing import sign_path
-    from gradward._data.provenance.verification import describe_manifest, list_problems
+    from gradward._data import describe_manifest, list_problems, sign_path
 
     with _rejection_fails(as_json), _progress() as progress:
         result = sign_path(
@@ -102,7 +101,7 @@ def verify(
 
     Exits with 1 if either fails, and names each file that was added, removed, moved or changed.
     """
-    from gradward._data.provenance.verification import (
+    from gradward._data import (
         count_changes,
         describe_manifest,
         list_changes,
@@ -145,13 +144,13 @@ def diff(
     Exits with 1 if their files differ.
     """
     from gradward._base.signing import load_public
-    from gradward._data.provenance.manifest import read_manifest
-    from gradward._data.provenance.verification import (
+    from gradward._data import (
         compare_files,
         compare_origins,
         count_changes,
         describe_manifest,
         list_changes,
+        read_manifest,
     )
 
     keys = [load_public(file) for file in key] if key else None
@@ -186,7 +185,7 @@ def _problems(problems: Mapping[str, str]) -> list[dict[str, str]]:
 
 @contextmanager
 def _rejection_fails(as_json: bool) -> Iterator[None]:
-    from gradward._data.provenance.envelope import RejectedManifest
+    from gradward._data import RejectedManifest
 
     try:
         yield

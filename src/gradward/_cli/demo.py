@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 from gradward._base.errors import ConfigError
 from gradward._cli.options import DataDir, Json, Seed, check_out, option
 from gradward._cli.output import SIGNALLED, console, print_json, say
-from gradward._sim.demo.plan import RESULT_FILE, DemoPlan, default_attackers, default_workers, shape_of
+from gradward._sim import RESULT_FILE, DemoPlan, default_attackers, default_workers, shape_of
 
 
 def demo(
@@ -86,9 +86,14 @@ def demo(
         check_out(out, RESULT_FILE, "report.html")
     # There is nothing to tidy yet, and a KeyboardInterrupt inside torch's import can be swallowed or abort.
     with _on_signal(_exit_at_once):
-        from gradward._sim.demo.display import demo_introduction, demo_progress, show_demo_result
-        from gradward._sim.demo.preflight import check_plan
-        from gradward._sim.demo.supervisor import DemoStopped, run_demo
+        from gradward._sim import (
+            DemoStopped,
+            check_plan,
+            demo_introduction,
+            demo_progress,
+            run_demo,
+            show_demo_result,
+        )
 
         plan = check_plan(plan)
     if out is not None:
@@ -110,7 +115,7 @@ def demo(
     else:
         show_demo_result(found, console())
     if out is not None:
-        from gradward._evidence.report import write_report
+        from gradward._evidence import write_report
 
         say(f"Saved {found.save(out)}")
         logs = out / "rank-0" if plan.shape == "gossip" else out  # There, each rank keeps its own.

@@ -12,7 +12,7 @@ from gradward._cli.options import Json, Keys, argument, option
 from gradward._cli.output import FAILED, aligned, print_result
 
 if TYPE_CHECKING:
-    from gradward._deploy.wireguard import Mesh
+    from gradward._deploy import Mesh
 
 
 def check(
@@ -34,7 +34,7 @@ def check(
     Nothing in PATH is run. Exits with 1 if a finding is of the severity that fails or worse, or if a file
     could not be read or the vulnerabilities could not be looked up.
     """
-    from gradward._deploy.checker import as_sarif, run_checks
+    from gradward._deploy import as_sarif, run_checks
 
     if as_json and sarif:
         raise ConfigError("Standard output holds one document. Give --json or --sarif, not both.")
@@ -56,7 +56,7 @@ def wireguard(
 
     Run it again when the list changes: the hosts that stay keep their keys and addresses.
     """
-    from gradward._deploy.wireguard import read_hosts, write_mesh
+    from gradward._deploy import read_hosts, write_mesh
 
     mesh = write_mesh(read_hosts(hosts), out, subnet)
     rows = [

@@ -11,7 +11,7 @@ from gradward._cli.options import Json, Keys, argument, check_out, option
 from gradward._cli.output import FAILED, print_json, print_lines, print_result, say
 
 if TYPE_CHECKING:
-    from gradward._evidence.audit import Verification
+    from gradward._evidence import Verification
 
 
 Run = Annotated[Path, argument("RUN", "The job's run_dir.")]
@@ -39,7 +39,7 @@ def verify_logs(
     Exits with 1 if not, and names the first bad record. A crash, or a job that is still running, passes.
     Only --key or --heads shows who wrote the log: without them it is unauthenticated.
     """
-    from gradward._evidence.audit import verify
+    from gradward._evidence import verify
 
     result = verify(run, key or (), heads or (), allow_missing)
     print_result(as_json, result.document(), _verification_lines(result))
@@ -97,7 +97,7 @@ def report(
     Exits with 1 if the audit log does not verify. The page is written all the same.
     The exit code is not an answer: a named worker, "Cannot tell" and an unauthenticated log give 0.
     """
-    from gradward._evidence.report import destination, write_report
+    from gradward._evidence import destination, write_report
 
     if out or run.is_dir():
         page = destination(run, out)

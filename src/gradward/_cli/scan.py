@@ -14,7 +14,7 @@ from gradward._cli.options import Json, Seed, argument, check_out, option
 from gradward._cli.output import FAILED, print_json, print_lines, say
 
 if TYPE_CHECKING:
-    from gradward._data.scanner import Finding, Scan
+    from gradward._data import Finding, Scan
 
 _SHOWN = 5
 
@@ -52,9 +52,7 @@ def scan_data(
     Exits with 1 if there are findings, other than the minor ones that clean data has too, or if a test
     could not run.
     """
-    from gradward._data.images import MAX_PIXELS
-    from gradward._data.scanner import scan
-    from gradward._data.scanner.findings import EXCLUDED_KINDS, default_kinds, parse_kinds
+    from gradward._data import EXCLUDED_KINDS, MAX_PIXELS, default_kinds, parse_kinds, scan
 
     excluded = parse_kinds(exclude or EXCLUDED_KINDS)
     failing = parse_kinds(fail_on) if fail_on else ()
@@ -90,7 +88,7 @@ def scan_data(
 
 
 def _check_out(out: Path, data: Path) -> None:
-    from gradward._data.scanner.result import SCAN_FILES
+    from gradward._data import SCAN_FILES
 
     check_out(out, *SCAN_FILES)
     if (

@@ -45,8 +45,7 @@ def serve(
     if sys.platform == "win32":
         raise ConfigError("gradward serve needs Linux or macOS. Its workers may run on Windows.")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or strangers' failed handshakes would fill the log.
-    from gradward._server.config import read_config
-    from gradward._server.runtime.server import Server
+    from gradward._server import Server, read_config
 
     config = read_config(job)
     log, handler = logging.getLogger("gradward"), logging.StreamHandler()
@@ -88,7 +87,7 @@ def serve(
 @admin.command()
 def status(credentials: Folder, server: Address = _LOCAL, as_json: Json = False) -> None:
     """Show the step, the quorum and each worker's standing."""
-    from gradward._server.protocol.wire import Header
+    from gradward._server import Header
 
     body = _request(server, credentials, _STATUS_SECONDS, op="status")[1]
     found = Header(body, len(body)).fields
@@ -132,7 +131,7 @@ def _change(server: str, credentials: Path, as_json: bool, **fields: object) -> 
 
 def _request(server: str, credentials: Path, timeout: float, **fields: object) -> Any:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own log would repeat the error below.
-    from gradward._server.worker.client import Client, LinkError
+    from gradward._server import Client, LinkError
 
     client = Client(server, credentials, "operator")
     try:

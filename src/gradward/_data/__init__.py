@@ -6,3 +6,7 @@ for backdoors, duplicates, outliers and flipped labels. `provenance` signs and v
 
 The modules beside these packages are the formats that both the scan and the job must read in the same way.
 """
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,17 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradward._core.aggregation.rule import Rule
-from gradward._core.guard.recorder import PathLike
-from gradward._core.guard.settings import Action
-from gradward._core.replay.settings import ReplayFunction
+from gradward._core import Action, PathLike, ReplayFunction, Rule
 from gradward._distributed.adapters.trainers import accelerate, lightning, transformers
 from gradward._distributed.adapters.trainers.callbacks import package_of
 from gradward._distributed.adapters.trainers.mode import TRAINERS
 from gradward._distributed.job_guard import JobGuard
 from gradward._distributed.options import JobOptions, is_off
 from gradward._distributed.set_up import PROTECTED, set_up_job
-from gradward._evidence.live import OnEvent
+from gradward._evidence import OnEvent
 
 
 def protect(

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from gradward._base.errors import WorkerLostError
 from gradward._base.torch_compat import backend_of, gloo_group, timeout_of
-from gradward._core.arrays import Floats
+from gradward._core import Floats
 
 # Up to this many values in all, every rank sends its whole part to every other: one round, not two.
 ONE_ROUND = 1 << 17

@@ -13,13 +13,9 @@ import torch.distributed as dist
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.text import listed
-from gradward._core.guard.budgets import Budgets
-from gradward._core.guard.recorder import Outputs
-from gradward._core.guard.roster import Placement
-from gradward._core.guard.settings import Settings
-from gradward._core.privacy import PrivacyAccount
+from gradward._core import Budgets, Outputs, Placement, PrivacyAccount, Settings
 from gradward._distributed.exchange import Exchange, StoreExchange
-from gradward._evidence.live import RankInfo
+from gradward._evidence import RankInfo
 
 MACHINE_VARIABLE = "GRADWARD_MACHINE"
 _NOTE_BYTES, _TEXT_BYTES, _HOST_BYTES, _CLAIM_BYTES, _ERROR_BYTES = 4096, 2400, 600, 1536, 1024

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradward._base.errors import ConfigError, GradwardError, QuorumError
 from gradward._base.torch_compat import local_tensor
-from gradward._core.privacy import OPACUS_REFUSAL
+from gradward._core import OPACUS_REFUSAL
 from gradward._distributed.loss_scale import LossScale
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -7,10 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from gradward._core.guard.budgets import Budgets
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.settings import Settings
-from gradward._core.privacy import PrivacyAccount
+from gradward._core import Budgets, Engine, PrivacyAccount, Settings
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.options import CheckedOptions, JobOptions

@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from gradward._base.events import Verdict, Worker
-from gradward._core.guard import Guard
-from gradward._core.guard.recorder import PathLike
-from gradward._core.guard.summary import Summary
+from gradward._core import Guard, PathLike, Summary
 from gradward._distributed.adapters.base import Adapter
 
 

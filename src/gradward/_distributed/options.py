@@ -8,10 +8,17 @@ import torch
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.options import whole_number
-from gradward._core.aggregation.rule import Rule
-from gradward._core.guard.recorder import Outputs, PathLike, check_outputs
-from gradward._core.guard.settings import Action, Settings, check_settings
-from gradward._core.replay.settings import ReplayFunction, check_replay
+from gradward._core import (
+    Action,
+    Outputs,
+    PathLike,
+    ReplayFunction,
+    Rule,
+    Settings,
+    check_outputs,
+    check_replay,
+    check_settings,
+)
 from gradward._distributed.refusals import Features, conflicts, refusal, unverifiable_rule
 from gradward._distributed.topology.plans import Topology, parse_topology
 from gradward._distributed.topology.voting_groups import count_groups

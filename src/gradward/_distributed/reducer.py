@@ -11,11 +11,21 @@ from torch.optim import Optimizer
 
 from gradward._base.events import Event
 from gradward._base.text import listed
-from gradward._core.aggregation.rows import Rows
-from gradward._core.guard import Guard
-from gradward._core.guard.loss_monitor import metric_event
-from gradward._core.guard.readings import EPSILON, METADATA, METRIC_SIGN, RATE, Readings, Value, as_floats
-from gradward._core.guard.step import Outcome, PendingStep, StepInputs
+from gradward._core import (
+    EPSILON,
+    METADATA,
+    METRIC_SIGN,
+    RATE,
+    Guard,
+    Outcome,
+    PendingStep,
+    Readings,
+    Rows,
+    StepInputs,
+    Value,
+    as_floats,
+    metric_event,
+)
 from gradward._distributed.backward_graph import BackwardGraph
 from gradward._distributed.exchange import MetadataQueue
 from gradward._distributed.hooks import OptimizerStepHooks, is_zero_redundancy, parameters_of

@@ -8,9 +8,7 @@ from torch import nn
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed
 from gradward._base.torch_compat import takes_step_hooks
-from gradward._core.aggregation.aggregate import DTYPES
-from gradward._core.aggregation.rule import Rule, aggregator_name, rule_uses
-from gradward._core.privacy import OPACUS_REFUSAL
+from gradward._core import DTYPES, OPACUS_REFUSAL, Rule, aggregator_name, rule_uses
 from gradward._distributed.hooks import innermost, parameters_of
 
 Features = Mapping[str, str]  # Those of a job, each with the words that a message uses for it.

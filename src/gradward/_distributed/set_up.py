@@ -12,10 +12,7 @@ from torch.optim import Optimizer
 
 from gradward._base.errors import ConfigError
 from gradward._base.torch_compat import check_torch, takes_step_hooks, uncompiled
-from gradward._core.aggregation.kernels import kernels_for
-from gradward._core.guard.settings import Settings
-from gradward._core.privacy import account_of
-from gradward._core.replay.settings import default_tolerance
+from gradward._core import Settings, account_of, default_tolerance, kernels_for
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.adapters.ddp import DDPAdapter
 from gradward._distributed.adapters.fsdp import FSDPAdapter

@@ -15,11 +15,7 @@ import torch
 from torch import nn
 
 from gradward._base.torch_compat import is_under_functorch
-from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Flags, Floats, Indices, to_device
-from gradward._core.detection.attribution import used_parameters
-from gradward._core.guard.exemptions import RareUsage
-from gradward._core.privacy import is_private
+from gradward._core import Flags, Floats, Indices, RareUsage, Rows, is_private, to_device, used_parameters
 from gradward._distributed.exchange import Exchange
 
 _CELLS, _LEAST_CELLS = 1 << 16, 1 << 10  # Lookups are counted modulo these: for all tables, and for one.

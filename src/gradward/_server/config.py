@@ -6,11 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._core.aggregation.rule import Rule, takes_weights
-from gradward._core.guard.settings import Settings, check_settings
-from gradward._core.replay.settings import check_share, check_tolerance
-from gradward._evidence.live import Listener
-from gradward._evidence.live.listeners import Prometheus, Syslog, TensorBoard, Webhook
+from gradward._core import Rule, Settings, check_settings, check_share, check_tolerance, takes_weights
+from gradward._evidence import Listener, Prometheus, Syslog, TensorBoard, Webhook
 from gradward._server.attestation import Policy
 from gradward._server.job_file import AlertsTable, JobFile, TlsTable, read_job_file, resolve_path
 from gradward._server.protocol.addresses import DEFAULT_PORT, Address, parse_address

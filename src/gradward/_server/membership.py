@@ -11,15 +11,28 @@ import torch
 
 from gradward._base.errors import QuorumError
 from gradward._base.events import Event, Verdict, Worker
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rule import max_tolerance
-from gradward._core.guard import readings, state
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.guard import Guard
-from gradward._core.guard.recorder import Outputs
-from gradward._core.guard.roster import can_be_proof, verdict_fields
-from gradward._core.guard.step import PendingStep, StepInputs, StepMeasurements
-from gradward._core.guard.summary import Summary
+from gradward._core import (
+    LOSS,
+    LOSS_CHANCE,
+    LOSS_COUNT,
+    RATE,
+    READING_COLUMNS,
+    Engine,
+    Guard,
+    Outputs,
+    PendingStep,
+    Rows,
+    StepInputs,
+    StepMeasurements,
+    Summary,
+    can_be_proof,
+    copy_evidence,
+    max_tolerance,
+    readings_table,
+    restore_state,
+    verdict_fields,
+    verdict_of,
+)
 
 
 class Membership:
@@ -120,7 +133,7 @@ class Membership:
             view.roster.take_events()
             own.steps = view.steps = number + 1
             if view.verdicts().keys() - self.named.keys():
-                state.copy_evidence(view, own)
+                copy_evidence(view, own)
             own.tally.totals[[joined.index(worker) for worker in workers]] = view.tally.totals
 
     def skip_step(self) -> None:
@@ -133,11 +146,14 @@ class Membership:
         self, engine: Engine, senders: Collection[str], losses: Mapping[str, float], rate: float | None
     ) -> None:
         """Take in the training losses of `engine`'s workers, and the learning rate."""
-        workers, table = list(map(str, engine.settings.workers)), np.zeros((engine.n, readings.COLUMNS))
-        table[:, readings.LOSS_CHANCE], table[:, readings.RATE] = np.nan, rate or 0
+        workers, table = (
+            list(map(str, engine.settings.workers)),
+            np.zeros((engine.n, READING_COLUMNS)),
+        )
+        table[:, LOSS_CHANCE], table[:, RATE] = np.nan, rate or 0
         for line, worker in zip(table, workers, strict=True):
             if worker in losses:
-                line[readings.LOSS], line[readings.LOSS_COUNT] = losses[worker], 1
+                line[LOSS], line[LOSS_COUNT] = losses[worker], 1
         self.guard.monitor.observe(
             engine, table, np.array([name in senders for name in workers]), engine.steps
         )
@@ -145,7 +161,7 @@ class Membership:
 
     def hear_validation(self, loss: float) -> None:
         """Watch the loss on the host's own data."""
-        roster, table = self.guard.engine.roster, readings.table_of(1, None, loss, None, True)
+        roster, table = self.guard.engine.roster, readings_table(1, None, loss, None, True)
         medians = self.guard.monitor.loss_monitor.observe(table, np.ones(1, bool), roster, self.steps)
         roster.take_events()
         if medians.metric is not None:
@@ -164,7 +180,7 @@ class Membership:
         if checkpoint is not None:
             self.guard.monitor.checkpoint_history.note(str(checkpoint), self.steps, written=False)
         if self._view is not None:
-            state.copy_evidence(self._view, self.guard.engine)
+            copy_evidence(self._view, self.guard.engine)
         return self.guard.state_dict()
 
     def resume(self, saved: Mapping[str, Any] | None, verdicts: Iterable[Mapping[str, Any]]) -> None:
@@ -172,13 +188,13 @@ class Membership:
         saved, own = saved or self.state_dict(), self.guard.engine
         engine = Engine(replace(self.settings, workers=tuple(saved["workers"])), own.parameters)
         engine.roster.listener = own.roster.listener
-        restored, roster = state.restored(engine, saved), own.roster
-        state.copy_evidence(restored.engine, own)
+        restored, roster = restore_state(engine, saved), own.roster
+        copy_evidence(restored.engine, own)
         before, roster.verdicts, roster.proven = set(roster.verdicts), {}, set()
         for fields in map(dict, verdicts):
             position = roster.workers.index(fields["worker"])
             proven = fields.pop("proven")
-            verdict = roster.verdicts[position] = state.verdict_of(fields)
+            verdict = roster.verdicts[position] = verdict_of(fields)
             if proven and can_be_proof(verdict):
                 roster.proven.add(position)
         for pardoned in before - set(roster.verdicts):
@@ -199,12 +215,12 @@ class Membership:
     def _engine_for(self, workers: Sequence[str]) -> Engine:
         own = self.guard.engine
         engine = type(own)(replace(self.settings, workers=tuple(workers)), own.parameters)
-        state.copy_evidence(own, engine)
+        copy_evidence(own, engine)
         return engine
 
     def _drop_view(self) -> None:
         if self._view is not None:
-            state.copy_evidence(self._view, self.guard.engine)
+            copy_evidence(self._view, self.guard.engine)
             self._view = None
 
 

@@ -195,7 +195,7 @@ def test_a_name_cannot_forge_a_line_of_the_log(caplog):
         (0, {}, "1 or more"),
         (10**12, {}, "1 to 1024 workers"),
         ("abc", {}, "list of names"),
-        ({"a", "b", "c"}, {}, "in the rows' order"),
+        ({"a", "b", "c"}, {}, "in the gradients' order"),
         (["a", "b", "a"], {}, "listed twice"),
         ([], {}, "1 to 1024 workers"),
     ],

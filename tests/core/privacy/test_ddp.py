@@ -26,13 +26,13 @@ def job(group, module=None, terms=None, ddp=None, **keywords):
 @pytest.fixture
 def wire(monkeypatch):
     """Everything that each rank hands to Gloo through the guard."""
-    sent, stock = {}, Exchange._all_to_all
+    sent, stock = {}, Exchange.all_to_all
 
     def overheard(self, into, out, *sizes):
         sent.setdefault(self.rank, []).append(out.clone())
         return stock(self, into, out, *sizes)
 
-    monkeypatch.setattr(Exchange, "_all_to_all", overheard)
+    monkeypatch.setattr(Exchange, "all_to_all", overheard)
     return sent
 
 

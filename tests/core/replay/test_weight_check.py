@@ -103,7 +103,7 @@ def test_the_server_names_the_sender_and_not_those_that_round_or_clip(column, si
             row = torch.cat([part.flatten() for part in parts]) * (0.3 if name in ("w0", "w4") else 1)
             bench.call(name, bench.header(), chunks([row, *model.buffers()]))
         bench.close()
-    assert [(v.worker, v.kind, v.step) for v in bench.guard.named.values()] == [("w4", "replay", 1)]
+    assert [(v.worker, v.kind, v.step) for v in bench.membership.named.values()] == [("w4", "replay", 1)]
     assert bench.guard.summary()["replay"]["void_steps"] == 0
 
 

@@ -4,8 +4,7 @@ import os
 import re
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from gradward import ConfigError
 from gradward._deploy.checker import run_checks, sources

@@ -70,7 +70,7 @@ def test_one_ranks_loss_is_ignored_aloud_and_its_metric_is_labelled(tmp_path):
     log, _ = run_job(tmp_path, 3, hand_in, steps=20)
     said = {each["kind"]: each["message"] for each in log}
     assert "on every rank" in said["few_losses"]
-    assert "the word of 1 of 3 ranks" in said["metric_drop"]
+    assert "Only 1 of 3 ranks reported it" in said["metric_drop"]
     assert not any("loss" in each["data"] for each in log)
 
 

@@ -114,15 +114,15 @@ def test_sub_groups_have_their_own_guards_and_name_ranks_of_the_whole_job():
     assert run_processes(6, work) == [([], 3), ([5], 3)] * 3
 
 
-def test_the_record_of_one_nan():
+def test_the_record_of_a_nan_that_keeps_coming():
     def work(rank):
         model, optimizer, guard = protected(network())
         train(model, optimizer, rank, range(7))
         if rank == 2:
             model.module[2].bias.register_hook(lambda g: g.index_fill(0, torch.tensor(1), torch.nan))
-        train(model, optimizer, rank, [7])
+        train(model, optimizer, rank, range(7, 10))
         (verdict,) = guard.named.values()
-        return verdict.worker, verdict.host, verdict.device, verdict.step, verdict.parameters
+        return verdict.worker, verdict.host, verdict.device, verdict.since, verdict.parameters
 
     assert run_processes(4, work) == [(2, socket.gethostname(), "cpu", 7, ("2.bias",))] * 4
 

@@ -70,7 +70,7 @@ def test_a_rank_that_overflows_now_and_then_cannot_drive_the_scale_to_zero():
         spoil = lambda step: torch.nan if rank == 0 and step % 3 == 0 else 1  # noqa: E731
         with heard() as kinds:
             assert min(train_scaled(model, optimizer, rank, 60, 2.0**16, spoil)) >= 1024
-        assert kinds == ["overflow_dropped"]
+        assert kinds == ["overflow_dropped", "left_out"]
 
     run_processes(3, work)
 
@@ -97,7 +97,7 @@ def test_a_scaler_that_serves_another_model_excuses_nothing():
         model, optimizer, guard = protected(network())
         with pytest.raises(gradward.QuorumError, match="no GradScaler is there to skip"):
             train(model, optimizer, rank, [0], torch.nan)
-        train(model, optimizer, rank, [1], torch.nan if rank == 1 else 1)
+        train(model, optimizer, rank, range(1, 4), torch.nan if rank == 1 else 1)
         assert [(verdict.worker, verdict.kind) for verdict in guard.named.values()] == [(1, "not_finite")]
         assert weights(model).isfinite().all()
 
@@ -141,5 +141,34 @@ def test_halvings_that_are_owed_survive_a_checkpoint():
         model, optimizer, resumed = protected(network())
         resumed.load_state_dict(guard.state_dict())
         assert scale < train_scaled(model, optimizer, rank, 5, scale)[-1] == 2.0**16
+
+    run_processes(3, work)
+
+
+def test_the_scaler_that_is_given_is_the_one_that_counts():
+    def work(rank):
+        other = torch.amp.GradScaler("cpu", init_scale=2.0)
+        other.scale(torch.ones(1))
+        scaler, model = (
+            torch.amp.GradScaler("cpu", init_scale=64.0),
+            nn.parallel.DistributedDataParallel(network()),
+        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        with pytest.raises(gradward.ConfigError, match="scaler"):
+            gradward.protect(model, optimizer, scaler=64.0)
+        gradward.protect(model, optimizer, rule="clip(radius=0.1)+mean", scaler=scaler)
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, step, rank)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        unscaled = protected(
+            network(),
+            rule="clip(radius=0.1)+mean",
+            lr=0.05,
+            scaler=torch.amp.GradScaler("cpu", enabled=False),
+        )
+        train(*unscaled[:2], rank, range(3))
+        torch.testing.assert_close(weights(model), weights(unscaled[0]))
 
     run_processes(3, work)

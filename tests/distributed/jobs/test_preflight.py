@@ -5,6 +5,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
+from gradward._base import torch_compat
+from gradward._distributed.job_guard import JobGuard
 from tests.distributed.jobs.jobs import Job
 from tests.ranks import run_ranks
 
@@ -34,7 +36,7 @@ def test_a_rule_that_cannot_run(keywords, message):
 
 def test_ranks_that_differ_all_hear_of_it():
     texts = refusals(3, lambda group: Job(group, rule="median" if group.rank() == 2 else "auto"))
-    assert all('rank 2 has {"rule": "median"' in text for text in texts)
+    assert all('"rule": "median"' in text.partition("rank 2 has")[2] for text in texts)
     texts = refusals(3, lambda group: Job(group, rule="medain" if group.rank() == 2 else "median"))
     assert all("Did you mean 'median'" in text for text in texts)
 
@@ -72,3 +74,24 @@ def test_frameworks_that_reduce_by_themselves_are_refused_along_with_all_else(pa
 
     for text in refusals(3, protect):
         assert all(part in text for part in (message, "communication hook", "Did you mean 'median'"))
+
+
+def test_a_torch_that_has_changed_what_is_hooked_into_is_refused_on_every_rank(monkeypatch):
+    monkeypatch.setattr(torch_compat, "_missing", lambda stack: ["torch.gone"] if stack == "ddp" else [])
+    assert all(
+        "cannot protect a job under torch" in text and "torch.gone" in text for text in refusals(3, Job)
+    )
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{}, {"action": "watch"}, {"verify": True}, {"topology": "tree(fanout=3)"}, {"topology": "gossip"}],
+    ids=str,
+)
+def test_protect_returns_one_type_in_every_mode(keywords):
+    def kind(group):
+        guard = Job(group, **keywords).guard
+        guard.close()
+        return type(guard)
+
+    assert run_ranks(5, kind) == [JobGuard] * 5

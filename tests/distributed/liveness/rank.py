@@ -113,7 +113,7 @@ def strike(scenario, rank, folder):
         case "stop":
             suspend()
         case "stop-inside":
-            Engine.step = lambda *given, stock=Engine.step: suspend() or stock(*given)
+            Engine.stepping = lambda *given, stock=Engine.stepping: suspend() or stock(*given)
         case "hang":
             assert wait_for((folder / "ended").exists)
         case "crash":

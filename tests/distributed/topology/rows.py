@@ -21,7 +21,8 @@ def climb(steps, spec, hosts=None, rule="auto", f=None, momentum=0.0):
     n, topology = steps.shape[1], parse_topology(spec)
     root = topology.plan(list(hosts or "a" * n))
     engine = TreeAggregator(
-        root, tolerance.fitted(check_settings(n, rule, f, "exclude", True, momentum, 0, {}), topology, root)
+        root,
+        tolerance.fit_settings(check_settings(n, rule, f, "exclude", True, momentum, 0, {}), topology, root),
     )
     return carry_on(engine, steps), engine
 

@@ -12,7 +12,7 @@ def test_with_no_attack_it_is_the_plain_mean_and_nobody_is_named(hosts):
     steps = honest(24, len(hosts))
     updates, engine = climb(steps, "hierarchical", hosts)
     torch.testing.assert_close(updates, steps.mean(1))
-    assert not engine.barred.any()
+    assert not engine.excluded.any()
 
 
 def test_a_bad_host_counts_once_though_it_has_most_of_the_ranks():
@@ -31,7 +31,7 @@ def test_a_bad_majority_cannot_have_its_honest_neighbour_named():
     _, engine = climb(steps, "tree")
     assert not engine.roster.verdicts
     assert list(engine.groups_named) == [(6, 7, 8)]
-    assert len({str(line) for line in engine.marks[6:]}) == 1  # Nor does the record single it out.
+    assert len({str(line) for line in engine.scores[6:]}) == 1  # Nor does the record single it out.
 
 
 @pytest.mark.parametrize("rule", ["auto", "median", "mean", "centered_clipping"])
@@ -42,7 +42,7 @@ def test_values_that_are_not_finite_do_not_spread(rule, hosts, bad):
     updates, engine = climb(steps, "hierarchical", hosts, rule)
     assert updates.isfinite().all()
     assert engine.tally.not_finite.nonzero()[0].tolist() == bad
-    assert not engine.barred.any()
+    assert not engine.excluded.any()
 
 
 def test_a_rank_that_keeps_sending_them_is_named():
@@ -60,7 +60,7 @@ def test_ranks_that_pad_with_zeros_count_as_in_the_plain_mean(hosts, padding):
     steps[8:, padding] = 0
     updates, engine = climb(steps, "hierarchical", hosts)
     torch.testing.assert_close(updates, steps.mean(1))
-    assert not engine.barred.any()
+    assert not engine.excluded.any()
 
 
 @pytest.mark.parametrize("rule", ["auto", "median"])

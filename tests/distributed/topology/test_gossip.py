@@ -122,8 +122,8 @@ def test_a_neighbour_that_stops_holds_nobody_up(fate, caplog):
         elif fate == "departed":
             job.guard.close()
         elif fate == "lost":  # Its connections close without a farewell, as a dead process's do.
-            for edge in job.guard.mode._edges:
-                edge.join(until=0)
+            for connection in job.guard.mode._connections:
+                connection.join(until=0)
         summary = job.guard.summary()
         finished.wait(60)
         job.guard.close()

@@ -14,10 +14,10 @@ from gradward._distributed.topology.plans import Graph, circulant, parse_topolog
 def reported(spec, hosts, rule="median", f=None):
     topology = parse_topology(spec)
     plan = topology.plan(list(hosts))
-    settings = tolerance.fitted(
+    settings = tolerance.fit_settings(
         check_settings(len(hosts), rule, f, "exclude", True, 0, 0, {}), topology, plan
     )
-    return plan, tolerance.report(topology, plan, settings)
+    return plan, tolerance.tolerance_report(topology, plan, settings)
 
 
 def overrun(rule, bad, rows):

@@ -42,7 +42,7 @@ def hold(call, whispers):
 
 
 @pytest.mark.parametrize(
-    ("now", "signers", "occasion", "heard"),
+    ("now", "signers", "instance", "heard"),
     [
         (1, [4], 1, {4}),
         (2, [3, 4], 1, {3}),

@@ -307,10 +307,10 @@ def test_another_order_of_buckets_stops_the_job_and_names_nobody():
     assert run_ranks(3, rank) == [{}] * 3
 
 
-def test_only_notes_of_files_come_by_mail():
+def test_only_notes_of_files_come_through_the_metadata_queue():
     good = b'["checkpoint", 3, {"path": "a", "sha256": null, "bytes": null}]'
     bad = [b"\xff{", b"[" * 10**4, good.replace(b"checkpoint", b"named"), good.replace(b'"a"', b"1"), b"7"]
-    letters = list(CheckedMetadataQueue._open(b"\n".join([*bad, good])))
+    letters = list(CheckedMetadataQueue().parse(b"\n".join([*bad, good])))
     assert letters == [("checkpoint", 3, {"path": "a", "sha256": None, "bytes": None})]
 
 

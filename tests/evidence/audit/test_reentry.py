@@ -11,8 +11,7 @@ import time
 import pytest
 
 from gradward import Event
-from gradward._evidence.audit import locks, read, verify
-from gradward._evidence.audit import log as audit_log
+from gradward._evidence.audit import locks, log as audit_log, read, verify
 from tests.evidence.audit.logs import END, begin, step, wait_for
 
 THREADS = ("gradward-audit", "gradward-heads")

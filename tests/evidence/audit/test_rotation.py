@@ -11,8 +11,7 @@ import pytest
 
 from gradward import Event
 from gradward._base.signing import Signer
-from gradward._evidence.audit import files, read, verify
-from gradward._evidence.audit import log as audit_log
+from gradward._evidence.audit import files, log as audit_log, read, verify
 from tests.evidence.audit.logs import (
     END,
     Job,

@@ -6,8 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from gradward._base.errors import RefusedError
 from gradward._server.attestation import Challenge, Policy, attester_for

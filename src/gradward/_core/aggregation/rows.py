@@ -183,7 +183,7 @@ class Rows:
         else:
             rows = replace(self, index=self.index[keep], n=len(keep), _measured={})
         for kind, squares in self._measured.items():
-            rows._measured[kind] = squares[keep] if kind == "norms" else squares[keep[:, None], keep]
+            rows._measured[kind] = squares[keep] if kind == "norms" else squares[keep[:, None], keep]  # noqa: SLF001
         return rows
 
     def columns(self, wanted: Indices) -> "Rows":

@@ -60,7 +60,7 @@ class Choice:
     counted: Flags
 
 
-def choose(settings: Settings, present: Flags, usable: Flags, named: Flags, f: int) -> Choice:
+def choose_rule(settings: Settings, present: Flags, usable: Flags, named: Flags, f: int) -> Choice:
     """How a static rule is to run, if `f` of the `usable` gradients may be bad.
 
     A verdict may be wrong, so it does not lower `f`. If the rule cannot withstand `f` without the named

@@ -330,7 +330,7 @@ class Engine:
             rows = rows if cap is None else combining.clipped(rows, counted, cap)
             update = combining.weighted_mean(rows, weights, rare_weights, sizes, self.exemptions.rare)
             return outcome(update, weights), None
-        choice = combining.choose(settings, measured.present, usable, named, f)
+        choice = combining.choose_rule(settings, measured.present, usable, named, f)
         previous = None if self.previous is None else self.previous.to(rows.device)
         senders = np.flatnonzero(choice.counted)
         sender_weights = None if inputs.weights is None else inputs.weights[senders]

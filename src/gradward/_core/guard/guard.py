@@ -19,14 +19,13 @@ from gradward._core.aggregation.rule import Rule
 from gradward._core.guard import state
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.monitor import Monitor, open_monitor
-from gradward._core.guard.readings import Value, table_of
+from gradward._core.guard.readings import Value, readings_table
 from gradward._core.guard.recorder import Outputs, PathLike, check_outputs, check_path
 from gradward._core.guard.roster import verdict_fields
 from gradward._core.guard.settings import Action, check_parameters, check_settings
 from gradward._core.guard.step import PendingStep, StepInputs
 from gradward._core.guard.summary import Summary, summarise
-from gradward._evidence.audit import WriterIdentity
-from gradward._evidence.live import OnEvent, RankInfo
+from gradward._evidence import OnEvent, RankInfo, WriterIdentity
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ class Guard:
         `chance` is what guessing would score. Alarms are among the next step's events.
         """
         engine = self.engine
-        table = table_of(engine.n, loss, metric, chance, lower_is_better)
+        table = readings_table(engine.n, loss, metric, chance, lower_is_better)
         self.monitor.observe(engine, table, np.ones(engine.n, dtype=bool), engine.steps)
 
     def summary(self) -> Summary:
@@ -134,11 +133,11 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything learnt so far. It holds the secret key of the sketches: store it privately."""
-        return state.save(self.engine) | self.monitor.state()
+        return state.save_state(self.engine) | self.monitor.state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state, under this guard's own settings. A refused state changes nothing."""
-        self.resume(state.restored(self.engine, state_dict))
+        self.resume(state.restore_state(self.engine, state_dict))
 
     def close(self) -> None:
         """End the audit log and the listeners, as the end of the process does. The defence stays on."""

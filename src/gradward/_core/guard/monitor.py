@@ -18,11 +18,10 @@ from gradward._core.guard.budgets import Budgets
 from gradward._core.guard.checkpoint_history import CheckpointHistory
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.loss_monitor import LossMonitor
-from gradward._core.guard.readings import COLUMNS, Value
+from gradward._core.guard.readings import READING_COLUMNS, Value
 from gradward._core.guard.recorder import Outputs, Recorder
 from gradward._core.guard.step import Outcome
-from gradward._evidence.audit import WriterIdentity, log_name
-from gradward._evidence.live import RankInfo
+from gradward._evidence import RankInfo, WriterIdentity, log_name
 
 MOMENTS = 3
 
@@ -72,7 +71,7 @@ class Monitor:
     ) -> torch.Tensor:
         """What is to be summed over the shards along with the step: a table of readings, then moments."""
         line = line or {}
-        numbers, first = np.zeros(shards * COLUMNS + MOMENTS), shard * COLUMNS
+        numbers, first = np.zeros(shards * READING_COLUMNS + MOMENTS), shard * READING_COLUMNS
         for column, value in line.items():
             if not isinstance(value, torch.Tensor):
                 numbers[first + column] = value
@@ -86,7 +85,7 @@ class Monitor:
 
     @staticmethod
     def table(outcome: Outcome) -> Floats:
-        return outcome.measured.extra_sums[:-MOMENTS].reshape(-1, COLUMNS)
+        return outcome.measured.extra_sums[:-MOMENTS].reshape(-1, READING_COLUMNS)
 
     def observe(self, engine: Engine, table: Floats, present: Flags, step: int) -> None:
         """Take in the workers' losses, metrics and learning rates: a line of `table` for each."""

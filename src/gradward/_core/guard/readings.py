@@ -13,9 +13,8 @@ from gradward._base.torch_compat import local_tensor
 from gradward._core.arrays import Floats
 
 # The columns of the table of readings, which has a line for each worker. A sign of 0 stands for none given.
-LOSS, LOSS_COUNT, LOSS_CHANCE, METRIC, METRIC_SIGN, METRIC_CHANCE, RATE, METADATA, EPSILON = range(
-    COLUMNS := 9
-)
+READING_COLUMNS = 9
+LOSS, LOSS_COUNT, LOSS_CHANCE, METRIC, METRIC_SIGN, METRIC_CHANCE, RATE, METADATA, EPSILON = range(9)
 
 Value = float | torch.Tensor
 
@@ -46,12 +45,12 @@ class Readings:
 
 
 def as_floats(line: dict[int, Value]) -> Floats:
-    floats = np.zeros(COLUMNS)
+    floats = np.zeros(READING_COLUMNS)
     floats[list(line)] = [float(value) for value in line.values()]
     return floats
 
 
-def table_of(n: int, loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> Floats:
+def readings_table(n: int, loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> Floats:
     """The table for a caller that reports for all `n` workers, with one value or one for each."""
     readings = Readings()
     losses, metrics = _each("loss", loss, n), _each("metric", metric, n)

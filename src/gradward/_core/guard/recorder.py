@@ -12,8 +12,15 @@ from typing import Any
 from gradward._base.errors import ArtefactError, ConfigError
 from gradward._base.events import Event, announce
 from gradward._base.signing import Signer
-from gradward._evidence.audit import AuditLog, WriterIdentity, log_name
-from gradward._evidence.live import Dispatcher, Listener, RankInfo, check_listeners
+from gradward._evidence import (
+    AuditLog,
+    Dispatcher,
+    Listener,
+    RankInfo,
+    WriterIdentity,
+    check_listeners,
+    log_name,
+)
 
 PathLike = str | os.PathLike[str]
 

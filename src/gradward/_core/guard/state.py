@@ -37,7 +37,7 @@ class Restored(NamedTuple):
     origin: str | None  # Where in the audit log it was saved.
 
 
-def save(engine: Engine) -> dict[str, Any]:
+def save_state(engine: Engine) -> dict[str, Any]:
     detector, roster, momentum = engine.detector, engine.roster, engine.momentum
     away = tuple(
         [list(placement), verdict_fields(v), proven]
@@ -74,7 +74,7 @@ def save(engine: Engine) -> dict[str, Any]:
 
 
 @torch.inference_mode(False)
-def restored(engine: Engine, state: Any) -> Restored:
+def restore_state(engine: Engine, state: Any) -> Restored:
     """An engine with the settings of `engine` and the saved state. `engine` itself is not touched."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ArtefactError("This is not a guard's state. Pass what guard.state_dict() returned.")

@@ -78,7 +78,7 @@ def create_shared_file(parts: Iterable[bytes] = ()) -> SharedFile:
             os.unlink(path)
         else:
             made = _NamedSharedFile(path)
-        with open(made._descriptor, "ab", closefd=False) as file:
+        with open(made._descriptor, "ab", closefd=False) as file:  # noqa: SLF001
             file.writelines(parts)
     except OSError as error:
         raise GradwardError(

@@ -11,8 +11,7 @@ from typing import Any
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.text import printable
-from gradward._data.provenance.envelope import RejectedManifest
-from gradward._data.provenance.verification import verify_path
+from gradward._data import RejectedManifest, verify_path
 from gradward._deploy.checker.advisories import check_advisories
 from gradward._deploy.checker.config.launches import read_environment, resolve_launches
 from gradward._deploy.checker.config.requirements import check_pins

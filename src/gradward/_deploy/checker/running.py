@@ -17,8 +17,10 @@ def read_job(context: CheckContext) -> dict[str, Any] | None:
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_available() or not dist.is_initialized():
         return None
+    from gradward._base.torch_compat import default_store  # Only now is torch sure to be loaded.
+
     n, backend = dist.get_world_size(), str(dist.get_backend_config())
-    store = Setting(_address(dist.distributed_c10d._get_default_store()), _HERE)
+    store = Setting(_address(default_store()), _HERE)
     launch = Launch(_HERE, total=n, store=store, backend=backend, variables=dict(context.environment))
     each = parse_count(launch.value("LOCAL_WORLD_SIZE"))
     launch.nodes = 1 if n == 1 else -(-n // each) if each else parse_count(launch.value("SLURM_NNODES"))
@@ -67,7 +69,7 @@ def _guards() -> tuple[list[dict[str, Any]], int]:
     """Each guard's summary, and the number of DDP models that have none."""
     from torch.nn.parallel import DistributedDataParallel
 
-    from gradward._distributed.entry import is_protected, running_guards
+    from gradward._distributed import is_protected, running_guards
 
     gc.collect()  # Otherwise a model that is no longer referenced would count.
     # `type`, since `isinstance` asks a lazy proxy for its class, which may load it.

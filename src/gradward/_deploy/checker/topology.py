@@ -6,14 +6,18 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural
-from gradward._core.aggregation.catalogue import RULES, STAGES
-from gradward._core.aggregation.rule import MAX_WORKERS, resolve_rule, rule_uses
-from gradward._core.guard.settings import check_settings
+from gradward._core import MAX_WORKERS, RULES, STAGES, check_settings, resolve_rule, rule_uses
 from gradward._deploy.checker.context import UNKNOWN, CheckContext, GuardConfig
 from gradward._deploy.checker.findings import Location
-from gradward._distributed.topology.plans import Topology, join, parse_topology, singles
-from gradward._distributed.topology.tolerance import fitted, report
-from gradward._server.protocol.job_spec import group_limits, tolerance_and_quorum
+from gradward._distributed import (
+    Topology,
+    fit_settings,
+    join_groups,
+    parse_topology,
+    single_workers,
+    tolerance_report,
+)
+from gradward._server import group_limits, tolerance_and_quorum
 
 ASSUMED_WORKERS = 8
 _RANKS = "Every rank's process and the network are trusted."
@@ -110,7 +114,7 @@ def _tolerance(config: GuardConfig, n: int, nodes: int | None) -> int:
     if config.topology == "server" and config.group_size:
         return group_limits(settings.rule, n, config.group_size, config.quorum)[0]
     if config.topology in ("ring", "server"):
-        flat = report(Topology("tree"), join(singles(n)), settings)["tolerance"]
+        flat = tolerance_report(Topology("tree"), join_groups(single_workers(n)), settings)["tolerance"]
         served = config.topology == "server"
         return int(min(flat, tolerance_and_quorum(settings.rule, n, config.quorum)[0]) if served else flat)
     topology = parse_topology(config.topology)
@@ -121,7 +125,7 @@ def _tolerance(config: GuardConfig, n: int, nodes: int | None) -> int:
         else 1
     )
     plan = topology.plan([str(worker * nodes // n) for worker in range(n)])
-    return int(report(topology, plan, fitted(settings, topology, plan))["tolerance"])
+    return int(tolerance_report(topology, plan, fit_settings(settings, topology, plan))["tolerance"])
 
 
 def _options(config: GuardConfig) -> dict[str, Any]:

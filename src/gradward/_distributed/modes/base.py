@@ -9,18 +9,12 @@ from torch.optim import Optimizer
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.events import Event, Worker, announce
-from gradward._core.guard import Guard
-from gradward._core.guard.budgets import Budgets
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.notices import NOTICES
-from gradward._core.guard.readings import Readings, as_floats
-from gradward._core.guard.recorder import PathLike
-from gradward._core.guard.summary import Summary
+from gradward._core import NOTICES, Budgets, Engine, Guard, PathLike, Readings, Summary, as_floats
 from gradward._distributed.hooks import OnBypass, OptimizerStepHooks
 from gradward._distributed.job import Job
 from gradward._distributed.reducer import Reducer
 from gradward._distributed.refusals import conflicts, framework_problems, optimizer_problems, refusal
-from gradward._evidence.audit import WriterIdentity, log_name
+from gradward._evidence import WriterIdentity, log_name
 
 OWN_COLLECTIVES = "Collectives of the script's own, such as a reduced loss."
 USUAL_GAPS = (

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 
 from gradward._base.errors import GradwardError
-from gradward._core.aggregation.rows import Layout, Rows
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.step import Outcome, StepInputs
+from gradward._core import Engine, Layout, Outcome, Rows, StepInputs
 from gradward._distributed.exchange import Exchange, MetadataQueue
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import USUAL_GAPS, JobMode

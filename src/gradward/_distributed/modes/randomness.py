@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from gradward._core.replay.seeder import ForwardSeeder, seed_of
+from gradward._core import ForwardSeeder, seed_of
 from gradward._distributed.job import Job
 from gradward._distributed.liveness.monitor import Liveness
 

@@ -13,8 +13,7 @@ import torch
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.torch_compat import count_gradient_hooks, local_tensor
-from gradward._core.aggregation.rows import Layout, Rows
-from gradward._core.guard.step import Outcome, StepInputs
+from gradward._core import Layout, Outcome, Rows, StepInputs
 from gradward._distributed.exchange import MetadataQueue
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import USUAL_GAPS, JobMode

@@ -12,13 +12,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.aggregation.rows import Rows, RuleContext
-from gradward._core.aggregation.rule import is_coordinate_wise, run_rule
-from gradward._core.detection.sketch import Sketcher
-from gradward._core.guard import combining
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.settings import Settings
-from gradward._core.guard.step import Outcome
+from gradward._core import (
+    MEDIAN,
+    Engine,
+    Outcome,
+    Rows,
+    RuleContext,
+    Settings,
+    Sketcher,
+    choose_rule,
+    is_coordinate_wise,
+    length_cap,
+    run_rule,
+)
 
 _CELLS, _LEAST_CELLS = 8192, 64  # For each parameter: over all ranks, and on one.
 _LEAST_WEIGHT_RATIO = 0.5  # Last step's weights stand unless one of them has fallen below this share.
@@ -66,9 +72,9 @@ class Stream:
         if engine.settings.rule.name in ("auto", "mean"):
             kept = np.flatnonzero(unproven)  # A verdict may be wrong, so the named keep their vote.
             weights = self._weights * ~named
-            fallback = run_rule(combining.MEDIAN, rows.select(kept), RuleContext(0, kept))
+            fallback = run_rule(MEDIAN, rows.select(kept), RuleContext(0, kept))
             return Candidates(rows.average(weights) if weights.any() else fallback, fallback)
-        choice = combining.choose(
+        choice = choose_rule(
             engine.settings, np.ones(engine.n, dtype=bool), unproven, named, engine.tolerance
         )
         kept = np.flatnonzero(choice.counted)
@@ -80,7 +86,7 @@ class Stream:
         weights_hold = (outcome.weights >= _LEAST_WEIGHT_RATIO * self._weights).all()
         # Too few rows were judged to outvote a bad one. The engine would clip them, but they are gone.
         if measured.assessment is None or len(measured.assessment.workers) <= 2 * engine.tolerance:
-            cap = combining.length_cap(measured, measured.finite, engine.tolerance, engine.detector.history)
+            cap = length_cap(measured, measured.finite, engine.tolerance, engine.detector.history)
             weights_hold &= engine.n < 3 or (measured.rows.norms().log2()[counted] <= cap).all()
         # One gradient that is not finite says nothing of the next.
         self._weights = np.where(measured.finite | engine.named, outcome.weights, self._weights)

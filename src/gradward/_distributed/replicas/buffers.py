@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.arrays import Flags, Floats, Indices, median_row, to_device, transport_dtype
+from gradward._core import Flags, Floats, Indices, median_row, to_device, transport_dtype
 from gradward._distributed.exchange import ONE_ROUND, Exchange
 
 # A rank's gap is the farthest that any of a buffer's values is from the median. These are in typical gaps.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from gradward._core.arrays import Flags
+from gradward._core import Flags
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.hooks import parameters_of
 

@@ -12,11 +12,7 @@ from torch.optim import Optimizer
 
 from gradward._base.events import Verdict
 from gradward._base.text import listed
-from gradward._core.arrays import lower_median
-from gradward._core.guard import readings
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.monitor import Monitor
-from gradward._core.guard.step import Outcome
+from gradward._core import RATE, Engine, Monitor, Outcome, lower_median
 from gradward._distributed.replicas.snapshots import Snapshot
 
 _MARGIN = 100  # Twice what the detector's slowest average remembers.
@@ -145,7 +141,7 @@ class Rollback:
     def plan(self, engine: Engine, monitor: Monitor, outcome: Outcome, absent: bool) -> None:
         """After each judged backward pass. The optimizer's hooks then act on it."""
         step, self._due, self._onset_due = engine.steps - 1, False, False
-        self._count(step, lower_median(monitor.table(outcome)[outcome.present, readings.RATE]))
+        self._count(step, lower_median(monitor.table(outcome)[outcome.present, RATE]))
         exposure = self._exposure = self._exposure or Exposure(engine.n, step)
         unbounded = exposure.note(engine, outcome, step)
         fresh = {at: each for at, each in engine.roster.verdicts.items() if each.step == step}

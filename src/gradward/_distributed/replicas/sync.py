@@ -8,9 +8,7 @@ import torch
 
 from gradward._base.events import Event
 from gradward._base.text import listed
-from gradward._core.arrays import Flags, Indices
-from gradward._core.guard import Guard
-from gradward._core.guard.step import Outcome
+from gradward._core import Flags, Guard, Indices, Outcome
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.hooks import OptimizerStepHooks
 from gradward._distributed.job import Job

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from gradward._base.errors import ArtefactError, QuorumError
 from gradward._base.text import listed
-from gradward._core.arrays import Flags
-from gradward._core.guard.engine import Engine
+from gradward._core import Engine, Flags
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.job import ModelFacts
 from gradward._distributed.replicas.comparison import (

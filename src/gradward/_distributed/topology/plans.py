@@ -59,7 +59,7 @@ class Graph:
 Plan = Group | Graph
 
 
-def join(children: Sequence[Group], host: str | None = None) -> Group:
+def join_groups(children: Sequence[Group], host: str | None = None) -> Group:
     """A group of these. Shallow children are raised, since all ranks go through the levels together."""
     level, raised = max(child.level for child in children), []
     for child in children:
@@ -70,26 +70,26 @@ def join(children: Sequence[Group], host: str | None = None) -> Group:
     return Group(members, tuple(raised), level + 1, host)
 
 
-def singles(n: int) -> list[Group]:
+def single_workers(n: int) -> list[Group]:
     return [Group((worker,)) for worker in range(n)]
 
 
 def by_host(hosts: Sequence[str]) -> list[Group]:
     """A group for each host, or the workers themselves where that would only add a level."""
     found: dict[str, list[Group]] = {}
-    for worker, host in zip(singles(len(hosts)), hosts, strict=True):
+    for worker, host in zip(single_workers(len(hosts)), hosts, strict=True):
         found.setdefault(host, []).append(worker)
     if len(found) in (1, len(hosts)):
-        return singles(len(hosts))
-    return [join(workers, host) for host, workers in found.items()]
+        return single_workers(len(hosts))
+    return [join_groups(workers, host) for host, workers in found.items()]
 
 
 def stacked(groups: Sequence[Group], fanout: int) -> Group:
     """Add levels of `fanout` or a few more children, for as long as that leaves a majority on top."""
     while (count := len(groups) // fanout) >= LEAST_MAJORITY:
         cuts = [len(groups) * index // count for index in range(count + 1)]
-        groups = [join(groups[start:stop]) for start, stop in pairwise(cuts)]
-    return join(groups)
+        groups = [join_groups(groups[start:stop]) for start, stop in pairwise(cuts)]
+    return join_groups(groups)
 
 
 def circulant(n: int, degree: int) -> Graph:
@@ -138,11 +138,11 @@ class Topology:
         if self.name == "tree":
             return stacked(by_host(hosts), self.fanout)
         if self.size is None:
-            return join(by_host(hosts))
-        workers = singles(n)
+            return join_groups(by_host(hosts))
+        workers = single_workers(n)
         if 1 < self.size < n:
-            workers = [join(workers[start : start + self.size]) for start in range(0, n, self.size)]
-        return join(workers)
+            workers = [join_groups(workers[start : start + self.size]) for start in range(0, n, self.size)]
+        return join_groups(workers)
 
 
 def parse_topology(text: object) -> Topology:
@@ -186,4 +186,4 @@ def _nested(item: object, depth: int) -> Group:
             f"groups is lists of ranks, nested up to {_DEEPEST} deep and none empty, such as "
             f"[[0, 1, 2], [3, 4, 5], [6, 7, 8]]. {item!r} does not fit."
         )
-    return join([_nested(each, depth + 1) for each in item])
+    return join_groups([_nested(each, depth + 1) for each in item])

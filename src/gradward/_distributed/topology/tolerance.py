@@ -6,10 +6,7 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed, plural
-from gradward._core.aggregation.rule import Rule, max_tolerance, rule_uses
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.settings import Settings
-from gradward._core.guard.summary import Summary
+from gradward._core import Engine, Rule, Settings, Summary, max_tolerance, rule_uses
 from gradward._distributed.topology.plans import Graph, Group, Plan, Topology
 
 _TREE_TRUST = (
@@ -54,7 +51,7 @@ def single_points_of_failure(plan: Plan, rule: Rule) -> list[int]:
     return sorted(worker for child in plan.children for worker in single_points_of_failure(child, rule))
 
 
-def fitted(settings: Settings, topology: Topology, plan: Plan) -> Settings:
+def fit_settings(settings: Settings, topology: Topology, plan: Plan) -> Settings:
     """`settings` with the plan's tolerance. Raises `ConfigError` if the rule cannot serve it."""
     rule = settings.rule
     if rule.needs_reference:
@@ -82,7 +79,7 @@ def fitted(settings: Settings, topology: Topology, plan: Plan) -> Settings:
     return replace(settings, tolerance=len(worst) - 1)
 
 
-def report(topology: Topology, plan: Plan, settings: Settings) -> dict[str, Any]:
+def tolerance_report(topology: Topology, plan: Plan, settings: Settings) -> dict[str, Any]:
     """Plain values, the same in a job's summary, the demo and the arena."""
     rule, workers = settings.rule, settings.workers
     worst, trusted = worst_placement(plan, rule), single_points_of_failure(plan, rule)
@@ -111,8 +108,8 @@ def fit(
 ) -> tuple[Plan, Settings, dict[str, Any]]:
     """The topology's plan for workers on those hosts, the settings under it, and what it withstands."""
     plan = topology.plan(hosts)
-    settings = fitted(settings, topology, plan)
-    return plan, settings, report(topology, plan, settings)
+    settings = fit_settings(settings, topology, plan)
+    return plan, settings, tolerance_report(topology, plan, settings)
 
 
 def warn_if_unprotected(engine: Engine, withstood: dict[str, Any]) -> None:

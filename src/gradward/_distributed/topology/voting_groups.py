@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from gradward._base.errors import ConfigError
 from gradward._base.options import whole_number
-from gradward._core.arrays import Indices
+from gradward._core import Indices
 
 
 class VotingGroup(NamedTuple):

@@ -101,7 +101,7 @@ class AuditLog:
         self._wake.notify()
         self._closing.notify()
         # A call that interrupted the log's own work cannot wait for it. The thread finishes alone.
-        if self._thread is threading.current_thread() or self._lock._is_owned():  # type: ignore[attr-defined]
+        if self._thread is threading.current_thread() or self._lock._is_owned():  # type: ignore[attr-defined]  # noqa: SLF001
             return
         deadline = time.monotonic() + CLOSE_WITHIN
         self._thread.join(CLOSE_WITHIN)

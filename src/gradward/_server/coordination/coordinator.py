@@ -9,7 +9,7 @@ import torch
 
 from gradward._base.errors import QuorumError, RefusedError, WorkerNamedError
 from gradward._base.text import listed
-from gradward._core.aggregation.rule import MAX_WORKERS
+from gradward._core import MAX_WORKERS
 from gradward._server.coordination.inbox import Upload
 from gradward._server.coordination.job import Job
 from gradward._server.training.learner import LossIncrease

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from gradward._core.guard.summary import Summary
+from gradward._core import Summary
 from gradward._server.coordination.inbox import Inbox
 from gradward._server.coordination.members import Attendance, Members
 from gradward._server.membership import Membership

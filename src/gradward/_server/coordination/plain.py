@@ -7,10 +7,7 @@ from typing import Any
 import torch
 
 from gradward._base.text import plural
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.recorder import Outputs
-from gradward._core.guard.settings import Settings
-from gradward._core.guard.summary import Summary
+from gradward._core import Engine, Outputs, Settings, Summary
 from gradward._server.coordination.coordinator import ClosedStep, Collector, Wait
 from gradward._server.coordination.job import Job
 from gradward._server.membership import Membership

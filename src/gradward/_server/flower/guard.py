@@ -11,13 +11,16 @@ import torch
 from numpy.typing import NDArray
 
 from gradward._base.errors import ArtefactError
-from gradward._core.aggregation.rule import MAX_WORKERS
-from gradward._core.arrays import Floats, lower_median
-from gradward._core.guard import state
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.recorder import Outputs
-from gradward._core.guard.settings import Settings
-from gradward._core.guard.step import PendingStep
+from gradward._core import (
+    MAX_WORKERS,
+    Engine,
+    Floats,
+    Outputs,
+    PendingStep,
+    Settings,
+    lower_median,
+    restore_state,
+)
 from gradward._server.membership import Membership, saved_verdicts
 from gradward._server.protocol.rate_limits import RateLimitedLogger
 
@@ -62,7 +65,7 @@ class RoundGuard:
                 "This state is not of Flower's nodes. Pass what Guarded.state_dict() returned."
             )
         settings = replace(settings, workers=tuple(dict.fromkeys(nodes)))
-        engine = state.restored(Engine(settings, sizes), saved).engine
+        engine = restore_state(Engine(settings, sizes), saved).engine
         guard = cls(settings, sizes or {"arrays": engine.width or 0}, outputs)
         guard.membership.resume(saved, saved_verdicts(engine))
         guard._origin = saved.get("origin")

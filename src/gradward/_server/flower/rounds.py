@@ -10,8 +10,7 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from gradward._base.errors import QuorumError
 from gradward._base.events import Event
 from gradward._base.text import plural, printable
-from gradward._core.aggregation.rule import Rule
-from gradward._core.guard.settings import Settings
+from gradward._core import Rule, Settings
 from gradward._server.flower.arrays import Layout, MalformedError, Values, median_buffers
 from gradward._server.flower.guard import RoundGuard
 from gradward._server.flower.metrics import median_metrics, relative_counts, training_loss

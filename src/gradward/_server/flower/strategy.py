@@ -8,17 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp import Grid
-from flwr.serverapp import strategy as stock
+from flwr.serverapp import Grid, strategy as stock
 from flwr.serverapp.strategy import Result, Strategy
 
 from gradward._base.errors import ConfigError, QuorumError
 from gradward._base.events import Verdict
 from gradward._base.options import whole_number
-from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve_rule
-from gradward._core.guard.recorder import Outputs, PathLike, check_outputs, check_path
-from gradward._core.guard.settings import Action, Settings, check_settings
-from gradward._evidence.live import OnEvent
+from gradward._core import (
+    MAX_WORKERS,
+    Action,
+    Outputs,
+    PathLike,
+    Rule,
+    Settings,
+    check_outputs,
+    check_path,
+    check_settings,
+    resolve_rule,
+)
+from gradward._evidence import OnEvent
 from gradward._server.flower.arrays import Layout
 from gradward._server.flower.guard import RoundGuard
 from gradward._server.flower.metrics import median_metrics

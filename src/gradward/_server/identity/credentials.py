@@ -88,7 +88,7 @@ class Credentials:
             if datetime.now(UTC) < new.identity.not_before and new.identity != self.identity:
                 return self  # It will become valid, so look again next time.
             # A certificate without its new root or its intermediate is half a set.
-            if new != self and (new._chains_to_root() or not self._chains_to_root()):
+            if new != self and (new.chains_to_root() or not self.chains_to_root()):
                 if new.identity != self.identity:
                     new.check()
                 return new
@@ -113,7 +113,7 @@ class Credentials:
                 raise self._bad_renewal(f"has another {word}")
         chain = as_pem(parse_certificates(chain_pem, "The renewal"))
         new = replace(self, chain_pem=chain, identity=identity, _seen=list(self._seen), _unsaved=True)
-        if not new._chains_to_root():
+        if not new.chains_to_root():
             raise self._bad_renewal(f"is not from a CA in {ROOTS[0]}")
         try:
             # If someone has put in another key meanwhile, this certificate would break their set.
@@ -125,7 +125,7 @@ class Credentials:
             return new
         return replace(new, _unsaved=False)
 
-    def _chains_to_root(self) -> bool:
+    def chains_to_root(self) -> bool:
         leaf, *others = parse_certificates(self.chain_pem, self.folder)
         return build_chain(leaf, others, parse_certificates(self.ca_pem, self.folder)) is not None
 

@@ -88,7 +88,7 @@ def verified_chain(host: str, port: int, credentials: Credentials, timeout: floa
     target, context = _Target(host, port, host, time.monotonic() + timeout), _context(credentials)
     context.check_hostname = False
     with target.connect(context) as connection:
-        chain = connection._sslobj.get_verified_chain()  # type: ignore[attr-defined]  # Public from 3.13.
+        chain = connection._sslobj.get_verified_chain()  # type: ignore[attr-defined]  # Public from 3.13.  # noqa: SLF001
     return parse_certificates("".join(each.public_bytes() for each in chain).encode(), target)
 
 

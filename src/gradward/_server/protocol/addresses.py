@@ -5,7 +5,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from gradward._base.errors import ConfigError
-from gradward._evidence.live.addresses import is_host
+from gradward._evidence import is_host
 
 DEFAULT_PORT = 7420
 

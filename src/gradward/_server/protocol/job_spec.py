@@ -6,7 +6,7 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural
-from gradward._core.aggregation.rule import Rule, max_tolerance, rule_uses
+from gradward._core import Rule, max_tolerance, rule_uses
 
 COMPARABLE_GROUPS = 3  # The fewest masked groups among which a bad one stands out.
 LEAST_SIZE, MOST_SIZE = 2, 32  # Of a masked group.

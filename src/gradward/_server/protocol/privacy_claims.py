@@ -4,7 +4,7 @@ from typing import Any
 
 from gradward._base.errors import RefusedError
 from gradward._base.text import plural
-from gradward._core.guard.budgets import claim_from
+from gradward._core import claim_from
 from gradward._server.protocol.wire import Header, malformed
 
 PRIVACY_RESET = "privacy_reset"

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gradward._base.errors import ConfigError
+from gradward._base.torch_compat import uncompiled
 
 _TRAINED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -35,7 +36,7 @@ class ModelSchema:
 
     @classmethod
     def of(cls, model: object) -> Self:
-        model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper renames everything.
+        model = uncompiled(model)  # torch.compile's wrapper renames everything.
         if not isinstance(model, nn.Module):
             raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         saved = model.state_dict(keep_vars=True)

@@ -8,7 +8,7 @@ import torch
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.user_code import blaming, load_function
-from gradward._core.replay.settings import check_replay
+from gradward._core import check_replay
 from gradward._server.config import Config
 from gradward._server.protocol.job_spec import incompatible
 from gradward._server.training.auditor import Auditor

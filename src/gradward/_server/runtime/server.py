@@ -19,7 +19,7 @@ import grpc
 from gradward._base.errors import ConfigError
 from gradward._base.signing import write_pair
 from gradward._base.torch_compat import check_torch
-from gradward._core.guard.recorder import check_outputs
+from gradward._core import check_outputs
 from gradward._server.config import Config
 from gradward._server.coordination.authorizer import Authorizer
 from gradward._server.coordination.coordinator import Coordinator

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 import numpy as np
 import torch
 
-from gradward._core.arrays import median_row
+from gradward._core import median_row
 from gradward._server.protocol.rate_limits import Clock
 from gradward._server.secure_aggregation.grouping import Group, Groups
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gradward._core.arrays import median_row
+from gradward._core import median_row
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import chunks
 

@@ -11,19 +11,25 @@ import numpy as np
 import torch
 
 from gradward._base.text import listed
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rule import max_tolerance, takes_weights
-from gradward._core.arrays import Floats
-from gradward._core.guard import state
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.notices import NOTICES
-from gradward._core.guard.policy import ExclusionPolicy
-from gradward._core.guard.recorder import Outputs
-from gradward._core.guard.roster import NOT_FINITE
-from gradward._core.guard.settings import Settings
-from gradward._core.guard.step import Outcome, PendingStep, StepInputs
-from gradward._core.guard.summary import Summary
-from gradward._core.guard.tally import Tally, is_due
+from gradward._core import (
+    NOT_FINITE,
+    NOTICES,
+    Engine,
+    ExclusionPolicy,
+    Floats,
+    Outcome,
+    Outputs,
+    PendingStep,
+    Rows,
+    Settings,
+    StepInputs,
+    Summary,
+    Tally,
+    copy_evidence,
+    is_due,
+    max_tolerance,
+    takes_weights,
+)
 from gradward._server.membership import Membership, by_worker, select_rows
 from gradward._server.protocol.job_spec import COMPARABLE_GROUPS
 from gradward._server.secure_aggregation.fixed_point import Ranges, sizes_of
@@ -169,7 +175,7 @@ class GroupGuard:
             step.outcome = replace(outcome, weights=weights, measured=measured)
         self._unjudged += len(sound) < COMPARABLE_GROUPS
         if self._group_engine is not None and view is not self._group_engine:
-            state.copy_evidence(view, self._group_engine)
+            copy_evidence(view, self._group_engine)
         engine.roster.emitted_once |= view.roster.emitted_once & _RELAYED
         return update
 
@@ -261,7 +267,7 @@ class GroupGuard:
         rule, count = self.membership.settings.rule, len(self.suspicion.groups)
         self._group_engine = view = self._group_engine or self._blank(range(count))
         if len(sound) < count:
-            state.copy_evidence(self._group_engine, view := self._blank(sound))
+            copy_evidence(self._group_engine, view := self._blank(sound))
         tolerance = max_tolerance(rule, view.n) if rule.f is None else rule.f
         view.settings = replace(view.settings, tolerance=tolerance)
         view.steps, view.previous = self.membership.steps, self._engine.previous

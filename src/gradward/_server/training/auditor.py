@@ -7,16 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.detection.attribution import most_changed_parameters
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.step import Proof, StepMeasurements
-from gradward._core.guard.summary import Summary
-from gradward._core.replay.differences import gradient_difference, gradient_norm
-from gradward._core.replay.replayer import Replayer, ReplayRequest
-from gradward._core.replay.seeder import seed_of
-from gradward._core.replay.settings import ReplaySettings, default_tolerance
-from gradward._core.replay.stats import ReplayStats
-from gradward._core.replay.weight_check import WeightCheck
+from gradward._core import (
+    Engine,
+    Proof,
+    Replayer,
+    ReplayRequest,
+    ReplaySettings,
+    ReplayStats,
+    StepMeasurements,
+    Summary,
+    WeightCheck,
+    default_tolerance,
+    gradient_difference,
+    gradient_norm,
+    most_changed_parameters,
+    seed_of,
+)
 from gradward._server.protocol.schema import ModelSchema
 
 # The loss scales to replay with, whatever the worker's is. The first keeps float16 from underflowing.

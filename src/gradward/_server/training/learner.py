@@ -13,7 +13,7 @@ import torch
 from gradward._base.errors import ConfigError
 from gradward._base.torch_compat import is_norm_layer
 from gradward._base.user_code import blaming
-from gradward._core.arrays import median_row, transport_dtype
+from gradward._core import median_row, transport_dtype
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import SharedChunks, chunks, sha256_of
 from gradward._server.training.auditor import Auditor

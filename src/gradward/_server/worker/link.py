@@ -15,9 +15,7 @@ import torch
 
 from gradward._base.errors import ConfigError, RefusedError
 from gradward._base.torch_compat import check_torch, write_count
-from gradward._core.guard import readings
-from gradward._core.privacy import account_of
-from gradward._core.replay.seeder import ForwardSeeder
+from gradward._core import LOSS, LOSS_COUNT, ForwardSeeder, Readings, account_of, as_floats
 from gradward._server.protocol.job_spec import check_group_size
 from gradward._server.protocol.privacy_claims import PRIVACY_RESET
 from gradward._server.protocol.schema import ModelSchema
@@ -87,7 +85,7 @@ class Link:
         self._session, self._schema, self._optimizer = session, schema, optimizer
         self._weights = schema.tensors("trained")
         self._trained = set(map(id, self._weights))
-        self._readings, self._seeding = readings.Readings(), ReplaySeeding(schema.model, self._weights)
+        self._readings, self._seeding = Readings(), ReplaySeeding(schema.model, self._weights)
         self._start: list[torch.Tensor] = []  # The weights that the local steps began from.
         self._taken = 0
         self._left = self._warned = False
@@ -184,8 +182,8 @@ class Link:
         return gradient if scale is None else gradient / scale.to(gradient.device).reshape(())
 
     def _exchange(self, tensors: list[torch.Tensor]) -> None:
-        line = readings.as_floats(self._readings.take())
-        loss = float(line[readings.LOSS] / line[readings.LOSS_COUNT]) if line[readings.LOSS_COUNT] else None
+        line = as_floats(self._readings.take())
+        loss = float(line[LOSS] / line[LOSS_COUNT]) if line[LOSS_COUNT] else None
         self._session.exchange([*tensors, *self._schema.tensors("buffer")], loss)
         self._begin_step()
 

@@ -14,7 +14,7 @@ import torch
 
 from gradward._base.errors import ConfigError, GradwardError, QuorumError, RefusedError, WorkerLostError
 from gradward._base.text import printable
-from gradward._core.privacy import PrivacyAccount
+from gradward._core import PrivacyAccount
 from gradward._server.attestation import Attester, attester_for
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import TensorWriter, chunks

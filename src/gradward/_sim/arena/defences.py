@@ -10,15 +10,18 @@ from torch import Tensor
 
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.options import parse_call
-from gradward._core.aggregation import Rule, aggregate
-from gradward._core.aggregation.rows import Rows
-from gradward._core.guard import Guard
-from gradward._core.guard.settings import Settings, check_settings
-from gradward._core.guard.step import StepInputs
-from gradward._distributed.modes.gossip.neighbourhood import Neighbourhood, mix
-from gradward._distributed.modes.tree.tree_aggregator import LocalTransport, TreeAggregator
-from gradward._distributed.topology import tolerance
-from gradward._distributed.topology.plans import Graph, Group, parse_topology
+from gradward._core import Guard, Rows, Rule, Settings, StepInputs, aggregate, check_settings
+from gradward._distributed import (
+    Graph,
+    Group,
+    LocalTransport,
+    Neighbourhood,
+    TreeAggregator,
+    fit_settings,
+    mix_neighbours,
+    parse_topology,
+    tolerance_report,
+)
 from gradward._sim.arena.records import RunSettings
 
 UNDEFENDED = "mean"
@@ -129,7 +132,7 @@ class GossipDefence:
         """A worker's new weights from everyone's, and the workers that it left out."""
         around = self.graph.around(worker)
         gradients, in_step = [weights[each] for each in around], np.ones(len(around), dtype=bool)
-        mixed, outcome = mix(self.guards[worker], before, gradients, in_step)
+        mixed, outcome = mix_neighbours(self.guards[worker], before, gradients, in_step)
         return mixed, [each for each, weight in zip(around, outcome.weights, strict=True) if not weight]
 
     def probe(self, gradients: Tensor, victim: int) -> Tensor:
@@ -151,10 +154,8 @@ def _with_topology(name: str, settings: RunSettings, f: int) -> TreeDefence | Go
     topology, told = parse_topology(spec), f if Rule(rule).needs_f else None
     plan = topology.plan(topology.simulated_hosts(settings.workers))
     given = settings.iid, momentum or 0.0, settings.seed
-    fitted = tolerance.fitted(
-        check_settings(settings.workers, rule, told, "exclude", *given, {}), topology, plan
-    )
-    report = tolerance.report(topology, plan, fitted)
+    fitted = fit_settings(check_settings(settings.workers, rule, told, "exclude", *given, {}), topology, plan)
+    report = tolerance_report(topology, plan, fitted)
     return (
         GossipDefence(name, plan, fitted, report)
         if isinstance(plan, Graph)

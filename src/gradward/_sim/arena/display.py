@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
-from gradward._distributed.topology.tolerance import describe_tolerance
+from gradward._distributed import describe_tolerance
 from gradward._sim.arena.experiment import Experiment
 from gradward._sim.arena.records import ResultStore, RunRecord
 from gradward._sim.arena.summary import WINNING_BACKDOOR, WINNING_LOSS, Entry, ExperimentSummary, Panel

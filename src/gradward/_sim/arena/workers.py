@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradward._base.errors import ConfigError
 from gradward._base.torch_compat import has_hooks
-from gradward._core.arrays import Indices
+from gradward._core import Indices
 
 # Steps drawn at a time, so that the cost of Python is not paid per worker per step.
 CHUNK = 64

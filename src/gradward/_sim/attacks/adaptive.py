@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from gradward._base.errors import ConfigError
-from gradward._core.aggregation.rows import Rows
-from gradward._core.detection.detector import Assessment, Detector
-from gradward._core.detection.history import LONGEST, SLOW
+from gradward._core import LONGEST, SLOW, Assessment, Detector, Rows
 from gradward._sim.attacks.base import Tactic, View, norms_of
 
 GRID = (0.25, 1.0, 4.0, 16.0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from gradward._core.aggregation import Rule, aggregate
+from gradward._core import Rule, aggregate
 from gradward._sim.attacks import View, make_attack
 from gradward._sim.demo.plan import DemoPlan
 from gradward._sim.demo.task import DemoTask, imitate_private_gradient, privacy_parameters

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from gradward._distributed.topology.tolerance import describe_tolerance
+from gradward._distributed import describe_tolerance
 from gradward._sim.demo.messages import Message
 from gradward._sim.demo.plan import DELTA, PHASES, TOPOLOGIES, DemoPlan, DemoResult, PhaseResult
 

@@ -6,12 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._core.aggregation import Rule
-from gradward._core.guard.settings import check_settings
-from gradward._core.replay.settings import check_share
-from gradward._distributed.topology import tolerance
-from gradward._distributed.topology.plans import parse_topology
-from gradward._server.protocol.job_spec import (
+from gradward._core import Rule, check_settings, check_share
+from gradward._distributed import fit_settings, parse_topology, tolerance_report
+from gradward._server import (
     check_group_size,
     group_limits,
     incompatible,
@@ -50,7 +47,7 @@ def check_plan(plan: DemoPlan) -> DemoPlan:
         group_limits(Rule(plan.rule, f=plan.f), plan.workers, plan.secure_groups, None)
     elif plan.topology == "server":
         tolerance_and_quorum(Rule(plan.rule, f=plan.f), plan.workers, None)
-    tolerance_report(plan)
+    plan_tolerance(plan)
     # Loading proves the files good, and has any download happen once rather than in every worker.
     data = load_dataset(plan.dataset, None if plan.data_dir is None else Path(plan.data_dir))
     if plan.epsilon is not None:
@@ -58,14 +55,14 @@ def check_plan(plan: DemoPlan) -> DemoPlan:
     return plan
 
 
-def tolerance_report(plan: DemoPlan) -> dict[str, Any] | None:
+def plan_tolerance(plan: DemoPlan) -> dict[str, Any] | None:
     """What the plan's groups or neighbourhoods withstand, if it has any."""
     if not plan.shape:
         return None
     topology = parse_topology(plan.topology)
     laid_out = topology.plan(topology.simulated_hosts(plan.workers))
     settings = check_settings(plan.workers, plan.rule, plan.f, "exclude", True, 0.0, None, {})
-    return tolerance.report(topology, laid_out, tolerance.fitted(settings, topology, laid_out))
+    return tolerance_report(topology, laid_out, fit_settings(settings, topology, laid_out))
 
 
 def _within(option: str, value: int, least: int, most: int) -> None:

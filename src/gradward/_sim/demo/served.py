@@ -13,11 +13,8 @@ from torch.nn.functional import cross_entropy
 
 from gradward._base.errors import RefusedError, WorkerLostError
 from gradward._base.files import write_atomically
-from gradward._core.aggregation import Rule
-from gradward._core.replay.settings import ReplaySettings
-from gradward._server.identity import Authority
-from gradward._server.training.auditor import Auditor
-from gradward._server.training.learner import Learner
+from gradward._core import ReplaySettings, Rule
+from gradward._server import Auditor, Authority, Learner
 from gradward._sim.demo.attacker import Attacker, assumed_defence
 from gradward._sim.demo.messages import LogForwarder, MessageFile
 from gradward._sim.demo.plan import PHASES, DemoPlan
@@ -69,8 +66,7 @@ def _job_file(phase: str, plan: DemoPlan, scratch: Path) -> Path:
 
 def _serve(phase: str, plan: DemoPlan, task: DemoTask, scratch: Path) -> None:
     # gRPC is imported only now, since it must not be there when the processes fork.
-    from gradward._server.config import read_config
-    from gradward._server.runtime.server import Server
+    from gradward._server import Server, read_config
 
     started, send, model = time.monotonic(), MessageFile(scratch).send, task.model()
     config, validation = read_config(_job_file(phase, plan, scratch)), None
@@ -119,7 +115,7 @@ def _serve(phase: str, plan: DemoPlan, task: DemoTask, scratch: Path) -> None:
 
 
 def _work(phase: str, plan: DemoPlan, task: DemoTask, rank: int, scratch: Path) -> None:
-    from gradward._server.worker.link import connect
+    from gradward._server import connect
 
     model, attacker, send = task.model(), None, MessageFile(scratch).send
     if phase != "clean" and rank in plan.attacking_ranks:

@@ -14,7 +14,7 @@ from pathlib import Path
 from gradward._base.errors import GradwardError
 from gradward._sim.demo.messages import Message, MessageFile
 from gradward._sim.demo.plan import DemoPlan, DemoResult, PhaseResult
-from gradward._sim.demo.preflight import tolerance_report
+from gradward._sim.demo.preflight import plan_tolerance
 
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 5.0
@@ -155,6 +155,6 @@ def _result(plan: DemoPlan, messages: list[Message]) -> DemoResult:
         {phase: PhaseResult(m["accuracy"], m["diverged_at"], m["seconds"]) for phase, m in trained.items()},
         verdicts,
         tuple(note for note in notes if not note.startswith(tuple(verdicts.values()))),
-        tolerance_report(plan),
+        plan_tolerance(plan),
         {phase: max(m["epsilon"] for m in spent if m["phase"] == phase) for phase in trained if spent},
     )

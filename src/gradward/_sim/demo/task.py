@@ -12,9 +12,7 @@ from torch.func import functional_call, grad, vmap
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from gradward._base.errors import ConfigError
-from gradward._core.privacy.account import PrivacyParameters
-from gradward._core.privacy.loader import PoissonSampler
-from gradward._core.privacy.make_private import check_parameters, make_private, require_opacus
+from gradward._core import PoissonSampler, PrivacyParameters, check_parameters, make_private, require_opacus
 from gradward._sim.datasets import Dataset
 from gradward._sim.demo.plan import DELTA, DemoPlan
 

@@ -19,9 +19,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import GradwardError
-from gradward._distributed.entry import protect
-from gradward._distributed.handshake import MACHINE_VARIABLE
-from gradward._distributed.topology.plans import parse_topology
+from gradward._distributed import MACHINE_VARIABLE, parse_topology, protect
 from gradward._sim.datasets import Dataset
 from gradward._sim.demo.attacker import Attacker, assumed_defence
 from gradward._sim.demo.messages import LogForwarder, MessageFile, on_command_exit

@@ -39,7 +39,7 @@ class FlatState:
     def state(self) -> dict[str, float]:
         return {
             key: float(getattr(owner, name)) if kind is float else int(getattr(owner, name))
-            for key, owner, name, kind in self._leaves()
+            for key, owner, name, kind in self.leaves()
         }
 
     @classmethod
@@ -47,17 +47,17 @@ class FlatState:
         fresh = cls()
         if not isinstance(state, Mapping) or set(state) != set(fresh.state()):
             raise ArtefactError(f"This is not the saved state of a {cls.__name__}: its keys differ.")
-        for key, owner, name, kind in fresh._leaves():
+        for key, owner, name, kind in fresh.leaves():
             if not _fits(state[key], kind):
                 raise ArtefactError(f"The saved state of a {cls.__name__} is damaged at {key!r}.")
             setattr(owner, name, kind(state[key]))
         return fresh
 
-    def _leaves(self, prefix: str = "") -> Iterator[tuple[str, "FlatState", str, type]]:
+    def leaves(self, prefix: str = "") -> Iterator[tuple[str, "FlatState", str, type]]:
         for field in fields(self):
             key, value = prefix + _STORED_KEYS.get(field.name, field.name), getattr(self, field.name)
             if isinstance(value, FlatState):
-                yield from value._leaves(f"{key}_")
+                yield from value.leaves(f"{key}_")
             else:
                 yield key, self, field.name, type(field.default)
 

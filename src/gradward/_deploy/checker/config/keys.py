@@ -11,8 +11,7 @@ from gradward._base.errors import ConfigError
 from gradward._deploy.checker.context import CheckContext, shortened
 from gradward._deploy.checker.findings import Location, Severity
 from gradward._deploy.checker.sources import HAS_MODES, NO_MODES, SourceFile, UnreadableError, read
-from gradward._server.identity.certificates import parse_certificates
-from gradward._server.identity.identity import ROLE_PREFIX, format_utc
+from gradward._server import ROLE_PREFIX, format_utc, parse_certificates
 
 _KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|^PrivateKey *= *[A-Za-z0-9+/]{43}=", re.MULTILINE)
 _BARE_KEY = re.compile(rb"[A-Za-z0-9+/]{43}=\s*|\x30(\x81.|\x82..|.)\x02\x01[\x00\x01].{30,}", re.DOTALL)

@@ -10,10 +10,7 @@ from typing import Any
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event, Worker, announce
 from gradward._base.text import listed
-from gradward._core.guard import Guard
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.recorder import PathLike, check_path
-from gradward._core.guard.summary import Summary
+from gradward._core import Engine, Guard, PathLike, Summary, check_path
 from gradward._distributed.adapters.trainers import saved
 from gradward._distributed.hooks import innermost
 from gradward._distributed.modes.base import JobMode
@@ -83,6 +80,7 @@ class TrainerMode:
             tolerance=0,
             tolerance_left=0,
             named=list(self.guard.named),
+            left_out=[],
             named_elsewhere=[],
             steps=0 if self._held is None else self._held["steps"],
             run_dir=None,

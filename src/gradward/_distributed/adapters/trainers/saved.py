@@ -10,9 +10,7 @@ import torch
 
 from gradward._base.errors import ArtefactError
 from gradward._base.files import write_atomically
-from gradward._core.guard import Guard
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.roster import Placement
+from gradward._core import Engine, Guard, Placement
 from gradward._distributed.options import JobOptions
 
 State = Mapping[str, Any]

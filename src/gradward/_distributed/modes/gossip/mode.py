@@ -13,17 +13,17 @@ from torch.optim import Optimizer
 
 from gradward._base.errors import ArtefactError, ConfigError, GradwardError
 from gradward._base.torch_compat import is_norm_layer, stored_values
-from gradward._core.guard.summary import Summary
+from gradward._core import Summary
 from gradward._distributed.exchange import side_group
 from gradward._distributed.hooks import parameters_of
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.modes.gossip.connection import Connection, Message, close_connections
-from gradward._distributed.modes.gossip.neighbourhood import Neighbourhood, mix
+from gradward._distributed.modes.gossip.neighbourhood import Neighbourhood, mix_neighbours
 from gradward._distributed.reducer import LONGEST_ACCUMULATION
 from gradward._distributed.topology.plans import LEAST_MAJORITY, Graph
 from gradward._distributed.topology.tolerance import TopologySummary, fit, warn_if_unprotected
-from gradward._evidence.audit import WriterIdentity, log_name
+from gradward._evidence import WriterIdentity, log_name
 
 
 class GossipMode(JobMode):
@@ -150,7 +150,7 @@ class GossipMode(JobMode):
         received = [Message(step, mine), *self._exchange_weights(Message(step, mine.cpu()))]
         in_step = np.array([message is not None and message.step == step for message in received])
         try:
-            mixed, outcome = mix(
+            mixed, outcome = mix_neighbours(
                 self.guard, before, [each.weights if each else None for each in received], in_step
             )
         except GradwardError:

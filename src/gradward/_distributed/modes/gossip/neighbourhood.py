@@ -7,12 +7,17 @@ from typing import cast
 import numpy as np
 import torch
 
-from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Flags
-from gradward._core.guard import Guard
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.settings import Settings
-from gradward._core.guard.step import Outcome, PendingStep, StepInputs, StepMeasurements
+from gradward._core import (
+    Engine,
+    Flags,
+    Guard,
+    Outcome,
+    PendingStep,
+    Rows,
+    Settings,
+    StepInputs,
+    StepMeasurements,
+)
 from gradward._distributed.topology.plans import Graph
 from gradward._distributed.topology.tolerance import group_tolerance
 
@@ -63,7 +68,7 @@ class Neighbourhood(Engine):
 
 
 @torch.no_grad()
-def mix(
+def mix_neighbours(
     guard: Guard, before: torch.Tensor, weights: Sequence[torch.Tensor | None], in_step: Flags
 ) -> tuple[torch.Tensor, Outcome]:
     """A worker's new weights, from a guard around its `Neighbourhood`.

@@ -12,12 +12,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gradward._core.aggregation.rows import Layout, Rows
-from gradward._core.arrays import Floats, Indices
-from gradward._core.detection.attribution import most_changed_parameters
-from gradward._core.replay.differences import gradient_difference, pairwise_differences
-from gradward._core.replay.replayer import Replayer, ReplayRequest
-from gradward._core.replay.weight_check import WeightCheck
+from gradward._core import (
+    Floats,
+    Indices,
+    Layout,
+    Replayer,
+    ReplayRequest,
+    Rows,
+    WeightCheck,
+    gradient_difference,
+    most_changed_parameters,
+    pairwise_differences,
+)
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.modes.plain import Bucket
 

@@ -10,12 +10,20 @@ import torch
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event, announce
 from gradward._base.text import printable
-from gradward._core.aggregation.rows import Rows
-from gradward._core.guard.step import Outcome, Proof, StepInputs, StepMeasurements
-from gradward._core.guard.summary import Summary
-from gradward._core.replay.replayer import BufferKey, Replayer, ReplayRequest, copy_buffers
-from gradward._core.replay.stats import ReplayStats
-from gradward._core.replay.weight_check import WeightCheck
+from gradward._core import (
+    BufferKey,
+    Outcome,
+    Proof,
+    Replayer,
+    ReplayRequest,
+    ReplayStats,
+    Rows,
+    StepInputs,
+    StepMeasurements,
+    Summary,
+    WeightCheck,
+    copy_buffers,
+)
 from gradward._distributed.job import Job
 from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode
 from gradward._distributed.modes.randomness import CommitReveal, StepSeeding

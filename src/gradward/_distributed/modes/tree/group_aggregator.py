@@ -9,14 +9,21 @@ import numpy as np
 import torch
 
 from gradward._base.events import Event, Verdict, Worker
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.coordinate import median_window
-from gradward._core.arrays import Flags, Floats, lower_median, to_device
-from gradward._core.detection.detector import Detector
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.roster import Roster
-from gradward._core.guard.settings import Settings
-from gradward._core.guard.step import StepInputs, StepMeasurements, measure_distances
+from gradward._core import (
+    Detector,
+    Engine,
+    Flags,
+    Floats,
+    Roster,
+    Rows,
+    Settings,
+    StepInputs,
+    StepMeasurements,
+    lower_median,
+    measure_distances,
+    median_window,
+    to_device,
+)
 from gradward._distributed.topology.plans import LEAST_MAJORITY, Group, Members
 from gradward._distributed.topology.tolerance import group_tolerance
 

@@ -9,12 +9,20 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ArtefactError
-from gradward._core.aggregation.rows import Layout, Rows
-from gradward._core.guard import state
-from gradward._core.guard.monitor import Monitor
-from gradward._core.guard.roster import Placement, verdict_fields
-from gradward._core.guard.step import Outcome, StepInputs
-from gradward._core.guard.summary import Summary
+from gradward._core import (
+    Layout,
+    Monitor,
+    Outcome,
+    Placement,
+    Rows,
+    StepInputs,
+    Summary,
+    reading_state,
+    restore_state,
+    save_state,
+    verdict_fields,
+    verdict_of,
+)
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import USUAL_GAPS
 from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode
@@ -69,7 +77,7 @@ class TreeMode(PlainMode):
         return {**super().state_dict(), "tree": _save(self.engine)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        trial = cast(TreeAggregator, state.restored(self.engine, state_dict).engine)
+        trial = cast(TreeAggregator, restore_state(self.engine, state_dict).engine)
         _restore(trial, state_dict)  # On a copy, since a refused state must change nothing.
         self.engine.aggregators, self.engine.groups_named = trial.aggregators, trial.groups_named
         super().load_state_dict(state_dict)
@@ -118,16 +126,16 @@ def _save(engine: TreeAggregator) -> dict[str, Any]:
             [list(members), verdict_fields(verdict)] for members, verdict in engine.groups_named.items()
         ),
         "councils": tuple(
-            {"children": _children(aggregator), "state": state.save(aggregator)}
+            {"children": _children(aggregator), "state": save_state(aggregator)}
             for aggregator in engine.aggregators
         ),
     }
 
 
 def _restore(engine: TreeAggregator, whole: Mapping[str, Any]) -> None:
-    """Fill in a copy that `state.restored` has made. Groups that the state does not know start afresh."""
+    """Fill in a copy that `restore_state` has made. Groups that the state does not know start afresh."""
     saved = whole.get("tree", {"version": _STATE_VERSION, "named": (), "councils": ()})
-    with state.reading_state():
+    with reading_state():
         if saved["version"] != _STATE_VERSION:
             raise ArtefactError(
                 f"This state's groups have format version {saved['version']!r}, and this gradward reads "
@@ -141,7 +149,7 @@ def _restore(engine: TreeAggregator, whole: Mapping[str, Any]) -> None:
         for members, verdict in saved["named"]:
             if (group := groups.get(frozenset(before[at] for at in members))) is not None:
                 label = group.label(engine.settings.workers)
-                engine.groups_named[group.members] = replace(state.verdict_of(verdict), worker=label)
+                engine.groups_named[group.members] = replace(verdict_of(verdict), worker=label)
         known = {each["children"]: each["state"] for each in saved["councils"] if tuple(before) == placements}
         engine.aggregators = [
             _restored_group(engine, each, known.get(_children(each))) for each in engine.aggregators
@@ -159,6 +167,6 @@ def _restored_group(
         return GroupAggregator(old.group, engine.settings, engine.parameters, engine.shard)
     # The verdicts are the job's, and reach the group with the next step.
     bare = {**saved, **Monitor().state(), "verdicts": (), "proven": []}
-    aggregator = cast(GroupAggregator, state.restored(old, bare).engine)
+    aggregator = cast(GroupAggregator, restore_state(old, bare).engine)
     aggregator.roster = BufferedRoster(old.roster.workers)
     return aggregator

@@ -10,8 +10,7 @@ from itertools import chain
 
 import torch
 
-from gradward._core.aggregation.rows import Layout, Rows
-from gradward._core.arrays import Floats
+from gradward._core import Floats, Layout, Rows
 from gradward._distributed.exchange import Exchange, MetadataQueue, side_group
 from gradward._distributed.modes.tree.tree_aggregator import GroupEvent
 from gradward._distributed.topology.plans import Group

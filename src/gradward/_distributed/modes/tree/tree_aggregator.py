@@ -8,16 +8,26 @@ import torch
 
 from gradward._base.errors import WorkerNamedError
 from gradward._base.events import Verdict, Worker
-from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Flags, Floats
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.notices import AFTER_A_PARDON, CONSEQUENCES
-from gradward._core.guard.policy import ExclusionPolicy
-from gradward._core.guard.roster import Placement, verdict_fields
-from gradward._core.guard.settings import Settings
-from gradward._core.guard.state import verdict_of
-from gradward._core.guard.statistics import as_percentages, short
-from gradward._core.guard.step import Outcome, PendingStep, StepInputs, StepMeasurements, UsageQuery
+from gradward._core import (
+    AFTER_A_PARDON,
+    CONSEQUENCES,
+    Engine,
+    ExclusionPolicy,
+    Flags,
+    Floats,
+    Outcome,
+    PendingStep,
+    Placement,
+    Rows,
+    Settings,
+    StepInputs,
+    StepMeasurements,
+    UsageQuery,
+    as_percentages,
+    short,
+    verdict_fields,
+    verdict_of,
+)
 from gradward._distributed.modes.tree.group_aggregator import (
     DISTANCE_RATIO,
     LEFT_OUT,

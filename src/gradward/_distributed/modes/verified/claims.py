@@ -11,10 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels.block import Measure
-from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Floats
-from gradward._core.detection.sketch import Sketcher
+from gradward._core import Floats, Measure, Rows, Sketcher
 from gradward._distributed.modes.verified.session import Session, digest, split_digests
 from gradward._distributed.replicas.comparison import tensor_digest
 

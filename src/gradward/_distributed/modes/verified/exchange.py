@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Flags, Indices, to_device
-from gradward._core.detection.attribution import used_parameters
+from gradward._core import Flags, Indices, Rows, to_device, used_parameters
 from gradward._distributed.exchange import Exchange, MetadataQueue
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.modes.verified.session import Session

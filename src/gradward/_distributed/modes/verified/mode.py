@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from gradward._base.errors import QuorumError
-from gradward._core.aggregation.rows import Layout, Rows
-from gradward._core.guard.step import Outcome, Proof, StepInputs
-from gradward._core.guard.summary import Summary
+from gradward._core import Layout, Outcome, Proof, Rows, StepInputs, Summary
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import OWN_COLLECTIVES
 from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from gradward._base.errors import WorkerNamedError
 from gradward._base.events import Worker
 from gradward._base.text import listed
-from gradward._core.arrays import Floats
+from gradward._core import Floats
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.modes.randomness import CommitReveal

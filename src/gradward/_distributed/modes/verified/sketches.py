@@ -10,13 +10,19 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ArtefactError
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.distance import FAR_RATIO, majority_distance
-from gradward._core.arrays import Floats, lower_median, to_device
-from gradward._core.detection.history import DeviationSketches, stored_fields
-from gradward._core.detection.sketch import Sketcher
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.state import reading_state
+from gradward._core import (
+    FAR_RATIO,
+    DeviationSketches,
+    Engine,
+    Floats,
+    Rows,
+    Sketcher,
+    lower_median,
+    majority_distance,
+    reading_state,
+    stored_fields,
+    to_device,
+)
 
 VERSION = 1
 

@@ -9,15 +9,20 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from gradward._core.aggregation.kernels import kernels_for
-from gradward._core.aggregation.kernels.block import Block, Measure, Mixing
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.squares import LARGEST
-from gradward._core.arrays import Floats
-from gradward._core.detection.sketch import Sketcher
-from gradward._core.guard import readings
-from gradward._core.guard.monitor import MOMENTS
-from gradward._core.guard.step import HEADER_FIELDS
+from gradward._core import (
+    HEADER_FIELDS,
+    LARGEST,
+    METADATA,
+    MOMENTS,
+    READING_COLUMNS,
+    Block,
+    Floats,
+    Measure,
+    Mixing,
+    Rows,
+    Sketcher,
+    kernels_for,
+)
 from gradward._distributed.modes.verified.claims import (
     Blocks,
     Change,
@@ -209,7 +214,7 @@ def _checked_sum(parts: Floats, session: Session) -> Floats:
     layout.
     """
     n, ranks = session.n, np.arange(session.n)
-    edges = parts.shape[1] - np.cumsum([MOMENTS, n * readings.COLUMNS, n, HEADER_FIELDS])[::-1]
+    edges = parts.shape[1] - np.cumsum([MOMENTS, n * READING_COLUMNS, n, HEADER_FIELDS])[::-1]
     products, headers, scales, lines, moments = np.split(parts, edges, axis=1)
 
     held = [each.tobytes() for each in headers]
@@ -220,8 +225,8 @@ def _checked_sum(parts: Floats, session: Session) -> Floats:
         else:
             session.refuse(Lie(_STATE_SUBJECT, tuple(rank for rank in range(n) if held[rank] != usual)))
 
-    own_lines = lines.reshape(n, n, readings.COLUMNS)[ranks, ranks]
-    own_lines[:, readings.METADATA] = _bounded(own_lines[:, readings.METADATA])
+    own_lines = lines.reshape(n, n, READING_COLUMNS)[ranks, ranks]
+    own_lines[:, METADATA] = _bounded(own_lines[:, METADATA])
     return np.concatenate(
         [
             np.sort(products, axis=0)[(n - 1) // 2],  # Every rank has them whole. NaN sorts last.

@@ -9,27 +9,31 @@ import torch
 
 from gradward._base.errors import ConfigError, QuorumError
 from gradward._base.events import Event, Worker
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rule import rule_uses
-from gradward._core.aggregation.rules.coordinate import median_window
-from gradward._core.arrays import Flags, Floats, Indices
-from gradward._core.detection.attribution import most_changed_parameters
-from gradward._core.detection.detector import Detector
-from gradward._core.detection.history import REFILL_STEPS
-from gradward._core.guard import state
-from gradward._core.guard.engine import Engine
-from gradward._core.guard.exemptions import Exemptions, RareUsage
-from gradward._core.guard.roster import Placement
-from gradward._core.guard.settings import Settings
-from gradward._core.guard.step import (
+from gradward._core import (
+    REFILL_STEPS,
+    Detector,
+    Engine,
+    Exemptions,
+    Flags,
+    Floats,
+    Indices,
     Outcome,
     PendingStep,
+    Placement,
+    RareUsage,
+    Rows,
+    Settings,
     StepInputs,
     StepMeasurements,
     UsageQuery,
+    format_difference,
     measure_distances,
+    median_window,
+    most_changed_parameters,
+    pairwise_differences,
+    restore_state,
+    rule_uses,
 )
-from gradward._core.replay.differences import format_difference, pairwise_differences
 from gradward._distributed.topology.voting_groups import members_of, voting_tolerance
 
 NOBODY = -1
@@ -156,7 +160,7 @@ class VotingEngine(Engine):
         if isinstance(own := saved.get("groups"), Mapping) and own.get("workers") == [
             *self._group_settings.workers
         ]:
-            return cast(GroupEngine, state.restored(groups, {**saved, **own}).engine)
+            return cast(GroupEngine, restore_state(groups, {**saved, **own}).engine)
         return groups
 
     def resume(self, groups: GroupEngine) -> None:

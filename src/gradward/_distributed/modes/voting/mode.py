@@ -6,8 +6,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from gradward._core.arrays import Indices, median_row
-from gradward._core.guard import state
+from gradward._core import Indices, median_row, restore_state, save_state
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.job import Job
 from gradward._distributed.modes.plain import PlainMode
@@ -49,10 +48,10 @@ class VotingMode(PlainMode):
         return cast(VotingEngine, self.guard.engine)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "groups": state.save(self.engine.groups)}
+        return {**super().state_dict(), "groups": save_state(self.engine.groups)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        state.restored(self.engine, state_dict)  # Both parts are checked before either changes anything.
+        restore_state(self.engine, state_dict)  # Both parts are checked before either changes anything.
         groups = self.engine.restored_groups(state_dict)
         super().load_state_dict(state_dict)
         self.engine.resume(groups)

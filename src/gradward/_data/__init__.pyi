@@ -1,0 +1,30 @@
+from .images import MAX_PIXELS as MAX_PIXELS
+from .intake.checked_dataset import CheckedDataset as CheckedDataset
+from .intake.sampler import KeyedSampler as KeyedSampler
+from .intake.signed_folder import SignedFolder as SignedFolder
+from .intake.specs import (
+    ImageSpec as ImageSpec,
+    LabelSpec as LabelSpec,
+    TensorSpec as TensorSpec,
+    TextSpec as TextSpec,
+)
+from .provenance.envelope import RejectedManifest as RejectedManifest
+from .provenance.manifest import read_manifest as read_manifest
+from .provenance.signing import sign_path as sign_path
+from .provenance.verification import (
+    compare_files as compare_files,
+    compare_origins as compare_origins,
+    count_changes as count_changes,
+    describe_manifest as describe_manifest,
+    list_changes as list_changes,
+    list_problems as list_problems,
+    verify_path as verify_path,
+)
+from .scanner.findings import (
+    EXCLUDED_KINDS as EXCLUDED_KINDS,
+    Finding as Finding,
+    default_kinds as default_kinds,
+    parse_kinds as parse_kinds,
+)
+from .scanner.pipeline import scan as scan
+from .scanner.result import SCAN_FILES as SCAN_FILES, Scan as Scan
