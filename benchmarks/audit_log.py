@@ -27,7 +27,8 @@ from measuring import forget_peak, heading, in_fresh_process, line, machine, pea
 
 from gradward import Event, Guard
 from gradward._base.signing import Signer
-from gradward._evidence.audit import AuditLog, log_name, read, verify
+from gradward._evidence import AuditLog, log_name, verify
+from gradward._evidence.audit.rotation import read
 
 STEPS = 20
 APPENDS = 2000

@@ -24,8 +24,8 @@ from playwright.sync_api import sync_playwright
 
 from gradward import Event, Guard, Verdict
 from gradward._base.signing import Signer
-from gradward._evidence.audit import AuditLog, WriterIdentity, log_name, read
-from gradward._evidence.report import write_report
+from gradward._evidence import AuditLog, WriterIdentity, log_name, write_report
+from gradward._evidence.audit.rotation import read
 
 BAD, TO_NAME, WRITERS = 8, 14, 3
 

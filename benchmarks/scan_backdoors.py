@@ -24,7 +24,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 
-from gradward._data.screening.backdoor import find_backdoors
+from gradward._data.screening.backdoor.search import find_backdoors
 from gradward._data.screening.samples import Samples
 
 

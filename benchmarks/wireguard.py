@@ -28,7 +28,7 @@ from step_time import make_model
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
-from gradward._deploy.wireguard import read_hosts, write_mesh
+from gradward._deploy import read_hosts, write_mesh
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.deploy.tunnels import tunnel

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gradward._deploy.wireguard import read_hosts, write_mesh
+from gradward._deploy import read_hosts, write_mesh
 from tests.commands import launched, output_of
 from tests.deploy.marked_job import MARK
 from tests.deploy.tunnels import run_on, socket_on, tunnel, variables

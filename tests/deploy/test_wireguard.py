@@ -15,7 +15,8 @@ import pytest
 
 from gradward import _cli
 from gradward._base.errors import ConfigError
-from gradward._deploy.wireguard import mesh, read_hosts
+from gradward._deploy import read_hosts
+from gradward._deploy.wireguard import mesh
 from tests.tools import need
 
 GOLDEN = Path(__file__).with_name("golden")

@@ -12,7 +12,7 @@ import pytest
 
 import gradward
 from gradward import _cli
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from gradward._server.attestation import measure
 from gradward._server.identity import Authority, Credentials
 from gradward._server.protocol import wire

@@ -14,7 +14,7 @@ from torch import nn
 
 import gradward
 from gradward._base.signing import Signer
-from gradward._evidence.audit import verify
+from gradward._evidence import verify
 from gradward._server.runtime import signed_state
 from tests.server.jobs import Site, network, parts, together, until
 

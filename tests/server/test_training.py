@@ -8,8 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import gradward
-from gradward._evidence.audit import verify
-from gradward._evidence.report import write_report
+from gradward._evidence import verify, write_report
 from tests.server.jobs import TRUTH, loss_on, network, parts, together, until
 
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradward
 from gradward._distributed.exchange import Exchange
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.core.privacy import parts
 from tests.core.privacy.parts import BATCH, batches, clipped_sum, private, samples, step
 from tests.distributed.jobs.jobs import network, same_on_all, weights

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradward
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.core.privacy.parts import batches, private, samples, step
 from tests.core.privacy.test_server import wide
 from tests.server import jobs

@@ -11,7 +11,7 @@ from torch import nn
 import gradward
 from gradward._core.guard.budgets import Budgets
 from gradward._core.replay.settings import ReplaySettings
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from gradward._server.training.auditor import Auditor
 from gradward._server.worker.client import Client, LinkError
 from tests.core.privacy import parts

@@ -7,7 +7,7 @@ from torch import nn
 
 import gradward
 from gradward._distributed.modes.replay.comparison import audit_rounds
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.core.replay.jobs import noisy, normed, rebuild, run, take_turns
 from tests.distributed.jobs.jobs import batch, loss_of, network, protected, train
 from tests.processes import run_processes

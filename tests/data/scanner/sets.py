@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from gradward._data.scanner import scan
+from gradward._data import scan
 
 SUBJECTS = {
     "sport": "match goal team coach league season player score final crowd",

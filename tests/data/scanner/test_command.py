@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from gradward import _cli
+from gradward._data import Finding, scan
 from gradward._data.exclusions import read_exclusions
-from gradward._data.scanner import Backdoor, Finding, scan
-from gradward._data.scanner.findings import KINDS, to_exclude
+from gradward._data.scanner.findings import KINDS, Backdoor, to_exclude
 from gradward.data import CheckedDataset
 from tests.data.scanner.sets import blobs, encoded, read, sentences, stamped, write
 
@@ -96,7 +96,7 @@ def test_clean_data_exits_with_0_and_never_loads_torch(tmp_path):
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=120, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert json.loads(done.stdout)["verdict"] == "clean"
-    assert "gradward._data.screening.backdoor" in imported
+    assert "gradward._data.screening.backdoor.search" in imported
     assert not imported & {"torch", "transformers"}
 
 

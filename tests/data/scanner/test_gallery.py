@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gradward._data.scanner import Backdoor, Finding, scan
-from gradward._data.scanner.findings import KINDS
+from gradward._data import Finding, scan
+from gradward._data.scanner.findings import KINDS, Backdoor
 from tests.data.scanner.sets import read, sentences, stamped
 from tests.evidence.report.test_page import MARKUP, SCREEN, browser  # noqa: F401
 

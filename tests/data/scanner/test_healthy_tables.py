@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from gradward import ArtefactError, ConfigError
+from gradward._data import scan
 from gradward._data.readers import delimited, files
-from gradward._data.scanner import scan
 from tests.data.scanner.sets import corrupt, read, sentences, write
 
 

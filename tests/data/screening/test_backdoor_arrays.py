@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from gradward._data.screening.backdoor import find_backdoors
+from gradward._data.screening.backdoor.search import find_backdoors
 from gradward._data.screening.samples import Result, Samples
 
 _DIGITS = load_digits()

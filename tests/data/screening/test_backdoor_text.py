@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pytest
 
-from gradward._data.screening.backdoor import find_backdoors
+from gradward._data.screening.backdoor.search import find_backdoors
 from gradward._data.screening.samples import Result, Samples
 
 

@@ -3,7 +3,7 @@
 import re
 from textwrap import dedent
 
-from gradward._deploy.checker import run_checks
+from gradward._deploy import run_checks
 
 PROTECTED = """
 import torch, gradward

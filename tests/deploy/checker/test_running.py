@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
-from gradward._deploy.checker import check
+from gradward._deploy import check
 from tests.deploy.checker.projects import protected, write
 from tests.processes import run_processes
 

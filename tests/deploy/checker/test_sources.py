@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from gradward import ConfigError
-from gradward._deploy.checker import run_checks, sources
+from gradward._deploy import run_checks
+from gradward._deploy.checker import sources
 from tests.deploy.checker.projects import checked, found, skipped, write
 
 BAD = "import pickle\npickle.load(file)\n"

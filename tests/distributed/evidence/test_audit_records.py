@@ -15,7 +15,8 @@ import gradward
 from gradward import ConfigError, Guard, QuorumError
 from gradward._core.guard.roster import Placement
 from gradward._distributed.handshake import Handshake
-from gradward._evidence.audit import read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit.rotation import read
 from tests.distributed.jobs.jobs import Job, network, protected, train
 from tests.processes import run_processes
 from tests.ranks import run_ranks

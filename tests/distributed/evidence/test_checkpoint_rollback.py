@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradward
 from gradward import ConfigError, Guard
-from gradward._evidence.audit import verify
+from gradward._evidence import verify
 from gradward._sim.attacks.base import stamp_corner
 from gradward._sim.datasets import load_dataset
 from tests.distributed.jobs.jobs import Job, heard, loss_of, network, same_on_all, weights

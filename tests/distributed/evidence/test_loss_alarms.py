@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from gradward import ConfigError, Guard
-from gradward._evidence.audit import read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit.rotation import read
 from tests.distributed.jobs.jobs import Job
 from tests.ranks import run_ranks
 from tests.streams import stream

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import gradward
-from gradward._evidence.audit import verify
+from gradward._evidence import verify
 from tests.distributed.jobs.jobs import (
     heard,
     loss_of,

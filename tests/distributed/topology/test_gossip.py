@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gradward import ArtefactError, ConfigError
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.distributed.jobs.jobs import batch, heard, network, protected
 from tests.distributed.topology.jobs import job_with
 from tests.distributed.topology.rows import honest

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.algorithms.join import Join
 
 from gradward import ArtefactError, ConfigError, WorkerNamedError
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.distributed.jobs.jobs import same_on_all
 from tests.distributed.topology.jobs import job_with
 from tests.distributed.topology.rows import climb, honest

@@ -2,7 +2,8 @@
 
 import gradward
 from gradward._base.files import digest_of
-from gradward._evidence.audit import read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit.rotation import read
 
 
 def check_the_record(folder, checkpoints):

@@ -10,7 +10,7 @@ from torch import nn
 
 import gradward
 from gradward._distributed.modes.verified.exchange import CheckedMetadataQueue
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.distributed.jobs.jobs import Job, loss_of, network, protected, weights
 from tests.distributed.verified.liars import (
     COIN,

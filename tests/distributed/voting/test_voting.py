@@ -5,7 +5,7 @@ import torch
 
 import gradward
 from gradward._distributed.topology.voting_groups import voting_group
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.core.replay.jobs import noisy, run, take_turns
 from tests.distributed.jobs.jobs import Job, loss_of, network, protected, weights
 from tests.distributed.topology.rows import honest

@@ -7,7 +7,8 @@ from hashlib import sha256
 
 from gradward import Event
 from gradward._base.signing import Signer
-from gradward._evidence.audit import AuditLog, WriterIdentity, heads, lines, log_name
+from gradward._evidence import AuditLog, WriterIdentity, log_name
+from gradward._evidence.audit import heads, lines
 
 SETTINGS = {"rule": "auto", "f": None, "action": "exclude", "iid": True, "momentum": None}
 END = Event("end", 0, "Closed.", data={"summary": {}})

@@ -4,7 +4,8 @@ import pytest
 
 from gradward import Event
 from gradward._base.signing import Signer
-from gradward._evidence.audit import backlog, verify
+from gradward._evidence import verify
+from gradward._evidence.audit import backlog
 from tests.evidence.audit.logs import END, Job, begin, first_problem, forge, lines_of, put, start, step, steps
 
 NAMED = Event("named", 4, "Worker 0 was named.", (0,), {"since": 2, "kind": "distance"})

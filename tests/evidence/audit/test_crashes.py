@@ -10,7 +10,8 @@ import pytest
 
 from gradward import ArtefactError
 from gradward._base.signing import Signer
-from gradward._evidence.audit import read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit.rotation import read
 from tests.evidence.audit.logs import END, Job, begin, first_problem, forge, lines_of, put, step, steps, write
 
 WRITER = """

@@ -6,7 +6,8 @@ import pytest
 
 from gradward import ConfigError, Event
 from gradward._base.signing import Signer, write_pair
-from gradward._evidence.audit import log as audit_log, verify
+from gradward._evidence import verify
+from gradward._evidence.audit import log as audit_log
 from tests.evidence.audit.logs import END, Job, begin, first_problem, step, steps, wait_for, write
 
 

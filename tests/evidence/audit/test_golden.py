@@ -7,7 +7,8 @@ from pathlib import Path
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from gradward._base.signing import Signer
-from gradward._evidence.audit import read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit.rotation import read
 from tests.evidence.audit.logs import lines_of, rechained, write
 
 GOLDEN = Path(__file__).with_name("golden")

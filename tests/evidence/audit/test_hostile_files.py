@@ -8,7 +8,9 @@ import pytest
 
 from gradward import ArtefactError
 from gradward._base.signing import Signer
-from gradward._evidence.audit import lines, read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit import lines
+from gradward._evidence.audit.rotation import read
 from tests.evidence.audit.logs import Job, first_problem, forge, lines_of, put, steps, write
 
 SIGNED = {

@@ -11,7 +11,9 @@ import time
 import pytest
 
 from gradward import Event
-from gradward._evidence.audit import locks, log as audit_log, read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit import locks, log as audit_log
+from gradward._evidence.audit.rotation import read
 from tests.evidence.audit.logs import END, begin, step, wait_for
 
 THREADS = ("gradward-audit", "gradward-heads")

@@ -11,7 +11,9 @@ import pytest
 
 from gradward import Event
 from gradward._base.signing import Signer
-from gradward._evidence.audit import files, log as audit_log, read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit import files, log as audit_log
+from gradward._evidence.audit.rotation import read
 from tests.evidence.audit.logs import (
     END,
     Job,

@@ -6,7 +6,9 @@ import pytest
 
 from gradward import ConfigError, Event
 from gradward._base.signing import Signer
-from gradward._evidence.audit import heads, read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit import heads
+from gradward._evidence.audit.rotation import read
 from tests.evidence.audit.logs import first_problem, forge, lines_of, put, rechained, step, steps, write
 
 

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 from gradward import ConfigError, Event, Verdict
-from gradward._evidence.audit import lines, locks, read, verify
+from gradward._evidence import verify
+from gradward._evidence.audit import lines, locks
+from gradward._evidence.audit.rotation import read
 from tests.evidence.audit.logs import END, begin, lines_of, start, step, steps, wait_for, write
 
 
@@ -147,7 +149,8 @@ def test_a_folder_that_cannot_be_made_is_the_callers_mistake(tmp_path):
 FULL = """
 import json, os, resource, sys
 from gradward import ConfigError, Event
-from gradward._evidence.audit import backlog, verify
+from gradward._evidence.audit import backlog
+from gradward._evidence import verify
 from tests.evidence.audit.logs import END, begin, step
 
 def limit(size):

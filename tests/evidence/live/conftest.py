@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from gradward._evidence.live import Dispatcher, channel, check_listeners
+from gradward._evidence import Dispatcher, check_listeners
+from gradward._evidence.live import channel
 from tests.evidence.live.samples import ALONE, DEADLINE
 
 

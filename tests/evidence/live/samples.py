@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gradward import Event
-from gradward._evidence.live import RankInfo
+from gradward._evidence import RankInfo
 
 DEADLINE = 30
 ALONE = RankInfo("a77e", None, "node1", first=True, writes_log=True, first_on_host=True, run="run-a")

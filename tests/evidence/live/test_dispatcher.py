@@ -11,7 +11,8 @@ import weakref
 import pytest
 
 from gradward import ConfigError, Event, live
-from gradward._evidence.live import Dispatcher, channel
+from gradward._evidence import Dispatcher
+from gradward._evidence.live import channel
 from gradward._evidence.live.receiver import Callback, QueuedEvent
 from tests.evidence.live.samples import ALONE, DEADLINE, named, rank, scrape, start, step, until
 from tests.evidence.live.servers import Hook

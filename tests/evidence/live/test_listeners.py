@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gradward import ConfigError, live
-from gradward._evidence.live import check_listeners
+from gradward._evidence import check_listeners
 from gradward._evidence.live.addresses import split_syslog
 from tests.evidence.live.samples import DEADLINE
 

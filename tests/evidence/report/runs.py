@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from gradward import Event, Guard, Verdict
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.evidence.audit import logs
 from tests.streams import play, stream
 

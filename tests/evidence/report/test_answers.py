@@ -5,7 +5,7 @@ import math
 import pytest
 
 from gradward import Guard, QuorumError
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.distributed.jobs.jobs import Job
 from tests.evidence.audit import logs
 from tests.evidence.report.runs import NAMED, SUMMARY, guarded, named, observing, said, saving_in

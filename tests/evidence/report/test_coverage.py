@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from gradward import Event, Guard
+from gradward._evidence import write_report
 from gradward._evidence.audit import backlog, files
-from gradward._evidence.report import write_report
 from tests.distributed.jobs.jobs import Job
 from tests.evidence.audit import logs
 from tests.evidence.report.runs import NAMED, SUMMARY, guarded, keep, observing, said

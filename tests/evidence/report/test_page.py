@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from gradward import Event
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.evidence.audit import logs
 from tests.evidence.report.runs import NAMED, SUMMARY, guarded, named, observing, saving_in
 from tests.streams import scaling

@@ -8,7 +8,7 @@ from hypothesis import given, settings, strategies as st
 from gradward import Event
 from gradward._base.signing import write_pair
 from gradward._cli import main
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from tests.evidence.audit import logs
 from tests.evidence.report.runs import NAMED, SUMMARY, guarded, keep, named, said
 from tests.streams import scaling

@@ -15,7 +15,7 @@ from flwr.serverapp.strategy import FedAvg
 
 import gradward
 from gradward import ArtefactError, ConfigError, QuorumError, WorkerNamedError
-from gradward._evidence.report import write_report
+from gradward._evidence import write_report
 from gradward._evidence.report.findings import Findings
 from gradward._evidence.report.history import read_history
 from gradward.flower import Guarded

@@ -7,7 +7,7 @@ from torch import nn
 
 import gradward
 from gradward._cli.server import _status_lines
-from gradward._evidence.audit import verify
+from gradward._evidence import verify
 from gradward._server.config import read_config
 from gradward._server.protocol.wire import Header
 from gradward._server.runtime.factory import make_learner

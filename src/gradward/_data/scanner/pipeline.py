@@ -130,7 +130,7 @@ def _screen(samples: Samples, kinds: Sequence[Kind], seed: int, progress: Progre
     """Runs the tests. Importing them takes a second, which an error in reading should not wait for."""
     results = []
     if "backdoor" in kinds:
-        from gradward._data.screening.backdoor import find_backdoors
+        from gradward._data.screening.backdoor.search import find_backdoors
 
         results.append(find_backdoors(samples, seed=seed, progress=progress))
     if faults := [kind for kind in kinds if kind not in ("backdoor", "corrupt")]:

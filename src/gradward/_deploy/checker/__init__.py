@@ -7,8 +7,3 @@
 3. `network`, `topology` and `advisories` draw conclusions from the collected facts.
 4. `suppression` filters the findings, and `report` formats them.
 """
-
-from gradward._deploy.checker.pipeline import check, run_checks
-from gradward._deploy.checker.report import as_sarif
-
-__all__ = ["as_sarif", "check", "run_checks"]

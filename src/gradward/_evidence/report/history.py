@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradward._base.events import Worker
-from gradward._evidence.audit import Verification, read, verify
 from gradward._evidence.audit.lines import Record
+from gradward._evidence.audit.results import Verification
+from gradward._evidence.audit.rotation import read
+from gradward._evidence.audit.verification import verify
 from gradward._evidence.report import values
 from gradward._evidence.report.columns import Grid
 from gradward._evidence.report.segments import (

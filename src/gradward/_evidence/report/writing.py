@@ -9,13 +9,13 @@ from typing import Any
 
 from gradward._base.errors import ArtefactError, ConfigError
 from gradward._base.files import write_atomically
-from gradward._evidence.audit import Verification
+from gradward._evidence.audit.results import Verification
 from gradward._evidence.report import answers
 from gradward._evidence.report.advice import advice
 from gradward._evidence.report.answers import Answer
 from gradward._evidence.report.findings import Findings
 from gradward._evidence.report.history import read_history
-from gradward._evidence.report.page import render
+from gradward._evidence.report.page.rendering import render
 from gradward._evidence.report.values import FormerWorker, text
 from gradward._evidence.report.worker_totals import describe_left_out, privacy_spent
 
