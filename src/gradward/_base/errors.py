@@ -1,7 +1,8 @@
 """Every error that gradward raises, sorted by who has to act."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class GradwardError(Exception):
@@ -46,3 +47,12 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> ConfigError:
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return ConfigError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+@contextlib.contextmanager
+def explaining_os_errors(what: str, fix: str = "", kind: type[GradwardError] = ConfigError) -> Iterator[None]:
+    """Turn an OSError into a `kind` that says what failed, the system's reason, and the `fix`."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{what}: {error.strerror}. {fix}".rstrip()) from None

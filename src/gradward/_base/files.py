@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradward._base.errors import ConfigError
+from gradward._base.errors import ConfigError, explaining_os_errors
 from gradward._base.text import printable
 
 _LARGEST_TYPED = 1 << 20
@@ -55,11 +55,8 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
 
 def read_typed(path: Path, what: str) -> bytes:
     """Read a configuration file of at most 1 MiB, or raise ConfigError. `what` names its content there."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_TYPED + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {printable(path)}: {error.strerror}.") from None
+    with explaining_os_errors(f"Cannot read {printable(path)}"), path.open("rb") as file:
+        data = file.read(_LARGEST_TYPED + 1)
     if len(data) > _LARGEST_TYPED:
         raise ConfigError(f"{printable(path)} is over {_LARGEST_TYPED >> 20} MiB, too large for {what}.")
     return data

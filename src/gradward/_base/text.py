@@ -1,5 +1,6 @@
-"""Formats values for messages: escapes, plurals and lists."""
+"""Formats values for messages, with escapes, plurals and lists, and checks the form of a text."""
 
+import re
 from collections.abc import Collection
 
 
@@ -17,3 +18,8 @@ def listed(items: Collection[object], most: int = 12) -> str:
     """The items with commas between them. Those beyond `most` are counted, as in "a, b and 7 more"."""
     shown = ", ".join(map(str, list(items)[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def matches(pattern: str, value: object) -> bool:
+    """Whether `value` is a string of that form. Classes such as `\\w` match ASCII only."""
+    return isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII) is not None

@@ -2,17 +2,15 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from gradward._base.text import plural, printable
+from gradward._base.text import printable
 from gradward._cli.groups import Group
 from gradward._cli.options import KEYS, Json, Keys, argument, option
-from gradward._cli.output import FAILED, print_json, print_lines, print_result
+from gradward._cli.output import print_result
 from gradward._cli.scan import scan_data
 
 data = Group("data", "Prove where data came from, and find what is wrong with it.")
@@ -61,7 +59,7 @@ def sign(
 
     Exits with 1, and writes nothing, if anything in DIR cannot be hashed.
     """
-    from gradward._data import describe_manifest, list_problems, sign_path
+    from gradward._data import sign_path
 
     with _rejection_fails(as_json), _progress() as progress:
         result = sign_path(
@@ -76,14 +74,7 @@ def sign(
             allow=allow_root or (),
             progress=progress,
         )
-    if not (manifest := result.manifest):
-        document = {"ok": False, "status": "problems", "problems": _problems(result.problems)}
-        headline = "FAILED. Nothing was signed. Mend these, or leave them out with --ignore."
-        print_result(as_json, document, [headline, *list_problems(result.problems)])
-        raise typer.Exit(FAILED)
-    document = {"ok": True, "status": "signed", "manifest": manifest.document(), "problems": []}
-    headline = f"Signed {plural(len(manifest.files), 'file')}, {plural(result.size, 'byte')}."
-    print_result(as_json, document, [headline, *describe_manifest(manifest)])
+    print_result(as_json, result.document(), result.lines(), ok=not result.problems)
 
 
 @data.command()
@@ -101,35 +92,13 @@ def verify(
 
     Exits with 1 if either fails, and names each file that was added, removed, moved or changed.
     """
-    from gradward._data import (
-        count_changes,
-        describe_manifest,
-        list_changes,
-        list_problems,
-        verify_path,
-    )
+    from gradward._data import verify_path
 
     with _rejection_fails(as_json), _progress() as progress:
         result = verify_path(
             path, manifest, key, parents=parent or (), allow=allow_root or (), progress=progress
         )
-    if as_json:
-        status = "verified" if result.ok else "differs" if result.changes else "problems"
-        print_json(
-            {"ok": result.ok, "status": status, "manifest": result.manifest.document()}
-            | result.changes.document()
-            | {"problems": _problems(result.problems), "notes": result.notes}
-        )
-    else:
-        if result.ok:
-            lines = [f"OK. The signature holds, and covers {plural(len(result.manifest.files), 'file')}."]
-        else:
-            counts = count_changes(result.changes, len(result.problems))
-            lines = [f"FAILED. The signature holds, but the files differ from those signed: {counts}."]
-            lines += [*list_changes(result.changes), *list_problems(result.problems), ""]
-        print_lines([*lines, *describe_manifest(result.manifest), *result.notes])
-    if not result.ok:
-        raise typer.Exit(FAILED)
+    print_result(as_json, result.document(), result.lines(), ok=result.ok)
 
 
 @data.command()
@@ -143,44 +112,14 @@ def diff(
 
     Exits with 1 if their files differ.
     """
-    from gradward._base.signing import load_public
-    from gradward._data import (
-        compare_files,
-        compare_origins,
-        count_changes,
-        describe_manifest,
-        list_changes,
-        read_manifest,
-    )
+    from gradward._data import compare_manifests
 
-    keys = [load_public(file) for file in key] if key else None
     with _rejection_fails(as_json):
-        before, after = read_manifest(old, keys), read_manifest(new, keys)
-    changes, fields = compare_files(before.files, after.files), compare_origins(before.origin, after.origin)
-    follows = after.origin.parent == before.digest
-    if as_json:
-        print_json(
-            {"ok": not changes, "status": "differs" if changes else "same"}
-            | changes.document()
-            | {"fields": fields, "is_parent": follows, "old": before.document(), "new": after.document()}
-        )
-    else:
-        lines = [f"The files differ: {count_changes(changes)}." if changes else "The files are the same."]
-        lines += list_changes(changes)
-        lines += [f"Also different: {', '.join(fields)}."] if fields else []
-        lines += ["", "OLD", *describe_manifest(before), "NEW", *describe_manifest(after), ""]
-        lines.append(f"OLD is {'' if follows else 'not '}the parent of NEW.")
-        lines += [] if keys else ["Without --key KEY.pub, anybody could have signed these."]
-        print_lines(lines)
-    if changes:
-        raise typer.Exit(FAILED)
+        document, lines = compare_manifests(old, new, key or ())
+    print_result(as_json, document, lines, ok=document["ok"])
 
 
 data.command("scan")(scan_data)
-
-
-def _problems(problems: Mapping[str, str]) -> list[dict[str, str]]:
-    return [{"path": name, "cause": cause} for name, cause in problems.items()]
 
 
 @contextmanager
@@ -191,8 +130,7 @@ def _rejection_fails(as_json: bool) -> Iterator[None]:
         yield
     except RejectedManifest as error:
         document = {"ok": False, "status": error.status, "message": str(error)}
-        print_result(as_json, document, [f"FAILED. {error}"])
-        raise typer.Exit(FAILED) from None
+        print_result(as_json, document, [f"FAILED. {error}"], ok=False)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import typer
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural, printable
 from gradward._cli.options import Json, Keys, argument, option
-from gradward._cli.output import FAILED, aligned, print_result
+from gradward._cli.output import aligned, print_result
 
 if TYPE_CHECKING:
     from gradward._deploy import Mesh
@@ -39,9 +39,8 @@ def check(
     if as_json and sarif:
         raise ConfigError("Standard output holds one document. Give --json or --sarif, not both.")
     report = run_checks(path, fail_on, manifest, key or (), workers, offline=offline)
-    print_result(as_json or sarif, as_sarif(report) if sarif else report, [str(report).lstrip("\n")])
-    if not report["ok"]:
-        raise typer.Exit(FAILED)
+    document = as_sarif(report) if sarif else report
+    print_result(as_json or sarif, document, [str(report).lstrip("\n")], ok=report["ok"])
 
 
 def wireguard(

@@ -8,7 +8,7 @@ import typer
 
 from gradward._cli.groups import Group
 from gradward._cli.options import Json, Keys, argument, check_out, option
-from gradward._cli.output import FAILED, print_json, print_lines, print_result, say
+from gradward._cli.output import FAILED, print_result, say
 
 if TYPE_CHECKING:
     from gradward._evidence import Verification
@@ -42,9 +42,7 @@ def verify_logs(
     from gradward._evidence import verify
 
     result = verify(run, key or (), heads or (), allow_missing)
-    print_result(as_json, result.document(), _verification_lines(result))
-    if not result.ok:
-        raise typer.Exit(FAILED)
+    print_result(as_json, result.document(), _verification_lines(result), ok=result.ok)
 
 
 def _verification_lines(result: "Verification") -> Iterator[str]:
@@ -103,13 +101,10 @@ def report(
         page = destination(run, out)
         check_out(page.parent, page.name)
     written = write_report(run, out, key or (), heads or (), allow_missing)
-    if as_json:
-        print_json(written.document())
-    else:
-        lines = [f"{question} {one.short}. {one.detail}".strip() for _, question, one in written.asked]
-        lines += [f"Left out. {written.left_out}"] * bool(written.left_out)
-        lines += ["What should I do now?", *(f"  - {step}" for step in written.advice)]
-        print_lines([*lines, f"Audit log: {written.verification.summary}"])
+    lines = [f"{question} {one.short}. {one.detail}".strip() for _, question, one in written.asked]
+    lines += [f"Left out. {written.left_out}"] * bool(written.left_out)
+    lines += ["What should I do now?", *(f"  - {step}" for step in written.advice)]
+    print_result(as_json, written.document(), [*lines, f"Audit log: {written.verification.summary}"])
     say(f"Saved {written.path}")
     if not written.verification.ok:
         raise typer.Exit(FAILED)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gradward._base.errors import ConfigError
+from gradward._base.errors import ConfigError, explaining_os_errors
 
 
 def option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
@@ -29,10 +29,8 @@ Keys = Annotated[list[Path] | None, KEYS]
 def check_out(folder: Path, *files: str) -> None:
     """Refuse before the work if `files` could not be saved in `folder` after it. Nothing is created."""
     nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(each))
-    try:
+    with explaining_os_errors(f"Cannot write in {folder}", "Choose another --out."):
         tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise ConfigError(f"Cannot write in {folder}: {error.strerror}. Choose another --out.") from None
     for name in files:
         if os.path.isdir(folder / name):
             raise ConfigError(f"{folder / name} is a folder. Move it, or choose another --out.")

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
+import typer
+
 from gradward._base.text import printable
 
 if TYPE_CHECKING:
@@ -27,21 +29,19 @@ def console(*, stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def print_lines(lines: Iterable[str]) -> None:
-    """Write the result unwrapped, so that paths in it can be copied."""
-    print(_escaped("\n".join(lines)), flush=True)
-
-
 def print_json(document: object) -> None:
     """Write the one document that `--json` promises on standard output."""
     print(json.dumps(document, indent=2, allow_nan=False), flush=True)
 
 
-def print_result(as_json: bool, document: object, lines: Iterable[str]) -> None:
+def print_result(as_json: bool, document: object, lines: Iterable[str], *, ok: bool = True) -> None:
+    """Write the result in the form that was asked for. Unless it is `ok`, the command then exits with 1."""
     if as_json:
         print_json(document)
-    else:
-        print_lines(lines)
+    else:  # Unwrapped, so that paths can be copied.
+        print(_escaped("\n".join(lines)), flush=True)
+    if not ok:
+        raise typer.Exit(FAILED)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -11,7 +11,7 @@ import typer
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural, printable
 from gradward._cli.options import Json, Seed, argument, check_out, option
-from gradward._cli.output import FAILED, print_json, print_lines, say
+from gradward._cli.output import FAILED, print_result, say
 
 if TYPE_CHECKING:
     from gradward._data import Finding, Scan
@@ -74,10 +74,7 @@ def scan_data(
             max_pixels=MAX_PIXELS if max_pixels is None else max_pixels,
             seed=seed,
         )
-    if as_json:
-        print_json(found.document())
-    else:
-        print_lines(map(printable, _summary(found)))
+    print_result(as_json, found.document(), map(printable, _summary(found)))
     if out is not None:
         say(found.save(out, excluded))
     elif found.findings and not as_json:

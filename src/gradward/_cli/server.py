@@ -13,7 +13,7 @@ from gradward._base.errors import ConfigError, RefusedError, WorkerLostError
 from gradward._base.text import printable
 from gradward._cli.groups import Group
 from gradward._cli.options import Json, argument, option
-from gradward._cli.output import COULD_NOT_GO_ON, print_json, print_lines, print_result, say
+from gradward._cli.output import COULD_NOT_GO_ON, print_result, say
 
 admin = Group("admin", "Look at a running server, and bar or pardon its workers.")
 
@@ -68,16 +68,14 @@ def serve(
     step, failure = guard.membership.steps, server.job.failure
     finished = server.job.finished and failure is None
     weights = f"The model is {printable(model)}." if model else f"No model was written at step {step:,}."
-    if as_json:
-        print_json({"finished": finished, "step": step, "named": named, "model": model, "failure": failure})
-    elif finished:
-        print_lines(
-            [f"Finished after {step:,} steps. {weights}", server.job.progress.describe(), *named.values()]
-        )
+    if finished:
+        lines = [f"Finished after {step:,} steps. {weights}", server.job.progress.describe(), *named.values()]
     elif failure is None:
-        print_lines([f"Stopped and saved at step {step:,}. The same command goes on from there. {weights}"])
+        lines = [f"Stopped and saved at step {step:,}. The same command goes on from there. {weights}"]
     else:
-        print_lines([f"Failed after {step:,} steps. {weights}", *named.values()])
+        lines = [f"Failed after {step:,} steps. {weights}", *named.values()]
+    document = {"finished": finished, "step": step, "named": named, "model": model, "failure": failure}
+    print_result(as_json, document, lines)
     if failure is not None:
         say(f"Error: {failure}")
     if not finished:  # Or a supervisor would take the job for complete.

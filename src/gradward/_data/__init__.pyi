@@ -9,17 +9,8 @@ from .intake.specs import (
     TextSpec as TextSpec,
 )
 from .provenance.envelope import RejectedManifest as RejectedManifest
-from .provenance.manifest import read_manifest as read_manifest
 from .provenance.signing import sign_path as sign_path
-from .provenance.verification import (
-    compare_files as compare_files,
-    compare_origins as compare_origins,
-    count_changes as count_changes,
-    describe_manifest as describe_manifest,
-    list_changes as list_changes,
-    list_problems as list_problems,
-    verify_path as verify_path,
-)
+from .provenance.verification import compare_manifests as compare_manifests, verify_path as verify_path
 from .scanner.findings import (
     EXCLUDED_KINDS as EXCLUDED_KINDS,
     Finding as Finding,

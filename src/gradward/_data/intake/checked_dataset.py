@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
-from gradward._base.errors import ArtefactError, ConfigError, unknown
+from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors, unknown
 from gradward._base.files import without_waiting
 from gradward._base.options import whole_number
 from gradward._base.text import plural, printable
@@ -72,7 +72,7 @@ class Quarantine:
 
 
 def _start_log(log: Path) -> None:
-    try:
+    with explaining_os_errors(f"Cannot write the log {printable(log)}"):
         log.parent.mkdir(parents=True, exist_ok=True)
         _append_to_log(log, "")
         if not log.is_file():
@@ -82,8 +82,6 @@ def _start_log(log: Path) -> None:
             last = file.read(1)
         if last != b"\n":  # An editor may leave the last line open.
             _append_to_log(log, "\n" if last else f"{HEADER}\n")
-    except OSError as error:
-        raise ConfigError(f"Cannot write the log {printable(log)}: {error.strerror}.") from None
 
 
 def _append_to_log(log: Path, text: str) -> None:

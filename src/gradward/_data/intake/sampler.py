@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from gradward._base.errors import ConfigError
+from gradward._base.errors import ConfigError, explaining_os_errors
 from gradward._base.events import Verdict
 from gradward._base.options import whole_number
 from gradward._base.text import printable
@@ -133,11 +133,8 @@ def _load_secret(key: Any) -> bytes:
     if isinstance(key, str | os.PathLike):
         if not os.path.isfile(path := Path(key).expanduser()):
             raise ConfigError(f"`key` is text, which names a file, and there is no such file. {_KEY_HINT}")
-        try:
-            with path.open("rb") as file:
-                key = file.read(_MAX_KEY_BYTES + 1)
-        except OSError as error:
-            raise ConfigError(f"Cannot read the key file {printable(path)}: {error.strerror}.") from None
+        with explaining_os_errors(f"Cannot read the key file {printable(path)}"), path.open("rb") as file:
+            key = file.read(_MAX_KEY_BYTES + 1)
     if not isinstance(key, bytes | bytearray):
         raise ConfigError(f"`key` cannot be of type {type(key).__name__}. {_KEY_HINT}")
     if (b"PUBLIC KEY-----" in key and b"PRIVATE KEY-----" not in key) or key.startswith(b"ssh-"):

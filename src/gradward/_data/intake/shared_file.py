@@ -10,11 +10,12 @@ from typing import Any
 
 from filelock import FileLock
 
-from gradward._base.errors import GradwardError
+from gradward._base.errors import GradwardError, explaining_os_errors
 from gradward._base.files import BINARY, read_at
 
 # With O_TEMPORARY, Windows deletes the file when its last user closes it.
 _FLAGS = os.O_RDWR | os.O_APPEND | BINARY | getattr(os, "O_TEMPORARY", 0)
+_MAKE_ROOM = "Set TMPDIR to a folder with room."
 
 
 class SharedFile:
@@ -43,7 +44,7 @@ class SharedFile:
     def append(self, data: bytes) -> None:
         """Appends in one write, so that it is not mixed with what other processes append."""
         if os.write(self._descriptor, data) != len(data):
-            raise GradwardError("Cannot write a temporary file. Set TMPDIR to a folder with room.")
+            raise GradwardError(f"Cannot write a temporary file. {_MAKE_ROOM}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is None:
@@ -70,7 +71,7 @@ class _NamedSharedFile(SharedFile):
 
 
 def create_shared_file(parts: Iterable[bytes] = ()) -> SharedFile:
-    try:
+    with explaining_os_errors("Cannot write a temporary file", _MAKE_ROOM, GradwardError):
         descriptor, path = tempfile.mkstemp(prefix="gradward-")
         os.close(descriptor)
         if hasattr(os, "pread"):
@@ -80,10 +81,6 @@ def create_shared_file(parts: Iterable[bytes] = ()) -> SharedFile:
             made = _NamedSharedFile(path)
         with open(made._descriptor, "ab", closefd=False) as file:  # noqa: SLF001
             file.writelines(parts)
-    except OSError as error:
-        raise GradwardError(
-            f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with room."
-        ) from None
     return made
 
 

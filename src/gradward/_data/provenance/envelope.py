@@ -5,11 +5,10 @@ import hashlib
 import json
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors
 from gradward._base.signing import Signer, fingerprint, signed_by
 from gradward._base.text import printable
 
@@ -28,18 +27,6 @@ class RejectedManifest(ArtefactError):
     def __init__(self, message: str, status: str = "invalid") -> None:
         super().__init__(message)
         self.status = status
-
-
-@dataclass(frozen=True)
-class VerifiedPayload:
-    """The content of an envelope whose signature holds.
-
-    `signer` is the trusted key that signed, if any was given. `digest` is the SHA-256 of the file.
-    """
-
-    payload: str
-    signer: str | None
-    digest: str
 
 
 def preamble(payload_type: str, length: int) -> bytes:
@@ -65,8 +52,11 @@ def looks_sealed(path: Path) -> bool:
         return PAYLOAD_TYPE.encode() in file.read(100)
 
 
-def unseal(path: Path, keys: Collection[str] | None) -> VerifiedPayload:
-    """The payload, if one of `keys` signed it. With None, it need only fit the key that it names itself."""
+def unseal(path: Path, keys: Collection[str] | None) -> tuple[str, str | None, str]:
+    """The payload if one of `keys` signed it, that key, and the file's SHA-256.
+
+    With None for `keys`, the payload need only fit the key that the envelope names, and no key is returned.
+    """
     try:
         envelope, digest = _read_envelope(path)
         if envelope["payloadType"] != PAYLOAD_TYPE:
@@ -79,7 +69,7 @@ def unseal(path: Path, keys: Collection[str] | None) -> VerifiedPayload:
             raise ValueError(f"it has {len(signatures)} signatures")
         in_hex = [(str(hint), signature.hex().encode()) for hint, signature in signatures]
         signer = _find_signer(path, payload, in_hex, keys)
-        return VerifiedPayload(payload.decode(), signer, digest)
+        return payload.decode(), signer, digest
     except (ConfigError, RejectedManifest):
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -119,16 +109,13 @@ def _find_signer(
 def _read_envelope(path: Path) -> tuple[Any, str]:
     if not os.path.isfile(path):  # Opening a pipe would wait for ever.
         raise ConfigError(f"There is no manifest file {printable(path)}. Make one with `gradward data sign`.")
-    try:
-        with path.open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
-                raise ValueError(f"it is over the limit of {MAX_BYTES >> 30} GiB")
-            if b'"payload' not in file.read(_START):
-                raise ValueError("it is not a DSSE envelope")
-            file.seek(0)
-            data = file.read(size)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the manifest {printable(path)}: {error.strerror}.") from None
+    with explaining_os_errors(f"Cannot read the manifest {printable(path)}"), path.open("rb") as file:
+        if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES >> 30} GiB")
+        if b'"payload' not in file.read(_START):
+            raise ValueError("it is not a DSSE envelope")
+        file.seek(0)
+        data = file.read(size)
     if data.count(b",") > _MAX_VALUES:
         raise ValueError("its envelope has too many fields")
     digest, text = hashlib.sha256(data).hexdigest(), data.decode("utf-8-sig")

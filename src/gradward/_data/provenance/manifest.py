@@ -92,9 +92,9 @@ def statement(origin: Origin, files: dict[str, str]) -> bytes:
 
 def read_manifest(path: Path, keys: Collection[str] | None) -> Manifest:
     """Raises RejectedManifest unless one of `keys` signed it. The statement is parsed only after that."""
-    opened = unseal(path, keys)
+    payload, signer, digest = unseal(path, keys)
     try:
-        found = json.loads(opened.payload, object_pairs_hook=_compact_object)
+        found = json.loads(payload, object_pairs_hook=_compact_object)
         kind = _typed(found["predicateType"], str)
         if found["_type"] != STATEMENT or not kind.startswith(_PREDICATE):
             raise ValueError("it is a statement of another kind")
@@ -114,7 +114,7 @@ def read_manifest(path: Path, keys: Collection[str] | None) -> Manifest:
             f"{printable(path)} is no valid manifest: {printable(cause[:200])}. Have the data signed again "
             "with `gradward data sign`."
         ) from None
-    return Manifest(origin, files, opened.digest, opened.signer, int(version))
+    return Manifest(origin, files, digest, signer, int(version))
 
 
 def _compact_object(pairs: list[tuple[str, Any]]) -> Any:

@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-from gradward._base.errors import ConfigError, GradwardError
+from gradward._base.errors import ConfigError, GradwardError, explaining_os_errors
 from gradward._base.files import write_atomically
 from gradward._base.signing import Signer, load_public
-from gradward._base.text import printable
+from gradward._base.text import plural, printable
 from gradward._data.paths import canonical, to_bytes
 from gradward._data.provenance.envelope import MAX_BYTES, RejectedManifest, looks_sealed, seal
 from gradward._data.provenance.hashing import HashProgress
 from gradward._data.provenance.manifest import MAX_FILES, Manifest, Origin, Step, read_manifest, statement
 from gradward._data.provenance.snapshot import gitignore_matcher, kind_of, name_within, take_snapshot
+from gradward._data.provenance.verification import describe_manifest, list_problems, problem_objects
 
 _NOT_CODE = (".git", "__pycache__")
 
@@ -27,6 +29,18 @@ class SignResult:
     manifest: Manifest | None
     problems: dict[str, str]
     size: int
+
+    def document(self) -> dict[str, Any]:
+        if not self.manifest:
+            return {"ok": False, "status": "problems", "problems": problem_objects(self.problems)}
+        return {"ok": True, "status": "signed", "manifest": self.manifest.document(), "problems": []}
+
+    def lines(self) -> list[str]:
+        if not self.manifest:
+            headline = "FAILED. Nothing was signed. Mend these, or leave them out with --ignore."
+            return [headline, *list_problems(self.problems)]
+        headline = f"Signed {plural(len(self.manifest.files), 'file')}, {plural(self.size, 'byte')}."
+        return [headline, *describe_manifest(self.manifest)]
 
 
 def sign_path(
@@ -83,10 +97,8 @@ def sign_path(
     sealed = seal(statement(origin, now.files), signer)
     if len(sealed) > MAX_BYTES:
         raise ConfigError(f"The manifest would be over {MAX_BYTES >> 30} GiB. Sign the folder in parts.")
-    try:
+    with explaining_os_errors(f"Cannot write {printable(out)}", kind=GradwardError):
         write_atomically(Path(os.path.realpath(out)), sealed)
-    except OSError as error:
-        raise GradwardError(f"Cannot write {printable(out)}: {error.strerror}.") from None
     manifest = Manifest(origin, now.files, hashlib.sha256(sealed).hexdigest(), signer.public)
     return SignResult(manifest, {}, now.size)
 

@@ -13,7 +13,7 @@ from gradward._base.text import plural, printable
 from gradward._data.paths import canonical
 from gradward._data.provenance.envelope import RejectedManifest
 from gradward._data.provenance.hashing import HashProgress
-from gradward._data.provenance.manifest import Manifest, Origin, read_manifest
+from gradward._data.provenance.manifest import Manifest, read_manifest
 from gradward._data.provenance.snapshot import (
     Snapshot,
     format_1_matcher,
@@ -25,6 +25,7 @@ from gradward._data.provenance.snapshot import (
 )
 
 _MAX_SHOWN = 1000
+_COMPARED = ("kind", "source", "steps", "ignore", "empty_folders")  # The rest changes with every version.
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,23 @@ def compare_files(old: Mapping[str, str], new: Mapping[str, str]) -> Changes:
     return Changes(added, removed, changed, sorted(moved.items()))
 
 
-def compare_origins(old: Origin, new: Origin) -> list[str]:
-    """The names of the fields that differ, apart from those that change with every version."""
-    fields = ("kind", "source", "steps", "ignore", "empty_folders")
-    return [field for field in fields if getattr(old, field) != getattr(new, field)]
+def compare_manifests(
+    old_file: Path, new_file: Path, key_files: Sequence[Path]
+) -> tuple[dict[str, Any], list[str]]:
+    """How two manifests differ, as a JSON document and as lines. Without keys, any signer will do."""
+    keys = [load_public(file) for file in key_files] or None
+    old, new = read_manifest(old_file, keys), read_manifest(new_file, keys)
+    changes, follows = compare_files(old.files, new.files), new.origin.parent == old.digest
+    fields = [name for name in _COMPARED if getattr(old.origin, name) != getattr(new.origin, name)]
+    document = {"ok": not changes, "status": "differs" if changes else "same"} | changes.document()
+    document |= {"fields": fields, "is_parent": follows, "old": old.document(), "new": new.document()}
+    lines = [f"The files differ: {_count_changes(changes)}." if changes else "The files are the same."]
+    lines += _list_changes(changes)
+    lines += [f"Also different: {', '.join(fields)}."] if fields else []
+    lines += ["", "OLD", *describe_manifest(old), "NEW", *describe_manifest(new), ""]
+    lines.append(f"OLD is {'' if follows else 'not '}the parent of NEW.")
+    lines += [] if keys else ["Without --key KEY.pub, anybody could have signed these."]
+    return document, lines
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,24 @@ class Verification:
     @property
     def ok(self) -> bool:
         return not (self.changes or self.problems)
+
+    def document(self) -> dict[str, Any]:
+        status = "verified" if self.ok else "differs" if self.changes else "problems"
+        verdict = {"ok": self.ok, "status": status, "manifest": self.manifest.document()}
+        return (
+            verdict
+            | self.changes.document()
+            | {"problems": problem_objects(self.problems), "notes": self.notes}
+        )
+
+    def lines(self) -> Iterator[str]:
+        if self.ok:
+            yield f"OK. The signature holds, and covers {plural(len(self.manifest.files), 'file')}."
+        else:
+            counts = _count_changes(self.changes, len(self.problems))
+            yield f"FAILED. The signature holds, but the files differ from those signed: {counts}."
+            yield from (*_list_changes(self.changes), *list_problems(self.problems), "")
+        yield from (*describe_manifest(self.manifest), *self.notes)
 
 
 def verify_path(
@@ -177,12 +209,12 @@ def describe_manifest(manifest: Manifest) -> Iterator[str]:
         yield f"  Key:      {fingerprint(manifest.signer)}"
 
 
-def count_changes(changes: Changes, problems: int = 0) -> str:
+def _count_changes(changes: Changes, problems: int = 0) -> str:
     counts = {kind: len(names) for kind, names in vars(changes).items()} | {"not checked": problems}
     return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
 
 
-def list_changes(changes: Changes) -> Iterator[str]:
+def _list_changes(changes: Changes) -> Iterator[str]:
     yield from _list_items("changed", changes.changed)
     yield from _list_items("added", changes.added)
     yield from _list_items("removed", changes.removed)
@@ -191,6 +223,10 @@ def list_changes(changes: Changes) -> Iterator[str]:
 
 def list_problems(problems: Mapping[str, str]) -> Iterator[str]:
     return _list_items("problem", [f"{name}: {cause}" for name, cause in problems.items()])
+
+
+def problem_objects(problems: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"path": name, "cause": cause} for name, cause in problems.items()]
 
 
 def _list_items(kind: str, items: Sequence[str]) -> Iterator[str]:

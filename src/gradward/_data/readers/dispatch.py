@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors
 from gradward._base.text import printable
 from gradward._data.image_folder import Listing, is_hidden, list_image_folder
 from gradward._data.images import decode_image
@@ -41,14 +41,12 @@ _MAX_IMAGE_BYTES = 1 << 30
 
 def read_path(path: Path, options: ReadOptions) -> Source:
     """Opens a file or a folder with the reader for its format."""
-    try:
+    with explaining_os_errors(f"Cannot read {printable(path)}"):
         if path.is_dir():
             return _read_folder(path, options)
         if not path.is_file():  # Opening a pipe would wait for ever.
             what = "is not a regular file" if path.exists() else "does not exist"
             raise ConfigError(f"{printable(path)} {what}. Give {_FORMATS}.")
-    except OSError as error:
-        raise ConfigError(f"Cannot read {printable(path)}: {error.strerror}.") from None
     return _reader_for(path)(path, options)
 
 
@@ -139,9 +137,7 @@ def _above_the_classes(trails: Sequence[Sequence[str]]) -> bool:
 
 
 def _read_image_file(path: Path) -> bytes:
-    try:
+    with explaining_os_errors("It cannot be read", kind=ArtefactError):
         if path.stat().st_size > _MAX_IMAGE_BYTES:
             raise ArtefactError(f"The file is over {_MAX_IMAGE_BYTES >> 30} GiB.")
         return path.read_bytes()
-    except OSError as error:
-        raise ArtefactError(f"It cannot be read: {error.strerror}.") from None

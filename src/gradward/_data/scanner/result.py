@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from gradward._base.errors import ArtefactError
+from gradward._base.errors import ArtefactError, explaining_os_errors
 from gradward._base.files import write_atomically
 from gradward._base.text import plural, printable
 from gradward._data.exclusions import ExclusionList, RowOrder
@@ -96,16 +96,13 @@ class Scan:
 
         kinds = parse_kinds(exclude)
         document, listed, gallery = (Path(folder, name) for name in SCAN_FILES)
-        try:
+        failure = f"Could not save the scan in {printable(folder)}"
+        with explaining_os_errors(failure, "Choose another folder.", ArtefactError):
             Path(folder).mkdir(parents=True, exist_ok=True)
             count, edits = save_exclusions(listed, self.exclusions(kinds), self.source, self._order, document)
             summary = self.document()
             write_atomically(document, (json.dumps(summary, indent=2, allow_nan=False) + "\n").encode())
             page = render_gallery(summary, self.findings, self.backdoors, self._previews, kinds, count, edits)
             write_atomically(gallery, page.encode(errors="backslashreplace"))
-        except OSError as error:
-            raise ArtefactError(
-                f"Could not save the scan in {printable(folder)}: {error.strerror}. Choose another folder."
-            ) from None
         saved = f"Saved scan.json, gallery.html and exclude.txt ({plural(count, 'sample')})"
         return f"{saved} in {printable(folder)}. {edits}".rstrip()

@@ -13,10 +13,7 @@ from pathlib import Path
 from gradward._base.errors import ConfigError
 from gradward._base.files import decoded, read_typed
 from gradward._base.text import plural, printable
-from gradward._deploy.wireguard.keys import (
-    is_key,
-    is_usable_key,
-)
+from gradward._deploy.wireguard.keys import is_key, is_usable_key
 
 MOST_HOSTS = 1000
 DEFAULT_PORT = 51820

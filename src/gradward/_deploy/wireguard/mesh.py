@@ -17,12 +17,7 @@ from gradward._base.files import read_typed, write_atomically, write_new
 from gradward._base.text import printable
 from gradward._deploy.wireguard.files import CONFIGURATION, KEY, Peer, files_of, without_key
 from gradward._deploy.wireguard.hosts import Host
-from gradward._deploy.wireguard.keys import (
-    generate_key,
-    is_key,
-    public_key_of,
-    read_private_key,
-)
+from gradward._deploy.wireguard.keys import generate_key, is_key, public_key_of, read_private_key
 
 VERSION = 2
 DEFAULT_SUBNET = "10.74.20.0/22"

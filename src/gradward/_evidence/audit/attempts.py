@@ -1,12 +1,11 @@
 """What the verifier remembers of each attempt in a log, and the check of a signed head against that."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gradward._base.text import printable
+from gradward._base.text import matches, printable
 from gradward._evidence.audit import lines
 from gradward._evidence.audit.heads import Head
 from gradward._evidence.audit.lines import Record, WriterIdentity
@@ -15,15 +14,6 @@ from gradward._evidence.audit.rotation import LogFiles
 
 # The parts of a start record that are the same on every rank.
 _COMMON = ("workers", "seats", "settings")
-_HEAD_FIELDS = {
-    "log": str,
-    "attempt": str,
-    "records": int,
-    "bytes": int,
-    "synced": int,
-    "hash": str,
-    "key": str,
-}
 
 
 @dataclass
@@ -97,14 +87,14 @@ def attempt_of(record: Record, offset: int) -> Attempt:
         data.get("format") == lines.FORMAT
         and type(data.get("version")) is int
         and data["version"] == lines.VERSION
-        and _matches(lines.NAME, data.get("log"))
-        and _matches(lines.TOKEN, data.get("attempt"))
-        and _matches("[0-9a-f]{64}", data.get("key"))
+        and matches(lines.NAME, data.get("log"))
+        and matches(lines.TOKEN, data.get("attempt"))
+        and matches(lines.KEY, data.get("key"))
         and isinstance(data.get("found", 0), dict | None)
         and isinstance(writers, list)
         and 0 < len(writers) <= lines.MOST_WRITERS
-        and all(isinstance(one, dict) and _matches(lines.NAME, one.get("log")) for one in writers)
-        and all(_matches("[0-9a-f]{64}", one.get("key")) for one in writers)
+        and all(isinstance(one, dict) and matches(lines.NAME, one.get("log")) for one in writers)
+        and all(matches(lines.KEY, one.get("key")) for one in writers)
     ):
         raise ValueError("a field of the start record is missing or of the wrong type")
     writers = tuple(
@@ -112,17 +102,6 @@ def attempt_of(record: Record, offset: int) -> Attempt:
     )
     setup = sha256(json.dumps([data.get(name) for name in _COMMON], sort_keys=True).encode()).digest()
     return Attempt(data["attempt"], data["key"], writers, setup, record["seq"], offset)
-
-
-def _matches(pattern: str, value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII) is not None
-
-
-def head_from(fields: Any) -> Head | None:
-    """The head that a start record says its writer found."""
-    if not isinstance(fields, dict) or any(type(fields.get(k)) is not t for k, t in _HEAD_FIELDS.items()):
-        return None
-    return Head(*(fields[name] for name in _HEAD_FIELDS))
 
 
 def contradiction(log: CheckedLog, head: Head, whose: str) -> Problem | None:

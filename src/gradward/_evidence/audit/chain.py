@@ -172,7 +172,7 @@ class _ChainChecker:
         log = self.log
         if found is None and log.records == 0:
             return
-        if (head := attempts.head_from(found and found.get("head"))) is None:
+        if (head := heads.from_fields(found and found.get("head"))) is None:
             what = "the restart here found the signed head missing or altered, so records before may be gone."
             log.fault(log.records, "head", what)
         elif wrong := attempts.contradiction(log, head, "the head that a restart found"):

@@ -1,7 +1,7 @@
 """A head: the writer's signed statement of how long its log is, and how it ends."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from gradward._base.signing import Signer, signed_by
 from gradward._evidence.audit import lines
@@ -36,6 +36,22 @@ class Head(NamedTuple):
     synced: int
     hash: str
     key: str
+
+
+# A head's fields as JSON names them, with their types.
+_FIELDS = {"bytes" if name == "size" else name: kind for name, kind in get_type_hints(Head).items()}
+
+
+def as_fields(head: Head) -> dict[str, Any]:
+    """For a start record. With its signature, anyone could put it back and cut off the later attempts."""
+    return dict(zip(_FIELDS, head, strict=True))
+
+
+def from_fields(fields: Any) -> Head | None:
+    """The head that a start record says its writer found."""
+    if not isinstance(fields, dict) or any(type(fields.get(k)) is not t for k, t in _FIELDS.items()):
+        return None
+    return Head(*(fields[name] for name in _FIELDS))
 
 
 def signed(head: Head, signer: Signer) -> bytes:

@@ -29,6 +29,7 @@ MOST_WRITERS = 16
 SEAL = 213
 NAME = r"audit[\w-]{0,14}\.jsonl"
 TOKEN = r"[\w.:+=/-]{1,64}"
+KEY = "[0-9a-f]{64}"
 UPGRADE = "Upgrade gradward: pip install --upgrade gradward"
 
 Record = dict[str, Any]

@@ -4,7 +4,6 @@ The log and its head are not locked themselves, since on Windows nobody could th
 """
 
 import contextlib
-import functools
 import os
 import time
 from pathlib import Path
@@ -28,7 +27,6 @@ class WriterLock:
     """
 
     def __init__(self, log: Path) -> None:
-        _watch_forks()
         self._descriptor = files.open_to_write(_path(log))
         _held.add(self._descriptor)
         try:
@@ -91,14 +89,12 @@ def _lock(descriptor: int, log: Path) -> bool:
     return True
 
 
-@functools.cache
-def _watch_forks() -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_close_in_child)
-
-
 def _close_in_child() -> None:
     """A child shares its parent's locks until it closes its copies. Unlocking would free the parent's too."""
     while _held:
         with contextlib.suppress(OSError):
             os.close(_held.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)

@@ -4,7 +4,6 @@ import dataclasses
 import errno
 import logging
 import os
-import re
 import threading
 import time
 from collections import deque
@@ -14,6 +13,7 @@ from pathlib import Path
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event
 from gradward._base.signing import Signer
+from gradward._base.text import matches
 from gradward._evidence.audit import lines
 from gradward._evidence.audit.backlog import LIMIT, Backlog, PendingRecord
 from gradward._evidence.audit.lines import WriterIdentity
@@ -245,7 +245,7 @@ class AuditLog:
 def _open_writer(
     path: Path, signer: Signer, attempt: str, writers: list[WriterIdentity], start: Event
 ) -> LogWriter:
-    if not re.fullmatch(lines.TOKEN, attempt, re.ASCII) or not re.fullmatch(lines.NAME, path.name, re.ASCII):
+    if not matches(lines.TOKEN, attempt) or not matches(lines.NAME, path.name):
         raise ConfigError(f"Cannot keep an audit log named {path.name!r} for the attempt {attempt!r}.")
     try:
         writer = LogWriter(path, signer, attempt)

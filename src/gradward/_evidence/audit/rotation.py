@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors
 from gradward._base.files import read_at
 from gradward._base.text import printable
 from gradward._evidence.audit import files, lines
@@ -236,7 +236,7 @@ def read(path: str | os.PathLike[str]) -> Iterator[lines.Record]:
 
     Those of rotated files come first. For a file that is gone come the records that the next one repeats.
     """
-    try:
+    with explaining_os_errors(f"Cannot read the audit log {printable(path)}", kind=ArtefactError):
         pieces = expected = 0
         for _, line in find_files(Path(path)).lines():
             record = None
@@ -251,5 +251,3 @@ def read(path: str | os.PathLike[str]) -> Iterator[lines.Record]:
                 yield record
             elif pieces == _MOST_PIECES:
                 return
-    except OSError as error:
-        raise ArtefactError(f"Cannot read the audit log {printable(path)}: {error.strerror}.") from None

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradward._base.errors import ConfigError
+from gradward._base.errors import ConfigError, explaining_os_errors
 from gradward._base.files import read_at
 from gradward._base.text import printable
 from gradward._evidence.audit import files, heads, locks
@@ -47,12 +47,8 @@ def _attempt(head: heads.Head | None) -> tuple[str, bool] | None:
 
 
 def _names(folder: Path) -> list[str]:
-    try:
+    with explaining_os_errors(f"Cannot read the run folder {printable(folder)}", "Give the job's run_dir."):
         found = [name for name in os.listdir(folder) if name.startswith("audit")]
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot read the run folder {printable(folder)}: {error.strerror}. Give the job's run_dir."
-        ) from None
     names = {name.rpartition(".")[0] + ".jsonl" for name in found if name.endswith((".jsonl", ".head"))}
     if len(names) > MOST_LOGS:
         raise ConfigError(f"{printable(folder)} has over {MOST_LOGS} audit logs. Give one job's run_dir.")

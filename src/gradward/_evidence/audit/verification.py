@@ -1,19 +1,19 @@
 """Verifying a run folder: each log alone, then against the others and the kept heads."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from gradward._base.errors import ConfigError
 from gradward._base.signing import fingerprint, load_public
-from gradward._base.text import plural, printable
+from gradward._base.text import matches, plural, printable
 from gradward._evidence.audit import files, locks
 from gradward._evidence.audit.attempts import CheckedLog
 from gradward._evidence.audit.chain import OnRecord, check_chain
 from gradward._evidence.audit.comparison import compare_logs, missing_logs
 from gradward._evidence.audit.external_heads import check_heads, head_sources
+from gradward._evidence.audit.lines import KEY
 from gradward._evidence.audit.results import UNCHECKED, LogResult, Problem, Status, Verification, problem
 from gradward._evidence.audit.snapshot import LogSnapshot, take_snapshots
 
@@ -35,7 +35,7 @@ def verify(
     record's hash is checked. Its signature comes later, so trust only the first `LogResult.records`.
     """
     run, keys = Path(folder), list(keys)
-    trusted = {_public(key) for key in keys}
+    trusted = {str(key) if matches(KEY, key) else load_public(key) for key in keys}
     sources = head_sources(heads)
     snapshots = take_snapshots(run)
     if not snapshots and not sources:
@@ -59,7 +59,7 @@ def verify(
     status = _failure(problems) or _overall(results, logs)
     notes = [*(note for log in logs.values() for note in log.notes), *map(printable, notes), *outside.notes]
     tokens = {token for log in logs.values() for token in log.attempts}
-    exposed = [key for key in keys if not _is_literal(key) and files.is_within(key, run)]
+    exposed = [key for key in keys if not matches(KEY, key) and files.is_within(key, run)]
     confirmed = (bool(trusted) and not exposed) or (bool(tokens) and tokens <= outside.from_outside)
     exposed += [source.path for source in sources if files.is_within(source.path, run)]
     if exposed and not confirmed:
@@ -76,14 +76,6 @@ def verify(
         whole=not absent and status != "incomplete",
     )
     return replace(result, summary=_summary(result, bool(exposed)))
-
-
-def _is_literal(key: _Path) -> bool:
-    return isinstance(key, str) and bool(re.fullmatch("[0-9a-f]{64}", key))
-
-
-def _public(key: _Path) -> str:
-    return str(key) if _is_literal(key) else load_public(key)
 
 
 def _by_record(one: Problem) -> tuple[bool, int]:

@@ -251,7 +251,7 @@ def _resume(path: Path, log: int, head_file: int) -> ResumePoint:
     damage = damage or (None if torn else "it ends in bytes that are no record")
     if not (damage or records or rest):
         return ResumePoint()
-    account: dict[str, Any] = {"head": _unsigned(head) if head else "damaged" if text else "missing"}
+    account: dict[str, Any] = {"head": heads.as_fields(head) if head else "damaged" if text else "missing"}
     if locks.is_behind(path):
         account["unwritten"] = True
     if damage and text:
@@ -262,11 +262,6 @@ def _resume(path: Path, log: int, head_file: int) -> ResumePoint:
         account["dropped"] = {"bytes": len(rest), "sha256": digest, "torn": torn, "file": copy.name}
         os.ftruncate(log, length)
     return ResumePoint(records, size, seal, size - length, account, damage)
-
-
-def _unsigned(head: heads.Head) -> dict[str, Any]:
-    """With its signature, anyone could put it back in the head file and cut off the later attempts."""
-    return {"bytes" if name == "size" else name: value for name, value in head._asdict().items()}
 
 
 def _end_on_a_line(log: int) -> tuple[int, bytes]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from gradward._base.errors import ConfigError
+from gradward._base.text import matches
 
 _LONGEST_URL = 8192
 # sockaddr_un holds 104 bytes on macOS and 108 on Linux, the final zero included.
@@ -24,9 +25,7 @@ class SyslogAddress(NamedTuple):
 def is_host(host: object) -> bool:
     if not isinstance(host, str) or len(host) > 253:
         return False
-    return (
-        _ip(host) is not None or re.fullmatch(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", host, re.ASCII) is not None
-    )
+    return _ip(host) is not None or matches(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?", host)
 
 
 def is_loopback(host: str) -> bool:

@@ -1,6 +1,5 @@
 """Opens the listeners that this rank should run, and gives each its events."""
 
-import functools
 import os
 import time
 import weakref
@@ -35,7 +34,6 @@ class Dispatcher:
             return
         self._reports = Channel(Callback(lambda event: on_trouble(event.kind, event.message)), lambda _: None)
         self._channels = tuple(Channel(receiver, self._report) for receiver in receivers)
-        _watch_forks()
         _OPEN.add(self)
 
     def send(self, event: Event) -> None:
@@ -80,16 +78,14 @@ class Dispatcher:
             channel.receiver.close_in_child()
 
 
-@functools.cache
-def _watch_forks() -> None:
+def _close_all_in_child() -> None:
     """A data loader's workers are forked, and may outlive the job. They must not keep its port."""
+    for dispatcher in list(_OPEN):
+        dispatcher.close_in_child()
 
-    def close_all() -> None:
-        for dispatcher in list(_OPEN):
-            dispatcher.close_in_child()
 
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_all_in_child)
 
 
 def _open_all(

@@ -7,6 +7,18 @@ from typing import Any
 from gradward._base.events import Event, Worker
 from gradward._evidence.live.receiver import QueuedEvent
 
+# Each figure's name, in Prometheus and in TensorBoard, and its meaning.
+FIGURES = {
+    "step": ("step", "The number of the latest step."),
+    "time": ("last_step_timestamp_seconds", "When the latest step ended, or else when the guard started."),
+    "norm": ("gradient_norm", "The norm of the mean of the gradients that were used."),
+    "spread": ("gradient_spread", "The RMS distance of those gradients from their mean."),
+    "mean": ("gradient_mean", "The mean of the values of a recent update."),
+    "variance": ("gradient_variance", "The variance of the values of a recent update."),
+    "loss": ("loss", "The latest training loss given to observe()."),
+    "lr": ("learning_rate", "The latest learning rate."),
+    "metric": ("metric", "The latest validation metric given to observe()."),
+}
 # The numbers of a step. Some come only now and then, so the latest of each is kept.
 STEP_FIGURES = ("norm", "spread", "mean", "variance", "loss", "lr")
 

@@ -3,12 +3,12 @@
 import importlib.util
 import inspect
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event
+from gradward._base.text import matches
 from gradward._evidence.live.addresses import is_host, split_syslog, split_webhook
 
 _LONGEST_TIMEOUT = 300
@@ -142,7 +142,7 @@ def _check_callback(function: Callable[..., object]) -> None:
 
 def _checked_headers(headers: object) -> tuple[tuple[str, str], ...]:
     if not isinstance(headers, Mapping) or not all(
-        _matches(_HEADER_NAME, name) and _matches(_HEADER_VALUE, value) for name, value in headers.items()
+        matches(_HEADER_NAME, name) and matches(_HEADER_VALUE, value) for name, value in headers.items()
     ):
         raise ConfigError(
             "A Webhook's headers are a dict of ASCII text, as in {'Authorization': 'Bearer ...'}. A token "
@@ -151,7 +151,3 @@ def _checked_headers(headers: object) -> tuple[tuple[str, str], ...]:
     if framing := _FRAMING & {name.lower() for name in headers}:
         raise ConfigError(f"A Webhook sets the header {min(framing)!r} itself. Leave it out.")
     return tuple(headers.items())
-
-
-def _matches(pattern: str, text: object) -> bool:
-    return isinstance(text, str) and re.fullmatch(pattern, text, re.ASCII) is not None

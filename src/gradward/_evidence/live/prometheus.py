@@ -15,24 +15,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gradward._base.errors import ConfigError
-from gradward._evidence.live.job_state import JobState
+from gradward._evidence.live.job_state import FIGURES, JobState
 from gradward._evidence.live.listeners import Prometheus
 from gradward._evidence.live.receiver import QueuedEvent, RankInfo, Receiver, cause_of
 
 MOST_CLIENTS = 16
 # In seconds: how long a client may stay silent, and how long the accepting thread may miss a stop.
 _CLIENT_TIMEOUT, _TICK = 5.0, 1.0
-_FIGURES = {
-    "step": ("step", "The number of the latest step."),
-    "time": ("last_step_timestamp_seconds", "When the latest step ended, or else when the guard started."),
-    "norm": ("gradient_norm", "The norm of the mean of the gradients that were used."),
-    "spread": ("gradient_spread", "The RMS distance of those gradients from their mean."),
-    "mean": ("gradient_mean", "The mean of the values of a recent update."),
-    "variance": ("gradient_variance", "The variance of the values of a recent update."),
-    "loss": ("loss", "The latest training loss given to observe()."),
-    "lr": ("learning_rate", "The latest learning rate."),
-    "metric": ("metric", "The latest validation metric given to observe()."),
-}
 # increase() cannot see a counter's first event unless the counter was there before it, at zero.
 _FROM_ZERO = (
     *("named", "pardoned", "late", "lost", "rolled_back", "no_snapshot", "log_failed", "receiver_failed"),
@@ -128,7 +117,7 @@ def _listen(prometheus: Prometheus) -> socket.socket:
 def _metric_families(state: JobState, rank_info: RankInfo, dropped: Mapping[str, int]) -> Iterator[Metric]:
     yield from _guard_metrics(state, rank_info)
     yield from _worker_metrics(state)
-    for key, (name, meaning) in _FIGURES.items():
+    for key, (name, meaning) in FIGURES.items():
         if key in state.figures:
             yield GaugeMetricFamily(f"gradward_{name}", meaning, state.figures[key])
     events = dict.fromkeys(_FROM_ZERO, 0) | state.events

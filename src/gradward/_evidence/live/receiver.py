@@ -67,6 +67,7 @@ class Receiver:
 
     def close_in_child(self) -> None:
         """In a forked child: close the inherited descriptors, without disturbing the parent's use of them."""
+        self.close()
 
 
 class Callback(Receiver):

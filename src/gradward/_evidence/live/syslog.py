@@ -57,9 +57,6 @@ class SyslogSender(AlertSender):
             self._socket = None
             link.close()
 
-    def close_in_child(self) -> None:
-        self.close()
-
     def _is_fresh(self, link: socket.socket) -> bool:
         """A write to a connection that the server has closed succeeds, and is lost. Only a read shows it."""
         if time.monotonic() - self._used > _STALE:

@@ -18,18 +18,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignor
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event
 from gradward._base.text import printable
-from gradward._evidence.live.job_state import JobState, is_later_pass, left_out, step_figures
+from gradward._evidence.live.job_state import FIGURES, JobState, is_later_pass, left_out, step_figures
 from gradward._evidence.live.listeners import TensorBoard
 from gradward._evidence.live.receiver import DeliveryError, QueuedEvent, Receiver, cause_of, clipped
 
-_TAGS = {
-    "norm": "gradient_norm",
-    "spread": "gradient_spread",
-    "mean": "gradient_mean",
-    "variance": "gradient_variance",
-    "loss": "loss",
-    "lr": "learning_rate",
-}
 _MOST_BUFFERED, _LONGEST_TEXT = 1 << 16, 4000
 
 
@@ -77,9 +69,6 @@ class TensorBoardWriter(Receiver):
             self._file = None
             file.close()
 
-    def close_in_child(self) -> None:
-        self.close()
-
     def _scalars(self, event: Event) -> Mapping[str, float]:
         named = {"named_workers": len(self._state.named)}
         if event.kind != "step":
@@ -88,7 +77,7 @@ class TensorBoardWriter(Receiver):
             return named if event.kind in ("named", "pardoned") else {}
         if is_later_pass(event):  # TensorBoard keeps one value for a tag and a step.
             return {}
-        scalars = {_TAGS[key]: value for key, value in step_figures(event.data).items()}
+        scalars = {FIGURES[key][0]: value for key, value in step_figures(event.data).items()}
         if distances := [d for d in self._state.distances if d is not None]:
             scalars["largest_distance_ratio"] = max(distances) / 100
         return {**scalars, **named, "left_out_workers": len(left_out(event))}

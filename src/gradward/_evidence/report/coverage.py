@@ -45,11 +45,8 @@ def _unjudged(history: History) -> Iterator[str]:
                 f"{plural(sum(each.count for each in steps), 'step')}{when}, first at step "
                 f"{unjudged[0].first_unjudged:,}: there were fewer than 3 {attempt.compares} to compare."
             )
-    if (
-        0
-        < sum(each.steps.count for each in history.segments)
-        == sum(each.steps.skipped for each in history.segments)
-    ):
+    stats = [each.steps for each in history.segments]
+    if 0 < sum(each.count for each in stats) == sum(each.skipped for each in stats):
         yield "Every step was skipped for its loss scale, so no gradient was judged."
 
 

@@ -29,9 +29,7 @@ class Incident:
     pardon: tuple[Segment, LoggedEvent] | None = None
     rollback: LoggedEvent | None = None
     fate: Fate = "open"
-    counted: int = (
-        0  # Steps of the latest model, from the first suspect one, in which its gradient had a part.
-    )
+    counted: int = 0  # The latest model's steps, from the first suspect one, in which it had a part.
     exposed: str = ""  # Why it counted in full in some of them.
 
     def worker_in(self, segment: Segment) -> Worker | None:

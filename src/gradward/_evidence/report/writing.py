@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors
 from gradward._base.files import write_atomically
 from gradward._evidence.audit.results import Verification
 from gradward._evidence.report import answers
@@ -91,13 +91,10 @@ def write_report(
     given = {key: answers.qualified(ask(found), found) for key, (_, ask) in QUESTIONS.items()}
     report = Report(path, given, advice(found), found)
     page = render(found, report.asked, report.left_out, report.advice)
-    try:
+    fix = "Choose another place with --out FILE.html."
+    with explaining_os_errors(f"Could not save {text(str(path))}", fix, ArtefactError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, page.encode(errors="backslashreplace"))
-    except OSError as error:
-        raise ArtefactError(
-            f"Could not save {text(str(path))}: {error.strerror}. Choose another place with --out FILE.html."
-        ) from error
     return report
 
 

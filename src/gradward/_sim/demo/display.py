@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
+from gradward._base.text import plural
 from gradward._distributed import describe_tolerance
 from gradward._sim.demo.messages import Message
 from gradward._sim.demo.plan import DELTA, PHASES, TOPOLOGIES, DemoPlan, DemoResult, PhaseResult
@@ -16,7 +17,7 @@ _LINES_A_PHASE = 4
 
 
 def demo_introduction(plan: DemoPlan) -> str:
-    workers = f"{plan.workers} worker{'s' * (plan.workers > 1)} on {plan.dataset}, {plan.steps} steps a run"
+    workers = f"{plural(plan.workers, 'worker')} on {plan.dataset}, {plan.steps} steps a run"
     if not plan.attackers:
         return f"{workers}. Nobody attacks."
     return f"{workers}. Attack {plan.attack} from {_ranks(list(plan.attacking_ranks))}."

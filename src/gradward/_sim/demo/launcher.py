@@ -1,5 +1,6 @@
 """The process that starts the workers. The supervisor runs it with a plan and a private folder."""
 
+import json
 import multiprocessing
 import os
 import shutil
@@ -46,4 +47,4 @@ def _end(group: int, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(DemoPlan.from_json(sys.argv[1]), Path(sys.argv[2]))
+    main(DemoPlan(**json.loads(sys.argv[1])), Path(sys.argv[2]))

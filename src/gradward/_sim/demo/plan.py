@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradward._base.errors import ArtefactError
+from gradward._base.errors import ArtefactError, explaining_os_errors
 from gradward._base.files import write_atomically
 
 PHASES = ("clean", "undefended", "defended")
@@ -50,13 +50,6 @@ class DemoPlan:
     @property
     def attacking_ranks(self) -> range:
         return range(self.workers - self.attackers, self.workers)
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> "DemoPlan":
-        return cls(**json.loads(text))
 
 
 def shape_of(topology: str) -> str | None:
@@ -115,8 +108,6 @@ class DemoResult:
 
     def save(self, folder: Path) -> Path:
         path = folder / RESULT_FILE
-        try:
+        with explaining_os_errors(f"Could not save {path}", "Choose another --out.", ArtefactError):
             write_atomically(path, (json.dumps(self.document(), indent=2, allow_nan=False) + "\n").encode())
-        except OSError as error:
-            raise ArtefactError(f"Could not save {path}: {error.strerror}. Choose another --out.") from error
         return path

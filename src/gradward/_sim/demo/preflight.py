@@ -1,6 +1,5 @@
 """Refuses a demo that cannot work, before any process starts."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,7 @@ from typing import Any
 from gradward._base.errors import ConfigError, unknown
 from gradward._core import Rule, check_settings, check_share
 from gradward._distributed import fit_settings, parse_topology, tolerance_report
-from gradward._server import (
-    check_group_size,
-    group_limits,
-    incompatible,
-    tolerance_and_quorum,
-)
+from gradward._server import check_group_size, group_limits, incompatible, tolerance_and_quorum
 from gradward._sim.attacks import make_attack
 from gradward._sim.datasets import load_dataset
 from gradward._sim.demo.plan import MAX_WORKERS, SHAPES, TOPOLOGIES, DemoPlan
@@ -24,8 +18,6 @@ MAX_STEPS = 100_000
 
 def check_plan(plan: DemoPlan) -> DemoPlan:
     """`plan` with `f` filled in where the rule needs it. Raises ConfigError if it cannot run."""
-    if os.name != "posix":
-        raise ConfigError("The demo needs POSIX process groups. On Windows, run it under WSL.")
     if plan.topology not in TOPOLOGIES and not plan.shape:
         raise unknown("topology", plan.topology, [*TOPOLOGIES, *SHAPES])
     _within("--workers", plan.workers, 1, MAX_WORKERS)

@@ -1,6 +1,7 @@
 """Runs the launcher, follows its messages, and sees that nothing outlives the demo."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -54,7 +55,14 @@ def run_demo(
 @contextlib.contextmanager
 def _launcher(plan: DemoPlan, scratch: Path) -> Iterator["subprocess.Popen[bytes]"]:
     # -P keeps files in the user's working directory from shadowing modules.
-    command = [sys.executable, "-P", "-m", "gradward._sim.demo.launcher", plan.to_json(), str(scratch)]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "gradward._sim.demo.launcher",
+        json.dumps(vars(plan)),
+        str(scratch),
+    ]
     settings = {"GLOO_SOCKET_IFNAME": _loopback(), "OMP_NUM_THREADS": "1", "TMPDIR": str(scratch)}
     # These would have the agent open a health port or a watchdog pipe, if the demo is run inside a job.
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("TORCHELASTIC_")}

@@ -109,7 +109,8 @@ def _search(
             evaluated_in = [space] if space is left[0] else [left[0], space]
             for search in space.searches:
                 for candidate in search(space.embedding, groups):
-                    if evidence := _first_evidence(candidate, evaluated_in, rng):
+                    tried = (evaluate(candidate, each.embedding, each.ablation, rng) for each in evaluated_in)
+                    if evidence := next(filter(None, tried), None):
                         passed.append(evidence)
                 step()
         wanted = set()
@@ -134,13 +135,6 @@ def _groups(embedding: Embedding, wanted: set[int | None]) -> Groups:
     if None in wanted and len(suspects) >= 2 * MIN_GROUP:
         groups[None] = suspects
     return groups
-
-
-def _first_evidence(candidate: Candidate, spaces: list[_Space], rng: Generator) -> Evidence | None:
-    for space in spaces:
-        if evidence := evaluate(candidate, space.embedding, space.ablation, rng):
-            return evidence
-    return None
 
 
 def _deduplicate(passed: list[Evidence], embedding: Embedding) -> list[Evidence]:

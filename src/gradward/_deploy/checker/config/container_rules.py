@@ -57,6 +57,13 @@ def report_privileged(context: CheckContext, what: str, location: Location) -> N
     context.add("privileged", "high", location, f"{what} lets code in the container take over its host.")
 
 
+def report_root(
+    context: CheckContext, name: str, location: Location, fix: str, *, no_user: bool = False
+) -> None:
+    how = "names no user, so it runs as root unless its image says otherwise" if no_user else "runs as root"
+    context.add("root-user", "medium", location, f"{name} {how}.", fix)
+
+
 def report_host_network(context: CheckContext, location: Location) -> None:
     message = "On the host's network every port of the job is exposed, and network policies do not apply."
     context.add("host-network", "high", location, message)

@@ -13,6 +13,7 @@ from gradward._deploy.checker.config.container_rules import (
     is_root,
     report_host_network,
     report_privileged,
+    report_root,
 )
 from gradward._deploy.checker.config.scripts import ShellInterpreter
 from gradward._deploy.checker.config.shell import expand, split_commands, substitute
@@ -70,7 +71,7 @@ def read_dockerfile(context: CheckContext, source: SourceFile, text: str) -> Non
             _DOCKERFILE_FIX,
         )
     elif is_root(user.value):
-        context.add("root-user", "medium", user.location, "The image runs as root.", _DOCKERFILE_FIX)
+        report_root(context, "The image", user.location, _DOCKERFILE_FIX)
     script.finish(share=True)
 
 
@@ -128,16 +129,9 @@ def read_compose(context: CheckContext, document: YamlNode) -> None:
         if pulled:
             check_image(context, value(service["image"]), service["image"].location)
         if is_root(value(service["user"])):
-            context.add(
-                "root-user",
-                "medium",
-                service["user"].location,
-                f"{shortened(name)} runs as root.",
-                _COMPOSE_FIX,
-            )
+            report_root(context, shortened(name), service["user"].location, _COMPOSE_FIX)
         elif pulled and not service["user"] and not service["extends"]:
-            message = f"{shortened(name)} names no user, so it runs as root unless its image says otherwise."
-            context.add("root-user", "medium", service.location, message, _COMPOSE_FIX)
+            report_root(context, shortened(name), service.location, _COMPOSE_FIX, no_user=True)
         if value(service["privileged"]).lower() in ("true", "yes", "on"):
             report_privileged(context, "Privileged mode", service["privileged"].location)
         if value(service["pid"]) == "host":

@@ -11,6 +11,7 @@ from gradward._deploy.checker.config.container_rules import (
     check_port,
     report_host_network,
     report_privileged,
+    report_root,
 )
 from gradward._deploy.checker.config.docker import read_command
 from gradward._deploy.checker.config.scripts import ShellInterpreter
@@ -92,13 +93,12 @@ def _read_pod(context: CheckContext, pod: _Pod, overrides: Sequence[YamlNode]) -
         for capability in own["capabilities"]["add"]:
             check_capability(context, capability.text, capability.location)
         if user.text == "0":
-            context.add("root-user", "medium", user.location, f"{name} runs as root.", _FIX)
+            report_root(context, name, user.location, _FIX)
         if image := container["image"]:
             whole = True
             check_image(context, _overridden(image.text, overrides), image.location)
             if not user and not non_root.is_true:
-                message = f"{name} names no user, so it runs as root unless its image says otherwise."
-                context.add("root-user", "medium", (non_root or container).location, message, _FIX)
+                report_root(context, name, (non_root or container).location, _FIX, no_user=True)
         for port in container["ports"]:
             if port["hostPort"]:
                 check_port(context, f"{port['hostIP'].text}:{port['containerPort'].text}", port.location)
