@@ -173,10 +173,10 @@ def test_a_callback_may_close_the_guard(dispatch, troubles):
 
 def test_a_hung_receiver_does_not_hang_the_exit():
     code = """
-        import threading, gradward, gradward._evidence.live as live
+        import threading, gradward, gradward._evidence as area
         hung = threading.Event()
-        place = live.RankInfo("a", None, "h", True, True, True, None)
-        dispatcher = live.Dispatcher([lambda event: hung.set() or threading.Event().wait()], place, print)
+        place = area.RankInfo("a", None, "h", True, True, True, None)
+        dispatcher = area.Dispatcher([lambda event: hung.set() or threading.Event().wait()], place, print)
         dispatcher.send(gradward.Event("named", 0, ""))
         print(hung.wait())
     """
@@ -185,7 +185,7 @@ def test_a_hung_receiver_does_not_hang_the_exit():
 
 def test_a_forked_child_keeps_no_port_and_sends_nothing(tmp_path):
     code = """
-        import os, socket, sys, psutil, gradward, gradward._evidence.live as live
+        import os, socket, sys, psutil, gradward, gradward._evidence as area
         from gradward.live import Prometheus, TensorBoard
 
         def held():
@@ -193,9 +193,9 @@ def test_a_forked_child_keeps_no_port_and_sends_nothing(tmp_path):
             return len(me.net_connections()), sum("tfevents" in file.path for file in me.open_files())
 
         address = ("127.0.0.1", int(sys.argv[1]))
-        place = live.RankInfo("a", None, "h", True, True, True, None)
+        place = area.RankInfo("a", None, "h", True, True, True, None)
         listeners = [Prometheus(address[1]), TensorBoard(sys.argv[2]), lambda event: print(event.message)]
-        dispatcher = live.Dispatcher(listeners, place, print)
+        dispatcher = area.Dispatcher(listeners, place, print)
         if os.fork() == 0:
             dispatcher.send(gradward.Event("named", 0, "from the child"))
             dispatcher.close(1000)

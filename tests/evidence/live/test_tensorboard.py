@@ -69,11 +69,11 @@ def test_a_running_job_shows_and_a_restart_adds_to_it(dispatch, deliver, tmp_pat
 
 def test_writing_goes_on_after_a_full_disk(tmp_path):
     code = """
-        import resource, sys, threading, gradward, gradward._evidence.live as live
+        import resource, sys, threading, gradward, gradward._evidence as area
         from gradward.live import TensorBoard
 
-        failed, place = threading.Event(), live.RankInfo("a", None, "h", True, True, True, None)
-        dispatcher = live.Dispatcher([TensorBoard(sys.argv[1])], place, lambda *m: print(*m) or failed.set())
+        failed, place = threading.Event(), area.RankInfo("a", None, "h", True, True, True, None)
+        dispatcher = area.Dispatcher([TensorBoard(sys.argv[1])], place, lambda *m: print(*m) or failed.set())
         before = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
         dispatcher.send(gradward.Event("named", 1, "torn" * 100))

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from flwr.serverapp.strategy import FedAvg, FedMedian, Krum
 
-from gradward._evidence import audit as _audit
+from gradward._evidence import verify
 from gradward._evidence.report.answers import attacked
 from gradward._evidence.report.findings import Findings
 from gradward._evidence.report.history import read_history
@@ -57,4 +57,4 @@ def test_the_example_learns_with_batch_norm_and_names_its_nan_node(tmp_path, cap
     accuracy, named = re.search(r"accuracy: ([\d.]+)%, named: (.*)", capsys.readouterr().out).groups()
     assert float(accuracy) > 85
     assert len(json.loads(named)) == 1
-    assert _audit.verify(tmp_path, (), (), False).status == "intact"
+    assert verify(tmp_path, (), (), False).status == "intact"
