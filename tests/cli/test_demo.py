@@ -6,7 +6,6 @@ import pytest
 
 from gradward import Guard
 from gradward._cli import main
-from gradward._sim.demo import supervisor
 from gradward._sim.demo.plan import PHASES, DemoResult, PhaseResult
 
 
@@ -19,7 +18,7 @@ def started(monkeypatch):
         Guard(plan.workers, run_dir=plan.out).close()
         return DemoResult(plan, dict.fromkeys(PHASES, PhaseResult(0.5, None, 1.0)), {}, ())
 
-    monkeypatch.setattr(supervisor, "run_demo", run)
+    monkeypatch.setattr("gradward._sim.run_demo", run)
     return plans
 
 

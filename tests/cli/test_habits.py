@@ -17,7 +17,6 @@ import typer
 import gradward
 from gradward import _cli
 from gradward._base.signing import Signer
-from gradward._sim.demo import supervisor
 from gradward._sim.demo.plan import PHASES, DemoResult, PhaseResult
 from tests.data.scanner.sets import write
 from tests.evidence.audit import logs
@@ -93,7 +92,7 @@ def files(tmp_path_factory):
         deaf.bind(("127.0.0.1", 0))
         patch.setenv("GRADWARD_SERVER", f"127.0.0.1:{deaf.getsockname()[1]}")
         patch.setattr(_cli, "app", APP)
-        patch.setattr(supervisor, "run_demo", trained)
+        patch.setattr("gradward._sim.run_demo", trained)
         use_packages(patch, folder / "code")  # This environment's take seconds to measure.
         for each in ("keygen key", "data sign code --key key --out code.json", "ca init", "ca request asked"):
             assert run(each)[0] == 0
