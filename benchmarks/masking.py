@@ -28,7 +28,7 @@ from flwr.server.workflow.secure_aggregation.secaggplus_workflow import Workflow
 from flwr.supercore.task_identity import TaskIdentity
 from measuring import heading, line, machine
 
-from gradward._server.identity import Authority
+from gradward._server.identity.authority import Authority
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.wire import Header, encode
 from gradward._server.secure_aggregation.fixed_point import WORD, decode

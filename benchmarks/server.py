@@ -19,7 +19,8 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._server.identity import Authority, Credentials
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.credentials import Credentials
 
 CONTEXT = multiprocessing.get_context("fork")  # The parent never imports gRPC, so this is safe.
 CHUNK = 1 << 20

@@ -6,7 +6,8 @@ import tomllib
 import pytest
 
 from gradward import _cli
-from gradward._server.attestation import Policy, attester_for, measure
+from gradward._server.attestation.measurement import measure
+from gradward._server.attestation.policy import Policy, attester_for
 from tests.server.attestation.tpms import software_tpm
 from tests.server.attestation.workers import attest, certificate, install, project, use_packages
 

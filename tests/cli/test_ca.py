@@ -7,7 +7,9 @@ import pytest
 
 from gradward import ConfigError, _cli
 from gradward._base.options import parse_duration, parse_seconds
-from gradward._server.identity import DEFAULT_LIFETIME, Authority, Credentials
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.credentials import Credentials
+from gradward._server.identity.profile import DEFAULT_LIFETIME
 
 
 @pytest.fixture

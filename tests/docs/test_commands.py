@@ -9,7 +9,7 @@ import typer
 
 from gradward import _cli
 from gradward._base.signing import write_pair
-from gradward._server.identity import Authority
+from gradward._server.identity.authority import Authority
 from tests.data.scanner.sets import blobs, encoded, write
 from tests.docs.pages import PAGES, ROOT, blocks
 from tests.evidence.report.runs import guarded

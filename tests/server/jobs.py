@@ -11,7 +11,7 @@ from torch import nn
 
 import gradward
 from gradward._server.config import read_config
-from gradward._server.identity import Authority
+from gradward._server.identity.authority import Authority
 from gradward._server.runtime.server import Server
 from gradward._server.training.learner import Learner
 from gradward._server.worker.client import Client

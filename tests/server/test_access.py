@@ -13,8 +13,9 @@ import pytest
 import gradward
 from gradward import _cli
 from gradward._evidence import write_report
-from gradward._server.attestation import measure
-from gradward._server.identity import Authority, Credentials
+from gradward._server.attestation.measurement import measure
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.credentials import Credentials
 from gradward._server.protocol import wire
 from tests.ports import free_port
 from tests.server.attestation.tpms import software_tpm

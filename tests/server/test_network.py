@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gradward
-from gradward._server.identity import Credentials
+from gradward._server.identity.credentials import Credentials
 from gradward._server.protocol import wire
 from gradward._server.runtime import service
 from tests.server.jobs import WAIT, loss_on, parts, together, until

@@ -10,9 +10,10 @@ import pytest
 from cryptography import x509
 
 import gradward
-from gradward._server.attestation import attester_for
+from gradward._server.attestation.policy import attester_for
 from gradward._server.coordination import authorizer
-from gradward._server.identity import Credentials, trust
+from gradward._server.identity import trust
+from gradward._server.identity.credentials import Credentials
 from gradward._server.protocol import wire
 from tests.server import test_access
 from tests.server.attestation.tpms import software_tpm

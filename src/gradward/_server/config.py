@@ -8,7 +8,7 @@ from pathlib import Path
 from gradward._base.errors import ConfigError, unknown
 from gradward._core import Rule, Settings, check_settings, check_share, check_tolerance, takes_weights
 from gradward._evidence import Listener, Prometheus, Syslog, TensorBoard, Webhook
-from gradward._server.attestation import Policy
+from gradward._server.attestation.policy import Policy
 from gradward._server.job_file import AlertsTable, JobFile, TlsTable, read_job_file, resolve_path
 from gradward._server.protocol.addresses import DEFAULT_PORT, Address, parse_address
 from gradward._server.protocol.job_spec import (

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
 
 import gradward
-from gradward._core.privacy import account_of, randomness
+from gradward._core.privacy import randomness
+from gradward._core.privacy.registry import account_of
 from tests.core.privacy import parts
 from tests.core.privacy.parts import BATCH, batches, clipped_sum, private, samples, step
 from tests.distributed.jobs.jobs import network

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from gradward._base.errors import RefusedError
-from gradward._server.attestation import Challenge, Policy, attester_for
+from gradward._server.attestation.messages import Challenge
+from gradward._server.attestation.policy import Policy, attester_for
 
 GOLDEN = Path(__file__).with_name("golden")
 RECORD = json.loads((GOLDEN / "exchange-v1.json").read_text())

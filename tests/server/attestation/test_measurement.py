@@ -7,7 +7,8 @@ import types
 import pytest
 
 from gradward._base.errors import ConfigError
-from gradward._server.attestation import measure, measurement
+from gradward._server.attestation import measurement
+from gradward._server.attestation.measurement import measure
 from tests.server.attestation.workers import install, project, use_packages, write
 
 MATHS = {"maths/__init__.py": "PI = 3\n", "maths/fast.so.1": "ELF"}

@@ -3,7 +3,7 @@ import tomllib
 import pytest
 
 from gradward._base.errors import ConfigError
-from gradward._server.attestation import Policy
+from gradward._server.attestation.policy import Policy
 from tests.server.attestation.tpms import DER, PEM, Maker
 
 A, ROOT = "ab" * 32, Maker().certificate

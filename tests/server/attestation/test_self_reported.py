@@ -2,7 +2,9 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from gradward._base.errors import ConfigError, RefusedError
-from gradward._server.attestation import Attested, attester_for, measure
+from gradward._server.attestation.measurement import measure
+from gradward._server.attestation.messages import Attested
+from gradward._server.attestation.policy import attester_for
 from tests.server.attestation.workers import attest, certificate, install, policy_for, use_packages, write
 
 ANN, BOB = certificate("ann"), certificate("bob")

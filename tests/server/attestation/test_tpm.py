@@ -11,7 +11,9 @@ import types
 import pytest
 
 from gradward._base.errors import ConfigError, RefusedError
-from gradward._server.attestation import Attested, attester_for, measure
+from gradward._server.attestation.measurement import measure
+from gradward._server.attestation.messages import Attested
+from gradward._server.attestation.policy import attester_for
 from gradward._server.attestation.tpm import chip, tools
 from gradward._server.identity.identity import key_id
 from tests.server.attestation.tpms import Maker, software_tpm
@@ -21,7 +23,7 @@ ANN, BOB = certificate("ann"), certificate("bob")
 ZERO = "00" * 32
 WORKER = """
 import json, site, sys
-from gradward._server.attestation import attester_for
+from gradward._server.attestation.policy import attester_for
 
 site.getsitepackages, site.ENABLE_USER_SITE = lambda: sys.argv[2:], False
 attester = attester_for("tpm")

@@ -6,7 +6,8 @@ import site
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from gradward._server.attestation import Policy, measure
+from gradward._server.attestation.measurement import measure
+from gradward._server.attestation.policy import Policy
 from tests.server.attestation.tpms import DER, Maker, named
 
 

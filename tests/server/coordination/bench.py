@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from gradward._base.errors import RefusedError
-from gradward._core.aggregation import Rule
+from gradward._core.aggregation.rule import Rule
 from gradward._core.guard.recorder import Outputs
 from gradward._core.guard.settings import check_settings
 from gradward._server.coordination.admin_handler import AdminHandler
@@ -20,7 +20,7 @@ from gradward._server.coordination.job import Job
 from gradward._server.coordination.members import Members
 from gradward._server.coordination.plain import PlainCollector, PlainGuard
 from gradward._server.coordination.worker_handler import Exchange, WorkerHandler
-from gradward._server.identity import Authority
+from gradward._server.identity.authority import Authority
 from gradward._server.protocol import wire
 from gradward._server.protocol.job_spec import JobSpec, tolerance_and_quorum
 from gradward._server.protocol.tensors import chunks

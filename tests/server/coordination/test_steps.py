@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gradward import ConfigError, QuorumError, RefusedError
-from gradward._core.aggregation import Rule
 from gradward._core.aggregation.catalogue import RULES
+from gradward._core.aggregation.rule import Rule
 from gradward._server.protocol import wire
 from gradward._server.protocol.job_spec import tolerance_and_quorum
 from tests.server.coordination.bench import Bench, honest

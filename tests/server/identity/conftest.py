@@ -1,6 +1,6 @@
 import pytest
 
-from gradward._server.identity import Authority
+from gradward._server.identity.authority import Authority
 
 
 @pytest.fixture

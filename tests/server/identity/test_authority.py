@@ -13,9 +13,13 @@ from cryptography.x509.verification import PolicyBuilder, Store
 
 from gradward import ArtefactError, ConfigError
 from gradward._base.errors import RefusedError
-from gradward._server.identity import Authority, Credentials, Identity, Trust, storage
+from gradward._server.identity import storage
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.credentials import Credentials
 from gradward._server.identity.enrollment import make_request
+from gradward._server.identity.identity import Identity
 from gradward._server.identity.ledger import RECENT
+from gradward._server.identity.trust import Trust
 from tests.server.identity.parts import DAY, days, openssl, reason
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -192,7 +196,7 @@ def test_the_ledger_stays_small_and_revoking_covers_every_renewal(authority, wor
 def test_a_revocation_by_another_process_covers_renewals_that_race_with_it(authority, worker):
     code = """
 import sys
-from gradward._server.identity import Authority
+from gradward._server.identity.authority import Authority
 print(flush=True)
 input()
 Authority.open(sys.argv[1]).revoke("w1")

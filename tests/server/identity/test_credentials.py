@@ -9,8 +9,11 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from gradward import ConfigError
 from gradward._base.errors import RefusedError
-from gradward._server.identity import Authority, Credentials, Identity, credentials
+from gradward._server.identity import credentials
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.credentials import Credentials
 from gradward._server.identity.enrollment import make_request
+from gradward._server.identity.identity import Identity
 from gradward._server.identity.keys import generate_key, key_pem
 from tests.server.identity.parts import days, reason
 

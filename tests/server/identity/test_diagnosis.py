@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from gradward._server.identity import Authority, diagnose
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.diagnosis import diagnose
 from tests.server.identity.parts import calling, days, serving
 
 

@@ -10,8 +10,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from gradward import ConfigError
-from gradward._server.identity import Authority, Credentials, Identity, ServerCheck, Trust, diagnose
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.credentials import Credentials
+from gradward._server.identity.diagnosis import diagnose
+from gradward._server.identity.identity import Identity
 from gradward._server.identity.keys import key_pem, load_key
+from gradward._server.identity.trust import ServerCheck, Trust
 from tests.server.identity.parts import (
     EC,
     RSA,

@@ -7,7 +7,9 @@ import pkcs11
 import pytest
 
 from gradward import ConfigError, _cli
-from gradward._server.identity import Authority, Token, Trust
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.hsm import Token
+from gradward._server.identity.trust import Trust
 from tests.server.identity.parts import RSA, Foreign, answer, reason
 from tests.tools import need
 

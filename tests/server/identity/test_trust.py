@@ -1,7 +1,8 @@
 import pytest
 
 from gradward import ConfigError
-from gradward._server.identity import Authority, Trust
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.trust import Trust
 from tests.server.identity.parts import calling, days, reason, serving
 
 

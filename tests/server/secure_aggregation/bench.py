@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from gradward._base.errors import RefusedError
-from gradward._core.aggregation import Rule
+from gradward._core.aggregation.rule import Rule
 from gradward._core.guard.recorder import Outputs
 from gradward._core.guard.settings import check_settings
 from gradward._server.coordination.job import Job

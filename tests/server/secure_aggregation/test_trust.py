@@ -9,7 +9,9 @@ import torch
 
 import gradward
 from gradward._server.coordination.authorizer import Peer
-from gradward._server.identity import Authority, Credentials, Identity
+from gradward._server.identity.authority import Authority
+from gradward._server.identity.credentials import Credentials
+from gradward._server.identity.identity import Identity
 from gradward._server.protocol.wire import Header, encode
 from gradward._server.secure_aggregation.fixed_point import decode
 from gradward._server.secure_aggregation.keys import KeyVerifier, MaskKey, SignedKey

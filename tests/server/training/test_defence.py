@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import gradward
-from gradward._core.aggregation import Rule
 from gradward._core.aggregation.catalogue import RULES
+from gradward._core.aggregation.rule import Rule
 from gradward._server.protocol.tensors import chunks
 from gradward._server.training.learner import Learner
 from tests.server.coordination.bench import Bench, Vector, honest

@@ -3,8 +3,3 @@
 Here a *row* is one worker's flat gradient. Rules see the matrix of rows through `Rows`, so each gives the
 same result on the whole matrix and on shards of its columns. `kernels` holds the passes over the data.
 """
-
-from gradward._core.aggregation.aggregate import aggregate
-from gradward._core.aggregation.rule import Rule
-
-__all__ = ["Rule", "aggregate"]

@@ -6,8 +6,3 @@
 
 Opacus is imported only by `make_private`.
 """
-
-from gradward._core.privacy.account import PrivacyAccount
-from gradward._core.privacy.registry import OPACUS_REFUSAL, account_of, is_private
-
-__all__ = ["OPACUS_REFUSAL", "PrivacyAccount", "account_of", "is_private"]

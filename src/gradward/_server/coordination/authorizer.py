@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradward._base.errors import RefusedError
-from gradward._server.attestation import Attested, Challenge, Policy
+from gradward._server.attestation.messages import Attested, Challenge
+from gradward._server.attestation.policy import Policy
 from gradward._server.coordination.job import Job
-from gradward._server.identity import Identity
+from gradward._server.identity.identity import Identity
 from gradward._server.protocol.rate_limits import Clock
 
 _CHALLENGE_SECONDS = 600  # A real chip is slow, and several workers may queue for it.

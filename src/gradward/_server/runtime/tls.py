@@ -8,8 +8,11 @@ from typing import Any
 import grpc
 
 from gradward._base.errors import ConfigError, GradwardError, RefusedError
-from gradward._server.identity import Authority, Credentials, Identity, Trust
+from gradward._server.identity.authority import Authority
 from gradward._server.identity.certificates import parse_certificates
+from gradward._server.identity.credentials import Credentials
+from gradward._server.identity.identity import Identity
+from gradward._server.identity.trust import Trust
 from gradward._server.job_file import TlsTable
 
 _EARLIEST_RENEWAL = 0.5  # Of a certificate's life. Workers ask at two thirds.

@@ -23,9 +23,9 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 
 from gradward._base.errors import RefusedError
-from gradward._server.identity import Credentials, Identity
 from gradward._server.identity.certificates import MALFORMED, build_chain, parse_certificates
-from gradward._server.identity.identity import allows_role
+from gradward._server.identity.credentials import Credentials
+from gradward._server.identity.identity import Identity, allows_role
 from gradward._server.identity.keys import check_key_type
 from gradward._server.protocol.wire import malformed
 from gradward._server.secure_aggregation.fixed_point import BLOCK, WORD, Words

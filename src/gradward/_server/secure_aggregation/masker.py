@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from gradward._base.errors import ConfigError, RefusedError
-from gradward._server.identity import Credentials, Trust
+from gradward._server.identity.credentials import Credentials
+from gradward._server.identity.trust import Trust
 from gradward._server.protocol.job_spec import LEAST_SIZE, MOST_SIZE
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import sha256_of

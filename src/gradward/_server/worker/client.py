@@ -11,7 +11,9 @@ import grpc
 
 from gradward._base.errors import ConfigError, RefusedError
 from gradward._base.text import printable
-from gradward._server.identity import Credentials, ServerCheck, diagnose
+from gradward._server.identity.credentials import Credentials
+from gradward._server.identity.diagnosis import diagnose
+from gradward._server.identity.trust import ServerCheck
 from gradward._server.protocol import wire
 from gradward._server.protocol.addresses import parse_address
 from gradward._server.protocol.wire import Header

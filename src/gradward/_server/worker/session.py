@@ -15,7 +15,8 @@ import torch
 from gradward._base.errors import ConfigError, GradwardError, QuorumError, RefusedError, WorkerLostError
 from gradward._base.text import printable
 from gradward._core import PrivacyAccount
-from gradward._server.attestation import Attester, attester_for
+from gradward._server.attestation.messages import Attester
+from gradward._server.attestation.policy import attester_for
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import TensorWriter, chunks
 from gradward._server.secure_aggregation.masker import Masker, Submission
