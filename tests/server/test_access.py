@@ -206,7 +206,7 @@ def test_code_that_changes_mid_run_is_refused_and_the_job_goes_on(site, code, ad
         if link.step == 1:
             assert "attestation: self-reported" in admin("status")
             (own / "train.py").write_text("import evil\n")
-            until(lambda: site.server._authorizer.attestation("bad") is None)
+            until(lambda: site.server._handler.authorizer.attestation("bad") is None)
 
     def bad():
         with pytest.raises(gradward.RefusedError, match=r"train\.py"):
@@ -269,9 +269,13 @@ def test_a_call_that_was_opened_before_a_revocation_does_not_keep_its_rights(sit
             revoked.wait(WAIT)
             yield from frames[held_after:]
 
-        call = client._method()(held(), timeout=WAIT)
+        call = client._method(WAIT)(held(), timeout=WAIT)
         until(
-            lambda: job.inbox.uploads if held_after else site.server._authorizer.operators or role == "worker"
+            lambda: (
+                job.inbox.uploads
+                if held_after
+                else site.server._handler.authorizer.operators or role == "worker"
+            )
         )
         site.authority.revoke(client.credentials.identity.name)
         revoked.set()

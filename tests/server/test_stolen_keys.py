@@ -84,7 +84,7 @@ def test_a_call_without_a_session_is_refused_on_the_record(site, code):
         site.client("w") as thief,
     ):
         with pytest.raises(grpc.RpcError, match="belongs to no session"):
-            list(thief._method()(iter([wire.encode(op="blueprint")]), timeout=WAIT))
+            list(thief._method(WAIT)(iter([wire.encode(op="blueprint")]), timeout=WAIT))
         until(lambda: site.heard("turned_away"))
 
 

@@ -60,3 +60,15 @@ def announce(event: Event) -> None:
     """Write the event to the "gradward" logger."""
     level = logging.getLevelNamesMapping()[severity(event.kind).upper()]
     logging.getLogger("gradward").log(level, "gradward: %s", event.message, extra={"event": event})
+
+
+class OnceLogger:
+    """Writes each kind of warning once to the "gradward" logger. It never reaches the audit log."""
+
+    def __init__(self, suffix: str = "") -> None:
+        self._suffix, self._said = suffix, set[str]()
+
+    def __call__(self, kind: str, message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            logging.getLogger("gradward").warning("gradward: %s%s", message, self._suffix)

@@ -72,3 +72,8 @@ def whole_number(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return int(value)
+
+
+def is_number(value: object) -> bool:
+    """Whether an option is a real number. True and False are not."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -107,11 +107,11 @@ _Path = Annotated[Path, BeforeValidator(_path)]
 _COUNT, _COUNT_FROM_ZERO = (f"a whole number, {least} or more, without quotes" for least in (1, 0))
 
 
-class _Grouping(BaseModel, strict=True, extra="forbid"):
+class _Table(BaseModel, strict=True, extra="forbid"):
     """A field's description ends the sentence "KEY must be". Its owner checks a field of type `Any`."""
 
 
-class TlsTable(_Grouping):
+class TlsTable(_Table):
     """`[tls]`: the server's certificate, its CA and revocation list, and who may administer the job."""
 
     credentials: _Path = Field(description="the folder that `gradward ca issue` made for the server")
@@ -120,7 +120,7 @@ class TlsTable(_Grouping):
     operators: Annotated[_Names, _ONE_OR_MORE] = Field([], description='a list such as ["ops"]')
 
 
-class GuardTable(_Grouping):
+class GuardTable(_Table):
     """`[guard]`: the aggregation rule, detection and replay audits."""
 
     rule: _Text = Field("auto", description='a name such as "auto"')
@@ -136,7 +136,7 @@ class GuardTable(_Grouping):
     replay_tolerance: Any = None
 
 
-class CheckpointsTable(_Grouping):
+class CheckpointsTable(_Table):
     """`[checkpoints]`: how often the job is saved, and the key that signs it."""
 
     every: _Count = Field(100, description=_COUNT)
@@ -145,14 +145,14 @@ class CheckpointsTable(_Grouping):
     heads_dir: _Path | None = Field(None, description="a folder")
 
 
-class HoneypotTable(_Grouping):
+class HoneypotTable(_Table):
     """`[honeypot]`: credentials and ports that no honest machine uses."""
 
     decoys: Annotated[_Names, _ONE_OR_MORE] = Field([], description='a list such as ["gpu-9"]')
     endpoints: _Texts = Field([], description='a list such as ["0.0.0.0:29500"]')
 
 
-class AlertsTable(_Grouping):
+class AlertsTable(_Table):
     """`[alerts]`: where events and metrics are sent."""
 
     prometheus: Any = None
@@ -161,13 +161,13 @@ class AlertsTable(_Grouping):
     syslog: _Texts = Field([], description='a list such as ["127.0.0.1:514"]')
 
 
-class AttestationTable(_Grouping, extra="allow"):
+class AttestationTable(_Table, extra="allow"):
     """`[attestation]`: its keys are checked by the attestation policy."""
 
     every: Annotated[Any, BeforeValidator(_seconds)] = Field(None, description=_SECONDS)
 
 
-class JobFile(_Grouping):
+class JobFile(_Table):
     """A `job.toml` whose values each have the right type and range. `config` checks that they agree."""
 
     version: Annotated[_Count, AfterValidator(_known_version)] = Field(VERSION, description=_COUNT)
@@ -196,14 +196,14 @@ class JobFile(_Grouping):
     attestation: AttestationTable | None = None
 
 
-_TABLES: dict[str, type[_Grouping]] = {
+_TABLES: dict[str, type[_Table]] = {
     "tls": TlsTable,
     "guard": GuardTable,
     "checkpoints": CheckpointsTable,
     "honeypot": HoneypotTable,
     "alerts": AlertsTable,
 }
-_OPEN_TABLES: dict[str, type[_Grouping]] = {"weights": _Grouping, "attestation": AttestationTable}
+_OPEN_TABLES: dict[str, type[_Table]] = {"weights": _Table, "attestation": AttestationTable}
 
 
 def read_job_file(path: Path) -> JobFile:
@@ -220,7 +220,7 @@ def read_job_file(path: Path) -> JobFile:
 def _explain(error: dict[str, Any], values: dict[str, Any]) -> str:
     """One of pydantic's errors in the terms of the file."""
     (key, *inner), table = error["loc"], ""
-    model: type[_Grouping] = JobFile
+    model: type[_Table] = JobFile
     if key in (tables := _TABLES | _OPEN_TABLES):
         if not inner:
             return f"{key} must be a table, under a line [{key}], not {values[key]!r:.80}."

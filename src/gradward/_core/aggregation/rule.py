@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._base.options import MAX_LENGTH, parse_call, whole_number
+from gradward._base.options import MAX_LENGTH, is_number, parse_call, whole_number
 from gradward._core.aggregation.catalogue import RULES, STAGES, WHOLE_OPTIONS, RuleInfo
 from gradward._core.aggregation.rows import Rows, RuleContext
 from gradward._core.aggregation.rules.spectral import searchable
@@ -221,13 +220,13 @@ def _with_options(
     return tuple(links)
 
 
-def _checked(key: str, value: object) -> float:
+def _checked(key: str, value: Any) -> float:
     if key in WHOLE_OPTIONS:
         number = whole_number(key, value, WHOLE_OPTIONS[key])
         if key != "seed" and number >= 2**63:
             raise ConfigError(f"{key} must be below 2**63.")
         return number
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+    if is_number(value):
         with contextlib.suppress(OverflowError):
             if 0 < float(value) < math.inf:
                 return float(value)

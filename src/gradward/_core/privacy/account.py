@@ -3,7 +3,6 @@
 import bisect
 import functools
 import json
-import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from gradward._base.errors import ConfigError
+from gradward._base.events import OnceLogger
 from gradward._core.arrays import Floats
 from gradward._core.privacy.ledger import LEAST_NOISE, MOST_NOISE, MOST_STEPS, Ledger, LedgerEntry
 
@@ -19,7 +19,6 @@ from gradward._core.privacy.ledger import LEAST_NOISE, MOST_NOISE, MOST_STEPS, L
 _LOW = (1.1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 2.75, 3, 3.25, 3.5, 3.75, 4, 4.5)
 ORDERS = (*_LOW, *range(5, 13), 14, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512)
 _PRECISION = 1.001
-_LOG = logging.getLogger("gradward")
 
 
 @functools.lru_cache(256)
@@ -91,7 +90,7 @@ class PrivacyAccount:
     def __init__(self, settings: PrivacyParameters, steps: int | None, ledger: Ledger | None) -> None:
         self.settings, self.ledger = settings, ledger
         self._history = [] if ledger is None else ledger.history
-        self._warned: set[str] = set()
+        self.warn = OnceLogger()
         self.parameters: tuple[object, ...] = ()  # Held, so that no others can take over their ids.
         self.steps_left = steps_within(
             settings.epsilon, settings.delta, self._history, settings.noise_multiplier, settings.sample_rate
@@ -170,9 +169,3 @@ class PrivacyAccount:
             "The training loss has no noise, so a private worker keeps it to itself, and it is not watched. "
             "Watch a metric on public data instead.",
         )
-
-    def warn(self, kind: str, message: str) -> None:
-        """Once, and on this worker alone: never in the audit log."""
-        if kind not in self._warned:
-            self._warned.add(kind)
-            _LOG.warning("gradward: %s", message)

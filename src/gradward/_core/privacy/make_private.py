@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import numbers
 from typing import Any, Literal, get_args
 
 import torch
@@ -10,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._base.options import whole_number
+from gradward._base.options import is_number, whole_number
 from gradward._base.torch_compat import check_torch, uncompiled
 from gradward._core.guard.recorder import PathLike, check_path
 from gradward._core.privacy import registry
@@ -113,6 +112,6 @@ def check_parameters(
 
 
 def _within(name: str, value: Any, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= value <= most:  # type: ignore[operator]
+    if not (is_number(value) and least <= value <= most):
         raise ConfigError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}.")
     return float(value)

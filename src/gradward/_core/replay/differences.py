@@ -10,17 +10,12 @@ from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Floats
 
 
-def relative_difference(log2_distances: Floats, log2_lengths: Floats) -> Floats:
-    """Distances over lengths, from their logarithms."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        ratios = np.exp2(log2_distances - log2_lengths)
-    return np.where(log2_distances == -np.inf, 0.0, np.where(np.isnan(ratios), np.inf, ratios))
-
-
 def pairwise_differences(rows: Rows) -> Floats:
     """The distance between each pair of gradients, over the length of the shorter."""
     distances, lengths = rows.distances().log2(), rows.norms().log2()
-    return relative_difference(distances, np.minimum.outer(lengths, lengths))
+    with np.errstate(invalid="ignore", over="ignore"):
+        ratios = np.exp2(distances - np.minimum.outer(lengths, lengths))
+    return np.where(distances == -np.inf, 0.0, np.where(np.isnan(ratios), np.inf, ratios))
 
 
 def gradient_norm(parts: Iterable[torch.Tensor]) -> float:

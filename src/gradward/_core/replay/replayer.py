@@ -121,9 +121,8 @@ def _losses(returned: object) -> Iterator[torch.Tensor]:
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
             what = type(loss).__name__
             if isinstance(loss, torch.Tensor):
-                what = f"a tensor of shape {tuple(loss.shape)}" + " with no gradient" * (
-                    not loss.requires_grad
-                )
+                what = f"a tensor of shape {tuple(loss.shape)}"
+                what += " with no gradient" * (not loss.requires_grad)
             raise ConfigError(
                 f"replay gave {what}. It must return the loss, or yield each micro-batch's, as a tensor of "
                 "one value, and leave backward() to gradward."

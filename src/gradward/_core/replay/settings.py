@@ -1,7 +1,6 @@
 """The user's options for replay audits, checked once at the start."""
 
 import inspect
-import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from gradward._base.errors import ConfigError
+from gradward._base.options import is_number
 
 # (model, worker, step) -> the loss, or the losses of the micro-batches.
 ReplayFunction = Callable[[Any, Any, int], torch.Tensor | Iterable[torch.Tensor]]
@@ -45,13 +45,13 @@ def check_replay(rebuild: Any, share: Any, tolerance: Any) -> ReplaySettings | N
 
 
 def check_share(share: Any, name: str = "replay_share") -> float:
-    if not (_is_number(share) and 0 < share <= 1):
+    if not (is_number(share) and 0 < share <= 1):
         raise ConfigError(f"{name} is the share of gradients to audit: above 0 and at most 1, not {share!r}.")
     return float(share)
 
 
 def check_tolerance(tolerance: Any) -> float | None:
-    if tolerance is not None and not (_is_number(tolerance) and 0 <= tolerance <= _MOST_TOLERANCE):
+    if tolerance is not None and not (is_number(tolerance) and 0 <= tolerance <= _MOST_TOLERANCE):
         raise ConfigError(
             f"replay_tolerance is a share of the gradient's length, from 0 to {_MOST_TOLERANCE}, such as "
             f"0.01, not {tolerance!r}."
@@ -62,10 +62,6 @@ def check_tolerance(tolerance: Any) -> float | None:
 def default_tolerance(parameters: Iterable[torch.Tensor]) -> float:
     """Accelerators add in no fixed order, and often in 16 bits or TF32 whatever the weights are."""
     return _FINE if all(each.is_cpu and each.element_size() >= 4 for each in parameters) else _COARSE
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def _takes_three(function: Any) -> bool:

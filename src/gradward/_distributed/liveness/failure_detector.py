@@ -80,17 +80,10 @@ class FailureDetector:
     `grace` is how many seconds a busy rank gets to report.
     """
 
-    def __init__(
-        self, heartbeats: HeartbeatStore, connections: Connections, rank: int, n: int, grace: float
-    ) -> None:
-        self._heartbeats, self._connections, self._rank, self._n, self._grace = (
-            heartbeats,
-            connections,
-            rank,
-            n,
-            grace,
-        )
-        self._began = time.monotonic()
+    def __init__(self, exchange: Exchange, heartbeats: HeartbeatStore, grace: float) -> None:
+        self._heartbeats, self._connections = heartbeats, Connections(exchange)
+        self._rank, self._n = exchange.rank, exchange.size
+        self._grace, self._began = grace, time.monotonic()
 
     def diagnose(self, status: Status, busy: float) -> Diagnosis | None:
         """The cause, or None if the store cannot tell. `busy` is how long this rank computed beforehand."""
@@ -130,19 +123,15 @@ class FailureDetector:
         if busy > 0.75 * self._grace:
             return None
         time.sleep(_STRAGGLER_SECONDS)
-        return (
-            Diagnosis("died", (store_rank,))
-            if not self._connections.can_probe or store_rank in self._closed()
-            else None
-        )
+        died = not self._connections.can_probe or store_rank in self._closed()
+        return Diagnosis("died", (store_rank,)) if died else None
 
     def _keep_store_open(self, diagnosis: Diagnosis) -> None:
         """The store ends with the rank that hosts it, and the others would take that for the cause."""
         deadline = max(self._began + self._grace, time.monotonic() + _REPORT_SECONDS)
+        survivors = self._n - len(diagnosis.named)
         with contextlib.suppress(RuntimeError, TimeoutError):
-            while time.monotonic() < deadline and self._heartbeats.count_readers() < self._n - len(
-                diagnosis.named
-            ):
+            while time.monotonic() < deadline and self._heartbeats.count_readers() < survivors:
                 time.sleep(_POLL_SECONDS)
 
     def _closed(self) -> set[int]:

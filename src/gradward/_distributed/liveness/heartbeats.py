@@ -1,10 +1,10 @@
 """Heartbeats in the job's store, which a rank writes when it is kept waiting or its collective fails."""
 
 import os
-import queue
 import re
 import threading
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -48,8 +48,8 @@ class HeartbeatStore:
     Each call raises `RuntimeError` if the store is gone, and `TimeoutError` if it does not answer.
     """
 
-    def __init__(self, exchange: Exchange, handshake: Handshake, timeout: Callable[[], float]) -> None:
-        self._rank, self._n, self._timeout = exchange.rank, exchange.size, timeout
+    def __init__(self, exchange: Exchange, handshake: Handshake) -> None:
+        self._rank, self._n, self._exchange = exchange.rank, exchange.size, exchange
         self._store: Any = dist.PrefixStore(f"gradward/{handshake.token}", exchange.group.get_group_store())
         self.store_rank = _store_rank(self._store, handshake)
 
@@ -82,31 +82,24 @@ class HeartbeatStore:
         return int(self._call(self._store.add, "told", 0))
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        patience = min(max(self._timeout() / 4, _LEAST_PATIENCE), _MOST_PATIENCE)
+        patience = min(max(self._exchange.timeout / 4, _LEAST_PATIENCE), _MOST_PATIENCE)
         return call_with_timeout(patience, lambda: function(*arguments))
 
 
 def call_with_timeout(seconds: float, function: Callable[[], Result]) -> Result:
     """Call it in a thread of its own, since a call to a suspended process never returns."""
-    outcomes: queue.SimpleQueue[tuple[Result] | Exception] = queue.SimpleQueue()
+    outcome: futures.Future[Result] = futures.Future()
 
     def call() -> None:
         try:
-            outcomes.put((function(),))
+            outcome.set_result(function())
         except Exception as error:
-            outcomes.put(error)
+            outcome.set_exception(error)
 
     threading.Thread(target=call, name="gradward-heartbeat", daemon=True).start()
     # In two halves, so that time for which this process was itself suspended cannot use it all up.
-    for _ in range(2):
-        try:
-            outcome = outcomes.get(timeout=seconds / 2)
-        except queue.Empty:
-            continue
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome[0]
-    raise TimeoutError
+    futures.wait([outcome], seconds / 2)
+    return outcome.result(seconds / 2)
 
 
 def _store_rank(store: dist.Store, handshake: Handshake) -> int | None:

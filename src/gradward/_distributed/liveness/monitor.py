@@ -17,12 +17,7 @@ from gradward._base.events import Event
 from gradward._base.text import listed
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
-from gradward._distributed.liveness.failure_detector import (
-    Connections,
-    FailureDetector,
-    is_connection_error,
-    is_timeout,
-)
+from gradward._distributed.liveness.failure_detector import FailureDetector, is_connection_error, is_timeout
 from gradward._distributed.liveness.heartbeats import Diagnosis, HeartbeatStore, Status
 
 # In seconds. A healthy rank that is still computing gets three times the longest recent step to report.
@@ -67,8 +62,8 @@ class Liveness:
         self.step, self._emit = 0, emit
         self._rank, self._handshake = exchange.rank, handshake
         self.worker = handshake.workers[exchange.rank]
-        self._exchange, self._connections = exchange, Connections(exchange)
-        self.heartbeats = HeartbeatStore(exchange, handshake, lambda: exchange.timeout)
+        self._exchange = exchange
+        self.heartbeats = HeartbeatStore(exchange, handshake)
         self.suspensions = _SuspensionDetector()
         self._waiting_since: float | None = None
         self.last_wait_ended, self._step_seconds = time.monotonic(), 0.0
@@ -104,14 +99,10 @@ class Liveness:
                 with contextlib.suppress(RuntimeError, TimeoutError):
                     other.heartbeats.report(status)
             grace = min(max(_LEAST_GRACE, 3 * self._step_seconds), _MOST_GRACE)
-            detector = FailureDetector(
-                self.heartbeats, self._connections, self._rank, len(self._handshake.workers), grace
-            )
-            diagnosis = detector.diagnose(status, busy)
+            diagnosis = FailureDetector(self._exchange, self.heartbeats, grace).diagnose(status, busy)
             # The others may have given up on this rank meanwhile, and would now look dead to it.
-            if self.suspensions.was_suspended(self._exchange.timeout / 2) and diagnosis != Diagnosis(
-                "hangs", (self._rank,)
-            ):
+            was_suspended = self.suspensions.was_suspended(self._exchange.timeout / 2)
+            if was_suspended and diagnosis != Diagnosis("hangs", (self._rank,)):
                 diagnosis = Diagnosis("suspended", ())
             self._error = self._explain(diagnosis)
             self._emit(Event("lost", self.step, str(self._error), self._error.workers))

@@ -127,13 +127,7 @@ def copy_optimizer_state(
     ]
     shapes = hashlib.sha256(repr([(tensor.shape, tensor.dtype) for tensor in tensors]).encode()).digest()
     if len(set(exchange.all_gather_bytes(shapes))) == 1:
-        copy_tensors(exchange, tensors, source, targets)
-
-
-def copy_tensors(
-    exchange: Exchange, tensors: Sequence[torch.Tensor], source: int, targets: Sequence[int]
-) -> None:
-    for tensor in tensors:
-        agreed_value = exchange.broadcast(source, tensor)
-        if exchange.rank in targets:
-            tensor.data.copy_(agreed_value)
+        for tensor in tensors:
+            agreed_value = exchange.broadcast(source, tensor)
+            if exchange.rank in targets:
+                tensor.data.copy_(agreed_value)

@@ -51,17 +51,13 @@ class Exposure:
         if assessment is None:
             self._counted[counted] = step
             return False
-        workers, out, outlying = (
-            assessment.workers,
-            assessment.weights == 0,
-            assessment.outlying | assessment.jumped,
-        )
+        workers, out = assessment.workers, assessment.weights == 0
+        outlying = assessment.outlying | assessment.jumped
         begins = out & (engine.detector.counts.since[workers] == step)
         abrupt = outlying & (self._discount[workers] < _DISCOUNTED)
         self._abrupt[workers[begins & abrupt]] = self._gradual[workers[begins & ~abrupt]] = step
-        self._discount[workers[~out]] += (1 - _DECAY) * (1 - assessment.weights - self._discount[workers])[
-            ~out
-        ]
+        change = 1 - assessment.weights - self._discount[workers]
+        self._discount[workers[~out]] += (1 - _DECAY) * change[~out]
         if engine.settings.rule.name != "mean":  # The other rules outvote what the detector would leave out.
             counted[workers[out]] = False
         self._counted[counted] = step
@@ -231,10 +227,8 @@ class Rollback:
         point = min([*chosen.values(), *([waiting.point] if waiting else [])], key=lambda each: each.step)
         complete = all(point.step <= wanted[each][0] for each in chosen) and (not waiting or waiting.complete)
         self._points = [each for each in self._points if each.step <= point.step]
-        self._pending, self._onset = (
-            _PendingRollback(point, [*(waiting.verdicts if waiting else []), *chosen], complete),
-            None,
-        )
+        self._pending = _PendingRollback(point, [*(waiting.verdicts if waiting else []), *chosen], complete)
+        self._onset = None
         monitor.checkpoint_history.roll_back(point.step, chosen)
         monitor.loss_monitor.reset_baseline()
 

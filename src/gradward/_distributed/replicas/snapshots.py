@@ -1,7 +1,7 @@
 """Copies of a rank's model and optimizers, in its own host memory."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,9 @@ class Snapshot:
 
     def __init__(self, step: int, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.step = step
-        self._weights = {id(each): (each, _to_host(each)) for each in _parameters(optimizers)}
+        # Frozen parameters too if an optimizer holds them, since they may thaw before the rollback.
+        held = (parameter for optimizer in optimizers for parameter in parameters_of(optimizer))
+        self._weights = {id(each): (each, _to_host(each)) for each in held}
         self._buffers = {name: _to_host(buffer) for name, buffer in _saved_buffers(module).items()}
         self._states = {
             id(parameter): _to_host(state)
@@ -49,11 +51,6 @@ class Snapshot:
                     )
                 else:
                     del states[parameter]
-
-
-def _parameters(optimizers: Sequence[Optimizer]) -> Iterable[torch.Tensor]:
-    """Frozen ones too if an optimizer holds them, since they may thaw before the rollback."""
-    return (parameter for optimizer in optimizers for parameter in parameters_of(optimizer))
 
 
 def _saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:

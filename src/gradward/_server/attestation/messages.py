@@ -7,8 +7,7 @@ import hmac
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any, Protocol
+from typing import Any
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -45,30 +44,6 @@ class Attested:
     measurement: str
     machine: str | None
     hardware: bool
-
-
-class Verifier(Protocol):
-    """The server's side of one kind of attestation.
-
-    It does no I/O, and raises only `RefusedError`, whatever the worker sends.
-    """
-
-    def challenge(
-        self, name: str, certificate: bytes, offer: object, now: datetime | None = None
-    ) -> Challenge: ...
-
-    def verify(self, challenge: Challenge, certificate: bytes, evidence: object) -> Attested: ...
-
-
-class Attester(Protocol):
-    """The worker's side of one kind of attestation.
-
-    A fault on this machine is a `ConfigError`; a bad challenge, a `RefusedError`.
-    """
-
-    def offer(self) -> Message: ...
-
-    def answer(self, message: object, certificate: bytes) -> Message: ...
 
 
 def message_of(kind: str, **fields: object) -> Message:

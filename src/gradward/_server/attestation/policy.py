@@ -10,7 +10,7 @@ from typing import Any
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.text import printable
 from gradward._server.attestation.measurement import PARTS, AllowList, Measurer
-from gradward._server.attestation.messages import KINDS, SELF_REPORTED, TPM, Attester, Verifier
+from gradward._server.attestation.messages import KINDS, SELF_REPORTED, TPM
 from gradward._server.attestation.self_reported import SelfReportedAttester, SelfReportedVerifier
 from gradward._server.attestation.tpm.attester import TpmAttester
 from gradward._server.attestation.tpm.certificates import Certificate, certificates_of
@@ -23,6 +23,11 @@ _MEASURE = "`gradward attest measure` on a good worker prints it."
 _DEBUG_PCR = 16
 _LARGEST_ROOTS = 4 << 20
 _YEAR = 365 * 86_400
+
+# The server's side does no I/O, and raises only `RefusedError`, whatever the worker sends.
+Verifier = TpmVerifier | SelfReportedVerifier
+# On the worker's side, a fault on that machine is a `ConfigError`, and a bad challenge a `RefusedError`.
+Attester = TpmAttester | SelfReportedAttester
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,8 @@ class Policy:
     def from_table(cls, table: Mapping[str, Any], base: Path) -> "Policy":
         """Paths in `table` are relative to `base`."""
         for key in _table(table, "attestation"):
-            if key not in _KEYS:
-                raise _unknown_key(key)
+            if key not in _KEYS:  # Matched without the prefix, which would make every key look near.
+                raise ConfigError(f"attestation.{printable(key)}: {unknown('key', key, _KEYS)}")
         kind, every = _kind(table.get("kind")), _every(table.get("every", 600))
         allowed = AllowList(*(_digests(table.get(part), part) for part in PARTS))
         if kind == TPM:
@@ -50,11 +55,6 @@ class Policy:
                     f'attestation.{key} cannot be checked without a TPM. Set kind = "tpm", or remove it.'
                 )
         return cls(kind, every, SelfReportedVerifier(allowed))
-
-
-def _unknown_key(key: str) -> ConfigError:
-    # Matched without the prefix, which would make every key look near.
-    return ConfigError(f"attestation.{printable(key)}: {unknown('key', key, _KEYS)}")
 
 
 def _table(value: object, key: str) -> Mapping[str, Any]:

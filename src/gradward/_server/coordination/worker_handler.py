@@ -60,8 +60,8 @@ class WorkerHandler:
     def __init__(
         self, coordinator: Coordinator, authorizer: Authorizer, masking: Masking | None = None
     ) -> None:
-        self._coordinator, self._collector = coordinator, coordinator.collector
-        self._job, self._authorizer, self._masking = coordinator.job, authorizer, masking
+        self.coordinator, self._collector = coordinator, coordinator.collector
+        self._job, self.authorizer, self._masking = coordinator.job, authorizer, masking
         self._limiter = RateLimiter(_BURST, _EACH_SECOND, self._job.clock)
         self._processes: dict[str, tuple[int | None, int]] = {}  # Each name's latest sender, and the step.
         for name, record in self._job.members.privacy.items():
@@ -69,17 +69,17 @@ class WorkerHandler:
 
     def admit(self, peer: Peer) -> str:
         """The peer's role. This comes before anything is read from it."""
-        role = self._authorizer.role(peer)
+        role = self.authorizer.role(peer)
         if self._limiter.spend(self.caller(peer, role)) is None:
             raise busy()
         return role
 
     def caller(self, peer: Peer, role: str) -> tuple[str, str, bool]:
         """Whose limits a call counts against. A stolen key must not use up those of the attested process."""
-        return role, peer.identity.name, self._authorizer.holds_name(peer)
+        return role, peer.identity.name, self.authorizer.holds_name(peer)
 
     def answer(self, peer: Peer, header: Header) -> Response | Exchange:
-        identity, authorizer, op = peer.identity, self._authorizer, header.need("op", str)
+        identity, authorizer, op = peer.identity, self.authorizer, header.need("op", str)
         if op == "challenge":
             return Response(wire.encode(challenge=authorizer.challenge(peer, header.need("offer", dict))))
         if op == "attest":
@@ -104,9 +104,9 @@ class WorkerHandler:
     def feed(self, exchange: Exchange, chunk: bytes) -> None:
         name, upload = exchange.peer.identity.name, exchange.upload
         if upload is not None:
-            self._authorizer.keep_session(exchange.peer)
+            self.authorizer.keep_session(exchange.peer)
             if upload.writer.left <= len(chunk):
-                self._authorizer.role(exchange.peer)  # An upload can be drawn out past a revocation.
+                self.authorizer.role(exchange.peer)  # An upload can be drawn out past a revocation.
             self._job.inbox.feed(name, upload, chunk)
             if upload.live and not upload.writer.left:
                 exchange.outcome = "counted"
@@ -119,11 +119,11 @@ class WorkerHandler:
     def conclude(self, exchange: Exchange) -> Response:
         """The model if the exchange is ready, and otherwise the reason to wait."""
         job = self._job
-        self._authorizer.role(exchange.peer)  # It may have been barred, or revoked, while it waited.
-        self._authorizer.keep_session(exchange.peer)
+        self.authorizer.role(exchange.peer)  # It may have been barred, or revoked, while it waited.
+        self.authorizer.keep_session(exchange.peer)
         if not self.ready(exchange):
             return Response(
-                wire.encode(outcome=exchange.outcome, waiting=True, trouble=self._coordinator.trouble)
+                wire.encode(outcome=exchange.outcome, waiting=True, trouble=self.coordinator.trouble)
             )
         header = wire.encode(
             outcome=exchange.outcome,
@@ -149,7 +149,7 @@ class WorkerHandler:
             kind = "attestation_failed" if error.reason.startswith("attestation:") else "turned_away"
             message = f"{name!r} at {peer.address} was turned away. {printable(error)[:1000]}"
             job.log(kind, message, name, reason=error.reason, address=peer.address)
-            if kind == "attestation_failed" and self._authorizer.end_session(peer):
+            if kind == "attestation_failed" and self.authorizer.end_session(peer):
                 job.dismiss(name)
 
     def _model(self, whole: bool, step: int) -> Iterator[bytes]:
@@ -174,8 +174,8 @@ class WorkerHandler:
         brings = header.get("bytes", int) is not None or header.get("withheld", str) is not None
         self._validate(peer, header)
         spent = check_privacy_claim(name, job.members.privacy.get(name), header)
-        self._coordinator.join(name, peer.address)
-        self._authorizer.join(peer)
+        self.coordinator.join(name, peer.address)
+        self.authorizer.join(peer)
         if spent is None:
             job.members.privacy.pop(name, None)
         else:

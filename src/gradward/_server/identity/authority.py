@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from gradward._base.errors import ConfigError, RefusedError, unknown
 from gradward._base.text import printable
 from gradward._server.identity import credentials, issuer, profile, storage
-from gradward._server.identity.certificates import as_pem, issued_by, parse_certificates
+from gradward._server.identity.certificates import as_pem, issued_by, parse_certificates, read_certificates
 from gradward._server.identity.credentials import Credentials
 from gradward._server.identity.enrollment import check_destination, key_of_request, write_credentials
 from gradward._server.identity.hsm import Token
@@ -52,7 +52,7 @@ class Authority:
         now: datetime | None = None,
     ) -> "Authority":
         """Make a CA, or take over the one whose `certificate` is given. One that is there is kept."""
-        folder, now = _absolute(folder), now or datetime.now(UTC)
+        folder, now = storage.absolute(folder), now or datetime.now(UTC)
         if (key and hsm) or (key and not certificate) or (certificate and not (key or hsm)):
             raise ConfigError("An existing CA needs its certificate, and its key in either a file or an HSM.")
         storage.write_files(folder, {})
@@ -60,7 +60,7 @@ class Authority:
             if created := not os.path.lexists(folder / issuer.SETTINGS):
                 issuer.create(folder, certificate, key, hsm, now)
             authority = cls(issuer.load(folder), created=created)
-            given = parse_certificates(storage.read(certificate), certificate) if certificate else None
+            given = read_certificates(certificate) if certificate else None
             if (hsm and hsm != authority.issuer.token) or (
                 given and authority.issuer.certificate not in given
             ):
@@ -73,7 +73,7 @@ class Authority:
 
     @classmethod
     def open(cls, folder: Folder) -> "Authority":
-        return cls(issuer.load(_absolute(folder)))
+        return cls(issuer.load(storage.absolute(folder)))
 
     def check(self) -> None:
         """Raise ConfigError now if renewing would fail because the key or write permission is missing.
@@ -95,11 +95,8 @@ class Authority:
         now: datetime | None = None,
     ) -> Credentials:
         """Write a whole credentials folder, with a new key."""
-        terms, out, key = (
-            CertificateTerms.checked(name, role, hosts, lifetime),
-            _absolute(out),
-            generate_key(),
-        )
+        terms = CertificateTerms.checked(name, role, hosts, lifetime)
+        out, key = storage.absolute(out), generate_key()
         if taken := credentials.find(out, credentials.KEY):
             raise storage.key_exists(taken)
         check_destination(out, key_id(key.public_key()))
@@ -144,10 +141,8 @@ class Authority:
                     "revoked",
                 )
             lifetime = profile.checked_lifetime(entry.lifetime if lifetime is None else lifetime)
-            terms, serial = (
-                CertificateTerms(old.name, old.role, old.hosts, lifetime),
-                renewal_serial(entry.origin),
-            )
+            terms = CertificateTerms(old.name, old.role, old.hosts, lifetime)
+            serial = renewal_serial(entry.origin)
             pem = self._certify(terms, check_key_type(leaf.public_key(), old.name), serial, now)
             new = IssuedKey(pem, lifetime, (*entry.recent, serial)[-RECENT:], entry.renewals + 1)
             self._ledger.store(old.name, [new if each is entry else each for each in entries])
@@ -245,7 +240,3 @@ def _check_conflicts(terms: CertificateTerms, key: str, entries: Iterable[Issued
             raise ConfigError(
                 f"{held.name} has the role {held.role}. Choose another name, or revoke that one first."
             )
-
-
-def _absolute(folder: Folder) -> Path:
-    return Path(os.path.expanduser(folder)).absolute()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from cryptography import x509
@@ -11,6 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from gradward._base.errors import ConfigError
 from gradward._base.files import pem_text
 from gradward._base.text import printable
+from gradward._server.identity import storage
 
 T = TypeVar("T")
 E = TypeVar("E", bound=x509.ExtensionType)
@@ -70,6 +72,10 @@ def parse_certificates(data: bytes, source: object) -> list[x509.Certificate]:
             "from `-----BEGIN CERTIFICATE-----` to the end."
         )
     return found
+
+
+def read_certificates(file: Path) -> list[x509.Certificate]:
+    return parse_certificates(storage.read(file), file)
 
 
 def as_pem(chain: Iterable[x509.Certificate]) -> bytes:

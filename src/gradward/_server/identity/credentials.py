@@ -11,7 +11,13 @@ from gradward._base.errors import ConfigError, GradwardError, RefusedError
 from gradward._base.files import write_atomically
 from gradward._base.text import printable
 from gradward._server.identity import storage
-from gradward._server.identity.certificates import MALFORMED, as_pem, build_chain, parse_certificates
+from gradward._server.identity.certificates import (
+    MALFORMED,
+    as_pem,
+    build_chain,
+    parse_certificates,
+    read_certificates,
+)
 from gradward._server.identity.identity import Identity, key_id
 from gradward._server.identity.keys import Key, key_pem, load_key
 
@@ -39,11 +45,11 @@ class Credentials:
 
     @staticmethod
     def load(folder: str | os.PathLike[str]) -> "Credentials":
-        folder = Path(os.path.expanduser(folder)).absolute()
+        folder = storage.absolute(folder)
         seen = _stamps(folder)  # Before reading, so that a change meanwhile is noticed later.
         key_file, chain_file, roots_file = _files(folder)
         key = load_key(key_file)
-        given = parse_certificates(storage.read(chain_file), chain_file)
+        given = read_certificates(chain_file)
         own = [each for each in given if _holds(each, key)]
         if not own:
             raise ConfigError(
@@ -55,7 +61,7 @@ class Credentials:
             identity = Identity.of(chain)
         except RefusedError as error:
             raise ConfigError(f"{printable(chain_file)}: {error}") from None
-        roots = as_pem(parse_certificates(storage.read(roots_file), roots_file))
+        roots = as_pem(read_certificates(roots_file))
         return Credentials(folder, key_pem(key), chain, roots, identity, seen)
 
     @property

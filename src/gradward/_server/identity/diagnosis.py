@@ -124,10 +124,8 @@ def _client_problem(target: _Target, credentials: Credentials) -> RefusedError:
         credentials.check()
     except RefusedError as error:
         return error
-    own, folder = (
-        parse_certificates(credentials.chain_pem, credentials.folder)[0],
-        printable(credentials.folder),
-    )
+    own = parse_certificates(credentials.chain_pem, credentials.folder)[0]
+    folder = printable(credentials.folder)
     if not allows_role(own, "worker"):
         return RefusedError(
             f"The certificate in {folder} is a server's, and cannot act as a client's. Use credentials "
@@ -167,23 +165,17 @@ def _server_problem(error: ssl.SSLCertVerificationError, target: _Target, own: C
             "wrong_host",
         )
     if code == _EXPIRED:
-        ended = theirs and theirs.not_valid_after_utc <= now
-        when = (
-            f" expired at {format_utc(theirs.not_valid_after_utc)}"
-            if theirs and ended
-            else ", or its CA's, expired"
-        )
+        when = ", or its CA's, expired"
+        if theirs and theirs.not_valid_after_utc <= now:
+            when = f" expired at {format_utc(theirs.not_valid_after_utc)}"
         return RefusedError(
             f"{subject}{when}; it is now {format_utc(now)}. Renew it with `gradward ca renew`.",
             "server_expired",
         )
     if code == _NOT_YET_VALID:
-        early = theirs and theirs.not_valid_before_utc > now
-        when = (
-            f" is not valid until {format_utc(theirs.not_valid_before_utc)}"
-            if theirs and early
-            else ", or its CA's, is not valid yet"
-        )
+        when = ", or its CA's, is not valid yet"
+        if theirs and theirs.not_valid_before_utc > now:
+            when = f" is not valid until {format_utc(theirs.not_valid_before_utc)}"
         return RefusedError(
             f"{subject}{when}; it is now {format_utc(now)}. Set this machine's clock right (with NTP), or "
             "wait.",

@@ -20,8 +20,8 @@ from gradward._server.identity.certificates import (
     MALFORMED,
     as_pem,
     comparable_name,
-    parse_certificates,
     parse_pem_or_der,
+    read_certificates,
 )
 from gradward._server.identity.credentials import CERTIFICATE, CRL, KEY, ROOTS, find
 from gradward._server.identity.identity import Identity, key_id
@@ -75,7 +75,7 @@ def check_destination(out: Path, for_key: str) -> None:
     if file := find(out, KEY):
         held = key_id(load_key(file).public_key())
     elif file := find(out, CERTIFICATE):
-        held = Identity.of(_read_chain(file)).key_id
+        held = Identity.of(as_pem(read_certificates(file))).key_id
     if file and held != for_key:
         raise ConfigError(f"{printable(file)} is another holder's, and is kept. Choose another folder.")
 
@@ -83,7 +83,7 @@ def check_destination(out: Path, for_key: str) -> None:
 def write_credentials(out: Path, chain_pem: bytes, root: x509.Certificate, crl: bytes) -> None:
     """Under the names that the folder already uses. Other roots that it trusts stay."""
     roots_file = find(out, ROOTS)
-    roots = parse_certificates(storage.read(roots_file), roots_file) if roots_file else []
+    roots = read_certificates(roots_file) if roots_file else []
     files = {} if root in roots else {roots_file.name if roots_file else ROOTS[0]: as_pem([*roots, root])}
     if not os.path.islink(out / CRL):  # A link to the CA's own list stays current by itself.
         files[CRL] = crl + _lists_of_others(out / CRL, crl, roots)
@@ -97,7 +97,7 @@ def locate_certificate(
     """The certificate that a folder, a file or a name stands for, and the folder that it is in use in."""
     path = Path(which)
     if file := path if os.path.isfile(path) else find(path, CERTIFICATE):
-        return _read_chain(file), file.parent if file.name in CERTIFICATE else None
+        return as_pem(read_certificates(file)), file.parent if file.name in CERTIFICATE else None
     if not profile.is_name(which):
         raise ConfigError(
             f"There is no certificate at {printable(which)}. Give a credentials folder, a certificate's "
@@ -111,10 +111,6 @@ def locate_certificate(
             "the others with `gradward ca revoke NAME --serial HEX`."
         )
     return (live or entries)[-1].certificate, None
-
-
-def _read_chain(file: Path) -> bytes:
-    return as_pem(parse_certificates(storage.read(file), file))
 
 
 def _lists_of_others(file: Path, ours: bytes, roots: Sequence[x509.Certificate]) -> bytes:

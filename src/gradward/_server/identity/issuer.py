@@ -1,5 +1,6 @@
 """The part of a CA's folder that never changes: its certificate, its roots, and where its key is."""
 
+import contextlib
 import json
 import os
 from dataclasses import asdict, dataclass
@@ -12,19 +13,20 @@ from cryptography import x509
 from gradward._base.errors import ArtefactError, ConfigError
 from gradward._base.text import printable
 from gradward._server.identity import hsm, profile, storage
-from gradward._server.identity.certificates import as_pem, build_chain, extension, is_ca, parse_certificates
+from gradward._server.identity.certificates import (
+    as_pem,
+    build_chain,
+    extension,
+    is_ca,
+    parse_certificates,
+    read_certificates,
+)
 from gradward._server.identity.hsm import Token
 from gradward._server.identity.identity import format_utc, key_id
 from gradward._server.identity.keys import Key, generate_key, key_pem, unlock_key
 
-SETTINGS, KEY, CHAIN, ROOTS, CRL, LEDGER = (
-    "ca.json",
-    "ca-key.pem",
-    "issuer.pem",
-    "ca.pem",
-    "crl.pem",
-    "issued",
-)
+SETTINGS, KEY, LEDGER = "ca.json", "ca-key.pem", "issued"
+CHAIN, ROOTS, CRL = "issuer.pem", "ca.pem", "crl.pem"
 _FORMAT, _VERSION = "gradward-ca", 1
 _RESTORE = "Restore the CA's folder from a backup."
 
@@ -98,7 +100,7 @@ def create(
                 "nothing in it is overwritten. Choose another folder."
             )
     passphrase = None
-    given = parse_certificates(storage.read(certificate), certificate) if certificate else None
+    given = read_certificates(certificate) if certificate else None
     if token:
         key = hsm.key(token) if given else hsm.generate(token)
     elif key_file:
@@ -119,11 +121,8 @@ def create(
     try:
         with storage.writing(folder):
             (folder / LEDGER).mkdir()
-        if token:
+        with contextlib.nullcontext() if token else storage.new_key(folder / KEY, key_pem(key, passphrase)):
             storage.write_files(folder, files)
-        else:
-            with storage.new_key(folder / KEY, key_pem(key, passphrase)):
-                storage.write_files(folder, files)
     except BaseException:
         for name in files:
             (folder / name).unlink(missing_ok=True)

@@ -79,7 +79,7 @@ def load_key(path: Path, passphrase: bytes | None = None) -> Key:
             "credentials with `gradward ca issue`."
         ) from None
     check_key_type(key.public_key(), path)
-    return key  # type: ignore[return-value]  # `usable` has ruled out the other kinds.
+    return key  # type: ignore[return-value]  # `check_key_type` has ruled out the other kinds.
 
 
 def read_secret(variable: str, what: str) -> bytes:

@@ -38,7 +38,11 @@ class CertificateTerms:
 
     @staticmethod
     def checked(name: str, role: str, hosts: Iterable[str], lifetime: timedelta) -> "CertificateTerms":
-        check_name(name)
+        if not is_name(name):
+            raise ConfigError(
+                f"{name[:80]!a} cannot be a name. Use up to {LONGEST_NAME} of A-Z, a-z, 0-9, '.', '_' and "
+                "'-', starting with a letter or digit."
+            )
         if role not in ROLES:
             raise unknown("role", role, ROLES)
         given = tuple(dict.fromkeys(map(_host, [hosts] if isinstance(hosts, str) else hosts)))
@@ -59,14 +63,6 @@ def checked_lifetime(lifetime: timedelta) -> timedelta:
 
 def is_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name))
-
-
-def check_name(name: str) -> None:
-    if not is_name(name):
-        raise ConfigError(
-            f"{name[:80]!a} cannot be a name. Use up to {LONGEST_NAME} of A-Z, a-z, 0-9, '.', '_' and '-', "
-            "starting with a letter or digit."
-        )
 
 
 def root_certificate(key: Key, now: datetime) -> x509.Certificate:

@@ -23,6 +23,10 @@ class UnreadableError(ConfigError):
     """The operating system refused to read a file. That can pass without the file changing."""
 
 
+def absolute(folder: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(folder)).absolute()
+
+
 def stamp(path: str | Path) -> Stamp:
     """A value that changes when the file does."""
     try:
@@ -86,18 +90,13 @@ def key_exists(path: Path) -> ConfigError:
     )
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> contextlib.AbstractContextManager[object]:
     """Hold the CA's file lock. It keeps out other threads too, since each opens the file anew."""
-    with contextlib.ExitStack() as stack:
-        with writing(folder):
-            try:
-                stack.enter_context(
-                    filelock.FileLock(folder / "lock", mode=0o600).acquire(_LOCK_TIMEOUT, 0.002)
-                )
-            except filelock.Timeout:
-                raise ConfigError(
-                    f"Another process has held the CA in {printable(folder)} for {_LOCK_TIMEOUT:g} s. "
-                    "End it if it hangs, and try again."
-                ) from None
-        yield
+    with writing(folder):
+        try:
+            return filelock.FileLock(folder / "lock", mode=0o600).acquire(_LOCK_TIMEOUT, 0.002)
+        except filelock.Timeout:
+            raise ConfigError(
+                f"Another process has held the CA in {printable(folder)} for {_LOCK_TIMEOUT:g} s. "
+                "End it if it hangs, and try again."
+            ) from None

@@ -12,6 +12,8 @@ _MOST_KEYS = 8192
 
 @dataclass
 class _Bucket:
+    """One key's tokens as of `time`, and its refusals since it last got one."""
+
     tokens: float
     time: float
     refused: int = 0

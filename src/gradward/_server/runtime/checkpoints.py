@@ -102,9 +102,6 @@ class CheckpointStore:
     def is_due(self, step: int) -> bool:
         return step // self._storage.every > self._tried_step // self._storage.every
 
-    def is_unsaved(self, step: int) -> bool:
-        return step != self.saved_step
-
     def save(self, job: Job, roster: Mapping[str, Any]) -> None:
         """No step may be computed meanwhile. Weights that are not finite are of no use, and are not saved."""
         learner, guard, step = job.learner, job.membership.guard, job.membership.steps

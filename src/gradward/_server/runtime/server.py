@@ -95,14 +95,15 @@ class Server:
         inbox = (masked_inbox if spec.group_size else Inbox.for_model)(learner.schema, spec.planned)
         job = self.job = Job(spec, learner, guard, members, inbox, time.monotonic)
         job.resume(saved and saved["progress"], roster.get("witnesses", ()) if roster else ())
-        self._masking: MaskedHandler | None = None
+        masking = None
         if isinstance(guard, GroupGuard):
             collector = MaskedCollector(job, guard)
-            self._masking = MaskedHandler(job, collector, lambda: KeyVerifier(tls.roots, tls.trust.check))
+            masking = MaskedHandler(job, collector, lambda: KeyVerifier(tls.roots, tls.trust.check))
             self.coordinator = Coordinator(job, collector)
         else:
             self.coordinator = Coordinator(job, PlainCollector(job))
-        self._authorizer = Authorizer(job, tls.trust.check, config.policy)
+        authorizer = Authorizer(job, tls.trust.check, config.policy)
+        self._handler = WorkerHandler(self.coordinator, authorizer, masking)
         for message in learner.changes:
             job.log.always("settings_changed", message)
         if job.step and not job.finished and learner.is_idle:
@@ -130,8 +131,7 @@ class Server:
     async def _run(self, listening: Callable[[Address], object]) -> None:
         job, loop, step_loop = self.job, asyncio.get_running_loop(), StepLoop(self.coordinator, self._store)
         self._store.tidy()
-        handler = WorkerHandler(self.coordinator, self._authorizer, self._masking)
-        service = Service(self.coordinator, self._authorizer, handler, step_loop, self._tls)
+        service = Service(self._handler, step_loop, self._tls)
         options = _OPTIONS | {"grpc.max_allowed_incoming_connections": _room_for_connections()}
         server = grpc.aio.server(handlers=[service.handler()], options=list(options.items()))
         async with contextlib.AsyncExitStack() as stack:

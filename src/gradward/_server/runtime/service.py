@@ -9,8 +9,7 @@ import grpc
 
 from gradward._base.errors import ArtefactError, RefusedError
 from gradward._server.coordination.admin_handler import COMMANDS, AdminHandler
-from gradward._server.coordination.authorizer import Authorizer, Peer
-from gradward._server.coordination.coordinator import Coordinator
+from gradward._server.coordination.authorizer import Peer
 from gradward._server.coordination.worker_handler import Exchange, Response, WorkerHandler
 from gradward._server.protocol import wire
 from gradward._server.protocol.addresses import peer_address
@@ -26,16 +25,10 @@ _HEADER_SECONDS = 30.0
 class Service:
     """Serves the one streaming method through which workers and operators call."""
 
-    def __init__(
-        self,
-        coordinator: Coordinator,
-        authorizer: Authorizer,
-        handler: WorkerHandler,
-        step_loop: StepLoop,
-        tls: ServerTls,
-    ) -> None:
-        self._job, self._authorizer, self._step_loop, self._tls = coordinator.job, authorizer, step_loop, tls
-        self._handler, self._admin = handler, AdminHandler(coordinator, authorizer)
+    def __init__(self, handler: WorkerHandler, step_loop: StepLoop, tls: ServerTls) -> None:
+        self._handler, self._step_loop, self._tls = handler, step_loop, tls
+        self._job, self._authorizer = handler.coordinator.job, handler.authorizer
+        self._admin = AdminHandler(handler.coordinator, handler.authorizer)
         self._calls: dict[tuple[str, str, bool], list[asyncio.Task[None]]] = defaultdict(list)
 
     @property
@@ -59,10 +52,8 @@ class Service:
             self._end(context, peer, error)
             return
         # The oldest call gives way, since it may be on a link that is dead.
-        calls, task = (
-            self._calls[self._handler.caller(peer, role)],
-            asyncio.create_task(self._serve(context, peer, role)),
-        )
+        calls = self._calls[self._handler.caller(peer, role)]
+        task = asyncio.create_task(self._serve(context, peer, role))
         calls.append(task)
         if len(calls) > _CALLS_EACH:
             calls.pop(0).cancel()

@@ -125,7 +125,7 @@ class StepLoop:
     async def _save(self, checkpoint: bool) -> None:
         job, store = self._job, self._store
         await self.save_roster()
-        if checkpoint and store.is_unsaved(job.membership.steps):
+        if checkpoint and store.saved_step != job.membership.steps:
             await _write("A checkpoint", partial(store.save, job, store.roster(job)))
 
     async def _save_until_done(self, cause: Exception | None = None) -> None:

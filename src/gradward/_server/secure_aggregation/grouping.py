@@ -41,10 +41,8 @@ class GroupAssigner:
         """As many groups as have `size` members. Those left over are spread among them."""
         self.deals += 1
         key = hmac.digest(self.secret.encode(), json.dumps([self.deals, sorted(names)]).encode(), "sha256")
-        order, count = (
-            sorted(names, key=lambda name: hmac.digest(key, name.encode(), "sha256")),
-            len(names) // size,
-        )
+        order = sorted(names, key=lambda name: hmac.digest(key, name.encode(), "sha256"))
+        count = len(names) // size
         return tuple(tuple(sorted(order[first::count])) for first in range(count))
 
     def note_dropouts(self, names: Iterable[str], step: int) -> None:

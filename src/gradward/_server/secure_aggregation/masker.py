@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradward._base.errors import ConfigError, RefusedError
+from gradward._base.events import OnceLogger
 from gradward._server.identity.credentials import Credentials
 from gradward._server.identity.trust import Trust
 from gradward._server.protocol.job_spec import LEAST_SIZE, MOST_SIZE
@@ -71,28 +72,20 @@ class Masker:
         self._frozen = b""
         self._ledger: Ledger | None = None
         self._job: str | None = None  # The first that it is told of: a server cannot reset it by a new one.
-        self._warned: set[str] = set()
+        self._warn_once = OnceLogger(" This is said once.")
 
     def begin(self, run: str) -> None:
         """Steps repeat after the server's restart, so each of its runs gets a key of its own."""
         if run != self.run:
-            self.run, self._key, self._last_step, self._signed, self._assignment = (
-                run,
-                MaskKey(),
-                -1,
-                None,
-                None,
-            )
+            self.run, self._key, self._last_step = run, MaskKey(), -1
+            self._signed = self._assignment = None
 
     def signed_key(self, credentials: Credentials) -> SignedKey | None:
         """None until a server has asked for one."""
         if self.run is not None and (self._signed is None or self._signed[0] is not credentials):
             signed_key = SignedKey.sign(credentials, self.run, self._key.public)
-            self._signed = (
-                credentials,
-                signed_key,
-                KeyVerifier(credentials.ca_pem, self._trust(credentials).check),
-            )
+            verifier = KeyVerifier(credentials.ca_pem, self._trust(credentials).check)
+            self._signed = credentials, signed_key, verifier
         return None if self._signed is None else self._signed[1]
 
     def accept_assignment(self, header: Header) -> None:
@@ -126,9 +119,8 @@ class Masker:
             return Submission({"bytes": self._schema.submission_bytes, "loss": loss}, tensors)
         if (assignment := self._assignment) is None or self._signed is None:
             return None
-        if (
-            assignment.step <= self._last_step
-        ):  # The masks would be the same, and two gradients could be subtracted.
+        # The masks would be the same, and two gradients could be subtracted.
+        if assignment.step <= self._last_step:
             return self._withhold("repeat")
         self._last_step, count = assignment.step, len(self._schema.sizes)
         try:
@@ -173,10 +165,8 @@ class Masker:
         self, assignment: _Assignment, credentials: Credentials, verifier: KeyVerifier
     ) -> dict[str, bytes]:
         own = credentials.identity
-        if (
-            own.name not in assignment.signed_keys
-            or assignment.signed_keys[own.name].key != self._key.public.hex()
-        ):
+        listed = assignment.signed_keys.get(own.name)
+        if listed is None or listed.key != self._key.public.hex():
             raise RefusedError("Its own key is not in the group. Does another process use its certificate?")
         keys, holders = {own.name: self._key.public}, {own.key_id}
         for name in assignment.signed_keys.keys() - {own.name}:
@@ -216,8 +206,3 @@ class Masker:
                 "crl", f"The certificates in this worker's groups are not checked for revocation. {error}"
             )
             return Trust(credentials.ca_pem, None)
-
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            _LOG.warning("gradward: %s This is said once.", message)

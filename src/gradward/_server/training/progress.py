@@ -160,10 +160,8 @@ class Progress:
         if loss is None:
             self.validation = _Losses()
         else:  # It has no noise to smooth.
-            self.validation.first, self.validation.recent = (
-                (self.validation.first or [loss])[:1] * _WINDOW,
-                [],
-            )
+            self.validation.first = (self.validation.first or [loss])[:1] * _WINDOW
+            self.validation.recent = []
             self.validation.add(self.step, loss)
 
     def note_reach(self, weights: int) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -47,10 +47,8 @@ class Client:
             raise ConfigError(
                 f"credentials is the folder that `gradward ca issue` made, not {credentials!r}."
             )
-        self.address, self.credentials = (
-            parse_address(address, "The server's address"),
-            Credentials.load(credentials),
-        )
+        self.address = parse_address(address, "The server's address")
+        self.credentials = Credentials.load(credentials)
         if (theirs := self.credentials.identity.role) not in (role, None):
             raise ConfigError(
                 f"{printable(self.credentials.folder)} has the role {theirs}, and this needs {role}. Make "
@@ -112,7 +110,7 @@ class Client:
         """Why the handshake fails, if it does. gRPC does not say."""
         return diagnose(*self.address, self.credentials)
 
-    def _method(self, timeout: float = _HANDSHAKE_SECONDS) -> Callable[..., Any]:
+    def _method(self, timeout: float) -> Any:
         own = self.credentials
         try:
             roots = self._server.roots(own, min(timeout, _HANDSHAKE_SECONDS))
@@ -122,5 +120,4 @@ class Client:
             self.close()
             self._roots, tls = roots, grpc.ssl_channel_credentials(roots, own.key_pem, own.chain_pem)
             self._channel = grpc.secure_channel(f"dns:///{self.address}", tls, list(_OPTIONS.items()))
-        method: Callable[..., Any] = self._channel.stream_stream(wire.METHOD)
-        return method
+        return self._channel.stream_stream(wire.METHOD)

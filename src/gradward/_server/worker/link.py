@@ -1,9 +1,8 @@
 """Turns an ordinary training loop into a worker, through its optimizer's hooks."""
 
 import atexit
+import functools
 import inspect
-import logging
-import numbers
 import os
 import traceback
 import weakref
@@ -14,8 +13,11 @@ from typing import Any, Self
 import torch
 
 from gradward._base.errors import ConfigError, RefusedError
+from gradward._base.events import OnceLogger
+from gradward._base.options import is_number
 from gradward._base.torch_compat import check_torch, write_count
 from gradward._core import LOSS, LOSS_COUNT, ForwardSeeder, Readings, account_of, as_floats
+from gradward._server.attestation.policy import attester_for
 from gradward._server.protocol.job_spec import check_group_size
 from gradward._server.protocol.privacy_claims import PRIVACY_RESET
 from gradward._server.protocol.schema import ModelSchema
@@ -24,7 +26,7 @@ from gradward._server.worker.client import Client
 from gradward._server.worker.session import Session
 
 _LONGEST_TIMEOUT = 1e8
-_LOG = logging.getLogger("gradward")
+
 _CONNECTED: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
@@ -60,14 +62,16 @@ def connect(
             f"The optimizer trains {foreign} parameters that are not in the model, so the server would never "
             "see them. Put them all in one module."
         )
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
+    if not (is_number(timeout) and timeout > 0):
         raise ConfigError(f"timeout is in seconds, above 0, not {timeout!r}.")
     masker = Masker(
         schema, None if secure_groups is None else check_group_size(secure_groups, "secure_groups")
     )
     client, seconds = Client(address, credentials, "worker"), min(float(timeout), _LONGEST_TIMEOUT)
-    session = Session(client, schema, masker, seconds, code and Path(code), tpm)
-    session.account = account
+    attester = functools.cache(
+        functools.partial(attester_for, code=None if code is None else Path(code), tpm=tpm)
+    )
+    session = Session(client, schema, masker, seconds, account, attester)
     try:
         session.exchange(None)
     except BaseException as error:
@@ -88,7 +92,7 @@ class Link:
         self._readings, self._seeding = Readings(), ReplaySeeding(schema.model, self._weights)
         self._start: list[torch.Tensor] = []  # The weights that the local steps began from.
         self._taken = 0
-        self._left = self._warned = False
+        self._left, self._warn_once = False, OnceLogger()
         self._hooks = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -147,7 +151,11 @@ class Link:
             changed = args[:1], keywords | {"closure": lambda: loss}
         try:
             if self.finished:
-                self._warn_of_end()
+                self._warn_once(
+                    "finished",
+                    f"The job finished at step {self.step}, so further steps change nothing. End the loop "
+                    "when link.finished is true.",
+                )
             elif not getattr(optimizer, "found_inf", None):  # A fused optimizer is left to skip by itself.
                 self._exchange(
                     [self._gradient(w, getattr(optimizer, "grad_scale", None)) for w in self._weights]
@@ -198,15 +206,6 @@ class Link:
             self._left = True
             self._seeding.remove()
             self._session.leave()
-
-    def _warn_of_end(self) -> None:
-        if not self._warned:
-            self._warned = True
-            _LOG.warning(
-                "gradward: The job finished at step %d, so further steps change nothing. End the loop when "
-                "link.finished is true.",
-                self.step,
-            )
 
 
 def _is_nested(optimizer: object) -> bool:

@@ -8,15 +8,13 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import torch
 
 from gradward._base.errors import ConfigError, GradwardError, QuorumError, RefusedError, WorkerLostError
 from gradward._base.text import printable
 from gradward._core import PrivacyAccount
-from gradward._server.attestation.messages import Attester
-from gradward._server.attestation.policy import attester_for
+from gradward._server.attestation.policy import Attester
 from gradward._server.protocol.schema import ModelSchema
 from gradward._server.protocol.tensors import TensorWriter, chunks
 from gradward._server.secure_aggregation.masker import Masker, Submission
@@ -51,14 +49,11 @@ class Session:
         schema: ModelSchema,
         masker: Masker,
         timeout: float,
-        code: Path | None,
-        tpm: str | None,
+        account: PrivacyAccount | None,
+        attester_for: Callable[[str], Attester],
     ) -> None:
-        self._masker = masker
-        self.account: PrivacyAccount | None = None
+        self._masker, self.account, self._attester_for = masker, account, attester_for
         self._client, self._schema, self._timeout = client, schema, timeout
-        self._make_attester: Callable[[str], Attester] = lambda kind: attester_for(kind, code=code, tpm=tpm)
-        self._attesters: dict[str, Attester] = {}
         self._process, self._pid = secrets.randbits(62), os.getpid()
         self._renew_at = self._warn_at = self._diagnose_at = 0.0
         self.position, self.outcome = Position(), "none"
@@ -121,13 +116,8 @@ class Session:
 
     def _try(self, submission: Submission | None, left: float) -> str | None:
         """None once the model is loaded. Otherwise what holds the step up, if anything."""
-        schema = self._schema
-        with self._client.call(
-            left, chunks(submission.body if submission else ()), **self._fields(submission)
-        ) as (
-            header,
-            body,
-        ):
+        schema, upload = self._schema, chunks(submission.body if submission else ())
+        with self._client.call(left, upload, **self._fields(submission)) as (header, body):
             if submission is not None:
                 self.outcome = header.need("outcome", str)
             if header.get("waiting", bool):
@@ -170,9 +160,7 @@ class Session:
             self._client.ask(timeout, op="card", run=self._masker.run, card=asdict(signed_key))
 
     def _attest(self, kind: str, timeout: float) -> None:
-        if kind not in self._attesters:
-            self._attesters[kind] = self._make_attester(kind)
-        client, attester = self._client, self._attesters[kind]
+        client, attester = self._client, self._attester_for(kind)
         challenge = client.ask(timeout, op="challenge", offer=attester.offer())[0].need("challenge", dict)
         client.ask(timeout, op="attest", evidence=attester.answer(challenge, client.credentials.identity.der))
 

@@ -34,10 +34,8 @@ class Neighbourhood(Engine):
 
     def __init__(self, graph: Graph, worker: int, job: Settings, parameters: dict[str, int] | None) -> None:
         around = graph.around(worker)
-        workers, tolerance = (
-            tuple(job.workers[each] for each in around),
-            group_tolerance(job.rule, len(around)),
-        )
+        workers = tuple(job.workers[each] for each in around)
+        tolerance = group_tolerance(job.rule, len(around))
         super().__init__(replace(job, workers=workers, tolerance=tolerance), parameters)
         self._present = self._in_step = np.ones(self.n, dtype=bool)
 

@@ -72,46 +72,38 @@ class Report(NamedTuple):
     counts: list[int]  # For each parameter, the values that rounding does not explain.
 
 
+@dataclass(frozen=True)
 class CrossReplay:
     """Runs one step's replays across the ranks. All call each method at once, and get the same answer.
 
     `request_for` describes a rank's step.
     """
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        replayer: Replayer,
-        weights: WeightCheck,
-        tolerance: float,
-        request_for: Callable[[int], ReplayRequest],
-        parameters: Mapping[str, torch.Tensor],
-        buckets: Sequence[Bucket],
-        layout: Layout,
-    ) -> None:
-        self._exchange, self._replayer, self._request_for = exchange, replayer, request_for
-        self._parameters, self._buckets, self._layout = parameters, buckets, layout
-        self._weights, self._tolerance = weights, tolerance
+    exchange: Exchange
+    replayer: Replayer
+    weights: WeightCheck
+    tolerance: float
+    request_for: Callable[[int], ReplayRequest]
+    parameters: Mapping[str, torch.Tensor]
+    buckets: Sequence[Bucket]
+    layout: Layout
 
     def check(self, targets: Mapping[int, int], thorough: bool = False) -> dict[int, Report]:
         """Each auditor gets its target's gradient and replays it. Returns what each auditor has found.
 
         Within the tolerance it compares weight by weight. `thorough` adds what only rounding puts beyond it.
         """
-        mine, sent = [0.0] * (1 + len(self._parameters)), self._fetch(targets)
-        if (target := targets.get(self._exchange.rank)) is not None:
-            request = self._request_for(target)
-            replay = self._replayer.gradient(request)
+        mine, sent = [0.0] * (1 + len(self.parameters)), self._fetch(targets)
+        if (target := targets.get(self.exchange.rank)) is not None:
+            request = self.request_for(target)
+            replay = self.replayer.gradient(request)
             mine[0] = gap = math.inf if replay is None else gradient_difference(sent, replay)
-            close = gap <= self._tolerance or (
-                thorough and gap <= self._replayer.rounding_error(request) < math.inf
+            close = gap <= self.tolerance or (
+                thorough and gap <= self.replayer.rounding_error(request) < math.inf
             )
             if close and replay is not None:
-                mine[1:] = self._weights.count(request, sent, replay, gap)
-        gathered = self._exchange.all_gather(
-            torch.tensor(mine, dtype=torch.float64, device=self._exchange.device)
-        )
-        lines = gathered.cpu().tolist()
+                mine[1:] = self.weights.count(request, sent, replay, gap)
+        lines = self._gather(mine).tolist()
         return {rank: Report(lines[rank][0], list(map(int, lines[rank][1:]))) for rank in targets}
 
     def recheck(self, suspect: int, checkers: Sequence[int]) -> Floats:
@@ -121,26 +113,21 @@ class CrossReplay:
     def rounding_error(self, suspect: int, checkers: Sequence[int]) -> float:
         """The upper median of the checkers' figures, which lies between two honest ones."""
         mine = (
-            self._replayer.rounding_error(self._request_for(suspect))
-            if self._exchange.rank in checkers
-            else 0.0
+            self.replayer.rounding_error(self.request_for(suspect)) if self.exchange.rank in checkers else 0.0
         )
-        gathered = self._exchange.all_gather(
-            torch.tensor([mine], dtype=torch.float64, device=self._exchange.device)
-        )
-        return float(np.sort(gathered.cpu().numpy()[list(checkers), 0])[len(checkers) // 2])
+        return float(np.sort(self._gather([mine])[list(checkers), 0])[len(checkers) // 2])
 
     def most_changed(self, suspect: int, checker: int) -> tuple[str, ...]:
         rows = self._versions(suspect, [checker])
-        sizes = {name: each.numel() for name, each in self._parameters.items()}
+        sizes = {name: each.numel() for name, each in self.parameters.items()}
         return most_changed_parameters(rows, suspect, sizes, rows.average_of([checker]))
 
     def _fetch(self, targets: Mapping[int, int]) -> list[torch.Tensor]:
         """The gradient that this rank's target has sent, by parameter, from the owners of its columns."""
-        exchange = self._exchange
+        exchange = self.exchange
         parts: dict[tuple[int, int], torch.Tensor] = {}
         auditing, wanted = exchange.rank in targets, [targets[rank] for rank in sorted(targets)]
-        for bucket in self._buckets:
+        for bucket in self.buckets:
             arriving = exchange.shares(len(bucket.gradients) * auditing)
             leaving = [bucket.inbox.shape[1] * (rank in targets) for rank in range(exchange.size)]
             row = bucket.gradients.new_empty(sum(arriving))
@@ -149,36 +136,37 @@ class CrossReplay:
                 runs = bucket.layout.runs
                 parts |= dict(zip(runs, row.split([size for _, size in runs]), strict=True))
         sent, first = [], 0
-        for weight in self._parameters.values() if auditing else ():
+        for weight in self.parameters.values() if auditing else ():
             strides = torch.empty_like(weight, device="meta").stride()
             sent.append(parts[first, weight.numel()].as_strided(weight.shape, strides))
             first += weight.numel()
         return sent
 
     def _versions(self, suspect: int, checkers: Sequence[int]) -> Rows:
-        replays = self._replays(suspect if self._exchange.rank in checkers else None)
-        for inbox, bucket in zip(replays, self._buckets, strict=True):
+        replays = self._replays(suspect if self.exchange.rank in checkers else None)
+        for inbox, bucket in zip(replays, self.buckets, strict=True):
             inbox[suspect] = bucket.inbox[suspect]
-        return self._rows(replays)
+        return Rows.of(replays, self.layout, self.exchange.total)
 
-    def _rows(self, inboxes: list[torch.Tensor]) -> Rows:
-        return Rows.of(inboxes, self._layout, self._exchange.total)
+    def _gather(self, mine: list[float]) -> Floats:
+        values = torch.tensor(mine, dtype=torch.float64, device=self.exchange.device)
+        return self.exchange.all_gather(values).cpu().numpy()
 
     def _replays(self, target: int | None) -> list[torch.Tensor]:
         """This rank's columns of every rank's replay. A rank with none sends NaN, which matches nothing."""
-        gradient = None if target is None else self._replayer.gradient(self._request_for(target))
+        gradient = None if target is None else self.replayer.gradient(self.request_for(target))
         parts, first = {}, 0
-        for weight, part in zip(self._parameters.values(), gradient or (), strict=False):
+        for weight, part in zip(self.parameters.values(), gradient or (), strict=False):
             parts[first, weight.numel()] = _as_in_a_bucket(weight, part)
             first += weight.numel()
         rows = [
             torch.cat([parts[run] for run in bucket.layout.runs])
             if parts
             else torch.full_like(bucket.gradients, torch.nan)
-            for bucket in self._buckets
+            for bucket in self.buckets
         ]
-        inboxes = [self._exchange.inbox_for(row) for row in rows]
-        for work in [self._exchange.collect(row, inbox) for row, inbox in zip(rows, inboxes, strict=True)]:
+        inboxes = [self.exchange.inbox_for(row) for row in rows]
+        for work in [self.exchange.collect(row, inbox) for row, inbox in zip(rows, inboxes, strict=True)]:
             work.wait()
         return inboxes
 

@@ -171,12 +171,8 @@ class ReplayMode(PlainMode):
 
     def _prove(self, replays: CrossReplay, recheck: Recheck) -> Proof | None:
         """By the whole gradient, or else weight by weight. Either takes a majority."""
-        engine, stats, suspect, checkers = (
-            self.engine,
-            self._stats,
-            recheck.suspect,
-            recheck.checkers.tolist(),
-        )
+        engine, stats = self.engine, self._stats
+        suspect, checkers = recheck.suspect, recheck.checkers.tolist()
         if self._has_drifted(suspect):
             return None
         if len(recheck.majority_against(stats.tolerance)):

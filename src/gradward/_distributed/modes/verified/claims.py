@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gradward._core import Floats, Measure, Rows, Sketcher
-from gradward._distributed.modes.verified.session import Session, digest, split_digests
+from gradward._distributed.modes.verified.session import Session, digest
 from gradward._distributed.replicas.comparison import tensor_digest
 
 Blocks = Sequence[torch.Tensor]
@@ -158,9 +158,7 @@ def audit(session: Session, owner: int, evidence: Evidence) -> None:
     if session.rank == owner:  # The owner is held to the gradients that it received at first.
         blocks = list(evidence.inboxes)
     mine = [digest(b"".join(tensor_digest(block[rank]) for block in blocks)) for rank in range(n)]
-    table = [split_digests(report, n) for report in session.broadcast(b"".join(mine))]
-    disputes = [(s, r) for s in range(n) for r in range(n) if table[r][s] != table[s][s]]
-    session.refuse_disputes("the gradient that was sent", disputes)
+    session.compare_digests("the gradient that was sent", session.broadcast(b"".join(mine)))
 
     right = all(claim.holds(owner, blocks) for claim in evidence.measurements)
     session.vote("its share of the statistics", () if right else [owner])

@@ -96,10 +96,8 @@ class SelfReportedUsage(Usage):
 
     def _touched(self, rows: Rows, workers: Indices) -> Flags:
         mine = used_parameters(self.gradient, self._sizes)[:, 0].tobytes()
-        flags: Flags = np.array([list(bits) for bits in self._exchange.all_gather_bytes(mine)], bool)[
-            workers
-        ].T
-        return flags
+        flags: Flags = np.array([list(bits) for bits in self._exchange.all_gather_bytes(mine)], bool)
+        return flags[workers].T
 
     def _counts(self, workers: Indices) -> tuple[torch.Tensor, int]:
         counts = self._exchange.all_gather(self._lookups).nan_to_num(0).clamp(0, _MOST_LOOKUPS)

@@ -91,9 +91,8 @@ class Session:
         self.on_lie: Callable[[LieError], None] | None = None
         self.audits = 0  # The shards that were computed again.
         self._workers = handshake.workers
-        self._transcript: list[
-            tuple[str, list[bytes]]
-        ] = []  # For each round, a digest of what each rank sent.
+        # For each round, its subject and a digest of what each rank sent.
+        self._transcript: list[tuple[str, list[bytes]]] = []
         self._cheats: set[int] = set()  # They have not opened their commitments.
         self.coin = CommitReveal(self.rank)
         self._agreement = Agreement(
@@ -150,11 +149,7 @@ class Session:
         reports = self.broadcast(digests_joined + self._flags(doubted))
         # A later round may differ between honest ranks because an earlier one did, so only the first counts.
         for index, (subject, _) in enumerate(transcript):
-            table = [split_digests(report[index * self.n * DIGEST :], self.n) for report in reports]
-            ranks = range(self.n)
-            self.refuse_disputes(
-                subject, [(s, r) for s in ranks for r in ranks if table[r][s] != table[s][s]]
-            )
+            self.compare_digests(subject, [report[index * self.n * DIGEST :] for report in reports])
         if cheats:
             self.refuse(Lie("the shared coin", tuple(sorted(cheats))))
         wanted = [
@@ -175,6 +170,11 @@ class Session:
         if liars := tuple(r for r in range(self.n) if sum(bool(b[r]) for b in ballots) > self.most_bad):
             self.refuse(Lie(subject, liars))
 
+    def compare_digests(self, subject: str, reports: Sequence[bytes]) -> None:
+        """Each report starts with a digest for each sender. Raises if one differs from the sender's own."""
+        table, ranks = [_split_digests(report, self.n) for report in reports], range(self.n)
+        self.refuse_disputes(subject, [(s, r) for s in ranks for r in ranks if table[r][s] != table[s][s]])
+
     def refuse_disputes(self, subject: str, disputes: Sequence[tuple[int, int]]) -> None:
         if disputes:
             self.refuse(Lie.among(subject, disputes, self.most_bad))
@@ -192,7 +192,7 @@ class Session:
         keys = self.gather_bytes_unchecked(key.public_key().public_bytes_raw())
         facts = zip(keys, handshake.placements, handshake.hardware, handshake.keys, strict=True)
         mine = [digest(repr((public, placement[:2], *rest)).encode()) for public, placement, *rest in facts]
-        echoes = [split_digests(echo, self.n) for echo in self.gather_bytes_unchecked(b"".join(mine))]
+        echoes = [_split_digests(echo, self.n) for echo in self.gather_bytes_unchecked(b"".join(mine))]
         # This rank knows that it is honest itself.
         disputes = [
             (rank if about == self.rank else about, rank)
@@ -209,5 +209,5 @@ class Session:
         return bytes(rank in chosen for rank in range(self.n))
 
 
-def split_digests(joined: bytes, count: int) -> list[bytes]:
+def _split_digests(joined: bytes, count: int) -> list[bytes]:
     return [joined[at * DIGEST : (at + 1) * DIGEST] for at in range(count)]

@@ -123,10 +123,6 @@ def certificates_of(file: bytes) -> list[Certificate]:
     return [Certificate.read(each) for each in blocks]
 
 
-def _name_text(name: Name) -> str:
-    return ", ".join(value.decode(errors="replace") for _, value in name)[:200]
-
-
 def _elements(sequence: Any) -> list[Any]:
     """Its fields, whatever their ASN.1 types: makers do not always use those that the standard gives."""
     return list(core.SequenceOf(contents=sequence.contents, spec=core.Any))
@@ -170,9 +166,10 @@ def endorsed_key(chain: Sequence[bytes], roots: Sequence[Certificate], now: date
     except ValueError:
         raise _untrusted("cannot be read. Check the TPM's NV index 0x01c00002.") from None
     if not _leads_to(leaf, others, roots):
+        issuer = ", ".join(value.decode(errors="replace") for _, value in leaf.issuer)[:200]
         raise _untrusted(
             f"is not signed by any of attestation.roots. It names its issuer as "
-            f"'{printable(_name_text(leaf.issuer))}'. If you trust that maker, add its root and intermediate "
+            f"'{printable(issuer)}'. If you trust that maker, add its root and intermediate "
             "certificates. Signatures must be RSA PKCS#1 or ECDSA, with SHA-2."
         )
     others, roots = ([each for each in some if each.start <= now <= each.end] for some in (others, roots))

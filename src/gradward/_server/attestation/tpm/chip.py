@@ -67,16 +67,8 @@ def activate(tools: Tools, keys: Keys, credential: bytes, seed: bytes) -> bytes:
     tools.run("startauthsession", "--policy-session", "-S", "session")
     try:
         tools.run("policysecret", "-S", "session", "-c", "e")
-        tools.run(
-            "activatecredential",
-            "-c",
-            "ak",
-            "-C",
-            endorsement,
-            "-Psession:session",
-            "-icredential",
-            "-osecret",
-        )
+        files = "-Psession:session", "-icredential", "-osecret"
+        tools.run("activatecredential", "-c", "ak", "-C", endorsement, *files)
     finally:
         tools.flush("transient-object")
         tools.run("flushcontext", "session")
