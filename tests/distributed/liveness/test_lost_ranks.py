@@ -63,16 +63,16 @@ def jobs(tmp_path_factory):
     root, scenarios = tmp_path_factory.mktemp("jobs"), LOST | OTHERS
     (root / "plan").write_text(json.dumps({name: asdict(each) for name, each in scenarios.items()}))
     with subprocess.Popen(
-        [sys.executable, "-m", "tests.distributed.liveness.nursery", root],
+        [sys.executable, "-m", "tests.distributed.liveness.launcher", root],
         cwd=Path(__file__).parents[3],
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         start_new_session=True,
-    ) as nursery:
+    ) as launcher:
         try:
-            assert nursery.wait(230) == 0
+            assert launcher.wait(230) == 0
         except BaseException:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(nursery.pid, signal.SIGKILL)
+                os.killpg(launcher.pid, signal.SIGKILL)
             raise
     return {name: [Rank(root / name / str(r)) for r in range(each.n)] for name, each in scenarios.items()}
 

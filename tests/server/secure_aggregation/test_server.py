@@ -14,7 +14,7 @@ from gradward._server.runtime.factory import make_learner
 from gradward._sim.demo.plan import DemoPlan
 from gradward._sim.demo.preflight import check_plan
 from tests.server.jobs import WAIT, Site, loss_on, network, parts, together
-from tests.server.secure_aggregation.test_arithmetic import looks_uniform
+from tests.server.secure_aggregation.test_fixed_point import looks_uniform
 
 
 @pytest.fixture

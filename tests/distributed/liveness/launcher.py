@@ -1,4 +1,4 @@
-"""Runs all scenarios at once, since they mostly wait: `python -m tests.distributed.liveness.nursery FOLDER`.
+"""Runs all scenarios at once, since they mostly wait: `python -m tests.distributed.liveness.launcher FOLDER`.
 
 Ranks are forked by hand. Unlike the children of multiprocessing, they then end as a script does: through
 `sys.excepthook` and the interpreter's shutdown.
