@@ -14,6 +14,7 @@ import gradward
 from gradward import _cli
 from gradward._evidence import write_report
 from gradward._server.attestation.measurement import measure
+from gradward._server.attestation.policy import attester_for
 from gradward._server.identity.authority import Authority
 from gradward._server.identity.credentials import Credentials
 from gradward._server.protocol import wire
@@ -230,7 +231,7 @@ def test_only_a_fresh_quote_from_the_workers_own_tpm_gets_the_model(site, code):
         site.client("thief") as thief,
         site.client("w") as victim,
     ):
-        attester = gradward._server.attestation.attester_for("tpm", code=folder, tpm=tpm.tcti)
+        attester = attester_for("tpm", code=folder, tpm=tpm.tcti)
 
         def challenge(client):
             return client.ask(WAIT, op="challenge", offer=attester.offer())[0].need("challenge", dict)

@@ -115,7 +115,7 @@ HARMLESS = {
     "nothing": lambda job: None,
     "false products": numbers(STATISTICS, put(slice(SQUARE, 3 * SQUARE + N), 1e9)),
     "all are called absent": numbers(STATISTICS, put(slice(FIRST_SCALE, FIRST_SCALE + N), -1)),
-    "a false errand": numbers(STATISTICS, put(slice(FIRST_SCALE, None), np.nan)),
+    "false extra sums": numbers(STATISTICS, put(slice(FIRST_SCALE, None), np.nan)),
     "a false past": numbers(SKETCHES, lambda told: told[:, 2049:].fill(1e300)),
 }
 PAIRS = {

@@ -243,13 +243,13 @@ def test_one_key_can_be_retired_and_a_revoked_name_can_get_a_new_one(authority, 
     assert trust.check(third.chain_pem) == third.identity
 
 
-@pytest.mark.parametrize("mishap", ["lost", "damaged", "old"])
-def test_init_rebuilds_the_list_from_the_ledger(authority, worker, mishap):
+@pytest.mark.parametrize("fault", ["lost", "damaged", "old"])
+def test_init_rebuilds_the_list_from_the_ledger(authority, worker, fault):
     empty = authority.crl_path.read_bytes()
     authority.revoke("w1")
     authority.crl_path.unlink()
-    if mishap != "lost":
-        authority.crl_path.write_bytes(empty if mishap == "old" else b"?")
+    if fault != "lost":
+        authority.crl_path.write_bytes(empty if fault == "old" else b"?")
     Authority.init(authority.folder)
     assert reason(Trust(authority.ca_pem, authority.crl_path).check, worker.chain_pem) == "revoked"
 

@@ -45,7 +45,7 @@ def forged(data):
 
 
 @pytest.mark.parametrize(
-    ("mishap", "said"),
+    ("fault", "said"),
     [
         ("missing", "Cannot read"),
         ("empty", "holds no revocation list"),
@@ -57,7 +57,7 @@ def forged(data):
     ],
 )
 def test_a_bad_list_is_refused_at_the_start_and_survived_later(
-    authority, worker, server, tmp_path, mishap, said
+    authority, worker, server, tmp_path, fault, said
 ):
     file, other = tmp_path / "copy.pem", Authority.init(tmp_path / "other")
     older = authority.crl_path.read_bytes()
@@ -72,11 +72,11 @@ def test_a_bad_list_is_refused_at_the_start_and_survived_later(
         "another CA's": other.crl_path.read_bytes() + other.ca_pem,
         "older": older,
     }
-    file.unlink() if mishap == "missing" else file.write_bytes(bad[mishap])
+    file.unlink() if fault == "missing" else file.write_bytes(bad[fault])
     assert reason(trust.check, worker.chain_pem) == "revoked"
     assert trust.check(server.chain_pem).name == "hub"
     assert said in trust.trouble
-    if mishap != "older":
+    if fault != "older":
         with pytest.raises(ConfigError, match=said):
             Trust(authority.ca_pem, file)
 

@@ -120,19 +120,19 @@ def test_with_f_a_job_waits_for_a_worker_that_it_needs():
 
 
 @pytest.mark.parametrize("how", ["silent", "leaves", "withholds"])
-def test_a_worker_that_keeps_dropping_out_is_left_without_a_seat(how):
+def test_a_worker_that_keeps_dropping_out_is_left_without_a_group(how):
     bench, spoilt = MaskedBench(8, 2), 0
     for _ in range(24):
         worker, rows = bench.workers["w1"], bench.rows(w1=None)
-        spoilt += (seated := bool(bench.group_of("w1")))
-        if seated and how == "leaves":
+        spoilt += (grouped := bool(bench.group_of("w1")))
+        if grouped and how == "leaves":
             bench.call("w1", encode(op="leave"))
-        if seated and how == "withholds":
+        if grouped and how == "withholds":
             bench.call(
                 "w1",
                 bench.header(bytes=None, withheld="repeat", card=bench.collector.signed_keys["w1"].digest),
             )
-        if not (seated and how == "silent"):
+        if not (grouped and how == "silent"):
             worker.send()
         assert bench.step(rows).any()
         bench.now += 8

@@ -23,7 +23,7 @@ ROW = torch.arange(16.0)
 
 
 def told(worker, change=lambda group: group, **fields):
-    """Seat the player again, on the terms that a hostile server might give."""
+    """Assign the worker its group again, on the terms that a hostile server might give."""
     masking = worker.header.fields["masking"]
     masking = masking | {"group": change(dict(masking["group"]))}
     worker.masker.accept_assignment(Header(encode(**worker.header.fields | {"masking": masking} | fields)))
