@@ -4,6 +4,8 @@ import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
 
+from gradward._base.text import printable
+
 
 class GradwardError(Exception):
     """The root of all gradward's errors."""
@@ -39,6 +41,14 @@ class WorkerLostError(GradwardError, RuntimeError):
     def __init__(self, message: str, workers: Iterable[int | str] = ()) -> None:
         super().__init__(message)
         self.workers = tuple(workers)
+
+
+def unknown_version(what: object, found: object, newest: object) -> ArtefactError:
+    """The error for a stored file or state in a format that this release does not read."""
+    return ArtefactError(
+        f"{what} has format version {printable(found)[:20]}, and this gradward reads up to version {newest}. "
+        "Upgrade gradward."
+    )
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> ConfigError:

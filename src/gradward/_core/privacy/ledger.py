@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.errors import ArtefactError, ConfigError, unknown_version
 from gradward._base.files import write_atomically
 from gradward._base.text import printable
 
@@ -100,10 +100,7 @@ class Ledger:
                 if version == VERSION and isinstance(document["history"], list):
                     return document["holder"], [_checked_entry(**fields) for fields in document["history"]]
         if version != VERSION:
-            raise ArtefactError(
-                f"The privacy ledger {self._shown} has format version {printable(version)[:20]}, and this "
-                f"gradward reads version {VERSION}. Upgrade gradward."
-            )
+            raise unknown_version(f"The privacy ledger {self._shown}", version, VERSION)
         raise ArtefactError(
             f"{self._shown} is damaged, or is not a privacy ledger, so what has been spent is unknown. "
             "Restore it. Deleting it would start the count again from zero."

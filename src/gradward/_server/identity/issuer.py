@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.errors import ArtefactError, ConfigError, unknown_version
 from gradward._base.text import printable
 from gradward._server.identity import hsm, profile, storage
 from gradward._server.identity.certificates import (
@@ -79,10 +79,7 @@ def load(folder: Path) -> Issuer:
     except (ValueError, TypeError, KeyError, RecursionError):
         raise ArtefactError(f"{printable(file)} is damaged. {_RESTORE}") from None
     if version != _VERSION:
-        raise ArtefactError(
-            f"{printable(file)} has version {printable(version)[:20]}, and this gradward reads version "
-            f"{_VERSION}. Upgrade gradward."
-        )
+        raise unknown_version(printable(file), version, _VERSION)
     if not (folder / LEDGER).is_dir():  # Or the next list would quietly drop every revocation.
         raise ArtefactError(f"{printable(folder / LEDGER)} is missing. {_RESTORE}")
     chain = parse_certificates(storage.read(folder / CHAIN, fix=_RESTORE), folder / CHAIN)

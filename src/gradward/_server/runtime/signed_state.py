@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from gradward._base.errors import ArtefactError, ConfigError
+from gradward._base.errors import ArtefactError, ConfigError, unknown_version
 from gradward._base.files import replacing
 from gradward._base.signing import Signer, fingerprint, signed_by
 from gradward._server.protocol.tensors import sha256_of
@@ -49,10 +49,7 @@ def read_signed(path: Path, kind: str, public: str) -> dict[str, Any]:
     if metadata.get("gradward") != kind:
         raise ArtefactError(f"{path} is not a {kind} of gradward's.")
     if (version := metadata.get("version", "")) not in _READS:
-        raise ArtefactError(
-            f"{path} has format version {version!r}, and this gradward reads up to version {VERSION}. "
-            "Upgrade gradward."
-        )
+        raise unknown_version(path, repr(version), VERSION)
     if (key := metadata.get("key", "")) != public:
         raise ArtefactError(
             f"{path} was signed by the key {fingerprint(key)!r}, and this job's is {fingerprint(public)!r}. "

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from gradward._base.errors import ArtefactError
+from gradward._base.errors import ArtefactError, unknown_version
 from gradward._server.secure_aggregation.fixed_point import BLOCK, Values
 from gradward._server.secure_aggregation.grouping import Group
 
@@ -61,10 +61,7 @@ class Ledger:
             self._file = sqlite3.connect(path or ":memory:", isolation_level=None, check_same_thread=False)
             weakref.finalize(self, self._file.close)
             if (version := self._file.execute("PRAGMA user_version").fetchone()[0]) > _VERSION:
-                raise ArtefactError(
-                    f"{path} has format version {version}, and this gradward reads version {_VERSION}. "
-                    "Upgrade gradward."
-                )
+                raise unknown_version(path, version, _VERSION)
             self._file.executescript(_SCHEMA)
 
     def claim(self, model: bytes, sketch: Sketch, group: Group) -> Conflict | None:

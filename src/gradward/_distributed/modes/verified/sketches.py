@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradward._base.errors import ArtefactError
+from gradward._base.errors import unknown_version
 from gradward._core import (
     FAR_RATIO,
     DeviationSketches,
@@ -83,10 +83,7 @@ def read_shared_sketches(state: Any, engine: Engine) -> tuple[list[bytes], Devia
     with reading_state():
         kept = state["verified"]
         if kept["version"] != VERSION:
-            raise ArtefactError(
-                f"This state's verified part has version {kept['version']!r}, and this gradward reads "
-                f"version {VERSION}. Upgrade gradward."
-            )
+            raise unknown_version("This state's verified part", kept["version"], VERSION)
         if list(map(tuple, state["seats"])) != list(map(tuple, engine.roster.placements or ())):
             return None
         with torch.inference_mode(False):
