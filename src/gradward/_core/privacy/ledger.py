@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from gradward._base.errors import ArtefactError, ConfigError, unknown_version
+from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors, unknown_version
 from gradward._base.files import write_atomically
 from gradward._base.text import printable
 
@@ -60,15 +60,13 @@ class Ledger:
             "own, such as f'privacy/rank-{rank}.json'."
         )
 
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ArtefactError(
-                f"Cannot keep the privacy ledger {self._shown}: {error.strerror}. No gradient is released "
-                "without it. Repair that, or move the ledger to a place that can be written."
-            ) from error
+    def _reporting(self) -> contextlib.AbstractContextManager[None]:
+        return explaining_os_errors(
+            f"Cannot keep the privacy ledger {self._shown}",
+            "No gradient is released without it. Repair that, or move the ledger to a place that can be "
+            "written.",
+            ArtefactError,
+        )
 
     @contextlib.contextmanager
     def _locked(self, make_folder: bool = False) -> Iterator[None]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from gradward._base.errors import ConfigError
+from gradward._base.errors import ConfigError, explaining_os_errors
 from gradward._base.files import without_waiting, write_atomically, write_new
 from gradward._base.text import printable
 
@@ -37,27 +37,23 @@ def stamp(path: str | Path) -> Stamp:
 
 
 def read(path: Path, *, limit: int = MIB, fix: str = "Check the path and its permissions.") -> bytes:
-    try:
-        with open(path, "rb", opener=without_waiting) as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise OSError(errno.EINVAL, "not a regular file")
-            data = file.read(min(os.fstat(file.fileno()).st_size, limit) + 1)
-    except OSError as error:
-        raise UnreadableError(f"Cannot read {printable(path)}: {error.strerror}. {fix}") from None
+    with (
+        explaining_os_errors(f"Cannot read {printable(path)}", fix, UnreadableError),
+        open(path, "rb", opener=without_waiting) as file,
+    ):
+        if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+            raise OSError(errno.EINVAL, "not a regular file")
+        data = file.read(min(status.st_size, limit) + 1)
     if len(data) > limit:
         raise ConfigError(f"{printable(path)} is over the limit of {limit // MIB} MiB. Is it the right file?")
     return data
 
 
-@contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Turn an OSError in the block into a ConfigError that names the folder."""
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot write in {printable(folder)}: {error.strerror}. It must be a folder that you can write."
-        ) from None
+    return explaining_os_errors(
+        f"Cannot write in {printable(folder)}", "It must be a folder that you can write."
+    )
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from gradward._base.errors import ConfigError
+from gradward._base.errors import explaining_os_errors
 from gradward._server.protocol.addresses import Address
 from gradward._server.protocol.rate_limits import RateLimitedLogger
 
@@ -19,12 +19,10 @@ class DecoyEndpoint:
         self._address, self._log, self._open = address, log, 0
 
     async def start(self) -> asyncio.Server:
-        try:
+        with explaining_os_errors(
+            f"honeypot.endpoints: cannot listen on {self._address}", "Choose a free port."
+        ):
             return await asyncio.start_server(self._answer, *self._address, limit=_FIRST_BYTES)
-        except OSError as error:
-            raise ConfigError(
-                f"honeypot.endpoints: cannot listen on {self._address}: {error.strerror}. Choose a free port."
-            ) from None
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         host, port, *_ = writer.get_extra_info("peername") or ("?", 0)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from gradward._base.errors import ArtefactError, QuorumError
+from gradward._base.errors import ArtefactError, QuorumError, explaining_os_errors
 from gradward._server.coordination.coordinator import Coordinator
 from gradward._server.runtime.checkpoints import CheckpointStore
 
@@ -190,9 +190,6 @@ class StepLoop:
 
 
 async def _write(what: str, save: Callable[[], object]) -> None:
-    try:
+    fix = "Make room in run_dir, or fix its permissions."
+    with explaining_os_errors(f"{what} could not be written", fix, ArtefactError):
         await asyncio.to_thread(save)
-    except OSError as error:
-        raise ArtefactError(
-            f"{what} could not be written: {error.strerror}. Make room in run_dir, or fix its permissions."
-        ) from None
