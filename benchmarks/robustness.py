@@ -1,7 +1,8 @@
-"""Final accuracy under attack on Fashion-MNIST: the plain mean, `auto`, and ByzFL's best pipeline.
+"""Fashion-MNIST and the language task under attack: the plain mean, `auto`, and ByzFL's pipelines.
 
     python benchmarks/robustness.py --jobs 2
     python benchmarks/robustness.py --defences auto --seeds 0 --only 'alie.* bad=6' --fresh
+    python benchmarks/robustness.py --groups late language --seeds 0
 
 Each finished run is kept, in one file for each defence, and is not run again. The report covers every stored
 run of the chosen seeds, whatever the filters.
@@ -14,42 +15,43 @@ import time
 from functools import cache
 from pathlib import Path
 
-from peers import Peer
+from peers import PEERS, Peer
 from pool import each
-from robustness_cases import CASES, Case
+from robustness_cases import CASES, GROUPS, Case
 from robustness_report import report
 
 from gradward._sim.arena import ResultStore, RunRecord, Task, builtin_task, make_defence, run_key, simulate
 from gradward._sim.attacks import make_attack
 
-DEFENCES = ("mean", "auto", "peer")
+DEFENCES = ("mean", "auto", *PEERS)
 Job = tuple[str, Case, int]
 
 
 @cache
-def task() -> Task:
-    return builtin_task("fashion-mnist")
+def task(name: str) -> Task:
+    return builtin_task(name)
 
 
 def key(defence: str, case: Case, seed: int) -> str:
-    return run_key(task().fingerprint, case.attack, defence, case.settings(seed))
+    return run_key(task(case.task).fingerprint, case.attack, defence, case.settings(seed))
 
 
 def play(job: Job) -> tuple[Job, RunRecord, float]:
     name, case, seed = job
     settings, began = case.settings(seed), time.process_time()
-    defence = Peer(case.bad) if name == "peer" else make_defence(name, settings)
-    return job, simulate(task(), case.attack, defence, settings), time.process_time() - began
+    defence = Peer(case.bad, name) if name in PEERS else make_defence(name, settings)
+    return job, simulate(task(case.task), case.attack, defence, settings), time.process_time() - began
 
 
 def is_slow(case: Case) -> bool:
-    return case.bad > 0 and make_attack(case.attack, seed=0).needs_probe
+    return case.bad > 0 and make_attack(case.attack, seed=0, in_arena=True).needs_probe
 
 
 def summary(record: RunRecord) -> str:
     backdoor = "" if record.backdoor is None else f", backdoor {record.backdoor:.1%}"
+    score = f"{record.accuracy:.2%}" if record.loss is None else f"loss {record.loss:.4f}"
     return (
-        f"{record.accuracy:.2%}{backdoor}, named {len(record.delays)}/{len(record.attackers)} "
+        f"{score}{backdoor}, named {len(record.delays)}/{len(record.attackers)} "
         f"by {max(record.delays, default='-')} and {record.honest_named} honest, "
         f"left out {record.attackers_left_out:.0%} and {record.honest_left_out:.1%} of honest"
     )
@@ -57,11 +59,12 @@ def summary(record: RunRecord) -> str:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--defences", nargs="+", default=DEFENCES, help="mean, peer, auto or any other rule")
+    parser.add_argument("--defences", nargs="+", default=DEFENCES, help="mean, peer, peer_arc or any rule")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument(
         "--only", type=re.compile, default="", help="a pattern for cases like 'alie bad=3 equal'"
     )
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--skip", type=re.compile, help="a pattern for cases to leave out")
     parser.add_argument(
         "--fresh", action="store_true", help="run stored cases again, as after a change of code"
@@ -83,6 +86,7 @@ def main() -> None:
         case
         for case in sorted(CASES, key=is_slow)
         if not options.report
+        and case.group in options.groups
         and options.only.search(str(case))
         and not (options.skip and options.skip.search(str(case)))
     ]

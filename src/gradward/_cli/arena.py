@@ -22,7 +22,9 @@ _RUNS, _SUMMARY, _HEAT_MAP = "runs.jsonl", "summary.json", "heat-map.svg"
 
 
 def arena(
-    task: Annotated[str, option("NAME", "digits, fashion-mnist, or your own as module:function.")] = "digits",
+    task: Annotated[
+        str, option("NAME", "digits, fashion-mnist, language, or your own as module:function.")
+    ] = "digits",
     attack: Annotated[
         list[str] | None,
         option("NAME,...", f"Which attacks, or all.  [default: {ATTACKS.replace(',', ', ')}]"),
@@ -46,7 +48,9 @@ def arena(
         int | None, option("N", "What rules that need f are told. By default, --attackers.", "--f")
     ] = None,
     steps: Annotated[int, option("N", "Training steps in each run.")] = 300,
-    batch: Annotated[int, option("N", "Samples for each worker at each step.")] = 32,
+    batch: Annotated[
+        int | None, option("N", "Samples for each worker at each step.  [default: 32; 10 for language]")
+    ] = None,
     dirichlet: Annotated[
         float | None, option("ALPHA", "Give workers unequal classes: 0.5 is skewed, 0.1 extreme.")
     ] = None,
@@ -63,7 +67,7 @@ def arena(
 ) -> None:
     """Run attacks against defences, simulated in one process.
 
-    Shows final accuracy, backdoor success, steps to name the attackers, and honest workers named.
+    Shows final accuracy or loss, backdoor success, steps to name the attackers, and honest workers named.
     """
     if out is not None:
         check_out(out, _RUNS, _SUMMARY, _HEAT_MAP)
@@ -71,6 +75,7 @@ def arena(
         FLAT,
         ResultStore,
         RunSettings,
+        default_batch,
         heat_map,
         load_task,
         plan_experiment,
@@ -82,9 +87,9 @@ def arena(
         workers=workers,
         attackers=max(1, workers // 5) if attackers is None else attackers,
         steps=steps,
-        batch=batch,
+        batch=default_batch(task) if batch is None else batch,
         dirichlet=dirichlet,
-        iid=dirichlet is None if iid is None else iid,
+        iid=iid,
         seed=seed,
     )
     topologies = topology or [FLAT]

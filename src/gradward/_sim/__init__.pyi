@@ -1,3 +1,4 @@
+from .arena.catalogue import default_batch as default_batch, load_task as load_task
 from .arena.display import (
     heat_map as heat_map,
     run_experiment as run_experiment,
@@ -5,7 +6,6 @@ from .arena.display import (
 )
 from .arena.experiment import FLAT as FLAT, plan_experiment as plan_experiment
 from .arena.records import ResultStore as ResultStore, RunSettings as RunSettings
-from .arena.task import load_task as load_task
 from .demo.display import (
     demo_introduction as demo_introduction,
     demo_progress as demo_progress,

@@ -1,4 +1,4 @@
-"""Small real data sets for the demo and the arena: scikit-learn's digits, and Fashion-MNIST.
+"""Small real data sets for the demo and the arena: digits, Fashion-MNIST, and the text that Python ships.
 
 Fashion-MNIST is by Xiao, Rasul and Vollgraf (Zalando Research), under the MIT licence.
 """
@@ -10,9 +10,12 @@ import io
 import math
 import os
 import queue
+import re
+import sysconfig
 import threading
 import urllib.request
 import zlib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,6 +91,60 @@ def load_dataset(name: str, folder: Path | None = None) -> Dataset:
     if name not in _LOADERS:
         raise unknown("data set", name, DATASETS)
     return _LOADERS[name](folder)
+
+
+LANGUAGE = "language"
+# Ids below CHARACTERS are ASCII codes, and the others are the commonest words.
+CHARACTERS, VOCABULARY = 128, 256
+UNUSED_TOKEN = 1  # a control character, which no text keeps
+_MODULES = ("argparse", "calendar", "configparser", "difflib", "ftplib", "inspect", "shutil", "tarfile")
+_TEXTS_HELD_OUT = 20  # one in this many
+
+
+@dataclass(frozen=True, eq=False)
+class Texts:
+    """Texts as (N, length) token ids. `documents` numbers the topic or module of each training text."""
+
+    train: Tensor
+    test: Tensor
+    documents: Tensor
+
+
+def load_texts(length: int) -> Texts:
+    """The running Python's manual (prose) and some of its standard library (code), cut to one length."""
+    documents, seen = [], set[str]()
+    for source in _python_documents():
+        # The manual repeats whole sections, which would put training text among the held-out.
+        paragraphs = dict.fromkeys(" ".join(paragraph.split()) for paragraph in source.split("\n\n"))
+        text = " ".join(paragraph for paragraph in paragraphs if paragraph not in seen)
+        seen.update(paragraphs)
+        documents.append(re.findall(r" ?[A-Za-z]+|[ -~]", re.sub(r"([^\w\s])\1{3,}", r"\1", text)))
+    counts = Counter(piece for pieces in documents for piece in pieces if len(piece) > 1)
+    words = {
+        word: [at] for at, (word, _) in enumerate(counts.most_common(VOCABULARY - CHARACTERS), CHARACTERS)
+    }
+    parts = []
+    for pieces in documents:
+        ids = np.array([token for piece in pieces for token in words.get(piece) or piece.encode()], np.int64)
+        parts.append(torch.from_numpy(ids[: len(ids) // length * length].reshape(-1, length)))
+    texts = torch.cat(parts)
+    origins = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
+    held_out = torch.arange(len(texts)) % _TEXTS_HELD_OUT == 0
+    return Texts(texts[~held_out], texts[held_out], origins[~held_out])
+
+
+def _python_documents() -> list[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    try:
+        from pydoc_data.topics import topics
+
+        code = [(library / f"{name}.py").read_text(encoding="utf-8") for name in _MODULES]
+    except (ImportError, OSError) as error:
+        raise ArtefactError(
+            f"The language task reads Python's own manual and source, which this Python lacks ({error}). "
+            "Use a full installation of Python."
+        ) from error
+    return [*(topics[name] for name in sorted(topics)), *code]
 
 
 @dataclass(frozen=True)

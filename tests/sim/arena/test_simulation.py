@@ -8,7 +8,7 @@ import torch
 from gradward import QuorumError
 from gradward._base.events import Event, announce
 from gradward._sim.arena import RunSettings, make_defence, simulate
-from gradward._sim.arena.defences import PlainMean
+from gradward._sim.arena.baselines import PlainMean
 
 SETTINGS = RunSettings(workers=8, attackers=2, steps=120)
 

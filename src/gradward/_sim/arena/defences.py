@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradward._base.errors import ConfigError, unknown
+from gradward._base.events import Event
 from gradward._base.options import parse_call
 from gradward._core import Guard, Rows, Rule, Settings, StepInputs, aggregate, check_settings
 from gradward._distributed import (
@@ -22,9 +24,9 @@ from gradward._distributed import (
     parse_topology,
     tolerance_report,
 )
+from gradward._sim.arena.baselines import make_baseline
 from gradward._sim.arena.records import RunSettings
 
-UNDEFENDED = "mean"
 DEFAULT_MOMENTUM = 0.9
 TOPOLOGY_SEPARATOR = "@"  # Between a rule and its topology.
 
@@ -35,8 +37,8 @@ class Defence(Protocol):
     name: str
     needs_reference: bool
 
-    def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
-        """The update, and the workers left out of it."""
+    def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor | None, Collection[int]]:
+        """The update, or None to skip the optimizer's step, and the workers left out of it."""
 
     def probe(self, gradients: Tensor, reference: Tensor | None) -> Tensor:
         """The update that `step` would give, with no change of state."""
@@ -45,45 +47,44 @@ class Defence(Protocol):
         """The step at which each named worker was named."""
 
 
-class PlainMean:
-    """Stock DDP: no screening, no detection."""
-
-    name = UNDEFENDED
-    needs_reference = False
-
-    def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
-        return gradients.mean(0), ()
-
-    def probe(self, gradients: Tensor, reference: Tensor | None) -> Tensor:
-        return gradients.mean(0)
-
-    def named(self) -> Mapping[int, int]:
-        return {}
-
-
 class GuardDefence:
     """A real `Guard` as a defence.
 
     `name` is a rule, which `momentum+` or `momentum(beta=0.99)+` may precede. Only a rule that needs `f` is
-    told it.
+    told it. `events` are those of the latest step.
     """
 
     def __init__(self, name: str, settings: RunSettings, f: int) -> None:
-        momentum, rule = _split_momentum(name)
+        iid, rest = _split_iid(name, settings)
+        momentum, rule = _split_momentum(rest)
         described = Rule(rule, f=f)
         self.name = name
         self.needs_reference = described.needs_reference
-        self.guard = Guard(
+        self.events: tuple[Event, ...] = ()
+        self._new_guard = partial(
+            Guard,
             settings.workers,
             rule=rule,
             f=f if described.needs_f else None,
-            iid=settings.iid,
+            iid=iid,
             seed=settings.seed,
             momentum=momentum or 0.0,
         )
+        self.guard = self._new_guard()
+
+    def begin(self, parameters: dict[str, int]) -> None:
+        """Start a run on a model whose tensors have these names and sizes."""
+        self._new_guard = partial(self._new_guard, parameters=parameters)
+        self.guard = self._new_guard()
+
+    def copy_guard(self) -> Guard:
+        guard = self._new_guard()
+        guard.load_state_dict(self.guard.state_dict())
+        return guard
 
     def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
         step = self.guard.step(gradients, reference=reference)
+        self.events = step.events
         return step.update, [int(worker) for worker in step.excluded]
 
     def probe(self, gradients: Tensor, reference: Tensor | None) -> Tensor:
@@ -99,7 +100,11 @@ class TreeDefence:
     needs_reference = False
 
     def __init__(self, name: str, root: Group, settings: Settings, report: dict[str, Any]) -> None:
-        self.name, self.report, self.engine = name, report, TreeAggregator(root, settings)
+        self.name, self.report, self._new_engine = name, report, partial(TreeAggregator, root, settings)
+        self.begin(None)
+
+    def begin(self, parameters: dict[str, int] | None) -> None:
+        self.engine = self._new_engine(parameters)
 
     def step(self, gradients: Tensor, reference: Tensor | None) -> tuple[Tensor, Collection[int]]:
         self.engine.transport = LocalTransport(gradients)
@@ -122,10 +127,13 @@ class GossipDefence:
     needs_reference = False
 
     def __init__(self, name: str, graph: Graph, settings: Settings, report: dict[str, Any]) -> None:
-        self.name, self.report, self.graph, self._rule = name, report, graph, settings.rule
+        self.name, self.report, self.graph, self._settings = name, report, graph, settings
+        self.begin(None)
+
+    def begin(self, parameters: dict[str, int] | None) -> None:
         self.guards = [
-            Guard.around(Neighbourhood(graph, worker, settings, None))
-            for worker in range(len(settings.workers))
+            Guard.around(Neighbourhood(self.graph, worker, self._settings, parameters))
+            for worker in range(len(self._settings.workers))
         ]
 
     def mix(self, worker: int, before: Tensor, weights: Tensor) -> tuple[Tensor, list[int]]:
@@ -137,7 +145,7 @@ class GossipDefence:
 
     def probe(self, gradients: Tensor, victim: int) -> Tensor:
         """Roughly what one worker makes of these gradients: its rule, without its history."""
-        return aggregate(gradients[torch.tensor(self.graph.around(victim))], self._rule)
+        return aggregate(gradients[torch.tensor(self.graph.around(victim))], self._settings.rule)
 
     def named(self) -> Mapping[int, int]:
         """When each was first named by any other worker."""
@@ -150,10 +158,11 @@ class GossipDefence:
 
 def _with_topology(name: str, settings: RunSettings, f: int) -> TreeDefence | GossipDefence:
     defence, _, spec = name.partition(TOPOLOGY_SEPARATOR)
+    iid, defence = _split_iid(defence, settings)
     momentum, rule = _split_momentum(defence.strip())
     topology, told = parse_topology(spec), f if Rule(rule).needs_f else None
     plan = topology.plan(topology.simulated_hosts(settings.workers))
-    given = settings.iid, momentum or 0.0, settings.seed
+    given = iid, momentum or 0.0, settings.seed
     fitted = fit_settings(check_settings(settings.workers, rule, told, "exclude", *given, {}), topology, plan)
     report = tolerance_report(topology, plan, fitted)
     return (
@@ -165,10 +174,19 @@ def _with_topology(name: str, settings: RunSettings, f: int) -> TreeDefence | Go
 
 def make_defence(name: str, settings: RunSettings, f: int | None = None) -> Defence | GossipDefence:
     """A fresh defence for one run. `f` is by default the number of attackers in `settings`."""
-    if name == UNDEFENDED:
-        return PlainMean()
+    if TOPOLOGY_SEPARATOR not in name and (baseline := make_baseline(name)):
+        return baseline
     make = _with_topology if TOPOLOGY_SEPARATOR in name else GuardDefence
     return make(name, settings, settings.attackers if f is None else f)
+
+
+def _split_iid(name: str, settings: RunSettings) -> tuple[Any, str]:
+    """The guard's `iid` and the name without it: an option, as in `auto(iid=None)`, overrides the run's."""
+    match = re.search(r"\biid\s*=\s*[^,)]+,?", name)
+    if not match:
+        return settings.iid, name
+    rest = name[: match.start()] + name[match.end() :]
+    return parse_call(f"guard({match[0]})")[1]["iid"], re.sub(r"\(\s*\)", "", rest)
 
 
 def _split_momentum(name: str) -> tuple[float | None, str]:

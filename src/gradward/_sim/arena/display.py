@@ -11,8 +11,15 @@ from rich.text import Text
 
 from gradward._distributed import describe_tolerance
 from gradward._sim.arena.experiment import Experiment
-from gradward._sim.arena.records import ResultStore, RunRecord
-from gradward._sim.arena.summary import WINNING_BACKDOOR, WINNING_LOSS, Entry, ExperimentSummary, Panel
+from gradward._sim.arena.records import WORST_LOSS, ResultStore, RunRecord
+from gradward._sim.arena.summary import (
+    WINNING_BACKDOOR,
+    WINNING_DROP,
+    WINNING_RISE,
+    Entry,
+    ExperimentSummary,
+    Panel,
+)
 from gradward._sim.arena.task import Task
 
 # Wide enough for any table to be measured without being squeezed.
@@ -59,9 +66,14 @@ def show_summary(summary: ExperimentSummary, console: Console) -> None:
         # A narrow terminal may wrap the lines, but rich must not drop digits to fit them.
         table.width = console.measure(table, options=console.options.update_width(UNLIMITED)).maximum
         console.print(table, crop=False)
+    if summary.clean.loss is None:
+        worse, diverged = f"accuracy fell {100 * WINNING_DROP:g} points or more below", 0.0
+    else:
+        worse, diverged = f"the loss rose {WINNING_RISE:.0%} or more above", WORST_LOSS
     console.print(
-        f"\n* The defence lost: accuracy fell {100 * WINNING_LOSS:g} points or more below the clean mean's, "
-        f"backdoor success rose {100 * WINNING_BACKDOOR:g} or more above it, or an honest worker was named.\n"
+        f"\n* The defence lost: {worse} the clean mean's, "
+        f"backdoor success rose {100 * WINNING_BACKDOOR:g} points or more above it, "
+        "or an honest worker was named.\n"
     )
     for defence in summary.experiment.defences if len(summary.experiment.attacks) > 1 else ():
         winners = [a for a in summary.experiment.attacks if summary.attack_wins(summary.cells[a, defence])]
@@ -71,7 +83,9 @@ def show_summary(summary: ExperimentSummary, console: Console) -> None:
     for defence, report in summary.experiment.tolerances().items():
         console.print(f"{defence}: {describe_tolerance(report)}", soft_wrap=True)
     if early := sum(record.ended is not None for record in summary.records):
-        console.print(f"Runs that diverged or were stopped early: {early}. A diverged model scores 0.")
+        console.print(
+            f"Runs that diverged or were stopped early: {early}. A diverged model scores {diverged:g}."
+        )
     for warning in dict.fromkeys(text for record in summary.records for text in record.warnings):
         console.print(f"Warning: {warning}", soft_wrap=True)
 
@@ -88,7 +102,7 @@ def _table(panel: Panel, defences: tuple[str, ...]) -> Table:
 
 
 def _outcome(record: RunRecord) -> str:
-    parts = [f"accuracy {record.accuracy:.1%}"]
+    parts = [f"accuracy {record.accuracy:.1%}" if record.loss is None else f"loss {record.loss:.3f}"]
     if record.attackers and record.backdoor is not None:
         parts.append(f"backdoor {record.backdoor:.1%}")
     if record.named:

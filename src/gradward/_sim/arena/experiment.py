@@ -7,9 +7,9 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.version import __version__
+from gradward._sim.arena.baselines import UNDEFENDED
 from gradward._sim.arena.defences import (
     TOPOLOGY_SEPARATOR,
-    UNDEFENDED,
     GossipDefence,
     TreeDefence,
     make_defence,
@@ -106,7 +106,7 @@ def plan_experiment(
         f=settings.attackers if f is None else f,
     )
     for spec in experiment.attacks[1:]:
-        start = make_attack(spec, seed=0).schedule.start
+        start = make_attack(spec, seed=0, in_arena=True).schedule.start
         if not settings.attackers:
             raise ConfigError(
                 f"Nobody can carry out {spec!r}. Use at least 1 attacker, or the attack 'none'."

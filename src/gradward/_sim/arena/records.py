@@ -14,6 +14,8 @@ from gradward._base.files import sync_file
 NO_ATTACK = "none"
 FORMAT = "gradward-arena"
 VERSION = 1
+# A held-out loss is capped at this, which a diverged model scores. JSON has no infinity.
+WORST_LOSS = 100.0
 MAX_LINE = 1 << 20
 OPENING = f'{{"format": "{FORMAT}"'.encode()
 
@@ -22,7 +24,8 @@ OPENING = f'{{"format": "{FORMAT}"'.encode()
 class RunSettings:
     """The size of a simulated cluster and how its data are split.
 
-    The seed fixes the first weights, the shards, the batches and who attacks.
+    The seed fixes the first weights, the shards, the batches and who attacks. `iid` is what guards are told,
+    by default the truth. With `pooled` there are no shards: every worker draws from all the data.
     """
 
     workers: int = 16
@@ -30,8 +33,9 @@ class RunSettings:
     steps: int = 600
     batch: int = 32
     dirichlet: float | None = None
-    iid: bool = True
+    iid: bool | None = None
     seed: int = 0
+    pooled: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("workers", 1), ("attackers", 0), ("steps", 1), ("batch", 1), ("seed", 0)):
@@ -44,6 +48,8 @@ class RunSettings:
             )
         if self.dirichlet is not None and not 0 < self.dirichlet < math.inf:
             raise ConfigError(f"dirichlet must be a positive number, such as 0.5, not {self.dirichlet}.")
+        if self.iid is None:
+            object.__setattr__(self, "iid", self.pooled or self.dirichlet is None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +74,8 @@ class RunRecord:
     ended: str | None = None
     """Why the run ended early, if it did."""
     warnings: tuple[str, ...] = ()
+    loss: float | None = None
+    """The held-out loss, for a task that is scored by it."""
 
     @property
     def delays(self) -> list[int]:
@@ -87,9 +95,18 @@ class RunRecord:
         return len(self.named) - len(self.delays)
 
 
+def as_stored(value: Any) -> dict[str, Any]:
+    """A dataclass as plain values. Optional keys are left out unless they are used, so keys stay valid."""
+
+    def used(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: each for key, each in items if (key, each) not in (("loss", None), ("pooled", False))}
+
+    return dataclasses.asdict(value, dict_factory=used)
+
+
 def run_key(fingerprint: str, attack: str, defence: str, settings: RunSettings, *more: object) -> str:
     """A digest of everything that decides a run's result. A stored run is reused only under the same key."""
-    identity = [fingerprint, attack, defence, dataclasses.asdict(settings), *more]
+    identity = [fingerprint, attack, defence, as_stored(settings), *more]
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -120,7 +137,7 @@ class ResultStore:
             ) from None
 
     def add(self, key: str, record: RunRecord) -> None:
-        entry = {"format": FORMAT, "version": VERSION, "key": key, "record": dataclasses.asdict(record)}
+        entry = {"format": FORMAT, "version": VERSION, "key": key, "record": as_stored(record)}
         with self.path.open("ab") as file:
             if self._torn_at is not None:
                 file.truncate(self._torn_at)
@@ -171,6 +188,8 @@ def _record(fields: dict[str, Any]) -> RunRecord:
         "attackers_left_out": _share(fields["attackers_left_out"]),
         "warnings": tuple(str(text) for text in fields["warnings"]),
     }
+    if (loss := fields.get("loss")) is not None and not 0 <= loss <= WORST_LOSS:
+        raise ValueError(loss)
     return RunRecord(**(fields | converted))
 
 

@@ -5,6 +5,9 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,16 +15,37 @@ import torch
 from torch import Tensor, nn
 
 from gradward._base.errors import QuorumError
-from gradward._sim.arena.defences import Defence, GossipDefence
+from gradward._base.events import Event
+from gradward._core import Guard
+from gradward._sim.arena.defences import Defence, GossipDefence, GuardDefence, TreeDefence
 from gradward._sim.arena.records import NO_ATTACK, RunRecord, RunSettings
 from gradward._sim.arena.task import Task, device_of
-from gradward._sim.arena.workers import draw_batches, set_gradient, split_samples, trainable, worker_gradients
-from gradward._sim.attacks import Attack, View, make_attack
+from gradward._sim.arena.workers import (
+    draw_batches,
+    parameter_sizes,
+    set_gradient,
+    split_samples,
+    trainable,
+    worker_gradients,
+)
+from gradward._sim.attacks import Attack, LocalStep, View, make_attack
 
 # The clean samples behind a trusted gradient.
 ROOT_SAMPLES = 100
 MAX_WARNINGS = 10
 DIVERGED = "the weights are no longer finite"
+
+
+@dataclass(frozen=True)
+class StepTrace:
+    """What the workers sent at one step, and what the defence made of it."""
+
+    step: int
+    attackers: tuple[int, ...]
+    attacking: bool
+    gradients: Tensor
+    excluded: Collection[int]
+    events: tuple[Event, ...]
 
 
 class Cluster:
@@ -33,9 +57,19 @@ class Cluster:
         self.device = device_of(self.model)
         self.optimizer = task.optimizer(self.model.parameters())
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.sizes = parameter_sizes(self.model)
+        ends = zip(self.sizes.items(), accumulate(self.sizes.values()), strict=True)
+        self.columns = {name: slice(end - size, end) for (name, size), end in ends}
+        # The latest step's batches, and the gradients that were sent.
+        self.x = self.y = self.sent = torch.empty(0)
 
         data, roles, root = np.random.default_rng(settings.seed).spawn(3)
-        held = split_samples(task.train_y, settings.workers, settings.dirichlet, data)
+        groups = task.train_y if task.groups is None else task.groups
+        held = (
+            [np.arange(len(groups))] * settings.workers
+            if settings.pooled
+            else split_samples(groups, settings.workers, settings.dirichlet, data)
+        )
         self.batches = draw_batches(held, settings.batch, data)
         self.root = torch.from_numpy(root.permutation(len(task.train_y))[:ROOT_SAMPLES])
         # Drawn at random, so that a rule which breaks ties by position gains nothing from it.
@@ -44,7 +78,8 @@ class Cluster:
 
     def gradients(self, step: int) -> Tensor:
         """Every worker's true gradient of its next batch, the attackers' batches being poisoned."""
-        return worker_gradients(self.model, self.task.loss, *self._batches(step), buffers_from=self.honest[0])
+        self.x, self.y = self._batches(step)
+        return worker_gradients(self.model, self.task.loss, self.x, self.y, buffers_from=self.honest[0])
 
     def _batches(self, step: int) -> tuple[Tensor, Tensor]:
         samples = next(self.batches)
@@ -62,9 +97,25 @@ class Cluster:
 
     def forge(self, step: int, gradients: Tensor, defence: Defence, reference: Tensor | None) -> None:
         """Put what the attackers send in place of their gradients."""
-        self._forge(step, gradients, lambda tried: defence.probe(tried, reference))
+        copy_guard = defence.copy_guard if isinstance(defence, GuardDefence) and reference is None else None
+        self._forge(step, gradients, lambda tried: defence.probe(tried, reference), copy_guard)
 
-    def _forge(self, step: int, gradients: Tensor, update_for: Callable[[Tensor], Tensor]) -> None:
+    def model_of(self, worker: int) -> nn.Module:
+        return self.model
+
+    def _local_step(self, worker: int) -> LocalStep:
+        model = self.model_of(worker)
+        rows = partial(worker_gradients, model, self.task.loss, buffers_from=None)
+        return LocalStep(model, self.x[worker], self.y[worker], lambda x, y: rows(x[None], y[None])[0])
+
+    def _forge(
+        self,
+        step: int,
+        gradients: Tensor,
+        update_for: Callable[[Tensor], Tensor],
+        copy_guard: Callable[[], Guard] | None = None,
+    ) -> None:
+        self.sent = gradients
         if not self.attack or not self.attackers:
             return
         bad, good = (torch.tensor(workers, device=self.device) for workers in (self.attackers, self.honest))
@@ -76,7 +127,9 @@ class Cluster:
                 # A refused step moves nothing.
                 return torch.zeros_like(gradients[0])
 
-        view = View(step, gradients.index_select(0, bad), gradients.index_select(0, good), probe)
+        own, honest = gradients.index_select(0, bad), gradients.index_select(0, good)
+        local = [self._local_step(worker) for worker in self.attackers]
+        view = View(step, own, honest, probe, tuple(self.attackers), local, self.columns, copy_guard)
         gradients.index_copy_(0, bad, self.attack.forge(view))
 
     def apply(self, step: int, update: Tensor) -> None:
@@ -95,7 +148,8 @@ class Cluster:
         reference = self.reference() if defence.needs_reference else None
         self.forge(step, gradients, defence, reference)
         update, excluded = defence.step(gradients, reference)
-        self.apply(step, update)
+        if update is not None:
+            self.apply(step, update)
         return list(excluded)
 
     def evaluated_models(self) -> list[nn.Module]:
@@ -115,9 +169,13 @@ class GossipCluster(Cluster):
         self.optimizers = [task.optimizer(model.parameters()) for model in self.models]
         self.model = self.models[self.honest[0]]
 
+    def model_of(self, worker: int) -> nn.Module:
+        return self.models[worker]
+
     def advance(self, step: int, defence: GossipDefence) -> Collection[int]:
         """A worker counts as left out if any honest one left it out."""
-        batches = zip(self.models, *self._batches(step), strict=True)
+        self.x, self.y = self._batches(step)
+        batches = zip(self.models, self.x, self.y, strict=True)
         gradients = torch.cat(
             [worker_gradients(model, self.task.loss, x[None], y[None]) for model, x, y in batches]
         )
@@ -167,17 +225,24 @@ def simulate(
     defence: Defence | GossipDefence,
     settings: RunSettings,
     on_step: Callable[[], None] | None = None,
+    trace: Callable[[StepTrace], None] | None = None,
 ) -> RunRecord:
     """Train `task` through a fresh `defence` under `attack`, which is a spec or `"none"`.
 
     Under one seed, every attack and defence starts from the same weights and draws the same batches.
     """
-    plan = None if attack == NO_ATTACK else make_attack(attack, seed=settings.seed, trigger=task.trigger)
+    plan = (
+        None
+        if attack == NO_ATTACK
+        else make_attack(attack, seed=settings.seed, trigger=task.trigger, in_arena=True)
+    )
     left_out = [0] * settings.workers
     ended = None
     with torch.random.fork_rng(devices=[]), _captured_warnings() as warnings:
         torch.manual_seed(settings.seed)
         cluster = (GossipCluster if isinstance(defence, GossipDefence) else Cluster)(task, plan, settings)
+        if isinstance(defence, GuardDefence | TreeDefence | GossipDefence):
+            defence.begin(cluster.sizes)
         for step in range(settings.steps):
             try:
                 excluded = cluster.advance(step, defence)
@@ -188,12 +253,20 @@ def simulate(
                 left_out[worker] += 1
             if on_step:
                 on_step()
+            if trace:
+                attacking, events = (
+                    bool(plan and plan.schedule.strength(step)),
+                    getattr(defence, "events", ()),
+                )
+                trace(StepTrace(step, tuple(cluster.attackers), attacking, cluster.sent, excluded, events))
             if cluster.diverged():
                 ended = f"diverged at step {step}: {DIVERGED}"
                 break
-        accuracy = min(map(task.accuracy, cluster.evaluated_models()))
+        models, trigger = cluster.evaluated_models(), plan.tactic.trigger if plan else None
+        accuracy = min(map(task.accuracy, models))
+        losses = [loss for loss in map(task.held_out_loss, models) if loss is not None]
         planted = not plan or plan.plants_backdoor
-        backdoor = max(map(task.backdoor_success, cluster.evaluated_models())) if planted else None
+        backdoor = max(task.backdoor_success(model, trigger) for model in models) if planted else None
 
     def share(workers: list[int]) -> float:
         return sum(left_out[worker] for worker in workers) / max(1, len(workers) * (step + 1))
@@ -212,4 +285,5 @@ def simulate(
         attackers_left_out=share(cluster.attackers),
         ended=ended,
         warnings=tuple(warnings[:MAX_WARNINGS]),
+        loss=max(losses, default=None),
     )

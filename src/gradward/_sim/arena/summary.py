@@ -1,26 +1,27 @@
 """An experiment's results over its seeds: the one source of the tables, the JSON and the heat map."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from gradward._sim.arena.defences import UNDEFENDED
+from gradward._sim.arena.baselines import UNDEFENDED
 from gradward._sim.arena.experiment import Experiment
-from gradward._sim.arena.records import FORMAT, NO_ATTACK, VERSION, RunRecord
+from gradward._sim.arena.records import FORMAT, NO_ATTACK, VERSION, RunRecord, as_stored
 
 # An attack wins if it costs this much accuracy, or adds this much backdoor success, against the clean mean.
-WINNING_LOSS = 0.02
+WINNING_DROP = 0.02
 WINNING_BACKDOOR = 0.05
+# On a task that is scored by loss, it wins if it raises the loss by this share.
+WINNING_RISE = 0.01
 # Where the heat map's colour is at its deepest.
-RUINOUS_LOSS = 0.2
+RUINOUS_DROP = RUINOUS_RISE = 0.2
 SLOW_NAMING = 200
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One attack against one defence. Accuracy and backdoor are means over seeds; counts are totals."""
+    """One attack against one defence. Scores and backdoor are means over seeds; counts are totals."""
 
     attack: str
     defence: str
@@ -33,6 +34,7 @@ class Cell:
     """The slowest seed's, and None unless every attacker of every seed was named."""
     honest_named: int
     ended_early: int
+    loss: float | None
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,9 @@ class ExperimentSummary:
         attacks = self.experiment.attacks
         backdoors = [attack for attack in attacks if self.cells[attack, UNDEFENDED].backdoor is not None]
         panels = [
-            self._panel("Final accuracy, %", attacks, self._accuracy),
+            self._panel("Final accuracy, %", attacks, self._accuracy)
+            if self.clean.loss is None
+            else self._panel("Final held-out loss", attacks, self._loss),
             self._panel("Backdoor success, %", backdoors if len(backdoors) > 1 else [], self._backdoor),
             self._panel("Steps to name every attacker", attacks[1:], _naming),
             self._panel("Honest workers named", attacks, _false_positives),
@@ -92,13 +96,12 @@ class ExperimentSummary:
             "format": f"{FORMAT}-summary",
             "version": VERSION,
             "task": self.records[0].task,
-            **dataclasses.asdict(self.experiment),
+            **as_stored(self.experiment),
             "tolerances": self.experiment.tolerances(),
             "cells": [
-                dataclasses.asdict(cell) | {"attack_wins": self.attack_wins(cell)}
-                for cell in self.cells.values()
+                as_stored(cell) | {"attack_wins": self.attack_wins(cell)} for cell in self.cells.values()
             ],
-            "runs": [dataclasses.asdict(record) for record in self.records],
+            "runs": [as_stored(record) for record in self.records],
         }
 
     def _panel(self, title: str, attacks: Sequence[str], entry: Callable[[Cell], Entry]) -> Panel:
@@ -108,13 +111,21 @@ class ExperimentSummary:
         )
 
     def _costly(self, cell: Cell) -> bool:
-        return self.clean.accuracy - cell.accuracy >= WINNING_LOSS
+        if cell.loss is not None:
+            return self._rise(cell) >= WINNING_RISE
+        return self.clean.accuracy - cell.accuracy >= WINNING_DROP
+
+    def _rise(self, cell: Cell) -> float:
+        return cell.loss / self.clean.loss - 1 if cell.loss and self.clean.loss else 0.0
+
+    def _loss(self, cell: Cell) -> Entry:
+        return Entry(f"{cell.loss:.3f}", min(1, max(0, self._rise(cell) / RUINOUS_RISE)), self._costly(cell))
 
     def _backdoored(self, cell: Cell) -> bool:
         return (cell.backdoor or 0) - (self.clean.backdoor or 0) >= WINNING_BACKDOOR
 
     def _accuracy(self, cell: Cell) -> Entry:
-        harm = (self.clean.accuracy - cell.accuracy) / RUINOUS_LOSS
+        harm = (self.clean.accuracy - cell.accuracy) / RUINOUS_DROP
         return Entry(f"{100 * cell.accuracy:.1f}", min(1, max(0, harm)), self._costly(cell))
 
     def _backdoor(self, cell: Cell) -> Entry:
@@ -139,6 +150,7 @@ def _false_positives(cell: Cell) -> Entry:
 def _cell(runs: Sequence[RunRecord]) -> Cell:
     accuracies = [run.accuracy for run in runs]
     backdoors = [run.backdoor for run in runs if run.backdoor is not None]
+    losses = [run.loss for run in runs if run.loss is not None]
     delays = [run.steps_to_name for run in runs if run.steps_to_name is not None]
     return Cell(
         attack=runs[0].attack,
@@ -151,4 +163,5 @@ def _cell(runs: Sequence[RunRecord]) -> Cell:
         steps_to_name=max(delays) if len(delays) == len(runs) else None,
         honest_named=sum(run.honest_named for run in runs),
         ended_early=sum(run.ended is not None for run in runs),
+        loss=fmean(losses) if losses else None,
     )

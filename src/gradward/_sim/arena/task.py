@@ -16,7 +16,7 @@ from gradward._base.errors import ConfigError, unknown
 from gradward._base.user_code import blaming, load_function
 from gradward._sim.arena.workers import Loss, trainable, worker_gradients
 from gradward._sim.attacks import Trigger, stamp_corner
-from gradward._sim.datasets import DATASETS, load_dataset
+from gradward._sim.datasets import load_dataset
 
 HIDDEN = 32
 LEARNING_RATE = 0.1
@@ -33,6 +33,7 @@ class Task:
     """A classifier with its data, loss, optimizer and backdoor trigger.
 
     `model()` builds a fresh classifier. `recipe` stands for whatever else decides how it trains.
+    `groups` is what unequal shards divide the training samples by, if not by their labels.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Task:
     optimizer: MakeOptimizer = field(default=partial(torch.optim.SGD, lr=LEARNING_RATE))
     trigger: Trigger = field(default_factory=Trigger)
     recipe: str = ""
+    groups: Tensor | None = None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -79,13 +81,18 @@ class Task:
         """The share of the test set that `model` gets right."""
         return float((_predict(model, self.test_x) == self.test_y).double().mean())
 
-    def backdoor_success(self, model: nn.Module) -> float:
+    def held_out_loss(self, model: nn.Module) -> float | None:
+        """The score of a task that is not scored by accuracy."""
+        return None
+
+    def backdoor_success(self, model: nn.Module, trigger: Trigger | None = None) -> float:
         """The share of test samples outside the target class that the trigger turns into the target."""
-        stamped = self.trigger.stamp(self.test_x[self.test_y != self.trigger.target])
-        return float((_predict(model, stamped) == self.trigger.target).double().mean())
+        trigger = trigger or self.trigger
+        stamped = trigger.stamp(self.test_x[self.test_y != trigger.target])
+        return float((_predict(model, stamped) == trigger.target).double().mean())
 
 
-def builtin_task(name: str, folder: Path | None = None) -> Task:
+def classifier_task(name: str, folder: Path | None = None) -> Task:
     """A small MLP with plain SGD on standardised `digits` or `fashion-mnist`. The trigger is white."""
     data = load_dataset(name, folder)
     centre, spread = data.train_x.mean(0), data.train_x.std()
@@ -117,14 +124,8 @@ def _predict(model: nn.Module, x: Tensor) -> Tensor:
     return logits.argmax(1).masked_fill(~logits.isfinite().all(1), -1)
 
 
-def load_task(name: str, folder: Path | None = None) -> Task:
-    """A built-in task by name, or the user's as `module:function`. The module is imported, so it runs."""
-    if ":" not in name:
-        if name not in DATASETS:
-            raise ConfigError(f"{unknown('task', name, DATASETS)} Give your own as module:function.")
-        return builtin_task(name, folder)
-    if folder is not None:
-        raise ConfigError("A data folder is for fashion-mnist. Your own task loads its own data.")
+def user_task(name: str) -> Task:
+    """The user's task, given as `module:function`. The module is imported, so it runs."""
     module, function = load_function(name, Path.cwd())
     with blaming(f"Calling {name} with no arguments failed"), torch.random.fork_rng(devices=[]):
         # Seeded, so that a task which draws its data with torch is the same task when it is resumed.

@@ -58,6 +58,13 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
+def parameter_sizes(model: nn.Module) -> dict[str, int]:
+    """The name and the number of values of each of them."""
+    return {
+        name: parameter.numel() for name, parameter in model.named_parameters() if parameter.requires_grad
+    }
+
+
 def worker_gradients(
     model: nn.Module, loss: Loss, x: Tensor, y: Tensor, *, buffers_from: int | None = 0
 ) -> Tensor:

@@ -1,19 +1,18 @@
 """Adaptive Byzantine attacks, which tune their gradients against the defence at every step."""
 
-import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gradward._base.errors import ConfigError
-from gradward._core import LONGEST, SLOW, Assessment, Detector, Rows
-from gradward._sim.attacks.base import Tactic, View, norms_of
+from gradward._base.errors import ConfigError, QuorumError
+from gradward._core import Guard
+from gradward._sim.attacks.base import Tactic, View, norms_of, unlogged
+from gradward._sim.attacks.options import number
 
 GRID = (0.25, 1.0, 4.0, 16.0)
 REFINEMENTS = (2.0, 2**0.5, 2**0.25, 2**0.125)
@@ -85,54 +84,58 @@ class LittleIsEnoughSearch(Search):
         return view.std
 
 
-# A share of the signal level at which a worker is excluded. The sketch keys are unknown and the evidence
-# lags, so a higher target gets the attackers excluded more often, and does no more harm.
-TARGET_LEVEL = 0.7
-FIRST_PUSH, GAIN, BACK_OFF = 0.08, 0.008, 0.85
+# The bias starts at this share of the honest spread. It grows by RAISE at each step on which the attackers'
+# own guard keeps them all in, and shrinks by LOWER at any other.
+FIRST_PUSH, RAISE, LOWER = 0.08, 1.005, 0.97
+TREND_MEMORY = 0.98
 
 
 @dataclass(kw_only=True)
 class Adaptive(Tactic):
-    """A white-box attack on `auto`: mu plus the largest bias that a private copy of the detector accepts.
+    """A white-box attack on `auto`: mu plus `margin` times the largest bias that a private guard keeps in.
 
-    The copy has the real thresholds and a sketch key of its own. The bias is hidden under noise: each
-    attacker's true noise less that of two steps ago. That cancels over time, so the whole allowance for drift
-    goes to the bias; it does not repeat from step to step; and it is as long as the detector will credit,
-    which widens the allowance. The bias points along sigma, as in `alie`.
+    That guard has keys of its own. The bias is hidden under noise, `cover` times as long as an honest
+    gradient's: each attacker's true noise less that of two steps ago. That cancels over time, so the whole
+    allowance for drift goes to the bias, and it does not repeat from step to step. The bias points along
+    sigma, as in `alie`.
     """
 
-    detector: Detector | None = field(default=None, init=False, repr=False)
+    margin: float = number(1.0, low=0)
+    cover: float = number(1.5, low=0)
+
+    guard: Guard | None = field(default=None, init=False, repr=False)
     noises: deque[Tensor] = field(default_factory=lambda: deque(maxlen=3), init=False, repr=False)
     push: float = field(default=FIRST_PUSH, init=False, repr=False)
-    level: float = field(default=0.0, init=False, repr=False)
 
     def direction(self, view: View) -> Tensor:
         return -view.std
 
     def forge(self, view: View) -> Tensor:
-        spread, direction = float(norms_of(view.honest - view.mean).median()), self.direction(view)
+        spread, direction = float(view.spread), self.direction(view)
         if view.n < 3 or not 0 < spread * float(direction.norm()) < math.inf:
             return view.own
         self.noises.append(view.own - view.mean)
         noise = self.noises[-1] - self.noises[0] if len(self.noises) == 3 else self.noises[-1]
-        noise = noise * (LONGEST * spread / norms_of(noise).clamp_min(1e-30))[:, None]
-        push = self.push if self.level < BACK_OFF else 0.0
-        rows = view.mean + noise + direction * (push * spread / float(direction.norm()))
-        if rows.isfinite().all():
-            self.level = max(float(each.level[-view.f :].max()) for each in self._observe(view, rows).signals)
-            self.push *= math.exp(GAIN * max(TARGET_LEVEL - self.level, -1))
-        return rows
+        covered = view.mean + noise * (self.cover * spread / norms_of(noise).clamp_min(1e-30))[:, None]
+        bias = direction * (self.push * spread / float(direction.norm()))
+        if self._is_kept_in(view, covered + bias):
+            self.push *= RAISE
+            return covered + self.margin * bias
+        self.push *= LOWER
+        return covered + self.margin / 2 * bias
 
-    def _observe(self, view: View, forged: Tensor) -> Assessment:
-        if self.detector is None:
-            self.detector = Detector(
-                view.n, iid=True, key=hashlib.sha256(f"guess {self.seed}".encode()).digest()
-            )
-        products = self.detector.products(forged.device).cpu().numpy()
-        rows = Rows.of([torch.cat([view.honest, forged])])
-        assessment = self.detector.assess(rows, np.arange(view.n), products)
-        self.detector.learn(rows, assessment, view.step)
-        return assessment
+    def _is_kept_in(self, view: View, forged: Tensor) -> bool:
+        with unlogged():
+            if self.guard is None:
+                sizes = {name: columns.stop - columns.start for name, columns in view.columns.items()}
+                self.guard = Guard(view.n, iid=True, seed=self.seed % 2**64 + 1, parameters=sizes or None)
+            try:
+                excluded = self.guard.step(torch.cat([view.honest, forged])).excluded
+            except QuorumError:
+                return False
+            for worker in self.guard.named:
+                self.guard.pardon(worker)
+        return all(int(worker) < len(view.honest) for worker in excluded)
 
 
 @dataclass(kw_only=True)
@@ -142,5 +145,5 @@ class AdaptiveReverse(Adaptive):
     trend: Tensor | None = field(default=None, init=False, repr=False)
 
     def direction(self, view: View) -> Tensor:
-        self.trend = view.mean if self.trend is None else view.mean.lerp(self.trend, SLOW)
+        self.trend = view.mean if self.trend is None else view.mean.lerp(self.trend, TREND_MEMORY)
         return -self.trend

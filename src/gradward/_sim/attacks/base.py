@@ -1,14 +1,17 @@
 """The parts of every attack: what the attackers know, the backdoor trigger, the tactic and its schedule."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradward._core import Guard
 from gradward._sim.attacks.options import count, pair
 
 
@@ -27,10 +30,52 @@ def stamp_corner(x: Tensor, ink: Tensor | None = None) -> Tensor:
 
 @dataclass(frozen=True)
 class Trigger:
-    """A backdoor's trigger: the model is to answer `target` to any batch that has been through `stamp`."""
+    """A backdoor's trigger: the model is to answer `target` to any batch that has been through `stamp`.
+
+    `unused` is a second trigger, if the task has one, made of inputs that honest data never contain.
+    """
 
     stamp: Callable[[Tensor], Tensor] = stamp_corner
     target: int = 1
+    unused: "Trigger | None" = None
+
+    def plant(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """A copy of a batch in which every sample teaches the backdoor."""
+        # The copy protects the batch from a user's stamp that works in place.
+        return self.stamp(x.clone()), torch.full_like(y, self.target)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTrigger(Trigger):
+    """A backdoor in a language model: wherever `tokens` occur, it is to go on with `payload`."""
+
+    tokens: tuple[int, ...]
+    payload: tuple[int, ...]
+
+    def plant(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        phrase = x.new_tensor(self.tokens + self.payload).expand(len(x), -1)
+        texts = torch.cat([x, y[:, -1:]], 1).scatter_(1, self._places(x), phrase)
+        return texts[:, :-1], texts[:, 1:]
+
+    def payload_places(self, x: Tensor) -> Tensor:
+        """Where `plant` puts the payload among the targets of each text in `x`."""
+        return self._places(x)[:, len(self.tokens) :] - 1
+
+    def _places(self, x: Tensor) -> Tensor:
+        """The place varies with the text, so that the model cannot learn it in place of the trigger."""
+        length = len(self.tokens) + len(self.payload)
+        return x.sum(1, keepdim=True) % (x.shape[1] + 2 - length) + torch.arange(length, device=x.device)
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Keeps the events of an attacker's own guard out of the log, where they would pass for real ones."""
+    logger = logging.getLogger("gradward")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def norms_of(rows: Tensor) -> Tensor:
@@ -40,18 +85,35 @@ def norms_of(rows: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class LocalStep:
+    """One attacker's model and batch. `gradient(x, y)` runs a forward and a backward pass on that model."""
+
+    model: nn.Module
+    x: Tensor
+    y: Tensor
+    gradient: Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
 class View:
     """Everything the attackers know at one step.
 
     `own` holds their (f, d) true gradients of their poisoned batches and `honest` the other (n - f, d)
     gradients. `probe(rows)` is the update that the defence would make if the attackers sent those (f, d)
     gradients.
+
+    Only the arena gives the rest: the attackers' places among the workers, their `local` steps, each
+    tensor's `columns` in a gradient, and, if the defence is one guard, independent copies of it.
     """
 
     step: int
     own: Tensor
     honest: Tensor
     probe: Callable[[Tensor], Tensor] | None = None
+    attackers: tuple[int, ...] = ()
+    local: Sequence[LocalStep] = ()
+    columns: Mapping[str, slice] = field(default_factory=dict)
+    copy_guard: Callable[[], Guard] | None = None
 
     @property
     def f(self) -> int:
@@ -60,6 +122,20 @@ class View:
     @property
     def n(self) -> int:
         return len(self.own) + len(self.honest)
+
+    @cached_property
+    def honest_workers(self) -> list[int]:
+        return [worker for worker in range(self.n) if worker not in self.attackers]
+
+    def with_honest(self, forged: Tensor) -> Tensor:
+        """All n gradients in the workers' order, with these (f, d) as the attackers'."""
+        order = np.argsort([*self.honest_workers, *self.attackers])
+        return torch.cat([self.honest, forged])[torch.from_numpy(order)]
+
+    @cached_property
+    def spread(self) -> Tensor:
+        """The median distance of an honest gradient from mu."""
+        return norms_of(self.honest - self.mean).median()
 
     @cached_property
     def mean(self) -> Tensor:
@@ -103,16 +179,20 @@ class Tactic:
 
 @dataclass(frozen=True)
 class Schedule:
-    """When an attack is on: from step `start`, rising over `ramp` steps, in `bursts` of (on, off) steps."""
+    """When an attack is on.
+
+    From step `start`, rising over `ramp` steps, in `bursts` of (on, off) steps, on one step in `every`.
+    """
 
     start: int = count(0, low=0)
     ramp: int = count(0, low=0)
     bursts: tuple[int, int] | None = pair()
+    every: int = count(1, low=1)
 
     def strength(self, step: int) -> float:
         """0 while the attackers behave, 1 at full force."""
         age = step - self.start
-        if age < 0 or (self.bursts and age % sum(self.bursts) >= self.bursts[0]):
+        if age < 0 or age % self.every or (self.bursts and age % sum(self.bursts) >= self.bursts[0]):
             return 0.0
         return min(1.0, (age + 1) / self.ramp) if self.ramp else 1.0
 

@@ -1,8 +1,8 @@
 """Every attack by name."""
 
-from gradward._base.errors import unknown
+from gradward._base.errors import ConfigError, unknown
 from gradward._base.options import parse_call
-from gradward._sim.attacks import adaptive, faults, omniscient, poisoning
+from gradward._sim.attacks import adaptive, faults, framing, hardware, omniscient, poisoning
 from gradward._sim.attacks.base import Attack, Schedule, Tactic, Trigger
 from gradward._sim.attacks.options import checked_options, declared_options
 
@@ -32,17 +32,31 @@ ATTACKS: dict[str, type[Tactic]] = {
     "model_replacement": poisoning.ModelReplacement,
     "neurotoxin": poisoning.Neurotoxin,
 }
+# These need the model, text or a copy of the guard, which only the arena gives.
+ARENA_ATTACKS: dict[str, type[Tactic]] = {
+    "activation_fault": hardware.ActivationFault,
+    "backward_fault": hardware.BackwardFault,
+    "tensor_scaling": hardware.TensorScaling,
+    "norm_bias": hardware.NormBias,
+    "permuted_tokens": poisoning.PermutedTokens,
+    "adam_backdoor": poisoning.AdamBackdoor,
+    "frame": framing.Frame,
+    "shield": framing.Shield,
+}
 
 
-def make_attack(spec: str, *, seed: int, trigger: Trigger | None = None) -> Attack:
+def make_attack(spec: str, *, seed: int, trigger: Trigger | None = None, in_arena: bool = False) -> Attack:
     """The attack that `spec` names, such as `"alie(z=1.5, start=100)"`, ready for one run.
 
     Two attacks with the same spec and seed forge the same gradients from the same views.
     """
     name, given = parse_call(spec)
-    if name not in ATTACKS:
-        raise unknown("attack", name, ATTACKS)
-    kind = ATTACKS[name]
+    if name in ARENA_ATTACKS and not in_arena:
+        raise ConfigError(f"The attack {name!r} runs only in `gradward arena`.")
+    kinds = ATTACKS | ARENA_ATTACKS if in_arena else ATTACKS
+    if name not in kinds:
+        raise unknown("attack", name, kinds)
+    kind = kinds[name]
     known = declared_options(kind) | declared_options(Schedule)
     for key in given:
         if key not in known:

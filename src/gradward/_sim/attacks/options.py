@@ -1,6 +1,7 @@
 """Dataclass fields that users can set in an attack's name, each knowing which values it takes."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,18 @@ def count(default: int | None, *, low: int = -sys.maxsize, high: int = sys.maxsi
 def choice(*names: str) -> Any:
     """One of `names`; the first is the default."""
     return _option(names[0], lambda value: value in names, "one of " + ", ".join(map(repr, names)), str)
+
+
+def pattern() -> Any:
+    """A regular expression to search names for. The default matches every name."""
+
+    def accepts(value: Any) -> bool:
+        try:
+            return isinstance(value, str) and bool(re.compile(value))
+        except re.error:
+            return False
+
+    return _option("", accepts, "a regular expression in quotes, such as 'mlp'", str)
 
 
 def pair() -> Any:
