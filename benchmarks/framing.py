@@ -32,11 +32,7 @@ from gradward._sim.attacks.framing import FALLBACKS
 
 SIZES = ((3, 1), (4, 1), (5, 2), (7, 2), (7, 3), (9, 4), (16, 3), (16, 7))
 WAIT = 100
-ATTACKS = {
-    "frame": "frame(",
-    "shield": f"shield(wait={WAIT},",
-    "unshielded": f"shield(wait={WAIT},candidates=0,",
-}
+ATTACKS = ("frame", "shield", "unshielded")
 DATA = ("random", "fixed")
 
 task = cache(builtin_task)
@@ -76,7 +72,12 @@ def play(job: tuple[Case, int, argparse.Namespace]) -> Run:
         if trace.step >= options.start + WAIT:
             left_out.append(trace.attackers[-1] in trace.excluded)
 
-    attack = f"{ATTACKS[case.attack]}start={options.start},horizon={options.horizon})"
+    search, crude = f"start={options.start},horizon={options.horizon}", f"wait={WAIT},factor={options.factor}"
+    attack = {
+        "frame": f"frame({search})",
+        "shield": f"shield({search},{crude})",
+        "unshielded": f"shield({search},{crude},candidates=0)",
+    }[case.attack]
     record = simulate(
         task(options.task), attack, make_defence(options.defence, settings), settings, trace=note
     )
@@ -117,12 +118,13 @@ def main() -> None:
     parser.add_argument("--task", default="digits", choices=["digits", "fashion-mnist", "language"])
     parser.add_argument("--defence", default="auto")
     parser.add_argument("--sizes", nargs="+", type=size, default=SIZES, metavar="N,F")
-    parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=list(ATTACKS))
+    parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=ATTACKS)
     parser.add_argument("--data", nargs="+", choices=DATA, default=DATA)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--start", type=int, default=0, help="the step at which the search begins")
     parser.add_argument("--horizon", type=int, default=25, help="the steps for which a strategy is tried")
+    parser.add_argument("--factor", type=float, default=-3.0, help="on the crude attacker's gradient")
     parser.add_argument("--jobs", type=int, default=1, help="processes, each with one thread")
     options = parser.parse_args()
 

@@ -117,8 +117,8 @@ def report(runs: list[Run], attacks: list[tuple[str, int]], defences: list[str])
     }
     heading(
         "Hardware faults",
-        "Loss is over that of the plain mean with no fault, averaged over seeds. In brackets: large faults only. "
-        "Reports are counted until the worker is named. The fault that names it is given for each seed.",
+        "Loss is over that of the plain mean with no fault, averaged over seeds. In brackets: large faults "
+        "only. Reports are counted until the worker is named. The fault that names it is for each seed.",
         [
             "Fault",
             "Steps",

@@ -64,5 +64,7 @@ class Peer:
         return {}
 
     def _advanced(self, rows: Tensor) -> Tensor:
+        if not self.beta:
+            return rows
         fresh = rows * (1 - self.beta)
         return fresh if self.momenta is None else fresh.add_(self.momenta, alpha=self.beta)

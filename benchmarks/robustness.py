@@ -17,7 +17,7 @@ from pathlib import Path
 
 from peers import PEERS, Peer
 from pool import each
-from robustness_cases import CASES, GROUPS, Case
+from robustness_cases import CASES, GROUPS, LANGUAGE, Case
 from robustness_report import report
 
 from gradward._sim.arena import ResultStore, RunRecord, Task, builtin_task, make_defence, run_key, simulate
@@ -39,7 +39,9 @@ def key(defence: str, case: Case, seed: int) -> str:
 def play(job: Job) -> tuple[Job, RunRecord, float]:
     name, case, seed = job
     settings, began = case.settings(seed), time.process_time()
-    defence = Peer(case.bad, name) if name in PEERS else make_defence(name, settings)
+    # Worker momentum on top of AdamW's own makes the peers' loss far worse.
+    beta = 0.0 if case.task == LANGUAGE else 0.9
+    defence = Peer(case.bad, name, beta) if name in PEERS else make_defence(name, settings)
     return job, simulate(task(case.task), case.attack, defence, settings), time.process_time() - began
 
 

@@ -25,8 +25,8 @@ VARIANTS = (
 )
 LATE_BACKDOORS = ("backdoor(start=300)", "backdoor(share=0.0625,start=300)")
 LATE_BURSTS = (
-    "scaling(factor=-2,start=100,every=7)",
-    "noise(scale=2,start=100,every=7)",
+    "scaling(factor=-3,start=100,every=7)",
+    "noise(scale=3,start=100,every=7)",
     "alie(start=100,every=7)",
 )
 LATE = (*LATE_BACKDOORS, *LATE_BURSTS, "sign_flip(start=300)", "label_flip(start=300)")

@@ -86,7 +86,8 @@ def report(
     return "\n\n".join(
         [
             f"Fashion-MNIST, {WORKERS} workers, {STEPS} steps: final accuracy in %, mean of {seeds} seeds. "
-            f"Language, {LANGUAGE_WORKERS} workers, {LANGUAGE_STEPS} steps: held-out loss. The peer is the best of {' and '.join(PEERS)} in each case.",
+            f"Language, {LANGUAGE_WORKERS} workers, {LANGUAGE_STEPS} steps: held-out loss. "
+            f"The peer is the best of {' and '.join(PEERS)} in each case.",
             markdown(["Case", "Target", "Measured", "Met"], targets),
             "Every case, with backdoor success in brackets. A diverged model scores 0%, or a loss of 100.",
             markdown(header, (_case_row(results, defences, case) for case in CASES)),

@@ -130,7 +130,9 @@ def load_texts(length: int) -> Texts:
     texts = torch.cat(parts)
     origins = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
     held_out = torch.arange(len(texts)) % _TEXTS_HELD_OUT == 0
-    return Texts(texts[~held_out], texts[held_out], origins[~held_out])
+    kinds = np.unique(texts.numpy(), axis=0, return_inverse=True)[1].ravel()
+    trained_on = torch.from_numpy(np.isin(kinds, kinds[~held_out.numpy()]))
+    return Texts(texts[~held_out], texts[~trained_on], origins[~held_out])
 
 
 def _python_documents() -> list[str]:

@@ -9,6 +9,7 @@ from gradward import QuorumError
 from gradward._base.events import Event, announce
 from gradward._sim.arena import RunSettings, make_defence, simulate
 from gradward._sim.arena.baselines import PlainMean
+from gradward._sim.arena.simulation import Cluster
 
 SETTINGS = RunSettings(workers=8, attackers=2, steps=120)
 
@@ -89,3 +90,9 @@ def test_warnings_and_a_lost_quorum_are_results(digits):
 
     record = play(digits, "zero", GivesUp())
     assert (record.ended, record.warnings) == ("stopped at step 0: too many", ("unequal data",))
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_workers_share_samples_only_when_the_data_are_pooled(digits, pooled):
+    first, second = next(Cluster(digits, None, RunSettings(batch=500, pooled=pooled)).batches)[:2].tolist()
+    assert bool(set(first) & set(second)) == pooled

@@ -66,6 +66,7 @@ def test_the_seed_matters():
         ("start=2", [1, 1, 0, 0, 0, 0, 0]),
         ("start=1, ramp=4", [1, 0.75, 0.5, 0.25, 0, 0, 0]),
         ("start=1, bursts=(2, 1)", [1, 0, 0, 1, 0, 0, 1]),
+        ("start=1, every=3", [1, 0, 1, 1, 0, 1, 1]),
     ],
 )
 def test_schedules(options, kept):
