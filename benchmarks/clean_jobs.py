@@ -9,12 +9,22 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import clean_language as language
+import clean_tuning as tuning
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+import gradward
+from gradward._core import adam_moments, first_columns
 from gradward._sim.arena import builtin_task
-from gradward._sim.arena.workers import draw_batches, set_gradient, split_samples, worker_gradients
+from gradward._sim.arena.workers import (
+    draw_batches,
+    parameter_sizes,
+    set_gradient,
+    split_samples,
+    trainable,
+    worker_gradients,
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,8 @@ class Recipe:
     fixed: bool = False
     loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy
     rows: Callable[..., Tensor] = worker_gradients
+    unlike: Callable[[int], list[np.ndarray]] | None = None  # Each worker's samples, if they differ in kind.
+    counts_tokens: bool = False
 
 
 class Job:
@@ -35,13 +47,16 @@ class Job:
 
     def __init__(self, name: str, workers: int, seed: int) -> None:
         self.recipe = recipe = RECIPES[name]
-        self.x, self.y = recipe.data()
+        self.workers, (self.x, self.y) = workers, recipe.data()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.model = recipe.model()
-        self.optimizer = recipe.optimizer(self.model.parameters())
+        self.optimizer = recipe.optimizer(trainable(self.model))
         rng = np.random.default_rng([seed, workers])
-        if recipe.fixed:
+        self.tokens: Tensor | None = None  # Of the latest batches, if the job counts them.
+        if recipe.unlike is not None:
+            self.batches = draw_batches(recipe.unlike(workers), recipe.batch, rng)
+        elif recipe.fixed:
             self.batches = draw_batches(split_samples(self.y, workers, None, rng), recipe.batch, rng)
         else:
             dealt = draw_batches([np.arange(len(self.y))], workers * recipe.batch, rng)
@@ -50,11 +65,22 @@ class Job:
     def rows(self) -> Tensor:
         samples = next(self.batches)
         x = self.x.index_select(0, samples.flatten()).unflatten(0, samples.shape)
+        if self.recipe.counts_tokens:
+            self.tokens = (self.y[samples] != tuning.IGNORED).flatten(1).sum(1)
         return self.recipe.rows(self.model, self.recipe.loss, x, self.y[samples])
 
     def apply(self, update: Tensor) -> None:
         set_gradient(self.model, update)
         self.optimizer.step()
+
+    def guard(self, seed: int, **keywords: object) -> gradward.Guard:
+        """One that knows what a job's would: the tensors, the optimizer, and whether data are pooled."""
+        iid = None if self.recipe.unlike else True
+        guard = gradward.Guard(
+            self.workers, seed=seed, parameters=parameter_sizes(self.model), **{"iid": iid} | keywords
+        )
+        guard.read_moments = partial(adam_moments, [self.optimizer], first_columns(trainable(self.model)))
+        return guard
 
     @torch.no_grad()
     def loss(self) -> float:
@@ -108,7 +134,7 @@ RECIPES = {
         model=_cnn,
         optimizer=partial(torch.optim.SGD, lr=0.02, momentum=0.9),
         batch=16,
-        rows=language.vectorised_rows,
+        rows=tuning.vectorised_rows,
     ),
     "transformer": Recipe(
         data=lambda: (language.sentences()[:, :-1], language.sentences()[:, 1:]),
@@ -116,7 +142,60 @@ RECIPES = {
         optimizer=partial(torch.optim.AdamW, lr=3e-3, fused=True),
         batch=language.BATCH,
         loss=language.token_loss,
-        rows=language.vectorised_rows,
+        rows=tuning.vectorised_rows,
     ),
 }
 RECIPES |= {f"{name}-fixed": replace(RECIPES[name], fixed=True) for name in ("cnn", "transformer")}
+
+
+def _all_but_one(usual: Tensor, own: Tensor, workers: int) -> list[np.ndarray]:
+    return [usual.nonzero()[:, 0].numpy()] * (workers - 1) + [own.nonzero()[:, 0].numpy()]
+
+
+def _one_reads_code(workers: int) -> list[np.ndarray]:
+    code = tuning.texts()[2]
+    return _all_but_one(~code, code, workers)
+
+
+def _one_has_nines(workers: int) -> list[np.ndarray]:
+    """A twentieth of its samples."""
+    nines = _task("digits").train_y == 9
+    return _all_but_one(~nines, ~nines | (nines.cumsum(0) <= (~nines).sum() / 19), workers)
+
+
+def _a_domain_each(workers: int) -> list[np.ndarray]:
+    return np.array_split(tuning.documents().argsort(stable=True).numpy(), workers)
+
+
+def _adamw(rate: float) -> Callable[..., torch.optim.Optimizer]:
+    return partial(torch.optim.AdamW, lr=rate, fused=True)
+
+
+_TEXT = Recipe(
+    data=lambda: tuning.texts()[:2],
+    model=tuning.Transformer,
+    optimizer=_adamw(3e-3),
+    batch=4,
+    loss=tuning.token_loss,
+    rows=tuning.vectorised_rows,
+)
+_SFT = replace(_TEXT, data=tuning.answers, model=tuning.pretrained, optimizer=_adamw(1e-3), batch=2)
+_LORA = replace(_TEXT, model=tuning.with_lora, batch=8)
+_EXPERTS = replace(_TEXT, model=tuning.with_experts)
+_NINES = replace(RECIPES["digits"], batch=64, unlike=_one_has_nines)
+RECIPES |= {
+    "pretraining": _TEXT,
+    "sft": replace(_SFT, loss=tuning.summed_loss, counts_tokens=True),
+    "sft-uncounted": _SFT,
+    "lora": _LORA,
+    "dpo": replace(
+        _TEXT, data=tuning.preferences, model=tuning.Preference, optimizer=_adamw(1e-4), loss=tuning.dpo_loss
+    ),
+    "experts": _EXPERTS,
+    "lora-code": replace(_LORA, unlike=_one_reads_code),
+    "text-code": replace(_TEXT, model=tuning.pretrained, batch=16, unlike=_one_reads_code),
+    "domains": replace(_TEXT, batch=8, unlike=_a_domain_each),
+    "experts-code": replace(_EXPERTS, batch=8, unlike=_one_reads_code),
+    "nines": _NINES,
+    "nines-adam": replace(_NINES, optimizer=_adamw(3e-3)),
+}

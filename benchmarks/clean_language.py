@@ -6,7 +6,6 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
 
 CONTEXT, WIDTH, HEADS, BATCH = 32, 32, 2, 4
 # Printable ASCII, and 0 for padding.
@@ -52,10 +51,3 @@ def token_loss(scores: Tensor, targets: Tensor) -> Tensor:
     """The mean over one worker's real tokens, as each rank of an ordinary DDP job takes it."""
     real = targets > 0
     return -(scores.log_softmax(-1).gather(-1, targets[..., None])[..., 0] * real).sum() / real.sum()
-
-
-def vectorised_rows(model: nn.Module, loss, x: Tensor, y: Tensor) -> Tensor:
-    """Every worker's gradient at once, for a model with no randomness and no changing buffers."""
-    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    one = grad(lambda weights, x, y: loss(functional_call(model, weights, (x,)), y))
-    return torch.cat([piece.flatten(1) for piece in vmap(one, (None, 0, 0))(weights, x, y).values()], 1)

@@ -43,6 +43,7 @@ _REQUIRED = {
         "torch.optim.Optimizer": "_optimizer_step_pre_hooks",
         "torch.Tensor": "_post_accumulate_grad_hooks _version",
         "torch.utils._pytree": "tree_leaves",
+        "torch.utils.data.dataloader._BaseDataLoaderIter": "_dataset _index_sampler _num_yielded",
     },
     "ddp": {
         "torch.distributed.Reducer": "_get_zeros_like_grad_buckets",
@@ -209,6 +210,16 @@ def steps_since_growth(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
 def optimizers_of(scaler: torch.amp.GradScaler) -> set[int]:
     """The ids of those whose gradients it has unscaled in this step."""
     return set(scaler._per_optimizer_states)
+
+
+# Data loaders
+
+LOADER_ITERATOR: type = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", type("Missing", (), {}))
+
+
+def reads_with(iterator: Any) -> tuple[Any, Any] | None:
+    """The dataset and the sampler of a `DataLoader`'s iterator, or None if it has yielded nothing."""
+    return (iterator._dataset, iterator._index_sampler) if getattr(iterator, "_num_yielded", 0) else None
 
 
 # Autograd

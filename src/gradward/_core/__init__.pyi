@@ -26,23 +26,30 @@ from .arrays import (
     to_device as to_device,
     transport_dtype as transport_dtype,
 )
-from .detection.attribution import (
-    most_changed_parameters as most_changed_parameters,
-    used_parameters as used_parameters,
+from .detection.adam import (
+    NOMINATED as NOMINATED,
+    NOMINATION_FIELDS as NOMINATION_FIELDS,
+    Moments as Moments,
+    adam_moments as adam_moments,
+    first_columns as first_columns,
 )
-from .detection.detector import Assessment as Assessment, Detector as Detector
-from .detection.history import (
-    LONGEST as LONGEST,
-    REFILL_STEPS as REFILL_STEPS,
-    SLOW as SLOW,
-    DeviationSketches as DeviationSketches,
-    stored_fields as stored_fields,
-)
+from .detection.attribution import most_changed_parameters as most_changed_parameters
+from .detection.detector import Detector as Detector
 from .detection.sketch import Sketcher as Sketcher
+from .detection.summaries import (
+    BATCH_FIELDS as BATCH_FIELDS,
+    CELLS as CELLS,
+    REACHED as REACHED,
+    SOURCE as SOURCE,
+    TOKENS as TOKENS,
+    Source as Source,
+    Summaries as Summaries,
+    Summariser as Summariser,
+    values_at as values_at,
+)
 from .guard.budgets import Budgets as Budgets, claim_from as claim_from
 from .guard.combining import MEDIAN as MEDIAN, choose_rule as choose_rule, length_cap as length_cap
 from .guard.engine import Engine as Engine
-from .guard.exemptions import Exemptions as Exemptions, RareUsage as RareUsage
 from .guard.guard import Guard as Guard
 from .guard.loss_monitor import metric_event as metric_event
 from .guard.monitor import MOMENTS as MOMENTS, Monitor as Monitor
@@ -61,6 +68,7 @@ from .guard.readings import (
     Value as Value,
     as_floats as as_floats,
     readings_table as readings_table,
+    token_count as token_count,
 )
 from .guard.recorder import (
     Outputs as Outputs,
@@ -82,17 +90,18 @@ from .guard.state import (
     restore_state as restore_state,
     save_state as save_state,
     verdict_of as verdict_of,
+    without_keys as without_keys,
 )
 from .guard.statistics import as_percentages as as_percentages, short as short
 from .guard.step import (
+    CHECKSUMS as CHECKSUMS,
     HEADER_FIELDS as HEADER_FIELDS,
     Outcome as Outcome,
     PendingStep as PendingStep,
     Proof as Proof,
     StepInputs as StepInputs,
     StepMeasurements as StepMeasurements,
-    UsageQuery as UsageQuery,
-    measure_distances as measure_distances,
+    measure_with as measure_with,
 )
 from .guard.summary import Summary as Summary
 from .guard.tally import Tally as Tally, is_due as is_due

@@ -23,7 +23,8 @@ def protect(
     rule: Rule | str = "auto",
     f: int | None = None,
     action: Action = "exclude",
-    iid: bool = True,
+    iid: bool | None = None,
+    loader: object = None,
     momentum: float = 0.0,
     seed: int | None = None,
     scaler: torch.amp.GradScaler | None = None,
@@ -54,7 +55,9 @@ def protect(
         f: The most ranks that may be bad. Only some static rules need it.
         action: `exclude` leaves bad ranks out; `watch` names them, and trains exactly as plain DDP;
             `stop` raises `WorkerNamedError` on every rank when one is named.
-        iid: False if the ranks' data really differ. Then nobody is named for being different.
+        iid: Whether the ranks' data should be alike. If True, a rank that differs steadily is left out and
+            named. If False, it keeps a bounded weight. By default the guard finds out, from the loader.
+        loader: The job's `DataLoader` or sampler. By default the guard finds the one in use by itself.
         momentum: For static rules: aggregate each rank's running average with this decay, such as 0.9.
         seed: Makes the detector's secret keys, and so its close calls, repeatable. An attacker who knows
             the seed can hide from part of the evidence.
@@ -92,6 +95,7 @@ def protect(
         f=f,
         action=action,
         iid=iid,
+        loader=loader,
         momentum=momentum,
         seed=seed,
         scaler=scaler,

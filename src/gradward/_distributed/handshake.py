@@ -120,7 +120,7 @@ def agree_on_privacy(
         budgets.record(worker, note)
     if (
         settings is not None
-        and settings.iid
+        and settings.iid is not False
         and len(notes) >= 3
         and (odd := budgets.unequal(handshake.workers))
     ):

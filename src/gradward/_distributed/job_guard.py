@@ -16,6 +16,7 @@ class Mode(Protocol):
     def guard(self) -> Guard: ...
     def summary(self) -> Summary: ...
     def observe(self, loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> None: ...
+    def note_tokens(self, tokens: Any) -> None: ...
     def pardon(self, worker: Worker) -> None: ...
     def note_file(self, kind: str, path: PathLike) -> None: ...
     def vouch(self, state_dict: Mapping[str, Any] | None) -> str: ...
@@ -54,14 +55,19 @@ class JobGuard(Generic[SomeMode]):
         loss: Any = None,
         metric: Any = None,
         *,
+        tokens: Any = None,
         chance: float | None = None,
         lower_is_better: bool = False,
     ) -> None:
         """Watch this rank's training loss, or a validation metric. `chance` is what guessing would score.
 
         It waits for no other rank and no device. The median over the ranks is judged at the next step.
+        `tokens` is how much data is behind this rank's gradient. Give it before the backward pass.
         """
-        self.mode.observe(loss, metric, chance, lower_is_better)
+        if loss is not None or metric is not None or tokens is None:
+            self.mode.observe(loss, metric, chance, lower_is_better)
+        if tokens is not None:
+            self.mode.note_tokens(tokens)
 
     def pardon(self, worker: Worker) -> None:
         """Let a named rank back in, with a clean record. Call it on all ranks at once."""

@@ -1,6 +1,7 @@
 """The keywords of `protect`, and the environment variable with which an operator overrides them."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,7 +57,8 @@ class JobOptions:
     rule: Rule | str = "auto"
     f: int | None = None
     action: Action = "exclude"
-    iid: bool = True
+    iid: bool | None = None
+    loader: object = None
     momentum: float = 0.0
     seed: int | None = None
     scaler: torch.amp.GradScaler | None = None
@@ -101,6 +103,12 @@ class JobOptions:
             raise ConfigError(f"verify must be True or False, not {self.verify!r}.")
         if not isinstance(self.scaler, torch.amp.GradScaler | None):
             raise ConfigError(f"scaler must be the job's GradScaler, not {type(self.scaler).__name__}.")
+        if not isinstance(self.loader, Iterable | None) or isinstance(
+            self.loader, str | bytes | torch.Tensor
+        ):
+            raise ConfigError(
+                f"loader must be the job's DataLoader or sampler, not {type(self.loader).__name__}."
+            )
         settings, snapshots, features = self._settings(n), self._snapshots(), self.features()
         if problems := [*(unverifiable_rule(settings.rule) if self.verify else ()), *conflicts(features)]:
             raise refusal(problems)

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from gradward._base.events import Event
 from gradward._base.text import listed
 from gradward._core import (
+    BATCH_FIELDS,
     EPSILON,
     METADATA,
     METRIC_SIGN,
@@ -23,16 +24,17 @@ from gradward._core import (
     Rows,
     StepInputs,
     Value,
+    adam_moments,
     as_floats,
     metric_event,
 )
 from gradward._distributed.backward_graph import BackwardGraph
+from gradward._distributed.batches import Batches
 from gradward._distributed.exchange import MetadataQueue
 from gradward._distributed.hooks import OptimizerStepHooks, is_zero_redundancy, parameters_of
 from gradward._distributed.job import Job
 from gradward._distributed.liveness.monitor import Liveness
 from gradward._distributed.replicas.rollback import Rollback
-from gradward._distributed.usage import Usage
 
 LONGEST_ACCUMULATION = 512  # Backward passes. More mean an optimizer that the guard does not know.
 
@@ -40,24 +42,33 @@ LONGEST_ACCUMULATION = 512  # Backward passes. More mean an optimizer that the g
 class Reducer:
     """Takes a mode's measured gradients through a step of the guard, and supplies what only a job knows.
 
-    That is the loss scale, which parameters each rank trains, the ranks' losses and messages, and whether
+    That is the loss scale, the optimizer's state, the ranks' batches, losses and messages, and whether
     gradients are being accumulated.
     """
 
     def __init__(
-        self, job: Job, guard: Guard, hooks: OptimizerStepHooks, usage: Usage, metadata: MetadataQueue
+        self,
+        job: Job,
+        guard: Guard,
+        hooks: OptimizerStepHooks,
+        metadata: MetadataQueue,
+        columns: Mapping[int, int],
     ) -> None:
+        """`columns` has the column at which this rank's part of each parameter starts, by its id."""
         self._job, self._guard, self._hooks, self._exchange = job, guard, hooks, job.need_exchange()
         self.liveness = Liveness(self._exchange, job.handshake, guard.monitor.recorder.emit)
-        self.usage, self.readings, self._metadata = usage, Readings(), metadata
+        self.readings, self._metadata, self._columns = Readings(), metadata, columns
+        self.batches = Batches(job.options.loader, private=job.account is not None)
         module, snapshots = job.model.module, job.checked.snapshots
         self._rollback = None if snapshots is None else Rollback(module, hooks.optimizers, *snapshots)
         self._earlier_gradient: tuple[torch.Tensor, weakref.ref[torch.Tensor]] | None = None
         self._graph = BackwardGraph(module)
+        self._has_suspect = False
         self.collective: str | None = None  # The first that was found in the backward pass.
         hooks.before_step, hooks.after_step = self._before_update, self._after_update
         if guard.engine.n >= 3 and (found := self._graph.in_modules()):
             self._report_collective(found)
+        self._warn_of_rare_rows()
 
     def note_gradients_so_far(self) -> None:
         """Before a backward pass. One parameter's gradient shows whether the script clears them meanwhile."""
@@ -89,24 +100,24 @@ class Reducer:
     def stepping(self, rows: Rows, inputs: StepInputs) -> Iterator[PendingStep]:
         """`judge`, with a block in which the mode may audit the screened gradients."""
         guard, engine, hooks = self._guard, self._guard.engine, self._hooks
-        self.usage.count_lookups()
-        readings, inputs = self._take_readings(), replace(inputs, scale=hooks.scale.value)
+        batches = torch.zeros((engine.n, BATCH_FIELDS), dtype=torch.float64, device=rows.device)
+        batches[self._job.rank] = self.batches.take(engine.steps, self._has_suspect, rows.device)
+        moments, readings = list(adam_moments(hooks.optimizers, self._columns)), self._take_readings()
+        inputs = replace(inputs, scale=hooks.scale.value, batches=batches, moments=moments)
         try:
             with guard.stepping(rows, inputs, readings=readings) as step:
                 if engine.lacks_scale(step):
                     engine.set_scale(step, hooks.scale.look_again(self._exchange))
-                goes_on = engine.screen(step)
+                engine.screen(step)
                 yield step
-                if goes_on and (query := engine.usage_query(step)):
-                    engine.exempt(step, self.usage.survey(query.rows, query.workers))
                 outcome = engine.decide(step)
                 self._receive_metadata(outcome)
             if self._rollback is not None:
                 self._rollback.plan(engine, guard.monitor, outcome, inputs.absent)
         finally:
             self.liveness.step = engine.steps
-            self.usage.reached.clear()
         hooks.note_update(outcome.skip)
+        self._has_suspect = bool((outcome.present & (outcome.weights == 0) & ~engine.named).any())
         if inputs.absent:
             hooks.unused_updates = 0
         elif hooks.unused_updates > LONGEST_ACCUMULATION:
@@ -149,6 +160,18 @@ class Reducer:
         ]
         if uncovered:
             yield f"Parameters that are trained, but that no protected model reduces: {listed(uncovered)}."
+
+    def _warn_of_rare_rows(self) -> None:
+        """A static rule outvotes the few ranks that have a rare token in their batch."""
+        engine, modules = self._guard.engine, self._job.model.module.named_modules()
+        rule, kinds = engine.settings.rule.name, torch.nn.Embedding | torch.nn.EmbeddingBag
+        tables = [
+            repr(name or "weight")
+            for name, each in modules
+            if isinstance(each, kinds) and each.weight.requires_grad
+        ]
+        if tables and rule not in ("auto", "mean") and engine.settings.action != "watch":
+            engine.roster.emit_once("outvoted", 0, parameters=listed(tables), rule=rule)
 
     def _take_readings(self) -> dict[int, Value]:
         line = self.readings.take()

@@ -102,7 +102,7 @@ def _spec(file: JobFile) -> tuple[JobSpec, Settings]:
     if weights:
         _check_weights(weights, listed)
     with _under("guard"):
-        rule, iid = Rule(guard.rule, guard.f), not weights if guard.iid is None else guard.iid
+        rule, iid = Rule(guard.rule, guard.f), False if weights and guard.iid is None else guard.iid
         settings = check_settings(planned, rule, None, guard.action, iid, guard.momentum, guard.seed, {})
     if weights and not takes_weights(rule):
         raise ConfigError(

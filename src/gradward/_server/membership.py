@@ -12,16 +12,20 @@ import torch
 from gradward._base.errors import QuorumError
 from gradward._base.events import Event, Verdict, Worker
 from gradward._core import (
+    BATCH_FIELDS,
     LOSS,
     LOSS_CHANCE,
     LOSS_COUNT,
     RATE,
     READING_COLUMNS,
+    SOURCE,
     Engine,
     Guard,
+    Moments,
     Outputs,
     PendingStep,
     Rows,
+    Source,
     StepInputs,
     StepMeasurements,
     Summary,
@@ -97,6 +101,8 @@ class Membership:
         rate: float | None = None,
         reference: torch.Tensor | None = None,
         weights: Mapping[str, float] | None = None,
+        moments: Sequence[Moments] | None = None,
+        source: Source = Source.UNKNOWN,
     ) -> Iterator[tuple[Engine, PendingStep]]:
         """`Guard.stepping` on the rows `slots` of `matrix`, whose row 0 is all zeros.
 
@@ -108,12 +114,13 @@ class Membership:
         own, view = self.admit(joined), self._view_of(workers)
         rows = select_rows(matrix, [slots.get(worker, 0) for worker in workers])
         shares = np.array([weights.get(worker, 1.0) for worker in workers], float) if weights else None
+        batches = torch.zeros((view.n, BATCH_FIELDS), dtype=torch.float64, device=rows.device)
+        batches[:, SOURCE] = source
+        inputs = StepInputs(reference=reference, weights=shares, batches=batches, moments=moments)
         number, sent = view.steps, np.array([worker in slots for worker in workers])
         try:
             self.hear_losses(view, slots, losses, rate)
-            with self.guard.stepping(
-                rows, StepInputs(reference=reference, weights=shares), engine=view
-            ) as step:
+            with self.guard.stepping(rows, inputs, engine=view) as step:
                 yield view, step
                 if (outcome := view.decide(step)).update is None:
                     mean = rows.average(outcome.weights if shares is None else outcome.weights * shares)
@@ -126,7 +133,7 @@ class Membership:
                     step.record["absent"] = [worker for worker in joined if worker not in slots]
         except QuorumError:  # Its senders are still counted, or the same one could void every step.
             finite = np.isfinite(rows.norms().value)
-            measured = StepMeasurements(rows, finite, sent, 0, np.zeros(0), False, np.zeros(0))
+            measured = StepMeasurements(rows=rows, finite=finite, present=sent)
             view.policy(number).note_not_finite(measured, view.tally, False)
             raise
         finally:

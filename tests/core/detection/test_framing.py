@@ -24,7 +24,7 @@ def test_agreeing_with_all_but_one_does_not_get_that_one_named(n, f):
         aim = normalize(directions[1 : n - f].sum(0), dim=0) - directions[0] + 0.3 * directions[n - f :]
         rows[n - f :] = normalize(aim) * rows[0].norm()
 
-    play(guard := Guard(n, seed=0), stream(n, 200, signal=0.1), tamper)
+    play(guard := Guard(n, iid=True, seed=0), stream(n, 200, signal=0.1), tamper)
     assert all(worker >= n - f for worker in guard.named)
 
 
@@ -33,7 +33,7 @@ def test_shrinking_the_typical_distance_names_nobody(n, f):
     def tamper(step, rows):
         rows[n - f :] = 0.68 * rows[0] + 0.38 * rows[1] - 0.06 * rows[2] + 0.06 * rows[n - f :]
 
-    played = play(guard := Guard(n, seed=0), stream(n, 100, signal=0.1), tamper)
+    played = play(guard := Guard(n, iid=True, seed=0), stream(n, 100, signal=0.1), tamper)
     assert 2 in played[-1][1].excluded
     assert not guard.named
 
@@ -42,7 +42,9 @@ def test_shrinking_the_typical_distance_names_nobody(n, f):
 def test_a_minority_cannot_make_the_data_count_as_unequal(n, offset):
     offsets = offset * torch.randn(f := n // 2, 600, generator=torch.Generator().manual_seed(3))
     played = play(
-        guard := Guard(n, seed=0), stream(n, 100), lambda step, rows: rows[-f:].copy_(rows[0] + offsets)
+        guard := Guard(n, iid=True, seed=0),
+        stream(n, 100),
+        lambda step, rows: rows[-f:].copy_(rows[0] + offsets),
     )
     assert "unequal_data" not in kinds_of_event(played)
     assert all(worker >= n - f for worker in guard.named)
@@ -73,7 +75,9 @@ def test_the_update_stays_bounded_whichever_honest_workers_are_named(keywords, n
 
 def test_attackers_that_outnumber_the_unnamed_are_still_left_out():
     played = play(
-        with_verdicts(Guard(7, seed=0), [0, 1, 2]), stream(7, 60), lambda step, rows: rows[5:].neg_()
+        with_verdicts(Guard(7, iid=True, seed=0), [0, 1, 2]),
+        stream(7, 60),
+        lambda step, rows: rows[5:].neg_(),
     )
     rows, step = played[-1]
     torch.testing.assert_close(step.update, rows[3:5].mean(0))
@@ -84,7 +88,7 @@ def test_after_a_nan_among_three_an_attacker_is_left_out_and_named():
         rows[0, 0] = torch.nan if step in (5, 15) else rows[0, 0]
         rows[1] *= -100 if step >= 10 else 1
 
-    played = play(guard := Guard(3, seed=0), stream(3, 40), tamper)
+    played = play(guard := Guard(3, iid=True, seed=0), stream(3, 40), tamper)
     assert list(guard.named) == [1]
     assert all(1 in step.excluded for _, step in played[10:])
 
@@ -118,7 +122,7 @@ def test_crowding_each_honest_worker_in_turn_does_not_widen_the_limits(n, f):
         elif step % 3:
             rows[n - f :] = rows[step // 3 % (n - f)] + 0.01 * rows[n - f :]
 
-    played = play(guard := Guard(n, seed=0), stream(n, 80), tamper)
+    played = play(guard := Guard(n, iid=True, seed=0), stream(n, 80), tamper)
     assert max(step.update.norm() / rows[0].norm() for rows, step in played) < 2
     assert all(worker >= n - f for worker in guard.named)
 
@@ -129,7 +133,7 @@ def test_crowding_each_honest_worker_in_turn_does_not_widen_the_limits(n, f):
 def test_holding_the_mean_beside_one_worker_does_not_get_it_named(n, f, size):
     offset, guard, out = (
         size * torch.randn(600, generator=torch.Generator().manual_seed(3)),
-        Guard(n, seed=0),
+        Guard(n, iid=True, seed=0),
         (),
     )
     for step, rows in enumerate(stream(n, 100)):

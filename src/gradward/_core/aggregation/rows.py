@@ -137,6 +137,11 @@ class Rows:
     def width(self) -> int:
         return sum(block.shape[1] for block in self.blocks)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether there is no other shard."""
+        return self.total is _no_other_shards
+
     def pieces(self, copied: bool = False) -> Iterator[tuple[slice, Block]]:
         """The rows, some columns at a time. `copied` says that the reader will make copies of them."""
         tallest = max(len(self.blocks[0]), self.n)

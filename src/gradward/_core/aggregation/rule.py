@@ -17,7 +17,8 @@ from gradward._core.aggregation.rows import Rows, RuleContext
 from gradward._core.aggregation.rules.spectral import searchable
 from gradward._core.arrays import Flags
 
-MAX_WORKERS = 1024
+# The static rules compare every worker with every other. A guard with rule auto does not.
+MAX_WORKERS, MOST_GUARDED = 1024, 16384
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,10 @@ class Rule:
 
     def check(self, n: int) -> int:
         """The number of bad workers withstood among `n`. Raises `ConfigError` if the rule cannot run."""
-        if not 1 <= n <= MAX_WORKERS:
-            raise ConfigError(f"gradward handles 1 to {MAX_WORKERS} workers, not {n}.")
+        if not 1 <= n <= MOST_GUARDED:
+            raise ConfigError(f"gradward handles 1 to {MOST_GUARDED} workers, not {n}.")
+        if n > MAX_WORKERS and self.name not in ("auto", "mean"):
+            raise ConfigError(f"Rule {self.name} handles 1 to {MAX_WORKERS} workers, not {n}. Use rule auto.")
         if self.f is None and self.needs_f:
             raise ConfigError(
                 f"Rule {self.name} needs f, the most workers that may be bad. {self._advice(n)}"
@@ -121,9 +124,14 @@ def run_rule(rule: Rule, rows: Rows, context: RuleContext) -> torch.Tensor:
     return vector
 
 
+def reads_distances(rule: Rule) -> bool:
+    """Whether the rule begins by measuring the distance between every two rows."""
+    return rule._chain[0].info.first_pass == "distances"
+
+
 def finite_rows(rule: Rule, rows: Rows) -> Flags:
     """Which rows are finite, from the pass that the rule would begin with anyway."""
-    if rule._chain[0].info.first_pass == "distances":
+    if reads_distances(rule):
         rows.distances()
     return np.isfinite(rows.norms().value)
 

@@ -1,6 +1,6 @@
-"""Detects Byzantine workers by comparing each one's gradients with the others' and with its own history.
+"""Finds Byzantine and faulty workers from summaries of their gradients.
 
-Each step, `geometry` measures the gradients, `signals` scores the workers, and `detector` turns the scores
-into weights and, when they persist, into accusations. `history` is what it keeps between steps. `curves` is
-separate: it watches the loss and the validation metric.
+`summaries` reduces each gradient to a few numbers. `sizes`, `directions` and `adam` turn those into signals,
+which leave a worker out of a step. `trials` holds the sequential tests that name one, and `detector` joins
+them. `curves` watches the loss.
 """

@@ -1,23 +1,15 @@
 """Finds the parameters that a bad gradient affects most. It runs only when there is a suspect."""
 
 from collections.abc import Callable, Mapping
-from itertools import pairwise
 
 import numpy as np
 import torch
 
 from gradward._core.aggregation.kernels.block import Block
 from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Flags, Floats
+from gradward._core.arrays import Floats
 
 _SHOWN = 3
-_RANGES = 16
-
-
-def column_ranges(width: int) -> dict[str, int]:
-    """Named ranges of columns, which take the place of parameters when a guard was told of none."""
-    edges = np.unique(np.linspace(0, width, _RANGES + 1).astype(int))
-    return {f"columns {a} to {b - 1}": int(b - a) for a, b in pairwise(edges)}
 
 
 def non_finite_parameters(
@@ -41,23 +33,14 @@ def most_changed_parameters(
     return _worst(parameters, sums / np.maximum(list(parameters.values()), 1))
 
 
-def used_parameters(rows: Rows, parameters: Mapping[str, int]) -> Flags:
-    """For each parameter and gradient, whether any of its values is not zero."""
-    lengths = _by_parameter(rows, parameters, lambda block, _: rows.kernels.measure(block, "norms"), False)
-    return lengths > 0
-
-
 def _by_parameter(
-    rows: Rows,
-    parameters: Mapping[str, int],
-    part: Callable[[Block, slice], torch.Tensor],
-    copied: bool = True,
+    rows: Rows, parameters: Mapping[str, int], part: Callable[[Block, slice], torch.Tensor]
 ) -> Floats:
     """Sum `part` over each parameter's columns on all shards, into one line of n numbers each."""
     ends = np.cumsum(list(parameters.values()))
     sums = torch.zeros((len(ends), rows.n), dtype=torch.float64, device=rows.device)
     starts = np.cumsum([0, *(length for _, length in rows.layout.runs)])
-    for columns, block in rows.pieces(copied):
+    for columns, block in rows.pieces(copied=True):
         here = columns.start
         while here < columns.stop:
             run = int(np.searchsorted(starts, here, side="right")) - 1

@@ -1,60 +1,40 @@
-"""Turns the signals into each step's weights, and sustained signals into accusations."""
+"""Turns the signals into each step's weights, and the evidence of many steps into accusations."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from itertools import compress
 
 import numpy as np
-import torch
 
-from gradward._core.aggregation.rows import Rows
-from gradward._core.aggregation.rules.distance import FAR_RATIO
-from gradward._core.arrays import Flags, Floats, Indices
-from gradward._core.detection import signals
-from gradward._core.detection.geometry import NO_LENGTH, StepGeometry, measure_geometry
-from gradward._core.detection.history import SLOW, DeviationSketches, History, StrikeCounts, gram_to_distances
-from gradward._core.detection.signals import Drift, Signal
-from gradward._core.detection.sketch import Sketcher
+from gradward._core.arrays import Flags, Floats, Indices, lower_median
+from gradward._core.detection.adam import WEIGHTS, WatchList, driving, tensor_of
+from gradward._core.detection.assessment import Assessment
+from gradward._core.detection.bets import outcomes, take_aim
+from gradward._core.detection.directions import DirectionHistory, compare_directions, place
+from gradward._core.detection.records import FAST, HYSTERESIS, SLOW, Signal, Test, filled
+from gradward._core.detection.sizes import (
+    DISTANCE,
+    LENGTH,
+    TENSORS,
+    SizeHistory,
+    compare_sizes,
+    token_allowance,
+)
+from gradward._core.detection.standing import DIFFERS_LEVEL, Standing
+from gradward._core.detection.summaries import SOURCE, Source, Summaries
+from gradward._core.detection.trials import Trials
 
-# Data are plainly unequal when the majority's own differences are this far beyond chance, and also large.
-_INEQUALITY = 4.0
-_PAIR_SHARE = 0.75  # The steadiest pairs by their own noise need only reach this share of that.
-_STEPS_TO_LAST = 3  # Before that, no difference can be called lasting.
-# A condition that holds goes on holding down to this share of the level that set it off.
-_HYSTERESIS = 0.8
-# A branch that comes into use is a sudden change too, so its users get this share of that signal's level.
-_EXEMPT_JUMP = 0.7
-_CELLS, _LEAST_CELLS = 1024, 64
-# Squared distances over the median worker's. On unequal data, up to these a worker has its full weight.
-_STEP_RADIUS, _LASTING_RADIUS = 2.0, 1.3
-# A lasting difference below this share of one step's is too small to matter, however unusual it is.
-_LEAST_LASTING = 0.7
+# With iid=False, up to these squared distances over the typical a worker has its full weight.
+_STEP_RADIUS, _LASTING_RADIUS = 2.5, 1.6
+_LEAST_LASTING = 0.7  # A lasting difference below this share of one step's is too small to matter.
 _STEEPNESS, _MOST_DISCOUNT = 3, 8.0
-
-
-@dataclass(frozen=True)
-class Assessment:
-    """What the detector finds in one step's gradients. All arrays are in the order of `workers`."""
-
-    workers: Indices
-    weights: Floats  # Zero for a worker that is left out.
-    rare_weights: Floats  # The same, for the parameters that only some workers use.
-    unequal: bool  # Whether the workers' data count as not identically distributed.
-    signals: tuple[Signal, ...]
-    jumped: Flags  # Far beyond the worker's own usual distance.
-    outlying: Flags  # Left out for this step's gradient alone.
-    framed: Flags  # See `may_be_framed`.
-    shared: Floats  # See `shared_drift`.
-    geometry: StepGeometry
-    drift: Drift
-    history: History
-    autocorrelation: Floats
-
-    @cached_property
-    def severe(self) -> Flags:
-        """The workers for which this step counts as a strike."""
-        beyond = np.any([signal.is_severe(self.framed) for signal in self.signals], 0)
-        flags: Flags = beyond & (self.weights == 0)
-        return flags
+# A difference is confined to one tensor if that is this long, and this many times as unusual as any other.
+_CONFINED, _TIMES_NEXT = math.log(2), 3
+_NEARLY = 0.75
+_TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.6}
+_SHOWN = 3
+_REFUTED = "the sketch that it reports does not fit its gradient's checked distances from the others"
 
 
 @dataclass(frozen=True)
@@ -65,172 +45,257 @@ class Accusation:
     since: int
     kind: str
     reason: str
+    tensors: tuple[str, ...]  # Those that the evidence is about, if it is about any.
     partners: Indices  # Those that send the same, or drift the same way.
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What one step's evidence has come to."""
+
+    accusations: list[Accusation]
+    different: Indices  # The workers that stay in, although they have come to differ steadily.
 
 
 class Detector:
     """Decides in each step which workers to leave out, and over many steps which to name.
 
-    `assess` changes nothing, and `learn` then adds its assessment to the history. Both need three workers or
-    more.
+    A step is `bet`, `assess` and `learn`, of which `assess` changes no evidence. The last two need three
+    workers or more. All do the same on every rank.
     """
 
-    def __init__(self, n: int, iid: bool, key: bytes, shards: int = 1) -> None:
-        cells = max(_LEAST_CELLS, _CELLS // shards // 8 * 8)
+    def __init__(self, n: int, iid: bool | None) -> None:
         self.n, self.iid = n, iid
-        self.history, self.counts = History.blank(n), StrikeCounts.blank(n)
-        self.deviations = DeviationSketches.blank(n, cells)
-        self.sketcher = Sketcher(key, cells)
-        self._severe = np.zeros(n, dtype=bool)  # In the latest backward pass.
+        self.population = n  # All of the job's workers, where only some take part in each step.
+        self.standing, self.directions = Standing.blank(n), DirectionHistory.blank(n)
+        self.sizes, self.watch_list, self.trials = SizeHistory.blank(n, 0), WatchList.blank(n, 0), Trials(n)
 
-    def products(self, device: torch.device) -> torch.Tensor:
-        """This shard's part of what `assess` needs summed over all shards."""
-        self.deviations.move_to(device)
-        return self.deviations.products()
+    def fit(self, tensors: int, watched: int) -> None:
+        """Make room for summaries of that many tensors and watched weights."""
+        if self.sizes.tensors != tensors:
+            self.sizes = SizeHistory.blank(self.n, tensors)
+        if len(self.watch_list.weights) != watched:
+            self.watch_list = WatchList.blank(self.n, watched)
 
-    def assess(self, rows: Rows, workers: Indices, summed: Floats, exempt: Flags | None = None) -> Assessment:
-        """`exempt` are those of `workers` with a known reason to differ. They are clipped, not left out."""
-        grams = summed[: -self.n].reshape(2, self.n, self.n)[:, workers[:, None], workers]
-        autocorrelation = np.clip(summed[-self.n :][workers], -1, 1)
-        history = self.history.of(workers)
-        geometry = measure_geometry(rows, history.copy_streak, history.length + NO_LENGTH)
-        drift = signals.measure_drift(geometry, history, grams)
-        shared = signals.shared_drift(geometry, drift)
-        # A minority that crowds around one honest gradient differs from it lastingly, but only slightly.
-        lasting = min(drift.lasting_share, 1) / max(min(geometry.shrinkage, geometry.closeness), 1)
-        inequality = min(drift.inequality, drift.pair_inequality / _PAIR_SHARE)
-        unequal = min(inequality / _INEQUALITY, lasting / signals.LASTING_SHARE)
-        unequal *= geometry.typical(history.steps_seen) >= _STEPS_TO_LAST
-        unequal = not self.iid or unequal > (_HYSTERESIS if self.counts.unequal[0] else 1)
-        if geometry.idle or self.counts.refilling[0]:  # The averages cannot show that the data are equal.
-            unequal |= bool(self.counts.unequal[0])
-        far = signals.distance_limit(geometry, history)
-        sudden = signals.sudden_change(geometry, history, far)
-        found = [sudden]
-        if geometry.idle:
-            found = [signals.distance(geometry, far)]
-        elif not unequal:  # In the order in which they would be given as the reason.
-            found = [
-                signals.distance(geometry, far),
-                signals.free_riding(geometry, history, far),
-                signals.scatter(geometry, history, far),
-                signals.angle(geometry, history, drift),
-                sudden,
-                signals.drift(drift),
-                signals.repetition(geometry, history, autocorrelation),
-                signals.collusion(shared),
+    def bet(self, summaries: Summaries, present: Flags, share: float) -> None:
+        """Settle the open trials' bets. `share` is this backward pass's part of an optimizer step.
+
+        Call it on every step, even one that is then refused: a minority must not choose which bets count.
+        """
+        if not self.trials.open:
+            return
+        workers = np.flatnonzero(present & np.isfinite(summaries.lengths))
+        known = [record.of(workers) for record in (summaries, self.sizes, self.directions, self.watch_list)]
+        for i in np.flatnonzero(np.isin(workers, list(self.trials.open))).tolist():
+            trial = self.trials.open[workers[i]]
+            found = outcomes(i, trial.aim, np.isfinite(trial.wealth).any(1), *known)  # type: ignore[arg-type]
+            self.trials.bet(int(workers[i]), workers, found, share)
+
+    def assess(self, summaries: Summaries, workers: Indices, tensors: Mapping[str, int]) -> Assessment:
+        """`summaries` are of all workers, and `workers` those to be compared."""
+        found = self._compare(summaries.of(workers), workers, tensors)
+        signals = found.sizes.signals(found.own_data)
+        if found.directions is not None:
+            unequal = found.unequal or self.iid is False
+            signals += [
+                _spread(each, found) for each in found.directions.signals(found.alike[found.placed], unequal)
             ]
-        if exempt is not None:
-            peak_clipped = _peak_clipped_weights(geometry, history)
-            jumps = np.where(exempt, _EXEMPT_JUMP * (peak_clipped < 1), 1) * sudden.level
-            sudden = replace(sudden, level=jumps)
-            found = [
-                sudden if each.kind == sudden.kind else replace(each, level=np.where(exempt, 0, each.level))
-                for each in found
-            ]
-            if geometry.idle:
-                found.append(replace(sudden, level=jumps * exempt))
-        if geometry.zero.any():
-            found = [replace(signal, level=np.where(geometry.zero, 0, signal.level)) for signal in found]
-        levels = np.array([signal.level for signal in found]).max(0)
-        levels /= np.where(self.counts.left_out[workers], _HYSTERESIS, 1)
+        difference = np.max([each.level for each in signals if each.differs], 0)
+        signals = [
+            replace(each, level=each.level * found.alike) if each.differs else each for each in signals
+        ]
+        if (driven := (watch_list := self.watch_list.of(workers)).driven()).any():
+            difference = np.maximum(difference, DIFFERS_LEVEL * (driven.sum(1) >= WEIGHTS))
+            harm = driven & self._drives_to_harm(found, watch_list, tensors)
+            signals.insert(0, driving(harm, tensors, watch_list.watched_columns))
+        if found.summaries.refuted.any():
+            signals.insert(
+                0,
+                Signal("distance", np.where(found.summaries.refuted, 2.0, 0), Test.SIZE, lambda _: _REFUTED),
+            )
+        found = replace(found, signals=tuple(signals), difference=difference)
+
+        levels = found.levels / np.where(self.standing.left_out[workers], HYSTERESIS, 1)
         # Whatever the signals say, a majority stays in.
         out = (levels >= 1) & (levels > np.sort(levels)[len(levels) // 2])
-        weights = geometry.votes * ~out
-        if unequal and not geometry.idle:
-            weights *= np.where(geometry.zero, 1, _bounded_weights(geometry, history, grams))
-        rare_weights = weights
-        if exempt is not None:
-            clipped = np.minimum(weights, _clipped_weights(geometry))
-            weights = np.where(exempt & ~geometry.zero, clipped, weights)
-            raised = np.maximum(weights, geometry.votes * ~out * peak_clipped)
-            rare_weights = np.where(exempt, raised, weights)
-        outlying = (out & (found[0].level >= 1)) | geometry.idle
-        most_bad = (self.n - 1) // 2 - (self.n - len(workers))
-        framed = signals.may_be_framed(geometry, history, bool(np.count_nonzero(~out) <= most_bad + 1))
-        return Assessment(
-            workers,
-            weights,
-            rare_weights,
-            unequal,
-            tuple(found),
-            (sudden.level >= 1) & ~geometry.zero,
-            outlying,
-            framed,
-            shared,
-            geometry,
-            drift,
-            history,
-            autocorrelation,
-        )
+        weights = found.sizes.clipped_weights(self.standing.of(workers).has_own_parts())
+        if self.iid is False or (self.iid and found.unequal):
+            weights = np.minimum(weights, _discounted_weights(found))
+        return replace(found, weights=weights * found.votes * ~out)
 
-    def learn(
-        self, rows: Rows, assessment: Assessment, step: int, share: float = 1.0, accumulating: bool = False
-    ) -> list[Accusation]:
-        """`share` is this backward pass's part of an optimizer step. Later passes are `accumulating`."""
-        workers, weights, geometry = assessment.workers, assessment.weights, assessment.geometry
-        history, counts, jumped = assessment.history, self.counts, assessment.jumped
-        shares = weights / np.maximum(geometry.distance_ratio, 1) * np.where(geometry.zero, 1e-9, 1)
-        lengths = self.deviations.extend(
-            workers, self.sketcher(rows), geometry, shares / shares.sum(), assessment.outlying
-        )
-        agreement, most_bad = signals.agreement(geometry, history), (self.n - 1) // 2
-        after = history.after(geometry, agreement, assessment.autocorrelation, lengths, ~jumped, most_bad)
-        self.history.store(workers, after)
-        counts.unequal[0], counts.refilling[0] = assessment.unequal, max(counts.refilling[0] - 1, 0)
-        bursting = assessment.severe & jumped & signals.bursting(geometry, history, agreement)
-        by_bursts = counts.count_bursts(workers, bursting)
-        # Under DDP, accumulated gradients all hold the earlier passes' update, which hides their lengths.
-        carried = accumulating & self._severe[workers] & (weights == 0)
-        severe = self._severe[workers] = assessment.severe | carried
-        by_strikes = counts.count_strikes(workers, severe, agreement > 0, share) & assessment.severe
-        counts.record_left_out(workers, weights == 0, step)
-        accused = np.flatnonzero(by_strikes | by_bursts)
-        return [self._accusation(assessment, int(i), by_strikes[i]) for i in accused]
+    def learn(self, found: Assessment, nominations: Floats, named: Flags, step: int, width: int) -> Findings:
+        """`named` workers are accused no more. `nominations` are for the watch list, of `width` columns."""
+        workers, standing = found.workers, self.standing.of(found.workers)
+        by_faults = standing.count_faults(found, step) & ~named[workers]
+        standing.record_left_out(found.weights == 0, step)
+        by_tests = self._hold_trials(found, standing, named, step)
+        accused = sorted({*by_tests, *np.flatnonzero(by_faults).tolist()})
+        accusations = [self._accusation(found, standing, i, by_tests.get(i)) for i in accused]
+        standing.learn_habits(found)
+        different = standing.newly_different(found) & (self.iid is not False and not found.unequal)
+        self.standing.store(workers, standing)
+
+        sizes, watch_list = self.sizes.of(workers), self.watch_list.of(workers)
+        sizes.learn(found.sizes)
+        self.sizes.store(workers, sizes)
+        if found.directions is not None:
+            found.directions.history.learn(found.directions)
+            self.directions.store(workers[found.placed], found.directions.history)
+        if len(watch_list.weights) and (nominations.any() or watch_list.weights.any()):
+            watch_list.learn(found.summaries.watched, nominations, width)
+            self.watch_list.store(workers, watch_list)
+        return Findings(accusations, workers[different])
+
+    def dismiss(self, workers: Flags) -> None:
+        """Drop the evidence towards a verdict on these workers, but not what leaves them out."""
+        self.standing.faults[workers] = 0
+        self.trials.open = {at: trial for at, trial in self.trials.open.items() if not workers[at]}
 
     def forget(self, worker: int) -> None:
-        self.history.forget(worker)
-        self.deviations.forget(worker)
-        self.counts.forget(worker)
+        for record in self.standing, self.directions, self.sizes, self.watch_list:
+            record.forget(worker)
+        self.trials.open.pop(worker, None)
 
-    def _accusation(self, assessment: Assessment, i: int, by_strikes: bool) -> Accusation:
-        worker = int(assessment.workers[i])
-        signal = next(signal for signal in assessment.signals if signal.is_severe(assessment.framed)[i])
+    def _compare(self, summaries: Summaries, workers: Indices, tensors: Mapping[str, int]) -> Assessment:
+        """The measurements, with no signals yet."""
+        history, standing, count = self.sizes.of(workers), self.standing.of(workers), len(workers)
+        own = np.column_stack([summaries.lengths, np.full(count, -np.inf), summaries.tensors])
+        typical = lower_median(history.or_last(own[:, :1])[:, 0])
+        if math.isfinite(typical):
+            own -= token_allowance(summaries, summaries.lengths - typical)[:, None]
+        placed, directions = np.flatnonzero(np.isfinite(summaries.lengths)), None
+        distances, together = np.zeros((2, count))
+        unequal = bool(standing.unequal[0])
+        if len(placed) >= 3 and 2 * len(placed) > count:
+            past, ratios = self.directions.of(workers[placed]), own[placed, LENGTH] - typical
+            step = place(summaries.of(placed).directions, ratios, past)
+            directions = compare_directions(step, past)
+            own[placed, DISTANCE] = np.log(step.change_lengths) + typical
+            longer = np.maximum(ratios - np.log(step.lengths), 0)
+            distances[placed] = np.log(np.maximum(step.distances / step.yardstick, 0.1)) + longer
+            together[placed] = np.log(np.maximum(step.together, 1)) / 2
+            # Averages that have only just started again cannot show that the data are equal.
+            if not unequal or lower_median(past.steps) > 2 / (1 - FAST):
+                unequal = directions.unequal > (HYSTERESIS if unequal else 1)
+
+        sources = summaries.batches[:, SOURCE]
+        pooled = self.iid is not False and 2 * int(np.sum(sources == Source.POOL)) > count
+        own_data = standing.has_own_data() | (self.iid is False)
+        if self.iid or pooled:
+            own_data |= unequal
+            alike = ~own_data
+        else:
+            own_data |= sources == Source.OWN
+            alike = (standing.changed > 0) & ~(own_data | unequal)
+        peak, own_tails = self.sizes.typical_peak(), own_data | ((standing.reported > 0) & ~alike)
+        return Assessment(
+            workers=workers,
+            summaries=summaries,
+            sizes=compare_sizes(
+                own, distances, together, history, tensors, alike=alike, own_data=own_tails, peak=peak
+            ),
+            placed=placed,
+            directions=directions,
+            unequal=unequal,
+            pooled=pooled and not unequal,
+            alike=alike,
+            own_data=own_data,
+            weights=np.ones(count),
+            difference=np.zeros(count),
+        )
+
+    def _drives_to_harm(self, found: Assessment, watch_list: WatchList, tensors: Mapping[str, int]) -> Flags:
+        """For each worker and watched weight, whether driving it is evidence. Unlike data drive weights too.
+
+        So it is only if the worker should be alike, if the values are too faint to come from data, or if the
+        others train that weight too and the worker differs in that tensor alone.
+        """
+        harm: Flags = found.alike[:, None] | watch_list.faint
+        if self.iid is False or found.unequal:
+            return harm
+        ratios = self.sizes.recent[found.workers, TENSORS : TENSORS + len(tensors)]
+        second, first = np.sort(np.column_stack([np.abs(ratios), np.zeros(len(ratios))]))[:, -2:].T
+        confined = (first > _CONFINED) & (first > _TIMES_NEXT * second)
+        there = tensor_of(watch_list.watched_columns, tensors) == ratios.argmax(1)[:, None]
+        harm |= confined[:, None] & there & watch_list.shared
+        return harm
+
+    def _hold_trials(
+        self, found: Assessment, standing: Standing, named: Flags, step: int
+    ) -> dict[int, Signal]:
+        """Returns the workers that a test has rejected, each with the signal that this confirms."""
+        workers, trials, rejected = found.workers, self.trials, {}
+        trials.close(named, step)
+        out = found.weights == 0
+        # A trial cannot name a worker wrongly, so one starts well before the worker is left out.
+        early = np.array([each.level >= _TRIAL_LEVELS.get(each.test, 1) for each in found.signals])
+        grounds = np.where(out, [each.level >= _NEARLY for each in found.signals], early & ~found.own_data)
+        suspects = grounds.any(0) & ~named[workers]
+        for i in np.flatnonzero(suspects | np.isin(workers, list(trials.open))).tolist():
+            if (trial := trials.open.get(worker := int(workers[i]))) is not None:
+                trial.aim = take_aim(found, i, trial.aim, suspects[i])
+            elif trials.make_room(step):
+                trials.admit(worker, take_aim(found, i, None, True), step)
+            if not suspects[i] or worker not in trials.open:
+                continue
+            raised = list(compress(found.signals, grounds[:, i]))
+            tests = {test for each in raised for test in each.tests}
+            standing.stakes[i] += 1
+            trials.stake(worker, tests, int(standing.stakes[i]), self.population, step)
+            lost = trials.lost(worker)
+            if confirmed := [each for each in raised if lost[each.tests].any()]:
+                rejected[i] = confirmed[0]
+        return rejected
+
+    def _accusation(self, found: Assessment, standing: Standing, i: int, signal: Signal | None) -> Accusation:
+        """Without a `signal`, it is for the worker's faults."""
+        sizes, workers, suspects = found.sizes, found.workers, found.weights == 0
+        signal = signal or next(
+            each for each in found.signals if each.test == Test.SIZE and each.level[i] >= 1
+        )
         kind, reason = signal.kind, signal.explain(i)
-        if not by_strikes:
-            kind = "bursts"
-            reason = f"in {self.counts.bursts[worker]:.0f} separate bursts, the latest now, {reason}"
-        together = (assessment.geometry.leader == assessment.geometry.leader[i]) | (assessment.shared[i] >= 1)
-        # Only those with a strike of their own: a verdict must not point at an honest worker.
-        together &= assessment.severe & (assessment.workers != worker)
-        return Accusation(worker, int(self.counts.since[worker]), kind, reason, assessment.workers[together])
+        if (
+            signal.test == Test.SIZE
+            and not signal.differs
+            and (standing.outliers[i] > 2.5 or not suspects[i])
+        ):
+            kind, reason = (
+                "bursts",
+                f"it has separate bursts far more often than the others, and now {reason}",
+            )
+        tensors = sizes.worst_tensors(i) if sizes.confined[i] or signal.kind == "tensor" else np.arange(0)
+        if signal.test == Test.ADAM:
+            watch_list = self.watch_list.of(workers)
+            counts = np.bincount(tensor_of(watch_list.watched_columns[watch_list.driven()[i]], sizes.tensors))
+            tensors = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        together = np.zeros(len(workers), dtype=bool)
+        if found.directions is not None and i in found.placed:
+            together = found.spread(found.directions.partners(found.place_of(i))) > 0
+        # Only those with strong evidence of their own: a verdict must not point at an honest worker.
+        together &= suspects & found.severe & (workers != workers[i])
+        names = tuple(sizes.names[at] for at in tensors[:_SHOWN])
+        since = int(standing.since[i])
+        if (trial := self.trials.open.get(workers[i])) is not None and (kind == "bursts" or not suspects[i]):
+            since = min(since, trial.opened) if suspects[i] else trial.opened
+        return Accusation(int(workers[i]), since, kind, reason, names, workers[together])
 
 
-def _bounded_weights(geometry: StepGeometry, history: History, grams: Floats) -> Floats:
-    """Weights for unequal data: clip this step's deviation, and discount a worker that stays far out.
+def _spread(signal: Signal, found: Assessment) -> Signal:
+    return replace(
+        signal, level=found.spread(signal.level), explain=lambda i: signal.explain(found.place_of(i))
+    )
+
+
+def _discounted_weights(found: Assessment) -> Floats:
+    """For data that are unequal by design: clip this step's deviation, and discount a worker that stays far.
 
     Leaving such a worker out would feed on itself: the model would fit its data ever worse, and it would look
     ever more different. So each keeps some influence, and that is bounded.
     """
-    lasting = geometry.to_majority(gram_to_distances(grams[1]))
-    usual = max(geometry.typical(lasting), _LEAST_LASTING * geometry.typical(history.filled(SLOW)) ** 2)
-    discount = np.clip((lasting / usual / _LASTING_RADIUS) ** _STEEPNESS, 1, _MOST_DISCOUNT)
-    weights: Floats = 1 / np.sqrt(np.maximum(geometry.distance_ratio / _STEP_RADIUS, 1)) / discount
-    return weights
-
-
-def _clipped_weights(geometry: StepGeometry) -> Floats:
-    """Weights with which no gradient pulls harder than one that is just close enough to stay in."""
-    weights: Floats = 1 / np.sqrt(np.maximum(geometry.distance_ratio / FAR_RATIO, 1))
-    return weights
-
-
-def _peak_clipped_weights(geometry: StepGeometry, history: History) -> Floats:
-    """Weights that clip each gradient to three times the longest typical one of the run.
-
-    This step's typical length is no measure for a part of the model that the majority does not train.
-    """
-    typical = geometry.log_length
-    peak = np.where(history.steps_seen > 0, np.maximum(history.peak, typical), typical)
-    weights: Floats = np.exp(np.minimum(peak + np.log(FAR_RATIO) - geometry.log_lengths, 0) / 2)
-    return weights
+    if (directions := found.directions) is None:
+        return np.ones(len(found.workers))
+    usual, weight = lower_median(directions.shares[1]), lower_median(filled(directions.history.steps, SLOW))
+    lasting = (directions.shares[1] + usual) / max(2 * usual, _LEAST_LASTING * weight**2)
+    discount = np.clip((lasting / _LASTING_RADIUS) ** _STEEPNESS, 1, _MOST_DISCOUNT)
+    clipped = np.sqrt(np.maximum(found.distance_ratios[found.placed] / _STEP_RADIUS, 1))
+    return found.spread(1 / clipped / discount, 1)

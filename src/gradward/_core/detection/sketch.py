@@ -24,13 +24,16 @@ class Sketcher:
 
     def __call__(self, rows: Rows) -> torch.Tensor:
         sketch_map = self._drawn(sum(-(-block.shape[1] // SEGMENT) for block in rows.blocks), rows.device)
-        laps = -(-(self.cells + SEGMENT) // self.cells)
-        out = torch.zeros((rows.n, laps * self.cells), dtype=torch.float64, device=rows.device)
+        out = torch.zeros((rows.n, self.cells + SEGMENT), dtype=torch.float64, device=rows.device)
         done = 0  # Pieces end on whole segments, except where a block ends.
         for _, piece in rows.pieces():
             first, done = done, done - (-piece.width // SEGMENT)
             rows.kernels.sketch(piece, SketchMap(sketch_map.signs, sketch_map.places[first:done]), out)
-        return out.view(rows.n, laps, self.cells).sum(1)
+        # Segments that start near the end wrap around.
+        for start in range(self.cells, self.cells + SEGMENT, self.cells):
+            beyond = out[:, start : start + self.cells]
+            out[:, : beyond.shape[1]] += beyond
+        return out[:, : self.cells]
 
     def _drawn(self, segments: int, device: torch.device) -> SketchMap:
         known = self._sketch_map

@@ -1,7 +1,6 @@
 """Makes the update once it is settled whose gradients count, with worker momentum and clipping."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,7 @@ from gradward._core.aggregation.rows import Layout, Rows, RuleContext
 from gradward._core.aggregation.rule import Rule, max_tolerance, rule_uses, run_rule
 from gradward._core.aggregation.rules.distance import FAR_RATIO
 from gradward._core.arrays import Flags, Floats, Indices
-from gradward._core.detection.history import History
+from gradward._core.detection.sizes import SizeHistory
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.step import StepMeasurements
 
@@ -95,48 +94,32 @@ def apply_rule(
     else:
         rows, scale = rows.select(context.senders), 1.0
     if cap is not None:
-        rows = clipped(rows, np.ones(rows.n, dtype=bool), cap - math.log2(scale))
+        factors = clip_factors(rows, np.ones(rows.n, dtype=bool), cap - math.log2(scale))
+        rows = rows.scaled(factors) if factors.min() < 1 else rows
     update = run_rule(rule, rows, context)
     return (update if scale == 1 else update * scale).to(measured.rows.dtype), momentum
 
 
-def weighted_mean(
-    rows: Rows, weights: Floats, rare_weights: Floats, sizes: Sequence[int], rare: Floats
-) -> torch.Tensor:
-    """The columns of the `rare` parameters are averaged with weights of their own."""
-    update = rows.average(weights)
-    if rare.any() and not np.array_equal(weights, rare_weights):
-        other, ends = rows.average(rare_weights), np.cumsum(sizes)
-        for index in np.flatnonzero(rare).tolist():
-            for columns in _held(rows.layout, ends[index] - sizes[index], ends[index]):
-                update[columns] = other[columns]
-    return update
+def peak_length(measured: StepMeasurements, history: SizeHistory) -> float:
+    """log2 of the median worker's greatest length in the run, at this step's loss scale."""
+    return history.typical_peak() / math.log(2) + math.log2(measured.scale or 1)
 
 
-def _held(layout: Layout, start: int, stop: int) -> Iterator[slice]:
-    offset = 0
-    for first, length in layout.runs:
-        low, high = max(start, first), min(stop, first + length)
-        if low < high:
-            yield slice(offset + low - first, offset + high - first)
-        offset += length
-
-
-def length_cap(measured: StepMeasurements, usable: Flags, f: int, history: History) -> float:
+def length_cap(measured: StepMeasurements, usable: Flags, f: int, history: SizeHistory) -> float:
     """For when the honest gradients may be no majority: log2 of a length that bad ones cannot raise.
 
-    That is three times the longest typical gradient of the run, or the shortest one of this step if that is
+    That is three times the median worker's longest gradient, or the shortest one of this step if that is
     longer and there are more than `f`.
     """
-    lengths, known = measured.rows.norms().log2(), history.peak[history.steps_seen > 0] / math.log(4)
+    lengths, known = measured.rows.norms().log2(), np.array([peak_length(measured, history)])
+    known = known[np.isfinite(known)]
     lengths = lengths[usable & np.isfinite(lengths)]
     if len(lengths) > f or (len(lengths) and not len(known)):
         known = np.append(known, lengths.min())
     return float(known.max(initial=-math.inf)) + math.log2(FAR_RATIO) / 2
 
 
-def clipped(rows: Rows, counted: Flags, cap: float) -> Rows:
-    """The `counted` rows, each cut to a length of 2 ** cap."""
+def clip_factors(rows: Rows, counted: Flags, cap: float) -> Floats:
+    """What cuts each of the `counted` rows to a length of 2 ** cap, and the rest to zero."""
     with np.errstate(invalid="ignore"):
-        factors = np.where(counted, np.exp2(np.fmin(cap - rows.norms().log2(), 0)), 0)
-    return rows.scaled(factors) if factors[counted].min() < 1 else rows
+        return np.where(counted, np.exp2(np.fmin(cap - rows.norms().log2(), 0)), 0)

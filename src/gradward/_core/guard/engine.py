@@ -5,32 +5,31 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 
 from gradward._base.events import Verdict, Worker
-from gradward._base.text import listed
 from gradward._core.aggregation.rows import Layout, Rows, RuleContext
-from gradward._core.aggregation.rule import rule_uses
-from gradward._core.arrays import Flags, Floats, lower_median
+from gradward._core.aggregation.rule import reads_distances, rule_uses
+from gradward._core.arrays import Flags, Floats, Indices, lower_median
+from gradward._core.detection.adam import WATCHED, nominate
 from gradward._core.detection.detector import Detector
-from gradward._core.detection.history import REFILL_STEPS
+from gradward._core.detection.directions import DirectionHistory
+from gradward._core.detection.summaries import Summariser, column_ranges
 from gradward._core.guard import combining, statistics
 from gradward._core.guard.combining import Momentum
-from gradward._core.guard.exemptions import Exemptions, RareUsage
 from gradward._core.guard.policy import ExclusionPolicy
 from gradward._core.guard.roster import Placement, Roster
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.step import (
+    CHECKSUMS,
     Outcome,
     PendingStep,
     Proof,
     StepInputs,
     StepMeasurements,
-    UsageQuery,
     measure_step,
 )
 from gradward._core.guard.tally import Overflows, Tally
@@ -49,12 +48,12 @@ class Engine:
                 engine.set_scale(step, scale)
             if engine.screen(step):
                 engine.apply_proofs(step, proofs)
-                if query := engine.usage_query(step):
-                    engine.exempt(step, usage)
             outcome = engine.decide(step)
 
     Only `decide` is needed.
     """
+
+    summarises = True  # False for one that leaves the detection to engines of groups.
 
     @torch.inference_mode(False)  # State made in that mode could not be changed outside it.
     def __init__(
@@ -68,9 +67,8 @@ class Engine:
         self.settings, self.parameters, self.shard = settings, parameters, shard
         self.n, self.shards = len(settings.workers), len(placements) if placements else 1
         self.roster = Roster(settings.workers, placements)
-        self.detector = Detector(self.n, settings.iid, settings.key(shard), self.shards)
+        self.detector, self.summariser = Detector(self.n, settings.iid), Summariser(settings.key(shard))
         self.overflows = Overflows.blank(self.n)
-        self.exemptions = Exemptions.blank(self.n, len(parameters) if parameters and placements else 0)
         self.tally = Tally.blank(self.n)
         self.steps = 0
         self.passes = 1, 1  # Backward passes in this optimizer step, and in the one before.
@@ -99,6 +97,15 @@ class Engine:
         """How many of the workers that are not proven bad may be so."""
         return max(self.settings.tolerance - len(self.roster.proven), 0)
 
+    def tensors(self, rows: Rows) -> dict[str, int]:
+        """The sizes of the gradient's tensors, or of ranges of columns if the guard was told of none."""
+        return self.parameters or column_ranges(rows.layout.whole_width)
+
+    def watched_columns(self) -> Indices:
+        """The weights at which the next step will read the gradients, if the host can read the optimizer."""
+        columns = self.detector.watch_list.watched_columns
+        return columns if len(columns) else np.full(WATCHED, -1)
+
     def policy(self, step: int) -> ExclusionPolicy:
         return ExclusionPolicy(self.settings, self.roster, self.detector, self.parameters, step)
 
@@ -123,8 +130,10 @@ class Engine:
     def begin(self, rows: Rows, inputs: StepInputs) -> PendingStep:
         measured = self._measure(rows, inputs)
         self.policy(self.steps).stop_if_named()
-        self.width = rows.layout.whole_width
-        return PendingStep(inputs, measured, self._count_pass(measured))
+        self.width, share = rows.layout.whole_width, self._count_pass(measured)
+        if measured.summaries is not None:
+            self.detector.bet(measured.summaries, measured.present, share)
+        return PendingStep(inputs, measured, share)
 
     def lacks_scale(self, step: PendingStep) -> bool:
         """Whether a loss scale that the host has not seen yet could explain values that are not finite."""
@@ -153,28 +162,6 @@ class Engine:
             self.policy(self.steps).name_proven(proofs)
             sound = step.measured.finite & ~self.roster.flags(proof.position for proof in proofs)
             step.measured = self._assessed(replace(step.measured, finite=sound, assessment=None))
-
-    def usage_query(self, step: PendingStep) -> UsageQuery | None:
-        """Before anyone is left out: the question whether they only train other parts of the model."""
-        if (assessment := step.measured.assessment) is None or assessment.geometry.idle:
-            return None
-        was_out = self.detector.counts.left_out[assessment.workers] > 0
-        out = (assessment.weights == 0) & ~self.named[assessment.workers]
-        if not self.exemptions.need_survey(
-            assessment.workers, out, was_out, self.steps, self._outvotes_rare()
-        ):
-            return None
-        return UsageQuery(step.measured.rows.select(assessment.workers), assessment.workers)
-
-    def exempt(self, step: PendingStep, usage: RareUsage) -> None:
-        """Take the answer to `usage_query`."""
-        names = listed(list(map(repr, compress(self.parameters or (), usage.parameters))))
-        if names and self._outvotes_rare():
-            self.roster.emit_once("outvoted", self.steps, parameters=names, rule=self.settings.rule.name)
-        if len(usage.workers):
-            self.roster.emit_once("rare_parameters", self.steps, usage.workers, parameters=names)
-            self.exemptions.grant(usage)
-            step.measured = self._assessed(step.measured)
 
     def decide(self, step: PendingStep) -> Outcome:
         """Weigh the evidence, and make the update. A second call gives the same outcome."""
@@ -215,18 +202,14 @@ class Engine:
     def _decide(self, step: PendingStep) -> Outcome:
         policy, measured = self.policy(self.steps), step.measured
         policy.note_extremes(measured, self.tally)
-        policy.update_evidence(measured, step.share)
+        policy.update_evidence(measured)
+        policy.note_outvoted(measured)
         policy.stop_if_named()
         outcome, momentum = self._combine(measured, step.inputs)
         self.momentum = momentum or self.momentum
-        self.exemptions.age()
         policy.note_left_out(measured, outcome.weights, self.tally)
         policy.note_weakness(measured, outcome.weights)
         return replace(outcome, refund=step.refund)
-
-    def _outvotes_rare(self) -> bool:
-        """Whether the rule could freeze weights that only some workers train."""
-        return self.settings.rule.name not in ("auto", "mean") and self.settings.action != "watch"
 
     def _count_pass(self, measured: StepMeasurements) -> float:
         """Steps are the optimizer's. Returns the part of one that this backward pass counts for."""
@@ -239,20 +222,59 @@ class Engine:
         return 1 / max(self.passes)
 
     def _measure(self, rows: Rows, inputs: StepInputs) -> StepMeasurements:
-        counts, roster = self.detector.counts, self.roster
-        others = self.overflows.counts, self.tally.faults, self.tally.zero_run, self.exemptions.steps_left
-        records = np.concatenate([counts.strikes, counts.left_out, *others])
-        state = self.steps, sorted(roster.verdicts), sorted(roster.proven)
-        checksum = zlib.crc32(repr(state).encode() + records.tobytes()) % 2**20
-        products = self.detector.products(rows.device)
-        measured = measure_step(rows, inputs, products, checksum, self.lost_sketches, self.shard, self.shards)
+        key, leads = self.summariser.sketcher.key, self.detector.watch_list.leads
+        nominations = nominate(
+            inputs.moments or (), leads, key, self.steps, self.shard, self.shards, rows.device
+        )
+        measured, table = measure_step(
+            rows,
+            inputs,
+            self._summarise(rows, inputs),
+            nominations,
+            distances=self._needs_distances(),
+            checksum=self._checksum(),
+            lost=self.lost_sketches,
+            shard=self.shard,
+            shards=self.shards,
+        )
         if measured.lost_sketches:
-            self._refill_sketches()
-        return measured
+            self._restart_sketches()
+        return self._with_summaries(measured, table)
 
-    def _refill_sketches(self) -> None:
-        """Some shard has lost its sketches and its momentum, so all shards start theirs again."""
-        self.detector.counts.refilling[0], self.lost_sketches, self.momentum = REFILL_STEPS, False, None
+    def _needs_distances(self) -> bool:
+        """Whether to measure them in the step's first exchange, which saves another."""
+        return self.summariser.needs_distances or (
+            self.settings.rule.name != "auto" and reads_distances(self.settings.rule)
+        )
+
+    def _summarise(self, rows: Rows, inputs: StepInputs) -> torch.Tensor:
+        """This shard's part of the workers' summaries."""
+        if not self.summarises:
+            return torch.empty(0, dtype=torch.float64, device=rows.device)
+        tensors = self.tensors(rows)
+        self.detector.fit(len(tensors), 0 if inputs.moments is None else WATCHED)
+        columns = self.detector.watch_list.watched_columns
+        return self.summariser.part(rows, tensors, columns if inputs.watched is None else inputs.watched)
+
+    def _with_summaries(self, measured: StepMeasurements, table: Floats) -> StepMeasurements:
+        """`table` is the sum of all shards' parts."""
+        if not self.summarises:
+            return measured
+        known = measured.rows, self.detector.sizes.tensors, measured.scale or 1.0, measured.batches
+        return replace(measured, summaries=self.summariser.read(table, *known))
+
+    def _checksum(self) -> int:
+        """Of the decisions so far. Numbers that depend on a processor's rounding are not among them."""
+        standing, roster = self.detector.standing, self.roster
+        records = standing.left_out, standing.stakes, self.detector.sizes.steps, self.overflows.counts
+        numbers = np.concatenate([*records, self.tally.faults, self.tally.zero_run])
+        state = self.steps, sorted(roster.verdicts), sorted(roster.proven)
+        return zlib.crc32(repr(state).encode() + numbers.tobytes()) % CHECKSUMS
+
+    def _restart_sketches(self) -> None:
+        """Some shard has lost its key and its momentum, so all shards start their averages again."""
+        self.detector.directions, self.lost_sketches = DirectionHistory.blank(self.n), False
+        self.momentum = None
         if self.settings.momentum:
             self.roster.emit_once("momentum_reset", self.steps)
 
@@ -266,11 +288,11 @@ class Engine:
         A verdict may be wrong, so the named stay among them: otherwise a minority could get honest workers
         named until it was the majority. Only a named worker's gradient that is zero or very long is left out.
         """
-        usable, history = self._usable(measured), self.detector.history
+        usable = self._usable(measured)
         named, lengths = usable & self.named, measured.rows.norms().log2()
         if not named.any() or not (unnamed := usable & ~named).any():
             return usable
-        peak = history.peak[history.steps_seen > 0].max(initial=-np.inf) / math.log(4)
+        peak = combining.peak_length(measured, self.detector.sizes)
         too_long = lengths > max(peak, lower_median(lengths[unnamed])) + _TOO_LONG_LOG2
         majority: Flags = usable & ~(named & (too_long | np.isneginf(lengths)))
         return majority
@@ -278,14 +300,14 @@ class Engine:
     def _assessed(self, measured: StepMeasurements) -> StepMeasurements:
         if len(workers := np.flatnonzero(self._majority(measured))) < 3:
             workers = np.flatnonzero(self._usable(measured))
-        if len(workers) < 3:
+        if len(workers) < 3 or measured.summaries is None:
             return measured
-        rows, exempt = measured.rows.select(workers), self.exemptions.of(workers)
-        return replace(measured, assessment=self.detector.assess(rows, workers, measured.products, exempt))
+        found = self.detector.assess(measured.summaries, workers, self.tensors(measured.rows))
+        return replace(measured, assessment=found)
 
     def _suspects(self, measured: StepMeasurements) -> Flags:
         if (assessment := measured.assessment) is None:
-            return self.detector.counts.recent_suspects(self.steps)
+            return self.detector.standing.recent_suspects(self.steps)
         return self.roster.flags(assessment.workers[assessment.weights == 0])
 
     def _combine(self, measured: StepMeasurements, inputs: StepInputs) -> tuple[Outcome, Momentum | None]:
@@ -316,20 +338,16 @@ class Engine:
             suspects = self._suspects(measured)
             if (counted & ~suspects).any():
                 usable, counted = usable & ~suspects, counted & ~suspects
-            cap = combining.length_cap(measured, self._usable(measured), f, self.detector.history)
+            cap = combining.length_cap(measured, self._usable(measured), f, self.detector.sizes)
         if rule.name == "auto":
             weights = counted * (np.ones(self.n) if inputs.weights is None else inputs.weights)
-            rare_weights = weights.copy()
             if (assessment := measured.assessment) is not None:
                 weights[assessment.workers] *= assessment.weights
-                rare_weights[assessment.workers] *= assessment.rare_weights
             if not weights.any():  # The majority that stayed in are all named.
                 return outcome(rows.empty_vector().zero_(), weights), None
-            sizes = list((self.parameters or {}).values())
-            rare_weights = weights if inputs.single_weighting else rare_weights
-            rows = rows if cap is None else combining.clipped(rows, counted, cap)
-            update = combining.weighted_mean(rows, weights, rare_weights, sizes, self.exemptions.rare)
-            return outcome(update, weights), None
+            if cap is not None and (factors := combining.clip_factors(rows, counted, cap))[counted].min() < 1:
+                return outcome(rows.weighted_sum(weights * factors / weights.sum()), weights), None
+            return outcome(rows.average(weights), weights), None
         choice = combining.choose_rule(settings, measured.present, usable, named, f)
         previous = None if self.previous is None else self.previous.to(rows.device)
         senders = np.flatnonzero(choice.counted)

@@ -1,7 +1,7 @@
 """`Guard`, the one owner of a step, whether the user, a job or the server brings the gradients."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,10 +16,13 @@ from gradward._base.options import whole_number
 from gradward._core.aggregation.aggregate import InputRows, checked_reference, read_rows
 from gradward._core.aggregation.rows import Rows
 from gradward._core.aggregation.rule import Rule
+from gradward._core.arrays import Floats, to_device
+from gradward._core.detection.adam import Moments
+from gradward._core.detection.summaries import BATCH_FIELDS, TOKENS
 from gradward._core.guard import state
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.monitor import Monitor, open_monitor
-from gradward._core.guard.readings import Value, readings_table
+from gradward._core.guard.readings import Value, readings_table, token_counts
 from gradward._core.guard.recorder import Outputs, PathLike, check_outputs, check_path
 from gradward._core.guard.roster import verdict_fields
 from gradward._core.guard.settings import Action, check_parameters, check_settings
@@ -45,6 +48,9 @@ class Guard:
     those of `protect`. Nothing is guaranteed once half of the workers, or more than `f`, are bad.
     """
 
+    _tokens: Floats | None = None  # Of the next step's batches.
+    read_moments: Callable[[], Iterable[Moments]] | None = None  # For a host that has the optimizer.
+
     def __init__(
         self,
         workers: int | Iterable[Worker],
@@ -52,7 +58,7 @@ class Guard:
         *,
         f: int | None = None,
         action: Action = "exclude",
-        iid: bool = True,
+        iid: bool | None = None,
         momentum: float = 0.0,
         seed: int | None = None,
         run_dir: PathLike | None = None,
@@ -81,6 +87,7 @@ class Guard:
     def step(self, rows: Any, *, reference: Any = None) -> Step:
         """Take one gradient from each worker, as an (n, d) tensor or array. `reference` is for `fltrust`."""
         given, matrix, inputs = self._read(rows, reference)
+        self._tokens = None
         with self.stepping(matrix, inputs) as step:
             outcome = self.engine.decide(step)
         excluded = self.engine.roster.names(np.flatnonzero(outcome.weights == 0))
@@ -91,16 +98,20 @@ class Guard:
         loss: Any = None,
         metric: Any = None,
         *,
+        tokens: Any = None,
         chance: float | None = None,
         lower_is_better: bool = False,
     ) -> None:
         """Watch a training loss or a validation metric: one number, or one for each worker.
 
-        `chance` is what guessing would score. Alarms are among the next step's events.
+        `chance` is what guessing would score. Alarms are among the next step's events. `tokens` is how much
+        data is behind each worker's next gradient, which excuses a length that goes with it.
         """
-        engine = self.engine
-        table = readings_table(engine.n, loss, metric, chance, lower_is_better)
-        self.monitor.observe(engine, table, np.ones(engine.n, dtype=bool), engine.steps)
+        engine, counts = self.engine, None if tokens is None else token_counts(tokens, self.engine.n)
+        if loss is not None or metric is not None or tokens is None:
+            table = readings_table(engine.n, loss, metric, chance, lower_is_better)
+            self.monitor.observe(engine, table, np.ones(engine.n, dtype=bool), engine.steps)
+        self._tokens = self._tokens if counts is None else counts
 
     def summary(self) -> Summary:
         """The mode, the tolerance left and what is not covered: a dict that prints as text."""
@@ -255,4 +266,10 @@ class Guard:
                 f"equally wide at every step, not ({n}, {width})."
             )
         trusted = checked_reference(engine.settings.rule, reference, given.matrix)
-        return given, Rows.of([given.matrix]).select(given.order), StepInputs(reference=trusted)
+        batches = np.zeros((n, BATCH_FIELDS))
+        batches[:, TOKENS] = 0 if self._tokens is None else self._tokens
+        moments = None if self.read_moments is None else list(self.read_moments())
+        inputs = StepInputs(
+            reference=trusted, batches=to_device(batches, given.matrix.device), moments=moments
+        )
+        return given, Rows.of([given.matrix]).select(given.order), inputs

@@ -118,7 +118,7 @@ class Monitor:
         self._left_out = self._always_out = left_out
         if self.budgets.is_due(step):
             self.report_budgets(step)
-            if engine.settings.iid and (odd := self.budgets.unequal(engine.settings.workers)):
+            if engine.settings.iid is not False and (odd := self.budgets.unequal(engine.settings.workers)):
                 engine.roster.emit_once("unequal_noise", step, odd)
         if not self.tracks:
             return

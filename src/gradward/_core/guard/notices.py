@@ -38,12 +38,8 @@ NOTICES = {
         "The optimizer also trains {count} parameters that no protected model reduces, so their gradients "
         "are not protected. Give each wrapped model its own protect(), and unfreeze layers before wrapping."
     ),
-    "rare_parameters": (
-        "Workers {who} use the model differently from most: only some train {parameters}, or parts of "
-        "that. While that lasts their influence is bounded, and only a large fault can get them named."
-    ),
     "outvoted": (
-        "Only some workers train {parameters}, or parts of that. Rule {rule} can outvote them, which "
+        "Only some workers may train {parameters}, or parts of that. Rule {rule} can outvote them, which "
         "would freeze those weights. Rule auto lets them learn."
     ),
     "few_present": (
@@ -114,8 +110,13 @@ REPORTS = {
         "hardware fault can cause that. A worker that keeps sending such gradients is named."
     ),
     "outlier": (
-        "At step {step}, the gradient of worker {who} was {times:g} times as long as is typical ({count} so "
-        "far). Check its hardware and its data."
+        "At step {step}, the gradient of worker {who} was {size} ({count} so far). Check its hardware and "
+        "its data."
+    ),
+    "differs": (
+        "The gradients of worker {who} differ steadily from the others'. Unlike data would explain that, and "
+        "so would poison, so it stays in with a bounded weight. If all workers should be alike, pass "
+        "iid=True to have it left out and named. If their data differ on purpose, pass iid=False."
     ),
     "left_out": (
         "Worker {who} has been left out of {steps} of the last {of} steps ({count} in all), so the model "

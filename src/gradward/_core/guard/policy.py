@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
-import torch
 
 from gradward._base.errors import QuorumError, WorkerNamedError
 from gradward._base.events import Verdict
+from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Floats
-from gradward._core.detection.attribution import column_ranges, most_changed_parameters, non_finite_parameters
+from gradward._core.arrays import Floats, Indices
+from gradward._core.detection.assessment import Assessment
+from gradward._core.detection.attribution import most_changed_parameters, non_finite_parameters
 from gradward._core.detection.detector import Accusation, Detector
+from gradward._core.detection.summaries import column_ranges
 from gradward._core.guard import combining
 from gradward._core.guard.notices import CONSEQUENCES, REPORTS
 from gradward._core.guard.roster import NOT_FINITE, OVERFLOW, Roster
@@ -76,7 +79,7 @@ class ExclusionPolicy:
             if tally.repeats_faults(position) and self.can_name(position):
                 reason, affected = self._not_finite(measured.rows, position, sketched)
                 first = int(tally.fault_since[position])
-                since = min(first, self.detector.counts.suspect_since(position, self.step))
+                since = min(first, self.detector.standing.suspect_since(position, self.step))
                 self.name(position, since, NOT_FINITE, f"{reason}, as on {count - 1} steps before", affected)
             elif is_due(count):
                 self._report(NOT_FINITE, position, count=count)
@@ -90,7 +93,7 @@ class ExclusionPolicy:
             if 2 * (len(roster.proven) + 1) >= self.n:
                 roster.emit_once("too_many_suspects", self.step, [position])
                 continue
-            since = min(proof.since, self.detector.counts.suspect_since(position, self.step))
+            since = min(proof.since, self.detector.standing.suspect_since(position, self.step))
             if (earlier := roster.verdicts.get(position)) is not None:
                 since = min(since, earlier.since)
             roster.proven.add(position)
@@ -117,43 +120,44 @@ class ExclusionPolicy:
         self.stop_if_named()
         return decision
 
-    def update_evidence(self, measured: StepMeasurements, share: float = 1.0) -> None:
+    def update_evidence(self, measured: StepMeasurements) -> None:
         """Add this step to the detector's evidence, and name those that it then accuses."""
-        roster = self.roster
-        if (assessment := measured.assessment) is None:
+        roster, detector = self.roster, self.detector
+        if (found := measured.assessment) is None:
             return
         # Among the few that still have data, the bad may be the majority.
         most_bad = (self.n - 1) // 2 - len(roster.proven)
+        if not (measured.present & measured.finite).all() and np.count_nonzero(found.weights) <= most_bad:
+            return
+        named, width = roster.flags(roster.verdicts), measured.rows.layout.whole_width
+        findings = detector.learn(found, measured.nominations, named, self.step, width)
+        self._note_likeness(found, findings.different[~named[findings.different]])
+        suspects = found.workers[(found.weights == 0) & ~named[found.workers]]
+        if len(suspects := suspects[detector.standing.since[suspects] <= self.step - _LONG_SUSPECT]):
+            roster.emit_once("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
+        for accusation in findings.accusations:
+            if self.can_name(accusation.worker):
+                self._name_accused(measured.rows, found, accusation)
+
+    def note_outvoted(self, measured: StepMeasurements) -> None:
+        """Warn if the rule could freeze tensors that only some workers train."""
+        rule, found = self.settings.rule.name, measured.assessment
         if (
-            not (measured.present & measured.finite).all()
-            and np.count_nonzero(assessment.weights) <= most_bad
+            found is None
+            or rule in ("auto", "mean")
+            or self.settings.action == "watch"
+            or not self.parameters
         ):
             return
-        active = measured.rows.select(assessment.workers)
-        accusations = self.detector.learn(active, assessment, self.step, share, measured.same_step)
-        if assessment.unequal and self.settings.iid:
-            roster.emit_once("unequal_data", self.step, ratio=assessment.drift.inequality**0.5)
-        if not assessment.geometry.idle and not assessment.geometry.distances.any():
-            roster.emit_once("identical", self.step)
-        out, unnamed = assessment.weights == 0, ~roster.flags(roster.verdicts)[assessment.workers]
-        # Copies that are suspects as well get a verdict of their own soon enough.
-        if len(
-            copies := assessment.workers[(assessment.history.copy_streak >= _COPIED_FOR) & ~out & unnamed]
-        ):
-            roster.emit_once("copying", self.step, copies)
-        suspects = assessment.workers[out & ~assessment.severe & unnamed]
-        if len(suspects := suspects[self.detector.counts.since[suspects] <= self.step - _LONG_SUSPECT]):
-            roster.emit_once("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
-        for accusation in accusations:
-            if accusation.worker not in roster.verdicts and self.can_name(accusation.worker):
-                self._name_accused(measured.rows, active.average(assessment.weights), accusation)
+        if rare := list(compress(self.parameters, found.sizes.rare.sum(0))):
+            self.roster.emit_once("outvoted", self.step, parameters=listed(list(map(repr, rare))), rule=rule)
 
     def note_extremes(self, measured: StepMeasurements, tally: Tally) -> None:
         """Gradients that are far too long, and those that are zero."""
         roster, step = self.roster, self.step
-        for position, times in tally.count_outliers(measured, step).items():
+        for position, (times, size) in tally.count_outliers(measured, step).items():
             if position not in roster.verdicts and is_due(count := int(tally.outliers[position])):
-                self._report("outlier", position, times=float(f"{times:.3g}"), count=count)
+                self._report("outlier", position, times=float(f"{times:.3g}"), size=size, count=count)
         for position in np.flatnonzero(tally.count_zeros(measured, step)).tolist():
             if position in roster.verdicts:
                 continue
@@ -201,11 +205,30 @@ class ExclusionPolicy:
         message = REPORTS[kind].format(step=self.step, who=self.roster.format_names([position]), **data)
         self.roster.emit(kind, self.step, message, [position], data)
 
-    def _name_accused(self, rows: Rows, centre: torch.Tensor, accusation: Accusation) -> None:
-        reason = accusation.reason
+    def _note_likeness(self, found: Assessment, different: Indices) -> None:
+        """Report data that are unequal, and gradients that are the same."""
+        roster, directions = self.roster, found.directions
+        if len(different) and "differs" not in roster.emitted_once:  # A host may have silenced it.
+            message = REPORTS["differs"].format(who=roster.format_names(different))
+            roster.emit("differs", self.step, message, different)
+        if directions is None:
+            return
+        if found.unequal and self.settings.iid is not False:
+            roster.emit_once("unequal_data", self.step, ratio=directions.inequality**0.5)
+        if directions.step.identical:
+            roster.emit_once("identical", self.step)
+        # Copies that are suspects as well get a verdict of their own soon enough.
+        copying = (directions.history.copy_streak >= _COPIED_FOR) & (found.weights[found.placed] > 0)
+        if copies := [at for at in found.workers[found.placed][copying] if at not in roster.verdicts]:
+            roster.emit_once("copying", self.step, copies)
+
+    def _name_accused(self, rows: Rows, found: Assessment, accusation: Accusation) -> None:
+        reason, affected = accusation.reason, accusation.tensors
         if len(accusation.partners):
             reason += f", in step with {self.roster.format_names(accusation.partners)}"
-        affected = most_changed_parameters(rows, accusation.worker, self._parameters(rows), centre)
+        if not affected:
+            centre = rows.select(found.workers).average(found.weights)
+            affected = most_changed_parameters(rows, accusation.worker, self._parameters(rows), centre)
         self.name(accusation.worker, accusation.since, accusation.kind, reason, affected)
 
     def _not_finite(self, rows: Rows, position: int, sketched: bool) -> tuple[str, tuple[str, ...]]:

@@ -60,10 +60,22 @@ def readings_table(n: int, loss: Any, metric: Any, chance: Any, lower_is_better:
     return table
 
 
+def token_count(tokens: Any) -> Value:
+    """A tensor on a GPU stays there, unchecked."""
+    count = _number("tokens", tokens)
+    if isinstance(count, float) and not 0 <= count < math.inf:
+        raise ConfigError(f"tokens is how many tokens or samples are behind a gradient, not {tokens!r}.")
+    return count
+
+
+def token_counts(tokens: Any, n: int) -> Floats:
+    return np.broadcast_to([float(token_count(each)) for each in _each("tokens", tokens, n)], n)
+
+
 def _check(loss: Any, metric: Any, chance: Any, lower_is_better: Any) -> float:
     """Returns the level of chance, or NaN."""
     if loss is None and metric is None:
-        raise ConfigError("observe() needs a loss or a metric, as in guard.observe(loss=loss).")
+        raise ConfigError("observe() needs a loss, a metric or tokens, as in guard.observe(loss=loss).")
     if not isinstance(lower_is_better, bool):
         raise ConfigError(f"lower_is_better must be True or False, not {lower_is_better!r}.")
     if chance is None:

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.events import Worker
 from gradward._base.options import whole_number
-from gradward._core.aggregation.rule import MAX_WORKERS, Rule, resolve_rule
+from gradward._core.aggregation.rule import MOST_GUARDED, Rule, resolve_rule
 
 Action = Literal["exclude", "watch", "stop"]
 _KEYWORDS = (
@@ -35,7 +35,7 @@ class Settings:
     rule: Rule
     tolerance: int
     action: Action
-    iid: bool
+    iid: bool | None
     momentum: float
     seed: int | None
     planned: int | None = None  # How many workers the job is meant for, where they come and go.
@@ -65,7 +65,7 @@ def check_settings(
     rule: Rule | str,
     f: int | None,
     action: Action,
-    iid: bool,
+    iid: bool | None,
     momentum: float,
     seed: int | None,
     options: dict[str, Any],
@@ -76,8 +76,8 @@ def check_settings(
     tolerance = chosen.check(len(names))
     if action not in get_args(Action):
         raise unknown("action", action, get_args(Action))
-    if not isinstance(iid, bool):
-        raise ConfigError(f"iid must be True or False, not {iid!r}.")
+    if not isinstance(iid, bool | None):
+        raise ConfigError(f"iid must be True, False or None, not {iid!r}.")
     if isinstance(momentum, bool) or not isinstance(momentum, numbers.Real) or not 0 <= momentum < 1:
         raise ConfigError(f"momentum must be at least 0 and below 1, such as 0.9, not {momentum!r}.")
     if momentum and chosen.name == "auto":
@@ -108,13 +108,13 @@ def _names(workers: Any) -> tuple[Worker, ...]:
                 f"Give the number of workers, or a list of names in the gradients' order, not {workers!r}."
             )
         workers = range(whole_number("The number of workers", workers, least=1))
-    names: list[Worker] = []
+    names: dict[Worker, None] = {}
     for name in workers:
-        if len(names) == MAX_WORKERS:
-            raise ConfigError(f"gradward handles 1 to {MAX_WORKERS} workers, and more were given.")
+        if len(names) == MOST_GUARDED:
+            raise ConfigError(f"gradward handles 1 to {MOST_GUARDED} workers, and more were given.")
         if isinstance(name, bool) or not isinstance(name, str | numbers.Integral):
             raise ConfigError(f"A worker's name is a string or a whole number, not {name!r}.")
         if name in names:
             raise ConfigError(f"Worker {name!r} is listed twice. Each worker needs a name of its own.")
-        names.append(str(name) if isinstance(name, str) else int(name))
+        names[str(name) if isinstance(name, str) else int(name)] = None
     return tuple(names)

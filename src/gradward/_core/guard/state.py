@@ -6,26 +6,28 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from gradward._base.errors import ArtefactError
 from gradward._base.events import Verdict
 from gradward._core.aggregation.rows import Layout
 from gradward._core.detection.detector import Detector
-from gradward._core.detection.history import stored_fields
-from gradward._core.detection.sketch import Sketcher
+from gradward._core.detection.stored import (
+    copy_detector,
+    fill_record,
+    load_detector,
+    save_detector,
+    save_record,
+)
+from gradward._core.detection.summaries import Summariser
 from gradward._core.guard.checkpoint_history import CheckpointHistory
 from gradward._core.guard.combining import Momentum
 from gradward._core.guard.engine import Engine
-from gradward._core.guard.exemptions import Exemptions
 from gradward._core.guard.loss_monitor import LossMonitor
 from gradward._core.guard.roster import Placement, Roster, can_be_proof, verdict_fields
 from gradward._core.guard.tally import Overflows, Tally
 
-FORMAT, VERSION = "gradward.guard", 2
-# How many of a record's leading axes run over the workers, where that is not one.
-_WORKER_AXES = {"cosines": 2, "unequal": 0, "refilling": 0, "rare": 0, "longest": 0}
+FORMAT, VERSION = "gradward.guard", 3
 
 
 class Restored(NamedTuple):
@@ -53,17 +55,13 @@ def save_state(engine: Engine) -> dict[str, Any]:
         # Tuples, since torch.distributed.checkpoint takes lists apart, and then needs them equally long.
         "verdicts": tuple(map(verdict_fields, roster.verdicts.values())),
         "proven": sorted(roster.proven),
-        # It also refuses a checkpoint that lacks a key, so the tally shares one that version 1 has.
-        "away": (away, _tensors(engine.tally)),
-        "overflows": _tensors(engine.overflows),
-        "excuses": _tensors(engine.exemptions),
-        "history": _tensors(detector.history),
-        "case": _tensors(detector.counts),
+        # It also refuses a checkpoint that lacks a key, so all that version 1 lacks shares one that it has.
+        "away": (away, save_record(engine.tally), save_detector(detector)),
+        "overflows": save_record(engine.overflows),
         "previous": None if engine.previous is None else engine.previous.to("cpu", copy=True),
         # The rest covers one shard's columns, and differs from rank to rank.
         "shard": [engine.shard, engine.shards],
-        "key": detector.sketcher.key.hex(),
-        "trails": _tensors(detector.deviations),
+        "key": engine.summariser.sketcher.key.hex(),
         "momentum": momentum
         and {
             "averages": momentum.averages.to("cpu", copy=True),
@@ -92,6 +90,16 @@ def restore_state(engine: Engine, state: Any) -> Restored:
         )
 
 
+def without_keys(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a state that all ranks have in common. It holds no secret, and nothing that needs one."""
+    shared: dict[str, Any] = {**state, "shard": [], "key": "", "momentum": None}
+    if state.get("version") == VERSION:
+        with reading_state():
+            away, tally, evidence = state["away"]
+            shared["away"] = away, tally, {**evidence, "directions": {}}
+    return shared
+
+
 @contextlib.contextmanager
 def reading_state() -> Iterator[None]:
     """Turns the errors that a malformed state causes into an `ArtefactError`."""
@@ -107,17 +115,10 @@ def copy_evidence(old: Engine, new: Engine) -> None:
     """Give `new` what `old` knows of the job, and of the workers that both have."""
     now = {worker: position for position, worker in enumerate(new.settings.workers)}
     places = {before: now[worker] for before, worker in enumerate(old.settings.workers) if worker in now}
-    before, after = list(places), list(places.values())
-    for name in "history", "counts":
-        _copy_by_worker(getattr(new.detector, name), _tensors(getattr(old.detector, name)), places, old.n)
-    _copy_by_worker(new.tally, _tensors(old.tally), places, old.n)
-    deviations, theirs = new.detector.deviations, old.detector.deviations
-    deviations.averages[:, after] = theirs.averages[:, before]
-    deviations.last[after], deviations.autocorrelation[after] = (
-        theirs.last[before],
-        theirs.autocorrelation[before],
-    )
-    new.detector.sketcher = old.detector.sketcher
+    after = list(places.values())
+    copy_detector(old.detector, new.detector, places)
+    fill_record(new.tally, vars(old.tally), places, old.n)
+    new.summariser = old.summariser
     new.steps, new.previous = old.steps, old.previous
     if old.momentum is not None:
         averages = old.momentum.averages
@@ -140,35 +141,23 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
         )
     engine = copy.copy(old)
     engine.steps, engine.width = _count(state["steps"]), old.width if width is None else _count(width)
-    away, tally = (state["away"], None) if state["version"] == 1 else state["away"]
-    engine.roster, engine.tally = _roster(old.roster, state, away, places), Tally.blank(old.n)
-    engine.passes = 1, 1
-    detector = engine.detector = Detector(old.n, old.settings.iid, old.detector.sketcher.key, old.shards)
-    engine.overflows, engine.exemptions = (
-        Overflows.blank(old.n),
-        Exemptions.blank(old.n, len(old.exemptions.rare)),
-    )
-    records: dict[str, object] = {
-        "history": detector.history,
-        "case": detector.counts,
-        "overflows": engine.overflows,
-    }
-    if len(state["excuses"]["rare"]) == len(old.exemptions.rare):
-        records["excuses"] = engine.exemptions
-    for name, record in records.items():
-        _copy_by_worker(record, state[name], places, len(state["workers"]))
-    if tally is None:
-        engine.tally.sent[:] = detector.history.length > 0
+    n, (away, *more) = len(state["workers"]), [state["away"]] if state["version"] == 1 else state["away"]
+    engine.roster, engine.passes = _roster(old.roster, state, away, places), (1, 1)
+    engine.tally, engine.overflows = Tally.blank(old.n), Overflows.blank(old.n)
+    fill_record(engine.overflows, state["overflows"], places, n)
+    if more:
+        fill_record(engine.tally, more[0], places, n)
     else:
-        _copy_by_worker(engine.tally, tally, places, len(state["workers"]))
+        engine.tally.sent[:] = engine.steps > 0
+    # Earlier versions measured other things, so only their verdicts carry over.
+    engine.detector, current = Detector(old.n, old.settings.iid), state["version"] == VERSION
+    if current:
+        copy_detector(load_detector(more[1], n, old.settings.iid), engine.detector, places)
 
-    # Another rank's sketches are of other columns, and its key is not ours to use. They refill as we go.
+    # Another rank's key is not ours to use. The averages of sketches then start again.
     mine = list(state["shard"]) == [old.shard, old.shards] and places == dict(enumerate(range(old.n)))
     engine.lost_sketches = not mine
-    if mine:
-        for name, value in stored_fields(detector.deviations).items():
-            value.copy_(_checked(state["trails"][name], value.shape))
-        detector.sketcher = Sketcher(bytes.fromhex(state["key"]), detector.sketcher.cells)
+    engine.summariser = Summariser(bytes.fromhex(state["key"]) if mine else old.summariser.sketcher.key)
 
     engine.previous = engine.momentum = None
     if state["previous"] is not None and old.keeps_previous:
@@ -222,23 +211,6 @@ def _roster(old: Roster, state: Mapping[str, Any], away: Any, places: dict[int, 
 
 def verdict_of(saved: Mapping[str, Any]) -> Verdict:
     return Verdict(**{**saved, "parameters": tuple(saved["parameters"])})
-
-
-def _tensors(record: object) -> dict[str, torch.Tensor]:
-    return {
-        name: torch.as_tensor(value).to("cpu", copy=True) for name, value in stored_fields(record).items()
-    }
-
-
-def _copy_by_worker(
-    record: object, saved: Mapping[str, torch.Tensor], places: dict[int, int], n: int
-) -> None:
-    """Fill a blank record from one that was saved for `n` workers."""
-    before, now = np.array(list(places), dtype=np.int64), np.array(list(places.values()), dtype=np.int64)
-    for name, value in stored_fields(record).items():
-        axes = _WORKER_AXES.get(name, 1)
-        old = _checked(saved[name], (n,) * axes + value.shape[axes:]).cpu().numpy()
-        value[np.ix_(*[now] * axes)] = old[np.ix_(*[before] * axes)]
 
 
 def _checked(value: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

@@ -28,7 +28,7 @@ def step_data(outcome: Outcome, roster: Roster) -> dict[str, Any]:
             lengths[usable] = squares[usable] / typical if typical else np.where(squares[usable], np.inf, 1)
     if (assessment := measured.assessment) is not None:
         assessed = assessment.workers
-        distances[assessed] = assessment.geometry.distance_ratio
+        distances[assessed] = assessment.distance_ratios
         suspect[assessed] = (assessment.weights == 0) & ~roster.flags(roster.verdicts)[assessed]
     data: dict[str, Any] = {
         "suspect": roster.names(suspect.nonzero()[0].tolist()),
@@ -63,16 +63,17 @@ def short(value: float) -> float:
 
 
 def _norm_and_spread(outcome: Outcome, squares: Floats, unit: int) -> tuple[float, float]:
-    """The length of the counted gradients' weighted mean, and their spread around it."""
+    """The length of the counted gradients' weighted mean, and their spread around it, from the sketches."""
     measured, counted = outcome.measured, outcome.weights.nonzero()[0]
     shares = outcome.weights[counted] / outcome.weights.sum()
     if not measured.finite[counted].all():
         return math.nan, math.nan
-    apart = measured.rows.distances().squared(unit)[counted[:, None], counted]
-    spread = float(shares @ apart @ shares) / 2
-    whole = float(shares @ squares[counted])
+    whole = norm = float(shares @ squares[counted])
+    if measured.summaries is not None:
+        mean = (shares * np.sqrt(squares[counted])) @ measured.summaries.directions[counted]
+        norm = float(mean @ mean)
     # What is left of a cancellation is rounding, which differs from one processor to another.
-    norm = whole - spread if whole - spread > 1e-9 * whole else 0.0
+    norm, spread = (each * (each > 1e-9 * whole) for each in (norm, whole - norm))
     factor = 2.0**unit / (measured.scale or 1.0)
     return short(math.sqrt(norm) * factor), short(math.sqrt(spread) * factor)
 

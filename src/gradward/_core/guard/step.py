@@ -3,8 +3,9 @@
 The *host* is whatever holds the guard and brings the gradients: a job, the server, or the user's own code.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +13,16 @@ import torch
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event
 from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Flags, Floats, Indices, lower_median, to_device
-from gradward._core.detection.detector import Assessment
+from gradward._core.arrays import Flags, Floats, lower_median, to_device
+from gradward._core.detection.adam import NOMINATION_FIELDS, Moments
+from gradward._core.detection.assessment import Assessment
+from gradward._core.detection.summaries import BATCH_FIELDS, Summaries
 
 _ABSENT = -1
 # Above any number of shards, so that one sum holds both this flag's count and another's.
-_FURTHER_PASS = 2048
-HEADER_FIELDS = 3  # The checksum, its square and the flags, which come before each shard's loss scale.
+_FURTHER_PASS = 1 << 15
+HEADER_FIELDS = 3  # The checksum, its square and the flags.
+CHECKSUMS = 1 << 18  # Few enough that the sum of all shards' squares is exact.
 
 
 @dataclass(frozen=True)
@@ -42,23 +46,29 @@ class StepInputs:
     sketched: bool = False  # The rows are sketches of the gradients, which the host combines itself.
     extra_sums: torch.Tensor | None = None  # Numbers to be summed over the ranks in the same exchange.
     weights: Floats | None = None  # Each worker's weight in the mean, if the operator has given any.
-    single_weighting: bool = False  # Rare parameters get no weights of their own: none could verify them.
+    batches: torch.Tensor | None = None  # What workers say of their batches: a line for each, or zeros.
+    moments: Sequence[Moments] | None = None  # The optimizer's state on this shard, if the host can read it.
+    watched: torch.Tensor | None = (
+        None  # From `values_at`, if the rows do not hold the gradients' own values.
+    )
     same_step: bool = False  # A further backward pass, with no optimizer step since the last.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepMeasurements:
     """What the step's one exchange has shown. All but `rows` is the same on every rank."""
 
     rows: Rows
     finite: Flags
     present: Flags
-    scale: float  # 0 if the loss is not scaled.
-    products: Floats
-    lost_sketches: bool
-    extra_sums: Floats
-    assessment: Assessment | None = None
+    scale: float = 0.0  # 0 if the loss is not scaled.
+    batches: Floats = field(default_factory=lambda: np.zeros((0, BATCH_FIELDS)))
+    nominations: Floats = field(default_factory=lambda: np.zeros((0, NOMINATION_FIELDS)))
+    lost_sketches: bool = False
+    extra_sums: Floats = field(default_factory=lambda: np.zeros(0))
     same_step: bool = False
+    summaries: Summaries | None = None
+    assessment: Assessment | None = None
 
 
 @dataclass(frozen=True)
@@ -84,13 +94,6 @@ class Outcome:
         return self.measured.rows.average(self.weights) if self.update is None else self.update
 
 
-class UsageQuery(NamedTuple):
-    """Asks the host which parts of the model these workers train. `rows` are their gradients."""
-
-    rows: Rows
-    workers: Indices
-
-
 @dataclass
 class PendingStep:
     """A step that is measured and not yet decided. The host passes it from one phase to the next."""
@@ -105,20 +108,33 @@ class PendingStep:
     events: tuple[Event, ...] = ()  # All since the last step, once this one is over.
 
 
-def measure_distances(rows: Rows, extra: torch.Tensor) -> tuple[Rows, Floats]:
-    """The rows with their distances measured, and `extra` summed over the shards in that same exchange."""
-    summed = np.empty(len(extra))
-    rows = rows.sharing_next_total(extra, summed)
-    rows.distances()
-    return rows, summed
+def measure_with(rows: Rows, parts: Sequence[torch.Tensor], distances: bool) -> tuple[Rows, list[Floats]]:
+    """The rows with their lengths or `distances` measured, and `parts` summed in that same exchange."""
+    if rows.is_whole:
+        (rows.distances if distances else rows.norms)()
+        return rows, [part.cpu().numpy() for part in parts]
+    extra = torch.cat([part.flatten() for part in parts])
+    rows = rows.sharing_next_total(extra, summed := np.empty(len(extra)))
+    (rows.distances if distances else rows.norms)()
+    pieces = np.split(summed, np.cumsum([part.numel() for part in parts[:-1]]))
+    return rows, [piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)]
 
 
 def measure_step(
-    rows: Rows, inputs: StepInputs, products: torch.Tensor, checksum: int, lost: bool, shard: int, shards: int
-) -> StepMeasurements:
-    """Measure the gradients. All else that the shards must share travels in the same sum.
+    rows: Rows,
+    inputs: StepInputs,
+    summaries: torch.Tensor,
+    nominations: torch.Tensor,
+    *,
+    distances: bool,
+    checksum: int,
+    lost: bool,
+    shard: int,
+    shards: int,
+) -> tuple[StepMeasurements, Floats]:
+    """Measure the gradients, and sum the shards' parts of the `summaries`. All else travels in the same sum.
 
-    `checksum` is a short one of the state that they must agree on.
+    `checksum` is a short one of the state that the shards must agree on.
     """
     header = np.zeros(HEADER_FIELDS + shards)
     flags = lost + _FURTHER_PASS * (inputs.same_step and not inputs.absent)
@@ -127,10 +143,10 @@ def measure_step(
     mine = to_device(header, rows.device)
     if inputs.scale is not None and not inputs.absent:
         mine[HEADER_FIELDS + shard] = inputs.scale.reshape(())
-    extra = torch.cat([products, mine] if inputs.extra_sums is None else [products, mine, inputs.extra_sums])
-    rows, summed = measure_distances(rows, extra)
-    shared, extra_sums = summed[: len(products) + len(header)], summed[len(products) + len(header) :]
-    checksums, squares, flags = map(int, shared[len(products) :][:HEADER_FIELDS])
+    said = mine.new_zeros((rows.n, BATCH_FIELDS)) if inputs.batches is None else inputs.batches
+    parts = summaries, mine, said, nominations, mine[:0] if inputs.extra_sums is None else inputs.extra_sums
+    rows, (table, shared, batches, nominated, extra_sums) = measure_with(rows, parts, distances)
+    checksums, squares, flags = map(int, shared[:HEADER_FIELDS])
     further, anyone_lost = divmod(flags, _FURTHER_PASS)
     # The checksums have no variance exactly when all are the same, and every rank sees that alike.
     if checksums**2 != shards * squares:
@@ -141,9 +157,15 @@ def measure_step(
         )
     scales = np.broadcast_to(shared[-shards:], rows.n)
     present = scales != _ABSENT
-    finite = np.isfinite(rows.norms().value)
-    scale = lower_median(scales[present])
-    same_step = bool(2 * further > np.count_nonzero(shared[-shards:] != _ABSENT))
-    return StepMeasurements(
-        rows, finite, present, scale, shared[: len(products)], bool(anyone_lost), extra_sums, None, same_step
+    measured = StepMeasurements(
+        rows=rows,
+        finite=np.isfinite(rows.norms().value),
+        present=present,
+        scale=lower_median(scales[present]),
+        batches=np.nan_to_num(batches, posinf=0).clip(0),
+        nominations=nominated,
+        lost_sketches=bool(anyone_lost),
+        extra_sums=extra_sums,
+        same_step=bool(2 * further > np.count_nonzero(shared[-shards:] != _ABSENT)),
     )
+    return measured, table

@@ -7,6 +7,9 @@ from typing import Self
 import numpy as np
 
 from gradward._core.arrays import Flags, Floats, Indices, lower_median
+from gradward._core.detection.records import Record
+from gradward._core.detection.sizes import LENGTH
+from gradward._core.detection.standing import fault_limits
 from gradward._core.guard.step import StepMeasurements
 
 WINDOW = 50
@@ -14,7 +17,7 @@ _OFTEN = WINDOW // 5
 # A worker that has sent nothing but zeros for this many steps has no data. Any other may be padding an epoch.
 NEVER_SENT = 24
 # Gradients that are not finite are slowly forgotten. Three within about 400 steps reach the limit.
-_DECAY, _REPEATS, _RUNNING = 0.999, 2.5, 3
+_DECAY, _RUNNING = 0.999, 3
 # A gross outlier is this many times the median length, and either this many times the longest median of the
 # run, or so long that no hard sample explains it.
 _GROSS, _ABOVE_PEAK, _ABSURD = 20.0, 3.0, 1e4
@@ -28,11 +31,13 @@ _LEAST_LOG2_LENGTH = 12  # Of a typical scaled gradient. float16 ends at 2 ** 16
 
 
 @dataclass
-class Tally:
+class Tally(Record):
     """Counts the steps on which each worker was left out, or sent an outlier, zeros or no finite values.
 
     A step with several backward passes counts once. The fields are saved under their names.
     """
+
+    SHARED = ("longest",)
 
     totals: Floats  # (n, kinds): the steps on which each thing happened.
     latest: Floats  # (n, kinds): one more than the latest of those steps.
@@ -78,15 +83,12 @@ class Tally:
 
     def repeats_faults(self, worker: int) -> bool:
         """Whether it sends far more of them than the others do. Bad samples reach every worker alike."""
-        others = np.delete(self.faults, worker)
-        typical = lower_median(self.faults)
-        if self.fault_run[worker] >= _RUNNING and typical < 1:
+        if self.fault_run[worker] >= _RUNNING and lower_median(self.faults) < 1:
             return True
-        usual = float(np.minimum(others, 2 * typical + 1).mean()) if len(others) else 0.0
-        return bool(self.faults[worker] >= _REPEATS + 2 * usual + 6 * math.sqrt(usual))
+        return bool(self.faults[worker] >= fault_limits(self.faults)[worker])
 
-    def count_outliers(self, measured: StepMeasurements, step: int) -> dict[int, float]:
-        """The gross outliers that are new at this step, each with its length over the typical one."""
+    def count_outliers(self, measured: StepMeasurements, step: int) -> dict[int, tuple[float, str]]:
+        """The gross outliers that are new at this step, each with its size over the typical, and in words."""
         usable = measured.finite & measured.present
         if usable.sum() < 2:
             return {}
@@ -101,7 +103,16 @@ class Tally:
             return {}
         times = np.exp2(np.minimum(lengths - typical, 1000))
         gross = (times >= _ABSURD) | ((times >= _GROSS) & (lengths >= peak + math.log2(_ABOVE_PEAK)))
-        return {int(at): float(times[at]) for at in np.flatnonzero(self._count(_OUTLIER, gross, step))}
+        outliers = {
+            at: (times[at], f"{times[at]:.3g} times as long as is typical") for at in gross.nonzero()[0]
+        }
+        if (found := measured.assessment) is not None:
+            for i in np.flatnonzero(found.sizes.gross).tolist():
+                column = found.sizes.worst_column(i) if found.sizes.confined[i] else LENGTH
+                ratio = math.exp(min(found.sizes.ratios[i, column], 700))
+                outliers.setdefault(found.workers[i], (ratio, found.sizes.describe(i, column)))
+        gross[list(outliers)] = True
+        return {int(at): outliers[at] for at in np.flatnonzero(self._count(_OUTLIER, gross, step))}
 
     def count_zeros(self, measured: StepMeasurements, step: int) -> Flags:
         """Returns who sent zeros while most did not, and had not yet been counted at this step."""
@@ -121,10 +132,10 @@ class Tally:
         self.in_spell[begins], self.in_spell[recent == 0] = 1, 0
         return begins
 
-    def forget(self, worker: int) -> None:
+    def forget(self, workers: int | Indices) -> None:
         """A pardon clears the evidence. The totals are facts of the run, and stay."""
         for record in self.window, self.in_spell, self.faults, self.fault_run, self.zero_run:
-            record[worker] = 0
+            record[workers] = 0
 
     def _count(self, kind: int, flags: Flags, step: int) -> Flags:
         new: Flags = flags & (self.latest[:, kind] != step + 1)
@@ -148,7 +159,7 @@ class OverflowDecision:
 
 
 @dataclass
-class Overflows:
+class Overflows(Record):
     """Counts each worker's overflows under loss scaling, and decides whether a step is skipped.
 
     A value that is not finite then proves nothing: it is how the scale finds its level. So all ranks skip the
@@ -165,13 +176,19 @@ class Overflows:
         return cls(np.zeros(n), np.zeros(n), np.zeros(n))
 
     def record(
-        self, measured: StepMeasurements, counted: Flags, spare: int, iid: bool, step: int, share: float
+        self,
+        measured: StepMeasurements,
+        counted: Flags,
+        spare: int,
+        iid: bool | None,
+        step: int,
+        share: float,
     ) -> OverflowDecision:
         """`spare` is how many gradients the rule can lose, and `share` this pass's part of a step."""
         over, fine = counted & ~measured.finite, counted & measured.finite
         if over.any() and over.sum() >= fine.sum():
             return OverflowDecision(True, np.arange(0), 0)
-        patience = 1 if iid else 2
+        patience = 2 if iid is False else 1
         self.since[over & (self.counts == 0)] = step
         self.counts[over] += share
         self.counts[fine] = np.maximum(self.counts[fine] - 0.5 * share, 0)
@@ -184,5 +201,5 @@ class Overflows:
         offenders = np.flatnonzero(over & (self.counts >= _NAMED_AT * patience))
         return OverflowDecision(skip, offenders, int(self.skips[offenders].max(initial=0)))
 
-    def forget(self, worker: int) -> None:
-        self.counts[worker] = self.skips[worker] = 0
+    def forget(self, workers: int | Indices) -> None:
+        self.counts[workers] = self.skips[workers] = 0

@@ -90,7 +90,7 @@ class FSDPAdapter(Adapter):
             self._shards[position] = Shard(
                 parameter, position, first + start, min(padded, size - start), padded
             )
-            first += size
+            mode.first_columns[id(parameter)], first = first + start, first + size
             # FSDP calls these hooks in the order of its buffer, and only for the parameters that are in it.
             if parameter.is_floating_point():
                 trained = parameter.requires_grad  # It may be unfrozen later.

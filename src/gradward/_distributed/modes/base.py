@@ -9,7 +9,17 @@ from torch.optim import Optimizer
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.events import Event, Worker, announce
-from gradward._core import NOTICES, Budgets, Engine, Guard, PathLike, Readings, Summary, as_floats
+from gradward._core import (
+    NOTICES,
+    Budgets,
+    Engine,
+    Guard,
+    PathLike,
+    Readings,
+    Summary,
+    as_floats,
+    token_count,
+)
 from gradward._distributed.hooks import OnBypass, OptimizerStepHooks
 from gradward._distributed.job import Job
 from gradward._distributed.reducer import Reducer
@@ -17,6 +27,7 @@ from gradward._distributed.refusals import conflicts, framework_problems, optimi
 from gradward._evidence import WriterIdentity, log_name
 
 OWN_COLLECTIVES = "Collectives of the script's own, such as a reduced loss."
+UNREAD_OPTIMIZER = "Values too small to show in a gradient, on weights where Adam amplifies them."
 USUAL_GAPS = (
     "A rank that alters gradward's code or messages, and anyone on the job's network.",
     OWN_COLLECTIVES,
@@ -114,6 +125,11 @@ class JobMode:
             table = as_floats(readings.take())[None]
             self.guard.monitor.observe(self.engine, table, np.ones(1, dtype=bool), self.hooks.steps)
 
+    def note_tokens(self, tokens: Any) -> None:
+        count = token_count(tokens)
+        if self.reducer is not None:
+            self.reducer.batches.add_tokens(count)
+
     def pardon(self, worker: Worker) -> None:
         self.guard.pardon(worker)
 
@@ -157,8 +173,6 @@ class JobMode:
 
     def remove_hooks(self) -> None:
         self.hooks.remove()
-        if self.reducer is not None:
-            self.reducer.usage.remove()
 
     def _announce(self) -> None:
         engine, switch = self.engine, self.job.switch

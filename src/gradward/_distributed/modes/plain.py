@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from gradward._base.errors import GradwardError
-from gradward._core import Engine, Layout, Outcome, Rows, StepInputs
+from gradward._core import Engine, Layout, Outcome, Rows, StepInputs, first_columns
 from gradward._distributed.exchange import Exchange, MetadataQueue
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import USUAL_GAPS, JobMode
 from gradward._distributed.reducer import Reducer
 from gradward._distributed.replicas.buffers import Buffers
 from gradward._distributed.replicas.sync import ReplicaSync
-from gradward._distributed.usage import Usage
 
 
 @dataclass(frozen=True)
@@ -88,15 +87,15 @@ class PlainMode(JobMode):
         engine: Engine | None = None,
         *,
         topology: str | None = None,
-        usage: Usage | None = None,
         metadata: MetadataQueue | None = None,
         buffers: Buffers | None = None,
     ) -> None:
         """The parts that are given take the place of the usual ones."""
         super().__init__(job, engine, topology)
         self.exchange, model, settings = job.need_exchange(), job.model, self.engine.settings
-        usage = usage or Usage(model.module, model.parameters, self.exchange)
-        self.reducer = Reducer(job, self.guard, self.hooks, usage, metadata or MetadataQueue())
+        self.reducer = Reducer(
+            job, self.guard, self.hooks, metadata or MetadataQueue(), first_columns(model.parameters.values())
+        )
         if buffers is None and self.engine.n >= 3 and settings.rule.name != "mean":
             buffers = Buffers(self.exchange)
         buffers = None if settings.action == "watch" else buffers
@@ -126,7 +125,7 @@ class PlainMode(JobMode):
     def note_gradient(self, position: int) -> None:
         """Called when autograd has added to the gradient of the parameter at that position."""
         self.hooks.has_unguarded_gradients = True
-        self.reducer.usage.note_gradient(position)
+        self.reducer.batches.reached.add(position)
         self.replicas.weights.reached.add(position)
         self.reducer.look_for_collectives()
 

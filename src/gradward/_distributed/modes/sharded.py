@@ -6,20 +6,19 @@ the update is added to the sharded gradients at the end of the backward pass, wh
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.torch_compat import count_gradient_hooks, local_tensor
-from gradward._core import Layout, Outcome, Rows, StepInputs
+from gradward._core import Layout, Outcome, Rows, StepInputs, values_at
 from gradward._distributed.exchange import MetadataQueue
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import USUAL_GAPS, JobMode
 from gradward._distributed.modes.streaming import Candidates, Stream, can_stream
 from gradward._distributed.reducer import Reducer
-from gradward._distributed.usage import Usage
 
 # All ranks' gradients for one rank's shard are as large as the whole gradient. Beyond this they are not kept.
 MOST_KEPT_BYTES = 1 << 30
@@ -50,6 +49,7 @@ class _Reduction:
     shards: list[Shard] = field(default_factory=list)
     blocks: list[torch.Tensor] = field(default_factory=list)  # One for each shard: its rows, or their sketch.
     candidates: Candidates | None = None
+    watched: torch.Tensor | None = None  # Its part of `StepInputs.watched`, if the rows are not kept.
 
 
 class ShardedMode(JobMode):
@@ -65,8 +65,8 @@ class ShardedMode(JobMode):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.exchange, parameters = job.need_exchange(), job.model.parameters
-        usage = Usage(job.model.module, parameters, self.exchange)
-        self.reducer = Reducer(job, self.guard, self.hooks, usage, MetadataQueue())
+        self.first_columns: dict[int, int] = {}  # Of this rank's shards, by id. The adapter fills it in.
+        self.reducer = Reducer(job, self.guard, self.hooks, MetadataQueue(), self.first_columns)
         self._reductions: list[_Reduction] = []
         self._bypassed = False  # Some unit of this pass has gone through another reduce-scatter.
         self._inboxes: dict[int, torch.Tensor] = {}  # Fresh memory costs more than the rule does.
@@ -148,6 +148,10 @@ class ShardedMode(JobMode):
         parts = zip(inbox.split(lengths, 1), reduction.shards, strict=True)
         reduction.blocks = blocks = [block[:, : shard.length] for block, shard in parts]
         if self._stream is not None:
+            layout = Layout(
+                tuple((shard.first, shard.length) for shard in reduction.shards), engine.width or 0
+            )
+            reduction.watched = values_at(Rows.of(blocks, layout), engine.watched_columns())
             reduction.blocks = [self._stream.sketch(engine, block) for block in blocks]
             if engine.settings.action != "watch":
                 reduction.candidates = self._stream.candidates(engine, blocks)
@@ -162,7 +166,9 @@ class ShardedMode(JobMode):
         runs = tuple((shard.first, block.shape[1]) for shard, block in zip(shards, blocks, strict=True))
         plan = hashlib.sha256(repr([shard.position for shard in shards]).encode()).hexdigest()
         layout = Layout(runs, self.engine.width or 0, plan)
-        inputs = StepInputs(sketched=self._stream is not None, same_step=self.reducer.is_accumulating())
+        inputs = StepInputs(same_step=self.reducer.is_accumulating())
+        if watched := [each.watched for each in reductions if each.watched is not None]:
+            inputs = replace(inputs, sketched=True, watched=torch.stack(watched).sum(0))
         outcome = self.reducer.judge(Rows.of(blocks, layout, self.exchange.total), inputs)
         if outcome.update is not None:
             self.engine.keep_update(layout, outcome.update, outcome.scale)

@@ -54,7 +54,7 @@ class Stream:
         self._sketcher = Sketcher(b"", self._cells)
 
     def sketch(self, engine: Engine, block: torch.Tensor) -> torch.Tensor:
-        key = hashlib.sha256(b"units " + engine.detector.sketcher.key).digest()
+        key = hashlib.sha256(b"units " + engine.summariser.sketcher.key).digest()
         if self._sketcher.key != key:
             self._sketcher = Sketcher(key, self._cells)
         if block.shape[1] <= self._cells:
@@ -86,7 +86,7 @@ class Stream:
         weights_hold = (outcome.weights >= _LEAST_WEIGHT_RATIO * self._weights).all()
         # Too few rows were judged to outvote a bad one. The engine would clip them, but they are gone.
         if measured.assessment is None or len(measured.assessment.workers) <= 2 * engine.tolerance:
-            cap = length_cap(measured, measured.finite, engine.tolerance, engine.detector.history)
+            cap = length_cap(measured, measured.finite, engine.tolerance, engine.detector.sizes)
             weights_hold &= engine.n < 3 or (measured.rows.norms().log2()[counted] <= cap).all()
         # One gradient that is not finite says nothing of the next.
         self._weights = np.where(measured.finite | engine.named, outcome.weights, self._weights)

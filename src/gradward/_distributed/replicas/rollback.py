@@ -52,8 +52,8 @@ class Exposure:
             self._counted[counted] = step
             return False
         workers, out = assessment.workers, assessment.weights == 0
-        outlying = assessment.outlying | assessment.jumped
-        begins = out & (engine.detector.counts.since[workers] == step)
+        outlying = assessment.outlying | assessment.sizes.jumped
+        begins = out & (engine.detector.standing.since[workers] == step)
         abrupt = outlying & (self._discount[workers] < _DISCOUNTED)
         self._abrupt[workers[begins & abrupt]] = self._gradual[workers[begins & ~abrupt]] = step
         change = 1 - assessment.weights - self._discount[workers]
@@ -85,7 +85,7 @@ class Exposure:
     @staticmethod
     def suspects(engine: Engine, step: int) -> list[int]:
         """For each present suspect, the earliest step that a verdict now could ask for."""
-        counts = engine.detector.counts
+        counts = engine.detector.standing
         return [_before(int(since), step) for since in counts.since[(counts.until > step) & ~engine.named]]
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from gradward._base.text import plural
-from gradward._core import Engine, Outputs, Settings, Summary
+from gradward._core import Engine, Outputs, Settings, Summary, adam_moments, first_columns
 from gradward._server.coordination.coordinator import ClosedStep, Collector, Wait
 from gradward._server.coordination.job import Job
+from gradward._server.local_steps import LocalSteps
 from gradward._server.membership import Membership
 from gradward._server.training.learner import Learner
 
@@ -43,7 +44,7 @@ class PlainCollector(Collector):
     """Collects one unmasked gradient from each worker."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self._local_steps = job, LocalSteps()
 
     def received(self) -> int:
         return len(self._job.inbox.whole)
@@ -88,9 +89,11 @@ class PlainCollector(Collector):
             rate=learner.rate,
             reference=job.reference_gradient(job.inbox.rows, slots.values()),
             weights=job.spec.weights,
+            moments=list(adam_moments([learner.optimizer], first_columns(learner.schema.tensors("trained")))),
         ) as (engine, pending):
             if engine.screen(pending) and learner.auditor:
                 engine.apply_proofs(pending, learner.auditor.audit(engine, pending.measured))
+            self._local_steps.allow_for(engine, pending, {})
         update = engine.decide(pending).vector()
         # Named workers still count in the median, or a wrong verdict could leave the honest in a minority.
         excluded = job.membership.proven if job.enforces else ()

@@ -75,7 +75,7 @@ class Guarded(Strategy):
         f: int | None = None,
         quorum: int | None = None,
         action: Action = "exclude",
-        iid: bool = True,
+        iid: bool | None = None,
         momentum: float = 0.0,
         seed: int | None = None,
         run_dir: PathLike | None = None,

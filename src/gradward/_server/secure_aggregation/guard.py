@@ -44,7 +44,7 @@ from gradward._server.secure_aggregation.grouping import (
 from gradward._server.training.learner import Learner
 
 _LEFT_OUT = {
-    "outlier": "was {times:g} times as long as is typical",
+    "outlier": "was {size}",
     "left_out": "has been left out of {steps} of the last {of} steps",
 }
 _FAR_OFF = 12.0**2  # Times the typical squared distance. Even unequal data do not explain that.
@@ -164,7 +164,7 @@ class GroupGuard:
             outcome = view.decide(step)
             update = rows.average(outcome.weights * sizes) if outcome.update is None else outcome.update
             outcome = replace(outcome, update=update, weights=outcome.weights * (sizes > 0))
-            self._findings = dict(zip(sound, _looks_bad(outcome), strict=True))
+            self._findings = dict(zip(sound, _looks_bad(outcome, view.detector.sizes.steps), strict=True))
             if membership.guard.monitor.recorder.wants_steps:
                 step.record = self._figures(by_worker(view.step_data(outcome), joined, places), joined, means)
             # Each worker gets its group's weight.
@@ -278,8 +278,8 @@ class GroupGuard:
         own = self._engine
         engine = _GroupEngine(replace(self.membership.settings, workers=tuple(groups)), own.parameters)
         engine.groups = tuple(self.suspicion.groups[at] for at in groups)
-        engine.detector.sketcher, engine.roster.listener = own.detector.sketcher, own.roster.listener
-        engine.roster.emitted_once = (NOTICES.keys() - _RELAYED) | own.roster.emitted_once
+        engine.summariser, engine.roster.listener = own.summariser, own.roster.listener
+        engine.roster.emitted_once = ({*NOTICES, "differs"} - _RELAYED) | own.roster.emitted_once
         return engine
 
     def _figures(self, figures: dict[str, Any], joined: Sequence[str], means: GroupMeans) -> dict[str, Any]:
@@ -295,11 +295,11 @@ class GroupGuard:
         return figures
 
 
-def _looks_bad(outcome: Outcome) -> list[bool]:
+def _looks_bad(outcome: Outcome, steps: Floats) -> list[bool]:
     """For each group. In a grouping's first steps it must be far off, since its data may merely differ."""
     if (seen := outcome.measured.assessment) is None:
         return [False] * len(outcome.weights)
-    is_clear = (seen.history.steps_seen >= FIRST_STEPS) | (seen.geometry.distance_ratio >= _FAR_OFF)
+    is_clear = (steps[seen.workers] > FIRST_STEPS) | (seen.distance_ratios >= _FAR_OFF)
     return list(map(bool, seen.severe & is_clear))
 
 

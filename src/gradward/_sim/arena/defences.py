@@ -1,7 +1,7 @@
 """The defences that turn a simulated cluster's gradients into an update: none, a guard, or a topology."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,7 +12,17 @@ from torch import Tensor
 from gradward._base.errors import ConfigError, unknown
 from gradward._base.events import Event
 from gradward._base.options import parse_call
-from gradward._core import Guard, Rows, Rule, Settings, StepInputs, aggregate, check_settings
+from gradward._core import (
+    Guard,
+    Rows,
+    Rule,
+    Settings,
+    StepInputs,
+    adam_moments,
+    aggregate,
+    check_settings,
+    first_columns,
+)
 from gradward._distributed import (
     Graph,
     Group,
@@ -76,6 +86,10 @@ class GuardDefence:
         """Start a run on a model whose tensors have these names and sizes."""
         self._new_guard = partial(self._new_guard, parameters=parameters)
         self.guard = self._new_guard()
+
+    def read(self, optimizer: torch.optim.Optimizer, parameters: Iterable[Tensor]) -> None:
+        """Let the guard read the optimizer's state, as it does in a job."""
+        self.guard.read_moments = partial(adam_moments, [optimizer], first_columns(parameters))
 
     def copy_guard(self) -> Guard:
         guard = self._new_guard()

@@ -243,6 +243,8 @@ def simulate(
         cluster = (GossipCluster if isinstance(defence, GossipDefence) else Cluster)(task, plan, settings)
         if isinstance(defence, GuardDefence | TreeDefence | GossipDefence):
             defence.begin(cluster.sizes)
+        if isinstance(defence, GuardDefence):
+            defence.read(cluster.optimizer, trainable(cluster.model))
         for step in range(settings.steps):
             try:
                 excluded = cluster.advance(step, defence)

@@ -120,6 +120,7 @@ class _Callback(PicklableCallback):
             self._bind(self.trainer)
         elif not is_off():
             raise unbound()
+        self.mode.note_batch([*arguments, *keywords.values()])
         return stock(*arguments, **keywords)
 
     def send_to_parent(self, stock: Callable[[Any], dict[str, Any]], trainer: Any) -> dict[str, Any]:

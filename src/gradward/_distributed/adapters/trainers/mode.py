@@ -3,15 +3,16 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event, Worker, announce
 from gradward._base.text import listed
-from gradward._core import Engine, Guard, PathLike, Summary, check_path
+from gradward._core import Engine, Guard, PathLike, Summary, check_path, without_keys
 from gradward._distributed.adapters.trainers import saved
+from gradward._distributed.batches import count_tokens
 from gradward._distributed.hooks import innermost
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.options import JobOptions, is_off
@@ -94,7 +95,7 @@ class TrainerMode:
         if self._held is not None:
             reader = saved.reader(self._held)
             reader.pardon(worker)
-            self._held = saved.shared(reader.state_dict())
+            self._held = without_keys(reader.state_dict())
         elif self._job is not None:
             self._job.pardon(worker)
         else:
@@ -134,6 +135,16 @@ class TrainerMode:
         """Values from before training starts are passed over."""
         if self._job is not None:
             self._job.observe(loss, metric, chance, lower_is_better)
+
+    def note_tokens(self, tokens: Any) -> None:
+        if self._job is not None:
+            self._job.note_tokens(tokens)
+
+    def note_batch(self, arguments: Iterable[object]) -> None:
+        """Count the tokens of the batch among a training step's arguments, if it is of a known kind."""
+        for tokens in map(count_tokens, arguments):
+            if tokens is not None:
+                self.note_tokens(tokens)
 
     def close(self) -> None:
         if self._job is not None:
@@ -191,7 +202,7 @@ class TrainerMode:
     def for_checkpoint(self) -> dict[str, Any]:
         """One rank writes a checkpoint, and all of them read it."""
         state = self.state_dict()
-        return saved.shared(state) if state else {}
+        return without_keys(state) if state else {}
 
     def resume(self, state: saved.State | None) -> None:
         """Take a checkpoint's state, for the model that is about to be trained."""

@@ -10,19 +10,14 @@ import torch
 
 from gradward._base.errors import ArtefactError
 from gradward._base.files import write_atomically
-from gradward._core import Engine, Guard, Placement
+from gradward._core import Engine, Guard, Placement, without_keys
 from gradward._distributed.options import JobOptions
 
 State = Mapping[str, Any]
 
 
-def shared(state: State) -> dict[str, Any]:
-    """The part that all ranks have in common. It holds no secret, and the sketches refill without it."""
-    return {**state, "shard": [], "key": "", "trails": {}, "momentum": None}
-
-
 def for_any_model(state: State) -> dict[str, Any]:
-    return {**shared(state), "width": None, "previous": None}
+    return {**without_keys(state), "width": None, "previous": None}
 
 
 def reader(state: State) -> Guard:
@@ -34,7 +29,7 @@ def reader(state: State) -> Guard:
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ArtefactError("This is not a guard's state. Pass what guard.state_dict() returned.") from error
     guard = Guard.around(Engine(settings, None, 0, placements))
-    guard.load_state_dict(shared(state))
+    guard.load_state_dict(without_keys(state))
     return guard
 
 

@@ -69,6 +69,7 @@ class _Callback(PicklableCallback):
             self._bind()
         elif not is_off():
             raise unbound()
+        self.mode.note_batch([*arguments, *keywords.values()])
         loss = stock(*arguments, **keywords)
         self.mode.note_loss(loss)
         return loss

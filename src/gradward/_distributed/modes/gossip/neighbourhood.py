@@ -23,7 +23,7 @@ from gradward._distributed.topology.tolerance import group_tolerance
 
 # The optimizer's momentum makes weights differ lastingly on equal data too, and an absent neighbour has not
 # run out of data.
-_MISLEADING_NOTICES = {"unequal_data", "few_present"}
+_MISLEADING_NOTICES = {"unequal_data", "differs", "few_present"}
 
 
 class Neighbourhood(Engine):
@@ -59,10 +59,9 @@ class Neighbourhood(Engine):
         leave a neighbour out of a step, but must not name it.
         """
         far = np.zeros(self.n, dtype=bool)
-        if (assessment := measured.assessment) is not None and not assessment.geometry.idle:
+        if (assessment := measured.assessment) is not None and assessment.directions is not None:
             far[assessment.workers] = assessment.outlying
-        self.detector.counts.strikes[~(far & in_step)] = 0
-        self.detector.counts.bursts[:] = 0
+        self.detector.dismiss(~(far & in_step))
 
 
 @torch.no_grad()

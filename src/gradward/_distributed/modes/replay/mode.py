@@ -105,8 +105,7 @@ class ReplayMode(PlainMode):
         proofs = [Proof(rank, self.engine.steps, "lie", reason, ()) for rank in sorted(liars)]
         drawn = int.from_bytes(key[:8], "little") < self._stats.share * 2**64
         if liars or drawn or self._stats.in_first_audits:
-            with self.reducer.usage.uncounted():
-                proofs += self._proofs(buckets, measured, key)
+            proofs += self._proofs(buckets, measured, key)
         return proofs
 
     def _proofs(self, buckets: list[Bucket], measured: StepMeasurements, key: bytes) -> list[Proof]:

@@ -10,6 +10,8 @@ import torch
 
 from gradward._base.events import Event, Verdict, Worker
 from gradward._core import (
+    CHECKSUMS,
+    TOKENS,
     Detector,
     Engine,
     Flags,
@@ -20,7 +22,7 @@ from gradward._core import (
     StepInputs,
     StepMeasurements,
     lower_median,
-    measure_distances,
+    measure_with,
     median_window,
     to_device,
 )
@@ -41,7 +43,7 @@ class WorkerStatus:
     usable: Flags  # Its gradient is finite, and not proven false.
     zero: Flags  # Its gradient is all zeros, as when it pads its epoch.
     counted: Flags  # Present and sound, and neither it nor a group of its is named.
-    exemptions: Floats
+    batches: Floats
     verdicts: Mapping[Members, Verdict]
     scale: float
     share: float  # This backward pass's part of an optimizer step.
@@ -95,13 +97,13 @@ class GroupAggregator(Engine):
             workers=names,
             tolerance=group_tolerance(job_settings.rule, len(names)),
             action="exclude",
-            iid=job_settings.iid and bool(sizes.max() <= _MOST_SIZE_RATIO * lower_median(sizes)),
+            iid=job_settings.iid if sizes.max() <= _MOST_SIZE_RATIO * lower_median(sizes) else False,
             momentum=job_settings.momentum if group.level == 1 else 0.0,
         )
         super().__init__(settings, parameters, 0 if rank is None else group.members.index(rank))
         self._on_top = len(group.members) == len(job_settings.workers)
         self.group, self.shards = group, 1 if rank is None else len(group.members)
-        self.roster, self.detector = BufferedRoster(names), self._new_detector()
+        self.roster = BufferedRoster(names)
 
     @torch.inference_mode(False)
     def aggregate(self, rows: Rows, status: WorkerStatus, step: int, learn: bool) -> GroupResult:
@@ -111,9 +113,12 @@ class GroupAggregator(Engine):
         name = self.settings.rule.name
         by_size = name in ("auto", "mean")
         corrected = self._size_corrected(rows, sizes, zeros, by_size)
-        measured = self._assessed(self._measure_children(corrected, present, usable, status.scale))
+        measured = self._measure_children(corrected, present, usable, status)
+        if learn and measured.summaries is not None:
+            self.detector.bet(measured.summaries, present & usable, status.share)
+        measured = self._assessed(measured)
         if learn:
-            self.policy(step).update_evidence(measured, status.share)
+            self.policy(step).update_evidence(measured)
         # By size, so that with no suspect the job gets the plain mean. In any vote a child counts once.
         weights = np.maximum(sizes, 1.0) if by_size else None
         measured = measured if corrected is rows else replace(measured, rows=rows)
@@ -129,12 +134,12 @@ class GroupAggregator(Engine):
         suspect, distance_ratios = self.named, np.full(self.n, np.nan)
         if (assessment := measured.assessment) is not None:
             suspect[assessment.workers] |= assessment.weights == 0
-            distance_ratios[assessment.workers] = assessment.geometry.distance_ratio
+            distance_ratios[assessment.workers] = assessment.distance_ratios
         return GroupResult(update, np.stack([outcome.weights == 0, suspect, distance_ratios], 1))
 
-    def clear_strikes(self) -> None:
+    def dismiss_evidence(self) -> None:
         """The group itself is suspect. Its majority may be the bad ones, and must not get anyone named."""
-        self.detector.counts.strikes[:] = self.detector.counts.bursts[:] = 0
+        self.detector.dismiss(np.ones(self.n, dtype=bool))
 
     def forget(self, members: Members) -> None:
         """Give a clean record to the children that are among these pardoned workers."""
@@ -143,9 +148,6 @@ class GroupAggregator(Engine):
                 self.detector.forget(position)
                 if self.momentum is not None:
                     self.momentum.averages[position] = 0
-
-    def _new_detector(self) -> Detector:
-        return Detector(self.n, self.settings.iid, self.settings.key(self.shard), self.shards)
 
     def _children_status(self, status: WorkerStatus) -> tuple[Flags, Flags, Floats, Floats]:
         """Take over the job's verdicts.
@@ -164,7 +166,6 @@ class GroupAggregator(Engine):
             inside = counted if counted.any() else live
             present[position], usable[position] = status.present[members].any(), live.any()
             sizes[position], zeros[position] = inside.sum(), (inside & status.zero[members]).sum()
-            self.exemptions.steps_left[position] = status.exemptions[members].max()
         # A verdict may be wrong. So a group in which all are named still makes a row, which has no weight in
         # the level above but counts in its majority.
         if not self._on_top and self.named[usable].all():
@@ -197,24 +198,32 @@ class GroupAggregator(Engine):
                 block[position].mul_(share).add_(centre, alpha=1 - share)
         return corrected
 
-    def _measure_children(self, rows: Rows, present: Flags, usable: Flags, scale: float) -> StepMeasurements:
+    def _measure_children(
+        self, rows: Rows, present: Flags, usable: Flags, status: WorkerStatus
+    ) -> StepMeasurements:
         """Measure the gradients, and check that the group's members hold the same evidence."""
-        counts = self.detector.counts
-        checksum = zlib.crc32(
-            np.concatenate([counts.strikes, counts.left_out, self.detector.history.steps_seen]).tobytes()
-        )
-        checksum %= 2**20
+        standing = self.detector.standing
+        records = np.concatenate([standing.stakes, standing.left_out, self.detector.sizes.steps])
+        checksum = zlib.crc32(records.tobytes()) % CHECKSUMS
         header = to_device(
             np.array([checksum, checksum**2, self.lost_sketches], dtype=np.float64), rows.device
         )
-        extra = torch.cat([self.detector.products(rows.device), header])
-        shared, summed = measure_distances(Rows.of(rows.blocks, rows.layout, rows.total), extra)
-        total, squares, lost = map(int, summed[-3:])
+        fresh = Rows.of(rows.blocks, rows.layout, rows.total)
+        parts = self._summarise(fresh, StepInputs()), header
+        shared, (table, summed) = measure_with(fresh, parts, self._needs_distances())
+        total, squares, lost = map(int, summed)
         # Members that loaded different ranks' states would decide differently.
         if total**2 != self.shards * squares:
-            self.detector, self.lost_sketches = self._new_detector(), True
-            return self._measure_children(rows, present, usable, scale)
+            self.detector, self.lost_sketches = Detector(self.n, self.settings.iid), True
+            return self._measure_children(rows, present, usable, status)
         if lost:
-            self._refill_sketches()
+            self._restart_sketches()
+        # A child's batch is its members' together. Where they differ, the larger number stands.
+        members = [status.batches[list(child.members)] for child in self.group.children]
+        batches = np.stack([each.max(0) for each in members])
+        batches[:, TOKENS] = [each[:, TOKENS].mean() for each in members]
         finite = np.isfinite(shared.norms().value) & usable
-        return StepMeasurements(shared, finite, present, scale, summed[:-3], bool(lost), summed[:0])
+        measured = StepMeasurements(
+            rows=shared, finite=finite, present=present, scale=status.scale, batches=batches
+        )
+        return self._with_summaries(measured, table)

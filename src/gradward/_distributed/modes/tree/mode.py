@@ -24,7 +24,7 @@ from gradward._core import (
     verdict_of,
 )
 from gradward._distributed.job import Job
-from gradward._distributed.modes.base import USUAL_GAPS
+from gradward._distributed.modes.base import UNREAD_OPTIMIZER, USUAL_GAPS
 from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode
 from gradward._distributed.modes.tree.group_aggregator import BufferedRoster, GroupAggregator
 from gradward._distributed.modes.tree.transport import JobTransport
@@ -41,6 +41,7 @@ class TreeMode(PlainMode):
     usual_gaps = (
         *USUAL_GAPS,
         "Weights, buffers and losses go by a majority of all ranks, not of the groups.",
+        UNREAD_OPTIMIZER,
     )
 
     def __init__(self, job: Job) -> None:

@@ -16,13 +16,11 @@ from gradward._core import (
     Flags,
     Floats,
     Outcome,
-    PendingStep,
     Placement,
     Rows,
     Settings,
     StepInputs,
     StepMeasurements,
-    UsageQuery,
     as_percentages,
     short,
     verdict_fields,
@@ -117,6 +115,7 @@ class TreeAggregator(Engine):
     own children.
     """
 
+    summarises = False
     transport: Transport  # The host sets it before each step.
 
     def __init__(
@@ -165,15 +164,6 @@ class TreeAggregator(Engine):
         for aggregator in self.aggregators:
             aggregator.forget(members)
 
-    def usage_query(self, step: PendingStep) -> UsageQuery | None:
-        """About the last step's suspects, since this step's are found only on the way up the tree."""
-        measured = step.measured
-        workers = np.flatnonzero(measured.finite & measured.present & ~self.excluded)
-        out = self.detector.counts.left_out[workers] > 0
-        if not self.exemptions.need_survey(workers, out, out, self.steps, early=False):
-            return None
-        return UsageQuery(measured.rows.select(workers), workers)
-
     def step_data(self, outcome: Outcome) -> dict[str, Any]:
         """This engine measures only lengths, so the rest of a step's record comes from the groups."""
         data = super().step_data(outcome)
@@ -193,17 +183,13 @@ class TreeAggregator(Engine):
         scores = self._aggregate_levels(measured, learn=False)
         return Outcome(self.transport.update(), 1 - scores[:, LEFT_OUT], measured)
 
-    def _assessed(self, measured: StepMeasurements) -> StepMeasurements:
-        return measured
-
-    def _outvotes_rare(self) -> bool:
-        return False  # The groups' rules might, but the job as a whole cannot tell.
+    def _needs_distances(self) -> bool:
+        return False
 
     def _combine(self, measured: StepMeasurements, inputs: StepInputs) -> tuple[Outcome, None]:
         self.scores, events = self.transport.share(
             self._aggregate_levels(measured, learn=True), self._take_group_events()
         )
-        self.detector.counts.left_out[:] = self.scores[:, SUSPECT]
         for event in events:
             self._emit_group_event(*event)
         self.policy(self.steps).stop_if_named()
@@ -216,10 +202,10 @@ class TreeAggregator(Engine):
         verdicts = {(at,): verdict for at, verdict in self.roster.verdicts.items()} | self.groups_named
         usable = measured.finite & ~self.roster.flags(self.roster.proven)
         counted = measured.present & usable & ~self.excluded
-        zero, exemptions = measured.rows.norms().value == 0, self.exemptions.steps_left
+        zero = measured.rows.norms().value == 0
         share = 1 / max(self.passes)
         status = WorkerStatus(
-            measured.present, usable, zero, counted, exemptions, verdicts, measured.scale, share
+            measured.present, usable, zero, counted, measured.batches, verdicts, measured.scale, share
         )
         scores = np.full((self.n, SCORE_COLUMNS), np.nan)
         suspect_groups: list[Group] = []
@@ -236,7 +222,7 @@ class TreeAggregator(Engine):
                 suspect_groups += child.walk() if line[SUSPECT] and learn else ()
         for aggregator in self.aggregators:
             if aggregator.group in suspect_groups:
-                aggregator.clear_strikes()
+                aggregator.dismiss_evidence()
         return scores
 
     def _take_group_events(self) -> list[GroupEvent]:

@@ -1,20 +1,18 @@
-"""What verified ranks tell each other besides gradients: digests, buffers, repairs, usage and metadata."""
+"""What verified ranks tell each other besides gradients: digests, buffers, repairs and metadata."""
 
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from gradward._core import Flags, Indices, Rows, to_device, used_parameters
+from gradward._core import Indices
 from gradward._distributed.exchange import Exchange, MetadataQueue
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.modes.verified.session import Session
 from gradward._distributed.replicas.buffers import Buffers
 from gradward._distributed.replicas.comparison import combined_digest, tensor_digest
-from gradward._distributed.usage import Usage
 
 _LARGE, _PIECE = 1 << 14, 1 << 20  # In values.
 
@@ -64,9 +62,6 @@ class VerifiedExchange(Exchange):
         return parts
 
 
-_MOST_LOOKUPS = 1e30
-
-
 class VerifiedBuffers(Buffers):
     """Sends all buffers to every rank, which chooses for itself: an owner's choice could not be checked."""
 
@@ -84,27 +79,6 @@ class VerifiedBuffers(Buffers):
 
     def _gather(self, values: torch.Tensor) -> torch.Tensor:
         return torch.cat([self._exchange.agreed("its buffers", piece) for piece in values.split(_PIECE)], 1)
-
-
-class SelfReportedUsage(Usage):
-    """Has each rank report its own use of the model.
-
-    An owner that answered for the others could deny an honest rank its exemption, and so get it named.
-    """
-
-    gradient: Rows  # This rank's whole gradient, in the present step.
-
-    def _touched(self, rows: Rows, workers: Indices) -> Flags:
-        mine = used_parameters(self.gradient, self._sizes)[:, 0].tobytes()
-        flags: Flags = np.array([list(bits) for bits in self._exchange.all_gather_bytes(mine)], bool)
-        return flags[workers].T
-
-    def _counts(self, workers: Indices) -> tuple[torch.Tensor, int]:
-        counts = self._exchange.all_gather(self._lookups).nan_to_num(0).clamp(0, _MOST_LOOKUPS)
-        return counts[to_device(workers, counts.device)].double(), 0
-
-    def _total(self, part: torch.Tensor) -> torch.Tensor:
-        return part
 
 
 class CheckedMetadataQueue(MetadataQueue):

@@ -1,30 +1,25 @@
 """Verified mode: every rank's share of the aggregation is checked before the update is applied."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from gradward._base.errors import QuorumError
-from gradward._core import Layout, Outcome, Proof, Rows, StepInputs, Summary
+from gradward._core import Layout, Outcome, Proof, Rows, Summary
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import OWN_COLLECTIVES
 from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode
 from gradward._distributed.modes.verified.claims import SketchNoise
 from gradward._distributed.modes.verified.exchange import (
     CheckedMetadataQueue,
-    SelfReportedUsage,
     VerifiedBuffers,
     VerifiedExchange,
 )
 from gradward._distributed.modes.verified.session import LieError
-from gradward._distributed.modes.verified.sketches import (
-    read_shared_sketches,
-    share_sketches,
-    with_shared_sketches,
-)
 from gradward._distributed.modes.verified.step import CheckedRows, StepVerifier
+from gradward._distributed.modes.verified.summaries import SelfSummariser, read_keys, with_keys
 
 
 class VerifiedMode(PlainMode):
@@ -35,6 +30,7 @@ class VerifiedMode(PlainMode):
         "A rank that kills or stalls the job, and anyone on the job's network.",
         "A false distance within the error of the sketches that check it.",
         "A rank that reads the detector's keys, which all ranks share, to hide a lasting bias.",
+        "A rank that misreports the sizes of its own tensors, or the weights that Adam moves fastest.",
         OWN_COLLECTIVES,
     )
     _verifier: StepVerifier
@@ -42,15 +38,13 @@ class VerifiedMode(PlainMode):
     def __init__(self, job: Job) -> None:
         exchange = VerifiedExchange(job.need_exchange(), job.handshake)
         self.session = exchange.session
-        self._usage = SelfReportedUsage(job.model.module, job.model.parameters, exchange)
         super().__init__(
             replace(job, exchange=exchange),
-            usage=self._usage,
             metadata=CheckedMetadataQueue(),
             buffers=VerifiedBuffers(exchange),
         )
         engine = self.engine
-        self._sketcher = share_sketches(engine, exchange.all_gather_bytes(engine.detector.sketcher.key))
+        self._share_keys(exchange.all_gather_bytes(engine.summariser.sketcher.key))
         self._noise = SketchNoise(engine.n)
         self._agreed_plan: tuple[str, bool] | None = None
         # An audit needs this rank's gradient and its inbox as they were, so the update travels beside them.
@@ -62,28 +56,22 @@ class VerifiedMode(PlainMode):
         return Summary(super().summary(), audits=self.session.audits)
 
     def state_dict(self) -> dict[str, Any]:
-        return with_shared_sketches(super().state_dict(), self._sketcher, self.engine.shard)
+        return with_keys(super().state_dict(), self._summariser)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        kept = read_shared_sketches(state_dict, self.engine)
+        keys = read_keys(state_dict, self.engine)
         super().load_state_dict(state_dict)
-        engine = self.engine
-        self._sketcher = share_sketches(engine, kept[0] if kept else [s.key for s in self._sketcher.shards])
-        engine.lost_sketches = kept is None
-        if kept is not None:
-            engine.detector.deviations = kept[1]
+        self._share_keys(keys or [each.key for each in self._summariser.sketchers])
+        self.engine.lost_sketches = keys is None
 
     def measure(self, backward: BackwardPass) -> Rows:
         buckets, rows, self._step_number = backward.buckets, super().measure(backward), self.engine.steps
         self._agree_on(rows.layout.plan, backward.regrouped)
         mine, inboxes = [bucket.gradients for bucket in buckets], [bucket.inbox for bucket in buckets]
         whole = Layout(tuple(run for bucket in buckets for run in bucket.layout.runs), self.columns.width)
-        self._usage.gradient = Rows.of([part[None] for part in mine], whole)
-        self._verifier = StepVerifier(self.session, self._noise, self._sketcher, mine, inboxes)
+        self._summariser.gradient = Rows.of([part[None] for part in mine], whole)
+        self._verifier = StepVerifier(self.session, self._noise, self._summariser, mine, inboxes)
         return CheckedRows(**vars(rows), verifier=self._verifier)
-
-    def judge(self, backward: BackwardPass, rows: Rows, inputs: StepInputs) -> Outcome:
-        return super().judge(backward, rows, replace(inputs, single_weighting=True))
 
     def deliver(self, backward: BackwardPass, outcome: Outcome) -> list[torch.Tensor]:
         buckets = backward.buckets
@@ -104,6 +92,9 @@ class VerifiedMode(PlainMode):
             self.guard.monitor.note_refusal(error, self._step_number)
             raise
         return results
+
+    def _share_keys(self, keys: Sequence[bytes]) -> None:
+        self._summariser = self.engine.summariser = SelfSummariser(keys, self.engine.shard)
 
     def _agree_on(self, plan: str, regrouped: bool) -> None:
         """DDP broadcasts the order of its buckets. With different orders, honest ranks would look bad."""

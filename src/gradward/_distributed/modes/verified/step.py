@@ -10,10 +10,12 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from gradward._core import (
+    BATCH_FIELDS,
     HEADER_FIELDS,
     LARGEST,
     METADATA,
-    MOMENTS,
+    NOMINATED,
+    NOMINATION_FIELDS,
     READING_COLUMNS,
     Block,
     Floats,
@@ -33,7 +35,7 @@ from gradward._distributed.modes.verified.claims import (
     audit,
 )
 from gradward._distributed.modes.verified.session import Lie, Session
-from gradward._distributed.modes.verified.sketches import SharedSketcher
+from gradward._distributed.modes.verified.summaries import SelfSummariser
 
 _GROUNDLESS = 0.5  # Below this doubt, no honest rank objects, whatever its processor.
 _PIECE = 1 << 22
@@ -50,10 +52,10 @@ class StepVerifier:
     """
 
     def __init__(
-        self, session: Session, noise: SketchNoise, shared: SharedSketcher, gradient: Blocks, inboxes: Blocks
+        self, session: Session, noise: SketchNoise, shared: SelfSummariser, gradient: Blocks, inboxes: Blocks
     ) -> None:
         self._session, self._noise, self._shared, self._inboxes = session, noise, shared, inboxes
-        self._gradient = self._by_owner(gradient)
+        self._gradient = shared.shards = self._by_owner(gradient)
         self._stacks = _stacked(self._gradient)
         self._measurements: list[StatisticsClaim] = []
         self._extra: tuple[torch.Tensor, Floats] | None = None
@@ -77,7 +79,8 @@ class StepVerifier:
         sketcher, cells = Sketcher(session.toss_coin(), self._noise.cells), self._noise.cells
         lines = _sketched(sketcher, self._stacks)
         if extra is not None:
-            lines = np.hstack([lines, self._shared.sketch_own(self._gradient)])
+            own = self._shared.line  # In as many pieces as `lines` has lines.
+            lines = np.hstack([lines, np.pad(own, (0, -len(own) % session.n)).reshape(session.n, -1)])
         both = session.gather_numbers("the sketches of its gradient", lines)
         sketches = both[..., :cells]
         with np.errstate(all="ignore"):
@@ -88,7 +91,7 @@ class StepVerifier:
                 doubts, Evidence(self._gradient, self._inboxes, self._measurements, sketcher, sketches)
             )
             if extra is not None:
-                self._shared.reported = both[..., cells:].reshape(session.n, -1)
+                self._shared.reported = both[..., cells:].reshape(session.n, -1)[:, : len(self._shared.line)]
                 extra[1][:] = _checked_sum(reported[:, part.size :], session)
             total: Floats = np.add.accumulate(claim.parts)[-1]  # In rank order, as the plain exchange adds.
         return total
@@ -214,8 +217,8 @@ def _checked_sum(parts: Floats, session: Session) -> Floats:
     layout.
     """
     n, ranks = session.n, np.arange(session.n)
-    edges = parts.shape[1] - np.cumsum([MOMENTS, n * READING_COLUMNS, n, HEADER_FIELDS])[::-1]
-    products, headers, scales, lines, moments = np.split(parts, edges, axis=1)
+    widths = HEADER_FIELDS, n, n * BATCH_FIELDS, NOMINATED * NOMINATION_FIELDS, n * READING_COLUMNS
+    headers, scales, batches, nominations, lines, moments = np.split(parts, np.cumsum(widths), axis=1)
 
     held = [each.tobytes() for each in headers]
     ((usual, votes),) = Counter(held).most_common(1)
@@ -229,9 +232,10 @@ def _checked_sum(parts: Floats, session: Session) -> Floats:
     own_lines[:, METADATA] = _bounded(own_lines[:, METADATA])
     return np.concatenate(
         [
-            np.sort(products, axis=0)[(n - 1) // 2],  # Every rank has them whole. NaN sorts last.
             headers.sum(0),
             _bounded(np.diagonal(scales)),  # So that nobody can claim to have run out of data.
+            _bounded(batches.reshape(n, n, BATCH_FIELDS)[ranks, ranks]).flatten(),
+            np.clip(np.nan_to_num(nominations), -_LARGEST_EXTRA, _LARGEST_EXTRA).sum(0),
             own_lines.flatten(),
             np.clip(np.nan_to_num(moments), -_LARGEST_EXTRA, _LARGEST_EXTRA).sum(0),
         ]

@@ -10,24 +10,19 @@ import torch
 from gradward._base.errors import ConfigError, QuorumError
 from gradward._base.events import Event, Worker
 from gradward._core import (
-    REFILL_STEPS,
-    Detector,
     Engine,
-    Exemptions,
     Flags,
     Floats,
     Indices,
     Outcome,
     PendingStep,
     Placement,
-    RareUsage,
     Rows,
     Settings,
     StepInputs,
     StepMeasurements,
-    UsageQuery,
     format_difference,
-    measure_distances,
+    measure_with,
     median_window,
     most_changed_parameters,
     pairwise_differences,
@@ -97,15 +92,19 @@ class GroupEngine(Engine):
         self, settings: Settings, parameters: dict[str, int] | None, shard: int, shards: int
     ) -> None:
         super().__init__(settings, parameters, shard)
-        self.shards, self.exemptions = shards, Exemptions.blank(self.n, len(parameters or ()))
-        self.detector = Detector(self.n, settings.iid, settings.key(shard), shards)
-        self.present, self.scale = np.ones(self.n, dtype=bool), 0.0
+        self.shards, self.present = shards, np.ones(self.n, dtype=bool)
+
+    def follow(self, ranks: StepMeasurements, winners: Indices) -> None:
+        """Take over what the ranks' exchange has shown, for the groups' next step."""
+        self.present, self._ranks, self._winners = winners != NOBODY, ranks, np.maximum(winners, 0)
+        if ranks.lost_sketches:
+            self._restart_sketches()
 
     def _measure(self, rows: Rows, inputs: StepInputs) -> StepMeasurements:
-        rows, summed = measure_distances(rows, self.detector.products(rows.device))
-        finite = np.isfinite(rows.norms().value) | ~self.present
-        known = self.present, self.scale, summed, False, np.empty(0)
-        return StepMeasurements(rows, finite, *known, same_step=inputs.same_step)
+        rows, (table,) = measure_with(rows, [self._summarise(rows, inputs)], self._needs_distances())
+        finite, batches = np.isfinite(rows.norms().value) | ~self.present, self._ranks.batches[self._winners]
+        measured = replace(self._ranks, rows=rows, finite=finite, present=self.present, batches=batches)
+        return self._with_summaries(measured, table)
 
 
 @dataclass
@@ -122,6 +121,8 @@ class VotingEngine(Engine):
 
     `settings` are for the groups. The roster here is of ranks, and so is all that leaves this class.
     """
+
+    summarises = False
 
     def __init__(
         self,
@@ -188,18 +189,8 @@ class VotingEngine(Engine):
         self._need_majorities(ballot, differences)
         vote = self._vote = _Vote(ballot, self._winning_gradients(measured, ballot))
         if groups.present.any():
-            vote.step = groups.begin(vote.rows, StepInputs(same_step=measured.same_step))
+            vote.step = groups.begin(vote.rows, StepInputs(moments=step.inputs.moments))
         return vote.step is not None and groups.screen(vote.step)
-
-    def usage_query(self, step: PendingStep) -> UsageQuery | None:
-        vote = self._vote
-        if vote is None or vote.step is None or not (query := self.groups.usage_query(vote.step)):
-            return None
-        return UsageQuery(query.rows, vote.ballot.winners[query.workers])
-
-    def exempt(self, step: PendingStep, usage: RareUsage) -> None:
-        if self._vote is not None and self._vote.step is not None:
-            self.groups.exempt(self._vote.step, RareUsage(self.group_of[usage.workers], usage.parameters))
 
     def end(self) -> None:
         if self._vote is not None and self._vote.step is not None:
@@ -217,6 +208,9 @@ class VotingEngine(Engine):
                 data["distance"] = [distances[group] for group in self.group_of]
             data["suspect"] = self.roster.names(np.flatnonzero((outcome.weights == 0) & ~self.named))
         return data
+
+    def _needs_distances(self) -> bool:
+        return True
 
     def _decide(self, step: PendingStep) -> Outcome:
         assert self._vote is not None
@@ -258,13 +252,11 @@ class VotingEngine(Engine):
     def _winning_gradients(self, measured: StepMeasurements, ballot: Ballot) -> Rows:
         """Brings the groups' engine up to date, and returns the gradient that stands for each group."""
         groups, winners = self.groups, ballot.winners
-        if measured.lost_sketches:
-            groups.detector.counts.refilling[0], groups.momentum = REFILL_STEPS, None
         for index in list(groups.roster.verdicts):
             if not self.named[self.members[index]].any():  # Its machines have been replaced.
                 self._readmit(index)
         groups.previous, groups.roster.listener = self.previous, self._forward_event
-        groups.present, groups.scale = winners != NOBODY, measured.scale
+        groups.follow(measured, winners)
         self._take_medians(measured.rows, measured, ballot)
         # Measured afresh, so that the figures do not depend on which member's copy stands.
         return replace(measured.rows, index=np.maximum(winners, 0), n=len(winners), _measured={})

@@ -1,0 +1,117 @@
+"""The bets of the sequential tests: from -1 to 1, how much worse a suspect's gradient is than another's.
+
+What makes them fair is that swapping two honest workers' gradients reverses the outcome, or that two honest
+directions agree on average. So a bet may read those two gradients, and anything from earlier steps, but
+nothing of a third worker's in this step, whose sender may have seen both.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradward._core.arrays import Flags, Floats
+from gradward._core.detection.adam import WatchList
+from gradward._core.detection.assessment import Assessment
+from gradward._core.detection.directions import DirectionHistory
+from gradward._core.detection.records import Test
+from gradward._core.detection.sizes import DISTANCE, LENGTH, TENSORS, SizeHistory
+from gradward._core.detection.summaries import CELLS, LARGEST_LOG, TOKENS, Summaries
+
+# Workers with fixed shards differ a little for good, so a bet is won only by a difference above a floor.
+_SIZE_FLOOR, _SIZE_WIDTH = 0.48, 0.25  # The first as a share of the limit at which a gradient is left out.
+_WIDEST_LIMIT = math.log(100)
+# For drift that is a cosine. Between the two it is this many times what some two honest workers have.
+_LEAST_DRIFT, _MOST_DRIFT, _TIMES_HONEST, _DRIFT_WIDTH = 0.05, 0.38, 1.5, 0.12
+_BURST_FLOOR = 0.5
+# A long gradient that goes the other's way may come from a large batch, so that bet is smaller.
+_ALONG, _ALONG_BET = 0.25, 0.7
+_PUSH_FLOOR, _PUSH_WIDTH = 0.2, 0.3
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What a suspect's bets are about. It is fixed before the step that decides them."""
+
+    column: int  # Which size,
+    sign: int  # -1 if the suspect's is too small,
+    size_floor: float
+    relative: bool  # and whether it is held against what is usual for each worker.
+    centre: Floats  # The direction of the gradients' centre,
+    centre_length: float  # and the logarithm of its length.
+    lean: Floats  # The direction in which its gradients have been drifting.
+    drift_floor: float
+
+
+def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool) -> Aim:
+    """From this step's findings on the worker at `i`, for the next step."""
+    sizes, drift_floor = found.sizes, _MOST_DRIFT
+    lean = centre = np.zeros(CELLS)
+    centre_length = -LARGEST_LOG
+    if before is None or suspect:
+        column = sizes.worst_column(i)
+        sign = -1 if column == LENGTH and sizes.ratios[i, LENGTH] < 0 else 1
+    else:  # Between bursts.
+        column, sign = min(before.column, len(sizes.limits) - 1), before.sign
+    if found.directions is not None and i in found.placed:
+        lean = found.directions.witness(found.place_of(i))
+        length = max(float(np.linalg.norm(found.directions.step.centre)), 1e-12)
+        centre, centre_length = found.directions.step.centre / length, sizes.typical_length + math.log(length)
+        honest = _TIMES_HONEST * math.sqrt(found.directions.honest_gap)
+        drift_floor = float(np.clip(honest, _LEAST_DRIFT, _MOST_DRIFT / (1 + found.pooled)))
+    size_floor = _SIZE_FLOOR * min(float(sizes.limits[column]), _WIDEST_LIMIT)
+    return Aim(column, sign, size_floor, not found.alike[i], centre, float(centre_length), lean, drift_floor)
+
+
+def outcomes(
+    i: int,
+    aim: Aim,
+    live: Flags,
+    now: Summaries,
+    sizes: SizeHistory,
+    past: DirectionHistory,
+    watched: WatchList,
+) -> Floats:
+    """A line for each `Test` that is `live`, with the outcome against each worker. No gradient is zero."""
+    found, units = np.zeros((len(Test), len(now.lengths))), now.directions
+    cosines = units @ units[i]
+    if live[Test.SIZE] and aim.column < sizes.last.shape[1]:
+        found[Test.SIZE] = _size(i, aim, now, sizes) * np.where(cosines > _ALONG, _ALONG_BET, 1)
+    if live[Test.DRIFT]:
+        longer = np.maximum(now.lengths, now.lengths[i])
+        mine, theirs, along = np.exp(now.lengths[i] - longer), np.exp(now.lengths - longer), units @ aim.lean
+        gaps = np.sqrt(np.maximum(mine**2 + theirs**2 - 2 * mine * theirs * cosines, 1e-6))
+        leans = (mine * along[i] - theirs * along) / gaps
+        found[Test.DRIFT] = (leans - aim.drift_floor) / _DRIFT_WIDTH
+        found[Test.DRIFT_BURSTS] = _beyond(leans, _BURST_FLOOR, _DRIFT_WIDTH)
+    found[Test.ANGLE] = -cosines
+    if live[Test.CHANGE_ANGLE]:
+        changes, _ = past.changes(units)
+        found[Test.CHANGE_ANGLE] = -(changes @ changes[i])
+    if live[Test.ADAM] and (driven := watched.driven()[i]).any():
+        pushes = watched.pushes_of(now.watched)[:, driven].mean(1)
+        found[Test.ADAM] = (pushes[i] - pushes - _PUSH_FLOOR) / _PUSH_WIDTH
+    return np.clip(found, -1, 1)
+
+
+def _size(i: int, aim: Aim, now: Summaries, sizes: SizeHistory) -> Floats:
+    own = now.lengths if aim.column < TENSORS else now.tensors[:, aim.column - TENSORS]
+    with np.errstate(all="ignore"):
+        if aim.column == DISTANCE:  # From where the last step's centre lay.
+            longer = np.maximum(own, aim.centre_length)
+            theirs, centre = np.exp(own - longer), np.exp(aim.centre_length - longer)
+            squares = theirs**2 + centre**2 - 2 * theirs * centre * (now.directions @ aim.centre)
+            own = longer + np.log(np.maximum(squares, 1e-6)) / 2
+        more = aim.sign * (own[i] - own)
+        tokens = np.abs(np.log(now.batches[:, TOKENS] / now.batches[i, TOKENS]))
+    if aim.relative:
+        usual = np.maximum(sizes.usual[:, aim.column], 0)
+        more -= usual[i] - usual
+    more, floor = np.nan_to_num(more, posinf=0, neginf=0), aim.size_floor + np.nan_to_num(tokens, posinf=0)
+    return _beyond(more, floor, _SIZE_WIDTH)
+
+
+def _beyond(differences: Floats, floor: Floats | float, width: float) -> Floats:
+    """A bet that is void within the floor, so that ordinary steps between bursts cost nothing."""
+    won: Floats = np.sign(differences) * np.clip((np.abs(differences) - floor) / width, 0, 1)
+    return won

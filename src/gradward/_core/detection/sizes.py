@@ -1,0 +1,298 @@
+"""Signals from sizes: of the whole gradient, of its distance from the others, and of each tensor.
+
+Every yardstick is the median of a number that each worker has by itself, which a minority cannot move outside
+the honest workers' range. Sizes, ratios and limits are all natural logarithms.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gradward._core.arrays import Flags, Floats, Indices, lower_median
+from gradward._core.detection.records import FAST, SLOW, Record, Signal, Test, blend, medians
+from gradward._core.detection.summaries import LARGEST_LOG, TOKENS, Summaries
+
+# The columns of a table of sizes. The length of each tensor follows, and then the largest value of each.
+LENGTH, DISTANCE, TENSORS = range(3)
+
+# The least ratios at which a gradient is left out at once. Tensors of very few values vary far more.
+_LONG, _FAR, _LONG_TENSOR, _LARGE_VALUE = np.log([5.0, 3.5, 8.0, 16.0])
+_FEW_VALUES = 8
+_TOGETHER = 0.57  # Three gradients that are far out the same way need only reach this share of the limit.
+# In a job whose sizes vary more, the limit is this many times the largest recent jump from one step to the
+# next. It rises with the number of sizes, so that false alarms stay as rare for each step.
+_JUMPS, _JUMPS_PER_LOG = 1.3, 0.12
+_JUMP_DECAY = 0.995
+# Until the jumps are known, no limit is below this.
+_FIRST_STEPS, _FIRST_LIMIT = 12, math.log(20)
+# A lasting ratio need only reach this share of the limit, or fall this far below 1.
+_LASTING, _SHORT = 0.7, math.log(7)
+_USUAL_REACH = 0.4
+_LARGEST_RATIO = 3.5  # One step enters an average with no more.
+# Whatever the job's tails, nothing gets in at this many times the median worker's longest gradient, and
+# nothing uncut at the next.
+_ABOVE_PEAK, _CLIP_ABOVE_PEAK, _PEAK_DECAY = math.log(6), math.log(2), 5e-5
+# A fault is this many times the typical size, and, unless it is confined to some tensors, well over the peak.
+_GROSS, _GROSS_ABOVE_PEAK, _CONFINED, _ABSURD = np.log([15.0, 2.0, 3.0, 1e4])
+# No difference between workers' data is taken to explain more: in all, and in one tensor.
+_MOST_USUAL, _MOST_USUAL_TENSOR = np.log([20.0, 1000.0])
+
+
+@dataclass
+class SizeHistory(Record):
+    """How large each worker's gradients have been, and how much that varies."""
+
+    steps: Floats  # Those with a gradient that was not zero.
+    peak: Floats  # Its greatest length, plus LARGEST_LOG. It sinks very slowly.
+    last: Floats  # Its last sizes that were not zero, plus LARGEST_LOG.
+    jumps: Floats  # The largest rise from one step to the next, slowly forgotten.
+    recent: Floats  # Fast average of its ratios to the typical.
+    usual: Floats  # Slow average of them, over the steps on which it was no outlier.
+
+    @classmethod
+    def blank(cls, n: int, tensors: int) -> Self:
+        return cls(np.zeros(n), np.zeros(n), *np.zeros((4, n, TENSORS + 2 * tensors)))
+
+    @property
+    def tensors(self) -> int:
+        return int(self.last.shape[1] - TENSORS) // 2
+
+    def typical_peak(self) -> float:
+        """The median worker's greatest length, or minus infinity if none has sent anything."""
+        known = self.peak[self.steps > 0]
+        return lower_median(known) - LARGEST_LOG if len(known) else -math.inf
+
+    def or_last(self, sizes: Floats) -> Floats:
+        """Zeros say nothing of a worker's usual size, so its last sizes take their place."""
+        if not (zero := np.isneginf(sizes)).any():
+            return sizes
+        last = self.last[:, : sizes.shape[1]]
+        return np.where(zero & (last > 0), last - LARGEST_LOG, sizes)
+
+    def learn(self, found: "Sizes") -> None:
+        sent, first = np.isfinite(found.own), self.last == 0
+        own = np.where(sent, found.own + LARGEST_LOG, self.last)
+        fault = found.gross[:, None] & ~first
+        self.jumps *= _JUMP_DECAY
+        np.maximum(self.jumps, np.where(first | fault, 0, own - self.last), out=self.jumps)
+        # A tensor that some batches do not reach at all, such as an expert's, varies without bound.
+        np.maximum(self.jumps, _LONG_TENSOR * (sent[:, :1] & sent[:, 1:2] & ~sent & ~first), out=self.jumps)
+        ratios = np.where(sent, found.ratios, found.usual)
+        calm = (~found.jumped * np.maximum(1 - SLOW, 1 / (self.steps + 1)))[:, None]
+        most = _most_usual(ratios.shape[1])
+        # Once it has settled, bursts must not raise it.
+        reach = np.where(self.steps < _FIRST_STEPS, np.inf, _USUAL_REACH)[:, None]
+        change = np.clip(np.clip(ratios, -most, most) - found.usual, -np.inf, reach)
+        self.usual[:] = found.usual + calm * change
+        blend(self.recent, np.clip(ratios, -_LARGEST_RATIO, _LARGEST_RATIO), FAST)
+        np.maximum(self.peak - _PEAK_DECAY, own[:, LENGTH], out=self.peak)
+        self.steps += sent[:, LENGTH]
+        self.last[:] = own
+
+
+def token_allowance(summaries: Summaries, ratios: Floats) -> Floats:
+    """The part of each length's ratio to the typical that its number of tokens explains.
+
+    A summed loss makes the length grow with up to that number, and a mean makes it fall with up to its root.
+    """
+    tokens = summaries.batches[:, TOKENS]
+    if 2 * np.count_nonzero(known := tokens > 0) <= len(tokens):
+        return np.zeros(len(tokens))
+    more = np.log(np.where(known, tokens / lower_median(tokens[known]), 1))
+    explained: Floats = np.clip(ratios, np.minimum(more, -more / 2), np.maximum(more, -more / 2))
+    return explained
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """One step's sizes, held against the job's limits."""
+
+    tensors: Mapping[str, int]
+    own: Floats  # Each worker's by itself. For DISTANCE, that from its own running average.
+    typical_length: float
+    ratios: Floats  # To the typical. Zero where there is nothing to compare.
+    usual: Floats  # As in the history. A worker's first gradient shows them, if it is plausible.
+    limits: Floats  # For each column.
+    excess: Floats  # Each ratio as a share of its limit, less what is usual for a worker that may differ.
+    lasting: Floats  # The same for the ratios' averages.
+    above_peak: Floats  # Each length over the median worker's greatest.
+    towering: Flags  # So far above that no tails explain it.
+    short: Floats  # The level of `free_riding`.
+    jumped: Flags  # Beyond a limit even for this worker itself.
+    gross: Flags  # So far beyond that a fault is the likely cause.
+    confined: Flags  # Whether most of its tensors are of ordinary size.
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.tensors)
+
+    @property
+    def absurd(self) -> Flags:
+        """So large that no batch can explain it."""
+        flags: Flags = self.ratios[:, LENGTH] >= _ABSURD
+        return flags
+
+    @property
+    def rare(self) -> Flags:
+        """For each worker and tensor: whether it trains that tensor, and most workers never have."""
+        lengths = slice(TENSORS, TENSORS + len(self.names))
+        flags: Flags = np.isfinite(self.own[:, lengths]) & np.isinf(self.limits[lengths])
+        return flags
+
+    def clipped_weights(self, own_parts: Flags) -> Floats:
+        """Weights with which no gradient pulls much harder than the median worker's ever has.
+
+        Each is also cut to the limit for its length, unless it trains `own_parts` of the model: the typical
+        length is no measure for those.
+        """
+        ratios = self.ratios[:, LENGTH]
+        over = np.minimum(self.above_peak - _CLIP_ABOVE_PEAK, ratios - _LONG)
+        over = np.where(own_parts, over, np.maximum(over, ratios - self.limits[LENGTH]))
+        weights: Floats = np.exp(-np.clip(over, 0, 100))
+        return weights
+
+    def worst_column(self, i: int) -> int:
+        """The size in which a worker stands out most."""
+        levels = np.maximum(self.excess[i], self.lasting[i])
+        return int(levels.argmax()) if levels.max() >= self.short[i] else LENGTH
+
+    def worst_tensors(self, i: int) -> Indices:
+        """The tensors in which it is beyond a limit, the worst first."""
+        levels = np.maximum(self.excess[i], self.lasting[i])[TENSORS:].reshape(2, -1).max(0)
+        order: Indices = np.argsort(-levels, kind="stable")[: np.count_nonzero(levels >= 1)]
+        return order
+
+    def describe(self, i: int, column: int) -> str:
+        times = f"{math.exp(min(self.ratios[i, column], 700)):.3g} times"
+        if column == DISTANCE:
+            length = math.exp(min(self.ratios[i, LENGTH], 700))
+            return f"{times} as far from the others as is typical, and {length:.3g} times as long"
+        if column == LENGTH:
+            return f"{times} as long as is typical"
+        largest, tensor = divmod(column - TENSORS, len(self.names))
+        what = "as large as is typical in one value of" if largest else "as long as is typical in"
+        return f"{times} {what} {self.names[tensor]!r}"
+
+    def signals(self, own_data: Flags) -> list[Signal]:
+        def far(i: int) -> str:
+            return f"its gradient is {self.describe(i, int(self.excess[i, :TENSORS].argmax()))}"
+
+        def tensor(i: int) -> str:
+            return f"its gradient is {self.describe(i, TENSORS + int(self.excess[i, TENSORS:].argmax()))}"
+
+        def scatter(i: int) -> str:
+            return f"step after step its gradient is about {self.describe(i, int(self.lasting[i].argmax()))}"
+
+        def free_riding(i: int) -> str:
+            return f"it contributes nothing: its gradient is {self.describe(i, LENGTH)}"
+
+        whole = np.maximum(
+            self.excess[:, :TENSORS].max(1), np.where(self.towering, self.above_peak / _ABOVE_PEAK, 0)
+        )
+        return [
+            Signal("distance", whole * ~own_data, Test.SIZE, far),
+            Signal("sudden_change", whole * own_data, Test.SIZE, far),
+            Signal("tensor", self.excess[:, TENSORS:].max(1), Test.SIZE, tensor),
+            Signal("free_riding", self.short, Test.SIZE, free_riding, differs=True),
+            Signal("scatter", self.lasting.max(1), Test.SIZE, scatter, differs=True),
+        ]
+
+
+def compare_sizes(
+    own: Floats,
+    distances: Floats,
+    together: Floats,
+    history: SizeHistory,
+    tensors: Mapping[str, int],
+    *,
+    alike: Flags,
+    own_data: Flags,
+    peak: float,
+) -> Sizes:
+    """`own` is the table of sizes, and `distances` each gradient's from the others, over the typical.
+
+    `together` is how far it is out in a direction that others share. A worker that need not be `alike`
+    is held to what is usual for it, and one with `own_data` also to its own tails.
+    `peak` is `typical_peak` of all the job's workers.
+    """
+    typical = medians(history.or_last(own))
+    with np.errstate(invalid="ignore"):
+        ratios = np.where(np.isfinite(own) & np.isfinite(typical), own - typical, 0)
+    ratios[:, DISTANCE] = distances
+    limits = np.where(np.isfinite(typical), _limits(history, tensors), np.inf)
+    reach = np.broadcast_to(limits, own.shape)
+    if own_data.any():
+        reach = np.maximum(limits, own_data[:, None] * _times_jumps(own.size) * history.jumps)
+    usual = history.usual
+    if (first := history.last == 0).any():
+        usual = np.where(first & _plausible(ratios, len(tensors)), ratios, usual)
+    jumps = (ratios - np.maximum(usual, 0)) / reach
+    excess = np.where(alike[:, None], ratios / limits, jumps)
+    together = (together - ~alike * np.maximum(usual[:, DISTANCE], 0)) / (_TOGETHER * reach[:, DISTANCE])
+    excess[:, DISTANCE] = np.maximum(excess[:, DISTANCE], together)
+
+    peak = max(peak, typical[LENGTH])
+    above_peak = own[:, LENGTH] - peak if math.isfinite(peak) else np.zeros(len(own))
+    towering = (above_peak >= _ABOVE_PEAK) & (ratios[:, LENGTH] >= _FIRST_LIMIT)
+    # The smaller of past and present, so that a worker is back in as soon as it is back to normal.
+    lasting = np.minimum(history.recent, 2 * ratios) / (_LASTING * limits)
+    shortfall = -np.maximum(ratios[:, LENGTH], 2 * history.recent[:, LENGTH])
+    short = shortfall / max(_SHORT, min(limits[LENGTH], _LARGEST_RATIO * 1.5))
+
+    beyond = (excess >= 1) & (
+        ratios >= _GROSS + limits.clip(max=_LARGE_VALUE) - limits.clip(max=_LONG_TENSOR)
+    )
+    confined = np.zeros(len(own), dtype=bool)
+    if len(outliers := np.flatnonzero(beyond[:, TENSORS:].any(1))):
+        lengths = ratios[outliers, TENSORS : TENSORS + len(tensors)]
+        confined[outliers] = (len(tensors) > 1) & (medians(lengths.T) < _CONFINED)
+    loud = (ratios[:, LENGTH] >= _GROSS) & (own[:, LENGTH] >= peak + _GROSS_ABOVE_PEAK)
+    gross = confined | (loud & (beyond.any(1) | towering))
+    jumped = (jumps.max(1) >= 1) | towering
+    return Sizes(
+        tensors,
+        own,
+        typical[LENGTH],
+        ratios,
+        usual,
+        limits,
+        excess,
+        lasting,
+        above_peak,
+        towering,
+        short,
+        jumped,
+        gross,
+        confined,
+    )
+
+
+def _most_usual(columns: int) -> Floats:
+    most: Floats = np.where(np.arange(columns) < TENSORS, _MOST_USUAL, _MOST_USUAL_TENSOR)
+    return most
+
+
+def _plausible(ratios: Floats, tensors: int) -> Flags:
+    """Whether other data could explain each ratio. They do not lengthen just one tensor by much."""
+    lengths = np.sort(ratios[:, TENSORS : TENSORS + tensors])
+    alone = (lengths[:, -1] >= _GROSS) & (lengths[:, :-1].max(1, initial=0) < _CONFINED) & (tensors > 1)
+    plausible: Flags = ratios < np.where(alone[:, None], _GROSS, _most_usual(ratios.shape[1]))
+    return plausible
+
+
+def _times_jumps(count: int) -> float:
+    return _JUMPS + _JUMPS_PER_LOG * math.log(count)
+
+
+def _limits(history: SizeHistory, tensors: Mapping[str, int]) -> Floats:
+    few = 1 + (np.fromiter(tensors.values(), float) < _FEW_VALUES)
+    least = np.concatenate([[_LONG, _FAR], _LONG_TENSOR * few, _LARGE_VALUE * few])
+    if lower_median(history.steps) < _FIRST_STEPS:
+        least = np.maximum(least, _FIRST_LIMIT)
+    jumps = medians(history.jumps)
+    jumps[DISTANCE] = jumps[:TENSORS].max()
+    limits: Floats = np.maximum(least, _times_jumps(history.jumps.size) * jumps)
+    return limits
