@@ -42,8 +42,7 @@ def test_a_stopped_job_goes_on_as_if_it_had_not(site, tmp_path):
         assert job.step == 3
         found = together(*site.workers(3))[0]
     assert torch.equal(found.weight, expected.weight)
-    for part in "history", "trails", "case":
-        torch.testing.assert_close(job.guard.state_dict()[part], straight.guard.state_dict()[part])
+    torch.testing.assert_close(job.guard.state_dict()["away"], straight.guard.state_dict()["away"])
     assert verify(site.run_dir, [site.folder / "job.key.pub"], [], False).status == "intact"
     with site.serving(with_adam(), **settings | {"steps": 9}) as job:
         together(*site.workers(3))

@@ -179,3 +179,8 @@ def test_a_wrong_factory_is_explained(tmp_path, monkeypatch, result, rest, words
     (tmp_path / f"{module}.py").write_text(f"import torch\ndef make():\n {body}\n return {result}\n")
     with pytest.raises(ConfigError, match=words):
         make_learner(read(tmp_path, LEAST.format("", rest).replace("job:make", f"{module}:make")))
+
+
+def test_more_workers_than_a_server_has_names_for_are_refused(tmp_path):
+    with pytest.raises(ConfigError, match="a server handles 1 to 1,024"):
+        read(tmp_path, LEAST.format("", "").replace("workers = 4", "workers = 1025"))

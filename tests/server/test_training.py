@@ -9,7 +9,7 @@ from torch import nn
 
 import gradward
 from gradward._evidence import verify, write_report
-from tests.server.jobs import TRUTH, loss_on, network, parts, together, until
+from tests.server.jobs import TRUTH, Site, loss_on, network, parts, together, until
 
 
 def test_with_no_attack_the_job_equals_plain_averaging(site):
@@ -240,3 +240,22 @@ def test_a_worker_that_is_late_for_the_last_step_still_gets_the_finished_model(s
         late[2].step()
     assert late[0].finished
     assert torch.equal(late[1].weight, model.weight)
+
+
+def test_a_worker_may_give_its_tokens_and_they_change_nothing(site, tmp_path):
+    def claim(link, model):
+        link.observe(tokens=10**9)
+        with pytest.raises(gradward.ConfigError, match="tokens"):
+            link.observe(tokens=-1)
+
+    with (other := Site(tmp_path / "other")).serving(steps=2):
+        expected = together(*other.workers(3))[0]
+    with site.serving(steps=2):
+        found = together(site.worker("w0", claim), *site.workers(3)[1:])[0]
+    torch.testing.assert_close(found.weight, expected.weight)
+
+
+@pytest.mark.parametrize("masks", [{}, {"secure_groups": 3}])
+def test_only_a_masked_job_says_that_it_does_not_see_what_adam_amplifies(site, masks):
+    with site.serving(workers=9, **masks) as job:
+        assert any("Adam amplifies" in gap for gap in job.guard.summary()["not_covered"]) == bool(masks)

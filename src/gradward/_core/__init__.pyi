@@ -5,6 +5,7 @@ from .aggregation.kernels.block import Block as Block, Measure as Measure, Mixin
 from .aggregation.rows import Layout as Layout, Rows as Rows, RuleContext as RuleContext
 from .aggregation.rule import (
     MAX_WORKERS as MAX_WORKERS,
+    MOST_GUARDED as MOST_GUARDED,
     Rule as Rule,
     aggregator_name as aggregator_name,
     is_coordinate_wise as is_coordinate_wise,
@@ -33,8 +34,11 @@ from .detection.adam import (
     adam_moments as adam_moments,
     first_columns as first_columns,
 )
+from .detection.assessment import Assessment as Assessment
 from .detection.attribution import most_changed_parameters as most_changed_parameters
 from .detection.detector import Detector as Detector
+from .detection.records import Test as Test
+from .detection.sizes import LENGTH as LENGTH, TENSORS as TENSORS
 from .detection.sketch import Sketcher as Sketcher
 from .detection.summaries import (
     BATCH_FIELDS as BATCH_FIELDS,

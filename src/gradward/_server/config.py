@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gradward._base.errors import ConfigError, unknown
-from gradward._core import Rule, Settings, check_settings, check_share, check_tolerance, takes_weights
+from gradward._core import (
+    MAX_WORKERS,
+    Rule,
+    Settings,
+    check_settings,
+    check_share,
+    check_tolerance,
+    takes_weights,
+)
 from gradward._evidence import Listener, Prometheus, Syslog, TensorBoard, Webhook
 from gradward._server.attestation.policy import Policy
 from gradward._server.job_file import AlertsTable, JobFile, TlsTable, read_job_file, resolve_path
@@ -99,6 +107,8 @@ def _config(file: JobFile, path: Path) -> Config:
 def _spec(file: JobFile) -> tuple[JobSpec, Settings]:
     guard, weights, workers = file.guard, file.weights, file.workers
     planned, listed = (workers, ()) if isinstance(workers, int) else (len(workers), tuple(workers))
+    if planned > MAX_WORKERS:
+        raise ConfigError(f"workers is {planned:,}, and a server handles 1 to {MAX_WORKERS:,}.")
     if weights:
         _check_weights(weights, listed)
     with _under("guard"):

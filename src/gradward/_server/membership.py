@@ -139,7 +139,7 @@ class Membership:
         finally:
             view.roster.take_events()
             own.steps = view.steps = number + 1
-            if view.verdicts().keys() - self.named.keys():
+            if not view.verdicts().items() <= self.named.items():
                 copy_evidence(view, own)
             own.tally.totals[[joined.index(worker) for worker in workers]] = view.tally.totals
 
@@ -213,6 +213,9 @@ class Membership:
         if self._view is None or self._view.settings.workers != workers:
             self._drop_view()
             self._view = self._engine_for(workers)
+            # An absence does not end a period of suspicion, or a verdict would date the attack too late.
+            standing = self._view.detector.standing
+            np.maximum(standing.until, (self.steps + 1) * standing.left_out, out=standing.until)
         view, rule = self._view, self.settings.rule
         tolerance = max_tolerance(rule, view.n) if rule.f is None else rule.f
         # The proven are barred, so however many there have been, they cannot void this step.
@@ -227,7 +230,8 @@ class Membership:
 
     def _drop_view(self) -> None:
         if self._view is not None:
-            copy_evidence(self._view, self.guard.engine)
+            copy_evidence(self._view, own := self.guard.engine)
+            own.detector.trials.close(own.named, own.steps)  # Those of workers that have left, too.
             self._view = None
 
 

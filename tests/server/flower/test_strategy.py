@@ -246,7 +246,7 @@ def by_hand(strategy, grid, arrays, numbers):
 
 
 def test_a_saved_state_goes_on_as_if_nothing_had_happened(tmp_path):
-    odd, file = {0: NAN, 1: scaling(-20)}, io.BytesIO()
+    odd, file = {0: NAN, 1: scaling(-100)}, io.BytesIO()
     whole = Guarded(fedavg(), seed=0)
     expected = by_hand(whole, Grid(7, odd), model(), range(1, 21))
 
@@ -283,7 +283,7 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     strategy = Guarded(fedavg())
     strategy.start(Grid(5, {0: NAN}), model(), 3)
     saved = strategy.state_dict()
-    for state in None, {}, gradward.Guard(5).state_dict(), saved | {"width": 3}, saved | {"case": {}}:
+    for state in None, {}, gradward.Guard(5).state_dict(), saved | {"width": 3}, saved | {"away": ()}:
         with pytest.raises(ArtefactError):
             strategy.load_state_dict(state)
     assert positions(strategy) == {0}

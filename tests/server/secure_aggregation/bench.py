@@ -92,6 +92,7 @@ class MaskedBench(Bench):
         action="exclude",
         saved=None,
         workers=None,
+        iid=True,
         **spec,
     ):
         """`workers` are those that outlive an earlier bench."""
@@ -99,7 +100,7 @@ class MaskedBench(Bench):
         rule, model = Rule(rule, f), Vector(16) if model is None else model
         limits = group_limits(rule, n, size, None)
         self.spec = JobSpec(n, 10**6, *limits, **{"deadline": 2.0, "group_size": size} | spec)
-        settings = check_settings(n, rule, None, action, True, 0.0, 0, {})
+        settings = check_settings(n, rule, None, action, iid, 0.0, 0, {})
         checks = {"secure_groups": {"size": size, "groups": n // size}}
         settings = replace(
             settings, workers=tuple(self.names), tolerance=self.spec.f, planned=n, checks=checks

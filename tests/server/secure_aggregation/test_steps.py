@@ -9,6 +9,7 @@ from torch import nn
 
 import gradward
 from gradward._server.protocol.wire import encode
+from tests.server.coordination.bench import Vector
 from tests.server.secure_aggregation.bench import GARBAGE, MaskedBench, MaskedWorker, mean
 
 pytestmark = pytest.mark.usefixtures("keys_verified_once")
@@ -183,6 +184,19 @@ def test_unequal_data_are_no_ground_for_suspicion():
     for _ in range(8):
         bench.step({name: row + bias for (name, row), bias in zip(bench.rows().items(), biases, strict=True)})
     assert bench.guard.assigner.deals == 1
+
+
+def test_by_default_a_group_that_differs_stays_in_and_is_reported():
+    bench = MaskedBench(12, model=Vector(128), iid=None)
+    bias = torch.randn(128, generator=torch.Generator().manual_seed(999))
+    for _ in range(30):
+        rows = bench.rows()
+        bench.step(rows | {"w4": rows["w4"] + bias})
+    (event,) = (event for event in bench.events if event.kind == "differs")
+    assert (event.workers, event.data["group"]) == ((), bench.group_of("w4"))
+    assert "iid=true" in event.message
+    assert "iid=false" in event.message
+    assert not bench.guard.summary()["left_out"]
 
 
 @pytest.mark.parametrize("n", [9, 10, 12])

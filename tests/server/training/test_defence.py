@@ -45,6 +45,15 @@ def test_evidence_follows_a_name_through_absences_and_newcomers():
     assert not bench.membership.named
 
 
+def test_an_absence_does_not_move_the_start_of_a_suspicion():
+    bench, bias = Bench(5, width=64), honest(1, 999, 64)[0] - 1
+    for step in range(110):
+        rows = honest(5, step, 64)
+        rows[4] += 3 * bias * (step >= 15)
+        bench.step(rows[: 4 if 30 <= step < 70 else 5])
+    assert 15 <= bench.membership.named["w4"].since < 30
+
+
 def test_momentum_stays_with_its_worker():
     bench = Bench(4, rule="mean", guard={"momentum": 0.5})
     bench.step([0.0, 0.0, 0.0, 24.0])

@@ -44,7 +44,7 @@ class PlainCollector(Collector):
     """Collects one unmasked gradient from each worker."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._local_steps = job, LocalSteps()
+        self._job, self._local_steps = job, LocalSteps(job.log, curved=job.spec.local_steps > 1)
 
     def received(self) -> int:
         return len(self._job.inbox.whole)

@@ -25,11 +25,8 @@ _GAPS = [
     "A hostile SuperLink or ServerApp, and the network: TLS and the nodes' keys are Flower's to check.",
     "Many node ids under one party's control, or a named node that comes back under a new id.",
     "A round in which half of the replies are bad, as sampling can bring about by chance.",
+    "Small values that Adam amplifies: the guard does not read the state of your strategy's optimizer.",
 ]
-_UNEQUAL_SHARDS = (
-    "The updates of node {} go the others' way, and are {:.2g} times as long, as from another number of "
-    "local steps. They count, cut to the typical length, and it is not named for that."
-)
 
 
 class RoundGuard:
@@ -42,7 +39,7 @@ class RoundGuard:
         self.log = RateLimitedLogger(membership.emit, lambda: membership.steps, time.monotonic)
         self._joined = dict.fromkeys(map(str, settings.workers))
         self._origin: str | None = None
-        self._local_steps, self._logged = LocalSteps(), set[tuple[str, str]]()
+        self._local_steps, self._witnesses = LocalSteps(self.log, curved=True), set[str]()
 
     @classmethod
     def restored(
@@ -78,11 +75,14 @@ class RoundGuard:
         return node in self._joined
 
     def note_retained(self, node: str) -> None:
-        self._log_once(
+        if node in self._witnesses:
+            return
+        self._witnesses.add(node)
+        self.log.always(
             "witness",
-            node,
             f"Node {node} is named, and is still asked, since the sample would have no quorum without it. "
             "Its reply helps to outvote others. With a larger sample it gets no model.",
+            node,
         )
 
     def aggregate(
@@ -102,11 +102,5 @@ class RoundGuard:
             try:
                 engine.screen(step)
             finally:  # A refused round still shows how long each node's update is.
-                for node, ratio in self._local_steps.allow_for(engine, step, shards).items():
-                    self._log_once("unequal_shards", node, _UNEQUAL_SHARDS.format(node, ratio))
+                self._local_steps.allow_for(engine, step, shards)
         return engine.decide(step).vector().numpy()
-
-    def _log_once(self, kind: str, node: str, message: str) -> None:
-        if (kind, node) not in self._logged:
-            self._logged.add((kind, node))
-            self.log.always(kind, message, node)

@@ -99,7 +99,8 @@ def masking_gaps(spec: JobSpec, holds_ca: bool) -> list[str]:
     size, groups = spec.group_size, spec.planned // spec.group_size
     found = [
         f"The sum of each group of {size} or more: the server sees it, and one gradient if the rest of that "
-        "group collude with it."
+        "group collude with it.",
+        "Small values that Adam amplifies: under masks the guard does not read the optimizer's state.",
     ]
     if holds_ca:
         found.append(

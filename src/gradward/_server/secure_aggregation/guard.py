@@ -14,9 +14,11 @@ from gradward._base.text import listed
 from gradward._core import (
     NOT_FINITE,
     NOTICES,
+    Assessment,
     Engine,
     ExclusionPolicy,
     Floats,
+    Indices,
     Outcome,
     Outputs,
     PendingStep,
@@ -47,6 +49,11 @@ _LEFT_OUT = {
     "outlier": "was {size}",
     "left_out": "has been left out of {steps} of the last {of} steps",
 }
+_DIFFERS = (
+    "The mean gradient of the group {} differs steadily from the others'. Unlike data would explain that, "
+    "and so would poison, so it stays in with a bounded weight. If all workers should be alike, set "
+    "iid=true to have the cause left out and named. If their data differ on purpose, set iid=false."
+)
 _FAR_OFF = 12.0**2  # Times the typical squared distance. Even unequal data do not explain that.
 _RELAYED = {"unequal_data"}  # The other notices would be about groups, under the name of workers.
 
@@ -60,6 +67,12 @@ class _GroupPolicy(ExclusionPolicy):
     def can_name(self, position: int) -> bool:
         """A group is never named, since most of its members may be honest."""
         return False
+
+    def _note_likeness(self, found: Assessment, different: Indices) -> None:
+        super()._note_likeness(found, different[:0])
+        for group in (self.groups[position] for position in different):
+            message = _DIFFERS.format(listed(list(map(repr, group))))
+            self.roster.emit("differs", self.step, message, (), {"group": group})
 
     def _report(self, kind: str, position: int, **data: object) -> None:
         if kind in _LEFT_OUT:
@@ -279,7 +292,7 @@ class GroupGuard:
         engine = _GroupEngine(replace(self.membership.settings, workers=tuple(groups)), own.parameters)
         engine.groups = tuple(self.suspicion.groups[at] for at in groups)
         engine.summariser, engine.roster.listener = own.summariser, own.roster.listener
-        engine.roster.emitted_once = ({*NOTICES, "differs"} - _RELAYED) | own.roster.emitted_once
+        engine.roster.emitted_once = (NOTICES.keys() - _RELAYED) | own.roster.emitted_once
         return engine
 
     def _figures(self, figures: dict[str, Any], joined: Sequence[str], means: GroupMeans) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from gradward._base.errors import ConfigError, RefusedError
 from gradward._base.events import OnceLogger
 from gradward._base.options import is_number
 from gradward._base.torch_compat import check_torch, write_count
-from gradward._core import LOSS, LOSS_COUNT, ForwardSeeder, Readings, account_of, as_floats
+from gradward._core import LOSS, LOSS_COUNT, ForwardSeeder, Readings, account_of, as_floats, token_count
 from gradward._server.attestation.policy import attester_for
 from gradward._server.protocol.job_spec import check_group_size
 from gradward._server.protocol.privacy_claims import PRIVACY_RESET
@@ -111,8 +111,15 @@ class Link:
         """The job has made all its steps, and the model is the final one."""
         return self._session.position.finished
 
-    def observe(self, loss: Any) -> None:
-        """Have the loss go with the next exchange, so that the server can watch it."""
+    def observe(self, loss: Any = None, *, tokens: Any = None) -> None:
+        """Have the loss go with the next exchange, so that the server can watch it.
+
+        `tokens` is accepted as under `protect`, and has no effect: a server gives no weight for a claim.
+        """
+        if tokens is not None:
+            token_count(tokens)
+            if loss is None:
+                return
         if (account := self._session.account) is None:
             self._readings.add(loss, None, None, False)
         else:  # A private worker's loss has no noise.

@@ -20,7 +20,7 @@ from gradward._sim.attacks.base import Tactic, View, norms_of, unlogged
 from gradward._sim.attacks.options import count, number
 
 # Events by which a guard says that it now judges less strictly.
-FALLBACKS = frozenset({"unequal_data", "differs", "rare_parameters", "too_many_suspects"})
+FALLBACKS = frozenset({"unequal_data", "differs", "too_many_suspects"})
 PERIODS = (1, 1, 1, 1, 2, 7)
 JITTERS = (0.0, 0.03, 0.1, 0.3, 1.0)
 
