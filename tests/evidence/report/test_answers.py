@@ -1,8 +1,10 @@
 """What the first screen says of runs whose truth is known."""
 
 import math
+from dataclasses import replace
 
 import pytest
+import torch
 
 from gradward import Guard, QuorumError
 from gradward._evidence import write_report
@@ -42,6 +44,42 @@ def test_an_attack_is_told_with_its_harm_and_the_guards_own_way_back(keywords, h
     assert "Take worker 4 out of service" in advice
     assert f"Resume from {guard.last_clean_checkpoint()}, saved at step 30," in advice
     assert ("not protected" in advice) == (hurt == "Probably")
+
+
+def test_a_worker_that_differs_is_given_with_both_settings(tmp_path):
+    def lean(step, rows):
+        rows[4] += rows.std(0).mean() * torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(0))
+
+    assert not guarded(tmp_path, lean, before_step=observing).named
+    answers, advice = write_report(tmp_path).answers, said(tmp_path)[1]
+    assert (answers["attacked"].short, answers["hurt"].short) == ("Possibly", "Possibly")
+    for words in "worker 4 differ", "iid=True", "iid=False":
+        assert words in answers["attacked"].detail
+        assert advice.count(words) == 1
+
+
+@pytest.mark.parametrize(("iid", "words"), [(None, "Without iid=True"), (False, "data differ"), (True, "")])
+def test_a_clean_run_claims_only_what_its_iid_setting_lets_the_guard_know(iid, words, tmp_path):
+    guarded(tmp_path, steps=5, iid=iid)
+    detail = write_report(tmp_path).answers["attacked"].detail
+    assert words in detail
+    assert ("differ" in detail) == (not iid)
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("tensor", "Worker 1 stood out in single tensors (norm.weight)"),
+        ("slowing", "Worker 1 kept holding training back"),
+        ("driving", "Worker 1 alone drove weights that Adam amplifies (norm.weight)"),
+        ("repetition", "Take worker 1 out of service"),  # Only in older logs.
+    ],
+)
+def test_the_advice_follows_the_kind_of_verdict(kind, words, tmp_path):
+    log, event = logs.begin(tmp_path, first=logs.start(0, summary=SUMMARY)), named(1, 0, 0)
+    log.append(replace(event, data={**event.data, "kind": kind, "parameters": ["norm.weight"]}))
+    log.close(logs.END)
+    assert words in said(tmp_path)[1]
 
 
 def test_a_checkpoint_that_was_overwritten_or_deleted_is_passed_over(tmp_path):

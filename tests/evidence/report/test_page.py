@@ -105,14 +105,14 @@ def test_only_an_authenticated_log_is_green(show, tmp_path):
 
 def test_outliers_and_workers_left_out_are_on_the_first_screen(show, tmp_path):
     def fault(step, rows):
-        rows[2] *= 1e7 if step % 50 == 20 else 1
+        rows[2] *= 1e7 if step % 100 == 20 else 1
 
     guard = guarded(tmp_path, fault, 200, before_step=observing)
     page = show(tmp_path)
     assert (guard.named, fits_the_first_screen(page)) == ({}, True)
     assert page.locator(".answer").all_inner_texts()[:3] == ["Possibly", "Nobody is named", "Step 20"]
-    assert "worker 2 in 4 (up to " in page.inner_text("#left-out")
-    assert "times as long as is typical (4 so far)" in page.inner_text("#advice")
+    assert "worker 2 in 2 (up to " in page.inner_text("#left-out")
+    assert "times as long as is typical (2 so far)" in page.inner_text("#advice")
     assert write_report(tmp_path).document()["left_out"] == guard.summary()["left_out"]
 
 

@@ -12,7 +12,7 @@ from gradward._evidence.report.findings import ALARMS, Findings
 from gradward._evidence.report.history import History
 from gradward._evidence.report.incidents import Lineage, lasting
 from gradward._evidence.report.segments import LoggedEvent
-from gradward._evidence.report.values import FOREVER, FormerWorker, fit_names, name_workers, text
+from gradward._evidence.report.values import FOREVER, FormerWorker, capitalized, fit_names, name_workers, text
 from gradward._evidence.report.worker_totals import privacy_spent, privacy_warnings
 
 # The guard's warnings say what to do themselves, so any of them is advice, whatever its kind. These go first:
@@ -24,6 +24,21 @@ _ADVISED = {
 }
 # A restart does not settle these.
 _LASTING = ("honeypot", "attestation_failed", "shared_certificate", "log_truncated")
+# What a verdict of each kind points to, where that is more than "the hardware and the data".
+_CAUSES = {
+    "tensor": (
+        "{who} stood out in single tensors{where}. Check the device's error counters, and any hook or "
+        "kernel that touches those gradients."
+    ),
+    "slowing": (
+        "{who} kept holding training back. Check the labels and the loss function there, and for stale "
+        "weights."
+    ),
+    "driving": (
+        "{who} alone drove weights that Adam amplifies{where}. That is how a backdoor is planted: scan the "
+        "data there, and test the model on rare inputs."
+    ),
+}
 _MOST_WARNINGS, _MOST_SUSPECTS = 6, 2
 _MOST_HASHED = 2**30
 
@@ -83,10 +98,16 @@ def _workers(found: Findings) -> Iterator[str]:
             if here
             else f"Inspect {who} before any further use."
         )
+        for kind, cause in _CAUSES.items():
+            if alike := [incident for incident in incidents if incident.verdict.kind == kind]:
+                tensors = fit_names(text(name, 60) for each in alike for name in each.verdict.parameters)
+                who = capitalized(name_workers(each.who for each in alike))
+                yield cause.format(who=who, where=f" ({tensors})" * bool(tensors))
     if found.suspects:
         who = name_workers((each.who for each in found.suspects), 200)
         yield f"Check the data and the hardware of {who}."
-        yield from [each.message for each in found.suspects if each.message][:_MOST_SUSPECTS]
+        messages = [each.message for each in found.suspects if each.message]
+        yield from [*messages[:_MOST_SUSPECTS], *(each.message for each in found.differing[:1])]
 
 
 def _model(found: Findings) -> Iterator[str]:
@@ -146,6 +167,8 @@ def _job(found: Findings) -> Iterator[str]:
 
 def _warnings(found: Findings) -> Iterator[str]:
     kinds = {entry.kind for segment in found.history.segments for entry in segment.entries} - _ADVISED
+    if any(entry.workers for entry in found.latest("differs")):  # Then it is advice on a suspect, or settled.
+        kinds.discard("differs")
     events = [*found.latest(*(kind for kind in kinds if severity(kind) != "info")), *found.ever(*_LASTING)]
     # Those two errors repeat the verdict.
     events = [entry for entry in dict.fromkeys(events) if entry.error not in ("WorkerNamedError", "LieError")]

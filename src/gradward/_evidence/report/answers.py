@@ -72,11 +72,14 @@ def attacked(found: Findings) -> Answer:
             "Named, then pardoned", f"An operator, or the job's own code, pardoned {who}.", "unsure"
         )
     limit = "A bias below the noise, or poison in most workers' data, would not show."
-    if not all(attempt.iid for attempt in found.history.attempts):
+    settings = {attempt.iid for attempt in found.history.attempts}
+    if False in settings:
         limit = "The workers' data differ, so only a large fault or attack would be named."
     elif found.history.attempts[-1].gossips:
         limit = "Under gossip, one rank's log covers only that rank and its neighbours."
-    elif found.ever("rare_parameters"):
+    elif None in settings:
+        limit += " Without iid=True, a worker that merely differs may stay in, unreported for some 50 steps."
+    elif found.ever("rare_parameters"):  # In older logs.
         limit = "Some workers train parts of their own, and only a large fault or attack would name those."
     begins = next(iter(found.lineage)).begins
     span = plural(found.steps, "step") + f", from step {begins:,} on" * (begins > 0)
@@ -99,12 +102,18 @@ def _doubt(found: Findings) -> str:
         return "A verdict stands in only a minority of the logs, so it is not believed."
     if signs := found.ever(*_SIGNS):
         return text(signs[0].message, 200)
+    if found.differing and found.differing == found.suspects:
+        who = name_workers(each.who for each in found.suspects)
+        return (
+            f"The gradients of {who} differ steadily from the others'. With iid=True that is evidence of a "
+            "fault or of poison, and with iid=False it is expected."
+        )
     if found.suspects:
         who = name_workers(each.who for each in found.suspects)
         return f"There is too little evidence to name {who}. It may be a fault, bad data or an attack."
     if found.outvoted:
         return "Too many gradients were bad at once to tell whose fault it was, and a step was refused."
-    doubts = found.ever(*_DOUBTS, *_FREE_RIDES)
+    doubts = found.ever("differs", *_DOUBTS, *_FREE_RIDES)  # The first may be of a masked group.
     return text(doubts[0].message, 200) if doubts else ""
 
 
@@ -135,7 +144,10 @@ def since_when(found: Findings) -> Answer:
             "bad",
         )
     if found.suspects:
-        return Answer(f"Step {found.suspects[0].since:,}", "The suspicion began then.", "unsure")
+        detail = "The suspicion began then."
+        if found.differing:
+            detail += " A worker that differs may have done so from the start."
+        return Answer(f"Step {found.suspects[0].since:,}", detail, "unsure")
     if found.outvoted:
         return Answer(f"Step {found.outvoted[0].step:,}", "That step was refused.", "unsure")
     return Answer("Not known" if _why_unknown(found) else "Does not apply")
@@ -179,6 +191,9 @@ def _possible_harm(found: Findings, calm: str) -> Answer | None:
         detail = (
             f"{_counted(counted)}, with a pull that rule {counted[0].segment.attempt.rule} bounds. {calm}"
         )
+    elif found.differing:
+        who = capitalized(name_workers((suspect.who for suspect in found.differing), 20))
+        detail = f"{who} differed from the others, and stayed in with a bounded weight. {calm}"
     else:
         return _unknown_harm(found, calm)
     return Answer("Possibly", detail, "unsure")

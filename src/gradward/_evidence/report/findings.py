@@ -1,7 +1,7 @@
 """The facts that the answers and the advice rest on."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from gradward._base.events import Worker
@@ -20,20 +20,22 @@ _SHORT_RUN = 50
 _FEWEST_READINGS = 3
 _BLOWN_UP = 10  # Times the first loss.
 # Events about one worker that the guard has not named.
-_AGAINST_A_WORKER = ("outlier", "left_out", "not_finite")
+_AGAINST_A_WORKER = ("outlier", "left_out", "not_finite", "differs")
 
 
 @dataclass(frozen=True)
 class Suspect:
     """A worker that was not named, but was suspect for long or by far.
 
-    `message` is the guard's latest event about that.
+    `message` is the guard's latest event about that. One that `differs` stayed in, and may have differed long
+    before `since`.
     """
 
     who: Worker | FormerWorker
     since: int
     exposed: str
     message: str = ""
+    differs: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,10 @@ class Findings:
             for segment, entry in refusals
             if entry.error == "QuorumError" and entry.step < self.lineage.get(segment, -1)
         ]
+
+    @property
+    def differing(self) -> list[Suspect]:
+        return [suspect for suspect in self.suspects if suspect.differs]
 
     @property
     def steps(self) -> int:
@@ -175,7 +181,9 @@ def _suspects(history: History, lineage: Lineage, incidents: list[Incident]) -> 
             if not any(each.who == who and _covers(each, segment, entry) for each in incidents):
                 since = max(entry.step + 1 - entry.span, 0)
                 old = found.get(who, Suspect(who, since, exposed))
-                found[who] = replace(old, since=min(old.since, since), message=entry.message)
+                differs = entry.kind == "differs"
+                message = old.message if old.differs and not differs else entry.message  # It has the remedy.
+                found[who] = Suspect(who, min(old.since, since), old.exposed, message, old.differs or differs)
     for incident in incidents:
         if incident.pardon is None and incident.fate in ("open", "rolled_back"):
             found.pop(incident.who, None)

@@ -37,7 +37,7 @@ class Attempt:
     slots: dict[WorkerSlot, Worker]
     mode: str
     rule: str
-    iid: bool
+    iid: bool | None
     tolerance: int
     not_covered: tuple[str, ...]
     compares: str  # What its detection compares.
@@ -60,7 +60,7 @@ class Attempt:
             _slots(workers, data.get("seats")),
             values.text(summary.get("mode"), 20),
             values.text(settings.get("rule") or summary.get("rule"), 40),
-            settings.get("iid") is not False,
+            iid if isinstance(iid := settings.get("iid"), bool) else None,
             values.whole(summary.get("tolerance")),
             not_covered(data),
             next((word for key, word in _COMPARED.items() if summary.get(key)), "gradients"),
