@@ -46,6 +46,9 @@ def test_the_figures_follow_the_rules_own_code(tmp_path, monkeypatch):
         (', rule="bulyan", f=2', 8, "needs at least 11 workers"),
         (', topology="hierarchical(size=5)"', 6, "withstand no bad one"),
         (', rule="bulyan", f=2', 11, None),
+        (", loader=loader, iid=None", 8, None),
+        (', rule="median"', 2048, "Use rule auto"),
+        ("", 16385, "1 to 16384 workers"),
         (', rule="krum", f=settings.f', 3, None),
         (', rule="multi_krum", f=1, m=8', 8, "needs at least 9 workers"),
     ],
@@ -54,6 +57,13 @@ def test_settings_that_withstand_nobody_are_a_finding(tmp_path, more, workers, w
     report = checked(tmp_path, {"a.py": protected(more=more)}, workers=workers)
     messages = [each["message"] for each in report["findings"] if each["id"] == "no-tolerance"]
     assert [words in message for message in messages] == [True] * bool(words)
+
+
+def test_rule_auto_is_ranked_at_more_workers_than_a_server_takes(tmp_path):
+    report = checked(tmp_path, {"a.py": protected(more=", loader=loader, iid=None")}, workers=16384)
+    assert not found(report, "no-tolerance")
+    assert report["topologies"]["workers"] == 16384
+    assert {("ring", 8191), ("parameter server", 0)} <= set(withstood(report))
 
 
 def test_a_servers_own_settings_are_used(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural
-from gradward._core import MAX_WORKERS, RULES, STAGES, check_settings, resolve_rule, rule_uses
+from gradward._core import MAX_WORKERS, MOST_GUARDED, RULES, STAGES, check_settings, resolve_rule, rule_uses
 from gradward._deploy.checker.context import UNKNOWN, CheckContext, GuardConfig
 from gradward._deploy.checker.findings import Location
 from gradward._distributed import (
@@ -61,9 +61,9 @@ def check_topologies(context: CheckContext, asked: int | None) -> dict[str, Any]
     nodes = sized.nodes if sized and launched == n else None
     for config in context.guards:
         _check_guard(context, config, config.workers or asked or launched, nodes)
-    if n and n > MAX_WORKERS:
-        context.skip(f"Topologies of {n:,} workers", f"gradward handles up to {MAX_WORKERS:,}")
-    size = min(n or ASSUMED_WORKERS, MAX_WORKERS)
+    if n and n > MOST_GUARDED:
+        context.skip(f"Topologies of {n:,} workers", f"gradward handles up to {MOST_GUARDED:,}")
+    size = min(n or ASSUMED_WORKERS, MOST_GUARDED)
     own = next(
         (each for each in context.guards if each.rule and _usable(each, size, nodes)), GuardConfig(Location())
     )
@@ -111,6 +111,8 @@ def _tolerance(config: GuardConfig, n: int, nodes: int | None) -> int:
     """Bad workers in the worst placement. Raises `ConfigError` if the guard would refuse to start."""
     rule, options = config.rule or "auto", _options(config)
     settings = check_settings(n, rule, config.f, "exclude", True, 0.0, None, options)
+    if config.topology == "server" and n > MAX_WORKERS:
+        raise ConfigError(f"A server handles up to {MAX_WORKERS:,} workers.")
     if config.topology == "server" and config.group_size:
         return group_limits(settings.rule, n, config.group_size, config.quorum)[0]
     if config.topology in ("ring", "server"):
