@@ -81,7 +81,7 @@ class LocalSteps:
         sent, found = np.flatnonzero(np.isfinite(lengths)), np.full(len(names), np.nan)
         if len(sent) < 3 or not math.isfinite(typical := lower_median(lengths)):
             return found
-        names = [names[at] for at in sent]
+        names = [names[at] for at in sent.tolist()]
         logs, units = (lengths[sent] - typical).clip(-_MOST_LOG, _MOST_LOG), sketches[sent]
         common = np.median(units, 0)
         for name, log, unit in zip(names, logs, units, strict=True):

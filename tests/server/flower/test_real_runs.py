@@ -26,7 +26,7 @@ def test_with_a_nan_node_and_an_alie_node_it_learns_names_both_and_is_as_good_as
 
     federation = Federation(9, images="digits", rate=0.3, pooled=True)
     clean, hostile = federation.run(FedAvg(**ALL), ROUNDS), replace(federation, nan=1, alie=1)
-    guarded = hostile.run(Guarded(FedAvg(**ALL), seed=0, run_dir=tmp_path), ROUNDS)
+    guarded = hostile.run(Guarded(FedAvg(**ALL), iid=True, seed=0, run_dir=tmp_path), ROUNDS)
     krum = hostile.run(Krum(num_malicious_nodes=2, **ALL), ROUNDS)
     median = hostile.run(FedMedian(**ALL), 2)  # The first NaN stays in its model for good.
 
