@@ -217,9 +217,14 @@ def optimizers_of(scaler: torch.amp.GradScaler) -> set[int]:
 LOADER_ITERATOR: type = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", type("Missing", (), {}))
 
 
-def reads_with(iterator: Any) -> tuple[Any, Any] | None:
-    """The dataset and the sampler of a `DataLoader`'s iterator, or None if it has yielded nothing."""
-    return (iterator._dataset, iterator._index_sampler) if getattr(iterator, "_num_yielded", 0) else None
+def batches_yielded(iterator: Any) -> int:
+    """By a `DataLoader`'s iterator, in its present epoch."""
+    return getattr(iterator, "_num_yielded", 0)
+
+
+def reads_with(iterator: Any) -> tuple[Any, Any]:
+    """The dataset and the sampler of a `DataLoader`'s iterator."""
+    return iterator._dataset, iterator._index_sampler
 
 
 # Autograd

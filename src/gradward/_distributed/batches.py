@@ -6,27 +6,30 @@ No gradient's values can fake any of it, so it may excuse a rank for being diffe
 import gc
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from gradward._base.torch_compat import LOADER_ITERATOR, reads_with
+from gradward._base.torch_compat import LOADER_ITERATOR, batches_yielded, reads_with
 from gradward._core import BATCH_FIELDS, REACHED, SOURCE, TOKENS, Source, Value
 
 _IGNORED_LABEL = -100  # That of torch's and Transformers' cross-entropy.
-_LOOK_EVERY = 10  # Steps, at the most: a look goes through all of the process's objects.
+# A search goes through all of the process's objects. So while no loader is known to be in use, the steps
+# between searches grow by this factor, or are this many if somebody is suspect.
+_BACKOFF, _SUSPECT_PAUSE = 4, 10
+_IDLE = 3  # An iterator that has not advanced for this many steps is not what the job trains on.
 
 
 class Batches:
     """Makes this rank's line of `StepInputs.batches`. Unless given a loader, it finds the one in use."""
 
     def __init__(self, loader: object, private: bool) -> None:
-        self._source = None if loader is None else source_of(loader)
-        self._given, self._private = loader is not None, private
-        self._iterators: list[weakref.ref[Any]] = []
-        self._looked = 0
+        self._finder = _LoaderFinder() if loader is None else None
+        self._source, self._private = Source.UNKNOWN if loader is None else source_of(loader), private
+        self._step: int | None = None
         self._tokens: Value | None = None  # As the script or its trainer has given them,
         self._counted: Value | None = None  # and as the model's inputs show them.
         self.reached: set[int] = set()  # Positions among the parameters.
@@ -34,40 +37,88 @@ class Batches:
     def add_tokens(self, count: Value) -> None:
         self._tokens = count if self._tokens is None else self._tokens + count
 
-    def note_inputs(self, inputs: object) -> None:
-        if (count := count_tokens(inputs)) is not None:
+    def note_inputs(self, arguments: Iterable[object], keywords: object) -> None:
+        """Count the tokens in a call of the model, if it is one for training."""
+        if torch.is_grad_enabled() and (count := count_tokens(keywords, *arguments)) is not None:
             self._counted = count if self._counted is None else self._counted + count
 
     def take(self, step: int, has_suspect: bool, device: torch.device) -> torch.Tensor:
         """The line for this backward pass. It waits for no device."""
-        ended = not any(reference() for reference in self._iterators)
-        # The script may have moved on to other data, which matters only once somebody is suspect.
-        if self._source is None or (has_suspect and ended and step >= self._looked + _LOOK_EVERY):
-            self._look(step)
+        if self._finder is not None and step != self._step:
+            self._source, self._step = self._finder.follow(has_suspect), step
         line = torch.zeros(BATCH_FIELDS, dtype=torch.float64, device=device)
-        line[SOURCE : SOURCE + 1].fill_(int(self._source or 0))
+        line[SOURCE : SOURCE + 1].fill_(int(self._source))
         tokens = self._counted if self._tokens is None else self._tokens
         if not self._private:  # These depend on the samples, and have no noise.
             line[REACHED : REACHED + 1].fill_(zlib.crc32(repr(sorted(self.reached)).encode()))
-            line[TOKENS : TOKENS + 1].add_(
-                tokens.to(device) if isinstance(tokens, torch.Tensor) else tokens or 0
-            )
+            if isinstance(tokens, torch.Tensor):  # Copying one from the CPU would wait for the device.
+                tokens = float(tokens) if tokens.is_cpu else tokens.to(device)
+            line[TOKENS : TOKENS + 1].add_(0 if tokens is None else tokens)
         self._tokens, self._counted, self.reached = None, None, set()
         return line
 
-    def _look(self, step: int) -> None:
-        """Only loaders that are being read count, so that one for validation is not taken for the job's."""
-        if self._given:
+
+@dataclass
+class _Reader:
+    """A `DataLoader`'s iterator, and for how many steps running it has advanced, or has not."""
+
+    iterator: weakref.ref[Any]
+    source: Source
+    yielded: int
+    active: int = 1
+    idle: int = 0
+
+    def follow(self) -> None:
+        if (iterator := self.iterator()) is None:
+            self.active = 0
             return
+        before, self.yielded = self.yielded, batches_yielded(iterator)
+        self.active, self.idle = (0, self.idle + 1) if self.yielded == before else (self.active + 1, 0)
+
+
+class _LoaderFinder:
+    """Finds the loader that the job trains on: the one that advances step after step.
+
+    The iterator of one for validation may live as long, as it does with `persistent_workers`.
+    """
+
+    def __init__(self) -> None:
+        self._readers: list[_Reader] = []
+        self._source = Source.UNKNOWN
+        self._waited = self._pause = 0
+
+    def follow(self, has_suspect: bool) -> Source:
+        """Call it once in each step. Between searches, a new epoch is taken to be like the last."""
+        self._waited += 1
+        for reader in self._readers:
+            reader.follow()
+        if steady := [each for each in self._readers if each.active > 1]:
+            self._source = _least_alike(steady)
+        elif self._waited >= (min(self._pause, _SUSPECT_PAUSE) if has_suspect else self._pause):
+            if self._waited >= self._pause:
+                self._pause = _BACKOFF * self._pause or 1
+            self._search()
+        elif self._source == Source.POOL and all(each.idle >= _IDLE for each in self._readers):
+            self._source = Source.UNKNOWN
+        return self._source
+
+    def _search(self) -> None:
         kinds = [LOADER_ITERATOR]
         for kind in kinds:
             kinds += kind.__subclasses__()
+        known = {id(each.iterator()): each for each in self._readers}
         # Not gc.get_objects(): holding a tuple that another thread is still building breaks that thread.
-        found = [each for each in gc.get_referrers(*kinds) if issubclass(type(each), LOADER_ITERATOR)]
-        reading = [(each, parts) for each in found if (parts := reads_with(each))]
-        sources = {_source(*parts) for _, parts in reading}
-        self._source = Source.OWN if Source.OWN in sources else min(sources, default=Source.UNKNOWN)
-        self._iterators, self._looked = [weakref.ref(each) for each, _ in reading], step
+        self._readers = [
+            known.get(id(each)) or _Reader(weakref.ref(each), _source(*reads_with(each)), yielded)
+            for each in gc.get_referrers(*kinds)
+            if issubclass(type(each), LOADER_ITERATOR) and (yielded := batches_yielded(each))
+        ]
+        self._source, self._waited = _least_alike(each for each in self._readers if each.idle < _IDLE), 0
+
+
+def _least_alike(readers: Iterable[_Reader]) -> Source:
+    sources = {each.source for each in readers}
+    return Source.OWN if Source.OWN in sources else min(sources, default=Source.UNKNOWN)
 
 
 def source_of(loader: object) -> Source:
@@ -96,11 +147,12 @@ def _source(dataset: object, sampler: Any) -> Source:
     return Source.OWN if isinstance(sampler, SequentialSampler) and not dealt else Source.UNKNOWN
 
 
-def count_tokens(inputs: object) -> torch.Tensor | None:
-    """The tokens behind a batch's loss, if it is a mapping as Transformers' models take."""
-    if not isinstance(inputs, Mapping):
-        return None
-    labels, mask = inputs.get("labels"), inputs.get("attention_mask")
-    if type(labels) is torch.Tensor and not labels.is_floating_point():
-        return (labels != _IGNORED_LABEL).sum()
-    return mask.count_nonzero() if type(mask) is torch.Tensor and mask.ndim == 2 else None
+def count_tokens(*arguments: object) -> torch.Tensor | None:
+    """The tokens behind a loss, from the first argument that is a batch as Transformers' models take."""
+    for batch in (each for each in arguments if isinstance(each, Mapping)):
+        labels, mask = batch.get("labels"), batch.get("attention_mask")
+        if type(labels) is torch.Tensor and not labels.is_floating_point():
+            return (labels != _IGNORED_LABEL).sum()
+        if type(mask) is torch.Tensor and mask.ndim == 2:
+            return mask.count_nonzero()
+    return None

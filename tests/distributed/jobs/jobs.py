@@ -107,3 +107,17 @@ def heard():
         yield kinds
     finally:
         logger.removeHandler(handler)
+
+
+def batches_said(guard):
+    """From now on, each backward pass's table of what the ranks say of their batches, as the guard has it."""
+    tables, engine = [], guard.mode.guard.engine
+    stock = engine.begin
+
+    def begin(*arguments):
+        step = stock(*arguments)
+        tables.append(step.measured.batches)
+        return step
+
+    engine.begin = begin
+    return tables

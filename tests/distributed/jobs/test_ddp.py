@@ -103,7 +103,7 @@ def test_a_quiet_attacker_is_named_from_sharded_evidence():
         rows[3] += 0.7
 
     def rank(group):
-        job = Job(group)
+        job = Job(group, iid=True)
         job.run(steps)
         return job.guard.named, job.guard.state_dict()["key"]
 
@@ -239,18 +239,18 @@ def test_unequal_data_are_not_accused_after_all_ranks_load_rank_0s_state():
     steps = [rows + biases for rows in stream(5, 90)]
 
     def first(group):
-        job = Job(group, cap=25)
+        job = Job(group, cap=25, iid=True)
         job.run(steps[:60])
         return job.guard.state_dict()
 
     state = run_ranks(5, first)[0]
 
     def second(group):
-        job = Job(group, cap=25)
+        job = Job(group, cap=25, iid=True)
         job.guard.load_state_dict(state)
         for rows in steps[60:]:
             job.step(rows)
-            assert job.guard.state_dict()["case"]["unequal"] == 1
+            assert job.guard.mode.engine.detector.standing.unequal == 1
         return job.guard.named
 
     assert run_ranks(5, second) == [{}] * 5

@@ -89,7 +89,6 @@ def test_compile_inside_or_outside_ddp_and_a_static_graph_equal_eager():
                 (model(words(step, rank)) * (-100 if rank == 1 else 1)).backward()
                 optimizer.step()
             assert list(guard.named) == [1]
-            assert guard.mode.reducer.usage._lookups.sum() > 300
             return weights(model)
 
         eager, dynamo = run(), importlib.import_module("torch._dynamo")

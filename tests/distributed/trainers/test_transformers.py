@@ -118,7 +118,7 @@ def test_the_guard_before_training_starts(ranks, tmp_path):
 
         later = gradward.protect(trainer := trainer_for(tmp_path, max_steps=3))
         later.load_state_dict(guard.state_dict())
-        for unfit in {"weight": 1}, None, guard.state_dict() | {"case": {}}:
+        for unfit in {"weight": 1}, None, guard.state_dict() | {"overflows": {}}:
             with pytest.raises(gradward.ArtefactError):
                 later.load_state_dict(unfit)
         assert later.named == guard.named

@@ -130,7 +130,7 @@ def test_extra_traffic_does_not_grow_with_the_model_and_rule_mean_is_checked_too
 
 
 def test_one_ranks_saved_state_keeps_all_evidence_on_every_rank():
-    steps = gradients(4, 3)
+    steps, states = gradients(4, 3), {}
 
     def rank(group):
         whole, resumed, plain = (
@@ -140,16 +140,20 @@ def test_one_ranks_saved_state_keeps_all_evidence_on_every_rank():
             job.run(steps[:2])
         state = torch.load(GOLDEN, weights_only=True)
         state["seats"] = whole.guard.state_dict()["seats"]
-        for damage, match in ({"version": 2}, "Upgrade"), ({"keys": ["00"]}, "damaged"):
+        for damage, match in ({"version": 3}, "Upgrade"), ({"keys": ["00"]}, "damaged"):
             with pytest.raises(gradward.ArtefactError, match=match):
                 resumed.guard.load_state_dict(state | {"verified": state["verified"] | damage})
         resumed.guard.load_state_dict(state)
         plain.guard.load_state_dict(state)
+        assert resumed.guard.state_dict()["verified"]["keys"] == state["verified"]["keys"]
+        states[group.rank()] = whole.guard.state_dict()
+        group.barrier().wait()
+        resumed.guard.load_state_dict(states[0])
         for job in whole, resumed:
             job.run(steps[2:])
-        ours, theirs = (job.guard.state_dict()["verified"] for job in (resumed, whole))
-        assert ours["keys"] == theirs["keys"]
-        torch.testing.assert_close(ours["trails"], theirs["trails"])
+        ours, theirs = (job.guard.state_dict() for job in (resumed, whole))
+        assert ours["verified"] == theirs["verified"]
+        torch.testing.assert_close(ours["away"], theirs["away"])
         resumed.guard.load_state_dict(plain.guard.state_dict())
         return resumed.step(steps[0])
 

@@ -167,8 +167,7 @@ class DDPAdapter(Adapter):
     @eager
     def _pre_forward(self, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
         self._mode.before_sync()
-        if torch.is_grad_enabled():
-            self._mode.reducer.batches.note_inputs(keywords)
+        self._mode.reducer.batches.note_inputs(inputs, keywords)
         # Before its second step, DDP broadcasts the order of its buckets.
         waits = torch.is_grad_enabled() and not torch_compat.has_rebuilt_buckets(self._model)
         with self._mode.reducer.liveness.waiting() if waits else contextlib.nullcontext():

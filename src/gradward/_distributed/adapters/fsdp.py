@@ -102,6 +102,11 @@ class FSDPAdapter(Adapter):
             unit.module.set_custom_reduce_scatter(_Collective(reduce_scatter, reduce))
             unit.module.set_custom_all_gather(_Collective(all_gather, self._all_gather))
         self._backward = FSDPBackward(self._model, self._reach_unit, self._finish)
+        self._model.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
+
+    @eager
+    def _note_inputs(self, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self._mode.reducer.batches.note_inputs(arguments, keywords)
 
     def _note(self, position: int) -> None:
         self._mode.note_shard(self._shards[position])

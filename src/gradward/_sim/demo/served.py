@@ -53,7 +53,7 @@ def _divergence(phase: str, name: str, scratch: Path) -> Path:
 def _job_file(phase: str, plan: DemoPlan, scratch: Path) -> Path:
     guard: dict[str, object] = {"rule": "mean", "action": "watch"}
     if phase == "defended":
-        guard = {"rule": plan.rule, "f": plan.f, "seed": plan.seed}
+        guard = {"rule": plan.rule, "f": plan.f, "iid": True, "seed": plan.seed}
     top = {"model": "demo:unused", "steps": plan.steps, "workers": _names(plan), "listen": "127.0.0.1:0"}
     settings = top | {"tls.credentials": "server", "tls.authority": "ca", "checkpoints.every": plan.steps}
     settings |= {f"guard.{key}": value for key, value in guard.items() if value is not None}

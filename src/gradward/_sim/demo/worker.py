@@ -84,6 +84,7 @@ def _train(phase: str, plan: DemoPlan, task: DemoTask, send: Callable[..., None]
             optimizer,
             rule=plan.rule,
             f=plan.f,
+            iid=True,  # All ranks draw their batches from the same images.
             seed=plan.seed,
             topology=topology,
             replay=task.loss if plan.replay else None,

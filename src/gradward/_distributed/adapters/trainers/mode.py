@@ -142,9 +142,8 @@ class TrainerMode:
 
     def note_batch(self, arguments: Iterable[object]) -> None:
         """Count the tokens of the batch among a training step's arguments, if it is of a known kind."""
-        for tokens in map(count_tokens, arguments):
-            if tokens is not None:
-                self.note_tokens(tokens)
+        if (tokens := count_tokens(*arguments)) is not None:
+            self.note_tokens(tokens)
 
     def close(self) -> None:
         if self._job is not None:

@@ -17,7 +17,7 @@ from gradward._core import Summary
 from gradward._distributed.exchange import side_group
 from gradward._distributed.hooks import parameters_of
 from gradward._distributed.job import Job
-from gradward._distributed.modes.base import JobMode
+from gradward._distributed.modes.base import UNREAD_OPTIMIZER, JobMode
 from gradward._distributed.modes.gossip.connection import Connection, Message, close_connections
 from gradward._distributed.modes.gossip.neighbourhood import Neighbourhood, mix_neighbours
 from gradward._distributed.reducer import LONGEST_ACCUMULATION
@@ -35,6 +35,7 @@ class GossipMode(JobMode):
         "Buffers and the optimizer's state: each rank keeps its own.",
         "A rank that crashes its neighbours with an oversized message, and anyone on the job's network.",
         "Collectives of the script's own, which wait for every rank.",
+        UNREAD_OPTIMIZER,
     )
 
     def __init__(self, job: Job) -> None:

@@ -28,7 +28,6 @@ from gradward._core import (
 
 VERSION = 2
 _LARGEST_ERROR = 6 * math.sqrt(2 / CELLS)  # Of a cosine between sketches, and far beyond chance.
-_COMPARABLE = math.log(1e4)  # Between more different lengths, the cosine is lost in the distance's rounding.
 
 
 class SelfSummariser(Summariser):
@@ -68,7 +67,8 @@ def _refuted(summaries: Summaries, rows: Rows) -> Flags:
     with np.errstate(all="ignore"):
         exact = (lengths**2 + lengths[:, None] ** 2 - distances) / (2 * lengths * lengths[:, None])
         errors = np.abs(exact - summaries.directions @ summaries.directions.T)
-        wrong = (errors > _LARGEST_ERROR) & (np.abs(logs - logs[:, None]) < _COMPARABLE)
+        # An owner can get away with a slightly false distance. Unequal lengths magnify that in the cosine.
+        wrong = errors > _LARGEST_ERROR * np.cosh(logs - logs[:, None])
     np.fill_diagonal(wrong, False)
     flags: Flags = wrong.sum(1) > (rows.n - 1) // 2
     return flags
