@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from gradward import ArtefactError, ConfigError
+from gradward._distributed.modes.base import UNREAD_OPTIMIZER
 from gradward._evidence import write_report
 from tests.distributed.jobs.jobs import batch, heard, network, protected
 from tests.distributed.topology.jobs import job_with
@@ -54,6 +55,7 @@ def test_neighbours_name_the_bad_and_keep_their_own_records(tmp_path):
     summaries, weights = zip(*run_ranks(6, work), strict=True)
     assert [summary["named"] for summary in summaries[1:]] == [[0], [3], [3], [3], [0]]
     assert all(summary["protected_steps"] == 17 for summary in summaries)
+    assert UNREAD_OPTIMIZER in summaries[1]["not_covered"]
     assert torch.stack(weights).abs().max() < 30
     assert write_report(tmp_path / "rank-1").path.exists()
 

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.algorithms.join import Join
 
 from gradward import ArtefactError, ConfigError, WorkerNamedError
+from gradward._distributed.modes.base import UNREAD_OPTIMIZER
 from gradward._evidence import write_report
 from tests.distributed.jobs.jobs import same_on_all
 from tests.distributed.topology.jobs import job_with
@@ -62,6 +63,7 @@ def test_a_rank_and_a_group_are_named_everywhere_across_a_restart(tmp_path):
     wanted = {"tolerance": 1, "tolerance_left": 0, "trusted": [], "protected_steps": 9}
     assert {key: summaries[3][key] for key in wanted} == wanted
     assert "withstands 1 bad worker in the worst placement" in str(summaries[3])
+    assert UNREAD_OPTIMIZER in summaries[3]["not_covered"]
     assert "ranks 3, 4" in write_report(tmp_path).path.read_text()
 
 

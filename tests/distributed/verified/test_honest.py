@@ -8,12 +8,13 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 
 import gradward
+from gradward._core import TOKENS
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.modes.verified import claims
 from gradward._distributed.options import JobOptions
 from gradward._distributed.refusals import conflicts
 from gradward._distributed.set_up import _features
-from tests.distributed.jobs.jobs import Job, network, protected, same_on_all
+from tests.distributed.jobs.jobs import Job, batches_said, network, protected, same_on_all
 from tests.distributed.verified.liars import alter_messages, gradients
 from tests.ranks import run_ranks
 
@@ -46,7 +47,7 @@ def test_auto_gives_the_same_bits_evidence_and_verdicts():
         assert torch.equal(job.run(steps), plain.run(steps))
         assert job.guard.named == plain.guard.named
         assert set(job.guard.named) == {1, 3}
-        theirs, ours = (each.guard.state_dict()["trails"]["averages"] for each in (plain, job))
+        theirs, ours = (each.guard.mode.engine.detector.directions.own for each in (plain, job))
         torch.testing.assert_close(ours, theirs)
         return job.guard.summary()
 
@@ -99,19 +100,22 @@ def test_loss_scaling_skips_and_then_steps_as_unverified():
     assert torch.equal(plain, verified)
 
 
-def test_a_rank_with_rare_rows_is_excused_on_its_own_word():
+def test_a_rank_with_rare_rows_and_many_tokens_counts_as_it_does_unverified():
     def rank(group):
-        excused = []
+        gradients = []
         for verify in False, True:
             model, _, guard = protected(nn.Embedding(40, 4), group, verify=verify)
-            ids = torch.arange(30, 40).repeat(20) if group.rank() == 2 else torch.arange(10 + group.rank())
+            ids = torch.arange(30, 40).repeat(3) if group.rank() == 2 else torch.arange(10 + group.rank())
+            said = batches_said(guard)
+            guard.observe(tokens=len(ids))
             model(ids).sum().backward()
-            excused.append(guard.state_dict()["excuses"]["steps_left"].nonzero().flatten().tolist())
-        return excused
+            assert said[0][:, TOKENS].tolist() == [10, 11, 30]
+            gradients.append(model.module.weight.grad)
+        return gradients
 
     for plain, verified in run_ranks(3, rank):
-        assert verified == plain
-        assert 2 in verified
+        assert torch.equal(verified, plain)
+        torch.testing.assert_close(verified[30:], torch.ones(10, 4))
 
 
 def test_extra_traffic_does_not_grow_with_the_model_and_rule_mean_is_checked_too():

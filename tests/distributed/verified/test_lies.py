@@ -108,16 +108,16 @@ ALONE = {
         and_then(SHIFTED, "vote", lambda stock: lambda subject, _: stock(subject, [0, 1, 3])),
         UPDATE,
     ),
-    "a false step": (numbers(STATISTICS, put(3 * SQUARE + N, 7)), "the guard's state"),
+    "a false step": (numbers(STATISTICS, put(SQUARE, 7)), "the guard's state"),
 }
-FIRST_SCALE = 3 * SQUARE + N + 3
+FIRST_SCALE = SQUARE + 3
 HARMLESS = {
     "nothing": lambda job: None,
-    "false products": numbers(STATISTICS, put(slice(SQUARE, 3 * SQUARE + N), 1e9)),
+    "false batches and nominations": numbers(STATISTICS, put(slice(FIRST_SCALE + N, FIRST_SCALE + 64), 1e9)),
     "all are called absent": numbers(STATISTICS, put(slice(FIRST_SCALE, FIRST_SCALE + N), -1)),
     "false extra sums": numbers(STATISTICS, put(slice(FIRST_SCALE, None), np.nan)),
-    "a false past": numbers(SKETCHES, lambda told: told[:, 2049:].fill(1e300)),
 }
+ABSURD = {"an absurd summary": numbers(SKETCHES, lambda told: told[:, 2049:].fill(1e300))}
 PAIRS = {
     "one bit for one peer": update(one_bit),
     "denies what rank 0 sent": and_then(
@@ -138,7 +138,8 @@ IN_DISPUTE = {
 
 @pytest.fixture(scope="module")
 def scenes():
-    every = {name: scene for name, (scene, _) in ALONE.items()} | HARMLESS | PAIRS | EVERY_ROUND | IN_DISPUTE
+    every = {name: scene for name, (scene, _) in ALONE.items()} | HARMLESS | ABSURD
+    every |= PAIRS | EVERY_ROUND | IN_DISPUTE
     return play(N, {name: only([LIAR], scene) for name, scene in every.items()})
 
 
@@ -153,6 +154,11 @@ def test_the_liar_is_named(scenes, name):
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_lie_in_another_ranks_place_counts_for_nothing(scenes, name):
     torch.testing.assert_close(applied(scenes[name], [LIAR]), gradients(1, N)[0].mean(0))
+
+
+def test_an_absurd_summary_costs_only_its_sender_its_part(scenes):
+    update = applied(scenes["an absurd summary"], [LIAR])
+    torch.testing.assert_close(update, gradients(1, N)[0, torch.arange(N) != LIAR].mean(0))
 
 
 @pytest.mark.parametrize("name", PAIRS)

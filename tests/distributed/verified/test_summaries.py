@@ -5,7 +5,7 @@ import torch
 
 from gradward._core import CELLS
 from tests.distributed.jobs.jobs import Job, same_on_all
-from tests.distributed.verified.liars import STATISTICS, alter_numbers, gradients
+from tests.distributed.verified.liars import STATISTICS, alter_numbers, attempt, gradients
 from tests.ranks import run_ranks
 
 N, LIAR = 4, 2
@@ -47,7 +47,19 @@ def test_an_owner_cannot_refute_a_short_gradient_with_slightly_false_distances()
         job.run(steps[:2])
         if group.rank() == LIAR:
             alter_numbers(job, STATISTICS, stretch)
-        job.step(steps[2])
+        attempt(job, steps[2])
         return job.guard.summary()["left_out"]
 
     assert run_ranks(N, rank) == [[]] * N
+
+
+def test_a_claim_of_countless_tokens_excuses_no_huge_gradient():
+    rows = gradients(1, N)[0]
+    rows[LIAR] *= 1e4
+
+    def rank(group):
+        job = Job(group, cap=25, verify=True, seed=1)
+        job.guard.observe(tokens=1e6 if group.rank() == LIAR else 100)
+        return job.step(rows)
+
+    torch.testing.assert_close(same_on_all(run_ranks(N, rank)), rows[[0, 1, 3]].mean(0))

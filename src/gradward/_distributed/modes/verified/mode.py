@@ -30,7 +30,8 @@ class VerifiedMode(PlainMode):
         "A rank that kills or stalls the job, and anyone on the job's network.",
         "A false distance within the error of the sketches that check it.",
         "A rank that reads the detector's keys, which all ranks share, to hide a lasting bias.",
-        "A rank that misreports the sizes of its own tensors, or the weights that Adam moves fastest.",
+        "A rank that misreports its own batches, or the sizes of its own tensors.",
+        "A rank that misreports the weights that Adam moves fastest, and so frames one with data of its own.",
         OWN_COLLECTIVES,
     )
     _verifier: StepVerifier

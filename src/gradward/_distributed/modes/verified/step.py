@@ -17,6 +17,7 @@ from gradward._core import (
     NOMINATED,
     NOMINATION_FIELDS,
     READING_COLUMNS,
+    TOKENS,
     Block,
     Floats,
     Measure,
@@ -24,6 +25,7 @@ from gradward._core import (
     Rows,
     Sketcher,
     kernels_for,
+    lower_median,
 )
 from gradward._distributed.modes.verified.claims import (
     Blocks,
@@ -43,6 +45,7 @@ _FIRST_ROW = np.zeros(1, dtype=np.int64)
 
 _STATE_SUBJECT = "the guard's state, unless pardon() or load_state_dict() was not called alike on every rank"
 _LARGEST_EXTRA = 1e100
+_MOST_TOKENS = 4  # Times the median, up or down. Tokens excuse a long gradient, and nobody can check them.
 
 
 class StepVerifier:
@@ -230,11 +233,14 @@ def _checked_sum(parts: Floats, session: Session) -> Floats:
 
     own_lines = lines.reshape(n, n, READING_COLUMNS)[ranks, ranks]
     own_lines[:, METADATA] = _bounded(own_lines[:, METADATA])
+    own_batches = _bounded(batches.reshape(n, n, BATCH_FIELDS)[ranks, ranks])
+    typical = lower_median(tokens := own_batches[:, TOKENS])
+    np.clip(tokens, typical / _MOST_TOKENS * (tokens > 0), typical * _MOST_TOKENS, out=tokens)
     return np.concatenate(
         [
             headers.sum(0),
             _bounded(np.diagonal(scales)),  # So that nobody can claim to have run out of data.
-            _bounded(batches.reshape(n, n, BATCH_FIELDS)[ranks, ranks]).flatten(),
+            own_batches.flatten(),
             np.clip(np.nan_to_num(nominations), -_LARGEST_EXTRA, _LARGEST_EXTRA).sum(0),
             own_lines.flatten(),
             np.clip(np.nan_to_num(moments), -_LARGEST_EXTRA, _LARGEST_EXTRA).sum(0),
