@@ -92,7 +92,7 @@ class _LoaderFinder:
         self._waited += 1
         for reader in self._readers:
             reader.follow()
-        if steady := [each for each in self._readers if each.active > 1]:
+        if steady := {each.source for each in self._readers if each.active > 1}:
             self._source = _least_alike(steady)
         elif self._waited >= (min(self._pause, _SUSPECT_PAUSE) if has_suspect else self._pause):
             if self._waited >= self._pause:
@@ -113,11 +113,12 @@ class _LoaderFinder:
             for each in gc.get_referrers(*kinds)
             if issubclass(type(each), LOADER_ITERATOR) and (yielded := batches_yielded(each))
         ]
-        self._source, self._waited = _least_alike(each for each in self._readers if each.idle < _IDLE), 0
+        sources, self._waited = {each.source for each in self._readers if each.idle < _IDLE}, 0
+        if self._source not in sources:  # Otherwise the next step shows which of them is the job's.
+            self._source = _least_alike(sources)
 
 
-def _least_alike(readers: Iterable[_Reader]) -> Source:
-    sources = {each.source for each in readers}
+def _least_alike(sources: set[Source]) -> Source:
     return Source.OWN if Source.OWN in sources else min(sources, default=Source.UNKNOWN)
 
 

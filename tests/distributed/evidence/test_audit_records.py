@@ -60,16 +60,19 @@ def test_a_guards_life_is_on_record(tmp_path):
     assert [record["workers"] for record in records(tmp_path, "step")] == [[]] * 5 + [["d"]] * 25
 
 
+SKETCHED = 0.1  # The relative error of figures that come from sketches.
+
+
 @pytest.mark.parametrize("size", [1.0, 1e-30, 1e30])
 def test_the_statistics_are_those_of_the_rows(size, tmp_path):
-    guard = Guard(7, run_dir=tmp_path)
+    guard = Guard(7, seed=0, run_dir=tmp_path)
     played = play(guard, (size * rows.double() + size for rows in stream(7, 12)), scaling(2, start=3))
     steps = [record["data"] for record in records(tmp_path, "step")]
     for step, ((rows, result), data) in enumerate(zip(played, steps, strict=True)):
         kept = rows[[worker not in result.excluded for worker in range(7)]]
-        assert data["norm"] == pytest.approx(float(result.update.norm()), rel=1e-4, abs=0)
+        assert data["norm"] == pytest.approx(float(result.update.norm()), rel=SKETCHED, abs=0)
         spread = (kept - result.update).square().sum(1).mean().sqrt()
-        assert data["spread"] == pytest.approx(float(spread), rel=1e-4, abs=0)
+        assert data["spread"] == pytest.approx(float(spread), rel=SKETCHED, abs=0)
         lengths = rows.norm(dim=1)
         assert data["length"] == pytest.approx((100 * lengths / lengths.median()).tolist(), abs=0.51)
         assert (data["distance"][2] > 1000, data["suspect"]) == ((True, [2]) if step >= 3 else (False, []))
@@ -167,7 +170,7 @@ def test_three_ranks_keep_logs_that_agree_and_hear_of_any_ranks_checkpoint(tmp_p
     (saved := tmp_path / "model.pt").write_bytes(b"weights")
 
     def work(group):
-        job = Job(group, run_dir=tmp_path / "run")
+        job = Job(group, seed=0, run_dir=tmp_path / "run")
         if group.rank() == 4:
             job.guard.note_checkpoint(saved)
         job.run(steps)
@@ -180,13 +183,15 @@ def test_three_ranks_keep_logs_that_agree_and_hear_of_any_ranks_checkpoint(tmp_p
         "intact",
         [f"audit-rank{r}.jsonl" for r in (0, 1, 3)],
     )
-    play(Guard(5, run_dir=tmp_path / "local"), steps)
+    play(Guard(5, seed=0, run_dir=tmp_path / "local"), steps)
     sharded = records(tmp_path / "run", "step", "audit-rank3.jsonl")
     for theirs, whole in zip(sharded, records(tmp_path / "local", "step"), strict=True):
         for key, value in whole["data"].items():
-            assert theirs["data"][key] == (
-                pytest.approx(value, rel=1e-3) if isinstance(value, float) else value
-            )
+            if key in ("norm", "spread", "distance"):  # Each guard has keys of its own.
+                value = pytest.approx(value, rel=2 * SKETCHED)
+            elif isinstance(value, float):
+                value = pytest.approx(value, rel=1e-3)
+            assert theirs["data"][key] == value
     (noted,) = records(tmp_path / "run", "checkpoint", "audit-rank1.jsonl")
     assert (noted["workers"], noted["data"]["sha256"]) == ([4], hashlib.sha256(b"weights").hexdigest())
 

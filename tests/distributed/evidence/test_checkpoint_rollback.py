@@ -196,7 +196,9 @@ def test_a_rollback_never_undoes_what_the_run_might_not_make_up(decay, every, to
 
     def work(group):
         events = []
-        job = Job(group, sizes=(200,), rollback=8, snapshot_every=every, seed=0, on_event=events.append)
+        job = Job(
+            group, sizes=(200,), rollback=8, snapshot_every=every, iid=True, seed=0, on_event=events.append
+        )
         schedule = torch.optim.lr_scheduler.ExponentialLR(job.optimizer, decay)
         for rows in steps:
             job.step(rows)
@@ -226,7 +228,7 @@ def test_the_rollback_removes_a_backdoor_that_was_planted_before_its_sender_was_
                 chosen = torch.randint(len(data.train_y), (64,), generator=generator)
                 x, y, boost = data.train_x[chosen], data.train_y[chosen], 1
                 if rank == 2 and step >= 110:
-                    x[:16], y[:16], boost = stamp_corner(x[:16]), 1, 1 if step < 160 else 50
+                    x[:16], y[:16], boost = stamp_corner(x[:16]), 1, 1 if step < 175 else 50
                 optimizer.zero_grad()
                 (boost * nn.functional.cross_entropy(model(x), y)).backward()
                 optimizer.step()

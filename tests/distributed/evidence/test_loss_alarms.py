@@ -113,7 +113,7 @@ def test_a_guard_takes_each_workers_loss_and_remembers_the_level_across_a_restar
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({}, "needs a loss or a metric"),
+        ({}, "needs a loss, a metric or tokens"),
         ({"loss": "0.3"}, "one real number"),
         ({"loss": torch.ones(2, 2)}, "shape \\(2, 2\\)"),
         ({"metric": [1.0, 2.0]}, "each of the 3 workers"),

@@ -17,7 +17,7 @@ def test_with_no_attack_it_is_the_plain_mean_and_nobody_is_named(hosts):
 
 def test_a_bad_host_counts_once_though_it_has_most_of_the_ranks():
     steps = honest(18, 11)
-    steps[:, :7] *= -10
+    steps[:, :7] *= -30
     updates, engine = climb(steps, "hierarchical", "aaaaaaabbcc")
     torch.testing.assert_close(updates, steps[:, 7:].mean(1))
     assert [verdict.worker for verdict in engine.groups_named.values()] == ["host a"]

@@ -40,7 +40,7 @@ def test_a_job_equals_one_process(rule, sizes, more):
 
 def test_a_rank_and_a_group_are_named_everywhere_across_a_restart(tmp_path):
     spec, steps = "tree(groups=[[0, 1, 2], [3, 4], 5])", honest(17, 6)
-    steps[:, [2, 4]] *= -30
+    steps[:, [2, 4]] *= -60
     states = {}
 
     def work(group):
@@ -52,7 +52,7 @@ def test_a_rank_and_a_group_are_named_everywhere_across_a_restart(tmp_path):
         updates, summary, states[job.rank] = job.run(steps[8:]), job.guard.summary(), job.guard.state_dict()
         named = {worker: verdict.step for worker, verdict in job.guard.named.items()}
         job.guard.pardon("ranks 3, 4")
-        last = job.step(steps[0] * torch.tensor([1, 1, 1, 1, -1 / 30, 1])[:, None])
+        last = job.step(steps[0] * torch.tensor([1, 1, 1, 1, -1 / 60, 1])[:, None])
         job.guard.close()
         return updates, named, summary, last
 

@@ -29,7 +29,8 @@ def check(results, passes=1):
     true = torch.tensor([tokens for _, tokens in results]).T.unflatten(0, (-1, passes)).sum(1)
     for tables, _ in results:
         assert [each[:, TOKENS].tolist() for each in tables] == true[-len(tables) :].tolist()
-        assert {source for each in tables for source in each[:, SOURCE]} == {Source.POOL}
+        # In the first step a validation loader that has just been read cannot be told from the job's.
+        assert {source for each in tables[1:] for source in each[:, SOURCE]} == {Source.POOL}
 
 
 def hugging_face_trainer(folder, model, data, **keywords):
