@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed.algorithms.join import Join
@@ -188,10 +189,12 @@ def test_three_ranks_keep_logs_that_agree_and_hear_of_any_ranks_checkpoint(tmp_p
     for theirs, whole in zip(sharded, records(tmp_path / "local", "step"), strict=True):
         for key, value in whole["data"].items():
             if key in ("norm", "spread", "distance"):  # Each guard has keys of its own.
-                value = pytest.approx(value, rel=2 * SKETCHED)
-            elif isinstance(value, float):
-                value = pytest.approx(value, rel=1e-3)
-            assert theirs["data"][key] == value
+                found, wanted = (np.array(each, float) for each in (theirs["data"][key], value))
+                np.testing.assert_allclose(found, wanted, rtol=2 * SKETCHED)
+            else:
+                assert theirs["data"][key] == (
+                    pytest.approx(value, rel=1e-3) if isinstance(value, float) else value
+                )
     (noted,) = records(tmp_path / "run", "checkpoint", "audit-rank1.jsonl")
     assert (noted["workers"], noted["data"]["sha256"]) == ([4], hashlib.sha256(b"weights").hexdigest())
 
