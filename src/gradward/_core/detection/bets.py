@@ -86,8 +86,7 @@ def outcomes(
         found[Test.DRIFT_BURSTS] = _beyond(leans, _BURST_FLOOR, _DRIFT_WIDTH)
     found[Test.ANGLE] = -cosines
     if live[Test.CHANGE_ANGLE]:
-        changes, _ = past.changes(units)
-        found[Test.CHANGE_ANGLE] = -(changes @ changes[i])
+        found[Test.CHANGE_ANGLE] = -past.changes(units).cosines(np.arange(len(units)) == i)
     if live[Test.ADAM] and (driven := watched.driven()[i]).any():
         pushes = watched.pushes_of(now.watched)[:, driven].mean(1)
         found[Test.ADAM] = (pushes[i] - pushes - _PUSH_FLOOR) / _PUSH_WIDTH

@@ -11,7 +11,8 @@ from gradward._core.arrays import Flags, Floats, Indices, lower_median
 from gradward._core.detection.adam import WEIGHTS, WatchList, driving, tensor_of
 from gradward._core.detection.assessment import Assessment
 from gradward._core.detection.bets import outcomes, take_aim
-from gradward._core.detection.directions import DirectionHistory, compare_directions, place
+from gradward._core.detection.directions import DirectionHistory, compare_directions
+from gradward._core.detection.geometry import measure_geometry
 from gradward._core.detection.records import FAST, HYSTERESIS, SLOW, Signal, Test, filled
 from gradward._core.detection.sizes import (
     DISTANCE,
@@ -168,7 +169,7 @@ class Detector:
         unequal = bool(standing.unequal[0])
         if len(placed) >= 3 and 2 * len(placed) > count:
             past, ratios = self.directions.of(workers[placed]), own[placed, LENGTH] - typical
-            step = place(summaries.of(placed).directions, ratios, past)
+            step = measure_geometry(past.changes(summaries.of(placed).directions), ratios, past.copy_streak)
             directions = compare_directions(step, past)
             own[placed, DISTANCE] = np.log(step.change_lengths) + typical
             longer = np.maximum(ratios - np.log(step.lengths), 0)

@@ -1,30 +1,27 @@
-"""Signals from the gradients' directions: where they lean over time, whom they oppose, and whom they copy.
+"""Signals from the gradients' directions over time: where they lean, and whom they oppose."""
 
-No worker is compared with every other. Each is compared with a *panel* of a few, drawn anew and in secret at
-every step, and the panel's members serve only as candidates for the centre of a majority of all workers. So
-one honest member is enough, and the work grows in line with the number of workers.
-"""
-
-import hashlib
 import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
 
-from gradward._core.arrays import Flags, Floats, Indices, lower_median
+from gradward._core.arrays import Flags, Floats, lower_median
+from gradward._core.detection.geometry import (
+    RESOLUTION,
+    Changes,
+    StepGeometry,
+    closest_majority,
+    dots,
+    two_largest,
+)
 from gradward._core.detection.records import FAST, SLOW, Record, Signal, Test, blend, filled
 from gradward._core.detection.summaries import CELLS
 
-_PANEL = 16
 _DECAYS = np.array([FAST, SLOW])
-_RESOLUTION = 1e-3  # Relative to the gradients' length: closer than this is rounding, not disagreement.
-_LONGEST_LOG = 12.0  # Longer or shorter gradients than this, over the typical, are placed as if no more so.
 # A deviation enters the averages at no more than this many typical lengths, so one step cannot fill them.
-LONGEST = 1.5
-# Copies are this close, relative both to the typical distance and to their length. They share a vote once
-# they have been copies for this many steps.
-_COPY, _COPY_STEPS = 0.1, 3
+_LONGEST = 1.5
 # Noise alone passes the limit for drift about once in e to this power steps.
 _RARITY = 12.0
 _LEAST_SPREAD = 0.12
@@ -33,6 +30,7 @@ _OPPOSED, _LEAST_COSINE = 3.0, 0.01  # In standard errors, and as a cosine.
 # Where workers may differ, one is opposed only if the others agree this well, and the mean still goes this
 # far their way. Near the optimum the gradients of unlike workers must cancel.
 _AGREED, _UNCANCELLED, _OPPOSED_AFTER = 0.04, 0.15, 20
+_STRONGEST_PULL = 30.0  # In typical lengths.
 _LAG, _USUAL_LAG, _TIMES_BIAS = 5.0, 3.0, 1.5  # The first two in standard errors.
 _PAST_CELLS = CELLS // 2
 # Data are plainly unequal when the majority's lasting differences are this far beyond chance, and also this
@@ -54,8 +52,8 @@ class DirectionHistory(Record):
     fast: Floats  # Averages of its deviation from the others,
     slow: Floats
     noise: Floats  # and the squared length that each of the two would have by chance.
-    # Its recent changes of direction, laid over each other with random signs. The product of two workers'
-    # is the average cosine between their changes, which would otherwise take a number for each pair.
+    # Its recent directions and their changes, laid over each other with random signs. The product of two
+    # workers' shows how well they have agreed, which would otherwise take a number for each pair.
     past: Floats
     # Slow averages of its cosine to the majority: of its direction, and of its change of direction.
     agreement: Floats
@@ -71,138 +69,59 @@ class DirectionHistory(Record):
         widths = (), (CELLS,), (CELLS,), (CELLS,), (2,), (_PAST_CELLS,), (2,), (2,), (), (), (), (), ()
         return cls(np.zeros(CELLS), *(np.zeros((n, *width)) for width in widths))
 
-    def changes(self, units: Floats) -> tuple[Floats, Floats]:
-        """Each direction less the worker's running average: cut to a length of 1, and the length it had."""
-        changes = self.own / filled(self.steps, FAST)[:, None]
-        np.subtract(units, changes, out=changes)
-        lengths = np.maximum(_lengths(changes), _RESOLUTION)
-        changes /= lengths[:, None]
-        return changes, lengths
+    def changes(self, units: Floats) -> Changes:
+        return Changes.of(units, self.own, filled(self.steps, FAST))
 
     def learn(self, found: "Directions") -> None:
-        step, units = found.step, found.step.units
-        # Scaled to the typical distance, so that long steps do not outweigh short ones.
-        lengths = np.minimum(step.distances / step.yardstick, LONGEST)
-        factors = lengths / np.maximum(step.distances, _RESOLUTION**2)
-        deviations = units * (step.lengths * factors)[:, None]
-        deviations -= np.multiply.outer(factors, step.centre)
-        product = _dots(deviations, self.fast) / np.maximum(lengths * _lengths(self.fast), 1e-12)
-        blend(self.power, product**2, SLOW)
-        leads = deviations @ self.trend / max(float(np.linalg.norm(self.trend)), 1e-12)
-        blend(self.lead, leads, SLOW)
-        self.lead_noise[:] = SLOW**2 * self.lead_noise + ((1 - SLOW) * leads) ** 2
-        blend(self.trend, step.centre, SLOW)
-        self.fast *= FAST
-        self.fast += (1 - FAST) * deviations
-        self.slow *= SLOW
-        self.slow += np.multiply(deviations, 1 - SLOW, out=deviations)
-        self.noise[:] = _DECAYS**2 * self.noise + ((1 - _DECAYS) * lengths[:, None]) ** 2
-
-        changes, agreed = step.changes, found.agreed.astype(float)
-        others = np.maximum(agreed.sum() - agreed, 1)
-        cosines = np.stack([(each @ (agreed @ each) - agreed) / others for each in (units, changes)], 1)
-        blend(self.agreement, cosines, SLOW)
-        self.agreement_noise[:] = SLOW**2 * self.agreement_noise + ((1 - SLOW) * cosines) ** 2
-        along = units @ (agreed @ units) * np.minimum(step.lengths, 30)
-        usual = np.mean(along[found.agreed])
-        blend(self.uncancelled, np.clip(along.mean() / max(usual, 1e-12), -1, 1), SLOW)
-
-        signs = step.random.choice([-1.0, 1.0], _PAST_CELLS) * math.sqrt((1 - SLOW) * CELLS / _PAST_CELLS)
-        self.past *= math.sqrt(SLOW)
-        self.past += (
-            np.roll(
-                (changes[:, :_PAST_CELLS] + units[:, :_PAST_CELLS]) / 2, step.random.integers(_PAST_CELLS), 1
-            )
-            * signs
-        )
-        blend(self.own, units, FAST)
+        self._learn_deviations(found)
+        self._learn_agreement(found)
+        step = found.step
+        _blend_lines(self.own, FAST, (np.full(len(self.own), 1 - FAST), step.units))
         self.copy_streak[:] = np.where(step.copied, self.copy_streak + 1, self.copy_streak // 2)
         self.steps += 1
 
+    def _learn_deviations(self, found: "Directions") -> None:
+        step, units, centre = found.step, found.step.units, found.step.centre
+        # A deviation is `of_units * units + of_centre * centre`, in yardsticks.
+        lengths = np.minimum(step.distances / step.yardstick, _LONGEST)
+        of_centre = -lengths / np.maximum(step.distances, RESOLUTION**2)
+        of_units = -of_centre * step.lengths
+        products = of_units * dots(units, self.fast) + of_centre * (self.fast @ centre)
+        blend(self.power, products**2 / np.maximum(lengths**2 * found.fast_squares, 1e-24), SLOW)
+        trend = self.trend / max(float(np.linalg.norm(self.trend)), 1e-12)
+        leads = of_units * (units @ trend) + of_centre * (centre @ trend)
+        blend(self.lead, leads, SLOW)
+        self.lead_noise[:] = SLOW**2 * self.lead_noise + ((1 - SLOW) * leads) ** 2
+        blend(self.trend, centre, SLOW)
+        for averages, decay in (self.fast, FAST), (self.slow, SLOW):
+            _blend_lines(averages, decay, ((1 - decay) * of_units, units), ((1 - decay) * of_centre, centre))
+        self.noise[:] = _DECAYS**2 * self.noise + ((1 - _DECAYS) * lengths[:, None]) ** 2
 
-@dataclass(frozen=True)
-class Step:
-    """Where one step's gradients lie, in units of the typical length."""
-
-    random: np.random.Generator  # The same on every rank, and unknown to whoever lacks the sketches' keys.
-    panel: Indices
-    units: Floats
-    lengths: Floats
-    changes: Floats  # Each direction less the worker's running average, cut to a length of 1.
-    change_lengths: Floats
-    centre: Floats  # The mean of the gradients that are near a majority.
-    distances: Floats  # From it.
-    typical: float  # Their median,
-    yardstick: float  # and that or more, which a minority cannot shrink by crowding around one gradient.
-    together: Floats  # For each, the second largest product of its deviation with another's, in yardsticks.
-    copied: Flags
-    leader: Indices  # For each worker, the first of those whose gradients it keeps copying, or itself.
-
-    @property
-    def votes(self) -> Floats:
-        """Each worker's weight, where lasting copies of one gradient share a weight of 1."""
-        votes: Floats = 1 / np.bincount(self.leader)[self.leader]
-        return votes
-
-    @property
-    def identical(self) -> bool:
-        return bool((self.lengths == 1).all() and (self.units == self.units[0]).all())
-
-    @property
-    def distance_ratios(self) -> Floats:
-        """Each gradient's squared distance from a typical one, over that between two typical ones."""
-        ratios: Floats = ((self.distances / self.typical) ** 2 + 1) / 2
-        return ratios
-
-
-def place(units: Floats, ratios: Floats, history: DirectionHistory) -> Step:
-    """`ratios` are the logarithms of the lengths over the typical. No gradient may be zero."""
-    n, lengths = len(units), np.exp(np.clip(ratios, -_LONGEST_LOG, _LONGEST_LOG))
-    random = np.random.default_rng(list(hashlib.sha256(units[:, 0].astype(np.float32).tobytes()).digest()))
-    panel = np.arange(n) if n <= _PANEL else np.sort(random.choice(n, _PANEL, replace=False))
-    products = (units[panel] @ units.T) * lengths * lengths[panel, None]
-    apart = np.maximum(lengths**2 + lengths[panel, None] ** 2 - 2 * products, 0)
-
-    def distances_from(members: Flags) -> tuple[Floats, Floats]:
-        centre = (members * lengths / members.sum()) @ units
-        return centre, np.sqrt(np.maximum(lengths**2 - 2 * lengths * (units @ centre) + centre @ centre, 0))
-
-    _, distances = distances_from(_closest_majority(apart))
-    centre, distances = distances_from(distances <= 2.5 * max(_upper_median(distances), _RESOLUTION))
-    changes, change_lengths = history.changes(units)
-    change_lengths *= lengths
-    typical = max(lower_median(distances), _RESOLUTION)
-    yardstick = max(typical, 0.7 * lower_median(change_lengths))
-
-    # A majority that agrees is the truth, and must not be reduced to one vote.
-    near = _COPY * np.minimum(np.minimum.outer(lengths[panel], lengths), math.sqrt(2) * typical)
-    same = apart <= near**2
-    same &= ((size := same.sum(1)) > 1)[:, None] & (2 * size <= n)[:, None]
-    leader = np.where(same.any(0), panel[same.argmax(0)], np.arange(n))
-    if n > _PANEL:  # Exact copies are found wherever they are.
-        _, first, group, sizes = np.unique(units[:, 0] * lengths, True, True, True)
-        exact = ((sizes > 1) & (2 * sizes <= n))[group] & ~same.any(0) & (units[:, 0] != 0)
-        leader[exact] = first[group[exact]]
-    copied = np.bincount(leader, minlength=n)[leader] > 1
-    leader = np.where(copied & (history.copy_streak >= _COPY_STEPS - 1), leader, np.arange(n))
-    along = lengths * (units @ centre)
-    products += centre @ centre - along - along[panel, None]
-    # Another's deviation counts as no longer than a worker's own, so that nobody can drag it along.
-    products *= np.minimum(distances / np.maximum(distances[panel, None], _RESOLUTION), 1) * (
-        leader != leader[panel, None]
-    )
-    together = np.sort(products, axis=0)[-2] / yardstick**2
-    found = centre, distances, typical, yardstick, together, copied, leader
-    return Step(random, panel, units, lengths, changes, change_lengths, *found)
+    def _learn_agreement(self, found: "Directions") -> None:
+        step, changes, agreed = found.step, found.step.changes, found.agreed.astype(float)
+        along = step.units @ (agreed @ step.units)
+        cosines = (np.stack([along, changes.cosines(agreed)]) - agreed).T
+        cosines /= np.maximum(agreed.sum() - agreed, 1)[:, None]
+        blend(self.agreement, cosines, SLOW)
+        self.agreement_noise[:] = SLOW**2 * self.agreement_noise + ((1 - SLOW) * cosines) ** 2
+        pulls = along * np.minimum(step.lengths, _STRONGEST_PULL)
+        blend(self.uncancelled, np.clip(pulls.mean() / max(pulls[found.agreed].mean(), 1e-12), -1, 1), SLOW)
+        # Half the direction and half its change.
+        lines = step.units[:, :_PAST_CELLS] * ((1 + changes.of_units) / 2)[:, None]
+        _blend_lines(lines, 1, (changes.of_averages / 2, self.own[:, :_PAST_CELLS]))
+        lines *= step.random.choice([-1.0, 1.0], _PAST_CELLS) * math.sqrt((1 - SLOW) * CELLS / _PAST_CELLS)
+        self.past *= math.sqrt(SLOW)
+        self.past += lines
 
 
 @dataclass(frozen=True)
 class Directions:
     """What the averages of earlier steps show of the workers in this one."""
 
-    step: Step
+    step: StepGeometry
     history: DirectionHistory
     centres: Floats  # The mean of the steadiest majority's averaged deviations: fast, then slow.
+    fast_squares: Floats  # The squared lengths of the fast averages.
     shares: Floats  # Each worker's squared distance from those, as a share of one step's typical deviation.
     drift: Floats  # The same in units of what noise alone gives it,
     limit: float  # and the limit for that.
@@ -273,7 +192,7 @@ class Directions:
         uncancelled = history.uncancelled / filled(history.steps, SLOW) > _UNCANCELLED
         flipped = uncancelled & (history.steps >= _OPPOSED_AFTER) & (usual[0] > _AGREED) & (not unequal)
         plain = np.where(alike, opposed(0, 0.2), opposed(0, 0.5) * flipped)
-        second, first = np.sort(self.shared, axis=0)[-2:]
+        first, second = two_largest(self.shared)
         return [
             Signal("angle", plain, Test.ANGLE, angle),
             Signal("angle", opposed(1, 0.2), Test.CHANGE_ANGLE, change_angle),
@@ -283,17 +202,16 @@ class Directions:
         ]
 
 
-def compare_directions(step: Step, history: DirectionHistory) -> Directions:
+def compare_directions(step: StepGeometry, history: DirectionHistory) -> Directions:
     n, panel, slow = len(step.units), step.panel, history.slow
-    squares, products = _dots(slow, slow), slow[panel] @ slow.T
+    squares, products = dots(slow, slow), slow[panel] @ slow.T
     apart = np.maximum(squares + squares[panel, None] - 2 * products, 0)
-    steady = _closest_majority(apart)
+    steady = closest_majority(apart)
     size, weights = int(steady.sum()), steady / steady.sum()
     centres = np.stack([weights @ history.fast, weights @ slow])
     along = np.stack([history.fast @ centres[0], slow @ centres[1]])
-    centred = (
-        np.stack([_dots(history.fast, history.fast), squares]) - 2 * along + _dots(centres, centres)[:, None]
-    )
+    fast_squares = dots(history.fast, history.fast)
+    centred = np.stack([fast_squares, squares]) - 2 * along + dots(centres, centres)[:, None]
     # A member of the majority is measured from the rest of it, like everyone else.
     stretch = np.where(steady, size / (size - 1), 1) / math.sqrt(1 + 1 / size)
     shares = np.maximum(centred, 0) * stretch**2
@@ -323,29 +241,28 @@ def compare_directions(step: Step, history: DirectionHistory) -> Directions:
     shared = products * stretch * stretch[panel, None] * lesser / chance
     shared *= step.leader != step.leader[panel, None]
 
-    agreed = _closest_majority(-(history.past[panel] @ history.past.T))
-    found = centres, shares, drift, limit, shared, inequality, lasting, unequal, honest_gap, agreed
+    agreed = closest_majority(-(history.past[panel] @ history.past.T))
+    found = (
+        centres,
+        fast_squares,
+        shares,
+        drift,
+        limit,
+        shared,
+        inequality,
+        lasting,
+        unequal,
+        honest_gap,
+        agreed,
+    )
     return Directions(step, history, *found)
 
 
-def _closest_majority(apart: Floats) -> Flags:
-    """The majority of all workers that lies closest around one panel member. `apart` has a line for each."""
-    apart = apart.astype(np.float32)  # So that a processor's rounding does not choose between equals.
-    half = apart.shape[1] // 2
-    best = apart[np.partition(apart, half)[:, half].argmin()]
-    members = np.zeros(len(best), dtype=bool)
-    members[np.argsort(best, kind="stable")[: half + 1]] = True
-    return members
+def _blend_lines(averages: Floats, decay: float, *terms: tuple[Floats, Floats]) -> None:
+    """Decay each line, and add each term's factor for that line times its vector, or its own line of a table.
 
-
-def _upper_median(values: Floats) -> float:
-    return -lower_median(-values)
-
-
-def _dots(one: Floats, other: Floats) -> Floats:
-    dots: Floats = np.einsum("ij,ij->i", one, other)
-    return dots
-
-
-def _lengths(vectors: Floats) -> Floats:
-    return np.sqrt(_dots(vectors, vectors))
+    NumPy would make a copy of the table for each product.
+    """
+    lines = torch.from_numpy(averages).mul_(decay)
+    for factors, vectors in terms:
+        lines.addcmul_(torch.from_numpy(factors)[:, None], torch.from_numpy(vectors))

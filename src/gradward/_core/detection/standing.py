@@ -81,8 +81,7 @@ class Standing(Record):
         """Returns who has just had a gross outlier, and far more than the others' outliers can explain."""
         sizes, along = found.sizes, np.zeros(len(found.workers), dtype=bool)
         if found.directions is not None and sizes.gross.any():
-            units, centre = found.directions.step.units, found.directions.step.centre
-            along = found.spread(units @ centre > _ALONG * np.linalg.norm(centre)) > 0
+            along = found.spread(found.directions.step.cosines > _ALONG) > 0
         gross = (sizes.gross & (sizes.confined | sizes.absurd | ~along)) | found.summaries.refuted
         new = gross & (found.weights == 0) & (self.faulty != step + 1)
         # A run of hard batches is one event. It lengthens all tensors, though.

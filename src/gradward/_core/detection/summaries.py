@@ -1,5 +1,6 @@
 """Reduces each worker's gradient to the few numbers that the detector works on."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
@@ -11,6 +12,7 @@ import torch
 
 from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.arrays import Flags, Floats, Indices, to_device
+from gradward._core.detection.geometry import dots
 from gradward._core.detection.sketch import Sketcher
 
 CELLS = 512
@@ -53,6 +55,7 @@ class Summaries:
         return replace(self, **{each.name: getattr(self, each.name)[workers] for each in fields(self)})
 
 
+@functools.lru_cache(maxsize=8)
 def column_ranges(width: int) -> dict[str, int]:
     """Named ranges of columns, which take the place of tensors when a guard was told of none."""
     edges = np.linspace(0, width, min(max(width // _LEAST_RANGE, 1), _RANGES) + 1).astype(int)
@@ -90,7 +93,7 @@ class Summariser:
         """`table` is the sum of the parts, which it changes. The lengths of `rows` have been measured."""
         directions, squares, powers, watched = np.split(table, np.cumsum([CELLS, tensors, tensors]), axis=1)
         with np.errstate(all="ignore"):
-            norms = np.sqrt(np.einsum("ij,ij->i", directions, directions))
+            norms = np.sqrt(dots(directions, directions))
             if (extreme := ~((norms > 1e-140) & (norms < 1e140))).any():
                 lines = np.nan_to_num(directions[extreme])
                 directions[extreme] = lines = lines / np.abs(lines).max(1, keepdims=True).clip(5e-324)
@@ -109,7 +112,10 @@ class Summariser:
             kind = torch.promote_types(rows.dtype, torch.float32)
             parts = [rows.blocks[block][:, start:stop] for _, block, start, stop in spans]
             lengths = torch.stack([torch.linalg.vector_norm(part, dim=1, dtype=kind) for part in parts])
-            largest = torch.stack([torch.maximum(part.amax(1), -part.amin(1)).to(kind) for part in parts])
+            highest, lowest = (
+                torch.stack([end(part, 1) for part in parts]) for end in (torch.amax, torch.amin)
+            )
+            largest = torch.maximum(highest, -lowest)
             found = torch.stack([lengths.double() ** 2, largest.double() ** _POWER])
             tensors = to_device(np.array([span[0] for span in spans]), rows.device)
             sums.index_add_(1, tensors, found[:, :, to_device(rows.index, rows.device)])
