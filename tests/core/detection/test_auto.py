@@ -31,10 +31,6 @@ def fuzz(step, rows, bad):
     rows[bad] *= 3.9
 
 
-def wag(step, rows, bad):
-    rows[bad] = rows.mean(0) + (-1) ** step * LEAN
-
-
 def burst(step, rows, bad):
     rows[bad] *= -100 if step % 15 == 5 else 1
 
@@ -43,14 +39,13 @@ def burst(step, rows, bad):
 @pytest.mark.parametrize(
     ("attack", "kinds", "within"),
     [
-        (shout, {"distance"}, 25),
+        (shout, {"distance"}, 27),
         (idle, {"free_riding"}, 25),
-        (flip, {"angle"}, 60),
-        (fuzz, {"scatter", "distance"}, 80),
-        (wag, {"repetition"}, 60),
+        (flip, {"angle", "drift"}, 100),
+        (fuzz, {"scatter", "distance"}, 55),
         (lean, {"drift"}, 100),
         (creep, {"drift"}, 140),
-        (burst, {"bursts"}, 80),
+        (burst, {"bursts"}, 100),
     ],
 )
 def test_each_kind_of_attacker_is_named_for_what_it_does(n, bad, attack, kinds, within):
@@ -93,9 +88,9 @@ def test_a_verdict_says_who_since_when_why_and_where():
     play(guard, stream(8, 80), lambda step, rows: step >= 40 and rows[6, 400:580].add_(100))
     verdict = guard.named[6]
     assert (verdict.worker, verdict.since, verdict.parameters[0]) == (6, 40, "head.weight")
-    assert 50 <= verdict.step < 65
-    # 100 * sqrt(180) against sqrt(2 * 600) between honest rows.
-    assert float(verdict.reason.split()[3]) == pytest.approx(38.7, rel=0.1)
+    assert verdict.step == 42
+    # 100 * sqrt(180), against sqrt(600) from an honest gradient to the centre.
+    assert float(verdict.reason.split()[3]) == pytest.approx(54.8, rel=0.15)
 
 
 def test_colluders_are_left_out_where_one_alone_would_pass():

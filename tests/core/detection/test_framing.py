@@ -142,3 +142,18 @@ def test_holding_the_mean_beside_one_worker_does_not_get_it_named(n, f, size):
         rows[n - f :] = mean + (mean - rows[honest]).sum(0) / f + 0.5 * noise
         out = guard.step(rows).excluded
     assert all(worker >= n - f for worker in guard.named)
+
+
+@pytest.mark.parametrize("iid", [None, True])
+@pytest.mark.parametrize(("n", "f"), [(7, 3), (16, 7)])
+def test_siding_with_some_honest_workers_does_not_get_the_rest_left_out(n, f, iid):
+    def tamper(step, rows):
+        directions, allies = normalize(rows), n - 2 * f
+        aim = normalize(directions[:allies].sum(0), dim=0) - normalize(
+            directions[allies : n - f].sum(0), dim=0
+        )
+        rows[n - f :] = normalize(aim + 0.3 * directions[n - f :]) * rows[0].norm()
+
+    played = play(guard := Guard(n, iid=iid, seed=0), stream(n, 150, signal=0.1), tamper)
+    assert all(worker >= n - f for worker in guard.named)
+    assert sum(worker < n - f for _, step in played for worker in step.excluded) < 0.05 * 150 * (n - f)

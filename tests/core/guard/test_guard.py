@@ -168,7 +168,7 @@ def test_a_rehearsal_is_the_step_and_leaves_no_trace():
         guard.rehearse(rows * torch.arange(5.0)[:, None])
         assert torch.equal(guard.rehearse(rows), twin.step(rows).update)
         guard.step(rows)
-    torch.testing.assert_close(guard.state_dict()["trails"], twin.state_dict()["trails"], rtol=0, atol=0)
+    torch.testing.assert_close(guard.state_dict()["away"], twin.state_dict()["away"], rtol=0, atol=0)
 
 
 def test_a_name_cannot_forge_a_line_of_the_log(caplog):
@@ -186,18 +186,18 @@ def test_a_name_cannot_forge_a_line_of_the_log(caplog):
         (5, {"rule": "meadian"}, "Did you mean 'median'"),
         (5, {"acton": "stop"}, "Did you mean 'action'"),
         (5, {"action": "wach"}, "Did you mean 'watch'"),
-        (5, {"iid": "no"}, "True or False"),
+        (5, {"iid": "no"}, "True, False or None"),
         (5, {"momentum": 0.9}, "for static rules"),
         (5, {"rule": "median", "momentum": 1}, "below 1"),
         (5, {"run_dir": 3}, "must be a path"),
         (5, {"seed": -1}, "seed must be a whole number"),
         (5, {"parameters": [3]}, "maps each name"),
         (0, {}, "1 or more"),
-        (10**12, {}, "1 to 1024 workers"),
+        (10**12, {}, "1 to 16384 workers"),
         ("abc", {}, "list of names"),
         ({"a", "b", "c"}, {}, "in the gradients' order"),
         (["a", "b", "a"], {}, "listed twice"),
-        ([], {}, "1 to 1024 workers"),
+        ([], {}, "1 to 16384 workers"),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(workers, keywords, message):

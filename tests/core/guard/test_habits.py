@@ -88,15 +88,18 @@ def test_a_gross_outlier_is_an_event_the_first_time(keywords):
 
     played = play(Guard(4, seed=0, **keywords), stream(4, 200), tamper)
     outliers = events_of(played, "outlier")
-    assert [(event.step, event.data["count"]) for event in outliers] == [(20, 1), (70, 2), (170, 4)]
+    assert [(event.step, event.data["count"]) for event in outliers] == [(20, 1), (70, 2)]
+    assert [event.step for event in events_of(played, "named")] == [120]
     assert outliers[0].workers == (2,)
     assert outliers[0].data["times"] == pytest.approx(1e7, rel=0.2)
 
 
 def test_a_worker_that_is_often_left_out_is_an_event():
-    played = play(guard := Guard(8, seed=0), stream(8, 60), lambda step, rows: step % 4 or rows[5].mul_(5))
+    played = play(
+        guard := Guard(8, seed=0), stream(8, 72), lambda step, rows: step < 12 or step % 4 or rows[5].mul_(5)
+    )
     (event,) = events_of(played, "left_out")
-    assert (event.workers, event.step, dict(event.data)) == ((5,), 40, {"steps": 11, "of": 41, "count": 11})
+    assert (event.workers, event.step, dict(event.data)) == ((5,), 52, {"steps": 11, "of": 50, "count": 11})
     assert guard.summary()["left_out"] == [{"worker": 5, "steps": 15}]
 
 

@@ -43,7 +43,7 @@ def test_a_resumed_guard_goes_on_exactly(keywords, pause):
 
 def test_the_state_grows_with_neither_the_model_nor_the_steps():
     sizes = []
-    for d, steps in (10, 3), (100_000, 3), (10, 400):
+    for d, steps in (600, 3), (100_000, 3), (600, 400):
         play(guard := Guard(6), stream(6, steps, d=d))
         sizes.append(len(saved(guard.state_dict())))
     assert max(sizes) - min(sizes) <= 128
@@ -59,7 +59,7 @@ def test_version_1_still_opens():
     guard.load_state_dict(state := torch.load(GOLDEN, weights_only=True))
     assert {worker: verdict.kind for worker, verdict in guard.named.items()} == {"b": "distance"}
     again = guard.state_dict()
-    for part in "history", "case", "trails", "previous":
+    for part in "steps", "overflows", "previous":
         torch.testing.assert_close(again[part], state[part], rtol=0, atol=0)
     assert again["vitals"] == state["vitals"]
     noted = tuple((*note, None) for note in state["way_back"]["checkpoints"])  # Version 2 adds a digest.
@@ -73,6 +73,14 @@ def test_version_2_still_opens():
     guard.load_state_dict(state := torch.load(GOLDEN.with_name("guard-v2.pt"), weights_only=True))
     assert {worker: verdict.kind for worker, verdict in guard.named.items()} == {"b": "distance"}
     assert guard.summary()["left_out"] == [{"worker": "b", "steps": 30}, {"worker": "d", "steps": 1}]
+    torch.testing.assert_close(guard.state_dict()["away"][:2], state["away"], rtol=0, atol=0)
+
+
+def test_version_3_still_opens():
+    guard = Guard(["a", "b", "c", "d", "e"], iid=True, parameters={"weight": 32, "bias": 8})
+    guard.load_state_dict(state := torch.load(GOLDEN.with_name("guard-v3.pt"), weights_only=True))
+    assert {worker: verdict.kind for worker, verdict in guard.named.items()} == {"b": "distance"}
+    assert list(guard.engine.detector.trials.open) == [3]
     torch.testing.assert_close(guard.state_dict()["away"], state["away"], rtol=0, atol=0)
 
 
@@ -100,16 +108,17 @@ def test_a_nan_that_version_1_took_for_proof_does_not_count_against_f():
     ("spoil", "message"),
     [
         (lambda state: state.clear(), "not a guard's state"),
-        (lambda state: state.update(version=3), "Upgrade gradward"),
+        (lambda state: state.update(version=4), "Upgrade gradward"),
         (lambda state: state.update(workers=[0, 1, 2]), "is for 3 workers"),
         (lambda state: state.update(width=7), "another model"),
         (lambda state: state.update(steps=-1), "damaged"),
         (lambda state: state.update(proven=[4]), "damaged"),
-        (lambda state: state.pop("case"), "damaged"),
+        (lambda state: state.pop("overflows"), "damaged"),
         (lambda state: state["vitals"].update(loss={}), "not the saved state"),
         (lambda state: state["way_back"].update(checkpoints=("a",)), "damaged"),
-        (lambda state: state["history"].update(seen=torch.zeros(2)), "damaged"),
-        (lambda state: state["trails"]["last"].fill_(torch.nan), "damaged"),
+        (lambda state: state["away"][2]["sizes"].update(steps=torch.zeros(2)), "damaged"),
+        (lambda state: state["away"][2]["directions"]["slow"].fill_(torch.nan), "damaged"),
+        (lambda state: state["away"][2]["trials"].update({9: {}}), "damaged"),
     ],
 )
 def test_a_bad_state_is_refused_and_changes_nothing(spoil, message):

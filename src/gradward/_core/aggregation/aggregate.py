@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 from gradward._base.errors import ConfigError, QuorumError
 from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows, RuleContext
-from gradward._core.aggregation.rule import Rule, finite_rows, is_coordinate_wise, resolve_rule, run_rule
+from gradward._core.aggregation.rule import (
+    MAX_WORKERS,
+    Rule,
+    finite_rows,
+    is_coordinate_wise,
+    resolve_rule,
+    run_rule,
+)
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _TYPE_NAMES = ("float32", "float64", "bfloat16", "float16")
@@ -40,6 +47,8 @@ def aggregate(
     chosen = resolve_rule(rule, f, options, keywords=("rule", "f", "reference"))
     given = read_rows(rows)
     n = len(given.matrix)
+    if n > MAX_WORKERS:
+        raise ConfigError(f"aggregate() handles 1 to {MAX_WORKERS} workers, not {n}. A Guard takes more.")
     tolerance = chosen.check(n)
     trusted = checked_reference(chosen, reference, given.matrix)
     matrix = Rows.of([given.matrix]).select(given.order)

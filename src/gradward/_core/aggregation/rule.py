@@ -76,10 +76,10 @@ class Rule:
 
     def check(self, n: int) -> int:
         """The number of bad workers withstood among `n`. Raises `ConfigError` if the rule cannot run."""
-        if not 1 <= n <= MOST_GUARDED:
-            raise ConfigError(f"gradward handles 1 to {MOST_GUARDED} workers, not {n}.")
-        if n > MAX_WORKERS and self.name not in ("auto", "mean"):
-            raise ConfigError(f"Rule {self.name} handles 1 to {MAX_WORKERS} workers, not {n}. Use rule auto.")
+        most = MOST_GUARDED if self.name in ("auto", "mean") else MAX_WORKERS
+        if not 1 <= n <= most:
+            advice = " Use rule auto in a guard." * (most < n <= MOST_GUARDED)
+            raise ConfigError(f"Rule {self.name} handles 1 to {most} workers, not {n}.{advice}")
         if self.f is None and self.needs_f:
             raise ConfigError(
                 f"Rule {self.name} needs f, the most workers that may be bad. {self._advice(n)}"

@@ -13,7 +13,7 @@ from gradward._core.detection.assessment import Assessment
 from gradward._core.detection.bets import outcomes, take_aim
 from gradward._core.detection.directions import DirectionHistory, compare_directions
 from gradward._core.detection.geometry import measure_geometry
-from gradward._core.detection.records import FAST, HYSTERESIS, SLOW, Signal, Test, filled
+from gradward._core.detection.records import ANGLES, FAST, HYSTERESIS, SLOW, Signal, Test, filled
 from gradward._core.detection.sizes import (
     DISTANCE,
     LENGTH,
@@ -33,7 +33,7 @@ _STEEPNESS, _MOST_DISCOUNT = 3, 8.0
 # A difference is confined to one tensor if that is this long, and this many times as unusual as any other.
 _CONFINED, _TIMES_NEXT = math.log(2), 3
 _NEARLY = 0.75
-_TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.6}
+_TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.6} | dict.fromkeys(ANGLES, _NEARLY)
 _SHOWN = 3
 _REFUTED = "the sketch that it reports does not fit its gradient's checked distances from the others"
 
@@ -101,6 +101,7 @@ class Detector:
             signals += [
                 _spread(each, found) for each in found.directions.signals(found.alike[found.placed], unequal)
             ]
+        signals = [self._confirmed(each, workers) if each.test in ANGLES else each for each in signals]
         difference = np.max([each.level for each in signals if each.differs], 0)
         signals = [
             replace(each, level=each.level * found.alike) if each.differs else each for each in signals
@@ -205,6 +206,13 @@ class Detector:
             difference=np.zeros(count),
         )
 
+    def _confirmed(self, signal: Signal, workers: Indices) -> Signal:
+        """An angle to the majority starts a trial, and leaves a worker out only once that bears it out."""
+        if signal.level.max() < _TRIAL_LEVELS[signal.test]:
+            return signal
+        confirmed = self.trials.opposes_majority(signal.test)[workers]
+        return replace(signal, level=np.where(confirmed, signal.level, signal.level.clip(max=_NEARLY)))
+
     def _drives_to_harm(self, found: Assessment, watch_list: WatchList, tensors: Mapping[str, int]) -> Flags:
         """For each worker and watched weight, whether driving it is evidence. Unlike data drive weights too.
 
@@ -229,8 +237,8 @@ class Detector:
         trials.close(named, step)
         out = found.weights == 0
         # A trial cannot name a worker wrongly, so one starts well before the worker is left out.
-        early = np.array([each.level >= _TRIAL_LEVELS.get(each.test, 1) for each in found.signals])
-        grounds = np.where(out, [each.level >= _NEARLY for each in found.signals], early & ~found.own_data)
+        grounds = np.array([each.level >= _TRIAL_LEVELS[each.test] for each in found.signals])
+        grounds[[each.test not in ANGLES for each in found.signals]] &= out | ~found.own_data
         suspects = grounds.any(0) & ~named[workers]
         for i in np.flatnonzero(suspects | np.isin(workers, list(trials.open))).tolist():
             if (trial := trials.open.get(worker := int(workers[i]))) is not None:
@@ -245,7 +253,8 @@ class Detector:
             trials.stake(worker, tests, int(standing.stakes[i]), self.population, step)
             lost = trials.lost(worker)
             if confirmed := [each for each in raised if lost[each.tests].any()]:
-                rejected[i] = confirmed[0]
+                # The first with enough to leave it out, or else the strongest.
+                rejected[i] = max(confirmed, key=lambda each: min(each.level[i], 1))
         return rejected
 
     def _accusation(self, found: Assessment, standing: Standing, i: int, signal: Signal | None) -> Accusation:

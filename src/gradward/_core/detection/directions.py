@@ -99,12 +99,11 @@ class DirectionHistory(Record):
 
     def _learn_agreement(self, found: "Directions") -> None:
         step, changes, agreed = found.step, found.step.changes, found.agreed.astype(float)
-        along = step.units @ (agreed @ step.units)
-        cosines = (np.stack([along, changes.cosines(agreed)]) - agreed).T
+        cosines = (np.stack([step.units @ (agreed @ step.units), changes.cosines(agreed)]) - agreed).T
         cosines /= np.maximum(agreed.sum() - agreed, 1)[:, None]
         blend(self.agreement, cosines, SLOW)
         self.agreement_noise[:] = SLOW**2 * self.agreement_noise + ((1 - SLOW) * cosines) ** 2
-        pulls = along * np.minimum(step.lengths, _STRONGEST_PULL)
+        pulls = cosines[:, 0] * np.minimum(step.lengths, _STRONGEST_PULL)
         blend(self.uncancelled, np.clip(pulls.mean() / max(pulls[found.agreed].mean(), 1e-12), -1, 1), SLOW)
         # Half the direction and half its change.
         lines = step.units[:, :_PAST_CELLS] * ((1 + changes.of_units) / 2)[:, None]
@@ -150,9 +149,9 @@ class Directions:
         cosines = history.agreement / filled(history.steps, SLOW)[:, None]
         usual = [lower_median(each) for each in cosines.T]
 
-        def opposed(column: int, share: float) -> Floats:
+        def opposed(column: int, share: float, alike: bool = False) -> Floats:
             least = max(share * usual[column], _LEAST_COSINE, 0 if column else self.lasting / 2)
-            agreeing = lower_median(errors[:, column]) > _OPPOSED
+            agreeing = alike or lower_median(errors[:, column]) > _OPPOSED
             level: Floats = np.minimum(-errors[:, column] / _OPPOSED, -cosines[:, column] / least) * agreeing
             return level
 
@@ -191,7 +190,7 @@ class Directions:
         lagging *= behind > _TIMES_BIAS * bias
         uncancelled = history.uncancelled / filled(history.steps, SLOW) > _UNCANCELLED
         flipped = uncancelled & (history.steps >= _OPPOSED_AFTER) & (usual[0] > _AGREED) & (not unequal)
-        plain = np.where(alike, opposed(0, 0.2), opposed(0, 0.5) * flipped)
+        plain = np.where(alike, opposed(0, 0.2, alike=True), opposed(0, 0.5) * flipped)
         first, second = two_largest(self.shared)
         return [
             Signal("angle", plain, Test.ANGLE, angle),

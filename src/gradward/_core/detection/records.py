@@ -47,6 +47,9 @@ class Test(IntEnum):
     SIZE, DRIFT, DRIFT_BURSTS, ANGLE, CHANGE_ANGLE, ADAM = range(6)
 
 
+ANGLES = [Test.ANGLE, Test.CHANGE_ANGLE]
+
+
 @dataclass(frozen=True)
 class Signal:
     """One reason for suspicion. A worker whose `level` is 1 or more is left out of the step.

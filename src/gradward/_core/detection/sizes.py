@@ -242,9 +242,8 @@ def compare_sizes(
     shortfall = -np.maximum(ratios[:, LENGTH], 2 * history.recent[:, LENGTH])
     short = shortfall / max(_SHORT, min(limits[LENGTH], _LARGEST_RATIO * 1.5))
 
-    beyond = (excess >= 1) & (
-        ratios >= _GROSS + limits.clip(max=_LARGE_VALUE) - limits.clip(max=_LONG_TENSOR)
-    )
+    largest_values = np.arange(own.shape[1]) >= TENSORS + len(tensors)
+    beyond = (excess >= 1) & (ratios >= _GROSS + largest_values * (_LARGE_VALUE - _LONG_TENSOR))
     confined = np.zeros(len(own), dtype=bool)
     if len(outliers := np.flatnonzero(beyond[:, TENSORS:].any(1))):
         lengths = ratios[outliers, TENSORS : TENSORS + len(tensors)]

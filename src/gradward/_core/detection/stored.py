@@ -10,7 +10,7 @@ import torch
 from gradward._core.arrays import Floats
 from gradward._core.detection.bets import Aim
 from gradward._core.detection.detector import Detector
-from gradward._core.detection.records import Record, Test
+from gradward._core.detection.records import ANGLES, Record, Test
 from gradward._core.detection.summaries import CELLS
 from gradward._core.detection.trials import Trial
 
@@ -59,7 +59,13 @@ def load_detector(saved: Mapping[str, Any], n: int, iid: bool | None) -> Detecto
         checked(np.array([aim.sign, aim.size_floor, aim.centre_length, aim.drift_floor], float), (4,))
         vectors = {name: checked(getattr(aim, name), (CELLS,)).copy() for name in ("centre", "lean")}
         aim = replace(aim, column=max(int(aim.column), 0), **vectors)  # type: ignore[arg-type]
-        detector.trials.open[range(n)[at]] = Trial(wealth, int(trial["opened"]), int(trial["suspected"]), aim)
+        detector.trials.open[range(n)[at]] = Trial(
+            wealth,
+            checked(trial["opposition"], (len(ANGLES), n)).copy(),
+            int(trial["opened"]),
+            int(trial["suspected"]),
+            aim,
+        )
     return detector
 
 
@@ -76,6 +82,7 @@ def copy_detector(old: Detector, new: Detector, places: Mapping[int, int]) -> No
     for position, place in places.items():
         known = trials.pop(place, None)
         if (trial := old.trials.open.get(position)) is not None:
-            wealth = np.full((len(Test), new.n), -np.inf) if known is None else known.wealth
-            wealth[:, now] = trial.wealth[:, before]
-            trials[place] = replace(trial, wealth=wealth)
+            new.trials.admit(place, trial.aim, trial.opened)
+            wealth, opposition = (known or trials[place]).wealth, (known or trials[place]).opposition
+            wealth[:, now], opposition[:, now] = trial.wealth[:, before], trial.opposition[:, before]
+            trials[place] = replace(trial, wealth=wealth, opposition=opposition)

@@ -16,14 +16,15 @@ import numpy as np
 
 from gradward._core.arrays import Flags, Floats, Indices
 from gradward._core.detection.bets import Aim
-from gradward._core.detection.records import Test
+from gradward._core.detection.records import ANGLES, SLOW, Test
 
 FALSE_ALARMS = 1e-3  # The chance of naming any honest worker in a run.
 _MOST_TRIALS = 32
 _LEAST_STEPS, _IDLE_STEPS = 100, 300  # Before a trial may make room, and without suspicion before it ends.
 # The share of its wealth that each test bets. An honest pair's cosine is only fair on average, so that bet
 # cannot be rounded to a win or a loss as the others are, and must be bold to gain anything.
-_BET = np.array([[0.98 if test in (Test.ANGLE, Test.CHANGE_ANGLE) else 0.7] for test in Test])
+_BET = np.array([[0.98 if test in ANGLES else 0.7] for test in Test])
+_AS_OPPOSED, _LEAST_OPPOSITION = 0.3, 0.008
 _FEE = 0.005  # Taken from every bet, so that old evidence fades and a tiny lasting difference never wins.
 
 
@@ -32,6 +33,7 @@ class Trial:
     """The evidence against one suspect."""
 
     wealth: Floats  # Its logarithm, for each `Test` and each other worker.
+    opposition: Floats  # For both tests of angles and each other worker, a slow average of the outcomes.
     opened: int
     suspected: int  # The last step at which it was left out.
     aim: Aim
@@ -47,10 +49,25 @@ class Trials:
     def bet(self, suspect: int, opponents: Indices, outcomes: Floats, share: float) -> None:
         """`outcomes` are from -1 to 1. `share` is this backward pass's part of an optimizer step."""
         gains = np.log1p(_BET * (outcomes - _FEE))
-        self.open[suspect].wealth[:, opponents] += share * gains
+        trial = self.open[suspect]
+        trial.wealth[:, opponents] += share * gains
+        trial.opposition[:, opponents] = SLOW * trial.opposition[:, opponents] + (1 - SLOW) * outcomes[ANGLES]
+
+    def opposes_majority(self, test: Test) -> Flags:
+        """Who has been opposing more workers than can be bad, about equally.
+
+        A minority can agree with some honest workers and oppose the rest, who then oppose a majority's mean.
+        """
+        flags, most_bad = np.zeros(self.n, dtype=bool), (self.n - 1) // 2
+        for suspect, trial in self.open.items():
+            *minority, next_one = -np.sort(-trial.opposition[ANGLES.index(test)])[: most_bad + 1]
+            flags[suspect] = next_one > max(_AS_OPPOSED * float(np.mean(minority or 0)), _LEAST_OPPOSITION)
+        return flags
 
     def admit(self, suspect: int, aim: Aim, step: int) -> None:
-        self.open[suspect] = Trial(np.full((len(Test), self.n), -np.inf), step, step, aim)
+        self.open[suspect] = Trial(
+            np.full((len(Test), self.n), -np.inf), np.zeros((len(ANGLES), self.n)), step, step, aim
+        )
 
     def stake(self, suspect: int, tests: Collection[Test], count: int, population: int, step: int) -> None:
         """Divide the suspect's stake number `count`, from 1, among `tests`."""
