@@ -44,6 +44,7 @@ from .detection.summaries import (
     BATCH_FIELDS as BATCH_FIELDS,
     CELLS as CELLS,
     REACHED as REACHED,
+    SAMPLES as SAMPLES,
     SOURCE as SOURCE,
     TOKENS as TOKENS,
     Source as Source,

@@ -196,7 +196,7 @@ def test_it_never_names_half_of_the_workers():
 
 def test_a_suspect_that_is_never_named_is_reported_in_the_end():
     played = play(
-        guard := Guard(8, iid=True, seed=0), stream(8, 450), lambda step, rows: rows[0].add_(0.19 * LEAN)
+        guard := Guard(3, iid=True, seed=0), stream(3, 450), lambda step, rows: rows[0].add_(0.4 * LEAN)
     )
     assert not guard.named
     assert kinds_of_event(played) == ["left_out", "long_suspect"]

@@ -5,6 +5,7 @@ it at full speed, with values far too small to show in any length. The ranks tha
 nominate weights that move fast, and every worker's gradient at those weights is then part of its summary.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,11 +17,12 @@ from torch.optim import Optimizer
 from gradward._base.torch_compat import local_tensor
 from gradward._core.arrays import Flags, Floats, Indices, to_device
 from gradward._core.detection.records import FAST, Record, Signal, Test, blend, filled, medians
+from gradward._core.detection.sizes import TENSORS, Sizes
 
 WATCHED, NOMINATED = 128, 16  # Weights in all, and new ones at each step.
-# A nomination is the column plus one, the root of Adam's second moment with the sign of the first, and that
-# root over its tensor's typical one. All zeros are no nomination.
-_COLUMN, _PACE, _FAINTNESS = range(NOMINATION_FIELDS := 3)
+# A nomination is the column plus one, and the root of Adam's second moment with the sign of the first. All
+# zeros are no nomination.
+_COLUMN, _PACE = range(NOMINATION_FIELDS := 2)
 _TENSORS, _SAMPLE = 4, 1 << 14  # How many tensors a rank looks at in a step, and how many weights of each.
 _NEIGHBOURS = 32
 _FAST = 0.4  # Of full speed. Noise alone gives about 0.2.
@@ -29,9 +31,11 @@ _STEPS = 6  # A weight is watched for at least this long.
 _TIMES_TYPICAL = 4.0  # A full push is this many times the typical worker's gradient, plus the pace.
 # A worker drives a weight if its pushes average this, and the mean of all workers' keeps the weight moving.
 _DRIVES, _MOVING = 0.75, 0.25
-_LEAD, _KEPT = 0.6, 0.4  # With less, its neighbours are looked at, or it at least stays on the list.
+LEAD, _KEPT = 0.6, 0.4  # With less, its neighbours are looked at, or it at least stays on the list.
 WEIGHTS = 3  # It takes this many.
-_SHARED = 0.05  # Of the pace.
+_ALONE = 0.01  # Of a worker's own values, below which the others count as having none.
+# A difference is confined to one tensor if that is this long, and this many times as unusual as any other.
+_CONFINED, _TIMES_NEXT = math.log(2), 3
 _FAINT = 0.02  # Honest gradients, however rare, are not this much smaller than the rest of their tensor.
 
 
@@ -125,7 +129,7 @@ def _fastest(
         (speeds.clamp(max=0.8) + 0.3 * (faintness < _FAINT) + 0.3 * luck).topk(min(count, len(first))).indices
     )
     columns = chosen * stride + (moments.first_column + offset + 1)
-    table = torch.stack([columns.double(), paces[chosen].copysign(first[chosen]), faintness[chosen]], 1)
+    table = torch.stack([columns.double(), paces[chosen].copysign(first[chosen])], 1)
     return table.where((speeds[chosen] >= _FAST)[:, None], 0)
 
 
@@ -157,7 +161,7 @@ class WatchList(Record):
     def pushes_of(self, values: Floats) -> Floats:
         """How hard each of these gradients pushes each weight. The measure comes from earlier steps alone."""
         paces = self.weights[:, _PACE]
-        full = _TIMES_TYPICAL * medians(self.sizes / filled(self.steps, FAST)) + np.abs(paces)
+        full = _TIMES_TYPICAL * medians(self.average_sizes()) + np.abs(paces)
         with np.errstate(over="ignore"):
             pushes: Floats = np.clip(values * np.sign(paces) / np.maximum(full, 1e-300), -1, 1)
         return pushes
@@ -174,20 +178,11 @@ class WatchList(Record):
     @property
     def leads(self) -> Indices:
         """The columns that some worker seems to drive."""
-        return self.watched_columns[self.driven(_LEAD).any(0)]
+        return self.watched_columns[self.driven(LEAD).any(0)]
 
-    @property
-    def faint(self) -> Flags:
-        flags: Flags = self.weights[:, _FAINTNESS] < _FAINT
-        return flags
-
-    @property
-    def shared(self) -> Flags:
-        """The weights that the typical worker trains too."""
-        flags: Flags = medians(self.sizes / filled(self.steps, FAST)) > _SHARED * np.abs(
-            self.weights[:, _PACE]
-        )
-        return flags
+    def average_sizes(self) -> Floats:
+        sizes: Floats = self.sizes / filled(self.steps, FAST)
+        return sizes
 
     def learn(self, values: Floats, nominations: Floats, width: int) -> None:
         stale = self.columns != self.weights[:, _COLUMN]
@@ -206,7 +201,7 @@ class WatchList(Record):
 
         # Weights that nobody drives make room, and so do all but a few of those that one worker drives.
         pushes = self.pushes / filled(self.steps, FAST) * self.driven(_KEPT)
-        strongest = np.where(self.ages < _STEPS + 2, np.inf, pushes.max(0) * (1 + self.faint))
+        strongest = np.where(self.ages < _STEPS + 2, np.inf, pushes.max(0))
         strongest[self.weights[:, _COLUMN] == 0] = -1
         columns = nominations[:, _COLUMN]
         sound = np.isfinite(nominations).all(1) & (columns >= 1) & (columns <= width) & (columns % 1 == 0)
@@ -215,6 +210,30 @@ class WatchList(Record):
         places = np.argsort(strongest.astype(np.float32), kind="stable")[: len(new)]
         new, places = new[(free := np.isfinite(strongest[places]))], places[free]
         self.weights[places], self.ages[places], self.moving[places] = nominations[new], 0, 0
+
+
+def harmful(
+    watch_list: WatchList, sizes: Sizes, recent: Floats, *, alike: Flags, differs: Flags, unequal: bool
+) -> Flags:
+    """For each worker and watched weight, whether driving it is evidence. Unlike data drive weights too.
+
+    So it is only if the worker should be `alike`, or if data would not look like that: its values are faint
+    where the others have none, or it differs in that one tensor and in no other way. `recent` are the fast
+    averages of its sizes' ratios.
+    """
+    own, count = watch_list.average_sizes(), len(sizes.tensors)
+    others, tensor = medians(own), tensor_of(watch_list.watched_columns, sizes.tensors)
+    values = np.fromiter(sizes.tensors.values(), float).clip(1)
+    with np.errstate(over="ignore"):
+        faint = own < _FAINT * (np.exp(sizes.typical[TENSORS : TENSORS + count]) / np.sqrt(values))[tensor]
+    # A softmax gives faint gradients to the rows of unlikely tokens, and which those are depends on the data.
+    alone = (others == 0) | ((others < _ALONE * own) & ~(differs | unequal)[:, None])
+    ratios = recent[:, TENSORS : TENSORS + count]
+    second, first = np.sort(np.column_stack([np.abs(ratios), np.zeros(len(ratios))]))[:, -2:].T
+    confined = (first > _CONFINED) & (first > _TIMES_NEXT * second) & (not unequal)
+    there = (tensor == ratios.argmax(1)[:, None]) & (others > _ALONE * own)
+    flags: Flags = alike[:, None] | (faint & alone) | (confined[:, None] & there)
+    return flags
 
 
 def driving(driven: Flags, tensors: Mapping[str, int], columns: Indices) -> Signal:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradward._core.arrays import Flags, Floats
-from gradward._core.detection.adam import WatchList
+from gradward._core.detection.adam import LEAD, WatchList
 from gradward._core.detection.assessment import Assessment
 from gradward._core.detection.directions import DirectionHistory
 from gradward._core.detection.records import Test
@@ -26,7 +26,7 @@ _LEAST_DRIFT, _MOST_DRIFT, _TIMES_HONEST, _DRIFT_WIDTH = 0.05, 0.38, 1.5, 0.12
 _BURST_FLOOR = 0.5
 # A long gradient that goes the other's way may come from a large batch, so that bet is smaller.
 _ALONG, _ALONG_BET = 0.25, 0.7
-_PUSH_FLOOR, _PUSH_WIDTH = 0.2, 0.3
+_PUSH_FLOOR, _PUSH_WIDTH = 0.15, 0.25
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,10 @@ def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool) -> Ai
     if found.directions is not None and i in found.placed:
         lean = found.directions.witness(found.place_of(i))
         length = max(float(np.linalg.norm(found.directions.step.centre)), 1e-12)
-        centre, centre_length = found.directions.step.centre / length, sizes.typical_length + math.log(length)
+        centre, centre_length = (
+            found.directions.step.centre / length,
+            sizes.typical[LENGTH] + math.log(length),
+        )
         honest = _TIMES_HONEST * math.sqrt(found.directions.honest_gap)
         drift_floor = float(np.clip(honest, _LEAST_DRIFT, _MOST_DRIFT / (1 + found.pooled)))
     size_floor = _SIZE_FLOOR * min(float(sizes.limits[column]), _WIDEST_LIMIT)
@@ -82,12 +85,15 @@ def outcomes(
         mine, theirs, along = np.exp(now.lengths[i] - longer), np.exp(now.lengths - longer), units @ aim.lean
         gaps = np.sqrt(np.maximum(mine**2 + theirs**2 - 2 * mine * theirs * cosines, 1e-6))
         leans = (mine * along[i] - theirs * along) / gaps
-        found[Test.DRIFT] = (leans - aim.drift_floor) / _DRIFT_WIDTH
-        found[Test.DRIFT_BURSTS] = _beyond(leans, _BURST_FLOOR, _DRIFT_WIDTH)
+        leans_count = (cosines <= _ALONG) | (
+            np.abs(now.lengths - now.lengths[i]) < 1
+        )  # Else it is one of size.
+        found[Test.DRIFT] = leans_count * (leans - aim.drift_floor) / _DRIFT_WIDTH
+        found[Test.DRIFT_BURSTS] = leans_count * _beyond(leans, _BURST_FLOOR, _DRIFT_WIDTH)
     found[Test.ANGLE] = -cosines
     if live[Test.CHANGE_ANGLE]:
         found[Test.CHANGE_ANGLE] = -past.changes(units).cosines(np.arange(len(units)) == i)
-    if live[Test.ADAM] and (driven := watched.driven()[i]).any():
+    if live[Test.ADAM] and (driven := watched.driven(LEAD)[i]).any():
         pushes = watched.pushes_of(now.watched)[:, driven].mean(1)
         found[Test.ADAM] = (pushes[i] - pushes - _PUSH_FLOOR) / _PUSH_WIDTH
     return np.clip(found, -1, 1)

@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 
 from gradward._core.arrays import Flags, Floats, Indices, lower_median
-from gradward._core.detection.adam import WEIGHTS, WatchList, driving, tensor_of
+from gradward._core.detection.adam import WEIGHTS, WatchList, driving, harmful, tensor_of
 from gradward._core.detection.assessment import Assessment
 from gradward._core.detection.bets import outcomes, take_aim
 from gradward._core.detection.directions import DirectionHistory, compare_directions
@@ -17,23 +17,20 @@ from gradward._core.detection.records import ANGLES, FAST, HYSTERESIS, SLOW, Sig
 from gradward._core.detection.sizes import (
     DISTANCE,
     LENGTH,
-    TENSORS,
     SizeHistory,
     compare_sizes,
     token_allowance,
 )
-from gradward._core.detection.standing import DIFFERS_LEVEL, Standing
-from gradward._core.detection.summaries import SOURCE, Source, Summaries
+from gradward._core.detection.standing import CALM, DIFFERS_LEVEL, Standing
+from gradward._core.detection.summaries import SAMPLES, SOURCE, Source, Summaries
 from gradward._core.detection.trials import Trials
 
 # With iid=False, up to these squared distances over the typical a worker has its full weight.
 _STEP_RADIUS, _LASTING_RADIUS = 2.5, 1.6
 _LEAST_LASTING = 0.7  # A lasting difference below this share of one step's is too small to matter.
 _STEEPNESS, _MOST_DISCOUNT = 3, 8.0
-# A difference is confined to one tensor if that is this long, and this many times as unusual as any other.
-_CONFINED, _TIMES_NEXT = math.log(2), 3
 _NEARLY = 0.75
-_TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.6} | dict.fromkeys(ANGLES, _NEARLY)
+_TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.3} | dict.fromkeys(ANGLES, _NEARLY)
 _SHOWN = 3
 _REFUTED = "the sketch that it reports does not fit its gradient's checked distances from the others"
 
@@ -95,9 +92,8 @@ class Detector:
     def assess(self, summaries: Summaries, workers: Indices, tensors: Mapping[str, int]) -> Assessment:
         """`summaries` are of all workers, and `workers` those to be compared."""
         found = self._compare(summaries.of(workers), workers, tensors)
-        signals = found.sizes.signals(found.own_data)
+        signals, unequal = found.sizes.signals(found.own_data), found.unequal or self.iid is False
         if found.directions is not None:
-            unequal = found.unequal or self.iid is False
             signals += [
                 _spread(each, found) for each in found.directions.signals(found.alike[found.placed], unequal)
             ]
@@ -107,8 +103,10 @@ class Detector:
             replace(each, level=each.level * found.alike) if each.differs else each for each in signals
         ]
         if (driven := (watch_list := self.watch_list.of(workers)).driven()).any():
+            differs = (difference >= CALM) | (self.standing.reported[workers] > 0)
+            known = watch_list, found.sizes, self.sizes.recent[workers]
+            harm = driven & harmful(*known, alike=found.alike, differs=differs, unequal=unequal)
             difference = np.maximum(difference, DIFFERS_LEVEL * (driven.sum(1) >= WEIGHTS))
-            harm = driven & self._drives_to_harm(found, watch_list, tensors)
             signals.insert(0, driving(harm, tensors, watch_list.watched_columns))
         if found.summaries.refuted.any():
             signals.insert(
@@ -174,17 +172,23 @@ class Detector:
             directions = compare_directions(step, past)
             own[placed, DISTANCE] = np.log(step.change_lengths) + typical
             longer = np.maximum(ratios - np.log(step.lengths), 0)
-            distances[placed] = np.log(np.maximum(step.distances / step.yardstick, 0.1)) + longer
+            distances[placed] = (
+                np.log(np.maximum(step.farness, np.minimum(step.distances / step.yardstick, 1).clip(0.1)))
+                + longer
+            )
             together[placed] = np.log(np.maximum(step.together, 1)) / 2
             # Averages that have only just started again cannot show that the data are equal.
             if not unequal or lower_median(past.steps) > 2 / (1 - FAST):
                 unequal = directions.unequal > (HYSTERESIS if unequal else 1)
 
         sources = summaries.batches[:, SOURCE]
-        pooled = self.iid is not False and 2 * int(np.sum(sources == Source.POOL)) > count
+        # Workers that shuffle data sets of different sizes do not share one.
+        samples = np.where(sources == Source.POOL, summaries.batches[:, SAMPLES], -1)
+        in_pool = (sources == Source.POOL) & (samples == lower_median(samples))
+        pooled = self.iid is not False and 2 * int(in_pool.sum()) > count
         own_data = standing.has_own_data() | (self.iid is False)
         if self.iid or pooled:
-            own_data |= unequal
+            own_data |= unequal | (~in_pool & (not self.iid))
             alike = ~own_data
         else:
             own_data |= sources == Source.OWN
@@ -213,22 +217,6 @@ class Detector:
         confirmed = self.trials.opposes_majority(signal.test)[workers]
         return replace(signal, level=np.where(confirmed, signal.level, signal.level.clip(max=_NEARLY)))
 
-    def _drives_to_harm(self, found: Assessment, watch_list: WatchList, tensors: Mapping[str, int]) -> Flags:
-        """For each worker and watched weight, whether driving it is evidence. Unlike data drive weights too.
-
-        So it is only if the worker should be alike, if the values are too faint to come from data, or if the
-        others train that weight too and the worker differs in that tensor alone.
-        """
-        harm: Flags = found.alike[:, None] | watch_list.faint
-        if self.iid is False or found.unequal:
-            return harm
-        ratios = self.sizes.recent[found.workers, TENSORS : TENSORS + len(tensors)]
-        second, first = np.sort(np.column_stack([np.abs(ratios), np.zeros(len(ratios))]))[:, -2:].T
-        confined = (first > _CONFINED) & (first > _TIMES_NEXT * second)
-        there = tensor_of(watch_list.watched_columns, tensors) == ratios.argmax(1)[:, None]
-        harm |= confined[:, None] & there & watch_list.shared
-        return harm
-
     def _hold_trials(
         self, found: Assessment, standing: Standing, named: Flags, step: int
     ) -> dict[int, Signal]:
@@ -239,6 +227,7 @@ class Detector:
         # A trial cannot name a worker wrongly, so one starts well before the worker is left out.
         grounds = np.array([each.level >= _TRIAL_LEVELS[each.test] for each in found.signals])
         grounds[[each.test not in ANGLES for each in found.signals]] &= out | ~found.own_data
+        grounds[[each.test == Test.ADAM for each in found.signals]] &= out | found.alike
         suspects = grounds.any(0) & ~named[workers]
         for i in np.flatnonzero(suspects | np.isin(workers, list(trials.open))).tolist():
             if (trial := trials.open.get(worker := int(workers[i]))) is not None:

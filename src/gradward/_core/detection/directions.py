@@ -60,13 +60,14 @@ class DirectionHistory(Record):
     agreement_noise: Floats  # The variance that those would have by chance.
     uncancelled: Floats  # Slow average of how far the mean of all gradients went the majority's way.
     power: Floats  # Slow average of a squared cosine between deviations: one over the noise's dimension.
+    variation: Floats  # Fast average of the logarithm of its change, over the typical.
     copy_streak: Floats
     lead: Floats  # Slow average of its deviation along the trend,
     lead_noise: Floats  # and the variance that this would have by chance.
 
     @classmethod
     def blank(cls, n: int) -> Self:
-        widths = (), (CELLS,), (CELLS,), (CELLS,), (2,), (_PAST_CELLS,), (2,), (2,), (), (), (), (), ()
+        widths = (), (CELLS,), (CELLS,), (CELLS,), (2,), (_PAST_CELLS,), (2,), (2,), (), (), (), (), (), ()
         return cls(np.zeros(CELLS), *(np.zeros((n, *width)) for width in widths))
 
     def changes(self, units: Floats) -> Changes:
@@ -77,6 +78,9 @@ class DirectionHistory(Record):
         self._learn_agreement(found)
         step = found.step
         _blend_lines(self.own, FAST, (np.full(len(self.own), 1 - FAST), step.units))
+        blend(
+            self.variation, np.log(step.change_lengths / lower_median(step.change_lengths)).clip(-1, 1), FAST
+        )
         self.copy_streak[:] = np.where(step.copied, self.copy_streak + 1, self.copy_streak // 2)
         self.steps += 1
 
@@ -236,8 +240,13 @@ def compare_directions(step: StepGeometry, history: DirectionHistory) -> Directi
     lengths = np.maximum(shares[1], 1e-12)
     lesser = np.sqrt(np.minimum.outer(lengths[panel], lengths) / np.maximum.outer(lengths[panel], lengths))
     # More workers make more pairs to meet by chance, and the biases of shards line up more than noise does.
-    chance = (1 / (size + 1) + (_COLLUSION + math.log(n)) * spread) * max(inequality, 1) ** 1.4 * usual[1]
-    shared = products * stretch * stretch[panel, None] * lesser / chance
+    chance = (_COLLUSION + math.log(n)) * spread * max(inequality, 1) ** 1.4
+    # A crowd around one gradient draws the centre away from all others alike. They then deviate more than is
+    # typical without varying more by themselves, and that much of their deviations is shared by chance.
+    unexplained = np.maximum(history.noise[:, 1] / usual[1] / np.exp(2 * history.variation.clip(0)), 1)
+    chance = chance + 1 / (size + 1) + 1 - 1 / unexplained
+    factors = stretch / np.sqrt(unexplained * usual[1])
+    shared = products * factors * factors[panel, None] * lesser / chance
     shared *= step.leader != step.leader[panel, None]
 
     agreed = closest_majority(-(history.past[panel] @ history.past.T))

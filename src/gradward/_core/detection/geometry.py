@@ -60,6 +60,7 @@ class StepGeometry:
     distances: Floats  # and from it.
     typical: float  # Their median,
     yardstick: float  # and that or more, which a minority cannot shrink by crowding around one gradient.
+    farness: Floats  # Each distance in yardsticks, as far as no minority can have caused it.
     together: Floats  # For each, the second largest product of its deviation with another's, in yardsticks.
     copied: Flags
     leader: Indices  # For each worker, the first of those whose gradients it keeps copying, or itself.
@@ -104,6 +105,10 @@ def measure_geometry(changes: Changes, ratios: Floats, copy_streaks: Floats) -> 
     typical = max(lower_median(distances), RESOLUTION)
     yardstick = max(typical, _LEAST_OF_CHANGE * lower_median(lengths / changes.of_units))
 
+    # A crowd can draw the centre away from an honest gradient, but not every honest member of the panel.
+    reaches = np.partition(apart, len(panel) // 2, axis=0)[len(panel) // 2]
+    farness = np.minimum(distances, np.sqrt(np.maximum(reaches - yardstick**2, 0))) / yardstick
+
     leader = _leaders(units[:, 0] * lengths, lengths, panel, apart, typical)
     copied = np.bincount(leader, minlength=n)[leader] > 1
     leader = np.where(copied & (copy_streaks >= _COPY_STEPS - 1), leader, np.arange(n))
@@ -122,7 +127,8 @@ def measure_geometry(changes: Changes, ratios: Floats, copy_streaks: Floats) -> 
         distances=distances,
         typical=typical,
         yardstick=yardstick,
-        together=two_largest(products)[1] / yardstick**2,
+        farness=farness,
+        together=two_largest(products)[1] * (farness / np.maximum(distances, RESOLUTION)) ** 2,
         copied=copied,
         leader=leader,
     )

@@ -37,6 +37,7 @@ _LARGEST_RATIO = 3.5  # One step enters an average with no more.
 _ABOVE_PEAK, _CLIP_ABOVE_PEAK, _PEAK_DECAY = math.log(6), math.log(2), 5e-5
 # A fault is this many times the typical size, and, unless it is confined to some tensors, well over the peak.
 _GROSS, _GROSS_ABOVE_PEAK, _CONFINED, _ABSURD = np.log([15.0, 2.0, 3.0, 1e4])
+_NEARLY = 0.85
 # No difference between workers' data is taken to explain more: in all, and in one tensor.
 _MOST_USUAL, _MOST_USUAL_TENSOR = np.log([20.0, 1000.0])
 
@@ -88,6 +89,9 @@ class SizeHistory(Record):
         change = np.clip(np.clip(ratios, -most, most) - found.usual, -np.inf, reach)
         self.usual[:] = found.usual + calm * change
         blend(self.recent, np.clip(ratios, -_LARGEST_RATIO, _LARGEST_RATIO), FAST)
+        # What lasts soon becomes usual, even if it was left out at first. Only a fault never does.
+        lasting = np.minimum(np.minimum(self.recent - _USUAL_REACH, ratios), most)
+        np.maximum(self.usual, lasting, out=self.usual, where=~found.gross[:, None])
         np.maximum(self.peak - _PEAK_DECAY, own[:, LENGTH], out=self.peak)
         self.steps += sent[:, LENGTH]
         self.last[:] = own
@@ -112,7 +116,7 @@ class Sizes:
 
     tensors: Mapping[str, int]
     own: Floats  # Each worker's by itself. For DISTANCE, that from its own running average.
-    typical_length: float
+    typical: Floats
     ratios: Floats  # To the typical. Zero where there is nothing to compare.
     usual: Floats  # As in the history. A worker's first gradient shows them, if it is plausible.
     limits: Floats  # For each column.
@@ -133,6 +137,13 @@ class Sizes:
     def absurd(self) -> Flags:
         """So large that no batch can explain it."""
         flags: Flags = self.ratios[:, LENGTH] >= _ABSURD
+        return flags
+
+    @property
+    def nearly_confined(self) -> Flags:
+        """Whether some tensor is nearly a fault, in a gradient of ordinary length."""
+        near = (self.excess >= _NEARLY) & (self.ratios >= _GROSS * _NEARLY)
+        flags: Flags = near[:, TENSORS:].any(1) & (self.ratios[:, LENGTH] < _CONFINED)
         return flags
 
     @property
@@ -254,7 +265,7 @@ def compare_sizes(
     return Sizes(
         tensors,
         own,
-        typical[LENGTH],
+        typical,
         ratios,
         usual,
         limits,
@@ -270,7 +281,8 @@ def compare_sizes(
 
 
 def _most_usual(columns: int) -> Floats:
-    most: Floats = np.where(np.arange(columns) < TENSORS, _MOST_USUAL, _MOST_USUAL_TENSOR)
+    most: Floats = np.full(columns, _MOST_USUAL_TENSOR)
+    most[LENGTH], most[DISTANCE] = _MOST_USUAL, LARGEST_LOG
     return most
 
 

@@ -24,7 +24,7 @@ _SETTLED, _ABRUPT_DISTANCE = (
     100,
     2.0,
 )  # Before this step it must also be this many times as far as is typical.
-_CALM = 0.5  # Below this level a worker is like the others.
+CALM = 0.5  # Below this level a worker is like the others.
 _DIFFERS_FOR, DIFFERS_LEVEL = 10, 1.1  # What it takes to be reported as different.
 _HABIT = 0.3  # The share of recent steps on other parts of the model that is a reason to differ.
 _OTHER_TOKENS = math.log(1.25)
@@ -42,7 +42,8 @@ class Standing(Record):
     until: Floats  # and the step at which that period ends.
     stakes: Floats  # How many its trials have had.
     faults: Floats  # Gross outliers,
-    outliers: Floats  # and outliers of any size, both slowly forgotten.
+    near_faults: Floats  # those and the near misses that were confined to some tensors,
+    outliers: Floats  # and outliers of any size. All three are slowly forgotten.
     faulty: Floats  # One more than the last step with a gross outlier.
     alike_for: Floats  # The steps without a lasting difference, since it last had one for long,
     differs_for: Floats  # and the steps running with one.
@@ -53,7 +54,7 @@ class Standing(Record):
 
     @classmethod
     def blank(cls, n: int) -> Self:
-        return cls(np.zeros(1), *np.zeros((13, n)))
+        return cls(np.zeros(1), *np.zeros((14, n)))
 
     def forget(self, workers: int | Indices) -> None:
         """The stakes stay spent, or a pardon would raise the chance of a false alarm."""
@@ -89,7 +90,11 @@ class Standing(Record):
         self.faults[:] = _FAULT_DECAY * self.faults + new * np.where(continued, _CONTINUED, 1)
         self.outliers[:] = _FAULT_DECAY * self.outliers + (found.outlying & (self.left_out == 0))
         self.faulty[new] = step + 1
-        reached: Flags = new & (self.faults >= fault_limits(self.outliers))
+        self.near_faults[:] = _FAULT_DECAY * self.near_faults + ((new | sizes.nearly_confined) & ~continued)
+        if not new.any():
+            return new
+        limits = np.where(sizes.confined, fault_limits(self.near_faults), fault_limits(self.outliers))
+        reached: Flags = new & (self.faults >= limits)
         return reached
 
     def has_own_parts(self) -> Flags:
@@ -112,12 +117,12 @@ class Standing(Record):
             logs = np.log1p(batches[:, TOKENS])
             self.tokens += known * np.where(self.tokens == 0, 1, 1 - SLOW) * (logs - self.tokens)
 
-        differs = found.difference >= _CALM
+        differs = found.difference >= CALM
         strong = found.sizes.lasting.max(1) >= 1
         if (directions := found.directions) is not None:
             step, drifts = directions.step, directions.drift[0] >= directions.limit
             strong |= found.spread(drifts & (directions.shares[0] >= _ABRUPT_SHARE)) > 0
-            far = found.spread(step.distances >= _ABRUPT_DISTANCE * step.yardstick) > 0
+            far = found.spread(step.farness >= _ABRUPT_DISTANCE) > 0
             strong = np.where(self.alike_for >= _SETTLED, strong | (found.sizes.short >= 1), strong & far)
         abrupt = self.differs_for <= np.minimum(_ABRUPT_PART * self.alike_for, _ABRUPT_WITHIN)
         self.changed[:] = differs & ((strong & abrupt & (self.alike_for >= _ALIKE_FOR)) | (self.changed > 0))

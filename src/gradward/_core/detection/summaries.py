@@ -22,9 +22,9 @@ _RANGES, _LEAST_RANGE = 16, 32
 # exact on one shard, and on many it is too high by much the same factor for every worker.
 _POWER = 4
 
-# What each worker says of its batch: its tokens or 0, its `Source`, and a digest of the parameters that
-# autograd reached or 0.
-TOKENS, SOURCE, REACHED = range(BATCH_FIELDS := 3)
+# What each worker says of its batch: its tokens, its `Source` and how many samples that has, and a digest of
+# the parameters that autograd reached. 0 stands for not known.
+TOKENS, SOURCE, SAMPLES, REACHED = range(BATCH_FIELDS := 4)
 
 
 class Source(IntEnum):

@@ -132,9 +132,6 @@ class ExclusionPolicy:
         named, width = roster.flags(roster.verdicts), measured.rows.layout.whole_width
         findings = detector.learn(found, measured.nominations, named, self.step, width)
         self._note_likeness(found, findings.different[~named[findings.different]])
-        suspects = found.workers[(found.weights == 0) & ~named[found.workers]]
-        if len(suspects := suspects[detector.standing.since[suspects] <= self.step - _LONG_SUSPECT]):
-            roster.emit_once("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
         for accusation in findings.accusations:
             if self.can_name(accusation.worker):
                 self._name_accused(measured.rows, found, accusation)
@@ -175,6 +172,11 @@ class ExclusionPolicy:
             if position not in self.roster.verdicts and is_due(tally.spells[position]):
                 steps, of = int(tally.window[position].sum()), min(WINDOW, self.step + 1)
                 self._report("left_out", position, steps=steps, of=of, count=int(tally.left_out[position]))
+
+        long_ago = self.detector.standing.since <= self.step - _LONG_SUSPECT
+        mostly = (2 * tally.window.sum(1) > WINDOW) & (self.detector.standing.left_out > 0)
+        if len(suspects := np.flatnonzero(long_ago & mostly & ~self.roster.flags(self.roster.verdicts))):
+            self.roster.emit_once("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
 
     def note_weakness(self, measured: StepMeasurements, weights: Floats) -> None:
         """Warn if absences or verdicts have used up the rule's tolerance."""
