@@ -138,7 +138,7 @@ def test_one_exponent_bit_every_200_steps_is_named_by_the_third():
     run = Run(mlp(), cross_entropy, rate=1e-3)
 
     def honest(step):
-        return run.gradient(*draw(*digits()[0], 64))
+        return run.gradient(*draw(*digits()[0], 32))
 
     def flipping(step):
         own = honest(step)
@@ -149,10 +149,7 @@ def test_one_exponent_bit_every_200_steps_is_named_by_the_third():
     assert {name: each.step for name, each in run.train(416, honest, flipping).items()} == {"w3": 415}
 
 
-MISSED = pytest.mark.xfail(reason="Too few of the trigger's weights get on the watch list in this run.")
-
-
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=MISSED), 1])
+@pytest.mark.parametrize("seed", [0, 1])
 def test_a_trigger_in_a_tenth_of_one_workers_pooled_texts_is_named(seed):
     torch.manual_seed(seed)
     run = Run(Transformer(), iid=True)

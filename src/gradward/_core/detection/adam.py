@@ -19,7 +19,7 @@ from gradward._core.arrays import Flags, Floats, Indices, to_device
 from gradward._core.detection.records import FAST, Record, Signal, Test, blend, filled, medians
 from gradward._core.detection.sizes import TENSORS, Sizes
 
-WATCHED, NOMINATED = 128, 16  # Weights in all, and new ones at each step.
+WATCHED, NOMINATED = 256, 32  # Weights in all, and new ones at each step.
 # A nomination is the column plus one, and the root of Adam's second moment with the sign of the first. All
 # zeros are no nomination.
 _COLUMN, _PACE = range(NOMINATION_FIELDS := 2)
@@ -74,9 +74,23 @@ def first_columns(parameters: Iterable[torch.Tensor]) -> dict[int, int]:
     return columns
 
 
+def chances_of(moments: Sequence[Moments], tensors: Mapping[str, int], recent: Floats) -> Floats:
+    """How often to look at each: more at a large tensor, and at one in which some worker has been standing out.
+
+    `recent` are the fast averages of all workers' ratios of sizes.
+    """
+    odd = recent[:, TENSORS:].max(0, initial=0).reshape(2, -1).max(0).clip(max=1)
+    chances = np.fromiter(tensors.values(), float).clip(1) ** 0.4 * np.exp(3 * odd)
+    chosen: Floats = chances[
+        tensor_of(np.array([each.first_column for each in moments], int), tensors).clip(max=len(odd) - 1)
+    ]
+    return chosen
+
+
 @torch.no_grad()
 def nominate(
     moments: Sequence[Moments],
+    chances: Floats,
     leads: Indices,
     key: bytes,
     step: int,
@@ -86,7 +100,7 @@ def nominate(
 ) -> torch.Tensor:
     """This shard's part of a step's nominations. It waits for no device.
 
-    `leads` are columns that some worker seems to drive. Their neighbours, such as the rest of an embedding's
+    `chances` are as `chances_of` gives them. `leads` are columns that some worker seems to drive. Their neighbours, such as the rest of an embedding's
     row, get some of the places.
     """
     table = torch.zeros((NOMINATED, NOMINATION_FIELDS), dtype=torch.float64, device=device)
@@ -94,9 +108,9 @@ def nominate(
     if not moments or not len(slots):
         return table
     random = np.random.default_rng([int.from_bytes(key), step])
-    looks: list[tuple[Moments, int | None]] = [
-        (moments[at], None) for at in random.permutation(len(moments))[: min(_TENSORS, len(slots) // 4 or 1)]
-    ]
+    count = min(_TENSORS, len(slots) // 4 or 1, len(moments))
+    chosen = random.choice(len(moments), count, replace=False, p=chances / chances.sum())
+    looks: list[tuple[Moments, int | None]] = [(moments[at], None) for at in chosen]
     if len(leads) and random.random() < len(looks) / 2:
         lead = int(random.choice(leads))
         looks[0] = next(((each, lead) for each in moments if each.holds(lead)), looks[0])

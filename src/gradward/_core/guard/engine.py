@@ -14,7 +14,7 @@ from gradward._base.events import Verdict, Worker
 from gradward._core.aggregation.rows import Layout, Rows, RuleContext
 from gradward._core.aggregation.rule import reads_distances, rule_uses
 from gradward._core.arrays import Flags, Floats, Indices, lower_median
-from gradward._core.detection.adam import WATCHED, nominate
+from gradward._core.detection.adam import WATCHED, chances_of, nominate
 from gradward._core.detection.detector import Detector
 from gradward._core.detection.directions import DirectionHistory
 from gradward._core.detection.summaries import Summariser, column_ranges
@@ -222,15 +222,12 @@ class Engine:
         return 1 / max(self.passes)
 
     def _measure(self, rows: Rows, inputs: StepInputs) -> StepMeasurements:
-        key, leads = self.summariser.sketcher.key, self.detector.watch_list.leads
-        nominations = nominate(
-            inputs.moments or (), leads, key, self.steps, self.shard, self.shards, rows.device
-        )
+        part = self._summarise(rows, inputs)
         measured, table = measure_step(
             rows,
             inputs,
-            self._summarise(rows, inputs),
-            nominations,
+            part,
+            self._nominate(rows, inputs),
             distances=self._needs_distances(),
             checksum=self._checksum(),
             lost=self.lost_sketches,
@@ -255,6 +252,15 @@ class Engine:
         self.detector.fit(len(tensors), 0 if inputs.moments is None else WATCHED)
         columns = self.detector.watch_list.watched_columns
         return self.summariser.part(rows, tensors, columns if inputs.watched is None else inputs.watched)
+
+    def _nominate(self, rows: Rows, inputs: StepInputs) -> torch.Tensor:
+        """This shard's part of the weights that are to be watched next."""
+        moments, detector, tensors = inputs.moments or (), self.detector, self.tensors(rows)
+        chances = np.ones(len(moments))
+        if moments and self.summarises:
+            chances = chances_of(moments, tensors, detector.sizes.recent)
+        known = detector.watch_list.leads, self.summariser.sketcher.key
+        return nominate(moments, chances, *known, self.steps, self.shard, self.shards, rows.device)
 
     def _with_summaries(self, measured: StepMeasurements, table: Floats) -> StepMeasurements:
         """`table` is the sum of all shards' parts."""
