@@ -62,7 +62,7 @@ def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool) -> Ai
         )
         honest = _TIMES_HONEST * math.sqrt(found.directions.honest_gap)
         drift_floor = float(np.clip(honest, _LEAST_DRIFT, _MOST_DRIFT / (1 + found.pooled)))
-    size_floor = _SIZE_FLOOR * min(float(sizes.limits[column]), _WIDEST_LIMIT)
+    size_floor = _SIZE_FLOOR * min(float(sizes.reach[i, column]), _WIDEST_LIMIT)
     return Aim(column, sign, size_floor, not found.alike[i], centre, float(centre_length), lean, drift_floor)
 
 

@@ -13,7 +13,7 @@ from gradward._core.detection.assessment import Assessment
 from gradward._core.detection.bets import outcomes, take_aim
 from gradward._core.detection.directions import DirectionHistory, compare_directions
 from gradward._core.detection.geometry import measure_geometry
-from gradward._core.detection.records import ANGLES, FAST, HYSTERESIS, SLOW, Signal, Test, filled
+from gradward._core.detection.records import ANGLES, FAST, HYSTERESIS, NEARLY, SLOW, Signal, Test, filled
 from gradward._core.detection.sizes import (
     DISTANCE,
     LENGTH,
@@ -29,8 +29,7 @@ from gradward._core.detection.trials import Trials
 _STEP_RADIUS, _LASTING_RADIUS = 2.5, 1.6
 _LEAST_LASTING = 0.7  # A lasting difference below this share of one step's is too small to matter.
 _STEEPNESS, _MOST_DISCOUNT = 3, 8.0
-_NEARLY = 0.75
-_TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.3} | dict.fromkeys(ANGLES, _NEARLY)
+_TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.3} | dict.fromkeys(ANGLES, NEARLY)
 _SHOWN = 3
 _REFUTED = "the sketch that it reports does not fit its gradient's checked distances from the others"
 
@@ -198,7 +197,7 @@ class Detector:
             workers=workers,
             summaries=summaries,
             sizes=compare_sizes(
-                own, distances, together, history, tensors, alike=alike, own_data=own_tails, peak=peak
+                own, distances, together, history, tensors, alike=alike, own_tails=own_tails, peak=peak
             ),
             placed=placed,
             directions=directions,
@@ -215,7 +214,7 @@ class Detector:
         if signal.level.max() < _TRIAL_LEVELS[signal.test]:
             return signal
         confirmed = self.trials.opposes_majority(signal.test)[workers]
-        return replace(signal, level=np.where(confirmed, signal.level, signal.level.clip(max=_NEARLY)))
+        return replace(signal, level=np.where(confirmed, signal.level, signal.level.clip(max=NEARLY)))
 
     def _hold_trials(
         self, found: Assessment, standing: Standing, named: Flags, step: int
@@ -226,7 +225,7 @@ class Detector:
         out = found.weights == 0
         # A trial cannot name a worker wrongly, so one starts well before the worker is left out.
         grounds = np.array([each.level >= _TRIAL_LEVELS[each.test] for each in found.signals])
-        grounds[[each.test not in ANGLES for each in found.signals]] &= out | ~found.own_data
+        grounds[[each.test not in ANGLES for each in found.signals]] &= out | ~found.sizes.own_tails
         grounds[[each.test == Test.ADAM for each in found.signals]] &= out | found.alike
         suspects = grounds.any(0) & ~named[workers]
         for i in np.flatnonzero(suspects | np.isin(workers, list(trials.open))).tolist():
@@ -241,6 +240,8 @@ class Detector:
             standing.stakes[i] += 1
             trials.stake(worker, tests, int(standing.stakes[i]), self.population, step)
             lost = trials.lost(worker)
+            # Unlike data oppose each other for a while, so an angle names only a worker that it leaves out.
+            raised = [each for each in raised if each.test not in ANGLES or each.level[i] >= 1]
             if confirmed := [each for each in raised if lost[each.tests].any()]:
                 # The first with enough to leave it out, or else the strongest.
                 rejected[i] = max(confirmed, key=lambda each: min(each.level[i], 1))

@@ -16,7 +16,7 @@ from gradward._core.detection.geometry import (
     dots,
     two_largest,
 )
-from gradward._core.detection.records import FAST, SLOW, Record, Signal, Test, blend, filled
+from gradward._core.detection.records import FAST, NEARLY, SLOW, Record, Signal, Test, blend, filled
 from gradward._core.detection.summaries import CELLS
 
 _DECAYS = np.array([FAST, SLOW])
@@ -30,6 +30,8 @@ _OPPOSED, _LEAST_COSINE = 3.0, 0.01  # In standard errors, and as a cosine.
 # Where workers may differ, one is opposed only if the others agree this well, and the mean still goes this
 # far their way. Near the optimum the gradients of unlike workers must cancel.
 _AGREED, _UNCANCELLED, _OPPOSED_AFTER = 0.04, 0.15, 20
+_LEAST_UNLIKE = 0.06, 0.04  # The least cosines then: of directions, and of their changes.
+_PLAINLY = 0.15  # With this cosine against the others', a trial starts at once.
 _STRONGEST_PULL = 30.0  # In typical lengths.
 _LAG, _USUAL_LAG, _TIMES_BIAS = 5.0, 3.0, 1.5  # The first two in standard errors.
 _PAST_CELLS = CELLS // 2
@@ -154,7 +156,8 @@ class Directions:
         usual = [lower_median(each) for each in cosines.T]
 
         def opposed(column: int, share: float, alike: bool = False) -> Floats:
-            least = max(share * usual[column], _LEAST_COSINE, 0 if column else self.lasting / 2)
+            least = max(share * usual[column], _LEAST_COSINE if alike else _LEAST_UNLIKE[column])
+            least = max(least, 0 if column else self.lasting / 2)
             agreeing = alike or lower_median(errors[:, column]) > _OPPOSED
             level: Floats = np.minimum(-errors[:, column] / _OPPOSED, -cosines[:, column] / least) * agreeing
             return level
@@ -195,10 +198,11 @@ class Directions:
         uncancelled = history.uncancelled / filled(history.steps, SLOW) > _UNCANCELLED
         flipped = uncancelled & (history.steps >= _OPPOSED_AFTER) & (usual[0] > _AGREED) & (not unequal)
         plain = np.where(alike, opposed(0, 0.2, alike=True), opposed(0, 0.5) * flipped)
+        plainly = NEARLY * ((cosines < -_PLAINLY) & (np.array(usual) > _PLAINLY))
         first, second = two_largest(self.shared)
         return [
-            Signal("angle", plain, Test.ANGLE, angle),
-            Signal("angle", opposed(1, 0.2), Test.CHANGE_ANGLE, change_angle),
+            Signal("angle", np.maximum(plain, plainly[:, 0]), Test.ANGLE, angle),
+            Signal("angle", np.maximum(opposed(1, 0.2), plainly[:, 1]), Test.CHANGE_ANGLE, change_angle),
             Signal("drift", (drift - 1) / (self.limit - 1), Test.DRIFT, leaning, differs=True),
             Signal("drift", np.maximum(first / _LONE_PARTNER, second), Test.DRIFT, collusion, differs=True),
             Signal("slowing", lagging, Test.DRIFT, slowing, differs=True),

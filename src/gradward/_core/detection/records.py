@@ -12,6 +12,7 @@ from gradward._core.arrays import Flags, Floats, Indices
 
 FAST, SLOW = 0.9, 0.98  # The decays of running averages, which start from zero.
 HYSTERESIS = 0.8  # A condition that holds goes on holding down to this share of the level that set it off.
+NEARLY = 0.75  # A level that leaves nobody out, but is enough to start a trial.
 
 
 class Record:

@@ -119,7 +119,9 @@ class Sizes:
     typical: Floats
     ratios: Floats  # To the typical. Zero where there is nothing to compare.
     usual: Floats  # As in the history. A worker's first gradient shows them, if it is plausible.
-    limits: Floats  # For each column.
+    limits: Floats  # For each column,
+    own_tails: Flags  # and whether a worker's may be wider, as its own jumps make them.
+    reach: Floats  # Those.
     excess: Floats  # Each ratio as a share of its limit, less what is usual for a worker that may differ.
     lasting: Floats  # The same for the ratios' averages.
     above_peak: Floats  # Each length over the median worker's greatest.
@@ -220,13 +222,13 @@ def compare_sizes(
     tensors: Mapping[str, int],
     *,
     alike: Flags,
-    own_data: Flags,
+    own_tails: Flags,
     peak: float,
 ) -> Sizes:
     """`own` is the table of sizes, and `distances` each gradient's from the others, over the typical.
 
     `together` is how far it is out in a direction that others share. A worker that need not be `alike`
-    is held to what is usual for it, and one with `own_data` also to its own tails.
+    is held to what is usual for it, and one with `own_tails` also to its own tails.
     `peak` is `typical_peak` of all the job's workers.
     """
     typical = medians(history.or_last(own))
@@ -235,8 +237,8 @@ def compare_sizes(
     ratios[:, DISTANCE] = distances
     limits = np.where(np.isfinite(typical), _limits(history, tensors), np.inf)
     reach = np.broadcast_to(limits, own.shape)
-    if own_data.any():
-        reach = np.maximum(limits, own_data[:, None] * _times_jumps(own.size) * history.jumps)
+    if own_tails.any():
+        reach = np.maximum(limits, own_tails[:, None] * _times_jumps(own.size) * history.jumps)
     usual = history.usual
     if (first := history.last == 0).any():
         usual = np.where(first & _plausible(ratios, len(tensors)), ratios, usual)
@@ -269,6 +271,8 @@ def compare_sizes(
         ratios,
         usual,
         limits,
+        own_tails,
+        reach,
         excess,
         lasting,
         above_peak,
