@@ -75,7 +75,7 @@ def first_columns(parameters: Iterable[torch.Tensor]) -> dict[int, int]:
 
 
 def chances_of(moments: Sequence[Moments], tensors: Mapping[str, int], recent: Floats) -> Floats:
-    """How often to look at each: more at a large tensor, and at one in which some worker has been standing out.
+    """How often to look at each: more at a large tensor, and at one in which some worker stands out.
 
     `recent` are the fast averages of all workers' ratios of sizes.
     """
@@ -100,8 +100,8 @@ def nominate(
 ) -> torch.Tensor:
     """This shard's part of a step's nominations. It waits for no device.
 
-    `chances` are as `chances_of` gives them. `leads` are columns that some worker seems to drive. Their neighbours, such as the rest of an embedding's
-    row, get some of the places.
+    `chances` are as `chances_of` gives them. `leads` are columns that some worker seems to drive. Their
+    neighbours, such as the rest of an embedding's row, get some of the places.
     """
     table = torch.zeros((NOMINATED, NOMINATION_FIELDS), dtype=torch.float64, device=device)
     slots = np.flatnonzero((np.arange(NOMINATED) + step * NOMINATED) % shards == shard)

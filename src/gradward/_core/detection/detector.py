@@ -29,6 +29,7 @@ from gradward._core.detection.trials import Trials
 _STEP_RADIUS, _LASTING_RADIUS = 2.5, 1.6
 _LEAST_LASTING = 0.7  # A lasting difference below this share of one step's is too small to matter.
 _STEEPNESS, _MOST_DISCOUNT = 3, 8.0
+# A trial cannot name a worker wrongly, so one starts at these levels, well before the worker is left out.
 _TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.3} | dict.fromkeys(ANGLES, NEARLY)
 _SHOWN = 3
 _REFUTED = "the sketch that it reports does not fit its gradient's checked distances from the others"
@@ -108,10 +109,8 @@ class Detector:
             difference = np.maximum(difference, DIFFERS_LEVEL * (driven.sum(1) >= WEIGHTS))
             signals.insert(0, driving(harm, tensors, watch_list.watched_columns))
         if found.summaries.refuted.any():
-            signals.insert(
-                0,
-                Signal("distance", np.where(found.summaries.refuted, 2.0, 0), Test.SIZE, lambda _: _REFUTED),
-            )
+            level = np.where(found.summaries.refuted, 2.0, 0)
+            signals.insert(0, Signal("distance", level, Test.SIZE, lambda _: _REFUTED))
         found = replace(found, signals=tuple(signals), difference=difference)
 
         levels = found.levels / np.where(self.standing.left_out[workers], HYSTERESIS, 1)
@@ -171,27 +170,14 @@ class Detector:
             directions = compare_directions(step, past)
             own[placed, DISTANCE] = np.log(step.change_lengths) + typical
             longer = np.maximum(ratios - np.log(step.lengths), 0)
-            distances[placed] = (
-                np.log(np.maximum(step.farness, np.minimum(step.distances / step.yardstick, 1).clip(0.1)))
-                + longer
-            )
+            near = np.clip(step.distances / step.yardstick, 0.1, 1)
+            distances[placed] = np.log(np.maximum(step.farness, near)) + longer
             together[placed] = np.log(np.maximum(step.together, 1)) / 2
             # Averages that have only just started again cannot show that the data are equal.
             if not unequal or lower_median(past.steps) > 2 / (1 - FAST):
                 unequal = directions.unequal > (HYSTERESIS if unequal else 1)
 
-        sources = summaries.batches[:, SOURCE]
-        # Workers that shuffle data sets of different sizes do not share one.
-        samples = np.where(sources == Source.POOL, summaries.batches[:, SAMPLES], -1)
-        in_pool = (sources == Source.POOL) & (samples == lower_median(samples))
-        pooled = self.iid is not False and 2 * int(in_pool.sum()) > count
-        own_data = standing.has_own_data() | (self.iid is False)
-        if self.iid or pooled:
-            own_data |= unequal | (~in_pool & (not self.iid))
-            alike = ~own_data
-        else:
-            own_data |= sources == Source.OWN
-            alike = (standing.changed > 0) & ~(own_data | unequal)
+        pooled, alike, own_data = self._expectations(summaries, standing, unequal)
         peak, own_tails = self.sizes.typical_peak(), own_data | ((standing.reported > 0) & ~alike)
         return Assessment(
             workers=workers,
@@ -202,12 +188,30 @@ class Detector:
             placed=placed,
             directions=directions,
             unequal=unequal,
-            pooled=pooled and not unequal,
+            pooled=pooled,
             alike=alike,
             own_data=own_data,
             weights=np.ones(count),
             difference=np.zeros(count),
         )
+
+    def _expectations(
+        self, summaries: Summaries, standing: Standing, unequal: bool
+    ) -> tuple[bool, Flags, Flags]:
+        """Whether batches come from one pool, who should be like the others, and who has reason to differ."""
+        sources = summaries.batches[:, SOURCE]
+        # Workers that shuffle data sets of different sizes do not share one.
+        samples = np.where(sources == Source.POOL, summaries.batches[:, SAMPLES], -1)
+        in_pool = (sources == Source.POOL) & (samples == lower_median(samples))
+        pooled = self.iid is not False and 2 * int(in_pool.sum()) > len(sources)
+        own_data = standing.has_own_data() | (self.iid is False)
+        if self.iid or pooled:
+            own_data |= unequal | (~in_pool & (not self.iid))
+            alike = ~own_data
+        else:
+            own_data |= sources == Source.OWN
+            alike = (standing.changed > 0) & ~(own_data | unequal)
+        return pooled and not unequal, alike, own_data
 
     def _confirmed(self, signal: Signal, workers: Indices) -> Signal:
         """An angle to the majority starts a trial, and leaves a worker out only once that bears it out."""
@@ -223,7 +227,6 @@ class Detector:
         workers, trials, rejected = found.workers, self.trials, {}
         trials.close(named, step)
         out = found.weights == 0
-        # A trial cannot name a worker wrongly, so one starts well before the worker is left out.
         grounds = np.array([each.level >= _TRIAL_LEVELS[each.test] for each in found.signals])
         grounds[[each.test not in ANGLES for each in found.signals]] &= out | ~found.sizes.own_tails
         grounds[[each.test == Test.ADAM for each in found.signals]] &= out | found.alike

@@ -27,10 +27,10 @@ _RARITY = 12.0
 _LEAST_SPREAD = 0.12
 _COLLUSION, _LONE_PARTNER = 3.5, 1.6  # Two workers line up by chance far more often than three.
 _OPPOSED, _LEAST_COSINE = 3.0, 0.01  # In standard errors, and as a cosine.
-# Where workers may differ, one is opposed only if the others agree this well, and the mean still goes this
-# far their way. Near the optimum the gradients of unlike workers must cancel.
+# Near the optimum the gradients of unlike workers must cancel. So where workers may differ, a direction is
+# opposed only if it never agreed, the others agree this well, and the mean still goes this far their way.
 _AGREED, _UNCANCELLED, _OPPOSED_AFTER = 0.04, 0.15, 20
-_LEAST_UNLIKE = 0.06, 0.04  # The least cosines then: of directions, and of their changes.
+_LEAST_UNLIKE = 0.06, 0.025  # The least cosines then: of directions, and of their changes.
 _PLAINLY = 0.15  # With this cosine against the others', a trial starts at once.
 _STRONGEST_PULL = 30.0  # In typical lengths.
 _LAG, _USUAL_LAG, _TIMES_BIAS = 5.0, 3.0, 1.5  # The first two in standard errors.
@@ -60,6 +60,7 @@ class DirectionHistory(Record):
     # Slow averages of its cosine to the majority: of its direction, and of its change of direction.
     agreement: Floats
     agreement_noise: Floats  # The variance that those would have by chance.
+    has_agreed: Floats  # 1 once its directions have clearly gone the majority's way.
     uncancelled: Floats  # Slow average of how far the mean of all gradients went the majority's way.
     power: Floats  # Slow average of a squared cosine between deviations: one over the noise's dimension.
     variation: Floats  # Fast average of the logarithm of its change, over the typical.
@@ -69,11 +70,27 @@ class DirectionHistory(Record):
 
     @classmethod
     def blank(cls, n: int) -> Self:
-        widths = (), (CELLS,), (CELLS,), (CELLS,), (2,), (_PAST_CELLS,), (2,), (2,), (), (), (), (), (), ()
+        widths = (
+            (),
+            (CELLS,),
+            (CELLS,),
+            (CELLS,),
+            (2,),
+            (_PAST_CELLS,),
+            (2,),
+            (2,),
+            (),
+            (),
+            (),
+            (),
+            (),
+            (),
+            (),
+        )
         return cls(np.zeros(CELLS), *(np.zeros((n, *width)) for width in widths))
 
     def changes(self, units: Floats) -> Changes:
-        return Changes.of(units, self.own, filled(self.steps, FAST))
+        return Changes.of(units, self.own)
 
     def learn(self, found: "Directions") -> None:
         self._learn_deviations(found)
@@ -109,6 +126,7 @@ class DirectionHistory(Record):
         cosines /= np.maximum(agreed.sum() - agreed, 1)[:, None]
         blend(self.agreement, cosines, SLOW)
         self.agreement_noise[:] = SLOW**2 * self.agreement_noise + ((1 - SLOW) * cosines) ** 2
+        self.has_agreed[self.agreement[:, 0] > _OPPOSED * np.sqrt(self.agreement_noise[:, 0])] = 1
         pulls = cosines[:, 0] * np.minimum(step.lengths, _STRONGEST_PULL)
         blend(self.uncancelled, np.clip(pulls.mean() / max(pulls[found.agreed].mean(), 1e-12), -1, 1), SLOW)
         # Half the direction and half its change.
@@ -197,6 +215,7 @@ class Directions:
         lagging *= behind > _TIMES_BIAS * bias
         uncancelled = history.uncancelled / filled(history.steps, SLOW) > _UNCANCELLED
         flipped = uncancelled & (history.steps >= _OPPOSED_AFTER) & (usual[0] > _AGREED) & (not unequal)
+        flipped &= history.has_agreed == 0
         plain = np.where(alike, opposed(0, 0.2, alike=True), opposed(0, 0.5) * flipped)
         plainly = NEARLY * ((cosines < -_PLAINLY) & (np.array(usual) > _PLAINLY))
         first, second = two_largest(self.shared)

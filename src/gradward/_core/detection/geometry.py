@@ -25,7 +25,11 @@ _COPY, _COPY_STEPS = 0.1, 3
 
 @dataclass(frozen=True)
 class Changes:
-    """Each worker's direction less its own running average, cut to a length of 1. Kept as its two terms."""
+    """The part of each worker's direction that is at right angles to its own running average, as a unit.
+
+    Workers with unlike data pull against each other along their averages, but not across them. It is kept as
+    its two terms, which saves making it.
+    """
 
     units: Floats
     averages: Floats
@@ -33,11 +37,11 @@ class Changes:
     of_averages: Floats
 
     @classmethod
-    def of(cls, units: Floats, averages: Floats, weights: Floats) -> "Changes":
-        """`weights` are the shares of the averages that are on real steps."""
-        squares = 1 - 2 * dots(units, averages) / weights + dots(averages, averages) / weights**2
-        factors = 1 / np.sqrt(np.maximum(squares, RESOLUTION**2))
-        return cls(units, averages, factors, -factors / weights)
+    def of(cls, units: Floats, averages: Floats) -> "Changes":
+        products = dots(units, averages)
+        along = products / np.maximum(dots(averages, averages), 1e-24)
+        factors = 1 / np.sqrt(np.maximum(1 - along * products, RESOLUTION**2))
+        return cls(units, averages, factors, -factors * along)
 
     def cosines(self, members: Floats | Flags) -> Floats:
         """For each worker, the sum of the cosines between its change and these members'."""

@@ -30,14 +30,14 @@ _JUMP_DECAY = 0.995
 _FIRST_STEPS, _FIRST_LIMIT = 12, math.log(20)
 # A lasting ratio need only reach this share of the limit, or fall this far below 1.
 _LASTING, _SHORT = 0.7, math.log(7)
-_USUAL_REACH = 0.4
+_USUAL_REACH = 0.4  # How far above what is usual for a worker one step counts towards that.
 _LARGEST_RATIO = 3.5  # One step enters an average with no more.
 # Whatever the job's tails, nothing gets in at this many times the median worker's longest gradient, and
 # nothing uncut at the next.
 _ABOVE_PEAK, _CLIP_ABOVE_PEAK, _PEAK_DECAY = math.log(6), math.log(2), 5e-5
 # A fault is this many times the typical size, and, unless it is confined to some tensors, well over the peak.
 _GROSS, _GROSS_ABOVE_PEAK, _CONFINED, _ABSURD = np.log([15.0, 2.0, 3.0, 1e4])
-_NEARLY = 0.85
+_NEARLY = 0.85  # The share of both limits that makes a near miss.
 # No difference between workers' data is taken to explain more: in all, and in one tensor.
 _MOST_USUAL, _MOST_USUAL_TENSOR = np.log([20.0, 1000.0])
 
@@ -110,7 +110,7 @@ def token_allowance(summaries: Summaries, ratios: Floats) -> Floats:
     return explained
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sizes:
     """One step's sizes, held against the job's limits."""
 
@@ -265,22 +265,22 @@ def compare_sizes(
     gross = confined | (loud & (beyond.any(1) | towering))
     jumped = (jumps.max(1) >= 1) | towering
     return Sizes(
-        tensors,
-        own,
-        typical,
-        ratios,
-        usual,
-        limits,
-        own_tails,
-        reach,
-        excess,
-        lasting,
-        above_peak,
-        towering,
-        short,
-        jumped,
-        gross,
-        confined,
+        tensors=tensors,
+        own=own,
+        typical=typical,
+        ratios=ratios,
+        usual=usual,
+        limits=limits,
+        own_tails=own_tails,
+        reach=reach,
+        excess=excess,
+        lasting=lasting,
+        above_peak=above_peak,
+        towering=towering,
+        short=short,
+        jumped=jumped,
+        gross=gross,
+        confined=confined,
     )
 
 

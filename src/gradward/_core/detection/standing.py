@@ -84,7 +84,7 @@ class Standing(Record):
         if found.directions is not None and sizes.gross.any():
             along = found.spread(found.directions.step.cosines > _ALONG) > 0
         gross = (sizes.gross & (sizes.confined | sizes.absurd | ~along)) | found.summaries.refuted
-        new = gross & (found.weights == 0) & (self.faulty != step + 1)
+        new: Flags = gross & (found.weights == 0) & (self.faulty != step + 1)
         # A run of hard batches is one event. It lengthens all tensors, though.
         continued = (self.faulty == step) & (step > 0) & ~sizes.confined
         self.faults[:] = _FAULT_DECAY * self.faults + new * np.where(continued, _CONTINUED, 1)
