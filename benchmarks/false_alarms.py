@@ -1,9 +1,10 @@
-"""How often `Guard(n)` names a worker when nobody attacks: 20 runs of 2,000 steps for each n.
+"""Healthy jobs under `auto`: how many workers are named, and on how many steps any gradient is left out.
 
     python benchmarks/false_alarms.py --jobs 2
-    python benchmarks/false_alarms.py --workers 3 64 --only fixed --fresh
+    python benchmarks/false_alarms.py --workers 64 --only fixed --fresh
 
-Each finished run is kept in a file of its own, and is not run again.
+A job on equal data runs as if its loader had been found, which is the stricter case. Each finished run is
+kept in a file of its own, and is not run again.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,12 +21,12 @@ from clean_jobs import RECIPES, Job
 from pool import each
 from robustness_report import markdown
 
-import gradward
 from gradward._base.files import write_atomically
 
-WORKERS = (3, 4, 8, 16, 64)
-# Run number i of each n trains job i of this list, with seed i. The cheap jobs make up the twenty.
-ROTATION = (*RECIPES, *RECIPES, "digits-fixed", "fashion-fixed", "digits", "fashion")
+WORKERS = (4, 16, 256, 1024)
+STEPS = 500
+# Beyond 16 workers only the cheap jobs run.
+MOST_WORKERS = {"digits": 1024, "fashion": 256, "transformer": 256}
 
 
 class Run(NamedTuple):
@@ -41,43 +42,43 @@ class Run(NamedTuple):
 def play(run: Run) -> tuple[Run, dict[str, Any]]:
     began = time.process_time()
     job, left_out = Job(run.job, run.workers, run.seed), 0
-    first_loss = job.loss()
     logging.getLogger("gradward").setLevel(logging.ERROR)  # The report lists them instead.
-    guard, warnings = gradward.Guard(run.workers, seed=run.seed), []
+    guard, warnings = job.guard(run.seed), []
     for _ in range(run.steps):
-        step = guard.step(job.rows())
-        left_out += len(step.excluded)
+        rows = job.rows()
+        if job.tokens is not None:
+            guard.observe(tokens=job.tokens)
+        step = guard.step(rows)
+        left_out += bool(step.excluded)
         warnings += [f"{event.kind} at step {event.step}" for event in step.events]
         job.apply(step.update)
     return run, {
         "named": {str(worker): str(verdict) for worker, verdict in guard.named.items()},
-        "left_out": left_out / (run.workers * run.steps),
+        "left_out": left_out,
         "warnings": warnings,
-        "loss": [round(first_loss, 3), round(job.loss(), 3)],
         "seconds": round(time.process_time() - began, 1),
     }
 
 
 def report(results: dict[Run, dict[str, Any]], planned: int) -> str:
-    def row(label: object, found: Sequence[dict[str, Any]]) -> list[object]:
-        shares = [result["left_out"] for result in found]
+    def row(label: object, runs: Sequence[Run]) -> list[object]:
+        found = [results[run] for run in runs]
         named, warned = sum(len(r["named"]) for r in found), sum(bool(r["warnings"]) for r in found)
-        return [label, len(found), named, f"{sum(shares) / len(shares):.3%}", f"{max(shares):.3%}", warned]
-
-    def table(title: str, field: str) -> str:
-        labels = sorted({getattr(run, field) for run in results})
-        rows = (
-            row(label, [r for run, r in results.items() if getattr(run, field) == label]) for label in labels
-        )
-        header = [
-            title,
-            "Runs",
-            "Workers named",
-            "Worker-steps left out",
-            "In the worst run",
-            "Runs that warned",
+        return [
+            label,
+            len(runs),
+            named,
+            sum(r["left_out"] for r in found),
+            sum(run.steps for run in runs),
+            warned,
         ]
-        return markdown(header, rows)
+
+    def table(title: str, label_of: Callable[[Run], Any]) -> str:
+        labels = sorted(set(map(label_of, results)))
+        header = [title, "Runs", "Workers named", "Steps with a gradient left out", "Of", "Runs that warned"]
+        return markdown(
+            header, (row(each, [run for run in results if label_of(run) == each]) for each in labels)
+        )
 
     named = sum(len(result["named"]) for result in results.values())
     details = [
@@ -85,17 +86,18 @@ def report(results: dict[Run, dict[str, Any]], planned: int) -> str:
         for run, result in results.items()
         for text in (*result["named"].values(), *result["warnings"])
     ]
+    by_size = table(
+        "Data, workers", lambda run: ("unlike" if RECIPES[run.job].unlike else "equal", run.workers)
+    )
     headline = f"Target: no honest worker named. Measured: {named}, in {len(results)} of {planned} runs."
-    return "\n\n".join(
-        [headline, table("Workers", "workers"), table("Job", "job"), "\n".join(details)]
-    ).strip()
+    return "\n\n".join([headline, by_size, table("Job", lambda run: run.job), "\n".join(details)]).strip()
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workers", nargs="+", type=int, default=WORKERS)
-    parser.add_argument("--runs", type=int, default=len(ROTATION), help="for each number of workers")
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[100])
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--only", type=re.compile, default="", help=f"a pattern for: {', '.join(RECIPES)}")
     parser.add_argument(
         "--fresh", action="store_true", help="run stored runs again, as after a change of code"
@@ -110,9 +112,11 @@ def main() -> None:
     options = parse()
     options.out.mkdir(parents=True, exist_ok=True)
     runs = [
-        Run(ROTATION[seed % len(ROTATION)], workers, seed, options.steps)
-        for seed in range(options.runs)
+        Run(job, workers, seed + workers, options.steps)
+        for seed in options.seeds
         for workers in options.workers
+        for job in RECIPES
+        if workers <= MOST_WORKERS.get(job, 16)
     ]
     paths = {run: options.out / f"{run}.json" for run in runs if options.only.search(run.job)}
     waiting = [

@@ -6,7 +6,7 @@ No gradient's values can fake any of it, so it may excuse a rank for being diffe
 import gc
 import weakref
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from gradward._base.torch_compat import LOADER_ITERATOR, batches_yielded, reads_with
-from gradward._core import BATCH_FIELDS, REACHED, SOURCE, TOKENS, Source, Value
+from gradward._core import BATCH_FIELDS, REACHED, SAMPLES, SOURCE, TOKENS, Source, Value
 
 _IGNORED_LABEL = -100  # That of torch's and Transformers' cross-entropy.
 # A search goes through all of the process's objects. So while no loader is known to be in use, the steps
@@ -29,6 +29,7 @@ class Batches:
     def __init__(self, loader: object, private: bool) -> None:
         self._finder = _LoaderFinder() if loader is None else None
         self._source, self._private = Source.UNKNOWN if loader is None else source_of(loader), private
+        self._samples = _count_samples(getattr(loader, "dataset", None))
         self._step: int | None = None
         self._tokens: Value | None = None  # As the script or its trainer has given them,
         self._counted: Value | None = None  # and as the model's inputs show them.
@@ -46,10 +47,12 @@ class Batches:
         """The line for this backward pass. It waits for no device."""
         if self._finder is not None and step != self._step:
             self._source, self._step = self._finder.follow(has_suspect), step
+            self._samples = self._finder.samples
         line = torch.zeros(BATCH_FIELDS, dtype=torch.float64, device=device)
         line[SOURCE : SOURCE + 1].fill_(int(self._source))
         tokens = self._counted if self._tokens is None else self._tokens
         if not self._private:  # These depend on the samples, and have no noise.
+            line[SAMPLES : SAMPLES + 1].fill_(self._samples)
             line[REACHED : REACHED + 1].fill_(zlib.crc32(repr(sorted(self.reached)).encode()))
             if isinstance(tokens, torch.Tensor):  # Copying one from the CPU would wait for the device.
                 tokens = float(tokens) if tokens.is_cpu else tokens.to(device)
@@ -64,6 +67,7 @@ class _Reader:
 
     iterator: weakref.ref[Any]
     source: Source
+    samples: int
     yielded: int
     active: int = 1
     idle: int = 0
@@ -85,7 +89,7 @@ class _LoaderFinder:
     def __init__(self) -> None:
         self._readers: list[_Reader] = []
         self._source = Source.UNKNOWN
-        self._waited = self._pause = 0
+        self.samples = self._waited = self._pause = 0
 
     def follow(self, has_suspect: bool) -> Source:
         """Call it once in each step. Between searches, a new epoch is taken to be like the last."""
@@ -100,6 +104,9 @@ class _LoaderFinder:
             self._search()
         elif self._source == Source.POOL and all(each.idle >= _IDLE for each in self._readers):
             self._source = Source.UNKNOWN
+        # Ranks may find a new loader at different steps, so the last count stands until then.
+        if active := [each for each in self._readers if each.source == self._source and each.active]:
+            self.samples = max(active, key=lambda each: (each.active, each.samples)).samples
         return self._source
 
     def _search(self) -> None:
@@ -109,13 +116,20 @@ class _LoaderFinder:
         known = {id(each.iterator()): each for each in self._readers}
         # Not gc.get_objects(): holding a tuple that another thread is still building breaks that thread.
         self._readers = [
-            known.get(id(each)) or _Reader(weakref.ref(each), _source(*reads_with(each)), yielded)
+            known.get(id(each))
+            or _Reader(
+                weakref.ref(each), _source(*reads_with(each)), _count_samples(reads_with(each)[0]), yielded
+            )
             for each in gc.get_referrers(*kinds)
             if issubclass(type(each), LOADER_ITERATOR) and (yielded := batches_yielded(each))
         ]
         sources, self._waited = {each.source for each in self._readers if each.idle < _IDLE}, 0
         if self._source not in sources:  # Otherwise the next step shows which of them is the job's.
             self._source = _least_alike(sources)
+
+
+def _count_samples(dataset: object) -> int:
+    return len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else 0
 
 
 def _least_alike(sources: set[Source]) -> Source:

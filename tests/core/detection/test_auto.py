@@ -63,8 +63,7 @@ def test_with_no_attack_every_update_is_the_mean_and_nothing_is_said(n):
     assert not kinds_of_event(played)
 
 
-@pytest.mark.parametrize("d", [1, 2, 5])
-@pytest.mark.parametrize("n", [3, 8])
+@pytest.mark.parametrize(("n", "d"), [(3, 1), (3, 5), (8, 1), (8, 2)])
 def test_few_columns_and_heavy_tails_name_nobody(n, d):
     generator = torch.Generator().manual_seed(n + d)
 

@@ -29,12 +29,12 @@ def test_agreeing_with_all_but_one_does_not_get_that_one_named(n, f):
 
 
 @pytest.mark.parametrize(("n", "f"), [(5, 2), (7, 3)])
-def test_shrinking_the_typical_distance_names_nobody(n, f):
+def test_shrinking_the_typical_distance_gets_nobody_left_out(n, f):
     def tamper(step, rows):
         rows[n - f :] = 0.68 * rows[0] + 0.38 * rows[1] - 0.06 * rows[2] + 0.06 * rows[n - f :]
 
     played = play(guard := Guard(n, iid=True, seed=0), stream(n, 100, signal=0.1), tamper)
-    assert 2 in played[-1][1].excluded
+    assert not played[-1][1].excluded
     assert not guard.named
 
 

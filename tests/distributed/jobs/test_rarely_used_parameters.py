@@ -102,7 +102,6 @@ def test_rare_embedding_rows_learn():
     run_processes(5, work)
 
 
-@pytest.mark.xfail(reason="Their gradients stay long while the others' shrink, which counts as a change.")
 def test_ranks_whose_rare_rows_a_rule_freezes_are_not_named():
     found = run_processes(5, lambda rank: run_embedding(rank, 8, rule="median"))
     assert [named for named, _ in found] == [[]] * 5

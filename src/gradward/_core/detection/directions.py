@@ -38,6 +38,7 @@ _PAST_CELLS = CELLS // 2
 # Data are plainly unequal when the majority's lasting differences are this far beyond chance, and also this
 # share of one step's differences, both squared.
 _INEQUALITY, _LASTING_SHARE = 4.0, 0.25
+_PAIR_SHARE = 0.75  # The steadiest pairs need only reach this share of the first.
 _EQUAL = 2.0  # Up to this far beyond chance, the shards' own biases are nothing to allow for.
 _STEPS_TO_LAST = 3
 
@@ -252,6 +253,9 @@ def compare_directions(step: StepGeometry, history: DirectionHistory) -> Directi
     limit = 1 + 2 * spread * math.sqrt(rarity) + 2 * spread**1.7 * rarity  # The tail of a sum of squares.
 
     inequality = float(np.maximum(centred[1, steady], 0).sum() / (size - 1) / usual[1])
+    # A crowd with small lasting offsets can be the steadiest majority. Honest pairs are still equal.
+    pairs = apart / np.maximum(history.noise[:, 1] + history.noise[panel, 1, None], 1e-12)
+    inequality = min(inequality, max(float(np.partition(pairs, n // 2)[:, n // 2].min()) / _PAIR_SHARE, 1))
     window = (1 - SLOW) / (1 + SLOW) * (2 - weight) / weight
     lasting = (inequality - 1) * usual[1] / weight**2
     unequal = min(inequality / _INEQUALITY, lasting / _LASTING_SHARE) * (steps >= _STEPS_TO_LAST)
