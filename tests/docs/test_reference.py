@@ -21,7 +21,17 @@ RETURNED = {
 }
 
 # For the jobs, the server and the arena, which hold a `Guard`. They are no promise to users.
-FOR_HOSTS = {"around", "open", "stepping", "rehearse", "summarise", "note_file", "resume", "end"}
+FOR_HOSTS = {
+    "around",
+    "read_moments",
+    "open",
+    "stepping",
+    "rehearse",
+    "summarise",
+    "note_file",
+    "resume",
+    "end",
+}
 
 
 def table(heading):

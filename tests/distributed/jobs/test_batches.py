@@ -17,6 +17,7 @@ from gradward._distributed.batches import Batches, source_of
 from tests.distributed.jobs.jobs import Job, batches_said, loss_of, network, protected
 from tests.processes import run_processes
 from tests.ranks import run_ranks
+from tests.streams import stream
 
 N, ODD, DATA = 4, 2, range(400)
 
@@ -188,3 +189,19 @@ def test_tokens_are_counted_in_the_models_inputs_unless_the_script_gives_them():
             assert [each[:, TOKENS].tolist() for each in said] == [[1, 2, 3], [1, 2, 3], [7] * 3, [0] * 3]
 
     run_processes(3, work)
+
+
+def test_ranks_that_shuffle_data_sets_of_different_lengths_share_no_pool():
+    lean = torch.randn(600, generator=torch.Generator().manual_seed(0))
+
+    def named(lengths):
+        def rank(group):
+            data = range(lengths[group.rank()])
+            job = Job(group, loader=DataLoader(data, 4, sampler=DistributedSampler(data, N, 0)))
+            job.run([rows + 0.8 * lean * (torch.arange(N) == ODD)[:, None] for rows in stream(N, 45)])
+            return list(job.guard.named)
+
+        return run_ranks(N, rank)[0]
+
+    assert named([400] * N) == [ODD]
+    assert named([400, 400, 500, 400]) == named([400, 410, 420, 430]) == []

@@ -7,13 +7,15 @@ nothing of a third worker's in this step, whose sender may have seen both.
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from gradward._core.arrays import Flags, Floats
+from gradward._core.arrays import Flags, Floats, Indices
 from gradward._core.detection.adam import LEAD, WatchList
 from gradward._core.detection.assessment import Assessment
 from gradward._core.detection.directions import DirectionHistory
+from gradward._core.detection.geometry import RESOLUTION
 from gradward._core.detection.records import Test
 from gradward._core.detection.sizes import DISTANCE, LENGTH, TENSORS, SizeHistory
 from gradward._core.detection.summaries import CELLS, LARGEST_LOG, TOKENS, Summaries
@@ -66,20 +68,26 @@ def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool) -> Ai
     return Aim(column, sign, size_floor, not found.alike[i], centre, float(centre_length), lean, drift_floor)
 
 
-def outcomes(
-    i: int,
-    aim: Aim,
-    live: Flags,
-    now: Summaries,
-    sizes: SizeHistory,
-    past: DirectionHistory,
-    watched: WatchList,
-) -> Floats:
-    """A line for each `Test` that is `live`, with the outcome against each worker. No gradient is zero."""
+class Past(NamedTuple):
+    """What bets may read of earlier steps: the records of all workers, whoever takes part in this step."""
+
+    sizes: SizeHistory
+    directions: DirectionHistory
+    watch_list: WatchList
+
+
+def outcomes(i: int, aim: Aim, live: Flags, now: Summaries, workers: Indices, past: Past) -> Floats:
+    """A line for each `Test` that is `live`, with the outcome of the worker at `i` against each of `workers`.
+
+    `now` are their summaries. No gradient among them is zero.
+    """
+    sizes, own_average, watched = past.sizes, past.directions.own[workers[i]], past.watch_list
     found, units = np.zeros((len(Test), len(now.lengths))), now.directions
     cosines = units @ units[i]
     if live[Test.SIZE] and aim.column < sizes.last.shape[1]:
-        found[Test.SIZE] = _size(i, aim, now, sizes) * np.where(cosines > _ALONG, _ALONG_BET, 1)
+        found[Test.SIZE] = _size(i, aim, now, sizes.usual[workers, aim.column]) * np.where(
+            cosines > _ALONG, _ALONG_BET, 1
+        )
     if live[Test.DRIFT]:
         longer = np.maximum(now.lengths, now.lengths[i])
         mine, theirs, along = np.exp(now.lengths[i] - longer), np.exp(now.lengths - longer), units @ aim.lean
@@ -92,14 +100,17 @@ def outcomes(
         found[Test.DRIFT_BURSTS] = leans_count * _beyond(leans, _BURST_FLOOR, _DRIFT_WIDTH)
     found[Test.ANGLE] = -cosines
     if live[Test.CHANGE_ANGLE]:
-        found[Test.CHANGE_ANGLE] = -past.changes(units).cosines(np.arange(len(units)) == i)
-    if live[Test.ADAM] and (driven := watched.driven(LEAD)[i]).any():
+        # Both are taken across the suspect's own average, so that two alike workers still agree on average.
+        along = units @ own_average / max(float(np.linalg.norm(own_average)), 1e-12)
+        across = np.sqrt(np.maximum(1 - along**2, RESOLUTION**2))
+        found[Test.CHANGE_ANGLE] = (along[i] * along - cosines) / (across[i] * across)
+    if live[Test.ADAM] and (driven := watched.driven(LEAD)[workers[i]]).any():
         pushes = watched.pushes_of(now.watched)[:, driven].mean(1)
         found[Test.ADAM] = (pushes[i] - pushes - _PUSH_FLOOR) / _PUSH_WIDTH
     return np.clip(found, -1, 1)
 
 
-def _size(i: int, aim: Aim, now: Summaries, sizes: SizeHistory) -> Floats:
+def _size(i: int, aim: Aim, now: Summaries, usual: Floats) -> Floats:
     own = now.lengths if aim.column < TENSORS else now.tensors[:, aim.column - TENSORS]
     with np.errstate(all="ignore"):
         if aim.column == DISTANCE:  # From where the last step's centre lay.
@@ -110,8 +121,8 @@ def _size(i: int, aim: Aim, now: Summaries, sizes: SizeHistory) -> Floats:
         more = aim.sign * (own[i] - own)
         tokens = np.abs(np.log(now.batches[:, TOKENS] / now.batches[i, TOKENS]))
     if aim.relative:
-        usual = np.maximum(sizes.usual[:, aim.column], 0)
-        more -= usual[i] - usual
+        usual = np.maximum(usual, 0)
+        more -= np.maximum(usual[i] - usual, 0)  # Never in the bet's favour, or it would not be fair.
     more, floor = np.nan_to_num(more, posinf=0, neginf=0), aim.size_floor + np.nan_to_num(tokens, posinf=0)
     return _beyond(more, floor, _SIZE_WIDTH)
 

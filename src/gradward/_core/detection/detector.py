@@ -10,7 +10,7 @@ import numpy as np
 from gradward._core.arrays import Flags, Floats, Indices, lower_median
 from gradward._core.detection.adam import WEIGHTS, WatchList, driving, harmful, tensor_of
 from gradward._core.detection.assessment import Assessment
-from gradward._core.detection.bets import outcomes, take_aim
+from gradward._core.detection.bets import Past, outcomes, take_aim
 from gradward._core.detection.directions import DirectionHistory, compare_directions
 from gradward._core.detection.geometry import measure_geometry
 from gradward._core.detection.records import ANGLES, FAST, HYSTERESIS, NEARLY, SLOW, Signal, Test, filled
@@ -83,10 +83,10 @@ class Detector:
         if not self.trials.open:
             return
         workers = np.flatnonzero(present & np.isfinite(summaries.lengths))
-        known = [record.of(workers) for record in (summaries, self.sizes, self.directions, self.watch_list)]
+        now, past = summaries.of(workers), Past(self.sizes, self.directions, self.watch_list)
         for i in np.flatnonzero(np.isin(workers, list(self.trials.open))).tolist():
             trial = self.trials.open[workers[i]]
-            found = outcomes(i, trial.aim, np.isfinite(trial.wealth).any(1), *known)  # type: ignore[arg-type]
+            found = outcomes(i, trial.aim, np.isfinite(trial.wealth).any(1), now, workers, past)
             self.trials.bet(int(workers[i]), workers, found, share)
 
     def assess(self, summaries: Summaries, workers: Indices, tensors: Mapping[str, int]) -> Assessment:

@@ -25,7 +25,7 @@ _LONGEST = 1.5
 # Noise alone passes the limit for drift about once in e to this power steps.
 _RARITY = 12.0
 _LEAST_SPREAD = 0.12
-_COLLUSION, _LONE_PARTNER = 3.5, 1.6  # Two workers line up by chance far more often than three.
+_COLLUSION, _LONE_PARTNER = 5.0, 1.6  # Two workers line up by chance far more often than three.
 _OPPOSED, _LEAST_COSINE = 3.0, 0.01  # In standard errors, and as a cosine.
 # Near the optimum the gradients of unlike workers must cancel. So where workers may differ, a direction is
 # opposed only if it never agreed, the others agree this well, and the mean still goes this far their way.

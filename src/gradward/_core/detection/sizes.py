@@ -26,8 +26,9 @@ _TOGETHER = 0.57  # Three gradients that are far out the same way need only reac
 # next. It rises with the number of sizes, so that false alarms stay as rare for each step.
 _JUMPS, _JUMPS_PER_LOG = 1.3, 0.12
 _JUMP_DECAY = 0.995
-# Until the jumps are known, no limit is below this.
+# Until the jumps are known, no limit is below this, unless enough workers show that lengths vary little.
 _FIRST_STEPS, _FIRST_LIMIT = 12, math.log(20)
+_ENOUGH_WORKERS, _TIMES_SPREAD = 8, 12.0
 # A lasting ratio need only reach this share of the limit, or fall this far below 1.
 _LASTING, _SHORT = 0.7, math.log(7)
 _USUAL_REACH = 0.4  # How far above what is usual for a worker one step counts towards that.
@@ -235,7 +236,7 @@ def compare_sizes(
     with np.errstate(invalid="ignore"):
         ratios = np.where(np.isfinite(own) & np.isfinite(typical), own - typical, 0)
     ratios[:, DISTANCE] = distances
-    limits = np.where(np.isfinite(typical), _limits(history, tensors), np.inf)
+    limits = np.where(np.isfinite(typical), _limits(history, tensors, ratios[:, LENGTH]), np.inf)
     reach = np.broadcast_to(limits, own.shape)
     if own_tails.any():
         reach = np.maximum(limits, own_tails[:, None] * _times_jumps(own.size) * history.jumps)
@@ -302,11 +303,15 @@ def _times_jumps(count: int) -> float:
     return _JUMPS + _JUMPS_PER_LOG * math.log(count)
 
 
-def _limits(history: SizeHistory, tensors: Mapping[str, int]) -> Floats:
+def _limits(history: SizeHistory, tensors: Mapping[str, int], lengths: Floats) -> Floats:
+    """`lengths` are this step's, over the typical."""
     few = 1 + (np.fromiter(tensors.values(), float) < _FEW_VALUES)
     least = np.concatenate([[_LONG, _FAR], _LONG_TENSOR * few, _LARGE_VALUE * few])
     if lower_median(history.steps) < _FIRST_STEPS:
-        least = np.maximum(least, _FIRST_LIMIT)
+        first = np.full(len(least), _FIRST_LIMIT)
+        if len(lengths) >= _ENOUGH_WORKERS:
+            first[:TENSORS] = min(_TIMES_SPREAD * lower_median(np.abs(lengths)), _FIRST_LIMIT)
+        least = np.maximum(least, first)
     jumps = medians(history.jumps)
     jumps[DISTANCE] = jumps[:TENSORS].max()
     limits: Floats = np.maximum(least, _times_jumps(history.jumps.size) * jumps)

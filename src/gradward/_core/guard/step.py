@@ -110,7 +110,7 @@ class PendingStep:
 
 def measure_with(rows: Rows, parts: Sequence[torch.Tensor], distances: bool) -> tuple[Rows, list[Floats]]:
     """The rows with their lengths or `distances` measured, and `parts` summed in that same exchange."""
-    if rows.is_whole:
+    if rows.is_whole and rows.device.type == "cpu":  # There is nothing to sum, and no device to wait for.
         (rows.distances if distances else rows.norms)()
         return rows, [part.cpu().numpy() for part in parts]
     extra = torch.cat([part.flatten() for part in parts])
