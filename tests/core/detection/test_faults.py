@@ -11,7 +11,7 @@ NORM = slice(4000, 4032)
 
 
 @pytest.mark.parametrize("iid", [None, True, False])
-@pytest.mark.parametrize(("n", "first", "every"), [(4, 0, 1), (4, 20, 10), (40, 30, 50)])
+@pytest.mark.parametrize(("n", "first", "every"), [(4, 0, 10), (4, 5, 1), (40, 30, 50)])
 def test_one_small_tensor_30_times_as_long_is_kept_out_at_once_and_named_by_the_third(n, first, every, iid):
     faults = [first + every * count for count in range(3)]
     guard = Guard(n, iid=iid, seed=0, parameters=PARAMETERS)
@@ -94,3 +94,32 @@ def test_large_batches_that_move_between_workers_are_no_cover_for_an_attacker(co
 def test_tokens_that_are_no_count_are_refused(tokens):
     with pytest.raises(ConfigError, match="tokens"):
         Guard(4).observe(tokens=tokens)
+
+
+@pytest.mark.parametrize("iid", [None, True, False])
+@pytest.mark.parametrize("start", [0, 30])
+def test_tiny_values_in_a_tensor_that_one_worker_trains_do_not_make_that_one_faulty(iid, start):
+    def tamper(step, rows):
+        rows[1, NORM] = 0
+        rows[2, NORM] *= 1e-6 * (step >= start)
+
+    played = play(guard := Guard(3, iid=iid, seed=0, parameters=PARAMETERS), stream(3, 45, d=6000), tamper)
+    assert 0 not in guard.named
+    assert "outlier" not in kinds_of_event(played)
+
+
+@pytest.mark.parametrize("iid", [None, False])
+def test_a_head_that_the_others_only_decay_is_no_fault(iid):
+    played = play(
+        guard := Guard(4, iid=iid, seed=0, parameters=PARAMETERS),
+        stream(4, 60, d=6000),
+        lambda step, rows: rows[1:, NORM].mul_(1e-4),
+    )
+    assert not guard.named
+    assert not any(step.excluded for _, step in played[2:])
+
+
+def test_before_most_workers_have_sent_anything_no_gradient_counts():
+    rows = torch.zeros(8, 100)
+    rows[0], guard = 1e30, Guard(8)
+    assert all(not guard.step(rows).update.any() for _ in range(5))

@@ -111,3 +111,15 @@ def test_steps_and_strikes_count_optimizer_steps():
         assert engine.steps == at // 4 + 1
     assert 13 <= engine.roster.verdicts[1].step <= 17
     assert engine.tally.left_out.tolist() == [0, 20, 0, 0]
+
+
+def test_a_minority_of_zeros_cannot_keep_the_loss_scale_high_until_honest_workers_are_named():
+    engine, scale = Engine(check_settings(16, "auto", None, "exclude", True, 0.0, 0, {}), None), 2.0**12
+    for step, rows in enumerate(stream(16, 120)):
+        scale *= 1 + (step % 20 == 19)
+        rows *= scale
+        rows[rows.abs().amax(1) > 14.2 * 2**12] = torch.inf
+        rows[9:] = 0 if step else rows[9:]
+        outcome = engine.step(Rows.of([rows]), StepInputs(scale=torch.tensor(scale)))
+        scale *= 2.0**outcome.refund / (1 + outcome.skip)
+    assert not engine.roster.verdicts

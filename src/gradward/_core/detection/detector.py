@@ -71,7 +71,7 @@ class Detector:
     def fit(self, tensors: int, watched: int) -> None:
         """Make room for summaries of that many tensors and watched weights."""
         if self.sizes.tensors != tensors:
-            self.sizes = SizeHistory.blank(self.n, tensors)
+            self.sizes = replace(SizeHistory.blank(self.n, tensors), peak=self.sizes.peak)
         if len(self.watch_list.weights) != watched:
             self.watch_list = WatchList.blank(self.n, watched)
 
@@ -134,7 +134,7 @@ class Detector:
         self.standing.store(workers, standing)
 
         sizes, watch_list = self.sizes.of(workers), self.watch_list.of(workers)
-        sizes.learn(found.sizes)
+        sizes.learn(found.sizes, found.alike)
         self.sizes.store(workers, sizes)
         if found.directions is not None:
             found.directions.history.learn(found.directions)
@@ -152,7 +152,7 @@ class Detector:
     def forget(self, worker: int) -> None:
         for record in self.standing, self.directions, self.sizes, self.watch_list:
             record.forget(worker)
-        self.trials.open.pop(worker, None)
+        self.trials.forget(worker)
 
     def _compare(self, summaries: Summaries, workers: Indices, tensors: Mapping[str, int]) -> Assessment:
         """The measurements, with no signals yet."""

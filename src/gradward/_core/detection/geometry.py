@@ -94,7 +94,8 @@ class StepGeometry:
 def measure_geometry(changes: Changes, ratios: Floats, copy_streaks: Floats) -> StepGeometry:
     """`ratios` are the logarithms of the lengths over the typical. No gradient may be zero."""
     units, lengths = changes.units, np.exp(np.clip(ratios, -_LONGEST_LOG, _LONGEST_LOG))
-    n, seed = len(units), hashlib.sha256(units[:, 0].astype(np.float32).tobytes()).digest()
+    n = len(units)
+    seed = hashlib.sha256(np.packbits(units[:: -(-n // _PANEL)] > 0).tobytes()).digest()  # Signs are exact.
     random = np.random.default_rng(int.from_bytes(seed))
     panel = np.arange(n) if n <= _PANEL else np.sort(random.choice(n, _PANEL, replace=False))
     products = (units[panel] @ units.T) * lengths * lengths[panel, None]
@@ -113,7 +114,7 @@ def measure_geometry(changes: Changes, ratios: Floats, copy_streaks: Floats) -> 
     reaches = np.partition(apart, len(panel) // 2, axis=0)[len(panel) // 2]
     farness = np.minimum(distances, np.sqrt(np.maximum(reaches - yardstick**2, 0))) / yardstick
 
-    leader = _leaders(units[:, 0] * lengths, lengths, panel, apart, typical)
+    leader = _leaders(units, lengths, panel, apart, typical)
     copied = np.bincount(leader, minlength=n)[leader] > 1
     leader = np.where(copied & (copy_streaks >= _COPY_STEPS - 1), leader, np.arange(n))
     products += square - along - along[panel, None]
@@ -138,16 +139,17 @@ def measure_geometry(changes: Changes, ratios: Floats, copy_streaks: Floats) -> 
     )
 
 
-def _leaders(firsts: Floats, lengths: Floats, panel: Indices, apart: Floats, typical: float) -> Indices:
-    """For each gradient, the first that is nearly the same. `firsts` are the sketches' first cells."""
+def _leaders(units: Floats, lengths: Floats, panel: Indices, apart: Floats, typical: float) -> Indices:
+    """For each gradient, the first that is nearly the same."""
     n, near = len(lengths), _COPY * np.minimum.outer(lengths[panel], lengths).clip(max=math.sqrt(2) * typical)
     same = apart <= near**2
     # A majority that agrees is the truth, and must not be reduced to one vote.
     same &= ((size := same.sum(1)) > 1)[:, None] & (2 * size <= n)[:, None]
     leader = np.where(same.any(0), panel[same.argmax(0)], np.arange(n))
     if n > _PANEL:  # Exact copies are found wherever they are.
-        _, first, group, sizes = np.unique(firsts, return_index=True, return_inverse=True, return_counts=True)
-        exact = ((sizes > 1) & (2 * sizes <= n))[group] & ~same.any(0) & (firsts != 0)
+        marks = units.max(1) * lengths
+        _, first, group, sizes = np.unique(marks, return_index=True, return_inverse=True, return_counts=True)
+        exact = ((sizes > 1) & (2 * sizes <= n))[group] & ~same.any(0) & (marks != 0)
         leader[exact] = first[group[exact]]
     return leader
 

@@ -32,12 +32,14 @@ _ENOUGH_WORKERS, _TIMES_SPREAD = 8, 12.0
 # A lasting ratio need only reach this share of the limit, or fall this far below 1.
 _LASTING, _SHORT = 0.7, math.log(7)
 _USUAL_REACH = 0.4  # How far above what is usual for a worker one step counts towards that.
+_LEVEL_SLACK = 0.3  # A level lags while all sizes fall.
 _LARGEST_RATIO = 3.5  # One step enters an average with no more.
 # Whatever the job's tails, nothing gets in at this many times the median worker's longest gradient, and
 # nothing uncut at the next.
 _ABOVE_PEAK, _CLIP_ABOVE_PEAK, _PEAK_DECAY = math.log(6), math.log(2), 5e-5
 # A fault is this many times the typical size, and, unless it is confined to some tensors, well over the peak.
 _GROSS, _GROSS_ABOVE_PEAK, _CONFINED, _ABSURD = np.log([15.0, 2.0, 3.0, 1e4])
+_MOST_TOKENS = 1000.0  # Times the typical count. More explains no more.
 _NEARLY = 0.85  # The share of both limits that makes a near miss.
 # No difference between workers' data is taken to explain more: in all, and in one tensor.
 _MOST_USUAL, _MOST_USUAL_TENSOR = np.log([20.0, 1000.0])
@@ -50,22 +52,25 @@ class SizeHistory(Record):
     steps: Floats  # Those with a gradient that was not zero.
     peak: Floats  # Its greatest length, plus LARGEST_LOG. It sinks very slowly.
     last: Floats  # Its last sizes that were not zero, plus LARGEST_LOG.
+    level: Floats  # Fast average of those, over the steps without a fault.
     jumps: Floats  # The largest rise from one step to the next, slowly forgotten.
     recent: Floats  # Fast average of its ratios to the typical.
     usual: Floats  # Slow average of them, over the steps on which it was no outlier.
 
     @classmethod
     def blank(cls, n: int, tensors: int) -> Self:
-        return cls(np.zeros(n), np.zeros(n), *np.zeros((4, n, TENSORS + 2 * tensors)))
+        return cls(np.zeros(n), np.zeros(n), *np.zeros((5, n, TENSORS + 2 * tensors)))
 
     @property
     def tensors(self) -> int:
         return int(self.last.shape[1] - TENSORS) // 2
 
     def typical_peak(self) -> float:
-        """The median worker's greatest length, or minus infinity if none has sent anything."""
-        known = self.peak[self.steps > 0]
-        return lower_median(known) - LARGEST_LOG if len(known) else -math.inf
+        """The median worker's greatest length, or minus infinity until most have sent something."""
+        peak = (
+            lower_median(self.peak[self.peak > 0]) if 2 * np.count_nonzero(self.peak) > len(self.peak) else 0
+        )
+        return peak - LARGEST_LOG if peak else -math.inf
 
     def or_last(self, sizes: Floats) -> Floats:
         """Zeros say nothing of a worker's usual size, so its last sizes take their place."""
@@ -74,7 +79,7 @@ class SizeHistory(Record):
         last = self.last[:, : sizes.shape[1]]
         return np.where(zero & (last > 0), last - LARGEST_LOG, sizes)
 
-    def learn(self, found: "Sizes") -> None:
+    def learn(self, found: "Sizes", alike: Flags) -> None:
         sent, first = np.isfinite(found.own), self.last == 0
         own = np.where(sent, found.own + LARGEST_LOG, self.last)
         fault = found.gross[:, None] & ~first
@@ -93,6 +98,12 @@ class SizeHistory(Record):
         # What lasts soon becomes usual, even if it was left out at first. Only a fault never does.
         lasting = np.minimum(np.minimum(self.recent - _USUAL_REACH, ratios), most)
         np.maximum(self.usual, lasting, out=self.usual, where=~found.gross[:, None])
+        # What a worker that may differ shows twice from the start is what its data give.
+        settled = (found.confined & (self.steps == 1) & (self.level != self.last).any(1) & ~alike)[:, None]
+        self.usual[:] = np.where(settled, np.minimum(ratios, most), self.usual)
+        start = own - np.where(found.gross[:, None], np.maximum(ratios, 0), 0)
+        level = np.where(fault, self.level, FAST * self.level + (1 - FAST) * own)
+        self.level[:] = np.where(first, start * sent, np.where(settled, own, level))
         np.maximum(self.peak - _PEAK_DECAY, own[:, LENGTH], out=self.peak)
         self.steps += sent[:, LENGTH]
         self.last[:] = own
@@ -106,7 +117,9 @@ def token_allowance(summaries: Summaries, ratios: Floats) -> Floats:
     tokens = summaries.batches[:, TOKENS]
     if 2 * np.count_nonzero(known := tokens > 0) <= len(tokens):
         return np.zeros(len(tokens))
-    more = np.log(np.where(known, tokens / lower_median(tokens[known]), 1))
+    more = np.log(
+        np.where(known, tokens / lower_median(tokens[known]), 1).clip(1 / _MOST_TOKENS, _MOST_TOKENS)
+    )
     explained: Floats = np.clip(ratios, np.minimum(more, -more / 2), np.maximum(more, -more / 2))
     return explained
 
@@ -165,7 +178,7 @@ class Sizes:
         ratios = self.ratios[:, LENGTH]
         over = np.minimum(self.above_peak - _CLIP_ABOVE_PEAK, ratios - _LONG)
         over = np.where(own_parts, over, np.maximum(over, ratios - self.limits[LENGTH]))
-        weights: Floats = np.exp(-np.clip(over, 0, 100))
+        weights: Floats = np.exp(-np.clip(over, 0, 100)) * (self.above_peak < np.inf)
         return weights
 
     def worst_column(self, i: int) -> int:
@@ -238,18 +251,30 @@ def compare_sizes(
     ratios[:, DISTANCE] = distances
     limits = np.where(np.isfinite(typical), _limits(history, tensors, ratios[:, LENGTH]), np.inf)
     reach = np.broadcast_to(limits, own.shape)
-    if own_tails.any():
-        reach = np.maximum(limits, own_tails[:, None] * _times_jumps(own.size) * history.jumps)
+    # In a tensor that some workers do not train, the median says little, and a minority may decide it.
+    partial = np.isneginf(own[np.isfinite(own[:, LENGTH])]).any(0) & (np.arange(own.shape[1]) >= TENSORS)
+    if own_tails.any() or partial.any():
+        reach = np.maximum(limits, (own_tails[:, None] | partial) * _times_jumps(own.size) * history.jumps)
     usual = history.usual
     if (first := history.last == 0).any():
         usual = np.where(first & _plausible(ratios, len(tensors)), ratios, usual)
-    jumps = (ratios - np.maximum(usual, 0)) / reach
-    excess = np.where(alike[:, None], ratios / limits, jumps)
+    # So a tensor is an outlier only if it has also grown against the worker's own level.
+    growth = np.where(first, np.where(partial, 0, np.inf), own + LARGEST_LOG - history.level + _LEVEL_SLACK)
+    growth[:, :TENSORS] = np.inf
+    jumps = np.minimum(ratios - np.maximum(usual, 0), growth).clip(-LARGEST_LOG) / reach
+    excess = np.where(
+        alike[:, None],
+        np.minimum(ratios, growth).clip(-LARGEST_LOG) / np.where(partial, reach, limits),
+        jumps,
+    )
     together = (together - ~alike * np.maximum(usual[:, DISTANCE], 0)) / (_TOGETHER * reach[:, DISTANCE])
     excess[:, DISTANCE] = np.maximum(excess[:, DISTANCE], together)
 
     peak = max(peak, typical[LENGTH])
-    above_peak = own[:, LENGTH] - peak if math.isfinite(peak) else np.zeros(len(own))
+    # While most workers have sent nothing but zeros, nothing shows how long a gradient may be.
+    above_peak = (
+        own[:, LENGTH] - peak if math.isfinite(peak) else np.where(np.isfinite(own[:, LENGTH]), np.inf, 0)
+    )
     towering = (above_peak >= _ABOVE_PEAK) & (ratios[:, LENGTH] >= _FIRST_LIMIT)
     # The smaller of past and present, so that a worker is back in as soon as it is back to normal.
     lasting = np.minimum(history.recent, 2 * ratios) / (_LASTING * limits)
@@ -257,7 +282,9 @@ def compare_sizes(
     short = shortfall / max(_SHORT, min(limits[LENGTH], _LARGEST_RATIO * 1.5))
 
     largest_values = np.arange(own.shape[1]) >= TENSORS + len(tensors)
-    beyond = (excess >= 1) & (ratios >= _GROSS + largest_values * (_LARGE_VALUE - _LONG_TENSOR))
+    beyond = (excess >= 1) & (
+        np.minimum(ratios, growth) >= _GROSS + largest_values * (_LARGE_VALUE - _LONG_TENSOR)
+    )
     confined = np.zeros(len(own), dtype=bool)
     if len(outliers := np.flatnonzero(beyond[:, TENSORS:].any(1))):
         lengths = ratios[outliers, TENSORS : TENSORS + len(tensors)]

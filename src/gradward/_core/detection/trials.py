@@ -93,6 +93,12 @@ class Trials:
             if not named[at] and step - trial.suspected < _IDLE_STEPS
         }
 
+    def forget(self, worker: int) -> None:
+        """After a pardon. What others won against a worker while it was bad proves nothing."""
+        self.open.pop(worker, None)
+        for trial in self.open.values():
+            trial.wealth[:, worker], trial.opposition[:, worker] = -np.inf, 0
+
     def make_room(self, step: int) -> bool:
         if len(self.open) < _MOST_TRIALS:
             return True

@@ -195,7 +195,9 @@ class Overflows(Record):
         self.skips[self.counts == 0] = 0
         if not over.any():
             return OverflowDecision(False, np.arange(0), 0)
-        plausible = lower_median(measured.rows.norms().log2()[fine]) >= _LEAST_LOG2_LENGTH
+        # The longest gradient that no minority can account for. The median could be a minority's zero.
+        lengths = np.where(over, np.inf, measured.rows.norms().log2())[counted]
+        plausible = -lower_median(-lengths) >= _LEAST_LOG2_LENGTH
         skip = bool(over.sum() > spare or (plausible and self.counts[over].min() <= _SKIPS * patience))
         self.skips[over] += skip
         offenders = np.flatnonzero(over & (self.counts >= _NAMED_AT * patience))
