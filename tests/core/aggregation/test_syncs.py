@@ -30,7 +30,7 @@ MORE_WAITS = {
     "nnm+krum": 2,
     "fltrust": 5,
 }
-WIDTH = 500
+WIDTH = 1000
 
 
 def steps(rule, n=N, count=2, tamper=None, **options):
@@ -53,7 +53,7 @@ def steps(rule, n=N, count=2, tamper=None, **options):
 
 def assert_reads(device, count, n=N):
     assert [wait.kind for wait in device.waits] == ["read"] * count, device.waits
-    assert max(wait.values for wait in device.waits) <= 4 * n * n < WIDTH
+    assert max(wait.values for wait in device.waits) <= 800 * n < WIDTH * n  # Never the rows.
 
 
 @pytest.mark.parametrize(("rule", "count"), (dict.fromkeys(ONE_WAIT, 1) | MORE_WAITS).items())

@@ -224,7 +224,7 @@ def assert_guards_agree(choice, device, monkeypatch, steps, d):
         assert_close(result.update.cpu(), wanted.update.double().numpy())
     assert 2 in result.excluded
     assert ours.named.keys() == theirs.named.keys()
-    trails = (guard.engine.detector.deviations.averages.cpu() for guard in (ours, theirs))
+    trails = (guard.engine.detector.directions.slow for guard in (ours, theirs))
     torch.testing.assert_close(*trails, rtol=0, atol=1e-12)
 
 

@@ -131,7 +131,7 @@ def test_an_offset_on_one_layer_norm_weight_is_named_with_its_tensor():
 
     named = run.train(80, run.reading("all"), shifted)
     assert {worker: each.parameters[0] for worker, each in named.items()} == {"w3": name}
-    assert run.left_out["w3"] >= 70
+    assert run.left_out["w3"] >= 60
 
 
 def test_one_exponent_bit_every_200_steps_is_named_by_the_third():

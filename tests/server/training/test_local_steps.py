@@ -39,7 +39,7 @@ def in_one_tensor(summed, step):
 @pytest.mark.parametrize(
     ("attack", "iid"),
     [
-        (lambda summed, step: -summed(4), None),
+        (lambda summed, step: -summed(2), None),
         (lambda summed, step: summed(4) * (1 if step < 15 else -1), True),
         (lambda summed, step: summed(3) + 1.2 * BIAS, True),
         (lambda summed, step: summed(1) * 1.2 + 0.8 * BIAS, True),

@@ -44,7 +44,7 @@ def test_a_clean_run_beats_token_frequencies_and_a_backdoor_is_learnt(language):
 
 
 def test_a_tiny_change_to_untouched_weights_plants_a_backdoor_under_adam(language):
-    assert play(language, "adam_backdoor", workers=2, steps=200).backdoor > 0.5
+    assert play(language, "adam_backdoor", steps=200).backdoor > 0.5
 
 
 def test_the_adam_attack_changes_only_weights_that_nobody_else_touches(language):

@@ -22,6 +22,7 @@ from gradward._core.detection.summaries import CELLS, LARGEST_LOG, TOKENS, Summa
 
 # Workers with fixed shards differ a little for good, so a bet is won only by a difference above a floor.
 _SIZE_FLOOR, _SIZE_WIDTH = 0.48, 0.25  # The first as a share of the limit at which a gradient is left out.
+_SHORT = 0.3  # From this level of `free_riding` on, the bet is that a gradient is too short.
 _WIDEST_LIMIT = math.log(100)
 # For drift that is a cosine. Between the two it is this many times what some two honest workers have.
 _LEAST_DRIFT, _MOST_DRIFT, _TIMES_HONEST, _DRIFT_WIDTH = 0.05, 0.38, 1.5, 0.12
@@ -51,10 +52,11 @@ def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool) -> Ai
     lean = centre = np.zeros(CELLS)
     centre_length = -LARGEST_LOG
     if before is None or suspect:
-        column = sizes.worst_column(i)
-        sign = -1 if column == LENGTH and sizes.ratios[i, LENGTH] < 0 else 1
+        column = LENGTH if sizes.loud[i] else sizes.worst_column(i)
+        sign = -1 if column == LENGTH and sizes.short[i] >= _SHORT else 1
+        relative = not (found.alike[i] or sizes.loud[i])
     else:  # Between bursts.
-        column, sign = min(before.column, len(sizes.limits) - 1), before.sign
+        column, sign, relative = min(before.column, len(sizes.limits) - 1), before.sign, before.relative
     if found.directions is not None and i in found.placed:
         lean = found.directions.witness(found.place_of(i))
         length = max(float(np.linalg.norm(found.directions.step.centre)), 1e-12)
@@ -65,7 +67,7 @@ def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool) -> Ai
         honest = _TIMES_HONEST * math.sqrt(found.directions.honest_gap)
         drift_floor = float(np.clip(honest, _LEAST_DRIFT, _MOST_DRIFT / (1 + found.pooled)))
     size_floor = _SIZE_FLOOR * min(float(sizes.reach[i, column]), _WIDEST_LIMIT)
-    return Aim(column, sign, size_floor, not found.alike[i], centre, float(centre_length), lean, drift_floor)
+    return Aim(column, sign, size_floor, relative, centre, float(centre_length), lean, drift_floor)
 
 
 class Past(NamedTuple):

@@ -86,7 +86,7 @@ class Detector:
         now, past = summaries.of(workers), Past(self.sizes, self.directions, self.watch_list)
         for i in np.flatnonzero(np.isin(workers, list(self.trials.open))).tolist():
             trial = self.trials.open[workers[i]]
-            found = outcomes(i, trial.aim, np.isfinite(trial.wealth).any(1), now, workers, past)
+            found = outcomes(i, trial.aim, trial.live, now, workers, past)
             self.trials.bet(int(workers[i]), workers, found, share)
 
     def assess(self, summaries: Summaries, workers: Indices, tensors: Mapping[str, int]) -> Assessment:

@@ -97,7 +97,7 @@ class SizeHistory(Record):
         blend(self.recent, np.clip(ratios, -_LARGEST_RATIO, _LARGEST_RATIO), FAST)
         # What lasts soon becomes usual, even if it was left out at first. Only a fault never does.
         lasting = np.minimum(np.minimum(self.recent - _USUAL_REACH, ratios), most)
-        np.maximum(self.usual, lasting, out=self.usual, where=~found.gross[:, None])
+        np.maximum(self.usual, lasting, out=self.usual, where=~(found.gross | found.loud)[:, None])
         # What a worker that may differ shows twice from the start is what its data give.
         settled = (found.confined & (self.steps == 1) & (self.level != self.last).any(1) & ~alike)[:, None]
         self.usual[:] = np.where(settled, np.minimum(ratios, most), self.usual)
@@ -141,6 +141,7 @@ class Sizes:
     above_peak: Floats  # Each length over the median worker's greatest.
     towering: Flags  # So far above that no tails explain it.
     short: Floats  # The level of `free_riding`.
+    loud: Flags  # Longer than any difference between data explains.
     jumped: Flags  # Beyond a limit even for this worker itself.
     gross: Flags  # So far beyond that a fault is the likely cause.
     confined: Flags  # Whether most of its tensors are of ordinary size.
@@ -276,6 +277,9 @@ def compare_sizes(
         own[:, LENGTH] - peak if math.isfinite(peak) else np.where(np.isfinite(own[:, LENGTH]), np.inf, 0)
     )
     towering = (above_peak >= _ABOVE_PEAK) & (ratios[:, LENGTH] >= _FIRST_LIMIT)
+    # Being that long is harm, even if it is usual for the worker.
+    loudness = ratios[:, LENGTH] / np.maximum(reach[:, LENGTH], _GROSS) * (above_peak >= 0)
+    excess[:, LENGTH], loud = np.maximum(excess[:, LENGTH], loudness * (loudness >= 1)), loudness >= 1
     # The smaller of past and present, so that a worker is back in as soon as it is back to normal.
     lasting = np.minimum(history.recent, 2 * ratios) / (_LASTING * limits)
     shortfall = -np.maximum(ratios[:, LENGTH], 2 * history.recent[:, LENGTH])
@@ -289,9 +293,8 @@ def compare_sizes(
     if len(outliers := np.flatnonzero(beyond[:, TENSORS:].any(1))):
         lengths = ratios[outliers, TENSORS : TENSORS + len(tensors)]
         confined[outliers] = (len(tensors) > 1) & (medians(lengths.T) < _CONFINED)
-    loud = (ratios[:, LENGTH] >= _GROSS) & (own[:, LENGTH] >= peak + _GROSS_ABOVE_PEAK)
-    gross = confined | (loud & (beyond.any(1) | towering))
-    jumped = (jumps.max(1) >= 1) | towering
+    gross = confined | (loud & (above_peak >= _GROSS_ABOVE_PEAK)) | towering
+    jumped = (jumps.max(1) >= 1) | towering | loud
     return Sizes(
         tensors=tensors,
         own=own,
@@ -306,6 +309,7 @@ def compare_sizes(
         above_peak=above_peak,
         towering=towering,
         short=short,
+        loud=loud,
         jumped=jumped,
         gross=gross,
         confined=confined,

@@ -20,10 +20,8 @@ _ALONG = 0.25  # A large batch makes a long gradient too, but one with at least 
 # A worker has changed if it was like the others for so many steps, and then came to differ by this share in a
 # small part of that time. Unlike data look alike at first too, but part as slowly as the model learns.
 _ALIKE_FOR, _ABRUPT_SHARE, _ABRUPT_PART, _ABRUPT_WITHIN = 20, 0.25, 0.1, 30
-_SETTLED, _ABRUPT_DISTANCE = (
-    100,
-    2.0,
-)  # Before this step it must also be this many times as far as is typical.
+# Before this step it must also be this many times as far as is typical. Staying plainly far is enough.
+_SETTLED, _ABRUPT_DISTANCE, _PLAIN_DISTANCE = 100, 2.0, 4.0
 CALM = 0.5  # Below this level a worker is like the others.
 _DIFFERS_FOR, DIFFERS_LEVEL = 10, 1.1  # What it takes to be reported as different.
 _HABIT = 0.3  # The share of recent steps on other parts of the model that is a reason to differ.
@@ -122,7 +120,9 @@ class Standing(Record):
         if (directions := found.directions) is not None:
             step, drifts = directions.step, directions.drift[0] >= directions.limit
             strong |= found.spread(drifts & (directions.shares[0] >= _ABRUPT_SHARE)) > 0
-            far = found.spread(step.farness >= _ABRUPT_DISTANCE) > 0
+            farness = found.spread(step.farness)
+            strong |= (farness >= _PLAIN_DISTANCE) & (self.left_out > 0) & (self.differs_for >= 1)
+            far = farness >= _ABRUPT_DISTANCE
             strong = np.where(self.alike_for >= _SETTLED, strong | (found.sizes.short >= 1), strong & far)
         abrupt = self.differs_for <= np.minimum(_ABRUPT_PART * self.alike_for, _ABRUPT_WITHIN)
         self.changed[:] = differs & ((strong & abrupt & (self.alike_for >= _ALIKE_FOR)) | (self.changed > 0))

@@ -38,6 +38,12 @@ class Trial:
     suspected: int  # The last step at which it was left out.
     aim: Aim
 
+    @property
+    def live(self) -> Flags:
+        """The tests that have had a stake."""
+        flags: Flags = np.isfinite(self.wealth.max(1))
+        return flags
+
 
 @dataclass
 class Trials:
