@@ -115,7 +115,7 @@ def test_steps_and_verdicts_count_optimizer_steps_not_micro_batches(kind, to_non
         assert guard.summary()["steps"] == guard.summary()["protected_steps"] == 3
         if to_none:
             with heard() as kinds:
-                (verdict,) = run(rank, 30, -100, rule="mean", lr=1e-4, rollback=True)[1].named.values()
+                (verdict,) = run(rank, 90, -100, rule="mean", lr=1e-4, rollback=True)[1].named.values()
             assert (verdict.worker, verdict.since, kinds.count("rolled_back")) == (1, 2, 1)
             assert verdict.step >= 16  # Fifteen strikes, as without micro-batches.
 
