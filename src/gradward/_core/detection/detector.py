@@ -26,9 +26,9 @@ from gradward._core.detection.summaries import SAMPLES, SOURCE, Source, Summarie
 from gradward._core.detection.trials import Trials
 
 # With iid=False, up to these squared distances over the typical a worker has its full weight.
-_STEP_RADIUS, _LASTING_RADIUS = 2.5, 1.6
+_STEP_RADIUS, _LASTING_RADIUS = 4.0, 3.0
 _LEAST_LASTING = 0.7  # A lasting difference below this share of one step's is too small to matter.
-_STEEPNESS, _MOST_DISCOUNT = 3, 8.0
+_STEEPNESS, _MOST_DISCOUNT = 3, 4.0
 # A trial cannot name a worker wrongly, so one starts at these levels, well before the worker is left out.
 _TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.3} | dict.fromkeys(ANGLES, NEARLY)
 _SHOWN = 3
