@@ -16,6 +16,7 @@ LONGEST = (
     TRAINERS,
     "tests/sim/demo/test_processes.py",
     "tests/distributed/jobs/",
+    "tests/distributed/native/",
     "tests/distributed/liveness/",
     "tests/test_",
     "tests/core/detection/",
@@ -55,6 +56,11 @@ def pytest_collection_modifyitems(items):
         return next((at for at, start in enumerate(LONGEST) if item.nodeid.startswith(start)), len(LONGEST))
 
     items.sort(key=place)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not sys.modules["torch"].cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -23,7 +23,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.warm_server"])
 
 
-def run_processes(n, function, deadline=120):
+def run_processes(n, function, deadline=120, backend="gloo"):
     """Call `function(rank)` in `n` new processes, and return the results in rank order.
 
     The first error on any rank is an `AssertionError` here, with its traceback.
@@ -31,7 +31,8 @@ def run_processes(n, function, deadline=120):
     with tempfile.TemporaryDirectory() as folder:
         task = cloudpickle.dumps(function)
         ranks = [
-            CONTEXT.Process(target=_work, args=(rank, n, task, Path(folder), deadline)) for rank in range(n)
+            CONTEXT.Process(target=_work, args=(rank, n, task, Path(folder), deadline, backend))
+            for rank in range(n)
         ]
         try:
             for process in ranks:
@@ -74,13 +75,13 @@ def _wait(ranks, deadline):
         wait(running, deadline - time.monotonic())
 
 
-def _work(rank, n, task, folder, deadline):
-    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+def _work(rank, n, task, folder, deadline, backend):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     try:
         store = dist.FileStore(str(folder / "store"), n)
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=n, timeout=timedelta(seconds=deadline)
+            backend, store=store, rank=rank, world_size=n, timeout=timedelta(seconds=deadline)
         )
         result = cloudpickle.loads(task)(rank)
         (folder / f"result-{rank}").write_bytes(cloudpickle.dumps(result))

@@ -56,11 +56,13 @@ _REQUIRED = {
         "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
         "torch.distributed.tensor.DTensor": "_local_tensor",
         f"{_FSDP}._fsdp_collectives": "_get_gradient_divide_factors:force_sum_reduction_for_comms",
-        f"{_FSDP}._fsdp_param.FSDPParam": "sharded_param padded_sharded_param_size",
+        f"{_FSDP}._fsdp_param.FSDPParam": (
+            "sharded_param padded_sharded_param_size _unsharded_param unsharded_accumulated_grad"
+        ),
         f"{_FSDP}._fsdp_param_group.FSDPParamGroup": (
             "fsdp_params mesh_info device gradient_divide_factor force_sum_reduction_for_comms "
             "_reduce_scatter_process_group _reduce_scatter_comm _all_gather_comm _all_reduce_hook "
-            "_wait_for_post_backward"
+            "_wait_for_post_backward post_backward reduce_grads"
         ),
         f"{_FSDP}._fsdp_state.FSDPState": (
             "_is_root _state_ctx _fsdp_param_group post_backward_final_callback_queued "
@@ -289,6 +291,12 @@ def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
         return None
 
 
+def all_gather_into(parts: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup) -> Any:
+    """Start the backend's own all-gather, whose public name differs between releases. Returns the work."""
+    start = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return start(parts, part, group=group, async_op=True)
+
+
 def timeout_of(backend: Any) -> timedelta | None:
     try:
         timeout: timedelta = backend.options._timeout
@@ -436,6 +444,27 @@ class FSDPUnit:
         factor, force = group.gradient_divide_factor, group.force_sum_reduction_for_comms
         before, after, *_ = divide(self.process_group, None, dtype, group.device.type, factor, force)
         return before or 1, after or 1, factor or self.process_group.size()
+
+    def around_reduction(self, function: Callable[[Callable[[], None], list[int]], None]) -> None:
+        """`function` gets FSDP's step that reduces the unit, and the ids of the parameters in its buffer."""
+
+        def post_backward(stock: Callable[..., None], *unused: Any) -> None:
+            group = self._group
+            with_zeros = getattr(group, "reduce_scatter_unused_params", False)
+            reduced = [
+                id(each.sharded_param)
+                for each in group.fsdp_params
+                if group.reduce_grads
+                and (whole := getattr(each, "_unsharded_param", None)) is not None
+                and (
+                    each.unsharded_accumulated_grad is not None
+                    or whole.grad is not None
+                    or (with_zeros and whole.requires_grad)
+                )
+            ]
+            function(functools.partial(stock, *unused), reduced)
+
+        _patch(self._group, "post_backward", torch.compiler.disable(post_backward))
 
     def wait_for_reduction(self) -> None:
         self._group._wait_for_post_backward()

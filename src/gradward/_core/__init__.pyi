@@ -2,6 +2,7 @@ from .aggregation.aggregate import DTYPES as DTYPES, aggregate as aggregate
 from .aggregation.catalogue import RULES as RULES, STAGES as STAGES
 from .aggregation.kernels import kernels_for as kernels_for
 from .aggregation.kernels.block import Block as Block, Measure as Measure, Mixing as Mixing
+from .aggregation.kernels.bucket import Spans as Spans
 from .aggregation.rows import Layout as Layout, Rows as Rows, RuleContext as RuleContext
 from .aggregation.rule import (
     MAX_WORKERS as MAX_WORKERS,
@@ -24,6 +25,7 @@ from .arrays import (
     Indices as Indices,
     lower_median as lower_median,
     median_row as median_row,
+    split_columns as split_columns,
     to_device as to_device,
     transport_dtype as transport_dtype,
 )
@@ -37,8 +39,9 @@ from .detection.adam import (
 from .detection.assessment import Assessment as Assessment
 from .detection.attribution import most_changed_parameters as most_changed_parameters
 from .detection.detector import Detector as Detector
+from .detection.own_summary import OwnSummary as OwnSummary, tensor_sizes as tensor_sizes
 from .detection.records import Test as Test
-from .detection.sizes import LENGTH as LENGTH, TENSORS as TENSORS
+from .detection.sizes import LENGTH as LENGTH, MOST_TOKENS as MOST_TOKENS, TENSORS as TENSORS
 from .detection.sketch import Sketcher as Sketcher
 from .detection.summaries import (
     BATCH_FIELDS as BATCH_FIELDS,
@@ -57,6 +60,12 @@ from .guard.combining import MEDIAN as MEDIAN, choose_rule as choose_rule, lengt
 from .guard.engine import Engine as Engine
 from .guard.guard import Guard as Guard
 from .guard.loss_monitor import metric_event as metric_event
+from .guard.measuring import (
+    CHECKSUMS as CHECKSUMS,
+    HEADER_FIELDS as HEADER_FIELDS,
+    gather_checked as gather_checked,
+    measure_with as measure_with,
+)
 from .guard.monitor import MOMENTS as MOMENTS, Monitor as Monitor
 from .guard.notices import AFTER_A_PARDON as AFTER_A_PARDON, CONSEQUENCES as CONSEQUENCES, NOTICES as NOTICES
 from .guard.policy import ExclusionPolicy as ExclusionPolicy
@@ -99,14 +108,13 @@ from .guard.state import (
 )
 from .guard.statistics import as_percentages as as_percentages, short as short
 from .guard.step import (
-    CHECKSUMS as CHECKSUMS,
-    HEADER_FIELDS as HEADER_FIELDS,
+    Entry as Entry,
     Outcome as Outcome,
+    OwnGradient as OwnGradient,
     PendingStep as PendingStep,
     Proof as Proof,
     StepInputs as StepInputs,
     StepMeasurements as StepMeasurements,
-    measure_with as measure_with,
 )
 from .guard.summary import Summary as Summary
 from .guard.tally import Tally as Tally, is_due as is_due

@@ -1,5 +1,7 @@
 """The NumPy types of per-worker numbers, their transfer to a device, and medians that pick a member."""
 
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ Flags = NDArray[np.bool_]
 
 def to_device(values: NDArray[Any], device: torch.device) -> torch.Tensor:
     """A copy on `device`. From pageable memory, the host would wait for all the work queued before it."""
-    tensor = torch.tensor(values, device="cpu")
+    tensor = torch.from_numpy(np.array(values, order="C"))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
@@ -38,4 +40,10 @@ def median_row(rows: torch.Tensor, voters: Indices) -> torch.Tensor:
 
 def lower_median(values: Floats) -> float:
     """The middle value, or the lower of the middle two, so that the result is one of the values."""
-    return float(np.sort(values)[(len(values) - 1) // 2])
+    (ordered := values.copy()).sort()
+    return float(ordered[(len(values) - 1) // 2])
+
+
+def split_columns(table: Floats, widths: Iterable[int]) -> list[Floats]:
+    """Views of the table's columns, that many at a time."""
+    return [table[:, start:stop] for start, stop in pairwise(accumulate(widths, initial=0))]

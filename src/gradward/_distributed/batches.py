@@ -35,6 +35,11 @@ class Batches:
         self._counted: Value | None = None  # and as the model's inputs show them.
         self.reached: set[int] = set()  # Positions among the parameters.
 
+    @property
+    def tokens(self) -> Value | None:
+        """Those behind this backward pass, as far as they are known by now."""
+        return self._counted if self._tokens is None else self._tokens
+
     def add_tokens(self, count: Value) -> None:
         self._tokens = count if self._tokens is None else self._tokens + count
 
@@ -50,7 +55,7 @@ class Batches:
             self._samples = self._finder.samples
         line = torch.zeros(BATCH_FIELDS, dtype=torch.float64, device=device)
         line[SOURCE : SOURCE + 1].fill_(int(self._source))
-        tokens = self._counted if self._tokens is None else self._tokens
+        tokens = self.tokens
         if not self._private:  # These depend on the samples, and have no noise.
             line[SAMPLES : SAMPLES + 1].fill_(self._samples)
             line[REACHED : REACHED + 1].fill_(zlib.crc32(repr(sorted(self.reached)).encode()))

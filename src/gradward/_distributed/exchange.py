@@ -1,7 +1,4 @@
-"""Moves rows and sums between ranks with `all_to_all_single`, which Gloo, NCCL and MPI all offer.
-
-It sends each message straight to its receiver, where ring collectives relay through other ranks.
-"""
+"""Moves summaries, rows and sums between ranks, with collectives that Gloo, NCCL and MPI all offer."""
 
 import json
 import weakref
@@ -13,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from gradward._base.errors import WorkerLostError
-from gradward._base.torch_compat import backend_of, gloo_group, timeout_of
+from gradward._base.torch_compat import all_gather_into, backend_of, gloo_group, timeout_of
 from gradward._core import Floats
+from gradward._distributed.in_flight import InFlight
 
 # Up to this many values in all, every rank sends its whole part to every other: one round, not two.
 ONE_ROUND = 1 << 17
@@ -24,10 +22,14 @@ _USUAL_TIMEOUT = 600.0
 class Exchange:
     """The collectives that gradward runs in one process group. Each gives the same bits on every rank."""
 
+    # Whether even `all_gather` sends each message straight to its receiver, so that no other rank relays it.
+    # NCCL keeps buffers for every pair of ranks that have done so, and the native path never does.
+    direct = False
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
         self.rank, self.size = group.rank(), group.size()
-        self.backend = backend_of(group, device)
+        self.backend, self.in_flight = backend_of(group, device), InFlight(device)
 
     @property
     def timeout(self) -> float:
@@ -56,7 +58,10 @@ class Exchange:
     def all_gather(self, part: torch.Tensor) -> torch.Tensor:
         """Every rank's `part`, stacked."""
         parts = part.new_empty((self.size, part.numel()))
-        self.all_to_all(parts.view(-1), part.flatten().repeat(self.size), [], []).wait()
+        if self.direct:
+            self.all_to_all(parts.view(-1), part.flatten().repeat(self.size), [], []).wait()
+        else:
+            self.in_flight.launch(lambda: all_gather_into(parts.view(-1), part.flatten(), self.group)).wait()
         return parts
 
     def all_gather_bytes(self, mine: bytes) -> list[bytes]:
@@ -69,7 +74,9 @@ class Exchange:
         values = like.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
         options = dist.BroadcastOptions()
         options.rootRank = source
-        self.group.broadcast([values.view(-1).view(torch.uint8)], options).wait()
+        self.in_flight.launch(
+            lambda: self.group.broadcast([values.view(-1).view(torch.uint8)], options)
+        ).wait()
         return values
 
     def total(self, part: torch.Tensor) -> torch.Tensor:
@@ -88,15 +95,17 @@ class Exchange:
         self.spread(merge(inbox), inbox, vector).wait()
         return vector.view(part.shape)
 
-    def plain_mean(self, vector: torch.Tensor, divisor: int) -> Any:
-        """Start stock DDP's own reduction, in place. Nothing else gives its very bits."""
-        return self.group.allreduce([vector.mul_(1 / divisor)])
+    def all_reduce(self, vector: torch.Tensor) -> Any:
+        """Start stock DDP's own sum, in place. Nothing else gives its very bits."""
+        return self.in_flight.launch(lambda: self.group.allreduce([vector]))
 
     def all_to_all(
         self, into: torch.Tensor, out: torch.Tensor, into_sizes: list[int], out_sizes: list[int]
     ) -> Any:
         """Start sending each rank its part of `out`. Empty sizes mean equal parts. Returns the work."""
-        return dist.all_to_all_single(into, out, into_sizes, out_sizes, group=self.group, async_op=True)
+        return self.in_flight.launch(
+            lambda: dist.all_to_all_single(into, out, into_sizes, out_sizes, group=self.group, async_op=True)
+        )
 
 
 def _in_order(parts: torch.Tensor) -> torch.Tensor:
@@ -112,10 +121,7 @@ _ROUNDS: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDi
 
 
 class StoreExchange(Exchange):
-    """Short messages through the job's store, for a guard that is off and so must run no collective.
-
-    NCCL would allocate buffers for every pair of ranks at the first all-to-all, and keep them.
-    """
+    """Short messages through the job's store, for a guard that is off and so must run no collective."""
 
     def __init__(self, plain: Exchange) -> None:
         super().__init__(plain.group, plain.device)

@@ -74,11 +74,13 @@ def shake_hands(
         "key": outputs.key,
         "tracked": bool(outputs),
     }
-    channel = exchange
+    channel, verifies = exchange, isinstance(terms, dict) and terms.get("verify")
     if exchange is not None:
         # A rank that is off joins no collective, not even one that would tell it that the others are on.
         store, off = StoreExchange(exchange), isinstance(terms, dict) and terms["mode"] == "off"
-        channel = store if b"1" in store.all_gather_bytes(b"%d" % off) else exchange
+        # In verified mode no rank may relay another's note.
+        wishes = store.all_gather_bytes(b"off" if off else b"direct" if verifies else b"any")
+        channel, exchange.direct = store if b"off" in wishes else exchange, b"direct" in wishes
     notes = _all_gather_json(channel, mine, _NOTE_BYTES)
     if isinstance(terms, ConfigError):
         raise terms

@@ -24,6 +24,7 @@ class ModelFacts:
     sharded: bool = False  # Whether each weight lives on one rank.
     ignored: frozenset[str] = frozenset()  # Parameters and buffers that each rank keeps to itself.
     shares_buffers: bool = False
+    bucket_views: bool = False  # Whether `.grad` lies in the framework's bucket, and is reduced in place.
     gaps: tuple[str, ...] = ()  # What this stack leaves uncovered.
 
     @property

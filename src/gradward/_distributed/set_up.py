@@ -24,9 +24,11 @@ from gradward._distributed.job_guard import JobGuard
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.modes.gossip.connection import WIRE_VERSION
 from gradward._distributed.modes.gossip.mode import GossipMode
+from gradward._distributed.modes.native.replicated import NativeReplicatedMode
+from gradward._distributed.modes.native.sharded import NativeShardedMode
 from gradward._distributed.modes.plain import PlainMode
+from gradward._distributed.modes.plain_sharded import PlainShardedMode
 from gradward._distributed.modes.replay.mode import ReplayMode
-from gradward._distributed.modes.sharded import ShardedMode
 from gradward._distributed.modes.tree.mode import TreeMode
 from gradward._distributed.modes.verified.mode import VerifiedMode
 from gradward._distributed.modes.voting.mode import VotingMode
@@ -197,9 +199,12 @@ def _extended(
 def _mode_for(job: Job) -> type[JobMode]:
     if job.switch == "off" or job.exchange is None:
         return JobMode
+    settings = job.checked.settings
+    native = settings.action == "watch" or (settings.rule.name in ("auto", "mean") and not settings.momentum)
     if job.model.sharded:
-        return ShardedMode if job.exchange.size > 1 else JobMode
-    return next((mode for keyword, mode in _MODES.items() if keyword in job.features), PlainMode)
+        return JobMode if job.exchange.size == 1 else NativeShardedMode if native else PlainShardedMode
+    usual = NativeReplicatedMode if native else PlainMode
+    return next((mode for keyword, mode in _MODES.items() if keyword in job.features), usual)
 
 
 def _start(job: Job, adapter: Adapter) -> JobGuard[JobMode]:

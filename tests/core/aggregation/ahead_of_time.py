@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from gradward._core.aggregation.kernels import gpu
 from gradward._core.aggregation.kernels.block import SEGMENT, Block, Mixing, SketchMap, Window
+from gradward._core.aggregation.kernels.bucket import BucketMap, Spans
 
 
 def jobs(n, width, dtype):
@@ -29,7 +30,10 @@ def jobs(n, width, dtype):
     places = data.new_empty((-(-width // SEGMENT), 2), dtype=torch.int64)
     sketches = data.new_empty((n, 2048), dtype=torch.float64)
     mix = gpu.mixer(Mixing(np.ones((1, n)), np.ones(1)))
+    spans, bucket_map = Spans((0, 1), (width // n - 4096, 4096), n), BucketMap.drawn(b"", data.device)
     return {
+        "summary": lambda: gpu.summarise(out, spans, bucket_map),
+        "scale": lambda: gpu.scale(out, sketches[0, 0]),
         "median": lambda: gpu.window(block, Window((n - 1) // 2, n // 2 + 1), out),
         "phocas": lambda: gpu.window(block, Window(n // 4, n - n // 4, n - n // 4), out),
         "norms": lambda: gpu.measure(block, "norms"),

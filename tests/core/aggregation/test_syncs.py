@@ -5,13 +5,15 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradward import Guard, aggregate
-from gradward._core.aggregation.kernels import portable
+from gradward._core.aggregation.kernels import compiled, portable
 from gradward._core.aggregation.kernels.block import Block
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import to_device
 from tests.core.aggregation.samples import COLUMNWISE, STAGED, F, N, assert_close
+from tests.devices import needs_cuda
 from tests.streams import stream
 from tests.syncs import CUDA, PretendedDevice
 
@@ -102,15 +104,21 @@ def test_small_rows_take_few_launches_however_many_there_are():
     assert max(launches(4, 100), launches(64, 100), launches(4, 200_000)) < 100
 
 
-@pytest.mark.parametrize("at_once", [1, 3, 20])
-def test_distances_from_several_rows_at_once(at_once, monkeypatch):
-    rows = next(stream(N, 1, WIDTH))
-    rows[4, 0] = np.nan
-    wanted = portable.measure(Block.whole(rows), "distances")
-    monkeypatch.setattr(portable, "DEVICE_PIECE", at_once * rows.numel())
-    with PretendedDevice() as device:
-        result = portable.measure(Block.whole(device.holding(rows)), "distances")
-    torch.testing.assert_close(result, wanted, rtol=1e-13, atol=0, equal_nan=True)
+def test_the_portable_distances_write_out_no_differences():
+    rows, sizes = next(stream(N, 1, 40_000)), []
+    rows[4, 0], rows[6] = np.nan, rows[5] + 1e-6
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            sizes.append(0 if func.is_view else result.numel())
+            return result
+
+    with Sizes():
+        result = portable.measure(Block.whole(rows), "distances")
+    wanted = compiled.measure(Block.whole(rows), "distances")
+    torch.testing.assert_close(result, wanted, rtol=1e-12, atol=0, equal_nan=True)
+    assert sum(sizes) < 3 * rows.numel()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -119,7 +127,7 @@ def test_large_rows_go_in_few_pieces(dtype):
     assert len(list(rows.pieces())) <= 32
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_cuda
 @pytest.mark.parametrize("choice", ["portable", "triton"])
 @pytest.mark.parametrize("rule", ONE_WAIT)
 def test_torch_counts_one_wait_on_a_real_device(rule, choice, monkeypatch):

@@ -14,9 +14,9 @@ from gradward._core.aggregation.kernels import compiled, portable
 from gradward._core.aggregation.kernels.block import CELL_STEP, SEGMENT, Block, Mixing, SketchMap, Window
 from tests.commands import Forked, output_of
 from tests.core.aggregation.samples import DTYPES, assert_close, normal, whole_numbers
+from tests.devices import needs_cuda
 from tests.streams import stream
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
@@ -249,21 +249,31 @@ def test_the_same_bits_every_time(rule, monkeypatch):
 
 def test_the_kernels_compile_for_a_real_card(tmp_path):
     pytest.importorskip("triton")
-    options = ["--dtypes", "bfloat16", "--kernels", "phocas", "distances", "centred mix", "sketch"]
+    options = [
+        "--dtypes",
+        "bfloat16",
+        "--kernels",
+        "phocas",
+        "distances",
+        "centred mix",
+        "sketch",
+        "summary",
+        "scale",
+    ]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     compiler = Forked("tests.core.aggregation.ahead_of_time", options, environment)
     try:
         found = [json.loads(line) for line in output_of(compiler).splitlines()]
     finally:
         compiler.kill()
-    assert len(found) == 4
+    assert len(found) == 6
     for kernel in found:
         assert kernel["vector_loads"], kernel
         assert not any(kernel[fault] for fault in ("spilled_bytes", "atomics", "flushes_subnormals")), kernel
 
 
 class TestChoice:
-    def test_triton_is_no_default(self, monkeypatch):
+    def test_triton_is_no_default_for_rules(self, monkeypatch):
         monkeypatch.delenv("GRADWARD_KERNELS", raising=False)
         assert kernels.kernels_for(torch.device("cuda")) is portable
         assert kernels.kernels_for(torch.device("cpu")) is compiled

@@ -93,24 +93,27 @@ def test_bucket_size_delays_and_the_jobs_own_collectives_change_nothing():
     results = run_ranks(4, lambda group: rank(group, 1e-5, False)) + run_ranks(
         4, lambda group: rank(group, 100, True)
     )
-    same_on_all([weights for weights, _ in results])
+    same_on_all([weights for weights, _ in results[:4]])
+    torch.testing.assert_close(same_on_all([weights for weights, _ in results[4:]]), results[0][0])
     assert all(named == {(2, 14, "parts.3")} for _, named in results)
 
 
-def test_a_quiet_attacker_is_named_from_sharded_evidence():
+@pytest.mark.parametrize(("rule", "different_keys"), [("auto", 1), ("median", 5)])
+def test_a_quiet_attacker_is_named_on_both_paths(rule, different_keys):
     steps = list(stream(5, 70))
     for rows in steps:
         rows[3] += 0.7
 
     def rank(group):
-        job = Job(group, iid=True)
+        job = Job(group, rule=rule, iid=True)
         job.run(steps)
+        assert job.guard.summary()["path"] == ("native" if rule == "auto" else "all-to-all")
         return job.guard.named, job.guard.state_dict()["key"]
 
     named, keys = zip(*run_ranks(5, rank), strict=True)
     assert all(each == named[0] for each in named)
     assert [(verdict.worker, verdict.kind) for verdict in named[0].values()] == [(3, "drift")]
-    assert len(set(keys)) == 5
+    assert len(set(keys)) == different_keys
 
 
 def test_one_nan_on_one_shard_drops_the_whole_row_everywhere():
@@ -169,25 +172,29 @@ def test_each_rank_resumes_from_its_own_state(keywords):
     assert set(run_ranks(5, rank)) == {(14, 14)}
 
 
-def test_rank_0s_state_serves_all_and_its_key_stays_its_own():
+@pytest.mark.parametrize(
+    ("saved", "loaded"), [("auto", "auto"), ("median", "auto"), ("auto", "median"), ("median", "median")]
+)
+def test_rank_0s_state_serves_all_and_a_key_of_its_own_stays_so(saved, loaded):
     steps = attacked(5, 24)
+    rows = steps[20].abs().clamp(max=1)
 
     def first(group):
-        job = Job(group)
+        job = Job(group, rule=saved, f=1)
         job.run(steps[:20])
         return job.guard.state_dict()
 
     state = run_ranks(5, first)[0]
 
     def second(group):
-        job = Job(group)
+        job = Job(group, rule=loaded, f=1)
         job.guard.load_state_dict(state)
-        assert (job.guard.state_dict()["key"] == state["key"]) == (group.rank() == 0)
-        return job.step(steps[20].abs().clamp(max=1))
+        takes_key = saved == loaded and (saved == "auto" or group.rank() == 0)
+        assert (job.guard.state_dict()["key"] == state["key"]) == takes_key
+        return job.step(rows)
 
-    torch.testing.assert_close(
-        same_on_all(run_ranks(5, second)), steps[20].abs().clamp(max=1)[[0, 2, 3, 4]].mean(0)
-    )
+    wanted = gradward.aggregate(rows[[0, 2, 3, 4]], "mean" if loaded == "auto" else "median")
+    torch.testing.assert_close(same_on_all(run_ranks(5, second)), wanted)
 
 
 def test_a_pardon_on_one_rank_only_is_an_error_and_no_hang():

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import gradward
-from gradward._distributed.modes import sharded
+from gradward._distributed.modes import plain_sharded
 from gradward._sim.arena.language import Transformer, language_task, token_loss
 from gradward._sim.datasets import VOCABULARY, load_dataset
 from tests.distributed.jobs.jobs import loss_of, network, protected
@@ -89,7 +89,7 @@ def adam_backdoor(rank, digits, steps, stack="ddp", **keywords):
     module, twin, layers = seeded(perceptron), seeded(perceptron), {}
     n, place = gradward.voting_group(3) if stack == "voting" else (torch.distributed.get_world_size(), rank)
     if stack == "streaming":
-        sharded.MOST_KEPT_BYTES = 0
+        plain_sharded.MOST_KEPT_BYTES, keywords = 0, keywords | {"rule": "median"}
     model = fully_shard(module) if stack in ("fsdp", "streaming") else DistributedDataParallel(module)
     if stack == "zero":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=3e-3)

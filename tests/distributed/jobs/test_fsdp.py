@@ -1,7 +1,5 @@
 """FSDP2, on real processes."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,13 +10,10 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 
 import gradward
-from gradward._distributed.adapters import fsdp
-from gradward._distributed.exchange import Exchange
-from gradward._distributed.modes import sharded as sharded_mode
+from gradward._distributed.modes import plain_sharded
 from tests.distributed.jobs.jobs import (
     heard,
     loss_of,
-    same_on_all,
     train,
 )
 from tests.processes import run_processes
@@ -51,35 +46,14 @@ def rows_of(module, step, factors):
 
 
 def stream_everything():
-    sharded_mode.MOST_KEPT_BYTES = 0
-
-
-@pytest.mark.parametrize("streamed", [False, True])
-def test_mean_and_watch_equal_stock_fsdp(streamed):
-    def work(rank):
-        if streamed:
-            stream_everything()
-        half = {"mp_policy": MixedPrecisionPolicy(param_dtype=torch.float16)}
-        for options, factor in (None, None), (half, None), (None, 6.0):
-            results = []
-            for keywords in {"protect": False}, {"rule": "mean"}, {"action": "watch"}, {"seed": 0}:
-                model, optimizer, _ = sharded(nested(), options=options, **keywords)
-                for unit in (model[2][0], model[2], model) if factor else ():
-                    unit.set_gradient_divide_factor(factor)
-                    unit.set_force_sum_reduction_for_comms(True)
-                train(model, optimizer, rank, range(2))
-                results.append(whole(model.parameters()))
-            same_on_all(results[:3])
-            torch.testing.assert_close(results[3], results[0], atol=1e-3 if options else 1e-6, rtol=0)
-
-    run_processes(3, work)
+    plain_sharded.MOST_KEPT_BYTES = 0
 
 
 @pytest.mark.parametrize(
     ("n", "streamed", "rules"),
     [
-        (3, False, ["median", "auto"]),
-        (3, True, ["median", "auto"]),
+        (3, False, ["median"]),
+        (3, True, ["median"]),
         (5, False, ["krum", "geometric_median", "centered_clipping", "nnm+trimmed_mean"]),
         (5, True, ["trimmed_mean", "multi_krum"]),
     ],
@@ -98,8 +72,6 @@ def test_every_unit_gets_the_unsharded_result(n, streamed, rules):
                 (factors[rank] * loss_of(model, step, rank)).backward()
                 rows = rows_of(twin, step, factors)
                 wanted = guard.step(rows).update
-                if streamed and rule == "auto" and step == 0:
-                    wanted = rows.median(0).values
                 torch.testing.assert_close(
                     whole(p.grad for p in model.parameters() if p.requires_grad), wanted
                 )
@@ -107,12 +79,12 @@ def test_every_unit_gets_the_unsharded_result(n, streamed, rules):
     run_processes(n, work)
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-def test_attackers_are_named_on_the_evidence_of_all_units(streamed):
+@pytest.mark.parametrize(("rule", "streamed"), [("auto", False), ("median", False), ("median", True)])
+def test_attackers_are_named_on_the_evidence_of_all_units(rule, streamed):
     def work(rank):
         if streamed:
             stream_everything()
-        model, optimizer, guard = sharded(nested(wide=3000), lr=0.01)
+        model, optimizer, guard = sharded(nested(wide=3000), lr=0.01, rule=rule)
         layer = model[2][2]
         if rank == 1:  # Attacks one parameter of one unit, once FSDP has gathered it.
             once = layer.register_forward_pre_hook(
@@ -175,16 +147,13 @@ def test_accumulation_loss_scaling_and_refusals():
 
 
 @pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="An older torch cannot recover.")
-@pytest.mark.parametrize("streamed", [False, True])
-def test_a_failed_backward_pass_leaves_nothing_behind(streamed):
+def test_a_failed_backward_pass_leaves_nothing_behind():
     def fail(_):
         raise MemoryError
 
     def work(rank):
-        if streamed:
-            stream_everything()
         results = []
-        for keywords in {"protect": False}, {}, {"rule": "mean"}, {"action": "watch"}:
+        for keywords in {"protect": False}, {}, {"rule": "trimmed_mean", "f": 0}, {"action": "watch"}:
             model, optimizer, _ = sharded(nested(), **keywords)
             for step in range(2):
                 hook = model[0].register_forward_hook(lambda _, __, out: out.register_hook(fail) and None)
@@ -197,28 +166,6 @@ def test_a_failed_backward_pass_leaves_nothing_behind(streamed):
         torch.testing.assert_close(results[1:], results[:1] * 3)
 
     run_processes(3, work)
-
-
-def test_the_stream_waits_for_each_exchange_before_fsdp_may_reuse_its_input():
-    """Under NCCL a collective runs on a stream of its own, and FSDP knows only of the one that it gave."""
-
-    def work(rank):
-        collect, call, in_flight, left = Exchange.collect, fsdp._Collective.__call__, [], []
-
-        def launch(*arguments):
-            in_flight.append(collect(*arguments))
-            return SimpleNamespace(wait=lambda: in_flight.pop(0).wait())
-
-        Exchange.collect = launch
-        fsdp._Collective.__call__ = lambda *given, **named: (
-            call(*given, **named),
-            left.append(len(in_flight)),
-        )[0]
-        model, optimizer, _ = sharded(nested())
-        train(model, optimizer, rank, range(2))
-        return set(left)
-
-    assert run_processes(3, work) == [{0}] * 3
 
 
 def test_what_cannot_be_covered_is_refused():

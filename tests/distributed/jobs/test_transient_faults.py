@@ -7,16 +7,13 @@ from torch.distributed.fsdp import fully_shard
 
 import gradward
 from gradward._base.events import Verdict
-from gradward._distributed.modes import sharded
 from tests.distributed.jobs.jobs import heard, loss_of, network, train
 from tests.processes import run_processes
 
-each_kind = pytest.mark.parametrize("kind", ["ddp", "fsdp", "streamed"])
+each_kind = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
 
 def job(kind, protect=True, lr=0.05, **keywords):
-    if kind == "streamed":
-        sharded.MOST_KEPT_BYTES = 0
     model = (nn.parallel.DistributedDataParallel if kind == "ddp" else fully_shard)(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=lr)
     return model, optimizer, protect and gradward.protect(model, optimizer, seed=0, **keywords)

@@ -122,6 +122,11 @@ class Rows:
         n = len(blocks[0])
         return cls(tuple(blocks), layout, total, kernels_for(blocks[0].device), np.arange(n), n)
 
+    @classmethod
+    def of_sketches(cls, sketches: torch.Tensor, width: int, squares: Squares) -> Self:
+        """Stands in for gradients of that `width` and those lengths, of which no column is at hand."""
+        return replace(cls.of([sketches], Layout((), width)), _measured={"norms": squares})
+
     @property
     def dtype(self) -> torch.dtype:
         dtype = self.blocks[0].dtype

@@ -33,7 +33,7 @@ class Assessment:
 
     def spread(self, values: Floats | Flags | float, other: float = 0) -> Floats:
         """Numbers for the `placed` workers, with `other` for the rest."""
-        whole = np.full(len(self.workers), other, dtype=np.float64)
+        whole = np.zeros(len(self.workers)) + other
         whole[self.placed] = values
         return whole
 

@@ -8,8 +8,10 @@ import torch
 from gradward._core.aggregation.kernels.block import Block
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Floats
+from gradward._core.detection.summaries import Summaries
 
 _SHOWN = 3
+_STANDS_OUT = 0.1
 
 
 def non_finite_parameters(
@@ -31,6 +33,18 @@ def most_changed_parameters(
 
     sums = _by_parameter(_row(rows, worker), parameters, gap)[:, 0]
     return _worst(parameters, sums / np.maximum(list(parameters.values()), 1))
+
+
+def non_finite_tensors(summaries: Summaries, worker: int, parameters: Mapping[str, int]) -> tuple[str, ...]:
+    """For where only summaries are at hand: the largest parameters with values that are not finite."""
+    return _worst(
+        parameters, np.isposinf(summaries.tensors[worker, len(parameters) :]) * [*parameters.values()]
+    )
+
+
+def most_changed_tensors(ratios: Floats, parameters: Mapping[str, int]) -> tuple[str, ...]:
+    """The same: those whose lengths stand out. `ratios` are logarithms of length over typical length."""
+    return _worst(parameters, np.abs(ratios) * (np.abs(ratios) >= _STANDS_OUT))
 
 
 def _by_parameter(

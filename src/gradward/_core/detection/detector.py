@@ -99,9 +99,7 @@ class Detector:
             ]
         signals = [self._confirmed(each, workers) if each.test in ANGLES else each for each in signals]
         difference = np.max([each.level for each in signals if each.differs], 0)
-        signals = [
-            replace(each, level=each.level * found.alike) if each.differs else each for each in signals
-        ]
+        signals = [each.at(each.level * found.alike) if each.differs else each for each in signals]
         if (driven := (watch_list := self.watch_list.of(workers)).driven()).any():
             differs = (difference >= CALM) | (self.standing.reported[workers] > 0)
             known = watch_list, found.sizes, self.sizes.recent[workers]
@@ -218,16 +216,18 @@ class Detector:
         if signal.level.max() < _TRIAL_LEVELS[signal.test]:
             return signal
         confirmed = self.trials.opposes_majority(signal.test)[workers]
-        return replace(signal, level=np.where(confirmed, signal.level, signal.level.clip(max=NEARLY)))
+        return signal.at(np.where(confirmed, signal.level, signal.level.clip(max=NEARLY)))
 
     def _hold_trials(
         self, found: Assessment, standing: Standing, named: Flags, step: int
     ) -> dict[int, Signal]:
         """Returns the workers that a test has rejected, each with the signal that this confirms."""
-        workers, trials, rejected = found.workers, self.trials, {}
+        workers, trials, rejected = found.workers, self.trials, dict[int, Signal]()
         trials.close(named, step)
         out = found.weights == 0
         grounds = np.array([each.level >= _TRIAL_LEVELS[each.test] for each in found.signals])
+        if not (trials.open or grounds.any()):
+            return {}
         grounds[[each.test not in ANGLES for each in found.signals]] &= out | ~found.sizes.own_tails
         grounds[[each.test == Test.ADAM for each in found.signals]] &= out | found.alike
         suspects = grounds.any(0) & ~named[workers]
@@ -284,6 +284,8 @@ class Detector:
 
 
 def _spread(signal: Signal, found: Assessment) -> Signal:
+    if len(found.placed) == len(found.workers):
+        return signal
     return replace(
         signal, level=found.spread(signal.level), explain=lambda i: signal.explain(found.place_of(i))
     )

@@ -41,6 +41,7 @@ _INEQUALITY, _LASTING_SHARE = 4.0, 0.25
 _PAIR_SHARE = 0.75  # The steadiest pairs need only reach this share of the first.
 _EQUAL = 2.0  # Up to this far beyond chance, the shards' own biases are nothing to allow for.
 _STEPS_TO_LAST = 3
+_FEW_LINES = 32
 
 
 @dataclass
@@ -296,8 +297,13 @@ def compare_directions(step: StepGeometry, history: DirectionHistory) -> Directi
 def _blend_lines(averages: Floats, decay: float, *terms: tuple[Floats, Floats]) -> None:
     """Decay each line, and add each term's factor for that line times its vector, or its own line of a table.
 
-    NumPy would make a copy of the table for each product.
+    NumPy makes a copy of the table for each product, which costs more than torch's calls if that is large.
     """
+    if len(averages) <= _FEW_LINES:
+        averages *= decay
+        for factors, vectors in terms:
+            averages += factors[:, None] * vectors
+        return
     lines = torch.from_numpy(averages).mul_(decay)
     for factors, vectors in terms:
         lines.addcmul_(torch.from_numpy(factors)[:, None], torch.from_numpy(vectors))

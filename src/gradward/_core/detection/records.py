@@ -25,11 +25,10 @@ class Record:
 
     def of(self, workers: Indices) -> Self:
         """The lines of these ascending positions. If that is all of them, it is this record itself."""
-        lines = self.by_worker()
-        if len(workers) == len(next(iter(lines.values()))):
+        if len(workers) == len(next(value for name, value in vars(self).items() if name not in self.SHARED)):
             return self
         part = copy.copy(self)
-        vars(part).update({name: value[workers] for name, value in lines.items()})
+        vars(part).update({name: value[workers] for name, value in self.by_worker().items()})
         return part
 
     def store(self, workers: Indices, part: Self) -> None:
@@ -65,6 +64,9 @@ class Signal:
     explain: Callable[[int], str]
     # Whether it shows only that a worker differs. That is evidence only if the workers should be alike.
     differs: bool = False
+
+    def at(self, level: Floats) -> "Signal":
+        return Signal(self.kind, level, self.test, self.explain, self.differs)
 
     @property
     def tests(self) -> list[Test]:

@@ -4,6 +4,7 @@ Every yardstick is the median of a number that each worker has by itself, which 
 the honest workers' range. Sizes, ratios and limits are all natural logarithms.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,8 +40,9 @@ _LARGEST_RATIO = 3.5  # One step enters an average with no more.
 _ABOVE_PEAK, _CLIP_ABOVE_PEAK, _PEAK_DECAY = math.log(6), math.log(2), 5e-5
 # A fault is this many times the typical size, and, unless it is confined to some tensors, well over the peak.
 _GROSS, _GROSS_ABOVE_PEAK, _CONFINED, _ABSURD = np.log([15.0, 2.0, 3.0, 1e4])
-_MOST_TOKENS = 1000.0  # Times the typical count. More explains no more.
+MOST_TOKENS = 1000.0  # Times the typical count. More explains no more.
 _NEARLY = 0.85  # The share of both limits that makes a near miss.
+_CACHED = 1 << 13  # Values of a table.
 # No difference between workers' data is taken to explain more: in all, and in one tensor.
 _MOST_USUAL, _MOST_USUAL_TENSOR = np.log([20.0, 1000.0])
 
@@ -74,39 +76,52 @@ class SizeHistory(Record):
 
     def or_last(self, sizes: Floats) -> Floats:
         """Zeros say nothing of a worker's usual size, so its last sizes take their place."""
-        if not (zero := np.isneginf(sizes)).any():
+        if not (zero := sizes == -np.inf).any():
             return sizes
         last = self.last[:, : sizes.shape[1]]
         return np.where(zero & (last > 0), last - LARGEST_LOG, sizes)
 
     def learn(self, found: "Sizes", alike: Flags) -> None:
-        sent, first = np.isfinite(found.own), self.last == 0
-        own = np.where(sent, found.own + LARGEST_LOG, self.last)
-        fault = found.gross[:, None] & ~first
+        """A few workers at a time, whose lines stay in the processor's cache through all the passes."""
+        for start in range(0, len(alike), count := max(_CACHED // self.last.shape[1], 1)):
+            lines = slice(start, start + count)
+            part = SizeHistory(*(each[lines] for each in vars(self).values()))
+            part._learn(found, lines, alike[lines])
+
+    def _learn(self, found: "Sizes", lines: slice, alike: Flags) -> None:
+        usual, gross = found.usual[lines], found.gross[lines, None]
+        sent, first = np.isfinite(found.own[lines]), self.last == 0
+        own, ratios = (
+            _but(found.own[lines] + LARGEST_LOG, ~sent, self.last),
+            _but(found.ratios[lines], ~sent, usual),
+        )
+        fault = gross & ~first
         self.jumps *= _JUMP_DECAY
-        np.maximum(self.jumps, np.where(first | fault, 0, own - self.last), out=self.jumps)
-        # A tensor that some batches do not reach at all, such as an expert's, varies without bound.
-        np.maximum(self.jumps, _LONG_TENSOR * (sent[:, :1] & sent[:, 1:2] & ~sent & ~first), out=self.jumps)
-        ratios = np.where(sent, found.ratios, found.usual)
-        calm = (~found.jumped * np.maximum(1 - SLOW, 1 / (self.steps + 1)))[:, None]
-        most = _most_usual(ratios.shape[1])
+        np.maximum(self.jumps, _but(own - self.last, first | fault, 0), out=self.jumps)
+        if not sent.all():
+            # A tensor that some batches do not reach at all, such as an expert's, varies without bound.
+            np.maximum(
+                self.jumps, _LONG_TENSOR * (sent[:, :1] & sent[:, 1:2] & ~sent & ~first), out=self.jumps
+            )
+        calm = (~found.jumped[lines] * np.maximum(1 - SLOW, 1 / (self.steps + 1)))[:, None]
+        plausible = np.minimum(ratios, most := _most_usual(ratios.shape[1]))
         # Once it has settled, bursts must not raise it.
         reach = np.where(self.steps < _FIRST_STEPS, np.inf, _USUAL_REACH)[:, None]
-        change = np.clip(np.clip(ratios, -most, most) - found.usual, -np.inf, reach)
-        self.usual[:] = found.usual + calm * change
-        blend(self.recent, np.clip(ratios, -_LARGEST_RATIO, _LARGEST_RATIO), FAST)
+        usual = usual + calm * np.minimum(np.maximum(plausible, -most) - usual, reach)
+        blend(self.recent, ratios.clip(-_LARGEST_RATIO, _LARGEST_RATIO), FAST)
         # What lasts soon becomes usual, even if it was left out at first. Only a fault never does.
-        lasting = np.minimum(np.minimum(self.recent - _USUAL_REACH, ratios), most)
-        np.maximum(self.usual, lasting, out=self.usual, where=~(found.gross | found.loud)[:, None])
+        lasting = np.maximum(usual, np.minimum(self.recent - _USUAL_REACH, plausible))
+        usual = _but(lasting, gross | found.loud[lines, None], usual)
+        level = _but(FAST * self.level + (1 - FAST) * own, fault, self.level)
         # What a worker that may differ shows twice from the start is what its data give.
-        settled = (found.confined & (self.steps == 1) & (self.level != self.last).any(1) & ~alike)[:, None]
-        self.usual[:] = np.where(settled, np.minimum(ratios, most), self.usual)
-        start = own - np.where(found.gross[:, None], np.maximum(ratios, 0), 0)
-        level = np.where(fault, self.level, FAST * self.level + (1 - FAST) * own)
-        self.level[:] = np.where(first, start * sent, np.where(settled, own, level))
+        if (settled := found.confined[lines] & (self.steps == 1) & ~alike).any():
+            settled &= (self.level != self.last).any(1)
+            usual, level = _but(usual, settled[:, None], plausible), _but(level, settled[:, None], own)
+        if first.any():
+            level = np.where(first, (own - gross * np.maximum(ratios, 0)) * sent, level)
         np.maximum(self.peak - _PEAK_DECAY, own[:, LENGTH], out=self.peak)
         self.steps += sent[:, LENGTH]
-        self.last[:] = own
+        self.usual[:], self.level[:], self.last[:] = usual, level, own
 
 
 def token_allowance(summaries: Summaries, ratios: Floats) -> Floats:
@@ -117,9 +132,7 @@ def token_allowance(summaries: Summaries, ratios: Floats) -> Floats:
     tokens = summaries.batches[:, TOKENS]
     if 2 * np.count_nonzero(known := tokens > 0) <= len(tokens):
         return np.zeros(len(tokens))
-    more = np.log(
-        np.where(known, tokens / lower_median(tokens[known]), 1).clip(1 / _MOST_TOKENS, _MOST_TOKENS)
-    )
+    more = np.log(np.where(known, tokens / lower_median(tokens[known]), 1).clip(1 / MOST_TOKENS, MOST_TOKENS))
     explained: Floats = np.clip(ratios, np.minimum(more, -more / 2), np.maximum(more, -more / 2))
     return explained
 
@@ -144,6 +157,7 @@ class Sizes:
     loud: Flags  # Longer than any difference between data explains.
     jumped: Flags  # Beyond a limit even for this worker itself.
     gross: Flags  # So far beyond that a fault is the likely cause.
+    faulty: Flags  # For each column, whether that size by itself is so far beyond.
     confined: Flags  # Whether most of its tensors are of ordinary size.
 
     @property
@@ -246,28 +260,31 @@ def compare_sizes(
     is held to what is usual for it, and one with `own_tails` also to its own tails.
     `peak` is `typical_peak` of all the job's workers.
     """
-    typical = medians(history.or_last(own))
+    typical, sent = medians(history.or_last(own)), np.isfinite(own)
     with np.errstate(invalid="ignore"):
-        ratios = np.where(np.isfinite(own) & np.isfinite(typical), own - typical, 0)
+        ratios = _but(own - typical, ~(sent & np.isfinite(typical)), 0)
     ratios[:, DISTANCE] = distances
     limits = np.where(np.isfinite(typical), _limits(history, tensors, ratios[:, LENGTH]), np.inf)
     reach = np.broadcast_to(limits, own.shape)
     # In a tensor that some workers do not train, the median says little, and a minority may decide it.
-    partial = np.isneginf(own[np.isfinite(own[:, LENGTH])]).any(0) & (np.arange(own.shape[1]) >= TENSORS)
+    partial = ((own == -np.inf) & sent[:, :1]).any(0) & (np.arange(own.shape[1]) >= TENSORS)
     if own_tails.any() or partial.any():
         reach = np.maximum(limits, (own_tails[:, None] | partial) * _times_jumps(own.size) * history.jumps)
     usual = history.usual
     if (first := history.last == 0).any():
         usual = np.where(first & _plausible(ratios, len(tensors)), ratios, usual)
     # So a tensor is an outlier only if it has also grown against the worker's own level.
-    growth = np.where(first, np.where(partial, 0, np.inf), own + LARGEST_LOG - history.level + _LEVEL_SLACK)
+    growth = _but(own + LARGEST_LOG - history.level + _LEVEL_SLACK, first, np.where(partial, 0, np.inf))
     growth[:, :TENSORS] = np.inf
-    jumps = np.minimum(ratios - np.maximum(usual, 0), growth).clip(-LARGEST_LOG) / reach
-    excess = np.where(
-        alike[:, None],
-        np.minimum(ratios, growth).clip(-LARGEST_LOG) / np.where(partial, reach, limits),
-        jumps,
-    )
+    grown = np.minimum(ratios, growth)
+    jumps = np.maximum(np.minimum(ratios - np.maximum(usual, 0), growth), -LARGEST_LOG) / reach
+    if alike.any():
+        excess = np.maximum(grown, -LARGEST_LOG) / (
+            np.where(partial, reach, limits) if partial.any() else limits
+        )
+        excess = _but(excess, ~alike[:, None], jumps)
+    else:
+        excess = jumps.copy()
     together = (together - ~alike * np.maximum(usual[:, DISTANCE], 0)) / (_TOGETHER * reach[:, DISTANCE])
     excess[:, DISTANCE] = np.maximum(excess[:, DISTANCE], together)
 
@@ -285,10 +302,7 @@ def compare_sizes(
     shortfall = -np.maximum(ratios[:, LENGTH], 2 * history.recent[:, LENGTH])
     short = shortfall / max(_SHORT, min(limits[LENGTH], _LARGEST_RATIO * 1.5))
 
-    largest_values = np.arange(own.shape[1]) >= TENSORS + len(tensors)
-    beyond = (excess >= 1) & (
-        np.minimum(ratios, growth) >= _GROSS + largest_values * (_LARGE_VALUE - _LONG_TENSOR)
-    )
+    beyond = (excess >= 1) & (grown >= _gross_ratios(len(tensors)))
     confined = np.zeros(len(own), dtype=bool)
     if len(outliers := np.flatnonzero(beyond[:, TENSORS:].any(1))):
         lengths = ratios[outliers, TENSORS : TENSORS + len(tensors)]
@@ -312,10 +326,33 @@ def compare_sizes(
         loud=loud,
         jumped=jumped,
         gross=gross,
+        faulty=beyond,
         confined=confined,
     )
 
 
+def fault_sizes(history: SizeHistory, worker: int, tensors: Mapping[str, int]) -> Floats:
+    """What makes each of a worker's next `tensor_sizes` a fault, as far as that can be known beforehand.
+
+    It must exceed both lines: the first as a ratio to the typical, and the second by itself.
+    """
+    limits = np.maximum(_limits(history, tensors, np.zeros(1)), _gross_ratios(len(tensors)))
+    reach = np.maximum(limits, _times_jumps(history.jumps.size) * history.jumps[worker])
+    known = reach + np.maximum(history.usual[worker], 0), reach + history.level[worker] - LARGEST_LOG
+    return np.where(history.last[worker] == 0, [[_MOST_USUAL_TENSOR], [-np.inf]], known)[:, TENSORS:]
+
+
+def _but(values: Floats, where: Flags, other: Floats | float) -> Floats:
+    """`values`, but `other` in those places. In a healthy step there are none, and this makes no copy."""
+    return np.where(where, other, values) if where.any() else values
+
+
+@functools.cache
+def _gross_ratios(tensors: int) -> Floats:
+    return np.repeat([_GROSS, _GROSS + _LARGE_VALUE - _LONG_TENSOR], [TENSORS + tensors, tensors])
+
+
+@functools.cache
 def _most_usual(columns: int) -> Floats:
     most: Floats = np.full(columns, _MOST_USUAL_TENSOR)
     most[LENGTH], most[DISTANCE] = _MOST_USUAL, LARGEST_LOG

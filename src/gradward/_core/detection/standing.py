@@ -108,8 +108,8 @@ class Standing(Record):
 
     def learn_habits(self, found: Assessment) -> None:
         self.unequal[0], batches = found.unequal, found.summaries.batches
-        parts, votes = np.unique(batches[:, REACHED], return_counts=True)
-        odd = (batches[:, REACHED] != parts[votes.argmax()]) & (2 * votes.max() > len(batches))
+        odd = batches[:, REACHED] != lower_median(batches[:, REACHED])  # A majority's value is the median.
+        odd &= 2 * np.count_nonzero(odd) < len(odd)
         blend(self.own_parts, odd | found.sizes.rare.any(1), FAST)
         if (known := batches[:, TOKENS] > 0).any() and not found.pooled:
             logs = np.log1p(batches[:, TOKENS])

@@ -10,12 +10,12 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from gradward._core.aggregation.kernels.bucket import CELLS as CELLS
 from gradward._core.aggregation.rows import Layout, Rows
 from gradward._core.arrays import Flags, Floats, Indices, to_device
 from gradward._core.detection.geometry import dots
 from gradward._core.detection.sketch import Sketcher
 
-CELLS = 512
 LARGEST_LOG = 750.0  # Beyond the logarithm of any float64, up or down.
 _RANGES, _LEAST_RANGE = 16, 32
 # A sum is all that crosses shards, so they send this power of their largest values. The root of the sum is
@@ -55,6 +55,18 @@ class Summaries:
         return replace(self, **{each.name: getattr(self, each.name)[workers] for each in fields(self)})
 
 
+def unit_sketches(sketches: Floats) -> Floats:
+    """Each cut to a length of 1, or 0."""
+    with np.errstate(all="ignore"):
+        norms = np.sqrt(dots(sketches, sketches))
+        units: Floats = sketches / norms[:, None]
+        if (extreme := ~((norms > 1e-140) & (norms < 1e140))).any():
+            lines = np.nan_to_num(sketches[extreme])
+            lines /= np.abs(lines).max(1, keepdims=True).clip(5e-324)
+            units[extreme] = lines / np.linalg.norm(lines, axis=1, keepdims=True).clip(1)
+    return units
+
+
 @functools.lru_cache(maxsize=8)
 def column_ranges(width: int) -> dict[str, int]:
     """Named ranges of columns, which take the place of tensors when a guard was told of none."""
@@ -90,20 +102,15 @@ class Summariser:
         return torch.cat([self.sketcher(rows), self.tensor_sums(rows, sizes), values], 1)
 
     def read(self, table: Floats, rows: Rows, tensors: int, scale: float, batches: Floats) -> Summaries:
-        """`table` is the sum of the parts, which it changes. The lengths of `rows` have been measured."""
+        """`table` is the sum of the parts. The lengths of `rows` have been measured."""
         directions, squares, powers, watched = np.split(table, np.cumsum([CELLS, tensors, tensors]), axis=1)
         with np.errstate(all="ignore"):
-            norms = np.sqrt(dots(directions, directions))
-            if (extreme := ~((norms > 1e-140) & (norms < 1e140))).any():
-                lines = np.nan_to_num(directions[extreme])
-                directions[extreme] = lines = lines / np.abs(lines).max(1, keepdims=True).clip(5e-324)
-                norms[extreme] = np.linalg.norm(lines, axis=1).clip(1)
             logs = np.hstack([np.log(squares) / 2, np.log(powers) / _POWER]) - math.log(scale)
             lengths = rows.norms().log2() * math.log(2) - math.log(scale)
             # A tensor whose sum overflowed is no longer than the whole.
             logs = np.fmin(logs, lengths[:, None] + 1)
             watched = np.nan_to_num(watched / scale)
-        return Summaries(lengths, directions / norms[:, None], logs, watched, batches, np.zeros(rows.n, bool))
+        return Summaries(lengths, unit_sketches(directions), logs, watched, batches, np.zeros(rows.n, bool))
 
     def tensor_sums(self, rows: Rows, sizes: Mapping[str, int]) -> torch.Tensor:
         """Each tensor's sum of squares, and then a power of its largest value."""

@@ -17,20 +17,22 @@ from gradward._core.arrays import Flags, Floats, Indices, lower_median
 from gradward._core.detection.adam import WATCHED, chances_of, nominate
 from gradward._core.detection.detector import Detector
 from gradward._core.detection.directions import DirectionHistory
+from gradward._core.detection.own_summary import OwnSummary, read_own_summaries
+from gradward._core.detection.sizes import fault_sizes
 from gradward._core.detection.summaries import Summariser, column_ranges
 from gradward._core.guard import combining, statistics
+from gradward._core.guard.admission import Admission
 from gradward._core.guard.combining import Momentum
+from gradward._core.guard.measuring import CHECKSUMS, measure_step
 from gradward._core.guard.policy import ExclusionPolicy
 from gradward._core.guard.roster import Placement, Roster
 from gradward._core.guard.settings import Settings
 from gradward._core.guard.step import (
-    CHECKSUMS,
     Outcome,
     PendingStep,
     Proof,
     StepInputs,
     StepMeasurements,
-    measure_step,
 )
 from gradward._core.guard.tally import Overflows, Tally
 
@@ -54,6 +56,9 @@ class Engine:
     """
 
     summarises = True  # False for one that leaves the detection to engines of groups.
+    shares_key = (
+        False  # Whether all ranks sketch under one key, as they must if each sketches its own gradient.
+    )
 
     @torch.inference_mode(False)  # State made in that mode could not be changed outside it.
     def __init__(
@@ -69,7 +74,7 @@ class Engine:
         self.roster = Roster(settings.workers, placements)
         self.detector, self.summariser = Detector(self.n, settings.iid), Summariser(settings.key(shard))
         self.overflows = Overflows.blank(self.n)
-        self.tally = Tally.blank(self.n)
+        self.tally, self.admission = Tally.blank(self.n), Admission.blank(self.n)
         self.steps = 0
         self.passes = 1, 1  # Backward passes in this optimizer step, and in the one before.
         self.lost_sketches = False  # By loading another shard's state. The next step tells all shards.
@@ -100,6 +105,17 @@ class Engine:
     def tensors(self, rows: Rows) -> dict[str, int]:
         """The sizes of the gradient's tensors, or of ranges of columns if the guard was told of none."""
         return self.parameters or column_ranges(rows.layout.whole_width)
+
+    @torch.inference_mode(False)
+    def own_summary(self, device: torch.device) -> OwnSummary:
+        """A blank one, for this rank's next gradient."""
+        sizes = (self.parameters or {}).values()
+        self.detector.fit(len(sizes), WATCHED)
+        return OwnSummary(self.summariser.sketcher.key, sizes, self.watched_columns(), device)
+
+    def fault_sizes(self) -> Floats:
+        """For a gate on the tensors of this rank's next gradient."""
+        return fault_sizes(self.detector.sizes, self.shard, self.parameters or {})
 
     def watched_columns(self) -> Indices:
         """The weights at which the next step will read the gradients, if the host can read the optimizer."""
@@ -196,6 +212,7 @@ class Engine:
         self.detector.forget(position)
         self.overflows.forget(position)
         self.tally.forget(position)
+        self.admission.forget(position)
         if self.momentum is not None:
             self.momentum.averages[position] = 0
 
@@ -207,6 +224,10 @@ class Engine:
         policy.stop_if_named()
         outcome, momentum = self._combine(measured, step.inputs)
         self.momentum = momentum or self.momentum
+        if step.entry is not None:
+            peak = combining.peak_length(measured, self.detector.sizes)
+            outcome = self.admission.settle(outcome, step.entry, peak)
+            policy.note_dropped(outcome)
         policy.note_left_out(measured, outcome.weights, self.tally)
         policy.note_weakness(measured, outcome.weights)
         return replace(outcome, refund=step.refund)
@@ -246,7 +267,7 @@ class Engine:
 
     def _summarise(self, rows: Rows, inputs: StepInputs) -> torch.Tensor:
         """This shard's part of the workers' summaries."""
-        if not self.summarises:
+        if not self.summarises or inputs.own is not None:
             return torch.empty(0, dtype=torch.float64, device=rows.device)
         tensors = self.tensors(rows)
         self.detector.fit(len(tensors), 0 if inputs.moments is None else WATCHED)
@@ -266,6 +287,11 @@ class Engine:
         """`table` is the sum of all shards' parts."""
         if not self.summarises:
             return measured
+        if measured.by_summaries:
+            summaries = read_own_summaries(
+                table, measured.rows.norms(), measured.scale or 1.0, measured.batches
+            )
+            return replace(measured, summaries=summaries)
         known = measured.rows, self.detector.sizes.tensors, measured.scale or 1.0, measured.batches
         return replace(measured, summaries=self.summariser.read(table, *known))
 
@@ -275,7 +301,8 @@ class Engine:
         records = standing.left_out, standing.stakes, self.detector.sizes.steps, self.overflows.counts
         numbers = np.concatenate([*records, self.tally.faults, self.tally.zero_run])
         state = self.steps, sorted(roster.verdicts), sorted(roster.proven)
-        return zlib.crc32(repr(state).encode() + numbers.tobytes()) % CHECKSUMS
+        key = self.summariser.sketcher.key * self.shares_key
+        return zlib.crc32(repr(state).encode() + numbers.tobytes() + key) % CHECKSUMS
 
     def _restart_sketches(self) -> None:
         """Some shard has lost its key and its momentum, so all shards start their averages again."""
@@ -332,7 +359,8 @@ class Engine:
             usable = majority
         if not counted.any():  # Only named ranks have data left.
             return outcome(rows.empty_vector().zero_(), counted), None
-        if rule.name == "mean" and np.array_equal(counted, measured.present) and not settings.momentum:
+        everyone = np.array_equal(counted, measured.present)
+        if rule.name == "mean" and (everyone or measured.by_summaries) and not settings.momentum:
             return outcome(None, counted), None
         # With f bad gradients among these, the honest may be too few to outvote them. Then suspects stay out
         # under a static rule too, and long gradients are clipped.
@@ -351,8 +379,11 @@ class Engine:
                 weights[assessment.workers] *= assessment.weights
             if not weights.any():  # The majority that stayed in are all named.
                 return outcome(rows.empty_vector().zero_(), weights), None
-            if cap is not None and (factors := combining.clip_factors(rows, counted, cap))[counted].min() < 1:
-                return outcome(rows.weighted_sum(weights * factors / weights.sum()), weights), None
+            clips = None if cap is None else combining.clip_factors(rows, counted, cap)
+            if measured.by_summaries:
+                return Outcome(None, weights, measured, clips=clips), None
+            if clips is not None and clips[counted].min() < 1:
+                return outcome(rows.weighted_sum(weights * clips / weights.sum()), weights), None
             return outcome(rows.average(weights), weights), None
         choice = combining.choose_rule(settings, measured.present, usable, named, f)
         previous = None if self.previous is None else self.previous.to(rows.device)

@@ -131,8 +131,19 @@ class Monitor:
             if measured.extra_sums[-MOMENTS]:
                 data |= statistics.moments(*measured.extra_sums[-MOMENTS:].tolist())
             self.recorder.record(Event("step", step, "", engine.roster.names(sorted(left_out)), data))
-        if step % statistics.MOMENTS_EVERY == 0 and self.of_gradients and not (outcome.skip or sketched):
-            self._moments = statistics.partial_moments(outcome.vector(), outcome.scale or 1.0)
+        if self.wants_update(engine, outcome) and not (sketched or measured.by_summaries):
+            self.note_update([outcome.vector()], outcome)
+
+    def wants_update(self, engine: Engine, outcome: Outcome) -> bool:
+        """Whether the moments of the step that has just ended are to be recorded."""
+        due = (engine.steps - 1) % statistics.MOMENTS_EVERY == 0 and not outcome.measured.same_step
+        return due and self.tracks and self.of_gradients and not outcome.skip
+
+    def note_update(self, parts: Sequence[torch.Tensor], outcome: Outcome) -> None:
+        """`parts` are this rank's share of the update."""
+        self._moments = torch.stack(
+            [statistics.partial_moments(part, outcome.scale or 1.0) for part in parts]
+        ).sum(0)
 
     def report_budgets(self, step: int) -> None:
         if (event := self.budgets.event_if_changed(step)) is not None:

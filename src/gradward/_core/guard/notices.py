@@ -103,7 +103,7 @@ NOTICES = {
         "replace them before another one fails."
     ),
 }
-# These are about one worker, and are emitted again each time that their count doubles.
+# These are about some workers. Those with a count are emitted again each time that it doubles.
 REPORTS = {
     "not_finite": (
         "At step {step}, the gradient of worker {who} was not finite ({count} so far). A bad sample or a "
@@ -122,6 +122,10 @@ REPORTS = {
         "Worker {who} has been left out of {steps} of the last {of} steps ({count} in all), so the model "
         "learns less from its data. Check its hardware and its data. If the workers' data differ on "
         "purpose, pass iid=False."
+    ),
+    "dropped": (
+        "At step {step}, too much of the gradient of worker {who} had been reduced before the guard could "
+        "leave it out. So the gradients so far were set to zero on all ranks."
     ),
     "idle": (
         "Worker {who} has sent nothing but zeros for {steps} steps running, and they count in the mean. "

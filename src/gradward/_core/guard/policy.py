@@ -12,14 +12,20 @@ from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Floats, Indices
 from gradward._core.detection.assessment import Assessment
-from gradward._core.detection.attribution import most_changed_parameters, non_finite_parameters
+from gradward._core.detection.attribution import (
+    most_changed_parameters,
+    most_changed_tensors,
+    non_finite_parameters,
+    non_finite_tensors,
+)
 from gradward._core.detection.detector import Accusation, Detector
+from gradward._core.detection.sizes import TENSORS
 from gradward._core.detection.summaries import column_ranges
 from gradward._core.guard import combining
 from gradward._core.guard.notices import CONSEQUENCES, REPORTS
 from gradward._core.guard.roster import NOT_FINITE, OVERFLOW, Roster
 from gradward._core.guard.settings import Settings
-from gradward._core.guard.step import Proof, StepMeasurements
+from gradward._core.guard.step import Outcome, Proof, StepMeasurements
 from gradward._core.guard.tally import NEVER_SENT, WINDOW, OverflowDecision, Overflows, Tally, is_due
 
 _COPIED_FOR = 20
@@ -77,7 +83,7 @@ class ExclusionPolicy:
         for position in np.flatnonzero(new).tolist():
             count = int(tally.not_finite[position])
             if tally.repeats_faults(position) and self.can_name(position):
-                reason, affected = self._not_finite(measured.rows, position, sketched)
+                reason, affected = self._not_finite(measured, position, sketched)
                 first = int(tally.fault_since[position])
                 since = min(first, self.detector.standing.suspect_since(position, self.step))
                 self.name(position, since, NOT_FINITE, f"{reason}, as on {count - 1} steps before", affected)
@@ -110,7 +116,7 @@ class ExclusionPolicy:
         decision = overflows.record(measured, counted, spare, self.settings.iid, self.step, share)
         for position in map(int, decision.offenders):
             if self.can_name(position):
-                reason, affected = self._not_finite(measured.rows, position, sketched)
+                reason, affected = self._not_finite(measured, position, sketched)
                 reason = f"it keeps overflowing where most others do not, and now {reason}"
                 self.name(position, int(overflows.since[position]), OVERFLOW, reason, affected)
         dropped = np.flatnonzero(counted & ~measured.finite)
@@ -134,7 +140,7 @@ class ExclusionPolicy:
         self._note_likeness(found, findings.different[~named[findings.different]])
         for accusation in findings.accusations:
             if self.can_name(accusation.worker):
-                self._name_accused(measured.rows, found, accusation)
+                self._name_accused(measured, found, accusation)
 
     def note_outvoted(self, measured: StepMeasurements) -> None:
         """Warn if the rule could freeze tensors that only some workers train."""
@@ -177,6 +183,11 @@ class ExclusionPolicy:
         mostly = (2 * tally.window.sum(1) > WINDOW) & (self.detector.standing.left_out > 0)
         if len(suspects := np.flatnonzero(long_ago & mostly & ~self.roster.flags(self.roster.verdicts))):
             self.roster.emit_once("long_suspect", self.step, suspects, steps=_LONG_SUSPECT)
+
+    def note_dropped(self, outcome: Outcome) -> None:
+        if outcome.leaking is not None and len(leaking := np.flatnonzero(outcome.leaking)):
+            message = REPORTS["dropped"].format(step=self.step, who=self.roster.format_names(leaking))
+            self.roster.emit("dropped", self.step, message, leaking)
 
     def note_weakness(self, measured: StepMeasurements, weights: Floats) -> None:
         """Warn if absences or verdicts have used up the rule's tolerance."""
@@ -224,18 +235,28 @@ class ExclusionPolicy:
         if copies := [at for at in found.workers[found.placed][copying] if at not in roster.verdicts]:
             roster.emit_once("copying", self.step, copies)
 
-    def _name_accused(self, rows: Rows, found: Assessment, accusation: Accusation) -> None:
-        reason, affected = accusation.reason, accusation.tensors
+    def _name_accused(self, measured: StepMeasurements, found: Assessment, accusation: Accusation) -> None:
+        reason, affected, rows = accusation.reason, accusation.tensors, measured.rows
         if len(accusation.partners):
             reason += f", in step with {self.roster.format_names(accusation.partners)}"
-        if not affected:
+        if not affected and measured.by_summaries:
+            now = found.sizes.ratios[np.searchsorted(found.workers, accusation.worker)]
+            ratios = (now + self.detector.sizes.recent[accusation.worker]) / 2
+            affected = most_changed_tensors(ratios[TENSORS:][: len(found.sizes.tensors)], found.sizes.tensors)
+        elif not affected:
             centre = rows.select(found.workers).average(found.weights)
             affected = most_changed_parameters(rows, accusation.worker, self._parameters(rows), centre)
         self.name(accusation.worker, accusation.since, accusation.kind, reason, affected)
 
-    def _not_finite(self, rows: Rows, position: int, sketched: bool) -> tuple[str, tuple[str, ...]]:
-        count, affected = non_finite_parameters(rows, position, self._parameters(rows))
-        share = f"{'some' if sketched else count} of the {rows.layout.whole_width}"
+    def _not_finite(
+        self, measured: StepMeasurements, position: int, sketched: bool
+    ) -> tuple[str, tuple[str, ...]]:
+        rows, count = measured.rows, None
+        if measured.by_summaries and measured.summaries is not None:
+            affected = non_finite_tensors(measured.summaries, position, self._parameters(rows))
+        else:
+            count, affected = non_finite_parameters(rows, position, self._parameters(rows))
+        share = f"{'some' if sketched or count is None else count} of the {rows.layout.whole_width}"
         return f"{share} values in its gradient are not finite", affected
 
     def _parameters(self, rows: Rows) -> dict[str, int]:

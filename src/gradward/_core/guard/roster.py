@@ -47,7 +47,8 @@ class Roster:
 
     def flags(self, positions: Iterable[int]) -> Flags:
         flags = np.zeros(len(self.workers), dtype=bool)
-        flags[list(positions)] = True
+        if chosen := list(positions):
+            flags[chosen] = True
         return flags
 
     def names(self, positions: Iterable[int]) -> tuple[Worker, ...]:

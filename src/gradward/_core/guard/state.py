@@ -20,6 +20,7 @@ from gradward._core.detection.stored import (
     save_record,
 )
 from gradward._core.detection.summaries import Summariser
+from gradward._core.guard.admission import Admission
 from gradward._core.guard.checkpoint_history import CheckpointHistory
 from gradward._core.guard.combining import Momentum
 from gradward._core.guard.engine import Engine
@@ -56,11 +57,11 @@ def save_state(engine: Engine) -> dict[str, Any]:
         "verdicts": tuple(map(verdict_fields, roster.verdicts.values())),
         "proven": sorted(roster.proven),
         # It also refuses a checkpoint that lacks a key, so all that version 1 lacks shares one that it has.
-        "away": (away, save_record(engine.tally), save_detector(detector)),
+        "away": (away, save_record(engine.tally), save_detector(detector), save_record(engine.admission)),
         "overflows": save_record(engine.overflows),
         "previous": None if engine.previous is None else engine.previous.to("cpu", copy=True),
         # The rest covers one shard's columns, and differs from rank to rank.
-        "shard": [engine.shard, engine.shards],
+        "shard": _key_owner(engine),
         "key": engine.summariser.sketcher.key.hex(),
         "momentum": momentum
         and {
@@ -95,8 +96,8 @@ def without_keys(state: Mapping[str, Any]) -> dict[str, Any]:
     shared: dict[str, Any] = {**state, "shard": [], "key": "", "momentum": None}
     if state.get("version") == VERSION:
         with reading_state():
-            away, tally, evidence = state["away"]
-            shared["away"] = away, tally, {**evidence, "directions": {}}
+            away, tally, evidence, admission = state["away"]
+            shared["away"] = away, tally, {**evidence, "directions": {}}, admission
     return shared
 
 
@@ -151,11 +152,13 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
         engine.tally.sent[:] = engine.steps > 0
     # Earlier versions measured other things, so only their verdicts carry over.
     engine.detector, current = Detector(old.n, old.settings.iid), state["version"] == VERSION
+    engine.admission = Admission.blank(old.n)
     if current:
+        fill_record(engine.admission, more[2], places, n)
         copy_detector(load_detector(more[1], n, old.settings.iid), engine.detector, places)
 
     # Another rank's key is not ours to use. The averages of sketches then start again.
-    mine = list(state["shard"]) == [old.shard, old.shards] and places == dict(enumerate(range(old.n)))
+    mine = list(state["shard"]) == _key_owner(old) and places == dict(enumerate(range(old.n)))
     engine.lost_sketches = not mine
     engine.summariser = Summariser(bytes.fromhex(state["key"]) if mine else old.summariser.sketcher.key)
 
@@ -167,6 +170,10 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
         shape = (old.n, sum(length for _, length in layout.runs))
         engine.momentum = Momentum(_checked(saved["averages"], shape).clone(), layout)
     return engine
+
+
+def _key_owner(engine: Engine) -> list[int]:
+    return [-1 if engine.shares_key else engine.shard, engine.shards]
 
 
 def _places(engine: Engine, state: Mapping[str, Any]) -> dict[int, int]:

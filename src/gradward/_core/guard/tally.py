@@ -139,8 +139,9 @@ class Tally(Record):
 
     def _count(self, kind: int, flags: Flags, step: int) -> Flags:
         new: Flags = flags & (self.latest[:, kind] != step + 1)
-        self.totals[new, kind] += 1
-        self.latest[new, kind] = step + 1
+        if new.any():
+            self.totals[new, kind] += 1
+            self.latest[new, kind] = step + 1
         return new
 
 

@@ -25,7 +25,7 @@ from gradward._distributed.hooks import eager, weakly
 from gradward._distributed.job import ModelFacts
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.modes.gossip.mode import GossipMode
-from gradward._distributed.modes.plain import PlainMode
+from gradward._distributed.modes.replicated import ReplicatedMode
 from gradward._distributed.refusals import parameter_problems
 
 Future = torch.futures.Future[torch.Tensor]
@@ -35,7 +35,7 @@ class DDPAdapter(Adapter):
     """Hands DDP's buckets, buffers and `Join` to a mode for whole replicas, or turns them off for gossip."""
 
     torch_parts = "ddp"
-    _mode: PlainMode
+    _mode: ReplicatedMode
 
     def __init__(self, model: DistributedDataParallel) -> None:
         # DDP's reducer holds this adapter where no collector can see, so it must not hold DDP in turn.
@@ -94,6 +94,7 @@ class DDPAdapter(Adapter):
             parameters={name: each for name, each in model.module.named_parameters() if id(each) in reduced},
             stack="ddp",
             ignored=frozenset(model.parameters_to_ignore),
+            bucket_views=model.gradient_as_bucket_view,
             shares_buffers=model.broadcast_buffers if syncs is None else syncs,
             gaps=("The initial weights, which DDP copies from rank 0 unless init_sync=False.",),
         )
@@ -104,7 +105,7 @@ class DDPAdapter(Adapter):
             model.require_backward_grad_sync = model.require_forward_param_sync = False
             unsynced = functools.partial(self._pre_forward_unsynced, mode)
             torch_compat.patch_ddp(model, pre_forward=unsynced, join_hook=lambda *_, **__: mode.check_join())
-        elif isinstance(mode, PlainMode):
+        elif isinstance(mode, ReplicatedMode):
             self._mode = mode
             torch_compat.set_comm_hook(model, self, _hook)
             torch_compat.patch_ddp(
@@ -135,7 +136,8 @@ class DDPAdapter(Adapter):
         devices = [] if gradients.device.type == "cpu" else [gradients.device]
         future: Future = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
         self._waiting[bucket.index() :] = [(future, gradients)]
-        self._mode.submit(bucket.index(), gradients, bucket.parameters())
+        with torch.no_grad():
+            self._mode.submit(bucket.index(), gradients, bucket.parameters())
         if bucket.is_last():
             waiting, self._waiting = self._waiting, []
             results = [gradients for _, gradients in waiting]
@@ -206,7 +208,7 @@ def _hook(adapter: DDPAdapter, bucket: dist.GradBucket) -> torch.futures.Future[
 class _GuardedJoinHook(JoinHook):
     """DDP's own hook for a rank that has run out of data, with that rank marked as absent."""
 
-    def __init__(self, stock: JoinHook, adapter: DDPAdapter, mode: PlainMode) -> None:
+    def __init__(self, stock: JoinHook, adapter: DDPAdapter, mode: ReplicatedMode) -> None:
         self._stock, self._adapter = stock, adapter
         self._replicas, self._liveness = mode.replicas, mode.reducer.liveness
 

@@ -1,4 +1,4 @@
-"""The adapter for FSDP2, whose reduce-scatter it replaces."""
+"""The adapter for FSDP2, which it hooks into around each unit's reduce-scatter."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -12,10 +12,10 @@ from gradward._base.text import listed
 from gradward._base.torch_compat import FSDPBackward, FSDPUnit, count_gradient_hooks, fsdp_units, is_fsdp2
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.exchange import Exchange
-from gradward._distributed.hooks import eager, weakly
+from gradward._distributed.hooks import eager
 from gradward._distributed.job import ModelFacts
 from gradward._distributed.modes.base import JobMode
-from gradward._distributed.modes.sharded import Shard, ShardedMode
+from gradward._distributed.modes.sharded import Shard, ShardedMode, Unit
 from gradward._distributed.refusals import parameter_problems
 
 
@@ -30,7 +30,8 @@ class FSDPAdapter(Adapter):
         super().__init__(model)
         self._model, self._units = model, fsdp_units(model)
         self._sizes = {key: size for unit in self._units for key, size in unit.shard_sizes.items()}
-        self._shards: dict[int, Shard] = {}
+        self._shards: dict[int, Shard] = {}  # By the parameter's id.
+        self._next: list[int] = []  # The ids of those in the buffer that FSDP is about to reduce.
 
     @staticmethod
     def accepts(model: object) -> bool:
@@ -61,7 +62,7 @@ class FSDPAdapter(Adapter):
             )
         if early := [name for name, each in self.facts().parameters.items() if count_gradient_hooks(each)]:
             yield (
-                f"Gradient hooks on {listed(early)} would run before the guard has made the update, as an "
+                f"Gradient hooks on {listed(early)} would run before the guard has judged the step, as an "
                 "optimizer in the backward pass does. Remove them."
             )
         yield from parameter_problems(self._model)
@@ -87,18 +88,14 @@ class FSDPAdapter(Adapter):
         for position, parameter in enumerate(mode.job.model.parameters.values()):
             size, padded = parameter.numel(), self._sizes[id(parameter)]
             start = min(mode.exchange.rank * padded, size)
-            self._shards[position] = Shard(
+            self._shards[id(parameter)] = Shard(
                 parameter, position, first + start, min(padded, size - start), padded
             )
             mode.first_columns[id(parameter)], first = first + start, first + size
-            # FSDP calls these hooks in the order of its buffer, and only for the parameters that are in it.
-            if parameter.is_floating_point():
-                trained = parameter.requires_grad  # It may be unfrozen later.
-                parameter.requires_grad_().register_post_accumulate_grad_hook(weakly(self._note, position))
-                parameter.requires_grad_(trained)
         for unit in self._units:
             reduce_scatter, all_gather = unit.collectives
             reduce = functools.partial(self._reduce_scatter, unit)
+            unit.around_reduction(self._reduce_unit)
             unit.module.set_custom_reduce_scatter(_Collective(reduce_scatter, reduce))
             unit.module.set_custom_all_gather(_Collective(all_gather, self._all_gather))
         self._backward = FSDPBackward(self._model, self._reach_unit, self._finish)
@@ -108,8 +105,11 @@ class FSDPAdapter(Adapter):
     def _note_inputs(self, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self._mode.reducer.batches.note_inputs(arguments, keywords)
 
-    def _note(self, position: int) -> None:
-        self._mode.note_shard(self._shards[position])
+    def _reduce_unit(self, stock: Callable[[], None], parameters: list[int]) -> None:
+        self._next = parameters
+        stock()
+        if self._next:  # The script has set another reduce-scatter since.
+            self._mode.bypassed = True
 
     def _reach_unit(self, first: bool) -> None:
         if first:
@@ -118,7 +118,7 @@ class FSDPAdapter(Adapter):
 
     def _all_gather(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         with self._mode.reducer.liveness.waiting():
-            return stock(*arguments, **keywords)
+            return self._mode.exchange.in_flight.launch(lambda: stock(*arguments, **keywords))
 
     def _reduce_scatter(
         self,
@@ -128,16 +128,18 @@ class FSDPAdapter(Adapter):
         input_tensor: torch.Tensor,
         **rest: Any,
     ) -> None:
-        def reduce_as_stock() -> torch.Tensor:
-            stock(
-                output_tensor=(result := torch.empty_like(output_tensor)), input_tensor=input_tensor, **rest
-            )
-            return result
-
         if not self._backward.has_root:
             raise ConfigError("protect() was given a part of a larger FSDP2 model. Pass it the root.")
-        self._mode.reduce_scatter(input_tensor, unit.divisors(input_tensor.dtype), reduce_as_stock)
-        output_tensor.zero_()
+        shards, self._next = [self._shards[each] for each in self._next if each in self._shards], []
+        if sum(shard.padded for shard in shards) != len(output_tensor):
+            raise ConfigError(
+                "The model's parameters were replaced after protect(). Call it after loading them."
+            )
+        reduce = functools.partial(stock, output_tensor=output_tensor, input_tensor=input_tensor, **rest)
+        with torch.no_grad():
+            self._mode.reduce_scatter(
+                Unit(shards, input_tensor, output_tensor, unit.divisors(input_tensor.dtype), reduce)
+            )
 
     @eager
     def _finish(self, stock: Callable[[], None]) -> None:

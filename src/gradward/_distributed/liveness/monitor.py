@@ -65,17 +65,24 @@ class Liveness:
         self._exchange = exchange
         self.heartbeats = HeartbeatStore(exchange, handshake)
         self.suspensions = _SuspensionDetector()
-        self._waiting_since: float | None = None
+        self._blocked_since: float | None = None
         self.last_wait_ended, self._step_seconds = time.monotonic(), 0.0
         self._error: WorkerLostError | None = None
         if exchange.size > 1:
             _watch(self)
 
+    @property
+    def _waiting_since(self) -> float | None:
+        """A rank whose own device has yet to reach its next collective is waited for, and does not wait."""
+        if (queued := self._exchange.in_flight.oldest()) is None:
+            return self._blocked_since
+        return queued.since if queued.is_reached() else None
+
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """Around anything that needs the other ranks. If they are gone, raises `WorkerLostError`."""
-        if outermost := self._waiting_since is None:
-            self._waiting_since = time.monotonic()
+        if outermost := self._blocked_since is None:
+            self._blocked_since = time.monotonic()
         try:
             yield
         except RuntimeError as error:
@@ -87,13 +94,13 @@ class Liveness:
                 now = time.monotonic()
                 # Work and wait together take about as long on every rank, so all allow the same grace.
                 self._step_seconds = max(0.999 * self._step_seconds, now - self.last_wait_ended)
-                self._waiting_since, self.last_wait_ended = None, now
+                self._blocked_since, self.last_wait_ended = None, now
 
     def lost_error(self, error: BaseException) -> WorkerLostError:
         """The error that names the cause of a failed collective. The ranks diagnose it only once."""
         if self._error is None:
             status: Status = "expired" if is_timeout(error) else "failed"
-            busy = (self._waiting_since or time.monotonic()) - self.last_wait_ended
+            busy = (self._blocked_since or time.monotonic()) - self.last_wait_ended
             # The other ranks may have failed under another model's guard, and read that guard's heartbeats.
             for other in self._siblings():
                 with contextlib.suppress(RuntimeError, TimeoutError):

@@ -45,6 +45,7 @@ class JobMode:
     usual_gaps: tuple[str, ...] = ()  # What the mode never covers.
     reduces = False  # Whether a step on gradients that bypassed it is an error.
     reducer: Reducer | None = None
+    path = "none"  # The summary's: how the gradients are reduced.
 
     def __init__(self, job: Job, engine: Engine | None = None, topology: str | None = None) -> None:
         self.job, self.guard = job, Guard.around(engine or job.plain_engine())
@@ -108,6 +109,7 @@ class JobMode:
             self._shown_as,
             self.gaps(),
             topology=self.topology,
+            path=self.path,
             optimizer_steps=hooks.steps,
             protected_steps=hooks.guarded_steps * protecting,
         )

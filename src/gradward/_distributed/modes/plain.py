@@ -1,20 +1,17 @@
-"""The usual mode of a job with whole replicas: each rank aggregates its share of every gradient's columns."""
+"""The all-to-all path for whole replicas: each rank aggregates its share of every gradient's columns."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gradward._base.errors import GradwardError
-from gradward._core import Engine, Layout, Outcome, Rows, StepInputs, first_columns
+from gradward._core import Engine, Layout, Outcome, Rows, StepInputs
 from gradward._distributed.exchange import Exchange, MetadataQueue
 from gradward._distributed.job import Job
-from gradward._distributed.modes.base import USUAL_GAPS, JobMode
-from gradward._distributed.reducer import Reducer
+from gradward._distributed.modes.replicated import ReplicatedMode
 from gradward._distributed.replicas.buffers import Buffers
-from gradward._distributed.replicas.sync import ReplicaSync
 
 
 @dataclass(frozen=True)
@@ -70,16 +67,14 @@ class Columns:
             skip = max(0, skip - length)
 
 
-class PlainMode(JobMode):
+class PlainMode(ReplicatedMode):
     """Exchanges the buckets all-to-all, has the guard judge whole gradients, and sends the update back.
 
-    An adapter calls `submit` for each bucket and then `reduce`, which is `measure`, `judge` and `deliver`.
-    The other modes for whole replicas replace some of those three.
+    It serves the static rules. `reduce` is `measure`, `judge` and `deliver`, and the other modes that need
+    whole columns replace some of those three.
     """
 
-    usual_gaps: tuple[str, ...] = USUAL_GAPS
-    reduces = True
-    reducer: Reducer
+    path = "all-to-all"
 
     def __init__(
         self,
@@ -90,71 +85,29 @@ class PlainMode(JobMode):
         metadata: MetadataQueue | None = None,
         buffers: Buffers | None = None,
     ) -> None:
-        """The parts that are given take the place of the usual ones."""
-        super().__init__(job, engine, topology)
-        self.exchange, model, settings = job.need_exchange(), job.model, self.engine.settings
-        self.reducer = Reducer(
-            job, self.guard, self.hooks, metadata or MetadataQueue(), first_columns(model.parameters.values())
-        )
-        if buffers is None and self.engine.n >= 3 and settings.rule.name != "mean":
-            buffers = Buffers(self.exchange)
-        buffers = None if settings.action == "watch" else buffers
-        self.replicas = ReplicaSync(job, self.guard, self.hooks, self.reducer.liveness, buffers)
-        self.columns = Columns(model.parameters.values(), self.exchange)
+        super().__init__(job, engine, topology=topology, metadata=metadata, buffers=buffers)
+        self.exchange.direct = True
+        self.columns = Columns(job.model.parameters.values(), self.exchange)
         self._buckets: list[Bucket] = []
         # Kept from step to step: fresh memory of this size costs more in page faults than the rule does.
         self._inboxes: list[torch.Tensor] = []
 
-    def gaps(self) -> list[str]:
-        return [*self.replicas.gaps(), *super().gaps()]
-
-    def vouch(self, state_dict: Mapping[str, Any] | None) -> str:
-        return self.replicas.vouch(state_dict)
-
-    def before_sync(self) -> None:
-        """Called when the model is called, before the framework shares its buffers."""
-
-    def before_forward(self) -> None:
-        """Called after that, just before the forward pass."""
-        if torch.is_grad_enabled():
-            self.reducer.note_gradients_so_far()
-
-    def after_forward(self) -> None:
-        """Called once the forward pass has returned."""
-
-    def note_gradient(self, position: int) -> None:
-        """Called when autograd has added to the gradient of the parameter at that position."""
-        self.hooks.has_unguarded_gradients = True
-        self.reducer.batches.reached.add(position)
-        self.replicas.weights.reached.add(position)
-        self.reducer.look_for_collectives()
-
-    def submit(self, index: int, gradients: torch.Tensor, parameters: Iterable[torch.Tensor]) -> None:
-        """Take a backward pass's next bucket."""
+    def submit(self, index: int, gradients: torch.Tensor, parameters: Sequence[torch.Tensor]) -> None:
         if index == 0:
             self._buckets = []
         self._buckets.append(self.start_exchange(index, gradients, self.columns.of_bucket(parameters)))
 
     def reduce(self, *, regrouped: bool = True, divides_by_all: bool = True) -> list[torch.Tensor]:
-        """The update for each bucket. If the step is refused, the buckets are zeroed and the error raised."""
         backward, self._buckets = BackwardPass(self._buckets, regrouped, divides_by_all), []
         del self._inboxes[len(backward.buckets) :]
         named = len(self.engine.roster.verdicts)
-        try:
-            with torch.no_grad(), self.reducer.liveness.waiting():
-                for bucket in backward.buckets:
-                    if bucket.arriving is not None:
-                        bucket.arriving.wait()
-                rows, absent = self.measure(backward), self.replicas.attendance.absent
-                inputs = StepInputs(absent=absent, same_step=not absent and self.reducer.is_accumulating())
-                outcome = self.judge(backward, rows, inputs)
-                self.replicas.after_step(outcome, len(self.engine.roster.verdicts) > named)
-                return self.deliver(backward, outcome)
-        except GradwardError as refusal:
+        with self.reducing([bucket.gradients for bucket in backward.buckets]) as inputs:
             for bucket in backward.buckets:
-                bucket.gradients.zero_()
-            self.hooks.refusal = refusal
-            raise
+                if bucket.arriving is not None:
+                    bucket.arriving.wait()
+            outcome = self.judge(backward, self.measure(backward), inputs)
+            self.replicas.after_step(outcome, len(self.engine.roster.verdicts) > named)
+            return self.deliver(backward, outcome)
 
     def start_exchange(self, index: int, gradients: torch.Tensor, layout: Layout) -> Bucket:
         """Start sending each rank its columns, while the backward pass goes on."""
@@ -182,7 +135,7 @@ class PlainMode(JobMode):
             for bucket in buckets:
                 bucket.gradients.fill_(torch.inf)  # What makes every rank's scaler skip.
         elif update is None:
-            leaving = [exchange.plain_mean(bucket.gradients, divisor) for bucket in buckets]
+            leaving = [exchange.all_reduce(bucket.gradients.mul_(1 / divisor)) for bucket in buckets]
         else:
             shares = update.split([bucket.inbox.shape[1] for bucket in buckets])
             leaving = [

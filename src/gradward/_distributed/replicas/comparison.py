@@ -1,4 +1,4 @@
-"""Compares the ranks' copies of the model by their SHA-256 digests, and repairs those that differ."""
+"""Compares the ranks' copies of the model by their digests, and repairs those that differ."""
 
 import hashlib
 from collections import Counter
@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 from gradward._core import Flags
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.hooks import parameters_of
-
-_DIGEST_BYTES = hashlib.sha256().digest_size
+from gradward._distributed.replicas.digests import Digests, combined_digest
 
 # Rounding explains this share of a tensor's length, or this many last places of a short type.
 _ROUNDING, _LAST_PLACES = 0.01, 4
@@ -26,21 +25,6 @@ def is_plain(value: object) -> bool:
     if not isinstance(value, torch.Tensor) or type(value.data) is not torch.Tensor:
         return False
     return value.layout == torch.strided and not (value.is_meta or value.is_quantized)
-
-
-def tensor_digest(tensor: torch.Tensor) -> bytes:
-    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}\n".encode())
-    if tensor.numel():
-        digest.update(tensor.detach().flatten().contiguous().view(torch.uint8).cpu().numpy().data)
-    return digest.digest()
-
-
-def combined_digest(digests: Mapping[str, bytes]) -> bytes:
-    """One digest of several named ones, whatever their order."""
-    whole = hashlib.sha256(b"gradward weights 1\n")
-    for name in sorted(digests):
-        whole.update(hashlib.sha256(name.encode()).digest() + digests[name])
-    return whole.digest()
 
 
 @dataclass
@@ -57,6 +41,7 @@ class Differences:
 
 def compare(
     exchange: Exchange,
+    digests: Digests,
     tensors: Mapping[str, torch.Tensor],
     voters: Flags,
     needed: int,
@@ -68,14 +53,14 @@ def compare(
     `may_differ` says whether the script may have changed a tensor on those ranks alone. It is then left as it
     is, and out of the digest, unless a single value differs, as after a flipped bit.
     """
-    mine = {name: tensor_digest(tensor) for name, tensor in tensors.items()}
+    mine = digests(tensors)
     whole = combined_digest(mine)
     if len(set(exchange.all_gather_bytes(whole))) == 1:
         return Differences(whole, source=int(voters.argmax()))
     table = exchange.all_gather_bytes(b"".join(mine.values()))
     found, agreed, large = Differences(), {}, False
     for index, (name, tensor) in enumerate(tensors.items()):
-        theirs = [line[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES] for line in table]
+        theirs = [line[index * len(mine[name]) :][: len(mine[name])] for line in table]
         ((best, votes),) = Counter(theirs[rank] for rank in np.flatnonzero(voters)).most_common(1)
         agreed[name] = best
         differing = [rank for rank, digest in enumerate(theirs) if digest != best]

@@ -15,6 +15,7 @@ from gradward._distributed.job import Job
 from gradward._distributed.liveness.monitor import Liveness
 from gradward._distributed.replicas.buffers import Buffers
 from gradward._distributed.replicas.comparison import is_plain
+from gradward._distributed.replicas.digests import KeyedSums, sha256_digests
 from gradward._distributed.replicas.weights import Weights
 
 
@@ -64,30 +65,47 @@ class ReplicaSync:
         self._model, self._exchange = job.model, job.need_exchange()
         self._guard, self._hooks, self._liveness, self._buffers = guard, hooks, liveness, buffers
         self.attendance = Attendance(guard.engine.n)
-        self.weights = Weights(job.model, hooks.optimizers, self._exchange, job.options.verify_every)
+        self._sums = KeyedSums(job.handshake.token, self._exchange.device)
+        digests = sha256_digests if "verify" in job.features else self._sums
+        self.weights = Weights(job.model, hooks.optimizers, self._exchange, job.options.verify_every, digests)
+        # While the buffers are constants, such as masks, their sums are all that need travel.
+        self._constant = "verify" not in job.features
         self._compared = False  # A checkpoint may be loaded between protect() and the first step.
         self._reported_buffers = False
 
     def compare_initial_weights(self) -> None:
         with self._liveness.waiting():
-            self.weights.verify(self._guard.engine, 0, {}, initial=True)
+            self.weights.verify(self._guard.engine, 0, initial=True)
 
-    def after_step(self, outcome: Outcome, new_verdict: bool) -> None:
+    def sum_if_due(self, same_step: bool) -> torch.Tensor:
+        """For a mode to gather along with the step: the weights' keyed sum, which is odd, or else zero."""
+        if self._is_due(self._guard.engine.steps, same_step):
+            return self._sums.of_all(self.weights.parameters().values()) * 2 + 1
+        return torch.zeros((), dtype=torch.int64, device=self._exchange.device)
+
+    def after_step(self, outcome: Outcome, new_verdict: bool, sums: Indices | None = None) -> None:
         """Compare the weights if that is due. A new verdict may have its cause in them."""
         engine = self._guard.engine
         step = engine.steps - 1
         self.attendance.note(outcome.present)
-        regular = step % self.weights.interval == 0 and not outcome.measured.same_step
-        if (regular or new_verdict or not self._compared) and outcome.present.all():
+        if (new_verdict or self._is_due(step, outcome.measured.same_step)) and outcome.present.all():
             self._compared = True
-            self.weights.verify(engine, step, {})
-            engine.policy(step).stop_if_named()
+            if sums is not None and sums[0] and (sums == sums[0]).all():
+                self.weights.note_agreement(step)
+            else:
+                self.weights.verify(engine, step)
+                engine.policy(step).stop_if_named()
 
     def sync_buffers(self, stock: Callable[[], None], uneven: bool) -> None:
         """Before a forward pass. `stock` is the framework's way. With `uneven`, ranks may lack data."""
         with self._liveness.waiting():
             if self._buffers is None:
                 return stock()
+            if self._constant:
+                sums = self._exchange.all_gather(self._sums.of_all(self._shared_buffers().values())).cpu()
+                if bool((sums == sums[0]).all()):
+                    return None
+                self._constant = False
             voters = self._voters()
             return self._share_buffers(
                 self.attendance.present_among(voters, self._exchange) if uneven else voters
@@ -106,7 +124,7 @@ class ReplicaSync:
             leaders = level
         self._share_buffers(leaders)
         if not attendance.was_uneven:
-            self.weights.verify(engine, engine.steps, {})
+            self.weights.verify(engine, engine.steps)
         return self._hooks.scale.follow(self._exchange, self.weights.follow(leaders))
 
     @torch.no_grad()
@@ -127,6 +145,9 @@ class ReplicaSync:
                 yield "Buffers: they are copied from rank 0, as in plain DDP."
         elif followed := sorted(map(repr, self._buffers.followed)):
             yield f"Buffers that only rank 0 updates, and that all copy from it: {listed(followed)}."
+
+    def _is_due(self, step: int, same_step: bool) -> bool:
+        return (step % self.weights.interval == 0 and not same_step) or not self._compared
 
     def _shared_buffers(self) -> dict[str, torch.Tensor]:
         named = self._model.module.named_buffers() if self._model.shares_buffers else ()

@@ -16,14 +16,13 @@ from gradward._distributed.exchange import Exchange
 from gradward._distributed.job import ModelFacts
 from gradward._distributed.replicas.comparison import (
     Differences,
-    combined_digest,
     compare,
     copy_optimizer_state,
     is_plain,
-    tensor_digest,
 )
+from gradward._distributed.replicas.digests import Digests, combined_digest, sha256_digests, tensor_digest
 
-# Hashing this many bytes a step is lost in the cost of the step.
+# Summing this many bytes a step is lost in the cost of the step.
 _BYTES_A_STEP, _LEAST_INTERVAL, _MOST_INTERVAL = 1 << 17, 20, 1000
 _WRAPPERS = ("module.", "_orig_mod.")
 
@@ -32,11 +31,16 @@ class Weights:
     """Compares the replicas' weights, repairs those that differ from most, and names their ranks."""
 
     def __init__(
-        self, model: ModelFacts, optimizers: Sequence[Optimizer], exchange: Exchange, interval: int | None
+        self,
+        model: ModelFacts,
+        optimizers: Sequence[Optimizer],
+        exchange: Exchange,
+        interval: int | None,
+        digests: Digests,
     ) -> None:
         module, reduced, ignored = model.module, model.parameters, model.ignored
         self._module, self._optimizers, self._exchange = module, optimizers, exchange
-        self._ignored, self._reduced = ignored, list(reduced)
+        self._ignored, self._reduced, self.digests = ignored, list(reduced), digests
         self._shapes = {parameter.shape for parameter in reduced.values()}
         self.reached: set[int] = set()  # The positions in `reduced` that have had a gradient on this rank.
         self.by_script: list[str] = []  # Frozen parameters that the script has changed on some ranks only.
@@ -49,18 +53,23 @@ class Weights:
         self.unchecked = ignored | {
             name for name, value in module.named_parameters() if id(value) in rescaled or not is_plain(value)
         }
-        size = sum(tensor.nbytes for tensor in self._parameters().values())
+        size = sum(tensor.nbytes for tensor in self.parameters().values())
         self.interval = interval or min(max(size // _BYTES_A_STEP, _LEAST_INTERVAL), _MOST_INTERVAL)
         self.uneven = False  # Ranks have taken different numbers of steps, so their schedules may differ.
         self._agreed_at = 0
 
     def verify(
-        self, engine: Engine, step: int, buffers: Mapping[str, torch.Tensor], initial: bool = False
+        self,
+        engine: Engine,
+        step: int,
+        buffers: Mapping[str, torch.Tensor] | None = None,
+        initial: bool = False,
     ) -> Differences:
-        """Name and repair the ranks whose weights are not the majority's."""
+        """Name and repair the ranks whose weights are not the majority's. `buffers` are for `vouch`."""
+        digests, buffers = self.digests if buffers is None else sha256_digests, buffers or {}
         n, roster, policy = engine.n, engine.roster, engine.policy(step)
         repair = engine.settings.action != "watch"
-        tensors = {**self._parameters(), **buffers}
+        tensors = {**self.parameters(), **buffers}
         trained = functools.cache(self._trained)
 
         def may_differ(name: str, differing: list[int]) -> bool:
@@ -70,7 +79,7 @@ class Weights:
             return tensors[name].shape in self._shapes or (0 in differing and not initial)
 
         everyone = np.ones(n, dtype=bool)
-        found = compare(self._exchange, tensors, everyone, n // 2 + 1, repair, may_differ)
+        found = compare(self._exchange, digests, tensors, everyone, n // 2 + 1, repair, may_differ)
         if found.by_script and "frozen_differs" not in roster.emitted_once:
             roster.emitted_once.add("frozen_differs")
             message = (
@@ -96,10 +105,14 @@ class Weights:
         self._agreed_at = step
         return found
 
+    def note_agreement(self, step: int) -> None:
+        """In place of `verify`, where the ranks have found all their weights to be the same."""
+        self.by_script, self._agreed_at = [], step
+
     def follow(self, leaders: Flags) -> int:
         """Give all ranks the weights that most of `leaders` hold, and blame nobody. Returns one of those."""
-        tensors = self._parameters(everything=True)
-        source = compare(self._exchange, tensors, leaders, 1, repair=True).source
+        tensors = self.parameters(everything=True)
+        source = compare(self._exchange, self.digests, tensors, leaders, 1, repair=True).source
         if len(behind := np.flatnonzero(~leaders)):
             copy_optimizer_state(self._exchange, self._optimizers, source, behind.tolist())
         return source
@@ -111,7 +124,7 @@ class Weights:
                 f"No majority of the ranks holds the same {listed(list(map(repr, found.disputed)), 3)}, so "
                 "there is nothing to vouch for. Go back to an earlier checkpoint."
             )
-        names = [name for name in (*self._parameters(), *buffers) if name not in found.by_script]
+        names = [name for name in (*self.parameters(), *buffers) if name not in found.by_script]
         right = state is None or _digest_of(state, names) == found.digest
         answers = self._exchange.all_gather_bytes(bytes([right]))
         if wrong := [rank for rank, answer in enumerate(answers) if not answer[0]]:
@@ -128,7 +141,7 @@ class Weights:
         reached = [any(flags) for flags in zip(*self._exchange.all_gather_bytes(mine), strict=True)]
         return {name for name, flag in zip(self._reduced, reached, strict=True) if flag or not any(reached)}
 
-    def _parameters(self, everything: bool = False) -> dict[str, torch.Tensor]:
+    def parameters(self, everything: bool = False) -> dict[str, torch.Tensor]:
         left_out = self._ignored if everything else self.unchecked
         named = self._module.named_parameters()
         return {name: value for name, value in named if name not in left_out and is_plain(value)}

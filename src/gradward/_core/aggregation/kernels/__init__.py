@@ -15,6 +15,7 @@ import torch
 from gradward._base.errors import ConfigError, unknown
 from gradward._core.aggregation.kernels import portable
 from gradward._core.aggregation.kernels.block import Block, Measure, Mixing, SketchMap, Window
+from gradward._core.aggregation.kernels.bucket import BucketMap, Spans
 
 VARIABLE = "GRADWARD_KERNELS"
 
@@ -40,6 +41,15 @@ class Kernels(Protocol):
     def sketch(self, block: Block, sketch_map: SketchMap, out: torch.Tensor) -> None:
         """Add each row's sketch to the float64 matrix `out`."""
 
+    def summarise(self, values: torch.Tensor, spans: Spans, bucket_map: BucketMap) -> torch.Tensor:
+        """In float64, end to end: a bucket's sketch, its tensors' sums of squares, and their largest values.
+
+        The sums are made in `sum_type`, and may overflow. A largest value is infinite if any is not finite.
+        """
+
+    def scale(self, values: torch.Tensor, factor: torch.Tensor) -> None:
+        """Multiply in place, by one float64 on the device. 0 also clears what is not finite."""
+
     def reads_in_place(self, data: torch.Tensor) -> bool:
         """Whether a pass over `data` needs no memory in proportion to it."""
 
@@ -54,6 +64,35 @@ def kernels_for(device: torch.device) -> Kernels:
     if choice == "triton":
         return _in_triton(device)
     raise unknown(f"value of {VARIABLE}:", choice, ("portable", "triton"))
+
+
+def bucket_kernels_for(device: torch.device) -> Kernels:
+    """As `kernels_for`, for `summarise` and `scale`. On CUDA they are Triton's unless those fail."""
+    return (
+        _tried_triton(device)
+        if device.type == "cuda" and not os.environ.get(VARIABLE)
+        else kernels_for(device)
+    )
+
+
+@functools.cache
+def _tried_triton(device: torch.device) -> Kernels:
+    spans, bucket_map = Spans((0, 1), (2048, 520), rows=2), BucketMap.drawn(b"", device)
+    values = torch.arange(spans.rows * spans.pitch, dtype=torch.float32, device=device).sin_()
+    try:
+        gpu, wanted = _in_triton(device), portable.summarise(values / 2, spans, bucket_map)
+        gpu.scale(values, wanted.new_full((), 0.5))
+        torch.testing.assert_close(gpu.summarise(values, spans, bucket_map), wanted, rtol=1e-4, atol=1e-4)
+    except (
+        Exception
+    ) as error:  # Triton needs a C compiler and a recent card, and has no error type for either.
+        logging.getLogger("gradward").warning(
+            "gradward cannot run its Triton kernels here (%s). It gets the same results through plain torch "
+            "operations, several times slower.",
+            error,
+        )
+        return portable
+    return gpu
 
 
 def _in_triton(device: torch.device) -> Kernels:

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradward._core.aggregation.kernels import ir_columns, ir_rows, jit
+from gradward._core.aggregation.kernels import ir_bucket, ir_columns, ir_rows, jit, portable
 from gradward._core.aggregation.kernels.block import Block, Measure, Mixing, SketchMap, Window, sparse_rows
+from gradward._core.aggregation.kernels.bucket import CELLS, BucketMap, Spans, sum_type, tasks_of
 from gradward._core.arrays import Floats, Indices
 
 _NARROWEST = 64  # The most columns that any kernel reads at once.
 _TASK_ELEMENTS = 1 << 16
 _LONG_ROW = 1 << 15
+_BUCKET_TASK = 1 << 17
 
 
 def measure(block: Block, kind: Measure) -> torch.Tensor:
@@ -111,6 +113,27 @@ def sketch(block: Block, sketch_map: SketchMap, out: torch.Tensor) -> None:
     _kernel(ir_rows.sketch_source, block.data.dtype).run(
         job, _threads(len(rows) * block.width // _TASK_ELEMENTS)
     )
+
+
+def summarise(values: torch.Tensor, spans: Spans, bucket_map: BucketMap) -> torch.Tensor:
+    if not reads_in_place(values):
+        return portable.summarise(values, spans, bucket_map)
+    tasks = tasks_of(spans, _BUCKET_TASK, values.device)
+    count, summary = len(tasks.table), np.zeros(CELLS + 2 * len(spans.lengths))
+    results = np.empty((count, CELLS + 2), np.float64 if values.itemsize == 8 else np.float32).ctypes
+    job = [count, 0, spans.pitch, tasks.table.data_ptr(), values.data_ptr(), results.data]
+    job += [bucket_map.signs.data_ptr(), *bucket_map.factors]
+    _kernel(ir_bucket.summarise_source, values.dtype).run(job, _threads(len(values) // _BUCKET_TASK))
+    job = [count, 0, len(spans.lengths), tasks.spans.data_ptr(), results.data, summary.ctypes.data]
+    _kernel(ir_bucket.merge_source, sum_type(values.dtype)).run(job, 1)
+    return torch.from_numpy(summary)
+
+
+def scale(values: torch.Tensor, factor: torch.Tensor) -> None:
+    if not factor:
+        values.zero_()
+    elif factor != 1:
+        values.mul_(factor)
 
 
 @functools.lru_cache(maxsize=512)

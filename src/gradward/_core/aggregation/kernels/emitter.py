@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 HEADER = ("next_task", "next_slot", "tasks", "span", "width", "rows")
-_STORED = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "i16"}
+STORED = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "i16"}
 _SUFFIX = {"double": "f64", "float": "f32"}
 
 Operand = str | int
@@ -172,9 +172,9 @@ class Emitter:
         function = f"llvm.fmuladd.v{self.lanes}{_SUFFIX[kind]}"
         return self.call(function, vector, (vector, a), (vector, b), (vector, c))
 
-    def sum_lanes(self, value: str) -> str:
-        function = f"llvm.vector.reduce.fadd.v{self.lanes}f64"
-        return self.call(function, "double", ("double", "-0.0"), (self.vector(), value), flags="reassoc")
+    def sum_lanes(self, value: str, kind: str = "double") -> str:
+        function = f"llvm.vector.reduce.fadd.v{self.lanes}{_SUFFIX[kind]}"
+        return self.call(function, kind, (kind, "-0.0"), (self.vector(kind), value), flags="reassoc")
 
     def cast(self, operation: str, value: str, source: str, target: str) -> str:
         if source == target:
@@ -182,10 +182,10 @@ class Emitter:
         return self.value(f"{operation} {self.vector(source)} {value} to {self.vector(target)}")
 
     def element(self, dtype: torch.dtype, base: str, column: Operand) -> str:
-        return self.at(_STORED[dtype], base, column)
+        return self.at(STORED[dtype], base, column)
 
     def load(self, dtype: torch.dtype, base: str, column: Operand, kind: str = "double") -> str:
-        stored = _STORED[dtype]
+        stored = STORED[dtype]
         value = self.read(self.vector(stored), self.element(dtype, base, column))
         if dtype == torch.bfloat16:
             bits = self.op("shl", self.cast("zext", value, "i16", "i32"), self.splat(16, "i32"), "i32")
@@ -208,7 +208,7 @@ class Emitter:
             odd = self.op("and", self.op("lshr", bits, sixteen, "i32"), self.splat(1, "i32"), "i32")
             bits = self.op("add", bits, self.op("add", odd, self.splat(0x7FFF, "i32"), "i32"), "i32")
             value = self.cast("trunc", self.op("lshr", bits, sixteen, "i32"), "i32", "i16")
-        self.write(self.vector(_STORED[dtype]), value, self.element(dtype, base, column))
+        self.write(self.vector(STORED[dtype]), value, self.element(dtype, base, column))
 
 
 class Accumulator:

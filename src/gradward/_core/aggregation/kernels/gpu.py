@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import triton
 
-from gradward._core.aggregation.kernels import portable, triton_kernels
+from gradward._core.aggregation.kernels import portable, triton_bucket, triton_kernels
 from gradward._core.aggregation.kernels.block import (
     CELL_STEP,
     SEGMENT,
@@ -23,6 +23,7 @@ from gradward._core.aggregation.kernels.block import (
     Window,
     sparse_rows,
 )
+from gradward._core.aggregation.kernels.bucket import CELLS, BucketMap, Spans, sum_type, tasks_of
 from gradward._core.aggregation.kernels.ir_columns import exchanges_for
 from gradward._core.arrays import Indices, to_device
 
@@ -34,6 +35,7 @@ _WARP, _THREADS = 32, 128
 _GROUP = 8  # Rows whose 36 sums fit in a thread's registers. More rows go in pairs of half groups.
 _PROGRAMS = 2048  # Several times what the largest cards run at once.
 _LEAST_TILES = 4  # For each program, against the cost of writing its sums.
+_SUMMARY_TILE, _LEAST_TASK, _LARGEST_TASK = 4, 1 << 14, 1 << 17  # In segments, and in values.
 
 
 def measure(block: Block, kind: Measure) -> torch.Tensor:
@@ -131,6 +133,27 @@ def sketch(block: Block, sketch_map: SketchMap, out: torch.Tensor) -> None:
     out += overlapped.view(n, cells)
 
 
+def summarise(values: torch.Tensor, spans: Spans, bucket_map: BucketMap) -> torch.Tensor:
+    most = min(max(triton.next_power_of_2(len(values) // _PROGRAMS), _LEAST_TASK), _LARGEST_TASK)
+    tasks = tasks_of(spans, most, values.device)
+    results = values.new_empty((len(tasks.table), CELLS + 2), dtype=sum_type(values.dtype))
+    aligned = not any(length % CELL_STEP for length in spans.lengths)
+    fields = values, spans.pitch, tasks.table, bucket_map.signs, results, *bucket_map.factors
+    with _place(values):
+        triton_bucket.summarise[(len(results),)](
+            *fields, TILE=_SUMMARY_TILE, ALIGNED=aligned, num_warps=_THREADS // _WARP
+        )
+    sizes, each = results.new_zeros((2, len(spans.lengths)), dtype=torch.float64), results[:, CELLS:].double()
+    sizes[0].index_add_(0, tasks.spans, each[:, 0])
+    sizes[1].scatter_reduce_(0, tasks.spans, each[:, 1], "amax")
+    return torch.cat([results[:, :CELLS].sum(0).double(), sizes.view(-1)])
+
+
+def scale(values: torch.Tensor, factor: torch.Tensor) -> None:
+    with _place(values):
+        triton_bucket.scale[(_PROGRAMS,)](values, len(values), factor, TILE=8 * _THREADS)
+
+
 def reads_in_place(data: torch.Tensor) -> bool:
     # Rows of float64 and too many rows reach portable kernels, which copy what they are given.
     return _adjacent(data) and data.dtype != torch.float64 and len(data) <= SORTED_ROWS
@@ -147,12 +170,14 @@ def _launch(
 ) -> None:
     data = block.data
     rows = to_device(index.astype(np.int64), data.device)
-    # Triton launches on the current device, wherever the tensors are. Its interpreter computes in NumPy.
-    place: contextlib.AbstractContextManager[Any]
-    place = np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(data.device)
     options = {"num_warps": threads // _WARP, "enable_fp_fusion": True}
-    with place:
+    with _place(data):
         kernel[grid](data, data.stride(0), rows, block.width, *fields, **constants, **options)
+
+
+def _place(data: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors are. Its interpreter computes in NumPy."""
+    return np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(data.device)
 
 
 def _adjacent(data: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from gradward._core.aggregation.kernels.block import (
+    CELL_STEP,
     DEVICE_PIECE,
     SEGMENT,
     Block,
@@ -15,7 +16,17 @@ from gradward._core.aggregation.kernels.block import (
     SketchMap,
     Window,
 )
+from gradward._core.aggregation.kernels.bucket import (
+    CELLS,
+    SHIFT_BITS,
+    BucketMap,
+    Spans,
+    sum_type,
+)
 from gradward._core.arrays import to_device
+
+_CPU_PIECE, _STRETCH = 1 << 18, 1 << 14
+_BY_DIFFERENCES = "donot_use_mm_for_euclid_dist"
 
 
 def measure(block: Block, kind: Measure) -> torch.Tensor:
@@ -25,13 +36,17 @@ def measure(block: Block, kind: Measure) -> torch.Tensor:
     norms = rows.square().sum(1)
     if kind == "norms":
         return norms
-    # Differences, not the Gram identity, which cancels when rows are close together.
-    lower = rows.new_zeros(len(rows), len(rows))
-    step = 1 if rows.device.type == "cpu" else max(1, DEVICE_PIECE // max(1, rows.numel()))
-    for first in range(1, len(rows), step):
-        stop = min(first + step, len(rows))
-        lower[first:stop, : stop - 1] = (rows[: stop - 1] - rows[first:stop, None]).square_().sum(2)
-    lower.tril_(-1)
+    # Differences, not the Gram identity, which cancels when rows are close together. `cdist` sums them as it
+    # goes, and stretches of columns side by side keep a device busy when the rows are few.
+    whole = rows.shape[1] // _STRETCH * _STRETCH
+    stretches = (
+        rows[:, :whole].reshape(len(rows), whole // _STRETCH, _STRETCH).transpose(0, 1),
+        rows[None, :, whole:],
+    )
+    first, rest = (
+        torch.cdist(each, each, compute_mode=_BY_DIFFERENCES).square_().sum(0) for each in stretches
+    )
+    lower = (first + rest).tril_(-1)
     return lower + lower.T + norms.diag()
 
 
@@ -72,6 +87,39 @@ def sketch(block: Block, sketch_map: SketchMap, out: torch.Tensor) -> None:
     spread = sketch_map.places[:, :, None] + torch.arange(SEGMENT, device=out.device)
     signs, cells = (spread[:, side].flatten()[: block.width] for side in range(2))
     out.index_add_(1, cells, block.picked() * sketch_map.signs[signs])
+
+
+def summarise(values: torch.Tensor, spans: Spans, bucket_map: BucketMap) -> torch.Tensor:
+    kind, most = sum_type(values.dtype), _CPU_PIECE if values.is_cpu else DEVICE_PIECE
+    signs = bucket_map.signs.to(kind).unfold(0, CELLS, CELL_STEP).contiguous()
+    by_shift = values.new_zeros((1 << SHIFT_BITS, CELLS), dtype=torch.float64)
+    sizes = values.new_zeros((2, len(spans.lengths)), dtype=torch.float64)
+    for span, part in enumerate(values.view(spans.rows, spans.pitch).split(spans.lengths, 1)):
+        first, together = spans.first_segment(span), max(most // max(part.shape[1], CELLS), 1)
+        pieces = (piece for rows in part.split(together) for piece in rows.split(most, 1) if piece.numel())
+        for piece in pieces:
+            short = -piece.shape[1] % CELLS
+            segments = (
+                (torch.nn.functional.pad(piece, (0, short)) if short else piece).to(kind).reshape(-1, CELLS)
+            )
+            lowest, highest = segments.aminmax()
+            sizes[0, span] += torch.linalg.vector_norm(segments, dim=1).double().square_().sum()
+            sizes[1, span].clamp_(min=torch.maximum(highest, -lowest).double())
+            numbers = torch.arange(first, first := first + len(segments), device=values.device)
+            first_signs, shifts = bucket_map.places(numbers)
+            signed = signs.index_select(0, first_signs).mul_(segments)
+            by_shift += torch.zeros_like(by_shift, dtype=kind).index_add_(0, shifts, signed)
+    sizes[1].nan_to_num_(torch.inf, torch.inf)
+    return torch.cat([by_shift.gather(1, _rotations(values.device)).sum(0), sizes.view(-1)])
+
+
+def scale(values: torch.Tensor, factor: torch.Tensor) -> None:
+    values.mul_(factor).masked_fill_(factor == 0, 0)
+
+
+@functools.cache
+def _rotations(device: torch.device) -> torch.Tensor:
+    return to_device((np.arange(CELLS) - CELL_STEP * np.arange(1 << SHIFT_BITS)[:, None]) % CELLS, device)
 
 
 def reads_in_place(data: torch.Tensor) -> bool:

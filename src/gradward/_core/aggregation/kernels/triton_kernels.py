@@ -1,4 +1,4 @@
-"""The Triton source of the four GPU kernels: measure, mix, window and sketch. `gpu` launches them."""
+"""The Triton source of the GPU kernels that rules are made of. `gpu` launches them."""
 
 import triton
 import triton.language as tl

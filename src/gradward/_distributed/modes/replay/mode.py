@@ -190,7 +190,8 @@ class ReplayMode(PlainMode):
         if not self.replicas.weights.uneven:
             return False
         voters = ~self.engine.roster.flags(self.engine.roster.proven)
-        return rank in compare(self.exchange, self.job.model.parameters, voters, 1, repair=False).differing
+        digests, parameters = self.replicas.weights.digests, self.job.model.parameters
+        return rank in compare(self.exchange, digests, parameters, voters, 1, repair=False).differing
 
     def _distrust(self, auditor: int) -> None:
         """Have others audit in its place. It is not named, since it may only lack another rank's data."""

@@ -13,7 +13,7 @@ import torch
 
 from gradward._core import Floats, Measure, Rows, Sketcher
 from gradward._distributed.modes.verified.session import Session, digest
-from gradward._distributed.replicas.comparison import tensor_digest
+from gradward._distributed.replicas.digests import tensor_digest
 
 Blocks = Sequence[torch.Tensor]
 Change = Callable[[torch.Tensor], torch.Tensor]

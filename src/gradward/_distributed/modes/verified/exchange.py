@@ -12,7 +12,7 @@ from gradward._distributed.exchange import Exchange, MetadataQueue
 from gradward._distributed.handshake import Handshake
 from gradward._distributed.modes.verified.session import Session
 from gradward._distributed.replicas.buffers import Buffers
-from gradward._distributed.replicas.comparison import combined_digest, tensor_digest
+from gradward._distributed.replicas.digests import combined_digest, tensor_digest
 
 _LARGE, _PIECE = 1 << 14, 1 << 20  # In values.
 
@@ -22,6 +22,8 @@ class VerifiedExchange(Exchange):
 
     That does not show that what a rank sends is true.
     """
+
+    direct = True
 
     def __init__(self, plain: Exchange, handshake: Handshake) -> None:
         super().__init__(plain.group, plain.device)

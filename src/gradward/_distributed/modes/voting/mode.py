@@ -41,7 +41,11 @@ class VotingMode(PlainMode):
         with self.reducer.liveness.waiting():
             engine.exact = all(flag[0] for flag in exchange.all_gather_bytes(bytes([exact])))
         everyone = np.ones(engine.n, dtype=bool)
-        engine.drifted = lambda: compare(exchange, job.model.parameters, everyone, 1, repair=False).differing
+        engine.drifted = lambda: (
+            compare(
+                exchange, self.replicas.weights.digests, job.model.parameters, everyone, 1, repair=False
+            ).differing
+        )
 
     @property
     def engine(self) -> VotingEngine:

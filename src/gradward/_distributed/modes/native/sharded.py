@@ -1,0 +1,102 @@
+"""The native path for sharded weights.
+
+The framework frees each unit's gradient once it is reduced, so there is no second try. Each unit is
+summarised, passes the `Gate`, and goes into the framework's own reduce-scatter with a weight from earlier
+steps. If the judgement then finds that too much has got in, the step is dropped.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gradward._core import Entry, Floats, Outcome, OwnSummary, Spans, StepInputs
+from gradward._distributed.job import Job
+from gradward._distributed.modes.native.base import share_key, stepping
+from gradward._distributed.modes.native.gate import Gate
+from gradward._distributed.modes.native.receipts import Receipt, report_fault
+from gradward._distributed.modes.sharded import ShardedMode, Unit
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """What is kept of a backward pass. None of it grows with the model's tensors."""
+
+    summary: OwnSummary
+    receipt: Receipt
+    weights: Floats
+    gate: Gate | None  # None if the guard only watches.
+
+
+class NativeShardedMode(ShardedMode):
+    """Leaves the reduction to the framework. A step on which nobody is weighted down has its very bits."""
+
+    path = "native"
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        with self.reducer.liveness.waiting():
+            share_key(self.engine, self.exchange)
+        self._pass: _Pass | None = None
+        self._failures = 0  # Of the reduction, in a row.
+
+    def gaps(self) -> list[str]:
+        leak = "What a gradient adds before it is first left out: up to a typical one's length in that step."
+        return [*[leak] * (self.engine.settings.action != "watch"), *super().gaps()]
+
+    def begin_pass(self) -> None:
+        self.zero_gradients()  # Of a pass that ended in an error, and so was never judged.
+        super().begin_pass()
+
+    def clear(self) -> None:
+        super().clear()
+        self._pass = None
+
+    def take(self, unit: Unit) -> None:
+        now = self._pass = self._pass or self._begin()
+        tensors, lengths = zip(*((shard.position, shard.padded) for shard in unit.shards), strict=True)
+        spans, (before, after, in_all) = Spans(tensors, lengths, self.exchange.size), unit.divisors
+        own = now.summary.add(unit.gradients, spans, before)
+        if now.gate is None:
+            now.receipt.note_sent(own, spans, 1 / before)
+        else:
+            now.summary.kernels.scale(unit.gradients, factor := now.gate.factor(own, spans))
+            now.receipt.note_sent(own, spans, factor / before)
+        self.exchange.in_flight.launch(unit.reduce_as_stock)
+        now.receipt.note_received(
+            unit.result, Spans(tensors, lengths, 1, self.job.rank), in_all / before / after
+        )
+
+    def conclude(self, inputs: StepInputs) -> Outcome:
+        engine, now = self.engine, self._pass
+        assert now is not None
+        line = now.receipt.line()
+        stopped = line.new_zeros(1) if now.gate is None else now.gate.stopped[self.job.rank, None].double()
+        extra = torch.cat([stopped, line])
+        with stepping(self.reducer, self.exchange, engine.width or 0, now.summary, extra, inputs) as step:
+            table = step.measured.extra
+            assert table is not None
+            receipts = now.receipt.read(table[:, 1:])
+            ranks = receipts.wrong_results(engine.width or 0, sharded=True)
+            self._failures = 0 if ranks is None else self._failures + 1
+            if ranks is not None:
+                report_fault(
+                    engine, engine.steps, ranks, self._failures, "The gradients so far are set to zero."
+                )
+            if now.gate is not None:
+                step.entry = Entry(now.weights, table[:, 0] > 0, receipts.largest_sent > 0, ranks is not None)
+            outcome = engine.decide(step)
+        if outcome.leaking is not None:
+            self.zero_gradients()
+        if self.guard.monitor.wants_update(engine, outcome):
+            self.guard.monitor.note_update([shard.gradient.flatten() for shard in self.shards], outcome)
+        return outcome
+
+    def _begin(self) -> _Pass:
+        """As late as can be, so that the batch's tokens are known."""
+        engine, summary = self.engine, self.engine.own_summary(self.exchange.device)
+        if engine.settings.action == "watch":
+            return _Pass(summary, Receipt(summary), np.ones(engine.n), None)
+        weights, tokens = engine.admission.weights(engine.named), self.reducer.batches.tokens
+        gate = Gate(engine, self.exchange, summary, weights, tokens, self.hooks.scale.value)
+        return _Pass(summary, Receipt(summary), weights, gate)
