@@ -11,7 +11,7 @@ JOB_TESTS := tests/distributed tests/core/replay tests/core/privacy
 TESTING := OMP_NUM_THREADS=1 INSTALL_TOOLS=1
 PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test lint lowest torch-range torch-oldest torch-newest
+.PHONY: setup demo test lint lowest gpu-check torch-range torch-oldest torch-newest
 
 setup: $(READY)
 
@@ -33,6 +33,10 @@ lint: $(READY)
 # Some of the tests again, with the oldest release of each dependency.
 lowest: $(READY)
 	$(TESTING) $(BIN)/python .ci/lowest $(ARGS)
+
+# On a machine with GPUs. It uses the environment if there is one, and else $(PYTHON) as it is.
+gpu-check:
+	@.ci/gpu-check $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) $(or $(RESULTS),gpu-check.md)
 
 # The job tests with the oldest supported torch and the newest, each in an environment of its own.
 torch-range: torch-oldest torch-newest

@@ -52,7 +52,7 @@ def line(cells: Iterable[str]) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def against(value: float, target: float | None) -> list[str]:
+def against(value: float, target: float | None, digits: int = 2) -> list[str]:
     """Two cells: the figure, and the target with whether it is met."""
     verdict = "" if target is None else f"{target:g}, {'met' if value <= target else '**missed**'}"
-    return [f"{value:.2f}", verdict]
+    return [f"{value:.{digits}f}", verdict]

@@ -24,7 +24,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from measuring import heading, line, machine
-from step_time import make_model
+from step_jobs import DDP, Workload
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
@@ -34,6 +34,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.deploy.tunnels import tunnel
 from tests.distributed.liveness.hosts import move_to, wired
 
+MLP = Workload("mlp", DDP, 256, 1024)
 HOSTS, LINKS = ("alder", "birch", "cedar"), ("wire", "gradward")
 MEGABYTES, TRIPS = 32, 100
 SENDING = f"Sending {MEGABYTES} MB from one rank to another"
@@ -42,7 +43,7 @@ SENDING = f"Sending {MEGABYTES} MB from one rank to another"
 def tasks(group: dist.ProcessGroup, batches: list[int]) -> dict[str, tuple[Callable[[], object], int]]:
     """Each piece of work, and how often a round does it."""
     rank, large, small = group.rank(), torch.zeros(MEGABYTES * 250_000), torch.zeros(1)
-    model = DistributedDataParallel(make_model(), process_group=group)
+    model = DistributedDataParallel(MLP.module()[0], process_group=group)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     gradward.protect(model, optimizer)
 
@@ -114,7 +115,7 @@ def main() -> None:
             (folder / host / "gradward-bare.nft").write_text("accept\n")  # Or there would be no bare link.
             stack.enter_context(tunnel(keeper, host, folder / host))
         kind = "The kernel's WireGuard" if Path("/sys/module/wireguard").exists() else "wireguard-go"
-        size = sum(each.numel() for each in make_model().parameters())
+        size = sum(each.numel() for each in MLP.module()[0].parameters())
         note = f"{machine()}. {kind}; {size:,} parameters; medians of {options.rounds} rounds."
         heading("WireGuard", note, ["", "Bare link", "Tunnel", "Times as long"])
         start = multiprocessing.get_context("fork").Process
