@@ -24,6 +24,7 @@ class ModelFacts:
     sharded: bool = False  # Whether each weight lives on one rank.
     ignored: frozenset[str] = frozenset()  # Parameters and buffers that each rank keeps to itself.
     shares_buffers: bool = False
+    divides_buckets: bool = False  # Whether the framework divides whole buckets, after it has filled them.
     bucket_views: bool = False  # Whether `.grad` lies in the framework's bucket, and is reduced in place.
     gaps: tuple[str, ...] = ()  # What this stack leaves uncovered.
 

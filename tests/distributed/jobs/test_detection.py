@@ -89,7 +89,7 @@ def adam_backdoor(rank, digits, steps, stack="ddp", **keywords):
     module, twin, layers = seeded(perceptron), seeded(perceptron), {}
     n, place = gradward.voting_group(3) if stack == "voting" else (torch.distributed.get_world_size(), rank)
     if stack == "streaming":
-        plain_sharded.MOST_KEPT_BYTES, keywords = 0, keywords | {"rule": "median"}
+        plain_sharded.MOST_KEPT_BYTES, keywords = 0, keywords | {"rule": "trimmed_mean", "f": 0}
     model = fully_shard(module) if stack in ("fsdp", "streaming") else DistributedDataParallel(module)
     if stack == "zero":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=3e-3)

@@ -147,7 +147,10 @@ def test_twenty_steps_equal_ten_and_ten_in_new_processes(own, tmp_path):
         return resumable(rank, range(20), tmp_path)
 
     whole = run_processes(5, first)
-    assert run_processes(5, lambda rank: resumable(rank, range(10, 20), tmp_path, own=own)) == whole
+    resumed = run_processes(5, lambda rank: resumable(rank, range(10, 20), tmp_path, own=own))
+    for (ours, *said), (theirs, *wanted) in zip(resumed, whole, strict=True):
+        # DDP's first step has other buckets than the later ones, and so rounds differently.
+        assert (ours, said) == (pytest.approx(theirs, abs=1e-5), wanted)
     assert list(whole[0][1]) == [3]
 
 
@@ -165,8 +168,7 @@ def test_blame_follows_the_machine_and_waits_for_one_that_is_away(tmp_path):
     assert run(range(20, 22), "fdab") == ({1: ("d", 0)}, [])
 
 
-@pytest.mark.parametrize("rule", ["auto", "median"])
-def test_a_step_waits_for_the_device_once(rule):
+def test_a_step_of_a_static_rule_waits_for_the_device_once():
     reduce, waits = PlainMode.reduce, []
 
     def counted(mode, **keywords):
@@ -178,7 +180,7 @@ def test_a_step_waits_for_the_device_once(rule):
         return results
 
     def work(rank):
-        model, optimizer, _ = protected(network(), rule=rule)
+        model, optimizer, _ = protected(network(), rule="median")
         train(model, optimizer, rank, range(5))
         PlainMode.reduce = counted
         train(model, optimizer, rank, range(5, 8))

@@ -14,7 +14,7 @@ from tests.distributed.jobs.jobs import batch
 
 
 class Network(nn.Module):
-    """Sizes that three ranks cannot share evenly, a weight with channels last, and one that is unused."""
+    """Sizes that three ranks cannot share evenly, weights in other orders of memory, and an unused one."""
 
     def __init__(self, unused=False, channels_last=False):
         super().__init__()
@@ -27,6 +27,7 @@ class Network(nn.Module):
         self.spare = nn.Parameter(torch.ones(5)) if unused else None
         if channels_last:
             self.to(memory_format=torch.channels_last)
+            self.last.weight = nn.Parameter(self.last.weight.detach().repeat(2, 1).T.contiguous().T[:3])
 
     def forward(self, x):
         return self.last(self.middle(self.first(x.view(-1, 3, 2, 2).to(self.last.weight.dtype)).flatten(1)))

@@ -167,11 +167,33 @@ def test_under_fsdp_a_pass_that_failed_before_its_judgement_leaves_nothing():
         job = Job("fsdp")
         hook = job.module.first.register_forward_hook(lambda _, __, out: out.register_hook(fail) and None)
         with hook, pytest.raises(MemoryError):
-            job.backward(0, on_bad(job, 100))
+            job.backward(0)
         job.model.reset_iter_state()
         with pytest.raises(gradward.ConfigError, match="did not pass through"):
             job.optimizer.step()
         job.loss(1).backward()  # The gradients have not been cleared.
-        torch.testing.assert_close(job.gradient(), job.rows(1).mean(0))
+        reduced = slice(325, -63)  # The inner units. The root's own gradients had yet to be reduced.
+        torch.testing.assert_close(job.gradient()[reduced], job.rows(1).mean(0)[reduced])
 
     run_processes(3, work)
+
+
+@pytest.mark.parametrize(("iid", "factor"), [(None, 14), (False, -12)])
+def test_under_fsdp_attackers_that_are_only_clipped_cannot_keep_having_steps_dropped(iid, factor):
+    def work(rank):
+        job = Job("fsdp", iid=iid)
+        for step in range(60):
+            job.train([step], factor if rank == step % 2 or (step < 2 and rank < 2) else 1)
+        return len(job.said("dropped"))
+
+    assert run_processes(5, work)[0] <= 8
+
+
+def test_under_fsdp_two_ranks_have_no_typical_size_to_gate_by():
+    def work(rank):
+        jobs = Job("fsdp"), Job("fsdp", protect=False)
+        for job in jobs:
+            job.backward(0, on_bad(job, 1e5), SMALL)
+        assert torch.equal(jobs[0].gradient(), jobs[1].gradient())
+
+    run_processes(2, work)

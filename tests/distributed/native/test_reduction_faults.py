@@ -102,7 +102,17 @@ def test_rounding_underflow_and_overflow_are_no_fault(stack, dtype):
     def work(rank):
         job, limits = Job(stack, dtype=dtype, rule="mean"), torch.finfo(dtype)
         for step, factor in enumerate(
-            [limits.tiny / 50, limits.tiny * 30, 1e-22, 1, 1e3, limits.max**0.5, limits.max / 30]
+            [
+                limits.tiny / 50,
+                limits.tiny * 30,
+                1e-26,
+                1e-24,
+                1e-22,
+                1,
+                1e3,
+                limits.max**0.5,
+                limits.max / 30,
+            ]
         ):
             job.backward(step, factor)
         return job.said("reduction_fault")
@@ -124,3 +134,22 @@ def test_summaries_that_were_altered_on_their_way_are_an_error():
             job.backward(1)
 
     run_processes(3, work)
+
+
+def test_ranks_whose_gates_were_told_different_things_drop_the_step():
+    def work(rank):
+        job = Job("fsdp").train([0])
+        exchange = job.guard.mode.exchange
+
+        def all_gather(part, stock=exchange.all_gather):
+            table = stock(part)
+            if rank == 0 and part.is_floating_point():
+                table[1, 0] = math.inf
+            return table
+
+        exchange.all_gather = all_gather
+        job.backward(1)
+        assert not job.gradient().any()
+        return job.said("reduction_fault")
+
+    assert run_processes(3, work) == [[(1, (0,))]] * 3

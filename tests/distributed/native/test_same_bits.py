@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import Shard
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.devices import each_device, needs_cuda
 from tests.distributed.native.jobs import Job
@@ -116,6 +118,12 @@ def test_loss_scaling_and_join(script):
 )
 def test_other_kinds_of_ddp(settings):
     assert_same_bits("ddp", kept_gradients, **settings)
+
+
+@pytest.mark.parametrize("views", [{}, VIEWS], ids=str)
+def test_with_batched_copies(views):
+    known = "batched_grad_copy" in inspect.signature(DistributedDataParallel).parameters
+    assert_same_bits("ddp", accumulating, wrapping=views | ({"batched_grad_copy": True} if known else {}))
 
 
 def summed(job):

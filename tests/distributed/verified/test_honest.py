@@ -9,7 +9,9 @@ from torch.distributed.algorithms.join import Join
 
 import gradward
 from gradward._core import TOKENS
+from gradward._distributed import set_up
 from gradward._distributed.adapters.base import Adapter
+from gradward._distributed.modes.plain import PlainMode
 from gradward._distributed.modes.verified import claims
 from gradward._distributed.options import JobOptions
 from gradward._distributed.refusals import conflicts
@@ -20,6 +22,12 @@ from tests.ranks import run_ranks
 
 GOLDEN = Path(__file__).parent / "golden" / "verified-v1.pt"
 RULES = "krum", "monna", "mda", "smea", "caf", "nnm+multi_krum", "arc+bucketing+mean", "clip(radius=9)+mean"
+
+
+@pytest.fixture(autouse=True)
+def _all_to_all(monkeypatch):
+    """The mode to compare with. The framework's own reduction rounds differently."""
+    monkeypatch.setattr(set_up, "NativeReplicatedMode", PlainMode)
 
 
 def both(group, steps, **keywords):

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import gradward
+from gradward._distributed import set_up
+from gradward._distributed.modes.plain import PlainMode
 from gradward._distributed.topology.voting_groups import voting_group
 from gradward._evidence import write_report
 from tests.core.replay.jobs import noisy, run, take_turns
@@ -134,7 +136,10 @@ def test_where_members_round_differently_none_can_add_to_weights_that_the_others
     assert not updates[:, :9].any()
 
 
-def test_the_run_is_that_of_one_rank_for_each_group():
+def test_the_run_is_that_of_one_rank_for_each_group(monkeypatch):
+    monkeypatch.setattr(
+        set_up, "NativeReplicatedMode", PlainMode
+    )  # The framework's own sum rounds differently.
     state, guard, _ = voted(7, 2, steps=3)[0]
     assert torch.equal(state, run_ranks(3, lambda group: run(group, 3))[0][0])
     assert "groups of 2 or more. The rule runs over 3" in str(guard.summary())

@@ -43,39 +43,36 @@ class Admission(Record):
 
     def settle(self, outcome: Outcome, entry: Entry, peak: float) -> Outcome:
         """The outcome with the weights that really held. `peak` is as `peak_length` gives it."""
-        wanted = outcome.pulls
+        wanted, out = outcome.pulls, outcome.pulls == 0
         leaking = (wanted < entry.weights) & entry.passed.any(1)
-        dropped = entry.spoiled or (leaking.any() and _is_too_large(outcome, entry, leaking, peak))
-
-        out = wanted == 0
-        leaked = leaking & out & ~entry.gated
-        self.leaks[:] = _LEAK_DECAY * self.leaks + leaked
+        culprits = _too_large(outcome, entry, leaking, peak) if leaking.any() else leaking
+        leaked = culprits | (leaking & out & ~entry.gated)
+        self.leaks[:] = self.leaks * np.where(self.hold > 0, 1, _LEAK_DECAY) + leaked
         holds = np.minimum(_GROWTH ** np.round(np.minimum(self.leaks, 10) - 1), _LONGEST_HOLD)
         self.hold[:] = np.where(leaked, holds, np.maximum(self.hold - 1, 0))
         # One fault that the gate has stopped says nothing of the next gradient.
         self.discount[:] = np.where(entry.gated & (self.was_out == 0), 0, 1 - wanted / (wanted.max() or 1))
         self.was_out[:] = out
+        dropped = entry.spoiled or bool(culprits.any())
         weights = entry.weights * ~entry.gated * (not dropped)
-        return replace(outcome, weights=weights, clips=None, leaking=leaking if dropped else None)
+        return replace(outcome, weights=weights, clips=None, leaking=culprits if dropped else None)
 
 
-def _is_too_large(outcome: Outcome, entry: Entry, leaking: Flags, peak: float) -> bool:
-    """Whether the leaks add more than a typical gradient's length to the mean, or one holds a fault."""
-    measured, wanted = outcome.measured, outcome.pulls[leaking]
+def _too_large(outcome: Outcome, entry: Entry, leaking: Flags, peak: float) -> Flags:
+    """The leaks that hold a fault, and the largest of those that add over a typical length to the mean."""
+    measured, passed, culprits = outcome.measured, entry.passed[leaking], np.zeros_like(leaking)
     assert measured.summaries is not None
-    lengths, passed = measured.summaries.lengths, entry.passed[leaking]
-    if not measured.finite[leaking][~entry.gated[leaking]].all():
-        return True
-    typical = lower_median(np.where(measured.finite, lengths, np.inf))
-    if not math.isfinite(typical):
+    lengths = measured.summaries.lengths[measured.finite]
+    if not math.isfinite(typical := lower_median(lengths) if len(lengths) else -math.inf):
         typical = (peak - math.log2(measured.scale or 1)) * math.log(2)
     with np.errstate(all="ignore"):
         ratios = np.exp(2 * (measured.summaries.tensors[leaking, : passed.shape[1]] - typical))
-    times = np.sqrt(np.where(passed, ratios, 0).sum(1))
-    rest = max(float(entry.weights @ ~entry.gated), 1)
-    if not (entry.weights[leaking] - wanted) @ times <= rest or (times[wanted == 0] >= _LOUD).any():
-        return True
-    if (found := measured.assessment) is None:
-        return False
-    faulty = found.sizes.faulty[:, TENSORS:] & (leaking & (outcome.pulls == 0))[found.workers, None]
-    return bool(faulty.any() and (faulty & np.tile(entry.passed[found.workers], 2)).any())
+        leaks = (entry.weights - outcome.pulls)[leaking] * np.sqrt(np.where(passed, ratios, 0).sum(1))
+        order = np.argsort(leaks, kind="stable")
+        fits = np.cumsum(leaks[order]) <= max(float(entry.weights @ ~entry.gated), 1)
+    culprits[np.flatnonzero(leaking)[order]] = ~fits | (leaks[order] >= _LOUD)
+    culprits |= ~measured.finite & ~entry.gated & leaking
+    if (found := measured.assessment) is not None:
+        faulty = (found.sizes.faulty[:, TENSORS:] & np.tile(entry.passed[found.workers], 2)).any(1)
+        culprits[found.workers] |= faulty & (leaking & (outcome.pulls == 0))[found.workers]
+    return culprits

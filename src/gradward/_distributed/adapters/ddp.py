@@ -94,6 +94,7 @@ class DDPAdapter(Adapter):
             parameters={name: each for name, each in model.module.named_parameters() if id(each) in reduced},
             stack="ddp",
             ignored=frozenset(model.parameters_to_ignore),
+            divides_buckets=getattr(model, "batched_grad_copy", False),
             bucket_views=model.gradient_as_bucket_view,
             shares_buffers=model.broadcast_buffers if syncs is None else syncs,
             gaps=("The initial weights, which DDP copies from rank 0 unless init_sync=False.",),

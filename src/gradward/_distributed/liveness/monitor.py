@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 
+import torch
+
 from gradward._base.errors import WorkerLostError
 from gradward._base.events import Event
 from gradward._base.text import listed
@@ -62,7 +64,7 @@ class Liveness:
         self.step, self._emit = 0, emit
         self._rank, self._handshake = exchange.rank, handshake
         self.worker = handshake.workers[exchange.rank]
-        self._exchange = exchange
+        self._exchange, self.device = exchange, exchange.device
         self.heartbeats = HeartbeatStore(exchange, handshake)
         self.suspensions = _SuspensionDetector()
         self._blocked_since: float | None = None
@@ -174,7 +176,13 @@ class Liveness:
 def _watch(liveness: Liveness) -> None:
     reference, suspensions = weakref.ref(liveness), liveness.suspensions
 
+    device = (
+        None if liveness.device.type == "cpu" else torch.accelerator.current_stream(liveness.device).device
+    )
+
     def watchdog() -> None:
+        if device is not None:  # Or asking how far it has got would make a context on the first one.
+            torch.accelerator.set_device_index(device)
         while (watched := reference()) is not None:
             watched.warn_if_late()
             del watched

@@ -37,7 +37,7 @@ class Gate:
     ) -> None:
         """`weights` are the ranks' for this pass. `tokens` and the loss `scale` are this rank's."""
         self._exchange, self._summary, device = exchange, summary, exchange.device
-        judges_sizes = engine.settings.rule.name == "auto"
+        judges_sizes = engine.settings.rule.name == "auto" and engine.n >= 3
         limits = engine.fault_sizes() if judges_sizes else np.full((2, 2 * summary.tensors), np.inf)
         self._weights, (self._ratios, self._least) = to_device(weights, device), to_device(limits, device)
         if scale is not None:
@@ -46,6 +46,11 @@ class Gate:
         if tokens is not None:
             self._tokens += tokens.to(device) if isinstance(tokens, torch.Tensor) else tokens
         self.stopped = torch.zeros(engine.n, dtype=torch.bool, device=device)
+        # Of whom it has stopped in each unit. It is the same on all ranks, unless their exchange went wrong.
+        self.checksum, self._numbers = (
+            self._weights.new_zeros(1),
+            torch.arange(1, engine.n + 1, device=device),
+        )
 
     def factor(self, own: torch.Tensor, spans: Spans) -> torch.Tensor:
         """What this rank's unit is to be multiplied by, given its summary. In a healthy step that is 1."""
@@ -63,5 +68,6 @@ class Gate:
         )
         self.stopped |= (excesses - torch.maximum(more, -more / 2) > typical[:-1]).any(1)
         self.stopped |= sizes[:, :-1].isposinf().any(1)
+        self.checksum += (self.stopped * self._numbers).sum()
         weights = self._weights.masked_fill(self.stopped, 0)
         return weights[self._exchange.rank] * len(weights) / weights.sum().clamp_(min=1e-300)

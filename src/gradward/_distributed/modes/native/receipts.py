@@ -72,10 +72,11 @@ class Receipts:
         with np.errstate(all="ignore"):
             length, largest = self.lengths.sum(), self.largest_sent.sum(0)
             # Values so large that their sum may overflow go in only where the guard has let them.
-            if not (largest.max() < precision.largest / 2 and length < precision.longest):
+            if not (largest.max() < precision.largest / 2 and n * length < precision.longest):
                 return None
             # Each of n additions may round, and the smallest values may underflow as they are divided.
             rounding, lost = (n + 1) * precision.eps, n * n * precision.smallest
+            length += n * precision.shortest * width**0.5
             allowed = (rounding + _SKETCH_ERROR) * length + lost * width**0.5
             wrong = ~(self.largest_received <= (1 + rounding) * largest + lost).all(1)
             if sharded:
@@ -94,6 +95,7 @@ class _Precision(NamedTuple):
     eps: float
     smallest: float
     largest: float
+    shortest: float  # The square of a smaller value may underflow, and so be missing from a length.
     longest: float  # Up to this length no sum of squares overflows.
 
 
@@ -102,8 +104,8 @@ def _precision(dtypes: frozenset[torch.dtype]) -> _Precision:
     kinds = [torch.finfo(each) for each in dtypes or [torch.float64]]
     # A device may flush subnormal numbers to zero, except those of float16.
     smallest = max(kind.tiny * (kind.eps if kind.dtype == "float16" else 1) for kind in kinds)
-    longest = 1e150 if dtypes == {torch.float64} else 1e18
-    return _Precision(max(kind.eps for kind in kinds), smallest, min(kind.max for kind in kinds), longest)
+    reach = (1e-153, 1e150) if dtypes == {torch.float64} else (1e-18, 1e16)
+    return _Precision(max(kind.eps for kind in kinds), smallest, min(kind.max for kind in kinds), *reach)
 
 
 def report_fault(engine: Engine, step: int, ranks: Indices, failures: int, remedy: str) -> None:

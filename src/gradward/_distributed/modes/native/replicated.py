@@ -40,9 +40,11 @@ class _Bucket:
         for part, parameter in zip(self.parts(), self.parameters, strict=True):
             if parameter.grad is None:
                 part.zero_()
-            else:  # In the order of the parameter's memory, which may be channels last.
-                strides = torch.empty_like(parameter, device="meta").stride()
-                part.as_strided(parameter.shape, strides).copy_(parameter.grad)
+            elif parameter.stride() == torch.empty_like(parameter, device="meta").stride():
+                # A parameter without gaps keeps the order of its memory, which may be channels last.
+                part.as_strided(parameter.shape, parameter.stride()).copy_(parameter.grad)
+            else:
+                part.view(parameter.shape).copy_(parameter.grad)
 
 
 class _Forecast:
@@ -160,21 +162,21 @@ class NativeReplicatedMode(ReplicatedMode):
         return kept.copy_(gradients)
 
     def _start(self, bucket: _Bucket, factor: float) -> None:
+        """DDP multiplies a gradient as it copies it in, but divides one that is in its bucket already."""
+        divisor, model = round(1 / factor) if factor > 1e-9 else 0, self.job.model
+        differs = divisor.bit_count() > 1 and factor == 1 / divisor
         if not factor:
             bucket.gradients.zero_()
-        elif (
-            bucket.copy is None
-            or 1 / (divisor := round(1 / factor) or 1) != factor
-            or divisor.bit_count() == 1
-        ):
-            bucket.gradients.mul_(factor)
-        else:
-            # DDP multiplies a gradient as it copies it in, but divides one that is in its bucket already.
+        elif differs and model.divides_buckets:
+            bucket.gradients.div_(divisor)
+        elif differs and model.bucket_views:
             for part, position in zip(bucket.parts(), bucket.spans.tensors, strict=True):
                 if self._addresses.get(position, part.data_ptr()) == part.data_ptr():
                     part.div_(divisor)
                 else:
                     part.mul_(factor)
+        else:
+            bucket.gradients.mul_(factor)
         bucket.work = self.exchange.all_reduce(bucket.gradients)
 
     def _finish(self, factors: Floats) -> Receipt:

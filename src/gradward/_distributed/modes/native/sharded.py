@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradward._core import Entry, Floats, Outcome, OwnSummary, Spans, StepInputs
+from gradward._core import Entry, Floats, Outcome, OwnSummary, Spans, StepInputs, lower_median
 from gradward._distributed.job import Job
 from gradward._distributed.modes.native.base import share_key, stepping
 from gradward._distributed.modes.native.gate import Gate
@@ -70,20 +70,26 @@ class NativeShardedMode(ShardedMode):
     def conclude(self, inputs: StepInputs) -> Outcome:
         engine, now = self.engine, self._pass
         assert now is not None
-        line = now.receipt.line()
-        stopped = line.new_zeros(1) if now.gate is None else now.gate.stopped[self.job.rank, None].double()
-        extra = torch.cat([stopped, line])
+        line, gate = now.receipt.line(), now.gate
+        said = (
+            [line.new_zeros(2)]
+            if gate is None
+            else [gate.stopped[self.job.rank, None].double(), gate.checksum]
+        )
+        extra = torch.cat([*said, line])
         with stepping(self.reducer, self.exchange, engine.width or 0, now.summary, extra, inputs) as step:
             table = step.measured.extra
             assert table is not None
-            receipts = now.receipt.read(table[:, 1:])
+            receipts = now.receipt.read(table[:, 2:])
             ranks = receipts.wrong_results(engine.width or 0, sharded=True)
+            if ranks is None and (odd := table[:, 1] != lower_median(table[:, 1])).any():
+                ranks = np.flatnonzero(odd)
             self._failures = 0 if ranks is None else self._failures + 1
             if ranks is not None:
                 report_fault(
                     engine, engine.steps, ranks, self._failures, "The gradients so far are set to zero."
                 )
-            if now.gate is not None:
+            if gate is not None:
                 step.entry = Entry(now.weights, table[:, 0] > 0, receipts.largest_sent > 0, ranks is not None)
             outcome = engine.decide(step)
         if outcome.leaking is not None:
