@@ -45,7 +45,7 @@ class Transformer(nn.Module):
         mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], tokens.device)
         for layer in self.layers:
             values = layer(values, mask, is_causal=True)
-        return self.head(self.norm(values)).flatten(0, 1)
+        return self.head(self.norm(values).flatten(0, 1))
 
 
 @dataclass(frozen=True)
