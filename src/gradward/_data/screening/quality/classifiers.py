@@ -113,7 +113,7 @@ def naive_bayes_scores(terms: sparse.csr_array, labels: Indices, classes: Indice
     scores = np.zeros(classes.shape, np.float32)
     for block in blocks(len(labels)):
         part = terms[block].tocoo()
-        mass = part.sum(axis=1)
+        mass = np.bincount(part.row, part.data, part.shape[0])
         for place, column in enumerate(classes[block].T if part.nnz else ()):
             own = column == labels[block]
             seen = np.maximum(counts[column[part.row], part.col] - own[part.row] * part.data, 0)
