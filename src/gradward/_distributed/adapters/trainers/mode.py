@@ -86,6 +86,7 @@ class TrainerMode:
             steps=0 if self._held is None else self._held["steps"],
             run_dir=None,
             topology="none",
+            path="none",
             optimizer_steps=0,
             protected_steps=0,
             not_covered=["Every gradient: training has not started."],
