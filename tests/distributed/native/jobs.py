@@ -5,7 +5,7 @@ import contextlib
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -47,7 +47,8 @@ class Job:
         if stack == "ddp":
             self.model = DistributedDataParallel(self.module, **{"bucket_cap_mb": 0.004} | (wrapping or {}))
         else:
-            mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
+            # A new group for CUDA would be NCCL's, which takes only one rank on each card.
+            mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)
             for unit in self.module.middle[1], self.module.middle, self.module:
                 fully_shard(unit, mesh=mesh, **(wrapping or {}))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3, eps=1e-4, foreach=False)
@@ -116,7 +117,11 @@ class Job:
 
 
 def gathered(tensor):
-    return getattr(tensor, "full_tensor", tensor.clone)().detach().cpu()
+    """Through the CPU, since Gloo lacks the CUDA collective that `full_tensor` uses."""
+    if not hasattr(tensor, "to_local"):
+        return tensor.detach().to("cpu", copy=True)
+    dist.all_gather_object(shards := [None] * dist.get_world_size(), tensor.to_local().detach().cpu())
+    return torch.cat(shards, tensor.placements[0].dim)
 
 
 def whole(tensors):

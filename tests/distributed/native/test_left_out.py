@@ -189,6 +189,31 @@ def test_under_fsdp_attackers_that_are_only_clipped_cannot_keep_having_steps_dro
     assert run_processes(5, work)[0] <= 8
 
 
+def test_under_fsdp_a_hold_lasts_for_optimizer_steps_however_many_passes_they_have():
+    def work(rank):
+        job = Job("fsdp").train(range(WARM))
+        for step in range(10):
+            job.optimizer.zero_grad()
+            for part in range(5):
+                (job.loss(WARM + 5 * step + part) * on_bad(job, 9 if part == 4 else 1)).backward()
+            job.optimizer.step()
+        return len(job.said("dropped"))
+
+    assert 1 <= run_processes(3, work)[0] <= 3
+
+
+def test_under_fsdp_heavy_tails_seldom_cost_a_step():
+    def work(rank):
+        job, generator = Job("fsdp", iid=False), torch.Generator().manual_seed(rank)
+        for step in range(80):
+            job.train([step], float(torch.randn(1, generator=generator).exp()))
+        return len(job.said("dropped")), job.guard.named
+
+    dropped, named = run_processes(4, work)[0]
+    assert dropped <= 2
+    assert not named
+
+
 def test_under_fsdp_two_ranks_have_no_typical_size_to_gate_by():
     def work(rank):
         jobs = Job("fsdp"), Job("fsdp", protect=False)

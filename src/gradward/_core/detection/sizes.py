@@ -331,14 +331,15 @@ def compare_sizes(
     )
 
 
-def fault_sizes(history: SizeHistory, worker: int, tensors: Mapping[str, int]) -> Floats:
+def fault_sizes(history: SizeHistory, worker: int, tensors: Mapping[str, int], own_tails: bool) -> Floats:
     """What makes each of a worker's next `tensor_sizes` a fault, as far as that can be known beforehand.
 
     It must exceed both lines: the first as a ratio to the typical, and the second by itself.
     """
     limits = np.maximum(_limits(history, tensors, np.zeros(1)), _gross_ratios(len(tensors)))
-    reach = np.maximum(limits, _times_jumps(history.jumps.size) * history.jumps[worker])
-    known = reach + np.maximum(history.usual[worker], 0), reach + history.level[worker] - LARGEST_LOG
+    reach = np.maximum(limits, own_tails * _times_jumps(history.jumps.size) * history.jumps[worker])
+    level = history.level[worker] - LARGEST_LOG - _LEVEL_SLACK
+    known = reach + np.maximum(history.usual[worker], 0), reach + level
     return np.where(history.last[worker] == 0, [[_MOST_USUAL_TENSOR], [-np.inf]], known)[:, TENSORS:]
 
 

@@ -115,7 +115,8 @@ class Engine:
 
     def fault_sizes(self) -> Floats:
         """For a gate on the tensors of this rank's next gradient."""
-        return fault_sizes(self.detector.sizes, self.shard, self.parameters or {})
+        own_tails = bool(self.admission.own_tails[self.shard])
+        return fault_sizes(self.detector.sizes, self.shard, self.parameters or {}, own_tails)
 
     def watched_columns(self) -> Indices:
         """The weights at which the next step will read the gradients, if the host can read the optimizer."""
@@ -226,7 +227,7 @@ class Engine:
         self.momentum = momentum or self.momentum
         if step.entry is not None:
             peak = combining.peak_length(measured, self.detector.sizes)
-            outcome = self.admission.settle(outcome, step.entry, peak)
+            outcome = self.admission.settle(outcome, step.entry, peak, step.share)
             policy.note_dropped(outcome)
         policy.note_left_out(measured, outcome.weights, self.tally)
         policy.note_weakness(measured, outcome.weights)

@@ -1,7 +1,7 @@
 """Stops a rank's part of a unit, before its reduction, if it is not finite or is a fault by its size.
 
-It runs on the device, and the host does not wait for it. Its limits are at least as wide as the detector's,
-so that it leaves a healthy step alone. `Admission` deals with what it lets through.
+It runs on the device, and the host does not wait for it. Its limits are the detector's for a fault, as far
+as earlier steps show them, so that it leaves a healthy step alone. `Admission` deals with the rest.
 """
 
 import math
