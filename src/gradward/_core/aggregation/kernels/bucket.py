@@ -55,10 +55,12 @@ class BucketMap:
 
     @classmethod
     def drawn(cls, key: bytes, device: torch.device) -> Self:
-        count = (CELL_STEP << SIGN_BITS) + CELLS
+        count = CELL_STEP << SIGN_BITS - 1
         words = np.frombuffer(hashlib.shake_256(b"buckets " + key).digest(4 * (count + 4)), dtype="<u4")
         a, b, c, d = (int(word) >> 2 | 1 << 30 | 1 for word in words[count:])
-        return cls(to_device(np.where(words[:count] & 1, 1, -1).astype(np.float32), device), (a, b, c, d))
+        half = np.where(words[:count] & 1, 1, -1).astype(np.float32)
+        # Each stretch has its opposite, or a tensor's parallel rows would add up where they share one.
+        return cls(to_device(np.concatenate([half, -half, half[:CELLS]]), device), (a, b, c, d))
 
     def places(self, segments: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """For each segment's number, its first sign and first cell, in units of `CELL_STEP`."""
