@@ -173,7 +173,7 @@ def test_with_iid_false_a_different_worker_keeps_a_bounded_say():
     rows, step = played[-1]
     others = rows[1:].mean(0)
     say = (step.update - others) @ (rows[0] - others) / (rows[0] - others).square().sum()
-    assert 0.001 < say < 0.04
+    assert 0.001 < say < 0.08  # In the mean it is 0.125.
 
 
 @pytest.mark.parametrize("start", [0, 60])

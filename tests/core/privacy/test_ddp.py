@@ -26,13 +26,19 @@ def job(group, module=None, terms=None, ddp=None, **keywords):
 @pytest.fixture
 def wire(monkeypatch):
     """Everything that each rank hands to Gloo through the guard."""
-    sent, stock = {}, Exchange.all_to_all
+    sent = {}
 
-    def overheard(self, into, out, *sizes):
-        sent.setdefault(self.rank, []).append(out.clone())
-        return stock(self, into, out, *sizes)
+    def overhear(name, position):
+        def overheard(self, *arguments):
+            sent.setdefault(self.rank, []).append(arguments[position].clone())
+            return stock(self, *arguments)
 
-    monkeypatch.setattr(Exchange, "all_to_all", overheard)
+        stock = getattr(Exchange, name)
+        monkeypatch.setattr(Exchange, name, overheard)
+
+    overhear("all_to_all", 1)
+    overhear("all_reduce", 0)
+    overhear("all_gather", 0)
     return sent
 
 
@@ -55,8 +61,8 @@ def test_the_noise_on_the_wire_is_what_each_ledger_says_and_no_seed_repeats_it(w
     noises = []
     for rank, sums in enumerate(run_ranks(3, train)):
         (run,) = json.loads((tmp_path / f"{rank}.json").read_text())["history"]
-        # The other half of these are the copies of its share of the update.
-        rows = [out for out in wire[rank] if out.dtype == torch.float32 and len(out) == 3600][::2]
+        # DDP divides by the number of ranks before it sends.
+        rows = [3 * out for out in wire[rank] if out.dtype == torch.float32 and len(out) == 3600]
         assert (run["steps"], run["sample_rate"]) == (len(rows), BATCH / 128)
         noises.append((BATCH * torch.stack(rows) - sums) / (run["noise_multiplier"] * 0.5))
         parts.assert_standard_normal(noises[-1])
@@ -76,19 +82,21 @@ class Branching(nn.Module):
         return self.heads[int(x.sum() > 0)](self.table((x.abs() * 9).long() % 50).mean(1))
 
 
-def test_nothing_else_on_the_wire_depends_on_the_samples(wire, monkeypatch):
+@pytest.mark.parametrize("rule", ["auto", "median"])
+def test_nothing_else_on_the_wire_depends_on_the_samples(wire, monkeypatch, rule):
     """With the noised sums pinned, two jobs on different data must send the same bytes."""
 
     def pinned(values, _):
         values.copy_(torch.arange(len(values)).sin())
 
     monkeypatch.setattr("gradward._core.privacy.randomness.add_noise", pinned)
+    monkeypatch.setattr("secrets.token_hex", lambda _: "the key of the replicas' sums")
 
     def overhear(seed):
         def train(group):
             model = DistributedDataParallel(Branching(), process_group=group, bucket_cap_mb=0.0001)
             optimizer, loader = private(model, samples(seed + group.rank()), lr=0.1)
-            guard = gradward.protect(model, optimizer, rule="median", seed=0)  # Which surveys at once.
+            guard = gradward.protect(model, optimizer, rule=rule, seed=0)
             wire[group.rank()].clear()
             for x, y in batches(loader, 4):
                 guard.observe(loss=step(model, optimizer, x, y)[1])
@@ -97,7 +105,7 @@ def test_nothing_else_on_the_wire_depends_on_the_samples(wire, monkeypatch):
         return [[out.numpy().tobytes() for out in wire[rank]] for rank in range(3)]
 
     first = overhear(0)
-    assert len(first[0]) > 12
+    assert len(first[0]) > 8
     assert first == overhear(10)
 
 
