@@ -27,6 +27,9 @@ _WIDEST_LIMIT = math.log(100)
 # For drift that is a cosine. Between the two it is this many times what some two honest workers have.
 _LEAST_DRIFT, _MOST_DRIFT, _TIMES_HONEST, _DRIFT_WIDTH = 0.05, 0.38, 1.5, 0.12
 _BURST_FLOOR = 0.5
+# The model stops fitting the shard of a worker that is left out, which then differs ever more. So after this
+# many suspect steps the most rises by this much in each, and the floor for bursts with it.
+_FRESH_STEPS, _RISE = 40, 0.01
 # A long gradient that goes the other's way may come from a large batch, so that bet is smaller.
 _ALONG, _ALONG_BET = 0.25, 0.7
 _PUSH_FLOOR, _PUSH_WIDTH = 0.15, 0.25
@@ -46,8 +49,8 @@ class Aim:
     drift_floor: float
 
 
-def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool) -> Aim:
-    """From this step's findings on the worker at `i`, for the next step."""
+def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool, stakes: float) -> Aim:
+    """From this step's findings on the worker at `i`, for the next step. `stakes` are its suspect steps."""
     sizes, drift_floor = found.sizes, _MOST_DRIFT
     lean = centre = np.zeros(CELLS)
     centre_length = -LARGEST_LOG
@@ -65,7 +68,8 @@ def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool) -> Ai
             sizes.typical[LENGTH] + math.log(length),
         )
         honest = _TIMES_HONEST * math.sqrt(found.directions.honest_gap)
-        drift_floor = float(np.clip(honest, _LEAST_DRIFT, _MOST_DRIFT / (1 + found.pooled)))
+        most = _MOST_DRIFT / 2 if found.pooled else _MOST_DRIFT + _RISE * max(stakes - _FRESH_STEPS, 0)
+        drift_floor = float(np.clip(honest, _LEAST_DRIFT, most))
     size_floor = _SIZE_FLOOR * min(float(sizes.reach[i, column]), _WIDEST_LIMIT)
     return Aim(column, sign, size_floor, relative, centre, float(centre_length), lean, drift_floor)
 
@@ -99,7 +103,9 @@ def outcomes(i: int, aim: Aim, live: Flags, now: Summaries, workers: Indices, pa
             np.abs(now.lengths - now.lengths[i]) < 1
         )  # Else it is one of size.
         found[Test.DRIFT] = leans_count * (leans - aim.drift_floor) / _DRIFT_WIDTH
-        found[Test.DRIFT_BURSTS] = leans_count * _beyond(leans, _BURST_FLOOR, _DRIFT_WIDTH)
+        found[Test.DRIFT_BURSTS] = leans_count * _beyond(
+            leans, _BURST_FLOOR + max(aim.drift_floor - _MOST_DRIFT, 0), _DRIFT_WIDTH
+        )
     found[Test.ANGLE] = -cosines
     if live[Test.CHANGE_ANGLE]:
         # Both are taken across the suspect's own average, so that two alike workers still agree on average.

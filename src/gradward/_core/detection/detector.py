@@ -233,9 +233,9 @@ class Detector:
         suspects = grounds.any(0) & ~named[workers]
         for i in np.flatnonzero(suspects | np.isin(workers, list(trials.open))).tolist():
             if (trial := trials.open.get(worker := int(workers[i]))) is not None:
-                trial.aim = take_aim(found, i, trial.aim, suspects[i])
+                trial.aim = take_aim(found, i, trial.aim, suspects[i], standing.stakes[i])
             elif trials.make_room(step):
-                trials.admit(worker, take_aim(found, i, None, True), step)
+                trials.admit(worker, take_aim(found, i, None, True, standing.stakes[i]), step)
             if not suspects[i] or worker not in trials.open:
                 continue
             raised = list(compress(found.signals, grounds[:, i]))
