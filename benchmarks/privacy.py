@@ -23,9 +23,9 @@ from gradward._sim.demo.task import BatchSource, DemoTask, optimizer_for
 ATTACKS = ("scaling", "ipm", "alie", "sign_flip", "label_flip")
 
 
-def play(plan: DemoPlan, task: DemoTask) -> tuple[float, int, int, float]:
+def play(plan: DemoPlan, task: DemoTask, iid: bool | None) -> tuple[float, int, int, float]:
     """Accuracy, attackers named, honest workers named, and the share of honest rows left out."""
-    model, guard = task.model(), gradward.Guard(plan.workers, plan.rule, seed=plan.seed)
+    model, guard = task.model(), gradward.Guard(plan.workers, plan.rule, iid=iid, seed=plan.seed)
     optimizer, schedule = optimizer_for(model, plan.steps)
     copies = [copy.deepcopy(model) for _ in range(plan.workers)]
     feeds = [
@@ -70,17 +70,20 @@ def main() -> None:
         "dataset": "digits",
         "data_dir": None,
     }
-    cases = [(epsilon, ATTACKS[0], 0, args.clean_runs) for epsilon in (8, 2)]
-    cases += [(8, attack, 2, args.attacked_runs) for attack in ATTACKS]
+    cases = [(epsilon, ATTACKS[0], 0, args.clean_runs, True) for epsilon in (8, 2)]
+    cases += [(8, attack, 2, args.attacked_runs, iid) for attack in ATTACKS for iid in (True, None)]
 
-    print("| Epsilon | Attack | Runs | Accuracy | Attackers named | Honest named | Honest rows left out |")
-    print("|--:|---|--:|--:|--:|--:|--:|")
-    for epsilon, attack, bad, runs in cases:
+    print(
+        "| Epsilon | Attack | iid | Runs | Accuracy | Attackers named | Honest named | Honest rows left out |"
+    )
+    print("|--:|---|---|--:|--:|--:|--:|--:|")
+    for epsilon, attack, bad, runs, iid in cases:
         terms = usual | {"epsilon": epsilon, "attack": attack, "attackers": bad, "steps": args.steps}
-        results = [play(DemoPlan(seed=seed, **terms), DemoTask(data, seed)) for seed in range(runs)]
+        results = [play(DemoPlan(seed=seed, **terms), DemoTask(data, seed), iid) for seed in range(runs)]
         accuracy, caught, wronged, left_out = zip(*results, strict=True)
         print(
-            f"| {epsilon} | {f'`{attack}`' if bad else 'none'} | {runs} | {statistics.mean(accuracy):.1%} | "
+            f"| {epsilon} | {f'`{attack}`' if bad else 'none'} | {iid} | {runs} | "
+            f"{statistics.mean(accuracy):.1%} | "
             f"{sum(caught)} of {bad * runs} | {sum(wronged)} | {statistics.mean(left_out):.1%} |",
             flush=True,
         )

@@ -67,3 +67,13 @@ def test_at_the_optimum_an_unlike_worker_cancels_the_others_and_that_is_no_harm(
     played = play(guard := Guard(4, seed=0), stream(4, 200, signal=0.1), tamper)
     assert not guard.named
     assert not any(step.excluded for _, step in played)
+
+
+def test_workers_that_mirror_the_others_noise_are_named_where_nothing_else_agrees():
+    guard, generator = Guard(7, seed=0), torch.Generator().manual_seed(0)
+    for _ in range(60):
+        rows = torch.randn(7, 2000, generator=generator)
+        rows[5:] = -5 * rows[:5].mean(0)
+        step = guard.step(rows)
+    assert sorted(guard.named) == [5, 6]
+    torch.testing.assert_close(step.update, rows[:5].mean(0))

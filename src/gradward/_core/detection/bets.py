@@ -29,7 +29,7 @@ _LEAST_DRIFT, _MOST_DRIFT, _TIMES_HONEST, _DRIFT_WIDTH = 0.05, 0.38, 1.5, 0.12
 _BURST_FLOOR = 0.5
 # The model stops fitting the shard of a worker that is left out, which then differs ever more. So after this
 # many suspect steps the most rises by this much in each, and the floor for bursts with it.
-_FRESH_STEPS, _RISE = 40, 0.01
+_FRESH_STEPS, _RISE = 80, 0.02
 # A long gradient that goes the other's way may come from a large batch, so that bet is smaller.
 _ALONG, _ALONG_BET = 0.25, 0.7
 _PUSH_FLOOR, _PUSH_WIDTH = 0.15, 0.25

@@ -32,6 +32,7 @@ _OPPOSED, _LEAST_COSINE = 3.0, 0.01  # In standard errors, and as a cosine.
 _AGREED, _UNCANCELLED, _OPPOSED_AFTER = 0.04, 0.15, 20
 _LEAST_UNLIKE = 0.06, 0.025  # The least cosines then: of directions, and of their changes.
 _PLAINLY = 0.15  # With this cosine against the others', a trial starts at once.
+_MIRRORED = 0.25  # With this one between changes, the others need not agree among themselves.
 _STRONGEST_PULL = 30.0  # In typical lengths.
 _LAG, _USUAL_LAG, _TIMES_BIAS = 5.0, 3.0, 1.5  # The first two in standard errors.
 _PAST_CELLS = CELLS // 2
@@ -220,10 +221,13 @@ class Directions:
         flipped &= history.has_agreed == 0
         plain = np.where(alike, opposed(0, 0.2, alike=True), opposed(0, 0.5) * flipped)
         plainly = NEARLY * ((cosines < -_PLAINLY) & (np.array(usual) > _PLAINLY))
+        # Where gradients are mostly noise, nothing agrees. But no data turn one's noise against the others'.
+        mirrored = np.minimum(-errors[:, 1] / _OPPOSED, -cosines[:, 1] / _MIRRORED) * (usual[1] > -_AGREED)
+        changes = np.max([opposed(1, 0.2), plainly[:, 1], mirrored], 0)
         first, second = two_largest(self.shared)
         return [
             Signal("angle", np.maximum(plain, plainly[:, 0]), Test.ANGLE, angle),
-            Signal("angle", np.maximum(opposed(1, 0.2), plainly[:, 1]), Test.CHANGE_ANGLE, change_angle),
+            Signal("angle", changes, Test.CHANGE_ANGLE, change_angle),
             Signal("drift", (drift - 1) / (self.limit - 1), Test.DRIFT, leaning, differs=True),
             Signal("drift", np.maximum(first / _LONE_PARTNER, second), Test.DRIFT, collusion, differs=True),
             Signal("slowing", lagging, Test.DRIFT, slowing, differs=True),
