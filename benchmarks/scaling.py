@@ -83,7 +83,7 @@ def one_rank(n: int, sizes: list[int], steps: int) -> Cost:
         inputs = StepInputs(own=OwnGradient(summary, others, receipt.line()), moments=[])
         with guard.stepping(nothing, inputs, readings={}) as step:
             receipts = receipt.read(step.measured.extra)
-            spoiled = receipts.wrong_results(sum(sizes), sharded=True) is not None
+            spoiled = receipts.wrong_results(sum(sizes), np.arange(n)) is not None
             step.entry = Entry(weights, np.zeros(n, dtype=bool), receipts.largest_sent > 0, spoiled)
         times.append(time.process_time() - began - others.seconds)
     assert engine.tally.left_out.sum() <= 1, "These steps were to be healthy."

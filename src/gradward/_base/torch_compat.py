@@ -52,6 +52,9 @@ _REQUIRED = {
             "_has_rebuilt_buckets _divide_by_initial_world_size _delay_all_reduce_params _use_python_reducer"
         ),
     },
+    "replicate": {
+        "torch.distributed._composable.replicate._ReplicateState": "lazy_init has_initialized _ddp"
+    },
     "fsdp": {
         "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
         "torch.distributed.tensor.DTensor": "_local_tensor",
@@ -62,7 +65,7 @@ _REQUIRED = {
         f"{_FSDP}._fsdp_param_group.FSDPParamGroup": (
             "fsdp_params mesh_info device gradient_divide_factor force_sum_reduction_for_comms "
             "_reduce_scatter_process_group _reduce_scatter_comm _all_gather_comm _all_reduce_hook "
-            "_wait_for_post_backward post_backward reduce_grads"
+            "_all_reduce_process_group all_reduce_grads _wait_for_post_backward post_backward reduce_grads"
         ),
         f"{_FSDP}._fsdp_state.FSDPState": (
             "_is_root _state_ctx _fsdp_param_group post_backward_final_callback_queued "
@@ -72,9 +75,9 @@ _REQUIRED = {
 }
 
 
-def check_torch(stack: str = "any") -> None:
-    """Raises `ConfigError` if this torch lacks a private part that gradward needs for `ddp` or `fsdp`."""
-    if missing := [*_missing("any"), *(_missing(stack) if stack != "any" else ())]:
+def check_torch(stacks: str = "") -> None:
+    """Raises `ConfigError` if this torch lacks a private part that gradward needs, as for `ddp` or `fsdp`."""
+    if missing := [name for stack in dict.fromkeys(["any", *stacks.split()]) for name in _missing(stack)]:
         raise ConfigError(
             f"gradward cannot protect a job under torch {torch.__version__}, which has changed parts that it "
             f"hooks into: {', '.join(missing)}. It is tested with torch {TESTED}. Install one of those, or "
@@ -350,6 +353,21 @@ def patch_ddp(model: DistributedDataParallel, **functions: Callable[..., Any]) -
         _patch(model, methods[name], function)
 
 
+def is_replicated(module: object) -> bool:
+    """Whether the `replicate()` that hides a DDP inside a module has been applied to it."""
+    replicate = sys.modules.get("torch.distributed._composable.replicate")
+    return replicate is not None and isinstance(module, replicate.DDP)
+
+
+def ddp_inside(module: nn.Module) -> DistributedDataParallel:
+    """That DDP. It is made now, if no forward pass has made it, so all ranks call this together."""
+    state = sys.modules["torch.distributed._composable.replicate"].replicate.state(module)
+    if not state.has_initialized:
+        state.lazy_init()
+    model: DistributedDataParallel = state._ddp
+    return model
+
+
 def is_patched(model: DistributedDataParallel) -> bool:
     return isinstance(vars(model).get("_pre_forward"), MethodPatch)
 
@@ -409,9 +427,25 @@ class FSDPUnit:
     _group: Any
 
     @property
-    def process_group(self) -> dist.ProcessGroup:
-        group: dist.ProcessGroup = self._group._reduce_scatter_process_group
-        return group
+    def shard_group(self) -> dist.ProcessGroup | None:
+        """The ranks that share each parameter out. Under `replicate()` there are none."""
+        sharded = self._group.mesh_info.shard_mesh_dim is not None
+        return self._group._reduce_scatter_process_group if sharded else None
+
+    @property
+    def replica_group(self) -> dist.ProcessGroup | None:
+        """The ranks that hold the same shards, under HSDP or `replicate()`."""
+        replicated = self._group.mesh_info.replicate_mesh_dim is not None
+        return self._group._all_reduce_process_group if replicated else None
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """All whose gradients are averaged, along both of those axes."""
+        return tuple(sorted(self._group.mesh_info.mesh.mesh.flatten().tolist()))
+
+    @property
+    def skips_replicas(self) -> bool:
+        return self.replica_group is not None and not self._group.all_reduce_grads
 
     @property
     def device(self) -> torch.device:
@@ -424,9 +458,10 @@ class FSDPUnit:
         return {id(each.sharded_param): each.padded_sharded_param_size.numel() for each in parts}
 
     @property
-    def is_one_dimensional(self) -> bool:
+    def has_other_axes(self) -> bool:
+        """Whether a parameter also lies along an axis that is not data parallel."""
         meshes = [each.sharded_param.device_mesh for each in self._group.fsdp_params]
-        return all(mesh.ndim == 1 for mesh in meshes) and self._group.mesh_info.shard_mesh_dim is not None
+        return any(mesh.size() > len(self.ranks) for mesh in meshes)
 
     @property
     def has_custom_reduction(self) -> bool:
@@ -442,8 +477,13 @@ class FSDPUnit:
         """What FSDP divides the gradients by before the reduction, after it, and in all."""
         group, divide = self._group, sys.modules[f"{_FSDP}._fsdp_collectives"]._get_gradient_divide_factors
         factor, force = group.gradient_divide_factor, group.force_sum_reduction_for_comms
-        before, after, *_ = divide(self.process_group, None, dtype, group.device.type, factor, force)
-        return before or 1, after or 1, factor or self.process_group.size()
+        shards, kind = self.shard_group, group.device.type
+        before, after, *_ = divide(shards, self.replica_group, dtype, kind, factor, force)
+        if factor and (
+            shards is None or shards.size() == 1
+        ):  # It then divides in place of the reduce-scatter.
+            factor *= (before or 1) * (after or 1)
+        return before or 1, after or 1, factor or len(self.ranks)
 
     def around_reduction(self, function: Callable[[Callable[[], None], list[int]], None]) -> None:
         """`function` gets FSDP's step that reduces the unit, and the ids of the parameters in its buffer."""

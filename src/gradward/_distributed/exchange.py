@@ -168,6 +168,16 @@ class MetadataQueue:
         return map(json.loads, batch.rstrip().splitlines())
 
 
+def group_of(ranks: Sequence[int], like: Exchange) -> dist.ProcessGroup:
+    """A group of those global ranks, with the backend and timeout of `like`. Only they call this."""
+    if len(ranks) == like.size:
+        return like.group
+    group: dist.ProcessGroup = dist.new_group(
+        ranks, timedelta(seconds=like.timeout), dist.get_backend(like.group), use_local_synchronization=True
+    )
+    return group
+
+
 def side_group(exchange: Exchange, token: str, members: Sequence[int]) -> dist.ProcessGroup:
     """A Gloo group of some ranks, beside the job's group. Only its members take part in making it.
 

@@ -34,6 +34,10 @@ class InFlight:
         self._queued.append(Queued(since, is_reached, self.mark() if work is None else work.is_completed))
         return work
 
+    def add(self, is_reached: Probe) -> None:
+        """One that the framework has just put on the current stream. `is_reached` is a `mark` before it."""
+        self._queued.append(Queued(time.monotonic(), is_reached, self.mark()))
+
     def oldest(self) -> Queued | None:
         """Any thread may ask."""
         with self._lock:

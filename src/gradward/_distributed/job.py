@@ -21,7 +21,8 @@ class ModelFacts:
     module: nn.Module  # Not DDP's wrapper: its reducer holds the guard where no collector can see.
     parameters: dict[str, torch.Tensor]  # Those whose gradients are reduced, in the order of the columns.
     stack: str = "none"  # The summary's `topology`.
-    sharded: bool = False  # Whether each weight lives on one rank.
+    shards: int = 0  # If FSDP2 reduces the gradients: how many ranks share each parameter out,
+    shard: int = 0  # and which of them this is.
     ignored: frozenset[str] = frozenset()  # Parameters and buffers that each rank keeps to itself.
     shares_buffers: bool = False
     divides_buckets: bool = False  # Whether the framework divides whole buckets, after it has filled them.

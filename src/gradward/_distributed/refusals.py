@@ -72,6 +72,12 @@ _CONFLICTS = (
         "others would compute with.",
     ),
     (
+        "all_to_all",
+        "mesh",
+        "Under {b} the guard keeps the framework's own reduction, which rule {a} with these options would "
+        "have to replace. Use rule auto, without momentum.",
+    ),
+    (
         "replay redundancy",
         "own_weights",
         "{a} needs the same weights on all ranks, and {b} may differ, through max_norm or because DDP "

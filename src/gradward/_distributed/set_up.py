@@ -16,6 +16,7 @@ from gradward._core import Settings, account_of, default_tolerance, kernels_for
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.adapters.ddp import DDPAdapter
 from gradward._distributed.adapters.fsdp import FSDPAdapter
+from gradward._distributed.adapters.replicate import ReplicateAdapter
 from gradward._distributed.exchange import StoreExchange
 from gradward._distributed.handshake import agree_on_privacy, shake_hands
 from gradward._distributed.hooks import innermost, is_zero_redundancy, parameters_of
@@ -41,7 +42,7 @@ from gradward._distributed.refusals import (
     refusal,
 )
 
-_ADAPTERS: tuple[type[Adapter], ...] = (DDPAdapter, FSDPAdapter, Adapter)
+_ADAPTERS: tuple[type[Adapter], ...] = (DDPAdapter, ReplicateAdapter, FSDPAdapter, Adapter)
 # For whole replicas, by the keyword that asks for it. The first that is in force counts.
 _MODES: dict[str, type[JobMode]] = {
     "gossip": GossipMode,
@@ -61,6 +62,8 @@ def set_up_job(
 
     `alone` says that a trainer runs in a single process, where it does not wrap the model.
     """
+    if (inner := getattr(model, "_forward_module", None)) is not None:  # From Lightning Fabric's setup().
+        model, alone = inner, True
     model = uncompiled(model)
     adapter, problems = _adapter_for(model)
     exchange, torch_fits = adapter.exchange(), not problems
@@ -75,7 +78,9 @@ def set_up_job(
     except ConfigError as error:
         problems.append(str(error))
     if torch_fits:
-        problems += conflicts(features, _features(adapter, optimizers, n, private=account is not None))
+        found = _features(adapter, optimizers, n, private=account is not None)
+        static = {} if _is_native(checked.settings) else {"all_to_all": checked.settings.rule.name}
+        problems += conflicts({**features, **static}, found)
     if not problems and (guard := _extended(model, optimizers, checked, features)):
         guard.mode.hooks.scale.given = options.scaler or guard.mode.hooks.scale.given
         return guard
@@ -196,12 +201,15 @@ def _extended(
     return guard
 
 
+def _is_native(settings: Settings) -> bool:
+    return settings.action == "watch" or (settings.rule.name in ("auto", "mean") and not settings.momentum)
+
+
 def _mode_for(job: Job) -> type[JobMode]:
     if job.switch == "off" or job.exchange is None:
         return JobMode
-    settings = job.checked.settings
-    native = settings.action == "watch" or (settings.rule.name in ("auto", "mean") and not settings.momentum)
-    if job.model.sharded:
+    native = _is_native(job.checked.settings)
+    if job.model.shards:
         return JobMode if job.exchange.size == 1 else NativeShardedMode if native else PlainShardedMode
     usual = NativeReplicatedMode if native else PlainMode
     return next((mode for keyword, mode in _MODES.items() if keyword in job.features), usual)

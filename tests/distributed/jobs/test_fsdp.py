@@ -170,10 +170,6 @@ def test_a_failed_backward_pass_leaves_nothing_behind():
 
 def test_what_cannot_be_covered_is_refused():
     def work(rank):
-        with pytest.raises(gradward.ConfigError, match="HSDP"):
-            sharded(
-                nested(), options={"mesh": init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard"))}
-            )
         model, optimizer, guard = sharded(nested())
         with pytest.raises(gradward.ConfigError, match=r"already set on the root, 2, 2\.0"):
             gradward.protect(model, optimizer)

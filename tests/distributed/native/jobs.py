@@ -1,16 +1,19 @@
-"""A small job on either stack, with or without the guard, whose faults the test chooses."""
+"""A small job on any of torch's stacks, with or without the guard, whose faults the test chooses."""
 
 import contextlib
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed._composable import replicate, replicate_with_fsdp
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradward
 from tests.distributed.jobs.jobs import batch
+
+MESHES = {"hsdp": (2, 2), "one shard": (4, 1)}
 
 
 class Network(nn.Module):
@@ -46,11 +49,16 @@ class Job:
         self.module = self.model = Network(unused, stack == "ddp").to(device, dtype)
         if stack == "ddp":
             self.model = DistributedDataParallel(self.module, **{"bucket_cap_mb": 0.004} | (wrapping or {}))
+        elif stack == "composable":
+            self.model = replicate(self.module, bucket_cap_mb=0.004)
         else:
             # A new group for CUDA would be NCCL's, which takes only one rank on each card.
             mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)
+            if stack in MESHES:
+                mesh = init_device_mesh("cpu", MESHES[stack], mesh_dim_names=("replicate", "shard"))
             for unit in self.module.middle[1], self.module.middle, self.module:
-                fully_shard(unit, mesh=mesh, **(wrapping or {}))
+                wrap = replicate_with_fsdp.replicate if stack == "replicate" else fully_shard
+                wrap(unit, **({} if stack == "replicate" else {"mesh": mesh}), **(wrapping or {}))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3, eps=1e-4, foreach=False)
         self.events = []
         self.guard = protect and gradward.protect(
@@ -120,6 +128,8 @@ def gathered(tensor):
     """Through the CPU, since Gloo lacks the CUDA collective that `full_tensor` uses."""
     if not hasattr(tensor, "to_local"):
         return tensor.detach().to("cpu", copy=True)
+    if tensor.device.type == "cpu":
+        return tensor.full_tensor().detach().clone()
     dist.all_gather_object(shards := [None] * dist.get_world_size(), tensor.to_local().detach().cpu())
     return torch.cat(shards, tensor.placements[0].dim)
 

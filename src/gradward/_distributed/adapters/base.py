@@ -16,7 +16,7 @@ class Adapter:
     By itself this class stands for a model that no framework has wrapped, and hooks into nothing.
     """
 
-    torch_parts = "any"  # Which of torch's private parts it needs: see `check_torch`.
+    torch_parts = ""  # Which of torch's private parts it needs: see `check_torch`.
 
     def __init__(self, model: object = None) -> None:
         """Must change nothing, and raise nothing: GRADWARD_MODE=off has to work on any job."""

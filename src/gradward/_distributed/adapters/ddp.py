@@ -49,6 +49,11 @@ class DDPAdapter(Adapter):
         model: DistributedDataParallel = self._reference()
         return model
 
+    @property
+    def _module(self) -> nn.Module:
+        module: nn.Module = self._model.module
+        return module
+
     @staticmethod
     def accepts(model: object) -> bool:
         return isinstance(model, DistributedDataParallel)
@@ -72,14 +77,14 @@ class DDPAdapter(Adapter):
             yield "An optimizer in the backward pass steps before the guard has judged. Use a plain one."
         if len({parameter.device for parameter in model.parameters() if parameter.requires_grad}) > 1:
             yield "The model spans several devices. Give each rank one device."
-        yield from parameter_problems(model.module)
+        yield from parameter_problems(self._module)
 
     def features(self) -> dict[str, str]:
-        model, parts = self._model, dict(self._model.module.named_modules())
+        model, parts = self._model, dict(self._module.named_modules())
         features = {flag: flag for flag in ("find_unused_parameters", "static_graph") if getattr(model, flag)}
         tables = nn.Embedding | nn.EmbeddingBag
         own = [name for name, part in parts.items() if isinstance(part, tables) and part.max_norm is not None]
-        own += [name for name, _ in model.module.named_parameters() if name in model.parameters_to_ignore]
+        own += [name for name, _ in self._module.named_parameters() if name in model.parameters_to_ignore]
         if own:
             features["own_weights"] = listed(list(map(repr, own)))
         if any(isinstance(part, nn.SyncBatchNorm) for part in parts.values()):
@@ -90,8 +95,8 @@ class DDPAdapter(Adapter):
         model, syncs = self._model, getattr(self._model, "forward_sync_buffers", None)
         reduced = torch_compat.reduced_parameter_ids(model)
         return ModelFacts(
-            module=model.module,
-            parameters={name: each for name, each in model.module.named_parameters() if id(each) in reduced},
+            module=self._module,
+            parameters={name: each for name, each in self._module.named_parameters() if id(each) in reduced},
             stack="ddp",
             ignored=frozenset(model.parameters_to_ignore),
             divides_buckets=getattr(model, "batched_grad_copy", False),

@@ -1,5 +1,6 @@
-"""The adapter for FSDP2, which it hooks into around each unit's reduce-scatter."""
+"""The adapter for FSDP2 and HSDP, which it hooks into around each unit's reduction."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,8 +12,9 @@ from gradward._base.errors import ConfigError
 from gradward._base.text import listed
 from gradward._base.torch_compat import FSDPBackward, FSDPUnit, count_gradient_hooks, fsdp_units, is_fsdp2
 from gradward._distributed.adapters.base import Adapter
-from gradward._distributed.exchange import Exchange
+from gradward._distributed.exchange import Exchange, group_of
 from gradward._distributed.hooks import eager
+from gradward._distributed.in_flight import Probe
 from gradward._distributed.job import ModelFacts
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.modes.sharded import Shard, ShardedMode, Unit
@@ -25,33 +27,35 @@ class FSDPAdapter(Adapter):
     torch_parts = "fsdp"
     _mode: ShardedMode
     _backward: FSDPBackward
+    _scattered: Probe  # Whether the device is through the latest reduce-scatter.
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._model, self._units = model, fsdp_units(model)
         self._sizes = {key: size for unit in self._units for key, size in unit.shard_sizes.items()}
         self._shards: dict[int, Shard] = {}  # By the parameter's id.
-        self._next: list[int] = []  # The ids of those in the buffer that FSDP is about to reduce.
+        self._next: list[int] = []  # The ids of those in the buffer that FSDP is about to reduce,
+        self._input: torch.Tensor | None = None  # and that buffer, if there is no reduce-scatter to pass it.
 
     @staticmethod
     def accepts(model: object) -> bool:
         return is_fsdp2(model)
 
     def exchange(self) -> Exchange | None:
-        if self._units and all(unit.is_one_dimensional for unit in self._units):
-            return Exchange(self._units[0].process_group, self._units[0].device)
-        return None
+        if not self._units:
+            return None
+        unit = self._units[0]
+        group = unit.shard_group or unit.replica_group
+        assert group is not None
+        return Exchange(group_of(unit.ranks, Exchange(group, unit.device)), unit.device)
 
     def problems(self) -> Iterator[str]:
         units = self._units
         if not units:
             yield from super().problems()
-        if not all(unit.is_one_dimensional for unit in units):
-            yield (
-                "HSDP and other meshes with a second axis reduce along it past the guard. Shard over a "
-                "one-dimensional mesh."
-            )
-        elif len({unit.process_group for unit in units}) > 1 or len(units) > len(
+        if any(unit.has_other_axes for unit in units):
+            yield "Tensor and expert parallel are not covered. Use FSDP2 or HSDP alone."
+        elif len({(u.shard_group, u.replica_group) for u in units}) > 1 or len(units) > len(
             {id(u.module) for u in units}
         ):
             yield "The parameters are sharded over different meshes. Give every fully_shard() the same one."
@@ -68,17 +72,22 @@ class FSDPAdapter(Adapter):
         yield from parameter_problems(self._model)
 
     def features(self) -> dict[str, str]:
-        return {**super().features(), "fsdp": "FSDP2"}
+        hybrid = any(unit.replica_group for unit in self._units)
+        return {**super().features(), "fsdp": "FSDP2"} | ({"mesh": "HSDP or replicate()"} if hybrid else {})
 
     def facts(self) -> ModelFacts:
+        shards = self._units[0].shard_group if self._units else None
         return ModelFacts(
             module=self._model,
             parameters={
                 name: each for name, each in self._model.named_parameters() if id(each) in self._sizes
             },
             stack="fsdp",
-            sharded=True,
-            gaps=("Each rank's shard of the weights, and its buffers, which no other rank holds.",),
+            shards=shards.size() if shards else 1,
+            shard=shards.rank() if shards else 0,
+            gaps=(
+                "Each rank's shard of the weights, and its buffers, which are not compared with any other's.",
+            ),
         )
 
     def attach(self, mode: JobMode) -> None:
@@ -87,7 +96,7 @@ class FSDPAdapter(Adapter):
         self._mode, first = mode, 0
         for position, parameter in enumerate(mode.job.model.parameters.values()):
             size, padded = parameter.numel(), self._sizes[id(parameter)]
-            start = min(mode.exchange.rank * padded, size)
+            start = min(mode.job.model.shard * padded, size)
             self._shards[id(parameter)] = Shard(
                 parameter, position, first + start, min(padded, size - start), padded
             )
@@ -96,7 +105,12 @@ class FSDPAdapter(Adapter):
             reduce_scatter, all_gather = unit.collectives
             reduce = functools.partial(self._reduce_scatter, unit)
             unit.around_reduction(self._reduce_unit)
-            unit.module.set_custom_reduce_scatter(_Collective(reduce_scatter, reduce))
+            ours = _Collective(reduce_scatter, reduce)
+            if mode.job.model.shards == 1:
+                ours.allocate = functools.partial(self._allocate, unit, reduce_scatter.allocate)
+            if unit.replica_group is not None:
+                unit.module.set_all_reduce_hook(self._note_all_reduce)
+            unit.module.set_custom_reduce_scatter(ours)
             unit.module.set_custom_all_gather(_Collective(all_gather, self._all_gather))
         self._backward = FSDPBackward(self._model, self._reach_unit, self._finish)
         self._model.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
@@ -106,8 +120,9 @@ class FSDPAdapter(Adapter):
         self._mode.reducer.batches.note_inputs(arguments, keywords)
 
     def _reduce_unit(self, stock: Callable[[], None], parameters: list[int]) -> None:
-        self._next = parameters
-        stock()
+        self._next, self._input = parameters, None
+        with self._mode.reducer.liveness.waiting() if parameters else contextlib.nullcontext():
+            stock()
         if self._next:  # The script has set another reduce-scatter since.
             self._mode.bypassed = True
 
@@ -128,18 +143,49 @@ class FSDPAdapter(Adapter):
         input_tensor: torch.Tensor,
         **rest: Any,
     ) -> None:
+        reduce = functools.partial(stock, output_tensor=output_tensor, input_tensor=input_tensor, **rest)
+        self._hand_over(unit, input_tensor, output_tensor, unit.divisors(input_tensor.dtype), reduce)
+
+    def _allocate(self, unit: FSDPUnit, stock: Callable[..., torch.Tensor], *size: Any, **kind: Any) -> Any:
+        """With one shard FSDP calls no reduce-scatter. It asks for the output once it has filled the input."""
+        output = stock(*size, **kind)
+        if self._input is None:
+            self._input = output
+        else:
+            gradients, self._input = self._input, None
+            self._hand_over(unit, gradients, output, (1, *unit.divisors(output.dtype)[1:]), lambda: None)
+        return output
+
+    def _hand_over(
+        self,
+        unit: FSDPUnit,
+        gradients: torch.Tensor,
+        result: torch.Tensor,
+        divisors: tuple[float, float, float],
+        reduce: Callable[[], object],
+    ) -> None:
         if not self._backward.has_root:
             raise ConfigError("protect() was given a part of a larger FSDP2 model. Pass it the root.")
+        if unit.skips_replicas:
+            raise ConfigError(
+                "set_requires_all_reduce(False) is not covered. Accumulate with "
+                "set_requires_gradient_sync(False), or reduce in every backward pass."
+            )
         shards, self._next = [self._shards[each] for each in self._next if each in self._shards], []
-        if sum(shard.padded for shard in shards) != len(output_tensor):
+        if sum(shard.padded for shard in shards) != len(result):
             raise ConfigError(
                 "The model's parameters were replaced after protect(). Call it after loading them."
             )
-        reduce = functools.partial(stock, output_tensor=output_tensor, input_tensor=input_tensor, **rest)
         with torch.no_grad():
-            self._mode.reduce_scatter(
-                Unit(shards, input_tensor, output_tensor, unit.divisors(input_tensor.dtype), reduce)
-            )
+            self._mode.reduce_scatter(Unit(shards, gradients, result, divisors, reduce))
+            if unit.replica_group is None:
+                self._mode.note_result(result)
+        self._scattered = self._mode.exchange.in_flight.mark()
+
+    @torch.no_grad()
+    def _note_all_reduce(self, result: torch.Tensor) -> None:
+        self._mode.exchange.in_flight.add(self._scattered)
+        self._mode.note_result(result)
 
     @eager
     def _finish(self, stock: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""What the modes share in which each weight lives on one rank, and gradients are reduced unit by unit."""
+"""What the modes share in which each rank holds a shard of the weights, and gradients are reduced unit by unit."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -44,7 +44,7 @@ class Unit(NamedTuple):
 
 
 class ShardedMode(JobMode, ABC):
-    """An adapter calls `begin_pass`, then `reduce_scatter` for each unit, and then `finish_pass`."""
+    """An adapter calls `begin_pass`, `reduce_scatter` and `note_result` for each unit, and `finish_pass`."""
 
     usual_gaps = USUAL_GAPS
     reduces = True
@@ -70,6 +70,9 @@ class ShardedMode(JobMode, ABC):
             self.take(unit)
         self.shards += unit.shards
         self.hooks.has_unguarded_gradients = True  # Until the pass is judged.
+
+    def note_result(self, result: torch.Tensor) -> None:
+        """The latest unit's, once any all-reduce between the replicas of a shard has followed."""
 
     def finish_pass(self, finish: Callable[[], None]) -> None:
         """Judge the pass. `finish` is the framework's own end of it, which runs first."""

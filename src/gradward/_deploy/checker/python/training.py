@@ -12,6 +12,7 @@ from gradward._deploy.checker.python.symbols import SymbolTable, last_name
 from gradward._deploy.checker.python.values import Composite, Ref
 
 _TRAINER_FIX = "Call gradward.protect(trainer) on every rank, before training starts."
+_FABRIC_FIX = "Call gradward.protect(model, optimizer) on every rank, after fabric.setup()."
 _OTHER_FIX = (
     "gradward cannot guard this. Train with DDP or FSDP2, and call gradward.protect(model, optimizer)."
 )
@@ -145,7 +146,8 @@ def _lightning(context: CheckContext, call: Call, name: str) -> Iterator[Reducti
         context.launches.append(
             Launch(call.location, nodes or (None if call.argument("num_nodes") else 1), each)
         )
-    fix = _OTHER_FIX if "Fabric" in name or re.search("fsdp|deepspeed", strategies) else _TRAINER_FIX
+    fix = _FABRIC_FIX if "Fabric" in name else _TRAINER_FIX
+    fix = _OTHER_FIX if re.search("fsdp|deepspeed", strategies) else fix
     certain = many or bool(re.search("ddp|fsdp|deepspeed", strategies))
     yield Reduction(
         call.location, f"Lightning's {name.rpartition('.')[2]}", call.block.scope.function, fix, certain, True

@@ -66,8 +66,11 @@ class Receipts:
     largest_received: Floats
     precision: "_Precision"
 
-    def wrong_results(self, width: int, *, sharded: bool) -> Indices | None:
-        """None if the reduction is sound. Or else the ranks that it failed on, as far as that can be told."""
+    def wrong_results(self, width: int, shard_of: Indices | None = None) -> Indices | None:
+        """None if the reduction is sound. Or else the ranks that it failed on, as far as that can be told.
+
+        `shard_of` says which part of the result each rank has received, if not the whole.
+        """
         n, precision = len(self.sent), self.precision
         with np.errstate(all="ignore"):
             length, largest = self.lengths.sum(), self.largest_sent.sum(0)
@@ -79,14 +82,17 @@ class Receipts:
             length += n * precision.shortest * width**0.5
             allowed = (rounding + _SKETCH_ERROR) * length + lost * width**0.5
             wrong = ~(self.largest_received <= (1 + rounding) * largest + lost).all(1)
-            if sharded:
-                total = np.linalg.norm(self.received.sum(0) - self.sent.sum(0))
-                return np.flatnonzero(wrong) if wrong.any() or not total <= allowed else None
-            wrong |= ~(np.linalg.norm(self.received - self.sent.sum(0), axis=1) <= allowed)
+            if shard_of is None:
+                wrong |= ~(np.linalg.norm(self.received - self.sent.sum(0), axis=1) <= allowed)
+                shard_of = np.zeros(n, dtype=np.intp)
             # However an all-reduce rounds, it gives all ranks the same.
-            usual = np.sort(self.received, 0)[(n - 1) // 2]
-            wrong |= ~(np.linalg.norm(self.received - usual, axis=1) <= _SKETCH_ERROR * length + lost)
-        return np.flatnonzero(wrong) if wrong.any() else None
+            copies = self.received[np.argsort(shard_of)].reshape(shard_of.max() + 1, -1, _CELLS)
+            usual = np.sort(copies, 1)[:, (copies.shape[1] - 1) // 2]
+            wrong |= ~(
+                np.linalg.norm(self.received - usual[shard_of], axis=1) <= _SKETCH_ERROR * length + lost
+            )
+            adds_up = np.linalg.norm(usual.sum(0) - self.sent.sum(0)) <= allowed
+        return np.flatnonzero(wrong) if wrong.any() or not adds_up else None
 
 
 class _Precision(NamedTuple):

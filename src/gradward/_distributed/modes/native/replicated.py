@@ -144,7 +144,7 @@ class NativeReplicatedMode(ReplicatedMode):
                     self._start(bucket, factors[self.job.rank])
                 receipt = self._finish(factors)
                 table = gather_checked(receipt.line(), self.exchange.all_gather)
-            if (ranks := receipt.read(table).wrong_results(engine.width or 0, sharded=False)) is None:
+            if (ranks := receipt.read(table).wrong_results(engine.width or 0)) is None:
                 return
             again, failures = True, failures + 1
             report_fault(engine, engine.steps, ranks, failures, "It is reduced again.")

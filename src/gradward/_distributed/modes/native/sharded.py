@@ -32,11 +32,16 @@ class NativeShardedMode(ShardedMode):
     """Leaves the reduction to the framework. A step on which nobody is weighted down has its very bits."""
 
     path = "native"
+    _awaited: tuple[Spans, float]  # Of the latest unit's result: its tensors, and what it is divided by.
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         with self.reducer.liveness.waiting():
             share_key(self.engine, self.exchange)
+            self._shard_of = np.array(
+                [int.from_bytes(each) for each in self.exchange.all_gather_bytes(job.model.shard.to_bytes(4))]
+            )
+        self._is_first_copy = job.model.shard not in self._shard_of[: job.rank]
         self._pass: _Pass | None = None
         self._failures = 0  # Of the reduction, in a row.
 
@@ -54,8 +59,9 @@ class NativeShardedMode(ShardedMode):
 
     def take(self, unit: Unit) -> None:
         now = self._pass = self._pass or self._begin()
+        model = self.job.model
         tensors, lengths = zip(*((shard.position, shard.padded) for shard in unit.shards), strict=True)
-        spans, (before, after, in_all) = Spans(tensors, lengths, self.exchange.size), unit.divisors
+        spans, (before, after, in_all) = Spans(tensors, lengths, model.shards), unit.divisors
         own = now.summary.add(unit.gradients, spans, before)
         if now.gate is None:
             now.receipt.note_sent(own, spans, 1 / before)
@@ -63,9 +69,11 @@ class NativeShardedMode(ShardedMode):
             now.summary.kernels.scale(unit.gradients, factor := now.gate.factor(own, spans))
             now.receipt.note_sent(own, spans, factor / before)
         self.exchange.in_flight.launch(unit.reduce_as_stock)
-        now.receipt.note_received(
-            unit.result, Spans(tensors, lengths, 1, self.job.rank), in_all / before / after
-        )
+        self._awaited = Spans(tensors, lengths, 1, model.shard), in_all / before / after
+
+    def note_result(self, result: torch.Tensor) -> None:
+        assert self._pass is not None
+        self._pass.receipt.note_received(result, *self._awaited)
 
     def conclude(self, inputs: StepInputs) -> Outcome:
         engine, now = self.engine, self._pass
@@ -81,7 +89,7 @@ class NativeShardedMode(ShardedMode):
             table = step.measured.extra
             assert table is not None
             receipts = now.receipt.read(table[:, 2:])
-            ranks = receipts.wrong_results(engine.width or 0, sharded=True)
+            ranks = receipts.wrong_results(engine.width or 0, self._shard_of)
             if ranks is None and (odd := table[:, 1] != lower_median(table[:, 1])).any():
                 ranks = np.flatnonzero(odd)
             self._failures = 0 if ranks is None else self._failures + 1
@@ -94,7 +102,7 @@ class NativeShardedMode(ShardedMode):
             outcome = engine.decide(step)
         if outcome.leaking is not None:
             self.zero_gradients()
-        if self.guard.monitor.wants_update(engine, outcome):
+        if self._is_first_copy and self.guard.monitor.wants_update(engine, outcome):
             self.guard.monitor.note_update([shard.gradient.flatten() for shard in self.shards], outcome)
         return outcome
 
