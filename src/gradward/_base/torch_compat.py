@@ -55,12 +55,16 @@ _REQUIRED = {
     "replicate": {
         "torch.distributed._composable.replicate._ReplicateState": "lazy_init has_initialized _ddp"
     },
+    "pipeline": {
+        "torch.distributed.pipelining.schedules.PipelineScheduleSingle": "_stage",
+        "torch.distributed.pipelining.schedules.PipelineScheduleMulti": "_stages",
+    },
     "fsdp": {
         "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
         "torch.distributed.tensor.DTensor": "_local_tensor",
         f"{_FSDP}._fsdp_collectives": "_get_gradient_divide_factors:force_sum_reduction_for_comms",
         f"{_FSDP}._fsdp_param.FSDPParam": (
-            "sharded_param padded_sharded_param_size _unsharded_param unsharded_accumulated_grad"
+            "sharded_param padded_sharded_param_size _orig_size _unsharded_param unsharded_accumulated_grad"
         ),
         f"{_FSDP}._fsdp_param_group.FSDPParamGroup": (
             "fsdp_params mesh_info device gradient_divide_factor force_sum_reduction_for_comms "
@@ -336,7 +340,7 @@ class MethodPatch(functools.partial[Any]):
         return functools.partial, (stock.func, *stock.args)
 
 
-def _patch(owner: object, name: str, function: Callable[..., Any]) -> None:
+def patch(owner: object, name: str, function: Callable[..., Any]) -> None:
     """`function` gets the stock method as its first argument."""
     setattr(owner, name, MethodPatch(function, functools.partial(getattr(type(owner), name), owner)))
 
@@ -350,7 +354,7 @@ def patch_ddp(model: DistributedDataParallel, **functions: Callable[..., Any]) -
         "join_hook": "join_hook",
     }
     for name, function in functions.items():
-        _patch(model, methods[name], function)
+        patch(model, methods[name], function)
 
 
 def is_replicated(module: object) -> bool:
@@ -452,16 +456,17 @@ class FSDPUnit:
         return torch.device(self._group.device)
 
     @property
-    def shard_sizes(self) -> dict[int, int]:
-        """By the id of each sharded parameter: the values in one rank's shard, padding included."""
-        parts = self._group.fsdp_params
-        return {id(each.sharded_param): each.padded_sharded_param_size.numel() for each in parts}
+    def sizes(self) -> dict[int, tuple[int, int]]:
+        """By the id of each sharded parameter: the values that FSDP shares out, and one rank's, padded."""
+        return {
+            id(each.sharded_param): (each._orig_size.numel(), each.padded_sharded_param_size.numel())
+            for each in self._group.fsdp_params
+        }
 
     @property
-    def has_other_axes(self) -> bool:
-        """Whether a parameter also lies along an axis that is not data parallel."""
-        meshes = [each.sharded_param.device_mesh for each in self._group.fsdp_params]
-        return any(mesh.size() > len(self.ranks) for mesh in meshes)
+    def meshes(self) -> set[Any]:
+        """Those of its parameters, which under tensor parallel have a further axis."""
+        return {each.sharded_param.device_mesh for each in self._group.fsdp_params}
 
     @property
     def has_custom_reduction(self) -> bool:
@@ -504,7 +509,7 @@ class FSDPUnit:
             ]
             function(functools.partial(stock, *unused), reduced)
 
-        _patch(self._group, "post_backward", torch.compiler.disable(post_backward))
+        patch(self._group, "post_backward", torch.compiler.disable(post_backward))
 
     def wait_for_reduction(self) -> None:
         self._group._wait_for_post_backward()
@@ -522,6 +527,11 @@ def fsdp_units(model: nn.Module) -> list[FSDPUnit]:
     return list(units.values())
 
 
+def stages_of(schedule: Any) -> list[Any]:
+    """A pipeline schedule's, on this rank."""
+    return list(getattr(schedule, "_stages", None) or [schedule._stage])
+
+
 class FSDPBackward:
     """Hooks at the start and the end of FSDP2's backward pass, which has no public ones."""
 
@@ -535,8 +545,8 @@ class FSDPBackward:
         self._on_unit = on_unit
         for state in self._states:
             begin = functools.partial(torch.compiler.disable(self._begin), state)
-            _patch(state, "_register_root_post_backward_final_callback", begin)
-            _patch(state, "_root_post_backward_final_callback", around_end)
+            patch(state, "_register_root_post_backward_final_callback", begin)
+            patch(state, "_root_post_backward_final_callback", around_end)
 
     @property
     def has_root(self) -> bool:

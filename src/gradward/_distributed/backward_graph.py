@@ -28,6 +28,7 @@ _COLLECTIVE = re.compile(
 _ONLY_IN_DISTRIBUTED = {"reduce", "gather", "scatter", "broadcast"}  # Tensors have such methods too.
 # What FSDP and DDP put into the graph is the reduction that the guard has taken over.
 _REDUCTIONS = ("torch.distributed.fsdp", "torch.nn.parallel")
+_WITHIN_A_REPLICA = ("Redistribute", "_FromTorchTensor", "_ToTorchTensor", "CompiledFunction")
 _DEPTH = 5  # Calls between a backward function and its collective.
 _LOOK_AGAIN = 100  # Passes after which a graph of a known size is read anew.
 _FOUND: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
@@ -36,7 +37,9 @@ _FOUND: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
 class BackwardGraph:
     """Looks for a collective in each backward pass, and reads the autograd graph only when it has changed."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, spans_ranks: bool = False) -> None:
+        """If a replica `spans_ranks`, the collectives of `DTensor` and of compiled code are its own."""
+        self._expected = _WITHIN_A_REPLICA if spans_ranks else ()
         self._norms = [part for part in module.modules() if isinstance(part, nn.SyncBatchNorm)]
         self._task, self._number, self._size, self._passes = -1, 0, 0, 0
         # By the nodes made for this pass and the last. Reading every graph would cost some percent of a step.
@@ -58,7 +61,9 @@ class BackwardGraph:
         sizes = self._size, number - self._number
         self._size, self._number = sizes[1], number
         if sizes not in self._known:
-            self._known[sizes] = next(_collectives(roots), None)
+            self._known[sizes] = next(
+                (each for each in _collectives(roots) if each not in self._expected), None
+            )
         return self._known[sizes] or self.in_modules()
 
 

@@ -37,6 +37,16 @@ class Exchange:
         timeout = timeout_of(self.backend)
         return _USUAL_TIMEOUT if timeout is None else timeout.total_seconds()
 
+    def among(self, ranks: Sequence[int]) -> "Exchange":
+        """For those global ranks, this one included, who all call it together. No other rank need do so."""
+        group = self.group
+        if sorted(ranks) != dist.get_process_group_ranks(group):
+            terms = timedelta(seconds=self.timeout), dist.get_backend(group)
+            group = dist.new_group(sorted(ranks), *terms, use_local_synchronization=True)
+        other = Exchange(group, self.device)
+        other.in_flight = self.in_flight
+        return other
+
     def shares(self, length: int) -> list[int]:
         """How many of `length` values each rank owns, in order."""
         return [length // self.size + (rank < length % self.size) for rank in range(self.size)]
@@ -166,16 +176,6 @@ class MetadataQueue:
 
     def parse(self, batch: bytes) -> Iterator[Any]:
         return map(json.loads, batch.rstrip().splitlines())
-
-
-def group_of(ranks: Sequence[int], like: Exchange) -> dist.ProcessGroup:
-    """A group of those global ranks, with the backend and timeout of `like`. Only they call this."""
-    if len(ranks) == like.size:
-        return like.group
-    group: dist.ProcessGroup = dist.new_group(
-        ranks, timedelta(seconds=like.timeout), dist.get_backend(like.group), use_local_synchronization=True
-    )
-    return group
 
 
 def side_group(exchange: Exchange, token: str, members: Sequence[int]) -> dist.ProcessGroup:

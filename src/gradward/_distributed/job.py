@@ -1,6 +1,6 @@
 """The facts of a job that has passed its checks, from which a mode is built."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from gradward._core import Budgets, Engine, PrivacyAccount, Settings
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.handshake import Handshake
+from gradward._distributed.mesh import Replica
 from gradward._distributed.options import CheckedOptions, JobOptions
 from gradward._distributed.refusals import Features
 
@@ -27,11 +28,14 @@ class ModelFacts:
     shares_buffers: bool = False
     divides_buckets: bool = False  # Whether the framework divides whole buckets, after it has filled them.
     bucket_views: bool = False  # Whether `.grad` lies in the framework's bucket, and is reduced in place.
+    local_sizes: Mapping[str, int] | None = None  # Under tensor parallel: of this rank's slices.
     gaps: tuple[str, ...] = ()  # What this stack leaves uncovered.
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {name: parameter.numel() for name, parameter in self.parameters.items()}
+        return dict(self.local_sizes or {}) or {
+            name: parameter.numel() for name, parameter in self.parameters.items()
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,7 @@ class Job:
     optimizers: Sequence[Optimizer]
     exchange: Exchange | None  # None in a process that trains alone.
     handshake: Handshake
+    replica: Replica | None  # If each worker spans several ranks.
     switch: str  # The value of GRADWARD_MODE.
     options: JobOptions
     checked: CheckedOptions
@@ -54,14 +59,26 @@ class Job:
     def rank(self) -> int:
         return self.exchange.rank if self.exchange else 0
 
+    def worker_of(self, rank: int) -> int:
+        """The position among the guard's workers of the one that this rank computes for."""
+        return self.replica.worker_of(rank) if self.replica else rank
+
+    @property
+    def worker(self) -> int:
+        return self.replica.worker if self.replica else self.rank
+
     @property
     def settings(self) -> Settings:
-        """With the job's ranks as the workers."""
-        return replace(self.checked.settings, workers=self.handshake.workers)
+        """With the job's ranks, or its replicas, as the workers."""
+        return replace(self.checked.settings, workers=(self.replica or self.handshake).workers)
 
     def need_exchange(self) -> Exchange:
         assert self.exchange is not None, "Only the counting mode runs without other ranks."
         return self.exchange
 
     def plain_engine(self) -> Engine:
+        if replica := self.replica:
+            return Engine(
+                self.settings, replica.sizes, self.worker, replica.placements(self.handshake.placements)
+            )
         return Engine(self.settings, self.model.sizes or None, self.rank, self.handshake.placements)

@@ -62,7 +62,7 @@ class Reducer:
         module, snapshots = job.model.module, job.checked.snapshots
         self._rollback = None if snapshots is None else Rollback(module, hooks.optimizers, *snapshots)
         self._earlier_gradient: tuple[torch.Tensor, weakref.ref[torch.Tensor]] | None = None
-        self._graph = BackwardGraph(module)
+        self._graph = BackwardGraph(module, job.replica is not None)
         self._has_suspect = False
         self.collective: str | None = None  # The first that was found in the backward pass.
         hooks.before_step, hooks.after_step = self._before_update, self._after_update
@@ -101,8 +101,12 @@ class Reducer:
         """`judge`, with a block in which the mode may audit the screened gradients."""
         guard, engine, hooks = self._guard, self._guard.engine, self._hooks
         batches = torch.zeros((engine.n, BATCH_FIELDS), dtype=torch.float64, device=rows.device)
-        batches[self._job.rank] = self.batches.take(engine.steps, self._has_suspect, rows.device)
+        batches[self._job.worker] = self.batches.take(engine.steps, self._has_suspect, rows.device)
         moments, readings = list(adam_moments(hooks.optimizers, self._columns)), self._take_readings()
+        if (replica := self._job.replica) and replica.part != (
+            engine.steps + replica.worker
+        ) % replica.partners.size:
+            moments = []  # A replica's ranks take turns to nominate weights.
         inputs = replace(inputs, scale=hooks.scale.value, batches=batches, moments=moments)
         try:
             with guard.stepping(rows, inputs, readings=readings) as step:
@@ -149,6 +153,11 @@ class Reducer:
                 f"Every step with a collective in its backward pass ({self.collective}): it carries one "
                 "rank's loss into all gradients."
             )
+        if (replica := self._job.replica) is not None:
+            yield (
+                f"Which of a replica's {replica.partners.size} ranks is at fault: along the tensor and "
+                "pipeline axes none has a peer to outvote it. A replica has its first rank's number."
+            )
         if any(map(is_zero_redundancy, self._hooks.optimizers)):
             yield "ZeroRedundancyOptimizer: each rank updates some weights for all."
         names = {id(parameter): name for name, parameter in self._job.model.module.named_parameters()}
@@ -187,7 +196,7 @@ class Reducer:
         roster, monitor = self._guard.engine.roster, self._guard.monitor
         table = monitor.table(outcome)
         for rank, (kind, step, data) in self._metadata.deliver(self._exchange, table[:, METADATA]):
-            monitor.note_file(kind, step, data, roster.names([rank]))
+            monitor.note_file(kind, step, data, roster.names([self._job.worker_of(rank)]))
         if self._job.account is not None:
             monitor.budgets.update(dict(zip(roster.workers, table[:, EPSILON].tolist(), strict=True)))
 

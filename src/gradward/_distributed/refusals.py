@@ -78,6 +78,11 @@ _CONFLICTS = (
         "have to replace. Use rule auto, without momentum.",
     ),
     (
+        "rollback",
+        "stages",
+        "rollback is not covered under {b}. Leave it out, and see guard.last_clean_checkpoint().",
+    ),
+    (
         "replay redundancy",
         "own_weights",
         "{a} needs the same weights on all ranks, and {b} may differ, through max_norm or because DDP "

@@ -16,12 +16,14 @@ from gradward._core import Settings, account_of, default_tolerance, kernels_for
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.adapters.ddp import DDPAdapter
 from gradward._distributed.adapters.fsdp import FSDPAdapter
+from gradward._distributed.adapters.pipeline import PipelineAdapter
 from gradward._distributed.adapters.replicate import ReplicateAdapter
 from gradward._distributed.exchange import StoreExchange
 from gradward._distributed.handshake import agree_on_privacy, shake_hands
 from gradward._distributed.hooks import innermost, is_zero_redundancy, parameters_of
 from gradward._distributed.job import Job
 from gradward._distributed.job_guard import JobGuard
+from gradward._distributed.mesh import Replica
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.modes.gossip.connection import WIRE_VERSION
 from gradward._distributed.modes.gossip.mode import GossipMode
@@ -42,7 +44,7 @@ from gradward._distributed.refusals import (
     refusal,
 )
 
-_ADAPTERS: tuple[type[Adapter], ...] = (DDPAdapter, ReplicateAdapter, FSDPAdapter, Adapter)
+_ADAPTERS: tuple[type[Adapter], ...] = (DDPAdapter, ReplicateAdapter, FSDPAdapter, PipelineAdapter, Adapter)
 # For whole replicas, by the keyword that asks for it. The first that is in force counts.
 _MODES: dict[str, type[JobMode]] = {
     "gossip": GossipMode,
@@ -68,6 +70,10 @@ def set_up_job(
     adapter, problems = _adapter_for(model)
     exchange, torch_fits = adapter.exchange(), not problems
     n, device = (exchange.size, exchange.device) if exchange else (1, torch.device("cpu"))
+    if (mesh := adapter.mesh()) is not None and len(mesh.data) < n:
+        n = len(mesh.data)
+    else:
+        mesh = None
     alone &= not dist.is_initialized() or dist.get_world_size() == 1
 
     switch, checked, features, account = "on", JobOptions().check(1), dict[str, str](), None
@@ -95,8 +101,10 @@ def set_up_job(
         terms |= _terms(checked, features) | {"verify_every": options.verify_every}
     handshake = shake_hands(exchange, device, refusal(problems) if problems else terms, checked.outputs)
     settings = None if switch == "off" else checked.settings
+    facts = adapter.facts()
     job = Job(
-        model=adapter.facts(),
+        model=facts,
+        replica=Replica(mesh, exchange, facts.sizes) if mesh and exchange and switch != "off" else None,
         optimizers=optimizers,
         exchange=exchange,
         handshake=handshake,
@@ -210,7 +218,9 @@ def _mode_for(job: Job) -> type[JobMode]:
         return JobMode
     native = _is_native(job.checked.settings)
     if job.model.shards:
-        return JobMode if job.exchange.size == 1 else NativeShardedMode if native else PlainShardedMode
+        return (
+            JobMode if len(job.settings.workers) == 1 else NativeShardedMode if native else PlainShardedMode
+        )
     usual = NativeReplicatedMode if native else PlainMode
     return next((mode for keyword, mode in _MODES.items() if keyword in job.features), usual)
 

@@ -1,5 +1,6 @@
 """A step's one exchange between the ranks, which measures the gradients and carries all else."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Floats, lower_median, split_columns, to_device
 from gradward._core.detection.own_summary import tensor_sizes, whole_squares
 from gradward._core.detection.summaries import BATCH_FIELDS, CELLS
-from gradward._core.guard.readings import READING_COLUMNS
+from gradward._core.guard.readings import METADATA, READING_COLUMNS
 from gradward._core.guard.step import OwnGradient, StepInputs, StepMeasurements
 
 _ABSENT = -1
@@ -47,13 +48,33 @@ def gather_with(
         *(header[:HEADER_FIELDS], header[HEADER_FIELDS + shard, None], batches[shard], nominations.view(-1)),
         *(readings.view(shards, -1)[shard], moments, own.extra),
     )
-    table = gather_checked(torch.cat(pieces), own.gather)
+    mine = torch.cat(pieces)
+    if own.gather_parts is not None:
+        mine = _merged(*own.gather_parts(mine).split(list(map(len, pieces)), 1))
+    table = gather_checked(mine, own.gather)
     lines, flags, scales, said, nominated, read, summed, extra = split_columns(table, map(len, pieces))
     squares = whole_squares(lines[:, CELLS : CELLS + own.summary.tensors])
     rows = Rows.of_sketches(torch.from_numpy(lines[:, :CELLS]), width, squares)
     with np.errstate(invalid="ignore", over="ignore"):
         totals = nominated.sum(0).reshape(nominations.shape), np.append(read, summed.sum(0))
     return rows, [lines, np.append(flags.sum(0), scales), said, *totals], extra
+
+
+def _merged(*tables: torch.Tensor) -> torch.Tensor:
+    """One worker's line, from those of the ranks that it spans. Each has summarised other tensors."""
+    lines, flags, scales, batches, nominated, readings, moments, extra = tables
+
+    def total(table: torch.Tensor) -> torch.Tensor:
+        return functools.reduce(torch.add, table.unbind())  # In an order that is the same on any processor.
+
+    def first_given(table: torch.Tensor) -> torch.Tensor:
+        return table.gather(0, (table != 0).byte().argmax(0, keepdim=True))[0]
+
+    header, read = flags.amax(0), first_given(readings)
+    header[1] = flags[:, 1].min()  # So the square fits the checksum only if all have the same.
+    read[METADATA] = readings[:, METADATA].max()
+    said = first_given(scales), first_given(batches)
+    return torch.cat([total(lines), header, *said, total(nominated), read, total(moments), total(extra)])
 
 
 def gather_checked(line: torch.Tensor, gather: Callable[[torch.Tensor], torch.Tensor]) -> Floats:

@@ -37,6 +37,8 @@ class OwnGradient:
     summary: OwnSummary
     gather: Callable[[torch.Tensor], torch.Tensor]  # Stacks every rank's vector.
     extra: torch.Tensor  # The host's own numbers, to be gathered in the same exchange.
+    # If the worker spans several ranks: stacks their vectors. Their `extra` are then added up.
+    gather_parts: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 @dataclass(frozen=True)

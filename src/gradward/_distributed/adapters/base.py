@@ -7,6 +7,7 @@ from torch import nn
 
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.job import ModelFacts
+from gradward._distributed.mesh import Mesh
 from gradward._distributed.modes.base import JobMode
 
 
@@ -27,7 +28,11 @@ class Adapter:
         return True
 
     def exchange(self) -> Exchange | None:
-        """The ranks over which gradients are reduced."""
+        """All ranks that train this model."""
+        return None
+
+    def mesh(self) -> Mesh | None:
+        """How those are laid out, if a replica may span several."""
         return None
 
     def problems(self) -> Iterator[str]:
@@ -37,9 +42,9 @@ class Adapter:
             yield "The first FSDP cannot be protected. Shard the model with fully_shard(), which is FSDP2."
         else:
             yield (
-                f"protect() takes an FSDP2 root or a DistributedDataParallel model, not {kind}. Start the "
-                "script with torchrun, wrap the model, and pass the wrapper. For gradients of your own, use "
-                "gradward.Guard."
+                f"protect() takes an FSDP2 root, a DistributedDataParallel model or a pipeline schedule, not "
+                f"{kind}. Start the script with torchrun, wrap the model, and pass the wrapper. For "
+                "gradients of your own, use gradward.Guard."
             )
 
     def features(self) -> dict[str, str]:

@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed
 from gradward._base.torch_compat import FSDPBackward, FSDPUnit, count_gradient_hooks, fsdp_units, is_fsdp2
 from gradward._distributed.adapters.base import Adapter
-from gradward._distributed.exchange import Exchange, group_of
+from gradward._distributed.exchange import Exchange
 from gradward._distributed.hooks import eager
 from gradward._distributed.in_flight import Probe
 from gradward._distributed.job import ModelFacts
+from gradward._distributed.mesh import Mesh
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.modes.sharded import Shard, ShardedMode, Unit
 from gradward._distributed.refusals import parameter_problems
@@ -32,7 +34,7 @@ class FSDPAdapter(Adapter):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._model, self._units = model, fsdp_units(model)
-        self._sizes = {key: size for unit in self._units for key, size in unit.shard_sizes.items()}
+        self._sizes = {key: size for unit in self._units for key, size in unit.sizes.items()}
         self._shards: dict[int, Shard] = {}  # By the parameter's id.
         self._next: list[int] = []  # The ids of those in the buffer that FSDP is about to reduce,
         self._input: torch.Tensor | None = None  # and that buffer, if there is no reduce-scatter to pass it.
@@ -42,23 +44,33 @@ class FSDPAdapter(Adapter):
         return is_fsdp2(model)
 
     def exchange(self) -> Exchange | None:
-        if not self._units:
+        if (mesh := self.mesh()) is None:
             return None
         unit = self._units[0]
         group = unit.shard_group or unit.replica_group
         assert group is not None
-        return Exchange(group_of(unit.ranks, Exchange(group, unit.device)), unit.device)
+        return Exchange(group, unit.device).among(mesh.ranks if mesh.is_regular else mesh.data)
+
+    def mesh(self) -> Mesh | None:
+        if not self._units:
+            return None
+        data, meshes = self._units[0].ranks, {each for unit in self._units for each in unit.meshes}
+        axes = (dist.get_process_group_ranks(group) for each in meshes for group in each.get_all_groups())
+        return Mesh.of(data, tuple(sorted({rank for axis in axes if set(axis) - set(data) for rank in axis})))
 
     def problems(self) -> Iterator[str]:
         units = self._units
-        if not units:
+        if (mesh := self.mesh()) is None:
             yield from super().problems()
-        if any(unit.has_other_axes for unit in units):
-            yield "Tensor and expert parallel are not covered. Use FSDP2 or HSDP alone."
-        elif len({(u.shard_group, u.replica_group) for u in units}) > 1 or len(units) > len(
+        elif not mesh.is_regular:
+            yield "The mesh's ranks are not laid out evenly. Make it with init_device_mesh()."
+        if len({(u.shard_group, u.replica_group) for u in units}) > 1 or len(units) > len(
             {id(u.module) for u in units}
         ):
-            yield "The parameters are sharded over different meshes. Give every fully_shard() the same one."
+            yield (
+                "The parameters are sharded over different meshes, as under expert parallel, which is not "
+                "covered. Give every fully_shard() the same one."
+            )
         if hooked := [unit.name for unit in units if unit.has_custom_reduction]:
             yield (
                 f"Another reduction or hook is already set on {listed(hooked)}. Call protect() once, and "
@@ -72,16 +84,22 @@ class FSDPAdapter(Adapter):
         yield from parameter_problems(self._model)
 
     def features(self) -> dict[str, str]:
-        hybrid = any(unit.replica_group for unit in self._units)
-        return {**super().features(), "fsdp": "FSDP2"} | ({"mesh": "HSDP or replicate()"} if hybrid else {})
+        features = {**super().features(), "fsdp": "FSDP2"}
+        if (mesh := self.mesh()) and len(mesh.tensor) > 1:
+            features["mesh"] = "tensor parallel"
+        elif any(unit.replica_group for unit in self._units):
+            features["mesh"] = "HSDP or replicate()"
+        return features
 
     def facts(self) -> ModelFacts:
         shards = self._units[0].shard_group if self._units else None
+        parameters: dict[str, torch.Tensor] = {
+            name: each for name, each in self._model.named_parameters() if id(each) in self._sizes
+        }
         return ModelFacts(
             module=self._model,
-            parameters={
-                name: each for name, each in self._model.named_parameters() if id(each) in self._sizes
-            },
+            parameters=parameters,
+            local_sizes={name: self._sizes[id(each)][0] for name, each in parameters.items()},
             stack="fsdp",
             shards=shards.size() if shards else 1,
             shard=shards.rank() if shards else 0,
@@ -93,9 +111,10 @@ class FSDPAdapter(Adapter):
     def attach(self, mode: JobMode) -> None:
         if not isinstance(mode, ShardedMode):
             return
-        self._mode, first = mode, 0
-        for position, parameter in enumerate(mode.job.model.parameters.values()):
-            size, padded = parameter.numel(), self._sizes[id(parameter)]
+        self._mode, replica = mode, mode.job.replica
+        first, before = (replica.first_column, replica.first_tensor) if replica else (0, 0)
+        for position, parameter in enumerate(mode.job.model.parameters.values(), before):
+            size, padded = self._sizes[id(parameter)]
             start = min(mode.job.model.shard * padded, size)
             self._shards[id(parameter)] = Shard(
                 parameter, position, first + start, min(padded, size - start), padded
@@ -113,7 +132,8 @@ class FSDPAdapter(Adapter):
             unit.module.set_custom_reduce_scatter(ours)
             unit.module.set_custom_all_gather(_Collective(all_gather, self._all_gather))
         self._backward = FSDPBackward(self._model, self._reach_unit, self._finish)
-        self._model.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
+        for root in [self._model] if is_fsdp2(self._model) else self._model.children():
+            root.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
 
     @eager
     def _note_inputs(self, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -147,7 +167,7 @@ class FSDPAdapter(Adapter):
         self._hand_over(unit, input_tensor, output_tensor, unit.divisors(input_tensor.dtype), reduce)
 
     def _allocate(self, unit: FSDPUnit, stock: Callable[..., torch.Tensor], *size: Any, **kind: Any) -> Any:
-        """With one shard FSDP calls no reduce-scatter. It asks for the output once it has filled the input."""
+        """With one shard FSDP calls no reduce-scatter. It asks for the output once the input is filled."""
         output = stock(*size, **kind)
         if self._input is None:
             self._input = output
@@ -189,12 +209,12 @@ class FSDPAdapter(Adapter):
 
     @eager
     def _finish(self, stock: Callable[[], None]) -> None:
-        def finish() -> None:
-            stock()
-            for unit in self._units:
-                unit.wait_for_reduction()
+        self._mode.finish_pass(functools.partial(self._wait_for_reductions, stock))
 
-        self._mode.finish_pass(finish)
+    def _wait_for_reductions(self, stock: Callable[[], None]) -> None:
+        stock()
+        for unit in self._units:
+            unit.wait_for_reduction()
 
 
 class _Collective:

@@ -140,7 +140,7 @@ class JobMode:
             self.guard.note_file(kind, path)
         else:
             self.reducer.share_file(
-                kind, self.guard.note_file(kind, path, self.engine.roster.names([self.job.rank]))
+                kind, self.guard.note_file(kind, path, self.engine.roster.names([self.job.worker]))
             )
 
     def vouch(self, state_dict: Mapping[str, Any] | None) -> str:

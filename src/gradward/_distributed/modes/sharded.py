@@ -1,4 +1,4 @@
-"""What the modes share in which each rank holds a shard of the weights, and gradients are reduced unit by unit."""
+"""What the modes share in which the weights are sharded, and gradients are reduced unit by unit."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence

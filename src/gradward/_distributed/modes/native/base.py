@@ -26,10 +26,10 @@ def stepping(
     summary: OwnSummary,
     extra: torch.Tensor,
     inputs: StepInputs,
+    partners: Exchange | None = None,
 ) -> Iterator[PendingStep]:
     """`Reducer.stepping`, with the step's one exchange and its one wait for the device."""
     nothing = Rows.of([extra.new_empty((exchange.size, 0))], Layout((), width))
-    with reducer.stepping(
-        nothing, replace(inputs, own=OwnGradient(summary, exchange.all_gather, extra))
-    ) as step:
+    own = OwnGradient(summary, exchange.all_gather, extra, partners.all_gather if partners else None)
+    with reducer.stepping(nothing, replace(inputs, own=own)) as step:
         yield step

@@ -30,12 +30,17 @@ class Gate:
         self,
         engine: Engine,
         exchange: Exchange,
+        slices: Exchange | None,
         summary: OwnSummary,
         weights: Floats,
         tokens: Value | None,
         scale: torch.Tensor | None,
     ) -> None:
-        """`weights` are the ranks' for this pass. `tokens` and the loss `scale` are this rank's."""
+        """`weights` are the ranks' for this pass. `tokens` and the loss `scale` are this rank's.
+
+        Under tensor parallel, `slices` joins the ranks that reduce the same unit's other slices.
+        """
+        self._slices = slices if slices and slices.size > 1 else None
         self._exchange, self._summary, device = exchange, summary, exchange.device
         judges_sizes = engine.settings.rule.name == "auto" and engine.n >= 3
         limits = engine.fault_sizes() if judges_sizes else np.full((2, 2 * summary.tensors), np.inf)
@@ -68,6 +73,8 @@ class Gate:
         )
         self.stopped |= (excesses - torch.maximum(more, -more / 2) > typical[:-1]).any(1)
         self.stopped |= sizes[:, :-1].isposinf().any(1)
+        if self._slices is not None:
+            self.stopped = self._slices.all_gather(self.stopped.byte()).any(0).bool()
         self.checksum += (self.stopped * self._numbers).sum()
         weights = self._weights.masked_fill(self.stopped, 0)
         return weights[self._exchange.rank] * len(weights) / weights.sum().clamp_(min=1e-300)

@@ -36,12 +36,13 @@ class NativeShardedMode(ShardedMode):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        self._peers = job.replica.peers if job.replica else self.exchange
         with self.reducer.liveness.waiting():
             share_key(self.engine, self.exchange)
             self._shard_of = np.array(
-                [int.from_bytes(each) for each in self.exchange.all_gather_bytes(job.model.shard.to_bytes(4))]
+                [int.from_bytes(each) for each in self._peers.all_gather_bytes(job.model.shard.to_bytes(4))]
             )
-        self._is_first_copy = job.model.shard not in self._shard_of[: job.rank]
+        self._is_first_copy = job.model.shard not in self._shard_of[: job.worker]
         self._pass: _Pass | None = None
         self._failures = 0  # Of the reduction, in a row.
 
@@ -82,10 +83,13 @@ class NativeShardedMode(ShardedMode):
         said = (
             [line.new_zeros(2)]
             if gate is None
-            else [gate.stopped[self.job.rank, None].double(), gate.checksum]
+            else [gate.stopped[self.job.worker, None].double(), gate.checksum]
         )
-        extra = torch.cat([*said, line])
-        with stepping(self.reducer, self.exchange, engine.width or 0, now.summary, extra, inputs) as step:
+        extra, replica = torch.cat([*said, line]), self.job.replica
+        partners = replica.partners if replica else None
+        with stepping(
+            self.reducer, self._peers, engine.width or 0, now.summary, extra, inputs, partners
+        ) as step:
             table = step.measured.extra
             assert table is not None
             receipts = now.receipt.read(table[:, 2:])
@@ -112,5 +116,6 @@ class NativeShardedMode(ShardedMode):
         if engine.settings.action == "watch":
             return _Pass(summary, Receipt(summary), np.ones(engine.n), None)
         weights, tokens = engine.admission.weights(engine.named), self.reducer.batches.tokens
-        gate = Gate(engine, self.exchange, summary, weights, tokens, self.hooks.scale.value)
+        slices = self.job.replica.slices if self.job.replica else None
+        gate = Gate(engine, self._peers, slices, summary, weights, tokens, self.hooks.scale.value)
         return _Pass(summary, Receipt(summary), weights, gate)

@@ -1,0 +1,149 @@
+"""FSDP2 with tensor and pipeline parallel, where each worker is a replica of several ranks."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import gradward
+from gradward._evidence import write_report
+from tests.processes import run_processes
+
+WIDTH, WARM, REPLICAS = 12, 14, 3
+
+
+class Block(nn.Module):
+    def __init__(self, number):
+        super().__init__()
+        torch.manual_seed(number)
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 20), nn.Linear(20, WIDTH)
+        self.factor = 1  # Of the gradient that this rank computes inside the block.
+
+    def forward(self, x):
+        hidden = self.up(self.norm(x)).tanh()
+        if hidden.requires_grad:
+            hidden.register_hook(lambda gradient: gradient * self.factor)
+        return x + self.down(hidden)
+
+
+class Job:
+    """A mesh of pipeline, data and tensor axes, in that order. `loops` is the number of stages on a rank."""
+
+    def __init__(self, stages=1, slices=1, loops=1, protect=True, **keywords):
+        sizes = stages, dist.get_world_size() // stages // slices, slices
+        mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("pp", "dp", "tp"))
+        self.stage, self.replica, _ = mesh.get_coordinate()
+        numbers, self.is_last = range(self.stage, stages * loops, stages), self.stage == stages - 1
+        self.blocks = nn.ModuleList(map(Block, numbers))
+        for block in self.blocks:
+            if slices > 1:
+                parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+            fully_shard(block.down, mesh=mesh["dp"])
+            fully_shard(block, mesh=mesh["dp"])
+        self.schedule = None
+        if stages > 1:
+            parts = [
+                PipelineStage(block, number, stages * loops, torch.device("cpu"), group=mesh.get_group("pp"))
+                for number, block in zip(numbers, self.blocks, strict=True)
+            ]
+            kind, parts = (Schedule1F1B, parts[0]) if loops == 1 else (ScheduleInterleaved1F1B, parts)
+            self.schedule = kind(parts, 2, loss_fn=nn.functional.mse_loss)
+        self.optimizer = torch.optim.AdamW(self.blocks.parameters(), lr=1e-3, foreach=False)
+        self.events, protected = [], self.schedule or self.blocks[0]
+        self.guard = protect and gradward.protect(
+            protected, self.optimizer, seed=0, iid=True, on_event=self.events.append, **keywords
+        )
+
+    def backward(self, step, factor=1):
+        x = torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(100 * step + self.replica))
+        self.blocks[-1].factor = factor
+        self.optimizer.zero_grad()
+        if self.schedule is None:
+            nn.functional.mse_loss(self.blocks[0](x), x.flip(1)).backward()
+        else:
+            self.schedule.step(*[x] * (self.stage == 0), target=x.flip(1) if self.is_last else None)
+
+    def train(self, steps, factor=1):
+        for step in steps:
+            self.backward(step, factor)
+            self.optimizer.step()
+        return self
+
+    def local(self, of=lambda parameter: parameter):
+        return torch.cat([of(each).to_local().detach().flatten() for each in self.blocks.parameters()])
+
+    def gradient(self):
+        return self.local(lambda parameter: parameter.grad)
+
+    def kinds(self):
+        self.guard.close()
+        return {event.kind for event in self.events}
+
+
+@pytest.mark.parametrize(("stages", "slices", "loops"), [(1, 2, 1), (2, 1, 2), (2, 2, 1)])
+def test_a_healthy_job_keeps_its_bits(stages, slices, loops):
+    def work(rank):
+        stock, job = (Job(stages, slices, loops, protect).train(range(4)) for protect in (False, True))
+        assert torch.equal(job.local(), stock.local())
+        summary = job.guard.summary()
+        assert (summary["n"], summary["tolerance"], summary["left_out"]) == (REPLICAS, 1, [])
+        assert summary["steps"] == summary["protected_steps"] == 4
+        assert f"Which of a replica's {stages * slices} ranks" in str(summary)
+        assert not job.kinds() & {"reduction_fault", "backward_collective", "uncovered"}
+
+    run_processes(REPLICAS * stages * slices, work)
+
+
+@pytest.mark.parametrize(("stages", "slices", "bad", "replica"), [(1, 2, 3, 2), (2, 1, 4, 1)])
+def test_one_ranks_fault_is_kept_out_everywhere_and_traced_to_its_replica(
+    stages, slices, bad, replica, tmp_path
+):
+    def work(rank):
+        job = Job(stages, slices, run_dir=tmp_path / "run").train(range(WARM))
+        state, gradients = job.guard.state_dict(), []
+        for factor in math.nan, -1e4:
+            job.guard.load_state_dict(state)
+            job.backward(WARM, factor if rank == bad else 1)
+            gradients.append(job.gradient())
+            assert job.guard.summary()["left_out"] == [{"worker": replica, "steps": 1}]
+        assert torch.equal(*gradients)
+        assert 0 < gradients[0].abs().max() < 1
+        job.guard.load_state_dict(state)
+        step = WARM
+        while not job.guard.named and step < 150:
+            job.train([step := step + 1], -8 if rank == bad else 1)
+        dcp.save({"guard": job.guard}, checkpoint_id=tmp_path / "checkpoint")
+        if rank == bad:
+            job.guard.note_checkpoint(tmp_path / "checkpoint")
+        job.train([step + 1])
+        assert "reduction_fault" not in job.kinds()
+        resumed = Job(stages, slices)
+        dcp.load({"guard": resumed.guard}, checkpoint_id=tmp_path / "checkpoint")
+        resumed.train([0], math.nan if rank == bad else 1)
+        assert resumed.local().isfinite().all()
+        return list(job.guard.named), list(resumed.guard.named), job.blocks[0].norm.weight.to_local().tolist()
+
+    named, resumed, copies = zip(*run_processes(REPLICAS * 2, work), strict=True)
+    assert named == resumed == ([replica],) * 6
+    assert slices == 1 or copies[::2] == copies[1::2]
+    assert f"Worker {replica}" in write_report(tmp_path / "run").path.read_text()
+
+
+def test_what_goes_around_the_schedule_or_is_not_covered_is_refused():
+    def work(rank):
+        with pytest.raises(gradward.ConfigError, match=r"Under pipeline parallel.*rule median"):
+            Job(2, rule="median")
+        job = Job(2).train([0])
+        assert "no_majority" in job.kinds()
+        job.blocks[0](torch.ones(2, WIDTH)).square().sum().backward()
+        with pytest.raises(gradward.ConfigError, match="did not pass through"):
+            job.optimizer.step()
+
+    run_processes(4, work)
