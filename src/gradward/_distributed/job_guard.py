@@ -50,6 +50,14 @@ class JobGuard(Generic[SomeMode]):
         """Whether the job is protected, and what is not covered: a dict that prints as text."""
         return self.mode.summary()
 
+    def metrics(self) -> dict[str, float]:
+        """The counts so far and the latest step's figures, as a flat dict for `wandb.log` or MLflow.
+
+        It waits for no other rank and no device, so one rank may call it alone. A trainer logs it for you.
+        """
+        guard = self.mode.guard
+        return guard.monitor.metrics(guard.engine, self.summary())
+
     def observe(
         self,
         loss: Any = None,

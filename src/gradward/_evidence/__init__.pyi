@@ -5,6 +5,7 @@ from .audit.results import Verification as Verification
 from .audit.verification import verify as verify
 from .live.addresses import is_host as is_host
 from .live.dispatcher import Dispatcher as Dispatcher
+from .live.job_state import step_scalars as step_scalars
 from .live.listeners import (
     Listener as Listener,
     OnEvent as OnEvent,

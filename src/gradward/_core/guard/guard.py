@@ -117,6 +117,10 @@ class Guard:
         """The mode, the tolerance left and what is not covered: a dict that prints as text."""
         return self.summarise("local", [])
 
+    def metrics(self) -> dict[str, float]:
+        """The counts so far and the latest step's figures, as a flat dict for `wandb.log` or MLflow."""
+        return self.monitor.metrics(self.engine, self.summary())
+
     def pardon(self, worker: Worker) -> None:
         """Let a named worker back in, with a clean record."""
         if worker not in self.named:

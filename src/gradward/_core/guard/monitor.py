@@ -18,6 +18,7 @@ from gradward._core.guard.budgets import Budgets
 from gradward._core.guard.checkpoint_history import CheckpointHistory
 from gradward._core.guard.engine import Engine
 from gradward._core.guard.loss_monitor import LossMonitor
+from gradward._core.guard.metrics import LatestStep, flat_metrics
 from gradward._core.guard.readings import READING_COLUMNS, Value
 from gradward._core.guard.recorder import Outputs, Recorder
 from gradward._core.guard.step import Outcome
@@ -43,6 +44,7 @@ class Monitor:
         self.loss: float | None = None  # The workers' median in their latest report, if most gave one.
         # False under gossip, which judges differences of weights, and which reports absences itself.
         self.of_gradients = True
+        self._latest = LatestStep()
         self._moments: torch.Tensor | None = None
         self._medians: dict[str, float] = {}  # For the next step's record.
         self._absent: set[int] = set()
@@ -64,7 +66,11 @@ class Monitor:
 
     def resume(self, loss_monitor: LossMonitor, checkpoint_history: CheckpointHistory) -> None:
         self.loss_monitor, self.checkpoint_history = loss_monitor, checkpoint_history
-        self._moments, self._medians = None, {}
+        self._moments, self._medians, self._latest = None, {}, LatestStep()
+
+    def metrics(self, engine: Engine, summary: Mapping[str, Any]) -> dict[str, float]:
+        """`summary` is the host's."""
+        return flat_metrics(engine, summary, self._latest)
 
     def extra_sums(
         self, device: torch.device, shard: int = 0, shards: int = 0, line: Mapping[int, Value] | None = None
@@ -120,6 +126,10 @@ class Monitor:
             self.report_budgets(step)
             if engine.settings.iid is not False and (odd := self.budgets.unequal(engine.settings.workers)):
                 engine.roster.emit_once("unequal_noise", step, odd)
+        if record or self.recorder.wants_steps:
+            self._latest = LatestStep(record or engine.step_data(outcome))
+        else:
+            self._latest = LatestStep.deferred(engine, outcome)
         if not self.tracks:
             return
         if self.recorder.closed:
@@ -127,7 +137,7 @@ class Monitor:
         if self.of_gradients:
             self._note_presence(engine, set((~measured.present).nonzero()[0].tolist()), step)
         if self.recorder.wants_steps:
-            data = (record or engine.step_data(outcome)) | medians
+            data = {**self._latest.data(), **medians}
             if measured.extra_sums[-MOMENTS]:
                 data |= statistics.moments(*measured.extra_sums[-MOMENTS:].tolist())
             self.recorder.record(Event("step", step, "", engine.roster.names(sorted(left_out)), data))

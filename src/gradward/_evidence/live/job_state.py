@@ -85,3 +85,11 @@ def left_out(step: Event) -> set[Worker]:
 
 def step_figures(data: Mapping[str, Any]) -> dict[str, float]:
     return {name: data[name] for name in STEP_FIGURES if data.get(name) is not None}
+
+
+def step_scalars(data: Mapping[str, Any]) -> dict[str, float]:
+    """A step's numbers, under their names in TensorBoard and in `guard.metrics()`."""
+    scalars = {FIGURES[key][0]: value for key, value in step_figures(data).items()}
+    if distances := [each for each in data.get("distance") or () if each is not None]:
+        scalars["largest_distance_ratio"] = max(distances) / 100
+    return scalars

@@ -18,7 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignor
 from gradward._base.errors import ConfigError
 from gradward._base.events import Event
 from gradward._base.text import printable
-from gradward._evidence.live.job_state import FIGURES, JobState, is_later_pass, left_out, step_figures
+from gradward._evidence.live.job_state import JobState, is_later_pass, left_out, step_scalars
 from gradward._evidence.live.listeners import TensorBoard
 from gradward._evidence.live.receiver import DeliveryError, QueuedEvent, Receiver, cause_of, clipped
 
@@ -77,10 +77,7 @@ class TensorBoardWriter(Receiver):
             return named if event.kind in ("named", "pardoned") else {}
         if is_later_pass(event):  # TensorBoard keeps one value for a tag and a step.
             return {}
-        scalars = {FIGURES[key][0]: value for key, value in step_figures(event.data).items()}
-        if distances := [d for d in self._state.distances if d is not None]:
-            scalars["largest_distance_ratio"] = max(distances) / 100
-        return {**scalars, **named, "left_out_workers": len(left_out(event))}
+        return {**step_scalars(event.data), **named, "left_out_workers": len(left_out(event))}
 
     def _add_text(self, summary: Any, event: Event) -> None:
         # TensorBoard keeps one value for a tag and a step, so that step's second verdict needs its own tag.

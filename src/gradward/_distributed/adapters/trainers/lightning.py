@@ -84,6 +84,7 @@ class _Callback(PicklableCallback):
     trainer: Any
     mode: TrainerMode
     fitting = False
+    steps_before = 0  # The trainer's count of optimizer steps, when the batch began.
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         self.fitting = stage == "fit"
@@ -103,8 +104,15 @@ class _Callback(PicklableCallback):
             if trainer.is_global_zero and checkpoint.get(KEY):
                 self.mode.note_saved(trainer.ckpt_path)
 
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self.steps_before = trainer.global_step
+
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         self.mode.note_loss(outputs)
+        # `module.log_dict` would copy each number to the device and back. This also knows the loggers' step.
+        connector = trainer._logger_connector  # noqa: SLF001
+        if trainer.loggers and trainer.global_step > self.steps_before and connector.should_update_logs:
+            connector.log_metrics(self.mode.metrics())
 
     def save(self, stock: Callable[..., None], filepath: Any, *arguments: Any, **keywords: Any) -> None:
         stock(filepath, *arguments, **keywords)

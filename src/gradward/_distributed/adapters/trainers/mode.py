@@ -92,6 +92,10 @@ class TrainerMode:
             not_covered=["Every gradient: training has not started."],
         )
 
+    def metrics(self) -> dict[str, float]:
+        guard = self.guard
+        return guard.monitor.metrics(guard.engine, self.summary())
+
     def pardon(self, worker: Worker) -> None:
         if self._held is not None:
             reader = saved.reader(self._held)

@@ -28,6 +28,8 @@ def protect(trainer: Any, optimizers: list[Any], options: JobOptions) -> JobGuar
     # Callbacks are not told which checkpoint is resumed, and hear of a save only once older ones are gone.
     intercept(trainer, "_save_optimizer_and_scheduler", callback.save)
     intercept(trainer, "_load_optimizer_and_scheduler", callback.load)
+    # Not `on_log`, which runs after the history is written, and after any callback that is ahead of this one.
+    intercept(trainer, "log", callback.log)
     return JobGuard(mode, Adapter())
 
 
@@ -73,6 +75,11 @@ class _Callback(PicklableCallback):
         loss = stock(*arguments, **keywords)
         self.mode.note_loss(loss)
         return loss
+
+    def log(self, stock: Callable[..., None], logs: dict[str, float], *more: Any, **keywords: Any) -> None:
+        if "loss" in logs:  # The others are the results of `evaluate()` and `train()`, which the script gets.
+            logs.update(self.mode.metrics())
+        stock(logs, *more, **keywords)
 
     def save(self, stock: Callable[[str], None], output_dir: str) -> None:
         stock(output_dir)
