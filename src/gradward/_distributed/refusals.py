@@ -146,6 +146,9 @@ _CONFLICTS = (
         "make_private() cannot go with a topology, whose ranks agree on no last step and report no epsilon. "
         "Leave the topology out.",
     ),
+    ("drain_dir", "watch", "action='watch' only reports, so it drains no host. Leave drain_dir out."),
+    ("drain_dir", "gossip", "drain_dir needs verdicts that all ranks share, unlike gossip. Leave it out."),
+    ("restart", "stop", "restart trains on to the next checkpoint, and action='stop' does not. Choose one."),
     ("gossip", "watch stop", "action={b!r} needs a step that all ranks share, unlike gossip. Drop it."),
     ("gossip", "verify_every", "verify_every compares replicas, and under gossip they differ. Leave it out."),
     (

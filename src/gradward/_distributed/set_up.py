@@ -180,6 +180,7 @@ def _terms(checked: CheckedOptions, features: Features) -> dict[str, Any]:
     """What must be the same on every rank."""
     terms = {**checked.settings.describe(), "run_dir": checked.outputs.run_dir is not None}
     terms |= {"rollback": checked.snapshots, "verify": "verify" in features}
+    terms |= {name: True for name in ("drain_dir", "restart") if name in features}
     return terms | ({"topology": str(checked.topology), "wire": WIRE_VERSION} if checked.topology else {})
 
 
