@@ -8,6 +8,7 @@ torchrun --standalone --nproc-per-node 3 examples/resume.py job.pt --steps 200
 import argparse
 import os
 import signal
+import socket
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ def save(path: Path, step: int, parts: dict[str, Any]) -> None:
     guard.vouch(written)
     if dist.get_rank() == 0:
         partial.replace(path)
+        guard.note_checkpoint(path)
 
 
 def load(path: Path, parts: dict[str, Any]) -> int:
@@ -53,6 +55,8 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path, help="a file that every rank can read")
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--bad-rank", type=int, help="this rank sends -100 times its gradient")
+    parser.add_argument("--bad-host", help="so do the ranks on this host")
+    parser.add_argument("--drain-dir", help="list a named rank's host here, and end at the next checkpoint")
     parser.add_argument("--kill-rank", type=int, help=f"this rank dies at step {KILL_AT} of a fresh run")
     args = parser.parse_args()
 
@@ -62,14 +66,14 @@ def main() -> None:
     teacher = nn.Linear(32, 4).requires_grad_(False)
     model = DistributedDataParallel(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 4)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    guard = gradward.protect(model, optimizer)
+    guard = gradward.protect(model, optimizer, drain_dir=args.drain_dir, restart=bool(args.drain_dir))
 
     parts = {"model": model, "optimizer": optimizer, "guard": guard}
     done = load(args.checkpoint, parts)
     if rank == 0:
         named = sorted(guard.named)
         print(f"starting at step {done} on {dist.get_world_size()} ranks, named: {named}", flush=True)
-    if rank == args.bad_rank:
+    if rank == args.bad_rank or socket.gethostname() == args.bad_host:
         for weight in model.parameters():
             weight.register_hook(lambda gradient: -100 * gradient)
 

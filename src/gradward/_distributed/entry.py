@@ -41,6 +41,8 @@ def protect(
     on_event: OnEvent = None,
     rollback: bool | int = False,
     snapshot_every: int | None = None,
+    drain_dir: PathLike | None = None,
+    restart: bool = False,
     **options: Any,
 ) -> JobGuard[Any]:
     """Make a DDP or FSDP2 job Byzantine-robust: a minority of faulty or hostile ranks cannot spoil it.
@@ -84,6 +86,9 @@ def protect(
         rollback: When a worker is named, return the model and optimizer to a snapshot from before it was
             suspect. True keeps 4 snapshots in each rank's host memory, and a number keeps that many.
         snapshot_every: The steps between those snapshots, by default 100.
+        drain_dir: A shared folder, which gets a file under the name of each host with a newly named rank.
+        restart: After such a host is listed, end the job at its next noted checkpoint, so that the launcher
+            can restart it on other hosts. The backward pass after it raises `WorkerNamedError` on every rank.
         options: Options of the rule, such as `m` or `radius`.
 
     The guarantee covers any gradient values. It is void if half of the ranks are bad, if someone else
@@ -112,6 +117,8 @@ def protect(
         on_event=on_event,
         rollback=rollback,
         snapshot_every=snapshot_every,
+        drain_dir=drain_dir,
+        restart=restart,
         rule_options=options,
     )
     given: Any = optimizer

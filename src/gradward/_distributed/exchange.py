@@ -167,12 +167,11 @@ class MetadataQueue:
         return len(self._batch)
 
     def deliver(self, exchange: Exchange, sizes: Floats) -> Iterator[tuple[int, Any]]:
-        """The other ranks' messages, each with its sender."""
+        """Every rank's messages, each with its sender."""
         if size := min(int(sizes.max()), _MOST_METADATA):
             batches, self._batch = exchange.all_gather_bytes(self._batch.ljust(size)), b""
             for rank, batch in enumerate(batches):
-                if rank != exchange.rank:
-                    yield from ((rank, message) for message in self.parse(batch))
+                yield from ((rank, message) for message in self.parse(batch))
 
     def parse(self, batch: bytes) -> Iterator[Any]:
         return map(json.loads, batch.rstrip().splitlines())

@@ -85,7 +85,7 @@ class JobGuard(Generic[SomeMode]):
         """Say that this file or folder holds the model as it is now. The audit log gets its SHA-256.
 
         Call it on one rank, once the checkpoint is whole. The others learn of it at the next step. A
-        trainer's own checkpoints are noted for you.
+        trainer's own checkpoints are noted for you. With `restart=True`, that step may end the job.
         """
         self.mode.note_file("checkpoint", path)
 

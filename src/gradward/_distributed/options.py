@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from gradward._core import (
     Rule,
     Settings,
     check_outputs,
+    check_path,
     check_replay,
     check_settings,
 )
@@ -48,6 +50,7 @@ class CheckedOptions:
     outputs: Outputs = field(default_factory=Outputs)
     snapshots: tuple[int, int] | None = None  # How many are kept for a rollback, and the steps between them.
     topology: Topology | None = None
+    drain_dir: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,8 @@ class JobOptions:
     on_event: object = None
     rollback: bool | int = False
     snapshot_every: int | None = None
+    drain_dir: PathLike | None = None
+    restart: bool = False
     rule_options: dict[str, Any] = field(default_factory=dict)
 
     def features(self) -> Features:
@@ -86,6 +91,8 @@ class JobOptions:
             "redundancy": self.redundancy != 1,
             "momentum": bool(self.momentum),
             "rollback": bool(self.rollback),
+            "drain_dir": self.drain_dir is not None,
+            "restart": self.restart is True,
             "watch": self.action == "watch",
             "stop": self.action == "stop",
         }
@@ -114,7 +121,19 @@ class JobOptions:
             raise refusal(problems)
         outputs = check_outputs(self.run_dir, self.audit_key, self.heads_dir, self.on_event)
         topology = None if self.topology is None else parse_topology(self.topology)
-        return CheckedOptions(settings, outputs, snapshots, topology)
+        return CheckedOptions(settings, outputs, snapshots, topology, self._drain_dir(outputs))
+
+    def _drain_dir(self, outputs: Outputs) -> Path | None:
+        if not isinstance(self.restart, bool):
+            raise ConfigError(f"restart must be True or False, not {self.restart!r}.")
+        if self.drain_dir is None:
+            if self.restart:
+                raise ConfigError("restart needs drain_dir too, which tells the launcher what to leave out.")
+            return None
+        folder = check_path("drain_dir", self.drain_dir)
+        if any(each and each.is_relative_to(folder) for each in (outputs.run_dir, outputs.heads_dir)):
+            raise ConfigError("Every name in drain_dir is taken for a host. Give it a folder of its own.")
+        return folder
 
     def _settings(self, n: int) -> Settings:
         groups, checks = count_groups(n, self.redundancy), {}

@@ -30,6 +30,7 @@ from gradward._core import (
 )
 from gradward._distributed.backward_graph import BackwardGraph
 from gradward._distributed.batches import Batches
+from gradward._distributed.drain import Drain, drain_folder
 from gradward._distributed.exchange import MetadataQueue
 from gradward._distributed.hooks import OptimizerStepHooks, is_zero_redundancy, parameters_of
 from gradward._distributed.job import Job
@@ -61,6 +62,7 @@ class Reducer:
         self.batches = Batches(job.options.loader, private=job.account is not None)
         module, snapshots = job.model.module, job.checked.snapshots
         self._rollback = None if snapshots is None else Rollback(module, hooks.optimizers, *snapshots)
+        self._drain = None if (folder := drain_folder(job)) is None else Drain(job, guard, folder)
         self._earlier_gradient: tuple[torch.Tensor, weakref.ref[torch.Tensor]] | None = None
         self._graph = BackwardGraph(module, job.replica is not None)
         self._has_suspect = False
@@ -194,11 +196,16 @@ class Reducer:
 
     def _receive_metadata(self, outcome: Outcome) -> None:
         roster, monitor = self._guard.engine.roster, self._guard.monitor
-        table = monitor.table(outcome)
+        table, checkpoints = monitor.table(outcome), []
         for rank, (kind, step, data) in self._metadata.deliver(self._exchange, table[:, METADATA]):
-            monitor.note_file(kind, step, data, roster.names([self._job.worker_of(rank)]))
+            if rank != self._job.rank:
+                monitor.note_file(kind, step, data, roster.names([self._job.worker_of(rank)]))
+            if kind == "checkpoint":
+                checkpoints.append(step)
         if self._job.account is not None:
             monitor.budgets.update(dict(zip(roster.workers, table[:, EPSILON].tolist(), strict=True)))
+        if self._drain is not None and checkpoints:
+            self._drain.after_checkpoint(max(checkpoints))
 
     def _report_collective(self, name: str) -> None:
         if self.collective is None:

@@ -20,6 +20,7 @@ from gradward._core import (
     as_floats,
     token_count,
 )
+from gradward._distributed.drain import check_drain
 from gradward._distributed.hooks import OnBypass, OptimizerStepHooks
 from gradward._distributed.job import Job
 from gradward._distributed.reducer import Reducer
@@ -51,6 +52,7 @@ class JobMode:
         self.job, self.guard = job, Guard.around(engine or job.plain_engine())
         self.topology = topology or (job.model.stack if self.reduces else "none")
         self._shown_as = "off" if job.switch == "off" else self.name
+        check_drain(job)
         self.open_outputs()
         self.guard.monitor.budgets = job.budgets or Budgets()
         self._announce()

@@ -84,6 +84,7 @@ class _Callback(PicklableCallback):
     trainer: Any
     mode: TrainerMode
     fitting = False
+    resumable = False  # Whether the checkpoint under way has more than the weights.
     steps_before = 0  # The trainer's count of optimizer steps, when the batch began.
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
@@ -96,7 +97,7 @@ class _Callback(PicklableCallback):
         self._bind(trainer)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = self.mode.for_checkpoint()
+        checkpoint[KEY], self.resumable = self.mode.for_checkpoint(), True
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self.fitting:  # Testing the best checkpoint must not undo the verdicts since.
@@ -115,7 +116,10 @@ class _Callback(PicklableCallback):
             connector.log_metrics(self.mode.metrics())
 
     def save(self, stock: Callable[..., None], filepath: Any, *arguments: Any, **keywords: Any) -> None:
+        self.resumable = False
         stock(filepath, *arguments, **keywords)
+        if self.mode.options.restart and not self.resumable:  # The job must not end at this one.
+            return
         kinds = {kind.__name__ for kind in type(self.trainer.strategy.checkpoint_io).__mro__}
         if (
             self.fitting and self.trainer.is_global_zero and "AsyncCheckpointIO" not in kinds
