@@ -130,6 +130,13 @@ from .privacy.registry import (
     account_of as account_of,
     is_private as is_private,
 )
+from .replay.causes import (
+    EXPLANATIONS as EXPLANATIONS,
+    Cause as Cause,
+    faulty_sizes as faulty_sizes,
+    find_cause as find_cause,
+    sizes_at as sizes_at,
+)
 from .replay.differences import (
     format_difference as format_difference,
     gradient_difference as gradient_difference,

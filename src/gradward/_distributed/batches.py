@@ -8,10 +8,17 @@ import weakref
 import zlib
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from gradward._base.torch_compat import LOADER_ITERATOR, batches_yielded, reads_with
 from gradward._core import BATCH_FIELDS, REACHED, SAMPLES, SOURCE, TOKENS, Source, Value
@@ -26,8 +33,9 @@ _IDLE = 3  # An iterator that has not advanced for this many steps is not what t
 class Batches:
     """Makes this rank's line of `StepInputs.batches`. Unless given a loader, it finds the one in use."""
 
-    def __init__(self, loader: object, private: bool) -> None:
-        self._finder = _LoaderFinder() if loader is None else None
+    def __init__(self, loader: object, private: bool, traced: bool = False) -> None:
+        """`traced` says that `samples_of` will be asked, which needs the loader's iterator."""
+        self._finder, self._given = _LoaderFinder() if loader is None or traced else None, loader is not None
         self._source, self._private = Source.UNKNOWN if loader is None else source_of(loader), private
         self._samples = _count_samples(getattr(loader, "dataset", None))
         self._step: int | None = None
@@ -48,11 +56,23 @@ class Batches:
         if torch.is_grad_enabled() and (count := count_tokens(keywords, *arguments)) is not None:
             self._counted = count if self._counted is None else self._counted + count
 
+    def samples_of(self, rank: int, ranks: int, step: int) -> list[int] | None:
+        """The indices that a rank was dealt at a step, if the job's loader has a `KeyedSampler`."""
+        reader = self._finder.current if self._finder else None
+        if not reader or not reader.pace or reader.batches is None or (batches := reader.batches()) is None:
+            return None
+        sampler: Any = batches.sampler
+        if not _is_keyed(sampler) or sampler.num_replicas != ranks:
+            return None
+        terms = {"batch_size": batches.batch_size, "accumulate": reader.pace, "drop_last": batches.drop_last}
+        return list(sampler.seen(rank, step, **terms))
+
     def take(self, step: int, has_suspect: bool, device: torch.device) -> torch.Tensor:
         """The line for this backward pass. It waits for no device."""
         if self._finder is not None and step != self._step:
-            self._source, self._step = self._finder.follow(has_suspect), step
-            self._samples = self._finder.samples
+            source, self._step = self._finder.follow(has_suspect), step
+            if not self._given:
+                self._source, self._samples = source, self._finder.samples
         line = torch.zeros(BATCH_FIELDS, dtype=torch.float64, device=device)
         line[SOURCE : SOURCE + 1].fill_(int(self._source))
         tokens = self.tokens
@@ -74,14 +94,25 @@ class _Reader:
     source: Source
     samples: int
     yielded: int
+    batches: weakref.ref[BatchSampler] | None  # The loader's, which outlives the iterator.
+    pace: int = 0  # The most batches that it has yielded for one step, if that is known.
     active: int = 1
     idle: int = 0
+
+    @classmethod
+    def of(cls, iterator: Any, yielded: int) -> Self:
+        dataset, sampler = reads_with(iterator)
+        batches = weakref.ref(sampler) if type(sampler) is BatchSampler else None
+        return cls(
+            weakref.ref(iterator), _source(dataset, sampler), _count_samples(dataset), yielded, batches
+        )
 
     def follow(self) -> None:
         if (iterator := self.iterator()) is None:
             self.active = 0
             return
         before, self.yielded = self.yielded, batches_yielded(iterator)
+        self.pace = max(self.pace, self.yielded - before)
         self.active, self.idle = (0, self.idle + 1) if self.yielded == before else (self.active + 1, 0)
 
 
@@ -95,6 +126,7 @@ class _LoaderFinder:
         self._readers: list[_Reader] = []
         self._source = Source.UNKNOWN
         self.samples = self._waited = self._pause = 0
+        self.current: _Reader | None = None  # The latest that was taken for the job's.
 
     def follow(self, has_suspect: bool) -> Source:
         """Call it once in each step. Between searches, a new epoch is taken to be like the last."""
@@ -111,7 +143,12 @@ class _LoaderFinder:
             self._source = Source.UNKNOWN
         # Ranks may find a new loader at different steps, so the last count stands until then.
         if active := [each for each in self._readers if each.source == self._source and each.active]:
-            self.samples = max(active, key=lambda each: (each.active, each.samples)).samples
+            now, before = max(active, key=lambda each: (each.active, each.samples)), self.current
+            if before is None and self._pause <= 1:  # All that it has yielded was for the job's first step.
+                now.pace = now.pace or now.yielded
+            elif before is not None and before.batches is now.batches:  # A new epoch of the same loader.
+                now.pace = max(now.pace, before.pace)
+            self.current, self.samples = now, now.samples
         return self._source
 
     def _search(self) -> None:
@@ -121,10 +158,7 @@ class _LoaderFinder:
         known = {id(each.iterator()): each for each in self._readers}
         # Not gc.get_objects(): holding a tuple that another thread is still building breaks that thread.
         self._readers = [
-            known.get(id(each))
-            or _Reader(
-                weakref.ref(each), _source(*reads_with(each)), _count_samples(reads_with(each)[0]), yielded
-            )
+            known.get(id(each)) or _Reader.of(each, yielded)
             for each in gc.get_referrers(*kinds)
             if issubclass(type(each), LOADER_ITERATOR) and (yielded := batches_yielded(each))
         ]
@@ -157,7 +191,7 @@ def _source(dataset: object, sampler: Any) -> Source:
     while type(sampler).__name__ in ("BatchSampler", "BatchSamplerShard", "SkipBatchSampler"):
         dealt |= getattr(sampler, "num_processes", 1) > 1  # Accelerate deals out one sampler's batches.
         sampler = getattr(sampler, "batch_sampler", None) or sampler.sampler
-    if type(sampler).__name__ == "KeyedSampler" and type(sampler).__module__.startswith("gradward."):
+    if _is_keyed(sampler):
         return Source.POOL if sampler.num_replicas > 1 else Source.UNKNOWN
     # A subclass with an order of its own may sort by length or by domain.
     if getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
@@ -165,6 +199,10 @@ def _source(dataset: object, sampler: Any) -> Source:
     if isinstance(sampler, RandomSampler):
         return Source.POOL if dealt else Source.UNKNOWN
     return Source.OWN if isinstance(sampler, SequentialSampler) and not dealt else Source.UNKNOWN
+
+
+def _is_keyed(sampler: object) -> bool:
+    return type(sampler).__name__ == "KeyedSampler" and type(sampler).__module__.startswith("gradward.")
 
 
 def count_tokens(*arguments: object) -> torch.Tensor | None:

@@ -59,7 +59,9 @@ class Reducer:
         self._job, self._guard, self._hooks, self._exchange = job, guard, hooks, job.need_exchange()
         self.liveness = Liveness(self._exchange, job.handshake, guard.monitor.recorder.emit)
         self.readings, self._metadata, self._columns = Readings(), metadata, columns
-        self.batches = Batches(job.options.loader, private=job.account is not None)
+        self.batches = Batches(
+            job.options.loader, private=job.account is not None, traced="replay" in job.features
+        )
         module, snapshots = job.model.module, job.checked.snapshots
         self._rollback = None if snapshots is None else Rollback(module, hooks.optimizers, *snapshots)
         self._drain = None if (folder := drain_folder(job)) is None else Drain(job, guard, folder)
@@ -99,8 +101,8 @@ class Reducer:
         return self._guard.engine.decide(step)
 
     @contextlib.contextmanager
-    def stepping(self, rows: Rows, inputs: StepInputs) -> Iterator[PendingStep]:
-        """`judge`, with a block in which the mode may audit the screened gradients."""
+    def stepping(self, rows: Rows, inputs: StepInputs, screen: bool = True) -> Iterator[PendingStep]:
+        """`judge`, with a block in which the mode may audit the gradients, by default once screened."""
         guard, engine, hooks = self._guard, self._guard.engine, self._hooks
         batches = torch.zeros((engine.n, BATCH_FIELDS), dtype=torch.float64, device=rows.device)
         batches[self._job.worker] = self.batches.take(engine.steps, self._has_suspect, rows.device)
@@ -114,7 +116,8 @@ class Reducer:
             with guard.stepping(rows, inputs, readings=readings) as step:
                 if engine.lacks_scale(step):
                     engine.set_scale(step, hooks.scale.look_again(self._exchange))
-                engine.screen(step)
+                if screen:
+                    engine.screen(step)
                 yield step
                 outcome = engine.decide(step)
                 self._receive_metadata(outcome)

@@ -148,9 +148,11 @@ class Engine:
         measured = self._measure(rows, inputs)
         self.policy(self.steps).stop_if_named()
         self.width, share = rows.layout.whole_width, self._count_pass(measured)
+        trials = self.detector.trials.open if "replay" in self.settings.checks else {}
+        wealth = {position: trial.wealth.copy() for position, trial in trials.items()}
         if measured.summaries is not None:
             self.detector.bet(measured.summaries, measured.present, share)
-        return PendingStep(inputs, measured, share)
+        return PendingStep(inputs, measured, share, wealth)
 
     def lacks_scale(self, step: PendingStep) -> bool:
         """Whether a loss scale that the host has not seen yet could explain values that are not finite."""
@@ -173,6 +175,15 @@ class Engine:
             policy.note_not_finite(measured, self.tally, sketched)
         return step.outcome is None
 
+    def excuse(self, step: PendingStep, position: int) -> None:
+        """The worker's data explain its gradient. That is left out as usual, but is no evidence against it.
+
+        Earlier evidence stands. For a gradient that is not finite, call this before `screen`.
+        """
+        step.measured = replace(step.measured, excused=(*step.measured.excused, position))
+        if position in step.wealth:
+            self.detector.trials.open[position].wealth = step.wealth[position]
+
     def apply_proofs(self, step: PendingStep, proofs: Sequence[Proof]) -> None:
         """A gradient that is proven false counts as little as one that is not finite."""
         if proofs:
@@ -189,6 +200,7 @@ class Engine:
 
     def end(self) -> None:
         self.steps += 1
+        self.roster.remarks.clear()
 
     def rehearse(self, rows: Rows, inputs: StepInputs) -> Outcome:
         """What a step would give, short of naming anyone, with no change of state."""

@@ -1,6 +1,7 @@
 """Turns one step's evidence into verdicts, notices and refusals."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import compress
 
@@ -79,10 +80,11 @@ class ExclusionPolicy:
         if 2 * senders.sum() >= measured.present.sum():  # Then it is the model that has diverged.
             roster.emit_once("diverged", self.step, np.flatnonzero(senders).tolist())
             return
-        new = tally.count_not_finite(senders & ~roster.flags(roster.verdicts), self.step)
+        excused = measured.excused
+        new = tally.count_not_finite(senders & ~roster.flags(roster.verdicts), self.step, excused)
         for position in np.flatnonzero(new).tolist():
             count = int(tally.not_finite[position])
-            if tally.repeats_faults(position) and self.can_name(position):
+            if position not in excused and tally.repeats_faults(position) and self.can_name(position):
                 reason, affected = self._not_finite(measured, position, sketched)
                 first = int(tally.fault_since[position])
                 since = min(first, self.detector.standing.suspect_since(position, self.step))
@@ -136,7 +138,9 @@ class ExclusionPolicy:
         if not (measured.present & measured.finite).all() and np.count_nonzero(found.weights) <= most_bad:
             return
         named, width = roster.flags(roster.verdicts), measured.rows.layout.whole_width
-        findings = detector.learn(found, measured.nominations, named, self.step, width)
+        with _unchanged(detector, list(measured.excused)):
+            spared = named | roster.flags(measured.excused)
+            findings = detector.learn(found, measured.nominations, spared, self.step, width)
         self._note_likeness(found, findings.different[~named[findings.different]])
         for accusation in findings.accusations:
             if self.can_name(accusation.worker):
@@ -261,3 +265,13 @@ class ExclusionPolicy:
 
     def _parameters(self, rows: Rows) -> dict[str, int]:
         return self.parameters or column_ranges(rows.layout.whole_width)
+
+
+@contextlib.contextmanager
+def _unchanged(detector: Detector, workers: list[int]) -> Iterator[None]:
+    """Keeps the evidence towards a verdict on these workers as it is: their faults, and their trials."""
+    trials = {at: detector.trials.open.pop(at) for at in workers if at in detector.trials.open}
+    faults = detector.standing.faults[workers]
+    yield
+    detector.standing.faults[workers] = faults
+    detector.trials.open |= trials

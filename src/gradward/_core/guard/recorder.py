@@ -79,7 +79,7 @@ def check_path(name: str, value: object) -> Path:
 _LOCAL = {
     *("bypassed", "uncovered", "no_optimizer", "late", "lost", "resumed", "rolled_back"),
     *("checkpoint", "manifest", "log_failed", "log_recovered", "receiver_failed", "privacy"),
-    *("backward_collective", "buffer_replaced", "frozen_differs"),
+    *("backward_collective", "buffer_replaced", "frozen_differs", "recomputed"),
 }
 _DRAIN_SECONDS = 5.0
 _OPEN: "weakref.WeakValueDictionary[Path, Recorder]" = weakref.WeakValueDictionary()

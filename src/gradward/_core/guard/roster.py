@@ -43,6 +43,8 @@ class Roster:
     named_elsewhere: dict[Placement, tuple[Verdict, bool]] = field(default_factory=dict)
     emitted_once: set[str] = field(default_factory=set)  # The kinds that are not to be emitted again.
     events: list[Event] = field(default_factory=list)  # Since the last step was handed back.
+    # What replays have shown of a worker's gradient in the step under way. A verdict on it says so too.
+    remarks: dict[int, str] = field(default_factory=dict)
     listener: Callable[[Event], None] | None = None
 
     def flags(self, positions: Iterable[int]) -> Flags:
@@ -59,6 +61,8 @@ class Roster:
         return listed([repr(name) for name in self.names(positions)])
 
     def name(self, position: int, verdict: Verdict, consequence: str) -> None:
+        if position in self.remarks:
+            verdict = replace(verdict, reason=f"{verdict.reason}. In this step, {self.remarks[position]}")
         if self.placements is not None:
             verdict = replace(
                 verdict, host=self.placements[position].host, device=self.placements[position].device

@@ -84,6 +84,7 @@ class StepMeasurements:
     same_step: bool = False
     summaries: Summaries | None = None
     assessment: Assessment | None = None
+    excused: tuple[int, ...] = ()  # The workers whose data, as replays show, explain their outliers.
 
     @property
     def by_summaries(self) -> bool:
@@ -127,6 +128,7 @@ class PendingStep:
     inputs: StepInputs
     measured: StepMeasurements
     share: float  # This backward pass's part of an optimizer step.
+    wealth: dict[int, Floats] = field(default_factory=dict)  # Of the open trials, before this step's bets.
     screened: bool = False
     refund: int = 0
     entry: Entry | None = None  # From a host that cannot reduce the gradients again.

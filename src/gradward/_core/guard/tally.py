@@ -1,6 +1,7 @@
 """Each worker's faults: gradients that overflowed, were left out, or were outliers, not finite or zero."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -72,13 +73,15 @@ class Tally(Record):
         self.window[:, 1:], self.window[:, 0] = self.window[:, :-1].copy(), 0
         self.faults *= _DECAY
 
-    def count_not_finite(self, senders: Flags, step: int) -> Flags:
-        """Returns the senders that had not yet been counted at this step."""
+    def count_not_finite(self, senders: Flags, step: int, excused: Sequence[int] = ()) -> Flags:
+        """Returns the senders that had not yet been counted at this step. It is no fault of the `excused`."""
         running = self.latest[:, _NOT_FINITE] == step
         new = self._count(_NOT_FINITE, senders, step)
-        self.fault_since[new & (self.faults < 0.25)] = step
-        self.fault_run[new] = self.fault_run[new] * running[new] + 1
-        self.faults[new] += 1
+        at_fault = new.copy()
+        at_fault[list(excused)] = False
+        self.fault_since[at_fault & (self.faults < 0.25)] = step
+        self.fault_run[new] = self.fault_run[new] * running[new] + at_fault[new]
+        self.faults[at_fault] += 1
         return new
 
     def repeats_faults(self, worker: int) -> bool:
@@ -89,30 +92,37 @@ class Tally(Record):
 
     def count_outliers(self, measured: StepMeasurements, step: int) -> dict[int, tuple[float, str]]:
         """The gross outliers that are new at this step, each with its size over the typical, and in words."""
-        usable = measured.finite & measured.present
+        outliers, self.longest[0] = self.find_outliers(measured)
+        gross = np.zeros(len(measured.finite), dtype=bool)
+        gross[list(outliers)] = True
+        return {at: outliers[at] for at in np.flatnonzero(self._count(_OUTLIER, gross, step)).tolist()}
+
+    def find_outliers(self, measured: StepMeasurements) -> tuple[dict[int, tuple[float, str]], float]:
+        """All of this step's, and what `longest` is after it. This changes nothing."""
+        usable, longest = measured.finite & measured.present, float(self.longest[0])
         if usable.sum() < 2:
-            return {}
+            return {}, longest
         lengths = np.where(usable, measured.rows.norms().log2() - math.log2(measured.scale or 1), -np.inf)
-        typical, peak = lower_median(lengths[usable]), self.longest[0] + _LEAST_LOG2
+        typical, peak = lower_median(lengths[usable]), longest + _LEAST_LOG2
         if math.isfinite(typical):
             peak = max(peak - _PEAK_SINK, typical)
-            self.longest[0] = peak - _LEAST_LOG2
-        elif self.longest[0]:  # Most are zero.
+            longest = peak - _LEAST_LOG2
+        elif longest:  # Most are zero.
             typical = peak
         else:
-            return {}
+            return {}, longest
         times = np.exp2(np.minimum(lengths - typical, 1000))
         gross = (times >= _ABSURD) | ((times >= _GROSS) & (lengths >= peak + math.log2(_ABOVE_PEAK)))
         outliers = {
-            at: (times[at], f"{times[at]:.3g} times as long as is typical") for at in gross.nonzero()[0]
+            at: (times[at], f"{times[at]:.3g} times as long as is typical")
+            for at in gross.nonzero()[0].tolist()
         }
         if (found := measured.assessment) is not None:
             for i in np.flatnonzero(found.sizes.gross).tolist():
                 column = found.sizes.worst_column(i) if found.sizes.confined[i] else LENGTH
                 ratio = math.exp(min(found.sizes.ratios[i, column], 700))
-                outliers.setdefault(found.workers[i], (ratio, found.sizes.describe(i, column)))
-        gross[list(outliers)] = True
-        return {int(at): outliers[at] for at in np.flatnonzero(self._count(_OUTLIER, gross, step))}
+                outliers.setdefault(int(found.workers[i]), (ratio, found.sizes.describe(i, column)))
+        return outliers, longest
 
     def count_zeros(self, measured: StepMeasurements, step: int) -> Flags:
         """Returns who sent zeros while most did not, and had not yet been counted at this step."""

@@ -31,7 +31,7 @@ class ReplayStats:
     def __init__(self, share: float, tolerance: float) -> None:
         self.share, self.tolerance = share, tolerance
         self._audited = self._failures = self._rounds = 0
-        self._working = True
+        self.working = True
         self._first: int | None = None
         self._last_passed: dict[Worker, int] = {}  # The latest step at which each worker passed.
 
@@ -45,7 +45,7 @@ class ReplayStats:
     def record(self, engine: Engine, audited: int, passed: Collection[int]) -> None:
         """Counts one step's audits. `passed` are the positions of the workers that matched."""
         self._first = engine.steps if self._first is None else self._first
-        self._audited, self._rounds, self._working = self._audited + audited, self._rounds + 1, True
+        self._audited, self._rounds, self.working = self._audited + audited, self._rounds + 1, True
         self._last_passed |= dict.fromkeys(engine.roster.names(passed), engine.steps)
 
     def record_failure(
@@ -64,7 +64,7 @@ class ReplayStats:
             message += f" If it is only rounding, raise replay_tolerance from {self.tolerance:g}."
         if self.in_first_audits and engine.settings.action != "watch":
             raise ConfigError(f"{message} No update was made.")
-        self._failures, self._rounds, self._working = self._failures + 1, self._rounds + 1, False
+        self._failures, self._rounds, self.working = self._failures + 1, self._rounds + 1, False
         if self._failures.bit_count() == 1:  # At the first, second, fourth and so on.
             engine.roster.emit("replay_failed", step, f"{message} Until that changes, audits prove nothing.")
 
@@ -75,7 +75,7 @@ class ReplayStats:
             f"its gradient is {format_difference(gap)} away from what {by} computed from its batch, "
             f"where rounding explains {format_difference(limit)} at most"
         )
-        return Proof(position, self._since(engine, position), "replay", reason, affected)
+        return Proof(position, self.since(engine, position), "replay", reason, affected)
 
     def proof_by_weight(self, engine: Engine, position: int, counts: Sequence[int], by: str) -> Proof:
         """`counts` are the values in each parameter that rounding does not explain."""
@@ -85,9 +85,9 @@ class ReplayStats:
         )
         most = Counter(dict(zip(engine.parameters or (), counts, strict=False))).most_common(_SHOWN)
         affected = tuple(name for name, count in most if count)
-        return Proof(position, self._since(engine, position), "replay", reason, affected)
+        return Proof(position, self.since(engine, position), "replay", reason, affected)
 
-    def _since(self, engine: Engine, position: int) -> int:
+    def since(self, engine: Engine, position: int) -> int:
         """It may have cheated at any step since it last passed."""
         passed = self._last_passed.get(engine.settings.workers[position])
         return min(engine.steps, self._first or 0) if passed is None else passed + 1
@@ -95,7 +95,7 @@ class ReplayStats:
     def not_covered(self, usual: list[str]) -> list[str]:
         """What a summary lists as not covered."""
         failing = ["Every audit: THE REPLAY FUNCTION DID NOT MATCH THE WORKERS at the last one."]
-        return failing * (not self._working) + usual
+        return failing * (not self.working) + usual
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -103,5 +103,5 @@ class ReplayStats:
             "tolerance": self.tolerance,
             "audited": self._audited,
             "void_steps": self._failures,
-            "working": self._working,
+            "working": self.working,
         }

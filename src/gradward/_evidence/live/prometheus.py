@@ -30,7 +30,7 @@ _FROM_ZERO = (
     *("no_quorum", "honeypot", "turned_away", "attestation_failed", "step_rejected", "checkpoint_failed"),
     *("group_named", "replay_failed", "split_vote", "job_failed", "outlier", "left_out", "not_finite"),
     *("idle", "log_truncated", "backward_collective", "uncovered", "no_optimizer", "few_groups"),
-    *("shared_certificate", "differs", "drain", "not_drained"),
+    *("shared_certificate", "differs", "drain", "not_drained", "recomputed"),
 )
 
 

@@ -30,6 +30,10 @@ _CAUSES = {
         "{who} stood out in single tensors{where}. Check the device's error counters, and any hook or "
         "kernel that touches those gradients."
     ),
+    "device": (
+        "{who} got a bad gradient twice from a batch that is sound elsewhere{where}. Test the device, and "
+        "verify that host's copy of the data."
+    ),
     "slowing": (
         "{who} kept holding training back. Check the labels and the loss function there, and for stale "
         "weights."

@@ -23,6 +23,7 @@ from gradward._core import (
     gradient_difference,
     most_changed_parameters,
     pairwise_differences,
+    sizes_at,
 )
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.modes.plain import Bucket
@@ -105,6 +106,14 @@ class CrossReplay:
                 mine[1:] = self.weights.count(request, sent, replay, gap)
         lines = self._gather(mine).tolist()
         return {rank: Report(lines[rank][0], list(map(int, lines[rank][1:]))) for rank in targets}
+
+    def sizes(self, suspect: int, ranks: Sequence[int], places: Indices) -> tuple[Floats, Floats]:
+        """`ranks` replay one suspect. Returns each one's `sizes_at` of what was sent, and of its replay."""
+        mine, sent = np.full((2, 1 + len(places)), np.nan), self._fetch(dict.fromkeys(ranks, suspect))
+        if self.exchange.rank in ranks and (replay := self.replayer.gradient(self.request_for(suspect))):
+            mine[:] = sizes_at(sent, places), sizes_at(replay, places)
+        first, second = np.split(self._gather(mine.ravel().tolist()), 2, axis=1)
+        return first, second
 
     def recheck(self, suspect: int, checkers: Sequence[int]) -> Floats:
         """All checkers replay one suspect. Returns the gaps between all ranks' versions of its gradient."""

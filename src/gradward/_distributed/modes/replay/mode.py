@@ -1,5 +1,6 @@
 """Replay audits: ranks recompute each other's gradients. All audit in the same steps, since all wait."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -28,11 +29,15 @@ from gradward._distributed.job import Job
 from gradward._distributed.modes.plain import BackwardPass, Bucket, PlainMode
 from gradward._distributed.modes.randomness import CommitReveal, StepSeeding
 from gradward._distributed.modes.replay.comparison import CrossReplay, Recheck, Report, audit_rounds
+from gradward._distributed.modes.replay.diagnosis import Diagnosis
 from gradward._distributed.replicas.comparison import compare
 
 
 class ReplayMode(PlainMode):
-    """Audits a random share of the steps, and names a rank whose gradient is not what its batch gives."""
+    """Audits a random share of the steps, and names a rank whose gradient is not what its batch gives.
+
+    It also recomputes every gross outlier, to find its cause.
+    """
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -40,6 +45,7 @@ class ReplayMode(PlainMode):
         self._seeding = StepSeeding(job, self.reducer.liveness, job.rank)
         self._replayer = Replayer(job.options.replay, job.model.module, list(job.model.parameters.values()))
         self._stats = ReplayStats(**self.engine.settings.checks["replay"])
+        self._diagnosis = Diagnosis(self._stats, self.reducer.batches, self._has_drifted)
         self._coin = CommitReveal(job.rank)
         with self.reducer.liveness.waiting():
             self._coin.commitments = self.exchange.all_gather_bytes(self._coin.commit())
@@ -71,13 +77,24 @@ class ReplayMode(PlainMode):
         self._seeding.leave()
 
     def judge(self, backward: BackwardPass, rows: Rows, inputs: StepInputs) -> Outcome:
-        revealed = self._reveal_share()
+        engine, revealed = self.engine, self._reveal_share()
         # Each pass is a step of its own, since the user's function is told which to repeat by its `step`.
-        with self.reducer.stepping(rows, replace(inputs, same_step=False)) as step:
-            if step.outcome is None:
+        with self.reducer.stepping(rows, replace(inputs, same_step=False), screen=False) as step:
+            replays = functools.partial(self._cross_replay, backward.buckets, step.measured)
+            faulty = self._diagnosis.run(engine, step, self._not_finite(step.measured), replays)
+            if engine.screen(step):
+                outliers = sorted(engine.tally.find_outliers(step.measured)[0])
+                faulty += self._diagnosis.run(engine, step, outliers, replays)
                 proofs = self._audit(backward.buckets, step.measured, *self._toss(*revealed))
-                self.engine.apply_proofs(step, proofs)
-        return self.engine.decide(step)
+                # That audit may have shown that the function is wrong.
+                engine.apply_proofs(step, faulty + proofs if self._stats.working else proofs)
+        return engine.decide(step)
+
+    @staticmethod
+    def _not_finite(measured: StepMeasurements) -> list[int]:
+        """The senders of such gradients, unless the loss scale or a diverged model may be the cause."""
+        senders = np.flatnonzero(measured.present & ~measured.finite)
+        return [] if measured.scale or 2 * len(senders) >= measured.present.sum() else senders.tolist()
 
     def _reveal_share(self) -> tuple[torch.Tensor, Any]:
         """Every gradient is in by now. Only then does this rank reveal its share of the coin.
