@@ -1,6 +1,7 @@
-"""A named rank's host is listed, and the job ends at its next checkpoint. Ranks are threads here."""
+"""A named rank's host is listed, and the job ends at its next checkpoint."""
 
 import json
+import os
 import shutil
 import socket
 import threading
@@ -9,10 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import gradward
 from gradward._evidence import verify, write_report
 from tests.distributed.jobs.jobs import network, protected, train, weights
+from tests.processes import run_processes
 from tests.ranks import run_ranks
 
 GOLDEN = Path(__file__).with_name("golden") / "drain-v1"
@@ -75,6 +79,21 @@ def test_all_ranks_end_at_the_first_checkpoint_with_the_verdict(attempt, tmp_pat
     assert written == golden
     assert verify(tmp_path / "run").status == "intact"
     assert "to be drained" in write_report(tmp_path / "run").path.read_text()
+
+
+def test_a_sharded_job_ends_there_too(tmp_path):
+    def job(rank):
+        os.environ["GRADWARD_MACHINE"] = HOSTS[rank]
+        model = fully_shard(network(), mesh=init_device_mesh("cpu", (3,)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        guard = gradward.protect(model, optimizer, drain_dir=tmp_path / "drain", restart=True)
+        train(model, optimizer, rank, range(4), torch.nan if rank == 1 else 1)
+        guard.note_checkpoint(__file__)
+        with pytest.raises(gradward.WorkerNamedError, match="checkpoint at step 4"):
+            train(model, optimizer, rank, [4])
+        return guard.metrics()["gradward/optimizer_steps"]
+
+    assert (run_processes(3, job), hosts_in(tmp_path)) == ([4] * 3, ["birch"])
 
 
 def test_the_spare_is_not_blamed_and_the_old_host_causes_no_loop(attempt, tmp_path):
