@@ -50,8 +50,9 @@ def protect(
     Call it on every rank, with the same arguments, before the first backward pass.
 
     Args:
-        model: The wrapped model, such as `accelerator.prepare` returns. Or a Trainer of Lightning or
-            Transformers that has yet to start: its checkpoints then hold the guard's state.
+        model: The wrapped model, such as `accelerator.prepare` returns, or a pipeline's schedule. Or a
+            Trainer of Lightning or Transformers that has yet to start: its checkpoints then hold the
+            guard's state.
         optimizer: The one that trains the model, or a list of them. A Trainer supplies its own.
         rule: How the ranks' gradients become one update. `auto` is the plain mean until a rank looks bad.
         f: The most ranks that may be bad. Only some static rules need it.

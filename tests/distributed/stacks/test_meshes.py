@@ -1,6 +1,7 @@
 """FSDP2 with tensor and pipeline parallel, where each worker is a replica of several ranks."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -136,8 +137,11 @@ def test_one_ranks_fault_is_kept_out_everywhere_and_traced_to_its_replica(
     assert f"Worker {replica}" in write_report(tmp_path / "run").path.read_text()
 
 
-def test_what_goes_around_the_schedule_or_is_not_covered_is_refused():
+def test_what_goes_around_the_schedule_or_is_not_covered_is_refused(tmp_path):
     def work(rank):
+        os.environ["GRADWARD_MACHINE"] = f"node-{rank}"
+        with pytest.raises(gradward.ConfigError, match="spans the hosts node-0, node-2"):
+            Job(2, drain_dir=tmp_path)
         with pytest.raises(gradward.ConfigError, match=r"Under pipeline parallel.*rule median"):
             Job(2, rule="median")
         job = Job(2).train([0])
