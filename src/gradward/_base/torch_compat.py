@@ -56,7 +56,9 @@ _REQUIRED = {
         "torch.distributed._composable.replicate._ReplicateState": "lazy_init has_initialized _ddp"
     },
     "pipeline": {
-        "torch.distributed.pipelining.schedules.PipelineScheduleSingle": "_stage",
+        "torch.distributed.pipelining.schedules.PipelineScheduleSingle": (
+            "_stage _has_backward _n_microbatches"
+        ),
         "torch.distributed.pipelining.schedules.PipelineScheduleMulti": "_stages",
     },
     "fsdp": {
@@ -530,6 +532,15 @@ def fsdp_units(model: nn.Module) -> list[FSDPUnit]:
 def stages_of(schedule: Any) -> list[Any]:
     """A pipeline schedule's, on this rank."""
     return list(getattr(schedule, "_stages", None) or [schedule._stage])
+
+
+def runs_backward(schedule: Any) -> bool:
+    """False without a loss function, and during `eval()`."""
+    return bool(schedule._has_backward)
+
+
+def gradient_divisor(schedule: Any) -> int:
+    return int(schedule._n_microbatches) if schedule.scale_grads else 1
 
 
 class FSDPBackward:

@@ -53,8 +53,8 @@ def check_drain(job: Job) -> None:
     for ranks in job.replica.members.tolist() if job.replica else ():
         if len(hosts := {handshake.placements[rank].host.partition("/")[0] for rank in ranks}) > 1:
             raise ConfigError(
-                f"A replica spans the hosts {listed(sorted(hosts), 3)}, and a verdict does not say which is at "
-                "fault. So drain_dir would list healthy ones. Leave it out."
+                f"A replica spans the hosts {listed(sorted(hosts), 3)}, and a verdict does not say which is "
+                "at fault. So drain_dir would list healthy ones. Leave it out."
             )
     if job.rank in handshake.log_writers():
         try:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from gradward._base.errors import WorkerLostError
 from gradward._base.torch_compat import all_gather_into, backend_of, gloo_group, timeout_of
-from gradward._core import Floats
+from gradward._core import Floats, Indices
 from gradward._distributed.in_flight import InFlight
 
 # Up to this many values in all, every rank sends its whole part to every other: one round, not two.
@@ -37,12 +37,10 @@ class Exchange:
         timeout = timeout_of(self.backend)
         return _USUAL_TIMEOUT if timeout is None else timeout.total_seconds()
 
-    def among(self, ranks: Sequence[int]) -> "Exchange":
-        """For those global ranks, this one included, who all call it together. No other rank need do so."""
-        group = self.group
-        if sorted(ranks) != dist.get_process_group_ranks(group):
-            terms = timedelta(seconds=self.timeout), dist.get_backend(group)
-            group = dist.new_group(sorted(ranks), *terms, use_local_synchronization=True)
+    def split(self, groups: Indices) -> "Exchange":
+        """For this rank's row of `groups`. Every rank of the job calls it, with the same table."""
+        terms = timedelta(seconds=self.timeout), dist.get_backend(self.group)
+        group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), *terms)
         other = Exchange(group, self.device)
         other.in_flight = self.in_flight
         return other

@@ -36,33 +36,30 @@ class Mesh:
         return grid
 
     @property
-    def ranks(self) -> tuple[int, ...]:
-        return tuple(sorted(self.grid.ravel().tolist()))
-
-    @property
-    def is_regular(self) -> bool:
-        ranks = self.ranks
-        return len(set(ranks)) == len(ranks) and ranks[0] >= 0 and ranks[-1] < dist.get_world_size()
+    def spans_job(self) -> bool:
+        return np.array_equal(np.sort(self.grid, None), np.arange(dist.get_world_size()))
 
 
 class Replica:
-    """This rank's replica, and its ways to the other ranks. All of the mesh's ranks make theirs together.
+    """This rank's replica, and its ways to the other ranks. All of the job's ranks make theirs together.
 
-    `everyone` joins those ranks, and `sizes` are those of the tensors whose gradients this one computes.
+    `everyone` joins them, and `sizes` are those of the tensors whose gradients this one computes.
     """
 
     def __init__(self, mesh: Mesh, everyone: Exchange, sizes: dict[str, int]) -> None:
         grid = mesh.grid
         self.worker, self.part = (int(at[0]) for at in np.nonzero(grid == dist.get_rank()))
         self.workers: tuple[int, ...] = tuple(grid[:, 0].tolist())  # Each goes by its first rank.
-        self.members: Indices = np.searchsorted(mesh.ranks, grid)  # As `everyone` numbers them.
-        self.peers = everyone.among(mesh.data)
-        self.partners = everyone.among(grid[self.worker].tolist())
+        self.members = grid
+        self.peers, self.partners = everyone.split(grid.T), everyone.split(grid)
         # These hold copies of the tensors that are not split, and so must treat each unit alike.
-        self.slices = self.partners if len(mesh.pipeline) == 1 else everyone.among(mesh.tensor)
+        self.slices = self.partners if len(mesh.tensor) > 1 else None
+        if self.slices and len(mesh.pipeline) > 1:
+            self.slices = everyone.split(grid.reshape(-1, len(mesh.tensor)))
         mine = json.dumps(sizes).encode()
         longest = max(map(int.from_bytes, self.partners.all_gather_bytes(len(mine).to_bytes(8))))
-        parts = list(map(json.loads, self.partners.all_gather_bytes(mine.ljust(longest))))
+        gathered = self.partners.all_gather_bytes(mine.ljust(longest))  # In the order of their ranks.
+        parts = [json.loads(gathered[at]) for at in grid[self.worker].argsort().argsort()]
         self.sizes: dict[str, int] = {
             name + f" (slice {at % len(mesh.tensor)})" * (len(mesh.tensor) > 1): size
             for at, part in enumerate(parts)

@@ -1,5 +1,6 @@
 """FSDP2 with tensor and pipeline parallel, where each worker is a replica of several ranks."""
 
+import functools
 import math
 import os
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -37,7 +38,7 @@ class Block(nn.Module):
 class Job:
     """A mesh of pipeline, data and tensor axes, in that order. `loops` is the number of stages on a rank."""
 
-    def __init__(self, stages=1, slices=1, loops=1, protect=True, **keywords):
+    def __init__(self, stages=1, slices=1, loops=1, protect=True, shard=fully_shard, **keywords):
         sizes = stages, dist.get_world_size() // stages // slices, slices
         mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("pp", "dp", "tp"))
         self.stage, self.replica, _ = mesh.get_coordinate()
@@ -46,8 +47,8 @@ class Job:
         for block in self.blocks:
             if slices > 1:
                 parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
-            fully_shard(block.down, mesh=mesh["dp"])
-            fully_shard(block, mesh=mesh["dp"])
+            shard(block.down, mesh=mesh["dp"])
+            shard(block, mesh=mesh["dp"])
         self.schedule = None
         if stages > 1:
             parts = [
@@ -137,6 +138,23 @@ def test_one_ranks_fault_is_kept_out_everywhere_and_traced_to_its_replica(
     assert f"Worker {replica}" in write_report(tmp_path / "run").path.read_text()
 
 
+def test_stages_may_differ_in_their_groups_and_types_and_one_may_be_frozen():
+    def work(rank):
+        dist.new_group([0, 1])
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if rank < REPLICAS else None)
+        jobs = [
+            Job(2, protect=on, shard=functools.partial(fully_shard, mp_policy=policy)) for on in (False, True)
+        ]
+        for job in jobs:
+            job.train(range(3)).blocks.requires_grad_(job.stage == 0)
+            job.train(range(3, 5))
+        assert torch.equal(jobs[0].local(), jobs[1].local())
+        assert jobs[1].guard.summary()["steps"] == 5
+        assert "reduction_fault" not in jobs[1].kinds()
+
+    run_processes(2 * REPLICAS, work)
+
+
 def test_what_goes_around_the_schedule_or_is_not_covered_is_refused(tmp_path):
     def work(rank):
         os.environ["GRADWARD_MACHINE"] = f"node-{rank}"
@@ -144,6 +162,8 @@ def test_what_goes_around_the_schedule_or_is_not_covered_is_refused(tmp_path):
             Job(2, drain_dir=tmp_path)
         with pytest.raises(gradward.ConfigError, match=r"Under pipeline parallel.*rule median"):
             Job(2, rule="median")
+        with pytest.raises(gradward.ConfigError, match="Stage 0 is not sharded"):
+            Job(2, shard=fully_shard if rank > 1 else lambda *_, **__: None)
         job = Job(2).train([0])
         assert "no_majority" in job.kinds()
         job.blocks[0](torch.ones(2, WIDTH)).square().sum().backward()

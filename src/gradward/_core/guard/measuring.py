@@ -70,7 +70,7 @@ def _merged(*tables: torch.Tensor) -> torch.Tensor:
     def first_given(table: torch.Tensor) -> torch.Tensor:
         return table.gather(0, (table != 0).byte().argmax(0, keepdim=True))[0]
 
-    header, read = flags.amax(0), first_given(readings)
+    header, read = flags.amax(0), first_given(readings.flip(0))  # The last stage has the loss.
     header[1] = flags[:, 1].min()  # So the square fits the checksum only if all have the same.
     read[METADATA] = readings[:, METADATA].max()
     said = first_given(scales), first_given(batches)

@@ -49,7 +49,9 @@ class FSDPAdapter(Adapter):
         unit = self._units[0]
         group = unit.shard_group or unit.replica_group
         assert group is not None
-        return Exchange(group, unit.device).among(mesh.ranks if mesh.is_regular else mesh.data)
+        assert dist.group.WORLD is not None
+        has_more_axes = mesh.grid.size > group.size()
+        return Exchange(dist.group.WORLD if has_more_axes and mesh.spans_job else group, unit.device)
 
     def mesh(self) -> Mesh | None:
         if not self._units:
@@ -62,8 +64,11 @@ class FSDPAdapter(Adapter):
         units = self._units
         if (mesh := self.mesh()) is None:
             yield from super().problems()
-        elif not mesh.is_regular:
-            yield "The mesh's ranks are not laid out evenly. Make it with init_device_mesh()."
+        elif (exchange := self.exchange()) and mesh.grid.size > exchange.size:
+            yield (
+                "A mesh of several axes must span all of the job's ranks, as init_device_mesh() lays them "
+                "out. Under pipeline parallel, pass the schedule to protect()."
+            )
         if len({(u.shard_group, u.replica_group) for u in units}) > 1 or len(units) > len(
             {id(u.module) for u in units}
         ):
@@ -196,11 +201,18 @@ class FSDPAdapter(Adapter):
             raise ConfigError(
                 "The model's parameters were replaced after protect(). Call it after loading them."
             )
+        (before, after, in_all), later = divisors, self._later_divisor()
         with torch.no_grad():
-            self._mode.reduce_scatter(Unit(shards, gradients, result, divisors, reduce))
+            self._mode.reduce_scatter(
+                Unit(shards, gradients, result, (before / later, after, in_all / later), reduce)
+            )
             if unit.replica_group is None:
                 self._mode.note_result(result)
         self._scattered = self._mode.exchange.in_flight.mark()
+
+    def _later_divisor(self) -> float:
+        """What the reduced gradients will be divided by before the script sees them."""
+        return 1
 
     @torch.no_grad()
     def _note_all_reduce(self, result: torch.Tensor) -> None:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from gradward._base.text import listed
-from gradward._base.torch_compat import is_fsdp2, patch, stages_of
+from gradward._base.torch_compat import gradient_divisor, is_fsdp2, patch, runs_backward, stages_of
 from gradward._distributed.adapters.fsdp import FSDPAdapter
+from gradward._distributed.exchange import Exchange
 from gradward._distributed.mesh import Mesh
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.modes.sharded import ShardedMode
@@ -32,6 +34,11 @@ class PipelineAdapter(FSDPAdapter):
             model, kinds.PipelineScheduleSingle | kinds.PipelineScheduleMulti
         )
 
+    def exchange(self) -> Exchange | None:
+        """A rank whose stages are not sharded joins the others too, so that all can refuse the job."""
+        assert dist.group.WORLD is not None
+        return super().exchange() or Exchange(dist.group.WORLD, torch.device(self._stages[0].device))
+
     def mesh(self) -> Mesh | None:
         mesh, stages = super().mesh(), dist.get_process_group_ranks(self._stages[0].group or dist.group.WORLD)
         return mesh and replace(mesh, pipeline=tuple(sorted(stages)))
@@ -40,8 +47,6 @@ class PipelineAdapter(FSDPAdapter):
         if plain := [str(each.stage_index) for each in self._stages if not is_fsdp2(each.submod)]:
             yield f"Apply fully_shard() to the whole of every stage. Stage {listed(plain)} is not sharded."
             return
-        if not any(each.requires_grad for each in self.facts().parameters.values()):
-            yield "This rank's stages train nothing. Give every rank of the pipeline a parameter to train."
         yield from super().problems()
 
     def features(self) -> dict[str, str]:
@@ -55,8 +60,11 @@ class PipelineAdapter(FSDPAdapter):
     def _step(self, stock: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
         self._mode.begin_pass()
         output = stock(*inputs, **keywords)
-        self._mode.finish_pass(lambda: None)
+        self._mode.finish_pass(lambda: None, always=runs_backward(self._schedule))  # A stage may be frozen.
         return output
+
+    def _later_divisor(self) -> float:
+        return gradient_divisor(self._schedule)
 
     def _reach_unit(self, first: bool) -> None:
         self._mode.reducer.look_for_collectives()

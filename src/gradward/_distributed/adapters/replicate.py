@@ -9,6 +9,7 @@ from torch import nn
 from gradward._base.torch_compat import ddp_inside, is_replicated
 from gradward._distributed.adapters.ddp import DDPAdapter
 from gradward._distributed.job import ModelFacts
+from gradward._distributed.options import is_off
 
 
 class ReplicateAdapter(DDPAdapter):
@@ -27,7 +28,7 @@ class ReplicateAdapter(DDPAdapter):
 
     @staticmethod
     def accepts(model: object) -> bool:
-        return is_replicated(model)
+        return is_replicated(model) and not is_off()  # Making its DDP early would change the job.
 
     def facts(self) -> ModelFacts:
         return replace(super().facts(), shares_buffers=False)

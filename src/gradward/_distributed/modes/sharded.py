@@ -74,15 +74,15 @@ class ShardedMode(JobMode, ABC):
     def note_result(self, result: torch.Tensor) -> None:
         """The latest unit's, once any all-reduce between the replicas of a shard has followed."""
 
-    def finish_pass(self, finish: Callable[[], None]) -> None:
-        """Judge the pass. `finish` is the framework's own end of it, which runs first."""
+    def finish_pass(self, finish: Callable[[], None], always: bool = False) -> None:
+        """Judge the pass, if it has reduced anything or `always`. `finish` is the framework's end of it."""
         try:
             finish()
             if any(count_gradient_hooks(shard.parameter) for shard in self.shards):
                 raise ConfigError(
                     "A gradient hook on a sharded parameter would run before the step is judged. Remove it."
                 )
-            if self.shards:
+            if self.shards or always:
                 with torch.no_grad(), self.reducer.liveness.waiting():
                     outcome = self.conclude(StepInputs(same_step=self.reducer.is_accumulating()))
                     if outcome.skip and self.engine.settings.action != "watch":

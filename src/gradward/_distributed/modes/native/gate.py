@@ -40,7 +40,7 @@ class Gate:
 
         Under tensor parallel, `slices` joins the ranks that reduce the same unit's other slices.
         """
-        self._slices = slices if slices and slices.size > 1 else None
+        self._slices = slices
         self._exchange, self._summary, device = exchange, summary, exchange.device
         judges_sizes = engine.settings.rule.name == "auto" and engine.n >= 3
         limits = engine.fault_sizes() if judges_sizes else np.full((2, 2 * summary.tensors), np.inf)

@@ -7,16 +7,28 @@ values, and the second a large change of one.
 
 import functools
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from gradward._base.errors import QuorumError
-from gradward._core import CELLS, Engine, Floats, Indices, OwnSummary, Spans, split_columns, tensor_sizes
+from gradward._core import (
+    CELLS,
+    Engine,
+    Floats,
+    Indices,
+    OwnSummary,
+    Spans,
+    split_columns,
+    tensor_sizes,
+    to_device,
+)
 
 ATTEMPTS = 3  # Reductions in a row that may fail before the step is refused.
 _CELLS = 16  # Enough to show a difference's length to within a factor of 3.
+_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _SKETCH_ERROR = 4e-5  # Of the kernels' own sums, relative to the lengths.
 
 
@@ -46,13 +58,23 @@ class Receipt:
         sent, received, count = self._sent, self._received, self._summary.tensors
         folded = (each[:CELLS].view(-1, _CELLS).sum(0) for each in (sent, received))
         length = torch.linalg.vector_norm(sent[CELLS:-count])
-        return torch.cat([*folded, length[None], sent[-count:], received[-count:]])
+        return torch.cat(
+            [
+                *folded,
+                length[None],
+                sent[-count:],
+                received[-count:],
+                _flags(frozenset(self._types), sent.device),
+            ]
+        )
 
     def read(self, table: Floats) -> "Receipts":
         """`table` has every rank's `line`."""
         count = self._summary.tensors
-        sent, received, lengths, *largest = split_columns(table, [_CELLS, _CELLS, 1, count, count])
-        return Receipts(sent, received, lengths, largest[0], largest[1], _precision(frozenset(self._types)))
+        *parts, flags = split_columns(table, [_CELLS, _CELLS, 1, count, count, len(_TYPES)])
+        sent, received, lengths, *largest = parts
+        types = frozenset(compress(_TYPES, flags.sum(0) > 0))  # A pipeline's stages may differ in them.
+        return Receipts(sent, received, lengths, largest[0], largest[1], _precision(types))
 
 
 @dataclass(frozen=True)
@@ -103,6 +125,11 @@ class _Precision(NamedTuple):
     largest: float
     shortest: float  # The square of a smaller value may underflow, and so be missing from a length.
     longest: float  # Up to this length no sum of squares overflows.
+
+
+@functools.cache
+def _flags(dtypes: frozenset[torch.dtype], device: torch.device) -> torch.Tensor:
+    return to_device(np.array([each in dtypes for each in _TYPES], dtype=np.float64), device)
 
 
 @functools.cache

@@ -77,8 +77,7 @@ class NativeShardedMode(ShardedMode):
         self._pass.receipt.note_received(result, *self._awaited)
 
     def conclude(self, inputs: StepInputs) -> Outcome:
-        engine, now = self.engine, self._pass
-        assert now is not None
+        engine, now = self.engine, self._pass or self._begin()
         line, gate = now.receipt.line(), now.gate
         said = (
             [line.new_zeros(2)]
@@ -106,7 +105,7 @@ class NativeShardedMode(ShardedMode):
             outcome = engine.decide(step)
         if outcome.leaking is not None:
             self.zero_gradients()
-        if self._is_first_copy and self.guard.monitor.wants_update(engine, outcome):
+        if self.shards and self._is_first_copy and self.guard.monitor.wants_update(engine, outcome):
             self.guard.monitor.note_update([shard.gradient.flatten() for shard in self.shards], outcome)
         return outcome
 
