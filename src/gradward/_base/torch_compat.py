@@ -31,7 +31,7 @@ _REQUIRED = {
         "torch._C._functorch": "is_functorch_wrapped_tensor",
         "torch.amp.GradScaler": "_scale _growth_tracker _per_optimizer_states",
         "torch.autograd.graph": "_engine_run_backward:t_outputs",
-        "torch.autograd.graph.Node": "_sequence_nr",
+        "torch._C._functions.AccumulateGrad": "_sequence_nr",
         "torch.autograd.function.FunctionMeta": "_forward_cls",
         "torch.autograd.Variable._execution_engine": "queue_callback",
         "torch.nn.Module": (
