@@ -60,11 +60,14 @@ _REQUIRED = {
             "_stage _has_backward _n_microbatches"
         ),
         "torch.distributed.pipelining.schedules.PipelineScheduleMulti": "_stages",
+        "torch.distributed.pipelining.PipelineStage": "perform_reduce_grad",
     },
     "fsdp": {
         "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
         "torch.distributed.tensor.DTensor": "_local_tensor",
-        f"{_FSDP}._fsdp_collectives": "_get_gradient_divide_factors:force_sum_reduction_for_comms",
+        f"{_FSDP}._fsdp_collectives": (
+            "foreach_reduce _get_gradient_divide_factors:force_sum_reduction_for_comms"
+        ),
         f"{_FSDP}._fsdp_param.FSDPParam": (
             "sharded_param padded_sharded_param_size _orig_size _unsharded_param unsharded_accumulated_grad"
         ),
@@ -450,6 +453,14 @@ class FSDPUnit:
         return tuple(sorted(self._group.mesh_info.mesh.mesh.flatten().tolist()))
 
     @property
+    def skips_reduce_scatter(self) -> bool:
+        """With only one shard, torch copies the gradients instead. Its older releases do not."""
+        reduce = inspect.unwrap(sys.modules[f"{_FSDP}._fsdp_collectives"].foreach_reduce)
+        return (
+            self.shard_group is None or self.shard_group.size() == 1
+        ) and "copy_" in reduce.__code__.co_names
+
+    @property
     def skips_replicas(self) -> bool:
         return self.replica_group is not None and not self._group.all_reduce_grads
 
@@ -486,9 +497,7 @@ class FSDPUnit:
         factor, force = group.gradient_divide_factor, group.force_sum_reduction_for_comms
         shards, kind = self.shard_group, group.device.type
         before, after, *_ = divide(shards, self.replica_group, dtype, kind, factor, force)
-        if factor and (
-            shards is None or shards.size() == 1
-        ):  # It then divides in place of the reduce-scatter.
+        if factor and self.skips_reduce_scatter:  # It then divides in its place.
             factor *= (before or 1) * (after or 1)
         return before or 1, after or 1, factor or len(self.ranks)
 

@@ -19,6 +19,9 @@ from gradward._evidence import write_report
 from tests.processes import run_processes
 
 WIDTH, WARM, REPLICAS = 12, 14, 3
+pipelines = pytest.mark.skipif(
+    not hasattr(PipelineStage, "perform_reduce_grad"), reason="This torch is refused."
+)
 
 
 class Block(nn.Module):
@@ -89,7 +92,10 @@ class Job:
         return {event.kind for event in self.events}
 
 
-@pytest.mark.parametrize(("stages", "slices", "loops"), [(1, 2, 1), (2, 1, 2), (2, 2, 1)])
+@pytest.mark.parametrize(
+    ("stages", "slices", "loops"),
+    [(1, 2, 1), pytest.param(2, 1, 2, marks=pipelines), pytest.param(2, 2, 1, marks=pipelines)],
+)
 def test_a_healthy_job_keeps_its_bits(stages, slices, loops):
     def work(rank):
         stock, job = (Job(stages, slices, loops, protect).train(range(4)) for protect in (False, True))
@@ -103,7 +109,9 @@ def test_a_healthy_job_keeps_its_bits(stages, slices, loops):
     run_processes(REPLICAS * stages * slices, work)
 
 
-@pytest.mark.parametrize(("stages", "slices", "bad", "replica"), [(1, 2, 3, 2), (2, 1, 4, 1)])
+@pytest.mark.parametrize(
+    ("stages", "slices", "bad", "replica"), [(1, 2, 3, 2), pytest.param(2, 1, 4, 1, marks=pipelines)]
+)
 def test_one_ranks_fault_is_kept_out_everywhere_and_traced_to_its_replica(
     stages, slices, bad, replica, tmp_path
 ):
@@ -138,6 +146,7 @@ def test_one_ranks_fault_is_kept_out_everywhere_and_traced_to_its_replica(
     assert f"Worker {replica}" in write_report(tmp_path / "run").path.read_text()
 
 
+@pipelines
 def test_stages_may_differ_in_their_groups_and_types_and_one_may_be_frozen():
     def work(rank):
         dist.new_group([0, 1])
@@ -155,6 +164,7 @@ def test_stages_may_differ_in_their_groups_and_types_and_one_may_be_frozen():
     run_processes(2 * REPLICAS, work)
 
 
+@pipelines
 def test_what_goes_around_the_schedule_or_is_not_covered_is_refused(tmp_path):
     def work(rank):
         os.environ["GRADWARD_MACHINE"] = f"node-{rank}"

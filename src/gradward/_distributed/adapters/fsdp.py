@@ -69,9 +69,10 @@ class FSDPAdapter(Adapter):
                 "A mesh of several axes must span all of the job's ranks, as init_device_mesh() lays them "
                 "out. Under pipeline parallel, pass the schedule to protect()."
             )
-        if len({(u.shard_group, u.replica_group) for u in units}) > 1 or len(units) > len(
-            {id(u.module) for u in units}
-        ):
+        layouts = {
+            (u.ranks, u.shard_group and tuple(dist.get_process_group_ranks(u.shard_group))) for u in units
+        }
+        if len(layouts) > 1 or len(units) > len({id(unit.module) for unit in units}):
             yield (
                 "The parameters are sharded over different meshes, as under expert parallel, which is not "
                 "covered. Give every fully_shard() the same one."
@@ -130,7 +131,7 @@ class FSDPAdapter(Adapter):
             reduce = functools.partial(self._reduce_scatter, unit)
             unit.around_reduction(self._reduce_unit)
             ours = _Collective(reduce_scatter, reduce)
-            if mode.job.model.shards == 1:
+            if unit.skips_reduce_scatter:
                 ours.allocate = functools.partial(self._allocate, unit, reduce_scatter.allocate)
             if unit.replica_group is not None:
                 unit.module.set_all_reduce_hook(self._note_all_reduce)
