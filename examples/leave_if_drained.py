@@ -23,6 +23,7 @@ def main() -> None:
     try:
         if entry.exists():
             sys.exit(f"This host is listed in {folder}.")
+        # gradward: ignore[executed-file] like python itself, it runs the script on its command line
         runpy.run_path(sys.argv[0], run_name="__main__")
     except BaseException as error:
         finished = isinstance(error, SystemExit) and not error.code

@@ -49,8 +49,8 @@ class Aim:
     drift_floor: float
 
 
-def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool, stakes: float) -> Aim:
-    """From this step's findings on the worker at `i`, for the next step. `stakes` are its suspect steps."""
+def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool, steps: float) -> Aim:
+    """From this step's findings on the worker at `i`, for the next step. It has been suspect for `steps`."""
     sizes, drift_floor = found.sizes, _MOST_DRIFT
     lean = centre = np.zeros(CELLS)
     centre_length = -LARGEST_LOG
@@ -68,7 +68,7 @@ def take_aim(found: Assessment, i: int, before: Aim | None, suspect: bool, stake
             sizes.typical[LENGTH] + math.log(length),
         )
         honest = _TIMES_HONEST * math.sqrt(found.directions.honest_gap)
-        most = _MOST_DRIFT / 2 if found.pooled else _MOST_DRIFT + _RISE * max(stakes - _FRESH_STEPS, 0)
+        most = _MOST_DRIFT / 2 if found.pooled else _MOST_DRIFT + _RISE * max(steps - _FRESH_STEPS, 0)
         drift_floor = float(np.clip(honest, _LEAST_DRIFT, most))
     size_floor = _SIZE_FLOOR * min(float(sizes.reach[i, column]), _WIDEST_LIMIT)
     return Aim(column, sign, size_floor, relative, centre, float(centre_length), lean, drift_floor)

@@ -233,9 +233,10 @@ class Detector:
         suspects = grounds.any(0) & ~named[workers]
         for i in np.flatnonzero(suspects | np.isin(workers, list(trials.open))).tolist():
             if (trial := trials.open.get(worker := int(workers[i]))) is not None:
-                trial.aim = take_aim(found, i, trial.aim, suspects[i], standing.stakes[i])
+                steps = min(standing.stakes[i], step - trial.opened)  # A step may have several passes.
+                trial.aim = take_aim(found, i, trial.aim, suspects[i], steps)
             elif trials.make_room(step):
-                trials.admit(worker, take_aim(found, i, None, True, standing.stakes[i]), step)
+                trials.admit(worker, take_aim(found, i, None, True, 0), step)
             if not suspects[i] or worker not in trials.open:
                 continue
             raised = list(compress(found.signals, grounds[:, i]))
