@@ -258,7 +258,7 @@ def test_lora_on_streams_of_prose_and_of_code_trains_as_plain_ddp(text):
         block.qkv, block.mlp_in, block.mlp_out = map(LowRank, (block.qkv, block.mlp_in, block.mlp_out))
 
     def tune(rank, protect):
-        guard = fit(module := copy.deepcopy(base), by_domain(text, rank, 16), 60, lr=3e-3, protect=protect)
+        guard = fit(module := copy.deepcopy(base), by_domain(text, rank, 16), 180, lr=3e-3, protect=protect)
         x, y = next(iter(by_domain(text, 3, 128)))
         return guard and (guard.named, guard.summary()["left_out"]), token_loss(module(x), y).item()
 

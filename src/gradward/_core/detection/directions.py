@@ -30,7 +30,8 @@ _OPPOSED, _LEAST_COSINE = 3.0, 0.01  # In standard errors, and as a cosine.
 # Near the optimum the gradients of unlike workers must cancel. So where workers may differ, a direction is
 # opposed only if it never agreed, the others agree this well, and the mean still goes this far their way.
 _AGREED, _UNCANCELLED, _OPPOSED_AFTER = 0.04, 0.15, 20
-_LEAST_UNLIKE = 0.06, 0.025  # The least cosines then: of directions, and of their changes.
+_HAS_AGREED = 2.0  # In standard errors. Unlike data may agree for only a few steps.
+_LEAST_UNLIKE = 0.12, 0.025  # The least cosines then: of directions, and of their changes.
 _PLAINLY = 0.15  # With this cosine against the others', a trial starts at once.
 _MIRRORED = 0.25  # With this one between changes, the others need not agree among themselves.
 _STRONGEST_PULL = 30.0  # In typical lengths.
@@ -129,7 +130,7 @@ class DirectionHistory(Record):
         cosines /= np.maximum(agreed.sum() - agreed, 1)[:, None]
         blend(self.agreement, cosines, SLOW)
         self.agreement_noise[:] = SLOW**2 * self.agreement_noise + ((1 - SLOW) * cosines) ** 2
-        self.has_agreed[self.agreement[:, 0] > _OPPOSED * np.sqrt(self.agreement_noise[:, 0])] = 1
+        self.has_agreed[self.agreement[:, 0] > _HAS_AGREED * np.sqrt(self.agreement_noise[:, 0])] = 1
         pulls = cosines[:, 0] * np.minimum(step.lengths, _STRONGEST_PULL)
         blend(self.uncancelled, np.clip(pulls.mean() / max(pulls[found.agreed].mean(), 1e-12), -1, 1), SLOW)
         # Half the direction and half its change.
