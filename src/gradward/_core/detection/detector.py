@@ -25,10 +25,11 @@ from gradward._core.detection.standing import CALM, DIFFERS_LEVEL, Standing
 from gradward._core.detection.summaries import SAMPLES, SOURCE, Source, Summaries
 from gradward._core.detection.trials import Trials
 
-# With iid=False, up to these squared distances over the typical a worker has its full weight.
-_STEP_RADIUS, _LASTING_RADIUS = 4.0, 3.0
+# On unequal data, by `iid`: up to which squared distances over the typical a worker has its full weight, in
+# one step and for long, and the most by which a lasting distance divides it.
+_DISCOUNTS = {False: (4.0, 3.0, 4.0), True: (2.0, 1.3, 8.0)}
 _LEAST_LASTING = 0.7  # A lasting difference below this share of one step's is too small to matter.
-_STEEPNESS, _MOST_DISCOUNT = 3, 4.0
+_STEEPNESS = 3
 # A trial cannot name a worker wrongly, so one starts at these levels, well before the worker is left out.
 _TRIAL_LEVELS = {Test.SIZE: 0.7, Test.DRIFT: 0.4, Test.ADAM: 0.3} | dict.fromkeys(ANGLES, NEARLY)
 _SHOWN = 3
@@ -116,7 +117,7 @@ class Detector:
         out = (levels >= 1) & (levels > np.sort(levels)[len(levels) // 2])
         weights = found.sizes.clipped_weights(self.standing.of(workers).has_own_parts())
         if self.iid is False or (self.iid and found.unequal):
-            weights = np.minimum(weights, _discounted_weights(found))
+            weights = np.minimum(weights, _discounted_weights(found, *_DISCOUNTS[self.iid]))
         return replace(found, weights=weights * found.votes * ~out)
 
     def learn(self, found: Assessment, nominations: Floats, named: Flags, step: int, width: int) -> Findings:
@@ -292,7 +293,7 @@ def _spread(signal: Signal, found: Assessment) -> Signal:
     )
 
 
-def _discounted_weights(found: Assessment) -> Floats:
+def _discounted_weights(found: Assessment, step_radius: float, lasting_radius: float, most: float) -> Floats:
     """For data that are unequal by design: clip this step's deviation, and discount a worker that stays far.
 
     Leaving such a worker out would feed on itself: the model would fit its data ever worse, and it would look
@@ -302,6 +303,6 @@ def _discounted_weights(found: Assessment) -> Floats:
         return np.ones(len(found.workers))
     usual, weight = lower_median(directions.shares[1]), lower_median(filled(directions.history.steps, SLOW))
     lasting = (directions.shares[1] + usual) / max(2 * usual, _LEAST_LASTING * weight**2)
-    discount = np.clip((lasting / _LASTING_RADIUS) ** _STEEPNESS, 1, _MOST_DISCOUNT)
-    clipped = np.sqrt(np.maximum(found.distance_ratios[found.placed] / _STEP_RADIUS, 1))
+    discount = np.clip((lasting / lasting_radius) ** _STEEPNESS, 1, most)
+    clipped = np.sqrt(np.maximum(found.distance_ratios[found.placed] / step_radius, 1))
     return found.spread(1 / clipped / discount, 1)

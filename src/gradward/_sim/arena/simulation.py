@@ -33,6 +33,7 @@ from gradward._sim.attacks import Attack, LocalStep, View, make_attack
 # The clean samples behind a trusted gradient.
 ROOT_SAMPLES = 100
 MAX_WARNINGS = 10
+_EXPECTED = ("named", "outlier", "not_finite", "left_out")  # The events that any attack is meant to cause.
 DIVERGED = "the weights are no longer finite"
 
 
@@ -207,7 +208,7 @@ def _captured_warnings() -> Iterator[list[str]]:
 
     def capture(record: logging.LogRecord) -> bool:
         event = getattr(record, "event", None)
-        if event is not None and event.kind != "named":
+        if event is not None and event.kind not in _EXPECTED:
             warnings.append(event.message)
         return event is None
 
