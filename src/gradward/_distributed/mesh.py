@@ -24,9 +24,9 @@ class Mesh:
     pipeline: tuple[int, ...]
 
     @classmethod
-    def of(cls, data: tuple[int, ...], tensor: tuple[int, ...] = (), pipeline: tuple[int, ...] = ()) -> Self:
+    def of(cls, data: tuple[int, ...], tensor: tuple[int, ...]) -> Self:
         here = (dist.get_rank(),)
-        return cls(data, tensor or here, pipeline or here)
+        return cls(data, tensor or here, here)
 
     @property
     def grid(self) -> Indices:
@@ -67,6 +67,10 @@ class Replica:
         }
         self.first_tensor = sum(map(len, parts[: self.part]))
         self.first_column: int = sum(sum(part.values()) for part in parts[: self.part])
+
+    def nominates(self, step: int) -> bool:
+        """Whether it is this rank's turn to choose weights to watch. A replica has one rank's places."""
+        return self.part == (step + self.worker) % self.partners.size
 
     def worker_of(self, rank: int) -> int:
         return int(np.nonzero(self.members == rank)[0][0])

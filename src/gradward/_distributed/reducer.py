@@ -106,11 +106,9 @@ class Reducer:
         guard, engine, hooks = self._guard, self._guard.engine, self._hooks
         batches = torch.zeros((engine.n, BATCH_FIELDS), dtype=torch.float64, device=rows.device)
         batches[self._job.worker] = self.batches.take(engine.steps, self._has_suspect, rows.device)
-        moments, readings = list(adam_moments(hooks.optimizers, self._columns)), self._take_readings()
-        if (replica := self._job.replica) and replica.part != (
-            engine.steps + replica.worker
-        ) % replica.partners.size:
-            moments = []  # A replica's ranks take turns to nominate weights.
+        replica, readings = self._job.replica, self._take_readings()
+        nominates = replica is None or replica.nominates(engine.steps)
+        moments = list(adam_moments(hooks.optimizers, self._columns)) if nominates else []
         inputs = replace(inputs, scale=hooks.scale.value, batches=batches, moments=moments)
         try:
             with guard.stepping(rows, inputs, readings=readings) as step:

@@ -209,7 +209,8 @@ class FSDPAdapter(Adapter):
             )
             if unit.replica_group is None:
                 self._mode.note_result(result)
-        self._scattered = self._mode.exchange.in_flight.mark()
+            else:
+                self._scattered = self._mode.exchange.in_flight.mark()
 
     def _later_divisor(self) -> float:
         """What the reduced gradients will be divided by before the script sees them."""
