@@ -79,6 +79,10 @@ def _work(rank, n, task, folder, deadline, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     try:
+        if backend == "nccl":
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+            if n > torch.cuda.device_count():  # NCCL lets ranks share a card if it takes them for hosts.
+                os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_NET": "Socket"}
         store = dist.FileStore(str(folder / "store"), n)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=n, timeout=timedelta(seconds=deadline)

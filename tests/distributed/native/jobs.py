@@ -55,7 +55,7 @@ class Job:
             # A new group for CUDA would be NCCL's, which takes only one rank on each card.
             mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)
             if stack in MESHES:
-                mesh = init_device_mesh("cpu", MESHES[stack], mesh_dim_names=("replicate", "shard"))
+                mesh = init_device_mesh(device, MESHES[stack], mesh_dim_names=("replicate", "shard"))
             for unit in self.module.middle[1], self.module.middle, self.module:
                 wrap = replicate_with_fsdp.replicate if stack == "replicate" else fully_shard
                 wrap(unit, **({} if stack == "replicate" else {"mesh": mesh}), **(wrapping or {}))
@@ -128,8 +128,8 @@ def gathered(tensor):
     """Through the CPU, since Gloo lacks the CUDA collective that `full_tensor` uses."""
     if not hasattr(tensor, "to_local"):
         return tensor.detach().to("cpu", copy=True)
-    if tensor.device.type == "cpu":
-        return tensor.full_tensor().detach().clone()
+    if tensor.device_mesh.device_type == "cpu" or dist.get_backend() == "nccl":
+        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor().to("cpu", copy=True)
     dist.all_gather_object(shards := [None] * dist.get_world_size(), tensor.to_local().detach().cpu())
     return torch.cat(shards, tensor.placements[0].dim)
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.devices import each_device, needs_cuda
+from tests.devices import each_device
 from tests.distributed.native.jobs import Job
 from tests.processes import run_processes
 
@@ -160,15 +160,6 @@ def test_other_kinds_of_fsdp(script, settings):
 def test_fsdp_with_shards_along_another_axis():
     wrapping = {"shard_placement_fn": lambda weight: Shard(1) if weight.shape == (3, 20) else None}
     assert_same_bits("fsdp", plain, n=4, wrapping=wrapping)
-
-
-@needs_cuda
-@pytest.mark.parametrize("stack", ["ddp", "fsdp"])
-@pytest.mark.parametrize("script", [plain, accumulating])
-def test_over_nccl(stack, script):
-    if stack == "fsdp" and torch.cuda.device_count() < 2:
-        pytest.skip("FSDP2 reduces nothing on one GPU.")
-    assert_same_bits(stack, script, n=min(torch.cuda.device_count(), 8), backend="nccl", device="cuda")
 
 
 @pytest.mark.parametrize("stack", ["ddp", "fsdp"])

@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import gradward
 from gradward._evidence import write_report
+from tests.devices import CPU
 from tests.processes import run_processes
 
 WIDTH, WARM, REPLICAS = 12, 14, 3
@@ -43,7 +44,8 @@ class Job:
 
     def __init__(self, stages=1, slices=1, loops=1, protect=True, shard=fully_shard, **keywords):
         sizes = stages, dist.get_world_size() // stages // slices, slices
-        mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("pp", "dp", "tp"))
+        self.device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else CPU
+        mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=("pp", "dp", "tp"))
         self.stage, self.replica, _ = mesh.get_coordinate()
         numbers, self.is_last = range(self.stage, stages * loops, stages), self.stage == stages - 1
         self.blocks = nn.ModuleList(map(Block, numbers))
@@ -55,7 +57,7 @@ class Job:
         self.schedule = None
         if stages > 1:
             parts = [
-                PipelineStage(block, number, stages * loops, torch.device("cpu"), group=mesh.get_group("pp"))
+                PipelineStage(block, number, stages * loops, self.device, group=mesh.get_group("pp"))
                 for number, block in zip(numbers, self.blocks, strict=True)
             ]
             kind, parts = (Schedule1F1B, parts[0]) if loops == 1 else (ScheduleInterleaved1F1B, parts)
@@ -68,7 +70,7 @@ class Job:
 
     def backward(self, step, factor=1):
         x = torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(100 * step + self.replica))
-        self.blocks[-1].factor = factor
+        x, self.blocks[-1].factor = x.to(self.device), factor
         self.optimizer.zero_grad()
         if self.schedule is None:
             nn.functional.mse_loss(self.blocks[0](x), x.flip(1)).backward()

@@ -17,6 +17,13 @@ from gradward._distributed.replicas.buffers import Buffers
 from gradward._distributed.replicas.sync import ReplicaSync
 
 
+def bucket_view(part: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """A parameter's `part` of a bucket, in its shape. DDP keeps the order of memory that has no gaps."""
+    if parameter.stride() == torch.empty_like(parameter, device="meta").stride():
+        return part.as_strided(parameter.shape, parameter.stride())
+    return part.view(parameter.shape)
+
+
 class ReplicatedMode(JobMode, ABC):
     """An adapter calls `submit` for each bucket of a backward pass, and then `reduce`."""
 

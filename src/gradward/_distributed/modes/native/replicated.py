@@ -17,7 +17,7 @@ from gradward._core import Floats, Outcome, OwnSummary, Spans, gather_checked
 from gradward._distributed.job import Job
 from gradward._distributed.modes.native.base import share_key, stepping
 from gradward._distributed.modes.native.receipts import Receipt, report_fault
-from gradward._distributed.modes.replicated import ReplicatedMode
+from gradward._distributed.modes.replicated import ReplicatedMode, bucket_view
 
 
 @dataclass
@@ -40,11 +40,8 @@ class _Bucket:
         for part, parameter in zip(self.parts(), self.parameters, strict=True):
             if parameter.grad is None:
                 part.zero_()
-            elif parameter.stride() == torch.empty_like(parameter, device="meta").stride():
-                # A parameter without gaps keeps the order of its memory, which may be channels last.
-                part.as_strided(parameter.shape, parameter.stride()).copy_(parameter.grad)
             else:
-                part.view(parameter.shape).copy_(parameter.grad)
+                bucket_view(part, parameter).copy_(parameter.grad)
 
 
 class _Forecast:

@@ -27,6 +27,7 @@ from gradward._core import (
 )
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.modes.plain import Bucket
+from gradward._distributed.modes.replicated import bucket_view
 
 
 def audit_rounds(key: bytes, targets: Sequence[int], auditors: Sequence[int]) -> Iterator[dict[int, int]]:
@@ -146,8 +147,7 @@ class CrossReplay:
                 parts |= dict(zip(runs, row.split([size for _, size in runs]), strict=True))
         sent, first = [], 0
         for weight in self.parameters.values() if auditing else ():
-            strides = torch.empty_like(weight, device="meta").stride()
-            sent.append(parts[first, weight.numel()].as_strided(weight.shape, strides))
+            sent.append(bucket_view(parts[first, weight.numel()], weight))
             first += weight.numel()
         return sent
 
@@ -181,7 +181,5 @@ class CrossReplay:
 
 
 def _as_in_a_bucket(weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    """DDP keeps a gradient in the order of its weight's memory, which may be channels last."""
-    if weight.is_contiguous():
-        return gradient.reshape(-1)
-    return torch.empty_like(weight).copy_(gradient).as_strided((weight.numel(),), (1,))
+    bucket_view(part := gradient.new_empty(weight.numel()), weight).copy_(gradient)
+    return part
