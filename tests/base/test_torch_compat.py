@@ -16,7 +16,7 @@ def _checked_anew():
     torch_compat._missing.cache_clear()
 
 
-@pytest.mark.parametrize("stack", ["any", "ddp", "replicate", "fsdp"])
+@pytest.mark.parametrize("stack", ["any", "ddp", "replicate", "fsdp", "first_fsdp"])
 def test_this_torch_has_all_that_is_needed(stack):
     assert torch_compat._missing(stack) == []
 

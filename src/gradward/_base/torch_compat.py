@@ -1,14 +1,13 @@
-"""Every use of torch's private parts, and the check at start-up that this torch has them.
+"""The uses of torch's private parts, and the check at start-up that this torch has them.
 
-ruff refuses such uses anywhere else. When you add one, list it in `_REQUIRED`.
+Those of FSDP are in `fsdp_compat`. ruff refuses any elsewhere. When you add one, list it in `_REQUIRED`.
 """
 
 import functools
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import CodeType, FrameType
 from typing import Any
@@ -22,7 +21,7 @@ from gradward._base.errors import ConfigError
 
 TESTED = "2.9 to 2.14"
 
-_FSDP = "torch.distributed.fsdp._fully_shard"
+FSDP2 = "torch.distributed.fsdp._fully_shard"
 # The attributes that each stack needs, by their owner. Brackets mark a method that gradward replaces, and
 # that its class must therefore still call. After a colon comes an argument that a function must have.
 _REQUIRED = {
@@ -62,21 +61,30 @@ _REQUIRED = {
         "torch.distributed.pipelining.schedules.PipelineScheduleMulti": "_stages",
         "torch.distributed.pipelining.PipelineStage": "perform_reduce_grad",
     },
+    "first_fsdp": {
+        "torch.distributed.fsdp._runtime_utils": "_post_backward_hook _post_backward_final_callback",
+        "torch.distributed.fsdp._flat_param.FlatParameter": (
+            "_fqns _numels_with_padding _is_padding_mask _param_extensions _params"
+        ),
+        "torch.distributed.fsdp._flat_param.FlatParamHandle": "_shard_param_infos _use_orig_params",
+        "torch.distributed.fsdp._common_utils._FSDPState": "_handle _device_handle",
+        "torch.distributed.fsdp.FullyShardedDataParallel": "_comm_hook _sync_gradients",
+    },
     "fsdp": {
         "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
         "torch.distributed.tensor.DTensor": "_local_tensor",
-        f"{_FSDP}._fsdp_collectives": (
+        f"{FSDP2}._fsdp_collectives": (
             "foreach_reduce _get_gradient_divide_factors:force_sum_reduction_for_comms"
         ),
-        f"{_FSDP}._fsdp_param.FSDPParam": (
+        f"{FSDP2}._fsdp_param.FSDPParam": (
             "sharded_param padded_sharded_param_size _orig_size _unsharded_param unsharded_accumulated_grad"
         ),
-        f"{_FSDP}._fsdp_param_group.FSDPParamGroup": (
+        f"{FSDP2}._fsdp_param_group.FSDPParamGroup": (
             "fsdp_params mesh_info device gradient_divide_factor force_sum_reduction_for_comms "
             "_reduce_scatter_process_group _reduce_scatter_comm _all_gather_comm _all_reduce_hook "
             "_all_reduce_process_group all_reduce_grads _wait_for_post_backward post_backward reduce_grads"
         ),
-        f"{_FSDP}._fsdp_state.FSDPState": (
+        f"{FSDP2}._fsdp_state.FSDPState": (
             "_is_root _state_ctx _fsdp_param_group post_backward_final_callback_queued "
             "_register_root_post_backward_final_callback() _root_post_backward_final_callback()"
         ),
@@ -119,7 +127,7 @@ def _has(owner: object, required: str, used: set[str]) -> bool:
 
 def _names_in_methods(kind: type) -> set[str]:
     """These include the attributes that only instances have."""
-    members = (each for base in kind.__mro__ for each in vars(base).values())
+    members = (getattr(each, "__func__", each) for base in kind.__mro__ for each in vars(base).values())
     methods = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
     codes = [method.__code__ for method in methods if inspect.isfunction(method)]
     for code in codes:
@@ -416,163 +424,3 @@ def is_under_join(model: DistributedDataParallel) -> bool:
 def divides_by_all_ranks(model: DistributedDataParallel) -> bool:
     """Under `Join`: whether the ranks without data count in the mean."""
     return bool(getattr(model, "_divide_by_initial_world_size", True))
-
-
-# FSDP2
-
-
-def is_fsdp2(module: object) -> bool:
-    """Without importing FSDP, which is slow."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule) and isinstance(module, nn.Module)
-
-
-@dataclass(frozen=True)
-class FSDPUnit:
-    """Parameters that FSDP2 gathers and reduces together."""
-
-    name: str
-    module: Any
-    _group: Any
-
-    @property
-    def shard_group(self) -> dist.ProcessGroup | None:
-        """The ranks that share each parameter out. Under `replicate()` there are none."""
-        sharded = self._group.mesh_info.shard_mesh_dim is not None
-        return self._group._reduce_scatter_process_group if sharded else None
-
-    @property
-    def replica_group(self) -> dist.ProcessGroup | None:
-        """The ranks that hold the same shards, under HSDP or `replicate()`."""
-        replicated = self._group.mesh_info.replicate_mesh_dim is not None
-        return self._group._all_reduce_process_group if replicated else None
-
-    @property
-    def ranks(self) -> tuple[int, ...]:
-        """All whose gradients are averaged, along both of those axes."""
-        return tuple(sorted(self._group.mesh_info.mesh.mesh.flatten().tolist()))
-
-    @property
-    def skips_reduce_scatter(self) -> bool:
-        """With only one shard, torch copies the gradients instead. Its older releases do not."""
-        reduce = inspect.unwrap(sys.modules[f"{_FSDP}._fsdp_collectives"].foreach_reduce)
-        return (
-            self.shard_group is None or self.shard_group.size() == 1
-        ) and "copy_" in reduce.__code__.co_names
-
-    @property
-    def skips_replicas(self) -> bool:
-        return self.replica_group is not None and not self._group.all_reduce_grads
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device(self._group.device)
-
-    @property
-    def sizes(self) -> dict[int, tuple[int, int]]:
-        """By the id of each sharded parameter: the values that FSDP shares out, and one rank's, padded."""
-        return {
-            id(each.sharded_param): (each._orig_size.numel(), each.padded_sharded_param_size.numel())
-            for each in self._group.fsdp_params
-        }
-
-    @property
-    def meshes(self) -> set[Any]:
-        """Those of its parameters, which under tensor parallel have a further axis."""
-        return {each.sharded_param.device_mesh for each in self._group.fsdp_params}
-
-    @property
-    def has_custom_reduction(self) -> bool:
-        stock = type(self._group._reduce_scatter_comm).__module__ == f"{_FSDP}._fsdp_collectives"
-        return self._group._all_reduce_hook is not None or not stock
-
-    @property
-    def collectives(self) -> tuple[Any, Any]:
-        """The reduce-scatter and the all-gather that are in force."""
-        return self._group._reduce_scatter_comm, self._group._all_gather_comm
-
-    def divisors(self, dtype: torch.dtype) -> tuple[float, float, float]:
-        """What FSDP divides the gradients by before the reduction, after it, and in all."""
-        group, divide = self._group, sys.modules[f"{_FSDP}._fsdp_collectives"]._get_gradient_divide_factors
-        factor, force = group.gradient_divide_factor, group.force_sum_reduction_for_comms
-        shards, kind = self.shard_group, group.device.type
-        before, after, *_ = divide(shards, self.replica_group, dtype, kind, factor, force)
-        if factor and self.skips_reduce_scatter:  # It then divides in its place.
-            factor *= (before or 1) * (after or 1)
-        return before or 1, after or 1, factor or len(self.ranks)
-
-    def around_reduction(self, function: Callable[[Callable[[], None], list[int]], None]) -> None:
-        """`function` gets FSDP's step that reduces the unit, and the ids of the parameters in its buffer."""
-
-        def post_backward(stock: Callable[..., None], *unused: Any) -> None:
-            group = self._group
-            with_zeros = getattr(group, "reduce_scatter_unused_params", False)
-            reduced = [
-                id(each.sharded_param)
-                for each in group.fsdp_params
-                if group.reduce_grads
-                and (whole := getattr(each, "_unsharded_param", None)) is not None
-                and (
-                    each.unsharded_accumulated_grad is not None
-                    or whole.grad is not None
-                    or (with_zeros and whole.requires_grad)
-                )
-            ]
-            function(functools.partial(stock, *unused), reduced)
-
-        patch(self._group, "post_backward", torch.compiler.disable(post_backward))
-
-    def wait_for_reduction(self) -> None:
-        self._group._wait_for_post_backward()
-
-
-def fsdp_units(model: nn.Module) -> list[FSDPUnit]:
-    units: dict[int, FSDPUnit] = {}
-    module: Any
-    for name, module in model.named_modules():
-        if is_fsdp2(module):
-            module.reshard()  # After a forward pass, the root still has whole parameters in place.
-            state = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            units |= {id(group): FSDPUnit(name or "the root", module, group) for group in groups if group}
-    return list(units.values())
-
-
-def stages_of(schedule: Any) -> list[Any]:
-    """A pipeline schedule's, on this rank."""
-    return list(getattr(schedule, "_stages", None) or [schedule._stage])
-
-
-def runs_backward(schedule: Any) -> bool:
-    """False without a loss function, and during `eval()`."""
-    return bool(schedule._has_backward)
-
-
-def gradient_divisor(schedule: Any) -> int:
-    return int(schedule._n_microbatches) if schedule.scale_grads else 1
-
-
-class FSDPBackward:
-    """Hooks at the start and the end of FSDP2's backward pass, which has no public ones."""
-
-    def __init__(
-        self, model: nn.Module, on_unit: Callable[[bool], None], around_end: Callable[[Any], None]
-    ) -> None:
-        """`on_unit` is told whether a unit is the pass's first. `around_end` gets FSDP's own last step."""
-        modules: Sequence[Any] = [module for module in model.modules() if is_fsdp2(module)]
-        states = [module._get_fsdp_state() for module in modules]
-        self._states = list({id(state): state for state in states}.values())
-        self._on_unit = on_unit
-        for state in self._states:
-            begin = functools.partial(torch.compiler.disable(self._begin), state)
-            patch(state, "_register_root_post_backward_final_callback", begin)
-            patch(state, "_root_post_backward_final_callback", around_end)
-
-    @property
-    def has_root(self) -> bool:
-        """False if the model is only a part of a larger sharded one. It is known after a forward pass."""
-        return any(state._is_root for state in self._states)
-
-    def _begin(self, state: Any, stock: Callable[[], None]) -> None:
-        self._on_unit(not state._state_ctx.post_backward_final_callback_queued)
-        stock()

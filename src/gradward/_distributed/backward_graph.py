@@ -26,8 +26,8 @@ _COLLECTIVE = re.compile(
     r"_?(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)\w*|batch_isend_irecv|i?recv|_c10d_functional\w*"
 )
 _ONLY_IN_DISTRIBUTED = {"reduce", "gather", "scatter", "broadcast"}  # Tensors have such methods too.
-# What FSDP and DDP put into the graph is the reduction that the guard has taken over.
-_REDUCTIONS = ("torch.distributed.fsdp", "torch.nn.parallel")
+# What these put into the graph gathers weights, is the guarded reduction, or stays within a replica.
+_REDUCTIONS = ("torch.distributed.fsdp", "torch.nn.parallel", "deepspeed.runtime.zero", "megatron.core")
 _WITHIN_A_REPLICA = ("Redistribute", "_FromTorchTensor", "_ToTorchTensor", "CompiledFunction")
 _DEPTH = 5  # Calls between a backward function and its collective.
 _LOOK_AGAIN = 100  # Passes after which a graph of a known size is read anew.

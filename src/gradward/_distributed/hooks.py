@@ -54,6 +54,25 @@ def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
+class OuterOptimizer(Optimizer):
+    """Stands for DeepSpeed's or Megatron's optimizer, which takes no step hooks.
+
+    The `inner` ones of torch hold copies of the `parameters`, and may step many times in one of its steps.
+    """
+
+    def __init__(self, outer: Any, inner: Sequence[Optimizer], parameters: Iterable[torch.Tensor]) -> None:
+        super().__init__([{"params": list(parameters)}], {})
+        self._outer, self._inner, self._stock = outer, inner, outer.step
+
+    def take_over(self) -> None:
+        self._outer.step = self.step
+
+    def step(self, *arguments: Any, **keywords: Any) -> Any:
+        groups = (group for each in self._inner for group in each.param_groups)
+        self.param_groups[0]["lr"] = next(groups, {}).get("lr")
+        return self._stock(*arguments, **keywords)
+
+
 class OptimizerStepHooks:
     """Counts the optimizer's steps, and stops one whose gradients did not come through the guard."""
 
@@ -176,12 +195,14 @@ class OptimizerStepHooks:
         self._fresh.discard(id(optimizer))
 
     def _need_scaler(self) -> None:
-        if self._on_bypass == "refuse" and self.scale.scaler is None:
+        if self._on_bypass == "refuse" and self.scale.value is None:
             raise QuorumError(
                 "The gradients are not finite, and no GradScaler is there to skip this step. No update was "
                 "made. Step through scaler.step(optimizer), or look for the cause in the loss."
             )
 
     def _has_gradients(self, optimizer: Optimizer) -> bool:
+        if isinstance(optimizer, OuterOptimizer):  # Its framework keeps them out of sight.
+            return True
         gradients = (p.grad for p in parameters_of(optimizer) if id(p) in self._ours and p.grad is not None)
         return any(bool(local_tensor(gradient).any()) for gradient in gradients)

@@ -24,11 +24,12 @@ class ModelFacts:
     stack: str = "none"  # The summary's `topology`.
     shards: int = 0  # If FSDP2 reduces the gradients: how many ranks share each parameter out,
     shard: int = 0  # and which of them this is.
+    flat: bool = False  # Whether the framework reduces flat buffers, whose results the guard does not see.
     ignored: frozenset[str] = frozenset()  # Parameters and buffers that each rank keeps to itself.
     shares_buffers: bool = False
     divides_buckets: bool = False  # Whether the framework divides whole buckets, after it has filled them.
     bucket_views: bool = False  # Whether `.grad` lies in the framework's bucket, and is reduced in place.
-    local_sizes: Mapping[str, int] | None = None  # Under tensor parallel: of this rank's slices.
+    local_sizes: Mapping[str, int] | None = None  # Of the gradients on this rank, if not the parameters' own.
     gaps: tuple[str, ...] = ()  # What this stack leaves uncovered.
 
     @property

@@ -3,7 +3,7 @@
 import gc
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -19,6 +19,7 @@ class LossScale:
 
     def __init__(self, given: GradScaler | None) -> None:
         self.given = given
+        self.source: Callable[[], torch.Tensor] | None = None  # Of a framework that scales the loss itself.
         self._serving: list[weakref.ref[GradScaler]] | None = None
         self._unrelated: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self.owed = 0  # Halvings that a named worker caused.
@@ -32,6 +33,8 @@ class LossScale:
 
     @property
     def value(self) -> torch.Tensor | None:
+        if self.source is not None:
+            return self.source()
         return None if (scaler := self.scaler) is None else scale_of(scaler)
 
     def look_again(self, exchange: Exchange) -> float:

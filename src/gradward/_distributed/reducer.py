@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,13 +18,13 @@ from gradward._core import (
     METRIC_SIGN,
     RATE,
     Guard,
+    Moments,
     Outcome,
     PendingStep,
     Readings,
     Rows,
     StepInputs,
     Value,
-    adam_moments,
     as_floats,
     metric_event,
 )
@@ -53,12 +53,12 @@ class Reducer:
         guard: Guard,
         hooks: OptimizerStepHooks,
         metadata: MetadataQueue,
-        columns: Mapping[int, int],
+        moments: Callable[[], Iterable[Moments]],
     ) -> None:
-        """`columns` has the column at which this rank's part of each parameter starts, by its id."""
+        """`moments` reads Adam's state on this rank."""
         self._job, self._guard, self._hooks, self._exchange = job, guard, hooks, job.need_exchange()
         self.liveness = Liveness(self._exchange, job.handshake, guard.monitor.recorder.emit)
-        self.readings, self._metadata, self._columns = Readings(), metadata, columns
+        self.readings, self._metadata, self._moments = Readings(), metadata, moments
         self.batches = Batches(
             job.options.loader, private=job.account is not None, traced="replay" in job.features
         )
@@ -81,13 +81,17 @@ class Reducer:
             ((p, weakref.ref(p.grad)) for p in parameters if p.grad is not None), None
         )
 
+    @property
+    def is_mid_step(self) -> bool:
+        """Whether an earlier backward pass awaits the optimizer. Verdicts must come even if none steps."""
+        return self._hooks.awaits_step and self._hooks.unused_updates < LONGEST_ACCUMULATION
+
     def is_accumulating(self) -> bool:
         """Whether this backward pass adds to the gradients of an earlier one."""
-        if self._earlier_gradient is None or not self._hooks.awaits_step:
+        if self._earlier_gradient is None or not self.is_mid_step:
             return False
         parameter, gradient = self._earlier_gradient
-        kept = parameter.grad is not None and parameter.grad is gradient()
-        return kept and self._hooks.unused_updates < LONGEST_ACCUMULATION  # Verdicts must still come.
+        return parameter.grad is not None and parameter.grad is gradient()
 
     def look_for_collectives(self) -> None:
         """Call it from hooks in the backward pass."""
@@ -108,7 +112,7 @@ class Reducer:
         batches[self._job.worker] = self.batches.take(engine.steps, self._has_suspect, rows.device)
         replica, readings = self._job.replica, self._take_readings()
         nominates = replica is None or replica.nominates(engine.steps)
-        moments = list(adam_moments(hooks.optimizers, self._columns)) if nominates else []
+        moments = list(self._moments()) if nominates else []
         inputs = replace(inputs, scale=hooks.scale.value, batches=batches, moments=moments)
         try:
             with guard.stepping(rows, inputs, readings=readings) as step:

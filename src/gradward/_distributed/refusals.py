@@ -77,6 +77,7 @@ _CONFLICTS = (
         "Under {b} the guard keeps the framework's own reduction, which rule {a} with these options would "
         "have to replace. Use rule auto, without momentum.",
     ),
+    ("verify replay redundancy rollback private", "flat", "{a} is not covered under {b}. Leave it out."),
     (
         "rollback",
         "stages",
@@ -179,8 +180,8 @@ _WHY_UNVERIFIABLE = {
     "signguard": "counts signs, which sketches cannot confirm",
 }
 _OTHER_FRAMEWORKS = {
-    "deepspeed": "DeepSpeed reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
-    "megatron": "Megatron reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
+    "deepspeed": "Under DeepSpeed, pass protect() the engine that deepspeed.initialize() returns.",
+    "megatron": "Under Megatron, pass protect() its DistributedDataParallel chunks. Its FSDP is not covered.",
     "opacus": OPACUS_REFUSAL,
 }
 

@@ -15,7 +15,11 @@ from gradward._base.torch_compat import check_torch, takes_step_hooks, uncompile
 from gradward._core import Settings, account_of, default_tolerance, kernels_for
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.adapters.ddp import DDPAdapter
+from gradward._distributed.adapters.deepspeed import DeepSpeedAdapter
+from gradward._distributed.adapters.first_fsdp import FirstFSDPAdapter
+from gradward._distributed.adapters.flat import FlatAdapter
 from gradward._distributed.adapters.fsdp import FSDPAdapter
+from gradward._distributed.adapters.megatron import MegatronAdapter
 from gradward._distributed.adapters.pipeline import PipelineAdapter
 from gradward._distributed.adapters.replicate import ReplicateAdapter
 from gradward._distributed.exchange import StoreExchange
@@ -27,6 +31,7 @@ from gradward._distributed.mesh import Replica
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.modes.gossip.connection import WIRE_VERSION
 from gradward._distributed.modes.gossip.mode import GossipMode
+from gradward._distributed.modes.native.flat import FlatMode
 from gradward._distributed.modes.native.replicated import NativeReplicatedMode
 from gradward._distributed.modes.native.sharded import NativeShardedMode
 from gradward._distributed.modes.plain import PlainMode
@@ -44,7 +49,16 @@ from gradward._distributed.refusals import (
     refusal,
 )
 
-_ADAPTERS: tuple[type[Adapter], ...] = (DDPAdapter, ReplicateAdapter, FSDPAdapter, PipelineAdapter, Adapter)
+_ADAPTERS: tuple[type[Adapter], ...] = (
+    DDPAdapter,
+    ReplicateAdapter,
+    FSDPAdapter,
+    PipelineAdapter,
+    FirstFSDPAdapter,
+    DeepSpeedAdapter,
+    MegatronAdapter,
+    Adapter,
+)
 # For whole replicas, by the keyword that asks for it. The first that is in force counts.
 _MODES: dict[str, type[JobMode]] = {
     "gossip": GossipMode,
@@ -68,7 +82,7 @@ def set_up_job(
         model, alone = inner, True
     model = uncompiled(model)
     adapter, problems = _adapter_for(model)
-    exchange, torch_fits = adapter.exchange(), not problems
+    exchange, optimizers, torch_fits = adapter.exchange(), adapter.optimizers(optimizers), not problems
     n, device = (exchange.size, exchange.device) if exchange else (1, torch.device("cpu"))
     if (mesh := adapter.mesh()) is not None and len(mesh.data) < n:
         n = len(mesh.data)
@@ -86,7 +100,8 @@ def set_up_job(
     if torch_fits:
         found = _features(adapter, optimizers, n, private=account is not None)
         static = {} if _is_native(checked.settings) else {"all_to_all": checked.settings.rule.name}
-        problems += conflicts({**features, **static}, found)
+        private = {"private": "make_private()"} if account else {}
+        problems += conflicts(features | static | private, found)
     if not problems and (guard := _extended(model, optimizers, checked, features)):
         guard.mode.hooks.scale.given = options.scaler or guard.mode.hooks.scale.given
         return guard
@@ -169,7 +184,7 @@ def _features(adapter: Adapter, optimizers: Sequence[Any], n: int, private: bool
 
 
 def _model_problems(model: object, optimizers: Sequence[Any], adapter: Adapter, alone: bool) -> list[str]:
-    frameworks = framework_problems(model, optimizers)
+    frameworks = [] if isinstance(adapter, FlatAdapter) else framework_problems(model, optimizers)
     problems = frameworks or [*optimizer_problems(model, optimizers)]
     if type(adapter) is not Adapter:
         return [*problems, *adapter.problems()]
@@ -218,10 +233,10 @@ def _mode_for(job: Job) -> type[JobMode]:
     if job.switch == "off" or job.exchange is None:
         return JobMode
     native = _is_native(job.checked.settings)
-    if job.model.shards:
-        return (
-            JobMode if len(job.settings.workers) == 1 else NativeShardedMode if native else PlainShardedMode
-        )
+    if job.model.shards or job.model.flat:
+        if len(job.settings.workers) == 1:
+            return JobMode
+        return FlatMode if job.model.flat else NativeShardedMode if native else PlainShardedMode
     usual = NativeReplicatedMode if native else PlainMode
     return next((mode for keyword, mode in _MODES.items() if keyword in job.features), usual)
 

@@ -61,7 +61,7 @@ def test_under_fsdp_even_if_the_gate_closes(factor):
                     torch.distributed.all_reduce(total := rows / 3)
                     result.copy_(total.view(3, -1)[rank])
 
-                mode.reduce_scatter(Unit([shard], rows, result, (1, 1, 3), reduce))
+                mode.reduce_scatter(Unit([shard], rows, result, rank, (1, 1, 3), reduce))
                 mode.note_result(result)
             mode.finish_pass(lambda: None)
         assert (job.guard.summary()["steps"], job.said("reduction_fault")) == (11, [])

@@ -44,7 +44,9 @@ class Job:
 
     def __init__(self, stages=1, slices=1, loops=1, protect=True, shard=fully_shard, **keywords):
         sizes = stages, dist.get_world_size() // stages // slices, slices
-        self.device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else CPU
+        self.device = (
+            torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else CPU
+        )
         mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=("pp", "dp", "tp"))
         self.stage, self.replica, _ = mesh.get_coordinate()
         numbers, self.is_last = range(self.stage, stages * loops, stages), self.stage == stages - 1

@@ -46,9 +46,26 @@ class Moments:
     first_column: int
     state: Mapping[str, Any]
     group: Mapping[str, Any]
+    part: slice | None = None  # If the state is that of a flat parameter, which has other tensors too.
+
+    @classmethod
+    def within(
+        cls, first_column: int, optimizer: Optimizer, master: torch.Tensor, part: slice
+    ) -> Self | None:
+        """None unless the optimizer has Adam's state for that `part` of `master`, in plain floats."""
+        state, groups = optimizer.state.get(master, {}), optimizer.param_groups
+        group = next((each for each in groups if "betas" in each), None)
+        pair = state.get("exp_avg"), state.get("exp_avg_sq")
+        if group is None or not all(type(each) is torch.Tensor and each.is_floating_point() for each in pair):
+            return None
+        return cls(first_column, state, group, part) if "step" in state or "step" in group else None
+
+    def values(self, key: str) -> torch.Tensor:
+        values = local_tensor(self.state[key])
+        return values if self.part is None else values.flatten()[self.part]
 
     def holds(self, column: int) -> bool:
-        return 0 <= column - self.first_column < local_tensor(self.state["exp_avg"]).numel()
+        return 0 <= column - self.first_column < self.values("exp_avg").numel()
 
 
 def adam_moments(optimizers: Sequence[Optimizer], columns: Mapping[int, int]) -> Iterator[Moments]:
@@ -123,7 +140,7 @@ def nominate(
 def _fastest(
     moments: Moments, near: int | None, count: int, random: np.random.Generator
 ) -> torch.Tensor | None:
-    first, second = (local_tensor(moments.state[key]) for key in ("exp_avg", "exp_avg_sq"))
+    first, second = map(moments.values, ("exp_avg", "exp_avg_sq"))
     if not first.numel() or not first.is_contiguous() or not second.is_contiguous():
         return None
     stride = -(-first.numel() // _SAMPLE) | 1  # Odd, so that it does not stay in one column of a matrix.
@@ -133,7 +150,10 @@ def _fastest(
         offset, stride = max(near - moments.first_column - _NEIGHBOURS // 2, 0), 1
     sample = slice(offset, None if near is None else offset + _NEIGHBOURS, stride)
     first, second = (each.view(-1)[sample].float() for each in (first, second))
-    (decay, second_decay), steps = moments.group["betas"][:2], moments.state["step"]
+    (decay, second_decay), steps = (
+        moments.group["betas"][:2],
+        moments.state.get("step", moments.group.get("step")),
+    )
     paces = (second / (1 - second_decay**steps)).sqrt_().add_(moments.group.get("eps", 0) or 1e-30)
     speeds = first.abs() / (1 - decay**steps) / paces
     faintness = (second / typical).sqrt_()

@@ -1,6 +1,7 @@
 """What set-up asks of an adapter. To support a new stack, subclass `Adapter` and list it in `set_up.py`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,17 +36,17 @@ class Adapter:
         """How those are laid out, if a replica may span several."""
         return None
 
+    def optimizers(self, given: Sequence[Any]) -> Sequence[Any]:
+        """Those whose steps the guard is to watch."""
+        return given
+
     def problems(self) -> Iterator[str]:
         """Why this model cannot be protected, each with its fix."""
-        kind = type(self._unwrapped).__name__
-        if kind == "FullyShardedDataParallel":
-            yield "The first FSDP cannot be protected. Shard the model with fully_shard(), which is FSDP2."
-        else:
-            yield (
-                f"protect() takes an FSDP2 root, a DistributedDataParallel model or a pipeline schedule, not "
-                f"{kind}. Start the script with torchrun, wrap the model, and pass the wrapper. For "
-                "gradients of your own, use gradward.Guard."
-            )
+        yield (
+            "protect() takes a DistributedDataParallel model, an FSDP root, a pipeline schedule, a DeepSpeed "
+            f"engine or Megatron's DDP, not {type(self._unwrapped).__name__}. Start the script with "
+            "torchrun, wrap the model, and pass the wrapper. For gradients of your own, use gradward.Guard."
+        )
 
     def features(self) -> dict[str, str]:
         """Those that the table of refused combinations knows."""

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 from gradward._base.errors import ConfigError
+from gradward._base.fsdp_compat import FSDPBackward, FSDPUnit, fsdp_units, is_fsdp2
 from gradward._base.text import listed
-from gradward._base.torch_compat import FSDPBackward, FSDPUnit, count_gradient_hooks, fsdp_units, is_fsdp2
+from gradward._base.torch_compat import count_gradient_hooks
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.hooks import eager
@@ -205,7 +206,7 @@ class FSDPAdapter(Adapter):
         (before, after, in_all), later = divisors, self._later_divisor()
         with torch.no_grad():
             self._mode.reduce_scatter(
-                Unit(shards, gradients, result, (before / later, after, in_all / later), reduce)
+                Unit(shards, gradients, result, unit.shard, (before / later, after, in_all / later), reduce)
             )
             if unit.replica_group is None:
                 self._mode.note_result(result)

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradward._base.fsdp_compat import gradient_divisor, is_fsdp2, runs_backward, stages_of
 from gradward._base.text import listed
-from gradward._base.torch_compat import gradient_divisor, is_fsdp2, patch, runs_backward, stages_of
+from gradward._base.torch_compat import patch
 from gradward._distributed.adapters.fsdp import FSDPAdapter
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.mesh import Mesh

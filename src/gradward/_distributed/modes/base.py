@@ -29,6 +29,9 @@ from gradward._evidence import WriterIdentity, log_name
 
 OWN_COLLECTIVES = "Collectives of the script's own, such as a reduced loss."
 UNREAD_OPTIMIZER = "Values too small to show in a gradient, on weights where Adam amplifies them."
+NO_SAVED_STATE = Event(
+    "no_saved_state", 0, "The checkpoint has no state of the guard, so no verdict comes back from it."
+)
 USUAL_GAPS = (
     "A rank that alters gradward's code or messages, and anyone on the job's network.",
     OWN_COLLECTIVES,

@@ -1,6 +1,7 @@
 """What the modes share in which every rank holds a whole replica, and all take each step together."""
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from gradward._base.errors import GradwardError
-from gradward._core import Engine, StepInputs, first_columns
+from gradward._core import Engine, StepInputs, adam_moments, first_columns
 from gradward._distributed.exchange import MetadataQueue
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import USUAL_GAPS, JobMode
@@ -43,9 +44,10 @@ class ReplicatedMode(JobMode, ABC):
         """The parts that are given take the place of the usual ones."""
         super().__init__(job, engine, topology)
         self.exchange, model, settings = job.need_exchange(), job.model, self.engine.settings
-        self.reducer = Reducer(
-            job, self.guard, self.hooks, metadata or MetadataQueue(), first_columns(model.parameters.values())
+        moments = functools.partial(
+            adam_moments, self.hooks.optimizers, first_columns(model.parameters.values())
         )
+        self.reducer = Reducer(job, self.guard, self.hooks, metadata or MetadataQueue(), moments)
         if buffers is None and self.engine.n >= 3 and settings.rule.name != "mean":
             buffers = Buffers(self.exchange)
         buffers = None if settings.action == "watch" else buffers

@@ -1,5 +1,6 @@
 """What the modes share in which the weights are sharded, and gradients are reduced unit by unit."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 
 from gradward._base.errors import ConfigError, GradwardError
 from gradward._base.torch_compat import count_gradient_hooks, local_tensor
-from gradward._core import Outcome, StepInputs
+from gradward._core import Outcome, StepInputs, adam_moments
 from gradward._distributed.exchange import MetadataQueue
 from gradward._distributed.job import Job
 from gradward._distributed.modes.base import USUAL_GAPS, JobMode
@@ -36,10 +37,9 @@ class Unit(NamedTuple):
 
     shards: Sequence[Shard]
     gradients: torch.Tensor  # This rank's, with a row for each rank's shards.
-    result: torch.Tensor  # To be filled with the mean of all ranks' rows for this one.
-    divisors: tuple[
-        float, float, float
-    ]  # What the framework divides by before the call, after it, and in all.
+    result: torch.Tensor  # To be filled with the mean of all ranks' rows for this one,
+    row: int  # which is that.
+    divisors: tuple[float, float, float]  # What the framework divides by before the call, after, and in all.
     reduce_as_stock: Callable[[], object]
 
 
@@ -54,7 +54,8 @@ class ShardedMode(JobMode, ABC):
         super().__init__(job)
         self.exchange = job.need_exchange()
         self.first_columns: dict[int, int] = {}  # Of this rank's shards, by id. The adapter fills it in.
-        self.reducer = Reducer(job, self.guard, self.hooks, MetadataQueue(), self.first_columns)
+        moments = functools.partial(adam_moments, self.hooks.optimizers, self.first_columns)
+        self.reducer = Reducer(job, self.guard, self.hooks, MetadataQueue(), moments)
         self.shards: list[Shard] = []  # Those that this pass has reduced.
         self.bypassed = False  # Some unit of this pass has gone through another reduce-scatter.
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradward._base.errors import ConfigError
-from gradward._base.torch_compat import is_fsdp2
+from gradward._base.fsdp_compat import is_fsdp2
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.adapters.trainers import preflight, saved
 from gradward._distributed.adapters.trainers.callbacks import PicklableCallback, blank_callback, intercept

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from gradward._base.errors import ConfigError
-from gradward._base.events import Event, Worker, announce
+from gradward._base.events import Worker, announce
 from gradward._base.text import listed
 from gradward._core import Engine, Guard, PathLike, Summary, check_path, without_keys
 from gradward._distributed.adapters.trainers import saved
 from gradward._distributed.batches import count_tokens
 from gradward._distributed.hooks import innermost
-from gradward._distributed.modes.base import JobMode
+from gradward._distributed.modes.base import NO_SAVED_STATE, JobMode
 from gradward._distributed.options import JobOptions, is_off
 from gradward._distributed.set_up import set_up_job
 
@@ -211,8 +211,7 @@ class TrainerMode:
     def resume(self, state: saved.State | None) -> None:
         """Take a checkpoint's state, for the model that is about to be trained."""
         if state is None:
-            message = "The checkpoint has no state of the guard, so no verdict comes back from it."
-            announce(Event("no_saved_state", 0, message))
+            announce(NO_SAVED_STATE)
         elif state:
             if not is_off():
                 saved.reader(state)

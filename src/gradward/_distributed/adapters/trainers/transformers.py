@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gradward._base.torch_compat import is_fsdp2
+from gradward._base.fsdp_compat import is_fsdp2
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.adapters.trainers import accelerate, preflight, saved
 from gradward._distributed.adapters.trainers.callbacks import PicklableCallback, blank_callback, intercept

@@ -52,10 +52,8 @@ class Gate:
             self._tokens += tokens.to(device) if isinstance(tokens, torch.Tensor) else tokens
         self.stopped = torch.zeros(engine.n, dtype=torch.bool, device=device)
         # Of whom it has stopped in each unit. It is the same on all ranks, unless their exchange went wrong.
-        self.checksum, self._numbers = (
-            self._weights.new_zeros(1),
-            torch.arange(1, engine.n + 1, device=device),
-        )
+        self.checksum = self._weights.new_zeros(())
+        self._numbers = torch.arange(1, engine.n + 1, device=device)
 
     def factor(self, own: torch.Tensor, spans: Spans) -> torch.Tensor:
         """What this rank's unit is to be multiplied by, given its summary. In a healthy step that is 1."""
