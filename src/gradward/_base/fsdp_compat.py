@@ -29,7 +29,6 @@ class FSDPUnit:
     """Parameters that FSDP2 gathers and reduces together."""
 
     name: str
-    module: Any
     _group: Any
 
     @property
@@ -78,9 +77,12 @@ class FSDPUnit:
         }
 
     @property
-    def meshes(self) -> set[Any]:
-        """Those of its parameters, which under tensor parallel have a further axis."""
-        return {each.sharded_param.device_mesh for each in self._group.fsdp_params}
+    def axes(self) -> list[set[int]]:
+        """The ranks along each axis of its parameters' meshes, such as that of tensor parallel."""
+        meshes = {each.sharded_param.device_mesh for each in self._group.fsdp_params}
+        return [
+            set(dist.get_process_group_ranks(group)) for each in meshes for group in each.get_all_groups()
+        ]
 
     @property
     def has_custom_reduction(self) -> bool:
@@ -91,6 +93,12 @@ class FSDPUnit:
     def collectives(self) -> tuple[Any, Any]:
         """The reduce-scatter and the all-gather that are in force."""
         return self._group._reduce_scatter_comm, self._group._all_gather_comm
+
+    def replace_collectives(self, reduce_scatter: Any, all_gather: Any, after_all_reduce: Any) -> None:
+        """torch's public setters refuse a module with several units, such as a layer with its experts."""
+        group = self._group
+        group._reduce_scatter_comm, group._all_gather_comm = reduce_scatter, all_gather
+        group._all_reduce_hook = after_all_reduce
 
     def divisors(self, dtype: torch.dtype) -> tuple[float, float, float]:
         """What FSDP divides the gradients by before the reduction, after it, and in all."""
@@ -135,8 +143,14 @@ def fsdp_units(model: nn.Module) -> list[FSDPUnit]:
             module.reshard()  # After a forward pass, the root still has whole parameters in place.
             state = module._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            units |= {id(group): FSDPUnit(name or "the root", module, group) for group in groups if group}
+            units |= {id(group): FSDPUnit(name or "the root", group) for group in groups if group}
     return list(units.values())
+
+
+def context_axes() -> list[set[int]]:
+    """The ranks along each mesh axis named `cp`. FSDP's own mesh has that folded into its shards."""
+    groups = (each for each in dist.distributed_c10d._world.pg_map if each.group_desc == "mesh_cp")
+    return [set(dist.get_process_group_ranks(each)) for each in groups]
 
 
 def stages_of(schedule: Any) -> list[Any]:

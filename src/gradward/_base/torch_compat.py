@@ -72,6 +72,8 @@ _REQUIRED = {
     },
     "fsdp": {
         "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
+        "torch.distributed.distributed_c10d": "_resolve_process_group",
+        "torch.distributed.distributed_c10d._world": "pg_map",
         "torch.distributed.tensor.DTensor": "_local_tensor",
         f"{FSDP2}._fsdp_collectives": (
             "foreach_reduce _get_gradient_divide_factors:force_sum_reduction_for_comms"
@@ -301,6 +303,12 @@ def compiled_backward_ops(function: Any) -> list[str] | None:
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
+
+
+def ranks_in(group: Any) -> list[int]:
+    """Of a process group, or of the one with that name."""
+    named = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    return dist.get_process_group_ranks(named)
 
 
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:

@@ -92,6 +92,7 @@ from .guard.recorder import (
 )
 from .guard.roster import (
     NOT_FINITE as NOT_FINITE,
+    Parts as Parts,
     Placement as Placement,
     Roster as Roster,
     can_be_proof as can_be_proof,

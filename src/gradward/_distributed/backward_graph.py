@@ -7,12 +7,13 @@ rule has an honest majority to go by.
 import inspect
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from gradward._base.torch_compat import (
     backward_pass_id,
@@ -20,6 +21,7 @@ from gradward._base.torch_compat import (
     compiled_backward_ops,
     function_behind,
     node_number,
+    ranks_in,
 )
 
 _COLLECTIVE = re.compile(
@@ -37,9 +39,9 @@ _FOUND: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
 class BackwardGraph:
     """Looks for a collective in each backward pass, and reads the autograd graph only when it has changed."""
 
-    def __init__(self, module: nn.Module, spans_ranks: bool = False) -> None:
-        """If a replica `spans_ranks`, the collectives of `DTensor` and of compiled code are its own."""
-        self._expected = _WITHIN_A_REPLICA if spans_ranks else ()
+    def __init__(self, module: nn.Module, replica: Collection[int] = ()) -> None:
+        """Collectives among the ranks of one `replica` are its own, since the guard judges them as one."""
+        self._replica = set(replica)
         self._norms = [part for part in module.modules() if isinstance(part, nn.SyncBatchNorm)]
         self._task, self._number, self._size, self._passes = -1, 0, 0, 0
         # By the nodes made for this pass and the last. Reading every graph would cost some percent of a step.
@@ -61,31 +63,37 @@ class BackwardGraph:
         sizes = self._size, number - self._number
         self._size, self._number = sizes[1], number
         if sizes not in self._known:
-            self._known[sizes] = next(
-                (each for each in _collectives(roots) if each not in self._expected), None
-            )
+            self._known[sizes] = next(_collectives(roots, self._replica), None)
         return self._known[sizes] or self.in_modules()
 
 
-def _collectives(roots: list[Any]) -> Iterator[str]:
+def _collectives(roots: list[Any], replica: set[int]) -> Iterator[str]:
     nodes, seen = list(roots), set(roots)
     for node in nodes:
         for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    for kind in dict.fromkeys(map(type, nodes)):
-        if (function := function_behind(kind)) is not None:
-            if function not in _FOUND:
-                _FOUND[function] = _communicates(function)
-            if _FOUND[function]:
-                yield function.__name__.removeprefix("GeneratedBackwardFor_")
-    # Backward functions in C++ show only their names.
     for node in nodes:
-        if type(node).__name__ == "CppFunction" and re.search(
-            "AllGather|ReduceScatter|AllToAll", node.name()
-        ):
-            yield node.name()
+        if (name := _collective_in(node)) and not (replica and _stays_within(node, name, replica)):
+            yield name
+
+
+def _collective_in(node: Any) -> str | None:
+    if (function := function_behind(type(node))) is not None:
+        if function not in _FOUND:
+            _FOUND[function] = _communicates(function)
+        return function.__name__.removeprefix("GeneratedBackwardFor_") if _FOUND[function] else None
+    # Backward functions in C++ show only their names.
+    name: str = node.name() if type(node).__name__ == "CppFunction" else ""
+    return name if re.search("AllGather|ReduceScatter|AllToAll", name) else None
+
+
+def _stays_within(node: Any, name: str, replica: set[int]) -> bool:
+    groups = (getattr(node, key, None) for key in ("group", "group_name", "pg_name"))
+    if group := next((each for each in groups if isinstance(each, str | ProcessGroup)), None):
+        return replica.issuperset(ranks_in(group))
+    return name in _WITHIN_A_REPLICA or "AllToAll" in name  # These do not show their group.
 
 
 def _communicates(function: Any) -> bool:

@@ -50,12 +50,6 @@ def check_drain(job: Job) -> None:
             f"drain_dir cannot list a host named {listed(odd, 3)}. Set {MACHINE_VARIABLE} to the name that "
             "the scheduler has for the node: letters, digits, dots, hyphens and underscores, and not ALL."
         )
-    for ranks in job.replica.members.tolist() if job.replica else ():
-        if len(hosts := {handshake.placements[rank].host.partition("/")[0] for rank in ranks}) > 1:
-            raise ConfigError(
-                f"A replica spans the hosts {listed(sorted(hosts), 3)}, and a verdict does not say which is "
-                "at fault. So drain_dir would list healthy ones. Leave it out."
-            )
     if job.rank in handshake.log_writers():
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -76,6 +70,8 @@ class Drain:
         self._handshake, self._exchange = job.handshake, job.need_exchange()
         self._writers, self._recorder = job.handshake.log_writers(), guard.monitor.recorder
         self._verdicts: dict[tuple[Worker, ...], Mapping[str, Any]] = {}  # By the ranks that each is about.
+        self._hosts: dict[tuple[Worker, ...], list[str]] = {}  # Those that each of them is against.
+        self._by_replica = job.replica is not None
         self._since: int | None = None  # The step of the first verdict that no checkpoint has followed.
         self._listed: set[str] = set()  # The hosts that this rank has listed.
         roster = guard.engine.roster
@@ -101,13 +97,22 @@ class Drain:
         if self._listener is not None:
             self._listener(event)
         if event.kind in ("named", "group_named"):
-            self._verdicts[event.workers] = event.data
+            hosts = hosts_of(self._handshake, event.workers)
+            if self._by_replica:  # The verdict has the hosts of all its ranks, unless it singles one out.
+                hosts = list(dict.fromkeys(each.partition("/")[0] for each in event.data["host"].split(",")))
+                if len(hosts) > 1:
+                    for host in hosts:
+                        self._withhold(
+                            host, event, "the verdict does not show which of the replica's hosts is at fault"
+                        )
+                    return
+            self._verdicts[event.workers], self._hosts[event.workers] = event.data, hosts
             self._since = event.step if self._since is None else self._since
         elif event.kind not in ("pardoned", "group_pardoned") or not self._verdicts.pop(event.workers, None):
             return
         if self._exchange.rank not in self._writers:
             return
-        for host in hosts_of(self._handshake, event.workers):
+        for host in self._hosts[event.workers]:
             try:
                 self._update(host, event)
             except OSError as error:  # The job is still protected, so it goes on.
@@ -115,7 +120,7 @@ class Drain:
 
     def _update(self, host: str, event: Event) -> None:
         """Make the host's file say what stands against it now."""
-        here = {at: each for at, each in self._verdicts.items() if host in hosts_of(self._handshake, at)}
+        here = {at: each for at, each in self._verdicts.items() if host in self._hosts[at]}
         if not here:
             if host in self._listed:
                 self._listed.remove(host)

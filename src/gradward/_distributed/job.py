@@ -78,8 +78,9 @@ class Job:
         return self.exchange
 
     def plain_engine(self) -> Engine:
-        if replica := self.replica:
-            return Engine(
-                self.settings, replica.sizes, self.worker, replica.placements(self.handshake.placements)
-            )
-        return Engine(self.settings, self.model.sizes or None, self.rank, self.handshake.placements)
+        replica, placements = self.replica, self.handshake.placements
+        if replica is None:
+            return Engine(self.settings, self.model.sizes or None, self.rank, placements)
+        engine = Engine(self.settings, replica.sizes, self.worker, replica.placements(placements))
+        engine.roster.parts = replica.parts(placements)
+        return engine

@@ -66,7 +66,7 @@ class Reducer:
         self._rollback = None if snapshots is None else Rollback(module, hooks.optimizers, *snapshots)
         self._drain = None if (folder := drain_folder(job)) is None else Drain(job, guard, folder)
         self._earlier_gradient: tuple[torch.Tensor, weakref.ref[torch.Tensor]] | None = None
-        self._graph = BackwardGraph(module, job.replica is not None)
+        self._graph = BackwardGraph(module, job.replica.ranks if job.replica else ())
         self._has_suspect = False
         self.collective: str | None = None  # The first that was found in the backward pass.
         hooks.before_step, hooks.after_step = self._before_update, self._after_update
@@ -161,10 +161,7 @@ class Reducer:
                 "rank's loss into all gradients."
             )
         if (replica := self._job.replica) is not None:
-            yield (
-                f"Which of a replica's {replica.partners.size} ranks is at fault: along the tensor and "
-                "pipeline axes none has a peer to outvote it. A replica has its first rank's number."
-            )
+            yield replica.gap()
         if any(map(is_zero_redundancy, self._hooks.optimizers)):
             yield "ZeroRedundancyOptimizer: each rank updates some weights for all."
         names = {id(parameter): name for name, parameter in self._job.model.module.named_parameters()}

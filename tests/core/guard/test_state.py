@@ -59,7 +59,8 @@ def test_version_1_still_opens():
     guard.load_state_dict(state := torch.load(GOLDEN, weights_only=True))
     assert {worker: verdict.kind for worker, verdict in guard.named.items()} == {"b": "distance"}
     again = guard.state_dict()
-    for part in "steps", "overflows", "previous":
+    torch.testing.assert_close(again["away"][-1], state["overflows"], rtol=0, atol=0)
+    for part in "steps", "previous":
         torch.testing.assert_close(again[part], state[part], rtol=0, atol=0)
     assert again["vitals"] == state["vitals"]
     noted = tuple((*note, None) for note in state["way_back"]["checkpoints"])  # Version 2 adds a digest.
@@ -113,7 +114,7 @@ def test_a_nan_that_version_1_took_for_proof_does_not_count_against_f():
         (lambda state: state.update(width=7), "another model"),
         (lambda state: state.update(steps=-1), "damaged"),
         (lambda state: state.update(proven=[4]), "damaged"),
-        (lambda state: state.pop("overflows"), "damaged"),
+        (lambda state: state.pop("away"), "damaged"),
         (lambda state: state["vitals"].update(loss={}), "not the saved state"),
         (lambda state: state["way_back"].update(checkpoints=("a",)), "damaged"),
         (lambda state: state["away"][2]["sizes"].update(steps=torch.zeros(2)), "damaged"),

@@ -447,3 +447,9 @@ def test_a_notebook_is_placed_by_its_files_lines_and_a_broken_cell_hides_no_othe
     assert at["pickle"][1].startswith("Cell 4, line 2")
     assert "wget" in at["plain-http"][0]
     assert "broken" in at["not-examined"][0]
+
+
+def test_a_protected_deepspeed_engine_is_no_finding(tmp_path):
+    script = "import deepspeed, gradward\nengine, *_ = deepspeed.initialize(model=network)\n"
+    assert found(checked(tmp_path, {"a.py": script}), "undefended-reduction")
+    assert not found(checked(tmp_path, {"a.py": script + "gradward.protect(engine)"}), "undefended-reduction")

@@ -16,7 +16,7 @@ def configuration(stage, dtype=None, passes=1, zero=None, more=None):
         "gradient_accumulation_steps": passes,
         "gradient_clipping": 1.0,
         "bf16": {"enabled": dtype == torch.bfloat16},
-        "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": 19, "hysteresis": 1},
+        "fp16": {"enabled": dtype == torch.float16, "initial_scale_power": 22, "hysteresis": 1},
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000, **(zero or {})},
         **(more or {}),

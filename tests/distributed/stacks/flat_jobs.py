@@ -1,4 +1,4 @@
-"""What the jobs under DeepSpeed, Megatron and the first FSDP share. They run on a GPU if the group is NCCL's."""
+"""What the jobs under DeepSpeed, Megatron and the first FSDP share. Over NCCL they run on a GPU."""
 
 import contextlib
 import importlib

@@ -124,8 +124,11 @@ def test_the_loss_scale_falls_as_it_would_without_the_guard(ranks, stack, settin
     def work(rank):
         more = {"passes": 2} if stack == "deepspeed" else {}
         job, stock = assert_same_bits(stack, {"dtype": FP16, **settings, **more}, steps=10)
-        assert job.scale() == stock.scale() < job_for(stack, protect=False, dtype=FP16, **settings).scale()
-        assert 0 < job.guard.summary()["protected_steps"] < 10
+        before = job.scale()
+        job.train([10], 1e9), stock.train([10], 1e9)
+        assert torch.equal(job.train([11]).weights(), stock.train([11]).weights())
+        assert job.scale() == stock.scale() < before
+        assert 0 < job.guard.summary()["protected_steps"] < 12
 
     ranks(3, work)
 

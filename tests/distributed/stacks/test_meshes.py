@@ -169,11 +169,8 @@ def test_stages_may_differ_in_their_groups_and_types_and_one_may_be_frozen():
 
 
 @pipelines
-def test_what_goes_around_the_schedule_or_is_not_covered_is_refused(tmp_path):
+def test_what_goes_around_the_schedule_or_is_not_covered_is_refused():
     def work(rank):
-        os.environ["GRADWARD_MACHINE"] = f"node-{rank}"
-        with pytest.raises(gradward.ConfigError, match="spans the hosts node-0, node-2"):
-            Job(2, drain_dir=tmp_path)
         with pytest.raises(gradward.ConfigError, match=r"Under pipeline parallel.*rule median"):
             Job(2, rule="median")
         with pytest.raises(gradward.ConfigError, match="Stage 0 is not sharded"):
@@ -185,3 +182,29 @@ def test_what_goes_around_the_schedule_or_is_not_covered_is_refused(tmp_path):
             job.optimizer.step()
 
     run_processes(4, work)
+
+
+@pytest.mark.parametrize(("stages", "slices"), [(1, 2), pytest.param(2, 1, marks=pipelines)])
+def test_only_a_fault_that_stays_in_one_ranks_tensors_gets_its_host_drained(stages, slices, tmp_path):
+    def spoil(module, _):
+        module.weight.register_hook(lambda gradient: gradient * 1e3)
+
+    def work(rank):
+        os.environ["GRADWARD_MACHINE"] = f"node-{rank}"
+        spread, confined = (
+            Job(stages, slices, drain_dir=tmp_path / name).train(range(WARM)) for name in "ab"
+        )
+        spread.train(range(WARM, WARM + 8), math.nan if rank == 5 else 1)
+        if rank == 5:
+            confined.blocks[0].up.register_forward_pre_hook(spoil)
+        confined.train(range(WARM, WARM + 8))
+        assert "not_drained" in spread.kinds()
+        return [
+            (each.host, "only rank 5" in each.reason)
+            for job in (spread, confined)
+            for each in job.guard.named.values()
+        ]
+
+    both = "node-4,node-5" if slices > 1 else "node-2,node-5"
+    assert run_processes(6, work) == [[(both, False), ("node-5", True)]] * 6
+    assert [each.relative_to(tmp_path).as_posix() for each in tmp_path.glob("*/*")] == ["b/node-5"]

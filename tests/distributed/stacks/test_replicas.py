@@ -87,3 +87,20 @@ def test_under_hsdp_what_is_not_covered_is_refused_by_name():
             job.backward(1)
 
     run_processes(4, work)
+
+
+def test_a_distributed_checkpoint_opens_on_another_number_of_ranks(tmp_path):
+    def save(rank):
+        job = Job("fsdp").train(range(2)).train(range(2, 8), math.nan if rank == 1 else 1)
+        dcp.save({"model": job.model.state_dict(), "guard": job.guard}, checkpoint_id=tmp_path)
+        return job.weights()
+
+    def resume(rank):
+        job = Job("fsdp")
+        dcp.load({"model": job.model.state_dict(), "guard": job.guard}, checkpoint_id=tmp_path)
+        assert torch.equal(job.weights(), saved)
+        return list(job.train([8]).guard.named), job.guard.summary()["steps"]
+
+    saved = run_processes(4, save)[0]
+    for n in 3, 5:
+        assert run_processes(n, resume) == [([1], 9)] * n

@@ -80,9 +80,8 @@ def test_every_problem_is_listed(ranks):
             job.protect()
         with pytest.raises(gradward.ConfigError, match="not Sequential"):
             gradward.protect(job.net, job.optimizer)
-        for name in "DEEPSPEED", "MEGATRON_LM", "FSDP":
-            os.environ.update({f"ACCELERATE_USE_{name}": "true", "FSDP_VERSION": "1"})
-        everything = r"(?s)Unknown action.*DeepSpeed.*Megatron.*first FSDP.*communication hook"
+        os.environ["ACCELERATE_USE_MEGATRON_LM"] = "true"
+        everything = r"(?s)Unknown action.*Megatron.*communication hook"
         with pytest.raises(gradward.ConfigError, match=everything):
             job.protect(action="wach")
 

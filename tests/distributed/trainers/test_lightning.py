@@ -254,7 +254,7 @@ def test_every_problem_is_listed_at_the_call(alone, tmp_path):
         for name, kind in (kinds | {"Megatron": megatron}).items():
             trainer = jobs().trainer(tmp_path)
             trainer.strategy.__class__ = kind
-            with pytest.raises(gradward.ConfigError, match=f"{name} is configured"):
+            with pytest.raises(gradward.ConfigError, match=f"{name} is (not covered|covered only)"):
                 gradward.protect(trainer)
 
         gradward.protect(trainer := jobs().trainer(tmp_path))

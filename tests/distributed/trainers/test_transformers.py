@@ -48,7 +48,7 @@ def test_verdicts_come_back_from_a_checkpoint_that_needs_no_gradward(ranks, tmp_
     def resume_switched_off(rank):
         os.environ["GRADWARD_MODE"] = "off"
         trainer = trainer_for(tmp_path, max_steps=STEPS + 1, save_strategy="steps")
-        trainer.args.deepspeed = "refused.json"
+        os.environ["ACCELERATE_USE_MEGATRON_LM"] = "true"
         guard = gradward.protect(trainer)
         trainer.train(resume_from_checkpoint=True)
         assert (guard.summary()["mode"], counts(guard)) == ("off", (0, 1))
@@ -118,7 +118,7 @@ def test_the_guard_before_training_starts(ranks, tmp_path):
 
         later = gradward.protect(trainer := trainer_for(tmp_path, max_steps=3))
         later.load_state_dict(guard.state_dict())
-        for unfit in {"weight": 1}, None, guard.state_dict() | {"overflows": {}}:
+        for unfit in {"weight": 1}, None, guard.state_dict() | {"away": ()}:
             with pytest.raises(gradward.ArtefactError):
                 later.load_state_dict(unfit)
         assert later.named == guard.named
@@ -155,12 +155,10 @@ def test_what_shows_only_once_training_starts_is_listed_together(ranks, tmp_path
 
 def test_what_is_only_configured_is_refused_at_the_call(ranks, tmp_path):
     def refuse(rank):
-        trainer = trainer_for(tmp_path, fsdp=True, fsdp_config={"version": 1, "sync_module_states": False})
-        trainer.args.deepspeed = "zero3.json"
-        os.environ.update(ACCELERATE_USE_MEGATRON_LM="true", ACCELERATE_USE_DEEPSPEED="true")
-        with pytest.raises(gradward.ConfigError, match=r"(?s)'action'.*DeepSpeed.*first FSDP.*Megatron") as e:
+        trainer = trainer_for(tmp_path)
+        os.environ["ACCELERATE_USE_MEGATRON_LM"] = "true"
+        with pytest.raises(gradward.ConfigError, match=r"(?s)'action'.*Megatron"):
             gradward.protect(trainer, acton="watch")
-        assert str(e.value).count("DeepSpeed") == 1
 
     ranks(2, refuse)
 

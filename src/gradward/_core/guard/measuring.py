@@ -10,7 +10,7 @@ from gradward._base.errors import ConfigError, QuorumError
 from gradward._core.aggregation.rows import Rows
 from gradward._core.arrays import Floats, lower_median, split_columns, to_device
 from gradward._core.detection.own_summary import tensor_sizes, whole_squares
-from gradward._core.detection.summaries import BATCH_FIELDS, CELLS
+from gradward._core.detection.summaries import BATCH_FIELDS, CELLS, TOKENS
 from gradward._core.guard.readings import METADATA, READING_COLUMNS
 from gradward._core.guard.step import OwnGradient, StepInputs, StepMeasurements
 
@@ -61,7 +61,7 @@ def gather_with(
 
 
 def _merged(*tables: torch.Tensor) -> torch.Tensor:
-    """One worker's line, from those of the ranks that it spans. Each has summarised other tensors."""
+    """One worker's line, from those of the ranks that it spans. A shared tensor's sizes add up."""
     lines, flags, scales, batches, nominated, readings, moments, extra = tables
 
     def total(table: torch.Tensor) -> torch.Tensor:
@@ -74,6 +74,7 @@ def _merged(*tables: torch.Tensor) -> torch.Tensor:
     header[1] = flags[:, 1].min()  # So the square fits the checksum only if all have the same.
     read[METADATA] = readings[:, METADATA].max()
     said = first_given(scales), first_given(batches)
+    said[1][TOKENS] = total(batches[:, TOKENS])
     return torch.cat([total(lines), header, *said, total(nominated), read, total(moments), total(extra)])
 
 

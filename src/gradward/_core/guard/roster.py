@@ -8,7 +8,7 @@ import numpy as np
 
 from gradward._base.events import Event, Verdict, Worker, announce
 from gradward._base.text import listed
-from gradward._core.arrays import Flags
+from gradward._core.arrays import Flags, Indices
 from gradward._core.guard.notices import AFTER_A_PARDON, NOTICES
 
 NOT_FINITE, OVERFLOW = "not_finite", "overflow"
@@ -20,6 +20,20 @@ class Placement(NamedTuple):
     host: str
     device: str
     slot: int  # Counts the ranks that share the host and the device.
+
+
+class Parts(NamedTuple):
+    """For workers that span several ranks, each with tensors of its own."""
+
+    of_tensors: Indices  # Which of a worker's ranks computes each tensor's gradient.
+    ranks: Indices  # A row for each worker.
+    placements: tuple[Placement, ...]  # By rank.
+
+    def alone_with(self, position: int, odd: Flags) -> int | None:
+        """The rank that has all `odd` tensors, and sound ones too. A fault from elsewhere would reach all."""
+        if len(parts := np.unique(self.of_tensors[odd])) != 1 or odd[self.of_tensors == parts[0]].all():
+            return None
+        return int(self.ranks[position, parts[0]])
 
 
 def verdict_fields(verdict: Verdict) -> dict[str, Any]:
@@ -46,6 +60,7 @@ class Roster:
     # What replays have shown of a worker's gradient in the step under way. A verdict on it says so too.
     remarks: dict[int, str] = field(default_factory=dict)
     listener: Callable[[Event], None] | None = None
+    parts: Parts | None = None
 
     def flags(self, positions: Iterable[int]) -> Flags:
         flags = np.zeros(len(self.workers), dtype=bool)
@@ -60,13 +75,18 @@ class Roster:
         """The workers' names, for a message."""
         return listed([repr(name) for name in self.names(positions)])
 
-    def name(self, position: int, verdict: Verdict, consequence: str) -> None:
+    def name(self, position: int, verdict: Verdict, consequence: str, odd: Flags | None = None) -> None:
+        """`odd` are the tensors in which the worker's gradient is at fault, if that is known."""
         if position in self.remarks:
             verdict = replace(verdict, reason=f"{verdict.reason}. In this step, {self.remarks[position]}")
-        if self.placements is not None:
+        place = self.placements and self.placements[position]
+        if self.parts and odd is not None and (rank := self.parts.alone_with(position, odd)) is not None:
+            place = self.parts.placements[rank]
             verdict = replace(
-                verdict, host=self.placements[position].host, device=self.placements[position].device
+                verdict, reason=f"{verdict.reason}. Of its ranks, only rank {rank} shows the fault"
             )
+        if place:
+            verdict = replace(verdict, host=place.host, device=place.device)
         self.verdicts[position] = verdict
         self.emit("named", verdict.step, f"{verdict} {consequence}", [position], verdict_fields(verdict))
 

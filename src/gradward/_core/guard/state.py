@@ -57,8 +57,13 @@ def save_state(engine: Engine) -> dict[str, Any]:
         "verdicts": tuple(map(verdict_fields, roster.verdicts.values())),
         "proven": sorted(roster.proven),
         # It also refuses a checkpoint that lacks a key, so all that version 1 lacks shares one that it has.
-        "away": (away, save_record(engine.tally), save_detector(detector), save_record(engine.admission)),
-        "overflows": save_record(engine.overflows),
+        # In a tuple, tensors may also change their shapes with the number of ranks.
+        "away": (
+            away,
+            save_record(engine.tally),
+            save_detector(detector),
+            *map(save_record, (engine.admission, engine.overflows)),
+        ),
         "previous": None if engine.previous is None else engine.previous.to("cpu", copy=True),
         # The rest covers one shard's columns, and differs from rank to rank.
         "shard": _key_owner(engine),
@@ -96,8 +101,8 @@ def without_keys(state: Mapping[str, Any]) -> dict[str, Any]:
     shared: dict[str, Any] = {**state, "shard": [], "key": "", "momentum": None}
     if state.get("version") == VERSION:
         with reading_state():
-            away, tally, evidence, admission = state["away"]
-            shared["away"] = away, tally, {**evidence, "directions": {}}, admission
+            away, tally, evidence, *rest = state["away"]
+            shared["away"] = away, tally, {**evidence, "directions": {}}, *rest
     return shared
 
 
@@ -145,7 +150,8 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
     n, (away, *more) = len(state["workers"]), [state["away"]] if state["version"] == 1 else state["away"]
     engine.roster, engine.passes = _roster(old.roster, state, away, places), (1, 1)
     engine.tally, engine.overflows = Tally.blank(old.n), Overflows.blank(old.n)
-    fill_record(engine.overflows, state["overflows"], places, n)
+    if (overflows := more[3] if state["version"] == VERSION else state.get("overflows")) is not None:
+        fill_record(engine.overflows, overflows, places, n)
     if more:
         fill_record(engine.tally, more[0], places, n)
     else:
@@ -192,7 +198,7 @@ def _places(engine: Engine, state: Mapping[str, Any]) -> dict[int, int]:
 
 
 def _roster(old: Roster, state: Mapping[str, Any], away: Any, places: dict[int, int]) -> Roster:
-    roster = Roster(old.workers, old.placements, listener=old.listener)
+    roster = Roster(old.workers, old.placements, listener=old.listener, parts=old.parts)
     verdicts = {state["workers"].index(saved["worker"]): verdict_of(saved) for saved in state["verdicts"]}
     if not set(state["proven"]) <= set(verdicts):
         raise ValueError("a proven worker has no verdict")

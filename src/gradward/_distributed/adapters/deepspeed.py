@@ -212,11 +212,8 @@ class DeepSpeedAdapter(FlatAdapter):
     def _load(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         path, client_state = stock(*arguments, **keywords)
         state = client_state and client_state.pop(KEY, None)
-        if (
-            path is not None
-            and keywords.get("load_optimizer_states", True)
-            and not keywords.get("load_module_only")
-        ):
+        whole = keywords.get("load_optimizer_states", True) and not keywords.get("load_module_only")
+        if path is not None and whole and not self._mode.in_trainer:
             self._mode.load_state_dict(state) if state else announce(NO_SAVED_STATE)
         return path, client_state
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradward._base.errors import ConfigError
-from gradward._base.fsdp_compat import FSDPBackward, FSDPUnit, fsdp_units, is_fsdp2
+from gradward._base.fsdp_compat import FSDPBackward, FSDPUnit, context_axes, fsdp_units, is_fsdp2
 from gradward._base.text import listed
 from gradward._base.torch_compat import count_gradient_hooks
 from gradward._distributed.adapters.base import Adapter
@@ -47,36 +47,43 @@ class FSDPAdapter(Adapter):
     def exchange(self) -> Exchange | None:
         if (mesh := self.mesh()) is None:
             return None
-        unit = self._units[0]
-        group = unit.shard_group or unit.replica_group
+        group = self._widest.shard_group or self._widest.replica_group
         assert group is not None
         assert dist.group.WORLD is not None
-        has_more_axes = mesh.grid.size > group.size()
-        return Exchange(dist.group.WORLD if has_more_axes and mesh.spans_job else group, unit.device)
+        spans = len(mesh.data) > group.size() or mesh.grid.shape[1] > 1
+        return Exchange(dist.group.WORLD if spans and mesh.spans_job else group, self._widest.device)
+
+    @property
+    def _widest(self) -> FSDPUnit:
+        """A unit that is reduced over all of the data, unlike an expert."""
+        return max(self._units, key=lambda unit: len(unit.ranks))
 
     def mesh(self) -> Mesh | None:
         if not self._units:
             return None
-        data, meshes = self._units[0].ranks, {each for unit in self._units for each in unit.meshes}
-        axes = (dist.get_process_group_ranks(group) for each in meshes for group in each.get_all_groups())
-        return Mesh.of(data, tuple(sorted({rank for axis in axes if set(axis) - set(data) for rank in axis})))
+        data, tensor = set(self._widest.ranks), set[int]()
+        shared = [axis for axis in context_axes() if axis <= data]
+        for unit in self._units:
+            for axis in (each for each in unit.axes if not each <= set(unit.ranks)):
+                if len(axis & data) > 1:  # The experts', which may take in the tensor axis too.
+                    shared.append(axis & data)
+                else:
+                    tensor |= axis
+        return Mesh.of(data, tensor, (), shared)
 
     def problems(self) -> Iterator[str]:
-        units = self._units
-        if (mesh := self.mesh()) is None:
+        units, exchange = self._units, self.exchange()
+        if (mesh := self.mesh()) is None or exchange is None:
             yield from super().problems()
-        elif (exchange := self.exchange()) and mesh.grid.size > exchange.size:
+        elif (mesh.grid.size > exchange.size or mesh.grid.shape[1] > 1) and not mesh.spans_job:
             yield (
                 "A mesh of several axes must span all of the job's ranks, as init_device_mesh() lays them "
                 "out. Under pipeline parallel, pass the schedule to protect()."
             )
-        layouts = {
-            (u.ranks, u.shard_group and tuple(dist.get_process_group_ranks(u.shard_group))) for u in units
-        }
-        if len(layouts) > 1 or len(units) > len({id(unit.module) for unit in units}):
+        elif not all(self._fits(unit, mesh) for unit in units):
             yield (
-                "The parameters are sharded over different meshes, as under expert parallel, which is not "
-                "covered. Give every fully_shard() the same one."
+                "The parameters are sharded over different meshes. Give every fully_shard() the same one, "
+                "less the expert axis for experts that are DTensors along it."
             )
         if hooked := [unit.name for unit in units if unit.has_custom_reduction]:
             yield (
@@ -90,16 +97,24 @@ class FSDPAdapter(Adapter):
             )
         yield from parameter_problems(self._model)
 
+    def _fits(self, unit: FSDPUnit, mesh: Mesh) -> bool:
+        """Whether it is reduced over all replicas, and has its copies where all other units have them."""
+        widest = self._widest
+        copies = (
+            each.replica_group and dist.get_process_group_ranks(each.replica_group) for each in (unit, widest)
+        )
+        return next(copies) == next(copies) and set(mesh.data) <= set(unit.ranks) <= set(widest.ranks)
+
     def features(self) -> dict[str, str]:
         features = {**super().features(), "fsdp": "FSDP2"}
-        if (mesh := self.mesh()) and len(mesh.tensor) > 1:
-            features["mesh"] = "tensor parallel"
+        if (mesh := self.mesh()) and mesh.grid.shape[1] > 1:
+            features["mesh"] = "tensor parallel" if len(mesh.tensor) > 1 else "context or expert parallel"
         elif any(unit.replica_group for unit in self._units):
             features["mesh"] = "HSDP or replicate()"
         return features
 
     def facts(self) -> ModelFacts:
-        shards = self._units[0].shard_group if self._units else None
+        shards = self._widest.shard_group if self._units else None
         parameters: dict[str, torch.Tensor] = {
             name: each for name, each in self._model.named_parameters() if id(each) in self._sizes
         }
@@ -120,9 +135,10 @@ class FSDPAdapter(Adapter):
             return
         self._mode, replica = mode, mode.job.replica
         first, before = (replica.first_column, replica.first_tensor) if replica else (0, 0)
+        rows = {key: unit.shard for unit in self._units for key in unit.sizes}
         for position, parameter in enumerate(mode.job.model.parameters.values(), before):
             size, padded = self._sizes[id(parameter)]
-            start = min(mode.job.model.shard * padded, size)
+            start = min(rows[id(parameter)] * padded, size)
             self._shards[id(parameter)] = Shard(
                 parameter, position, first + start, min(padded, size - start), padded
             )
@@ -134,10 +150,8 @@ class FSDPAdapter(Adapter):
             ours = _Collective(reduce_scatter, reduce)
             if unit.skips_reduce_scatter:
                 ours.allocate = functools.partial(self._allocate, unit, reduce_scatter.allocate)
-            if unit.replica_group is not None:
-                unit.module.set_all_reduce_hook(self._note_all_reduce)
-            unit.module.set_custom_reduce_scatter(ours)
-            unit.module.set_custom_all_gather(_Collective(all_gather, self._all_gather))
+            hook = None if unit.replica_group is None else self._note_all_reduce
+            unit.replace_collectives(ours, _Collective(all_gather, self._all_gather), hook)
         self._backward = FSDPBackward(self._model, self._reach_unit, self._finish)
         for root in [self._model] if is_fsdp2(self._model) else self._model.children():
             root.register_forward_pre_hook(self._note_inputs, with_kwargs=True)

@@ -44,7 +44,7 @@ class MegatronAdapter(FlatAdapter):
 
     def mesh(self) -> Mesh:
         groups = self._chunks[0].dp_group, self._chunks[0].tp_group, self._chunks[0].pp_group
-        return Mesh(*(tuple(sorted(dist.get_process_group_ranks(each))) for each in groups))
+        return Mesh.of(*map(dist.get_process_group_ranks, groups))
 
     def optimizers(self, given: Sequence[Any]) -> Sequence[Any]:
         if len(given) != 1 or not hasattr(given[0], "get_loss_scale"):

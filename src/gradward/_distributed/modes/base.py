@@ -49,6 +49,7 @@ class JobMode:
     usual_gaps: tuple[str, ...] = ()  # What the mode never covers.
     reduces = False  # Whether a step on gradients that bypassed it is an error.
     reducer: Reducer | None = None
+    in_trainer = False  # If so, the trainer saves and loads the guard's state.
     path = "none"  # The summary's: how the gradients are reduced.
 
     def __init__(self, job: Job, engine: Engine | None = None, topology: str | None = None) -> None:

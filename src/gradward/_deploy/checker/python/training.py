@@ -24,9 +24,13 @@ _FSDP2 = re.compile(r"torch\.distributed\..*\.fully_shard")
 _LIGHTNING = re.compile(r"lightning\.((trainer\.)*Trainer|(fabric\.)?Fabric)")
 _TRAINER = re.compile(r"(transformers|trl)\.(\w+\.)*\w*Trainer")
 _PREPARE = re.compile(r"accelerate\.(accelerator\.)?Accelerator\(\)\.prepare(_model)?")
+_FLAT = re.compile(
+    r"torch\.distributed\..*\.FullyShardedDataParallel|deepspeed\.initialize"
+    r"|megatron\.core\..*\.DistributedDataParallel"
+)
 _OTHER = re.compile(
-    r"torch\.distributed\..*\.FullyShardedDataParallel|deepspeed\.initialize|horovod\.\w+\.DistributedOptimizer"
-    r"|(apex|megatron|fairscale)\..*\.\w*DataParallel|ray\.train\.torch\.prepare_model"
+    r"horovod\.\w+\.DistributedOptimizer|(apex|megatron|fairscale)\..*\.\w*DataParallel"
+    r"|ray\.train\.torch\.prepare_model"
     r"|opacus\..*\.\w*DistributedDataParallel"
 )
 _FLOWER = re.compile(r"flwr\.server(app)?\.strategy\.(\w+\.)?Fed(AvgM?|Prox|Adam|Adagrad|Yogi)")
@@ -93,6 +97,8 @@ def note_call(context: CheckContext, summary: ModuleSummary, call: Call) -> None
         summary.reductions.append(
             Reduction(location, short, function, traceable=short == "DistributedDataParallel")
         )
+    elif name := call.named(_FLAT):
+        summary.reductions.append(Reduction(location, name, function))
     elif name := call.named(_OTHER):
         summary.reductions.append(Reduction(location, name, function, _OTHER_FIX))
     elif name := call.named(_LIGHTNING):

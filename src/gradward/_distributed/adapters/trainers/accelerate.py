@@ -11,7 +11,6 @@ from gradward._distributed.adapters.trainers.callbacks import package_of
 from gradward._distributed.job_guard import JobGuard
 from gradward._distributed.modes.base import JobMode
 from gradward._distributed.options import JobOptions
-from gradward._distributed.refusals import framework_problems
 from gradward._distributed.set_up import set_up_job
 
 
@@ -24,31 +23,18 @@ def state_behind(optimizers: list[Any]) -> Any:
 def protect(model: Any, optimizers: list[Any], options: JobOptions, state: Any) -> JobGuard[JobMode]:
     n, fix = state.num_processes, "On CPUs, use Accelerator(cpu=True)."
     if found := [*problems(state), *preflight.apart_problems(n, fix)]:
-        preflight.refuse([*found, *_model_problems(model, optimizers, found)], options, n)
+        preflight.refuse([*found, *_model_problems(model)], options, n)
     return set_up_job(model, optimizers, options=options, alone=n == 1)
 
 
 def problems(state: Any) -> Iterator[str]:
     """`accelerate launch` hands its configuration over in the environment."""
-    kind = state.distributed_type
-    if kind == "DEEPSPEED" or _is_set("ACCELERATE_USE_DEEPSPEED"):
-        yield preflight.DEEPSPEED
-    if kind == "MEGATRON_LM" or _is_set("ACCELERATE_USE_MEGATRON_LM"):
+    configured = os.environ.get("ACCELERATE_USE_MEGATRON_LM", "").lower() == "true"
+    if state.distributed_type == "MEGATRON_LM" or configured:
         yield preflight.MEGATRON
-    if (plugin := getattr(state, "fsdp_plugin", None)) is not None:
-        if plugin.fsdp_version == 1:
-            yield preflight.FIRST_FSDP
-    elif _is_set("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") == "1":
-        yield preflight.FIRST_FSDP
 
 
-def _model_problems(model: Any, optimizers: list[Any], found: list[str]) -> Iterator[str]:
-    """What `set_up_job` would go on to say, less the frameworks that are named already."""
-    said = {problem.split()[0] for problem in found}
-    yield from (each for each in framework_problems(model, optimizers) if each.split()[0] not in said)
+def _model_problems(model: Any) -> Iterator[str]:
+    """What `set_up_job` would go on to say."""
     if DDPAdapter.accepts(model := uncompiled(model)):
         yield from DDPAdapter(model).problems()
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() == "true"

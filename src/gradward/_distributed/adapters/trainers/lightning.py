@@ -22,10 +22,10 @@ CALLBACK_HOMES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorc
 # At the top of a checkpoint. Among the callbacks' states, it would draw a warning where gradward is absent.
 KEY = "gradward"
 _STRATEGIES = {
-    "DeepSpeedStrategy": preflight.DEEPSPEED,
+    "DeepSpeedStrategy": "DeepSpeed is not covered under Lightning. Use DDP, or ModelParallelStrategy.",
     "MegatronStrategy": preflight.MEGATRON,
     "NLPDDPStrategy": preflight.MEGATRON,
-    "FSDPStrategy": f"{preflight.FIRST_FSDP} In Lightning, FSDP2 is ModelParallelStrategy.",
+    "FSDPStrategy": "The first FSDP is not covered under Lightning. Use FSDP2, by ModelParallelStrategy.",
     "XLAStrategy": "XLA reduces gradients by itself, and has no hook. Use DDP or FSDP2.",
 }
 

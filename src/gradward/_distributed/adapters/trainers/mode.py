@@ -201,7 +201,7 @@ class TrainerMode:
         job = set_up_job(model, list(optimizers), options=self.options, alone=alone).mode
         if self._held is None and self._job is not None:
             self._held = self._job.state_dict()
-        self._job = job
+        self._job, job.in_trainer = job, True
 
     def for_checkpoint(self) -> dict[str, Any]:
         """One rank writes a checkpoint, and all of them read it."""

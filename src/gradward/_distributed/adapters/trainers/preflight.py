@@ -7,9 +7,7 @@ from gradward._base.errors import ConfigError
 from gradward._distributed.options import JobOptions, is_off
 from gradward._distributed.refusals import refusal
 
-DEEPSPEED = "DeepSpeed is configured. It reduces gradients by itself, and has no hook. Use DDP or FSDP2."
-MEGATRON = "Megatron is configured. It reduces gradients by itself, and has no hook. Use DDP or FSDP2."
-FIRST_FSDP = "The first FSDP is configured, which cannot be protected. Use FSDP2 or DDP."
+MEGATRON = "Megatron is covered only in a loop of your own, with protect(chunks, optimizer)."
 
 
 def launched() -> int:

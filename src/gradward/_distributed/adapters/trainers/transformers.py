@@ -6,6 +6,7 @@ from typing import Any
 
 from gradward._base.fsdp_compat import is_fsdp2
 from gradward._distributed.adapters.base import Adapter
+from gradward._distributed.adapters.first_fsdp import FirstFSDPAdapter
 from gradward._distributed.adapters.trainers import accelerate, preflight, saved
 from gradward._distributed.adapters.trainers.callbacks import PicklableCallback, blank_callback, intercept
 from gradward._distributed.adapters.trainers.mode import TrainerMode, unbound
@@ -35,17 +36,14 @@ def protect(trainer: Any, optimizers: list[Any], options: JobOptions) -> JobGuar
 
 def _problems(trainer: Any) -> Iterator[str]:
     arguments = trainer.args
-    if arguments.deepspeed:
-        yield preflight.DEEPSPEED
-    if (getattr(arguments, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 1:
-        yield preflight.FIRST_FSDP
     yield from accelerate.problems(trainer.accelerator.state)
     yield from preflight.apart_problems(arguments.world_size, "On CPUs, use TrainingArguments(use_cpu=True).")
 
 
 def _unwrapped_problems(trainer: Any) -> Iterator[str]:
     """Accelerate never wraps a model that it has already prepared for evaluation."""
-    bare = trainer.model_wrapped is trainer.model and not is_fsdp2(trainer.model)
+    is_sharded = is_fsdp2(trainer.model) or FirstFSDPAdapter.accepts(trainer.model)
+    bare = trainer.model_wrapped is trainer.model and not is_sharded
     if bare and trainer.args.world_size > 1:
         yield (
             "The Trainer has not wrapped the model in DDP, so each rank would train alone. It does that "

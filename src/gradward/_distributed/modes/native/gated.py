@@ -68,9 +68,10 @@ class GatedPasses:
     def _begin(self) -> Pass:
         engine, replica = self._guard.engine, self._job.replica
         summary = engine.own_summary(self.peers.device)
+        receipt = Receipt(summary, len(replica.mesh.shared) if replica else 1)
         if engine.settings.action == "watch":
-            return Pass(summary, Receipt(summary), np.ones(engine.n), None)
+            return Pass(summary, receipt, np.ones(engine.n), None)
         weights, tokens = engine.admission.weights(engine.named), self._reducer.batches.tokens
         slices = replica.slices if replica else None
         gate = Gate(engine, self.peers, slices, summary, weights, tokens, self._hooks.scale.value)
-        return Pass(summary, Receipt(summary), weights, gate)
+        return Pass(summary, receipt, weights, gate)

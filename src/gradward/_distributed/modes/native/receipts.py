@@ -35,8 +35,9 @@ _SKETCH_ERROR = 4e-5  # Of the kernels' own sums, relative to the lengths.
 class Receipt:
     """Sums up what one rank has put into a backward pass's reductions, and what it has got out of them."""
 
-    def __init__(self, summary: OwnSummary) -> None:
-        self._summary = summary
+    def __init__(self, summary: OwnSummary, shared: int = 1) -> None:
+        """`shared` ranks of a worker have the same tensors. Their lines are added up."""
+        self._summary, self._shared = summary, shared
         self._sent, self._received = summary.line.new_zeros((2, CELLS + 2 * summary.tensors))
         self._types: set[torch.dtype] = set()
 
@@ -63,7 +64,7 @@ class Receipt:
                 *folded,
                 length[None],
                 sent[-count:],
-                received[-count:],
+                received[-count:] / self._shared,
                 _flags(frozenset(self._types), sent.device),
             ]
         )
@@ -74,7 +75,9 @@ class Receipt:
         *parts, flags = split_columns(table, [_CELLS, _CELLS, 1, count, count, len(_TYPES)])
         sent, received, lengths, *largest = parts
         types = frozenset(compress(_TYPES, flags.sum(0) > 0))  # A pipeline's stages may differ in them.
-        return Receipts(sent, received, lengths, largest[0], largest[1], _precision(types))
+        return Receipts(
+            sent, received, lengths, largest[0], largest[1], _precision(types), len(table) * self._shared
+        )
 
 
 @dataclass(frozen=True)
@@ -87,13 +90,14 @@ class Receipts:
     largest_sent: Floats
     largest_received: Floats
     precision: "_Precision"
+    senders: int  # How many ranks the reduction has summed over.
 
     def wrong_results(self, width: int, shard_of: Indices | None = None) -> Indices | None:
         """None if the reduction is sound. Or else the ranks that it failed on, as far as that can be told.
 
         `shard_of` says which part of the result each rank has received, if not the whole.
         """
-        n, precision = len(self.sent), self.precision
+        n, precision = self.senders, self.precision
         with np.errstate(all="ignore"):
             length, largest = self.lengths.sum(), self.largest_sent.sum(0)
             # Values so large that their sum may overflow go in only where the guard has let them.
@@ -106,7 +110,7 @@ class Receipts:
             wrong = ~(self.largest_received <= (1 + rounding) * largest + lost).all(1)
             if shard_of is None:
                 wrong |= ~(np.linalg.norm(self.received - self.sent.sum(0), axis=1) <= allowed)
-                shard_of = np.zeros(n, dtype=np.intp)
+                shard_of = np.zeros(len(self.sent), dtype=np.intp)
             # However an all-reduce rounds, it gives all ranks the same.
             copies = self.received[np.argsort(shard_of)].reshape(shard_of.max() + 1, -1, _CELLS)
             usual = np.sort(copies, 1)[:, (copies.shape[1] - 1) // 2]
