@@ -20,6 +20,7 @@ from gradward._base.signing import Signer
 from gradward._sim.demo.plan import PHASES, DemoResult, PhaseResult
 from tests.data.scanner.sets import write
 from tests.evidence.audit import logs
+from tests.server.attestation.confidential.makers import AMD
 from tests.server.attestation.workers import use_packages
 
 APP = typer.main.get_command(_cli.app)  # Built once, since that takes longer than most commands.
@@ -34,6 +35,7 @@ LINES = {
     "wireguard": "<hosts --out >new",
     "audit verify": "<run --key <key.pub --heads <heads",
     "attest measure": "<code",
+    "attest inspect": "<report --kind sev-snp --trust <ark.der",
     "data sign": "<code --key <key --parent <code.json --out >new",
     "data verify": "<code --manifest <code.json --key <key.pub",
     "data diff": "<code.json <code.json --key <key.pub",
@@ -87,6 +89,8 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     table = "a,b,label\n" + "".join(f"{at},{at * at},{at % 2}\n" for at in range(9))
     write(folder, {"code/train.py": "", "hosts": "192.0.2.1\n192.0.2.2\n", "table.csv": table})
+    chip = AMD.machine()
+    write(folder, {"report": chip.report() + chip.table(), "ark.der": AMD.root.der})
     (folder / "loop").symlink_to("loop")
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(folder), socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -240,7 +244,7 @@ def test_help_imports_nothing_slow_and_the_package_no_extra():
     assert (done.returncode, done.stdout.count("Usage: gradward")) == (0, len(names)), done.stderr
     for_help, for_the_package = (set(json.loads(each)) for each in done.stderr.splitlines())
     extras = {"accelerate", "flwr", "lightning", "opacus", "pip_audit", "pkcs11", "prometheus_client"}
-    extras |= {"pyarrow", "tensorboard", "transformers", "triton"}
+    extras |= {"pyarrow", "tensorboard", "transformers", "triton", "dcap_qvl", "pynvml", "signxml"}
     slow = {"torch", "numpy", "grpc", "cryptography", "jinja2", "llvmlite", "PIL", "scipy", "sklearn", "yaml"}
     slow |= {"pydantic", "rich"}
     assert ("typer" in for_help, for_help & (slow | extras)) == (True, set())

@@ -22,6 +22,7 @@ RUN_ELSEWHERE = {
     "--hsm-module": "tests/server/identity/test_hsm.py",
     "--certificate": "tests/server/identity/test_foreign.py",
     "--tpm": "tests/cli/test_attest.py",
+    "inspect": "tests/cli/test_attest_inspect.py",
     "--encoder": "tests/distributed/trainers/test_encoder.py",
     "fashion-mnist": "tests/sim/datasets/test_fashion_mnist.py",
 }

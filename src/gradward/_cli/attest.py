@@ -1,6 +1,7 @@
-"""`gradward attest`: measure the code and packages of a worker, for a server's attestation policy."""
+"""`gradward attest`: measure a worker's code, or inspect its hardware's evidence, for a server's policy."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from gradward._cli.output import print_result
 _BOOT_PCRS = range(16)
 _UNUSED = ("00" * 32, "ff" * 32)
 
-attest = Group("attest", "Measure the code and packages that a server's workers may run.")
+attest = Group("attest", "Measure the code that a server's workers may run, or inspect their evidence.")
 
 
 @attest.command("measure")
@@ -51,6 +52,41 @@ def measure_code(
     }
     alone = path.is_file() and not is_shared(path.resolve().parent)
     print_result(as_json, document, _policy_lines(document, path, alone=alone))
+
+
+@attest.command("inspect")
+def inspect(
+    evidence: Annotated[Path, argument("EVIDENCE", "A report or a quote: binary, hexadecimal or base64.")],
+    kind: Annotated[str, option("KIND", "sev-snp, tdx, sgx or nvidia.")],
+    trust: Annotated[
+        list[Path],
+        option("FILE...", "The maker's certificates and revocation lists (PEM or DER), or collateral."),
+    ],
+    at: Annotated[
+        str | None,
+        option("DATE", "Verify as of this time, such as 2025-07-01 or 2025-07-01T12:00. Default: now."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say whether a confidential VM's, an enclave's or a GPU's evidence is genuine, and what it claims.
+
+    Prints the lines for job.toml. It uses no network. Exits with 1 unless the evidence is genuine.
+    """
+    from gradward._server import inspect_evidence
+
+    found = inspect_evidence(evidence, kind, trust, datetime.now(UTC) if at is None else _moment(at))
+    print_result(as_json, found.document(), found.lines(), ok=found.genuine)
+
+
+def _moment(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text.strip().upper().removesuffix(" UTC"))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise ConfigError(
+            f"--at is {text[:40]!a}, which is not a date. Write the year first, as in 2025-07-01 or "
+            "2025-07-01T12:00. The time is UTC unless it has an offset."
+        ) from None
 
 
 def _policy_lines(document: dict[str, Any], path: Path, *, alone: bool) -> Iterator[str]:

@@ -103,6 +103,7 @@ def report(
     written = write_report(run, out, key or (), heads or (), allow_missing)
     lines = [f"{question} {one.short}. {one.detail}".strip() for _, question, one in written.asked]
     lines += [f"Left out. {written.left_out}"] * bool(written.left_out)
+    lines += [f"Attestation. {written.attestation}"] * bool(written.attestation)
     lines += ["What should I do now?", *(f"  - {step}" for step in written.advice)]
     print_result(as_json, written.document(), [*lines, f"Audit log: {written.verification.summary}"])
     say(f"Saved {written.path}")

@@ -14,6 +14,12 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class _Command(core.TyperCommand):
     """A command whose help is the same under every supported release of typer and click."""
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """An option whose metavar ends in "..." takes all the words up to the next option."""
+        options = [each for each in self.params if isinstance(each, core.TyperOption) and not each.is_flag]
+        valued = {name: str(each.metavar).endswith("...") for each in options for name in each.opts}
+        return super().parse_args(ctx, _repeated(args, valued) if any(valued.values()) else args)
+
     def get_help(self, ctx: Any) -> str:
         """Typer 0.20, the last that Flower allows, loses the help of arguments under click 8.5."""
         declared = inspect.get_annotations(inspect.unwrap(cast(Any, self.callback)))
@@ -40,6 +46,28 @@ class _Command(core.TyperCommand):
 
     def _arguments(self) -> list[core.TyperArgument]:
         return [each for each in self.params if isinstance(each, core.TyperArgument)]
+
+
+def _repeated(args: list[str], valued: dict[str, bool]) -> list[str]:
+    """`--trust a b` as `--trust a --trust b`. `valued` says which options with a value take several.
+
+    If that would leave the command without an argument, the last such word is its argument.
+    """
+    owners: dict[int, str] = {}
+    owner, waits, has_argument = "", False, False
+    for at, word in enumerate(args):
+        if waits:
+            waits = False
+        elif word.startswith("-"):
+            name = word.partition("=")[0]
+            owner, waits = name if valued.get(name) else "", word in valued
+        elif owner:
+            owners[at] = owner
+        else:
+            has_argument = True
+    if owners and not has_argument:
+        del owners[max(owners)]
+    return [f"{owners[at]}={word}" if at in owners else word for at, word in enumerate(args)]
 
 
 class _Group(core.TyperGroup):

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gradward._base.errors import ConfigError, RefusedError, WorkerLostError
-from gradward._base.text import printable
+from gradward._base.text import plural, printable
 from gradward._cli.groups import Group
 from gradward._cli.options import Json, argument, option
 from gradward._cli.output import COULD_NOT_GO_ON, print_result, say
@@ -158,7 +158,7 @@ def _status_lines(found: Mapping[str, Any]) -> Iterator[str]:
     width = max((len(worker["name"]) for worker in workers), default=0)
     for worker in workers:
         last = "no step yet" if worker["last_step"] is None else f"last in step {worker['last_step']:,}"
-        proof = worker["attestation"] and f"attestation: {worker['attestation']['kind']}"
+        proof = worker["attestation"] and _attestation(worker["attestation"])
         kept = "not barred" if worker["state"] == "named" and not worker.get("barred", True) else None
         facts = "; ".join(filter(None, (kept, last, proof, worker["reason"])))
         yield f"  {worker['name']:{width}}  {worker['state']:7}  {facts}"
@@ -166,3 +166,14 @@ def _status_lines(found: Mapping[str, Any]) -> Iterator[str]:
         yield f"Masked groups: {'; '.join(map(', '.join, found['groups']))}."
     if found["decoys"]:
         yield f"Decoys: {', '.join(found['decoys'])}."
+
+
+def _attestation(attested: Mapping[str, Any]) -> str:
+    gpus, unchecked = (
+        attested.get("gpus", ()),
+        attested.get("unchecked", ()),
+    )  # An older server sends neither.
+    beside = f" with {plural(len(gpus), 'GPU')}" * bool(gpus)
+    return f"attestation: {attested['kind']}{beside}" + f" (not checked: {', '.join(unchecked)})" * bool(
+        unchecked
+    )

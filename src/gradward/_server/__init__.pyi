@@ -1,3 +1,4 @@
+from .attestation.confidential.inspection import inspect_evidence as inspect_evidence
 from .attestation.measurement import is_shared as is_shared, measure as measure
 from .attestation.messages import SELF_REPORTED as SELF_REPORTED, TPM as TPM
 from .attestation.tpm.attester import describe_tpm as describe_tpm

@@ -9,7 +9,8 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from gradward._base.errors import RefusedError
-from gradward._server.attestation.tpm.certificates import Certificate, endorsed_key
+from gradward._server.attestation.certificates import Certificate
+from gradward._server.attestation.tpm.endorsement import endorsed_key
 from tests.server.attestation.tpms import DER, EK_PURPOSE, START, TPM_NAME, Maker
 
 RSA = rsa.generate_private_key(65537, 2048)

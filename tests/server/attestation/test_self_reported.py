@@ -45,5 +45,5 @@ def test_evidence_is_for_one_challenge_and_one_key_but_outlives_a_renewal(code):
 
 
 def test_a_kind_from_a_later_release_is_an_error(code):
-    with pytest.raises(ConfigError, match="Unknown kind of attestation 'tdx'"):
-        attester_for("tdx", code=code)
+    with pytest.raises(ConfigError, match="Unknown kind of attestation 'cca'"):
+        attester_for("cca", code=code)

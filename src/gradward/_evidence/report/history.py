@@ -18,6 +18,7 @@ from gradward._evidence.report import values
 from gradward._evidence.report.columns import Grid
 from gradward._evidence.report.segments import (
     Attempt,
+    Attestation,
     LoggedEvent,
     Segment,
     not_covered,
@@ -176,6 +177,10 @@ def _entry(record: Record) -> LoggedEvent:
         entry.origin = values.text(data.get("origin"), 100)
     elif kind == "privacy":
         entry.privacy_claims = tuple(privacy_claims(data))
+    elif kind == "attested":
+        entry.attestation = Attestation.of(data)
+    elif kind == "attestation_failed":
+        entry.error = values.text(data.get("reason"), 60).removeprefix("attestation:")
     elif kind == "left_out":
         entry.span = values.whole(data.get("of"))
     elif kind == "refused":

@@ -108,6 +108,25 @@ class PrivacyClaim(NamedTuple):
     delta: float
 
 
+class Attestation(NamedTuple):
+    """How a server attested a worker. `unchecked` names the checks that it could not make."""
+
+    method: str
+    measurement: str
+    machine: str
+    firmware: str
+    gpus: int
+    unchecked: tuple[str, ...]
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any]) -> Self:
+        method, measurement, machine, firmware = (
+            values.text(data.get(key), 200) for key in ("method", "measurement", "machine", "firmware")
+        )
+        unchecked = tuple(values.text(each, 40) for each in values.sequence(data.get("unchecked"))[:20])
+        return cls(method, measurement, machine, firmware, len(values.sequence(data.get("gpus"))), unchecked)
+
+
 @dataclass(eq=False)
 class LoggedEvent:
     """An event, once, however many logs hold it."""
@@ -129,6 +148,7 @@ class LoggedEvent:
     origin: str = ""
     error: str = ""
     privacy_claims: tuple[PrivacyClaim, ...] = ()
+    attestation: Attestation | None = None
 
 
 @dataclass

@@ -13,6 +13,7 @@ from gradward._evidence.audit.results import Verification
 from gradward._evidence.report import answers
 from gradward._evidence.report.advice import advice
 from gradward._evidence.report.answers import Answer
+from gradward._evidence.report.attestations import attestations, describe_attestations
 from gradward._evidence.report.findings import Findings
 from gradward._evidence.report.history import read_history
 from gradward._evidence.report.page.rendering import render
@@ -48,12 +49,17 @@ class Report:
     def left_out(self) -> str:
         return describe_left_out(self.found.left_out, self.found.steps)
 
+    @property
+    def attestation(self) -> str:
+        return describe_attestations(attestations(self.found.history))
+
     def document(self) -> dict[str, Any]:
         unpardoned = dict.fromkeys(incident.who for incident in self.found.unpardoned)
         privacy = [
             {**one.claim._asdict(), "step": one.step, "reset": one.reset}
             for one in privacy_spent(self.found.history)
         ]
+        attested = [each.document() for each in attestations(self.found.history)]
         return {
             "report": text(str(self.path), 4096),
             "answers": {key: {"short": one.short, "detail": one.detail} for key, one in self.answers.items()},
@@ -74,6 +80,7 @@ class Report:
                 for one in self.found.incidents
             ],
             **({"privacy": privacy} if privacy else {}),
+            **({"attestation": attested} if attested else {}),
             "verification": self.verification.document(),
         }
 

@@ -13,16 +13,27 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
 from gradward._base.errors import RefusedError
+from gradward._base.text import plural, printable
 from gradward._server.identity.identity import key_id
 
 TPM = "tpm"
 SELF_REPORTED = "self-reported"
-KINDS = (TPM, SELF_REPORTED)
+SEV_SNP, TDX, SGX = CONFIDENTIAL = "sev-snp", "tdx", "sgx"
+KINDS = (TPM, SELF_REPORTED, *CONFIDENTIAL)
+NVIDIA = "nvidia"  # Only beside a processor's evidence, so it is no kind of policy.
 
 Message = dict[str, Any]
 VERSION = 1
 DIGEST = 32
 _HEX = re.compile(r"(?:[0-9a-f]{2})*")
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A worker's session: its secret token, and the digests of the keys of the CAs that one side trusts."""
+
+    token: str = field(default="", repr=False)
+    authorities: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -34,16 +45,33 @@ class Challenge:
     nonce: bytes = field(repr=False)
     holder: bytes = field(repr=False)  # The digest of the public key in the worker's certificate.
     private: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    channel: Channel = Channel()  # As the server sees it.
 
 
 @dataclass(frozen=True)
 class Attested:
-    """Evidence that passed. `measurement` is `CODE:PACKAGES`; `hardware` is whether a chip signed it."""
+    """Evidence that passed. `hardware` is whether a chip signed it.
+
+    `measurement` is the launch measurement of a confidential VM or an enclave, and otherwise `CODE:PACKAGES`.
+    `gpus` has the measurement of each GPU, and `unchecked` names the checks that could not be made.
+    """
 
     kind: str
     measurement: str
     machine: str | None
     hardware: bool
+    firmware: str | None = None
+    gpus: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.hardware:
+            return "self-reported, which proves nothing"
+        if self.kind == TPM:
+            return "attested by its TPM"
+        gpus = f", with {plural(len(self.gpus), 'GPU')}" * bool(self.gpus)
+        unchecked = f". Not checked: {', '.join(self.unchecked)}" * bool(self.unchecked)
+        return f"attested by {self.kind} ({self.firmware}){gpus}{unchecked}"
 
 
 def message_of(kind: str, **fields: object) -> Message:
@@ -103,13 +131,28 @@ def holder_of(certificate: bytes) -> bytes:
     return bytes.fromhex(key_id(key))
 
 
+def check_machine(machines: Mapping[str, frozenset[str]] | None, name: str, machine: str | None) -> None:
+    """`machines` is the policy's table, if it has one."""
+    if machines is None or machine in machines.get(name, ()):
+        return
+    if machine is None:
+        why = "a machine whose host hides the chip's identifier. Have the host show it, or remove that table."
+    else:
+        why = f"the machine {machine}. If it belongs there, add that value under its name."
+    raise RefusedError(f"attestation.machines does not allow {printable(name)} on {why}", "wrong-machine")
+
+
+def another_workers() -> RefusedError:
+    return RefusedError(
+        "The evidence was made for another certificate's key. Each worker must attest for itself.",
+        "wrong-worker",
+    )
+
+
 def check_answers_challenge(challenge: Challenge, certificate: bytes, evidence: Message) -> None:
     """Refuse evidence that says it was made for another certificate or another challenge."""
     if not digest_field(evidence.get("holder"), "holder") == holder_of(certificate) == challenge.holder:
-        raise RefusedError(
-            "The evidence was made for another certificate's key. Each worker must attest for itself.",
-            "wrong-worker",
-        )
+        raise another_workers()
     if not hmac.compare_digest(digest_field(evidence.get("nonce"), "nonce"), challenge.nonce):
         raise RefusedError(
             "The evidence answers an earlier challenge, or another worker's. Attest again.", "replayed"

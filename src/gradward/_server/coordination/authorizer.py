@@ -5,11 +5,11 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradward._base.errors import RefusedError
-from gradward._server.attestation.messages import Attested, Challenge
+from gradward._server.attestation.messages import Attested, Challenge, Channel
 from gradward._server.attestation.policy import Policy
 from gradward._server.coordination.job import Job
 from gradward._server.identity.identity import Identity
@@ -139,12 +139,18 @@ class AttestedSessions:
 class Authorizer:
     """Decides on every request whether its sender is a worker, an operator, or refused.
 
-    `check` refuses a certificate that has expired or was revoked.
+    `check` refuses a certificate that has expired or was revoked. `authorities` gives the keys of the CAs.
     """
 
-    def __init__(self, job: Job, check: Callable[[bytes], object], policy: Policy | None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        check: Callable[[bytes], object],
+        policy: Policy | None,
+        authorities: Callable[[], frozenset[str]] = frozenset,
+    ) -> None:
         self._spec, self._members, self._bar, self._check = job.spec, job.members, job.bar, check
-        self.policy, self._log, self._clock = policy, job.log, job.clock
+        self.policy, self._log, self._clock, self._authorities = policy, job.log, job.clock, authorities
         self.operators: set[str] = set()  # Those seen so far.
         self._sessions = AttestedSessions(job.clock, job.spec.deadline)
 
@@ -243,7 +249,8 @@ class Authorizer:
         verifier, session, identity = self._policy().verifier, self._open(peer), peer.identity
         with _attesting():
             challenge = verifier.challenge(identity.name, identity.der, offer)
-        session.challenge, session.challenge_until = challenge, self._clock() + _CHALLENGE_SECONDS
+        session.challenge = replace(challenge, channel=Channel(peer.session, self._authorities()))
+        session.challenge_until = self._clock() + _CHALLENGE_SECONDS
         return challenge.message
 
     def verify(self, peer: Peer, evidence: Mapping[str, Any]) -> None:
@@ -256,14 +263,16 @@ class Authorizer:
             session.attested = attested = policy.verifier.verify(challenge, identity.der, evidence)
         session.key_id, session.attested_until = identity.key_id, self._clock() + policy.every
         if attested != before:
-            proof = "attested by its TPM" if attested.hardware else "self-reported, which proves nothing"
             self._log(
                 "attested",
-                f"The code of worker {name!r} is as the policy wants: {proof}.",
+                f"The code of worker {name!r} is as the policy wants: {attested}.",
                 name,
                 method=attested.kind,
                 measurement=str(attested.measurement),
                 machine=attested.machine,
+                firmware=attested.firmware,
+                gpus=list(attested.gpus),
+                unchecked=list(attested.unchecked),
             )
 
     def _open(self, peer: Peer) -> AttestedSession:

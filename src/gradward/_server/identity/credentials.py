@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.hazmat.primitives import hashes
 
 from gradward._base.errors import ConfigError, GradwardError, RefusedError
 from gradward._base.files import write_atomically
@@ -141,6 +142,17 @@ class Credentials:
             "the CA that issued it.",
             "bad_renewal",
         )
+
+
+def key_ids(pem: bytes) -> frozenset[str]:
+    """The keys of the certificates in `pem`. One whose key cannot be read is known by its own digest."""
+    found = set()
+    for certificate in parse_certificates(pem, "The credentials"):
+        try:
+            found.add(key_id(certificate.public_key()))
+        except MALFORMED:
+            found.add(certificate.fingerprint(hashes.SHA256()).hex())
+    return frozenset(found)
 
 
 def find(folder: Path, names: tuple[str, str]) -> Path | None:

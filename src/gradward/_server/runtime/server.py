@@ -102,7 +102,7 @@ class Server:
             self.coordinator = Coordinator(job, collector)
         else:
             self.coordinator = Coordinator(job, PlainCollector(job))
-        authorizer = Authorizer(job, tls.trust.check, config.policy)
+        authorizer = Authorizer(job, tls.trust.check, config.policy, tls.authorities)
         self._handler = WorkerHandler(self.coordinator, authorizer, masking)
         for message in learner.changes:
             job.log.always("settings_changed", message)
@@ -166,6 +166,8 @@ class Server:
         while True:
             warnings: dict[str, str] = {}
             await asyncio.to_thread(self._tls.maintain, warnings.__setitem__)
+            if (policy := self._config.policy) is not None:
+                await asyncio.to_thread(policy.maintain, warnings.__setitem__)
             now = self.job.clock()
             self._warned = {kind: at for kind, at in self._warned.items() if kind in warnings and now < at}
             for kind in warnings.keys() - self._warned.keys():
@@ -184,9 +186,7 @@ class Server:
             gaps += masking_gaps(spec, self._tls.renews)
         if spec.weights:
             gaps.append("Bad workers that hold half of a step's weight.")
-        if policy is None or policy.kind != "tpm":
-            how = "nothing is attested" if policy is None else "its measurement is self-reported"
-            gaps.append(f"What code a worker runs: {how}.")
+        gaps += policy.gaps() if policy else ["What code a worker runs: nothing is attested."]
         if self._tls.crl is None:
             gaps.append("Revoked certificates: there is no revocation list. Set tls.crl.")
         return gaps

@@ -10,7 +10,7 @@ import grpc
 from gradward._base.errors import ConfigError, GradwardError, RefusedError
 from gradward._server.identity.authority import Authority
 from gradward._server.identity.certificates import parse_certificates
-from gradward._server.identity.credentials import Credentials
+from gradward._server.identity.credentials import Credentials, key_ids
 from gradward._server.identity.identity import Identity
 from gradward._server.identity.trust import Trust
 from gradward._server.job_file import TlsTable
@@ -31,6 +31,7 @@ class ServerTls:
             )
         self._renewals: dict[str, tuple[int, bytes]] = {}
         self._lock = threading.Lock()
+        self._authorities: frozenset[str] = frozenset()
         try:
             if self._authority is not None:
                 self._authority.check()
@@ -48,6 +49,11 @@ class ServerTls:
     @property
     def renews(self) -> bool:
         return self._authority is not None
+
+    def authorities(self) -> frozenset[str]:
+        """The keys that a worker may trust: those in the server's own files, now or earlier in this run."""
+        self._authorities |= key_ids(self._own.ca_pem + self._own.chain_pem)
+        return self._authorities
 
     def grpc_credentials(self) -> Any:
         def changed() -> Any:

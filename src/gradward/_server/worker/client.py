@@ -1,6 +1,7 @@
 """The client's end of a mutual-TLS connection to the server. It does not import torch."""
 
 import contextlib
+import hmac
 import os
 import secrets
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,8 @@ import grpc
 
 from gradward._base.errors import ConfigError, RefusedError
 from gradward._base.text import printable
-from gradward._server.identity.credentials import Credentials
+from gradward._server.attestation.messages import Channel
+from gradward._server.identity.credentials import Credentials, key_ids
 from gradward._server.identity.diagnosis import diagnose
 from gradward._server.identity.trust import ServerCheck
 from gradward._server.protocol import wire
@@ -55,7 +57,8 @@ class Client:
                 f"credentials with `gradward ca issue NAME --role {role}`."
             )
         self._server = ServerCheck(*self.address, self.credentials)
-        self._session = ((wire.SESSION, secrets.token_hex(16)),)
+        self._secret, self._bound = secrets.token_bytes(32), False
+        self._authorities = key_ids(self.credentials.ca_pem)  # All that this process has ever trusted.
         self._channel: Any = None
         self._roots = b""  # What the channel trusts.
 
@@ -63,7 +66,17 @@ class Client:
         """An open connection would go on under the old certificate."""
         if credentials is not self.credentials:
             self.credentials = credentials
+            self._authorities |= key_ids(credentials.ca_pem)
             self.close()
+
+    def bound_session(self) -> Channel:
+        """The session, whose token from now on changes whenever another CA comes to be trusted.
+
+        The owner of a confidential worker may write its credentials folder. With a CA of their own there
+        they could pose as the server and learn the token, so the token that they learn must be of no use.
+        """
+        self._bound = True
+        return Channel(self._token(), self._authorities)
 
     def close(self) -> None:
         channel, self._channel = self._channel, None
@@ -85,7 +98,7 @@ class Client:
             except Exception as fault:  # gRPC would swallow it, and blame the network.
                 faults.append(fault)
 
-        answer = self._method(timeout)(frames(), timeout=timeout, metadata=self._session)
+        answer = self._method(timeout)(frames(), timeout=timeout, metadata=((wire.SESSION, self._token()),))
         try:
             if (first := next(answer, None)) is None:
                 raise LinkError("the server gave no answer")
@@ -109,6 +122,10 @@ class Client:
     def tls_fault(self) -> RefusedError | None:
         """Why the handshake fails, if it does. gRPC does not say."""
         return diagnose(*self.address, self.credentials)
+
+    def _token(self) -> str:
+        trusted = " ".join(sorted(self._authorities)) if self._bound else ""
+        return hmac.digest(self._secret, trusted.encode(), "sha256").hex()
 
     def _method(self, timeout: float) -> Any:
         own = self.credentials

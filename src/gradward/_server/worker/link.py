@@ -68,8 +68,9 @@ def connect(
         schema, None if secure_groups is None else check_group_size(secure_groups, "secure_groups")
     )
     client, seconds = Client(address, credentials, "worker"), min(float(timeout), _LONGEST_TIMEOUT)
+    measured = None if code is None else Path(code)
     attester = functools.cache(
-        functools.partial(attester_for, code=None if code is None else Path(code), tpm=tpm)
+        functools.partial(attester_for, code=measured, tpm=tpm, channel=client.bound_session)
     )
     session = Session(client, schema, masker, seconds, account, attester)
     try:

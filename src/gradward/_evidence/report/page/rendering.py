@@ -13,6 +13,7 @@ from gradward._base.text import plural
 from gradward._base.version import __version__
 from gradward._evidence.report import values
 from gradward._evidence.report.answers import Answer, device_of
+from gradward._evidence.report.attestations import attestations
 from gradward._evidence.report.findings import ALARMS, Findings
 from gradward._evidence.report.incidents import Incident
 from gradward._evidence.report.page.charts import HEAT_KEY, Axis, close_up, heat_map, run_curves
@@ -82,6 +83,7 @@ def render(found: Findings, asked: list[tuple[str, str, Answer]], left_out: str,
             for index, incident in enumerate(incidents)
         ],
         spent=privacy_spent(history),
+        attested=attestations(history),
         events=_most_telling(events),
         all_events=len(events),
         script=script,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from gradward._base.errors import ConfigError
+from gradward._server.attestation.certificates import MOST_CERTIFICATES, Certificate, split_der
 from gradward._server.attestation.messages import DIGEST
-from gradward._server.attestation.tpm.certificates import MOST_CERTIFICATES, Certificate, split_der
 from gradward._server.attestation.tpm.structures import CODE_PCR, sized
 from gradward._server.attestation.tpm.tools import Tools
 

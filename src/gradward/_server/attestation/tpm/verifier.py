@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.kbkdf import KBKDFHMAC, CounterLocation, Mode
 
 from gradward._base.errors import RefusedError
-from gradward._base.text import printable
+from gradward._server.attestation.certificates import LARGEST_CERTIFICATE, MOST_CERTIFICATES, Certificate
 from gradward._server.attestation.measurement import PARTS, AllowList
 from gradward._server.attestation.messages import (
     DIGEST,
@@ -21,6 +21,7 @@ from gradward._server.attestation.messages import (
     Challenge,
     Message,
     check_answers_challenge,
+    check_machine,
     checked_message,
     digest_field,
     hex_field,
@@ -29,12 +30,7 @@ from gradward._server.attestation.messages import (
     malformed,
     message_of,
 )
-from gradward._server.attestation.tpm.certificates import (
-    LARGEST_CERTIFICATE,
-    MOST_CERTIFICATES,
-    Certificate,
-    endorsed_key,
-)
+from gradward._server.attestation.tpm.endorsement import endorsed_key
 from gradward._server.attestation.tpm.structures import (
     CODE_PCR,
     LARGEST,
@@ -71,7 +67,7 @@ class TpmVerifier:
         public = hex_field(fields.get("key"), "key", LARGEST)
         endorsement = endorsed_key(chain, self.roots, now or datetime.now(UTC))
         machine = key_id(endorsement)
-        self._check_machine(name, machine)
+        check_machine(self.machines, name, machine)
         nonce, secret = secrets.token_bytes(DIGEST), secrets.token_bytes(DIGEST)
         credential, seed = make_credential(endorsement, AttestationKey.read(public).name, secret)
         message = message_of(TPM, nonce=nonce, credential=credential, seed=seed, pcrs=sorted(self.pcrs))
@@ -96,14 +92,6 @@ class TpmVerifier:
         return Attested(
             TPM, self.allowed.check(fields, TPM), challenge.private["machine"].decode(), hardware=True
         )
-
-    def _check_machine(self, name: str, machine: str) -> None:
-        if self.machines is not None and machine not in self.machines.get(name, ()):
-            raise RefusedError(
-                f"attestation.machines does not allow {printable(name)} on the machine {machine}. "
-                "If it belongs there, add that value under its name.",
-                "wrong-machine",
-            )
 
     def _check_boot(self, values: list[bytes]) -> None:
         wrong = [

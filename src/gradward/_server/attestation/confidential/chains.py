@@ -1,0 +1,141 @@
+"""Checks a device's certificate: its chain to a trusted root, its dates and its revocation."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, utils
+
+from gradward._base.errors import RefusedError
+from gradward._server.attestation.certificates import Certificate, RevocationList, common_name, path_to_root
+from gradward._server.attestation.confidential.collateral import Collateral
+from gradward._server.identity.identity import format_utc
+
+AMD, INTEL, NVIDIA = "AMD", "Intel", "NVIDIA"
+# The SHA-256 of the makers' root certificates. Only Intel's is trusted without being in a trust file.
+_PUBLISHED = {
+    "69d063b45344d26a2e94e1f4210de49ef555308287d4c174445c95639a540bcd": AMD,  # ARK-Milan
+    "4c6598d19c18719c5dfd4a7d335f674e5bfe1d8f800cea2cf270c10d103db2f1": AMD,  # ARK-Genoa
+    "1f084161a44bb6d93778a904877d4819cafa5d05ef4193b2ded9dd9c73dd3f6a": AMD,  # ARK-Turin
+    "44a0196b2b99f889b8e149e95b807a350e7424964399e885a7cbb8ccfab674d3": INTEL,  # Intel SGX Root CA
+    "102bf659d5419614c9d8e6aecebc80454eb26b1df6a769ac720b9a690b167b48": NVIDIA,  # NVIDIA Device Identity CA
+    "12977b5115acb0381179279fffeb5a8c4d264971ebb32298023a465fa41df5d1": NVIDIA,  # NVIDIA CoRIM signing
+}
+_CURVES = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384()}
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A verified path from a device's certificate to a root."""
+
+    certificates: tuple[Certificate, ...]
+    lists: tuple[RevocationList | None, ...]  # For each but the root, the list that shows it is not revoked.
+
+    @property
+    def leaf(self) -> Certificate:
+        return self.certificates[0]
+
+    @property
+    def root(self) -> str:
+        return common_name(self.certificates[-1].subject)
+
+    def unchecked(self, maker: str, listed_from: int) -> tuple[str, ...]:
+        """The maker publishes lists for the certificates from the position `listed_from` up."""
+        lists = self.lists[min(listed_from, len(self.lists) - 1) :]
+        return ("root",) * (maker_of(self.certificates[-1]) != maker) + ("revocation",) * (None in lists)
+
+
+def maker_of(root: Certificate) -> str | None:
+    return _PUBLISHED.get(hashlib.sha256(root.der).hexdigest())
+
+
+def has_signed(certificate: Certificate, curve: str, data: bytes, r: int, s: int) -> bool:
+    """Whether (r, s) is an ECDSA signature of `data` by this certificate, which must not be a CA's."""
+    key = certificate.public_key() if certificate.depth is None else None
+    if not isinstance(key, ec.EllipticCurvePublicKey) or key.curve.name != curve:
+        return False
+    try:
+        key.verify(utils.encode_dss_signature(r, s), data, ec.ECDSA(_CURVES[curve]))
+    except InvalidSignature:
+        return False
+    return True
+
+
+def verified_chain(
+    leaves: Sequence[Certificate], carried: Sequence[Certificate], collateral: Collateral, now: datetime
+) -> Chain:
+    """For the first of `leaves` that passes, since a maker may certify one key many times.
+
+    `carried` came with the evidence, and may fill in the chain but not end it.
+    """
+    known = dict.fromkeys([*collateral.certificates, *carried])
+    others = [each for each in known if each.depth is not None and each.issuer != each.subject]
+    refusals = []
+    for leaf in leaves:
+        try:
+            path = _path(leaf, others, collateral.roots, now)
+            lists = [_clearing_list(*pair, collateral, now) for pair in itertools.pairwise(path)]
+            return Chain(path, tuple(lists))
+        except RefusedError as error:
+            refusals.append(error)
+    raise refusals[0]
+
+
+def stale(what: str, start: datetime, end: datetime, now: datetime) -> RefusedError:
+    return RefusedError(
+        f"{what} holds from {format_utc(start)} to {format_utc(end)}, and not at {format_utc(now)}. Replace "
+        "it with the maker's current one, or inspect old evidence with --at.",
+        "stale-collateral",
+    )
+
+
+def _path(
+    leaf: Certificate, others: Sequence[Certificate], roots: Sequence[Certificate], now: datetime
+) -> tuple[Certificate, ...]:
+    def current(some: Sequence[Certificate]) -> list[Certificate]:
+        return [each for each in some if each.start <= now <= each.end]
+
+    others, roots = ([each for each in some if each.well_formed] for some in (others, roots))
+    if leaf.well_formed and current([leaf]) and (path := path_to_root(leaf, current(others), current(roots))):
+        return path
+    if not leaf.well_formed or not (path := path_to_root(leaf, others, roots)):
+        names = (
+            ", ".join(sorted({f"'{common_name(root.subject)}'" for root in roots})[:4]) or "they have none"
+        )
+        raise RefusedError(
+            f"The certificate '{common_name(leaf.subject)}', issued by '{common_name(leaf.issuer)}', has no "
+            f"valid chain to a root in the trust files ({names}). If you trust its maker, add the root and "
+            "the intermediate certificates for that product.",
+            "untrusted-root",
+        )
+    old = next(each for each in path if not current([each]))
+    raise RefusedError(
+        f"The certificate '{common_name(old.subject)}' is valid from {format_utc(old.start)} to "
+        f"{format_utc(old.end)}, and not at {format_utc(now)}. Check the clock, or get a current one.",
+        "expired",
+    )
+
+
+def _clearing_list(
+    certificate: Certificate, issuer: Certificate, collateral: Collateral, now: datetime
+) -> RevocationList | None:
+    """The issuer's current list, which must not hold the certificate. None if no list was supplied."""
+    what = f"The revocation list of '{common_name(issuer.subject)}'"
+    if not (named := [each for each in collateral.lists if each.issuer == issuer.subject]):
+        return None
+    if not (lists := [each for each in named if each.well_formed and issuer.issued(each)]):
+        raise RefusedError(f"{what} is not signed by that CA. Get it again from the maker.", "bad-collateral")
+    if any(certificate.serial in each.serials for each in lists):
+        raise RefusedError(
+            f"The maker has revoked the certificate '{common_name(certificate.subject)}' (serial "
+            f"{certificate.serial:x}). Do not use that machine until the maker has certified it again.",
+            "revoked",
+        )
+    best = max(lists, key=lambda each: (now <= each.end, each.start <= now, each.start))
+    if now > best.end:
+        raise stale(what, best.start, best.end, now)
+    return best

@@ -1,0 +1,150 @@
+"""Reads the trust files that an operator supplies: certificates, revocation lists and makers' documents."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from gradward._base.errors import ConfigError
+from gradward._base.files import decoded
+from gradward._base.text import printable
+from gradward._server.attestation.certificates import Certificate, RevocationList, common_name
+from gradward._server.attestation.confidential.encodings import der_blocks
+from gradward._server.attestation.confidential.manifests import Manifest
+from gradward._server.identity import storage
+
+LARGEST_FILE = 4 << 20
+_CHAINS = ("pck_crl_issuer_chain", "tcb_info_issuer_chain", "qe_identity_issuer_chain")
+
+
+class BadTrustFileError(ConfigError):
+    """A trust file can be read, but what it holds cannot be used."""
+
+
+@dataclass(frozen=True)
+class IntelDocument:
+    """Intel's signed TCB info for one model of platform, or its identity of a quoting enclave."""
+
+    name: str  # Such as "TDX B0C06F000000" or "TD_QE".
+    text: str
+    signature: bytes
+    start: datetime
+    end: datetime
+
+    @classmethod
+    def read(cls, body: object, signature: object) -> "IntelDocument":
+        # Intel signs JSON that has no white space, so a file that was indented since still verifies.
+        text = body if isinstance(body, str) else json.dumps(body, separators=(",", ":"), ensure_ascii=False)
+        fields = json.loads(text.encode())
+        name = f"{fields['id']} {fields.get('fmspc', '')}".strip().upper()
+        start, end = (
+            datetime.fromisoformat(fields[key]).astimezone(UTC) for key in ("issueDate", "nextUpdate")
+        )
+        return cls(name, text, _bytes(signature), start, end)
+
+
+@dataclass
+class Collateral:
+    """All that a set of trust files holds.
+
+    Only `roots` are trusted: the self-signed CA certificates that a file gives as certificates. All the rest
+    must verify under one of them. The chains inside Intel's collateral or NVIDIA's RIMs add no root.
+    """
+
+    roots: list[Certificate] = field(default_factory=list)
+    certificates: list[Certificate] = field(default_factory=list)
+    lists: list[RevocationList] = field(default_factory=list)
+    documents: list[IntelDocument] = field(default_factory=list)
+    manifests: list[Manifest] = field(default_factory=list)
+    pck_chains: list[bytes] = field(default_factory=list)  # For quotes that carry none.
+
+    @classmethod
+    def read(cls, paths: Sequence[Path]) -> "Collateral":
+        """Raises `BadTrustFileError`, or another `ConfigError` if a file or an extra is missing."""
+        found = cls()
+        for path in paths:
+            data = storage.read(path, limit=LARGEST_FILE)
+            try:
+                problem = "" if found._add(data) else "holds no certificate, revocation list or collateral"
+            except ConfigError:
+                raise
+            except (
+                ValueError,
+                TypeError,
+                LookupError,
+                AttributeError,
+                OverflowError,
+                RecursionError,
+            ) as error:
+                lacks = f": it lacks {printable(error)[:60]}" if isinstance(error, KeyError) else ""
+                problem = f"is damaged or cut short{lacks}"
+            if problem:
+                raise BadTrustFileError(
+                    f"{printable(path)} {problem}. Get it again from the maker. A trust file is PEM or DER, "
+                    "Intel's collateral in JSON, or one of NVIDIA's RIMs."
+                )
+        return found
+
+    def first_to_expire(self) -> tuple[datetime, str] | None:
+        """Of each list and document only the newest counts."""
+        ends = [(each.end, f"the revocation list of '{common_name(each.issuer)}'") for each in self.lists]
+        ends += [(each.end, f"Intel's collateral for {printable(each.name)[:40]}") for each in self.documents]
+        newest = {what: end for end, what in sorted(ends)}
+        return min(((end, what) for what, end in newest.items()), default=None)
+
+    def _add(self, data: bytes) -> bool:
+        text = decoded(data, "replace").lstrip()
+        if text.startswith(("{", "[")) and "\n-----BEGIN" not in text:
+            parsed = json.loads(text)
+            entries = parsed if isinstance(parsed, list) else [parsed]
+            return bool(entries) and all(map(self._add_json, entries))
+        if text.startswith("<") and "SoftwareIdentity" in text:
+            self.manifests.append(Manifest.read(data))
+            return True
+        blocks = der_blocks(data)
+        for block in blocks:
+            self._add_der(block)
+        return bool(blocks)
+
+    def _add_der(self, block: bytes) -> None:
+        try:
+            certificate = Certificate.read(block)
+        except ValueError:
+            self.lists.append(RevocationList.read(block))
+            return
+        self.certificates.append(certificate)
+        if certificate.depth is not None and certificate.issued(certificate):
+            self.roots.append(certificate)
+
+    def _add_json(self, fields: Mapping[str, Any]) -> bool:
+        if "tcb_info" in fields:  # All of one platform's collateral, as dcap-qvl saves it.
+            for key in "tcb_info", "qe_identity":
+                self.documents.append(IntelDocument.read(fields[key], fields[f"{key}_signature"]))
+            for key in "root_ca_crl", "pck_crl":
+                (block,) = der_blocks(_bytes(fields[key], text=True))
+                self.lists.append(RevocationList.read(block))
+            for key in _CHAINS:
+                if not (blocks := der_blocks(fields[key].encode())):
+                    raise KeyError(key)
+                self.certificates += map(Certificate.read, blocks)
+            if chain := fields.get("pck_certificate_chain"):
+                self.pck_chains.append(chain.encode())
+        elif body := fields.get("tcbInfo") or fields.get("enclaveIdentity"):  # As Intel's service answers.
+            self.documents.append(IntelDocument.read(body, fields["signature"]))
+        elif "rim" in fields:  # As NVIDIA's service answers.
+            self.manifests.append(Manifest.read(base64.b64decode(fields["rim"])))
+        else:
+            return False
+        return True
+
+
+def _bytes(value: object, *, text: bool = False) -> bytes:
+    """From a list of numbers or from hexadecimal. With `text`, a string is left for the caller to decode."""
+    if isinstance(value, str):
+        return value.encode() if text else bytes.fromhex(value)
+    if not isinstance(value, list):
+        raise TypeError("neither a list nor a string")
+    return bytes(value)

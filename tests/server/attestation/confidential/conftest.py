@@ -1,0 +1,19 @@
+import pytest
+
+from gradward._server.attestation.confidential.inspection import inspect_evidence
+from tests.server.attestation.confidential.hardware import simulate
+from tests.server.attestation.confidential.makers import NOW, saved
+
+
+@pytest.fixture
+def hardware(tmp_path, monkeypatch):
+    return simulate(monkeypatch, tmp_path / "devices")
+
+
+@pytest.fixture
+def inspect(tmp_path):
+    def inspect(kind, evidence, *trust, now=NOW):
+        path, *files = saved(tmp_path, evidence, *trust)
+        return inspect_evidence(path, kind, files, now).document()
+
+    return inspect

@@ -1,0 +1,67 @@
+"""Which GPU reports are genuine, and what NVIDIA's RIMs add."""
+
+import base64
+import json
+
+from tests.server.attestation.confidential.makers import NVIDIA, OTHER, Nvidia
+
+GPU = NVIDIA.machine()
+DRIVER, VBIOS = NVIDIA.rim("550.90.07", range(21, 40)), NVIDIA.rim("96.00.9F.00.01", range(12))
+
+
+def changed(at):
+    return (*Nvidia.VALUES[:at], OTHER, *Nvidia.VALUES[at + 1 :])
+
+
+def test_a_report_is_genuine_and_what_is_unknown_is_said(inspect):
+    found = inspect("nvidia", GPU.report(b"\x07" * 32), GPU.chain)
+    assert (found["genuine"], found["debug"], found["measurement"]) == (True, None, NVIDIA.measurement)
+    assert (found["firmware"], found["report_data"]) == (
+        {"driver": "550.90.07", "vbios": "96.00.9f.00.01"},
+        "07" * 32,
+    )
+    assert found["unchecked"] == ["root", "revocation", "device-revocation", "firmware", "debug"]
+    listed = inspect("nvidia", GPU.report(), GPU.chain, NVIDIA.root.crl(), NVIDIA.model.crl())
+    assert listed["unchecked"] == ["root", "device-revocation", "firmware", "debug"]
+
+
+def test_each_fault_has_its_reason(inspect):
+    def reason(*trust, gpu=GPU):
+        return inspect("nvidia", gpu.report(), *trust)["reason"]
+
+    rootless, lying, shared = (
+        GPU.chain.removesuffix(NVIDIA.root.pem),
+        *(NVIDIA.machine(fields=each) for each in ({20: OTHER}, {36: b"\x02\0\0\0"})),
+    )
+    assert reason(rootless, NVIDIA.rim_root.pem) == "untrusted-root"
+    assert reason(NVIDIA.root.pem) == "missing-collateral"
+    assert reason(lying.chain) == reason(lying.chain, gpu=lying) == "bad-signature"
+    assert reason(GPU.chain, NVIDIA.model.crl(NVIDIA.factory)) == "revoked"
+    assert reason(shared.chain, gpu=shared) == "unsafe-guest"
+
+
+def test_debugging_is_off_only_if_both_rims_match(inspect):
+    def found(*rims, **options):
+        gpu = NVIDIA.machine(**options)
+        document = inspect("nvidia", gpu.report(), gpu.chain, *rims)
+        return document["debug"], document["reason"]
+
+    root, served = NVIDIA.rim_root.pem, json.dumps({"rim": base64.b64encode(VBIOS).decode()}).encode()
+    assert found(root, DRIVER, served) == found(root, DRIVER, VBIOS, values=changed(15)) == (False, None)
+    assert found(root, DRIVER) == found(root, DRIVER, VBIOS, driver="570.1") == (None, None)
+    assert found(root, DRIVER, VBIOS, values=changed(35)) == (None, "unsafe-guest")
+    assert found(root, DRIVER, VBIOS, values=changed(35), fields={11: b"\x55"}) == (False, None)
+    assert found(DRIVER, VBIOS) == (None, "untrusted-root")
+    assert found(root, DRIVER.replace(b"ee", b"ef", 1), VBIOS) == (None, "bad-collateral")
+
+
+def test_the_json_of_nvidias_tools_brings_the_chain_but_no_root(inspect):
+    entry = {
+        "evidence": base64.b64encode(GPU.report()).decode(),
+        "certificate": base64.b64encode(GPU.chain).decode(),
+    }
+    for form in entry, [entry], {"evidences": [entry]}:
+        assert inspect("nvidia", json.dumps(form).encode(), NVIDIA.root.der)["genuine"]
+    assert inspect("nvidia", json.dumps(entry).encode(), NVIDIA.rim_root.der)["reason"] == "untrusted-root"
+    assert "2 entries" in inspect("nvidia", json.dumps([entry] * 2).encode(), NVIDIA.root.der)["message"]
+    assert "keys evidence and" in inspect("nvidia", b"[]", NVIDIA.root.der)["message"]
