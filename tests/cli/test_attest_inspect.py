@@ -80,9 +80,7 @@ def test_files_are_read_as_people_save_them(run):
         REPORT.ljust(4000, b"\0"),
     ):
         assert hexadecimal[0x120:0x180] in run(0, LINE, report=report)
-    pem = b"-----BEGIN CERTIFICATE-----
-%b
------END CERTIFICATE-----" % base64.b64encode(CHIP.der)
+    pem = b"-----BEGIN CERTIFICATE-----\n%b\n-----END CERTIFICATE-----" % base64.b64encode(CHIP.der)
     for chain in (
         b"\xef\xbb\xbf# Caf\xe9\r\n" + (AMD.root.pem + AMD.signer.pem).replace(b"\n", b"  \r\n") + pem,
         (pem + AMD.trust()[0]).decode().encode("utf-16"),

@@ -159,3 +159,20 @@ def test_a_long_wide_run_makes_a_small_page_that_hides_no_single_step(show, tmp_
     assert point_at(page, 3004 / steps, 77.5 / n).startswith("Worker 77, steps 3,000 to 3,007: 10 times")
     assert page.locator("#heat .named").all_inner_texts() == ["200"]
     assert page.locator("[data-curve=loss] .level").all_inner_texts() == ["1", "10", "100", "1,000"]
+
+
+def test_what_a_log_says_of_attestation_stays_text(tmp_path, show):
+    log = logs.begin(tmp_path, first=logs.start(0, summary=SUMMARY))
+    for at, markup in enumerate(MARKUP):
+        data = dict.fromkeys(("method", "measurement", "firmware"), markup) | {
+            "unchecked": [markup],
+            "gpus": 7,
+        }
+        log.append(Event("attested", at, markup, (markup,), data))
+        log.append(Event("attestation_failed", at, markup, (markup,), {"reason": f"attestation:{markup}"}))
+    log.append(Event("attested", 9, "Of the last release.", ("old",), {"method": "tpm", "machine": None}))
+    log.close(logs.END)
+    page = show(tmp_path)
+    rows = page.locator("#attestation tr").all_inner_texts()
+    assert (len(rows), rows[1].count(MARKUP[0]), "tpm, from step 9" in rows[-1]) == (len(MARKUP) + 2, 5, True)
+    assert page.locator("#attestation :is(img, svg, script)").count() == 0

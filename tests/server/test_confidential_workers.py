@@ -8,7 +8,7 @@ import gradward
 from gradward import _cli
 from gradward._evidence import write_report
 from gradward._server.identity.authority import Authority
-from tests.server.attestation.confidential.hardware import install, on
+from tests.server.attestation.confidential.hardware import install, on, simulate
 from tests.server.attestation.confidential.makers import (
     AMD,
     NVIDIA,
@@ -22,7 +22,10 @@ from tests.server.attestation.confidential.makers import (
 )
 from tests.server.jobs import WAIT, loss_on, together, until
 
-pytestmark = pytest.mark.usefixtures("hardware")
+
+@pytest.fixture(autouse=True)
+def hardware(tmp_path, monkeypatch):
+    return simulate(monkeypatch, tmp_path / "devices")
 
 
 def refusal(site, name, machine, gpus=()):
