@@ -14,7 +14,7 @@ from gradward._cli.output import print_result
 _BOOT_PCRS = range(16)
 _UNUSED = ("00" * 32, "ff" * 32)
 
-attest = Group("attest", "Measure the code that a server's workers may run, or inspect their evidence.")
+attest = Group("attest", "Measure a worker's code, or inspect its hardware's evidence.")
 
 
 @attest.command("measure")

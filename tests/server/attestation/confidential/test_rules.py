@@ -186,7 +186,7 @@ def test_an_error_names_the_key_and_the_fix(tmp_path, maker, keys, said):
 
 def test_a_missing_extra_is_named_when_the_server_starts(tmp_path, monkeypatch):
     gpu = policy_table(tmp_path, NVIDIA, trust=str(*saved(tmp_path, NVIDIA.rim("1", [0]))))
-    for module in "dcap_qvl", "signxml":
+    for module in "dcap_qvl", "signxml.verifier":
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ConfigError, match=r"gradward\[intel\]"):
         policy(tmp_path, SGX)

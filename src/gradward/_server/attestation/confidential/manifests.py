@@ -24,7 +24,7 @@ class Manifest:
     def read(cls, data: bytes) -> "Manifest":
         """Raises `ValueError` or `LookupError`, or `ConfigError` without the extra."""
         try:
-            import signxml
+            from signxml.verifier import SignatureConfiguration, XMLVerifier
         except ImportError:
             raise ConfigError("NVIDIA's RIMs need an extra: pip install 'gradward[nvidia]'") from None
         try:
@@ -34,9 +34,9 @@ class Manifest:
             certificates = [Certificate.read(base64.b64decode(text)) for text in texts]
             certificates.sort(key=lambda each: each.depth is not None)
             # The dates are checked with the chain, when the manifest is used.
-            expected = signxml.SignatureConfiguration(location="./", verification_time=certificates[0].start)
+            expected = SignatureConfiguration(location="./", verification_time=certificates[0].start)
             signer = x509.load_der_x509_certificate(certificates[0].der)
-            result = signxml.XMLVerifier().verify(data, x509_cert=signer, expect_config=expected)
+            result = XMLVerifier().verify(data, x509_cert=signer, expect_config=expected)
             signed = ElementTree.fromstring((result[0] if isinstance(result, list) else result).signed_data)
         except Exception as error:  # signxml lets the errors of lxml and cryptography through.
             raise ValueError("its XML or its signature is not valid") from error
