@@ -89,7 +89,10 @@ def verify(
     claims = report.claims()
     matches = {part: _matches(report, version, collateral, now) for part, version in claims.firmware.items()}
     if wrong := [part for part, matched in matches.items() if matched is False]:
-        unsafe = f"Its measurements are not those in NVIDIA's RIM for {wrong[0]} {claims.firmware[wrong[0]]}."
+        unsafe = (
+            f"Its measurements are not those in the RIM for {wrong[0]} {claims.firmware[wrong[0]]}. Check "
+            "that this is NVIDIA's latest RIM for that board."
+        )
         claims = replace(claims, unsafe=unsafe)
     released = matches == {"driver": True, "vbios": True}  # NVIDIA's own test that debugging is off.
     unchecked = chain.unchecked(NVIDIA, listed_from=2)
