@@ -10,12 +10,10 @@ import os
 import struct
 from dataclasses import dataclass, field
 
-import signxml
 from asn1crypto import core, parser
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa, utils
-from lxml import etree
 
 from gradward._server.attestation.policy import Policy
 from tests.server.attestation.tpms import DER, END, PEM, START, named
@@ -288,6 +286,9 @@ class Nvidia:
 
     def rim(self, version, active):
         """Each active measurement may be one of two values."""
+        import signxml  # Here, since `make lowest` imports this file without the extra.
+        from lxml import etree
+
         resources = "".join(
             f'<Resource index="{at}" active="{at in active}" h:Hash0="{"ee" * 48}" '
             f'h:Hash1="{(each * (at in active)).hex()}"/>'

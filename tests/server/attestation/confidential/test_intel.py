@@ -55,6 +55,8 @@ def test_each_fault_has_its_reason(inspect, maker):
     assert reason(maker.collateral(fmspc="112233440000"), root) == "missing-collateral"
     assert reason(root) == "missing-collateral"
     assert reason(maker.collateral(changes={"tcb_info": raised}), root) == "bad-collateral"
+    unlinked = {"tcb_info_issuer_chain": (maker.signer.pem + maker.platforms.pem).decode()}
+    assert reason(maker.collateral(changes=unlinked), root) == "bad-collateral"
     assert reason(maker.collateral(), Intel(maker.kind).root.pem) == "untrusted-root"
     assert reason(*maker.trust(), kind="sgx" if maker is TDX else "tdx") == "wrong-kind"
     assert reason(*maker.trust(), evidence=flip(machine.report(), 200)) == "bad-signature"

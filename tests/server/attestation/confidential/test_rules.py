@@ -142,7 +142,7 @@ def test_trust_files_are_reread_and_their_end_is_announced(tmp_path):
         return "".join(warnings)
 
     assert f"good until {soon:%Y-%m-%d}" in warned(files[0].read_bytes())
-    assert "damaged or cut short" in warned(TDX.collateral()[:999])
+    assert "not valid JSON at line 1" in warned(TDX.collateral()[:999])
     assert attest(allowed, machine).hardware
     assert warned(TDX.collateral(machine.pck)) == ""
     assert reason(attest, allowed, machine) == "revoked"

@@ -71,6 +71,8 @@ class Collateral:
                 problem = "" if found._add(data) else "holds no certificate, revocation list or collateral"
             except ConfigError:
                 raise
+            except json.JSONDecodeError as error:
+                problem = f"is not valid JSON at line {error.lineno}, column {error.colno}"
             except (
                 ValueError,
                 TypeError,
@@ -97,7 +99,7 @@ class Collateral:
 
     def _add(self, data: bytes) -> bool:
         text = decoded(data, "replace").lstrip()
-        if text.startswith(("{", "[")) and "\n-----BEGIN" not in text:
+        if (text.startswith(("{", "[")) and "\n-----BEGIN" not in text) or '"tcb_info"' in text:
             parsed = json.loads(text)
             entries = parsed if isinstance(parsed, list) else [parsed]
             return bool(entries) and all(map(self._add_json, entries))
@@ -127,9 +129,7 @@ class Collateral:
                 (block,) = der_blocks(_bytes(fields[key], text=True))
                 self.lists.append(RevocationList.read(block))
             for key in _CHAINS:
-                if not (blocks := der_blocks(fields[key].encode())):
-                    raise KeyError(key)
-                self.certificates += map(Certificate.read, blocks)
+                self.certificates += _issuer_chain(fields[key])
             if chain := fields.get("pck_certificate_chain"):
                 self.pck_chains.append(chain.encode())
         elif body := fields.get("tcbInfo") or fields.get("enclaveIdentity"):  # As Intel's service answers.
@@ -139,6 +139,17 @@ class Collateral:
         else:
             return False
         return True
+
+
+def _issuer_chain(text: str) -> list[Certificate]:
+    """Checked by itself, or a damaged certificate would pass on the strength of its copy in another chain."""
+    chain = [Certificate.read(each) for each in der_blocks(text.encode())]
+    issuers = chain[1:] + chain[-1:] * (chain[-1].issuer == chain[-1].subject)  # The root may be left out.
+    if not all(
+        each.well_formed and issuer.issued(each) for each, issuer in zip(chain, issuers, strict=False)
+    ):
+        raise ValueError("an issuer chain is broken")
+    return chain
 
 
 def _bytes(value: object, *, text: bool = False) -> bytes:
