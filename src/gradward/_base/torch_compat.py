@@ -307,7 +307,8 @@ def default_store() -> Any:
 
 def ranks_in(group: Any) -> list[int]:
     """Of a process group, or of the one with that name."""
-    named = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    groups: Any = dist.distributed_c10d
+    named = groups._resolve_process_group(group) if isinstance(group, str) else group
     return dist.get_process_group_ranks(named)
 
 

@@ -3,6 +3,8 @@
 import functools
 import math
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import gradward
 from gradward._evidence import write_report
+from tests.commands import torchrun
 from tests.devices import CPU
 from tests.processes import run_processes
 
@@ -208,3 +211,10 @@ def test_only_a_fault_that_stays_in_one_ranks_tensors_gets_its_host_drained(stag
     both = "node-4,node-5" if slices > 1 else "node-2,node-5"
     assert run_processes(6, work) == [[(both, False), ("node-5", True)]] * 6
     assert [each.relative_to(tmp_path).as_posix() for each in tmp_path.glob("*/*")] == ["b/node-5"]
+
+
+def test_the_llama_example_learns_and_its_report_names_the_faulty_rank(tmp_path):
+    script = Path(__file__).parents[3] / "examples" / "pretrain_llama.py"
+    output = torchrun("--nproc-per-node=6", script, "--faulty-rank=3", "--steps=40", cwd=tmp_path)
+    assert float(re.findall(r"step 40: loss (\S+)", output)[0]) < 3
+    assert "only rank 3 shows the fault" in (tmp_path / "runs/llama/report.html").read_text()

@@ -15,7 +15,7 @@ from gradward._distributed.job import ModelFacts
 from gradward._distributed.mesh import Mesh
 from gradward._distributed.modes.native.flat import Run
 
-TESTED = ("0.16", "0.21")
+TESTED = ("0.16",)
 
 
 class MegatronAdapter(FlatAdapter):
@@ -44,7 +44,8 @@ class MegatronAdapter(FlatAdapter):
 
     def mesh(self) -> Mesh:
         groups = self._chunks[0].dp_group, self._chunks[0].tp_group, self._chunks[0].pp_group
-        return Mesh.of(*map(dist.get_process_group_ranks, groups))
+        data, tensor, pipeline = map(dist.get_process_group_ranks, groups)
+        return Mesh.of(data, tensor, pipeline)
 
     def optimizers(self, given: Sequence[Any]) -> Sequence[Any]:
         if len(given) != 1 or not hasattr(given[0], "get_loss_scale"):
