@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import gradward
 from gradward._evidence import write_report
-from tests.commands import torchrun
+from tests.commands import warm_torchrun
 from tests.devices import CPU
 from tests.processes import run_processes
 
@@ -215,6 +215,6 @@ def test_only_a_fault_that_stays_in_one_ranks_tensors_gets_its_host_drained(stag
 
 def test_the_llama_example_learns_and_its_report_names_the_faulty_rank(tmp_path):
     script = Path(__file__).parents[3] / "examples" / "pretrain_llama.py"
-    output = torchrun("--nproc-per-node=6", script, "--faulty-rank=3", "--steps=40", cwd=tmp_path)
+    output = warm_torchrun("--nproc-per-node=6", script, "--faulty-rank=3", "--steps=40", cwd=tmp_path)
     assert float(re.findall(r"step 40: loss (\S+)", output)[0]) < 3
     assert "only rank 3 shows the fault" in (tmp_path / "runs/llama/report.html").read_text()
