@@ -125,7 +125,7 @@ def test_sync_batch_norm_is_told_of_at_once():
 def test_a_graph_is_read_once_while_its_size_stays():
     def work(rank):
         read, reads = backward_graph._collectives, []
-        backward_graph._collectives = lambda roots: reads.append(len(roots)) or read(roots)
+        backward_graph._collectives = lambda *roots: reads.append(len(roots)) or read(*roots)
         train(*protected(network())[:2], rank, range(20))
         return len(reads)
 

@@ -217,4 +217,4 @@ def test_the_llama_example_learns_and_its_report_names_the_faulty_rank(tmp_path)
     script = Path(__file__).parents[3] / "examples" / "pretrain_llama.py"
     output = warm_torchrun("--nproc-per-node=6", script, "--faulty-rank=3", "--steps=40", cwd=tmp_path)
     assert float(re.findall(r"step 40: loss (\S+)", output)[0]) < 3
-    assert "only rank 3 shows the fault" in (tmp_path / "runs/llama/report.html").read_text()
+    assert "rank 3 of it shows the fault" in (tmp_path / "runs/llama/report.html").read_text()

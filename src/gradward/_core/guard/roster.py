@@ -82,9 +82,7 @@ class Roster:
         place = self.placements and self.placements[position]
         if self.parts and odd is not None and (rank := self.parts.alone_with(position, odd)) is not None:
             place = self.parts.placements[rank]
-            verdict = replace(
-                verdict, reason=f"{verdict.reason}. Of its ranks, only rank {rank} shows the fault"
-            )
+            verdict = replace(verdict, reason=f"only rank {rank} of it shows the fault: {verdict.reason}")
         if place:
             verdict = replace(verdict, host=place.host, device=place.device)
         self.verdicts[position] = verdict
