@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradward._base.torch_compat import FSDP2, count_gradient_hooks, patch
+from gradward._base.torch_compat import FSDP2, call_after_backward, count_gradient_hooks, patch
 
 # FSDP2
 
@@ -252,3 +252,13 @@ def flat_units(model: nn.Module) -> list[FlatUnit]:
     kind = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel
     wrappers = ((path, each) for path, each in model.named_modules() if isinstance(each, kind))
     return [FlatUnit(path, each) for path, each in wrappers if each._handle]
+
+
+def after_flat_backward(root: Any, callback: Callable[[], None]) -> None:
+    """Once FSDP has ended each backward pass. A reentrant checkpoint's inner passes do not count."""
+
+    def next_iter(stock: Callable[[], None]) -> None:
+        stock()
+        call_after_backward(callback)
+
+    patch(root._exec_order_data, "next_iter", next_iter)

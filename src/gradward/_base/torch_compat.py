@@ -68,6 +68,7 @@ _REQUIRED = {
         ),
         "torch.distributed.fsdp._flat_param.FlatParamHandle": "_shard_param_infos _use_orig_params",
         "torch.distributed.fsdp._common_utils._FSDPState": "_handle _device_handle",
+        "torch.distributed.fsdp._exec_order_utils._ExecOrderData": "next_iter",
         "torch.distributed.fsdp.FullyShardedDataParallel": "_comm_hook _sync_gradients",
     },
     "fsdp": {

@@ -101,6 +101,7 @@ from .guard.roster import (
 from .guard.settings import Action as Action, Settings as Settings, check_settings as check_settings
 from .guard.state import (
     copy_evidence as copy_evidence,
+    for_any_model as for_any_model,
     reading_state as reading_state,
     restore_state as restore_state,
     save_state as save_state,

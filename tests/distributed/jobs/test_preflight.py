@@ -22,7 +22,7 @@ def refusals(n, function):
 
 def test_a_model_that_is_not_ddp():
     model = nn.Linear(2, 2)
-    with pytest.raises(gradward.ConfigError, match="DistributedDataParallel model, .* not Linear"):
+    with pytest.raises(gradward.ConfigError, match=r"DistributedDataParallel model, .* not Linear"):
         gradward.protect(model, torch.optim.SGD(model.parameters(), lr=1))
 
 

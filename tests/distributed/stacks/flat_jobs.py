@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.utils.checkpoint import checkpoint
 
 import gradward
 from tests.distributed.jobs.jobs import batch
@@ -28,6 +29,13 @@ class Network(nn.Sequential):
         torch.manual_seed(0)
         layers = nn.Linear(12, 25), nn.LayerNorm(25), nn.Linear(25, 70), nn.Tanh(), nn.Linear(70, 3)
         super().__init__(*layers)
+
+
+class Recomputed(Network):
+    def forward(self, x):
+        return checkpoint(
+            lambda hidden: self[4](self[3](self[2](hidden))), self[1](self[0](x)), use_reentrant=True
+        )
 
 
 class FlatJob:
@@ -94,7 +102,7 @@ class Job(FlatJob):
                 dist.new_subgroups_by_enumeration(each)[0] for each in ([[0, 1], [2, 3]], [[0, 2], [1, 3]])
             )
         self.model = FullyShardedDataParallel(
-            Network(),
+            Recomputed(),
             groups,
             ShardingStrategy[strategy],
             auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),

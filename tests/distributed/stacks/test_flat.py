@@ -186,3 +186,32 @@ def test_what_is_not_covered_is_refused_by_name(ranks):
             assert job_for(stack).train(range(2)).guard.summary()["optimizer_steps"] == 2
 
     ranks(3, work)
+
+
+def test_what_would_escape_the_guard_is_covered_or_refused(ranks):
+    def coalesced(job):
+        for step in range(3):
+            with job.model.coalesce_grad_reduction():
+                job.backward(step)
+            job.step()
+        return job.weights()
+
+    def work(rank):
+        for stage in 2, 3:
+            stock, *jobs = (
+                job_for("deepspeed", stage=stage, **each)
+                for each in ({"protect": False}, {}, {"action": "watch"})
+            )
+            wanted = coalesced(stock)
+            assert all(torch.equal(coalesced(job), wanted) for job in jobs)
+        job = job_for("deepspeed", stage=0, protect=False)
+        job.model.module[0].requires_grad_(False)
+        job.protect(job.model)
+        job.train([0]).model.requires_grad_(True)
+        with pytest.raises(gradward.ConfigError, match=r"'0\.weight'.* frozen when"):
+            job.train([1])
+        jobs = [job_for("megatron", protect=False) for _ in range(2)]
+        with pytest.raises(gradward.ConfigError, match="outside these chunks"):
+            gradward.protect(jobs[0].chunks, jobs[1].optimizer)
+
+    ranks(3, work)

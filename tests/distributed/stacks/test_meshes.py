@@ -145,6 +145,9 @@ def test_one_ranks_fault_is_kept_out_everywhere_and_traced_to_its_replica(
         dcp.load({"guard": resumed.guard}, checkpoint_id=tmp_path / "checkpoint")
         resumed.train([0], math.nan if rank == bad else 1)
         assert resumed.local().isfinite().all()
+        if slices > 1:
+            dcp.load({"guard": (unsplit := Job()).guard}, checkpoint_id=tmp_path / "checkpoint")
+            assert list(unsplit.train([0]).guard.named) == [replica]
         return list(job.guard.named), list(resumed.guard.named), job.blocks[0].norm.weight.to_local().tolist()
 
     named, resumed, copies = zip(*run_processes(REPLICAS * 2, work), strict=True)

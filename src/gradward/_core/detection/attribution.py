@@ -1,6 +1,5 @@
 """Finds the parameters that a bad gradient affects most. It runs only when there is a suspect."""
 
-import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -8,11 +7,11 @@ import torch
 
 from gradward._core.aggregation.kernels.block import Block
 from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Flags, Floats
+from gradward._core.arrays import Floats
 from gradward._core.detection.summaries import Summaries
 
 _SHOWN = 3
-_STANDS_OUT, _ODD = 0.1, math.log(4)
+_STANDS_OUT = 0.1
 
 
 def non_finite_parameters(
@@ -48,14 +47,15 @@ def most_changed_tensors(ratios: Floats, parameters: Mapping[str, int]) -> tuple
     return _worst(parameters, np.abs(ratios) * (np.abs(ratios) >= _STANDS_OUT))
 
 
-def odd_tensors(summaries: Summaries | None, worker: int) -> Flags | None:
-    """Those that are not finite in this step, or whose largest value is far above the median worker's."""
+def tensor_ratios(summaries: Summaries | None, worker: int) -> Floats | None:
+    """Each tensor's largest value over the median worker's: infinite if not finite, and NaN for zeros."""
     if summaries is None:
         return None
     largest = np.hsplit(summaries.tensors, 2)[1]
-    typical = np.sort(largest, 0)[(len(largest) - 1) // 2]
-    odd: Flags = np.isposinf(largest[worker]) | ((largest[worker] > typical + _ODD) & np.isfinite(typical))
-    return odd
+    own, typical = largest[worker], np.sort(largest, 0)[(len(largest) - 1) // 2]
+    with np.errstate(invalid="ignore", over="ignore"):
+        known = np.isposinf(own) | (np.isfinite(own) & np.isfinite(typical))
+        return np.where(known, np.exp(own - typical), np.nan)
 
 
 def _by_parameter(

@@ -11,14 +11,14 @@ from gradward._base.errors import QuorumError, WorkerNamedError
 from gradward._base.events import Verdict
 from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Flags, Floats, Indices
+from gradward._core.arrays import Floats, Indices
 from gradward._core.detection.assessment import Assessment
 from gradward._core.detection.attribution import (
     most_changed_parameters,
     most_changed_tensors,
     non_finite_parameters,
     non_finite_tensors,
-    odd_tensors,
+    tensor_ratios,
 )
 from gradward._core.detection.detector import Accusation, Detector
 from gradward._core.detection.sizes import TENSORS
@@ -89,11 +89,11 @@ class ExclusionPolicy:
                 reason, affected = self._not_finite(measured, position, sketched)
                 first = int(tally.fault_since[position])
                 since = min(first, self.detector.standing.suspect_since(position, self.step))
-                reason, odd = (
+                reason, sizes = (
                     f"{reason}, as on {count - 1} steps before",
-                    odd_tensors(measured.summaries, position),
+                    tensor_ratios(measured.summaries, position),
                 )
-                self.name(position, since, NOT_FINITE, reason, affected, odd)
+                self.name(position, since, NOT_FINITE, reason, affected, sizes)
             elif is_due(count):
                 self._report(NOT_FINITE, position, count=count)
 
@@ -226,10 +226,10 @@ class ExclusionPolicy:
         kind: str,
         reason: str,
         affected: tuple[str, ...],
-        odd: Flags | None = None,
+        sizes: Floats | None = None,
     ) -> None:
         verdict = Verdict(self.settings.workers[position], since, self.step, kind, reason, affected)
-        self.roster.name(position, verdict, CONSEQUENCES[self.settings.action], odd)
+        self.roster.name(position, verdict, CONSEQUENCES[self.settings.action], sizes)
 
     def _report(self, kind: str, position: int, **data: object) -> None:
         message = REPORTS[kind].format(step=self.step, who=self.roster.format_names([position]), **data)
@@ -263,8 +263,8 @@ class ExclusionPolicy:
         elif not affected:
             centre = rows.select(found.workers).average(found.weights)
             affected = most_changed_parameters(rows, accusation.worker, self._parameters(rows), centre)
-        odd = odd_tensors(measured.summaries, accusation.worker) if accusation.tensors else None
-        self.name(accusation.worker, accusation.since, accusation.kind, reason, affected, odd)
+        sizes = tensor_ratios(measured.summaries, accusation.worker) if accusation.tensors else None
+        self.name(accusation.worker, accusation.since, accusation.kind, reason, affected, sizes)
 
     def _not_finite(
         self, measured: StepMeasurements, position: int, sketched: bool

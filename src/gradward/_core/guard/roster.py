@@ -8,10 +8,11 @@ import numpy as np
 
 from gradward._base.events import Event, Verdict, Worker, announce
 from gradward._base.text import listed
-from gradward._core.arrays import Flags, Indices
+from gradward._core.arrays import Flags, Floats, Indices
 from gradward._core.guard.notices import AFTER_A_PARDON, NOTICES
 
 NOT_FINITE, OVERFLOW = "not_finite", "overflow"
+_ODD, _ORDINARY = 8, 2  # Times the typical size.
 
 
 class Placement(NamedTuple):
@@ -29,11 +30,15 @@ class Parts(NamedTuple):
     ranks: Indices  # A row for each worker.
     placements: tuple[Placement, ...]  # By rank.
 
-    def alone_with(self, position: int, odd: Flags) -> int | None:
-        """The rank that has all `odd` tensors, and sound ones too. A fault from elsewhere would reach all."""
-        if len(parts := np.unique(self.of_tensors[odd])) != 1 or odd[self.of_tensors == parts[0]].all():
+    def alone_with(self, position: int, sizes: Floats) -> int | None:
+        """The rank that has all tensors of odd `sizes`, if most of its others are ordinary.
+
+        A fault that another rank has passed on would reach most of them.
+        """
+        if len(parts := np.unique(self.of_tensors[sizes > _ODD])) != 1:
             return None
-        return int(self.ranks[position, parts[0]])
+        confined = np.nanmedian(sizes[self.of_tensors == parts[0]]) < _ORDINARY
+        return int(self.ranks[position, parts[0]]) if confined else None
 
 
 def verdict_fields(verdict: Verdict) -> dict[str, Any]:
@@ -75,12 +80,12 @@ class Roster:
         """The workers' names, for a message."""
         return listed([repr(name) for name in self.names(positions)])
 
-    def name(self, position: int, verdict: Verdict, consequence: str, odd: Flags | None = None) -> None:
-        """`odd` are the tensors in which the worker's gradient is at fault, if that is known."""
+    def name(self, position: int, verdict: Verdict, consequence: str, sizes: Floats | None = None) -> None:
+        """`sizes` are those of its tensors over the typical, if they are the evidence."""
         if position in self.remarks:
             verdict = replace(verdict, reason=f"{verdict.reason}. In this step, {self.remarks[position]}")
         place = self.placements and self.placements[position]
-        if self.parts and odd is not None and (rank := self.parts.alone_with(position, odd)) is not None:
+        if self.parts and sizes is not None and (rank := self.parts.alone_with(position, sizes)) is not None:
             place = self.parts.placements[rank]
             verdict = replace(verdict, reason=f"only rank {rank} of it shows the fault: {verdict.reason}")
         if place:

@@ -11,6 +11,7 @@ import torch
 from gradward._base.errors import ArtefactError
 from gradward._base.events import Verdict
 from gradward._core.aggregation.rows import Layout
+from gradward._core.detection.adam import WatchList
 from gradward._core.detection.detector import Detector
 from gradward._core.detection.stored import (
     copy_detector,
@@ -106,6 +107,11 @@ def without_keys(state: Mapping[str, Any]) -> dict[str, Any]:
     return shared
 
 
+def for_any_model(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a state that is about the workers, whatever their gradients hold."""
+    return {**without_keys(state), "width": None, "previous": None}
+
+
 @contextlib.contextmanager
 def reading_state() -> Iterator[None]:
     """Turns the errors that a malformed state causes into an `ArtefactError`."""
@@ -162,6 +168,8 @@ def _restored(old: Engine, state: Mapping[str, Any]) -> Engine:
     if current:
         fill_record(engine.admission, more[2], places, n)
         copy_detector(load_detector(more[1], n, old.settings.iid), engine.detector, places)
+    if width is None:  # The watched weights may be another model's.
+        engine.detector.watch_list = WatchList.blank(old.n, len(engine.detector.watch_list.weights))
 
     # Another rank's key is not ours to use. The averages of sketches then start again.
     mine = list(state["shard"]) == _key_owner(old) and places == dict(enumerate(range(old.n)))

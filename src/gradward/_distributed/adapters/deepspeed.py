@@ -112,7 +112,8 @@ class DeepSpeedAdapter(FlatAdapter):
     def hook(self) -> None:
         engine, outer = self._engine, self._optimizer
         self.watch_forward(engine.module)
-        wrap(engine, "allreduce_gradients", self._finish)
+        for name in "allreduce_gradients", *(f"_flush_coalesced_reduction_zero{each}" for each in (12, 3)):
+            wrap(engine, name, self._finish)
         wrap(engine, "allreduce_bucket", self._reduce_whole)
         wrap(engine, "save_checkpoint", self._save)
         wrap(engine, "load_checkpoint", self._load)
@@ -161,6 +162,8 @@ class DeepSpeedAdapter(FlatAdapter):
         overlaps = outer.overlap_comm and outer.reduction_stream is not None
         for stream in (stream for each in buckets for stream in each.copy_streams):
             torch.accelerator.current_stream().wait_stream(stream)
+        for event in (event for each in buckets for event in each.ready_events.values()):
+            event.wait()
         with self._mode.reducing(self.runs_of((p, outer.get_gradient_for_reduction(p)) for p in parameters)):
             if overlaps:
                 outer.reduction_stream.wait_stream(torch.accelerator.current_stream())

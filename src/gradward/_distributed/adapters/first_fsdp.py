@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradward._base.fsdp_compat import FlatUnit, flat_units
-from gradward._base.torch_compat import call_after_backward, has_optimizer_in_backward
+from gradward._base.fsdp_compat import FlatUnit, after_flat_backward, flat_units
+from gradward._base.torch_compat import has_optimizer_in_backward
 from gradward._distributed.adapters.flat import FlatAdapter, Fragment
 from gradward._distributed.exchange import Exchange
 from gradward._distributed.hooks import parameters_of, weakly
@@ -72,6 +72,7 @@ class FirstFSDPAdapter(FlatAdapter):
 
     def hook(self) -> None:
         self.watch_forward(self._model)
+        after_flat_backward(self._model, functools.partial(self._mode.finish_pass, self.fill))
         for at, unit in enumerate(self._units):
             unit.parameter.register_post_accumulate_grad_hook(weakly(self._admit, at))
 
@@ -87,5 +88,3 @@ class FirstFSDPAdapter(FlatAdapter):
         if unit.reduces and gradient is not None:
             with unit.before_reduction(), torch.no_grad():
                 self._mode.admit([self.run_of(gradient, [(each, each.start) for each in unit.tensors])])
-            # FSDP has queued its own last step by now. All but the first of these find nothing to do.
-            call_after_backward(functools.partial(self._mode.finish_pass, self.fill))

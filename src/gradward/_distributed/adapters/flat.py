@@ -11,6 +11,8 @@ from packaging.version import Version
 from torch import nn
 from torch.optim import Optimizer
 
+from gradward._base.errors import ConfigError
+from gradward._base.text import listed
 from gradward._core import Moments, Spans
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.hooks import OuterOptimizer, eager, weakly
@@ -76,8 +78,18 @@ class FlatAdapter(Adapter, ABC):
         """Set all gradients since the optimizer's last step to 0, or to infinity so that it skips."""
 
     def watch_forward(self, module: nn.Module) -> None:
+        ours = self._mode.job.model.parameters
+        frozen = {
+            name: each for name, each in module.named_parameters() if not (name in ours or each.requires_grad)
+        }
+
         @eager
         def note(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            if thawed := [repr(name) for name, each in frozen.items() if each.requires_grad]:
+                raise ConfigError(
+                    f"The guard cannot cover {listed(thawed, 3)}, frozen when protect() was called. Under "
+                    f"{self.name}, unfreeze before that call all that is ever to be trained."
+                )
             self._mode.abandon_pass(self.fill)
             self._mode.reducer.batches.note_inputs(arguments, keywords)
 

@@ -65,6 +65,10 @@ class MegatronAdapter(FlatAdapter):
             yield "The model is protected already. Call protect() once, with all of this rank's chunks."
         if self._outer is None:
             yield "Pass the optimizer that get_megatron_optimizer() has made for these chunks."
+        ours = set(self.facts().parameters.values())
+        covered = sum(each.tensor in ours for each in self.fragments())
+        if covered < sum(len([*parameters_of(each.optimizer)]) for each in self._parts):
+            yield "The optimizer also trains weights outside these chunks. Pass a list of all this rank's."
         buckets = [each for group in self._bucket_groups() for each in group.buckets]
         settings = {
             "Context parallel": chunk.dp_cp_group.size() > chunk.dp_group.size(),
@@ -97,7 +101,7 @@ class MegatronAdapter(FlatAdapter):
                     yield Fragment(each, place.start, inner, master["params"][at], slice(0, place.size))
             else:
                 masters = set(parameters_of(inner))
-                for each in self._mode.job.model.parameters.values():
+                for each in self.facts().parameters.values():
                     if (master := getattr(each, "main_param", each)) in masters:
                         yield Fragment(each, 0, inner, master, slice(0, each.numel()))
 

@@ -18,6 +18,7 @@ from gradward._core import (
     Readings,
     Summary,
     as_floats,
+    for_any_model,
     token_count,
 )
 from gradward._distributed.drain import check_drain
@@ -156,7 +157,9 @@ class JobMode:
         return {**self.guard.state_dict(), "owed": self.hooks.scale.owed}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self.guard.load_state_dict(state_dict)
+        self.guard.load_state_dict(
+            for_any_model(state_dict) if self._is_split_otherwise(state_dict) else state_dict
+        )
         owed = state_dict.get("owed")
         self.hooks.scale.owed = max(owed, 0) if isinstance(owed, int) else 0
         if self.reducer is not None:
@@ -181,6 +184,14 @@ class JobMode:
 
     def remove_hooks(self) -> None:
         self.hooks.remove()
+
+    def _is_split_otherwise(self, state: Any) -> bool:
+        """A tensor counts once for each slice or stage that has a copy, so the width goes with the mesh."""
+        match state:
+            case {"width": int(width), "workers": [*workers]} if width != self.engine.width:
+                had_slices = workers != list(range(len(workers)))
+                return self.job.replica is not None or self.job.model.flat or had_slices
+        return False
 
     def _announce(self) -> None:
         engine, switch = self.engine, self.job.switch

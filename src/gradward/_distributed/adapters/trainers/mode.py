@@ -10,7 +10,7 @@ from typing import Any
 from gradward._base.errors import ConfigError
 from gradward._base.events import Worker, announce
 from gradward._base.text import listed
-from gradward._core import Engine, Guard, PathLike, Summary, check_path, without_keys
+from gradward._core import Engine, Guard, PathLike, Summary, check_path, for_any_model, without_keys
 from gradward._distributed.adapters.trainers import saved
 from gradward._distributed.batches import count_tokens
 from gradward._distributed.hooks import innermost
@@ -191,7 +191,7 @@ class TrainerMode:
         if self._held is not None and self._job is not None and not is_off():
             # Verdicts are about machines, so they outlast a change of model or of its frozen layers.
             fits = self._held["width"] == self._job.state_dict()["width"]
-            self._job.load_state_dict(self._held if fits else saved.for_any_model(self._held))
+            self._job.load_state_dict(self._held if fits else for_any_model(self._held))
             self._held = None
         while self._notes and self._job is not None:
             self._job.note_file(*self._notes.pop(0))

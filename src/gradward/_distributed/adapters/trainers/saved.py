@@ -16,10 +16,6 @@ from gradward._distributed.options import JobOptions
 State = Mapping[str, Any]
 
 
-def for_any_model(state: State) -> dict[str, Any]:
-    return {**without_keys(state), "width": None, "previous": None}
-
-
 def reader(state: State) -> Guard:
     """A guard for the saved workers that never steps. Raises `ArtefactError` if the state is unfit."""
     try:

@@ -72,9 +72,9 @@ class FlatMode(JobMode):
 
     def abandon_pass(self, fill: Fill) -> None:
         """Before a forward pass: discard a backward pass that ended in an error, and so was never judged."""
-        if self._passes.open is not None:
-            self._passes.open = None
+        if self._passes.open is not None and self._passes.open.gate is not None:
             fill(0)
+        self._passes.open = None
 
     def finish_pass(self, fill: Fill, always: bool = False) -> None:
         """Judge the pass, if it has reduced anything or `always`."""
