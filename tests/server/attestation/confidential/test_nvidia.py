@@ -65,3 +65,9 @@ def test_the_json_of_nvidias_tools_brings_the_chain_but_no_root(inspect):
     assert inspect("nvidia", json.dumps(entry).encode(), NVIDIA.rim_root.der)["reason"] == "untrusted-root"
     assert "2 entries" in inspect("nvidia", json.dumps([entry] * 2).encode(), NVIDIA.root.der)["message"]
     assert "keys evidence and" in inspect("nvidia", b"[]", NVIDIA.root.der)["message"]
+
+
+def test_protected_pcie_is_seen_under_a_driver_that_has_no_feature_flag(inspect):
+    for status, reason in (b"\xaa", "unsafe-guest"), (b"\x55", None):
+        gpu = NVIDIA.machine(fields={21: status})
+        assert inspect("nvidia", gpu.report(), gpu.chain)["reason"] == reason

@@ -23,7 +23,7 @@ _GET_MEASUREMENTS, _MEASUREMENTS = 0xE0, 0x60
 _NONCE, _SIGNATURE = 32, 96
 _BLOCK, _FIELD = struct.Struct("<BxH"), struct.Struct("<HH")  # An index or a type, and a length.
 _VALUE = 3  # A block's value follows its own type and length.
-_DRIVER, _VBIOS, _DECODER, _FIRMWARE_ID, _MODE = 3, 6, 11, 20, 36
+_DRIVER, _VBIOS, _DECODER, _FIRMWARE_ID, _PCIE_STATUS, _MODE = 3, 6, 11, 20, 21, 36
 _DISABLED, _DECODER_MEASUREMENT, _PROTECTED_PCIE = b"\x55", 35, 2
 _DICE = ("2.23.133.5.4.1", "2.23.133.5.4.1.1")
 
@@ -63,7 +63,8 @@ class _Report:
             versions["driver"] = driver[1].decode()
         if len(vbios := self.fields.get(_VBIOS, b"")) == 8:
             versions["vbios"] = (vbios[3::-1] + vbios[4:5]).hex(".")
-        shared = int.from_bytes(self.fields.get(_MODE, b""), "little") == _PROTECTED_PCIE
+        mode = int.from_bytes(self.fields.get(_MODE, b""), "little")  # Older drivers give only the status.
+        shared = mode == _PROTECTED_PCIE or self.fields.get(_PCIE_STATUS, _DISABLED) != _DISABLED
         unsafe = (
             "It is in protected PCIe mode, where its NVLink traffic is not encrypted." if shared else None
         )
