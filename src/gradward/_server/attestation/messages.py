@@ -136,7 +136,10 @@ def check_machine(machines: Mapping[str, frozenset[str]] | None, name: str, mach
     if machines is None or machine in machines.get(name, ()):
         return
     if machine is None:
-        why = "a machine whose host hides the chip's identifier. Have the host show it, or remove that table."
+        why = (
+            "a machine whose host hides the chip's identifier, or signs with a VLEK. Have the host show it "
+            "and use the VCEK, or remove that table."
+        )
     else:
         why = f"the machine {machine}. If it belongs there, add that value under its name."
     raise RefusedError(f"attestation.machines does not allow {printable(name)} on {why}", "wrong-machine")

@@ -3,7 +3,7 @@
 import base64
 import json
 
-from tests.server.attestation.confidential.makers import NVIDIA, OTHER, Nvidia
+from tests.server.attestation.confidential.makers import NVIDIA, OTHER, Holder, Nvidia, p384
 
 GPU = NVIDIA.machine()
 DRIVER, VBIOS = NVIDIA.rim("550.90.07", range(21, 40)), NVIDIA.rim("96.00.9F.00.01", range(12))
@@ -71,3 +71,9 @@ def test_protected_pcie_is_seen_under_a_driver_that_has_no_feature_flag(inspect)
     for status, reason in (b"\xaa", "unsafe-guest"), (b"\x55", None):
         gpu = NVIDIA.machine(fields={21: status})
         assert inspect("nvidia", gpu.report(), gpu.chain)["reason"] == reason
+
+
+def test_an_ordinary_certificate_under_another_ca_in_the_bundle_is_no_gpus(inspect):
+    company, gpu = Holder("Company CA", p384()), NVIDIA.machine()
+    gpu.leaf = Holder("worker-1", p384(), company, ca=False)
+    assert not inspect("nvidia", gpu.report(), gpu.leaf.pem, NVIDIA.root.pem + company.pem)["genuine"]

@@ -70,3 +70,19 @@ def test_an_open_guest_is_genuine_but_gets_no_policy(inspect, bit, debug, reason
     machine = AMD.machine(policy=0x30000 | 1 << bit)
     found = inspect("sev-snp", machine.report(), machine.der, *AMD.trust())
     assert (found["genuine"], found["debug"], found["reason"], found["policy"]) == (True, debug, reason, None)
+
+
+def test_a_vlek_proves_no_machine(inspect):
+    """It is shared by a provider's machines, so whoever extracts it from one could name any other."""
+    machine = AMD.machine(vlek=True, changes={0x1A0: CHIP.chip})
+    found = inspect("sev-snp", machine.report(), machine.der, *AMD.trust())
+    assert (found["genuine"], found["machine"]) == (True, None)
+
+
+@pytest.mark.parametrize("key", [b"\0", b"\x04"], ids=["vcek", "vlek"])
+def test_an_ordinary_certificate_under_another_ca_in_the_bundle_signs_no_report(inspect, key):
+    company = Holder("Company CA", p384())
+    holder, machine = Holder("worker-1", p384(), company, ca=False), AMD.machine(changes={0x48: key})
+    machine.key, machine.der = holder.key, holder.der
+    found = inspect("sev-snp", machine.report() + machine.table(), AMD.trust()[0] + company.pem)
+    assert (found["genuine"], found["reason"]) == (False, "missing-collateral")

@@ -84,8 +84,7 @@ def verify(
     """`carried` is the chain that the GPU gave. Without it, the trust files must hold that chain."""
     report = _Report.read(evidence)
     chain = verified_chain(_signers(report, carried or collateral.certificates), carried, collateral, now)
-    stated = [chain.leaf.extensions[name] for name in _DICE if name in chain.leaf.extensions]
-    if stated and not any(report.fields.get(_FIRMWARE_ID, b"") in each for each in stated):
+    if not any(report.fields.get(_FIRMWARE_ID, b"") in each for each in _certified_firmware(chain.leaf)):
         raise bad_signature("the report names other firmware than the GPU's certificate does")
     claims = report.claims()
     matches = {part: _matches(report, version, collateral, now) for part, version in claims.firmware.items()}
@@ -123,8 +122,13 @@ def _items(header: struct.Struct, data: bytes) -> Iterator[tuple[int, bytes]]:
         yield key, data[at - size : at]
 
 
+def _certified_firmware(certificate: Certificate) -> list[bytes]:
+    """The extensions that hold the digest of a GPU's firmware. A certificate without one is not a GPU's."""
+    return [certificate.extensions[name] for name in _DICE if name in certificate.extensions]
+
+
 def _signers(report: _Report, certificates: Sequence[Certificate]) -> list[Certificate]:
-    if not (leaves := [each for each in certificates if each.depth is None]):
+    if not (leaves := [each for each in certificates if each.depth is None and _certified_firmware(each)]):
         raise missing("the GPU's own certificate chain, which NVML gives with the report")
     r, s = (int.from_bytes(half) for half in (report.signature[:48], report.signature[48:]))
     if not (signers := [each for each in leaves if has_signed(each, "secp384r1", report.signed, r, s)]):

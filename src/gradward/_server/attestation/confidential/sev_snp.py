@@ -72,6 +72,7 @@ def verify(evidence: bytes, collateral: Collateral, now: datetime) -> Claims:
     return replace(
         claims,
         firmware={"product": _product(chain.leaf), **firmware},
+        machine=claims.machine if _HARDWARE_ID in chain.leaf.extensions else None,  # A VLEK is no one chip's.
         root=chain.root,
         # AMD revokes its CAs. A chip's key is superseded by the next firmware level's.
         unchecked=(*chain.unchecked(AMD, listed_from=1), "firmware"),
@@ -126,11 +127,16 @@ def _signers(report: bytes, certificates: list[Certificate]) -> list[Certificate
 
 
 def _fits(certificate: Certificate, key: int, chip: bytes) -> bool:
-    identifier = certificate.extensions.get(_HARDWARE_ID)
+    """Whether it is a VLEK, or this chip's VCEK. No other certificate will do, whichever CA issued it."""
+    extensions = certificate.extensions
+    if not _certified_levels(certificate).keys() >= _BEFORE_TURIN.keys():
+        return False
     if key == _VLEK:
-        return identifier is None
-    if identifier is None or not any(chip):  # A host can mask the chip's identifier.
-        return _PROVIDER not in certificate.extensions
+        return _PROVIDER in extensions
+    if (identifier := extensions.get(_HARDWARE_ID)) is None:
+        return False
+    if not any(chip):  # A host can mask the chip's identifier.
+        return True
     # It has 64 bytes, or 8 since Turin. AMD's specification has an ASN.1 header before it, and AMD's CA none.
     bare = identifier[2:] if len(identifier) in (10, 66) else identifier
     return bare.ljust(len(chip), b"\0") == chip
@@ -144,12 +150,9 @@ def _levels(report: bytes, at: int, certificate: Certificate) -> dict[str, int]:
 
 
 def _certified_levels(certificate: Certificate) -> dict[str, int]:
-    found = {
-        part: certificate.extensions[name] for part, name in LEVELS.items() if name in certificate.extensions
-    }
-    return {
-        part: int.from_bytes(value[2:]) for part, value in found.items()
-    }  # Each is a short ASN.1 integer.
+    """Each is a short ASN.1 integer."""
+    values = certificate.extensions
+    return {part: int.from_bytes(values[name][2:]) for part, name in LEVELS.items() if name in values}
 
 
 def _product(certificate: Certificate) -> str:
