@@ -6,8 +6,10 @@ from urllib.parse import quote
 
 import pytest
 
+from gradward._server.attestation.certificates import Certificate
 from gradward._server.attestation.confidential import chains
-from tests.server.attestation.confidential.makers import PAST, SGX, TDX, Intel, flip
+from gradward._server.attestation.confidential.encodings import as_pem
+from tests.server.attestation.confidential.makers import PAST, SGX, TDX, Intel, flip, raw_signature
 from tests.server.attestation.tpms import PEM
 
 both = pytest.mark.parametrize("maker", [TDX, SGX], ids=["tdx", "sgx"])
@@ -97,3 +99,21 @@ def test_a_quote_without_its_certificate_takes_the_one_in_the_collateral(inspect
     assert inspect("sgx", machine.report(), others, SGX.root.pem)["reason"] == "bad-signature"
     assert inspect("sgx", machine.report(), others, own, SGX.root.pem)["genuine"]
     assert inspect("sgx", other.report(), own, SGX.root.pem)["genuine"]
+
+
+@both
+@pytest.mark.parametrize("key", ["tcb_info", "qe_identity"])
+def test_a_platforms_key_cannot_sign_collateral(inspect, maker, key):
+    """Whoever broke one outdated machine, and runs the cache, could otherwise rate it up to date."""
+    broken = maker.machine(level=3)
+    text = json.loads(maker.collateral())[key].replace("OutOfDate", "UpToDate")
+    forged = {key: text, f"{key}_signature": raw_signature(broken.pck.key, text.encode(), 32).hex()}
+    collateral = maker.collateral(changes=forged | {f"{key}_issuer_chain": broken.chain.decode()})
+    assert inspect(maker.kind, broken.report(), collateral, maker.root.pem)["reason"] == "bad-collateral"
+
+
+def test_a_damaged_copy_of_the_root_in_the_collateral_is_noticed(inspect):
+    misnamed = Certificate.read(TDX.root.der.replace(b"Test", b"Best", 1))
+    for root in as_pem([misnamed]), TDX.root.pem.decode().replace("BEGIN", "BAGIN"):
+        collateral = TDX.collateral(changes={"tcb_info_issuer_chain": TDX.signer.pem.decode() + root})
+        assert inspect("tdx", TDX.machine().report(), collateral, TDX.root.pem)["reason"] == "bad-collateral"

@@ -144,10 +144,9 @@ class Collateral:
 def _issuer_chain(text: str) -> list[Certificate]:
     """Checked by itself, or a damaged certificate would pass on the strength of its copy in another chain."""
     chain = [Certificate.read(each) for each in der_blocks(text.encode())]
-    issuers = chain[1:] + chain[-1:] * (chain[-1].issuer == chain[-1].subject)  # The root may be left out.
-    if not all(
-        each.well_formed and issuer.issued(each) for each, issuer in zip(chain, issuers, strict=False)
-    ):
+    issuers = chain[1:] + chain[-1:] * (len(chain) > 1)  # A signer and the root, which may be left out.
+    linked = all(each.well_formed and ca.issued(each) for each, ca in zip(chain, issuers, strict=False))
+    if not (linked and 0 < len(chain) >= text.count("-----END")):
         raise ValueError("an issuer chain is broken")
     return chain
 

@@ -144,7 +144,7 @@ def _chosen(kind: str, fmspc: str, chain: Chain, collateral: Collateral, now: da
     ):
         document = _current(name, what, collateral, now)
         fields[key], fields[f"{key}_signature"] = document.text, document.signature.hex()
-        signers = verified_chain(_signers(document, what, collateral), (), collateral, now)
+        signers = verified_chain(_signers(document, what, chain, collateral), (), collateral, now)
         fields[f"{key}_issuer_chain"] = as_pem(signers.certificates)
     for key, at in ("pck_crl", 0), ("root_ca_crl", len(chain.lists) - 1):
         if (found := chain.lists[at]) is None:
@@ -162,15 +162,15 @@ def _current(name: str, what: str, collateral: Collateral, now: datetime) -> Int
     return best
 
 
-def _signers(document: IntelDocument, what: str, collateral: Collateral) -> list[Certificate]:
-    text, (r, s) = (
-        document.text.encode(),
-        map(int.from_bytes, (document.signature[:32], document.signature[32:])),
-    )
-    known = dict.fromkeys(collateral.certificates)
-    if not (signers := [each for each in known if has_signed(each, "secp256r1", text, r, s)]):
+def _signers(document: IntelDocument, what: str, chain: Chain, collateral: Collateral) -> list[Certificate]:
+    """Only the root issues signing certificates. dcap-qvl would also take a signature by a platform's key."""
+    text, root = document.text.encode(), chain.certificates[-1]
+    r, s = (int.from_bytes(half) for half in (document.signature[:32], document.signature[32:]))
+    issued = filter(root.issued, dict.fromkeys(collateral.certificates))
+    if not (signers := [each for each in issued if has_signed(each, "secp256r1", text, r, s)]):
         raise RefusedError(
-            f"{what} is signed by no certificate in the trust files. Get it again, with its issuer chain.",
+            f"{what} is signed by no TCB signing certificate in the trust files. Get it again, with its "
+            "issuer chain.",
             "bad-collateral",
         )
     return signers
