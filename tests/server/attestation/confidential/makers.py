@@ -284,7 +284,7 @@ class Nvidia:
     def machine(self, **options):
         return Gpu(self, **options)
 
-    def rim(self, version, active):
+    def rim(self, version, active, end=END):
         """Each active measurement may be one of two values."""
         import signxml  # Here, since `make lowest` imports this file without the extra.
         from lxml import etree
@@ -299,7 +299,7 @@ class Nvidia:
             f'xmlns:h="http://www.w3.org/2001/04/xmlenc#sha384"><Meta colloquialVersion="{version}"/>'
             f"<Payload>{resources}</Payload></SoftwareIdentity>"
         )
-        holder = Holder("Test RIM signer", p384(), self.rim_root, ca=False)
+        holder = Holder("Test RIM signer", p384(), self.rim_root, ca=False, end=end)
         signer = signxml.XMLSigner(signature_algorithm="ecdsa-sha384", digest_algorithm="sha384")
         chain = [holder.certificate, self.rim_root.certificate]
         return etree.tostring(signer.sign(document, key=holder.key, cert=chain))

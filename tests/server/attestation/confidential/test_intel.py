@@ -1,13 +1,11 @@
 """Which TDX and SGX quotes are genuine, and the forms of Intel's collateral."""
 
-import hashlib
 import json
 from urllib.parse import quote
 
 import pytest
 
 from gradward._server.attestation.certificates import Certificate
-from gradward._server.attestation.confidential import chains
 from gradward._server.attestation.confidential.encodings import as_pem
 from tests.server.attestation.confidential.makers import PAST, SGX, TDX, Intel, flip, raw_signature
 from tests.server.attestation.tpms import PEM
@@ -66,10 +64,10 @@ def test_each_fault_has_its_reason(inspect, maker):
         assert reason(*maker.trust(), evidence=maker.machine(level=level).report()) == "old-firmware"
 
 
-def test_collateral_alone_is_enough_only_under_intels_own_root(inspect, monkeypatch):
+def test_collateral_alone_is_enough_only_under_intels_own_root(inspect, publish):
     evidence = TDX.machine().report()
     assert inspect("tdx", evidence, TDX.collateral())["reason"] == "untrusted-root"
-    monkeypatch.setitem(chains._PUBLISHED, hashlib.sha256(TDX.root.der).hexdigest(), chains.INTEL)
+    publish(TDX.root, "Intel")
     assert inspect("tdx", evidence, TDX.collateral())["unchecked"] == ["kernel"]
     assert inspect("tdx", evidence, TDX.collateral(), SGX.root.pem)["reason"] == "untrusted-root"
 

@@ -3,7 +3,7 @@
 import base64
 import json
 
-from tests.server.attestation.confidential.makers import NVIDIA, OTHER, Holder, Nvidia, p384
+from tests.server.attestation.confidential.makers import NVIDIA, OTHER, PAST, Holder, Nvidia, p384
 
 GPU = NVIDIA.machine()
 DRIVER, VBIOS = NVIDIA.rim("550.90.07", range(21, 40)), NVIDIA.rim("96.00.9F.00.01", range(12))
@@ -43,7 +43,7 @@ def test_each_fault_has_its_reason(inspect):
 def test_debugging_is_off_only_if_both_rims_match(inspect):
     def found(*rims, **options):
         gpu = NVIDIA.machine(**options)
-        document = inspect("nvidia", gpu.report(), gpu.chain, *rims)
+        document = inspect("nvidia", gpu.report(), gpu.chain, NVIDIA.root.pem, *rims)
         return document["debug"], document["reason"]
 
     root, served = NVIDIA.rim_root.pem, json.dumps({"rim": base64.b64encode(VBIOS).decode()}).encode()
@@ -77,3 +77,46 @@ def test_an_ordinary_certificate_under_another_ca_in_the_bundle_is_no_gpus(inspe
     company, gpu = Holder("Company CA", p384()), NVIDIA.machine()
     gpu.leaf = Holder("worker-1", p384(), company, ca=False)
     assert not inspect("nvidia", gpu.report(), gpu.leaf.pem, NVIDIA.root.pem + company.pem)["genuine"]
+
+
+def test_a_gpus_chain_brings_no_root_of_its_own_beside_the_one_that_was_named(inspect, publish):
+    forged = Nvidia().machine()
+    for trust in (forged.chain, NVIDIA.root.pem), (NVIDIA.root.der, forged.chain):
+        assert inspect("nvidia", forged.report(), *trust)["reason"] == "untrusted-root"
+    publish(NVIDIA.root, "NVIDIA")
+    assert inspect("nvidia", GPU.report(), GPU.chain, NVIDIA.rim_root.pem)["genuine"]
+
+
+def test_a_makers_root_vouches_only_for_what_it_is_for(inspect, publish):
+    def reason(*rims):
+        return inspect("nvidia", GPU.report(), GPU.chain, NVIDIA.root.pem, NVIDIA.rim_root.pem, *rims)[
+            "reason"
+        ]
+
+    publish(NVIDIA.rim_root, "NVIDIA")
+    assert (reason(), reason(DRIVER)) == (None, "untrusted-root")
+    publish(NVIDIA.root, "AMD")
+    assert reason() == "untrusted-root"
+
+
+def test_what_was_not_checked_of_a_rims_chain_is_said(inspect, publish):
+    def unchecked(*more):
+        trust = GPU.chain, NVIDIA.root.crl(), NVIDIA.model.crl(), NVIDIA.rim_root.pem, DRIVER, VBIOS
+        return inspect("nvidia", GPU.report(), *trust, *more)["unchecked"]
+
+    publish(NVIDIA.root, "NVIDIA")
+    assert unchecked() == ["root", "revocation", "device-revocation", "firmware"]
+    publish(NVIDIA.rim_root, "NVIDIA's RIMs")
+    assert unchecked(NVIDIA.rim_root.crl()) == ["device-revocation", "firmware"]
+
+
+def test_an_expired_rim_does_not_hide_the_one_that_replaced_it(inspect):
+    trust = (
+        GPU.chain,
+        NVIDIA.root.pem,
+        NVIDIA.rim_root.pem,
+        NVIDIA.rim("550.90.07", range(21, 40), PAST),
+        VBIOS,
+    )
+    assert inspect("nvidia", GPU.report(), *trust)["reason"] == "expired"
+    assert inspect("nvidia", GPU.report(), *trust, DRIVER)["debug"] is False

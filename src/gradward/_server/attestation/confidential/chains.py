@@ -1,6 +1,5 @@
 """Checks a device's certificate: its chain to a trusted root, its dates and its revocation."""
 
-import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,18 +12,9 @@ from cryptography.hazmat.primitives.asymmetric import ec, utils
 from gradward._base.errors import RefusedError
 from gradward._server.attestation.certificates import Certificate, RevocationList, common_name, path_to_root
 from gradward._server.attestation.confidential.collateral import Collateral
+from gradward._server.attestation.confidential.roots import maker_of
 from gradward._server.identity.identity import format_utc
 
-AMD, INTEL, NVIDIA = "AMD", "Intel", "NVIDIA"
-# The SHA-256 of the makers' root certificates. Only Intel's is trusted without being in a trust file.
-_PUBLISHED = {
-    "69d063b45344d26a2e94e1f4210de49ef555308287d4c174445c95639a540bcd": AMD,  # ARK-Milan
-    "4c6598d19c18719c5dfd4a7d335f674e5bfe1d8f800cea2cf270c10d103db2f1": AMD,  # ARK-Genoa
-    "1f084161a44bb6d93778a904877d4819cafa5d05ef4193b2ded9dd9c73dd3f6a": AMD,  # ARK-Turin
-    "44a0196b2b99f889b8e149e95b807a350e7424964399e885a7cbb8ccfab674d3": INTEL,  # Intel SGX Root CA
-    "102bf659d5419614c9d8e6aecebc80454eb26b1df6a769ac720b9a690b167b48": NVIDIA,  # NVIDIA Device Identity CA
-    "12977b5115acb0381179279fffeb5a8c4d264971ebb32298023a465fa41df5d1": NVIDIA,  # NVIDIA CoRIM signing
-}
 _CURVES = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384()}
 
 
@@ -32,6 +22,7 @@ _CURVES = {"secp256r1": hashes.SHA256(), "secp384r1": hashes.SHA384()}
 class Chain:
     """A verified path from a device's certificate to a root."""
 
+    maker: str
     certificates: tuple[Certificate, ...]
     lists: tuple[RevocationList | None, ...]  # For each but the root, the list that shows it is not revoked.
 
@@ -43,14 +34,10 @@ class Chain:
     def root(self) -> str:
         return common_name(self.certificates[-1].subject)
 
-    def unchecked(self, maker: str, listed_from: int) -> tuple[str, ...]:
+    def unchecked(self, listed_from: int) -> tuple[str, ...]:
         """The maker publishes lists for the certificates from the position `listed_from` up."""
         lists = self.lists[min(listed_from, len(self.lists) - 1) :]
-        return ("root",) * (maker_of(self.certificates[-1]) != maker) + ("revocation",) * (None in lists)
-
-
-def maker_of(root: Certificate) -> str | None:
-    return _PUBLISHED.get(hashlib.sha256(root.der).hexdigest())
+        return ("root",) * (maker_of(self.certificates[-1]) != self.maker) + ("revocation",) * (None in lists)
 
 
 def has_signed(certificate: Certificate, curve: str, data: bytes, r: int, s: int) -> bool:
@@ -66,20 +53,25 @@ def has_signed(certificate: Certificate, curve: str, data: bytes, r: int, s: int
 
 
 def verified_chain(
-    leaves: Sequence[Certificate], carried: Sequence[Certificate], collateral: Collateral, now: datetime
+    maker: str,
+    leaves: Sequence[Certificate],
+    carried: Sequence[Certificate],
+    collateral: Collateral,
+    now: datetime,
 ) -> Chain:
     """For the first of `leaves` that passes, since a maker may certify one key many times.
 
-    `carried` came with the evidence, and may fill in the chain but not end it.
+    `carried` came with the evidence, and may fill in the chain but not end it. Nor may another maker's root.
     """
+    roots = [each for each in collateral.roots if maker_of(each) in (maker, None)]
     known = dict.fromkeys([*collateral.certificates, *carried])
     others = [each for each in known if each.depth is not None and each.issuer != each.subject]
     refusals = []
     for leaf in leaves:
         try:
-            path = _path(leaf, others, collateral.roots, now)
+            path = _path(maker, leaf, others, roots, now)
             lists = [_clearing_list(*pair, collateral, now) for pair in itertools.pairwise(path)]
-            return Chain(path, tuple(lists))
+            return Chain(maker, path, tuple(lists))
         except RefusedError as error:
             refusals.append(error)
     raise refusals[0]
@@ -94,7 +86,7 @@ def stale(what: str, start: datetime, end: datetime, now: datetime) -> RefusedEr
 
 
 def _path(
-    leaf: Certificate, others: Sequence[Certificate], roots: Sequence[Certificate], now: datetime
+    maker: str, leaf: Certificate, others: Sequence[Certificate], roots: Sequence[Certificate], now: datetime
 ) -> tuple[Certificate, ...]:
     def current(some: Sequence[Certificate]) -> list[Certificate]:
         return [each for each in some if each.start <= now <= each.end]
@@ -108,8 +100,8 @@ def _path(
         )
         raise RefusedError(
             f"The certificate '{common_name(leaf.subject)}', issued by '{common_name(leaf.issuer)}', has no "
-            f"valid chain to a root in the trust files ({names}). If you trust its maker, add the root and "
-            "the intermediate certificates for that product.",
+            f"valid chain to a root for {maker} in the trust files ({names}). If you trust its maker, add "
+            "that product's root and intermediate certificates, in a file without a device's certificate.",
             "untrusted-root",
         )
     old = next(each for each in path if not current([each]))

@@ -14,6 +14,7 @@ from gradward._base.text import printable
 from gradward._server.attestation.certificates import Certificate, RevocationList, common_name
 from gradward._server.attestation.confidential.encodings import der_blocks
 from gradward._server.attestation.confidential.manifests import Manifest
+from gradward._server.attestation.confidential.roots import maker_of
 from gradward._server.identity import storage
 
 LARGEST_FILE = 4 << 20
@@ -52,6 +53,9 @@ class Collateral:
 
     Only `roots` are trusted: the self-signed CA certificates that a file gives as certificates. All the rest
     must verify under one of them. The chains inside Intel's collateral or NVIDIA's RIMs add no root.
+
+    A file with a device's certificate has most likely come from that device. So a root in it that no maker
+    has published counts only if there is no other.
     """
 
     roots: list[Certificate] = field(default_factory=list)
@@ -60,6 +64,7 @@ class Collateral:
     documents: list[IntelDocument] = field(default_factory=list)
     manifests: list[Manifest] = field(default_factory=list)
     pck_chains: list[bytes] = field(default_factory=list)  # For quotes that carry none.
+    _devices_roots: list[Certificate] = field(default_factory=list)
 
     @classmethod
     def read(cls, paths: Sequence[Path]) -> "Collateral":
@@ -88,6 +93,7 @@ class Collateral:
                     f"{printable(path)} {problem}. Get it again from the maker. A trust file is PEM or DER, "
                     "Intel's collateral in JSON, or one of NVIDIA's RIMs."
                 )
+        found.roots = found.roots or found._devices_roots
         return found
 
     def first_to_expire(self) -> tuple[datetime, str] | None:
@@ -107,19 +113,21 @@ class Collateral:
             self.manifests.append(Manifest.read(data))
             return True
         blocks = der_blocks(data)
-        for block in blocks:
-            self._add_der(block)
+        self._add_der(blocks)
         return bool(blocks)
 
-    def _add_der(self, block: bytes) -> None:
-        try:
-            certificate = Certificate.read(block)
-        except ValueError:
-            self.lists.append(RevocationList.read(block))
-            return
-        self.certificates.append(certificate)
-        if certificate.depth is not None and certificate.issued(certificate):
-            self.roots.append(certificate)
+    def _add_der(self, blocks: list[bytes]) -> None:
+        certificates = []
+        for block in blocks:
+            try:
+                certificates.append(Certificate.read(block))
+            except ValueError:
+                self.lists.append(RevocationList.read(block))
+        self.certificates += certificates
+        of_a_device = any(each.depth is None for each in certificates)
+        for each in certificates:
+            if each.depth is not None and each.issued(each):
+                (self._devices_roots if of_a_device and not maker_of(each) else self.roots).append(each)
 
     def _add_json(self, fields: Mapping[str, Any]) -> bool:
         if "tcb_info" in fields:  # All of one platform's collateral, as dcap-qvl saves it.

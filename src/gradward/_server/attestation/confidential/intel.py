@@ -10,17 +10,11 @@ from typing import Any
 from gradward._base.errors import ConfigError, RefusedError
 from gradward._base.text import printable
 from gradward._server.attestation.certificates import Certificate, common_name
-from gradward._server.attestation.confidential.chains import (
-    INTEL,
-    Chain,
-    has_signed,
-    maker_of,
-    stale,
-    verified_chain,
-)
+from gradward._server.attestation.confidential.chains import Chain, has_signed, stale, verified_chain
 from gradward._server.attestation.confidential.claims import Claims, bad_signature, missing, unreadable
 from gradward._server.attestation.confidential.collateral import Collateral, IntelDocument
 from gradward._server.attestation.confidential.encodings import as_pem, carried_certificates
+from gradward._server.attestation.confidential.roots import INTEL, maker_of
 from gradward._server.attestation.messages import SGX, TDX
 
 # A trust domain's further measurements, and dcap-qvl's names for them.
@@ -111,7 +105,7 @@ def _verified(
     if not collateral.roots:
         intels = [each for each in (*collateral.certificates, *carried) if maker_of(each) == INTEL]
         collateral = replace(collateral, roots=intels[:1])
-    chain = verified_chain(carried[:1], carried, collateral, now)
+    chain = verified_chain(INTEL, carried[:1], carried, collateral, now)
     if not all(each.well_formed and any(ca.issued(each) for ca in chain.certificates) for each in carried):
         raise bad_signature("a certificate in the quote is not from its platform's chain")
     try:
@@ -119,7 +113,7 @@ def _verified(
     except ValueError:
         raise unreadable(f"a {kind} quote", "its certificate is not a platform's") from None
     chosen = _chosen(kind, platform.fmspc.hex(), chain, collateral, now)
-    unchecked = chain.unchecked(INTEL, listed_from=0)
+    unchecked = chain.unchecked(listed_from=0)
     claims = replace(claims, machine=hashlib.sha256(platform.ppid).hexdigest(), root=chain.root)
     try:
         result = qvl.verify_with_root_ca(evidence, chosen, chain.certificates[-1].der, int(now.timestamp()))
@@ -144,7 +138,7 @@ def _chosen(kind: str, fmspc: str, chain: Chain, collateral: Collateral, now: da
     ):
         document = _current(name, what, collateral, now)
         fields[key], fields[f"{key}_signature"] = document.text, document.signature.hex()
-        signers = verified_chain(_signers(document, what, chain, collateral), (), collateral, now)
+        signers = verified_chain(INTEL, _signers(document, what, chain, collateral), (), collateral, now)
         fields[f"{key}_issuer_chain"] = as_pem(signers.certificates)
     for key, at in ("pck_crl", 0), ("root_ca_crl", len(chain.lists) - 1):
         if (found := chain.lists[at]) is None:

@@ -12,9 +12,10 @@ from datetime import datetime
 
 from gradward._base.errors import RefusedError
 from gradward._server.attestation.certificates import Certificate
-from gradward._server.attestation.confidential.chains import NVIDIA, has_signed, verified_chain
+from gradward._server.attestation.confidential.chains import Chain, has_signed, verified_chain
 from gradward._server.attestation.confidential.claims import Claims, bad_signature, missing, unreadable
 from gradward._server.attestation.confidential.collateral import Collateral
+from gradward._server.attestation.confidential.roots import NVIDIA, NVIDIA_RIMS
 
 LARGEST_REPORT = 8192
 # The request's code and nonce, then the answer's code, its number of blocks and their length.
@@ -83,28 +84,30 @@ def verify(
 ) -> Claims:
     """`carried` is the chain that the GPU gave. Without it, the trust files must hold that chain."""
     report = _Report.read(evidence)
-    chain = verified_chain(_signers(report, carried or collateral.certificates), carried, collateral, now)
+    signers = _signers(report, carried or collateral.certificates)
+    chain = verified_chain(NVIDIA, signers, carried, collateral, now)
     if not any(report.fields.get(_FIRMWARE_ID, b"") in each for each in _certified_firmware(chain.leaf)):
         raise bad_signature("the report names other firmware than the GPU's certificate does")
     claims = report.claims()
-    matches = {part: _matches(report, version, collateral, now) for part, version in claims.firmware.items()}
-    if wrong := [part for part, matched in matches.items() if matched is False]:
+    rims = {part: _rims(report, version, collateral, now) for part, version in claims.firmware.items()}
+    if wrong := [part for part, matching in rims.items() if matching == []]:
         unsafe = (
             f"Its measurements are not those in the RIM for {wrong[0]} {claims.firmware[wrong[0]]}. Check "
             "that this is NVIDIA's latest RIM for that board."
         )
         claims = replace(claims, unsafe=unsafe)
-    released = matches == {"driver": True, "vbios": True}  # NVIDIA's own test that debugging is off.
-    unchecked = chain.unchecked(NVIDIA, listed_from=2)
+    matched = [matching[0] for matching in rims.values() if matching]
+    released = len(matched) == 2  # The driver's and the VBIOS's: NVIDIA's own test that debugging is off.
+    unchecked = [*chain.unchecked(listed_from=2), *(name for rim in matched for name in rim.unchecked(0))]
     unchecked += (
-        ("device-revocation",) * (None in chain.lists[1:2]) + ("firmware",) + ("debug",) * (not released)
+        ["device-revocation"] * (not any(chain.lists[1:2])) + ["firmware"] + ["debug"] * (not released)
     )
     return replace(
         claims,
         debug=False if released else None,
         machine=hashlib.sha256(chain.leaf.key).hexdigest(),
         root=chain.root,
-        unchecked=unchecked,
+        unchecked=tuple(dict.fromkeys(unchecked)),
     )
 
 
@@ -136,14 +139,23 @@ def _signers(report: _Report, certificates: Sequence[Certificate]) -> list[Certi
     return signers
 
 
-def _matches(report: _Report, version: str, collateral: Collateral, now: datetime) -> bool | None:
-    """Whether the measurements are those of a RIM for this version. None if no such RIM was supplied."""
+def _rims(report: _Report, version: str, collateral: Collateral, now: datetime) -> list[Chain] | None:
+    """The chains of the RIMs for this version that the measurements match. None if it has no RIM at all."""
     manifests = [each for each in collateral.manifests if each.version == version]
     skipped = _DECODER_MEASUREMENT if report.fields.get(_DECODER) == _DISABLED else None
-    for manifest in manifests:  # Several boards may share a version.
-        verified_chain(manifest.certificates[:1], manifest.certificates, collateral, now)
+    chains, refusals = [], []
+    for manifest in manifests:  # Several boards may share a version, and one RIM may replace another.
+        try:
+            chain = verified_chain(
+                NVIDIA_RIMS, manifest.certificates[:1], manifest.certificates, collateral, now
+            )
+        except RefusedError as error:
+            refusals.append(RefusedError(f"The RIM for {version} does not verify. {error}", error.reason))
+            continue
         if all(
             report.measurements.get(at) in values for at, values in manifest.values.items() if at != skipped
         ):
-            return True
-    return False if manifests else None
+            chains.append(chain)
+    if refusals and not chains:
+        raise refusals[0]
+    return chains if manifests else None

@@ -12,10 +12,11 @@ from datetime import datetime
 
 from gradward._base.errors import RefusedError
 from gradward._server.attestation.certificates import Certificate
-from gradward._server.attestation.confidential.chains import AMD, has_signed, verified_chain
+from gradward._server.attestation.confidential.chains import has_signed, verified_chain
 from gradward._server.attestation.confidential.claims import Claims, bad_signature, missing, unreadable
 from gradward._server.attestation.confidential.collateral import Collateral
 from gradward._server.attestation.confidential.encodings import carried_certificates
+from gradward._server.attestation.confidential.roots import AMD
 
 REGISTERS = {"host_data": 32}
 _SIZE, _VERSIONS = 0x4A0, range(2, 64)  # Each version has only given meaning to reserved bytes.
@@ -64,7 +65,8 @@ def verify(evidence: bytes, collateral: Collateral, now: datetime) -> Claims:
     """`evidence` is a report, and after it the host's table of certificates if there is one."""
     claims, report = read(evidence), evidence[:_SIZE]
     carried = carried_certificates(_table_entries(evidence[_SIZE:]))
-    chain = verified_chain(_signers(report, [*collateral.certificates, *carried]), carried, collateral, now)
+    signers = _signers(report, [*collateral.certificates, *carried])
+    chain = verified_chain(AMD, signers, carried, collateral, now)
     # A level counts only if AMD certified it, and if the guest did not start under an older one.
     levels = _certified_levels(chain.leaf)
     launched = _levels(report, _LAUNCH_TCB, chain.leaf)
@@ -75,7 +77,7 @@ def verify(evidence: bytes, collateral: Collateral, now: datetime) -> Claims:
         machine=claims.machine if _HARDWARE_ID in chain.leaf.extensions else None,  # A VLEK is no one chip's.
         root=chain.root,
         # AMD revokes its CAs. A chip's key is superseded by the next firmware level's.
-        unchecked=(*chain.unchecked(AMD, listed_from=1), "firmware"),
+        unchecked=(*chain.unchecked(listed_from=1), "firmware"),
     )
 
 
