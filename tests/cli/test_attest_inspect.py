@@ -97,6 +97,7 @@ def test_files_are_read_as_people_save_them(run):
     [
         ({"report": flip(REPORT, 0x90)}, "bad-signature"),
         ({"report": b""}, "malformed.*0 bytes"),
+        ({"report": REPORT.hex()[:-1].encode()}, "malformed.*not whole hexadecimal"),
         ({"report": REPORT + b"junk"}, "malformed.*what follows"),
         ({"report": bytes(2 << 20)}, "malformed.*over 32 KiB"),
         ({"vcek": b"<html>429 Too Many Requests</html>"}, "bad-collateral.*vcek holds no certificate"),

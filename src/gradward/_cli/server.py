@@ -169,11 +169,9 @@ def _status_lines(found: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _attestation(attested: Mapping[str, Any]) -> str:
-    gpus, unchecked = (
-        attested.get("gpus", ()),
-        attested.get("unchecked", ()),
-    )  # An older server sends neither.
-    beside = f" with {plural(len(gpus), 'GPU')}" * bool(gpus)
-    return f"attestation: {attested['kind']}{beside}" + f" (not checked: {', '.join(unchecked)})" * bool(
-        unchecked
-    )
+    shown = f"attestation: {attested['kind']}"
+    if gpus := attested.get("gpus"):  # An older server sends neither key.
+        shown += f" with {plural(len(gpus), 'GPU')}"
+    if unchecked := attested.get("unchecked"):
+        shown += f" (not checked: {', '.join(unchecked)})"
+    return shown

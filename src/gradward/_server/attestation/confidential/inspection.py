@@ -142,6 +142,8 @@ def _unwrapped(data: bytes, kind: str) -> tuple[bytes, list[Certificate]]:
         data = as_binary(data)
     if len(data) > LARGEST_EVIDENCE:
         raise unreadable(f"of kind {kind}", f"it is over {LARGEST_EVIDENCE >> 10} KiB")
+    if data and data.isascii() and b"\0" not in data:  # Every kind has zeros in its header.
+        raise unreadable(f"of kind {kind}", "it is text, but not whole hexadecimal or base64")
     return data, carried
 
 
