@@ -193,3 +193,9 @@ def test_a_missing_extra_is_named_when_the_server_starts(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match=r"gradward\[nvidia\]"):
         policy(tmp_path, AMD, gpu=gpu)
     assert attest(policy(tmp_path, AMD, gpu=policy_table(tmp_path, NVIDIA)), CHIP, GPUS).gpus
+
+
+def test_a_server_does_not_start_with_only_another_makers_root(tmp_path, publish):
+    publish(NVIDIA.root, "NVIDIA's RIMs")
+    with pytest.raises(ConfigError, match=r"gpu\.trust: No file has a root certificate for NVIDIA"):
+        policy(tmp_path, AMD, gpu=policy_table(tmp_path, NVIDIA))

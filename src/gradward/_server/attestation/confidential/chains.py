@@ -63,7 +63,7 @@ def verified_chain(
 
     `carried` came with the evidence, and may fill in the chain but not end it. Nor may another maker's root.
     """
-    roots = [each for each in collateral.roots if maker_of(each) in (maker, None)]
+    roots = collateral.roots_for(maker)
     known = dict.fromkeys([*collateral.certificates, *carried])
     others = [each for each in known if each.depth is not None and each.issuer != each.subject]
     refusals = []

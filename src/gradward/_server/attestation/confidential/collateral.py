@@ -96,6 +96,10 @@ class Collateral:
         found.roots = found.roots or found._devices_roots
         return found
 
+    def roots_for(self, maker: str) -> list[Certificate]:
+        """All but those that are known to be another maker's."""
+        return [each for each in self.roots if maker_of(each) in (maker, None)]
+
     def first_to_expire(self) -> tuple[datetime, str] | None:
         """Of each list and document only the newest counts."""
         ends = [(each.end, f"the revocation list of '{common_name(each.issuer)}'") for each in self.lists]

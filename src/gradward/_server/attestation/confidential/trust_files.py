@@ -7,7 +7,8 @@ from pathlib import Path
 from gradward._base.errors import ConfigError
 from gradward._server.attestation.confidential import intel
 from gradward._server.attestation.confidential.collateral import Collateral
-from gradward._server.attestation.messages import SGX, TDX
+from gradward._server.attestation.confidential.roots import AMD, NVIDIA
+from gradward._server.attestation.messages import SEV_SNP, SGX, TDX
 from gradward._server.identity import storage
 from gradward._server.identity.identity import format_utc
 
@@ -47,8 +48,10 @@ class TrustFiles:
                 intel.library()
                 if not any(each.name.startswith(f"{self._kind.upper()} ") for each in found.documents):
                     raise ConfigError(f"No file has Intel's TCB info for {self._kind}. Add the collateral.")
-            elif not found.roots:
-                raise ConfigError("No file has a root certificate, so no worker could join. Add the maker's.")
+            elif not found.roots_for(maker := AMD if self._kind == SEV_SNP else NVIDIA):
+                raise ConfigError(
+                    f"No file has a root certificate for {maker}, so no worker could join. Add it."
+                )
         except ConfigError as error:
             raise ConfigError(f"{self._key}: {error}") from None
         return found
