@@ -14,6 +14,7 @@ from gradward._base.text import printable
 from gradward._server.attestation.certificates import Certificate, RevocationList, common_name
 from gradward._server.attestation.confidential.encodings import der_blocks
 from gradward._server.attestation.confidential.manifests import Manifest
+from gradward._server.attestation.confidential.roots import maker_of
 from gradward._server.identity import storage
 
 LARGEST_FILE = 4 << 20
@@ -52,6 +53,9 @@ class Collateral:
 
     Only `roots` are trusted: the self-signed CA certificates that a file gives as certificates. All the rest
     must verify under one of them. The chains inside Intel's collateral or NVIDIA's RIMs add no root.
+
+    A file with a device's certificate has most likely come from that device. So a root in it that no maker
+    has published counts only if there is no other.
     """
 
     roots: list[Certificate] = field(default_factory=list)
@@ -60,6 +64,7 @@ class Collateral:
     documents: list[IntelDocument] = field(default_factory=list)
     manifests: list[Manifest] = field(default_factory=list)
     pck_chains: list[bytes] = field(default_factory=list)  # For quotes that carry none.
+    _devices_roots: list[Certificate] = field(default_factory=list)
 
     @classmethod
     def read(cls, paths: Sequence[Path]) -> "Collateral":
@@ -88,7 +93,12 @@ class Collateral:
                     f"{printable(path)} {problem}. Get it again from the maker. A trust file is PEM or DER, "
                     "Intel's collateral in JSON, or one of NVIDIA's RIMs."
                 )
+        found.roots = found.roots or found._devices_roots
         return found
+
+    def roots_for(self, maker: str) -> list[Certificate]:
+        """All but those that are known to be another maker's."""
+        return [each for each in self.roots if maker_of(each) in (maker, None)]
 
     def first_to_expire(self) -> tuple[datetime, str] | None:
         """Of each list and document only the newest counts."""
@@ -107,19 +117,21 @@ class Collateral:
             self.manifests.append(Manifest.read(data))
             return True
         blocks = der_blocks(data)
-        for block in blocks:
-            self._add_der(block)
+        self._add_der(blocks)
         return bool(blocks)
 
-    def _add_der(self, block: bytes) -> None:
-        try:
-            certificate = Certificate.read(block)
-        except ValueError:
-            self.lists.append(RevocationList.read(block))
-            return
-        self.certificates.append(certificate)
-        if certificate.depth is not None and certificate.issued(certificate):
-            self.roots.append(certificate)
+    def _add_der(self, blocks: list[bytes]) -> None:
+        certificates = []
+        for block in blocks:
+            try:
+                certificates.append(Certificate.read(block))
+            except ValueError:
+                self.lists.append(RevocationList.read(block))
+        self.certificates += certificates
+        of_a_device = any(each.depth is None for each in certificates)
+        for each in certificates:
+            if each.depth is not None and each.issued(each):
+                (self._devices_roots if of_a_device and not maker_of(each) else self.roots).append(each)
 
     def _add_json(self, fields: Mapping[str, Any]) -> bool:
         if "tcb_info" in fields:  # All of one platform's collateral, as dcap-qvl saves it.
@@ -144,10 +156,9 @@ class Collateral:
 def _issuer_chain(text: str) -> list[Certificate]:
     """Checked by itself, or a damaged certificate would pass on the strength of its copy in another chain."""
     chain = [Certificate.read(each) for each in der_blocks(text.encode())]
-    issuers = chain[1:] + chain[-1:] * (chain[-1].issuer == chain[-1].subject)  # The root may be left out.
-    if not all(
-        each.well_formed and issuer.issued(each) for each, issuer in zip(chain, issuers, strict=False)
-    ):
+    issuers = chain[1:] + chain[-1:] * (len(chain) > 1)  # A signer and the root, which may be left out.
+    linked = all(each.well_formed and ca.issued(each) for each, ca in zip(chain, issuers, strict=False))
+    if not (linked and 0 < len(chain) >= text.count("-----END")):
         raise ValueError("an issuer chain is broken")
     return chain
 

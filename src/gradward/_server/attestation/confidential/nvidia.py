@@ -12,9 +12,10 @@ from datetime import datetime
 
 from gradward._base.errors import RefusedError
 from gradward._server.attestation.certificates import Certificate
-from gradward._server.attestation.confidential.chains import NVIDIA, has_signed, verified_chain
+from gradward._server.attestation.confidential.chains import Chain, has_signed, verified_chain
 from gradward._server.attestation.confidential.claims import Claims, bad_signature, missing, unreadable
 from gradward._server.attestation.confidential.collateral import Collateral
+from gradward._server.attestation.confidential.roots import NVIDIA, NVIDIA_RIMS
 
 LARGEST_REPORT = 8192
 # The request's code and nonce, then the answer's code, its number of blocks and their length.
@@ -23,7 +24,7 @@ _GET_MEASUREMENTS, _MEASUREMENTS = 0xE0, 0x60
 _NONCE, _SIGNATURE = 32, 96
 _BLOCK, _FIELD = struct.Struct("<BxH"), struct.Struct("<HH")  # An index or a type, and a length.
 _VALUE = 3  # A block's value follows its own type and length.
-_DRIVER, _VBIOS, _DECODER, _FIRMWARE_ID, _MODE = 3, 6, 11, 20, 36
+_DRIVER, _VBIOS, _DECODER, _FIRMWARE_ID, _PCIE_STATUS, _MODE = 3, 6, 11, 20, 21, 36
 _DISABLED, _DECODER_MEASUREMENT, _PROTECTED_PCIE = b"\x55", 35, 2
 _DICE = ("2.23.133.5.4.1", "2.23.133.5.4.1.1")
 
@@ -63,7 +64,8 @@ class _Report:
             versions["driver"] = driver[1].decode()
         if len(vbios := self.fields.get(_VBIOS, b"")) == 8:
             versions["vbios"] = (vbios[3::-1] + vbios[4:5]).hex(".")
-        shared = int.from_bytes(self.fields.get(_MODE, b""), "little") == _PROTECTED_PCIE
+        mode = int.from_bytes(self.fields.get(_MODE, b""), "little")  # Older drivers give only the status.
+        shared = mode == _PROTECTED_PCIE or self.fields.get(_PCIE_STATUS, _DISABLED) != _DISABLED
         unsafe = (
             "It is in protected PCIe mode, where its NVLink traffic is not encrypted." if shared else None
         )
@@ -82,29 +84,30 @@ def verify(
 ) -> Claims:
     """`carried` is the chain that the GPU gave. Without it, the trust files must hold that chain."""
     report = _Report.read(evidence)
-    chain = verified_chain(_signers(report, carried or collateral.certificates), carried, collateral, now)
-    stated = [chain.leaf.extensions[name] for name in _DICE if name in chain.leaf.extensions]
-    if stated and not any(report.fields.get(_FIRMWARE_ID, b"") in each for each in stated):
+    signers = _signers(report, carried or collateral.certificates)
+    chain = verified_chain(NVIDIA, signers, carried, collateral, now)
+    if not any(report.fields.get(_FIRMWARE_ID, b"") in each for each in _certified_firmware(chain.leaf)):
         raise bad_signature("the report names other firmware than the GPU's certificate does")
     claims = report.claims()
-    matches = {part: _matches(report, version, collateral, now) for part, version in claims.firmware.items()}
-    if wrong := [part for part, matched in matches.items() if matched is False]:
+    rims = {part: _rims(report, version, collateral, now) for part, version in claims.firmware.items()}
+    if wrong := [part for part, matching in rims.items() if matching == []]:
         unsafe = (
             f"Its measurements are not those in the RIM for {wrong[0]} {claims.firmware[wrong[0]]}. Check "
             "that this is NVIDIA's latest RIM for that board."
         )
         claims = replace(claims, unsafe=unsafe)
-    released = matches == {"driver": True, "vbios": True}  # NVIDIA's own test that debugging is off.
-    unchecked = chain.unchecked(NVIDIA, listed_from=2)
+    matched = [matching[0] for matching in rims.values() if matching]
+    released = len(matched) == 2  # The driver's and the VBIOS's: NVIDIA's own test that debugging is off.
+    unchecked = [*chain.unchecked(listed_from=2), *(name for rim in matched for name in rim.unchecked(0))]
     unchecked += (
-        ("device-revocation",) * (None in chain.lists[1:2]) + ("firmware",) + ("debug",) * (not released)
+        ["device-revocation"] * (not any(chain.lists[1:2])) + ["firmware"] + ["debug"] * (not released)
     )
     return replace(
         claims,
         debug=False if released else None,
         machine=hashlib.sha256(chain.leaf.key).hexdigest(),
         root=chain.root,
-        unchecked=unchecked,
+        unchecked=tuple(dict.fromkeys(unchecked)),
     )
 
 
@@ -122,8 +125,13 @@ def _items(header: struct.Struct, data: bytes) -> Iterator[tuple[int, bytes]]:
         yield key, data[at - size : at]
 
 
+def _certified_firmware(certificate: Certificate) -> list[bytes]:
+    """The extensions that hold the digest of a GPU's firmware. A certificate without one is not a GPU's."""
+    return [certificate.extensions[name] for name in _DICE if name in certificate.extensions]
+
+
 def _signers(report: _Report, certificates: Sequence[Certificate]) -> list[Certificate]:
-    if not (leaves := [each for each in certificates if each.depth is None]):
+    if not (leaves := [each for each in certificates if each.depth is None and _certified_firmware(each)]):
         raise missing("the GPU's own certificate chain, which NVML gives with the report")
     r, s = (int.from_bytes(half) for half in (report.signature[:48], report.signature[48:]))
     if not (signers := [each for each in leaves if has_signed(each, "secp384r1", report.signed, r, s)]):
@@ -131,14 +139,23 @@ def _signers(report: _Report, certificates: Sequence[Certificate]) -> list[Certi
     return signers
 
 
-def _matches(report: _Report, version: str, collateral: Collateral, now: datetime) -> bool | None:
-    """Whether the measurements are those of a RIM for this version. None if no such RIM was supplied."""
+def _rims(report: _Report, version: str, collateral: Collateral, now: datetime) -> list[Chain] | None:
+    """The chains of the RIMs for this version that the measurements match. None if it has no RIM at all."""
     manifests = [each for each in collateral.manifests if each.version == version]
     skipped = _DECODER_MEASUREMENT if report.fields.get(_DECODER) == _DISABLED else None
-    for manifest in manifests:  # Several boards may share a version.
-        verified_chain(manifest.certificates[:1], manifest.certificates, collateral, now)
+    chains, refusals = [], []
+    for manifest in manifests:  # Several boards may share a version, and one RIM may replace another.
+        try:
+            chain = verified_chain(
+                NVIDIA_RIMS, manifest.certificates[:1], manifest.certificates, collateral, now
+            )
+        except RefusedError as error:
+            refusals.append(RefusedError(f"The RIM for {version} does not verify. {error}", error.reason))
+            continue
         if all(
             report.measurements.get(at) in values for at, values in manifest.values.items() if at != skipped
         ):
-            return True
-    return False if manifests else None
+            chains.append(chain)
+    if refusals and not chains:
+        raise refusals[0]
+    return chains if manifests else None

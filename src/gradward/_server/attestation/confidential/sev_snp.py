@@ -12,10 +12,11 @@ from datetime import datetime
 
 from gradward._base.errors import RefusedError
 from gradward._server.attestation.certificates import Certificate
-from gradward._server.attestation.confidential.chains import AMD, has_signed, verified_chain
+from gradward._server.attestation.confidential.chains import has_signed, verified_chain
 from gradward._server.attestation.confidential.claims import Claims, bad_signature, missing, unreadable
 from gradward._server.attestation.confidential.collateral import Collateral
 from gradward._server.attestation.confidential.encodings import carried_certificates
+from gradward._server.attestation.confidential.roots import AMD
 
 REGISTERS = {"host_data": 32}
 _SIZE, _VERSIONS = 0x4A0, range(2, 64)  # Each version has only given meaning to reserved bytes.
@@ -64,7 +65,8 @@ def verify(evidence: bytes, collateral: Collateral, now: datetime) -> Claims:
     """`evidence` is a report, and after it the host's table of certificates if there is one."""
     claims, report = read(evidence), evidence[:_SIZE]
     carried = carried_certificates(_table_entries(evidence[_SIZE:]))
-    chain = verified_chain(_signers(report, [*collateral.certificates, *carried]), carried, collateral, now)
+    signers = _signers(report, [*collateral.certificates, *carried])
+    chain = verified_chain(AMD, signers, carried, collateral, now)
     # A level counts only if AMD certified it, and if the guest did not start under an older one.
     levels = _certified_levels(chain.leaf)
     launched = _levels(report, _LAUNCH_TCB, chain.leaf)
@@ -72,9 +74,10 @@ def verify(evidence: bytes, collateral: Collateral, now: datetime) -> Claims:
     return replace(
         claims,
         firmware={"product": _product(chain.leaf), **firmware},
+        machine=claims.machine if _HARDWARE_ID in chain.leaf.extensions else None,  # A VLEK is no one chip's.
         root=chain.root,
         # AMD revokes its CAs. A chip's key is superseded by the next firmware level's.
-        unchecked=(*chain.unchecked(AMD, listed_from=1), "firmware"),
+        unchecked=(*chain.unchecked(listed_from=1), "firmware"),
     )
 
 
@@ -126,11 +129,16 @@ def _signers(report: bytes, certificates: list[Certificate]) -> list[Certificate
 
 
 def _fits(certificate: Certificate, key: int, chip: bytes) -> bool:
-    identifier = certificate.extensions.get(_HARDWARE_ID)
+    """Whether it is a VLEK, or this chip's VCEK. No other certificate will do, whichever CA issued it."""
+    extensions = certificate.extensions
+    if not _certified_levels(certificate).keys() >= _BEFORE_TURIN.keys():
+        return False
     if key == _VLEK:
-        return identifier is None
-    if identifier is None or not any(chip):  # A host can mask the chip's identifier.
-        return _PROVIDER not in certificate.extensions
+        return _PROVIDER in extensions
+    if (identifier := extensions.get(_HARDWARE_ID)) is None:
+        return False
+    if not any(chip):  # A host can mask the chip's identifier.
+        return True
     # It has 64 bytes, or 8 since Turin. AMD's specification has an ASN.1 header before it, and AMD's CA none.
     bare = identifier[2:] if len(identifier) in (10, 66) else identifier
     return bare.ljust(len(chip), b"\0") == chip
@@ -144,12 +152,9 @@ def _levels(report: bytes, at: int, certificate: Certificate) -> dict[str, int]:
 
 
 def _certified_levels(certificate: Certificate) -> dict[str, int]:
-    found = {
-        part: certificate.extensions[name] for part, name in LEVELS.items() if name in certificate.extensions
-    }
-    return {
-        part: int.from_bytes(value[2:]) for part, value in found.items()
-    }  # Each is a short ASN.1 integer.
+    """Each is a short ASN.1 integer."""
+    values = certificate.extensions
+    return {part: int.from_bytes(values[name][2:]) for part, name in LEVELS.items() if name in values}
 
 
 def _product(certificate: Certificate) -> str:
