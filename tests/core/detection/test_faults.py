@@ -27,6 +27,15 @@ def test_one_small_tensor_30_times_as_long_is_kept_out_at_once_and_named_by_the_
     }
 
 
+def test_another_workers_near_miss_does_not_delay_the_verdict_on_absurd_values():
+    def tamper(step, rows):
+        rows[1, 17] = 1e30 if step in (20, 25, 30) else rows[1, 17]
+        rows[2, NORM] *= 12 if step == 21 else 1
+
+    play(guard := Guard(3, seed=0, parameters=PARAMETERS), stream(3, 31, d=6000), tamper)
+    assert list(guard.named) == [1]
+
+
 def test_one_large_value_in_a_large_tensor_is_seen_though_the_length_hardly_changes():
     def tamper(step, rows):
         rows[1, 17] = 150 if step % 20 == 15 else rows[1, 17]

@@ -92,6 +92,7 @@ class Standing(Record):
         if not new.any():
             return new
         limits = np.where(sizes.confined, fault_limits(self.near_faults), fault_limits(self.outliers))
+        limits = np.where(sizes.absurd, fault_limits(self.faults), limits)  # No near miss is of its kind.
         reached: Flags = new & (self.faults >= limits)
         return reached
 
