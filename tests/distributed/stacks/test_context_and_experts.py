@@ -1,16 +1,17 @@
 """Context and expert parallel, whose ranks FSDP2 takes for more of the data axis, as in torchtitan."""
 
+import functools
 import math
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import _functional_collectives as collectives
+from torch.distributed import _functional_collectives as collectives, fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_gather
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 import gradward
 from tests.processes import run_processes
@@ -74,6 +75,9 @@ class Job:
         if axis == "ep":
             middle.set_gradient_divide_factor(dist.get_world_size())
             middle.set_force_sum_reduction_for_comms(True)
+        self.start(protect)
+
+    def start(self, protect):
         self.optimizer, self.events = torch.optim.AdamW(self.model.parameters(), foreach=False), []
         self.guard = protect and gradward.protect(
             self.model, self.optimizer, seed=0, iid=True, on_event=self.events.append
@@ -130,3 +134,69 @@ def test_a_fault_is_traced_to_its_replica_and_a_collective_across_replicas_is_re
         return list(job.guard.named)
 
     assert run_processes(6, work) == [[2]] * 6
+
+
+class Layer(nn.Module):
+    """All of its weights are `DTensor`s before FSDP sees them, as torchtitan has it."""
+
+    def __init__(self, dense, sparse):
+        super().__init__()
+        self.context, self.experts = dense.get_group("cp"), sparse.get_group("ep")
+        weights = torch.randn(WIDTH, WIDTH) / 3, torch.randn(3 * sparse["ep"].size(), WIDTH, WIDTH) / WIDTH
+        self.dense = nn.Parameter(distribute_tensor(weights[0], dense, [Replicate()] * dense.ndim))
+        self.sparse = nn.Parameter(distribute_tensor(weights[1], sparse, [Replicate(), Shard(0)]))
+
+    def forward(self, x):
+        x = x @ self.dense.to_local(grad_placements=[Partial(), Partial(), Replicate()])
+        x = collectives.all_to_all_single_autograd(
+            x + Gather.apply(x, self.context).mean(0), None, None, self.experts
+        )
+        x = (x @ self.sparse.to_local(grad_placements=[Partial(), Shard(0)])).tanh().sum(0)
+        return collectives.all_to_all_single_autograd(x, None, None, self.experts)
+
+
+@functools.cache
+def titan_meshes():
+    world = init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("world",))
+    dense = world._unflatten(0, (3, 2, 2), ("dp_shard", "cp", "tp"))
+    return dense, world._unflatten(0, (3, 4), ("edp_shard", "ep"))
+
+
+class TitanJob(Job):
+    """One unit for the layer and its experts, meshes that are cut from the world's, and sums for means."""
+
+    def __init__(self, protect=True):
+        from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult
+        from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
+
+        torch.manual_seed(0)
+        self.device, (dense, sparse) = "cpu", titan_meshes()
+        axes = (
+            fsdp.DataParallelMeshDims(shard=("dp_shard", "cp")),
+            fsdp.DataParallelMeshDims(shard="edp_shard"),
+        )
+        meshes = {2: _get_mesh_info(dense, axes[0]), 3: _get_mesh_info(sparse, axes[1])}
+        self.model = fully_shard(
+            Layer(dense, sparse),
+            mesh=dense,
+            dp_mesh_dims=axes[0],
+            shard_placement_fn=lambda weight: ShardPlacementResult(Shard(0), meshes[weight.ndim]),
+        )
+        self.model.set_gradient_divide_factor(1.0)
+        self.model.set_force_sum_reduction_for_comms(True)
+        self.start(protect)
+
+
+@pytest.mark.skipif(
+    not hasattr(fsdp, "DataParallelMeshDims"), reason="This torch is too old for that layout."
+)
+def test_context_expert_and_tensor_parallel_on_torchtitans_meshes():
+    def work(rank):
+        stock, job = (TitanJob(protect).train(range(4)) for protect in (False, True))
+        assert torch.equal(job.local(), stock.local())
+        job.train(range(4, 8), math.nan if rank == dist.get_world_size() - 1 else 1)
+        assert job.local().isfinite().all()
+        assert not job.kinds() & {"reduction_fault", "backward_collective"}
+        return list(job.guard.named), job.guard.summary()["protected_steps"]
+
+    assert run_processes(12, work) == [([8], 8)] * 12
