@@ -29,7 +29,7 @@ def test_a_passing_nan_on_each_of_two_workers_costs_two_gradients(rule):
     ]
     assert not guard.named
     assert guard.summary()["left_out"] == [{"worker": 1, "steps": 1}, {"worker": 3, "steps": 1}]
-    assert "Left out of some of the 60 steps" in str(guard.summary())
+    assert "Left out, of 60 steps: worker 1 in 1" in str(guard.summary())
 
 
 @pytest.mark.parametrize(("n", "rate"), [(4, 0.01), (8, 0.04), (32, 0.002)])

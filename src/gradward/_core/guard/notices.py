@@ -99,8 +99,8 @@ NOTICES = {
         "gradients, and outvotes them."
     ),
     "tolerance_spent": (
-        "Rule {rule} withstands {f} bad of {n} workers here, and that many are named ({who}). Repair or "
-        "replace them before another one fails."
+        "Rule {rule} withstands {f} bad of {n} workers here, and that many are named: worker {who}. "
+        "Repair or replace them before another one fails."
     ),
 }
 # These are about some workers. Those with a count are emitted again each time that it doubles.

@@ -32,8 +32,8 @@ class Summary(dict[str, Any]):
             + (f" Named in an earlier run, and not in this one: {listed(away)}." if away else ""),
         ]
         if left_out := sorted(self["left_out"], key=lambda each: -each["steps"]):
-            counts = [f"{each['worker']!r} of {each['steps']}" for each in left_out]
-            lines.append(f"Left out of some of the {self['steps']} steps: worker {listed(counts)}.")
+            counts = [f"worker {each['worker']!r} in {each['steps']}" for each in left_out]
+            lines.append(f"Left out, of {self['steps']} steps: {listed(counts)}.")
         if replay := self.get("replay"):
             lines.append(
                 f"Replay audits: {100 * replay['share']:g}% of gradients, to within "

@@ -130,6 +130,8 @@ def _summary(result: Verification, exposed: bool) -> str:
         first = result.problems[0]
         place = "" if first.log is None else f" at {printable(first.log)}"
         place += "" if first.line is None else f", line {first.line} (record {first.record})"
+        if all(each.kind == "signer" for each in result.problems):
+            return f"The record was signed by another key than yours{place}: it is forged, or another job's."
         verdict = "is incomplete" if result.status == "incomplete" else "was altered or damaged"
         return f"The record {verdict}{place}; the signer {signer}."
     records = sum(log.records - log.missing for log in result.logs)

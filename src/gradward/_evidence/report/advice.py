@@ -143,7 +143,7 @@ def _resume_advice(found: Findings, since: int) -> str:
     if (checkpoint := _clean_checkpoint(found.history, found.lineage, since)) is None:
         if not since:
             return "Train again from the start, without the bad workers."
-        return f"Resume from a checkpoint of step {since:,} or before. None that was noted is that old."
+        return f"Resume from a checkpoint of step {since:,} or before. The log notes none that old."
     named = {incident.verdict.worker for incident in found.open}
     return (
         f"Resume from {text(checkpoint.path, 160)}, saved at step {checkpoint.step:,}, "

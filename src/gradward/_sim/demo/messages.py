@@ -52,8 +52,10 @@ class LogForwarder(logging.Handler):
         self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(getattr(record, "event", None), "kind", None) not in _LEFT_TO_VERDICTS:
-            self._send("note", text=record.getMessage().removeprefix("gradward: "))
+        event = getattr(record, "event", None)
+        if (kind := getattr(event, "kind", None)) not in _LEFT_TO_VERDICTS:
+            about = event.workers[0] if event and kind in ("outlier", "left_out", "not_finite") else None
+            self._send("note", text=record.getMessage().removeprefix("gradward: "), about=about)
 
 
 def on_command_exit(action: Callable[[], object]) -> threading.Thread:

@@ -156,7 +156,8 @@ def _result(plan: DemoPlan, messages: list[Message]) -> DemoResult:
     verdicts = dict(trained["defended"]["verdicts"])
     for message in sorted((each for each in messages if each["kind"] == "named"), key=lambda m: m["by"]):
         verdicts.setdefault(message["worker"], message["verdict"])
-    notes = dict.fromkeys(message["text"] for message in messages if message["kind"] == "note")
+    # A verdict says all that the warnings about its worker did.
+    notes = dict.fromkeys(m["text"] for m in messages if m["kind"] == "note" and m["about"] not in verdicts)
     spent = [each for each in messages if each["kind"] == "spent" and each["epsilon"] is not None]
     return DemoResult(
         plan,
