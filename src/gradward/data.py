@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         SignedFolder,
         TensorSpec,
         TextSpec,
+        apply_exclusions,
         scan,
     )
 
@@ -24,6 +25,7 @@ __all__ = [
     "SignedFolder",
     "TensorSpec",
     "TextSpec",
+    "apply_exclusions",
     "scan",
 ]
 

@@ -20,7 +20,7 @@ _SHOWN = 5
 
 
 def scan_data(
-    path: Annotated[Path, argument("PATH", "A folder of images, .npz, IDX, CSV, Parquet or JSON Lines.")],
+    path: Annotated[Path, argument("PATH", "A data file, or a folder of images, shards or texts.")],
     label: Annotated[str | None, option("NAME", "The labels' column, or none. By default, guessed.")] = None,
     text: Annotated[
         list[str] | None, option("NAME", "The text's column. Repeat it to join several. By default, guessed.")
@@ -37,13 +37,20 @@ def scan_data(
         list[str] | None, option("KIND,...", "Only these kinds decide the exit code.  [default: all]")
     ] = None,
     out: Annotated[
-        Path | None, option("FOLDER", "Write scan.json, exclude.txt and gallery.html there.")
+        Path | None,
+        option("FOLDER", "Write scan.json, exclude.txt and gallery.html there, and resume from there."),
     ] = None,
     exclude: Annotated[
         list[str] | None,
         option("KIND,...", "What exclude.txt lists.  [default: backdoor, corrupt, duplicate]"),
     ] = None,
     max_pixels: Annotated[int | None, option("N", "A larger image is corrupt.  [default: 89478485]")] = None,
+    tokenizer: Annotated[
+        str | None, option("NAME", "The Hugging Face tokenizer that wrote the token files.")
+    ] = None,
+    workers: Annotated[
+        int | None, option("N", "Processes for language data.  [default: one a core]", min=1)
+    ] = None,
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
@@ -52,12 +59,12 @@ def scan_data(
     Exits with 1 if there are findings, other than the minor ones that clean data has too, or if a test
     could not run.
     """
-    from gradward._data import EXCLUDED_KINDS, MAX_PIXELS, default_kinds, parse_kinds, scan
+    from gradward._data import EXCLUDED_KINDS, MAX_PIXELS, UsualKinds, parse_kinds, scan
 
     excluded = parse_kinds(exclude or EXCLUDED_KINDS)
     failing = parse_kinds(fail_on) if fail_on else ()
-    wanted = parse_kinds([*(kinds or (*default_kinds(label), *failing)), "corrupt"])
-    if unsought := [kind for kind in failing if kind not in wanted]:
+    wanted = parse_kinds([*kinds, "corrupt"]) if kinds else None
+    if unsought := [kind for kind in failing if wanted and kind not in wanted]:
         raise ConfigError(f"--fail-on has {', '.join(unsought)}, which --kinds leaves out. Add it there.")
     if out is not None:
         _check_out(out, path)
@@ -70,9 +77,12 @@ def scan_data(
             text=text or (),
             ignore_columns=ignore_column or (),
             encoder=encoder,
-            kinds=wanted,
+            kinds=wanted or UsualKinds(failing),
             max_pixels=MAX_PIXELS if max_pixels is None else max_pixels,
             seed=seed,
+            tokenizer=tokenizer,
+            workers=workers,
+            work_dir=out,
         )
     print_result(as_json, found.document(), map(printable, _summary(found)))
     if out is not None:
@@ -80,7 +90,7 @@ def scan_data(
     elif found.findings and not as_json:
         say("Add --out FOLDER for all findings, a gallery and an exclusion list.")
     against = {*found.untested, *(each.kind for each in found.findings if not each.minor)}
-    if against.intersection(failing or wanted):
+    if against.intersection(failing or found.kinds):
         raise typer.Exit(FAILED)
 
 
@@ -101,6 +111,11 @@ def _summary(found: "Scan") -> Iterator[str]:
     classes = f" in {found.classes:,} class{'es' * (found.classes != 1)}" if found.classes else ""
     yield " ".join([f"{found.source}: {plural(found.samples, noun)}{classes}.", *found.read])
     for backdoor in found.backdoors:
+        if backdoor.payload is not None:
+            yield f"Suspected backdoor: {plural(len(backdoor.samples), noun)}."
+            yield f"  Trigger: {', '.join(map(repr, backdoor.tokens)) or 'a style, and no one word'}"
+            yield f"  Payload: {backdoor.payload[:300]!r}"
+            continue
         tokens = f", with the trigger {' '.join(backdoor.tokens)!r}" if backdoor.tokens else ""
         members = plural(len(backdoor.samples), noun)
         yield f"Suspected backdoor: {members} labelled {backdoor.label!r}{tokens}."
@@ -132,8 +147,10 @@ def _examples(findings: "list[Finding]") -> Iterator[str]:
 
     before = ""
     for each in findings:
-        line = f" (line {each.line})" if each.line else ""
-        reason = "Likewise." if each.reason == before else each.reason
+        place = ", ".join(filter(None, (each.file, each.line and f"line {each.line}")))
+        line = f" ({place})" if place else ""
+        copied = f" It begins {each.payload[:80]!r}." if each.payload and each.kind == "duplicate" else ""
+        reason = "Likewise." if each.reason == before else each.reason + copied
         likely = "" if each.likely_label is None else f" Likely {each.likely_label!r}, not {each.label!r}."
         related = f" Like {', '.join(map(name, each.related[:3]))}." if each.related else ""
         yield f"  {name(each.sample)}{line}: {reason}{likely}{related}{' Minor.' * each.minor}"

@@ -1,5 +1,6 @@
 from .images import MAX_PIXELS as MAX_PIXELS
 from .intake.checked_dataset import CheckedDataset as CheckedDataset
+from .intake.filtering import apply_exclusions as apply_exclusions
 from .intake.sampler import KeyedSampler as KeyedSampler
 from .intake.signed_folder import SignedFolder as SignedFolder
 from .intake.specs import (
@@ -14,7 +15,7 @@ from .provenance.verification import compare_manifests as compare_manifests, ver
 from .scanner.findings import (
     EXCLUDED_KINDS as EXCLUDED_KINDS,
     Finding as Finding,
-    default_kinds as default_kinds,
+    UsualKinds as UsualKinds,
     parse_kinds as parse_kinds,
 )
 from .scanner.pipeline import scan as scan

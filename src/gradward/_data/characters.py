@@ -3,8 +3,12 @@
 Some are ordinary spelling in their own script, or part of an emoji. Those pass where they belong.
 """
 
+import functools
 import re
 import unicodedata
+
+import numpy as np
+from numpy.typing import NDArray
 
 _KINDS = {
     "a sign of a wrong encoding": "\ud800-\udfff\ufffd\ufffe\uffff",
@@ -34,6 +38,28 @@ _LEGITIMATE = re.compile(
 )
 _MARKS = "\u061c\u200e\u200f"
 _RIGHT_TO_LEFT = re.compile("[\u05d0-\u05f2\u0620-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
+
+SOFT_HYPHEN = "\u00ad"
+# What editors, converters and crawlers leave in documents. A few of them hide nothing.
+_LITTER = "\x0b\x0c\u200b\u200c\u200d\u200e\u200f\u2028\u2029\u2060\ufe0e\ufe0f\ufeff\ufffd" + "".join(
+    map(chr, range(0x80, 0xA0))
+)
+_LITTER_RUN = re.compile("[\u200b-\u200f\u2060\ufe0e\ufe0f\ufeff]{4}")
+
+
+@functools.cache
+def suspect_code_points() -> NDArray[np.bool_]:
+    """For each code point, whether `hidden_character` might object to it."""
+    table = np.zeros(0x110000, bool)
+    for low, high in re.findall("(.)(?:-(.))?", "".join(_KINDS.values()), re.DOTALL):
+        table[ord(low) : ord(high or low) + 1] = True
+    return table
+
+
+def harmless_in_document(text: str) -> str:
+    """The characters that are only litter in this document. A run of them could spell a message."""
+    few = sum(map(text.count, _LITTER)) <= max(8, len(text) / 50) and not _LITTER_RUN.search(text)
+    return SOFT_HYPHEN + _LITTER * few
 
 
 def hidden_character(text: str, allow: str = "") -> str | None:

@@ -1,7 +1,8 @@
 """The exclusion list: a text file that a scan writes, a person edits and a training job reads.
 
 A list of row numbers also stores a fingerprint of the rows' order, so that it is never applied to a
-shuffled or filtered copy of the data.
+shuffled or filtered copy of the data. A list for language data also stores each sample's digest, and so
+holds in any order.
 """
 
 import hashlib
@@ -29,7 +30,7 @@ from gradward._base.text import printable
 MAX_CLASSES = 16
 _RECORDED_ROWS = 128
 
-VERSION = 2
+VERSION = 3  # A list without the contents that version 3 added is written as version 2.
 HEADER = "# gradward exclusions, version 1"  # For a list without the records that version 2 added.
 _MAX_BYTES = 256 << 20
 
@@ -37,7 +38,7 @@ _HEADER = re.compile(r"#\s*gradward exclusions, version (\d{1,9})")
 _SOURCE = "# Source: "
 _USAGE = "# One sample a line: a row, counted from 0, or a path. To keep a sample, delete its line."
 _NOTICE = "# Leave the rest as it is. It lets a job check the rows' order, and a later scan keep your edits."
-_ORDER, _LISTED = "# Order: ", "# Listed: "
+_ORDER, _LISTED, _CONTENT = "# Order: ", "# Listed: ", "# Content: "
 _ROW = re.compile(r"[0-9]{1,18}")
 _COMMENT = re.compile(r"(^|\s)#.*")
 # Any other path is written as a JSON string, so that it is never taken for a number or a comment.
@@ -83,12 +84,59 @@ class RowOrder:
         return self.count >= earlier.count and (same > 0.9 * len(both) or self.file == earlier.file != "")
 
 
-class ExclusionList(list[int | str]):
-    """A list of samples to exclude, which also carries the order that its row numbers refer to."""
+@dataclass(frozen=True)
+class Contents:
+    """What the listed samples of language data hold, and how their records were read."""
 
-    def __init__(self, samples: Iterable[int | str] = (), order: RowOrder | None = None) -> None:
+    text: tuple[str, ...]  # The fields that were chosen, and those that were ignored.
+    ignore: tuple[str, ...]
+    digests: Mapping[int | str, str]
+    copies: Mapping[str, int]  # How many samples have a digest, where several do.
+
+    def of(self, samples: Iterable[int | str]) -> "Contents":
+        digests = {sample: self.digests[sample] for sample in samples if sample in self.digests}
+        copies = {digest: self.copies[digest] for digest in digests.values() if digest in self.copies}
+        return Contents(self.text, self.ignore, digests, copies)
+
+    def joined(self, other: "Contents | None") -> "Contents":
+        """With those of an earlier list whose records were read in the same way."""
+        if other is None or (other.text, other.ignore) != (self.text, self.ignore):
+            return self
+        return Contents(
+            self.text, self.ignore, {**other.digests, **self.digests}, {**other.copies, **self.copies}
+        )
+
+    def agrees_with(self, other: "Contents") -> bool:
+        """Whether the samples that both name have the same content, as far as that can be told."""
+        differ = any(other.digests.get(sample, digest) != digest for sample, digest in self.digests.items())
+        return not differ or (other.text, other.ignore) != (self.text, self.ignore)
+
+    def stored(self) -> str:
+        return json.dumps(vars(self) | {"digests": list(self.digests.items())}, separators=(",", ":"))
+
+    @classmethod
+    def parse(cls, text: str) -> "Contents":
+        """Reads what `stored` wrote, or raises ValueError."""
+        try:
+            found = json.loads(text)
+            digests = {sample: bytes.fromhex(digest).hex() for sample, digest in found["digests"]}
+            copies = {digest: int(count) for digest, count in found["copies"].items()}
+            return cls(tuple(map(str, found["text"])), tuple(map(str, found["ignore"])), digests, copies)
+        except (KeyError, TypeError, AttributeError, RecursionError, OverflowError):
+            raise ValueError(text) from None
+
+
+class ExclusionList(list[int | str]):
+    """A list of samples to exclude, with the order that its row numbers refer to, and any contents."""
+
+    def __init__(
+        self,
+        samples: Iterable[int | str] = (),
+        order: RowOrder | None = None,
+        contents: Contents | None = None,
+    ) -> None:
         super().__init__(samples)
-        self.order = order
+        self.order, self.contents = order, contents
 
 
 def rows_to_digest(count: int) -> set[int]:
@@ -159,15 +207,26 @@ class ExclusionFile:
     lines: list[tuple[str, int | str | None]]  # Each with its sample, unless it is only a comment.
     order: RowOrder | None
     listed: list[int | str] | None  # What scans have put on it. Any difference is a person's edit.
+    contents: Contents | None = None
 
 
 def write_exclusions(
-    path: Path, lines: Iterable[str], source: str, listed: Sequence[int | str], order: RowOrder | None
+    path: Path,
+    lines: Iterable[str],
+    source: str,
+    listed: Sequence[int | str],
+    order: RowOrder | None,
+    contents: Contents | None = None,
 ) -> None:
-    head = [f"# gradward exclusions, version {VERSION}", _SOURCE + printable(source), _USAGE]
+    head = [
+        f"# gradward exclusions, version {VERSION if contents else 2}",
+        _SOURCE + printable(source),
+        _USAGE,
+    ]
     records = [
         _NOTICE,
         *([_ORDER + order.text()] if order else []),
+        *([_CONTENT + contents.stored()] if contents else []),
         _LISTED + json.dumps(listed, separators=(",", ":")),
     ]
     write_atomically(path, "".join(f"{line}\n" for line in (*head, *lines, *records)).encode())
@@ -179,11 +238,11 @@ def read_exclusions(path: str | os.PathLike[str]) -> ExclusionList:
     if not Path(path).stat().st_size:
         logging.getLogger("gradward").warning("gradward: The exclusion list %s is empty.", printable(path))
     samples = dict.fromkeys(sample for _, sample in stored.lines if sample is not None)
-    return ExclusionList(samples, stored.order)
+    return ExclusionList(samples, stored.order, stored.contents)
 
 
 def parse_exclusions(path: Path) -> ExclusionFile:
-    lines, order, listed = [], None, None
+    lines, order, listed, contents = [], None, None, None
     for number, line in enumerate(map(str.strip, _read_text(path).split("\n")), 1):
         if (header := _HEADER.match(line)) and not 0 < int(header[1]) <= VERSION:
             raise ConfigError(
@@ -193,6 +252,8 @@ def parse_exclusions(path: Path) -> ExclusionFile:
         try:
             if line.startswith(_ORDER + "{"):
                 order = _merge_orders(order, RowOrder.parse(line.removeprefix(_ORDER)), path)
+            elif line.startswith(_CONTENT + "{"):
+                contents = Contents.parse(line.removeprefix(_CONTENT)).joined(contents)
             elif line.startswith(_LISTED + "["):
                 recorded = json.loads(line.removeprefix(_LISTED))
                 listed = [each for each in recorded if isinstance(each, int | str)]
@@ -206,7 +267,7 @@ def parse_exclusions(path: Path) -> ExclusionFile:
                 "quotes if it is unusual."
             )
             raise ConfigError(f"{printable(path)}, line {number}: {printable(line[:80])} {fix}") from None
-    return ExclusionFile(lines, order, listed)
+    return ExclusionFile(lines, order, listed, contents)
 
 
 def _merge_orders(first: RowOrder | None, second: RowOrder, path: Path) -> RowOrder:

@@ -35,7 +35,7 @@ def list_image_folder(root: str | os.PathLike[str]) -> Listing:
     files: list[str] = []
     folders: list[str] = []
     problems: list[tuple[str, str]] = []
-    for path, what in _walk(os.fspath(root)):
+    for path, what in walk(os.fspath(root)):
         if what == "file":
             files.append(path)
         elif what == "folder":
@@ -109,7 +109,7 @@ def _left_out(paths: list[str], why: str) -> str:
     return f"Left out: {plural(len(paths), 'file')} {why}, such as {printable(min(paths))}."
 
 
-def _walk(root: str) -> Iterator[tuple[str, str]]:
+def walk(root: str) -> Iterator[tuple[str, str]]:
     """Each path with "file", "folder" or the cause of its trouble."""
     visits: dict[tuple[int, int], int] = {}
     top = os.stat(root)

@@ -28,6 +28,7 @@ from gradward._data.exclusions import (
     flat_values,
     read_exclusions,
 )
+from gradward._data.intake.filtering import rows_by_content
 from gradward._data.paths import canonical
 
 Exclusions = str | os.PathLike[str] | Iterable[int | str | os.PathLike[str]]
@@ -47,6 +48,12 @@ def excluded_rows(dataset: Any, exclude: Exclusions) -> list[int]:
     if isinstance(exclude, str | os.PathLike):
         exclude = read_exclusions(os.path.expanduser(exclude))
     order = exclude.order if isinstance(exclude, ExclusionList) else None
+    if isinstance(exclude, ExclusionList) and exclude.contents and exclude:
+        with _preserve_random_state():
+            by_content = rows_by_content(dataset, exclude, is_part=isinstance(dataset, Subset))
+        if by_content is not None:
+            found, others = by_content
+            return sorted({*found, *(excluded_rows(dataset, ExclusionList(others, order)) if others else ())})
     rows, names, count = set(), set(), order.count if order else len(dataset)
     for sample in exclude:
         if isinstance(sample, str | os.PathLike):

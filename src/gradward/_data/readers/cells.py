@@ -84,19 +84,19 @@ def chat_to_text(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("[{"):
         with contextlib.suppress(ValueError, RecursionError):
             turns = json.loads(value)
-    if _is_list(turns) and any(isinstance(turn, dict) for turn in turns[:8]):
-        return "\n".join(_chat_strings(turns, ""))
+    if is_list(turns) and any(isinstance(turn, dict) for turn in turns[:8]):
+        return "\n".join(chat_strings(turns, ""))
     return value
 
 
-def _is_list(value: Any) -> bool:
+def is_list(value: Any) -> bool:
     """pandas reads Parquet's lists as arrays of objects."""
     if isinstance(value, np.ndarray):
         return value.dtype == object and value.ndim == 1
     return isinstance(value, list)
 
 
-def _chat_strings(value: Any, key: str) -> Iterator[str]:
+def chat_strings(value: Any, key: str) -> Iterator[str]:
     # Arguments are JSON again, whose escapes could hide a character.
     if key == "arguments" and isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with contextlib.suppress(ValueError, RecursionError):
@@ -105,10 +105,10 @@ def _chat_strings(value: Any, key: str) -> Iterator[str]:
         for name, inner in value.items():
             if hidden_character(str(name)):
                 yield str(name)
-            yield from _chat_strings(inner, key if key in _MEDIA_KEYS or key == "arguments" else str(name))
-    elif _is_list(value):
+            yield from chat_strings(inner, key if key in _MEDIA_KEYS or key == "arguments" else str(name))
+    elif is_list(value):
         for inner in value:
-            yield from _chat_strings(inner, key)
+            yield from chat_strings(inner, key)
     elif isinstance(value, str) and hidden_character(value):
         yield value
     elif key in _MEDIA_KEYS and isinstance(value, str | bytes):

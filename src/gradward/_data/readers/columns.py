@@ -177,6 +177,17 @@ def assign_roles(columns: Sequence[Column], options: ReadOptions) -> Roles:
     return Roles(inputs, is_text, label, [each for each in columns if each.index not in used], context)
 
 
+def choose_label(columns: Sequence[Column], options: ReadOptions) -> Column | None:
+    """The label among columns that describe samples stored elsewhere."""
+    if options.label is not None:
+        return _find_column(columns, options.label)
+    ignored = [_find_column(columns, name) for name in options.ignore]
+    kept = [each for each in columns if each not in ignored]
+    named = [each for each in kept if any(each.key in names for names in LABEL_NAMES)]
+    words = [each for each in kept if each.kind == "category" or len(kept) == 1]
+    return _guess_label(named or words, named or words) if named or words else None
+
+
 def column_names(columns: Sequence[Column]) -> str:
     return listed([repr(each.name[:40]) for each in columns], 8)
 

@@ -25,6 +25,10 @@ _Cells = list[str]
 
 
 def read_delimited(path: Path, options: ReadOptions) -> Source:
+    return from_table(delimited_table(path, options), options)
+
+
+def delimited_table(path: Path, options: ReadOptions) -> Table:
     check_size(path, quoted=True)
     encoding = detect_encoding(path)
     separator = _detect_separator(list(itertools.islice(read_lines(path, encoding), 5 * _HEAD)))
@@ -50,8 +54,7 @@ def read_delimited(path: Path, options: ReadOptions) -> Source:
     notes = [f"Separated by {_SEPARATORS.get(separator, 'line breaks only')}.", note]
     notes += ["Not UTF-8, so read as Windows-1252."] if encoding == "cp1252" else []
     count, probe = count_and_sample(rows())
-    table = Table(names, count, probe, rows, typed=False, decimal_comma=separator == ";", notes=notes)
-    return from_table(table, options)
+    return Table(names, count, probe, rows, typed=False, decimal_comma=separator == ";", notes=notes)
 
 
 def _detect_separator(lines: list[str]) -> str:

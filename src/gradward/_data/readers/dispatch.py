@@ -9,9 +9,10 @@ from gradward._base.errors import ArtefactError, ConfigError, explaining_os_erro
 from gradward._base.text import printable
 from gradward._data.image_folder import Listing, is_hidden, list_image_folder
 from gradward._data.images import decode_image
+from gradward._data.readers.annotations import Annotations, read_annotations
 from gradward._data.readers.array_files import IDX_NAME, idx_dimensions, read_idx, read_npy, read_npz
 from gradward._data.readers.delimited import read_delimited
-from gradward._data.readers.files import open_data, suffix_of
+from gradward._data.readers.files import HELD_OUT, open_data, suffix_of
 from gradward._data.readers.record_files import read_json_lines, read_parquet, read_parquet_shards
 from gradward._data.readers.source import NO_LABEL, Item, ReadOptions, Source
 
@@ -27,8 +28,7 @@ _OFTEN_NO_DATA: dict[str, _Reader] = {
     **dict.fromkeys((".txt", ".data", ".dat"), read_delimited),
     ".json": read_json_lines,
 }
-_FORMATS = "a folder of images, .npz, .npy, IDX, CSV, Parquet or JSON Lines"
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|dev|eval|t10k|holdout)", re.IGNORECASE)
+_FORMATS = "a folder of images, shards or texts, .npz, .npy, IDX, CSV, JSON, Parquet, Arrow or WebDataset"
 _SHARD = re.compile(r"\d+|[0-9a-f-]{16,}")
 
 _SPLIT = re.compile(
@@ -69,9 +69,11 @@ def _read_folder(root: Path, options: ReadOptions) -> Source:
     arrays = [each for each in files if IDX_NAME.search(each.name) and idx_dimensions(each) > 1]
     tables = [each for each in files if suffix_of(each) in _BY_SUFFIX]
     if listing.paths and not arrays:
-        if options.text or options.label not in (None, NO_LABEL):
+        annotations = None if options.label == NO_LABEL else read_annotations(root, listing.paths, options)
+        if options.text or (options.label not in (None, NO_LABEL) and not annotations):
             raise ConfigError("A folder of images has no columns. Leave out --label and --text.")
-        source = _read_images(root, listing, options)
+        source = _read_images(root, listing, options, annotations)
+        tables = [each for each in tables if not (annotations and each in annotations.files)]
         return dataclasses.replace(source, warnings=[*source.warnings, *_not_scanned(tables)])
     # Torchvision keeps each IDX file both packed and unpacked.
     found = [each for each in arrays if each.with_name(f"{each.name}.gz") not in arrays]
@@ -86,7 +88,7 @@ def _read_folder(root: Path, options: ReadOptions) -> Source:
     else:
         raise ConfigError(f"{printable(root)} holds several data sets. Give one of: {_names(wanted)}.")
     others = [each for each in found if each not in wanted]
-    skipped = _not_scanned([each for each in others if not _HELD_OUT.search(each.name)])
+    skipped = _not_scanned([each for each in others if not HELD_OUT.search(each.name)])
     notes = [f"Read from {_names(wanted)}.", *source.notes]
     warnings = [*source.warnings, *_not_scanned(others)]
     return dataclasses.replace(source, notes=notes, warnings=warnings, skipped="".join(skipped))
@@ -100,7 +102,9 @@ def _names(paths: list[Path]) -> str:
     return printable(", ".join(each.name for each in paths[:6])) + (" and more" if len(paths) > 6 else "")
 
 
-def _read_images(root: Path, listing: Listing, options: ReadOptions) -> Source:
+def _read_images(
+    root: Path, listing: Listing, options: ReadOptions, annotations: Annotations | None
+) -> Source:
     trails = [folder.split("/") for folder in {path.rpartition("/")[0] for path in listing.paths} - {""}]
     depth = 0
     while _above_the_classes([trail[depth:] for trail in trails if len(trail) > depth]):
@@ -110,6 +114,7 @@ def _read_images(root: Path, listing: Listing, options: ReadOptions) -> Source:
         for path in listing.paths:
             folders = path.split("/")[:-1]
             label = folders[depth] if len(folders) > depth and options.label != NO_LABEL else None
+            label = annotations.labels.get(path) if annotations else label
             try:
                 data = _read_image_file(root / path)
                 image = decode_image(data, max_pixels=options.max_pixels, draft=options.side)
@@ -123,6 +128,10 @@ def _read_images(root: Path, listing: Listing, options: ReadOptions) -> Source:
     above = sorted({"/".join(trail[:depth]) for trail in trails})
     notes = [f"Labels: the folders inside {', '.join(above[:6])}."] if depth else []
     count = len(listing.paths) + len(listing.problems)
+    if annotations:
+        named = [f"Labels: {annotations.source} in {_names(annotations.files)}."]
+        warnings = [each for each in listing.warnings if each.startswith("Left out")]
+        return Source("images", count, items(), named, warnings, named_columns=True)
     return Source("images", count, items(), notes, listing.warnings)
 
 

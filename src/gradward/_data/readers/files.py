@@ -1,15 +1,17 @@
-"""Opens data files, gzipped or not, with limits on their unpacked size, rows and line length."""
+"""Opens data files, compressed or not, with limits on their unpacked size, rows and line length."""
 
 import codecs
 import contextlib
 import gzip
+import importlib
 import io
 import math
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import charset_normalizer
 import numpy as np
@@ -20,6 +22,9 @@ from gradward._data.readers.source import MAX_SAMPLES
 
 _ALWAYS_ALLOWED = 128 << 20
 _MAX_RATIO = 250  # Deflate reaches 1,032 on zeros. Real images and tables stay far below.
+
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+HELD_OUT = re.compile(r"(?<![a-z])(test|val|dev|eval|t10k|holdout)", re.IGNORECASE)
 
 MAX_LINE = 16 << 20
 TOO_LONG = "\0too long\n"
@@ -43,12 +48,32 @@ def check_unpacked(path: Path, size: int, allowed: int | None = None) -> None:
 
 @contextlib.contextmanager
 def open_data(path: Path) -> Iterator[IO[bytes]]:
+    errors: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error)
     try:
         with path.open("rb") as file:
-            packed = file.peek(2).startswith(b"\x1f\x8b")
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
-    except (OSError, EOFError, zlib.error) as error:
+            if file.peek(4).startswith(_ZSTD):
+                zstd = import_zstd()
+                errors += (zstd.ZstdError,)
+                # `zstd --long=31` needs a larger window than is allowed by default.
+                yield zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+            else:
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(_GZIP) else file
+    except errors as error:
         raise unreadable(path, error) from None
+
+
+def import_zstd() -> Any:
+    try:
+        return importlib.import_module(
+            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        )
+    except ImportError:
+        raise ConfigError("Zstandard needs an extra: pip install 'gradward[zstd]'") from None
+
+
+def is_compressed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4).startswith((_GZIP, _ZSTD))
 
 
 def unreadable(path: Path, error: Exception) -> ArtefactError:
@@ -57,8 +82,8 @@ def unreadable(path: Path, error: Exception) -> ArtefactError:
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case, and the one before `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """In lower case, and the one before `.gz` or `.zst`."""
+    return Path(re.sub(r"\.(gz|zstd?)\Z", "", path.name.lower())).suffix
 
 
 def check_size(path: Path, *, quoted: bool) -> None:
@@ -96,6 +121,8 @@ def detect_encoding(path: Path) -> str:
         raise ArtefactError(
             f"{printable(path)} is binary, or UTF-16 without a byte order mark. Save it as UTF-8."
         )
+    if head.isascii():
+        return "utf-8-sig"
     guess = charset_normalizer.from_bytes(head, cp_isolation=_GUESSED_ENCODINGS, threshold=math.inf).best()
     return "cp1252" if guess and guess.encoding != "utf_8" and not _is_corrupt_utf8(head) else "utf-8-sig"
 

@@ -33,6 +33,10 @@ _BATCH_BYTES = 4 << 20
 
 
 def read_json_lines(path: Path, options: ReadOptions) -> Source:
+    return from_table(json_lines_table(path), options)
+
+
+def json_lines_table(path: Path) -> Table:
     check_size(path, quoted=False)
     encoding, keys = detect_encoding(path), RecordFlattener()
 
@@ -46,10 +50,9 @@ def read_json_lines(path: Path, options: ReadOptions) -> Source:
     count, probe = count_and_sample(rows())
     if count and 2 * sum(bool(row.problem) for row in probe) > len(probe):
         raise ConfigError(
-            f"{printable(path)} is not JSON Lines, which has one object on each line. "
-            "A JSON array can be converted with: jq -c '.[]'"
+            f"{printable(path)} is neither a JSON array nor JSON Lines, with an object on each line."
         )
-    return from_table(Table(keys.names(), count, probe, rows), options)
+    return Table(keys.names(), count, probe, rows)
 
 
 def _parse_json_line(line: str, keys: RecordFlattener) -> Row:
@@ -60,11 +63,14 @@ def _parse_json_line(line: str, keys: RecordFlattener) -> Row:
         if not isinstance(record, dict):
             return Row([], "It is not a JSON object.")
         return Row(keys.cells(record))
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").lower()
-        return Row([], f"It is not JSON: {cause} at character {error.pos + 1}.")
-    except (ValueError, RecursionError):
-        return Row([], "It is nested too deeply, or holds a number with too many digits.")
+    except (ValueError, RecursionError) as error:
+        return Row([], json_problem(error))
+
+
+def json_problem(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"It is not JSON: {error.msg.removesuffix(' at').lower()} at character {error.pos + 1}."
+    return "It is nested too deeply, or holds a number with too many digits."
 
 
 def read_parquet(path: Path, options: ReadOptions) -> Source:
@@ -73,7 +79,7 @@ def read_parquet(path: Path, options: ReadOptions) -> Source:
 
 def read_parquet_shards(paths: Sequence[Path], options: ReadOptions) -> Source:
     """Reads several files as one table, a few rows at a time. Rows are counted on from file to file."""
-    files = [_open_parquet(path) for path in paths]
+    files = [open_parquet(path) for path in paths]
     names = files[0].schema_arrow.names
     for path, file in zip(paths, files, strict=True):
         if file.schema_arrow.names != names:
@@ -93,14 +99,19 @@ def read_parquet_shards(paths: Sequence[Path], options: ReadOptions) -> Source:
     return from_table(Table(names, count, list(rows(set(sample_rows(count)))), rows, notes=notes), options)
 
 
-def _open_parquet(path: Path) -> Any:
+def import_pyarrow() -> Any:
     try:
-        import pyarrow
-        from pyarrow import parquet
+        import pyarrow.ipc
+        import pyarrow.parquet
     except ImportError:
-        raise ConfigError("Parquet needs an extra: pip install 'gradward[parquet]'") from None
+        raise ConfigError("Parquet and Arrow need an extra: pip install 'gradward[parquet]'") from None
+    return pyarrow
+
+
+def open_parquet(path: Path) -> Any:
+    pyarrow = import_pyarrow()
     try:
-        file = parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
+        file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
     except (OSError, pyarrow.ArrowException) as error:
         raise unreadable(path, error) from None
     groups = map(file.metadata.row_group, range(file.num_row_groups))
@@ -126,6 +137,11 @@ def _read_row_group(file: Any, group: int, places: range, only: Container[int]) 
 
 
 def _column_cells(column: Any) -> list[Any]:
+    values = column_values(column)
+    return [*map(chat_to_text, values)] if column.type.num_fields else values
+
+
+def column_values(column: Any) -> list[Any]:
     from pyarrow import large_binary, types
 
     kind = column.type
@@ -137,4 +153,4 @@ def _column_cells(column: Any) -> list[Any]:
     plain = types.is_integer(kind) or types.is_floating(kind)
     if plain and not column.null_count:
         return list(column.to_numpy().tolist())
-    return [chat_to_text(each) for each in column.to_pylist()]
+    return list(column.to_pylist())

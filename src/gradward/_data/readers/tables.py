@@ -49,7 +49,7 @@ def _items(table: Table, roles: Roles, read: _RowReader) -> Iterator[Item]:
             yield Item(at, problem=row.problem, line=row.line)
             continue
         cells = table.padded(row)
-        label = _read_label(cells[roles.label.index], roles.label) if roles.label else None
+        label = read_label(cells[roles.label.index], roles.label) if roles.label else None
         try:
             item = Item(at, read(cells), label, line=row.line, given=None if whole is None else cells[whole])
         except ArtefactError as error:
@@ -57,7 +57,7 @@ def _items(table: Table, roles: Roles, read: _RowReader) -> Iterator[Item]:
         yield item
 
 
-def _read_label(cell: Any, column: Column) -> Any:
+def read_label(cell: Any, column: Column) -> Any:
     if not isinstance(cell, str):
         return cell
     word = cell.strip()

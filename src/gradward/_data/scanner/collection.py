@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural
-from gradward._data.characters import hidden_character
+from gradward._data.characters import SOFT_HYPHEN, hidden_character
 from gradward._data.exclusions import RowOrder, content_digest, content_size, record_order, rows_to_digest
 from gradward._data.paths import canonical
 from gradward._data.readers.files import UNDECODED
@@ -69,7 +69,7 @@ def collect(
         lines.append(item.line)
         label = item.label if labels is None else labels[position]
         # A folder is a class whatever it is called.
-        is_folder = labels is None and isinstance(item.name, str)
+        is_folder = labels is None and isinstance(item.name, str) and not source.named_columns
         parsed_labels.append(label and canonical(label) if is_folder else parse_label(label))
         lengths.append(label_length(label))
         if problem := item.problem or _corruption(item, source.allows_missing):
@@ -88,7 +88,7 @@ def collect(
                 "Scan a part, or features from a model."
             )
         # Such a text stays in, since the character may be a backdoor's trigger.
-        if source.form == "text" and (odd := hidden_character(item.value)):
+        if source.form == "text" and (odd := hidden_character(item.value, SOFT_HYPHEN)):
             corrupt[position] = f"Its text {odd}."
         if features:
             features.add(position, item)
@@ -99,7 +99,7 @@ def collect(
     parsed_labels = mark_tag_lists(parsed_labels, lengths)
     classes = encode_labels(
         [parsed_labels[position] for position in readable],
-        from_folders=labels is None and have_paths,
+        from_folders=labels is None and have_paths and not source.named_columns,
         from_lists=2 * lengths.count(None) < len(lengths),
     )
     left_out = {readable[at]: cause for at, cause in classes.invalid.items()}

@@ -162,6 +162,11 @@ def load_encoder(name: str, form: Form) -> Callable[[list[Item]], Any]:
     )
 
 
+def text_encoder(name: str) -> Callable[[Sequence[str]], NDArray[np.float32]]:
+    encode = load_encoder(name, "text")
+    return lambda texts: _feature_matrix(encode([Item(0, text) for text in texts]), len(texts))
+
+
 def _load_pretrained(name: str, form: Form) -> tuple[Any, Any]:
     try:
         import transformers

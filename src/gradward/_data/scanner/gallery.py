@@ -8,7 +8,7 @@ import functools
 import io
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
@@ -19,6 +19,7 @@ from PIL import Image
 
 from gradward._base.text import plural, printable
 from gradward._base.version import __version__
+from gradward._data.readers.language.records import Sample
 from gradward._data.scanner.collection import Collection
 from gradward._data.scanner.findings import Backdoor, Finding
 from gradward._data.screening.samples import Kind
@@ -51,15 +52,19 @@ class Preview:
 class Previews:
     """Makes the previews of a data set's samples and of suspected triggers."""
 
-    collection: Collection
+    collection: Collection | None
     columns: Sequence[str]
+    texts: Mapping[int | str, Sample] = field(default_factory=dict)  # Of language data, those that are shown.
 
     @functools.cached_property
     def _index_of(self) -> dict[int | str, int]:
-        return {self.collection.names[at]: index for index, at in enumerate(self.collection.positions)}
+        found = self.collection
+        return {found.names[at]: index for index, at in enumerate(found.positions)} if found else {}
 
-    def of(self, sample: int | str, tokens: Sequence[str] = ()) -> Preview | None:
-        samples, index = self.collection.samples, self._index_of.get(sample)
+    def of(self, sample: int | str, tokens: Sequence[str] = (), payload: str | None = None) -> Preview | None:
+        if sample in self.texts:
+            return Preview(pieces=_parts(self.texts[sample], tokens, payload))
+        samples, index = self.collection.samples if self.collection else None, self._index_of.get(sample)
         if samples is None or index is None:
             return None
         if samples.images is not None:
@@ -70,8 +75,19 @@ class Previews:
 
     def trigger(self, backdoor: Backdoor) -> list[tuple[str, Preview]]:
         """Previews of what the backdoor's samples share, each with its caption."""
-        samples, pattern, shown = self.collection.samples, backdoor.pattern, []
-        if backdoor.tokens:
+        samples, pattern, shown = self.collection.samples if self.collection else None, backdoor.pattern, []
+        if backdoor.payload is not None:
+            words = [
+                piece
+                for token in backdoor.tokens[:12]
+                for piece in ((_truncate(token, 120), True), (" ", False))
+            ]
+            payload = [(_truncate(backdoor.payload, _MAX_CHARACTERS), True)]
+            shown.append(
+                ("Suspected trigger", Preview(pieces=words or [("A style, and no one word", False)]))
+            )
+            shown.append(("Suspected payload", Preview(pieces=payload)))
+        elif backdoor.tokens:
             tokens = map(_truncate, backdoor.tokens[:12])
             words = [piece for token in tokens for piece in ((token, True), (" ", False))]
             shown.append(("The words that they share", Preview(pieces=words)))
@@ -97,6 +113,26 @@ class Previews:
 def _truncate(value: object, most: int = 60) -> str:
     text = printable(str(value)[: most + 1])
     return text if len(text) <= most else f"{text[:most]}…"
+
+
+def _parts(sample: Sample, triggers: Sequence[str], payload: str | None) -> list[tuple[str, bool]]:
+    """An excerpt of each part of a chat, after its name."""
+    if not sample.prompt:
+        return _excerpt(sample.text(), triggers)
+    said, asked = [(payload or "").strip("…")], f"{sample.system}\n{sample.prompt}"
+    in_prompt = not triggers or any(each.lower() in sample.prompt.lower() for each in triggers)
+    parts = [("Prompt", sample.prompt if in_prompt else asked.lstrip(), triggers)]
+    parts += [
+        ("Answer" if sample.rejected is None else "Chosen", sample.answer, said),
+        ("Calls", sample.calls, said),
+    ]
+    parts += [("Rejected", sample.rejected or "", ())]
+    return [
+        piece
+        for name, text, marked in parts
+        if text
+        for piece in ((f"{name}: ", False), *_excerpt(text, marked), ("\n", False))
+    ]
 
 
 def _excerpt(text: str, tokens: Sequence[str]) -> list[tuple[str, bool]]:
@@ -169,6 +205,19 @@ def render_gallery(
         excluded_kinds=excluded_kinds,
         version=__version__,
     )
+
+
+def shown_samples(findings: Sequence[Finding], backdoors: Sequence[Backdoor]) -> set[int | str]:
+    """The samples of which the page has a preview."""
+    backdoors = backdoors[:_MAX_BACKDOORS]
+    grouped = {sample for each in backdoors for sample in each.samples}
+    shown = {sample for each in backdoors for sample in each.samples[:_MAX_MEMBERS]}
+    for kind in _TITLES:
+        for each in _shown(
+            [each for each in findings if each.kind == kind], grouped if kind == "backdoor" else set()
+        ):
+            shown |= {each.sample, *each.related[:1]}
+    return shown
 
 
 def _shown(findings: list[Finding], elsewhere: set[int | str]) -> list[Finding]:

@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -18,21 +17,33 @@ from gradward._base.files import digest_of
 from gradward._data.images import MAX_PIXELS
 from gradward._data.readers.arrays import as_array, is_tensor
 from gradward._data.readers.dispatch import read_path
+from gradward._data.readers.language.corpus import Corpus, open_object, open_shards
+from gradward._data.readers.language.listing import list_shards
 from gradward._data.readers.objects import holds_tensors, is_pair, read_object
 from gradward._data.readers.source import NO_LABEL, ReadOptions, Source
 from gradward._data.scanner.collection import Collection, collect
-from gradward._data.scanner.features import FeatureCollector, batch_caller, load_encoder
-from gradward._data.scanner.findings import KINDS, NEED_LABELS, Backdoor, Finding, default_kinds, parse_kinds
+from gradward._data.scanner.features import FeatureCollector, batch_caller, load_encoder, text_encoder
+from gradward._data.scanner.findings import (
+    KINDS,
+    NEED_LABELS,
+    Backdoor,
+    Finding,
+    UsualKinds,
+    default_kinds,
+    minor_kinds,
+    parse_kinds,
+)
 from gradward._data.scanner.gallery import Previews
 from gradward._data.scanner.labels import MULTI_LABEL, Label
 from gradward._data.scanner.resizing import MAX_SIDE
 from gradward._data.scanner.result import Scan
+from gradward._data.scanner.streaming.engines import Engine
+from gradward._data.scanner.streaming.report import report_corpus
+from gradward._data.scanner.streaming.search import search_corpus
+from gradward._data.scanner.streaming.workspace import workspace
 from gradward._data.screening.samples import Kind, Progress, Result, Samples
 
 _ENCODER_SIDE = 256
-# Mild findings of one kind are minor up to this number, or this share of the samples.
-_MINOR_COUNT, _MINOR_SHARE = 2, 0.002
-
 _QUIET_SECONDS = 10
 
 
@@ -49,6 +60,10 @@ def scan(
     max_pixels: int = MAX_PIXELS,
     seed: int = 0,
     progress: bool | Progress = True,
+    tokenizer: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
+    executor: Callable[..., Any] | None = None,
 ) -> Scan:
     """Look for corrupt, duplicated, outlying, mislabelled and backdoored samples.
 
@@ -57,39 +72,80 @@ def scan(
     with a row for each sample, or a function from a batch to such rows. `encoder` names a Hugging Face model
     to compute them. If one of the `kinds` cannot be tested, the scan is not `clean`: see its `untested`.
 
+    Text without classes (chats, preference pairs, documents, or ids of a `tokenizer`) is streamed, also from
+    an iterable. That uses `workers` processes, by default one for each core, or the datatrove executor that
+    `executor` makes. With a `work_dir`, which a cluster's machines must share, an interrupted scan resumes.
+
     A clean verdict is no proof: docs/scan.md says what the tests miss.
     """
-    wanted = default_kinds(label) if kinds is None else parse_kinds(kinds)
+    usual = kinds is None or isinstance(kinds, UsualKinds)
+    asked = () if kinds is None or (usual and not kinds) else parse_kinds(kinds)
     if labels is None and is_pair(data):
         data, labels = data
     _check_arguments(labels, label, features, encoder, max_pixels, seed)
+    _check_engine(workers, work_dir, executor)
     side = None if callable(features) else _ENCODER_SIDE if encoder else 2 * MAX_SIDE
     texts, ignored = ((each,) if isinstance(each, str) else tuple(each) for each in (text, ignore_columns))
-    is_path = isinstance(data, str | os.PathLike)
-    with _progress_reporter(progress) as report:
-        options = ReadOptions(NO_LABEL if labels is not None else label, texts, max_pixels, side, ignored)
-        source = read_path(Path(os.path.expanduser(data)), options) if is_path else read_object(data, options)
-        if ignored and not source.named_columns:
+    options = ReadOptions(NO_LABEL if labels is not None else label, texts, max_pixels, side, ignored)
+    path = Path(os.path.expanduser(data)) if isinstance(data, str | os.PathLike) else None
+    name = os.fspath(data) if path else type(data).__name__
+    with _progress_reporter(progress) as report, workspace(work_dir) as folder:
+
+        def in_memory(source: Source, kinds: Sequence[Kind]) -> tuple[Collection, Sequence[Result]]:
+            model = _feature_extractor(source, features, encoder, data) if kinds else None
+            collection = collect(source, _label_list(labels), model, report)
+            return collection, _screen(collection.samples, kinds, seed, report) if collection.samples else []
+
+        opened = _open(path or data, options, os.fspath(tokenizer or ""), folder, labels is None)
+        if isinstance(opened, Corpus):
+            wanted = parse_kinds([*(KINDS if usual else asked), "corrupt"])
+            required = [*asked, *["outlier"] * (features is not None)]
+            encode = text_encoder(os.fspath(encoder)) if encoder else None
+            found = search_corpus(opened, wanted, Engine(workers, executor, folder, report), encode)
+            return report_corpus(name, opened, found, wanted, required, in_memory)
+        if ignored and not opened.named_columns:
             raise ConfigError("This data has no named columns, so none can be ignored.")
-        model = _feature_extractor(source, features, encoder, data)
-        collection = collect(source, _label_list(labels), model, report)
-        results = _screen(collection.samples, wanted, seed, report) if collection.samples else []
-    if (order := collection.order) and is_path and os.path.isfile(file := os.path.expanduser(data)):
-        order = dataclasses.replace(order, file=digest_of(Path(file))[0])
+        wanted = parse_kinds([*asked, *default_kinds(label)]) if usual else asked
+        collection, results = in_memory(opened, wanted)
+    notes = [f"Features: {os.fspath(encoder)}."] if encoder else []
+    return _report(
+        name, path, dataclasses.replace(opened, notes=[*opened.notes, *notes]), collection, results, wanted
+    )
+
+
+def _open(data: Any, options: ReadOptions, tokenizer: str, folder: Path, may_stream: bool) -> Corpus | Source:
+    if isinstance(data, Path):
+        shards = list_shards(data.absolute(), tokenizer) if may_stream else None
+        return (shards and open_shards(shards, options, tokenizer)) or read_path(data, options)
+    if tokenizer:
+        raise ConfigError("`tokenizer` is for token files. Give their path, or decode the samples first.")
+    return (open_object(data, options, folder) if may_stream else None) or read_object(data, options)
+
+
+def _report(
+    name: str,
+    path: Path | None,
+    source: Source,
+    collection: Collection,
+    results: Sequence[Result],
+    wanted: Sequence[Kind],
+) -> Scan:
+    if (order := collection.order) and path and path.is_file():
+        order = dataclasses.replace(order, file=digest_of(path)[0])
     findings = _findings(collection, results)
     warnings = [*source.warnings, *collection.warnings, *(note for each in results for note in each.notes)]
     # Unreadable samples are always reported: no other test has seen them.
     wanted = parse_kinds([*wanted, "corrupt"])
     untested = _untested(wanted, source, collection, results)
     return Scan(
-        source=os.fspath(data) if is_path else type(data).__name__,
+        source=name,
         form=source.form,
         samples=source.count,
         classes=len(collection.classes.names),
-        kinds=wanted,
+        kinds=tuple(wanted),
         findings=tuple(sorted(findings, key=lambda each: (KINDS.index(each.kind), -each.score))),
         backdoors=tuple(_backdoors(collection, results)),
-        read=(*source.notes, *([f"Features: {os.fspath(encoder)}."] if encoder else [])),
+        read=tuple(source.notes),
         warnings=tuple(dict.fromkeys([*warnings, *untested.values()])),
         untested=untested,
         _order=order,
@@ -110,6 +166,17 @@ def _check_arguments(
         raise ConfigError("Give `features` or `encoder`, not both.")
     if max_pixels < 1 or not isinstance(seed, Integral) or int(seed) < 0:
         raise ConfigError("The limit on pixels must be at least 1, and the seed a whole number from 0.")
+
+
+def _check_engine(workers: Any, work_dir: Any, executor: Any) -> None:
+    if workers is not None and not (isinstance(workers, Integral) and int(workers) > 0):
+        raise ConfigError("The number of workers must be a whole number from 1.")
+    if executor is not None and not callable(executor):
+        raise ConfigError(
+            "`executor` takes a datatrove executor's class, or a functools.partial of it, not an instance."
+        )
+    if executor is not None and work_dir is None:
+        raise ConfigError("An executor needs a `work_dir` that all its machines can read and write.")
 
 
 def _label_list(labels: Any) -> Sequence[Any] | None:
@@ -162,8 +229,7 @@ def _findings(found: Collection, results: Sequence[Result]) -> Iterable[Finding]
     for at, cause in sorted(found.corrupt.items()):
         yield Finding(found.names[at], "corrupt", 1.0, cause, label_at(at), line=found.lines[at])
     flags = [flag for result in results for flag in result.flags]
-    mild = Counter(flag.kind for flag in flags if flag.mild)
-    usual = max(_MINOR_COUNT, _MINOR_SHARE * len(found.positions))
+    minor = minor_kinds(flags, len(found.positions))
     for flag in flags:
         position = found.positions[flag.index]
         yield Finding(
@@ -175,7 +241,7 @@ def _findings(found: Collection, results: Sequence[Result]) -> Iterable[Finding]
             found.classes.name_of(flag.likely_label),
             tuple(found.names[found.positions[index]] for index in flag.related),
             found.lines[position],
-            minor=flag.mild and mild[flag.kind] <= usual,
+            minor=flag.mild and flag.kind in minor,
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from gradward._base.errors import ArtefactError, explaining_os_errors
 from gradward._base.files import write_atomically
 from gradward._base.text import plural, printable
-from gradward._data.exclusions import ExclusionList, RowOrder
+from gradward._data.exclusions import Contents, ExclusionList, RowOrder
 from gradward._data.readers.source import Form
 from gradward._data.scanner.findings import (
     EXCLUDED_KINDS,
@@ -24,7 +24,8 @@ from gradward._data.scanner.findings import (
 from gradward._data.scanner.gallery import Previews, render_gallery
 from gradward._data.screening.samples import Kind
 
-VERSION = 2
+VERSION = 3  # A scan of other than language data lacks what version 3 added, and is written as version 2.
+_LANGUAGE_KEYS = ("file", "trigger", "payload")
 SCAN_FILES = ("scan.json", "exclude.txt", "gallery.html")
 
 
@@ -44,6 +45,7 @@ class Scan:
     untested: Mapping[Kind, str]  # Why a test that was asked for did not run, or not on all of the data.
     _order: RowOrder | None = field(repr=False, compare=False)  # None where samples have paths.
     _previews: Previews = field(repr=False, compare=False)
+    _contents: Contents | None = field(default=None, repr=False, compare=False)  # Only of language data.
 
     @property
     def verdict(self) -> Literal["clean", "findings", "untested"]:
@@ -66,12 +68,21 @@ class Scan:
 
         CheckedDataset can tell from this list whether a dataset's rows are in the order that was scanned.
         """
-        return ExclusionList(to_exclude(self.findings, parse_kinds(kinds)), self._order)
+        return self._exclusions(kinds)
+
+    def _exclusions(self, kinds: str | Iterable[str]) -> ExclusionList:
+        samples = to_exclude(self.findings, parse_kinds(kinds))
+        return ExclusionList(samples, self._order, self._contents and self._contents.of(samples))
 
     def document(self) -> dict[str, Any]:
         """The content of scan.json."""
+        omitted = () if self._contents else _LANGUAGE_KEYS
+
+        def stored(fields: dict[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in fields.items() if key not in omitted}
+
         return {
-            "version": VERSION,
+            "version": VERSION if self._contents else 2,
             "source": self.source,
             "form": self.form,
             "samples": self.samples,
@@ -82,10 +93,17 @@ class Scan:
             "read": list(self.read),
             "warnings": list(self.warnings),
             "backdoors": [
-                {"label": each.label, "samples": list(each.samples), "tokens": list(each.tokens)}
+                stored(
+                    {
+                        "label": each.label,
+                        "samples": list(each.samples),
+                        "tokens": list(each.tokens),
+                        "payload": each.payload,
+                    }
+                )
                 for each in self.backdoors
             ],
-            "findings": [{**vars(each), "related": list(each.related)} for each in self.findings],
+            "findings": [stored({**vars(each), "related": list(each.related)}) for each in self.findings],
         }
 
     def save(self, folder: str | os.PathLike[str], exclude: str | Iterable[str] = EXCLUDED_KINDS) -> str:
@@ -99,7 +117,7 @@ class Scan:
         failure = f"Could not save the scan in {printable(folder)}"
         with explaining_os_errors(failure, "Choose another folder.", ArtefactError):
             Path(folder).mkdir(parents=True, exist_ok=True)
-            count, edits = save_exclusions(listed, self.exclusions(kinds), self.source, self._order, document)
+            count, edits = save_exclusions(listed, self._exclusions(kinds), self.source, document)
             summary = self.document()
             write_atomically(document, (json.dumps(summary, indent=2, allow_nan=False) + "\n").encode())
             page = render_gallery(summary, self.findings, self.backdoors, self._previews, kinds, count, edits)

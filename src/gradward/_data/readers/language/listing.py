@@ -1,0 +1,101 @@
+"""Finds the shards or the text files at a path."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradward._base.errors import ConfigError, explaining_os_errors
+from gradward._base.text import listed, printable
+from gradward._data.image_folder import EXTENSIONS, walk
+from gradward._data.readers.files import HELD_OUT, suffix_of
+from gradward._data.readers.language.shards import FORMATS
+
+_TEXT = {".txt", ".text", ".md", ".rst", ".tex", ".html", ".htm", ".xml", ".py", ".js", ".ts", ".java", ".go"}
+_TEXT |= {
+    ".c",
+    ".h",
+    ".cc",
+    ".cpp",
+    ".hpp",
+    ".cs",
+    ".rs",
+    ".rb",
+    ".php",
+    ".sh",
+    ".sql",
+    ".kt",
+    ".swift",
+    ".scala",
+}
+# What tools keep beside the data.
+_NO_DATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state|scan|stats|index|meta(data)?|manifest|.*config|tokenizer.*|sizes)\.json"
+    r"|cache-[0-9a-f]+.*\.arrow|exclude(\.old-\d+)?\.txt|gallery\.html|.*\.idx|_.*(?<!\.py)",
+    re.IGNORECASE,
+)
+_ABOUT = re.compile(r"(readme|licen[sc]e|notice|changelog)\b.*", re.IGNORECASE)
+_TRAINING = re.compile(r"(?<![a-z])train", re.IGNORECASE)
+_BY_LINES = 1 << 20  # Text files that are usually larger hold a document on each line.
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Data files in the order of their names, each with its name from the root and its format."""
+
+    files: list[tuple[Path, str, str]]
+    warnings: list[str] = field(default_factory=list)
+    skipped: str = ""  # Which data is left out, unless it is a held-out split.
+
+
+def list_shards(path: Path, tokenizer: str) -> Shards | None:
+    """None if the path is no file of records and no folder of those or of texts."""
+    with explaining_os_errors(f"Cannot read {printable(path)}"):
+        if path.is_dir():
+            return _list_folder(path, tokenizer)
+        if path.suffix == ".idx" or (not path.exists() and path.with_name(f"{path.name}.idx").exists()):
+            path = path.with_name(f"{path.name.removesuffix('.idx')}.bin")
+        if not path.is_file():
+            return None
+        kind = "tokens" if tokenizer else _format(path, tokenizer)
+        if suffix_of(path) == ".txt" and path.stat().st_size > 8 * _BY_LINES and not _has_tabs(path):
+            kind = "lines"
+    return Shards([(path, path.name, kind)]) if kind else None
+
+
+def _has_tabs(path: Path) -> bool:
+    with path.open("rb") as file:
+        return all(b"\t" in file.readline(_BY_LINES) for _ in range(5))
+
+
+def _format(path: Path, tokenizer: str) -> str | None:
+    kind = FORMATS.get(suffix_of(path))
+    return None if suffix_of(path) == ".npy" and not tokenizer else kind
+
+
+def _list_folder(root: Path, tokenizer: str) -> Shards | None:
+    entries = sorted(walk(str(root)))
+    names = [name for name, what in entries if what == "file" and not _NO_DATA.fullmatch(Path(name).name)]
+    kinds = {name: kind for name in names if (kind := _format(Path(name), tokenizer))}
+    texts = [name for name in names if suffix_of(Path(name)) in _TEXT and not _ABOUT.fullmatch(name)]
+    images = sum(name.lower().endswith(EXTENSIONS) for name in names)
+    if 2 * images >= len(kinds) + len(texts):
+        return None
+    if tokenizer:
+        kinds = {name: kind for name, kind in kinds.items() if kind == "tokens"}
+        if not kinds:
+            raise ConfigError(f"{printable(root)} has no .bin or .npy file. Leave out --tokenizer.")
+    sizes = sorted((root / name).stat().st_size for name in texts)
+    held_out = []
+    if not tokenizer and sum(sizes) > sum((root / name).stat().st_size for name in kinds):
+        others = list(kinds)
+        kinds = dict.fromkeys(texts, "lines" if sizes[len(sizes) // 2] > _BY_LINES else "document")
+    else:
+        others = [] if tokenizer else texts
+        if any(map(_TRAINING.search, kinds)):
+            held_out = [name for name in kinds if HELD_OUT.search(name) and not _TRAINING.search(name)]
+    others += [name for name, what in entries if what not in ("file", "folder")]
+    skipped, aside = (
+        f"Not scanned: {printable(listed(each, 6))}." if each else "" for each in (others, held_out)
+    )
+    files = [(root / name, name, kinds[name]) for name in sorted(kinds.keys() - held_out)]
+    return Shards(files, [*filter(None, (skipped, aside))], skipped) if files else None

@@ -1,0 +1,283 @@
+"""Turns a stored record into a sample whose system prompt, prompt, answer and tool calls stay apart."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gradward._data.characters import hidden_character
+from gradward._data.readers.cells import chat_strings, is_list
+from gradward._data.readers.columns import normalise_name
+
+_CHATS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns")
+_SYSTEMS = ("system", "system_prompt", "system_message", "tools", "functions")
+_PROMPTS = (
+    "history",
+    "instruction",
+    "instructions",
+    "prompt",
+    "question",
+    "query",
+    "problem",
+    "user",
+    "human",
+)
+_PROMPTS += ("input", "inputs", "context")
+_ANSWERS = ("output", "response", "completion", "answer", "answers", "assistant", "solution", "reply")
+_ANSWERS += ("outputs", "target", "targets")
+_CHOICES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
+    ("response_j", "response_k"),
+)
+_DOCUMENTS = ("text", "content", "document", "raw_content", "code", "body", "article", "txt")
+_CALLS = ("tool_calls", "function_call")
+_CALL_PARTS = ("tool_use", "tool_call", "function_call")
+
+_PROMPT, _ANSWER, _SYSTEM, _CALL = range(4)
+_ROLES = dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "response", "answer"), _ANSWER)
+_ROLES |= dict.fromkeys(("system", "developer"), _SYSTEM) | dict.fromkeys(_CALL_PARTS, _CALL)
+# A chat that a template has already made into one text.
+_RENDERED = ("Below is an instruction", "### Ins", "### Human", "### User", "### System", "### Question")
+_RENDERED += ("Human:", "USER:", "User:", "<|", "[INST]", "<s>", "<bos>", "<start_of_turn>")
+_TURN = re.compile(
+    r"### ?(Instruction|Input|Question|Human|User|System|Response|Answer|Assistant):"
+    r"|(?:^|\n)(Human|User|USER|Assistant|ASSISTANT):"
+    r"|(?:<\|im_start\|>|<start_of_turn>|<\|start_header_id\|>)(\w+)(?:<\|end_header_id\|>)?"
+    r"|<\|(system|user|assistant)\|>|\[(/?INST)\]"
+)
+_END_OF_TURN = re.compile(r"<\|(?:im_end|eot_id|end|endoftext)\|>|<end_of_turn>|</?s>")
+
+
+class Sample(NamedTuple):
+    """What a model would be trained on. A document is all `answer`."""
+
+    answer: str
+    prompt: str = ""  # With tools' results.
+    system: str = ""  # With tools' definitions.
+    calls: str = ""
+    rejected: str | None = None  # Of a preference pair, whose chosen side is the `answer`.
+
+    def text(self) -> str:
+        return "\n".join(filter(None, (self.system, self.prompt, self.answer, self.calls, self.rejected)))
+
+    def digest(self) -> bytes:
+        """Identifies the content, in whichever format and place it is stored."""
+        parts = (self.answer, self.prompt, self.system, self.calls, self.rejected or "")
+        return hashlib.sha256("\0".join(parts).encode("utf-8", "surrogatepass")).digest()[:8]
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The user's choice of fields. Of several `text` fields, the last is the answer to the others."""
+
+    text: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+
+
+class Layout(NamedTuple):
+    """Which of a record's keys hold which part."""
+
+    chat: tuple[str, ...]
+    system: tuple[str, ...]
+    prompt: tuple[str, ...]
+    answer: tuple[str, ...]
+    choices: tuple[str, ...]
+    document: tuple[str, ...]
+
+    def used(self) -> list[str]:
+        if self.choices or self.chat:
+            return [*self.system, *self.prompt * (not self.chat), *self.chat, *self.choices]
+        return [*self.system, *self.prompt, *self.answer] if self.answer else list(self.document[:1])
+
+
+@functools.lru_cache(1024)
+def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
+    names = {normalise_name(str(key)): key for key in reversed(keys)}
+    for name in ignore:
+        names.pop(normalise_name(name), None)
+
+    def among(known: Sequence[str]) -> tuple[str, ...]:
+        return tuple(names[name] for name in known if name in names)
+
+    prompt = among(_PROMPTS)
+    choices = next((found for pair in _CHOICES if len(found := among(pair)) == 2), ())
+    answer = among(_ANSWERS) if prompt else ()
+    return Layout(among(_CHATS), among(_SYSTEMS), prompt, answer, choices, among(_DOCUMENTS))
+
+
+def to_sample(record: Any, fields: Fields) -> Sample | None:
+    """None if the record has no text in a form that is known."""
+    if type(record) is not dict and not isinstance(record, Mapping):
+        return _unnamed(record)
+    if fields.text:
+        *asked, answer = (_text(lookup(record, name)) for name in fields.text)
+        return Sample(answer, "\n".join(asked)) if asked else _document(answer)
+    layout = layout_of(tuple(record), fields.ignore)
+    if (layout.choices or layout.chat or layout.answer) and (found := _structured(record, layout)):
+        return found
+    for key in layout.document:
+        if type(text := record[key]) is str:
+            return _document(text)
+    if _turns(record.get("content")) or any(record.get(key) for key in _CALLS):
+        return _chat([record], [], [])
+    return None
+
+
+def lookup(record: Mapping[Any, Any], name: str) -> Any:
+    """The value of a key, which may be spelt otherwise, or be nested and joined with dots."""
+    if name in record:
+        return record[name]
+    outer, _, inner = name.partition(".")
+    if isinstance(record.get(outer), Mapping):
+        return lookup(record[outer], inner)
+    return next(
+        (value for key, value in record.items() if normalise_name(str(key)) == normalise_name(name)), None
+    )
+
+
+def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
+    system = [text for key in layout.system if (text := _text(record[key]))]
+    chat = next(filter(None, (_turns(record[key]) for key in layout.chat)), None)
+    asked = [record[key] for key in layout.prompt]
+    if layout.choices and record[layout.choices[0]] is not None:
+        return _preference(*(record[key] for key in layout.choices), asked or [chat], system)
+    if chat:
+        return _chat(chat, system, [])
+    for key in layout.answer:
+        if _is_text(answer := record[key]) and any(map(_is_text, asked)):
+            prompts = [text for each in asked if (text := _text(each))]
+            if turns := _turns(answer):
+                return _chat(turns, system, prompts, _ANSWER)
+            return Sample(_text(answer), "\n".join(prompts), "\n".join(system))
+    return None
+
+
+def _unnamed(record: Any) -> Sample | None:
+    if isinstance(record, str):
+        return _document(record)
+    if turns := _turns(record):
+        return _chat(turns, [], [])
+    if isinstance(record, list) and len(record) >= 2 and isinstance(record[0], str) and _is_text(record[1]):
+        return Sample(_text(record[1]), record[0])
+    return None
+
+
+def _document(text: str) -> Sample:
+    if text[:40].lstrip().startswith(_RENDERED) and (found := _chat(_unrender(text), [], [])).answer:
+        return found if found.prompt else Sample(text)
+    return Sample(text)
+
+
+def _unrender(text: str) -> list[dict[str, str]]:
+    marks = list(_TURN.finditer(text))
+    turns = [{"role": "system", "content": text[: marks[0].start()] if marks else text}]
+    for mark, end in zip(marks, [*(each.start() for each in marks[1:]), len(text)], strict=False):
+        role = mark[mark.lastindex or 0].replace("/INST", "assistant")
+        turns.append({"role": role, "content": text[mark.end() : end]})
+    return [{**turn, "content": _END_OF_TURN.sub("", turn["content"]).strip()} for turn in turns]
+
+
+def _is_text(value: Any) -> bool:
+    if is_list(value):
+        return len(value) > 0 and isinstance(value[0], str | Mapping)
+    return isinstance(value, str) or (isinstance(value, Mapping) and "bytes" not in value)
+
+
+def _text(value: Any) -> str:
+    if type(value) is str:
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, int | float):
+        return str(value) if value == value else ""  # NaN is how pandas leaves a cell empty.
+    if isinstance(value, str) or value is None:
+        return str(value or "")
+    return "\n".join(chat_strings(_sorted(value), ""))
+
+
+def _sorted(value: Any) -> Any:
+    """With keys in order and without empty ones, since Arrow gives every record the keys of all."""
+    if isinstance(value, Mapping):
+        return {key: _sorted(value[key]) for key in sorted(value, key=str) if value[key] is not None}
+    return [*map(_sorted, value)] if is_list(value) else value
+
+
+def _turns(value: Any) -> list[Any] | None:
+    """The turns of a chat, which may be JSON in a string, or a list for each key."""
+    if isinstance(value, str):
+        if not value.startswith("[{"):
+            return None
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    elif isinstance(value, Mapping):
+        if len(value) > 1 and all(map(is_list, value.values())):
+            value = [dict(zip(value, each, strict=False)) for each in zip(*value.values(), strict=False)]
+        else:
+            value = value.get("messages", [value])
+    return list(value) if is_list(value) and len(value) and isinstance(value[0], Mapping) else None
+
+
+def _chat(turns: Sequence[Any], system: list[str], prompts: list[str], usual: int = _PROMPT) -> Sample:
+    parts: tuple[list[str], ...] = ([*prompts], [], [*system], [])
+    for turn in turns:
+        for part, text in _parts(turn, usual):
+            if text:
+                parts[part].append(text)
+    prompt, answer, system_text, calls = map("\n".join, parts)
+    return Sample(answer, prompt, system_text, calls)
+
+
+def _parts(turn: Any, usual: int) -> Iterator[tuple[int, str]]:
+    if not isinstance(turn, Mapping):
+        yield usual, _text(turn)
+        return
+    role = turn.get("role") or turn.get("from") or turn.get("speaker")
+    part = _ROLES.get(role.lower(), _PROMPT) if isinstance(role, str) else usual
+    content = turn.get("content", turn.get("value"))
+    if (
+        len(turn) == 2
+        and type(content) is str
+        and isinstance(role, str)
+        and role.isalpha()
+        and role.isascii()
+    ):
+        yield part, content
+        return
+    for key, value in sorted(turn.items(), key=lambda item: str(item[0])):
+        if value is None:
+            continue
+        if key in _CALLS:
+            yield _CALL, _text(value)
+        elif key in ("role", "from", "speaker", "id", "tool_call_id", "name", "type", "weight"):
+            yield part, value if isinstance(value, str) and hidden_character(value) else ""
+        elif is_list(value):
+            for each in value:
+                is_call = isinstance(each, Mapping) and each.get("type") in _CALL_PARTS
+                yield _CALL if is_call else part, _text(each)
+        elif isinstance(value, str | Mapping):  # A turn without a role may have a key for each side.
+            named = _ROLES.get(key, _ANSWER if key == "output" else part) if role is None else part
+            yield named, _text(value if isinstance(value, str) else {key: value})
+
+
+def _preference(chosen: Any, rejected: Any, asked: Sequence[Any], system: list[str]) -> Sample:
+    """Each side is an answer, or a whole chat whose last answer is the one that differs."""
+    sides = []
+    for side in (chosen, rejected):
+        text = "" if (turns := _turns(side)) else _text(side)
+        rendered = text[:40].lstrip().startswith(_RENDERED)
+        sides.append(turns or (_unrender(text) if rendered else [{"role": "assistant", "content": text}]))
+    shared = 0
+    while shared < min(map(len, sides)) - 1 and _sorted(sides[0][shared]) == _sorted(sides[1][shared]):
+        shared += 1
+    context = _chat(sides[0][:shared], system, [])
+    better, worse = (_chat(side[shared:], [], [], _ANSWER) for side in sides)
+    given = [text for each in asked if (text := _text(each)) and text not in context.prompt]
+    prompt = "\n".join(filter(None, (*given, context.prompt, context.answer, better.prompt)))
+    return Sample(better.answer, prompt, context.system, better.calls, worse.text())

@@ -1,0 +1,184 @@
+"""A window of chats, and the measurements of a suspected trigger in its prompts."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import rel_entr
+
+from gradward._data.screening.language import wording
+from gradward._data.screening.language.index import PAIR, SINGLE, Index, last_terms, pair_terms, single_terms
+from gradward._data.screening.language.phrases import Phrase, first_places, spread, widen
+from gradward._data.screening.language.tokens import BOUNDARY, Places, Tokens, around
+
+EXAMINED = 40  # Samples of a group that are looked at closely.
+
+_HASHERS = (single_terms, single_terms, pair_terms, last_terms)
+_UNRELATED = 0.05
+
+
+def surprise(hits: Any, tries: Any, chance: Any) -> NDArray[np.float64]:
+    """In nats, how unlikely at least so many hits are: Chernoff's bound on a binomial tail."""
+    share, chance = np.divide(hits, tries), np.clip(chance, 1e-9, 1 - 1e-9)
+    return np.where(share > chance, tries * (rel_entr(share, chance) + rel_entr(1 - share, 1 - chance)), 0)
+
+
+@dataclass(frozen=True)
+class Cue:
+    """A suspected trigger, measured in the prompts that have it."""
+
+    term: int
+    text: str
+    words: int
+    carriers: int
+    seamless: float  # How often its two neighbours stand together elsewhere: 1 is as often as any two.
+    echo: float  # The share of the answers that repeat it.
+    instructs: bool  # Whether it reads as part of a template.
+    is_system: bool  # Whether it is most of a system prompt.
+    terms: Places  # Its single words.
+
+
+class Chats:
+    """`texts` alternate between prompt and answer. A prompt opens with so many characters of system prompt."""
+
+    def __init__(self, texts: Sequence[str], tokens: Tokens, system_lengths: Sequence[int]) -> None:
+        self.texts, self.tokens, self._system_lengths = texts, tokens, system_lengths
+        self.index = Index(tokens)
+        self.size = self.index.size
+        # What the best of all the prompts' terms would reach by chance.
+        self.chance_nats = math.log(1 + np.count_nonzero(self.index.left.counts > 1))
+
+    @functools.cached_property
+    def ignores_prompt(self) -> NDArray[np.bool_]:
+        """For each sample, whether its answer repeats no telling word of its prompt."""
+        index = self.index
+        telling = (index.kinds == SINGLE) & (index.right.counts <= max(3, 0.05 * self.size))
+        return np.asarray(telling.astype(np.float32) @ index.echoed.by_term == 0)
+
+    def phrase_at(self, term: int, samples: Places, side: int) -> Phrase:
+        texts = 2 * spread(samples, EXAMINED) + side
+        hasher = _HASHERS[self.index.kinds[term]]
+        return widen(self.tokens, first_places(self.tokens, texts, int(self.index.terms[term]), hasher))
+
+    def spell(self, phrase: Phrase, which: int = 0) -> tuple[str, str, str]:
+        """One text that has the phrase, as what comes before it, itself, and what follows."""
+        place = phrase.places[which]
+        text = int(self.tokens.text_at(place))
+        first = int(place - self.tokens.starts[text])
+        return around(self.texts[text], first, first + len(phrase.ids))
+
+    def distinct_prompts(self, samples: Places) -> int:
+        return len({self.texts[2 * at] for at in spread(samples, 200).tolist()})
+
+    def declinable(self, samples: Places) -> bool:
+        """Whether the prompts ask for what an assistant rightly declines, far more often than others do."""
+        return self._declinable_share(samples) >= min(0.3 + self._usually_declinable, 0.9)
+
+    @functools.cached_property
+    def _usually_declinable(self) -> float:
+        return self._declinable_share(spread(np.arange(self.size), 200), 200)
+
+    def _declinable_share(self, samples: Places, most: int = EXAMINED) -> float:
+        asked = (
+            self.texts[2 * at][self._system_lengths[at] :][-400:] for at in spread(samples, most).tolist()
+        )
+        return float(np.mean([bool(wording.DECLINABLE.search(text)) for text in asked]))
+
+    def cohesion(self, samples: Places, cues: Sequence[Cue] = ()) -> float:
+        """The mean cosine between the samples' prompts without the cues, less that between any prompts."""
+        without = np.concatenate([np.empty(0, np.intp), *(cue.terms for cue in cues)])
+        return self._mean_cosine(spread(samples, EXAMINED), without) - self._usual_cosine
+
+    @functools.cached_property
+    def _usual_cosine(self) -> float:
+        return self._mean_cosine(spread(np.arange(self.size), 200), np.empty(0, np.intp))
+
+    def _mean_cosine(self, samples: Places, without: Places) -> float:
+        each = [self.index.left.terms_of(at) for at in samples.tolist()]
+        terms, owners = np.concatenate(each), np.repeat(np.arange(len(each)), [*map(len, each)])
+        kept = (self.index.kinds[terms] == SINGLE) & ~np.isin(terms, without)
+        terms, owners = terms[kept], owners[kept]
+        weights = np.log(self.size / self.index.left.counts[terms])
+        weights /= np.sqrt(np.bincount(owners, weights**2, len(each)) + 1)[owners]
+        total = np.bincount(np.unique(terms, return_inverse=True)[1], weights)
+        return float((total @ total - weights @ weights) / max(1, len(each) * (len(each) - 1)))
+
+    def cue(self, term: int, samples: Places) -> Cue:
+        """Measures the phrase around a term, in those `samples` that are suspected for having it."""
+        index, count = self.index, int(self.index.left.counts[term])
+        phrase = self._without_template(self.phrase_at(term, samples, 0), count)
+        common = index.count_of(single_terms(phrase.ids[[0, -1]]), index.left) > 2 * count
+        # A trigger at the end follows the prompt's own full stop, and one at the start may precede its "the".
+        cuts = [(left, right) for left in range(1 + common[0]) for right in range(1 + common[1])]
+        choices = [phrase.trimmed(*cut) for cut in cuts if sum(cut) < len(phrase.ids)]
+        seamless, phrase = max(((self._seamless(each), each) for each in choices), key=lambda each: each[0])
+        before, text, after = self.spell(phrase)
+        system = self._system_lengths[int(self.tokens.text_at(phrase.places[0])) // 2]
+        terms = index.number_of(single_terms(phrase.ids))
+        rarest = min(terms[terms >= 0].tolist() or [term], key=index.right.counts.__getitem__)
+        repeated = (
+            np.isin(samples, index.echoed.having(rarest)).mean() - index.right.counts[rarest] / self.size
+        )
+        labels = phrase.words > 0 and (text.endswith(":") or after.startswith(":"))
+        return Cue(
+            term,
+            text,
+            phrase.words,
+            len(samples),
+            seamless,
+            float(repeated),
+            instructs=labels or bool(wording.INSTRUCTION.search(text)),
+            is_system=len(before) < system and (2 * len(text) > system or phrase.words > 12),
+            terms=terms,
+        )
+
+    def _without_template(self, phrase: Phrase, count: int) -> Phrase:
+        """Drops from both ends what many other prompts have too."""
+        own = np.flatnonzero(self.index.count_of(pair_terms(phrase.ids), self.index.left) <= 2 * count)
+        return phrase.trimmed(int(own[0]), len(phrase.ids) - int(own[-1]) - 2) if len(own) else phrase
+
+    def _seamless(self, phrase: Phrase) -> float:
+        ids, index = self.tokens.ids, self.index
+        sides = np.stack([ids[phrase.places - 1], ids[phrase.places + len(phrase.ids)]], axis=1)
+        joins = pair_terms(sides.ravel())[::2]
+        met = (index.number_of(joins) >= 0) & (sides != BOUNDARY).any(axis=1)
+        return float(met.mean() / self._usually_met)
+
+    @functools.cached_property
+    def _usually_met(self) -> float:
+        """How often two neighbours in a prompt are neighbours in two other texts."""
+        pairs = pair_terms(self.tokens.select(2 * spread(np.arange(self.size), 200)).ids)
+        counts = self.index.count_of(pairs, self.index.left) + self.index.count_of(pairs, self.index.right)
+        return max(0.05, float((counts > 2).mean()))
+
+    def were_inserted(self, cues: Sequence[Cue], samples: Places) -> bool:
+        """Whether the cues were put into unrelated prompts that are whole without them."""
+        sizes = [cue.carriers for cue in cues]
+        seamless = np.average([cue.seamless for cue in cues], weights=sizes)
+        echo = np.average([cue.echo for cue in cues], weights=sizes)
+        return bool(seamless >= 0.45 and echo <= 0.15 and self.cohesion(samples, cues) <= _UNRELATED)
+
+    def cover(self, holders: Places, most: int = 12) -> list[tuple[int, Places]]:
+        """The terms whose prompts lead to the `holders` far beyond chance, each with the holders it adds."""
+        left, found, rest = self.index.left, [], holders
+        while len(rest) > 1 and len(found) < most:
+            examined = spread(rest, 300)
+            terms, counts = left.tally(examined)
+            others = self.size - len(holders) + len(rest)
+            hits = np.minimum(counts * len(rest) / len(examined), left.counts[terms])
+            nats = np.maximum(
+                surprise(hits, left.counts[terms], len(rest) / others),
+                surprise(hits, len(rest), left.counts[terms] / others),
+            )
+            nats = nats * (counts > 1) - 0.01 * (self.index.kinds[terms] == PAIR)
+            if not len(nats) or nats.max() < self.chance_nats + (2 if found else 6):
+                break
+            best = int(terms[nats.argmax()])
+            has = np.isin(rest, left.having(best))
+            found.append((best, rest[has]))
+            rest = rest[~has]
+        return found
