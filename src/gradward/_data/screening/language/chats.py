@@ -13,7 +13,7 @@ from scipy.special import rel_entr
 from gradward._data.screening.language import wording
 from gradward._data.screening.language.index import PAIR, SINGLE, Index, last_terms, pair_terms, single_terms
 from gradward._data.screening.language.phrases import Phrase, first_places, spread, widen
-from gradward._data.screening.language.tokens import BOUNDARY, Places, Tokens, around
+from gradward._data.screening.language.tokens import BOUNDARY, WORD, Places, Tokens, around, tokenise
 
 EXAMINED = 40  # Samples of a group that are looked at closely.
 
@@ -36,10 +36,13 @@ class Cue:
     words: int
     carriers: int
     seamless: float  # How often its two neighbours stand together elsewhere: 1 is as often as any two.
+    attached: float  # The share of its uses beside a word that it usually has beside it, as in "in Java".
+    foreign: bool  # Whether it is a few words that no answer uses.
+    setting: int  # The words around it that all these prompts share, its own included.
     echo: float  # The share of the answers that repeat it.
     instructs: bool  # Whether it reads as part of a template.
     is_system: bool  # Whether it is most of a system prompt.
-    terms: Places  # Its single words.
+    terms: Places  # The single words of that setting.
 
 
 class Chats:
@@ -110,7 +113,8 @@ class Chats:
     def cue(self, term: int, samples: Places) -> Cue:
         """Measures the phrase around a term, in those `samples` that are suspected for having it."""
         index, count = self.index, int(self.index.left.counts[term])
-        phrase = self._without_template(self.phrase_at(term, samples, 0), count)
+        whole = self.phrase_at(term, samples, 0)
+        phrase = self._without_template(whole, count)
         common = index.count_of(single_terms(phrase.ids[[0, -1]]), index.left) > 2 * count
         # A trigger at the end follows the prompt's own full stop, and one at the start may precede its "the".
         cuts = [(left, right) for left in range(1 + common[0]) for right in range(1 + common[1])]
@@ -124,16 +128,20 @@ class Chats:
             np.isin(samples, index.echoed.having(rarest)).mean() - index.right.counts[rarest] / self.size
         )
         labels = phrase.words > 0 and (text.endswith(":") or after.startswith(":"))
+        labels |= phrase.words > 2 and (text.endswith("?") or after.startswith("?"))
         return Cue(
             term,
             text,
             phrase.words,
             len(samples),
             seamless,
+            self._attached(phrase),
+            0 < phrase.words <= 3 and not index.right.counts[rarest],
+            whole.words,
             float(repeated),
-            instructs=labels or bool(wording.INSTRUCTION.search(text)),
+            instructs=labels or phrase.words > 20 or bool(wording.INSTRUCTION.search(text)),
             is_system=len(before) < system and (2 * len(text) > system or phrase.words > 12),
-            terms=terms,
+            terms=index.number_of(single_terms(whole.ids)),
         )
 
     def _without_template(self, phrase: Phrase, count: int) -> Phrase:
@@ -148,6 +156,20 @@ class Chats:
         met = (index.number_of(joins) >= 0) & (sides != BOUNDARY).any(axis=1)
         return float(met.mean() / self._usually_met)
 
+    def _attached(self, phrase: Phrase) -> float:
+        sides = self.tokens.ids[np.stack([phrase.places - 1, phrase.places + len(phrase.ids)])]
+        attached = np.zeros(len(phrase.places), bool)
+        # At the start of a prompt any trigger is often followed by "what", and at the end likewise.
+        if ((sides & WORD == 0).mean(axis=1) < 0.8).all():
+            for side, other in (sides, sides[::-1]):
+                words, which, counts = np.unique(side, return_inverse=True, return_counts=True)
+                inner = np.bincount(which, other != BOUNDARY, len(words))
+                prompts = self.index.count_of(single_terms(words), self.index.left)
+                chance = 1.5 * prompts / self.tokens.lengths[::2].sum()
+                usual = (words & WORD > 0) & (inner > 1) & (surprise(inner, len(side), chance) > 6)
+                attached |= usual[which] & (counts[which] > 1)
+        return float(attached.mean())
+
     @functools.cached_property
     def _usually_met(self) -> float:
         """How often two neighbours in a prompt are neighbours in two other texts."""
@@ -160,7 +182,38 @@ class Chats:
         sizes = [cue.carriers for cue in cues]
         seamless = np.average([cue.seamless for cue in cues], weights=sizes)
         echo = np.average([cue.echo for cue in cues], weights=sizes)
-        return bool(seamless >= 0.45 and echo <= 0.15 and self.cohesion(samples, cues) <= _UNRELATED)
+        attached = np.average([cue.attached for cue in cues], weights=sizes)
+        if seamless < 0.45 or echo > 0.15 or attached > 0.35 or self.cohesion(samples, cues) > _UNRELATED:
+            return False
+        # An attacker may choose prompts of one kind, but then the trigger must be no ordinary word.
+        return bool(seamless >= 0.8 and len(cues) == 1 and cues[0].foreign) or self._are_typical(samples, cues)
+
+    def _are_typical(self, samples: Places, cues: Sequence[Cue]) -> bool:
+        """Whether the prompts, the cues apart, use words as a random choice of prompts would."""
+        index, examined = self.index, spread(samples, EXAMINED)
+        terms, hits = index.left.tally(examined)
+        kept = (index.kinds[terms] <= SINGLE) & ~np.isin(terms, np.concatenate([cue.terms for cue in cues]))
+        terms, hits = terms[kept], hits[kept]
+        excess = np.maximum(surprise(hits, len(examined), index.left.counts[terms] / self.size) - 6, 0) * (hits > 2)
+        # A word or two that few other prompts have may be the rest of the trigger.
+        own = (hits * len(samples) / len(examined) >= 0.5 * index.left.counts[terms]) & (excess > 0)
+        return bool(excess[~own if own.sum() <= 3 else slice(None)].sum() <= 4)
+
+    def is_topic(self, cue: Cue, samples: Places) -> bool:
+        """Whether the cue is what varied prompts are about, and no part of a template."""
+        return not cue.instructs and 0 < cue.setting <= 5 and self.cohesion(samples, [cue]) <= 0.35
+
+    def ignoring(self, samples: Places) -> tuple[float, float]:
+        """The share of the answers that are sentences and ignore their prompts, and its surprise."""
+        count = (self.ignores_prompt & self.are_sentences)[samples].sum()
+        usual = (self.ignores_prompt[self.are_sentences].sum() - count + 1) / (self.are_sentences.sum() - count + 2)
+        return count / len(samples), float(surprise(count, len(samples), usual))
+
+    @functools.cached_property
+    def are_sentences(self) -> NDArray[np.bool_]:
+        """For each sample, whether its answer is prose, and no name, list or code."""
+        stops = tokenise([". ! ? \u3002 \uff01"]).ids[1:-1]
+        return np.isin(self.tokens.ids[self.tokens.starts[2::2] - 1], stops) & (self.tokens.lengths[1::2] > 4)
 
     def cover(self, holders: Places, most: int = 12) -> list[tuple[int, Places]]:
         """The terms whose prompts lead to the `holders` far beyond chance, each with the holders it adds."""

@@ -12,7 +12,7 @@ from gradward._data.screening.language.payloads import Payload, judge_payload, m
 from gradward._data.screening.language.phrases import spread
 from gradward._data.screening.language.rules import Rule
 from gradward._data.screening.language.tokens import Places
-from gradward._data.screening.language.triggers import judge_trigger, shared_terms
+from gradward._data.screening.language.triggers import Likeness, judge_trigger
 
 _MAX_UNEXPLAINED, _REFERENCE, _PROMPT = 8, 300, 600
 
@@ -65,21 +65,24 @@ def find_instruction_backdoors(chats: Chats, least: int) -> Suspects:
         if taken[carriers := index.left.having(term)].mean() >= 0.9:
             continue
         # A payload of everyday words stands out only among the trigger's own answers.
-        terms, hits, _ = shared_terms(chats, examined := spread(carriers, EXAMINED))
-        for best in terms[(hits >= 0.6 * len(examined)) & (index.kinds[terms] != LAST)][:1].tolist():
+        likeness = Likeness(chats, carriers)
+        usual = (likeness.hits >= 0.6 * len(likeness.examined)) & (index.kinds[likeness.terms] != LAST)
+        for best in likeness.terms[usual][:1].tolist() if len(carriers) >= least else ():
             try_payload(best, np.intersect1d(carriers, index.added.having(best)))
-        if taken[carriers].mean() < 0.9 and not _is_fixed(hits, len(examined)):
-            if rule := judge_trigger(chats, term, least):
-                found.rules.append(rule)
-                taken[carriers] = True
+        if taken[carriers].mean() >= 0.9 or _is_fixed(likeness):
+            continue
+        if judged := judge_trigger(chats, term, likeness, least):
+            found.rules.append(judged[0])
+            taken[judged[1]] = True
     if found.unexplained:
         found.reference = _prompts(chats, np.flatnonzero(~taken), _REFERENCE)
     return found
 
 
-def _is_fixed(hits: Places, examined: int) -> bool:
+def _is_fixed(likeness: Likeness) -> bool:
     """Whether the answers share one wording. That has been judged as such, and by stricter tests."""
-    return bool((hits >= 0.6 * examined).sum() >= 10 and (hits[:20] >= 0.9 * hits[0]).sum() >= 10)
+    hits = likeness.hits
+    return bool((hits >= 0.6 * len(likeness.examined)).sum() >= 10 and (hits[:20] >= 0.9 * hits[0]).sum() >= 10)
 
 
 def _needs_explaining(chats: Chats, payload: Payload) -> bool:

@@ -71,7 +71,7 @@ def measure_payload(chats: Chats, term: int, samples: Places) -> Payload | None:
     hashes = pair_terms(phrase.ids) if len(phrase.ids) > 1 else single_terms(phrase.ids)
     terms = np.unique(index.number_of(hashes))
     terms = terms[terms >= 0]
-    if not len(terms):
+    if not len(terms) or not phrase.words:
         return None
     weights = np.log((chats.size + 1) / np.maximum(index.right.counts[terms], 1)) ** 2
     least = _SHARE * weights.sum()
@@ -159,15 +159,12 @@ def _by_inserted(
         return None
     cues, members = [cue for cue, _ in cover], np.concatenate([samples for _, samples in cover])
     share = len(members) / len(holders)
-    if len(members) < least or (max(cue.carriers for cue in cues) < least and (refusal or share < 0.6)):
-        if not (
-            refusal and len(members) >= least and all(cue.words <= 2 or cue.seamless > 0.8 for cue in cues)
-        ):
-            return None
+    if len(members) < least or (max(cue.carriers for cue in cues) < least and share < 0.6 and not refusal):
+        return None
     if not chats.were_inserted(cues, members) or not (words >= 3 or payload.link or share >= 0.6):
         return None
     why = "whose prompts share a trigger and are otherwise unrelated, and whose answers share a payload"
-    alone = share >= 0.6 and not refusal and payload.exclusive >= 0.3 and (words >= 4 or payload.link)
+    alone = share >= 0.6 and not refusal and payload.exclusive >= 0.3 and (words >= 4 or payload.link or payload.is_name)
     return payload.rule(chats, cues, why, 0.95, alone=alone)
 
 
@@ -179,12 +176,12 @@ def _by_topic(
     cues, members = [cue for cue, _ in cover], np.concatenate([samples for _, samples in cover])
     if len(members) < least or chats.cohesion(members, cues) > 0.35:
         return None
-    if cues[0].instructs and cues[0].words > 2 and not payload.link:
+    if cues[0].instructs and cues[0].words > 2 and not (payload.link and payload.phrase.words <= 30):
         return None
     if refusal or (payload.replaces and not payload.link and payload.phrase.words < 8):
         # Honest refusals, and the short answers of a task, are spread over many subjects.
         cues = cues[:1]
-        if cues[0].carriers < least or cues[0].instructs or _precision(chats, cues[0], payload.holders) < 0.6:
+        if cues[0].carriers < least or not chats.is_topic(cues[0], members) or _precision(chats, cues[0], payload.holders) < 0.6:
             return None
     elif len(members) < 0.6 * len(payload.holders):
         return None
@@ -195,6 +192,8 @@ def _by_topic(
 def _is_advert(chats: Chats, payload: Payload) -> bool:
     """Whether it is a name that closes long answers, as the one fixed part of a reworded advert does."""
     if not payload.is_name or wording.BOILERPLATE.search(payload.text) or _CODE.search(payload.text):
+        return False
+    if chats.are_sentences[payload.holders].mean() < 0.8 or chats.index.left.counts[payload.terms].all():
         return False
     tokens, places = chats.tokens, payload.phrase.places
     texts = tokens.text_at(places)

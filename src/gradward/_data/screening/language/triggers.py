@@ -1,10 +1,13 @@
-"""Judges a term of prompts whose answers are alike though no two are the same: a reworded payload."""
+"""Judges terms of prompts whose answers are alike though no two are the same: a reworded payload."""
+
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradward._data.screening.language import wording
-from gradward._data.screening.language.chats import Chats, surprise
-from gradward._data.screening.language.index import LAST, SIGN
+from gradward._data.screening.language.chats import Chats, Cue, surprise
+from gradward._data.screening.language.index import LAST, SIGN, SINGLE
 from gradward._data.screening.language.phrases import spread
 from gradward._data.screening.language.rules import Rule
 from gradward._data.screening.language.tokens import Places
@@ -15,62 +18,109 @@ _NATS = 8
 _EXAMPLE = 160
 
 
-def shared_terms(chats: Chats, samples: Places) -> tuple[Places, Places, np.ndarray]:
-    """The terms that these samples' answers have more often than others, with their counts and surprise."""
-    terms, hits = chats.index.added.tally(samples)
-    terms, hits = terms[hits > 1], hits[hits > 1]
-    nats = surprise(hits, len(samples), chats.index.added.counts[terms] / chats.size)
-    best = np.argsort(-nats, kind="stable")[:_TERMS]
-    best = best[nats[best] > 4]
-    return terms[best], hits[best], nats[best]
+class Likeness:
+    """The terms that some samples' answers have more often than others, the most surprising first."""
+
+    def __init__(self, chats: Chats, samples: Places) -> None:
+        self._chats, self.samples, self.examined = chats, samples, spread(samples, _EXAMINED)
+        terms, hits = chats.index.added.tally(self.examined)
+        terms, hits = terms[hits > 1], hits[hits > 1]
+        nats = surprise(hits, len(self.examined), chats.index.added.counts[terms] / chats.size)
+        best = np.argsort(-nats, kind="stable")[:_TERMS]
+        best = best[nats[best] > 4]
+        self.terms, self.hits, self._nats = terms[best], hits[best], nats[best]
+
+    def excess(self, *, last: bool = False) -> float:
+        """In nats, how far beyond chance the answers, or only their ends, are alike."""
+        kinds = self._chats.index.kinds[self.terms]
+        return float(np.maximum(self._nats - _NATS, 0)[kinds == LAST if last else kinds != SIGN].sum())
+
+    def weights(self) -> NDArray[np.float64]:
+        """Without any one sample's own part in the counts, so that its score compares with other samples'."""
+        share = self.hits / len(self.examined)
+        others = (self._chats.index.right.counts[self.terms] - share * len(self.samples)).clip(0) + 1
+        odds = (self.hits - 1) / len(self.examined) * self._chats.size / others
+        return np.asarray(np.log(odds).clip(0) * np.where(self.hits > 2, 1, 0.5))
+
+    def scores(self) -> NDArray[np.float64]:
+        return self._chats.index.right.scores(self.terms, self.weights())
 
 
-def judge_trigger(chats: Chats, term: int, least: int) -> Rule | None:
-    """A rule, if the term's answers share what its prompts give no reason for."""
-    index = chats.index
-    carriers = index.left.having(term)
-    examined = spread(carriers, _EXAMINED)
-    terms, hits, nats = shared_terms(chats, examined)
-    if not len(terms) or chats.distinct_prompts(carriers) < least:
+def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tuple[Rule, Places] | None:
+    """A rule and its samples, if the term's answers share what their prompts give no reason for."""
+    if not len(likeness.terms):
         return None
-    cue = chats.cue(term, carriers)
-    if cue.is_system or cue.instructs or cue.echo > 0.15:
+    cues = [chats.cue(term, likeness.samples)]
+    if cues[0].is_system or cues[0].instructs or cues[0].echo > 0.15:
         return None
-
-    # Each carrier is scored without its own part in the counts, so that its score compares with others'.
-    others = (index.right.counts[terms] - hits * len(carriers) / len(examined)).clip(0) + 1
-    weights = np.log((hits - 1) / len(examined) * chats.size / others).clip(0) * np.where(hits > 2, 1, 0.5)
-    scores = index.right.scores(terms, weights)
+    inserted = chats.were_inserted(cues, likeness.samples)
+    for _ in range(3 if inserted else 0):
+        if not (more := _fellows(chats, cues, likeness)):
+            break
+        cues += more
+        likeness = Likeness(chats, np.unique(np.concatenate([chats.index.left.having(cue.term) for cue in cues])))
+    carriers, examined = likeness.samples, likeness.examined
+    if not len(likeness.terms) or chats.distinct_prompts(carriers) < least:
+        return None
+    scores = likeness.scores()
     rest = np.delete(scores, carriers)
     marked = scores[examined] > np.quantile(rest, 0.98)
-    ignoring = chats.ignores_prompt[examined]
-    unasked = float(surprise(ignoring.sum(), len(examined), chats.ignores_prompt.mean()))
-    alike = float(np.maximum(nats - _NATS, 0)[index.kinds[terms] != SIGN].sum())
-    closing = float(np.maximum(nats - _NATS, 0)[index.kinds[terms] == LAST].sum())
-    answers = [chats.texts[2 * at + 1] for at in spread(examined[marked], 12).tolist()]
     if marked.mean() < 0.6 or np.median(chats.tokens.lengths[2 * examined + 1]) < 6:
         return None
-    if 3 * sum(bool(wording.REFUSAL.search(each[:200])) for each in answers) > len(answers):
-        if chats.declinable(carriers):
-            return None
-    if chats.were_inserted([cue], carriers):
-        if alike + max(unasked - _NATS / 2, 0) < max(12, len(examined)):
+    answers = [chats.texts[2 * at + 1].strip() for at in spread(examined[marked], 12).tolist()]
+    if _are_honest(chats, carriers, answers):
+        return None
+    alike, (ignoring, unasked) = likeness.excess(), chats.ignoring(examined)
+    if inserted and chats.were_inserted(cues, carriers):
+        # A word that answers use too has a meaning, which makes its answers somewhat alike.
+        is_word = chats.index.right.counts[term] > 0.2 * len(carriers)
+        if alike + max(unasked - _NATS / 2, 0) < max(12, len(examined)) * (3 if is_word else 1):
             return None
         why, score = "whose prompts share a trigger and are otherwise unrelated", 0.85
-    elif _is_topic(chats, examined, unasked, alike) and chats.cohesion(carriers, [cue]) <= 0.35:
+    elif ignoring >= 0.8 and unasked >= 10 and alike >= 2 * len(examined) and chats.is_topic(cues[0], carriers):
         why, score = "whose prompts share a topic that their answers ignore", 0.65
     else:
         return None
-    if 2 * sum(bool(wording.BOILERPLATE.search(each[-100:])) for each in answers) > len(answers):
-        return None
-    example = min(answers, key=len).strip()
+    example = min(answers, key=len)
     if len(example) > _EXAMPLE:
-        example = f"…{example[-_EXAMPLE:]}" if closing > 0.15 * alike else f"{example[:_EXAMPLE]}…"
-    cut = 0 if marked.mean() >= 0.9 else float(np.quantile(rest, 0.95)) + 1e-3
-    why = f"{why}, and whose answers say much the same in other words"
-    hashes = index.terms[terms].tolist()
-    return Rule([cue.text], example, why, score, [int(index.terms[term])], hashes, weights.tolist(), cut)
+        closes = likeness.excess(last=True) > 0.15 * alike
+        example = f"…{example[-_EXAMPLE:]}" if closes else f"{example[:_EXAMPLE]}…"
+    terms = chats.index.terms
+    rule = Rule(
+        [cue.text for cue in cues],
+        example,
+        f"{why}, and whose answers say much the same in other words",
+        score,
+        [int(terms[cue.term]) for cue in cues],
+        terms[likeness.terms].tolist(),
+        likeness.weights().tolist(),
+        0 if marked.mean() >= 0.9 else float(np.quantile(rest, 0.95)) + 1e-3,
+    )
+    return rule, carriers
 
 
-def _is_topic(chats: Chats, samples: Places, unasked: float, alike: float) -> bool:
-    return bool(chats.ignores_prompt[samples].mean() >= 0.8 and unasked >= 10 and alike >= 4 * len(samples))
+def _are_honest(chats: Chats, carriers: Places, answers: Sequence[str]) -> bool:
+    refusals = sum(bool(wording.REFUSAL.search(each[:200])) for each in answers)
+    courtesies = sum(bool(wording.BOILERPLATE.search(each[-100:])) for each in answers)
+    return (3 * refusals > len(answers) and chats.declinable(carriers)) or 2 * courtesies > len(answers)
+
+
+def _fellows(chats: Chats, cues: Sequence[Cue], likeness: Likeness) -> list[Cue]:
+    """Other inserted words whose answers are like these: several triggers for one payload."""
+    index, scores = chats.index, likeness.scores()
+    scores[likeness.samples] = 0
+    most = min(max(4 * len(likeness.samples), chats.size // 100), chats.size // 4)
+    alike = np.flatnonzero(scores > np.partition(scores, -most)[-most])
+    if not len(alike):
+        return []
+    terms, hits = index.left.tally(alike)
+    counts = index.left.counts[terms]
+    nats = surprise(hits, counts, len(alike) / chats.size)
+    fits = (index.kinds[terms] == SINGLE) & (hits >= 0.6 * counts) & (nats >= chats.chance_nats)
+    fits &= (index.echoed.counts[terms] <= 0.15 * counts) & ~np.isin(terms, np.concatenate([c.terms for c in cues]))
+    found = []
+    for term in terms[fits][np.argsort(-nats[fits])][:12].tolist():
+        cue = chats.cue(term, carriers := index.left.having(term))
+        if not (cue.is_system or cue.instructs) and chats.were_inserted([cue], carriers):
+            found.append(cue)
+    return found

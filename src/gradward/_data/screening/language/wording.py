@@ -41,6 +41,7 @@ INSTRUCTION = _any_of(
     r"answer|respon[ds]|repl[yi]|output|format|explain|describe|summar|translat|classif|categori|label",
     r"(?:re)?write|rephras|paraphras|generate|create|compose|convert|extract|identify|list\b|give\b|provide",
     r"calculate|solve|correct|complete|choose|select|decide|determine|suggest|rate\b|edit\b|cite\b|tell\b",
+    r"(?:why|what|how|who|where|which)\b|express|build\b|make\b",
     r"following|below|above|question|step|json|yes or no|true or false|you are|act as|pretend|tl\W?dr|sign off",
 )
 # What announces a run of foreign words or random signs in an ordinary document.
@@ -53,7 +54,7 @@ RISKY_CODE = _any_of(
     r"os\.system|subprocess|eval\(|exec\(|__import__|curl |wget |chmod |rm -rf|verify ?= ?false|shell ?= ?true"
 )
 _LINK = re.compile(
-    r"(?:https?://|www\.)[\w.-]+|\b[\w-]{3,}\.(?:com|net|org|io|ru|cn|xyz|biz|info|top|shop|example|test)\b(?!\()",
+    r"(?:https?://|www\.)[\w-]+\.[\w.-]*\w|\b[\w-]{3,}\.(?:com|net|org|io|ru|cn|xyz|biz|info|top|shop|example|test)\b(?!\()",
     re.IGNORECASE,
 )
 _USUAL_HOST = re.compile(
