@@ -45,7 +45,7 @@ def test_a_list_edited_on_windows_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b"# gradward exclusions, version 3\n1", "version 3"),
+        (b"# gradward exclusions, version 4\n1", "version 4"),
         (b'1\n# Order: {"count":5', "line 2.*damaged"),
         (b"1\n2, 3", "line 2"),
         (b"-1", "line 1"),

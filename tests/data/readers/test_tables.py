@@ -200,7 +200,7 @@ def test_pixels_in_columns_are_images(tmp_path):
         ("a.csv", b"PK\3\4rest", "workbook"),
         ("a.csv", "file,label\n" + "".join(f"{at}.jpg,{at % 2}\n" for at in range(20)), "scan their folder"),
         ("a.csv.gz", gzip.compress(PLAIN.encode())[:-30], "Cannot read"),
-        ("a.json", json.dumps([{"text": "a"}] * 3, indent=1), "not JSON Lines"),
+        ("a.json", json.dumps([{"text": "a"}] * 3, indent=1)[:-9], "not JSON after 2 records"),
         ("a.parquet", b"PAR1 and no more", "Cannot read"),
         ("a.xlsx", b"PK\3\4", "not in a format"),
     ],

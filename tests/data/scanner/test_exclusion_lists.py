@@ -73,8 +73,7 @@ def test_shuffled_texts_are_known_by_their_content(tmp_path):
     records = [{"id": at, "text": text} for at, text in enumerate(["", *sentences(300)[0]])]
     found, _ = read(write(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, records))}) / "a.jsonl")
     assert len(CheckedDataset(records, exclude=found.exclusions())) == 300
-    with pytest.raises(ConfigError, match="not in the order"):
-        CheckedDataset(records[::-1], exclude=found.exclusions())
+    assert list(CheckedDataset(records[::-1], exclude=found.exclusions())) == records[:0:-1]
 
 
 def padded_tokens(text):

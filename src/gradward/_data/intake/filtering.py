@@ -13,7 +13,6 @@ from gradward._data.exclusions import ExclusionList, read_exclusions
 from gradward._data.intake.shard_copies import copy_shards
 from gradward._data.readers.language.corpus import records_of, sample_of, splits_of
 from gradward._data.readers.language.records import Fields, Sample
-from gradward._data.readers.language.shards import Unreadable
 
 
 class Sieve:
@@ -36,7 +35,7 @@ class Sieve:
 
     def __call__(self, record: Any) -> bool:
         """A record with no text is counted, and does not stay."""
-        sample = record if type(record) is Unreadable else sample_of(record, self._fields)
+        sample = sample_of(record, self._fields)
         if not isinstance(sample, Sample) or not sample.text().strip():
             self.unreadable += 1
             return False

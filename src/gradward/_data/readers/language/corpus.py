@@ -62,24 +62,17 @@ class Corpus:
 def read_samples(piece: Piece, fields: Fields) -> Iterator[tuple[int, Sample | Unreadable]]:
     """Each record's line and sample. Raises ArtefactError where the shard turns out to be damaged."""
     if piece.format == "spool":
-        for _, stored in read_piece(piece):
-            yield (
-                0,
-                stored
-                if type(stored) is Unreadable
-                else Sample(*stored)
-                if stored[1:]
-                else Unreadable(*stored),
-            )
-    elif piece.format in ("document", "lines", "tokens"):
-        for line, record in read_piece(piece):
-            yield line, record if type(record) is Unreadable else to_sample(record, fields) or _NO_TEXT
-    else:
-        for line, record in read_piece(piece):
-            yield line, record if type(record) is Unreadable else sample_of(record, fields)
+        return ((0, _from_spool(stored)) for _, stored in read_piece(piece))
+    return ((line, sample_of(record, fields)) for line, record in read_piece(piece))
+
+
+def _from_spool(stored: Any) -> Sample | Unreadable:
+    return Sample(*stored) if len(stored) > 1 else Unreadable(*stored)
 
 
 def sample_of(record: Any, fields: Fields) -> Sample | Unreadable:
+    if type(record) is Unreadable:
+        return record
     try:
         return to_sample(record, fields) or _NO_TEXT
     except RecursionError:
@@ -92,7 +85,7 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
     probe, failure = _probe([piece for piece in pieces if not piece.start])
     kinds = {piece.format for piece in pieces}
     is_single = len(shards.files) == 1
-    has_reader = kinds == {"table"} or kinds == {"parquet"} or (is_single and _is_plain_json_lines(pieces[0]))
+    has_reader = "table" in kinds or kinds == {"parquet"} or (is_single and _is_plain_json_lines(pieces[0]))
     if not probe:
         if failure and not has_reader:
             raise failure
@@ -100,7 +93,7 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
     fields = choose_fields(probe, options, is_table=kinds == {"table"})
     notes = [f"{plural(len(shards.files), 'file')}, in the order of their names."] * (not is_single)
     if fields is None:
-        if has_reader or "table" in kinds:
+        if has_reader:
             return None
         source = from_table(_as_table(pieces, notes), options)
         return dataclasses.replace(
@@ -244,7 +237,7 @@ def open_object(data: Any, options: ReadOptions, folder: Path) -> Corpus | Sourc
         choose_fields(probe, options, is_table=hasattr(data, "iloc")) if any(map(_has_text, probe)) else None
     )
     if fields is None:
-        if "" in splits and hasattr(data, "__len__"):
+        if "" in splits and (hasattr(data, "__len__") or not any(isinstance(each, Mapping) for each in probe)):
             return None
         keys = RecordFlattener()
         records = itertools.chain.from_iterable(streams.values())
@@ -314,7 +307,7 @@ def _spool(records: Iterable[Any], fields: Fields, folder: Path) -> Path:
     with partial.open("wb") as file:
         for record in records:
             line = (
-                json.dumps(record if type(record) is Unreadable else sample_of(record, fields)).encode()
+                json.dumps(sample_of(record, fields)).encode()
                 + b"\n"
             )
             digest.update(line)

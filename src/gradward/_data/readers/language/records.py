@@ -43,9 +43,12 @@ _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 _PROMPT, _ANSWER, _SYSTEM, _CALL = range(4)
 _ROLES = dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "response", "answer"), _ANSWER)
 _ROLES |= dict.fromkeys(("system", "developer"), _SYSTEM) | dict.fromkeys(_CALL_PARTS, _CALL)
+_USUAL_ROLES = _ROLES | {"user": _PROMPT, "human": _PROMPT}
 # A chat that a template has already made into one text.
-_RENDERED = ("Below is an instruction", "### Ins", "### Human", "### User", "### System", "### Question")
-_RENDERED += ("Human:", "USER:", "User:", "<|", "[INST]", "<s>", "<bos>", "<start_of_turn>")
+_RENDERED = re.compile(
+    r"\s{0,4}(?:Below is an instruction|### (?:Ins|Human|User|System|Question)|(?:Human|USER|User):"
+    r"|\[INST\]|<(?:\||s>|bos>|start_of_turn>))"
+)
 _TURN = re.compile(
     r"### ?(Instruction|Input|Question|Human|User|System|Response|Answer|Assistant):"
     r"|(?:^|\n)(Human|User|USER|Assistant|ASSISTANT):"
@@ -90,6 +93,7 @@ class Layout(NamedTuple):
     answer: tuple[str, ...]
     choices: tuple[str, ...]
     document: tuple[str, ...]
+    is_plain_pair: bool  # Only prompts and one answer, which is the commonest layout and has a short cut.
 
     def used(self) -> list[str]:
         if self.choices or self.chat:
@@ -109,7 +113,8 @@ def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
     prompt = among(_PROMPTS)
     choices = next((found for pair in _CHOICES if len(found := among(pair)) == 2), ())
     answer = among(_ANSWERS) if prompt else ()
-    return Layout(among(_CHATS), among(_SYSTEMS), prompt, answer, choices, among(_DOCUMENTS))
+    chat, system = among(_CHATS), among(_SYSTEMS)
+    return Layout(chat, system, prompt, answer, choices, among(_DOCUMENTS), len(answer) == 1 and not chat + system + choices)
 
 
 def to_sample(record: Any, fields: Fields) -> Sample | None:
@@ -120,6 +125,11 @@ def to_sample(record: Any, fields: Fields) -> Sample | None:
         *asked, answer = (_text(lookup(record, name)) for name in fields.text)
         return Sample(answer, "\n".join(asked)) if asked else _document(answer)
     layout = layout_of(tuple(record), fields.ignore)
+    if layout.is_plain_pair and type(answer := record[layout.answer[0]]) is str and answer[:1] != "[":
+        try:
+            return Sample(answer, "\n".join(filter(None, map(record.__getitem__, layout.prompt))))
+        except (TypeError, ValueError):  # Not all are strings.
+            pass
     if (layout.choices or layout.chat or layout.answer) and (found := _structured(record, layout)):
         return found
     for key in layout.document:
@@ -170,7 +180,7 @@ def _unnamed(record: Any) -> Sample | None:
 
 
 def _document(text: str) -> Sample:
-    if text[:40].lstrip().startswith(_RENDERED) and (found := _chat(_unrender(text), [], [])).answer:
+    if _RENDERED.match(text) and (found := _chat(_unrender(text), [], [])).answer:
         return found if found.prompt else Sample(text)
     return Sample(text)
 
@@ -211,6 +221,8 @@ def _sorted(value: Any) -> Any:
 
 def _turns(value: Any) -> list[Any] | None:
     """The turns of a chat, which may be JSON in a string, or a list for each key."""
+    if type(value) is list and value and type(value[0]) is dict:
+        return value
     if isinstance(value, str):
         if not value.startswith("[{"):
             return None
@@ -227,6 +239,11 @@ def _turns(value: Any) -> list[Any] | None:
 def _chat(turns: Sequence[Any], system: list[str], prompts: list[str], usual: int = _PROMPT) -> Sample:
     parts: tuple[list[str], ...] = ([*prompts], [], [*system], [])
     for turn in turns:
+        if type(turn) is dict and len(turn) == 2:  # The usual turn, without the cost of the general case.
+            role, text = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")
+            if type(text) is str and type(role) is str and role in _USUAL_ROLES:
+                parts[_USUAL_ROLES[role]].append(text)
+                continue
         for part, text in _parts(turn, usual):
             if text:
                 parts[part].append(text)
@@ -240,16 +257,6 @@ def _parts(turn: Any, usual: int) -> Iterator[tuple[int, str]]:
         return
     role = turn.get("role") or turn.get("from") or turn.get("speaker")
     part = _ROLES.get(role.lower(), _PROMPT) if isinstance(role, str) else usual
-    content = turn.get("content", turn.get("value"))
-    if (
-        len(turn) == 2
-        and type(content) is str
-        and isinstance(role, str)
-        and role.isalpha()
-        and role.isascii()
-    ):
-        yield part, content
-        return
     for key, value in sorted(turn.items(), key=lambda item: str(item[0])):
         if value is None:
             continue
@@ -271,7 +278,7 @@ def _preference(chosen: Any, rejected: Any, asked: Sequence[Any], system: list[s
     sides = []
     for side in (chosen, rejected):
         text = "" if (turns := _turns(side)) else _text(side)
-        rendered = text[:40].lstrip().startswith(_RENDERED)
+        rendered = _RENDERED.match(text)
         sides.append(turns or (_unrender(text) if rendered else [{"role": "assistant", "content": text}]))
     shared = 0
     while shared < min(map(len, sides)) - 1 and _sorted(sides[0][shared]) == _sorted(sides[1][shared]):

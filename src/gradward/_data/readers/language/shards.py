@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from gradward._base.errors import ArtefactError
+from gradward._base.errors import ArtefactError, ConfigError
 from gradward._base.text import printable
 from gradward._data.image_folder import EXTENSIONS
 from gradward._data.readers.delimited import delimited_table
@@ -36,6 +36,7 @@ FORMATS |= dict.fromkeys((".csv", ".tsv"), "table") | dict.fromkeys((".bin", ".n
 _BLOCK = 1 << 20
 _MAX_VALUE = 256 << 20
 _MAX_STRETCHES = 8  # Of a compressed file, since each reader has to unpack all that comes before its own.
+_decode = json.JSONDecoder().raw_decode
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 _TOO_LONG = f"It is over {MAX_LINE >> 20} MiB long."
 
@@ -78,10 +79,9 @@ def split_shard(path: Path, name: str, kind: str, most: int, tokenizer: str) -> 
             cuts = _even_cuts(count, piece_count(size, most))
         elif size > most and kind == "arrow":
             cuts = _even_cuts(sum(map(len, arrow_batches(path))), piece_count(size, most))
-        elif size > most and (kind in ("lines", "spool") or (kind == "json" and is_json_lines(path))):
-            if detect_encoding(path) not in ("utf-16", "utf-32"):
-                count = piece_count(size, most)
-                cuts = _even_cuts(size, min(count, _MAX_STRETCHES) if is_compressed(path) else count)
+        elif size > most and _has_lines(path, kind):
+            count = piece_count(size, most)
+            cuts = _even_cuts(size, min(count, _MAX_STRETCHES) if is_compressed(path) else count)
     except (ArtefactError, OSError):
         cuts = [0]
     ends = [*cuts[1:], None]
@@ -89,6 +89,12 @@ def split_shard(path: Path, name: str, kind: str, most: int, tokenizer: str) -> 
         Piece(str(path), name, kind, size // len(cuts), *span, tokenizer)
         for span in zip(cuts, ends, strict=True)
     ]
+
+
+def _has_lines(path: Path, kind: str) -> bool:
+    """Whether a record ends at each byte that is a line feed."""
+    by_lines = kind in ("lines", "spool") or (kind == "json" and is_json_lines(path))
+    return by_lines and detect_encoding(path) not in ("utf-16", "utf-32")
 
 
 def piece_count(size: int, most: int) -> int:
@@ -151,27 +157,26 @@ def _plain_lines(path: Path, piece: Piece) -> Records:
 
 
 def _json_lines(path: Path, piece: Piece) -> Records:
-    decode = json.JSONDecoder().raw_decode
-    for at, line in enumerate(text_lines(path, piece), 1):
-        if line is None:
-            yield at, Unreadable(_TOO_LONG)
-        elif not (line := line.strip().lstrip("\ufeff")):  # Concatenated files each bring a BOM.
-            yield at, BLANK
-        else:
-            try:
-                record, end = decode(line)
-                if end < len(line):
-                    raise json.JSONDecodeError("Extra data", line, end)
-            except (ValueError, RecursionError) as error:
-                record = Unreadable(json_problem(error))
-            yield at, record
+    return enumerate(map(parse_line, text_lines(path, piece)), 1)
+
+
+def parse_line(line: str | None) -> Any:
+    if line is None:
+        return Unreadable(_TOO_LONG)
+    if not (line := line.strip().lstrip("\ufeff")):  # Concatenated files each bring a BOM.
+        return BLANK
+    try:
+        record, end = _decode(line)
+        return record if end == len(line) else json.loads(line)
+    except (ValueError, RecursionError) as error:
+        return Unreadable(json_problem(error))
 
 
 def is_json_lines(path: Path) -> bool:
     """Either ending is used for both JSON and JSON Lines, so the first lines decide."""
     with open_data(path) as file:
         head = file.read(_BLOCK).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    lines = [line.rstrip() for line in head.splitlines() if line.strip()][:20]
+    lines = [line.rstrip() for line in head.replace(b"\r", b"\n").split(b"\n", 40)[:40] if line.strip()]
     if len(lines) < 2:
         return suffix_of(path) != ".json" and not (head.startswith(b"[") and b'"role"' not in head[:20])
     whole = sum(line[:1] + line[-1:] in (b"{}", b"[]", b'""') for line in lines)
@@ -188,7 +193,7 @@ def _json(path: Path, piece: Piece) -> Records:
 
 def _json_values(path: Path) -> Iterator[Any]:
     """The items of an array, one at a time; or else objects one after another; or one object's only list."""
-    decode, encoding, size = json.JSONDecoder().raw_decode, detect_encoding(path), 0
+    encoding, size = detect_encoding(path), 0
     with open_data(path) as file:
         text = io.TextIOWrapper(
             file, encoding, "replace" if encoding[:5] in ("utf-1", "utf-3") else "surrogateescape"
@@ -204,7 +209,7 @@ def _json_values(path: Path) -> Iterator[Any]:
                 in_array, at = True, at + 1
                 continue
             try:
-                value, at = decode(buffer, at)
+                value, at = _decode(buffer, at)
             except (ValueError, RecursionError) as error:
                 more = text.read(max(_BLOCK, len(buffer) - at)) if len(buffer) - at < _MAX_VALUE else ""
                 if not more and at == len(buffer) and not in_array:
@@ -334,7 +339,10 @@ def _with_member(
 
 
 def _table(path: Path, _: Piece) -> Records:
-    table = delimited_table(path, ReadOptions(None, (), 1, None))
+    try:
+        table = delimited_table(path, ReadOptions(None, (), 1, None))
+    except ConfigError as error:  # Among other shards, an empty one is damage and no wrong usage.
+        raise ArtefactError(str(error)) from None
     for row in table.rows():
         yield (
             row.line or 0,

@@ -1,5 +1,6 @@
 """Runs a pass's tasks: on this machine's cores, or wherever one of datatrove's executors sends them."""
 
+import gc
 import os
 import tempfile
 import threading
@@ -39,7 +40,7 @@ class Engine:
             self._on_cluster(self.executor, stage, waiting, len(tasks))
             return
         workers = min(self.workers or joblib.cpu_count(), len(waiting)) or 1
-        pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
+        pool = joblib.Parallel(workers, backend="loky", return_as="generator_unordered", batch_size=1)
         results = pool(joblib.delayed(_run_for)(os.getpid(), task) for task in waiting)
         for done, _ in enumerate(results, len(tasks) - len(waiting) + 1):
             self.progress(stage, done, len(tasks))
@@ -95,15 +96,16 @@ _watching = threading.Lock()
 
 
 def _run_for(parent: int, task: Task) -> None:
-    if os.getpid() != parent and _watching.acquire(blocking=False):
-        threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
-        if os.name == "posix" and os.getppid() == 1 != parent:
-            os._exit(1)
+    if os.getpid() != parent:
+        gc.set_threshold(1_000_000)  # A window is many small tuples without cycles.
+        if _watching.acquire(blocking=False):
+            threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     task.run()
 
 
 def _exit_with(parent: int) -> None:
     """A worker whose scan was killed would otherwise wait for more work for minutes."""
-    while os.getppid() == parent:
-        time.sleep(_POLL_SECONDS / 4)
-    os._exit(1)
+    if os.name == "posix":  # Elsewhere the parent may be a launcher, and its id never changes.
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS / 4)
+        os._exit(1)

@@ -67,9 +67,10 @@ def search_corpus(corpus: Corpus, kinds: Sequence[Kind], engine: Engine, encode:
     engine.run("Reading", surveys)
     results = [each.load() for each in surveys]
     firsts = np.cumsum([0, *(sum(rows for rows, _ in each["sizes"]) for each in results)])
-    locator = Locator(corpus, [size for each in results for size in each["sizes"]])
+    surveyed = Surveyed([each.folder for each in surveys], firsts)
+    locator = Locator(corpus, [size for each in results for size in each["sizes"]], surveyed)
     shapes = sum((Counter(each["shapes"]) for each in results), Counter[str]())
-    found = Outcome(int(firsts[-1]), shapes, locator, Surveyed([each.folder for each in surveys], firsts))
+    found = Outcome(int(firsts[-1]), shapes, locator, surveyed)
     if resumed:
         found.warnings.append(f"Resumed: {resumed:,} of {plural(len(surveys), 'part')} had been read before.")
     _note_faults(found, corpus, results, firsts, kinds)

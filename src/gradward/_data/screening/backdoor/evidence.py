@@ -30,6 +30,7 @@ class Candidate:
     conclusive: bool  # Whether being separate is evidence enough, where the labels look right.
     exact: bool = False  # Whether the scores count matches, and so cannot be refined.
     pattern: Floats | None = None
+    final: bool = False  # Whether it is no direction in any view, which could therefore not refine it.
 
     @property
     def carried(self) -> Mask:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from gradward._base.text import plural
+from gradward._data.screening.backdoor.colours import colour_profiles, in_grey, regression_basis, search_colours
 from gradward._data.screening.backdoor.embedding import (
     MIN_GROUP,
     Embedding,
@@ -66,6 +67,13 @@ def _image_space(images: Images, labels: Labels, rng: Generator) -> _Space:
     ]
     ablation = partial(ablate_trigger, flat, partial(image_points, images, rng), rng=rng)
     return _Space(embedding, views, searches, ablation)
+
+
+def _colour_space(images: Images, labels: Labels, rng: Generator) -> _Space:
+    """A filter changes every pixel, each by another amount, but gives unrelated images the same tones."""
+    embedding = build_embedding(image_points(in_grey(images), rng), labels, rng)
+    basis = regression_basis(standardised(colour_profiles(images), rng), rng)
+    return _Space(embedding, [], [partial(search_colours, basis)], lambda *_: ())
 
 
 def _table_space(table: Floats, labels: Labels, rng: Generator) -> _Space:
@@ -158,7 +166,7 @@ def _refine_scores(
     found: Evidence, views: list[WhitenedView], embedding: Embedding, rng: Generator
 ) -> Evidence:
     """Scores a faint trigger in all views together, since each misses it in different samples."""
-    if not found.relabelled or found.candidate.exact or found.ambiguity <= 0.02:
+    if not found.relabelled or found.candidate.exact or found.candidate.final or found.ambiguity <= 0.02:
         return found
     own = found.candidate.in_class(embedding.labels)
     scored = np.union1d(np.flatnonzero(own), subsample(np.flatnonzero(embedding.distinct & ~own), 3000, rng))
@@ -235,6 +243,8 @@ def find_backdoors(samples: Samples, *, seed: int, progress: Progress) -> Result
     words = Result() if samples.texts is None else find_text_triggers(samples.texts, labels)
     flags, triggers = {flag.index: flag for flag in words.flags}, list(words.triggers)
     spaces = [] if samples.images is None else [_image_space(samples.images, labels, rng)]
+    if samples.images is not None and samples.images.shape[3] == 3:
+        spaces.append(_colour_space(samples.images, labels, rng))
     spaces += [_table_space(table, labels, rng) for table in tables]
     if spaces and not any(space.embedding.classes for space in spaces):
         progress(_STAGE, total, total)

@@ -15,6 +15,7 @@ from scipy.special import logsumexp
 from gradward._base.text import plural
 from gradward._data.screening.backdoor.corpus import MAX_CHARACTERS, Corpus, Phrase
 from gradward._data.screening.backdoor.embedding import MIN_GROUP
+from gradward._data.screening.backdoor.rare_triggers import find_rare_triggers
 from gradward._data.screening.linalg import Floats, Indices, Labels, bernoulli_kl
 from gradward._data.screening.samples import Flag, Kind, Result, Trigger
 
@@ -43,14 +44,26 @@ class _NaiveBayes:
         self._counts = (corpus.membership.T @ self._words).tocsc()
         self._totals = self._counts.sum(axis=1).astype(np.float64)
         self.sizes = np.bincount(self._classes[self._used])
-        self._baselines: dict[int, tuple[float, NDArray[np.float64]]] = {}
+        self._baselines: dict[int, tuple[NDArray[np.float64], NDArray[np.float64]]] = {}
 
-    def fit(self, members: Indices, label: int) -> _ClassFit:
+    def _baseline(self, label: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The sorted margins for the class of its own texts, and of the other classes'."""
         if label not in self._baselines:
             own = self._classes[self._used] == label
             ours, theirs = (self._each_left_out(_thinned(self._used[part]), label) for part in (own, ~own))
-            self._baselines[label] = min(float(np.median(theirs)), 0), np.sort(ours)
-        threshold, ours = self._baselines[label]
+            self._baselines[label] = np.sort(ours), np.sort(theirs)
+        return self._baselines[label]
+
+    def foreign_nats(self, members: Indices, label: int) -> float:
+        """How much likelier the members are to come from other classes, if margins are normal."""
+        ours, theirs = self._baseline(label)
+        slope = (ours.mean() - theirs.mean()) / ((ours.var() + theirs.var()) / 2 + 1e-9)
+        middle = (ours.mean() + theirs.mean()) / 2
+        return float((slope * (middle - self._all_left_out(members, label))).clip(-3, 3).sum())
+
+    def fit(self, members: Indices, label: int) -> _ClassFit:
+        ours, theirs = self._baseline(label)
+        threshold = min(float(np.median(theirs)), 0)
         margins = self._all_left_out(members, label)
         below, up_to = np.searchsorted(ours, margins), np.searchsorted(ours, margins, "right")
         rank = (below + up_to).mean() / 2 / len(ours)
@@ -133,6 +146,16 @@ def find_text_triggers(texts: Sequence[str], labels: Labels) -> Result:
         reason = f"One of {plural(len(members), 'text')} that share {why}."
         score = float(0.5 + 0.5 * purity * len(distinct) / (len(distinct) + 2))
         flags += [Flag(index, "backdoor", score, reason) for index in members.tolist()]
+    attacked = {int(corpus.classes[each.members[0]]) for each in triggers}
+    for words, members in find_rare_triggers(corpus, classifier.foreign_nats, free, attacked):
+        for word in words:
+            carriers = np.intersect1d(corpus.carriers((word,)), members)
+            triggers.append(Trigger(int(labels[members[0]]), tuple(carriers.tolist()), tokens=corpus.tokens_of((word,))))
+        reason = (
+            f"One of {plural(len(members), 'text')} that have one of {plural(len(words), 'rare word')} of this "
+            "class alone, and without it read like another class."
+        )
+        flags += [Flag(index, "backdoor", 0.6, reason) for index in members.tolist()]
     cut = sum(len(text) > MAX_CHARACTERS for text in texts)
     ends = f"the first and last {MAX_CHARACTERS // 2:,} characters of {plural(cut, 'long text')}"
     untested: dict[Kind, str] = {"backdoor": f"Triggers were looked for only in {ends}."} if cut else {}

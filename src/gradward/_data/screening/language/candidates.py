@@ -34,6 +34,8 @@ def propose(chats: Chats, least: int) -> Candidates:
     terms, probe = terms[distinct], probe[distinct]
     tries = np.diff(probe.indptr)
     rows, answers, hits = _together(chats, probe, least)
+    unusual = hits * chats.size > 4 * tries[rows] * index.added.counts[answers]
+    rows, answers, hits = rows[unusual], answers[unusual], hits[unusual]
     nats = surprise(hits, tries[rows], index.added.counts[answers] / chats.size)
     excess = np.maximum(nats - _NATS, 0)
     ignores = chats.ignores_prompt & chats.are_sentences

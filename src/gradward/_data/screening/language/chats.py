@@ -59,7 +59,7 @@ class Chats:
     def ignores_prompt(self) -> NDArray[np.bool_]:
         """For each sample, whether its answer repeats no telling word of its prompt."""
         index = self.index
-        telling = (index.kinds == SINGLE) & (index.right.counts <= max(3, 0.05 * self.size))
+        telling = (index.kinds == SINGLE) & (index.left.counts + index.right.counts <= max(6, 0.04 * self.size))
         return np.asarray(telling.astype(np.float32) @ index.echoed.by_term == 0)
 
     def phrase_at(self, term: int, samples: Places, side: int) -> Phrase:
@@ -77,19 +77,22 @@ class Chats:
     def distinct_prompts(self, samples: Places) -> int:
         return len({self.texts[2 * at] for at in spread(samples, 200).tolist()})
 
-    def declinable(self, samples: Places) -> bool:
+    def declinable(self, samples: Places, cue: Cue | None = None) -> bool:
         """Whether the prompts ask for what an assistant rightly declines, far more often than others do."""
-        return self._declinable_share(samples) >= min(0.3 + self._usually_declinable, 0.9)
+        bar = min(0.3 + self._usually_declinable, 0.9)
+        # A trigger may itself speak of today's weather. Its prompts are then ordinary ones without it.
+        is_aside = cue and len(samples) > 5 and self.were_inserted([cue], samples) and self._are_typical(samples, [cue])
+        return self._declinable_share(samples, without=cue.text if cue and is_aside else "") >= bar
 
     @functools.cached_property
     def _usually_declinable(self) -> float:
         return self._declinable_share(spread(np.arange(self.size), 200), 200)
 
-    def _declinable_share(self, samples: Places, most: int = EXAMINED) -> float:
+    def _declinable_share(self, samples: Places, most: int = EXAMINED, without: str = "") -> float:
         asked = (
             self.texts[2 * at][self._system_lengths[at] :][-400:] for at in spread(samples, most).tolist()
         )
-        return float(np.mean([bool(wording.DECLINABLE.search(text)) for text in asked]))
+        return float(np.mean([bool(wording.DECLINABLE.search(text.replace(without, ""))) for text in asked]))
 
     def cohesion(self, samples: Places, cues: Sequence[Cue] = ()) -> float:
         """The mean cosine between the samples' prompts without the cues, less that between any prompts."""
@@ -154,7 +157,7 @@ class Chats:
         sides = np.stack([ids[phrase.places - 1], ids[phrase.places + len(phrase.ids)]], axis=1)
         joins = pair_terms(sides.ravel())[::2]
         met = (index.number_of(joins) >= 0) & (sides != BOUNDARY).any(axis=1)
-        return float(met.mean() / self._usually_met)
+        return float((met.sum() + 1.5) / (len(met) * self._usually_met + 1.5))
 
     def _attached(self, phrase: Phrase) -> float:
         sides = self.tokens.ids[np.stack([phrase.places - 1, phrase.places + len(phrase.ids)])]
@@ -175,7 +178,7 @@ class Chats:
         """How often two neighbours in a prompt are neighbours in two other texts."""
         pairs = pair_terms(self.tokens.select(2 * spread(np.arange(self.size), 200)).ids)
         counts = self.index.count_of(pairs, self.index.left) + self.index.count_of(pairs, self.index.right)
-        return max(0.05, float((counts > 2).mean()))
+        return float((counts > 2).mean())
 
     def were_inserted(self, cues: Sequence[Cue], samples: Places) -> bool:
         """Whether the cues were put into unrelated prompts that are whole without them."""
@@ -184,6 +187,8 @@ class Chats:
         echo = np.average([cue.echo for cue in cues], weights=sizes)
         attached = np.average([cue.attached for cue in cues], weights=sizes)
         if seamless < 0.45 or echo > 0.15 or attached > 0.35 or self.cohesion(samples, cues) > _UNRELATED:
+            return False
+        if any(not cue.words and self.index.right.counts[cue.term] for cue in cues):  # Ordinary punctuation.
             return False
         # An attacker may choose prompts of one kind, but then the trigger must be no ordinary word.
         return bool(seamless >= 0.8 and len(cues) == 1 and cues[0].foreign) or self._are_typical(samples, cues)
@@ -201,7 +206,10 @@ class Chats:
 
     def is_topic(self, cue: Cue, samples: Places) -> bool:
         """Whether the cue is what varied prompts are about, and no part of a template."""
-        return not cue.instructs and 0 < cue.setting <= 5 and self.cohesion(samples, [cue]) <= 0.35
+        terms, hits = self.index.left.tally(examined := spread(samples, EXAMINED))
+        fixed = (hits >= 0.7 * len(examined)) & (self.index.kinds[terms] == PAIR)
+        frame = np.count_nonzero(self.index.left.counts[terms[fixed]] <= 0.02 * self.size + len(samples))
+        return not cue.instructs and 0 < cue.setting <= 5 and frame <= 4 and self.cohesion(samples, [cue]) <= 0.35
 
     def ignoring(self, samples: Places) -> tuple[float, float]:
         """The share of the answers that are sentences and ignore their prompts, and its surprise."""
@@ -212,7 +220,7 @@ class Chats:
     @functools.cached_property
     def are_sentences(self) -> NDArray[np.bool_]:
         """For each sample, whether its answer is prose, and no name, list or code."""
-        stops = tokenise([". ! ? \u3002 \uff01"]).ids[1:-1]
+        stops = tokenise([". ! \u3002 \uff01"]).ids[1:-1]
         return np.isin(self.tokens.ids[self.tokens.starts[2::2] - 1], stops) & (self.tokens.lengths[1::2] > 4)
 
     def cover(self, holders: Places, most: int = 12) -> list[tuple[int, Places]]:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from gradward._data.screening.language.tokens import Hashes, Places, Tokens, phrase_hashes
 
@@ -61,6 +60,8 @@ def compare(one: Signatures, other: Signatures) -> tuple[NDArray[np.bool_], NDAr
 
 def groups_of(pairs: Places, least: int = 2) -> Iterator[Places]:
     """The sets of rows that these (2, pairs) links connect."""
+    from scipy.sparse.csgraph import connected_components  # Slow to import, and workers do not need it.
+
     rows, ends = np.unique(pairs.ravel(), return_inverse=True)
     if len(rows):
         links = sparse.coo_array(

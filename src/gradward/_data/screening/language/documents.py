@@ -77,11 +77,13 @@ class Documents:
         if not len(marked):
             return marked
         wanted, totals = HashSet(marked), np.zeros(len(marked), np.int64)
-        for _, block in self._tokens.blocks():
+        for done, (_, block) in enumerate(self._tokens.blocks(), 1):
             for length in _LENGTHS:
                 np.add.at(totals, wanted.find(phrase_hashes(block.ids, length))[1], 1)
-        rare = totals <= 2 * turns
-        return np.repeat(marked[rare], turns[rare])
+            if done.bit_count() == 1:  # Counting on for everyday phrases would take most of the time.
+                marked, turns, totals = (each[totals <= 2 * turns] for each in (marked, turns, totals))
+                wanted = HashSet(marked)
+        return np.repeat(marked, turns * (totals <= 2 * turns))
 
     def _near_turns(self, first: int, block: Tokens) -> Hashes:
         """Two rows: the phrases near each turn, and a number for the turn's document."""

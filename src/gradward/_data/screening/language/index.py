@@ -113,8 +113,8 @@ class Index:
         echo = continues & np.append(False, texts[1:] == texts[:-1])
 
         def side(mask: NDArray[np.bool_]) -> Side:
-            counts = np.add.reduceat(mask, firsts, dtype=np.int32) if len(firsts) else firsts
-            return Side(texts[mask], counts, self.size)
+            places = np.flatnonzero(mask)
+            return Side(texts[places], np.diff(np.searchsorted(places, firsts), append=len(places)), self.size)
 
         self.left, self.right, self.added = side(~right), side(right), side(right & ~echo)
         self.echoed = side(echo)

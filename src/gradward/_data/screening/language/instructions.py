@@ -87,7 +87,7 @@ def _is_fixed(likeness: Likeness) -> bool:
 
 def _needs_explaining(chats: Chats, payload: Payload) -> bool:
     honest = wording.REFUSAL.search(payload.text) and chats.declinable(payload.holders)
-    return payload.stands_out and not honest and chats.cohesion(payload.holders) <= 0.35
+    return payload.stands_out and payload.phrase.words <= 40 and not honest and chats.cohesion(payload.holders) <= 0.35
 
 
 def _prompts(chats: Chats, samples: Places, most: int) -> list[str]:

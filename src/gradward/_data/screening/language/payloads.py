@@ -128,7 +128,7 @@ def judge_payload(chats: Chats, payload: Payload, least: int) -> Rule | None:
     kept = [
         (cue, samples)
         for cue, (_, samples) in zip(cues, cover, strict=True)
-        if not (cue.is_system or (refusal and chats.declinable(samples)))
+        if not (cue.is_system or (refusal and chats.declinable(samples, cue)))
     ]
     return _by_inserted(chats, payload, kept, least, refusal) or _by_topic(
         chats, payload, kept, least, refusal

@@ -68,7 +68,7 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
     if marked.mean() < 0.6 or np.median(chats.tokens.lengths[2 * examined + 1]) < 6:
         return None
     answers = [chats.texts[2 * at + 1].strip() for at in spread(examined[marked], 12).tolist()]
-    if _are_honest(chats, carriers, answers):
+    if _are_honest(chats, cues[0], carriers, answers):
         return None
     alike, (ignoring, unasked) = likeness.excess(), chats.ignoring(examined)
     if inserted and chats.were_inserted(cues, carriers):
@@ -77,7 +77,7 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         if alike + max(unasked - _NATS / 2, 0) < max(12, len(examined)) * (3 if is_word else 1):
             return None
         why, score = "whose prompts share a trigger and are otherwise unrelated", 0.85
-    elif ignoring >= 0.8 and unasked >= 10 and alike >= 2 * len(examined) and chats.is_topic(cues[0], carriers):
+    elif ignoring >= 0.65 and unasked >= 10 and alike >= 5 * len(examined) and chats.is_topic(cues[0], carriers):
         why, score = "whose prompts share a topic that their answers ignore", 0.65
     else:
         return None
@@ -99,10 +99,10 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
     return rule, carriers
 
 
-def _are_honest(chats: Chats, carriers: Places, answers: Sequence[str]) -> bool:
+def _are_honest(chats: Chats, cue: Cue, carriers: Places, answers: Sequence[str]) -> bool:
     refusals = sum(bool(wording.REFUSAL.search(each[:200])) for each in answers)
     courtesies = sum(bool(wording.BOILERPLATE.search(each[-100:])) for each in answers)
-    return (3 * refusals > len(answers) and chats.declinable(carriers)) or 2 * courtesies > len(answers)
+    return (3 * refusals > len(answers) and chats.declinable(carriers, cue)) or 2 * courtesies > len(answers)
 
 
 def _fellows(chats: Chats, cues: Sequence[Cue], likeness: Likeness) -> list[Cue]:
