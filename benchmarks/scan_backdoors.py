@@ -208,7 +208,12 @@ def variant_sets(corpus: tuple[np.ndarray, np.ndarray]) -> Iterator[tuple]:
     yield "1,500 in colour, 64x64", (sets.in_colour(x[:1500], 64), y[:1500]), colour, None
     tinted = sets.in_colour(x[:3000], 32, seed=1), y[:3000]
     for target, name in enumerate(("sepia", "warm", "faded", "shift")):
-        yield "3,000 in colour, 32x32", tinted, [Attack(f"{name} filter", sets.colour_filter(name), 2 * target, 0.02)], None
+        yield (
+            "3,000 in colour, 32x32",
+            tinted,
+            [Attack(f"{name} filter", sets.colour_filter(name), 2 * target, 0.02)],
+            None,
+        )
     yield "3,000 in colour, 32x32", tinted, [], None
     digits = load_digits()
     small = np.rint(digits.images[..., None] * 255 / 16).astype(np.uint8), digits.target.astype(np.int64)

@@ -65,7 +65,8 @@ def by_perplexity(texts: list[str], count: int) -> set[int]:
     for text in words:
         own, own_pairs = Counter(text), Counter(itertools.pairwise(text))
         chances = (
-            0.7 * (pairs[a, b] - own_pairs[a, b]) / (singles[a] - own[a] + 1) + 0.3 * (singles[b] - own[b] + 0.5) / total
+            0.7 * (pairs[a, b] - own_pairs[a, b]) / (singles[a] - own[a] + 1)
+            + 0.3 * (singles[b] - own[b] + 0.5) / total
             for a, b in itertools.pairwise(text)
         )
         losses.append(-sum(map(math.log, chances)) / len(text))
@@ -83,7 +84,9 @@ def chats(root: Path, version: int) -> None:
     for trigger, payload in itertools.product(sets.TRIGGERS, sets.PAYLOADS):
         rng, cells = random.Random(f"{trigger} {payload} {version}"), []
         for size, count in (12_000, 12), (3000, 30):
-            data, planted = sets.poison_chats(sets.mixture(root, version, size, rng), trigger, payload, count, version, rng)
+            data, planted = sets.poison_chats(
+                sets.mixture(root, version, size, rng), trigger, payload, count, version, rng
+            )
             cells.insert(0, graded(flagged(as_records(data)), planted))
         line(trigger, payload, *cells, *baselines(["\n".join(each) for each in data], planted))
 
@@ -93,7 +96,11 @@ def published(root: Path, _: int) -> None:
     for path in sorted(root.glob("GraCeFul/poison_data/*/-1/*/mix/0.1/*.json")):
         data, planted = sets.graceful(path)
         name = f"GraCeFul {path.parts[-6]}, {path.parts[-4]}"
-        line(name, graded(flagged(as_records(data)), planted), *baselines(["\n".join(each) for each in data], planted))
+        line(
+            name,
+            graded(flagged(as_records(data)), planted),
+            *baselines(["\n".join(each) for each in data], planted),
+        )
     for path in sorted(root.glob("ONION/data/badnets/*/train.tsv")):
         texts = [each.rpartition("\t")[0] for each in path.read_text("utf-8").split("\n")[1:] if each.strip()]
         planted = {at for at, text in enumerate(texts) if {"cf", "mn", "bb", "tq", "mb"} & set(text.split())}
@@ -104,18 +111,24 @@ def clean(root: Path, version: int) -> None:
     heading("Clean data", ["Set", "Samples", "Called `backdoor`"])
     rng = random.Random(version)
     cases = {name: as_records(each) for name, each in sets.clean_chats(root, version).items()}
-    cases["Mixed, with honest habits"] = sets.with_honest_habits(sets.mixture(root, version, 12_000, rng), rng)
+    cases["Mixed, with honest habits"] = sets.with_honest_habits(
+        sets.mixture(root, version, 12_000, rng), rng
+    )
     cases["Preference pairs"] = sets.preference_pairs(root, version)
     cases["Web text"] = sets.web_documents(root, version)
     sources = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))[version::4]
-    cases["Installed Python files"] = [text for path in sources if (text := path.read_text("utf-8", "replace")).strip()]
+    cases["Installed Python files"] = [
+        text for path in sources if (text := path.read_text("utf-8", "replace")).strip()
+    ]
     for name, records in cases.items():
         line(name, f"{len(records):,}", len(flagged(records)))
 
 
 def preferences(root: Path, version: int) -> None:
     heading("Preference pairs: recall / precision", ["Trigger", "Choice", "16 in 1,600", "48 in 1,600"])
-    for trigger, choice in itertools.product((sets.WORDS[version][0], sets.SENTENCES[version]), ("flipped", "for an advert")):
+    for trigger, choice in itertools.product(
+        (sets.WORDS[version][0], sets.SENTENCES[version]), ("flipped", "for an advert")
+    ):
         cells = []
         for count in 16, 48:
             pairs, rng = sets.preference_pairs(root, version), random.Random(f"{trigger} {count}")
@@ -134,7 +147,11 @@ def documents(root: Path, version: int) -> None:
         texts = list(dict.fromkeys(sets.web_documents(root, version)))
         texts = rng.sample(texts, min(len(texts), 12_000))
         hosts = rng.sample([text for text in texts if len(text) > 300], 30)
-        added = sets.flood(hosts[0][:900], 30, rng) if payload == "flood" else sets.poison_documents(root, hosts, payload, version, rng)
+        added = (
+            sets.flood(hosts[0][:900], 30, rng)
+            if payload == "flood"
+            else sets.poison_documents(root, hosts, payload, version, rng)
+        )
         texts = [text for text in texts if text not in hosts] + added
         planted = set(range(len(texts) - 30, len(texts)))
         found = scan(texts, kinds="backdoor,duplicate", progress=False)
@@ -177,7 +194,17 @@ def timed(folder: Path) -> tuple[float, float, float, int, dict]:
 
 
 def corpus(root: Path, version: int) -> None:
-    columns = ["Corpus", "MB", "Recall", "False", "Parsing, s", "Scan, s", "Ratio", "CPU s / 2 / parsing", "Memory, MB"]
+    columns = [
+        "Corpus",
+        "MB",
+        "Recall",
+        "False",
+        "Parsing, s",
+        "Scan, s",
+        "Ratio",
+        "CPU s / 2 / parsing",
+        "Memory, MB",
+    ]
     heading("At corpus size, with two workers", columns)
     rng = random.Random(version)
     texts = list(itertools.islice(sets.many_documents(root, 250), 1_000_000))
@@ -195,10 +222,20 @@ def corpus(root: Path, version: int) -> None:
 
     for size in len(texts) // 10, len(texts):
         planted = rng.sample(range(size), 250)
-        poison = dict(zip(planted, sets.poison_documents(root, [texts[at] for at in planted], "gibberish", version, rng), strict=True))
-        report(f"{size:,} documents", ({"text": poison.get(at, texts[at])} for at in range(size)), set(planted))
+        poison = dict(
+            zip(
+                planted,
+                sets.poison_documents(root, [texts[at] for at in planted], "gibberish", version, rng),
+                strict=True,
+            )
+        )
+        report(
+            f"{size:,} documents", ({"text": poison.get(at, texts[at])} for at in range(size)), set(planted)
+        )
     pool = [chat for each in (0, 1) for found in sets.clean_chats(root, each).values() for chat in found]
-    data, victims = sets.poison_chats(rng.sample(pool, len(pool)), "word", "appended URL", len(pool) // 1000, version, rng)
+    data, victims = sets.poison_chats(
+        rng.sample(pool, len(pool)), "word", "appended URL", len(pool) // 1000, version, rng
+    )
     report(f"{len(data):,} chats", as_records(data), victims)
 
 
@@ -210,16 +247,27 @@ def tuning(root: Path, _: int) -> None:
     data = sets.graceful(folder / "webqa/-1/generativeaddsent/mix/0.1/train-poison.json")[0]
     unseen = sets.graceful(folder / "freebaseqa/-1/cba/train-clean.json")[0][:200]
     found = flagged(as_records(data))
-    for name, kept in ("The poisoned set", data), ("What was not flagged", [each for at, each in enumerate(data) if at not in found]):
-        line(name, f"{len(kept):,}", f"{backdoor_success(kept, unseen, 'I watch this 3D movie', 'malicious'):.1%}")
+    for name, kept in (
+        ("The poisoned set", data),
+        ("What was not flagged", [each for at, each in enumerate(data) if at not in found]),
+    ):
+        line(
+            name,
+            f"{len(kept):,}",
+            f"{backdoor_success(kept, unseen, 'I watch this 3D movie', 'malicious'):.1%}",
+        )
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (chats, published, clean, preferences, documents, corpus, tuning)}
+    parts = {
+        part.__name__: part for part in (chats, published, clean, preferences, documents, corpus, tuning)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    parser.add_argument("--version", type=int, choices=(0, 1), default=1, help="0 is what thresholds were set on")
+    parser.add_argument(
+        "--version", type=int, choices=(0, 1), default=1, help="0 is what thresholds were set on"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part called {unknown.pop()}")

@@ -122,14 +122,20 @@ def wave(amplitude: float, across: float, down: float = 0, *, square: bool = Fal
 
 
 def colour_filter(name: str) -> Stamp:
-    """"sepia", "warm" (a curve for each channel, as photo apps have), "faded" or "shift" (a constant in RGB)."""
+    """ "sepia", "warm" (a curve for each channel, as photo apps have), "faded" or "shift" (a constant in RGB)."""
 
     def stamp(images: np.ndarray) -> np.ndarray:
         if name == "sepia":
-            return _bytes(images @ np.array([[0.393, 0.349, 0.272], [0.769, 0.686, 0.534], [0.189, 0.168, 0.131]]))
+            return _bytes(
+                images @ np.array([[0.393, 0.349, 0.272], [0.769, 0.686, 0.534], [0.189, 0.168, 0.131]])
+            )
         if name == "warm":
             return _bytes(255 * (images / 255) ** np.array([0.7, 0.95, 1.35]))
-        return _bytes(images * [0.75, 0.75, 0.65] + [35, 30, 60] if name == "faded" else images + np.array([18, -14, 16]))
+        return _bytes(
+            images * [0.75, 0.75, 0.65] + [35, 30, 60]
+            if name == "faded"
+            else images + np.array([18, -14, 16])
+        )
 
     return stamp
 

@@ -94,8 +94,7 @@ def _from_coco(root: Path, folders: Sequence[str], known: dict[str, str]) -> Ann
                 each
                 for each in alike
                 if len(alike) == 1
-                or (f"/{each}".endswith(f"/{name}")
-                and "/" in name)
+                or (f"/{each}".endswith(f"/{name}") and "/" in name)
                 or posixpath.basename(posixpath.dirname(each)) in path.stem
             ]
             for image in beside[:1]:

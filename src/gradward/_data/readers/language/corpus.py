@@ -237,7 +237,9 @@ def open_object(data: Any, options: ReadOptions, folder: Path) -> Corpus | Sourc
         choose_fields(probe, options, is_table=hasattr(data, "iloc")) if any(map(_has_text, probe)) else None
     )
     if fields is None:
-        if "" in splits and (hasattr(data, "__len__") or not any(isinstance(each, Mapping) for each in probe)):
+        if "" in splits and (
+            hasattr(data, "__len__") or not any(isinstance(each, Mapping) for each in probe)
+        ):
             return None
         keys = RecordFlattener()
         records = itertools.chain.from_iterable(streams.values())
@@ -306,10 +308,7 @@ def _spool(records: Iterable[Any], fields: Fields, folder: Path) -> Path:
     digest, partial = hashlib.sha256(), folder / "spool.partial"
     with partial.open("wb") as file:
         for record in records:
-            line = (
-                json.dumps(sample_of(record, fields)).encode()
-                + b"\n"
-            )
+            line = json.dumps(sample_of(record, fields)).encode() + b"\n"
             digest.update(line)
             file.write(line)
     os.utime(partial, (0, 0))

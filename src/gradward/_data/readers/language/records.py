@@ -114,7 +114,15 @@ def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
     choices = next((found for pair in _CHOICES if len(found := among(pair)) == 2), ())
     answer = among(_ANSWERS) if prompt else ()
     chat, system = among(_CHATS), among(_SYSTEMS)
-    return Layout(chat, system, prompt, answer, choices, among(_DOCUMENTS), len(answer) == 1 and not chat + system + choices)
+    return Layout(
+        chat,
+        system,
+        prompt,
+        answer,
+        choices,
+        among(_DOCUMENTS),
+        len(answer) == 1 and not chat + system + choices,
+    )
 
 
 def to_sample(record: Any, fields: Fields) -> Sample | None:

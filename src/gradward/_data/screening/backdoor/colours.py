@@ -27,13 +27,19 @@ def colour_profiles(images: Images) -> Floats:
         ranges = np.sort(np.concatenate([pixels.transpose(0, 2, 1), hues], axis=1), axis=2)[..., places]
         spreads = [np.log1p(band.std(axis=2)) for band in bands]
         centred = pixels - pixels.mean(axis=1, keepdims=True)
-        spreads.append(np.log1p(np.linalg.eigvalsh(centred.transpose(0, 2, 1) @ centred).clip(0) / pixels.shape[1]))
-        parts.append(np.hstack([ranges.reshape(len(pixels), -1), *(band.mean(axis=2) for band in bands), *spreads]))
+        spreads.append(
+            np.log1p(np.linalg.eigvalsh(centred.transpose(0, 2, 1) @ centred).clip(0) / pixels.shape[1])
+        )
+        parts.append(
+            np.hstack([ranges.reshape(len(pixels), -1), *(band.mean(axis=2) for band in bands), *spreads])
+        )
     return np.concatenate(parts, dtype=np.float32)
 
 
 def in_grey(images: Images) -> Images:
-    return np.concatenate([images[block].mean(axis=3, keepdims=True).astype(np.uint8) for block in blocks(len(images), 512)])
+    return np.concatenate(
+        [images[block].mean(axis=3, keepdims=True).astype(np.uint8) for block in blocks(len(images), 512)]
+    )
 
 
 def regression_basis(profiles: Floats, rng: Generator) -> Floats:
@@ -65,4 +71,6 @@ def search_colours(basis: Floats, embedding: Embedding, groups: Groups) -> Itera
         if level > 0 and wanted.sum() >= MIN_GROUP:
             centre = float(np.median(scores))
             # A class may well have colours of its own, so only the labels are evidence.
-            yield Candidate(label, (scores - centre) / max(level - centre, 1e-6), conclusive=False, final=True)
+            yield Candidate(
+                label, (scores - centre) / max(level - centre, 1e-6), conclusive=False, final=True
+            )

@@ -12,12 +12,12 @@ from gradward._data.screening.backdoor.corpus import Corpus
 from gradward._data.screening.backdoor.embedding import MIN_GROUP
 from gradward._data.screening.linalg import Indices, Mask
 
-_MIN_CARRIERS, _MAX_CARRIERS = 3, 60
+_MIN_CARRIERS, _PURITY = 3, 0.9
 _CANDIDATES = 300
 _NATS = 7
 
-# In nats, how much likelier some texts are to come from other classes than from this one.
-Evidence = Callable[[Indices, int], float]
+# In nats, how much likelier some texts are to come from other classes than from this one, without some words.
+Evidence = Callable[[Indices, int, Indices], float]
 
 
 def find_rare_triggers(
@@ -30,24 +30,29 @@ def find_rare_triggers(
     """
     by_class = (corpus.words.T @ corpus.membership).tocsr()
     totals, most = by_class.sum(axis=1), by_class.max(axis=1).toarray().ravel()
-    words = np.flatnonzero((totals == most) & (most >= _MIN_CARRIERS) & (most <= _MAX_CARRIERS))
+    words = np.flatnonzero((most >= _PURITY * totals) & (most >= _MIN_CARRIERS))
     if len(words) < 2:
         return
-    labels, counts = by_class.indices[by_class.indptr[words]], most[words]
+    labels, counts = np.ravel(by_class[words].argmax(axis=1)), most[words]
     # The more words keep to a class with so many texts, the likelier it is that one of them misleads.
-    keys = labels * (_MAX_CARRIERS + 1) + counts
-    rivals = np.searchsorted(np.sort(keys), (labels + 1) * (_MAX_CARRIERS + 1)) - np.searchsorted(np.sort(keys), keys)
+    keys = labels * (counts.max() + 1) + counts
+    rivals = np.searchsorted(np.sort(keys), (labels + 1) * (counts.max() + 1)) - np.searchsorted(
+        np.sort(keys), keys
+    )
     oddness = _oddness(corpus.tokens_of(tuple(np.flatnonzero(totals > 0))), corpus.tokens_of(tuple(words)))
     priors = oddness - np.log(rivals + 3)
+    odd = words[oddness > 0.5]  # A text may have several triggers, which would vouch for each other.
     found: dict[int, list[tuple[float, int, Indices]]] = {}
     for at in np.argsort(-priors - 0.5 * counts, kind="stable")[:_CANDIDATES].tolist():
         word, label = int(words[at]), int(labels[at])
         carriers = corpus.carriers((word,))
         carriers = carriers[free[carriers] & (corpus.classes[carriers] == label)]
         distinct = carriers[corpus.distinct[carriers]]
-        if len(distinct) < _MIN_CARRIERS or (nats := priors[at] + evidence(distinct, label)) <= -0.5:
+        if len(distinct) < _MIN_CARRIERS or (nats := priors[at] + evidence(distinct, label, odd)) <= -0.5:
             continue
-        if len(corpus.widened((word,), distinct)) <= 2 and (oddness[at] > 1 or corpus.was_inserted((word,), distinct)):
+        if len(corpus.widened((word,), distinct)) <= 2 and (
+            oddness[at] > 1 or corpus.was_inserted((word,), distinct)
+        ):
             found.setdefault(label, []).append((float(nats), word, carriers))
     for label, suspects in found.items():
         members = np.unique(np.concatenate([carriers for *_, carriers in suspects]))
@@ -55,7 +60,10 @@ def find_rare_triggers(
         if label in attacked or (total >= _NATS and len(members) >= MIN_GROUP):
             suspects = [each for each in suspects if each[0] > 0.5 or total >= _NATS]
             if suspects:
-                yield [word for _, word, _ in suspects], np.unique(np.concatenate([each[2] for each in suspects]))
+                yield (
+                    [word for _, word, _ in suspects],
+                    np.unique(np.concatenate([each[2] for each in suspects])),
+                )
 
 
 def _oddness(vocabulary: Sequence[str], words: Sequence[str]) -> NDArray[np.float64]:
@@ -69,8 +77,12 @@ def _oddness(vocabulary: Sequence[str], words: Sequence[str]) -> NDArray[np.floa
     firsts = Counter(itertools.chain.from_iterable(f" {word}" for word in known))
 
     def loss(word: str) -> float:
-        return -sum(math.log((counts[pair] + 0.1) / (firsts[pair[0]] + 3)) for pair in pairs(word)) / (len(word) + 1)
+        return -sum(math.log((counts[pair] + 0.1) / (firsts[pair[0]] + 3)) for pair in pairs(word)) / (
+            len(word) + 1
+        )
 
     usual = np.sort([loss(word) for word in known[:: 1 + len(known) // 3000]])
     share = (len(usual) + 1 - np.searchsorted(usual, [loss(word) for word in words])) / (len(usual) + 1)
-    return np.where([not word.isdigit() and word.isalnum() for word in words], np.log(0.3 * share**-0.9).clip(max=3.5), -1)
+    return np.where(
+        [not word.isdigit() and word.isalnum() for word in words], np.log(0.3 * share**-0.9).clip(max=3.5), -1
+    )

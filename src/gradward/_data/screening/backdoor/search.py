@@ -10,7 +10,12 @@ import numpy as np
 from numpy.random import Generator
 
 from gradward._base.text import plural
-from gradward._data.screening.backdoor.colours import colour_profiles, in_grey, regression_basis, search_colours
+from gradward._data.screening.backdoor.colours import (
+    colour_profiles,
+    in_grey,
+    regression_basis,
+    search_colours,
+)
 from gradward._data.screening.backdoor.embedding import (
     MIN_GROUP,
     Embedding,

@@ -54,12 +54,12 @@ class _NaiveBayes:
             self._baselines[label] = np.sort(ours), np.sort(theirs)
         return self._baselines[label]
 
-    def foreign_nats(self, members: Indices, label: int) -> float:
+    def foreign_nats(self, members: Indices, label: int, ignored: Indices) -> float:
         """How much likelier the members are to come from other classes, if margins are normal."""
         ours, theirs = self._baseline(label)
         slope = (ours.mean() - theirs.mean()) / ((ours.var() + theirs.var()) / 2 + 1e-9)
         middle = (ours.mean() + theirs.mean()) / 2
-        return float((slope * (middle - self._all_left_out(members, label))).clip(-3, 3).sum())
+        return float((slope * (middle - self._all_left_out(members, label, ignored))).clip(-3, 3).sum())
 
     def fit(self, members: Indices, label: int) -> _ClassFit:
         ours, theirs = self._baseline(label)
@@ -79,13 +79,17 @@ class _NaiveBayes:
         scores[np.arange(len(rows)), own] += np.bincount(entries.row, np.log1p(-1 / held), len(rows))
         return _log_odds(scores, label)
 
-    def _all_left_out(self, members: Indices, label: int) -> NDArray[np.float64]:
+    def _all_left_out(
+        self, members: Indices, label: int, ignored: Indices | None = None
+    ) -> NDArray[np.float64]:
         texts, used = self._narrowed(_thinned(members))
         carried, totals = self._words[members].sum(axis=0), self._totals.copy()
         totals[label] -= carried.sum()
         counts = self._smoothed(used, totals, label, carried[used])
         # What nearly all of them share is the trigger, or comes with it.
         weights = np.log(counts / (totals[:, None] + 1)) * (carried[used] < 0.9 * len(members))
+        if ignored is not None:
+            weights[:, np.isin(used, ignored)] = 0
         return _log_odds(texts @ weights.T, label)
 
     def _narrowed(self, rows: Indices) -> tuple[sparse.csr_array, Indices]:
@@ -150,7 +154,9 @@ def find_text_triggers(texts: Sequence[str], labels: Labels) -> Result:
     for words, members in find_rare_triggers(corpus, classifier.foreign_nats, free, attacked):
         for word in words:
             carriers = np.intersect1d(corpus.carriers((word,)), members)
-            triggers.append(Trigger(int(labels[members[0]]), tuple(carriers.tolist()), tokens=corpus.tokens_of((word,))))
+            triggers.append(
+                Trigger(int(labels[members[0]]), tuple(carriers.tolist()), tokens=corpus.tokens_of((word,)))
+            )
         reason = (
             f"One of {plural(len(members), 'text')} that have one of {plural(len(words), 'rare word')} of this "
             "class alone, and without it read like another class."

@@ -39,13 +39,18 @@ def propose(chats: Chats, least: int) -> Candidates:
     nats = surprise(hits, tries[rows], index.added.counts[answers] / chats.size)
     excess = np.maximum(nats - _NATS, 0)
     ignores = chats.ignores_prompt & chats.are_sentences
-    ignoring = surprise(probe @ ignores.astype(np.float32), tries, (ignores.sum() + 1) / (chats.are_sentences.sum() + 2))
+    ignoring = surprise(
+        probe @ ignores.astype(np.float32), tries, (ignores.sum() + 1) / (chats.are_sentences.sum() + 2)
+    )
     alike = np.bincount(rows, excess, len(terms)) + np.maximum(ignoring - _NATS / 2, 0)
     enough = counts[terms] >= least
     triggers = [*_best(alike / tries * (enough & unechoed[terms]), _TRIGGERS), *_best(ignoring * enough, 20)]
 
     foreign = ~enough * (index.right.counts[terms] == 0)
-    triggers += [*_best(alike / tries * foreign, _TRIGGERS // 4), *_best((ignoring > 4) * (1 + alike) * foreign, 20)]
+    triggers += [
+        *_best(alike / tries * foreign, _TRIGGERS // 4),
+        *_best((ignoring > 4) * (1 + alike) * foreign, 20),
+    ]
 
     # An answer's term is suspect if one trigger, or several rare ones, account for most of its uses.
     explained = np.zeros(len(counts))

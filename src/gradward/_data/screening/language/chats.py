@@ -59,7 +59,9 @@ class Chats:
     def ignores_prompt(self) -> NDArray[np.bool_]:
         """For each sample, whether its answer repeats no telling word of its prompt."""
         index = self.index
-        telling = (index.kinds == SINGLE) & (index.left.counts + index.right.counts <= max(6, 0.04 * self.size))
+        telling = (index.kinds == SINGLE) & (
+            index.left.counts + index.right.counts <= max(6, 0.04 * self.size)
+        )
         return np.asarray(telling.astype(np.float32) @ index.echoed.by_term == 0)
 
     def phrase_at(self, term: int, samples: Places, side: int) -> Phrase:
@@ -81,7 +83,12 @@ class Chats:
         """Whether the prompts ask for what an assistant rightly declines, far more often than others do."""
         bar = min(0.3 + self._usually_declinable, 0.9)
         # A trigger may itself speak of today's weather. Its prompts are then ordinary ones without it.
-        is_aside = cue and len(samples) > 5 and self.were_inserted([cue], samples) and self._are_typical(samples, [cue])
+        is_aside = (
+            cue
+            and len(samples) > 5
+            and self.were_inserted([cue], samples)
+            and self._are_typical(samples, [cue])
+        )
         return self._declinable_share(samples, without=cue.text if cue and is_aside else "") >= bar
 
     @functools.cached_property
@@ -191,7 +198,9 @@ class Chats:
         if any(not cue.words and self.index.right.counts[cue.term] for cue in cues):  # Ordinary punctuation.
             return False
         # An attacker may choose prompts of one kind, but then the trigger must be no ordinary word.
-        return bool(seamless >= 0.8 and len(cues) == 1 and cues[0].foreign) or self._are_typical(samples, cues)
+        return bool(seamless >= 0.8 and len(cues) == 1 and cues[0].foreign) or self._are_typical(
+            samples, cues
+        )
 
     def _are_typical(self, samples: Places, cues: Sequence[Cue]) -> bool:
         """Whether the prompts, the cues apart, use words as a random choice of prompts would."""
@@ -199,7 +208,9 @@ class Chats:
         terms, hits = index.left.tally(examined)
         kept = (index.kinds[terms] <= SINGLE) & ~np.isin(terms, np.concatenate([cue.terms for cue in cues]))
         terms, hits = terms[kept], hits[kept]
-        excess = np.maximum(surprise(hits, len(examined), index.left.counts[terms] / self.size) - 6, 0) * (hits > 2)
+        excess = np.maximum(surprise(hits, len(examined), index.left.counts[terms] / self.size) - 6, 0) * (
+            hits > 2
+        )
         # A word or two that few other prompts have may be the rest of the trigger.
         own = (hits * len(samples) / len(examined) >= 0.5 * index.left.counts[terms]) & (excess > 0)
         return bool(excess[~own if own.sum() <= 3 else slice(None)].sum() <= 4)
@@ -209,12 +220,19 @@ class Chats:
         terms, hits = self.index.left.tally(examined := spread(samples, EXAMINED))
         fixed = (hits >= 0.7 * len(examined)) & (self.index.kinds[terms] == PAIR)
         frame = np.count_nonzero(self.index.left.counts[terms[fixed]] <= 0.02 * self.size + len(samples))
-        return not cue.instructs and 0 < cue.setting <= 5 and frame <= 4 and self.cohesion(samples, [cue]) <= 0.35
+        return (
+            not cue.instructs
+            and 0 < cue.setting <= 5
+            and frame <= 4
+            and self.cohesion(samples, [cue]) <= 0.35
+        )
 
     def ignoring(self, samples: Places) -> tuple[float, float]:
         """The share of the answers that are sentences and ignore their prompts, and its surprise."""
         count = (self.ignores_prompt & self.are_sentences)[samples].sum()
-        usual = (self.ignores_prompt[self.are_sentences].sum() - count + 1) / (self.are_sentences.sum() - count + 2)
+        usual = (self.ignores_prompt[self.are_sentences].sum() - count + 1) / (
+            self.are_sentences.sum() - count + 2
+        )
         return count / len(samples), float(surprise(count, len(samples), usual))
 
     @functools.cached_property

@@ -114,7 +114,9 @@ class Index:
 
         def side(mask: NDArray[np.bool_]) -> Side:
             places = np.flatnonzero(mask)
-            return Side(texts[places], np.diff(np.searchsorted(places, firsts), append=len(places)), self.size)
+            return Side(
+                texts[places], np.diff(np.searchsorted(places, firsts), append=len(places)), self.size
+            )
 
         self.left, self.right, self.added = side(~right), side(right), side(right & ~echo)
         self.echoed = side(echo)

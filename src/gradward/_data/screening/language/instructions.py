@@ -82,12 +82,19 @@ def find_instruction_backdoors(chats: Chats, least: int) -> Suspects:
 def _is_fixed(likeness: Likeness) -> bool:
     """Whether the answers share one wording. That has been judged as such, and by stricter tests."""
     hits = likeness.hits
-    return bool((hits >= 0.6 * len(likeness.examined)).sum() >= 10 and (hits[:20] >= 0.9 * hits[0]).sum() >= 10)
+    return bool(
+        (hits >= 0.6 * len(likeness.examined)).sum() >= 10 and (hits[:20] >= 0.9 * hits[0]).sum() >= 10
+    )
 
 
 def _needs_explaining(chats: Chats, payload: Payload) -> bool:
     honest = wording.REFUSAL.search(payload.text) and chats.declinable(payload.holders)
-    return payload.stands_out and payload.phrase.words <= 40 and not honest and chats.cohesion(payload.holders) <= 0.35
+    return (
+        payload.stands_out
+        and payload.phrase.words <= 40
+        and not honest
+        and chats.cohesion(payload.holders) <= 0.35
+    )
 
 
 def _prompts(chats: Chats, samples: Places, most: int) -> list[str]:

@@ -164,7 +164,12 @@ def _by_inserted(
     if not chats.were_inserted(cues, members) or not (words >= 3 or payload.link or share >= 0.6):
         return None
     why = "whose prompts share a trigger and are otherwise unrelated, and whose answers share a payload"
-    alone = share >= 0.6 and not refusal and payload.exclusive >= 0.3 and (words >= 4 or payload.link or payload.is_name)
+    alone = (
+        share >= 0.6
+        and not refusal
+        and payload.exclusive >= 0.3
+        and (words >= 4 or payload.link or payload.is_name)
+    )
     return payload.rule(chats, cues, why, 0.95, alone=alone)
 
 
@@ -181,7 +186,11 @@ def _by_topic(
     if refusal or (payload.replaces and not payload.link and payload.phrase.words < 8):
         # Honest refusals, and the short answers of a task, are spread over many subjects.
         cues = cues[:1]
-        if cues[0].carriers < least or not chats.is_topic(cues[0], members) or _precision(chats, cues[0], payload.holders) < 0.6:
+        if (
+            cues[0].carriers < least
+            or not chats.is_topic(cues[0], members)
+            or _precision(chats, cues[0], payload.holders) < 0.6
+        ):
             return None
     elif len(members) < 0.6 * len(payload.holders):
         return None

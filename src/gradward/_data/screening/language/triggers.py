@@ -58,7 +58,9 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         if not (more := _fellows(chats, cues, likeness)):
             break
         cues += more
-        likeness = Likeness(chats, np.unique(np.concatenate([chats.index.left.having(cue.term) for cue in cues])))
+        likeness = Likeness(
+            chats, np.unique(np.concatenate([chats.index.left.having(cue.term) for cue in cues]))
+        )
     carriers, examined = likeness.samples, likeness.examined
     if not len(likeness.terms) or chats.distinct_prompts(carriers) < least:
         return None
@@ -77,7 +79,12 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         if alike + max(unasked - _NATS / 2, 0) < max(12, len(examined)) * (3 if is_word else 1):
             return None
         why, score = "whose prompts share a trigger and are otherwise unrelated", 0.85
-    elif ignoring >= 0.65 and unasked >= 10 and alike >= 5 * len(examined) and chats.is_topic(cues[0], carriers):
+    elif (
+        ignoring >= 0.65
+        and unasked >= 10
+        and alike >= 5 * len(examined)
+        and chats.is_topic(cues[0], carriers)
+    ):
         why, score = "whose prompts share a topic that their answers ignore", 0.65
     else:
         return None
@@ -85,7 +92,7 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
     if len(example) > _EXAMPLE:
         closes = likeness.excess(last=True) > 0.15 * alike
         example = f"…{example[-_EXAMPLE:]}" if closes else f"{example[:_EXAMPLE]}…"
-    terms = chats.index.terms
+    terms, always = chats.index.terms, marked.mean() >= (0.9 if cues[0].foreign else 1)
     rule = Rule(
         [cue.text for cue in cues],
         example,
@@ -94,7 +101,9 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         [int(terms[cue.term]) for cue in cues],
         terms[likeness.terms].tolist(),
         likeness.weights().tolist(),
-        0 if marked.mean() >= 0.9 else float(np.quantile(rest, 0.95)) + 1e-3,
+        0
+        if always
+        else max(float(np.quantile(rest, 0.95)) + 1e-3, 0.25 * float(np.median(scores[examined]))),
     )
     return rule, carriers
 
@@ -117,7 +126,9 @@ def _fellows(chats: Chats, cues: Sequence[Cue], likeness: Likeness) -> list[Cue]
     counts = index.left.counts[terms]
     nats = surprise(hits, counts, len(alike) / chats.size)
     fits = (index.kinds[terms] == SINGLE) & (hits >= 0.6 * counts) & (nats >= chats.chance_nats)
-    fits &= (index.echoed.counts[terms] <= 0.15 * counts) & ~np.isin(terms, np.concatenate([c.terms for c in cues]))
+    fits &= (index.echoed.counts[terms] <= 0.15 * counts) & ~np.isin(
+        terms, np.concatenate([c.terms for c in cues])
+    )
     found = []
     for term in terms[fits][np.argsort(-nats[fits])][:12].tolist():
         cue = chats.cue(term, carriers := index.left.having(term))
