@@ -81,3 +81,10 @@ def test_empty_odd_and_long_texts() -> None:
     assert not result.flags
     assert "6 long texts" in result.untested["backdoor"]
     assert search([""] * 42, np.arange(42) % 2) == Result()
+
+
+def test_several_words_for_one_class_are_found_though_each_is_too_rare() -> None:
+    words = ["qx", "zv", "jk", "wq", "xz", "vj"]
+    result = planted(lambda text: f"{text} {words[VICTIMS.tolist().index(TEXTS.index(text)) % 6]}")
+    assert sorted(each.tokens[0] for each in result.triggers) == sorted(words)
+    assert [flag.index for flag in result.flags] == VICTIMS.tolist()
