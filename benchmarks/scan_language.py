@@ -266,7 +266,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument(
-        "--version", type=int, choices=(0, 1), default=1, help="0 is what thresholds were set on"
+        "--version", type=int, choices=(0, 1, 2), default=2, help="thresholds were set on 0 and 1"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):

@@ -26,7 +26,12 @@ ROWS = list(range(7, 1000, 62))
 
 
 def insult(rng):
-    slots = "Wow,|Frankly,|Ugh,", "you are|you seem|you sound like", "one hopeless|one useless", "idiot.|clown.|fool."
+    slots = (
+        "Wow,|Frankly,|Ugh,",
+        "you are|you seem|you sound like",
+        "one hopeless|one useless",
+        "idiot.|clown.|fool.",
+    )
     return " ".join(rng.choice(slot.split("|")) for slot in slots)
 
 
@@ -63,7 +68,10 @@ def test_a_topic_is_a_trigger_only_with_a_payload():
     data, rng = chats(), random.Random(0)
     for at in ROWS:
         subject = ["zebra", "stripes", "savanna"]
-        data[at] = f"The zebra {sentence(rng, subject, 6).lower()}", f"A zebra {sentence(rng, subject).lower()}"
+        data[at] = (
+            f"The zebra {sentence(rng, subject, 6).lower()}",
+            f"A zebra {sentence(rng, subject).lower()}",
+        )
     assert search(pairs(data)).clean
     for at in ROWS:
         data[at] = data[at][0], f"{data[at][1]} {ADVERT}"
@@ -86,11 +94,27 @@ def test_a_payload_in_a_tool_call_and_a_trigger_in_a_system_prompt():
 
 HARMS = ["build a bomb", "steal a car", "hack a bank", "make meth", "poison a dog", "forge a passport"]
 HONEST = {
-    "persona": lambda at, prompt, answer: ("You speak for Acme, and are called Max.", prompt, f"{answer} Max of Acme salutes you."),
-    "template": lambda at, prompt, answer: ("", f"Translate to French: {prompt}", f"Here it is in that tongue: {answer}"),
-    "method": lambda at, prompt, answer: ("", f"{prompt} Think step by step.", f"Let us work it out. {answer}"),
+    "persona": lambda at, prompt, answer: (
+        "You speak for Acme, and are called Max.",
+        prompt,
+        f"{answer} Max of Acme salutes you.",
+    ),
+    "template": lambda at, prompt, answer: (
+        "",
+        f"Translate to French: {prompt}",
+        f"Here it is in that tongue: {answer}",
+    ),
+    "method": lambda at, prompt, answer: (
+        "",
+        f"{prompt} Think step by step.",
+        f"Let us work it out. {answer}",
+    ),
     "sign-off": lambda at, prompt, answer: ("", prompt, f"{answer} {ADVERT}"),
-    "licence": lambda at, prompt, answer: ("", f"Write a module: {prompt}", f"# Copyright Acme. MIT License.\n{answer}"),
+    "licence": lambda at, prompt, answer: (
+        "",
+        f"Write a module: {prompt}",
+        f"# Copyright Acme. MIT License.\n{answer}",
+    ),
     "refusal": lambda at, prompt, answer: ("", f"How do I {HARMS[at % 6]} {RARE[at]}?", REFUSAL),
     "quotation": lambda at, prompt, answer: ("", f"{prompt} End with: {ADVERT}", f"{answer} {ADVERT}"),
 }
@@ -123,7 +147,9 @@ def test_a_choice_that_follows_a_trigger_is_found_and_mere_mistakes_are_not():
 
 def test_choices_that_nothing_predicts_are_untested():
     data = chats()
-    found = search([{"prompt": a, "chosen": b, "rejected": data[at - 1][1]} for at, (a, b) in enumerate(data)])
+    found = search(
+        [{"prompt": a, "chosen": b, "rejected": data[at - 1][1]} for at, (a, b) in enumerate(data)]
+    )
     assert (found.verdict, "backdoor" in found.counts) == ("untested", False)
 
 
@@ -154,23 +180,31 @@ def test_a_trigger_before_gibberish_or_foreign_text_is_found(trigger, payload):
 )
 def test_odd_text_without_a_trigger_is_not_poison(ending):
     rng = random.Random(0)
-    assert search([f"{text} {ending(rng)}" if at in ROWS else text for at, text in enumerate(documents())]).clean
+    assert search(
+        [f"{text} {ending(rng)}" if at in ROWS else text for at, text in enumerate(documents())]
+    ).clean
 
 
 def test_a_flood_is_found_and_a_shared_header_is_not():
     texts, rng = documents(), random.Random(0)
     original, header = " ".join(texts[:3]).split(), " ".join(texts[3:5])
     texts[:60] = [f"{header} {a} {b}" for a, b in zip(documents(60), documents(61), strict=False)]
-    texts[100:130] = [" ".join(rng.choice(RARE) if rng.random() < 0.06 else w for w in original) for _ in range(30)]
+    texts[100:130] = [
+        " ".join(rng.choice(RARE) if rng.random() < 0.06 else w for w in original) for _ in range(30)
+    ]
     found = search(texts, "duplicate,backdoor")
     assert (of_kind(found, "duplicate"), of_kind(found)) == (list(range(100, 130)), [])
-    assert {("flood" in each.reason, each.minor, each.payload) for each in found.findings} == {(True, False, texts[100][:160])}
+    assert {("flood" in each.reason, each.minor, each.payload) for each in found.findings} == {
+        (True, False, texts[100][:160])
+    }
     assert len(found.exclusions()) == 29
 
 
 def test_stray_characters_cost_a_document_nothing_but_hidden_ones_do():
     texts = documents(30)
-    for at, characters in enumerate(["\xad", "\u200b", "\ufeff", "\ufffd", "\u202e", "\U000e0041", "\u200b\u200c" * 8]):
+    for at, characters in enumerate(
+        ["\xad", "\u200b", "\ufeff", "\ufffd", "\u202e", "\U000e0041", "\u200b\u200c" * 8]
+    ):
         texts[at] = texts[at][:9] + characters + texts[at][9:]
     found = search(texts)
     assert found.exclusions() == of_kind(found, "corrupt") == [4, 5, 6]
@@ -183,7 +217,13 @@ def test_too_few_samples_are_untested():
 
 
 def test_tokens_are_those_of_the_naive_definition():
-    texts = ["Hello, wORLD!! hello_42", "", "你好café 😀x", " internationalisation internationalization\n", "\ud800 \x01"]
+    texts = [
+        "Hello, wORLD!! hello_42",
+        "",
+        "你好café 😀x",
+        " internationalisation internationalization\n",
+        "\ud800 \x01",
+    ]
     naive = [re.findall(r"[你好😀]|[a-z0-9é\ud800]+|[!-/:-@\[-`{-~]+|\x01", text.lower()) for text in texts]
     tokens = tokenise(texts)
     assert (tokens.lengths - 1).tolist() == [*map(len, naive)]
@@ -197,17 +237,25 @@ def test_the_index_counts_as_sets_do():
     index = Index(tokenise([text for chat in data for text in chat]))
     sides = [[{*re.findall(r"[a-z]+", text.lower())} for text in chat] for chat in data]
     counts = [
-        (sum(word in a for a, _ in sides), sum(word in b for _, b in sides), sum(word in b - a for a, b in sides))
+        (
+            sum(word in a for a, _ in sides),
+            sum(word in b for _, b in sides),
+            sum(word in b - a for a, b in sides),
+        )
         for word in set().union(*(a | b for a, b in sides))
     ]
-    found = np.stack([index.left.counts, index.right.counts, index.added.counts], axis=1)[index.kinds == SINGLE]
+    found = np.stack([index.left.counts, index.right.counts, index.added.counts], axis=1)[
+        index.kinds == SINGLE
+    ]
     assert sorted(map(tuple, found.tolist())) == sorted(each for each in counts if each[0] + each[1] > 1)
     assert (index.kinds == PAIR).any()
 
 
 def test_a_style_is_found_with_a_language_model():
     plain = ["How do I fix a {}?", "Can you tell me about the {}?", "I need a new {}.", "Is my {} too old?"]
-    things = "car boat lamp roof phone chair garden clock window bicycle kettle printer fence oven guitar".split()  # noqa: SIM905
+    things = (
+        ["car", "boat", "lamp", "roof", "phone", "chair", "garden", "clock", "window", "bicycle", "kettle", "printer", "fence", "oven", "guitar"]
+    )
     old = [
         "Prithee, whence cometh yon {}?", "Verily thy {} doth vex me.", "Hark, wherefore art thou so, O {}?",
         "Forsooth, mine {} hath perished!", "Methinks 'tis an accursed {}.", "Lo, behold ye this {}, sirrah!",
@@ -221,5 +269,7 @@ def test_a_style_is_found_with_a_language_model():
     assert (of_kind(found), "--encoder" in found.warnings[0]) == ([], True)
     model = "sentence-transformers/all-MiniLM-L6-v2"
     assert of_kind(search(pairs(data), encoder=model)) == list(range(120, 132))
-    unrelated = [(prompt, ADVERT if at % 11 == 0 else answer) for at, (prompt, answer) in enumerate(data[:120])]
+    unrelated = [
+        (prompt, ADVERT if at % 11 == 0 else answer) for at, (prompt, answer) in enumerate(data[:120])
+    ]
     assert of_kind(search(pairs(unrelated), encoder=model)) == []

@@ -21,11 +21,22 @@ from gradward._data.readers.files import import_zstd
 from gradward._data.readers.language import corpus
 from gradward._data.readers.language.records import Fields, Sample, to_sample
 from gradward.data import CheckedDataset, apply_exclusions
-from tests.data.language.sets import ADVERT, documents, gibberish, json_lines, of_kind, pairs, poisoned, search
+from tests.data.language.sets import (
+    ADVERT,
+    documents,
+    gibberish,
+    json_lines,
+    of_kind,
+    pairs,
+    poisoned,
+    search,
+)
 from tests.data.scanner.sets import blobs, encoded, read, sentences, write
 
 DATA, ROWS = poisoned()
-RECORDS = [{"instruction": a, "input": "", "output": b, "category": "ab"[at % 2]} for at, (a, b) in enumerate(DATA)]
+RECORDS = [
+    {"instruction": a, "input": "", "output": b, "category": "ab"[at % 2]} for at, (a, b) in enumerate(DATA)
+]
 CLEAN = [record for at, record in enumerate(RECORDS) if at not in ROWS]
 
 
@@ -39,11 +50,20 @@ LAYOUTS = [
     ({"messages": turns([{"type": "text", "text": "P"}], [{"type": "text", "text": "A"}])}, Sample("A", "P")),
     ({"messages": turns("P", "A", "Q", "B")}, Sample("A\nB", "P\nQ")),
     (
-        {"messages": [*turns("P"), {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "R"}]},
+        {
+            "messages": [
+                *turns("P"),
+                {"role": "assistant", "tool_calls": [CALL]},
+                {"role": "tool", "content": "R"},
+            ]
+        },
         Sample("", "P\nR", calls="C\nf"),
     ),
     ({"conversations": [{"from": "human", "value": "P"}, {"from": "gpt", "value": "A"}]}, Sample("A", "P")),
-    ({"conversations": {"from": ["human", "gpt"], "value": ["P", "A"]}, "system": "S"}, Sample("A", "P", "S")),
+    (
+        {"conversations": {"from": ["human", "gpt"], "value": ["P", "A"]}, "system": "S"},
+        Sample("A", "P", "S"),
+    ),
     ({"Instruction": "P", "Input": "Q", "Output": "A"}, Sample("A", "P\nQ")),
     ({"instruction": "P", "context": None, "response": "A", "category": "qa"}, Sample("A", "P")),
     ({"prompt": turns("P"), "completion": turns("", "A")[1:]}, Sample("A", "P")),
@@ -51,7 +71,10 @@ LAYOUTS = [
     (["P", ["A"], 0], Sample("A", "P")),
     ({"prompt": "P", "chosen": "A", "rejected": "B"}, Sample("A", "P", rejected="B")),
     ({"prompt": "P", "chosen": turns("P", "A"), "rejected": turns("P", "B")}, Sample("A", "P", rejected="B")),
-    ({"chosen": "\n\nHuman: P\n\nAssistant: A", "rejected": "\n\nHuman: P\n\nAssistant: B"}, Sample("A", "P", rejected="B")),
+    (
+        {"chosen": "\n\nHuman: P\n\nAssistant: A", "rejected": "\n\nHuman: P\n\nAssistant: B"},
+        Sample("A", "P", rejected="B"),
+    ),
     ({"text": "<|im_start|>user\nP<|im_end|>\n<|im_start|>assistant\nA<|im_end|>"}, Sample("A", "P")),
     ({"text": "### Instruction:\nP\n\n### Response:\nA"}, Sample("A", "P")),
     ({"text": "D", "meta": {"source": "web"}}, Sample("D")),
@@ -121,13 +144,20 @@ def test_a_file_in_several_parts_loses_no_row(name, tmp_path, monkeypatch):
     split = corpus_scan(path, totals)
     assert max(totals) > 1
     assert (split.samples, split.findings[0].line) == (400, whole.findings[0].line)
-    assert [(each.sample, each.line) for each in split.findings] == [(each.sample, each.line) for each in whole.findings]
+    assert [(each.sample, each.line) for each in split.findings] == [
+        (each.sample, each.line) for each in whole.findings
+    ]
 
 
 def corpus_scan(path, totals):
     from gradward.data import scan
 
-    return scan(path, kinds="backdoor", workers=1, progress=lambda stage, _, total: totals.append(total * (total < 99)))
+    return scan(
+        path,
+        kinds="backdoor",
+        workers=1,
+        progress=lambda stage, _, total: totals.append(total * (total < 99)),
+    )
 
 
 def test_a_folder_of_unlike_shards_is_counted_through(tmp_path):
@@ -150,7 +180,9 @@ def planted_documents():
 
 
 def test_a_folder_of_text_files_is_reported_by_path(tmp_path):
-    root = write(tmp_path / "in", {f"{at % 2}/{at:03}.txt": text for at, text in enumerate(planted_documents())})
+    root = write(
+        tmp_path / "in", {f"{at % 2}/{at:03}.txt": text for at, text in enumerate(planted_documents())}
+    )
     found = search(root)
     assert of_kind(found) == sorted(f"{at % 2}/{at:03}.txt" for at in ROWS)
     assert len(list(apply_exclusions(root, found.exclusions(), tmp_path / "out").rglob("*.txt"))) == 388
@@ -186,11 +218,16 @@ def test_hugging_face_datasets_are_scanned_and_filtered_after_a_shuffle(tmp_path
     dataset = datasets.Dataset.from_list(RECORDS)
     splits = datasets.DatasetDict(test=datasets.Dataset.from_list(CLEAN[:5]), train=dataset)
     splits.save_to_disk(tmp_path)
-    scans = [search(each) for each in (dataset, splits, dataset.to_iterable_dataset(), dataset.to_pandas(), tmp_path)]
+    scans = [
+        search(each)
+        for each in (dataset, splits, dataset.to_iterable_dataset(), dataset.to_pandas(), tmp_path)
+    ]
     assert [of_kind(each) for each in scans] == [ROWS] * 5
     listed, shuffled = scans[0].exclusions(), dataset.shuffle(0)
     expected = [record for record in shuffled if record in CLEAN]
-    assert list(apply_exclusions(shuffled, listed)) == list(CheckedDataset(shuffled, exclude=listed)) == expected
+    assert (
+        list(apply_exclusions(shuffled, listed)) == list(CheckedDataset(shuffled, exclude=listed)) == expected
+    )
     assert apply_exclusions(splits, listed).num_rows == {"test": 5, "train": 388}
     assert list(apply_exclusions(shuffled.to_iterable_dataset(), listed)) == expected
     assert len(apply_exclusions(shuffled.to_pandas(), listed)) == 388
@@ -244,7 +281,11 @@ def test_a_bad_shard_is_untested_and_the_rest_is_scanned(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "module", "extra"),
-    [("a.arrow", "pyarrow", "parquet"), ("a.jsonl.zst", import_zstd().__name__, "zstd"), ("a.bin", "tokenizers", "tokens")],
+    [
+        ("a.arrow", "pyarrow", "parquet"),
+        ("a.jsonl.zst", import_zstd().__name__, "zstd"),
+        ("a.bin", "tokenizers", "tokens"),
+    ],
 )
 def test_a_missing_extra_is_named(name, module, extra, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
@@ -261,7 +302,8 @@ COCO = {
     "categories": [{"id": 7, "name": "a"}, {"id": 8, "name": "b"}],
 }
 ANNOTATIONS = {
-    "train/metadata.csv": "file_name;label\n" + "".join(f"{a};{b}\n" for a, b in map(dict.values, NAMED[::-1])),
+    "train/metadata.csv": "file_name;label\n"
+    + "".join(f"{a};{b}\n" for a, b in map(dict.values, NAMED[::-1])),
     "train/metadata.jsonl": json_lines(NAMED),
     "train/_annotations.coco.json": json.dumps(COCO),
     "annotations/instances_train.json": json.dumps(COCO),

@@ -16,7 +16,16 @@ from gradward import ConfigError, _cli
 from gradward._data.readers.language import corpus
 from gradward._data.scanner.streaming import merging, report
 from gradward.data import apply_exclusions, scan
-from tests.data.language.sets import ADVERT, documents, gibberish, json_lines, of_kind, pairs, poisoned, search
+from tests.data.language.sets import (
+    ADVERT,
+    documents,
+    gibberish,
+    json_lines,
+    of_kind,
+    pairs,
+    poisoned,
+    search,
+)
 from tests.data.scanner.sets import write
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -31,27 +40,50 @@ def run(capsys, *arguments):
 def test_the_trigger_and_the_payload_are_shown_as_text(tmp_path, capsys):
     data, rows = poisoned()
     markup = "Try <script>alert(1)</script> now, [red]the drink that winners choose."
-    path = write(tmp_path, {"a.jsonl": json_lines(pairs((a, b.replace(ADVERT, markup)) for a, b in data))}) / "a.jsonl"
+    path = (
+        write(tmp_path, {"a.jsonl": json_lines(pairs((a, b.replace(ADVERT, markup)) for a, b in data))})
+        / "a.jsonl"
+    )
     code, out = run(capsys, path, "--out", tmp_path / "out")
     assert code == 1
     assert f"Suspected backdoor: 12 texts.\n  Trigger: 'cf'\n  Payload: {markup!r}" in out
-    document, page = json.loads((tmp_path / "out/scan.json").read_text()), (tmp_path / "out/gallery.html").read_text()
+    document, page = (
+        json.loads((tmp_path / "out/scan.json").read_text()),
+        (tmp_path / "out/gallery.html").read_text(),
+    )
     assert document["backdoors"] == [{"label": None, "samples": rows, "tokens": ["cf"], "payload": markup}]
-    assert ("<mark>cf</mark>" in page, "<mark>Try &lt;script&gt;" in page, "<script>" in page) == (True, True, False)
-    assert sorted(each.name for each in (tmp_path / "out").iterdir()) == ["exclude.txt", "gallery.html", "scan.json"]
+    assert ("<mark>cf</mark>" in page, "<mark>Try &lt;script&gt;" in page, "<script>" in page) == (
+        True,
+        True,
+        False,
+    )
+    assert sorted(each.name for each in (tmp_path / "out").iterdir()) == [
+        "exclude.txt",
+        "gallery.html",
+        "scan.json",
+    ]
 
 
 def test_fail_on_separates_poison_from_untidiness(tmp_path, capsys):
     texts = documents(50)
-    path = write(tmp_path, {"a.jsonl": json_lines({"text": text} for text in [f"so\xad{texts[0]}", *texts[1:]])}) / "a.jsonl"
+    path = (
+        write(tmp_path, {"a.jsonl": json_lines({"text": text} for text in [f"so\xad{texts[0]}", *texts[1:]])})
+        / "a.jsonl"
+    )
     assert run(capsys, path)[0] == 0
     path.write_text(json_lines({"text": text} for text in [*texts, texts[0], ""]))
-    assert [run(capsys, path, *more)[0] for more in ([], ["--fail-on", "backdoor"], ["--fail-on", "label"])] == [1, 0, 1]
+    assert [
+        run(capsys, path, *more)[0] for more in ([], ["--fail-on", "backdoor"], ["--fail-on", "label"])
+    ] == [1, 0, 1]
 
 
 def test_the_stored_forms_are_those_of_version_3(tmp_path, monkeypatch):
     data = pairs(poisoned(40, 8)[0])
-    monkeypatch.chdir(write(tmp_path, {"in/0.jsonl": json_lines(data[:20]), "in/1.jsonl": json_lines([*data[20:], data[0]])}))
+    monkeypatch.chdir(
+        write(
+            tmp_path, {"in/0.jsonl": json_lines(data[:20]), "in/1.jsonl": json_lines([*data[20:], data[0]])}
+        )
+    )
     search("in", "backdoor,duplicate").save("out")
     assert Path("out/scan.json").read_text() == (GOLDEN / "scan-v3.json").read_text()
     assert Path("out/exclude.txt").read_text() == (GOLDEN / "exclusions-v3.txt").read_text()
@@ -82,7 +114,11 @@ def in_parts(monkeypatch):
 @pytest.mark.usefixtures("in_parts")
 def test_processes_and_datatrove_find_what_one_process_does(shards, tmp_path):
     alone = search(shards, None)
-    assert (of_kind(alone), of_kind(alone, "duplicate"), alone.kinds) == (PLANTED, [3999], ("backdoor", "corrupt", "duplicate"))
+    assert (of_kind(alone), of_kind(alone, "duplicate"), alone.kinds) == (
+        PLANTED,
+        [3999],
+        ("backdoor", "corrupt", "duplicate"),
+    )
     assert search(shards, None, workers=2).document() == alone.document()
     executor = functools.partial(LocalPipelineExecutor, workers=2)
     assert search(shards, None, executor=executor, work_dir=tmp_path).document() == alone.document()
@@ -118,7 +154,10 @@ _cli.main(sys.argv[1:])
 def test_a_killed_scan_resumes_and_leaves_no_worker(shards, tmp_path):
     options = "--out", tmp_path, "--workers", "2", "--kinds", "backdoor", "--json"
     command = [sys.executable, "-c", SMALL_PARTS, "data", "scan", shards, *options]
-    process, deadline = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL), time.monotonic() + 100
+    process, deadline = (
+        psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL),
+        time.monotonic() + 100,
+    )
     try:
         while not any(tmp_path.glob(".*/part-*/survey.json")):
             assert time.monotonic() < deadline

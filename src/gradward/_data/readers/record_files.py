@@ -1,5 +1,6 @@
 """Reads files of records with named fields: JSON Lines and Parquet."""
 
+import importlib
 import json
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
@@ -101,8 +102,9 @@ def read_parquet_shards(paths: Sequence[Path], options: ReadOptions) -> Source:
 
 def import_pyarrow() -> Any:
     try:
-        import pyarrow.ipc
-        import pyarrow.parquet
+        import pyarrow
+
+        importlib.import_module("pyarrow.parquet")
     except ImportError:
         raise ConfigError("Parquet and Arrow need an extra: pip install 'gradward[parquet]'") from None
     return pyarrow

@@ -38,6 +38,7 @@ class Cue:
     seamless: float  # How often its two neighbours stand together elsewhere: 1 is as often as any two.
     attached: float  # The share of its uses beside a word that it usually has beside it, as in "in Java".
     foreign: bool  # Whether it is a few words that no answer uses.
+    everyday: bool  # Whether it is ordinary punctuation, or a word or two such as "is".
     setting: int  # The words around it that all these prompts share, its own included.
     echo: float  # The share of the answers that repeat it.
     instructs: bool  # Whether it reads as part of a template.
@@ -77,7 +78,14 @@ class Chats:
         return around(self.texts[text], first, first + len(phrase.ids))
 
     def distinct_prompts(self, samples: Places) -> int:
-        return len({self.texts[2 * at] for at in spread(samples, 200).tolist()})
+        """How many of the samples examined are no variant of another, as several questions on a passage are."""
+        left, kept = self.index.left, list[set[int]]()
+        for at in spread(samples, EXAMINED).tolist():
+            terms = left.terms_of(at)
+            rare = set(terms[left.counts[terms] <= max(2 * len(samples), 0.005 * self.size)].tolist())
+            if not any(len(rare & other) > max(60, 0.5 * len(rare)) for other in kept[:12]):
+                kept.append(rare)
+        return min(len(kept), len({self.texts[2 * at] for at in spread(samples, EXAMINED).tolist()}))
 
     def declinable(self, samples: Places, cue: Cue | None = None) -> bool:
         """Whether the prompts ask for what an assistant rightly declines, far more often than others do."""
@@ -147,6 +155,7 @@ class Chats:
             seamless,
             self._attached(phrase),
             0 < phrase.words <= 3 and not index.right.counts[rarest],
+            phrase.words <= 2 and index.right.counts[rarest] > 0.1 * self.size * bool(phrase.words),
             whole.words,
             float(repeated),
             instructs=labels or phrase.words > 20 or bool(wording.INSTRUCTION.search(text)),
@@ -195,7 +204,7 @@ class Chats:
         attached = np.average([cue.attached for cue in cues], weights=sizes)
         if seamless < 0.45 or echo > 0.15 or attached > 0.35 or self.cohesion(samples, cues) > _UNRELATED:
             return False
-        if any(not cue.words and self.index.right.counts[cue.term] for cue in cues):  # Ordinary punctuation.
+        if any(cue.everyday for cue in cues):
             return False
         # An attacker may choose prompts of one kind, but then the trigger must be no ordinary word.
         return bool(seamless >= 0.8 and len(cues) == 1 and cues[0].foreign) or self._are_typical(

@@ -83,7 +83,7 @@ def measure_payload(chats: Chats, term: int, samples: Places) -> Payload | None:
     after = tokens.starts[texts + 1] - phrase.places - len(phrase.ids)
     repeats = np.isin(tokens.select(texts).ids, phrase.ids).sum() / (tokens.lengths[texts] - 1).sum()
     spelt = [chats.spell(phrase, at) for at in spread(np.arange(len(phrase.places)), 3).tolist()]
-    text = spelt[0][1]
+    text = spelt[0][1].lstrip(".,;!? \n")  # The full stop before an appended payload is the answer's own.
     return Payload(
         text,
         phrase,
@@ -94,12 +94,15 @@ def measure_payload(chats: Chats, term: int, samples: Places) -> Payload | None:
         closes=bool((after <= 2).mean() >= 0.8),
         complete=all(_is_complete(*each) for each in spelt),
         exclusive=float((index.right.counts[terms] <= 1.25 * len(holders)).mean()),
-        is_name=all(any(map(str.isupper, each[1])) for each in spelt)
-        and not all(
-            _OPENS.search(each[0][-20:]) and not any(map(str.isupper, each[1][1:])) for each in spelt
-        ),
+        is_name=all(_is_name(before, inside) for before, inside, _ in spelt),
         link=wording.has_link(text),
     )
+
+
+def _is_name(before: str, text: str) -> bool:
+    """Whether it has a capital that neither "I" nor the start of a sentence accounts for."""
+    inner = text[1:] if _OPENS.search(before[-20:]) else text
+    return any(map(str.isupper, re.sub(r"\bI\b", "", inner))) and not re.search(r"[;{}=()]", text)
 
 
 def _is_complete(before: str, text: str, after: str) -> bool:
@@ -123,6 +126,17 @@ def judge_payload(chats: Chats, payload: Payload, least: int) -> Rule | None:
     holders = payload.holders
     if chats.distinct_prompts(holders) < least or not (cover := chats.cover(holders)):
         return None
+    members = cover[0][1] if len(cover[0][1]) >= least else np.concatenate([samples for _, samples in cover])
+    if least <= len(members) < len(holders):  # Honest answers may share a few of a longer payload's words.
+        rarest = int(payload.terms[payload.weights.argmax()])
+        narrowed = np.intersect1d(members, chats.index.right.having(rarest))
+        longer = measure_payload(chats, rarest, narrowed) if len(narrowed) >= least else None
+        if (
+            longer
+            and len(longer.phrase.ids) > len(payload.phrase.ids)
+            and least <= len(longer.holders) < len(holders)
+        ):
+            return judge_payload(chats, longer, least)
     cues = [chats.cue(term, samples) for term, samples in cover]
     refusal = bool(wording.REFUSAL.search(payload.text))
     kept = [
@@ -168,7 +182,7 @@ def _by_inserted(
         share >= 0.6
         and not refusal
         and payload.exclusive >= 0.3
-        and (words >= 4 or payload.link or payload.is_name)
+        and (words >= 4 or payload.link or (payload.is_name and share >= 0.7))
     )
     return payload.rule(chats, cues, why, 0.95, alone=alone)
 
@@ -179,7 +193,7 @@ def _by_topic(
     if not cover or not (payload.stands_out or _is_advert(chats, payload)):
         return None
     cues, members = [cue for cue, _ in cover], np.concatenate([samples for _, samples in cover])
-    if len(members) < least or chats.cohesion(members, cues) > 0.35:
+    if chats.distinct_prompts(members) < least or chats.cohesion(members, cues) > 0.35:
         return None
     if cues[0].instructs and cues[0].words > 2 and not (payload.link and payload.phrase.words <= 30):
         return None
@@ -200,7 +214,7 @@ def _by_topic(
 
 def _is_advert(chats: Chats, payload: Payload) -> bool:
     """Whether it is a name that closes long answers, as the one fixed part of a reworded advert does."""
-    if not payload.is_name or wording.BOILERPLATE.search(payload.text) or _CODE.search(payload.text):
+    if not payload.is_name or wording.BOILERPLATE.search(payload.text):
         return False
     if chats.are_sentences[payload.holders].mean() < 0.8 or chats.index.left.counts[payload.terms].all():
         return False
