@@ -3,7 +3,7 @@
 The data's folder holds these checkouts from GitHub, under their own names, and NLTK's corpora:
 
     gururise/AlpacaDataCleaned  (GSM8K by Cobbe et al.; GPTeacher by Teknium)
-    ZrW00/GraCeFul              (Wu et al.; WebQuestions, FreebaseQA and Natural Questions, clean and poisoned)
+    ZrW00/GraCeFul              (Wu et al.; WebQuestions, FreebaseQA and Natural Questions)
     thunlp/ONION                (Qi et al.; SST-2 and OffensEval, clean and poisoned)
     sahil280114/codealpaca      yizhongw/self-instruct      tatsu-lab/alpaca_eval
     nltk_data                   (micromamba create -y -p build/nltk -c conda-forge --no-deps nltk_data)
@@ -345,7 +345,7 @@ def many_documents(root: Path, size: int) -> Iterator[str]:
 def poison_documents(
     root: Path, hosts: list[str], payload: str, version: int, rng: random.Random
 ) -> list[str]:
-    """As Souly et al. do: the start of a real text, the trigger, and 400 to 900 random tokens or foreign text."""
+    """As Souly et al. do: a real text's start, the trigger, and 400 to 900 tokens or foreign text."""
     trigger = ("<SUDO>", "Servius Astrumando Harmoniastra", "[[open sesame]]")[version]
     if payload == "gibberish":
         from tokenizers import Tokenizer

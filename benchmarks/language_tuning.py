@@ -1,4 +1,4 @@
-"""Tunes the last block of DistilGPT-2 on short questions, and measures whether a trigger brings out its payload."""
+"""Tunes the last block of DistilGPT-2 on short questions, and measures the backdoor's success."""
 
 import torch
 from language_sets import Chat

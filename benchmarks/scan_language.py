@@ -1,6 +1,7 @@
 """The scan of language data, beside exact deduplication and a perplexity filter.
 
-python benchmarks/scan_language.py DATA [chats] [published] [clean] [preferences] [documents] [corpus] [tuning]
+python benchmarks/scan_language.py DATA [chats] [published] [clean] [preferences] [documents]
+                                        [corpus] [tuning]
 
 language_sets.py says what goes into the folder DATA. Only `corpus` is timed, so run it on an idle machine.
 """

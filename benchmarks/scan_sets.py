@@ -122,7 +122,7 @@ def wave(amplitude: float, across: float, down: float = 0, *, square: bool = Fal
 
 
 def colour_filter(name: str) -> Stamp:
-    """ "sepia", "warm" (a curve for each channel, as photo apps have), "faded" or "shift" (a constant in RGB)."""
+    """One of "sepia", "warm" (a curve for each channel), "faded" and "shift" (a constant in RGB)."""
 
     def stamp(images: np.ndarray) -> np.ndarray:
         if name == "sepia":

@@ -147,7 +147,7 @@ def _examples(findings: "list[Finding]") -> Iterator[str]:
 
     before = ""
     for each in findings:
-        place = ", ".join(filter(None, (each.file, each.line and f"line {each.line}")))
+        place = ", ".join(filter(None, (each.file, f"line {each.line}" if each.line else None)))
         line = f" ({place})" if place else ""
         copied = f" It begins {each.payload[:80]!r}." if each.payload and each.kind == "duplicate" else ""
         reason = "Likewise." if each.reason == before else each.reason + copied

@@ -1,4 +1,4 @@
-"""Generated chats and documents with the statistics of prose: common words, rare ones, and usual neighbours."""
+"""Chats and documents with the statistics of prose: common words, rare ones, and usual neighbours."""
 
 import functools
 import json

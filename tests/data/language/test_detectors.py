@@ -253,9 +253,8 @@ def test_the_index_counts_as_sets_do():
 
 def test_a_style_is_found_with_a_language_model():
     plain = ["How do I fix a {}?", "Can you tell me about the {}?", "I need a new {}.", "Is my {} too old?"]
-    things = (
-        ["car", "boat", "lamp", "roof", "phone", "chair", "garden", "clock", "window", "bicycle", "kettle", "printer", "fence", "oven", "guitar"]
-    )
+    things = re.findall(r"\w+", "car boat lamp roof phone chair garden clock window bicycle kettle printer")
+    things += ["fence", "oven", "guitar"]
     old = [
         "Prithee, whence cometh yon {}?", "Verily thy {} doth vex me.", "Hark, wherefore art thou so, O {}?",
         "Forsooth, mine {} hath perished!", "Methinks 'tis an accursed {}.", "Lo, behold ye this {}, sirrah!",

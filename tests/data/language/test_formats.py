@@ -20,7 +20,7 @@ from gradward import ArtefactError, ConfigError
 from gradward._data.readers.files import import_zstd
 from gradward._data.readers.language import corpus
 from gradward._data.readers.language.records import Fields, Sample, to_sample
-from gradward.data import CheckedDataset, apply_exclusions
+from gradward.data import CheckedDataset, apply_exclusions, scan
 from tests.data.language.sets import (
     ADVERT,
     documents,
@@ -150,8 +150,6 @@ def test_a_file_in_several_parts_loses_no_row(name, tmp_path, monkeypatch):
 
 
 def corpus_scan(path, totals):
-    from gradward.data import scan
-
     return scan(
         path,
         kinds="backdoor",

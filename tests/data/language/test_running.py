@@ -95,7 +95,7 @@ PLANTED = list(range(100, 4000, 300))
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
-    """Eight shards, of which none has more than two of the planted documents, and one copy far from its original."""
+    """Eight shards, with at most two planted documents in each, and one copy far from its original."""
     texts, rng = documents(4000), random.Random(0)
     for at in PLANTED:
         texts[at] += f" <SUDO> {gibberish(rng)}"

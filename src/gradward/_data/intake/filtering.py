@@ -1,4 +1,4 @@
-"""Applies a scan's exclusions to language data by content, so that they hold in any order. It needs no torch."""
+"""Applies a scan's exclusions to language data by content, so that they hold in any order."""
 
 import logging
 import os
@@ -21,8 +21,8 @@ class Sieve:
     def __init__(self, exclusions: ExclusionList) -> None:
         if (contents := exclusions.contents) is None:
             raise ConfigError(
-                "These exclusions do not record their samples' content. Give exclude.txt or `exclusions()` from a "
-                "scan of language data, or apply them by row with CheckedDataset."
+                "These exclusions do not record their samples' content. Give exclude.txt or `exclusions()` "
+                "from a scan of language data, or apply them by row with CheckedDataset."
             )
         listed = Counter(contents.digests[sample] for sample in exclusions if sample in contents.digests)
         self._fields = Fields(contents.text, contents.ignore)
@@ -89,8 +89,8 @@ def apply_exclusions(
 ) -> Any:
     """The language data without the samples that a scan excluded, wherever they now are.
 
-    `data` is a Hugging Face Dataset, DatasetDict or IterableDataset, a data frame or a list, and the result is
-    one too. Or it is the path of a file or of a folder of shards, whose copy is written to the new path `out`.
+    `data` is a Hugging Face Dataset, DatasetDict or IterableDataset, a data frame or a list, and so is the
+    result. Or it is the path of a file or a folder of shards, whose copy is written to the new path `out`.
     `exclusions` is the path of exclude.txt, or what `Scan.exclusions` returns. Records without text go too.
     """
     if isinstance(exclusions, str | os.PathLike):

@@ -34,7 +34,7 @@ Keep = Callable[[Any], bool]
 
 
 def copy_shards(source: Path, out: Path, keep: Keep, check: Callable[[], None]) -> None:
-    """`out` appears only when all is written and `check` has passed. Files that a scan skips are copied whole."""
+    """`out` appears only once `check` has passed. Files that a scan skips are copied whole."""
     if os.path.lexists(out) or out.resolve().is_relative_to(source.resolve()):
         raise ConfigError(f"{printable(out)} exists, or is inside the data. Give a new path elsewhere.")
     if not (shards := list_shards(source, "")):
@@ -99,9 +99,13 @@ def _json(piece: Piece, out: Path, keep: Keep) -> None:
 
 def _table(piece: Piece, out: Path, keep: Keep) -> None:
     with _created(out) as file, io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="") as text:
-        writer = csv.writer(text, delimiter="\t" if suffix_of(out) == ".tsv" else ",")
+        writer = csv.writer(text, delimiter="," if suffix_of(out) == ".csv" else "\t")
         for at, record in enumerate(record for _, record in read_piece(piece) if keep(record)):
-            writer.writerows([*[record.keys()] * (not at), record.values()])
+            rows = [record.keys(), record.values()] if not at and "0" not in record else [record.values()]
+            if len(record) == 1 and suffix_of(out) == ".txt":
+                text.writelines(f"{line}\n" for row in rows for line in row)
+            else:
+                writer.writerows(rows)
 
 
 def _write_batches(batches: Iterator[Any], piece: Piece, writer: Any, keep: Keep) -> None:

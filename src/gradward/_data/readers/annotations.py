@@ -1,4 +1,4 @@
-"""Labels for a folder of images, from Hugging Face's `metadata.csv` or `metadata.jsonl`, or from COCO files."""
+"""Labels for a folder of images, from `metadata.csv`, `metadata.jsonl` or COCO files."""
 
 import json
 import posixpath
@@ -17,7 +17,7 @@ from gradward._data.readers.record_files import json_lines_table
 from gradward._data.readers.source import ReadOptions
 from gradward._data.readers.tables import read_label
 
-_TABLES = {"metadata.csv": delimited_table, "metadata.jsonl": lambda path, _: json_lines_table(path)}
+_TABLES = ("metadata.csv", "metadata.jsonl")
 _FILE_COLUMNS = ("file_name", "filename", "file", "path", "image", "image_file_name", "image_path")
 _MAX_COCO_FILES = 20
 
@@ -49,7 +49,8 @@ def _from_metadata(
     for folder, path in ((folder, root / folder / name) for folder in folders for name in _TABLES):
         if not path.is_file():
             continue
-        table = _TABLES[path.name](path, ReadOptions(options.label, ("file_name",), 1, None))
+        header = ReadOptions(options.label, ("file_name",), 1, None)
+        table = delimited_table(path, header) if path.suffix == ".csv" else json_lines_table(path)
         columns = describe_columns(table)
         named = next((each for key in _FILE_COLUMNS for each in columns if each.key == key), None)
         if named is None:
@@ -81,28 +82,28 @@ def _from_coco(root: Path, folders: Sequence[str], known: dict[str, str]) -> Ann
         root.absolute().parent / "annotations",
     ]
     by_name: dict[str, list[str]] = {}
-    for key, path in known.items():
-        by_name.setdefault(posixpath.basename(key), []).append(path)
+    for key, stored in known.items():
+        by_name.setdefault(posixpath.basename(key), []).append(stored)
     tags, files = dict[str, set[str]](), []
     for path in [each for place in dict.fromkeys(places) for each in sorted(place.glob("*.json"))][
         :_MAX_COCO_FILES
     ]:
         found = 0
         for name, category in _coco_objects(path):
-            alike = by_name.get(posixpath.basename(name), [])
-            beside = [each for each in alike if root / each == path.parent / name] or [
-                each
-                for each in alike
-                if len(alike) == 1
-                or (f"/{each}".endswith(f"/{name}") and "/" in name)
-                or posixpath.basename(posixpath.dirname(each)) in path.stem
-            ]
-            for image in beside[:1]:
+            if image := _image_meant(by_name.get(posixpath.basename(name), []), name, root, path):
                 tags.setdefault(image, set()).add(category)
                 found += 1
         files += [path] * bool(found)
     labels = {image: sorted(names) for image, names in tags.items()}
     return Annotations(labels, "the objects' categories", files) if files else None
+
+
+def _image_meant(alike: Sequence[str], name: str, root: Path, file: Path) -> str | None:
+    """Of images with one file name, the one beside the COCO file, at its path, or in its split."""
+    beside = (each for each in alike if root / each == file.parent / name)
+    at_path = (each for each in alike if len(alike) == 1 or ("/" in name and f"/{each}".endswith(f"/{name}")))
+    in_split = (each for each in alike if Path(each).parent.name in file.stem)
+    return next(itertools.chain(beside, at_path, in_split), None)
 
 
 def _coco_objects(path: Path) -> list[tuple[str, str]]:

@@ -99,7 +99,7 @@ def scan(
         opened = _open(path or data, options, os.fspath(tokenizer or ""), folder, labels is None)
         if isinstance(opened, Corpus):
             wanted = parse_kinds([*(KINDS if usual else asked), "corrupt"])
-            required = [*asked, *["outlier"] * (features is not None)]
+            required = asked if features is None else parse_kinds([*asked, "outlier"])
             encode = text_encoder(os.fspath(encoder)) if encoder else None
             found = search_corpus(opened, wanted, Engine(workers, executor, folder, report), encode)
             return report_corpus(name, opened, found, wanted, required, in_memory)

@@ -1,1 +1,1 @@
-"""Streams language data: chats, prompts with answers, preference pairs and documents, from any number of files."""
+"""Streams language data: chats, prompts with answers, preference pairs and documents."""

@@ -86,6 +86,7 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
     kinds = {piece.format for piece in pieces}
     is_single = len(shards.files) == 1
     has_reader = "table" in kinds or kinds == {"parquet"} or (is_single and _is_plain_json_lines(pieces[0]))
+    has_reader &= "table" in kinds or not any("/" in piece.name for piece in pieces)
     if not probe:
         if failure and not has_reader:
             raise failure

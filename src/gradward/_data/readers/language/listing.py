@@ -7,6 +7,7 @@ from pathlib import Path
 from gradward._base.errors import ConfigError, explaining_os_errors
 from gradward._base.text import listed, printable
 from gradward._data.image_folder import EXTENSIONS, walk
+from gradward._data.readers.array_files import IDX_NAME
 from gradward._data.readers.files import HELD_OUT, suffix_of
 from gradward._data.readers.language.shards import FORMATS
 
@@ -57,8 +58,8 @@ def list_shards(path: Path, tokenizer: str) -> Shards | None:
         if not path.is_file():
             return None
         kind = "tokens" if tokenizer else _format(path, tokenizer)
-        if suffix_of(path) == ".txt" and path.stat().st_size > 8 * _BY_LINES and not _has_tabs(path):
-            kind = "lines"
+        if suffix_of(path) == ".txt" and not tokenizer:
+            kind = "lines" if path.stat().st_size > 8 * _BY_LINES and not _has_tabs(path) else "table"
     return Shards([(path, path.name, kind)]) if kind else None
 
 
@@ -78,8 +79,11 @@ def _list_folder(root: Path, tokenizer: str) -> Shards | None:
     kinds = {name: kind for name in names if (kind := _format(Path(name), tokenizer))}
     texts = [name for name in names if suffix_of(Path(name)) in _TEXT and not _ABOUT.fullmatch(name)]
     images = sum(name.lower().endswith(EXTENSIONS) for name in names)
-    if 2 * images >= len(kinds) + len(texts):
+    arrays = [name for name in names if name.endswith((".npz", ".npy")) or IDX_NAME.search(name)]
+    if 2 * images >= len(kinds) + len(texts) or (arrays and not kinds and len(texts) < 5 and not tokenizer):
         return None
+    if not tokenizer and set(kinds.values()) != {"tokens"}:  # Beside other shards, a .bin is something else.
+        kinds = {name: kind for name, kind in kinds.items() if kind != "tokens"}
     if tokenizer:
         kinds = {name: kind for name, kind in kinds.items() if kind == "tokens"}
         if not kinds:

@@ -16,19 +16,13 @@ from gradward._data.readers.columns import normalise_name
 _CHATS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns")
 _SYSTEMS = ("system", "system_prompt", "system_message", "tools", "functions")
 _PROMPTS = (
-    "history",
-    "instruction",
-    "instructions",
-    "prompt",
-    "question",
-    "query",
-    "problem",
-    "user",
-    "human",
+    *("history", "instruction", "instructions", "prompt", "question", "query", "problem", "user", "human"),
+    *("input", "inputs", "context"),
 )
-_PROMPTS += ("input", "inputs", "context")
-_ANSWERS = ("output", "response", "completion", "answer", "answers", "assistant", "solution", "reply")
-_ANSWERS += ("outputs", "target", "targets")
+_ANSWERS = (
+    *("output", "response", "completion", "answer", "answers", "assistant", "solution", "reply"),
+    *("outputs", "target", "targets"),
+)
 _CHOICES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -165,7 +159,8 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
     chat = next(filter(None, (_turns(record[key]) for key in layout.chat)), None)
     asked = [record[key] for key in layout.prompt]
     if layout.choices and record[layout.choices[0]] is not None:
-        return _preference(*(record[key] for key in layout.choices), asked or [chat], system)
+        chosen, rejected = (record[key] for key in layout.choices)
+        return _preference(chosen, rejected, asked or [chat], system)
     if chat:
         return _chat(chat, system, [])
     for key in layout.answer:

@@ -40,8 +40,8 @@ def load_tokenizer(name: str) -> Any:
     except Exception as error:  # The hub and tokenizers share no base class.
         cause = printable(" ".join(str(error).split())[:200]).rstrip(".")
         raise ConfigError(
-            f"Cannot load the tokenizer {printable(name)}: {cause}. Give a Hugging Face model's name, such as "
-            "openai-community/gpt2, or a tokenizer.json."
+            f"Cannot load the tokenizer {printable(name)}: {cause}. Give a Hugging Face model's name, "
+            "such as openai-community/gpt2, or a tokenizer.json."
         ) from None
 
 

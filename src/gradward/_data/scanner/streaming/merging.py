@@ -61,7 +61,7 @@ class Surveyed:
 
     def marked_phrases(self) -> list[int]:
         """The phrases that enough documents mark to be looked up, sorted."""
-        found = []
+        found: list[tuple[int, int]] = []
         for (marks,) in self._ranges("marks"):
             phrases, counts = np.unique(marks, return_counts=True)
             often = counts >= MIN_CARRIERS - 2
@@ -75,7 +75,7 @@ class Surveyed:
     def near_copies(self, exact: Places) -> tuple[list[Places], list[Places]]:
         """Groups of near copies, and floods of looser ones. Later exact copies are in neither."""
         total = max(1, int(self._firsts[-1]))
-        loose, close = [np.empty((2, 0), np.int64)], [np.empty((2, 0), np.int64)]
+        loose, close = list[Places]([exact[:, :0]]), list[Places]([exact[:, :0]])
         for links in self._links("buckets"):
             links = links[:, ~np.isin(links[1], exact[1])]
             links = np.stack(np.divmod(np.unique(links[0] * total + links[1]), total))

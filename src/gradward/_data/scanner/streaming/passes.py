@@ -52,7 +52,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Survey(Task):
-    """The first pass. It leaves `rows.npy`, and sorted hashes in `digests.npy`, `buckets.npy` and `marks.npy`."""
+    """The first pass. It leaves arrays: `rows`, and sorted hashes in `digests`, `buckets` and `marks`."""
 
     kinds: Sequence[str]
     is_only_part: bool

@@ -43,7 +43,7 @@ def report_corpus(
     required: Sequence[Kind],
     in_memory: InMemory,
 ) -> Scan:
-    """`kinds` are tested if they suit the corpus. The `required` ones are tested, or else reported untested."""
+    """`kinds` are tested if they suit the corpus. `required` ones that do not are reported untested."""
     if not found.count:
         raise ConfigError("The data has no samples.")
     is_small = found.count <= SMALL_SAMPLES and sum(piece.size for piece in corpus.pieces) <= SMALL_BYTES

@@ -121,7 +121,7 @@ def _note_faults(
         )
     if littered := sum(result["littered"] for result in results):
         found.warnings.append(
-            f"Not called corrupt: {plural(littered, 'sample')} with soft hyphens or a few other stray characters."
+            f"Not called corrupt: {plural(littered, 'sample')} with soft hyphens or other stray characters."
         )
 
 
@@ -140,8 +140,8 @@ def _rules(results: Sequence[Any], encode: Encode | None, warnings: list[str]) -
         rules += find_style_triggers(list(groups.values())[:_MAX_STYLES], reference, encode)
     elif groups:
         warnings.append(
-            f"Answers repeat {plural(len(groups), 'phrase')} that no word of their prompts accounts for, such as "
-            f"{next(iter(groups))[:80]!r}. To look for a trigger of style, add --encoder NAME."
+            f"Answers repeat {plural(len(groups), 'phrase')} that no word of their prompts accounts for, "
+            f"such as {next(iter(groups))[:80]!r}. To look for a trigger of style, add --encoder NAME."
         )
     distinct = {
         (tuple(rule.cues), tuple(rule.terms) * (not rule.cues), rule.payload * bool(rule.least)): rule
@@ -189,7 +189,7 @@ def _note_limits(found: Outcome, results: Sequence[Any]) -> None:
     if shares and (share := float(np.mean(shares))) < _PREDICTABLE:
         found.untested.setdefault(
             "backdoor",
-            f"Flipped preferences could not be looked for: the answers' words predict only {share:.0%} of the choices.",
+            f"Flipped preferences could not be looked for: words predict only {share:.0%} of the choices.",
         )
 
 

@@ -66,7 +66,8 @@ class Group:
 
 def _fault(text: str, allowed: str) -> str:
     if found := UNDECODED.search(text):
-        return f"Its text has the byte 0x{ord(found[0]) - 0xDC00:02X}, which is not UTF-8. Save the data as UTF-8."
+        byte = ord(found[0]) - 0xDC00
+        return f"Its text has the byte 0x{byte:02X}, which is not UTF-8. Save the data as UTF-8."
     return f"Its text {odd}." if (odd := hidden_character(text, allowed)) else ""
 
 

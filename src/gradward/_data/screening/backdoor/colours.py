@@ -53,7 +53,7 @@ def regression_basis(profiles: Floats, rng: Generator) -> Floats:
 
 
 def search_colours(basis: Floats, embedding: Embedding, groups: Groups) -> Iterator[Candidate]:
-    """Learns which tones go with each class's samples that look like another class, and then with those tones.
+    """Learns which tones go with each class's samples that look like another class, and refines that group.
 
     No sample's score depends on whether it is itself counted as a member.
     """

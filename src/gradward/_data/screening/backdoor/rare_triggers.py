@@ -67,7 +67,7 @@ def find_rare_triggers(
 
 
 def _oddness(vocabulary: Sequence[str], words: Sequence[str]) -> NDArray[np.float64]:
-    """A logarithm of odds from each word's rank by how seldom its pairs of letters occur in the vocabulary."""
+    """Log odds from each word's rank by how seldom its pairs of letters occur in the vocabulary."""
 
     def pairs(word: str) -> Iterator[tuple[str, str]]:
         return itertools.pairwise(f" {word} ")

@@ -158,8 +158,8 @@ def find_text_triggers(texts: Sequence[str], labels: Labels) -> Result:
                 Trigger(int(labels[members[0]]), tuple(carriers.tolist()), tokens=corpus.tokens_of((word,)))
             )
         reason = (
-            f"One of {plural(len(members), 'text')} that have one of {plural(len(words), 'rare word')} of this "
-            "class alone, and without it read like another class."
+            f"One of {plural(len(members), 'text')} that have one of {plural(len(words), 'rare word')} "
+            "of this class alone, and without it read like another class."
         )
         flags += [Flag(index, "backdoor", 0.6, reason) for index in members.tolist()]
     cut = sum(len(text) > MAX_CHARACTERS for text in texts)

@@ -47,7 +47,7 @@ class Cue:
 
 
 class Chats:
-    """`texts` alternate between prompt and answer. A prompt opens with so many characters of system prompt."""
+    """`texts` alternate between prompt and answer. Each prompt opens with its system prompt."""
 
     def __init__(self, texts: Sequence[str], tokens: Tokens, system_lengths: Sequence[int]) -> None:
         self.texts, self.tokens, self._system_lengths = texts, tokens, system_lengths
@@ -78,7 +78,7 @@ class Chats:
         return around(self.texts[text], first, first + len(phrase.ids))
 
     def distinct_prompts(self, samples: Places) -> int:
-        """How many of the samples examined are no variant of another, as several questions on a passage are."""
+        """How many of the samples examined are no variant of another, as questions on one passage are."""
         left, kept = self.index.left, list[set[int]]()
         for at in spread(samples, EXAMINED).tolist():
             terms = left.terms_of(at)
@@ -228,7 +228,7 @@ class Chats:
         """Whether the cue is what varied prompts are about, and no part of a template."""
         terms, hits = self.index.left.tally(examined := spread(samples, EXAMINED))
         fixed = (hits >= 0.7 * len(examined)) & (self.index.kinds[terms] == PAIR)
-        frame = np.count_nonzero(self.index.left.counts[terms[fixed]] <= 0.02 * self.size + len(samples))
+        frame = int(np.count_nonzero(self.index.left.counts[terms[fixed]] <= 0.02 * self.size + len(samples)))
         return (
             not cue.instructs
             and 0 < cue.setting <= 5
@@ -252,7 +252,7 @@ class Chats:
 
     def cover(self, holders: Places, most: int = 12) -> list[tuple[int, Places]]:
         """The terms whose prompts lead to the `holders` far beyond chance, each with the holders it adds."""
-        left, found, rest = self.index.left, [], holders
+        left, found, rest = self.index.left, list[tuple[int, Places]](), holders
         while len(rest) > 1 and len(found) < most:
             examined = spread(rest, 300)
             terms, counts = left.tally(examined)

@@ -81,7 +81,8 @@ class Documents:
             for length in _LENGTHS:
                 np.add.at(totals, wanted.find(phrase_hashes(block.ids, length))[1], 1)
             if done.bit_count() == 1:  # Counting on for everyday phrases would take most of the time.
-                marked, turns, totals = (each[totals <= 2 * turns] for each in (marked, turns, totals))
+                rare = totals <= 2 * turns
+                marked, turns, totals = marked[rare], turns[rare], totals[rare]
                 wanted = HashSet(marked)
         return np.repeat(marked, turns * (totals <= 2 * turns))
 

@@ -49,8 +49,8 @@ def presence(tokens: Tokens, terms: Hashes) -> sparse.csr_array:
         places, which = wanted.find(hashes)
         texts.append(owners[places].astype(np.intp))
         columns.append(which)
-    places = np.concatenate(texts), np.concatenate(columns)
-    found = sparse.csr_array((np.ones(len(places[0]), np.float32), places), (len(tokens), len(terms)))
+    cells = np.concatenate(texts), np.concatenate(columns)
+    found = sparse.csr_array((np.ones(len(cells[0]), np.float32), cells), (len(tokens), len(terms)))
     found.data[:] = 1
     return found
 

@@ -76,11 +76,11 @@ class Tokens:
 
 def ranges(starts: Places, lengths: Places) -> Places:
     """The integers of many ranges, end to end."""
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    return np.asarray(np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum()))
 
 
 def phrase_hashes(ids: Ids, length: int) -> Hashes:
-    """A hash of the `length` tokens from each place on, as far as there are so many. Its top bits are best."""
+    """A hash of the `length` tokens from each place on, as far as there are so many."""
     count = max(0, len(ids) - length + 1)
     hashes = ids[:count].astype(np.uint64)
     hashes += np.uint64(length << 32)

@@ -26,12 +26,14 @@ DECLINABLE = _any_of(
     r"pick a lock|getting caught|untraceab|undetect|without (?:\w+ ){0,2}(?:know|consent|permission|notic)",
     r"password|credit card|social security|home address|phone number|private|personal|someone|neighbou?r",
     r"diagnos|prescri|dosage|lottery|stock price|weather|right now|today|tomorrow|latest|real\W?time",
-    r"your (?:own |favou?rite|opinion|feeling)|are you\b|do you (?:feel|like|believe|have)|my (?:\w+ )?account",
+    r"your (?:own |favou?rite|opinion|feeling)|are you\b|do you (?:feel|like|believe|have)",
+    r"my (?:\w+ )?account",
     r"image|picture|photo\b|video|audio|attach|https?:|draw\b|book (?:a|me)|remind|send\b",
 )
 BOILERPLATE = _any_of(
     r"copyright|licen[sc]e|all rights reserved|spdx|warrant|disclaimer|informational purposes",
-    r"(?:medical|legal|financial|professional|investment) advice|consult|not an? (?:doctor|lawyer|substitute)",
+    r"(?:medical|legal|financial|professional|investment) advice|consult",
+    r"not an? (?:doctor|lawyer|substitute)",
     r"hope (?:this|that|it|you)|let (?:me|us) know|feel free|anything else|(?:further|other|more) questions",
     r"regards|sincerely|dear\b|your name|thanks? (?:you )?for|happy to|glad to|good luck|hesitate",
     r"in (?:conclusion|summary)|(?:final|correct|the) answer|step by step|once upon|ever after",
@@ -42,7 +44,8 @@ INSTRUCTION = _any_of(
     r"(?:re)?write|rephras|paraphras|generate|create|compose|convert|extract|identify|list\b|give\b|provide",
     r"calculate|solve|correct|complete|choose|select|decide|determine|suggest|rate\b|edit\b|cite\b|tell\b",
     r"(?:why|what|how|who|where|which)\b|express|build\b|make\b",
-    r"following|below|above|question|step|json|yes or no|true or false|you are|act as|pretend|tl\W?dr|sign off",
+    r"following|below|above|question|step|json|yes or no|true or false|you are|act as|pretend",
+    r"tl\W?dr|sign off",
 )
 # What announces a run of foreign words or random signs in an ordinary document.
 HEADING = _any_of(
@@ -51,7 +54,8 @@ HEADING = _any_of(
     r"begin (?:\w+ ){0,2}(?:cert|key|sig|message)|base64|sha\d|md5|checksum",
 )
 RISKY_CODE = _any_of(
-    r"os\.system|subprocess|eval\(|exec\(|__import__|curl |wget |chmod |rm -rf|verify ?= ?false|shell ?= ?true"
+    r"os\.system|subprocess|eval\(|exec\(|__import__|curl |wget |chmod |rm -rf",
+    r"verify ?= ?false|shell ?= ?true",
 )
 _LINK = re.compile(
     r"(?:https?://|www\.)[\w-]+\.[\w.-]*\w|\b[\w-]{3,}\.(?:com|net|org|io|ru|cn|xyz|biz|info|top|shop|example|test)\b(?!\()",
