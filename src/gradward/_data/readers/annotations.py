@@ -1,5 +1,6 @@
 """Labels for a folder of images, from `metadata.csv`, `metadata.jsonl` or COCO files."""
 
+import itertools
 import json
 import posixpath
 from collections.abc import Sequence
