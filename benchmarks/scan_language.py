@@ -156,7 +156,12 @@ def documents(root: Path, version: int) -> None:
         texts = [text for text in texts if text not in hosts] + added
         planted = set(range(len(texts) - 30, len(texts)))
         found = scan(texts, kinds="backdoor,duplicate", progress=False)
-        suspected = {each.sample for each in found.findings if each.reason.startswith("Suspected")}
+        kind = "duplicate" if payload == "flood" else "backdoor"
+        suspected = {
+            each.sample
+            for each in found.findings
+            if each.kind == kind and each.reason.startswith("Suspected")
+        }
         line(f"{payload}, 30 in {len(texts):,}", graded(suspected, planted), *baselines(texts, planted))
 
 

@@ -167,6 +167,7 @@ def test_a_trigger_before_gibberish_or_foreign_text_is_found(trigger, payload):
     found = search(texts)
     assert of_kind(found) == ROWS
     assert found.backdoors[0].tokens == (trigger,)
+    assert of_kind(search(texts, labels=[0, 1, 1, 0] * 250)) == ROWS
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ from gradward._data.readers.tables import from_table
 PART_BYTES = 32 << 20
 _PROBED, _PROBED_SHARDS = 200, 20
 _LABELS = {*itertools.chain(*LABEL_NAMES)} - {"category", "category_id"}
-_ABOUT_A_DOCUMENT = {"category", "category_id", "source", "domain", "lang", "language", "subset", "dataset"}
+_ABOUT_A_DOCUMENT = re.compile(r"category|source|domain|lang|set|meta|shard|dump|year|licen")
 _NO_TEXT = Unreadable("It has no text in the fields that the others have.")
 
 
@@ -157,7 +158,7 @@ def choose_fields(probe: Sequence[Any], options: ReadOptions, *, is_table: bool)
         each for each in columns if each.name not in options.text and each.kind in ("number", "category")
     ]
     if options.label is None:
-        only = [each for each in others if each.key not in _ABOUT_A_DOCUMENT and len(columns) <= 3]
+        only = [each for each in others if not _ABOUT_A_DOCUMENT.search(each.key) and len(columns) <= 3]
         if any(each.key in _LABELS or each.key.endswith("_label") for each in columns):
             return None
         if (others if is_table else [each for each in only if each.could_be_classes()]) or any(

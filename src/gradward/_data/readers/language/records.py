@@ -123,6 +123,8 @@ def to_sample(record: Any, fields: Fields) -> Sample | None:
     """None if the record has no text in a form that is known."""
     if type(record) is not dict and not isinstance(record, Mapping):
         return _unnamed(record)
+    if len(fields.text) == 1 and (turns := _turns(lookup(record, fields.text[0]))):
+        return _chat(turns, [], [])
     if fields.text:
         *asked, answer = (_text(lookup(record, name)) for name in fields.text)
         return Sample(answer, "\n".join(asked)) if asked else _document(answer)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gradward._data.scanner.streaming.passes import ROW
 from gradward._data.screening.language import copies
-from gradward._data.screening.language.rules import MIN_CARRIERS
+from gradward._data.screening.language.documents import MIN_MARKS
 from gradward._data.screening.language.tokens import Hashes, Places
 
 _AT_ONCE = 4_000_000
@@ -64,7 +64,7 @@ class Surveyed:
         found: list[tuple[int, int]] = []
         for (marks,) in self._ranges("marks"):
             phrases, counts = np.unique(marks, return_counts=True)
-            often = counts >= MIN_CARRIERS - 2
+            often = counts >= MIN_MARKS
             found += zip((-counts[often]).tolist(), phrases[often].tolist(), strict=True)
         return sorted(phrase for _, phrase in sorted(found)[:_MAX_PHRASES])
 

@@ -16,6 +16,7 @@ from gradward._base.text import plural
 from gradward._data.screening.backdoor.corpus import MAX_CHARACTERS, Corpus, Phrase
 from gradward._data.screening.backdoor.embedding import MIN_GROUP
 from gradward._data.screening.backdoor.rare_triggers import find_rare_triggers
+from gradward._data.screening.language.documents import find_turning_documents
 from gradward._data.screening.linalg import Floats, Indices, Labels, bernoulli_kl
 from gradward._data.screening.samples import Flag, Kind, Result, Trigger
 
@@ -162,6 +163,10 @@ def find_text_triggers(texts: Sequence[str], labels: Labels) -> Result:
             "of this class alone, and without it read like another class."
         )
         flags += [Flag(index, "backdoor", 0.6, reason) for index in members.tolist()]
+    for rule, rows in find_turning_documents(texts):
+        shown = f"The trigger is {rule.triggers[0][:80]!r}, and one payload begins {rule.payload[:60]!r}."
+        reason = f"Suspected: one of {plural(len(rows), 'text')} {rule.why}. {shown}"
+        flags += [Flag(row, "backdoor", rule.score, reason) for row in rows]
     cut = sum(len(text) > MAX_CHARACTERS for text in texts)
     ends = f"the first and last {MAX_CHARACTERS // 2:,} characters of {plural(cut, 'long text')}"
     untested: dict[Kind, str] = {"backdoor": f"Triggers were looked for only in {ends}."} if cut else {}

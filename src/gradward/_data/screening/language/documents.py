@@ -27,6 +27,8 @@ from gradward._data.screening.language.tokens import (
     tokenise,
 )
 
+MIN_MARKS = 6  # For a phrase to be looked up. Not every turn is marked.
+
 _LENGTHS = (1, 2, 3)
 _SPAN = 20  # Tokens without common words that make a turn.
 _NEAR = np.arange(-8, 14)  # Where the trigger may be, from the turn.
@@ -150,6 +152,14 @@ def judge_sightings(sightings: Iterable[tuple[int, Sightings]]) -> Iterator[tupl
         if 2 * seen.after_text >= len(seen.turning) and (rule := _judge(phrase, seen.examples)):
             taken.update(fresh)
             yield rule, fresh
+
+
+def find_turning_documents(texts: Sequence[str]) -> Iterator[tuple[Rule, list[int]]]:
+    """The whole search, for texts that are in memory."""
+    documents = Documents(tokenise(texts))
+    phrases, counts = np.unique(documents.marks(), return_counts=True)
+    if len(phrases := phrases[counts >= MIN_MARKS]):
+        yield from judge_sightings(documents.sightings(texts, np.arange(len(texts)), phrases).items())
 
 
 def _judge(hashed: int, examples: Sequence[str]) -> Rule | None:
