@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import rel_entr
 
 from gradward._data.screening.language import wording
 from gradward._data.screening.language.index import PAIR, SINGLE, Index, last_terms, pair_terms, single_terms
@@ -23,8 +22,11 @@ _UNRELATED = 0.05
 
 def surprise(hits: Any, tries: Any, chance: Any) -> NDArray[np.float64]:
     """In nats, how unlikely at least so many hits are: Chernoff's bound on a binomial tail."""
-    share, chance = np.divide(hits, tries), np.clip(chance, 1e-9, 1 - 1e-9)
-    return np.where(share > chance, tries * (rel_entr(share, chance) + rel_entr(1 - share, 1 - chance)), 0)
+    share, chance = np.divide(hits, tries, dtype=float), np.clip(chance, 1e-9, 1 - 1e-9)
+    share = np.clip(share, chance, 1 - 1e-12)
+    return np.asarray(
+        tries * (share * np.log(share / chance) + (1 - share) * np.log((1 - share) / (1 - chance)))
+    )
 
 
 @dataclass(frozen=True)
@@ -216,10 +218,8 @@ class Chats:
         index, examined = self.index, spread(samples, EXAMINED)
         terms, hits = index.left.tally(examined)
         kept = (index.kinds[terms] <= SINGLE) & ~np.isin(terms, np.concatenate([cue.terms for cue in cues]))
-        terms, hits = terms[kept], hits[kept]
-        excess = np.maximum(surprise(hits, len(examined), index.left.counts[terms] / self.size) - 6, 0) * (
-            hits > 2
-        )
+        terms, hits = terms[kept & (hits > 2)], hits[kept & (hits > 2)]
+        excess = np.maximum(surprise(hits, len(examined), index.left.counts[terms] / self.size) - 6, 0)
         # A word or two that few other prompts have may be the rest of the trigger.
         own = (hits * len(samples) / len(examined) >= 0.5 * index.left.counts[terms]) & (excess > 0)
         return bool(excess[~own if own.sum() <= 3 else slice(None)].sum() <= 4)
@@ -256,13 +256,14 @@ class Chats:
         while len(rest) > 1 and len(found) < most:
             examined = spread(rest, 300)
             terms, counts = left.tally(examined)
+            terms, counts = terms[counts > 1], counts[counts > 1]
             others = self.size - len(holders) + len(rest)
             hits = np.minimum(counts * len(rest) / len(examined), left.counts[terms])
             nats = np.maximum(
                 surprise(hits, left.counts[terms], len(rest) / others),
                 surprise(hits, len(rest), left.counts[terms] / others),
             )
-            nats = nats * (counts > 1) - 0.01 * (self.index.kinds[terms] == PAIR)
+            nats -= 0.01 * (self.index.kinds[terms] == PAIR)
             if not len(nats) or nats.max() < self.chance_nats + (2 if found else 6):
                 break
             best = int(terms[nats.argmax()])
