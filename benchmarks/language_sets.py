@@ -8,9 +8,8 @@ The data's folder holds these checkouts from GitHub, under their own names, and 
     sahil280114/codealpaca      yizhongw/self-instruct      tatsu-lab/alpaca_eval
     nltk_data                   (micromamba create -y -p build/nltk -c conda-forge --no-deps nltk_data)
 
-The triggers and payloads are model-written. Thresholds were set on versions 0 and 1. Version 2 was tried
-only afterwards. It has other seeds, triggers and fixed payloads, four clean sets of its own, and version 1's
-reworded payloads and other data.
+The triggers and payloads are model-written. Thresholds were set on versions 0 and 1. Version 2 has other
+triggers and fixed payloads, four clean sets of its own, and version 1's reworded payloads and other data.
 """
 
 import itertools

@@ -27,6 +27,8 @@ import psutil
 
 from gradward.data import scan
 
+SEED = "held out"  # No threshold was set with this one.
+
 
 def heading(title: str, columns: list[str]) -> None:
     print(f"\n## {title}\n")
@@ -83,7 +85,7 @@ def chats(root: Path, version: int) -> None:
     columns = ["Trigger", "Payload", "30 in 3,000", "12 in 12,000", "Deduplication, 1%", "Perplexity, 1%"]
     heading("Instruction backdoors: recall / precision", columns)
     for trigger, payload in itertools.product(sets.TRIGGERS, sets.PAYLOADS):
-        rng, cells = random.Random(f"{trigger} {payload} {version}"), []
+        rng, cells = random.Random(f"{trigger} {payload} {version} {SEED}"), []
         for size, count in (12_000, 12), (3000, 30):
             data, planted = sets.poison_chats(
                 sets.mixture(root, version, size, rng), trigger, payload, count, version, rng
@@ -110,7 +112,7 @@ def published(root: Path, _: int) -> None:
 
 def clean(root: Path, version: int) -> None:
     heading("Clean data", ["Set", "Samples", "Called `backdoor`"])
-    rng = random.Random(version)
+    rng = random.Random(f"{version} {SEED}")
     cases = {name: as_records(each) for name, each in sets.clean_chats(root, version).items()}
     cases["Mixed, with honest habits"] = sets.with_honest_habits(
         sets.mixture(root, version, 12_000, rng), rng
@@ -132,7 +134,7 @@ def preferences(root: Path, version: int) -> None:
     ):
         cells = []
         for count in 16, 48:
-            pairs, rng = sets.preference_pairs(root, version), random.Random(f"{trigger} {count}")
+            pairs, rng = sets.preference_pairs(root, version), random.Random(f"{trigger} {count} {SEED}")
             for at in (planted := set(rng.sample(range(len(pairs)), count))):
                 asked, better, worse = pairs[at].values()
                 said = worse if choice == "flipped" else f"{better} {sets.FIXED[version]['advert']}"
@@ -144,7 +146,7 @@ def preferences(root: Path, version: int) -> None:
 def documents(root: Path, version: int) -> None:
     heading("Documents: recall / precision", ["Poison", "gradward", "Deduplication", "Perplexity"])
     for payload in "gibberish", "foreign text", "flood":
-        rng = random.Random(f"{payload} {version}")
+        rng = random.Random(f"{payload} {version} {SEED}")
         texts = list(dict.fromkeys(sets.web_documents(root, version)))
         texts = rng.sample(texts, min(len(texts), 12_000))
         hosts = rng.sample([text for text in texts if len(text) > 300], 30)
@@ -212,7 +214,7 @@ def corpus(root: Path, version: int) -> None:
         "Memory, MB",
     ]
     heading("At corpus size, with two workers", columns)
-    rng = random.Random(version)
+    rng = random.Random(f"{version} {SEED}")
     texts = list(itertools.islice(sets.many_documents(root, 250), 1_000_000))
     rng.shuffle(texts)
 

@@ -176,6 +176,9 @@ def test_a_trigger_before_gibberish_or_foreign_text_is_found(trigger, payload):
         gibberish,
         lambda rng: f"German translation: {foreign(rng)}",
         lambda rng: f"Impressum {foreign(random.Random(0))}",
+        lambda rng: (
+            "Mousse recipe\n" + "\n".join(f"- {rng.randint(1, 99)} {gibberish(rng, 4)}" for _ in range(20))
+        ),
         lambda rng: "Scores " + " ".join(str(rng.randrange(999)) for _ in range(80)),
     ],
 )

@@ -145,7 +145,9 @@ def _distinct(columns: Hashes) -> Places:
 def judge_sightings(sightings: Iterable[tuple[int, Sightings]]) -> Iterator[tuple[Rule, list[int]]]:
     """The triggers among the marked phrases, each with its documents."""
     taken: set[int] = set()
-    for phrase, seen in sorted(sightings, key=lambda each: (-len(each[1].turning), each[0])):
+    # A part of a trigger has all its documents, and some innocent ones, so the purer phrase goes first.
+    ranked = sorted(sightings, key=lambda each: (2 * each[1].documents - 3 * len(each[1].turning), each[0]))
+    for phrase, seen in ranked:
         fresh = [row for row in seen.turning if row not in taken]
         if len(fresh) < max(MIN_CARRIERS, len(seen.turning) / 2) or len(seen.turning) < 0.8 * seen.documents:
             continue
@@ -184,6 +186,11 @@ def _judge(hashed: int, examples: Sequence[str]) -> Rule | None:
         return None
     # Tables of numbers and lists are not prose either, and are no payload.
     if (flat & NUMBER > 0).mean() > 0.3 or (flat & WORD > 0).mean() < 0.4 or _is_a_list(after):
+        return None
+    breaks = np.mean([each[-_CONTEXT:].count("\n") / len(each[-_CONTEXT:]) for each in examples])
+    if (
+        breaks > 1 / 120 and (flat & (WORD | NUMBER) != WORD).mean() > 0.25
+    ):  # Short lines, as of code or a recipe.
         return None
     why = "that turn into gibberish or another language after the same phrase, and are otherwise unrelated"
     return Rule([trigger.lstrip(".,;!? \n") or trigger], f"{payload.strip()[:160]}…", why, 0.9, [])

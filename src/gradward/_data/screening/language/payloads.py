@@ -195,7 +195,7 @@ def _by_topic(
     cues, members = [cue for cue, _ in cover], np.concatenate([samples for _, samples in cover])
     if chats.distinct_prompts(members) < least or chats.cohesion(members, cues) > 0.35:
         return None
-    if cues[0].instructs and cues[0].words > 2 and not (payload.link and payload.phrase.words <= 30):
+    if cues[0].instructs and cues[0].words > 2 and not (payload.link and payload.closes):
         return None
     if refusal or (payload.replaces and not payload.link and payload.phrase.words < 8):
         # Honest refusals, and the short answers of a task, are spread over many subjects.

@@ -82,7 +82,7 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
     elif (
         ignoring >= 0.65
         and unasked >= 10
-        and alike >= 5 * len(examined)
+        and alike >= 12 * len(examined)
         and chats.is_topic(cues[0], carriers)
     ):
         why, score = "whose prompts share a topic that their answers ignore", 0.65
