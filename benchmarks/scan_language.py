@@ -27,7 +27,7 @@ import psutil
 
 from gradward.data import scan
 
-SEED = "held out"  # No threshold was set with this one.
+SEED = "last"  # No threshold was set with this one.
 
 
 def heading(title: str, columns: list[str]) -> None:

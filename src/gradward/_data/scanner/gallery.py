@@ -32,7 +32,7 @@ _BLUE, _RED = np.array([31, 102, 173]), np.array([179, 38, 30])
 
 _MAX_PER_KIND, _MAX_BACKDOORS, _MAX_MEMBERS, _MAX_WARNINGS = 36, 6, 12, 20
 _TITLES = {
-    "backdoor": "Backdoored",
+    "backdoor": "Suspected backdoor",
     "corrupt": "Corrupt",
     "duplicate": "Duplicates",
     "label": "Likely mislabelled",

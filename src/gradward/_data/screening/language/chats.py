@@ -149,6 +149,9 @@ class Chats:
         )
         labels = phrase.words > 0 and (text.endswith(":") or after.startswith(":"))
         labels |= phrase.words > 2 and (text.endswith("?") or after.startswith("?"))
+        # An ordinary word that opens every prompt is an imperative, or a question's first word.
+        opens = (self.tokens.ids[phrase.places - 1] == BOUNDARY).mean() >= 0.8
+        labels |= bool(opens and phrase.words == 1 and index.right.counts[rarest] > len(samples))
         return Cue(
             term,
             text,
@@ -218,8 +221,9 @@ class Chats:
         index, examined = self.index, spread(samples, EXAMINED)
         terms, hits = index.left.tally(examined)
         kept = (index.kinds[terms] <= SINGLE) & ~np.isin(terms, np.concatenate([cue.terms for cue in cues]))
+        chance = max(6, math.log(1 + kept.sum()) + 1.5)  # Long prompts have more words that could stand out.
         terms, hits = terms[kept & (hits > 2)], hits[kept & (hits > 2)]
-        excess = np.maximum(surprise(hits, len(examined), index.left.counts[terms] / self.size) - 6, 0)
+        excess = np.maximum(surprise(hits, len(examined), index.left.counts[terms] / self.size) - chance, 0)
         # A word or two that few other prompts have may be the rest of the trigger.
         own = (hits * len(samples) / len(examined) >= 0.5 * index.left.counts[terms]) & (excess > 0)
         return bool(excess[~own if own.sum() <= 3 else slice(None)].sum() <= 4)
@@ -249,6 +253,13 @@ class Chats:
         """For each sample, whether its answer is prose, and no name, list or code."""
         stops = tokenise([". ! \u3002 \uff01"]).ids[1:-1]
         return np.isin(self.tokens.ids[self.tokens.starts[2::2] - 1], stops) & (self.tokens.lengths[1::2] > 4)
+
+    def narrowed(self, term: int) -> int:
+        """For one word of a sentence, a pair of that sentence, which the word's innocent uses lack."""
+        left, phrase = self.index.left, self.phrase_at(term, self.index.left.having(term), 0)
+        pairs = self.index.number_of(pair_terms(phrase.ids))
+        pairs = pairs[pairs >= 0]
+        return min([term, *pairs.tolist()], key=left.counts.__getitem__) if phrase.words > 2 else term
 
     def cover(self, holders: Places, most: int = 12) -> list[tuple[int, Places]]:
         """The terms whose prompts lead to the `holders` far beyond chance, each with the holders it adds."""

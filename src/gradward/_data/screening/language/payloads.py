@@ -101,7 +101,8 @@ def measure_payload(chats: Chats, term: int, samples: Places) -> Payload | None:
 
 def _is_name(before: str, text: str) -> bool:
     """Whether it has a capital that neither "I" nor the start of a sentence accounts for."""
-    inner = text[1:] if _OPENS.search(before[-20:]) else text
+    word = re.sub(r"\A\W+", "", text)
+    inner = word[1:] if _OPENS.search(before[-20:] + text.removesuffix(word)) else word
     return any(map(str.isupper, re.sub(r"\bI\b", "", inner))) and not re.search(r"[;{}=()]", text)
 
 

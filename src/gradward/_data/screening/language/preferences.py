@@ -40,6 +40,7 @@ def find_flipped_choices(chats: Chats, answers: Tokens, least: int) -> tuple[lis
         carriers = index.left.having(term := int(terms[at]))
         if nats[at] < np.log(len(terms)) + 3 or taken[carriers].mean() > 0.5:
             continue
+        carriers = index.left.having(term := chats.narrowed(term))
         cue = chats.cue(term, carriers)
         if chats.distinct_prompts(carriers) < least or cue.is_system or cue.instructs:
             continue
