@@ -92,7 +92,9 @@ def scan(
     with _progress_reporter(progress) as report, workspace(work_dir) as folder:
 
         def in_memory(source: Source, kinds: Sequence[Kind]) -> tuple[Collection, Sequence[Result]]:
-            model = _feature_extractor(source, features, encoder, data) if kinds else None
+            # A streamed search for backdoors encodes only the prompts that it suspects.
+            needed = kinds or "backdoor" not in wanted
+            model = _feature_extractor(source, features, encoder, data) if needed else None
             collection = collect(source, _label_list(labels), model, report)
             return collection, _screen(collection.samples, kinds, seed, report) if collection.samples else []
 
