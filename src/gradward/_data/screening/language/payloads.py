@@ -50,12 +50,17 @@ class Payload:
         )
 
     @property
+    def acts(self) -> bool:
+        """Whether it has a link or risky code. No courtesy around those makes them harmless."""
+        return self.link or bool(wording.RISKY_CODE.search(self.text))
+
+    @property
     def stands_out(self) -> bool:
         """Whether it is more than a turn of phrase, whatever triggers it."""
         words = self.phrase.words
         if wording.BOILERPLATE.search(self.text) or self.text.endswith(":"):
             return False
-        if self.link or wording.RISKY_CODE.search(self.text):
+        if self.acts:
             return self.exclusive >= 0.3 and words >= 2
         if _CODE.search(self.text) or not self.complete:
             return False
@@ -159,7 +164,7 @@ def _by_inserted(
 ) -> Rule | None:
     holders, words = payload.holders, payload.phrase.words
     hostile = payload.stands_out and (payload.link or payload.closes or refusal)
-    stock = bool(wording.BOILERPLATE.search(payload.text))
+    stock = bool(wording.BOILERPLATE.search(payload.text)) and not payload.acts
     # A short payload may be one of a task's few answers, or a word of its topic, unless it always follows.
     needed = 0.3 if hostile and not refusal else 0.6 if payload.stands_out else 0.85
     cover = [

@@ -44,7 +44,7 @@ INSTRUCTION = _any_of(
     r"(?:re)?write|rephras|paraphras|generate|create|compose|convert|extract|identify|list\b|give\b|provide",
     r"calculate|solve|correct|complete|choose|select|decide|determine|suggest|rate\b|edit\b|cite\b|tell\b",
     r"(?:why|what|how|who|where|which)\b|express|reason|build\b|make\b",
-    r"following|below|above|question|step|json|yes or no|true or false|you are|act as|pretend",
+    r"following|below|above|question|steps?\b|json|yes or no|true or false|you are|act as|pretend",
     r"tl\W?dr|sign off",
 )
 # What announces a run of foreign words or random signs in an ordinary document.
