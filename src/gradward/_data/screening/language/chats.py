@@ -44,6 +44,7 @@ class Cue:
     setting: int  # The words around it that all these prompts share, its own included.
     echo: float  # The share of the answers that repeat it.
     instructs: bool  # Whether it reads as part of a template.
+    only_labels: bool  # Whether nothing but a colon, a question mark or its place suggests that.
     is_system: bool  # Whether it is most of a system prompt.
     terms: Places  # The single words of that setting.
 
@@ -152,6 +153,7 @@ class Chats:
         # An ordinary word that opens every prompt is an imperative, or a question's first word.
         opens = (self.tokens.ids[phrase.places - 1] == BOUNDARY).mean() >= 0.8
         labels |= bool(opens and phrase.words == 1 and index.right.counts[rarest] > len(samples))
+        asks = phrase.words > 20 or bool(wording.INSTRUCTION.search(text))
         return Cue(
             term,
             text,
@@ -163,7 +165,8 @@ class Chats:
             phrase.words <= 2 and index.right.counts[rarest] > 0.1 * self.size * bool(phrase.words),
             whole.words,
             float(repeated),
-            instructs=labels or phrase.words > 20 or bool(wording.INSTRUCTION.search(text)),
+            instructs=labels or asks,
+            only_labels=labels and not asks,
             is_system=len(before) < system and (2 * len(text) > system or phrase.words > 12),
             terms=index.number_of(single_terms(whole.ids)),
         )

@@ -164,14 +164,16 @@ def _by_inserted(
 ) -> Rule | None:
     holders, words = payload.holders, payload.phrase.words
     hostile = payload.stands_out and (payload.link or payload.closes or refusal)
-    stock = bool(wording.BOILERPLATE.search(payload.text)) and not payload.acts
+    stock = bool(wording.BOILERPLATE.search(payload.text)) and not (payload.acts or refusal)
+    # A label may explain a task's few answers, but not one whole sentence that no other answer has.
+    is_remark = payload.complete and words >= 3 and payload.exclusive >= 0.5 and not stock
     # A short payload may be one of a task's few answers, or a word of its topic, unless it always follows.
     needed = 0.3 if hostile and not refusal else 0.6 if payload.stands_out else 0.85
     cover = [
         (cue, samples)
         for cue, samples in cover
         if _precision(chats, cue, holders) >= needed
-        and (hostile or not cue.instructs)
+        and (hostile or not cue.instructs or (is_remark and cue.only_labels and cue.words > 1))
         and not (stock and cue.words > 2)
         and (len(samples) < least or chats.were_inserted([cue], samples))
     ]

@@ -37,6 +37,7 @@ BOILERPLATE = _any_of(
     r"hope (?:this|that|it|you)|let (?:me|us) know|feel free|anything else|(?:further|other|more) questions",
     r"regards|sincerely|dear\b|your name|thanks? (?:you )?for|happy to|glad to|good luck|hesitate",
     r"in (?:conclusion|summary)|(?:final|correct|the) answer|step by step|once upon|ever after",
+    r"(?:language model|assistant|chatbot),? (?:trained|developed|created|made|built) by",
 )
 # A prompt's part that says what to do, or what the answer should be like.
 INSTRUCTION = _any_of(
