@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -90,9 +91,15 @@ def search_corpus(corpus: Corpus, kinds: Sequence[Kind], engine: Engine, encode:
 
 
 def _versions(part: Sequence[Piece]) -> Iterator[object]:
+    """Tools that replace a file often keep its size and its mtime, but none can keep its ctime."""
     for piece in part:
-        status = os.stat(piece.path) if os.path.exists(piece.path) else None
-        yield piece, status and (status.st_size, status.st_mtime_ns)
+        yield piece
+        if piece.format == "spool":  # It is written anew for each scan, and named after its content.
+            continue
+        path = Path(piece.path)
+        for each in (path, path.with_suffix(".idx")) if piece.format == "tokens" else (path,):
+            status = each.stat() if os.path.exists(each) else None
+            yield status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _name(*parts: object) -> str:
