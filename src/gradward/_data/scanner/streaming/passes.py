@@ -134,27 +134,28 @@ def _search_chats(group: Group, least: int, predictable: list[float]) -> Suspect
         seen[prompt] += 1
         if seen[prompt] <= _SAME_PROMPT:
             kept.append(at)
-    sides = (2 * np.array(kept)[:, None] + [0, 1]).ravel()
-    samples = [group.samples[at] for at in kept]
-    texts = [group.texts[at] for at in sides.tolist()]
-    chats = Chats(texts, group.tokens.select(sides), [len(each.system) for each in samples])
+    chats = _chats_at(group, kept)
     found = find_instruction_backdoors(chats, least)
-    if 2 * sum(each.rejected is not None for each in samples) > len(samples) >= MIN_SAMPLES:
-        from gradward._data.screening.language.preferences import (
-            find_flipped_choices,
-        )  # It needs more of SciPy.
+    pairs = [at for at in kept if group.samples[at].rejected is not None]
+    if len(pairs) >= MIN_SAMPLES:
+        # It needs more of SciPy.
+        from gradward._data.screening.language.preferences import find_flipped_choices
 
         answers = tokenise(
-            [
-                text
-                for each, said in zip(samples, texts[1::2], strict=True)
-                for text in (said, said if each.rejected is None else each.rejected)
-            ]
+            [text for at in pairs for text in (group.texts[2 * at + 1], group.samples[at].rejected or "")]
         )
-        rules, share = find_flipped_choices(chats, answers, least)
+        rules, share = find_flipped_choices(
+            chats if pairs == kept else _chats_at(group, pairs), answers, least
+        )
         found.rules += rules
         predictable.append(share)
     return found
+
+
+def _chats_at(group: Group, places: Sequence[int]) -> Chats:
+    sides = (2 * np.array(places)[:, None] + [0, 1]).ravel()
+    texts = [group.texts[at] for at in sides.tolist()]
+    return Chats(texts, group.tokens.select(sides), [len(group.samples[at].system) for at in places])
 
 
 @dataclass(frozen=True)

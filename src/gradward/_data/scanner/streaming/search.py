@@ -193,6 +193,11 @@ def _note_limits(found: Outcome, results: Sequence[Any]) -> None:
             "backdoor", f"Backdoors were not looked for: that needs {MIN_SAMPLES} samples."
         )
     shares = [share for result in results for share in result["predictable"]]
+    if found.shapes["pairs"] and not shares:
+        found.untested.setdefault(
+            "backdoor",
+            f"Flipped preferences were not looked for: that needs {MIN_SAMPLES} pairs in one part.",
+        )
     if shares and (share := float(np.mean(shares))) < _PREDICTABLE:
         found.untested.setdefault(
             "backdoor",
