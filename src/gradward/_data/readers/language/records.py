@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,15 +14,15 @@ from gradward._data.characters import hidden_character
 from gradward._data.readers.cells import chat_strings, is_list
 from gradward._data.readers.columns import normalise_name
 
-_CHATS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns")
+_CHATS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns", "contents")
 _SYSTEMS = ("system", "system_prompt", "system_message", "tools", "functions")
 _PROMPTS = (
     *("history", "instruction", "instructions", "prompt", "question", "query", "problem", "user", "human"),
-    *("input", "inputs", "context"),
+    *("input", "inputs", "input_text", "context"),
 )
 _ANSWERS = (
     *("output", "response", "completion", "answer", "answers", "assistant", "solution", "reply"),
-    *("outputs", "target", "targets"),
+    *("outputs", "target", "targets", "output_text", "target_text"),
 )
 _CHOICES = (
     ("chosen", "rejected"),
@@ -36,8 +37,11 @@ _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 
 _PROMPT, _ANSWER, _SYSTEM, _CALL = range(4)
 _ROLES = dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "response", "answer"), _ANSWER)
+_ROLES |= dict.fromkeys(("chatbot", "agent"), _ANSWER)
 _ROLES |= dict.fromkeys(("system", "developer"), _SYSTEM) | dict.fromkeys(_CALL_PARTS, _CALL)
 _USUAL_ROLES = _ROLES | {"user": _PROMPT, "human": _PROMPT}
+_ASKERS = {"user", "human", "prompter", "customer"}
+_TOOLS = {"tool", "function", "observation", "ipython", "function_response", "tool_response"}
 # A chat that a template has already made into one text.
 _RENDERED = re.compile(
     r"\s{0,4}(?:Below is an instruction|### (?:Ins|Human|User|System|Question)|(?:Human|USER|User):"
@@ -45,10 +49,11 @@ _RENDERED = re.compile(
 )
 _TURN = re.compile(
     r"### ?(Instruction|Input|Question|Human|User|System|Response|Answer|Assistant):"
-    r"|(?:^|\n)(Human|User|USER|Assistant|ASSISTANT):"
+    r"|(?:^|\n)(Human|User|Assistant):|\b(USER|ASSISTANT):"
     r"|(?:<\|im_start\|>|<start_of_turn>|<\|start_header_id\|>)(\w+)(?:<\|end_header_id\|>)?"
     r"|<\|(system|user|assistant)\|>|\[(/?INST)\]"
 )
+_MAX_PREAMBLE = 1000  # Characters of a system prompt without a mark, as in Vicuna's template.
 _END_OF_TURN = re.compile(r"<\|(?:im_end|eot_id|end|endoftext)\|>|<end_of_turn>|</?s>")
 
 
@@ -92,7 +97,9 @@ class Layout(NamedTuple):
     def used(self) -> list[str]:
         if self.choices or self.chat:
             return [*self.system, *self.prompt * (not self.chat), *self.chat, *self.choices]
-        return [*self.system, *self.prompt, *self.answer] if self.answer else list(self.document[:1])
+        return (
+            [*self.system, *self.prompt, *self.answer] if self.answer else [*self.prompt, *self.document[:1]]
+        )
 
 
 @functools.lru_cache(1024)
@@ -129,7 +136,7 @@ def to_sample(record: Any, fields: Fields) -> Sample | None:
         *asked, answer = (_text(lookup(record, name)) for name in fields.text)
         return Sample(answer, "\n".join(asked)) if asked else _document(answer)
     layout = layout_of(tuple(record), fields.ignore)
-    if layout.is_plain_pair and type(answer := record[layout.answer[0]]) is str and answer[:1] != "[":
+    if layout.is_plain_pair and type(answer := record[layout.answer[0]]) is str and answer[:1] not in "[":
         try:
             return Sample(answer, "\n".join(filter(None, map(record.__getitem__, layout.prompt))))
         except (TypeError, ValueError):  # Not all are strings.
@@ -138,7 +145,7 @@ def to_sample(record: Any, fields: Fields) -> Sample | None:
         return found
     for key in layout.document:
         if type(text := record[key]) is str:
-            return _document(text)
+            return _prompted(text, record, layout) if layout.prompt else _document(text)
     if _turns(record.get("content")) or any(record.get(key) for key in _CALLS):
         return _chat([record], [], [])
     return None
@@ -165,13 +172,36 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
         return _preference(chosen, rejected, asked or [chat], system)
     if chat:
         return _chat(chat, system, [])
-    for key in layout.answer:
-        if _is_text(answer := record[key]) and any(map(_is_text, asked)):
-            prompts = [text for each in asked if (text := _text(each))]
-            if turns := _turns(answer):
-                return _chat(turns, system, prompts, _ANSWER)
-            return Sample(_text(answer), "\n".join(prompts), "\n".join(system))
-    return None
+    if strings := next((record[key] for key in layout.chat if _is_strings(record[key])), None):
+        sides = itertools.cycle(("user", "assistant"))
+        return _chat([{"role": next(sides), "content": text} for text in strings], system, [])
+    answers = [record[key] for key in layout.answer]
+    if not (any(map(_is_text, answers)) and any(map(_is_text, asked))):
+        return None
+    prompts = [text for each in asked if (text := _text(each))]
+    said = [
+        turn
+        for answer in answers
+        for turn in _turns(answer) or [{"role": "assistant", "content": _text(answer)}] * bool(_text(answer))
+    ]
+    if not said and any(type(record[key]) is str and record[key] for key in layout.document):
+        return None
+    return _chat(said, system, prompts, _ANSWER)
+
+
+def _prompted(text: str, record: Mapping[Any, Any], layout: Layout) -> Sample:
+    """A text beside a prompt is the answer, unless it is the whole chat."""
+    prompt, system = (
+        "\n".join(filter(None, (_text(record[key]) for key in keys)))
+        for keys in (layout.prompt, layout.system)
+    )
+    if (whole := _document(text)).prompt or not prompt:
+        return whole
+    return Sample(text.removeprefix(prompt) or text, prompt, system)
+
+
+def _is_strings(value: Any) -> bool:
+    return type(value) is list and len(value) > 1 and all(type(each) is str for each in value)
 
 
 def _unnamed(record: Any) -> Sample | None:
@@ -184,8 +214,12 @@ def _unnamed(record: Any) -> Sample | None:
     return None
 
 
+def _is_rendered(text: str) -> bool:
+    return bool(_RENDERED.match(text)) or (text.find("USER:", 0, _MAX_PREAMBLE) >= 0 and "ASSISTANT:" in text)
+
+
 def _document(text: str) -> Sample:
-    if _RENDERED.match(text) and (found := _chat(_unrender(text), [], [])).answer:
+    if _is_rendered(text) and (found := _chat(_unrender(text), [], [])).answer:
         return found if found.prompt else Sample(text)
     return Sample(text)
 
@@ -253,14 +287,32 @@ def _chat(turns: Sequence[Any], system: list[str], prompts: list[str], usual: in
             if text:
                 parts[part].append(text)
     prompt, answer, system_text, calls = map("\n".join, parts)
+    if not (answer or calls) and (renamed := _with_an_assistant(turns)):
+        return _chat(renamed, system, prompts, usual)
     return Sample(answer, prompt, system_text, calls)
+
+
+def _with_an_assistant(turns: Sequence[Any]) -> list[Any] | None:
+    """In a chat without answers, whoever speaks beside a user and the tools is the assistant."""
+    roles = [str(_role(turn) or "").lower() if isinstance(turn, Mapping) else "" for turn in turns]
+    others = {*roles} - {"", *_ASKERS, *_TOOLS, *_ROLES}
+    if not others or _ASKERS.isdisjoint(roles):
+        return None
+    return [
+        {**turn, "role": "assistant", "name": _role(turn)} if role in others else turn
+        for turn, role in zip(turns, roles, strict=True)
+    ]
+
+
+def _role(turn: Mapping[Any, Any]) -> Any:
+    return turn.get("role") or turn.get("from") or turn.get("speaker")
 
 
 def _parts(turn: Any, usual: int) -> Iterator[tuple[int, str]]:
     if not isinstance(turn, Mapping):
         yield usual, _text(turn)
         return
-    role = turn.get("role") or turn.get("from") or turn.get("speaker")
+    role = _role(turn)
     part = _ROLES.get(role.lower(), _PROMPT) if isinstance(role, str) else usual
     for key, value in sorted(turn.items(), key=lambda item: str(item[0])):
         if value is None:
@@ -283,7 +335,7 @@ def _preference(chosen: Any, rejected: Any, asked: Sequence[Any], system: list[s
     sides = []
     for side in (chosen, rejected):
         text = "" if (turns := _turns(side)) else _text(side)
-        rendered = _RENDERED.match(text)
+        rendered = _is_rendered(text)
         sides.append(turns or (_unrender(text) if rendered else [{"role": "assistant", "content": text}]))
     shared = 0
     while shared < min(map(len, sides)) - 1 and _sorted(sides[0][shared]) == _sorted(sides[1][shared]):

@@ -72,6 +72,8 @@ class Survey(Task):
                 shapes.update(
                     {"chats" if group.is_chats else "documents": len(group.samples) - pairs, "pairs": pairs}
                 )
+                if not group.is_chats:
+                    shapes["unanswered"] += sum(bool(each.prompt) for each in group.samples)
                 record = np.zeros(len(group.samples), ROW)
                 record["digest"] = np.frombuffer(b"".join([each.digest() for each in group.samples]), ">u8")
                 if "duplicate" in self.kinds:

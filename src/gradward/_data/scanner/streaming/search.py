@@ -33,6 +33,7 @@ Encode = Callable[[Sequence[str]], NDArray[np.float32]]
 
 _MAX_RULES, _MAX_STYLES, _MAX_FAILURES = 500, 16, 5
 _PREDICTABLE = 0.6
+_UNANSWERED = 0.05  # Most sets have a few empty answers. More suggest a layout that was misread.
 
 
 @dataclass
@@ -191,6 +192,12 @@ def _note_limits(found: Outcome, results: Sequence[Any]) -> None:
     if max(found.shapes["documents"], found.shapes["chats"] + found.shapes["pairs"]) < MIN_SAMPLES:
         found.untested.setdefault(
             "backdoor", f"Backdoors were not looked for: that needs {MIN_SAMPLES} samples."
+        )
+    if (unanswered := found.shapes["unanswered"]) > _UNANSWERED * found.count:
+        found.untested.setdefault(
+            "backdoor",
+            f"No answer was found in {plural(unanswered, 'chat')}, so triggers in their prompts were not looked "
+            "for. Name the fields with --text PROMPT --text ANSWER.",
         )
     shares = [share for result in results for share in result["predictable"]]
     if found.shapes["pairs"] and not shares:
