@@ -1,17 +1,19 @@
 """Opens data files, compressed or not, with limits on their unpacked size, rows and line length."""
 
+import bz2
 import codecs
 import contextlib
 import gzip
 import importlib
 import io
+import lzma
 import math
 import re
 import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import charset_normalizer
 import numpy as np
@@ -24,7 +26,12 @@ _ALWAYS_ALLOWED = 128 << 20
 _MAX_RATIO = 250  # Deflate reaches 1,032 on zeros. Real images and tables stay far below.
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-HELD_OUT = re.compile(r"(?<![a-z])(test|val|dev|eval|t10k|holdout)", re.IGNORECASE)
+_XZ, _BZIP2 = b"\xfd7zXZ\0", tuple(b"BZh%d1AY&SY" % level for level in range(1, 10))
+HELD_OUT = re.compile(
+    r"(?<![a-z])(test(s|ing)?|val(id(ation)?)?|dev(el|test)?|eval(uation)?|t10k|holdout)"
+    r"(set|data|split)?(?![a-z])",
+    re.IGNORECASE,
+)
 
 MAX_LINE = 16 << 20
 TOO_LONG = "\0too long\n"
@@ -48,7 +55,7 @@ def check_unpacked(path: Path, size: int, allowed: int | None = None) -> None:
 
 @contextlib.contextmanager
 def open_data(path: Path) -> Iterator[IO[bytes]]:
-    errors: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error)
+    errors: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
     try:
         with path.open("rb") as file:
             if file.peek(4).startswith(_ZSTD):
@@ -56,8 +63,10 @@ def open_data(path: Path) -> Iterator[IO[bytes]]:
                 errors += (zstd.ZstdError,)
                 # `zstd --long=31` needs a larger window than is allowed by default.
                 yield zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+            elif codec := _codec(file.peek(10)):
+                yield codec.open(file)
             else:
-                yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(_GZIP) else file
+                yield file
     except errors as error:
         raise unreadable(path, error) from None
 
@@ -71,9 +80,21 @@ def import_zstd() -> Any:
         raise ConfigError("Zstandard needs an extra: pip install 'gradward[zstd]'") from None
 
 
-def is_compressed(path: Path) -> bool:
+def _codec(head: bytes) -> Any:
+    if head.startswith(_ZSTD):
+        return import_zstd()
+    known = ((_GZIP, gzip), (_XZ, lzma), (_BZIP2, bz2))
+    return next((module for magic, module in known if head.startswith(magic)), None)
+
+
+def compression_of(path: Path) -> Any:
+    """The module whose `open` reads and writes such a file, or None if it is not compressed."""
     with path.open("rb") as file:
-        return file.read(4).startswith((_GZIP, _ZSTD))
+        return _codec(file.read(10))
+
+
+def is_compressed(path: Path) -> bool:
+    return compression_of(path) is not None
 
 
 def unreadable(path: Path, error: Exception) -> ArtefactError:
@@ -82,8 +103,8 @@ def unreadable(path: Path, error: Exception) -> ArtefactError:
 
 
 def suffix_of(path: Path) -> str:
-    """In lower case, and the one before `.gz` or `.zst`."""
-    return Path(re.sub(r"\.(gz|zstd?)\Z", "", path.name.lower())).suffix
+    """In lower case, and the one before that of a compression."""
+    return Path(re.sub(r"\.(gz|zstd?|xz|bz2)\Z", "", path.name.lower())).suffix
 
 
 def check_size(path: Path, *, quoted: bool) -> None:

@@ -1,15 +1,17 @@
 """Finds the shards or the text files at a path."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradward._base.errors import ConfigError, explaining_os_errors
+from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors
 from gradward._base.text import listed, printable
 from gradward._data.image_folder import EXTENSIONS, walk
 from gradward._data.readers.array_files import IDX_NAME
-from gradward._data.readers.files import HELD_OUT, suffix_of
-from gradward._data.readers.language.shards import FORMATS
+from gradward._data.readers.files import HELD_OUT, open_data, suffix_of
+from gradward._data.readers.language.records import Fields, to_sample
+from gradward._data.readers.language.shards import FORMATS, Piece, read_piece
 
 _TEXT = {".txt", ".text", ".md", ".rst", ".tex", ".html", ".htm", ".xml", ".py", ".js", ".ts", ".java", ".go"}
 _TEXT |= {
@@ -31,10 +33,17 @@ _TEXT |= {
 # What tools keep beside the data.
 _NO_DATA = re.compile(
     r"(dataset_infos?|dataset_dict|state|scan|stats|index|meta(data)?|manifest|.*config|tokenizer.*|sizes)\.json"
-    r"|cache-[0-9a-f]+.*\.arrow|exclude(\.old-\d+)?\.txt|gallery\.html|.*\.idx|_.*(?<!\.py)",
+    r"|cache-[0-9a-f]+.*\.arrow|exclude(\.old-\d+)?\.txt|gallery\.html|.*\.idx"
+    r"|_(success|(common_)?metadata|(started|committed)_\d+)",
     re.IGNORECASE,
 )
 _ABOUT = re.compile(r"(readme|licen[sc]e|notice|changelog)\b.*", re.IGNORECASE)
+# Any other file that is not read may be a shard, and leaves the tests untested.
+_NO_SHARD = re.compile(
+    r".*\.(ya?ml|toml|ini|cfg|lock|log|cff|crc|md5|sha\d+(sum)?|sig|pyc|gif|svg|wav|mp[34]|flac|ogg|webm)"
+    r"|(md5|sha\d+)sums?",
+    re.IGNORECASE,
+)
 _TRAINING = re.compile(r"(?<![a-z])train", re.IGNORECASE)
 _BY_LINES = 1 << 20  # Text files that are usually larger hold a document on each line.
 
@@ -73,11 +82,39 @@ def _format(path: Path, tokenizer: str) -> str | None:
     return None if suffix_of(path) == ".npy" and not tokenizer else kind
 
 
+def _sniffed(path: Path) -> str | None:
+    """The format of a file whose name does not tell it."""
+    with contextlib.suppress(ArtefactError), open_data(path) as file:
+        head = file.read(64).lstrip(b"\xef\xbb\xbf \t\r\n")
+        return "parquet" if head.startswith(b"PAR1") else "json" if re.match(rb'[\[\s]*{\s*"', head) else None
+    return None
+
+
+def _is_beside_the_data(path: Path) -> bool:
+    """A shard may have such a name too, so a JSON file's first record decides."""
+    if not _NO_DATA.fullmatch(path.name):
+        return False
+    if path.suffix.lower() == ".json" and not path.name.startswith("tokenizer"):
+        with contextlib.suppress(ArtefactError, RecursionError):
+            _, first = next(read_piece(Piece(str(path), path.name, "json", 0)), (0, None))
+            return not (isinstance(first, dict) and to_sample(first, Fields()))
+    return True
+
+
+def _is_unknown(name: str) -> bool:
+    path = Path(name)
+    if name.lower().endswith(EXTENSIONS) or suffix_of(path) in _TEXT or suffix_of(path) in FORMATS:
+        return False
+    return not (_ABOUT.fullmatch(path.name) or _NO_SHARD.fullmatch(path.name))
+
+
 def _list_folder(root: Path, tokenizer: str) -> Shards | None:
     entries = sorted(walk(str(root)))
-    names = [name for name, what in entries if what == "file" and not _NO_DATA.fullmatch(Path(name).name)]
+    names = [name for name, what in entries if what == "file" and not _is_beside_the_data(root / name)]
     kinds = {name: kind for name in names if (kind := _format(Path(name), tokenizer))}
     texts = [name for name in names if suffix_of(Path(name)) in _TEXT and not _ABOUT.fullmatch(name)]
+    unknown = [*filter(_is_unknown, names)]
+    kinds |= {name: kind for name in unknown if (kind := _sniffed(root / name))}
     images = sum(name.lower().endswith(EXTENSIONS) for name in names)
     arrays = [name for name in names if name.endswith((".npz", ".npy")) or IDX_NAME.search(name)]
     if 2 * images >= len(kinds) + len(texts) or (arrays and not kinds and len(texts) < 5 and not tokenizer):
@@ -88,6 +125,9 @@ def _list_folder(root: Path, tokenizer: str) -> Shards | None:
         kinds = {name: kind for name, kind in kinds.items() if kind == "tokens"}
         if not kinds:
             raise ConfigError(f"{printable(root)} has no .bin or .npy file. Leave out --tokenizer.")
+    unread = [*unknown, *(name for name in names if FORMATS.get(suffix_of(Path(name))) == "tokens")]
+    unread = [name for name in unread if name not in kinds and (root / name).stat().st_size]
+    texts = [name for name in texts if (root / name).stat().st_size]  # An empty file is no sample.
     sizes = sorted((root / name).stat().st_size for name in texts)
     held_out = []
     if not tokenizer and sum(sizes) > sum((root / name).stat().st_size for name in kinds):
@@ -97,6 +137,7 @@ def _list_folder(root: Path, tokenizer: str) -> Shards | None:
         others = [] if tokenizer else texts
         if any(map(_TRAINING.search, kinds)):
             held_out = [name for name in kinds if HELD_OUT.search(name) and not _TRAINING.search(name)]
+    others += [] if tokenizer else unread
     others += [name for name, what in entries if what not in ("file", "folder")]
     skipped, aside = (
         f"Not scanned: {printable(listed(each, 6))}." if each else "" for each in (others, held_out)

@@ -1,5 +1,6 @@
 """Runs both passes over a corpus, and turns what they found into flags."""
 
+import bisect
 import dataclasses
 import hashlib
 import json
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradward._base.errors import ArtefactError
-from gradward._base.text import plural
+from gradward._base.text import listed, plural, printable
 from gradward._base.version import __version__
 from gradward._data.readers.language.corpus import Corpus
 from gradward._data.readers.language.shards import Piece
@@ -22,6 +23,7 @@ from gradward._data.scanner.streaming.engines import Engine
 from gradward._data.scanner.streaming.merging import Surveyed
 from gradward._data.scanner.streaming.passes import MIN_SAMPLES, Survey, Sweep
 from gradward._data.scanner.streaming.places import Locator
+from gradward._data.scanner.streaming.windows import EMPTY
 from gradward._data.screening.language.documents import Sightings, judge_sightings
 from gradward._data.screening.language.instructions import Unexplained
 from gradward._data.screening.language.rules import MIN_CARRIERS, Rule
@@ -115,8 +117,11 @@ def _note_faults(
     found: Outcome, corpus: Corpus, results: Sequence[Any], firsts: Places, kinds: Sequence[Kind]
 ) -> None:
     failures: dict[str, str] = {}
+    foreign: list[str] = []
     for part, result, first in zip(corpus.parts, results, firsts.tolist(), strict=False):
-        faults = sorted(map(tuple, (*result["unreadable"], *result["faults"])))
+        unreadable, names = _unreadable(part, result)
+        foreign += names
+        faults = sorted(map(tuple, (*unreadable, *result["faults"])))
         found.flags += [Flag(first + row, "corrupt", 1.0, cause) for row, cause in faults]
         for number, cause in result["failures"]:
             failures.setdefault(part[number].path, cause)
@@ -127,10 +132,34 @@ def _note_faults(
         found.untested |= dict.fromkeys(
             kinds, f"{plural(len(failures), 'shard')} could not be read in full. {causes}"
         )
+    if foreign:
+        names = printable(listed(list(dict.fromkeys(foreign)), 6))
+        cause = f"Not scanned: {names or 'the data'}, where most records are not text in a known layout."
+        found.untested |= {kind: f"{found.untested.get(kind, '')} {cause}".lstrip() for kind in kinds}
     if littered := sum(result["littered"] for result in results):
         found.warnings.append(
             f"Not called corrupt: {plural(littered, 'sample')} with soft hyphens or other stray characters."
         )
+
+
+def _unreadable(part: Sequence[Piece], result: Any) -> tuple[list[Any], list[str]]:
+    """The corrupt rows, and the names of the shards that have little else.
+
+    A shard with nothing else is of another kind, so its records are not called corrupt.
+    """
+    corrupt, names, first = list[Any](), [], 0
+    for piece, (rows, _) in zip(part, result["sizes"], strict=True):
+        low, high = (
+            bisect.bisect_left(result["unreadable"], row, key=lambda each: each[0])
+            for row in (first, first + rows)
+        )
+        own, first = result["unreadable"][low:high], first + rows
+        unread = sum(cause != EMPTY for _, cause in own)
+        if 2 * unread > rows:
+            names.append(piece.name)
+        if unread < rows or piece.format == "document":
+            corrupt += own
+    return corrupt, names
 
 
 def _rules(results: Sequence[Any], encode: Encode | None, warnings: list[str]) -> list[Rule]:

@@ -14,6 +14,7 @@ from gradward._data.readers.language.records import Fields, Sample
 from gradward._data.readers.language.shards import BLANK, Piece
 from gradward._data.screening.language.tokens import Places, Tokens, tokenise
 
+EMPTY = "Its text is empty."
 _MAX_CHARACTERS, _MAX_SAMPLES = 36 << 20, 200_000
 
 
@@ -105,7 +106,7 @@ class PartReader:
                         group.samples.append(sample)
                         group.places.append(len(lines))
                     else:
-                        self.unreadable.append((len(lines), "Its text is empty."))
+                        self.unreadable.append((len(lines), EMPTY))
                     lines.append(line)
                     size += len(answer) + len(prompt) + len(system) + len(calls) + len(rejected or "") + 1
                     if size > _MAX_CHARACTERS or len(lines) % _MAX_SAMPLES == 0:
