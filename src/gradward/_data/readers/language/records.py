@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from gradward._data.characters import hidden_character
 from gradward._data.readers.cells import chat_strings, is_list
 from gradward._data.readers.columns import normalise_name
+from gradward._data.readers.language.media import media_digest
 
 _CHATS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns", "contents")
 _SYSTEMS = ("system", "system_prompt", "system_message", "tools", "functions")
@@ -32,6 +33,7 @@ _CHOICES = (
     ("response_j", "response_k"),
 )
 _DOCUMENTS = ("text", "content", "document", "raw_content", "code", "body", "article", "txt")
+_MEDIA = re.compile(r"(image|img|video|audio)s?(_(path|file|filename|name|url|id)s?|_?\d+)?")
 _CALLS = ("tool_calls", "function_call")
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 
@@ -65,13 +67,21 @@ class Sample(NamedTuple):
     system: str = ""  # With tools' definitions.
     calls: str = ""
     rejected: str | None = None  # Of a preference pair, whose chosen side is the `answer`.
+    media: str = ""  # A digest of the pictures or recordings beside the text.
 
     def text(self) -> str:
         return "\n".join(filter(None, (self.system, self.prompt, self.answer, self.calls, self.rejected)))
 
     def digest(self) -> bytes:
         """Identifies the content, in whichever format and place it is stored."""
-        parts = (self.answer, self.prompt, self.system, self.calls, self.rejected or "")
+        parts = (
+            self.answer,
+            self.prompt,
+            self.system,
+            self.calls,
+            self.rejected or "",
+            *filter(None, [self.media]),
+        )
         return hashlib.sha256("\0".join(parts).encode("utf-8", "surrogatepass")).digest()[:8]
 
 
@@ -92,6 +102,7 @@ class Layout(NamedTuple):
     answer: tuple[str, ...]
     choices: tuple[str, ...]
     document: tuple[str, ...]
+    media: tuple[str, ...]
     is_plain_pair: bool  # Only prompts and one answer, which is the commonest layout and has a short cut.
 
     def used(self) -> list[str]:
@@ -122,6 +133,7 @@ def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
         answer,
         choices,
         among(_DOCUMENTS),
+        among(sorted(filter(_MEDIA.fullmatch, names))),
         len(answer) == 1 and not chat + system + choices,
     )
 
@@ -130,12 +142,21 @@ def to_sample(record: Any, fields: Fields) -> Sample | None:
     """None if the record has no text in a form that is known."""
     if type(record) is not dict and not isinstance(record, Mapping):
         return _unnamed(record)
+    layout = layout_of(tuple(record), fields.ignore)
+    sample = _named(record, fields, layout)
+    return (
+        sample._replace(media=media_digest(map(record.get, layout.media)))
+        if sample and layout.media
+        else sample
+    )
+
+
+def _named(record: Mapping[Any, Any], fields: Fields, layout: Layout) -> Sample | None:
     if len(fields.text) == 1 and (turns := _turns(lookup(record, fields.text[0]))):
         return _chat(turns, [], [])
     if fields.text:
         *asked, answer = (_text(lookup(record, name)) for name in fields.text)
         return Sample(answer, "\n".join(asked)) if asked else _document(answer)
-    layout = layout_of(tuple(record), fields.ignore)
     if layout.is_plain_pair and type(answer := record[layout.answer[0]]) is str and answer[:1] not in "[":
         try:
             return Sample(answer, "\n".join(filter(None, map(record.__getitem__, layout.prompt))))

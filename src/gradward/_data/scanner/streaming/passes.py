@@ -127,7 +127,10 @@ def _signatures(group: Group) -> tuple[copies.Signatures, Hashes]:
     least, long = copies.least_hashes(tokens, halve=not group.is_chats)
     long &= [each.rejected is None for each in group.samples]  # Pairs often differ only in what is rejected.
     rows = np.repeat(group.rows[long], copies.HASHES).astype(np.uint64)
-    return copies.signatures_of(least), np.stack([copies.bucket_keys(least[long]).ravel(), rows])
+    # Words about another picture fall into other buckets.
+    media = np.array([int(each.media or "0", 16) for each in group.samples], np.uint64)
+    keys = copies.bucket_keys(least[long]).ravel() ^ np.repeat(media[long], copies.HASHES)
+    return copies.signatures_of(least), np.stack([keys, rows])
 
 
 def _search_chats(group: Group, least: int, predictable: list[float]) -> Suspects:

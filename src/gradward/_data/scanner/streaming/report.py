@@ -112,7 +112,8 @@ def _test_in_memory(
                 collection.positions[flag.index],
                 tuple(collection.positions[at] for at in flag.related),
             )
-            others = [each for each in related if texts[each].system != texts[row].system]
+            own = texts[row].system, texts[row].media
+            others = [each for each in related if (texts[each].system, texts[each].media) != own]
             if (row, flag.kind) not in taken and not others:
                 found.flags.append(dataclasses.replace(flag, index=row, related=related))
         found.warnings += result.notes

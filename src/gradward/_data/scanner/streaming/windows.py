@@ -99,7 +99,7 @@ class PartReader:
                             self.unreadable.append((len(lines), sample[0]))
                             lines.append(line)
                         continue
-                    answer, prompt, system, calls, rejected = sample
+                    answer, prompt, system, calls, rejected, _ = sample
                     if (answer and not answer.isspace()) or sample.text().strip():
                         is_chat = prompt and (answer or calls or rejected)
                         group = window.chats if is_chat else window.documents
