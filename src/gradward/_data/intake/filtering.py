@@ -1,5 +1,6 @@
 """Applies a scan's exclusions to language data by content, so that they hold in any order."""
 
+import bisect
 import logging
 import os
 from collections import Counter
@@ -10,9 +11,10 @@ from typing import Any
 from gradward._base.errors import ConfigError
 from gradward._base.text import plural
 from gradward._data.exclusions import ExclusionList, read_exclusions
-from gradward._data.intake.shard_copies import copy_shards
+from gradward._data.intake.shard_copies import copy_shards, shards_to_copy
 from gradward._data.readers.language.corpus import records_of, sample_of, splits_of
 from gradward._data.readers.language.records import Fields, Sample
+from gradward._data.readers.language.shards import BLANK, Piece, read_piece
 
 
 class Sieve:
@@ -29,21 +31,39 @@ class Sieve:
         self._allowed = {
             bytes.fromhex(key): contents.copies.get(key, 1) - count for key, count in listed.items()
         }
-        self.by_place = [sample for sample in exclusions if sample not in contents.digests]
+        # Records without text have no digest, so they are known by their rows or paths.
+        self.by_place = dict.fromkeys(sample for sample in exclusions if sample not in contents.digests)
+        self._scanned = exclusions.order.count if exclusions.order else None
         self.seen = Counter[bytes]()
-        self.readable = self.unreadable = 0
+        self.readable = self.count = 0
+        self._textless: list[int] = []  # The rows of those that stayed.
 
-    def __call__(self, record: Any) -> bool:
-        """A record with no text is counted, and does not stay."""
+    def __call__(self, record: Any, path: str | None = None) -> bool:
+        """`path` is that of a file which is one record."""
+        row, self.count = self.count, self.count + 1
         sample = sample_of(record, self._fields)
         if not isinstance(sample, Sample) or not sample.text().strip():
-            self.unreadable += 1
-            return False
+            for place in (row, path):
+                if place is not None and place in self.by_place:
+                    del self.by_place[place]
+                    return False
+            self._textless.append(row)
+            return True
         self.readable += 1
         if (digest := sample.digest()) not in self._allowed:
             return True
         self.seen[digest] += 1
         return self.seen[digest] <= self._allowed[digest]
+
+    def moved(self) -> set[int]:
+        """After the last record: the rows of listed records without text that a shuffle has moved.
+
+        They can be told only if the data has its scanned size, and the list names as many as it has.
+        """
+        if self.count != self._scanned or len(self._textless) != len(self.by_place):
+            return set()
+        rows, self._textless, self.by_place = set(self._textless), [], {}
+        return rows
 
     @property
     def missing(self) -> int:
@@ -59,10 +79,14 @@ class Sieve:
             )
         if self.missing:
             _warn(f"{plural(self.missing, 'excluded sample')} did not occur in this data.")
-        if len(self.by_place) > self.unreadable:
+        if self.by_place:
             _warn(
-                f"{plural(len(self.by_place) - self.unreadable, 'line')} of the exclusions had no recorded "
+                f"{plural(len(self.by_place), 'line')} of the exclusions had no recorded "
                 "content, and could not be applied. Rows that you add yourself need CheckedDataset."
+            )
+        if self._textless:
+            _warn(
+                f"Kept {plural(len(self._textless), 'record')} with no text in a known layout, as not listed."
             )
 
 
@@ -73,12 +97,12 @@ def _warn(message: str) -> None:
 class _StreamFilter:
     """For an IterableDataset, which is read anew in each epoch."""
 
-    def __init__(self, sieve: Sieve) -> None:
-        self._sieve = sieve
+    def __init__(self, exclusions: ExclusionList) -> None:
+        self._exclusions, self._sieve = exclusions, Sieve(exclusions)
 
     def __call__(self, record: Any, index: int) -> bool:
         if index == 0:
-            self._sieve.seen.clear()
+            self._sieve = Sieve(self._exclusions)
         return self._sieve(record)
 
 
@@ -91,7 +115,7 @@ def apply_exclusions(
 
     `data` is a Hugging Face Dataset, DatasetDict or IterableDataset, a data frame or a list, and so is the
     result. Or it is the path of a file or a folder of shards, whose copy is written to the new path `out`.
-    `exclusions` is the path of exclude.txt, or what `Scan.exclusions` returns. Records without text go too.
+    `exclusions` is the path of exclude.txt, or what `Scan.exclusions` returns. All that is not listed stays.
     """
     if isinstance(exclusions, str | os.PathLike):
         exclusions = read_exclusions(os.path.expanduser(exclusions))
@@ -100,24 +124,43 @@ def apply_exclusions(
     if isinstance(data, str | os.PathLike) != (out is not None):
         raise ConfigError("Give `out`, a new path for the copy, if and only if the data is a path.")
     if out is not None:
-        copy_shards(Path(data).expanduser(), Path(out).expanduser(), sieve, sieve.check)
+        _copy_without(Path(data).expanduser(), Path(out).expanduser(), sieve)
         return Path(out)
-    splits, kept = splits_of(data), {}
+    splits, kept, read = splits_of(data), {}, {}
     for name, split in splits.items():
         if hasattr(split, "filter") and not hasattr(split, "__len__"):
-            kept[name] = split.filter(_StreamFilter(Sieve(listed)), with_indices=True)
+            kept[name] = split.filter(_StreamFilter(listed), with_indices=True)
         else:
-            kept[name] = _filtered(split, sieve)
-    if sieve.readable or sieve.unreadable:
+            split = split if hasattr(split, "iloc") or hasattr(split, "select") else list(records_of(split))
+            read[name] = split, sieve.count, [*map(sieve, records_of(split))]
+    moved = sieve.moved()
+    for name, (split, first, stays) in read.items():
+        kept[name] = _select(split, [at for at, stay in enumerate(stays) if stay and first + at not in moved])
+    if sieve.count:
         sieve.check()
     return kept[""] if "" in kept else type(data)({name: kept[str(name)] for name in data})
 
 
-def _filtered(data: Any, sieve: Sieve) -> Any:
-    if not (hasattr(data, "iloc") or hasattr(data, "select")):
-        return [record for record in records_of(data) if sieve(record)]
-    rows = [at for at, record in enumerate(records_of(data)) if sieve(record)]
+def _select(data: Any, rows: list[int]) -> Any:
+    if isinstance(data, list):
+        return [data[at] for at in rows]
     return data.iloc[rows] if hasattr(data, "iloc") else data.select(rows)
+
+
+def _copy_without(source: Path, out: Path, sieve: Sieve) -> None:
+    pieces, firsts, rows = shards_to_copy(source, out), [], set[int]()
+    for piece in pieces:
+        firsts.append(sieve.count)
+        path = piece.name if piece.format == "document" else None
+        for _, record in read_piece(piece):
+            if record is not BLANK and not sieve(record, path):
+                rows.add(sieve.count - 1)
+    dropped: dict[Piece, set[int]] = {}
+    for row in rows | sieve.moved():
+        at = bisect.bisect_right(firsts, row) - 1
+        dropped.setdefault(pieces[at], set()).add(row - firsts[at])
+    sieve.check()
+    copy_shards(source, out, dropped)
 
 
 def rows_by_content(
@@ -134,4 +177,5 @@ def rows_by_content(
         return None
     if sieve.missing:
         _warn(f"{plural(sieve.missing, 'excluded sample')} did not occur in this data.")
-    return rows, sieve.by_place if len(sieve.by_place) > sieve.unreadable else []
+    rows += sieve.moved()
+    return rows, list(sieve.by_place)

@@ -222,11 +222,11 @@ def _json_values(path: Path) -> Iterator[Any]:
                 check_unpacked(path, size := size + len(more), MAX_LINE)
                 buffer, at = buffer[at:] + more, 0
                 continue
-            yield from [value] if in_array or count else _unwrapped(value)
+            yield from [value] if in_array or count else unwrapped(value)
             count += 1
 
 
-def _unwrapped(value: Any) -> list[Any]:
+def unwrapped(value: Any) -> list[Any]:
     """The records of {"data": [...]}. A chat's turns are one record."""
     lists = (
         [each for each in value.values() if isinstance(each, list) and each]
