@@ -38,6 +38,7 @@ from gradward._data.scanner.labels import MULTI_LABEL, Label
 from gradward._data.scanner.resizing import MAX_SIDE
 from gradward._data.scanner.result import Scan
 from gradward._data.scanner.streaming.engines import Engine
+from gradward._data.scanner.streaming.labelled import scan_classes
 from gradward._data.scanner.streaming.report import report_corpus
 from gradward._data.scanner.streaming.search import search_corpus
 from gradward._data.scanner.streaming.workspace import workspace
@@ -102,7 +103,16 @@ def scan(
             required = asked if features is None else parse_kinds([*asked, "outlier"])
             encode = text_encoder(os.fspath(encoder)) if encoder else None
             found = search_corpus(opened, wanted, Engine(workers, executor, folder, report), encode)
-            return report_corpus(name, opened, found, wanted, required, in_memory)
+
+            def with_classes(column: str) -> Scan:
+                source = _open(path or data, dataclasses.replace(options, label=column), "", folder, True)
+                assert isinstance(source, Source)  # No corpus has a label that is named.
+                usual_kinds = default_kinds(None) if usual else ()
+                tests = [kind for kind in NEED_LABELS if kind in asked or kind in usual_kinds]
+                return _report(name, None, source, *in_memory(source, tests), tests)
+
+            labelled = scan_classes(opened, found, wanted, with_classes)
+            return report_corpus(name, opened, found, wanted, required, in_memory, labelled)
         if ignored and not opened.named_columns:
             raise ConfigError("This data has no named columns, so none can be ignored.")
         wanted = parse_kinds([*asked, *default_kinds(label)]) if usual else asked

@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,14 @@ from gradward._base.errors import ArtefactError, ConfigError, unknown
 from gradward._base.text import listed, plural
 from gradward._data.readers.columns import LABEL_NAMES, assign_roles, describe_columns, normalise_name
 from gradward._data.readers.files import suffix_of
+from gradward._data.readers.language.classes import (
+    ABOUT_A_DOCUMENT,
+    CATEGORIES,
+    Classes,
+    drawn_from,
+    find_classes,
+    may_be_sorted,
+)
 from gradward._data.readers.language.listing import Shards
 from gradward._data.readers.language.records import Fields, Sample, layout_of, to_sample
 from gradward._data.readers.language.shards import (
@@ -40,8 +47,11 @@ from gradward._data.readers.tables import from_table
 
 PART_BYTES = 32 << 20
 _PROBED, _PROBED_SHARDS = 200, 20
-_LABELS = {*itertools.chain(*LABEL_NAMES)} - {"category", "category_id"}
-_ABOUT_A_DOCUMENT = re.compile(r"category|source|domain|lang|set|meta|shard|dump|year|licen")
+_LABELS = {*itertools.chain(*LABEL_NAMES)} - CATEGORIES
+_MAX_DRAWN_BYTES, _MAX_DRAWN_ROWS = (
+    128 << 20,
+    200_000,
+)  # Larger data is not read through only to find classes.
 _NO_TEXT = Unreadable("It has no text in the fields that the others have.")
 
 
@@ -54,6 +64,7 @@ class Corpus:
     notes: Sequence[str]
     warnings: Sequence[str] = ()
     skipped: str = ""
+    classes: Classes | None = None  # With those, it is also tested as labelled text.
 
     @property
     def pieces(self) -> list[Piece]:
@@ -94,7 +105,10 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
         return None
     fields = choose_fields(probe, options, is_table=kinds == {"table"})
     notes = [f"{plural(len(shards.files), 'file')}, in the order of their names."] * (not is_single)
-    if fields is None:
+    records = (record for piece in pieces for _, record in read_piece(piece))
+    is_small = sum(piece.size for piece in pieces) <= _MAX_DRAWN_BYTES
+    classes = _classes(probe, records if is_small else (), fields, options, is_table=kinds == {"table"})
+    if fields is None or (classes and classes.is_all):
         if has_reader:
             return None
         source = from_table(_as_table(pieces, notes), options)
@@ -105,8 +119,24 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
         "lines" in kinds
     )
     return Corpus(
-        _parts(pieces), fields, [*notes, *_describe(probe, fields)], shards.warnings, shards.skipped
+        _parts(pieces), fields, [*notes, *_describe(probe, fields)], shards.warnings, shards.skipped, classes
     )
+
+
+def _classes(
+    probe: Sequence[Any],
+    records: Iterable[Any],
+    fields: Fields | None,
+    options: ReadOptions,
+    *,
+    is_table: bool,
+) -> Classes | None:
+    """All the `records` are read only if the first ones may hide the classes."""
+    if fields is None or options.label is not None:
+        return None
+    probe = (len(probe) >= _PROBED and may_be_sorted(probe) and drawn_from(records)) or probe
+    samples = [each for record in probe if isinstance(each := sample_of(record, fields), Sample)]
+    return find_classes(probe, samples, options, is_table=is_table)
 
 
 def _is_plain_json_lines(piece: Piece) -> bool:
@@ -158,7 +188,7 @@ def choose_fields(probe: Sequence[Any], options: ReadOptions, *, is_table: bool)
         each for each in columns if each.name not in options.text and each.kind in ("number", "category")
     ]
     if options.label is None:
-        only = [each for each in others if not _ABOUT_A_DOCUMENT.search(each.key) and len(columns) <= 3]
+        only = [each for each in others if not ABOUT_A_DOCUMENT.search(each.key) and len(columns) <= 3]
         if any(each.key in _LABELS or each.key.endswith("_label") for each in columns):
             return None
         if (others if is_table else [each for each in only if each.could_be_classes()]) or any(
@@ -238,7 +268,13 @@ def open_object(data: Any, options: ReadOptions, folder: Path) -> Corpus | Sourc
     fields = (
         choose_fields(probe, options, is_table=hasattr(data, "iloc")) if any(map(_has_text, probe)) else None
     )
-    if fields is None:
+    can_reread = all(hasattr(split, "__len__") for split in splits.values())
+    is_small = can_reread and len(splits[first]) <= _MAX_DRAWN_ROWS
+    again = records_of(splits[first]) if is_small else ()
+    classes = _classes(probe, again, fields, options, is_table=hasattr(data, "iloc"))
+    if classes and classes.is_metadata and not can_reread:
+        classes = None
+    if fields is None or (classes and (classes.is_all or not can_reread)):
         if "" in splits and (
             hasattr(data, "__len__") or not any(isinstance(each, Mapping) for each in probe)
         ):
@@ -256,7 +292,7 @@ def open_object(data: Any, options: ReadOptions, folder: Path) -> Corpus | Sourc
         for piece in split_shard(_spool(stream, fields, folder), name, "spool", PART_BYTES, "")
     ]
     notes = [f"Splits, in this order: {_names(splits)}."] * ("" not in splits)
-    return Corpus(_parts(pieces), fields, [*notes, *_describe(probe, fields)])
+    return Corpus(_parts(pieces), fields, [*notes, *_describe(probe, fields)], classes=classes)
 
 
 def splits_of(data: Any) -> dict[str, Any]:

@@ -42,15 +42,21 @@ def report_corpus(
     kinds: Sequence[Kind],
     required: Sequence[Kind],
     in_memory: InMemory,
+    labelled: Scan | None,
 ) -> Scan:
-    """`kinds` are tested if they suit the corpus. `required` ones that do not are reported untested."""
+    """`kinds` are tested if they suit the corpus. `required` ones that do not are reported untested.
+
+    `labelled` is a scan of the same rows with their classes.
+    """
     if not found.count:
         raise ConfigError("The data has no samples.")
-    is_small = found.count <= SMALL_SAMPLES and sum(piece.size for piece in corpus.pieces) <= SMALL_BYTES
+    is_small, by_class = fits_in_memory(corpus, found), labelled.kinds if labelled else ()
     kinds = [
-        kind for kind in kinds if kind in required or (kind != "label" and (is_small or kind != "outlier"))
+        kind
+        for kind in kinds
+        if kind in required or kind in by_class or (kind != "label" and (is_small or kind != "outlier"))
     ]
-    if "label" in kinds:
+    if "label" in kinds and not labelled and "label" not in found.untested:
         found.untested["label"] = (
             "Flipped labels were not looked for: the data has none. Name them with --label NAME."
         )
@@ -62,9 +68,13 @@ def report_corpus(
             found, texts, [kind for kind in kinds if kind in ("duplicate", "outlier")], in_memory
         )
     findings, backdoors = _findings(found), _backdoors(found)
-    flagged = sorted(
-        {flag.index for flag in found.flags} | {row for flag in found.flags for row in flag.related}
-    )
+    involved = {flag.index for flag in found.flags} | {row for flag in found.flags for row in flag.related}
+    if labelled:
+        findings, backdoors = _with_classes(findings, backdoors, labelled, found)
+        involved |= {int(row) for each in findings for row in (each.sample, *each.related)}
+        found.untested = {**labelled.untested, **found.untested}
+        found.warnings += labelled.warnings
+    flagged = sorted(involved)
     rows = {found.locator.name(row): row for row in flagged}
     if not texts:
         shown = [rows[sample] for sample in shown_samples(findings, backdoors)]
@@ -74,15 +84,16 @@ def report_corpus(
     shapes = ", ".join(
         plural(found.shapes[shape], noun) for shape, noun in _NOUNS.items() if found.shapes[shape]
     )
+    labels = [f"Labels: {corpus.classes.column!r}."] if labelled and corpus.classes else []
     return Scan(
         source=source,
         form="text",
         samples=found.count,
-        classes=0,
+        classes=labelled.classes if labelled else 0,
         kinds=tuple(kinds),
         findings=tuple(findings),
         backdoors=tuple(backdoors),
-        read=(*corpus.notes, f"Read as {shapes or 'no samples'}."),
+        read=(*corpus.notes, *labels, f"Read as {shapes or 'no samples'}."),
         warnings=tuple(dict.fromkeys([*corpus.warnings, *found.warnings, *untested.values()])),
         untested=untested,
         _order=None if found.locator.has_paths else _order(found, collection),
@@ -90,6 +101,27 @@ def report_corpus(
             collection, (), {found.locator.name(row): texts[row] for row in flagged if row in texts}
         ),
         _contents=_contents(corpus, found, rows),
+    )
+
+
+def fits_in_memory(corpus: Corpus, found: Outcome) -> bool:
+    return found.count <= SMALL_SAMPLES and sum(piece.size for piece in corpus.pieces) <= SMALL_BYTES
+
+
+def _with_classes(
+    findings: list[Finding], backdoors: list[Backdoor], labelled: Scan, found: Outcome
+) -> tuple[list[Finding], list[Backdoor]]:
+    """Adds what only the tests of labelled text found."""
+    taken = {(each.sample, each.kind) for each in findings}
+    more = [
+        dataclasses.replace(each, file=found.locator.file(int(each.sample)))
+        for each in labelled.findings
+        if each.kind != "corrupt" and (each.sample, each.kind) not in taken
+    ]
+    fresh = {each.sample for each in more if each.kind == "backdoor"}
+    return (
+        sorted([*findings, *more], key=lambda each: (KINDS.index(each.kind), -each.score)),
+        [*backdoors, *(each for each in labelled.backdoors if fresh.intersection(each.samples))],
     )
 
 
