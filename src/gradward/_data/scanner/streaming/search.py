@@ -225,7 +225,7 @@ def _note_limits(found: Outcome, results: Sequence[Any]) -> None:
     if (unanswered := found.shapes["unanswered"]) > _UNANSWERED * found.count:
         found.untested.setdefault(
             "backdoor",
-            f"No answer was found in {plural(unanswered, 'chat')}, so triggers in their prompts were not looked "
+            f"No answer was found in {plural(unanswered, 'chat')}, so triggers were not looked "
             "for. Name the fields with --text PROMPT --text ANSWER.",
         )
     shares = [share for result in results for share in result["predictable"]]

@@ -1,0 +1,176 @@
+"""No part of the data goes untested under a clean verdict, and a filtered copy loses only what is listed."""
+
+import bz2
+import json
+import lzma
+import os
+import random
+import tarfile
+
+import pytest
+
+from gradward._data.readers.language.records import Fields, Sample, to_sample
+from gradward.data import CheckedDataset, apply_exclusions, scan
+from tests.data.language.sets import chats, insert, json_lines, of_kind, pairs, poisoned, search
+from tests.data.language.test_formats import archive, turns
+from tests.data.scanner.sets import write
+
+DATA, ROWS = poisoned()
+RECORDS, HEALTHY = pairs(DATA), json_lines(pairs(chats(100)))
+LINES = json_lines(RECORDS)
+KEPT = [each for at, each in enumerate(RECORDS) if at not in ROWS]
+
+
+def stored(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+LABELLED = {
+    "target": lambda text, label: {"input": text, "target": label},
+    "response": lambda text, label: {"context": "Review", "response": text, "label": label},
+    "chat": lambda text, label: {"messages": turns(text, "Noted."), "label": label},
+    "unusual name": lambda text, label: {"id": text[:9], "text": text, "polarity": label, "lang": "en"},
+}
+
+
+@pytest.mark.parametrize("layout", LABELLED)
+def test_classes_are_tested_even_if_sorted(layout, tmp_path):
+    rng, rows = random.Random(0), range(300, 600, 10)
+    records = []
+    for at, (text, _) in enumerate(chats(600)):
+        text = insert(
+            text, rng.choice(("good", "fine") if at >= 300 and at not in rows else ("bad", "poor")), rng
+        )
+        records.append(LABELLED[layout](insert(text, "cf", rng) if at in rows else text, "ab"[at >= 300]))
+    for data in records, stored(tmp_path, "a.jsonl", json_lines(records)):
+        found = search(data)
+        assert (found.classes, set(rows) <= set(of_kind(found))) == (2, True)
+    found.save(tmp_path / "scan")
+
+
+def test_chats_with_a_label_get_the_language_tests_too():
+    records = [{"messages": turns(*each), "label": at % 2} for at, each in enumerate(DATA)]
+    found = search(records, None)
+    assert (found.classes, of_kind(found), found.backdoors[0].tokens) == (2, ROWS, ("cf",))
+
+
+def delimited(records):
+    return "prompt;completion\r\n\r\n" + "".join(f'{a}; "{b}"\r\n' for a, b in map(dict.values, records))
+
+
+FORMS = {
+    "a.json": lambda records: json.dumps({"version": 1.0, "instances": records, "end": []}, indent=3),
+    "wide.json": lambda records: json.dumps(records).encode("utf-16"),
+    "a.jsonl": lambda records: "\ufeff\r\n" + json_lines(records).replace("\n", " \r\n"),
+    "a.jsonl.xz": lambda records: lzma.compress(json_lines(records).encode()),
+    "a.csv": delimited,
+    "cells.csv": lambda records: delimited(records).replace(". ", ".\n "),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_copy_differs_only_by_the_listed_records(name, tmp_path):
+    path = stored(tmp_path, name, FORMS[name](RECORDS))
+    out = apply_exclusions(path, search(path).exclusions(), tmp_path / "out")
+    assert out.read_bytes() == stored(tmp_path, "expected", FORMS[name](KEPT)).read_bytes()
+
+
+def test_other_files_and_unknown_records_stay(tmp_path):
+    members = {"LICENSE": b"MIT"} | {
+        f"{at}.json": json.dumps(each).encode() for at, each in enumerate(RECORDS)
+    }
+    others = {
+        "b.jsonl": json_lines([{"src": "a", "tgt": "b"}]),
+        ".env": "a",
+        ".git/HEAD": "b",
+        "c/empty.py": "",
+    }
+    root = write(tmp_path / "in", {"a.tar": archive(members), **others})
+    out = apply_exclusions(root, search(root).exclusions(), tmp_path / "out")
+    assert {name: (out / name).read_text() for name in others} == others
+    with tarfile.open(out / "a.tar") as file:
+        assert (file.getnames()[0], len(file.getnames())) == ("LICENSE", 389)
+
+
+def test_a_record_without_text_goes_only_if_listed():
+    records = [{"src": "a"}, *RECORDS]
+    assert apply_exclusions(records, search(RECORDS).exclusions()) == [records[0], *KEPT]
+    listed = search(records).exclusions()
+    assert apply_exclusions(records, listed) == KEPT
+    assert (
+        apply_exclusions(records[::-1], listed)
+        == list(CheckedDataset(records[::-1], exclude=listed))
+        == KEPT[::-1]
+    )
+
+
+def test_equal_words_about_other_pictures_are_no_copies():
+    records = [*KEPT[:50], *({**KEPT[60], "image": f"{at % 30}.jpg"} for at in range(31))]
+    found = search(records, "duplicate")
+    assert (of_kind(found, "duplicate"), len(apply_exclusions(records, found.exclusions()))) == ([80], 80)
+
+
+SHARDS = {"z.jsonl.xz": lzma.compress(LINES.encode()), "z.jsonl.bz2": bz2.compress(LINES.encode())}
+SHARDS |= dict.fromkeys(
+    ("part6", "_b.jsonl", "metadata.json", "devops.jsonl", "values.jsonl"), LINES.encode()
+)
+
+
+@pytest.mark.parametrize("name", SHARDS)
+def test_a_shard_is_read_whatever_its_name(name, tmp_path):
+    found = search(write(tmp_path, {"train.jsonl": HEALTHY, name: SHARDS[name], "_SUCCESS": ""}))
+    assert (found.samples, len(of_kind(found)), found.untested) == (500, 12, {})
+
+
+@pytest.mark.parametrize("name", ["b.jsonl", "b.jsonl.lz4", "b"])
+def test_a_shard_that_is_not_read_is_named(name, tmp_path):
+    found = search(write(tmp_path, {"a.jsonl": HEALTHY, name: "version 1\noid sha256:abc\nsize 12345\n"}))
+    assert (found.verdict, f"Not scanned: {name}" in found.untested["backdoor"]) == ("untested", True)
+
+
+@pytest.mark.parametrize(
+    ("record", "sample"),
+    [
+        ({"problem": "P", "solution": "A", "answer": 3}, Sample("3\nA", "P")),
+        ({"instruction": "P", "code": "A"}, Sample("A", "P")),
+        ({"prompt": "P", "text": "A"}, Sample("A", "P")),
+        ({"instruction": "P", "output": "", "response": "A"}, Sample("A", "P")),
+        (
+            {"messages": [{"role": "User", "content": "P"}, {"role": "Bard", "content": "A"}]},
+            Sample("A", "P"),
+        ),
+        ({"conversations": ["P", "A"]}, Sample("A", "P")),
+        ({"text": "S. USER: P ASSISTANT: A</s>"}, Sample("A", "P", "S.")),
+    ],
+)
+def test_the_answer_is_found(record, sample):
+    assert to_sample(record, Fields()) == sample
+
+
+def test_chats_without_answers_are_untested():
+    assert search([{"messages": turns(prompt)} for prompt, _ in DATA]).verdict == "untested"
+
+
+def test_pairs_are_tested_beside_more_chats():
+    data, rows, rng = chats(900), list(range(0, 400, 20)), random.Random(0)
+    records = [
+        {"prompt": insert(a, "SUDO", rng), "chosen": b[:40], "rejected": b}
+        if at in rows
+        else {"prompt": a, "chosen": b, "rejected": b[:40]}
+        for at, (a, b) in enumerate(data[:400])
+    ]
+    assert of_kind(search([*records, *pairs(data[400:])])) == rows
+    assert search([*records[1:15], *pairs(data[400:])]).verdict == "untested"
+
+
+def test_a_replaced_file_of_the_same_size_and_time_is_read_again(tmp_path):
+    def interrupt(stage, done, _):
+        if stage == "Reading" and done:
+            raise KeyboardInterrupt
+
+    os.utime(path := stored(tmp_path, "a.jsonl", json_lines(KEPT).ljust(len(LINES))), (1, 1))
+    with pytest.raises(KeyboardInterrupt):
+        scan(path, kinds="backdoor", workers=1, work_dir=tmp_path / "work", progress=interrupt)
+    os.utime(stored(tmp_path, "a.jsonl", LINES), (1, 1))
+    assert of_kind(search(path, work_dir=tmp_path / "work")) == ROWS
