@@ -28,6 +28,7 @@ from gradward._data.readers.language.listing import Shards
 from gradward._data.readers.language.records import Fields, Sample, layout_of, to_sample
 from gradward._data.readers.language.shards import (
     BLANK,
+    FORMATS,
     Piece,
     Unreadable,
     piece_count,
@@ -99,6 +100,7 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
     is_single = len(shards.files) == 1
     has_reader = "table" in kinds or kinds == {"parquet"} or (is_single and _is_plain_json_lines(pieces[0]))
     has_reader &= "table" in kinds or not any("/" in piece.name for piece in pieces)
+    has_reader &= is_single or all(suffix_of(path) in FORMATS for path, *_ in shards.files)
     if not probe:
         if failure and not has_reader:
             raise failure
@@ -108,7 +110,7 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
     records = (record for piece in pieces for _, record in read_piece(piece))
     is_small = sum(piece.size for piece in pieces) <= _MAX_DRAWN_BYTES
     classes = _classes(probe, records if is_small else (), fields, options, is_table=kinds == {"table"})
-    if fields is None or (classes and classes.is_all):
+    if fields is None or (classes and classes.is_all and is_small):
         if has_reader:
             return None
         source = from_table(_as_table(pieces, notes), options)
@@ -119,7 +121,12 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
         "lines" in kinds
     )
     return Corpus(
-        _parts(pieces), fields, [*notes, *_describe(probe, fields)], shards.warnings, shards.skipped, classes
+        _parts(pieces),
+        fields,
+        [*notes, *_describe(probe, fields, classes)],
+        shards.warnings,
+        shards.skipped,
+        classes,
     )
 
 
@@ -206,13 +213,14 @@ def choose_fields(probe: Sequence[Any], options: ReadOptions, *, is_table: bool)
     return None
 
 
-def _describe(probe: Sequence[Any], fields: Fields) -> list[str]:
+def _describe(probe: Sequence[Any], fields: Fields, classes: Classes | None) -> list[str]:
     keys = Counter(tuple(each) for each in probe if isinstance(each, Mapping))
     if not keys:
         return []
     layout = layout_of(keys.most_common(1)[0][0], fields.ignore)
     used = list(fields.text) or [name for each in keys for name in layout_of(each, fields.ignore).used()]
-    unused = [name for each in keys for name in each if name not in used]
+    taken = [*used, *layout.media, classes and classes.column]
+    unused = [name for each in keys for name in each if name not in taken]
     notes = [f"Text: {_names(used)}."] if used else []
     if layout.answer and not (fields.text or layout.chat or layout.choices):
         notes = [
@@ -292,7 +300,7 @@ def open_object(data: Any, options: ReadOptions, folder: Path) -> Corpus | Sourc
         for piece in split_shard(_spool(stream, fields, folder), name, "spool", PART_BYTES, "")
     ]
     notes = [f"Splits, in this order: {_names(splits)}."] * ("" not in splits)
-    return Corpus(_parts(pieces), fields, [*notes, *_describe(probe, fields)], classes=classes)
+    return Corpus(_parts(pieces), fields, [*notes, *_describe(probe, fields, classes)], classes=classes)
 
 
 def splits_of(data: Any) -> dict[str, Any]:

@@ -133,8 +133,8 @@ def _note_faults(
             kinds, f"{plural(len(failures), 'shard')} could not be read in full. {causes}"
         )
     if foreign:
-        names = printable(listed(list(dict.fromkeys(foreign)), 6))
-        cause = f"Not scanned: {names or 'the data'}, where most records are not text in a known layout."
+        shown = printable(listed(list(dict.fromkeys(foreign)), 6))
+        cause = f"Not scanned: {shown or 'the data'}, where most records are not text in a known layout."
         found.untested |= {kind: f"{found.untested.get(kind, '')} {cause}".lstrip() for kind in kinds}
     if littered := sum(result["littered"] for result in results):
         found.warnings.append(
