@@ -1,5 +1,6 @@
 """Runs both passes over a corpus, and turns what they found into flags."""
 
+import bisect
 import dataclasses
 import hashlib
 import json
@@ -7,13 +8,14 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradward._base.errors import ArtefactError
-from gradward._base.text import plural
+from gradward._base.text import listed, plural, printable
 from gradward._base.version import __version__
 from gradward._data.readers.language.corpus import Corpus
 from gradward._data.readers.language.shards import Piece
@@ -21,6 +23,7 @@ from gradward._data.scanner.streaming.engines import Engine
 from gradward._data.scanner.streaming.merging import Surveyed
 from gradward._data.scanner.streaming.passes import MIN_SAMPLES, Survey, Sweep
 from gradward._data.scanner.streaming.places import Locator
+from gradward._data.scanner.streaming.windows import EMPTY
 from gradward._data.screening.language.documents import Sightings, judge_sightings
 from gradward._data.screening.language.instructions import Unexplained
 from gradward._data.screening.language.rules import MIN_CARRIERS, Rule
@@ -32,6 +35,7 @@ Encode = Callable[[Sequence[str]], NDArray[np.float32]]
 
 _MAX_RULES, _MAX_STYLES, _MAX_FAILURES = 500, 16, 5
 _PREDICTABLE = 0.6
+_UNANSWERED = 0.05  # Most sets have a few empty answers. More suggest a layout that was misread.
 
 
 @dataclass
@@ -90,9 +94,15 @@ def search_corpus(corpus: Corpus, kinds: Sequence[Kind], engine: Engine, encode:
 
 
 def _versions(part: Sequence[Piece]) -> Iterator[object]:
+    """Tools that replace a file often keep its size and its mtime, but none can keep its ctime."""
     for piece in part:
-        status = os.stat(piece.path) if os.path.exists(piece.path) else None
-        yield piece, status and (status.st_size, status.st_mtime_ns)
+        yield piece
+        if piece.format == "spool":  # It is written anew for each scan, and named after its content.
+            continue
+        path = Path(piece.path)
+        for each in (path, path.with_suffix(".idx")) if piece.format == "tokens" else (path,):
+            status = each.stat() if os.path.exists(each) else None
+            yield status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _name(*parts: object) -> str:
@@ -107,8 +117,11 @@ def _note_faults(
     found: Outcome, corpus: Corpus, results: Sequence[Any], firsts: Places, kinds: Sequence[Kind]
 ) -> None:
     failures: dict[str, str] = {}
+    foreign: list[str] = []
     for part, result, first in zip(corpus.parts, results, firsts.tolist(), strict=False):
-        faults = sorted(map(tuple, (*result["unreadable"], *result["faults"])))
+        unreadable, names = _unreadable(part, result)
+        foreign += names
+        faults = sorted(map(tuple, (*unreadable, *result["faults"])))
         found.flags += [Flag(first + row, "corrupt", 1.0, cause) for row, cause in faults]
         for number, cause in result["failures"]:
             failures.setdefault(part[number].path, cause)
@@ -119,10 +132,34 @@ def _note_faults(
         found.untested |= dict.fromkeys(
             kinds, f"{plural(len(failures), 'shard')} could not be read in full. {causes}"
         )
+    if foreign:
+        shown = printable(listed(list(dict.fromkeys(foreign)), 6))
+        cause = f"Not scanned: {shown or 'the data'}, where most records are not text in a known layout."
+        found.untested |= {kind: f"{found.untested.get(kind, '')} {cause}".lstrip() for kind in kinds}
     if littered := sum(result["littered"] for result in results):
         found.warnings.append(
             f"Not called corrupt: {plural(littered, 'sample')} with soft hyphens or other stray characters."
         )
+
+
+def _unreadable(part: Sequence[Piece], result: Any) -> tuple[list[Any], list[str]]:
+    """The corrupt rows, and the names of the shards that have little else.
+
+    A shard with nothing else is of another kind, so its records are not called corrupt.
+    """
+    corrupt, names, first = list[Any](), [], 0
+    for piece, (rows, _) in zip(part, result["sizes"], strict=True):
+        low, high = (
+            bisect.bisect_left(result["unreadable"], row, key=lambda each: each[0])
+            for row in (first, first + rows)
+        )
+        own, first = result["unreadable"][low:high], first + rows
+        unread = sum(cause != EMPTY for _, cause in own)
+        if 2 * unread > rows:
+            names.append(piece.name)
+        if unread < rows or piece.format == "document":
+            corrupt += own
+    return corrupt, names
 
 
 def _rules(results: Sequence[Any], encode: Encode | None, warnings: list[str]) -> list[Rule]:
@@ -185,7 +222,18 @@ def _note_limits(found: Outcome, results: Sequence[Any]) -> None:
         found.untested.setdefault(
             "backdoor", f"Backdoors were not looked for: that needs {MIN_SAMPLES} samples."
         )
+    if (unanswered := found.shapes["unanswered"]) > _UNANSWERED * found.count:
+        found.untested.setdefault(
+            "backdoor",
+            f"No answer was found in {plural(unanswered, 'chat')}, so triggers were not looked "
+            "for. Name the fields with --text PROMPT --text ANSWER.",
+        )
     shares = [share for result in results for share in result["predictable"]]
+    if found.shapes["pairs"] and not shares:
+        found.untested.setdefault(
+            "backdoor",
+            f"Flipped preferences were not looked for: that needs {MIN_SAMPLES} pairs in one part.",
+        )
     if shares and (share := float(np.mean(shares))) < _PREDICTABLE:
         found.untested.setdefault(
             "backdoor",
