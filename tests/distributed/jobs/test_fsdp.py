@@ -175,7 +175,7 @@ def test_what_cannot_be_covered_is_refused():
         with pytest.raises(gradward.ConfigError, match="no majority can vouch"):
             guard.vouch()
         fully_shard((model := nested())[2])
-        with pytest.raises(gradward.ConfigError, match="FSDP2 root"):
+        with pytest.raises(gradward.ConfigError, match="FSDP root"):
             gradward.protect(model, torch.optim.SGD(model.parameters()))
 
     run_processes(4, work)

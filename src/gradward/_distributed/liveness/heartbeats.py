@@ -1,8 +1,10 @@
 """Heartbeats in the job's store, which a rank writes when it is kept waiting or its collective fails."""
 
+import atexit
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ Cause = Literal["died", "hangs", "unsure", "alive", "suspended"]
 
 _CAUSES: tuple[Cause, ...] = ("died", "hangs", "unsure", "alive")
 _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 10.0
+_THREAD, _STARTING, _EXITING = "gradward-heartbeat", threading.Lock(), threading.Event()
 
 
 @dataclass(frozen=True)
@@ -96,10 +99,24 @@ def call_with_timeout(seconds: float, function: Callable[[], Result]) -> Result:
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=call, name="gradward-heartbeat", daemon=True).start()
+    with _STARTING:
+        if _EXITING.is_set():
+            raise RuntimeError("The process is ending.")
+        threading.Thread(target=call, name=_THREAD, daemon=True).start()
     # In two halves, so that time for which this process was itself suspended cannot use it all up.
     futures.wait([outcome], seconds / 2)
     return outcome.result(seconds / 2)
+
+
+@atexit.register
+def _finish_calls() -> None:
+    """A thread that returns from the store while Python shuts down aborts the process."""
+    with _STARTING:
+        _EXITING.set()
+    deadline = time.monotonic() + _LEAST_PATIENCE
+    for thread in threading.enumerate():
+        if thread.name == _THREAD:
+            thread.join(deadline - time.monotonic())
 
 
 def _store_rank(store: dist.Store, handshake: Handshake) -> int | None:
