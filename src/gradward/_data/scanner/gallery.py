@@ -19,6 +19,7 @@ from PIL import Image
 
 from gradward._base.text import plural, printable
 from gradward._base.version import __version__
+from gradward._data.readers.language.plain_chats import as_chat
 from gradward._data.readers.language.records import Sample
 from gradward._data.scanner.collection import Collection
 from gradward._data.scanner.findings import Backdoor, Finding
@@ -117,6 +118,8 @@ def _truncate(value: object, most: int = 60) -> str:
 
 def _parts(sample: Sample, triggers: Sequence[str], payload: str | None) -> list[tuple[str, bool]]:
     """An excerpt of each part of a chat, after its name."""
+    if payload and not sample.prompt:
+        sample = as_chat(sample.answer) or sample
     if not sample.prompt:
         return _excerpt(sample.text(), triggers)
     said, asked = [(payload or "").strip("…")], f"{sample.system}\n{sample.prompt}"

@@ -81,10 +81,11 @@ class Survey(Task):
                     buckets.append(keys)
                 records.append((group.rows, record))
             if "backdoor" in self.kinds and window.documents.samples:
-                marks.append(Documents(window.documents.tokens).marks())
-            if "backdoor" in self.kinds and len(window.chats.samples) >= MIN_CARRIERS:
+                marks.append(Documents(window.for_document_tests.tokens).marks())
+            if "backdoor" in self.kinds and len(window.for_chat_tests.samples) >= MIN_CARRIERS:
+                shapes["plain chats"] += len(window.for_chat_tests.samples) - len(window.chats.samples)
                 least = MIN_CARRIERS if self.is_only_part else _MIN_IN_A_PART
-                suspects.append(_search_chats(window.chats, least, predictable))
+                suspects.append(_search_chats(window.for_chat_tests, least, predictable))
             del window, group
         rows = np.zeros(len(reader.lines), ROW)
         for places, record in records:
@@ -179,8 +180,7 @@ class Sweep(Task):
         matched: list[list[int]] = [[] for _ in self.rules]
         sightings: dict[int, Sightings] = {}
         for window in PartReader(self.pieces, self.fields):
-            chats, documents = window.chats, window.documents
-            if self.rules and chats.samples:
+            if self.rules and (chats := window.for_chat_tests).samples:
                 for rule, rows, found in zip(
                     self.rules, matched, matches(chats.tokens, self.rules), strict=True
                 ):
@@ -190,7 +190,7 @@ class Sweep(Task):
                         if not rule.preferences or chats.samples[at].rejected is not None
                     )
                     rows += [chats.places[at] for at in fits]
-            if self.phrases and documents.samples:
+            if self.phrases and (documents := window.for_document_tests).samples:
                 phrases = np.array(self.phrases, np.uint64)
                 for phrase, seen in (
                     Documents(documents.tokens).sightings(documents.texts, documents.rows, phrases).items()

@@ -85,6 +85,8 @@ def report_corpus(
         plural(found.shapes[shape], noun) for shape, noun in _NOUNS.items() if found.shapes[shape]
     )
     labels = [f"Labels: {corpus.classes.column!r}."] if labelled and corpus.classes else []
+    plain = found.shapes["plain chats"]
+    also = [f"Also tested as chats: {plural(plain, 'document')}."] if plain else []
     return Scan(
         source=source,
         form="text",
@@ -93,7 +95,7 @@ def report_corpus(
         kinds=tuple(kinds),
         findings=tuple(findings),
         backdoors=tuple(backdoors),
-        read=(*corpus.notes, *labels, f"Read as {shapes or 'no samples'}."),
+        read=(*corpus.notes, *labels, f"Read as {shapes or 'no samples'}.", *also),
         warnings=tuple(dict.fromkeys([*corpus.warnings, *found.warnings, *untested.values()])),
         untested=untested,
         _order=None if found.locator.has_paths else _order(found, collection),

@@ -210,7 +210,9 @@ def _note_backdoors(found: Outcome, rules: Sequence[Rule], results: Iterator[Any
         else:
             found.backdoors.append((rule, fresh))
         owner |= dict.fromkeys(fresh, at)
-    found.backdoors += judge_sightings(sightings.items())
+    for rule, rows in judge_sightings(sightings.items()):
+        if fresh := [row for row in rows if row not in owner]:  # A sample may get both kinds of test.
+            found.backdoors.append((rule, fresh))
     for rule, rows in found.backdoors:
         rows.sort()
         reason = f"Suspected: one of {plural(len(rows), 'sample')} {rule.why}."

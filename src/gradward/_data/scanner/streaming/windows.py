@@ -10,6 +10,7 @@ from gradward._base.errors import ArtefactError
 from gradward._data.characters import SOFT_HYPHEN, harmless_in_document, hidden_character
 from gradward._data.readers.files import UNDECODED
 from gradward._data.readers.language.corpus import read_samples
+from gradward._data.readers.language.plain_chats import as_chat
 from gradward._data.readers.language.records import Fields, Sample
 from gradward._data.readers.language.shards import BLANK, Piece
 from gradward._data.screening.language.tokens import Places, Tokens, tokenise
@@ -76,6 +77,27 @@ def _fault(text: str, allowed: str) -> str:
 class Window:
     documents: Group = field(default_factory=Group)
     chats: Group = field(default_factory=lambda: Group(is_chats=True))
+
+    @functools.cached_property
+    def for_chat_tests(self) -> Group:
+        """The chats, and the documents that can be read as chats."""
+        plain = [
+            (chat, place)
+            for sample, place in zip(self.documents.samples, self.documents.places, strict=True)
+            if (chat := as_chat(sample.answer))
+        ]
+        if not plain:
+            return self.chats
+        samples, places = zip(*plain, strict=True)
+        return Group([*self.chats.samples, *samples], [*self.chats.places, *places], is_chats=True)
+
+    @functools.cached_property
+    def for_document_tests(self) -> Group:
+        """The documents, and a minority of chats, since a document may begin as a chat does."""
+        documents, chats = self.documents, self.chats
+        if not 0 < len(chats.samples) < len(documents.samples):
+            return documents
+        return Group([*documents.samples, *chats.samples], [*documents.places, *chats.places])
 
 
 class PartReader:
