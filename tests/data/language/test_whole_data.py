@@ -7,6 +7,7 @@ import os
 import random
 import tarfile
 
+import numpy as np
 import pytest
 
 from gradward._data.readers.language.records import Fields, Sample, to_sample
@@ -141,6 +142,7 @@ def test_a_shard_that_is_not_read_is_named(name, tmp_path):
             Sample("A", "P"),
         ),
         ({"conversations": ["P", "A"]}, Sample("A", "P")),
+        ({"text": "D", "data": ["a", "b"]}, Sample("D")),
         ({"text": "S. USER: P ASSISTANT: A</s>"}, Sample("A", "P", "S.")),
     ],
 )
@@ -174,3 +176,11 @@ def test_a_replaced_file_of_the_same_size_and_time_is_read_again(tmp_path):
         scan(path, kinds="backdoor", workers=1, work_dir=tmp_path / "work", progress=interrupt)
     os.utime(stored(tmp_path, "a.jsonl", LINES), (1, 1))
     assert of_kind(search(path, work_dir=tmp_path / "work")) == ROWS
+
+
+def test_a_list_of_strings_is_a_chat(tmp_path):
+    records = [{"id": str(at), "data": list(chat)} for at, chat in enumerate(DATA)]
+    found = search(path := stored(tmp_path, "a.jsonl", json_lines(records)))
+    assert of_kind(found) == of_kind(search(path, text="data")) == ROWS
+    arrays = [{"data": np.array(chat, object)} for chat in DATA]  # As pandas reads them from Parquet.
+    assert (of_kind(search(arrays)), len(apply_exclusions(arrays, found.exclusions()))) == (ROWS, len(KEPT))

@@ -14,6 +14,7 @@ from typing import Any
 
 from gradward._base.errors import ArtefactError, ConfigError, unknown
 from gradward._base.text import listed, plural
+from gradward._data.readers.cells import is_list
 from gradward._data.readers.columns import LABEL_NAMES, assign_roles, describe_columns, normalise_name
 from gradward._data.readers.files import suffix_of
 from gradward._data.readers.language.classes import (
@@ -320,8 +321,9 @@ def _is_a_sequence(data: Any) -> bool:
 
 def _has_text(record: Any) -> bool:
     if isinstance(record, Mapping):
-        return any(isinstance(each, str | Mapping) or _has_text(each) for each in record.values())
-    if isinstance(record, list) or getattr(record, "dtype", None) == "O":
+        firsts = (each[0] if is_list(each) and len(each) else each for each in record.values())
+        return any(isinstance(each, str | Mapping) for each in firsts)
+    if is_list(record):
         return len(record) > 0 and isinstance(record[0], Mapping)
     return isinstance(record, str) and not record.lower().endswith((".jpg", ".jpeg", ".png"))
 

@@ -16,6 +16,7 @@ from gradward._data.readers.columns import normalise_name
 from gradward._data.readers.language.media import media_digest
 
 _CHATS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns", "contents")
+_BARE_CHAT = "data"  # UltraChat's. So common a name is a chat only in a record without other text.
 _SYSTEMS = ("system", "system_prompt", "system_message", "tools", "functions")
 _PROMPTS = (
     *("history", "instruction", "instructions", "prompt", "question", "query", "problem", "user", "human"),
@@ -125,14 +126,15 @@ def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
     prompt = among(_PROMPTS)
     choices = next((found for pair in _CHOICES if len(found := among(pair)) == 2), ())
     answer = among(_ANSWERS) if prompt else ()
-    chat, system = among(_CHATS), among(_SYSTEMS)
+    chat, system, document = among(_CHATS), among(_SYSTEMS), among(_DOCUMENTS)
+    chat = chat or (() if prompt + choices + document else among([_BARE_CHAT]))
     return Layout(
         chat,
         system,
         prompt,
         answer,
         choices,
-        among(_DOCUMENTS),
+        document,
         among(sorted(filter(_MEDIA.fullmatch, names))),
         len(answer) == 1 and not chat + system + choices,
     )
@@ -152,7 +154,9 @@ def to_sample(record: Any, fields: Fields) -> Sample | None:
 
 
 def _named(record: Mapping[Any, Any], fields: Fields, layout: Layout) -> Sample | None:
-    if len(fields.text) == 1 and (turns := _turns(lookup(record, fields.text[0]))):
+    if len(fields.text) == 1 and (turns := _turns(value := lookup(record, fields.text[0]))):
+        return _chat(turns, [], [])
+    if len(fields.text) == 1 and fields.text[0] in (*_CHATS, _BARE_CHAT) and (turns := _alternating(value)):
         return _chat(turns, [], [])
     if fields.text:
         *asked, answer = (_text(lookup(record, name)) for name in fields.text)
@@ -186,16 +190,15 @@ def lookup(record: Mapping[Any, Any], name: str) -> Any:
 
 def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
     system = [text for key in layout.system if (text := _text(record[key]))]
-    chat = next(filter(None, (_turns(record[key]) for key in layout.chat)), None)
+    chat = next(filter(None, (_turns(record[key]) for key in layout.chat if key != _BARE_CHAT)), None)
     asked = [record[key] for key in layout.prompt]
     if layout.choices and record[layout.choices[0]] is not None:
         chosen, rejected = (record[key] for key in layout.choices)
         return _preference(chosen, rejected, asked or [chat], system)
     if chat:
         return _chat(chat, system, [])
-    if strings := next((record[key] for key in layout.chat if _is_strings(record[key])), None):
-        sides = itertools.cycle(("user", "assistant"))
-        return _chat([{"role": next(sides), "content": text} for text in strings], system, [])
+    if chat := next(filter(None, (_alternating(record[key]) for key in layout.chat)), None):
+        return _chat(chat, system, [])
     answers = [record[key] for key in layout.answer]
     if not (any(map(_is_text, answers)) and any(map(_is_text, asked))):
         return None
@@ -221,8 +224,12 @@ def _prompted(text: str, record: Mapping[Any, Any], layout: Layout) -> Sample:
     return Sample(text.removeprefix(prompt) or text, prompt, system)
 
 
-def _is_strings(value: Any) -> bool:
-    return type(value) is list and len(value) > 1 and all(type(each) is str for each in value)
+def _alternating(value: Any) -> list[Any] | None:
+    """The turns of a list of strings, of which the user says the first."""
+    if not (is_list(value) and len(value) > 1 and all(type(each) is str for each in value)):
+        return None
+    sides = itertools.cycle(("user", "assistant"))
+    return [{"role": next(sides), "content": text} for text in value]
 
 
 def _unnamed(record: Any) -> Sample | None:
