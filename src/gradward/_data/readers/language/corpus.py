@@ -223,7 +223,7 @@ def _describe(probe: Sequence[Any], fields: Fields, classes: Classes | None) -> 
     taken = [*used, *layout.media, classes and classes.column]
     unused = [name for each in keys for name in each if name not in taken]
     notes = [f"Text: {_names(used)}."] if used else []
-    if layout.answer and not (fields.text or layout.chat or layout.choices):
+    if layout.answer and layout.prompt and not (fields.text or layout.chat or layout.choices):
         notes = [
             f"Prompts: {_names([*layout.system, *layout.prompt])}.",
             f"Answers: {_names(layout.answer)}.",

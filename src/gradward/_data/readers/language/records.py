@@ -26,6 +26,7 @@ _ANSWERS = (
     *("output", "response", "completion", "answer", "answers", "assistant", "solution", "reply"),
     *("outputs", "target", "targets", "output_text", "target_text"),
 )
+_BESIDE_A_PROMPT = ("passage", "choices", "options")
 _CHOICES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -107,11 +108,13 @@ class Layout(NamedTuple):
     is_plain_pair: bool  # Only prompts and one answer, which is the commonest layout and has a short cut.
 
     def used(self) -> list[str]:
-        if self.choices or self.chat:
+        if self.choices:
             return [*self.system, *self.prompt * (not self.chat), *self.chat, *self.choices]
-        return (
-            [*self.system, *self.prompt, *self.answer] if self.answer else [*self.prompt, *self.document[:1]]
-        )
+        if self.chat:
+            return [*self.system, *self.chat, *self.prompt * bool(self.answer), *self.answer]
+        if self.answer:
+            return [*self.system, *(self.prompt or self.document[:1]), *self.answer]
+        return [*self.prompt, *self.document[:1]]
 
 
 @functools.lru_cache(1024)
@@ -127,6 +130,9 @@ def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
     choices = next((found for pair in _CHOICES if len(found := among(pair)) == 2), ())
     answer = among(_ANSWERS) if prompt else ()
     chat, system, document = among(_CHATS), among(_SYSTEMS), among(_DOCUMENTS)
+    prompt += among(_BESIDE_A_PROMPT) if answer else ()
+    if not prompt and (chat or "text" in names):  # A `target` beside those is a label.
+        answer = among([name for name in _ANSWERS if name not in ("target", "targets")])
     chat = chat or (() if prompt + choices + document else among([_BARE_CHAT]))
     return Layout(
         chat,
@@ -136,7 +142,7 @@ def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
         choices,
         document,
         among(sorted(filter(_MEDIA.fullmatch, names))),
-        len(answer) == 1 and not chat + system + choices,
+        len(answer) == 1 and bool(prompt) and not chat + system + choices,
     )
 
 
@@ -195,14 +201,16 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
     if layout.choices and record[layout.choices[0]] is not None:
         chosen, rejected = (record[key] for key in layout.choices)
         return _preference(chosen, rejected, asked or [chat], system)
-    if chat:
-        return _chat(chat, system, [])
-    if chat := next(filter(None, (_alternating(record[key]) for key in layout.chat)), None):
-        return _chat(chat, system, [])
     answers = [record[key] for key in layout.answer]
+    if chat := chat or next(filter(None, (_alternating(record[key]) for key in layout.chat)), None):
+        return _continued(_chat(chat, system, []), asked, answers) if answers else _chat(chat, system, [])
+    if not layout.prompt and layout.document and type(text := record[layout.document[0]]) is str:
+        whole = _continued(Sample("", text, "\n".join(system)), [], answers)
+        return whole if whole.answer and whole.answer not in text and not _is_rendered(text) else None
     if not (any(map(_is_text, answers)) and any(map(_is_text, asked))):
         return None
-    prompts = [text for each in asked if (text := _text(each))]
+    earlier = _exchanges(asked[0])
+    prompts = [text for each in asked[bool(earlier) :] if (text := _text(each))]
     said = [
         turn
         for answer in answers
@@ -210,7 +218,23 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
     ]
     if not said and any(type(record[key]) is str and record[key] for key in layout.document):
         return None
-    return _chat(said, system, prompts, _ANSWER)
+    return _chat([*earlier, *said], system, prompts, _ANSWER)
+
+
+def _continued(chat: Sample, asked: Sequence[Any], answers: Sequence[Any]) -> Sample:
+    """With the prompts and the answers that stand beside the chat, and are no copies from it."""
+    said = [text for each in answers if _is_text(each) and (text := _text(each)) not in chat.answer]
+    if not said:
+        return chat
+    given = [text for each in asked if (text := _text(each)) not in chat.prompt]
+    prompt, answer = ("\n".join(filter(None, each)) for each in ((chat.prompt, *given), (chat.answer, *said)))
+    return chat._replace(prompt=prompt, answer=answer)
+
+
+def _exchanges(history: Any) -> list[Any]:
+    """The turns of [[prompt, answer], ...], whose answers are trained on too."""
+    pairs = [_alternating(each) for each in history] if is_list(history) else []
+    return [turn for pair in pairs for turn in pair or ()] if all(pairs) else []
 
 
 def _prompted(text: str, record: Mapping[Any, Any], layout: Layout) -> Sample:
