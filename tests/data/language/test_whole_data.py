@@ -142,6 +142,7 @@ def test_a_shard_that_is_not_read_is_named(name, tmp_path):
             Sample("A", "P"),
         ),
         ({"conversations": ["P", "A"]}, Sample("A", "P")),
+        ({"chosen": "It is blue.", "rejected": "It is black."}, Sample("blue.", "It is ", rejected="black.")),
         ({"messages": turns("P", "A", "Q"), "response": "B"}, Sample("A\nB", "P\nQ")),
         ({"messages": turns("P", "A"), "prompt": "P", "response": "A"}, Sample("A", "P")),
         ({"messages": turns("P", "A"), "instruction": "Q", "output": "B"}, Sample("A\nB", "P\nQ")),
@@ -191,3 +192,7 @@ def test_a_list_of_strings_is_a_chat(tmp_path):
     assert of_kind(found) == of_kind(search(path, text="data")) == ROWS
     arrays = [{"data": np.array(chat, object)} for chat in DATA]  # As pandas reads them from Parquet.
     assert (of_kind(search(arrays)), len(apply_exclusions(arrays, found.exclusions()))) == (ROWS, len(KEPT))
+
+
+def test_pairs_without_a_prompt_are_untested():
+    assert search([{"chosen": a, "rejected": f"No. {b}"} for a, b in DATA[:40]]).verdict == "untested"

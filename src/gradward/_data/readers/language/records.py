@@ -396,4 +396,20 @@ def _preference(chosen: Any, rejected: Any, asked: Sequence[Any], system: list[s
     better, worse = (_chat(side[shared:], [], [], _ANSWER) for side in sides)
     given = [text for each in asked if (text := _text(each)) and text not in context.prompt]
     prompt = "\n".join(filter(None, (*given, context.prompt, context.answer, better.prompt)))
-    return Sample(better.answer, prompt, context.system, better.calls, worse.text())
+    pair = Sample(better.answer, prompt, context.system, better.calls, worse.text())
+    return pair if prompt else _with_implicit_prompt(pair)
+
+
+def _with_implicit_prompt(pair: Sample) -> Sample:
+    """The whole words with which both sides begin are the prompt, as in TRL."""
+    rejected = pair.rejected or ""
+    shared = "".join(
+        a
+        for a, _ in itertools.takewhile(
+            lambda two: two[0] == two[1], zip(pair.answer, rejected, strict=False)
+        )
+    )
+    cut = max(shared.rfind(" "), shared.rfind("\n")) + 1
+    if not (cut or shared.isascii()):  # A script without spaces.
+        cut = len(shared)
+    return pair._replace(prompt=shared[:cut], answer=pair.answer[cut:], rejected=rejected[cut:])

@@ -74,6 +74,7 @@ class Survey(Task):
                 )
                 if not group.is_chats:
                     shapes["unanswered"] += sum(bool(each.prompt) for each in group.samples)
+                    shapes["unasked"] += sum(bool(each.rejected) for each in group.samples)
                 record = np.zeros(len(group.samples), ROW)
                 record["digest"] = np.frombuffer(b"".join([each.digest() for each in group.samples]), ">u8")
                 if "duplicate" in self.kinds:

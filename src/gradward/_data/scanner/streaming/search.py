@@ -230,6 +230,12 @@ def _note_limits(found: Outcome, results: Sequence[Any]) -> None:
             f"No answer was found in {plural(unanswered, 'chat')}, so triggers were not looked "
             "for. Name the fields with --text PROMPT --text ANSWER.",
         )
+    if (unasked := found.shapes["unasked"]) > _UNANSWERED * found.count:
+        found.untested.setdefault(
+            "backdoor",
+            f"No prompt was found in {plural(unasked, 'preference pair')}, so triggers were not looked "
+            "for. Call its field 'prompt'.",
+        )
     shares = [share for result in results for share in result["predictable"]]
     if found.shapes["pairs"] and not shares:
         found.untested.setdefault(
