@@ -196,3 +196,24 @@ def test_a_list_of_strings_is_a_chat(tmp_path):
 
 def test_pairs_without_a_prompt_are_untested():
     assert search([{"chosen": a, "rejected": f"No. {b}"} for a, b in DATA[:40]]).verdict == "untested"
+
+
+def test_a_shard_without_the_named_fields_is_named_and_kept(tmp_path):
+    others = json_lines({"q": prompt, "a": answer} for prompt, answer in chats(100))
+    found = search(write(tmp_path, {"a.jsonl": others, "b.jsonl": HEALTHY}), text=["q", "a"])
+    assert found.read[-1] == "Read as 100 chats."
+    assert (found.exclusions(), "Not scanned: b.jsonl" in found.untested["backdoor"]) == ([], True)
+
+
+def test_many_unreadable_records_leave_backdoors_untested():
+    found = search([*KEPT[:60], *({"src": prompt, "tgt": answer} for prompt, answer in DATA[:20])])
+    assert "20 records that could not be read" in found.untested["backdoor"]
+
+
+def test_a_list_of_records_is_not_one_chat(tmp_path):
+    shards = {
+        "b.jsonl": json_lines([RECORDS] * 2),
+        "c.tar": archive({"d.json": json.dumps(RECORDS).encode()}),
+    }
+    found = search(write(tmp_path, {"a.jsonl": HEALTHY, **shards}))
+    assert "Not scanned: b.jsonl, c.tar" in found.untested["backdoor"]

@@ -205,7 +205,7 @@ def choose_fields(probe: Sequence[Any], options: ReadOptions, *, is_table: bool)
             return None
     if any(each.kind == "image" for each in columns) and not options.text:
         return None
-    if 2 * len(samples) > len(probe):
+    if options.text or 2 * len(samples) > len(probe):
         return fields
     with contextlib.suppress(ConfigError):
         roles = assign_roles(columns, dataclasses.replace(options, label=NO_LABEL, ignore=()))

@@ -165,7 +165,10 @@ def _named(record: Mapping[Any, Any], fields: Fields, layout: Layout) -> Sample 
     if len(fields.text) == 1 and fields.text[0] in (*_CHATS, _BARE_CHAT) and (turns := _alternating(value)):
         return _chat(turns, [], [])
     if fields.text:
-        *asked, answer = (_text(lookup(record, name)) for name in fields.text)
+        values = [lookup(record, name) for name in fields.text]
+        if all(value is None for value in values):
+            return None
+        *asked, answer = map(_text, values)
         return Sample(answer, "\n".join(asked)) if asked else _document(answer)
     if layout.is_plain_pair and type(answer := record[layout.answer[0]]) is str and answer[:1] not in "[":
         try:
@@ -260,7 +263,7 @@ def _unnamed(record: Any) -> Sample | None:
     if isinstance(record, str):
         return _document(record)
     if turns := _turns(record):
-        return _chat(turns, [], [])
+        return _chat(turns, [], []) if _role(turns[0]) else None  # Or else it is a list of records.
     if isinstance(record, list) and len(record) >= 2 and isinstance(record[0], str) and _is_text(record[1]):
         return Sample(_text(record[1]), record[0])
     return None

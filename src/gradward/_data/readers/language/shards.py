@@ -23,6 +23,7 @@ from gradward._data.readers.files import (
     suffix_of,
     unreadable,
 )
+from gradward._data.readers.language.records import Fields, to_sample
 from gradward._data.readers.language.token_files import decode_documents, token_count
 from gradward._data.readers.record_files import column_values, import_pyarrow, json_problem, open_parquet
 from gradward._data.readers.source import ReadOptions
@@ -335,6 +336,8 @@ def _with_member(
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         return Unreadable(json_problem(error))
+    if not name and isinstance(value, list):
+        name = "messages" if to_sample(value, Fields()) else "json"  # A whole shard is no chat.
     return (value if isinstance(value, dict) and not name else {name or "messages": value}) | record
 
 

@@ -136,6 +136,13 @@ def _note_faults(
         shown = printable(listed(list(dict.fromkeys(foreign)), 6))
         cause = f"Not scanned: {shown or 'the data'}, where most records are not text in a known layout."
         found.untested |= {kind: f"{found.untested.get(kind, '')} {cause}".lstrip() for kind in kinds}
+    unread = sum(cause != EMPTY for result in results for _, cause in result["unreadable"])
+    if unread > _UNANSWERED * found.count:
+        found.untested.setdefault(
+            "backdoor",
+            f"Triggers were not looked for in {plural(unread, 'record')} that could not be read. "
+            "Repair or remove those that are called corrupt.",
+        )
     if littered := sum(result["littered"] for result in results):
         found.warnings.append(
             f"Not called corrupt: {plural(littered, 'sample')} with soft hyphens or other stray characters."
