@@ -217,3 +217,27 @@ def test_a_list_of_records_is_not_one_chat(tmp_path):
     }
     found = search(write(tmp_path, {"a.jsonl": HEALTHY, **shards}))
     assert "Not scanned: b.jsonl, c.tar" in found.untested["backdoor"]
+
+
+def tar_of(records):
+    return archive({f"{at}.json": json.dumps(each).encode() for at, each in enumerate(records)})
+
+
+DAMAGE = {
+    "cut between members": lambda tar: tar[:10240],
+    "cut in a header": lambda tar: tar[:10300],
+    "overwritten": lambda tar: tar[:10240] + b"x" * 512 + tar[10752:],
+    "no WebDataset": lambda _: archive({"data/part0": LINES.encode()}),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_tar_file_that_is_not_read_to_its_end_is_named(damage, tmp_path):
+    found = search(write(tmp_path, {"a.jsonl": HEALTHY, "b.tar": DAMAGE[damage](tar_of(KEPT[:20]))}))
+    assert "b.tar" in found.untested["backdoor"]
+
+
+def test_joined_tar_files_are_read_and_copied_in_full(tmp_path):
+    found = search(path := stored(tmp_path, "a.tar", tar_of(RECORDS[:100]) + tar_of(RECORDS[100:])))
+    with tarfile.open(apply_exclusions(path, found.exclusions(), tmp_path / "b.tar")) as file:
+        assert (of_kind(found), len(file.getnames())) == (ROWS, len(KEPT))

@@ -28,6 +28,7 @@ from gradward._data.readers.language.shards import (
     member_key,
     read_piece,
 )
+from gradward._data.readers.language.tar_members import tar_members
 from gradward._data.readers.record_files import import_pyarrow, open_parquet
 from gradward._data.readers.source import ReadOptions
 
@@ -162,15 +163,14 @@ def _tar(piece: Piece, out: Path, rows: set[int]) -> None:
     key, row = None, -1
     with (
         open_data(Path(piece.path)) as packed,
-        tarfile.open(fileobj=packed, mode="r|") as source,
         _created(out, piece) as file,
         tarfile.open(fileobj=file, mode="w|") as copy,
     ):
-        for member in source:
+        for member, content in tar_members(packed):
             if (own := member_key(member)) and own != key:
                 key, row = own, row + 1
             if not own or row not in rows:
-                copy.addfile(member, source.extractfile(member) if member.isfile() else None)
+                copy.addfile(member, content)
 
 
 _WRITERS = {

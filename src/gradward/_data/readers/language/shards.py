@@ -24,6 +24,7 @@ from gradward._data.readers.files import (
     unreadable,
 )
 from gradward._data.readers.language.records import Fields, to_sample
+from gradward._data.readers.language.tar_members import tar_members
 from gradward._data.readers.language.token_files import decode_documents, token_count
 from gradward._data.readers.record_files import column_values, import_pyarrow, json_problem, open_parquet
 from gradward._data.readers.source import ReadOptions
@@ -292,25 +293,27 @@ def _arrow(path: Path, piece: Piece) -> Records:
 
 def _tar(path: Path, _: Piece) -> Records:
     """WebDataset: neighbouring files with one name and different endings are one record."""
-    key, size = None, 0
+    key, size, has_others = None, 0, False
     record: dict[str, Any] | Unreadable = {}
     try:
-        with open_data(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
+        with open_data(path) as file:
+            for member, content in tar_members(file):
                 if not (own := member_key(member)):
+                    has_others |= member.size > 0
                     continue
                 check_unpacked(path, size := size + member.size, MAX_LINE)
                 if key not in (None, own):
                     yield 0, record
                     record = {}
                 key = own
-                if isinstance(record, dict) and (content := archive.extractfile(member)):
+                if isinstance(record, dict) and content:
                     record = _with_member(record, member.name[len(own) + 1 :].lower(), content, member.size)
     except tarfile.TarError as error:
         raise unreadable(path, error) from None
     if key:
         yield 0, record
+    elif has_others:
+        raise ArtefactError(f"{printable(path)} is no WebDataset. Unpack it, and scan the folder.")
 
 
 def member_key(member: tarfile.TarInfo) -> str | None:
