@@ -241,3 +241,18 @@ def test_joined_tar_files_are_read_and_copied_in_full(tmp_path):
     found = search(path := stored(tmp_path, "a.tar", tar_of(RECORDS[:100]) + tar_of(RECORDS[100:])))
     with tarfile.open(apply_exclusions(path, found.exclusions(), tmp_path / "b.tar")) as file:
         assert (of_kind(found), len(file.getnames())) == (ROWS, len(KEPT))
+
+
+@pytest.mark.parametrize("count", [1, 30])
+def test_pictures_beside_chats_do_not_make_a_folder_of_images(count, tmp_path):
+    pictures = {f"images/{at}.png": b"x" for at in range(count)}
+    found = search(write(tmp_path, {"train.json": json.dumps(RECORDS), **pictures}))
+    assert (of_kind(found), found.untested.get("backdoor")) == (
+        ROWS,
+        None if count == 1 else "Not scanned: 30 images.",
+    )
+
+
+def test_many_notices_are_data(tmp_path):
+    files = {f"{('notice', 'page')[at % 2]}-{at}.txt": answer for at, (_, answer) in enumerate(DATA[:40])}
+    assert search(write(tmp_path, files)).samples == 40

@@ -1,16 +1,17 @@
 """Finds the shards or the text files at a path."""
 
 import contextlib
+import itertools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors
-from gradward._base.text import listed, printable
+from gradward._base.text import listed, plural, printable
 from gradward._data.image_folder import EXTENSIONS, walk
 from gradward._data.readers.array_files import IDX_NAME
 from gradward._data.readers.files import HELD_OUT, open_data, suffix_of
-from gradward._data.readers.language.records import Fields, to_sample
+from gradward._data.readers.language.records import Fields, Sample, to_sample
 from gradward._data.readers.language.shards import FORMATS, Piece, read_piece
 
 _TEXT = {".txt", ".text", ".md", ".rst", ".tex", ".html", ".htm", ".xml", ".py", ".js", ".ts", ".java", ".go"}
@@ -38,6 +39,7 @@ _NO_DATA = re.compile(
     re.IGNORECASE,
 )
 _ABOUT = re.compile(r"(readme|licen[sc]e|notice|changelog)\b.*", re.IGNORECASE)
+_MAX_ABOUT = 7  # More such files are the data, as in a corpus of notices.
 # Any other file that is not read may be a shard, and leaves the tests untested.
 _NO_SHARD = re.compile(
     r".*\.(ya?ml|toml|ini|cfg|lock|log|cff|crc|md5|sha\d+(sum)?|sig|pyc|gif|svg|wav|mp[34]|flac|ogg|webm)"
@@ -95,9 +97,7 @@ def _is_beside_the_data(path: Path) -> bool:
     if not _NO_DATA.fullmatch(path.name):
         return False
     if path.suffix.lower() == ".json" and not path.name.startswith("tokenizer"):
-        with contextlib.suppress(ArtefactError, RecursionError):
-            _, first = next(read_piece(Piece(str(path), path.name, "json", 0)), (0, None))
-            return not (isinstance(first, dict) and to_sample(first, Fields()))
+        return not _first_sample(path)
     return True
 
 
@@ -108,16 +108,40 @@ def _is_unknown(name: str) -> bool:
     return not (_ABOUT.fullmatch(path.name) or _NO_SHARD.fullmatch(path.name))
 
 
+def _outweigh_the_images(root: Path, kinds: dict[str, str], images: int) -> bool:
+    """Whether the shards are the data: chats about the pictures, or documents beside a logo or two."""
+    shards = (name for name, kind in kinds.items() if kind == "json" and "metadata" not in name)
+    for name in itertools.islice(shards, 3):
+        if (first := _first_sample(root / name)) and (
+            (first.prompt and first.answer) or images <= _MAX_ABOUT
+        ):
+            return True
+    others = {kind for name, kind in kinds.items() if "metadata" not in name}
+    return images <= _MAX_ABOUT and not others.isdisjoint(("parquet", "arrow"))
+
+
+def _first_sample(path: Path) -> Sample | None:
+    with contextlib.suppress(ArtefactError, RecursionError):
+        _, first = next(read_piece(Piece(str(path), path.name, "json", 0)), (0, None))
+        return to_sample(first, Fields()) if isinstance(first, dict) else None
+    return None
+
+
 def _list_folder(root: Path, tokenizer: str) -> Shards | None:
     entries = sorted(walk(str(root)))
     names = [name for name, what in entries if what == "file" and not _is_beside_the_data(root / name)]
     kinds = {name: kind for name in names if (kind := _format(Path(name), tokenizer))}
-    texts = [name for name in names if suffix_of(Path(name)) in _TEXT and not _ABOUT.fullmatch(name)]
+    texts = [name for name in names if suffix_of(Path(name)) in _TEXT]
+    if len(about := {*filter(_ABOUT.fullmatch, texts)}) <= _MAX_ABOUT:
+        texts = [name for name in texts if name not in about]
     unknown = [*filter(_is_unknown, names)]
     kinds |= {name: kind for name in unknown if (kind := _sniffed(root / name))}
     images = sum(name.lower().endswith(EXTENSIONS) for name in names)
     arrays = [name for name in names if name.endswith((".npz", ".npy")) or IDX_NAME.search(name)]
-    if 2 * images >= len(kinds) + len(texts) or (arrays and not kinds and len(texts) < 5 and not tokenizer):
+    has_many_images = 2 * images >= len(kinds) + len(texts)
+    if has_many_images and not _outweigh_the_images(root, kinds, images):
+        return None
+    if arrays and not kinds and len(texts) < 5 and not tokenizer:
         return None
     if not tokenizer and set(kinds.values()) != {"tokens"}:  # Beside other shards, a .bin is something else.
         kinds = {name: kind for name, kind in kinds.items() if kind != "tokens"}
@@ -139,6 +163,7 @@ def _list_folder(root: Path, tokenizer: str) -> Shards | None:
             held_out = [name for name in kinds if HELD_OUT.search(name) and not _TRAINING.search(name)]
     others += [] if tokenizer else unread
     others += [name for name, what in entries if what not in ("file", "folder")]
+    others += [plural(images, "image")] * (has_many_images and images > _MAX_ABOUT)
     skipped, aside = (
         f"Not scanned: {printable(listed(each, 6))}." if each else "" for each in (others, held_out)
     )
