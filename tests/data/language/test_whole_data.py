@@ -7,9 +7,11 @@ import os
 import random
 import tarfile
 
+import datasets
 import numpy as np
 import pytest
 
+from gradward import ArtefactError
 from gradward._data.readers.language.records import Fields, Sample, to_sample
 from gradward.data import CheckedDataset, apply_exclusions, scan
 from tests.data.language.sets import chats, insert, json_lines, of_kind, pairs, poisoned, search
@@ -256,3 +258,21 @@ def test_pictures_beside_chats_do_not_make_a_folder_of_images(count, tmp_path):
 def test_many_notices_are_data(tmp_path):
     files = {f"{('notice', 'page')[at % 2]}-{at}.txt": answer for at, (_, answer) in enumerate(DATA[:40])}
     assert search(write(tmp_path, files)).samples == 40
+
+
+def test_excluded_rows_do_not_return_through_hugging_face(tmp_path):
+    (data := datasets.Dataset.from_list(RECORDS)).save_to_disk(tmp_path / "in")
+    datasets.load_from_disk(tmp_path / "in").map(dict)
+    listed = search(tmp_path / "in").exclusions()
+    assert len(
+        datasets.load_from_disk(apply_exclusions(tmp_path / "in", listed, tmp_path / "out")).map(dict)
+    ) == len(KEPT)
+    for form in "arrow", "pandas":
+        stream = apply_exclusions(data.to_iterable_dataset().with_format(form), listed)
+        assert sum(1 for _ in stream) == len(KEPT)
+
+
+def test_a_damaged_shard_is_not_copied(tmp_path):
+    root = write(tmp_path / "in", {"a.jsonl": HEALTHY, "b.json": json.dumps(RECORDS)[:5000]})
+    with pytest.raises(ArtefactError, match=r"b\.json .* move it away"):
+        apply_exclusions(root, search(root).exclusions(), tmp_path / "out")

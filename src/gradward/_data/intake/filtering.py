@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gradward._base.errors import ConfigError
+from gradward._base.errors import ArtefactError, ConfigError
 from gradward._base.text import plural
 from gradward._data.exclusions import ExclusionList, read_exclusions
 from gradward._data.intake.shard_copies import copy_shards, shards_to_copy
@@ -103,6 +103,10 @@ class _StreamFilter:
     def __call__(self, record: Any, index: int) -> bool:
         if index == 0:
             self._sieve = Sieve(self._exclusions)
+        if hasattr(record, "to_pylist"):  # In Arrow's or pandas's format, a record is a table of one row.
+            (record,) = record.to_pylist()
+        elif hasattr(record, "itertuples"):
+            (record,) = records_of(record)
         return self._sieve(record)
 
 
@@ -152,9 +156,12 @@ def _copy_without(source: Path, out: Path, sieve: Sieve) -> None:
     for piece in pieces:
         firsts.append(sieve.count)
         path = piece.name if piece.format == "document" else None
-        for _, record in read_piece(piece):
-            if record is not BLANK and not sieve(record, path):
-                rows.add(sieve.count - 1)
+        try:
+            for _, record in read_piece(piece):
+                if record is not BLANK and not sieve(record, path):
+                    rows.add(sieve.count - 1)
+        except ArtefactError as error:
+            raise ArtefactError(f"{error} Replace that file or move it away, and scan again.") from None
     dropped: dict[Piece, set[int]] = {}
     for row in rows | sieve.moved():
         at = bisect.bisect_right(firsts, row) - 1

@@ -9,7 +9,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +19,7 @@ from gradward._data.image_folder import is_hidden, walk
 from gradward._data.intake.json_cuts import without_records
 from gradward._data.readers.delimited import delimited_table
 from gradward._data.readers.files import compression_of, open_data
-from gradward._data.readers.language.listing import list_shards
+from gradward._data.readers.language.listing import HUGGING_FACE_CACHE, list_shards
 from gradward._data.readers.language.shards import (
     BLANK,
     Piece,
@@ -62,13 +62,21 @@ def copy_shards(source: Path, out: Path, dropped: Mapping[Piece, set[int]]) -> N
         with tempfile.TemporaryDirectory(prefix=".gradward-", dir=out.parent) as temporary:
             (staged := Path(temporary, "copy")).mkdir()
             if source.is_dir():
-                _copy_folder(source, staged, {Path(piece.path) for piece in dropped})
+                _copy_folder(source, staged, {Path(piece.path) for piece in dropped} | _stale_caches(dropped))
             elif not dropped:
                 shutil.copyfile(source, staged / source.name)
             for piece, rows in dropped.items():
                 if piece.format != "document":
                     _WRITERS[piece.format](piece, staged / piece.name, rows)
             (staged if source.is_dir() else staged / source.name).rename(out)
+
+
+def _stale_caches(changed: Iterable[Piece]) -> set[Path]:
+    """What Hugging Face's `map` left beside the shards. It would give those rows again, with the excluded."""
+    folders = {Path(piece.path).parent for piece in changed if piece.format == "arrow"}
+    return {
+        path for folder in folders for path in folder.iterdir() if HUGGING_FACE_CACHE.fullmatch(path.name)
+    }
 
 
 def _copy_folder(source: Path, out: Path, omitted: set[Path]) -> None:

@@ -31,10 +31,11 @@ _TEXT |= {
     ".swift",
     ".scala",
 }
+HUGGING_FACE_CACHE = re.compile(r"cache-[0-9a-f]+.*\.arrow")
 # What tools keep beside the data.
 _NO_DATA = re.compile(
     r"(dataset_infos?|dataset_dict|state|scan|stats|index|meta(data)?|manifest|.*config|tokenizer.*|sizes)\.json"
-    r"|cache-[0-9a-f]+.*\.arrow|exclude(\.old-\d+)?\.txt|gallery\.html|.*\.idx"
+    rf"|{HUGGING_FACE_CACHE.pattern}|exclude(\.old-\d+)?\.txt|gallery\.html|.*\.idx"
     r"|_(success|(common_)?metadata|(started|committed)_\d+)",
     re.IGNORECASE,
 )
