@@ -5,6 +5,7 @@ import json
 import lzma
 import os
 import random
+import shutil
 import tarfile
 
 import datasets
@@ -276,3 +277,16 @@ def test_a_damaged_shard_is_not_copied(tmp_path):
     root = write(tmp_path / "in", {"a.jsonl": HEALTHY, "b.json": json.dumps(RECORDS)[:5000]})
     with pytest.raises(ArtefactError, match=r"b\.json .* move it away"):
         apply_exclusions(root, search(root).exclusions(), tmp_path / "out")
+
+
+def test_a_scan_that_is_killed_as_it_tidies_up_runs_again(tmp_path, monkeypatch):
+    def interrupt(folder, **_):
+        next(folder.rglob("rows.npy")).unlink()
+        raise KeyboardInterrupt
+
+    path = stored(tmp_path, "a.jsonl", LINES)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            search(path, work_dir=tmp_path / "work")
+    assert of_kind(search(path, work_dir=tmp_path / "work")) == ROWS

@@ -23,4 +23,8 @@ def workspace(chosen: str | os.PathLike[str] | None) -> Iterator[Path]:
     if os.path.isfile(folder.parent):
         raise ConfigError(f"{folder.parent} is a file. Give `work_dir` a folder.")
     yield folder
+    # A scan that is killed now must not leave a part's result without its arrays.
+    with contextlib.suppress(OSError):
+        for result in list(folder.glob("part-*/*.json")):
+            result.unlink()
     shutil.rmtree(folder, ignore_errors=True)
