@@ -145,6 +145,7 @@ def test_a_shard_that_is_not_read_is_named(name, tmp_path):
             Sample("A", "P"),
         ),
         ({"conversations": ["P", "A"]}, Sample("A", "P")),
+        ({"data": ["Good", "film"], "label": 1}, None),
         ({"chosen": "It is blue.", "rejected": "It is black."}, Sample("blue.", "It is ", rejected="black.")),
         ({"messages": turns("P", "A", "Q"), "response": "B"}, Sample("A\nB", "P\nQ")),
         ({"messages": turns("P", "A"), "prompt": "P", "response": "A"}, Sample("A", "P")),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gradward._data.characters import hidden_character
 from gradward._data.readers.cells import chat_strings, is_list
-from gradward._data.readers.columns import normalise_name
+from gradward._data.readers.columns import LABEL_NAMES, normalise_name
 from gradward._data.readers.language.media import media_digest
 
 _CHATS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns", "contents")
@@ -133,7 +133,8 @@ def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
     prompt += among(_BESIDE_A_PROMPT) if answer else ()
     if not prompt and (chat or "text" in names):  # A `target` beside those is a label.
         answer = among([name for name in _ANSWERS if name not in ("target", "targets")])
-    chat = chat or (() if prompt + choices + document else among([_BARE_CHAT]))
+    if not (chat or prompt or choices or document or any(map(among, LABEL_NAMES))):
+        chat = among([_BARE_CHAT])
     return Layout(
         chat,
         system,
