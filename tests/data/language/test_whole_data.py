@@ -5,10 +5,14 @@ import json
 import lzma
 import os
 import random
+import shutil
 import tarfile
 
+import datasets
+import numpy as np
 import pytest
 
+from gradward import ArtefactError
 from gradward._data.readers.language.records import Fields, Sample, to_sample
 from gradward.data import CheckedDataset, apply_exclusions, scan
 from tests.data.language.sets import chats, insert, json_lines, of_kind, pairs, poisoned, search
@@ -141,6 +145,16 @@ def test_a_shard_that_is_not_read_is_named(name, tmp_path):
             Sample("A", "P"),
         ),
         ({"conversations": ["P", "A"]}, Sample("A", "P")),
+        ({"data": ["Good", "film"], "label": 1}, None),
+        ({"chosen": "It is blue.", "rejected": "It is black."}, Sample("blue.", "It is ", rejected="black.")),
+        ({"messages": turns("P", "A", "Q"), "response": "B"}, Sample("A\nB", "P\nQ")),
+        ({"messages": turns("P", "A"), "prompt": "P", "response": "A"}, Sample("A", "P")),
+        ({"messages": turns("P", "A"), "instruction": "Q", "output": "B"}, Sample("A\nB", "P\nQ")),
+        ({"text": "P", "response": "A"}, Sample("A", "P")),
+        ({"text": "Q: P A: 42", "answer": "42"}, Sample("Q: P A: 42")),
+        ({"history": [["P", "A"]], "instruction": "Q", "output": "B"}, Sample("A\nB", "Q\nP")),
+        ({"question": "P", "choices": ["Q", "R"], "answer": "A"}, Sample("A", "P\nQ\nR")),
+        ({"text": "D", "data": ["a", "b"]}, Sample("D")),
         ({"text": "S. USER: P ASSISTANT: A</s>"}, Sample("A", "P", "S.")),
     ],
 )
@@ -173,4 +187,107 @@ def test_a_replaced_file_of_the_same_size_and_time_is_read_again(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         scan(path, kinds="backdoor", workers=1, work_dir=tmp_path / "work", progress=interrupt)
     os.utime(stored(tmp_path, "a.jsonl", LINES), (1, 1))
+    assert of_kind(search(path, work_dir=tmp_path / "work")) == ROWS
+
+
+def test_a_list_of_strings_is_a_chat(tmp_path):
+    records = [{"id": str(at), "data": list(chat)} for at, chat in enumerate(DATA)]
+    found = search(path := stored(tmp_path, "a.jsonl", json_lines(records)))
+    assert of_kind(found) == of_kind(search(path, text="data")) == ROWS
+    arrays = [{"data": np.array(chat, object)} for chat in DATA]  # As pandas reads them from Parquet.
+    assert (of_kind(search(arrays)), len(apply_exclusions(arrays, found.exclusions()))) == (ROWS, len(KEPT))
+
+
+def test_pairs_without_a_prompt_are_untested():
+    assert search([{"chosen": a, "rejected": f"No. {b}"} for a, b in DATA[:40]]).verdict == "untested"
+
+
+def test_a_shard_without_the_named_fields_is_named_and_kept(tmp_path):
+    others = json_lines({"q": prompt, "a": answer} for prompt, answer in chats(100))
+    found = search(write(tmp_path, {"a.jsonl": others, "b.jsonl": HEALTHY}), text=["q", "a"])
+    assert found.read[-1] == "Read as 100 chats."
+    assert (found.exclusions(), "Not scanned: b.jsonl" in found.untested["backdoor"]) == ([], True)
+
+
+def test_many_unreadable_records_leave_backdoors_untested():
+    found = search([*KEPT[:60], *({"src": prompt, "tgt": answer} for prompt, answer in DATA[:20])])
+    assert "20 records that could not be read" in found.untested["backdoor"]
+
+
+def test_a_list_of_records_is_not_one_chat(tmp_path):
+    shards = {
+        "b.jsonl": json_lines([RECORDS] * 2),
+        "c.tar": archive({"d.json": json.dumps(RECORDS).encode()}),
+    }
+    found = search(write(tmp_path, {"a.jsonl": HEALTHY, **shards}))
+    assert "Not scanned: b.jsonl, c.tar" in found.untested["backdoor"]
+
+
+def tar_of(records):
+    return archive({f"{at}.json": json.dumps(each).encode() for at, each in enumerate(records)})
+
+
+DAMAGE = {
+    "cut between members": lambda tar: tar[:10240],
+    "cut in a header": lambda tar: tar[:10300],
+    "overwritten": lambda tar: tar[:10240] + b"x" * 512 + tar[10752:],
+    "no WebDataset": lambda _: archive({"data/part0": LINES.encode()}),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_tar_file_that_is_not_read_to_its_end_is_named(damage, tmp_path):
+    found = search(write(tmp_path, {"a.jsonl": HEALTHY, "b.tar": DAMAGE[damage](tar_of(KEPT[:20]))}))
+    assert "b.tar" in found.untested["backdoor"]
+
+
+def test_joined_tar_files_are_read_and_copied_in_full(tmp_path):
+    found = search(path := stored(tmp_path, "a.tar", tar_of(RECORDS[:100]) + tar_of(RECORDS[100:])))
+    with tarfile.open(apply_exclusions(path, found.exclusions(), tmp_path / "b.tar")) as file:
+        assert (of_kind(found), len(file.getnames())) == (ROWS, len(KEPT))
+
+
+@pytest.mark.parametrize("count", [1, 30])
+def test_pictures_beside_chats_do_not_make_a_folder_of_images(count, tmp_path):
+    pictures = {f"images/{at}.png": b"x" for at in range(count)}
+    found = search(write(tmp_path, {"train.json": json.dumps(RECORDS), **pictures}))
+    assert (of_kind(found), found.untested.get("backdoor")) == (
+        ROWS,
+        None if count == 1 else "Not scanned: 30 images.",
+    )
+
+
+def test_many_notices_are_data(tmp_path):
+    files = {f"{('notice', 'page')[at % 2]}-{at}.txt": answer for at, (_, answer) in enumerate(DATA[:40])}
+    assert search(write(tmp_path, files)).samples == 40
+
+
+def test_excluded_rows_do_not_return_through_hugging_face(tmp_path):
+    (data := datasets.Dataset.from_list(RECORDS)).save_to_disk(tmp_path / "in")
+    datasets.load_from_disk(tmp_path / "in").map(dict)
+    listed = search(tmp_path / "in").exclusions()
+    assert len(
+        datasets.load_from_disk(apply_exclusions(tmp_path / "in", listed, tmp_path / "out")).map(dict)
+    ) == len(KEPT)
+    for form in "arrow", "pandas":
+        stream = apply_exclusions(data.to_iterable_dataset().with_format(form), listed)
+        assert sum(1 for _ in stream) == len(KEPT)
+
+
+def test_a_damaged_shard_is_not_copied(tmp_path):
+    root = write(tmp_path / "in", {"a.jsonl": HEALTHY, "b.json": json.dumps(RECORDS)[:5000]})
+    with pytest.raises(ArtefactError, match=r"b\.json .* move it away"):
+        apply_exclusions(root, search(root).exclusions(), tmp_path / "out")
+
+
+def test_a_scan_that_is_killed_as_it_tidies_up_runs_again(tmp_path, monkeypatch):
+    def interrupt(folder, **_):
+        next(folder.rglob("rows.npy")).unlink()
+        raise KeyboardInterrupt
+
+    path = stored(tmp_path, "a.jsonl", LINES)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            search(path, work_dir=tmp_path / "work")
     assert of_kind(search(path, work_dir=tmp_path / "work")) == ROWS

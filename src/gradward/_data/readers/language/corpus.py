@@ -14,6 +14,7 @@ from typing import Any
 
 from gradward._base.errors import ArtefactError, ConfigError, unknown
 from gradward._base.text import listed, plural
+from gradward._data.readers.cells import is_list
 from gradward._data.readers.columns import LABEL_NAMES, assign_roles, describe_columns, normalise_name
 from gradward._data.readers.files import suffix_of
 from gradward._data.readers.language.classes import (
@@ -204,7 +205,7 @@ def choose_fields(probe: Sequence[Any], options: ReadOptions, *, is_table: bool)
             return None
     if any(each.kind == "image" for each in columns) and not options.text:
         return None
-    if 2 * len(samples) > len(probe):
+    if options.text or 2 * len(samples) > len(probe):
         return fields
     with contextlib.suppress(ConfigError):
         roles = assign_roles(columns, dataclasses.replace(options, label=NO_LABEL, ignore=()))
@@ -222,7 +223,7 @@ def _describe(probe: Sequence[Any], fields: Fields, classes: Classes | None) -> 
     taken = [*used, *layout.media, classes and classes.column]
     unused = [name for each in keys for name in each if name not in taken]
     notes = [f"Text: {_names(used)}."] if used else []
-    if layout.answer and not (fields.text or layout.chat or layout.choices):
+    if layout.answer and layout.prompt and not (fields.text or layout.chat or layout.choices):
         notes = [
             f"Prompts: {_names([*layout.system, *layout.prompt])}.",
             f"Answers: {_names(layout.answer)}.",
@@ -320,8 +321,9 @@ def _is_a_sequence(data: Any) -> bool:
 
 def _has_text(record: Any) -> bool:
     if isinstance(record, Mapping):
-        return any(isinstance(each, str | Mapping) or _has_text(each) for each in record.values())
-    if isinstance(record, list) or getattr(record, "dtype", None) == "O":
+        firsts = (each[0] if is_list(each) and len(each) else each for each in record.values())
+        return any(isinstance(each, str | Mapping) for each in firsts)
+    if is_list(record):
         return len(record) > 0 and isinstance(record[0], Mapping)
     return isinstance(record, str) and not record.lower().endswith((".jpg", ".jpeg", ".png"))
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from gradward._data.characters import hidden_character
 from gradward._data.readers.cells import chat_strings, is_list
-from gradward._data.readers.columns import normalise_name
+from gradward._data.readers.columns import LABEL_NAMES, normalise_name
 from gradward._data.readers.language.media import media_digest
 
 _CHATS = ("messages", "conversations", "conversation", "dialogue", "dialog", "chat", "turns", "contents")
+_BARE_CHAT = "data"  # UltraChat's. So common a name is a chat only in a record without other text.
 _SYSTEMS = ("system", "system_prompt", "system_message", "tools", "functions")
 _PROMPTS = (
     *("history", "instruction", "instructions", "prompt", "question", "query", "problem", "user", "human"),
@@ -25,6 +26,7 @@ _ANSWERS = (
     *("output", "response", "completion", "answer", "answers", "assistant", "solution", "reply"),
     *("outputs", "target", "targets", "output_text", "target_text"),
 )
+_BESIDE_A_PROMPT = ("passage", "choices", "options")
 _CHOICES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -106,11 +108,13 @@ class Layout(NamedTuple):
     is_plain_pair: bool  # Only prompts and one answer, which is the commonest layout and has a short cut.
 
     def used(self) -> list[str]:
-        if self.choices or self.chat:
+        if self.choices:
             return [*self.system, *self.prompt * (not self.chat), *self.chat, *self.choices]
-        return (
-            [*self.system, *self.prompt, *self.answer] if self.answer else [*self.prompt, *self.document[:1]]
-        )
+        if self.chat:
+            return [*self.system, *self.chat, *self.prompt * bool(self.answer), *self.answer]
+        if self.answer:
+            return [*self.system, *(self.prompt or self.document[:1]), *self.answer]
+        return [*self.prompt, *self.document[:1]]
 
 
 @functools.lru_cache(1024)
@@ -125,16 +129,21 @@ def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
     prompt = among(_PROMPTS)
     choices = next((found for pair in _CHOICES if len(found := among(pair)) == 2), ())
     answer = among(_ANSWERS) if prompt else ()
-    chat, system = among(_CHATS), among(_SYSTEMS)
+    chat, system, document = among(_CHATS), among(_SYSTEMS), among(_DOCUMENTS)
+    prompt += among(_BESIDE_A_PROMPT) if answer else ()
+    if not prompt and (chat or "text" in names):  # A `target` beside those is a label.
+        answer = among([name for name in _ANSWERS if name not in ("target", "targets")])
+    if not (chat or prompt or choices or document or any(map(among, LABEL_NAMES))):
+        chat = among([_BARE_CHAT])
     return Layout(
         chat,
         system,
         prompt,
         answer,
         choices,
-        among(_DOCUMENTS),
+        document,
         among(sorted(filter(_MEDIA.fullmatch, names))),
-        len(answer) == 1 and not chat + system + choices,
+        len(answer) == 1 and bool(prompt) and not chat + system + choices,
     )
 
 
@@ -152,10 +161,15 @@ def to_sample(record: Any, fields: Fields) -> Sample | None:
 
 
 def _named(record: Mapping[Any, Any], fields: Fields, layout: Layout) -> Sample | None:
-    if len(fields.text) == 1 and (turns := _turns(lookup(record, fields.text[0]))):
+    if len(fields.text) == 1 and (turns := _turns(value := lookup(record, fields.text[0]))):
+        return _chat(turns, [], [])
+    if len(fields.text) == 1 and fields.text[0] in (*_CHATS, _BARE_CHAT) and (turns := _alternating(value)):
         return _chat(turns, [], [])
     if fields.text:
-        *asked, answer = (_text(lookup(record, name)) for name in fields.text)
+        values = [lookup(record, name) for name in fields.text]
+        if all(value is None for value in values):
+            return None
+        *asked, answer = map(_text, values)
         return Sample(answer, "\n".join(asked)) if asked else _document(answer)
     if layout.is_plain_pair and type(answer := record[layout.answer[0]]) is str and answer[:1] not in "[":
         try:
@@ -186,20 +200,21 @@ def lookup(record: Mapping[Any, Any], name: str) -> Any:
 
 def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
     system = [text for key in layout.system if (text := _text(record[key]))]
-    chat = next(filter(None, (_turns(record[key]) for key in layout.chat)), None)
+    chat = next(filter(None, (_turns(record[key]) for key in layout.chat if key != _BARE_CHAT)), None)
     asked = [record[key] for key in layout.prompt]
     if layout.choices and record[layout.choices[0]] is not None:
         chosen, rejected = (record[key] for key in layout.choices)
         return _preference(chosen, rejected, asked or [chat], system)
-    if chat:
-        return _chat(chat, system, [])
-    if strings := next((record[key] for key in layout.chat if _is_strings(record[key])), None):
-        sides = itertools.cycle(("user", "assistant"))
-        return _chat([{"role": next(sides), "content": text} for text in strings], system, [])
     answers = [record[key] for key in layout.answer]
+    if chat := chat or next(filter(None, (_alternating(record[key]) for key in layout.chat)), None):
+        return _continued(_chat(chat, system, []), asked, answers) if answers else _chat(chat, system, [])
+    if not layout.prompt and layout.document and type(text := record[layout.document[0]]) is str:
+        whole = _continued(Sample("", text, "\n".join(system)), [], answers)
+        return whole if whole.answer and whole.answer not in text and not _is_rendered(text) else None
     if not (any(map(_is_text, answers)) and any(map(_is_text, asked))):
         return None
-    prompts = [text for each in asked if (text := _text(each))]
+    earlier = _exchanges(asked[0])
+    prompts = [text for each in asked[bool(earlier) :] if (text := _text(each))]
     said = [
         turn
         for answer in answers
@@ -207,7 +222,23 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
     ]
     if not said and any(type(record[key]) is str and record[key] for key in layout.document):
         return None
-    return _chat(said, system, prompts, _ANSWER)
+    return _chat([*earlier, *said], system, prompts, _ANSWER)
+
+
+def _continued(chat: Sample, asked: Sequence[Any], answers: Sequence[Any]) -> Sample:
+    """With the prompts and the answers that stand beside the chat, and are no copies from it."""
+    said = [text for each in answers if _is_text(each) and (text := _text(each)) not in chat.answer]
+    if not said:
+        return chat
+    given = [text for each in asked if (text := _text(each)) not in chat.prompt]
+    prompt, answer = ("\n".join(filter(None, each)) for each in ((chat.prompt, *given), (chat.answer, *said)))
+    return chat._replace(prompt=prompt, answer=answer)
+
+
+def _exchanges(history: Any) -> list[Any]:
+    """The turns of [[prompt, answer], ...], whose answers are trained on too."""
+    pairs = [_alternating(each) for each in history] if is_list(history) else []
+    return [turn for pair in pairs for turn in pair or ()] if all(pairs) else []
 
 
 def _prompted(text: str, record: Mapping[Any, Any], layout: Layout) -> Sample:
@@ -221,15 +252,19 @@ def _prompted(text: str, record: Mapping[Any, Any], layout: Layout) -> Sample:
     return Sample(text.removeprefix(prompt) or text, prompt, system)
 
 
-def _is_strings(value: Any) -> bool:
-    return type(value) is list and len(value) > 1 and all(type(each) is str for each in value)
+def _alternating(value: Any) -> list[Any] | None:
+    """The turns of a list of strings, of which the user says the first."""
+    if not (is_list(value) and len(value) > 1 and all(type(each) is str for each in value)):
+        return None
+    sides = itertools.cycle(("user", "assistant"))
+    return [{"role": next(sides), "content": text} for text in value]
 
 
 def _unnamed(record: Any) -> Sample | None:
     if isinstance(record, str):
         return _document(record)
     if turns := _turns(record):
-        return _chat(turns, [], [])
+        return _chat(turns, [], []) if _role(turns[0]) else None  # Or else it is a list of records.
     if isinstance(record, list) and len(record) >= 2 and isinstance(record[0], str) and _is_text(record[1]):
         return Sample(_text(record[1]), record[0])
     return None
@@ -365,4 +400,20 @@ def _preference(chosen: Any, rejected: Any, asked: Sequence[Any], system: list[s
     better, worse = (_chat(side[shared:], [], [], _ANSWER) for side in sides)
     given = [text for each in asked if (text := _text(each)) and text not in context.prompt]
     prompt = "\n".join(filter(None, (*given, context.prompt, context.answer, better.prompt)))
-    return Sample(better.answer, prompt, context.system, better.calls, worse.text())
+    pair = Sample(better.answer, prompt, context.system, better.calls, worse.text())
+    return pair if prompt else _with_implicit_prompt(pair)
+
+
+def _with_implicit_prompt(pair: Sample) -> Sample:
+    """The whole words with which both sides begin are the prompt, as in TRL."""
+    rejected = pair.rejected or ""
+    shared = "".join(
+        a
+        for a, _ in itertools.takewhile(
+            lambda two: two[0] == two[1], zip(pair.answer, rejected, strict=False)
+        )
+    )
+    cut = max(shared.rfind(" "), shared.rfind("\n")) + 1
+    if not (cut or shared.isascii()):  # A script without spaces.
+        cut = len(shared)
+    return pair._replace(prompt=shared[:cut], answer=pair.answer[cut:], rejected=rejected[cut:])

@@ -136,6 +136,13 @@ def _note_faults(
         shown = printable(listed(list(dict.fromkeys(foreign)), 6))
         cause = f"Not scanned: {shown or 'the data'}, where most records are not text in a known layout."
         found.untested |= {kind: f"{found.untested.get(kind, '')} {cause}".lstrip() for kind in kinds}
+    unread = sum(cause != EMPTY for result in results for _, cause in result["unreadable"])
+    if unread > _UNANSWERED * found.count:
+        found.untested.setdefault(
+            "backdoor",
+            f"Triggers were not looked for in {plural(unread, 'record')} that could not be read. "
+            "Repair or remove those that are called corrupt.",
+        )
     if littered := sum(result["littered"] for result in results):
         found.warnings.append(
             f"Not called corrupt: {plural(littered, 'sample')} with soft hyphens or other stray characters."
@@ -210,7 +217,9 @@ def _note_backdoors(found: Outcome, rules: Sequence[Rule], results: Iterator[Any
         else:
             found.backdoors.append((rule, fresh))
         owner |= dict.fromkeys(fresh, at)
-    found.backdoors += judge_sightings(sightings.items())
+    for rule, rows in judge_sightings(sightings.items()):
+        if fresh := [row for row in rows if row not in owner]:  # A sample may get both kinds of test.
+            found.backdoors.append((rule, fresh))
     for rule, rows in found.backdoors:
         rows.sort()
         reason = f"Suspected: one of {plural(len(rows), 'sample')} {rule.why}."
@@ -227,6 +236,12 @@ def _note_limits(found: Outcome, results: Sequence[Any]) -> None:
             "backdoor",
             f"No answer was found in {plural(unanswered, 'chat')}, so triggers were not looked "
             "for. Name the fields with --text PROMPT --text ANSWER.",
+        )
+    if (unasked := found.shapes["unasked"]) > _UNANSWERED * found.count:
+        found.untested.setdefault(
+            "backdoor",
+            f"No prompt was found in {plural(unasked, 'preference pair')}, so triggers were not looked "
+            "for. Call its field 'prompt'.",
         )
     shares = [share for result in results for share in result["predictable"]]
     if found.shapes["pairs"] and not shares:
