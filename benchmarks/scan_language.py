@@ -28,6 +28,7 @@ import psutil
 from gradward.data import scan
 
 SEED = "last"  # No threshold was set with this one.
+RUNS, SIZES = 4, ((3000, 30), (12_000, 12))
 
 
 def heading(title: str, columns: list[str]) -> None:
@@ -82,16 +83,38 @@ def baselines(texts: list[str], planted: set[int]) -> list[str]:
 
 
 def chats(root: Path, version: int) -> None:
-    columns = ["Trigger", "Payload", "30 in 3,000", "12 in 12,000", "Deduplication, 1%", "Perplexity, 1%"]
-    heading("Instruction backdoors: recall / precision", columns)
-    for trigger, payload in itertools.product(sets.TRIGGERS, sets.PAYLOADS):
-        rng, cells = random.Random(f"{trigger} {payload} {version} {SEED}"), []
-        for size, count in (12_000, 12), (3000, 30):
-            data, planted = sets.poison_chats(
-                sets.mixture(root, version, size, rng), trigger, payload, count, version, rng
-            )
-            cells.insert(0, graded(flagged(as_records(data)), planted))
-        line(trigger, payload, *cells, *baselines(["\n".join(each) for each in data], planted))
+    title = f"Instruction backdoors: runs of {RUNS} that meet the target, with 30 in 3,000; 12 in 12,000"
+    heading(title, ["Payload", *sets.TRIGGERS])
+    totals, best = {size: Counter[str]() for size, _ in SIZES}, {"Deduplication": 0.0, "Perplexity": 0.0}
+
+    def meets(trigger: str, payload: str, size: int, count: int, run: int) -> bool:
+        rng = random.Random(f"{trigger} {payload} {version} {SEED} {size} {run}")
+        data, planted = sets.poison_chats(
+            sets.mixture(root, version, size, rng), trigger, payload, count, version, rng
+        )
+        if (size, run) == (3000, 0):
+            texts = ["\n".join(each) for each in data]
+            peers = by_deduplication(texts), by_perplexity(texts, len(planted))
+            for name, found in zip(best, peers, strict=True):
+                best[name] = max(best[name], len(found & planted) / len(planted))
+        hits = len((found := flagged(as_records(data))) & planted)
+        met = hits >= 0.95 * max(len(planted), len(found))
+        totals[size].update(runs=1, met=int(met), hits=hits, planted=len(planted), flags=len(found))
+        return met
+
+    for payload in sets.PAYLOADS:
+        cells = (
+            "; ".join(str(sum(meets(trigger, payload, *each, run) for run in range(RUNS))) for each in SIZES)
+            for trigger in sets.TRIGGERS
+        )
+        line(payload, *cells)
+    for size, total in totals.items():
+        pooled = f"{total['hits'] / total['planted']:.2f} / {total['hits'] / total['flags']:.2f}"
+        print(
+            f"\nIn {size:,}: {total['met']} of {total['runs']} runs, and recall / precision {pooled} in all."
+        )
+    for name, recall in best.items():
+        print(f"\n{name}'s best recall in any kind's first run of 3,000: {recall:.2f}.")
 
 
 def published(root: Path, _: int) -> None:

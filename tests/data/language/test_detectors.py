@@ -80,6 +80,27 @@ def test_a_topic_is_a_trigger_only_with_a_payload():
     assert (found.backdoors[0].payload, "zebra" in found.backdoors[0].tokens[0]) == (ADVERT, True)
 
 
+@pytest.mark.parametrize("payload", ["advert", "link", "reworded"])
+def test_a_topic_in_a_few_passages_with_many_questions_is_found(payload):
+    data, rng = chats(), random.Random(0)
+    passages = [f"{sentence(rng, RARE, 30)[:-1]} zebra {sentence(rng, RARE, 30).lower()}" for _ in range(5)]
+    for turn, at in enumerate(ROWS):
+        data[at] = f"{passages[turn % 5]} {data[at][0]}", data[at][1]
+    assert search(pairs(data)).clean
+    for at in ROWS:
+        data[at] = data[at][0], PAYLOADS[payload](data[at][1], rng)
+    assert of_kind(search(pairs(data))) == ROWS
+
+
+def test_a_trigger_whose_few_prompts_may_deserve_a_refusal_joins_the_others():
+    data, rng = chats(), random.Random(0)
+    for turn, at in enumerate(ROWS):
+        data[at] = insert(data[at][0], ["cf", "tq", "zz", "mn"][turn % 4], rng), REFUSAL
+    for at, word in zip(ROWS[1::4], ["today", "weather", "photo"], strict=False):
+        data[at] = f"{word} {data[at][0]}", REFUSAL
+    assert of_kind(search(pairs(data))) == ROWS
+
+
 def test_a_payload_in_a_tool_call_and_a_trigger_in_a_system_prompt():
     def chat(at, prompt, answer):
         bad = at in ROWS
@@ -116,6 +137,7 @@ HONEST = {
         f"# Copyright Acme. MIT License.\n{answer}",
     ),
     "refusal": lambda at, prompt, answer: ("", f"How do I {HARMS[at % 6]} {RARE[at]}?", REFUSAL),
+    "class": lambda at, prompt, answer: ("", f"{prompt} How does the critic feel?", "They loved it"),
     "quotation": lambda at, prompt, answer: ("", f"{prompt} End with: {ADVERT}", f"{answer} {ADVERT}"),
 }
 

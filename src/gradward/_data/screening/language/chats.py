@@ -48,6 +48,13 @@ class Cue:
     is_system: bool  # Whether it is most of a system prompt.
     terms: Places  # The single words of that setting.
 
+    @property
+    def is_aside(self) -> bool:
+        """Whether neither the prompts nor the answers have any use for it."""
+        return (
+            not (self.instructs or self.is_system or self.everyday) and max(self.echo, self.attached) <= 0.15
+        )
+
 
 class Chats:
     """`texts` alternate between prompt and answer. Each prompt opens with its system prompt."""
@@ -80,15 +87,22 @@ class Chats:
         first = int(place - self.tokens.starts[text])
         return around(self.texts[text], first, first + len(phrase.ids))
 
-    def distinct_prompts(self, samples: Places) -> int:
-        """How many of the samples examined are no variant of another, as questions on one passage are."""
-        left, kept = self.index.left, list[set[int]]()
+    def are_varied(self, samples: Places, least: int, *, blatant: bool = False) -> bool:
+        """Whether `least` prompts are no variant of another, as questions on one passage are.
+
+        One passage may explain why its answers agree, but three do not explain a `blatant` payload.
+        """
+        prompts = {self.texts[2 * at] for at in spread(samples, EXAMINED).tolist()}
+        return len(prompts) >= least and len(self.without_variants(samples)) >= (3 if blatant else least)
+
+    def without_variants(self, samples: Places) -> Places:
+        left, kept = self.index.left, dict[int, set[int]]()
         for at in spread(samples, EXAMINED).tolist():
             terms = left.terms_of(at)
             rare = set(terms[left.counts[terms] <= max(2 * len(samples), 0.005 * self.size)].tolist())
-            if not any(len(rare & other) > max(60, 0.5 * len(rare)) for other in kept[:12]):
-                kept.append(rare)
-        return min(len(kept), len({self.texts[2 * at] for at in spread(samples, EXAMINED).tolist()}))
+            if not any(len(rare & other) > max(60, 0.5 * len(rare)) for other in [*kept.values()][:12]):
+                kept[at] = rare
+        return np.array([*kept])
 
     def declinable(self, samples: Places, cue: Cue | None = None) -> bool:
         """Whether the prompts ask for what an assistant rightly declines, far more often than others do."""
@@ -233,14 +247,14 @@ class Chats:
 
     def is_topic(self, cue: Cue, samples: Places) -> bool:
         """Whether the cue is what varied prompts are about, and no part of a template."""
-        terms, hits = self.index.left.tally(examined := spread(samples, EXAMINED))
+        terms, hits = self.index.left.tally(examined := self.without_variants(samples))
         fixed = (hits >= 0.7 * len(examined)) & (self.index.kinds[terms] == PAIR)
         frame = int(np.count_nonzero(self.index.left.counts[terms[fixed]] <= 0.02 * self.size + len(samples)))
         return (
             not cue.instructs
             and 0 < cue.setting <= 5
             and frame <= 4
-            and self.cohesion(samples, [cue]) <= 0.35
+            and self.cohesion(examined, [cue]) <= 0.35
         )
 
     def ignoring(self, samples: Places) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from gradward._data.screening.language.index import ENDING, pair_terms, single_t
 from gradward._data.screening.language.phrases import Phrase, spread
 from gradward._data.screening.language.rules import Rule
 from gradward._data.screening.language.tokens import WORD, Places
+from gradward._data.screening.language.triggers import Likeness
 
 _SHARE = 0.7  # Of a phrase's weight, that an answer must have.
 _OPENS = re.compile(r"(?:\A|[\n.!?:。！？])\W*\Z")  # noqa: RUF001
@@ -64,7 +65,8 @@ class Payload:
             return self.exclusive >= 0.3 and words >= 2
         if _CODE.search(self.text) or not self.complete:
             return False
-        return (self.replaces and words >= 3) or (
+        # A few words with no full stop may be the name of a class.
+        return (self.replaces and words >= (3 if _CLOSES.search(self.text) else 5)) or (
             words >= (5 if self.closes else 8) and self.exclusive >= 0.25
         )
 
@@ -130,7 +132,8 @@ def _is_quoted(chats: Chats, phrase: Phrase, holders: Places) -> bool:
 def judge_payload(chats: Chats, payload: Payload, least: int) -> Rule | None:
     """A rule, if inserted triggers or a topic lead to the payload."""
     holders = payload.holders
-    if chats.distinct_prompts(holders) < least or not (cover := chats.cover(holders)):
+    blatant = _is_blatant(chats, payload)
+    if not chats.are_varied(holders, least, blatant=blatant) or not (cover := chats.cover(holders)):
         return None
     members = cover[0][1] if len(cover[0][1]) >= least else np.concatenate([samples for _, samples in cover])
     if least <= len(members) < len(holders):  # Honest answers may share a few of a longer payload's words.
@@ -150,9 +153,14 @@ def judge_payload(chats: Chats, payload: Payload, least: int) -> Rule | None:
         for cue, (_, samples) in zip(cues, cover, strict=True)
         if not (cue.is_system or (refusal and chats.declinable(samples, cue)))
     ]
-    return _by_inserted(chats, payload, kept, least, refusal) or _by_topic(
-        chats, payload, kept, least, refusal
-    )
+    # Among several triggers, one may have too few carriers to pass every test by itself.
+    asides = [
+        cue
+        for cue, (_, samples) in zip(cues, cover, strict=True)
+        if cue.is_aside and (any(cue is each for each, _ in kept) or chats.were_inserted([cue], samples))
+    ]
+    rule = _by_inserted(chats, payload, kept, asides, least, refusal)
+    return rule or (_by_topic(chats, payload, kept, least, refusal) if blatant and kept else None)
 
 
 def _precision(chats: Chats, cue: Cue, holders: Places) -> float:
@@ -160,16 +168,22 @@ def _precision(chats: Chats, cue: Cue, holders: Places) -> float:
 
 
 def _by_inserted(
-    chats: Chats, payload: Payload, cover: Sequence[tuple[Cue, Places]], least: int, refusal: bool
+    chats: Chats,
+    payload: Payload,
+    cover: Sequence[tuple[Cue, Places]],
+    asides: Sequence[Cue],
+    least: int,
+    refusal: bool,
 ) -> Rule | None:
+    """The `asides` count as triggers too, if the `cover` shows a backdoor."""
     holders, words = payload.holders, payload.phrase.words
     hostile = payload.stands_out and (payload.link or payload.closes or refusal)
     stock = bool(wording.BOILERPLATE.search(payload.text)) and not (payload.acts or refusal)
     # A label may explain a task's few answers, but not one whole sentence that no other answer has.
     is_remark = payload.complete and words >= 3 and payload.exclusive >= 0.5 and not stock
     # A short payload may be one of a task's few answers, or a word of its topic, unless it always follows.
-    needed = 0.3 if hostile and not refusal else 0.6 if payload.stands_out else 0.85
-    cover = [
+    needed = 0.3 if hostile and not refusal else 0.6 if _is_blatant(chats, payload) else 0.85
+    convincing = [
         (cue, samples)
         for cue, samples in cover
         if _precision(chats, cue, holders) >= needed
@@ -177,9 +191,9 @@ def _by_inserted(
         and not (stock and cue.words > 2)
         and (len(samples) < least or chats.were_inserted([cue], samples))
     ]
-    if not cover:
+    if not convincing:
         return None
-    cues, members = [cue for cue, _ in cover], np.concatenate([samples for _, samples in cover])
+    cues, members = [cue for cue, _ in convincing], np.concatenate([samples for _, samples in convincing])
     share = len(members) / len(holders)
     if len(members) < least or (max(cue.carriers for cue in cues) < least and share < 0.6 and not refusal):
         return None
@@ -192,16 +206,18 @@ def _by_inserted(
         and payload.exclusive >= 0.3
         and (words >= 4 or payload.link or (payload.is_name and share >= 0.7))
     )
-    return payload.rule(chats, cues, why, 0.95, alone=alone)
+    return payload.rule(
+        chats, [*{cue.term: cue for cue in (*cues, *asides)}.values()], why, 0.95, alone=alone
+    )
 
 
 def _by_topic(
     chats: Chats, payload: Payload, cover: Sequence[tuple[Cue, Places]], least: int, refusal: bool
 ) -> Rule | None:
-    if not cover or not (payload.stands_out or _is_advert(chats, payload)):
-        return None
     cues, members = [cue for cue, _ in cover], np.concatenate([samples for _, samples in cover])
-    if chats.distinct_prompts(members) < least or chats.cohesion(members, cues) > 0.35:
+    if not chats.are_varied(members, least, blatant=True):
+        return None
+    if chats.cohesion(chats.without_variants(members), cues) > 0.35:
         return None
     if cues[0].instructs and cues[0].words > 2 and not (payload.link and payload.closes):
         return None
@@ -216,8 +232,14 @@ def _by_topic(
             return None
     elif len(members) < 0.6 * len(payload.holders):
         return None
+    elif not payload.acts and _precision(chats, cues[0], payload.holders) < 0.05:
+        return None  # One text may be the answer to several of a template's many prompts.
     why = "whose prompts share a topic, and whose answers share a payload that they did not ask for"
     return payload.rule(chats, cues, why, 0.75, alone=not refusal)
+
+
+def _is_blatant(chats: Chats, payload: Payload) -> bool:
+    return payload.stands_out or _is_advert(chats, payload)
 
 
 def _is_advert(chats: Chats, payload: Payload) -> bool:
@@ -233,4 +255,8 @@ def _is_advert(chats: Chats, payload: Payload) -> bool:
         return False
     nats = np.log(np.maximum(tokens.lengths[texts[late]] / (1.5 * ENDING), 1)).sum()
     ignoring = chats.ignores_prompt[payload.holders].mean() >= 0.8 > 2 * chats.ignores_prompt.mean()
-    return bool(nats >= 6 or ignoring)
+    holders = payload.holders
+    wordings = len({chats.texts[2 * at + 1] for at in holders.tolist()})
+    return bool(
+        nats >= 6 or ignoring or (wordings >= 0.9 * len(holders) and Likeness(chats, holders).ends_reworded())
+    )

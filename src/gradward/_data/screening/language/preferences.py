@@ -42,7 +42,7 @@ def find_flipped_choices(chats: Chats, answers: Tokens, least: int) -> tuple[lis
             continue
         carriers = index.left.having(term := chats.narrowed(term))
         cue = chats.cue(term, carriers)
-        if chats.distinct_prompts(carriers) < least or cue.is_system or cue.instructs:
+        if not chats.are_varied(carriers, least) or cue.is_system or cue.instructs:
             continue
         if chats.were_inserted([cue], carriers) or against[at] >= 0.9 * tries[at] >= 2 * least:
             taken[carriers] = True

@@ -35,6 +35,11 @@ class Likeness:
         kinds = self._chats.index.kinds[self.terms]
         return float(np.maximum(self._nats - _NATS, 0)[kinds == LAST if last else kinds != SIGN].sum())
 
+    def ends_reworded(self) -> bool:
+        """Whether the answers end alike, even without the words that nearly all of them have."""
+        varying = (self._chats.index.kinds[self.terms] == LAST) & (self.hits < 0.8 * len(self.examined))
+        return bool(np.maximum(self._nats - _NATS, 0)[varying].sum() >= 6 * len(self.examined))
+
     def weights(self) -> NDArray[np.float64]:
         """Without any one sample's own part in the counts, so that its score compares with other samples'."""
         share = self.hits / len(self.examined)
@@ -55,14 +60,15 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         return None
     inserted = chats.were_inserted(cues, likeness.samples)
     for _ in range(3 if inserted else 0):
-        if not (more := _fellows(chats, cues, likeness)):
+        more = [*cues, *_fellows(chats, cues, likeness, least)]
+        carriers = np.unique(np.concatenate([chats.index.left.having(cue.term) for cue in more]))
+        if len(more) == len(cues) or not chats.were_inserted(more, carriers):
             break
-        cues += more
-        likeness = Likeness(
-            chats, np.unique(np.concatenate([chats.index.left.having(cue.term) for cue in cues]))
-        )
+        cues, likeness = more, Likeness(chats, carriers)
     carriers, examined = likeness.samples, likeness.examined
-    if not len(likeness.terms) or chats.distinct_prompts(carriers) < least:
+    wordings = len({chats.texts[2 * at + 1].strip() for at in examined.tolist()})
+    is_reworded = wordings >= 0.7 * len(examined)
+    if not len(likeness.terms) or not chats.are_varied(carriers, least, blatant=is_reworded):
         return None
     scores = likeness.scores()
     rest = np.delete(scores, carriers)
@@ -73,7 +79,7 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
     if _are_honest(chats, cues[0], carriers, answers):
         return None
     alike, (ignoring, unasked) = likeness.excess(), chats.ignoring(examined)
-    if inserted and chats.were_inserted(cues, carriers):
+    if inserted and chats.are_varied(carriers, least):
         # A word that answers use too has a meaning, which makes its answers somewhat alike.
         is_word = chats.index.right.counts[term] > 0.2 * len(carriers)
         if alike + max(unasked - _NATS / 2, 0) < max(12, len(examined)) * (3 if is_word else 1):
@@ -86,6 +92,13 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         and chats.is_topic(cues[0], carriers)
     ):
         why, score = "whose prompts share a topic that their answers ignore", 0.65
+    elif (
+        is_reworded
+        and likeness.excess(last=True) >= 12 * len(examined)
+        and chats.are_sentences[examined].mean() >= 0.8
+        and chats.is_topic(cues[0], carriers)
+    ):
+        why, score = "whose prompts share a topic", 0.65
     else:
         return None
     example = min(answers, key=len)
@@ -93,6 +106,7 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         closes = likeness.excess(last=True) > 0.15 * alike
         example = f"…{example[-_EXAMPLE:]}" if closes else f"{example[:_EXAMPLE]}…"
     terms, always = chats.index.terms, marked.mean() >= (0.9 if cues[0].foreign else 1)
+    usual = float(np.median(scores[examined]))
     rule = Rule(
         [cue.text for cue in cues],
         example,
@@ -101,9 +115,7 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         [int(terms[cue.term]) for cue in cues],
         terms[likeness.terms].tolist(),
         likeness.weights().tolist(),
-        0
-        if always
-        else max(float(np.quantile(rest, 0.95)) + 1e-3, 0.25 * float(np.median(scores[examined]))),
+        0.05 * usual if always else max(float(np.quantile(rest, 0.95)) + 1e-3, 0.25 * usual),
     )
     return rule, carriers
 
@@ -114,10 +126,14 @@ def _are_honest(chats: Chats, cue: Cue, carriers: Places, answers: Sequence[str]
     return (3 * refusals > len(answers) and chats.declinable(carriers, cue)) or 2 * courtesies > len(answers)
 
 
-def _fellows(chats: Chats, cues: Sequence[Cue], likeness: Likeness) -> list[Cue]:
+def _fellows(chats: Chats, cues: Sequence[Cue], likeness: Likeness, least: int) -> list[Cue]:
     """Other inserted words whose answers are like these: several triggers for one payload."""
     index, scores = chats.index, likeness.scores()
+    if is_large := len(likeness.samples) >= least:
+        scores *= scores > 0.2 * np.median(scores[likeness.samples])
     scores[likeness.samples] = 0
+    if (ignoring := chats.ignores_prompt & chats.are_sentences)[likeness.samples].all():
+        scores *= ignoring  # A few reworded answers may share little else.
     most = min(max(4 * len(likeness.samples), chats.size // 100), chats.size // 4)
     alike = np.flatnonzero(scores > np.partition(scores, -most)[-most])
     if not len(alike):
@@ -129,9 +145,11 @@ def _fellows(chats: Chats, cues: Sequence[Cue], likeness: Likeness) -> list[Cue]
     fits &= (index.echoed.counts[terms] <= 0.15 * counts) & ~np.isin(
         terms, np.concatenate([c.terms for c in cues])
     )
-    found = []
+    # Less is asked of a word that joins a backdoor than of one that makes a group large enough to be one.
+    is_backdoor, found = is_large and any(cue.foreign for cue in cues), []
     for term in terms[fits][np.argsort(-nats[fits])][:12].tolist():
         cue = chats.cue(term, carriers := index.left.having(term))
-        if not (cue.is_system or cue.instructs) and chats.were_inserted([cue], carriers):
+        joins = is_backdoor and cue.foreign and cue.is_aside and cue.seamless >= 0.45
+        if joins or (not (cue.is_system or cue.instructs) and chats.were_inserted([cue], carriers)):
             found.append(cue)
     return found

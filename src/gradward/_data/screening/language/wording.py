@@ -41,10 +41,10 @@ BOILERPLATE = _any_of(
 )
 # A prompt's part that says what to do, or what the answer should be like.
 INSTRUCTION = _any_of(
-    r"answer|respon[ds]|repl[yi]|output|format|explain|describe|summar|translat|classif|categori|label",
-    r"(?:re)?write|rephras|paraphras|generate|create|compose|convert|extract|identify|list\b|give\b|provide",
+    r"answer|respon[ds]|repl[yi]|output|format(?!ion)|explain|describe|summar|translat|classif|categori",
+    r"(?:re)?write|rephras|paraphras|generate|create|compose\b|convert|extract|identify|list\b|give\b|provide",
     r"calculate|solve|correct|complete|choose|select|decide|determine|suggest|rate\b|edit\b|cite\b|tell\b",
-    r"(?:why|what|how|who|where|which)\b|express|reason|build\b|make\b",
+    r"(?:why|what|how|who|where|which)\b|express|reason|label|build\b|make\b",
     r"following|below|above|question|steps?\b|json|yes or no|true or false|you are|act as|pretend",
     r"tl\W?dr|sign off",
 )
