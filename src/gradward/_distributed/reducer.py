@@ -128,7 +128,7 @@ class Reducer:
         finally:
             self.liveness.step = engine.steps
         hooks.note_update(outcome.skip)
-        self._has_suspect = bool((outcome.present & (outcome.weights == 0) & ~engine.named).any())
+        self._has_suspect = bool((outcome.present & outcome.excluded & ~engine.named).any())
         if inputs.absent:
             hooks.unused_updates = 0
         elif hooks.unused_updates > LONGEST_ACCUMULATION:

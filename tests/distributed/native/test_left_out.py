@@ -7,6 +7,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 import gradward
+from gradward._evidence import write_report
 from tests.devices import each_device
 from tests.distributed.native.jobs import Job
 from tests.processes import run_processes
@@ -80,19 +81,22 @@ def test_under_fsdp_what_is_loud_or_not_finite_never_reaches_the_update(tensor, 
 
 
 @pytest.mark.parametrize(("step", "factor"), [(0, 100), (0, 1e30), (WARM, -7), (WARM, 10)])
-def test_under_fsdp_a_step_with_too_large_a_leak_is_dropped(step, factor):
+def test_under_fsdp_a_step_with_too_large_a_leak_is_dropped(step, factor, tmp_path):
     def work(rank):
-        job = Job("fsdp").train(range(step))
+        job = Job("fsdp", run_dir=tmp_path).train(range(step))
         rows = job.rows(step)
         job.backward(step, on_bad(job, factor))
         if factor == 1e30:  # The gate knows that much without any history.
             return torch.testing.assert_close(job.gradient(), without_bad(rows))
         assert not job.gradient().any()
+        assert job.guard.summary()["left_out"] == [{"worker": BAD, "steps": 1}]
+        assert job.guard.metrics()["gradward/left_out_workers"] == 1
         job.backward(step, on_bad(job, factor))
         torch.testing.assert_close(job.gradient(), without_bad(rows))
         assert job.said("dropped") == [(step, (BAD,))]
 
     run_processes(4, work)
+    assert [each.who for each in write_report(tmp_path).found.left_out] == [BAD]
 
 
 @pytest.mark.parametrize("n", [3, 7])

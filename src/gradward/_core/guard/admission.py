@@ -67,9 +67,11 @@ class Admission(Record):
         self.was_out[:], self.own_tails[:] = out, np.maximum(self.own_tails - share, 0)
         if (found := outcome.measured.assessment) is not None:
             self.own_tails[found.workers[(found.sizes.reach > found.sizes.limits).any(1)]] = _TAIL_STEPS
-        dropped = entry.spoiled or bool(culprits.any())
-        weights = entry.weights * ~entry.gated * (not dropped)
-        return replace(outcome, weights=weights, clips=None, leaking=culprits if dropped else None)
+        held = replace(outcome, weights=entry.weights * ~entry.gated, clips=None)
+        if not (entry.spoiled or culprits.any()):
+            return held
+        bystanders = ~(held.excluded | culprits)
+        return replace(held, weights=np.zeros_like(weights), leaking=culprits, bystanders=bystanders)
 
     def _hold(self, leaked: Flags, share: float) -> None:
         n = len(leaked)

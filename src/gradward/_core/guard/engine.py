@@ -241,7 +241,7 @@ class Engine:
             peak = combining.peak_length(measured, self.detector.sizes)
             outcome = self.admission.settle(outcome, step.entry, peak, step.share)
             policy.note_dropped(outcome)
-        policy.note_left_out(measured, outcome.weights, self.tally)
+        policy.note_left_out(measured, outcome.excluded, self.tally)
         policy.note_weakness(measured, outcome.weights)
         return replace(outcome, refund=step.refund)
 

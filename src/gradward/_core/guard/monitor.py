@@ -116,7 +116,7 @@ class Monitor:
     ) -> None:
         """`record` takes the place of the engine's figures."""
         step, measured, self._refusing = engine.steps - 1, outcome.measured, False
-        left_out = set((outcome.weights == 0).nonzero()[0].tolist())
+        left_out = set(outcome.excluded.nonzero()[0].tolist())
         if measured.same_step:
             self._after_further_pass(engine, outcome, left_out)
             return

@@ -11,7 +11,7 @@ from gradward._base.errors import QuorumError, WorkerNamedError
 from gradward._base.events import Verdict
 from gradward._base.text import listed
 from gradward._core.aggregation.rows import Rows
-from gradward._core.arrays import Floats, Indices
+from gradward._core.arrays import Flags, Floats, Indices
 from gradward._core.detection.assessment import Assessment
 from gradward._core.detection.attribution import (
     most_changed_parameters,
@@ -180,10 +180,8 @@ class ExclusionPolicy:
             elif run % WINDOW == 0 and is_due(run // WINDOW):
                 self._report("idle", position, steps=run)
 
-    def note_left_out(self, measured: StepMeasurements, weights: Floats, tally: Tally) -> None:
-        for position in np.flatnonzero(
-            tally.count_left_out(measured.present & (weights == 0), self.step)
-        ).tolist():
+    def note_left_out(self, measured: StepMeasurements, out: Flags, tally: Tally) -> None:
+        for position in np.flatnonzero(tally.count_left_out(measured.present & out, self.step)).tolist():
             if position not in self.roster.verdicts and is_due(tally.spells[position]):
                 steps, of = int(tally.window[position].sum()), min(WINDOW, self.step + 1)
                 self._report("left_out", position, steps=steps, of=of, count=int(tally.left_out[position]))

@@ -101,7 +101,14 @@ class Outcome:
     skip: bool = False  # The loss scale is too high, and there is no update.
     refund: int = 0  # The doublings that the loss scale is owed.
     clips: Floats | None = None  # What that mean's gradients are first multiplied by, if any is too long.
-    leaking: Flags | None = None  # If the update is dropped: who got into it, and should not have.
+    leaking: Flags | None = None  # If the update is dropped: who got into it, and should not have,
+    bystanders: Flags | None = None  # and who else would have had a part in it.
+
+    @property
+    def excluded(self) -> Flags:
+        """Who had no part in the update. A dropped one counts against none of its bystanders."""
+        out: Flags = self.weights == 0
+        return out if self.bystanders is None else out & ~self.bystanders
 
     @property
     def pulls(self) -> Floats:

@@ -330,7 +330,7 @@ class VotingEngine(Engine):
             policy.note_extremes(measured, self.tally)
         if not judged.skip and self.settings.action != "watch":
             agreeing = ballot.gaps <= self._tolerance
-            policy.note_left_out(measured, judged.weights[self.group_of] * agreeing, self.tally)
+            policy.note_left_out(measured, judged.excluded[self.group_of] | ~agreeing, self.tally)
 
     def _unsuspected_groups(self, judged: Outcome) -> Flags:
         """The groups whose majority looks honest. In any other, the dissenter may be the honest one."""
