@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gradward
 from tests.devices import needs_cuda
@@ -188,6 +189,24 @@ def test_what_is_not_covered_is_refused_by_name(ranks):
     ranks(3, work)
 
 
+def test_a_model_that_is_recomputed_between_two_reductions_keeps_its_step(ranks):
+    def train(job, factor=1):
+        def recomputed(x):
+            return checkpoint(job.model, x.requires_grad_(), use_reentrant=True)
+
+        job.model.backward(job.loss(recomputed, 0) + job.loss(recomputed, 1) * factor)
+        job.step()
+        return job.weights()
+
+    def work(rank):
+        stock, job = (job_for("deepspeed", stage=3, protect=each) for each in (False, True))
+        assert torch.equal(train(job), train(stock))
+        assert train(job, math.nan if rank == BAD else 1).isfinite().all()
+        assert job.guard.summary()["left_out"] == [{"worker": BAD, "steps": 1}]
+
+    ranks(3, work)
+
+
 def test_what_would_escape_the_guard_is_covered_or_refused(ranks):
     def coalesced(job):
         for step in range(3):
@@ -208,6 +227,8 @@ def test_what_would_escape_the_guard_is_covered_or_refused(ranks):
         job.model.module[0].requires_grad_(False)
         job.protect(job.model)
         job.train([0]).model.requires_grad_(True)
+        with torch.no_grad():  # As when PEFT switches to a reference adapter.
+            job.loss(job.model, 1)
         with pytest.raises(gradward.ConfigError, match=r"'0\.weight'.* frozen when"):
             job.train([1])
         jobs = [job_for("megatron", protect=False) for _ in range(2)]

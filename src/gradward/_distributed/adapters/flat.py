@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from gradward._base.errors import ConfigError
 from gradward._base.text import listed
+from gradward._base.torch_compat import backward_pass_id
 from gradward._core import Moments, Spans
 from gradward._distributed.adapters.base import Adapter
 from gradward._distributed.hooks import OuterOptimizer, eager, weakly
@@ -85,12 +86,14 @@ class FlatAdapter(Adapter, ABC):
 
         @eager
         def note(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            if thawed := [repr(name) for name, each in frozen.items() if each.requires_grad]:
+            thawed = [repr(name) for name, each in frozen.items() if each.requires_grad]
+            if thawed and torch.is_grad_enabled():
                 raise ConfigError(
                     f"The guard cannot cover {listed(thawed, 3)}, frozen when protect() was called. Under "
                     f"{self.name}, unfreeze before that call all that is ever to be trained."
                 )
-            self._mode.abandon_pass(self.fill)
+            if backward_pass_id() < 0:  # Otherwise a checkpoint recomputes the model, and the pass goes on.
+                self._mode.abandon_pass(self.fill)
             self._mode.reducer.batches.note_inputs(arguments, keywords)
 
         module.register_forward_pre_hook(note, with_kwargs=True)
