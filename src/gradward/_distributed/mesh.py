@@ -113,8 +113,11 @@ class Replica:
         return Parts(of_tensors, self.members, of_ranks) if len(self.mesh.shared) == 1 else None
 
     def placements(self, of_ranks: tuple[Placement, ...]) -> tuple[Placement, ...]:
-        """Each replica's: its first rank's, with the hosts of all."""
-        return tuple(
-            of_ranks[ranks[0]]._replace(host=",".join(dict.fromkeys(of_ranks[each].host for each in ranks)))
-            for ranks in self.members.tolist()
-        )
+        """Each replica's. None equals a rank's, or on another mesh that rank would inherit its record."""
+        return tuple(_joined([of_ranks[each] for each in ranks]) for ranks in self.members.tolist())
+
+
+def _joined(places: list[Placement]) -> Placement:
+    hosts = ",".join(dict.fromkeys(each.host for each in places))
+    devices = ",".join(dict.fromkeys(each.device for each in places))
+    return Placement(hosts, f"{devices} ({len(places)} ranks)", places[0].slot)

@@ -147,7 +147,9 @@ def test_one_ranks_fault_is_kept_out_everywhere_and_traced_to_its_replica(
         assert resumed.local().isfinite().all()
         if slices > 1:
             dcp.load({"guard": (unsplit := Job()).guard}, checkpoint_id=tmp_path / "checkpoint")
-            assert list(unsplit.train([0]).guard.named) == [replica]
+            summary = unsplit.train([0]).guard.summary()  # The replica's first rank is healthy.
+            assert (summary["named"], summary["left_out"], len(summary["named_elsewhere"])) == ([], [], 1)
+            resumed.guard.load_state_dict(unsplit.guard.state_dict())
         return list(job.guard.named), list(resumed.guard.named), job.blocks[0].norm.weight.to_local().tolist()
 
     named, resumed, copies = zip(*run_processes(REPLICAS * 2, work), strict=True)
@@ -205,6 +207,10 @@ def test_only_a_fault_that_stays_in_one_ranks_tensors_gets_its_host_drained(stag
             confined.blocks[0].up.register_forward_pre_hook(spoil)
         confined.train(range(WARM, WARM + 8))
         assert "not_drained" in spread.kinds()
+        (other := Job(slices=stages)).guard.load_state_dict(confined.guard.state_dict())
+        assert list(other.train([0]).guard.named) == [5 if stages == 1 else 4]
+        confined.guard.load_state_dict(other.guard.state_dict())
+        assert list(confined.guard.named) == list(spread.guard.named)
         return [
             (each.host, "only rank 5" in each.reason)
             for job in (spread, confined)

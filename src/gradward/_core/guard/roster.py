@@ -80,6 +80,19 @@ class Roster:
         """The workers' names, for a message."""
         return listed([repr(name) for name in self.names(positions)])
 
+    def heir(self, seat: Placement, verdict: Verdict) -> int | None:
+        """Who now has the hardware that a saved verdict is against, if its worker was placed at `seat`.
+
+        On another mesh, only a verdict that singles out a rank finds one.
+        """
+        workers = {place: position for position, place in enumerate(self.placements or ())}
+        if self.parts:
+            workers |= {self.parts.placements[rank]: at for (at, _), rank in np.ndenumerate(self.parts.ranks)}
+        if seat in workers or (verdict.host, verdict.device) == seat[:2]:
+            return workers.get(seat)
+        found = {at for place, at in workers.items() if place[:2] == (verdict.host, verdict.device)}
+        return found.pop() if len(found) == 1 else None
+
     def name(self, position: int, verdict: Verdict, consequence: str, sizes: Floats | None = None) -> None:
         """`sizes` are those of its tensors over the typical, if they are the evidence."""
         if position in self.remarks:

@@ -216,17 +216,19 @@ def _roster(old: Roster, state: Mapping[str, Any], away: Any, places: dict[int, 
         if proven and can_be_proof(verdict):
             roster.proven.add(position)
 
-    for before, verdict in verdicts.items():
+    def follow(seat: Placement, verdict: Verdict, proven: bool) -> None:
+        if (position := roster.heir(seat, verdict)) is None or position in roster.verdicts:
+            roster.named_elsewhere[seat] = verdict, proven
+        else:
+            bring_back(position, verdict, proven)
+
+    for before in sorted(verdicts, key=lambda each: each not in places):
         if before in places:
-            bring_back(places[before], verdict, before in state["proven"])
+            bring_back(places[before], verdicts[before], before in state["proven"])
         else:
-            roster.named_elsewhere[Placement(*state["seats"][before])] = verdict, before in state["proven"]
+            follow(Placement(*state["seats"][before]), verdicts[before], before in state["proven"])
     for fields, saved, proven in away:
-        placement = Placement(*fields)
-        if old.placements and placement in old.placements:
-            bring_back(old.placements.index(placement), verdict_of(saved), proven)
-        else:
-            roster.named_elsewhere[placement] = verdict_of(saved), bool(proven)
+        follow(Placement(*fields), verdict_of(saved), bool(proven))
     return roster
 
 
