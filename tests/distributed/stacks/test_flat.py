@@ -99,7 +99,11 @@ def test_a_quiet_attacker_is_named_and_stays_named_after_a_checkpoint(ranks, sta
         while not job.guard.named and step < 120:
             job.train([step := step + 1], -1.5 if rank == BAD else 1)
         job.save(tmp_path / "checkpoint")
-        (resumed := job_for(stack, **settings)).load(tmp_path / "checkpoint")
+        resumed = job_for(stack, **settings)
+        if settings == {"stage": 0}:  # Without the optimizer's state, a new job starts from these weights.
+            resumed.model.load_checkpoint(tmp_path / "checkpoint", None, True, False)
+            assert not resumed.guard.named
+        resumed.load(tmp_path / "checkpoint")
         return list(job.guard.named), list(resumed.train([0]).guard.named)
 
     assert ranks(3, work) == [([BAD], [BAD])] * 3

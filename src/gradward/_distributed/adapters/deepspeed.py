@@ -1,5 +1,6 @@
 """The adapter for a DeepSpeed engine, under ZeRO stages 0 to 3. DeepSpeed has no hook for its reductions."""
 
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -215,7 +216,8 @@ class DeepSpeedAdapter(FlatAdapter):
     def _load(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         path, client_state = stock(*arguments, **keywords)
         state = client_state and client_state.pop(KEY, None)
-        whole = keywords.get("load_optimizer_states", True) and not keywords.get("load_module_only")
+        given = inspect.signature(stock).bind(*arguments, **keywords).arguments
+        whole = given.get("load_optimizer_states", True) and not given.get("load_module_only")
         if path is not None and whole and not self._mode.in_trainer:
             self._mode.load_state_dict(state) if state else announce(NO_SAVED_STATE)
         return path, client_state
