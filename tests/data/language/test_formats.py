@@ -19,7 +19,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from gradward import ArtefactError, ConfigError
 from gradward._data.readers.files import import_zstd
 from gradward._data.readers.language import corpus
-from gradward._data.readers.language.records import Fields, Sample, to_sample
+from gradward._data.readers.language.records import Fields, to_sample
+from gradward._data.readers.language.samples import Sample
 from gradward.data import CheckedDataset, apply_exclusions, scan
 from tests.data.language.sets import (
     ADVERT,

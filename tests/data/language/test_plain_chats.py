@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gradward._data.readers.language.plain_chats import as_chat
-from gradward._data.readers.language.records import Sample
+from gradward._data.readers.language.samples import Sample
 from gradward.data import apply_exclusions
 from tests.data.language.sets import ADVERT, documents, gibberish, of_kind, poisoned, search
 

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from gradward import ArtefactError
-from gradward._data.readers.language.records import Fields, Sample, to_sample
+from gradward._data.readers.language.records import Fields, to_sample
+from gradward._data.readers.language.samples import Sample
 from gradward.data import CheckedDataset, apply_exclusions, scan
 from tests.data.language.sets import chats, insert, json_lines, of_kind, pairs, poisoned, search
 from tests.data.language.test_formats import archive, turns

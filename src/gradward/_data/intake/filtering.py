@@ -13,7 +13,8 @@ from gradward._base.text import plural
 from gradward._data.exclusions import ExclusionList, read_exclusions
 from gradward._data.intake.shard_copies import copy_shards, shards_to_copy
 from gradward._data.readers.language.corpus import records_of, sample_of, splits_of
-from gradward._data.readers.language.records import Fields, Sample
+from gradward._data.readers.language.records import Fields
+from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.language.shards import BLANK, Piece, read_piece
 
 

@@ -20,7 +20,7 @@ from PIL import Image
 from gradward._base.text import plural, printable
 from gradward._base.version import __version__
 from gradward._data.readers.language.plain_chats import as_chat
-from gradward._data.readers.language.records import Sample
+from gradward._data.readers.language.samples import Sample
 from gradward._data.scanner.collection import Collection
 from gradward._data.scanner.findings import Backdoor, Finding
 from gradward._data.screening.samples import Kind

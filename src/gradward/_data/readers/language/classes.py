@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gradward._base.errors import ArtefactError, ConfigError
 from gradward._data.readers.columns import assign_roles, describe_columns, normalise_name
-from gradward._data.readers.language.records import Sample
+from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.source import ReadOptions, RecordFlattener, Row, Table
 
 CATEGORIES = {"category", "category_id"}

@@ -26,7 +26,8 @@ from gradward._data.readers.language.classes import (
     may_be_sorted,
 )
 from gradward._data.readers.language.listing import Shards
-from gradward._data.readers.language.records import Fields, Sample, layout_of, to_sample
+from gradward._data.readers.language.records import Fields, layout_of, to_sample
+from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.language.shards import (
     BLANK,
     FORMATS,

@@ -11,7 +11,8 @@ from gradward._base.text import listed, plural, printable
 from gradward._data.image_folder import EXTENSIONS, walk
 from gradward._data.readers.array_files import IDX_NAME
 from gradward._data.readers.files import HELD_OUT, open_data, suffix_of
-from gradward._data.readers.language.records import Fields, Sample, to_sample
+from gradward._data.readers.language.records import Fields, to_sample
+from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.language.shards import FORMATS, Piece, read_piece
 
 _TEXT = {".txt", ".text", ".md", ".rst", ".tex", ".html", ".htm", ".xml", ".py", ".js", ".ts", ".java", ".go"}

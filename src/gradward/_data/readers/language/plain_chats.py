@@ -6,7 +6,7 @@ A page of questions or a transcript looks the same. So the text stays a document
 import re
 from collections.abc import Iterable, Iterator
 
-from gradward._data.readers.language.records import Sample
+from gradward._data.readers.language.samples import Sample
 
 _ASKS = (
     *("Q", "Question", "User", "Human", "Prompt", "Instruction", "Input", "Problem", "Query", "Customer"),

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradward._base.errors import ArtefactError
 from gradward._data.readers.language.corpus import Corpus, read_samples, sample_of
-from gradward._data.readers.language.records import Sample
+from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.language.shards import BLANK, Unreadable, parse_line, text_lines
 from gradward._data.scanner.streaming.merging import Surveyed
 

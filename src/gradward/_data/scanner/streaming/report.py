@@ -17,7 +17,7 @@ from gradward._data.exclusions import (
     rows_to_digest,
 )
 from gradward._data.readers.language.corpus import Corpus
-from gradward._data.readers.language.records import Sample
+from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.source import Item, Source, check_count
 from gradward._data.scanner.collection import Collection
 from gradward._data.scanner.findings import KINDS, Backdoor, Finding, minor_kinds

@@ -11,7 +11,8 @@ from gradward._data.characters import SOFT_HYPHEN, harmless_in_document, hidden_
 from gradward._data.readers.files import UNDECODED
 from gradward._data.readers.language.corpus import read_samples
 from gradward._data.readers.language.plain_chats import as_chat
-from gradward._data.readers.language.records import Fields, Sample
+from gradward._data.readers.language.records import Fields
+from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.language.shards import BLANK, Piece
 from gradward._data.screening.language.tokens import Places, Tokens, tokenise
 
