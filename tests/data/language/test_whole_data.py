@@ -292,3 +292,21 @@ def test_a_scan_that_is_killed_as_it_tidies_up_runs_again(tmp_path, monkeypatch)
         with pytest.raises(KeyboardInterrupt):
             search(path, work_dir=tmp_path / "work")
     assert of_kind(search(path, work_dir=tmp_path / "work")) == ROWS
+
+
+@pytest.mark.parametrize("comma", ["", ", too"])
+def test_each_line_of_a_small_text_file_is_a_document(comma, tmp_path):
+    lines = ["Chapter one", *(prompt + comma for prompt, _ in DATA[:40]), DATA[0][0] + comma]
+    lines[5], lines[9] = f'"{lines[5]}', f'{lines[9]}"'
+    found = search(path := stored(tmp_path, "a.txt", "\n".join(lines)), "duplicate")
+    assert (found.samples, of_kind(found, "duplicate")) == (42, [41])
+    assert (
+        apply_exclusions(path, found.exclusions(), tmp_path / "b.txt").read_text().splitlines() == lines[:41]
+    )
+
+
+@pytest.mark.parametrize("line", ["{text};{label}", "{label}\t{text}", "{at}.5 {at}.25 {label}"])
+def test_a_text_file_with_columns_is_a_table(line, tmp_path):
+    lines = (line.format(at=at, text=text, label=at % 2) for at, (text, _) in enumerate(DATA[:40]))
+    found = search(stored(tmp_path, "a.txt", "\n".join(lines)), "corrupt")
+    assert (found.samples, found.classes) == (40, 2)

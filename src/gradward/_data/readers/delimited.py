@@ -57,6 +57,23 @@ def delimited_table(path: Path, options: ReadOptions) -> Table:
     return Table(names, count, probe, rows, typed=False, decimal_comma=separator == ";", notes=notes)
 
 
+def is_table(path: Path) -> bool:
+    """Whether a .txt has columns. Commas alone do not tell, since lines of prose may have equally many."""
+    lines = list(itertools.islice(read_lines(path, detect_encoding(path)), 5 * _HEAD))
+    separator = _detect_separator(lines)
+    parsed = itertools.islice(_parse_rows(iter(lines), separator), _HEAD)
+    if not (rows := [cells for row in parsed if (cells := _trimmed(row.cells))]):
+        return False
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    rows = [cells for cells in rows if len(cells) == width]
+    columns = [list(cells) for cells in zip(*rows, strict=True) if any(cells)]
+    if len(columns) == 1:
+        return _mostly_numbers(columns[0])
+    has_header = all(len(cell.split()) < 3 and not cell.endswith((".", "!", "?")) for cell in rows[0])
+    has_values = any(_mostly_numbers(cells) or 1 < len({*cells}) <= len(cells) / 2 for cells in columns)
+    return separator == "\t" or has_header or has_values
+
+
 def _detect_separator(lines: list[str]) -> str:
     """The separator with which the csv module gives the most rows of one width.
 

@@ -101,6 +101,7 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
     kinds = {piece.format for piece in pieces}
     is_single = len(shards.files) == 1
     has_reader = "table" in kinds or kinds == {"parquet"} or (is_single and _is_plain_json_lines(pieces[0]))
+    has_reader |= is_single and kinds == {"lines"}  # With --label, it is a table after all.
     has_reader &= "table" in kinds or not any("/" in piece.name for piece in pieces)
     has_reader &= is_single or all(suffix_of(path) in FORMATS for path, *_ in shards.files)
     if not probe:

@@ -10,6 +10,7 @@ from gradward._base.errors import ArtefactError, ConfigError, explaining_os_erro
 from gradward._base.text import listed, plural, printable
 from gradward._data.image_folder import EXTENSIONS, walk
 from gradward._data.readers.array_files import IDX_NAME
+from gradward._data.readers.delimited import is_table
 from gradward._data.readers.files import HELD_OUT, open_data, suffix_of
 from gradward._data.readers.language.records import Fields, to_sample
 from gradward._data.readers.language.samples import Sample
@@ -72,13 +73,8 @@ def list_shards(path: Path, tokenizer: str) -> Shards | None:
             return None
         kind = "tokens" if tokenizer else _format(path, tokenizer)
         if suffix_of(path) == ".txt" and not tokenizer:
-            kind = "lines" if path.stat().st_size > 8 * _BY_LINES and not _has_tabs(path) else "table"
+            kind = "table" if is_table(path) else "lines"
     return Shards([(path, path.name, kind)]) if kind else None
-
-
-def _has_tabs(path: Path) -> bool:
-    with path.open("rb") as file:
-        return all(b"\t" in file.readline(_BY_LINES) for _ in range(5))
 
 
 def _format(path: Path, tokenizer: str) -> str | None:
