@@ -127,6 +127,14 @@ def test_tabs_without_quoting_keep_their_quotes(tmp_path):
     assert samples.labels.tolist() == [1, 0] * 20
 
 
+@pytest.mark.parametrize("cell", ["One\ntwo\tthree\nfour\tfive", 'One "1"\ntwo\tthree'])
+def test_a_quoted_cell_with_a_tab_on_each_line_is_one_row(cell, tmp_path):
+    texts = [*TEXTS[:5], cell, *TEXTS[6:]]
+    with (tmp_path / "a.tsv").open("w", newline="") as file:
+        csv.writer(file, "excel-tab").writerows([("label", "text"), *zip(TOPICS, texts, strict=True)])
+    assert read(tmp_path / "a.tsv")[1].texts == texts
+
+
 def test_one_bad_byte_is_damage_and_many_are_windows(tmp_path):
     def table(accented):
         rows = (f"{text}{' café' * (at in accented)},{TOPICS[at]}" for at, text in enumerate(TEXTS))

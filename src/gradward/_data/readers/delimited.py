@@ -32,9 +32,10 @@ def delimited_table(path: Path, options: ReadOptions) -> Table:
     check_size(path, quoted=True)
     encoding = detect_encoding(path)
     separator = _detect_separator(list(itertools.islice(read_lines(path, encoding), 5 * _HEAD)))
+    is_quoted = separator == "\t" and _quotes_are_regular(read_lines(path, encoding))
 
     def records() -> Iterator[Row]:
-        for row in _parse_rows(read_lines(path, encoding), separator):
+        for row in _parse_rows(read_lines(path, encoding), separator, is_quoted=is_quoted):
             if row.problem or any(map(str.strip, row.cells)):
                 yield row
 
@@ -98,8 +99,24 @@ def _detect_separator(lines: list[str]) -> str:
     return max(shares, key=shares.__getitem__) if any(shares.values()) else _ONE_COLUMN
 
 
-def _parse_rows(lines: Iterator[str], separator: str) -> Iterator[Row]:
-    """Parses with the csv module. An unclosed quote spoils one row: parsing resumes on the next line."""
+def _quotes_are_regular(lines: Iterator[str]) -> bool:
+    """Whether each quote in a TSV encloses a cell or is doubled, as a writer that quotes leaves them."""
+    parsed, raw = itertools.tee(lines)
+    reader, done = csv.reader(parsed, delimiter="\t", skipinitialspace=True, strict=True), 0
+    with _allow_long_cells(), contextlib.suppress(csv.Error):
+        for cells in reader:
+            text, done = "".join(itertools.islice(raw, reader.line_num - done)), reader.line_num
+            if any('"' in cell and cell.replace('"', '""') not in text for cell in cells):
+                return False
+        return True
+    return False
+
+
+def _parse_rows(lines: Iterator[str], separator: str, *, is_quoted: bool = False) -> Iterator[Row]:
+    """Parses with the csv module. An unclosed quote spoils one row: parsing resumes on the next line.
+
+    Unless a TSV `is_quoted`, lines with equally many tabs are rows, even between quotes.
+    """
     again: deque[str] = deque()
     taken: list[str] = []
 
@@ -120,7 +137,7 @@ def _parse_rows(lines: Iterator[str], separator: str) -> Iterator[Row]:
             except csv.Error:
                 cells = None
             first = taken[0]
-            tabs = {line.count("\t") for line in taken} if separator == "\t" else {0}
+            tabs = {line.count("\t") for line in taken} if separator == "\t" and not is_quoted else {0}
             if cells is None or (len(taken) > 1 and len(tabs) == 1 and 0 not in tabs):
                 again.extendleft(reversed(taken[1:]))
                 del taken[1:]
