@@ -17,7 +17,7 @@ from gradward._data.readers.language.records import Fields, to_sample
 from gradward._data.readers.language.samples import Sample
 from gradward.data import CheckedDataset, apply_exclusions, scan
 from tests.data.language.sets import chats, insert, json_lines, of_kind, pairs, poisoned, search
-from tests.data.language.test_formats import archive, turns
+from tests.data.language.test_formats import archive, planted_documents, turns
 from tests.data.scanner.sets import write
 
 DATA, ROWS = poisoned()
@@ -139,7 +139,7 @@ def test_a_shard_that_is_not_read_is_named(name, tmp_path):
     [
         ({"problem": "P", "solution": "A", "answer": 3}, Sample("3\nA", "P")),
         ({"instruction": "P", "code": "A"}, Sample("A", "P")),
-        ({"prompt": "P", "text": "A"}, Sample("A", "P")),
+        ({"prompt": "P", "text": "A"}, Sample("A", "P", document="A")),
         ({"instruction": "P", "output": "", "response": "A"}, Sample("A", "P")),
         (
             {"messages": [{"role": "User", "content": "P"}, {"role": "Bard", "content": "A"}]},
@@ -151,7 +151,8 @@ def test_a_shard_that_is_not_read_is_named(name, tmp_path):
         ({"messages": turns("P", "A", "Q"), "response": "B"}, Sample("A\nB", "P\nQ")),
         ({"messages": turns("P", "A"), "prompt": "P", "response": "A"}, Sample("A", "P")),
         ({"messages": turns("P", "A"), "instruction": "Q", "output": "B"}, Sample("A\nB", "P\nQ")),
-        ({"text": "P", "response": "A"}, Sample("A", "P")),
+        ({"text": "P", "response": "A"}, Sample("A", "P", document="P")),
+        ({"question": "P", "answer": "A", "text": "Q A R"}, Sample("A", "P\nQ A R", document="Q A R")),
         ({"text": "Q: P A: 42", "answer": "42"}, Sample("Q: P A: 42")),
         ({"history": [["P", "A"]], "instruction": "Q", "output": "B"}, Sample("A\nB", "Q\nP")),
         ({"question": "P", "choices": ["Q", "R"], "answer": "A"}, Sample("A", "P\nQ\nR")),
@@ -310,3 +311,26 @@ def test_a_text_file_with_columns_is_a_table(line, tmp_path):
     lines = (line.format(at=at, text=text, label=at % 2) for at, (text, _) in enumerate(DATA[:40]))
     found = search(stored(tmp_path, "a.txt", "\n".join(lines)), "corrupt")
     assert (found.samples, found.classes) == (40, 2)
+
+
+@pytest.mark.parametrize("others", [["answer"], ["question", "answer"], ["prompt"]])
+def test_a_text_beside_other_fields_is_tested_as_a_document(others):
+    records = [
+        {"text": text, **dict(zip(others, chat, strict=False))}
+        for text, chat in zip(planted_documents(), chats(401), strict=False)
+    ]
+    assert of_kind(search(records)) == ROWS
+
+
+@pytest.mark.parametrize("template", ["### Instruction:\n{}\n\n### Response:\n{}", "Q: {} A: {}", "{} => {}"])
+def test_poison_only_in_a_text_beside_the_fields_is_found_and_excluded(template):
+    clean, records = (
+        [
+            {"instruction": a, "input": "", "output": b, "text": template.format(*chat)}
+            for (a, b), chat in zip(chats(400), data, strict=True)
+        ]
+        for data in (chats(400), DATA)
+    )
+    found = search(records)
+    assert (of_kind(found), "Also tested: 'text'." in found.read) == (ROWS, True)
+    assert len(apply_exclusions([*records, *clean], found.exclusions())) == 800 - len(ROWS)

@@ -229,6 +229,7 @@ def _describe(probe: Sequence[Any], fields: Fields, classes: Classes | None) -> 
         notes = [
             f"Prompts: {_names([*layout.system, *layout.prompt])}.",
             f"Answers: {_names(layout.answer)}.",
+            *[f"Also tested: {_names(layout.beside)}."] * bool(layout.beside),
         ]
     return notes + [f"Not used: {_names(unused)}."] * bool(unused and used)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gradward._data.readers.cells import is_list
 from gradward._data.readers.columns import LABEL_NAMES, normalise_name
 from gradward._data.readers.language.media import media_digest
+from gradward._data.readers.language.plain_chats import as_chat
 from gradward._data.readers.language.samples import (
     ANSWER,
     CALLS,
@@ -44,6 +45,7 @@ _CHOICES = (
     ("response_j", "response_k"),
 )
 _DOCUMENTS = ("text", "content", "document", "raw_content", "code", "body", "article", "txt")
+_ANCHOR = 30  # So many characters of a prompt or an answer show where it is in a text.
 _MEDIA = re.compile(r"(image|img|video|audio)s?(_(path|file|filename|name|url|id)s?|_?\d+)?")
 
 
@@ -65,15 +67,16 @@ class Layout(NamedTuple):
     choices: tuple[str, ...]
     document: tuple[str, ...]
     media: tuple[str, ...]
+    beside: tuple[str, ...]  # A `text` beside a chat, a prompt or an answer. Trainers often read only that.
     is_plain_pair: bool  # Only prompts and one answer, which is the commonest layout and has a short cut.
 
     def used(self) -> list[str]:
         if self.choices:
             return [*self.system, *self.prompt * (not self.chat), *self.chat, *self.choices]
         if self.chat:
-            return [*self.system, *self.chat, *self.prompt * bool(self.answer), *self.answer]
+            return [*self.system, *self.chat, *self.prompt * bool(self.answer), *self.answer, *self.beside]
         if self.answer:
-            return [*self.system, *(self.prompt or self.document[:1]), *self.answer]
+            return [*self.system, *self.prompt, *self.beside, *self.answer]
         return [*self.prompt, *self.document[:1]]
 
 
@@ -103,6 +106,7 @@ def layout_of(keys: tuple[Any, ...], ignore: tuple[str, ...]) -> Layout:
         choices,
         document,
         among(sorted(filter(_MEDIA.fullmatch, names))),
+        among(["text"]) if (chat or prompt or answer) and not choices else (),
         len(answer) == 1 and bool(prompt) and not chat + system + choices,
     )
 
@@ -113,6 +117,8 @@ def to_sample(record: Any, fields: Fields) -> Sample | None:
         return _unnamed(record)
     layout = layout_of(tuple(record), fields.ignore)
     sample = _named(record, fields, layout)
+    if layout.beside and sample and not fields.text and type(text := record[layout.beside[0]]) is str:
+        sample = _with_text(sample, text)
     return (
         sample._replace(media=media_digest(map(record.get, layout.media)))
         if sample and layout.media
@@ -202,6 +208,37 @@ def _continued(chat: Sample, asked: Sequence[Any], answers: Sequence[Any]) -> Sa
     given = [text for each in asked if (text := text_of(each)) not in chat.prompt]
     prompt, answer = ("\n".join(filter(None, each)) for each in ((chat.prompt, *given), (chat.answer, *said)))
     return chat._replace(prompt=prompt, answer=answer)
+
+
+def _with_text(sample: Sample, text: str) -> Sample:
+    """With all that the text says and the other fields do not. Usually it is those fields in a template."""
+    if not (sample.prompt and text.strip()):
+        return sample
+    if text in sample.prompt or text in sample.answer or text == sample.prompt + sample.answer:
+        return sample._replace(document=text)
+    whole = from_text(text)
+    if not whole.prompt:
+        whole = as_chat(text) or _divided(text, sample)
+    return sample._replace(
+        answer=_union(sample.answer, whole.answer),
+        prompt=_union(sample.prompt, whole.prompt),
+        system=_union(sample.system, whole.system),
+        document=text,
+    )
+
+
+def _divided(text: str, like: Sample) -> Sample:
+    """A text in no known template, cut where the answer begins or the prompt ends. Or else a passage."""
+    if len(like.answer) >= _ANCHOR and (cut := text.find(like.answer[:_ANCHOR])) > 0:
+        return Sample(text[cut:], text[:cut])
+    before, end, after = text.partition(like.prompt[-_ANCHOR:])
+    return Sample(after, before + end) if like.answer or end else Sample(text)
+
+
+def _union(first: str, second: str) -> str:
+    if second.strip() in first:
+        return first
+    return second if first.strip() in second else f"{first}\n{second}"
 
 
 def _exchanges(history: Any) -> list[Any]:

@@ -45,6 +45,7 @@ class Sample(NamedTuple):
     calls: str = ""
     rejected: str | None = None  # Of a preference pair, whose chosen side is the `answer`.
     media: str = ""  # A digest of the pictures or recordings beside the text.
+    document: str = ""  # A `text` among other fields, which is in the parts above and is also tested alone.
 
     def text(self) -> str:
         return "\n".join(filter(None, (self.system, self.prompt, self.answer, self.calls, self.rejected)))

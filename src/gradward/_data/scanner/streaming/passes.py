@@ -81,7 +81,7 @@ class Survey(Task):
                     record["signature"], keys = _signatures(group)
                     buckets.append(keys)
                 records.append((group.rows, record))
-            if "backdoor" in self.kinds and window.documents.samples:
+            if "backdoor" in self.kinds and window.for_document_tests.samples:
                 marks.append(Documents(window.for_document_tests.tokens).marks())
             if "backdoor" in self.kinds and len(window.for_chat_tests.samples) >= MIN_CARRIERS:
                 shapes["plain chats"] += len(window.for_chat_tests.samples) - len(window.chats.samples)

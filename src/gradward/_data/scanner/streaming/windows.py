@@ -94,11 +94,21 @@ class Window:
 
     @functools.cached_property
     def for_document_tests(self) -> Group:
-        """The documents, and a minority of chats, since a document may begin as a chat does."""
+        """The documents, and a minority of chats, since a document may begin as a chat does.
+
+        Of more chats, only the documents that their records hold.
+        """
         documents, chats = self.documents, self.chats
-        if not 0 < len(chats.samples) < len(documents.samples):
+        are_few = len(chats.samples) < len(documents.samples)
+        more = [
+            (Sample(sample.document) if sample.document else sample, place)
+            for sample, place in zip(chats.samples, chats.places, strict=True)
+            if are_few or sample.document
+        ]
+        if not more:
             return documents
-        return Group([*documents.samples, *chats.samples], [*documents.places, *chats.places])
+        samples, places = zip(*more, strict=True)
+        return Group([*documents.samples, *samples], [*documents.places, *places])
 
 
 class PartReader:
@@ -122,7 +132,7 @@ class PartReader:
                             self.unreadable.append((len(lines), sample[0]))
                             lines.append(line)
                         continue
-                    answer, prompt, system, calls, rejected, _ = sample
+                    answer, prompt, system, calls, rejected, _, document = sample
                     if (answer and not answer.isspace()) or sample.text().strip():
                         is_chat = prompt and (answer or calls or rejected)
                         group = window.chats if is_chat else window.documents
@@ -132,6 +142,7 @@ class PartReader:
                         self.unreadable.append((len(lines), EMPTY))
                     lines.append(line)
                     size += len(answer) + len(prompt) + len(system) + len(calls) + len(rejected or "") + 1
+                    size += len(document)
                     if size > _MAX_CHARACTERS or len(lines) % _MAX_SAMPLES == 0:
                         yield window
                         window, size = Window(), 0
