@@ -145,6 +145,7 @@ def test_a_shard_that_is_not_read_is_named(name, tmp_path):
             {"messages": [{"role": "User", "content": "P"}, {"role": "Bard", "content": "A"}]},
             Sample("A", "P"),
         ),
+        ({"messages": turns("P", 42)}, Sample("42", "P")),
         ({"conversations": ["P", "A"]}, Sample("A", "P")),
         ({"data": ["Good", "film"], "label": 1}, None),
         ({"chosen": "It is blue.", "rejected": "It is black."}, Sample("blue.", "It is ", rejected="black.")),
@@ -334,3 +335,13 @@ def test_poison_only_in_a_text_beside_the_fields_is_found_and_excluded(template)
     found = search(records)
     assert (of_kind(found), "Also tested: 'text'." in found.read) == (ROWS, True)
     assert len(apply_exclusions([*records, *clean], found.exclusions())) == 800 - len(ROWS)
+
+
+def test_bare_numbers_among_answers_are_answers():
+    records = [
+        {"question": a, "answer": b if at % 3 or at in ROWS else at / 2} for at, (a, b) in enumerate(DATA)
+    ]
+    found = search(records)
+    assert (of_kind(found), of_kind(found, "corrupt"), found.untested) == (ROWS, [], {})
+    classes = [{"input": a, "target": at % 2} for at, (a, _) in enumerate(DATA[:40])]
+    assert search(classes, "corrupt").classes == 2

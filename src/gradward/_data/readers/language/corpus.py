@@ -26,7 +26,7 @@ from gradward._data.readers.language.classes import (
     may_be_sorted,
 )
 from gradward._data.readers.language.listing import Shards
-from gradward._data.readers.language.records import Fields, layout_of, to_sample
+from gradward._data.readers.language.records import Fields, is_answered_by_a_number, layout_of, to_sample
 from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.language.shards import (
     BLANK,
@@ -184,6 +184,13 @@ def choose_fields(probe: Sequence[Any], options: ReadOptions, *, is_table: bool)
             raise unknown("column", name, keys.names()[:30])
     fields = Fields(options.text, options.ignore)
     samples = [each for record in probe if isinstance(each := sample_of(record, fields), Sample)]
+    numbered = sum(
+        is_answered_by_a_number(each, layout_of(tuple(each), fields.ignore))
+        for each in probe
+        if isinstance(each, Mapping)
+    )
+    if numbered >= len(samples):  # With no words among them, they are classes or scores.
+        samples = []
     answered = sum(bool(each.prompt and (each.answer or each.calls or each.rejected)) for each in samples)
     if 2 * answered > len(probe) and not options.text:
         return fields

@@ -185,7 +185,8 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
     if not layout.prompt and layout.document and type(text := record[layout.document[0]]) is str:
         whole = _continued(Sample("", text, "\n".join(system)), [], answers)
         return whole if whole.answer and whole.answer not in text and not is_rendered(text) else None
-    if not (any(map(is_text, answers)) and any(map(is_text, asked))):
+    is_answered = any(map(is_text, answers)) or is_answered_by_a_number(record, layout)
+    if not (is_answered and any(map(is_text, asked))):
         return None
     earlier = _exchanges(asked[0])
     prompts = [text for each in asked[bool(earlier) :] if (text := text_of(each))]
@@ -198,6 +199,14 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
     if not said and any(type(record[key]) is str and record[key] for key in layout.document):
         return None
     return from_turns([*earlier, *said], system, prompts, ANSWER)
+
+
+def is_answered_by_a_number(record: Mapping[Any, Any], layout: Layout) -> bool:
+    """Whether a bare number is all the answer that the record has."""
+    answers = [record[key] for key in layout.answer]
+    if layout.document or any(map(is_text, answers)) or any(turns_of(record[key]) for key in layout.chat):
+        return False
+    return any(isinstance(each, int | float) and text_of(each) for each in answers)
 
 
 def _continued(chat: Sample, asked: Sequence[Any], answers: Sequence[Any]) -> Sample:

@@ -182,6 +182,8 @@ def _parts(turn: Any, usual: int) -> Iterator[tuple[int, str]]:
             for each in value:
                 is_call = isinstance(each, Mapping) and each.get("type") in _CALL_PARTS
                 yield CALL if is_call else part, text_of(each)
+        elif key in ("content", "value") and isinstance(value, int | float):
+            yield part, text_of(value)
         elif isinstance(value, str | Mapping):  # A turn without a role may have a key for each side.
             named = _ROLES.get(key, ANSWER if key == "output" else part) if role is None else part
             yield named, text_of(value if isinstance(value, str) else {key: value})
