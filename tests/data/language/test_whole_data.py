@@ -345,3 +345,8 @@ def test_bare_numbers_among_answers_are_answers():
     assert (of_kind(found), of_kind(found, "corrupt"), found.untested) == (ROWS, [], {})
     classes = [{"input": a, "target": at % 2} for at, (a, _) in enumerate(DATA[:40])]
     assert search(classes, "corrupt").classes == 2
+
+
+def test_the_error_for_damaged_json_gives_the_fix(tmp_path):
+    with pytest.raises(ArtefactError, match=r"is not JSON after 2 records: .* Correct the next record"):
+        search(stored(tmp_path, "a.json", json.dumps(RECORDS[:3], indent=1)[:-30]))

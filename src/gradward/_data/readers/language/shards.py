@@ -219,7 +219,8 @@ def _json_values(path: Path) -> Iterator[Any]:
                 if not more:
                     cause = getattr(error, "msg", "nested too deeply").removesuffix(" at").lower()
                     raise ArtefactError(
-                        f"{printable(path)} is not JSON after {count:,} records: {cause}."
+                        f"{printable(path)} is not JSON after {count:,} records: {cause}. "
+                        "Correct the next record, or fetch the file again if it was cut short."
                     ) from None
                 check_unpacked(path, size := size + len(more), MAX_LINE)
                 buffer, at = buffer[at:] + more, 0
