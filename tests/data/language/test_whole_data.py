@@ -18,7 +18,7 @@ from gradward._data.readers.language.samples import Sample
 from gradward.data import CheckedDataset, apply_exclusions, scan
 from tests.data.language.sets import chats, insert, json_lines, of_kind, pairs, poisoned, search
 from tests.data.language.test_formats import archive, planted_documents, turns
-from tests.data.scanner.sets import write
+from tests.data.scanner.sets import blobs, encoded, write
 
 DATA, ROWS = poisoned()
 RECORDS, HEALTHY = pairs(DATA), json_lines(pairs(chats(100)))
@@ -350,3 +350,20 @@ def test_bare_numbers_among_answers_are_answers():
 def test_the_error_for_damaged_json_gives_the_fix(tmp_path):
     with pytest.raises(ArtefactError, match=r"is not JSON after 2 records: .* Correct the next record"):
         search(stored(tmp_path, "a.json", json.dumps(RECORDS[:3], indent=1)[:-30]))
+
+
+FOLDERS = {
+    "shards": {"a.jsonl": HEALTHY},
+    "table": {"a.csv": "text,label\n" + "".join(f"{a},{at % 2}\n" for at, (a, _) in enumerate(DATA[:40]))},
+    "images": {f"{at % 2}/{at}.png": encoded(image) for at, image in enumerate(blobs(12)[0])},
+}
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_files_that_are_skipped_for_their_type_are_named(kind, tmp_path):
+    others = {"0/chats.yaml": "a: b", "run.log": "c", "README.md": "About"}
+    found = search(write(tmp_path, FOLDERS[kind] | others), "corrupt")
+    assert (found.verdict, found.warnings) == (
+        "clean",
+        ("Skipped for their file type: 0/chats.yaml, run.log.",),
+    )

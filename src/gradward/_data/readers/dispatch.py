@@ -7,12 +7,13 @@ from pathlib import Path
 
 from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors
 from gradward._base.text import printable
-from gradward._data.image_folder import Listing, is_hidden, list_image_folder
+from gradward._data.image_folder import EXTENSIONS, Listing, is_hidden, list_image_folder, walk
 from gradward._data.images import decode_image
 from gradward._data.readers.annotations import Annotations, read_annotations
 from gradward._data.readers.array_files import IDX_NAME, idx_dimensions, read_idx, read_npy, read_npz
 from gradward._data.readers.delimited import read_delimited
 from gradward._data.readers.files import HELD_OUT, open_data, suffix_of
+from gradward._data.readers.language.listing import passed_over
 from gradward._data.readers.record_files import read_json_lines, read_parquet, read_parquet_shards
 from gradward._data.readers.source import NO_LABEL, Item, ReadOptions, Source
 
@@ -73,8 +74,9 @@ def _read_folder(root: Path, options: ReadOptions) -> Source:
         if options.text or (options.label not in (None, NO_LABEL) and not annotations):
             raise ConfigError("A folder of images has no columns. Leave out --label and --text.")
         source = _read_images(root, listing, options, annotations)
+        rest = _passed_over(root, [*tables, *(annotations.files if annotations else ())], EXTENSIONS)
         tables = [each for each in tables if not (annotations and each in annotations.files)]
-        return dataclasses.replace(source, warnings=[*source.warnings, *_not_scanned(tables)])
+        return dataclasses.replace(source, warnings=[*source.warnings, *_not_scanned(tables), *rest])
     # Torchvision keeps each IDX file both packed and unpacked.
     found = [each for each in arrays if each.with_name(f"{each.name}.gz") not in arrays]
     found = found or tables
@@ -91,7 +93,15 @@ def _read_folder(root: Path, options: ReadOptions) -> Source:
     skipped = _not_scanned([each for each in others if not HELD_OUT.search(each.name)])
     notes = [f"Read from {_names(wanted)}.", *source.notes]
     warnings = [*source.warnings, *_not_scanned(others)]
+    warnings += _passed_over(root, [*found, *(each for each in files if IDX_NAME.search(each.name))], ())
     return dataclasses.replace(source, notes=notes, warnings=warnings, skipped="".join(skipped))
+
+
+def _passed_over(root: Path, known: Sequence[Path], endings: tuple[str, ...]) -> list[str]:
+    """Names the files that are not `known`, and have none of the `endings`."""
+    names = (name for name, what in walk(str(root)) if what == "file" and not name.lower().endswith(endings))
+    taken = {*known}
+    return passed_over(sorted(name for name in names if root / name not in taken))
 
 
 def _not_scanned(paths: list[Path]) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -125,6 +126,14 @@ def _first_sample(path: Path) -> Sample | None:
     return None
 
 
+def passed_over(names: Iterable[str]) -> list[str]:
+    """A warning that names these files, unless they are known to describe the data, as a README does."""
+    others = [
+        name for name in names if not any(each.fullmatch(Path(name).name) for each in (_ABOUT, _NO_DATA))
+    ]
+    return [f"Skipped for their file type: {printable(listed(others, 6))}."] if others else []
+
+
 def _list_folder(root: Path, tokenizer: str) -> Shards | None:
     entries = sorted(walk(str(root)))
     names = [name for name, what in entries if what == "file" and not _is_beside_the_data(root / name)]
@@ -166,4 +175,6 @@ def _list_folder(root: Path, tokenizer: str) -> Shards | None:
         f"Not scanned: {printable(listed(each, 6))}." if each else "" for each in (others, held_out)
     )
     files = [(root / name, name, kinds[name]) for name in sorted(kinds.keys() - held_out)]
-    return Shards(files, [*filter(None, (skipped, aside))], skipped) if files else None
+    known = {*kinds, *others, *texts * (not tokenizer)}
+    rest = passed_over(name for name in names if name not in known and (root / name).stat().st_size)
+    return Shards(files, [*filter(None, (skipped, aside)), *rest], skipped) if files else None
