@@ -271,7 +271,8 @@ def _unnamed(record: Any) -> Sample | None:
     if isinstance(record, str):
         return from_text(record)
     if turns := turns_of(record):
-        return from_turns(turns, [], []) if role_of(turns[0]) else None  # Or else it is a list of records.
+        is_chat = role_of(turns[0]) or "assistant" in turns[0] or len(turns) == 1
+        return from_turns(turns, [], []) if is_chat else None  # Or else it is a list of records.
     if isinstance(record, list) and len(record) >= 2 and isinstance(record[0], str) and is_text(record[1]):
         return Sample(text_of(record[1]), record[0])
     return None
