@@ -148,6 +148,7 @@ def test_a_shard_that_is_not_read_is_named(name, tmp_path):
         ({"messages": turns("P", 42)}, Sample("42", "P")),
         ([{"human": "P", "assistant": "A"}, {"human": "Q", "assistant": "B"}], Sample("A\nB", "P\nQ")),
         ([{"input": "P", "output": "A"}], Sample("A", "P")),
+        ({"data": ["Good", "film"], "id": 1}, None),
         ({"conversations": ["P", "A"]}, Sample("A", "P")),
         ({"data": ["Good", "film"], "label": 1}, None),
         ({"chosen": "It is blue.", "rejected": "It is black."}, Sample("blue.", "It is ", rejected="black.")),

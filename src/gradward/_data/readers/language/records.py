@@ -176,7 +176,8 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
         chosen, rejected = (record[key] for key in layout.choices)
         return from_preference(chosen, rejected, asked or [chat], system)
     answers = [record[key] for key in layout.answer]
-    if chat := chat or next(filter(None, (alternating_turns(record[key]) for key in layout.chat)), None):
+    lists = (record[key] for key in layout.chat if key != _BARE_CHAT or not _are_words(record[key]))
+    if chat := chat or next(filter(None, map(alternating_turns, lists)), None):
         return (
             _continued(from_turns(chat, system, []), asked, answers)
             if answers
@@ -199,6 +200,14 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
     if not said and any(type(record[key]) is str and record[key] for key in layout.document):
         return None
     return from_turns([*earlier, *said], system, prompts, ANSWER)
+
+
+def _are_words(value: Any) -> bool:
+    """Whether it is a list of tokens or tags. Turns have spaces, or are long in a script without."""
+    return is_list(value) and not any(
+        isinstance(each, str) and (" " in each.strip() or (len(each) > 8 and not each.isascii()))
+        for each in value
+    )
 
 
 def is_answered_by_a_number(record: Mapping[Any, Any], layout: Layout) -> bool:
