@@ -370,3 +370,8 @@ def test_files_that_are_skipped_for_their_type_are_named(kind, tmp_path):
         "clean",
         ("Skipped for their file type: 0/chats.yaml, run.log.",),
     )
+
+
+def test_a_logo_beside_a_table_does_not_make_a_folder_of_images(tmp_path):
+    found = search(write(tmp_path, FOLDERS["table"] | {"logo.png": b"x"}), "corrupt")
+    assert (found.samples, found.classes, "logo.png" in found.warnings[0]) == (40, 2, True)

@@ -37,6 +37,7 @@ _SPLIT = re.compile(
     r"(?:[-_ ]?(?:set|data|images|split|\d+))?",
     re.IGNORECASE,
 )
+_MAX_LOGOS = 7
 _MAX_IMAGE_BYTES = 1 << 30
 
 
@@ -69,7 +70,10 @@ def _read_folder(root: Path, options: ReadOptions) -> Source:
     files = [each for each in sorted(root.iterdir()) if not is_hidden(each.name) and each.is_file()]
     arrays = [each for each in files if IDX_NAME.search(each.name) and idx_dimensions(each) > 1]
     tables = [each for each in files if suffix_of(each) in _BY_SUFFIX]
-    if listing.paths and not arrays:
+    # A logo beside a table does not make a folder of images.
+    is_decoration = len(listing.paths) <= _MAX_LOGOS and len({*(listing.labels or ())}) < 2
+    is_decoration &= any("metadata" not in each.name for each in tables)
+    if listing.paths and not (arrays or is_decoration):
         annotations = None if options.label == NO_LABEL else read_annotations(root, listing.paths, options)
         if options.text or (options.label not in (None, NO_LABEL) and not annotations):
             raise ConfigError("A folder of images has no columns. Leave out --label and --text.")

@@ -116,7 +116,7 @@ def _outweigh_the_images(root: Path, kinds: dict[str, str], images: int) -> bool
         ):
             return True
     others = {kind for name, kind in kinds.items() if "metadata" not in name}
-    return images <= _MAX_ABOUT and not others.isdisjoint(("parquet", "arrow"))
+    return images <= _MAX_ABOUT and not others.isdisjoint(("parquet", "arrow", "table"))
 
 
 def _first_sample(path: Path) -> Sample | None:
