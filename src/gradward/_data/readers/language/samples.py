@@ -27,10 +27,11 @@ _RENDERED = re.compile(
     r"|\[INST\]|<(?:\||s>|bos>|start_of_turn>))"
 )
 _TURN = re.compile(
+    r"(?=[#\nHUA<\[])(?:"  # How marks begin. To look for that first is faster.
     r"### ?(Instruction|Input|Question|Human|User|System|Response|Answer|Assistant):"
     r"|(?:^|\n)(Human|User|Assistant):|\b(USER|ASSISTANT):"
     r"|(?:<\|im_start\|>|<start_of_turn>|<\|start_header_id\|>)(\w+)(?:<\|end_header_id\|>)?"
-    r"|<\|(system|user|assistant)\|>|\[(/?INST)\]"
+    r"|<\|(system|user|assistant)\|>|\[(/?INST)\])"
 )
 _MAX_PREAMBLE = 1000  # Characters of a system prompt without a mark, as in Vicuna's template.
 _END_OF_TURN = re.compile(r"<\|(?:im_end|eot_id|end|endoftext)\|>|<end_of_turn>|</?s>")
