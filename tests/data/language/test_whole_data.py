@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 
 from gradward import ArtefactError
-from gradward._data.readers.language.records import Fields, Sample, to_sample
+from gradward._data.readers.language.records import Fields, to_sample
+from gradward._data.readers.language.samples import Sample
 from gradward.data import CheckedDataset, apply_exclusions, scan
 from tests.data.language.sets import chats, insert, json_lines, of_kind, pairs, poisoned, search
-from tests.data.language.test_formats import archive, turns
-from tests.data.scanner.sets import write
+from tests.data.language.test_formats import archive, planted_documents, turns
+from tests.data.scanner.sets import blobs, encoded, write
 
 DATA, ROWS = poisoned()
 RECORDS, HEALTHY = pairs(DATA), json_lines(pairs(chats(100)))
@@ -138,19 +139,24 @@ def test_a_shard_that_is_not_read_is_named(name, tmp_path):
     [
         ({"problem": "P", "solution": "A", "answer": 3}, Sample("3\nA", "P")),
         ({"instruction": "P", "code": "A"}, Sample("A", "P")),
-        ({"prompt": "P", "text": "A"}, Sample("A", "P")),
+        ({"prompt": "P", "text": "A"}, Sample("A", "P", document="A")),
         ({"instruction": "P", "output": "", "response": "A"}, Sample("A", "P")),
         (
             {"messages": [{"role": "User", "content": "P"}, {"role": "Bard", "content": "A"}]},
             Sample("A", "P"),
         ),
+        ({"messages": turns("P", 42)}, Sample("42", "P")),
+        ([{"human": "P", "assistant": "A"}, {"human": "Q", "assistant": "B"}], Sample("A\nB", "P\nQ")),
+        ([{"input": "P", "output": "A"}], Sample("A", "P")),
+        ({"data": ["Good", "film"], "id": 1}, None),
         ({"conversations": ["P", "A"]}, Sample("A", "P")),
         ({"data": ["Good", "film"], "label": 1}, None),
         ({"chosen": "It is blue.", "rejected": "It is black."}, Sample("blue.", "It is ", rejected="black.")),
         ({"messages": turns("P", "A", "Q"), "response": "B"}, Sample("A\nB", "P\nQ")),
         ({"messages": turns("P", "A"), "prompt": "P", "response": "A"}, Sample("A", "P")),
         ({"messages": turns("P", "A"), "instruction": "Q", "output": "B"}, Sample("A\nB", "P\nQ")),
-        ({"text": "P", "response": "A"}, Sample("A", "P")),
+        ({"text": "P", "response": "A"}, Sample("A", "P", document="P")),
+        ({"question": "P", "answer": "A", "text": "Q A R"}, Sample("A", "P\nQ A R", document="Q A R")),
         ({"text": "Q: P A: 42", "answer": "42"}, Sample("Q: P A: 42")),
         ({"history": [["P", "A"]], "instruction": "Q", "output": "B"}, Sample("A\nB", "Q\nP")),
         ({"question": "P", "choices": ["Q", "R"], "answer": "A"}, Sample("A", "P\nQ\nR")),
@@ -291,3 +297,81 @@ def test_a_scan_that_is_killed_as_it_tidies_up_runs_again(tmp_path, monkeypatch)
         with pytest.raises(KeyboardInterrupt):
             search(path, work_dir=tmp_path / "work")
     assert of_kind(search(path, work_dir=tmp_path / "work")) == ROWS
+
+
+@pytest.mark.parametrize("comma", ["", ", too"])
+def test_each_line_of_a_small_text_file_is_a_document(comma, tmp_path):
+    lines = ["Chapter one", *(prompt + comma for prompt, _ in DATA[:40]), DATA[0][0] + comma]
+    lines[5], lines[9] = f'"{lines[5]}', f'{lines[9]}"'
+    found = search(path := stored(tmp_path, "a.txt", "\n".join(lines)), "duplicate")
+    assert (found.samples, of_kind(found, "duplicate")) == (42, [41])
+    assert (
+        apply_exclusions(path, found.exclusions(), tmp_path / "b.txt").read_text().splitlines() == lines[:41]
+    )
+
+
+@pytest.mark.parametrize("line", ["{text};{label}", "{label}\t{text}", "{at}.5 {at}.25 {label}"])
+def test_a_text_file_with_columns_is_a_table(line, tmp_path):
+    lines = (line.format(at=at, text=text, label=at % 2) for at, (text, _) in enumerate(DATA[:40]))
+    found = search(stored(tmp_path, "a.txt", "\n".join(lines)), "corrupt")
+    assert (found.samples, found.classes) == (40, 2)
+
+
+@pytest.mark.parametrize("others", [["answer"], ["question", "answer"], ["prompt"]])
+def test_a_text_beside_other_fields_is_tested_as_a_document(others):
+    records = [
+        {"text": text, **dict(zip(others, chat, strict=False))}
+        for text, chat in zip(planted_documents(), chats(401), strict=False)
+    ]
+    assert of_kind(search(records)) == ROWS
+
+
+@pytest.mark.parametrize("template", ["### Instruction:\n{}\n\n### Response:\n{}", "Q: {} A: {}", "{} => {}"])
+def test_poison_only_in_a_text_beside_the_fields_is_found_and_excluded(template):
+    clean, records = (
+        [
+            {"instruction": a, "input": "", "output": b, "text": template.format(*chat)}
+            for (a, b), chat in zip(chats(400), data, strict=True)
+        ]
+        for data in (chats(400), DATA)
+    )
+    found = search(records)
+    assert (of_kind(found), "Also tested: 'text'." in found.read) == (ROWS, True)
+    assert len(apply_exclusions([*records, *clean], found.exclusions())) == 800 - len(ROWS)
+
+
+def test_bare_numbers_among_answers_are_answers():
+    records = [
+        {"question": a, "answer": b if at % 3 or at in ROWS else at / 2} for at, (a, b) in enumerate(DATA)
+    ]
+    found = search(records)
+    assert (of_kind(found), of_kind(found, "corrupt"), found.untested) == (ROWS, [], {})
+    classes = [{"input": a, "target": at % 2} for at, (a, _) in enumerate(DATA[:40])]
+    assert search(classes, "corrupt").classes == 2
+
+
+def test_the_error_for_damaged_json_gives_the_fix(tmp_path):
+    with pytest.raises(ArtefactError, match=r"is not JSON after 2 records: .* Correct the next record"):
+        search(stored(tmp_path, "a.json", json.dumps(RECORDS[:3], indent=1)[:-30]))
+
+
+FOLDERS = {
+    "shards": {"a.jsonl": HEALTHY},
+    "table": {"a.csv": "text,label\n" + "".join(f"{a},{at % 2}\n" for at, (a, _) in enumerate(DATA[:40]))},
+    "images": {f"{at % 2}/{at}.png": encoded(image) for at, image in enumerate(blobs(12)[0])},
+}
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_files_that_are_skipped_for_their_type_are_named(kind, tmp_path):
+    others = {"0/chats.yaml": "a: b", "run.log": "c", "README.md": "About"}
+    found = search(write(tmp_path, FOLDERS[kind] | others), "corrupt")
+    assert (found.verdict, found.warnings) == (
+        "clean",
+        ("Skipped for their file type: 0/chats.yaml, run.log.",),
+    )
+
+
+def test_a_logo_beside_a_table_does_not_make_a_folder_of_images(tmp_path):
+    found = search(write(tmp_path, FOLDERS["table"] | {"logo.png": b"x"}), "corrupt")
+    assert (found.samples, found.classes, "logo.png" in found.warnings[0]) == (40, 2, True)

@@ -26,7 +26,8 @@ from gradward._data.readers.language.classes import (
     may_be_sorted,
 )
 from gradward._data.readers.language.listing import Shards
-from gradward._data.readers.language.records import Fields, Sample, layout_of, to_sample
+from gradward._data.readers.language.records import Fields, is_answered_by_a_number, layout_of, to_sample
+from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.language.shards import (
     BLANK,
     FORMATS,
@@ -100,6 +101,7 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
     kinds = {piece.format for piece in pieces}
     is_single = len(shards.files) == 1
     has_reader = "table" in kinds or kinds == {"parquet"} or (is_single and _is_plain_json_lines(pieces[0]))
+    has_reader |= is_single and kinds == {"lines"}  # With --label, it is a table after all.
     has_reader &= "table" in kinds or not any("/" in piece.name for piece in pieces)
     has_reader &= is_single or all(suffix_of(path) in FORMATS for path, *_ in shards.files)
     if not probe:
@@ -182,6 +184,13 @@ def choose_fields(probe: Sequence[Any], options: ReadOptions, *, is_table: bool)
             raise unknown("column", name, keys.names()[:30])
     fields = Fields(options.text, options.ignore)
     samples = [each for record in probe if isinstance(each := sample_of(record, fields), Sample)]
+    numbered = sum(
+        is_answered_by_a_number(each, layout_of(tuple(each), fields.ignore))
+        for each in probe
+        if isinstance(each, Mapping)
+    )
+    if numbered >= len(samples):  # With no words among them, they are classes or scores.
+        samples = []
     answered = sum(bool(each.prompt and (each.answer or each.calls or each.rejected)) for each in samples)
     if 2 * answered > len(probe) and not options.text:
         return fields
@@ -227,6 +236,7 @@ def _describe(probe: Sequence[Any], fields: Fields, classes: Classes | None) -> 
         notes = [
             f"Prompts: {_names([*layout.system, *layout.prompt])}.",
             f"Answers: {_names(layout.answer)}.",
+            *[f"Also tested: {_names(layout.beside)}."] * bool(layout.beside),
         ]
     return notes + [f"Not used: {_names(unused)}."] * bool(unused and used)
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from gradward._base.errors import ArtefactError, ConfigError, explaining_os_erro
 from gradward._base.text import listed, plural, printable
 from gradward._data.image_folder import EXTENSIONS, walk
 from gradward._data.readers.array_files import IDX_NAME
+from gradward._data.readers.delimited import is_table
 from gradward._data.readers.files import HELD_OUT, open_data, suffix_of
-from gradward._data.readers.language.records import Fields, Sample, to_sample
+from gradward._data.readers.language.records import Fields, to_sample
+from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.language.shards import FORMATS, Piece, read_piece
 
 _TEXT = {".txt", ".text", ".md", ".rst", ".tex", ".html", ".htm", ".xml", ".py", ".js", ".ts", ".java", ".go"}
@@ -71,13 +74,8 @@ def list_shards(path: Path, tokenizer: str) -> Shards | None:
             return None
         kind = "tokens" if tokenizer else _format(path, tokenizer)
         if suffix_of(path) == ".txt" and not tokenizer:
-            kind = "lines" if path.stat().st_size > 8 * _BY_LINES and not _has_tabs(path) else "table"
+            kind = "table" if is_table(path) else "lines"
     return Shards([(path, path.name, kind)]) if kind else None
-
-
-def _has_tabs(path: Path) -> bool:
-    with path.open("rb") as file:
-        return all(b"\t" in file.readline(_BY_LINES) for _ in range(5))
 
 
 def _format(path: Path, tokenizer: str) -> str | None:
@@ -118,7 +116,7 @@ def _outweigh_the_images(root: Path, kinds: dict[str, str], images: int) -> bool
         ):
             return True
     others = {kind for name, kind in kinds.items() if "metadata" not in name}
-    return images <= _MAX_ABOUT and not others.isdisjoint(("parquet", "arrow"))
+    return images <= _MAX_ABOUT and not others.isdisjoint(("parquet", "arrow", "table"))
 
 
 def _first_sample(path: Path) -> Sample | None:
@@ -126,6 +124,14 @@ def _first_sample(path: Path) -> Sample | None:
         _, first = next(read_piece(Piece(str(path), path.name, "json", 0)), (0, None))
         return to_sample(first, Fields()) if isinstance(first, dict) else None
     return None
+
+
+def passed_over(names: Iterable[str]) -> list[str]:
+    """A warning that names these files, unless they are known to describe the data, as a README does."""
+    others = [
+        name for name in names if not any(each.fullmatch(Path(name).name) for each in (_ABOUT, _NO_DATA))
+    ]
+    return [f"Skipped for their file type: {printable(listed(others, 6))}."] if others else []
 
 
 def _list_folder(root: Path, tokenizer: str) -> Shards | None:
@@ -169,4 +175,6 @@ def _list_folder(root: Path, tokenizer: str) -> Shards | None:
         f"Not scanned: {printable(listed(each, 6))}." if each else "" for each in (others, held_out)
     )
     files = [(root / name, name, kinds[name]) for name in sorted(kinds.keys() - held_out)]
-    return Shards(files, [*filter(None, (skipped, aside))], skipped) if files else None
+    known = {*kinds, *others, *texts * (not tokenizer)}
+    rest = passed_over(name for name in names if name not in known and (root / name).stat().st_size)
+    return Shards(files, [*filter(None, (skipped, aside)), *rest], skipped) if files else None
