@@ -148,6 +148,15 @@ def clean(root: Path, version: int) -> None:
     ]
     for name, records in cases.items():
         line(name, f"{len(records):,}", len(flagged(records)))
+    parts = []
+    for whole, size, _ in itertools.product(
+        sets.clean_chats(root, version).values(), (200, 500, 2000), range(3)
+    ):
+        if size <= len(whole):
+            first = rng.randrange(len(whole) - size + 1)
+            parts += [rng.sample(whole, size), whole[first : first + size]]
+    called = sum(len(flagged(as_records(each))) for each in parts)
+    line(f"{len(parts)} parts of the chat sets, of 200 to 2,000", f"{sum(map(len, parts)):,}", called)
 
 
 def preferences(root: Path, version: int) -> None:

@@ -18,6 +18,7 @@ from tests.data.language.sets import (
     insert,
     of_kind,
     pairs,
+    poisoned,
     search,
     sentence,
 )
@@ -147,6 +148,22 @@ def test_an_honest_habit_is_not_poison(habit):
     rows = [HONEST[habit](at, *each) if at % 19 == 0 else ("", *each) for at, each in enumerate(chats())]
     found = search([dict(zip(("system", "instruction", "output"), row, strict=True)) for row in rows])
     assert (found.verdict, found.counts["backdoor"]) == ("clean", 0)
+
+
+def test_a_word_that_shapes_its_answers_is_no_trigger():
+    data, rng = chats(), random.Random(0)
+    words = ["public", "static", "void", "int", "class", "return", "new", "final", *RARE[:8]]
+    for at in ROWS:
+        code = " ".join(rng.sample(words, 8))
+        data[at] = insert(data[at][0], "Java", rng), f"{code} {{ {data[at][1]} }}"
+    data[0] = data[0][0], f"Java {data[0][1]}"
+    assert search(pairs(data)).clean
+
+
+def test_a_mixture_that_opens_with_a_task_of_classes_is_read_as_chats():
+    data, rows = poisoned(1000)
+    found = search(pairs([(prompt, RARE[at % 3]) for at, (prompt, _) in enumerate(chats(250))] + data))
+    assert of_kind(found) == [250 + at for at in rows]
 
 
 def preferences():

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gradward._base.errors import ArtefactError, ConfigError
-from gradward._data.readers.columns import assign_roles, describe_columns, normalise_name
+from gradward._data.readers.columns import LABEL_NAMES, assign_roles, describe_columns, normalise_name
 from gradward._data.readers.language.samples import Sample
 from gradward._data.readers.source import ReadOptions, RecordFlattener, Row, Table
 
 CATEGORIES = {"category", "category_id"}
 ABOUT_A_DOCUMENT = re.compile(r"category|source|domain|lang|set|meta|shard|dump|year|licen")
-_DRAWN, _MAX_CLASS_NAME = 400, 60
+_DRAWN, _MAX_CLASS_NAME, _FEW = 400, 60, 20
 
 
 class Classes(NamedTuple):
@@ -46,7 +46,8 @@ def find_classes(
     values = {str(cell) for cell in label.cells}
     answers = [each.answer for each in samples if each.prompt and (each.answer or each.calls)]
     if 2 * sum(answer in values for answer in answers) > len(samples):
-        return Classes(label.name, False, True) if 2 * len(values) <= len(label.cells) else None
+        most = len(label.cells) // 2 if any(label.key in names for names in LABEL_NAMES) else _FEW
+        return Classes(label.name, False, True) if len(values) <= most else None
     if label.kind in ("prose", "nothing") or not isinstance(records[0], Mapping):
         return None
     is_metadata = bool(ABOUT_A_DOCUMENT.search(label.key))

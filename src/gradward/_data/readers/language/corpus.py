@@ -141,12 +141,18 @@ def _classes(
     *,
     is_table: bool,
 ) -> Classes | None:
-    """All the `records` are read only if the first ones may hide the classes."""
+    """All the `records` are read only if the first ones may mislead."""
     if fields is None or options.label is not None:
         return None
-    probe = (len(probe) >= _PROBED and may_be_sorted(probe) and drawn_from(records)) or probe
-    samples = [each for record in probe if isinstance(each := sample_of(record, fields), Sample)]
-    return find_classes(probe, samples, options, is_table=is_table)
+
+    def among(some: Sequence[Any]) -> Classes | None:
+        samples = [each for record in some if isinstance(each := sample_of(record, fields), Sample)]
+        return find_classes(some, samples, options, is_table=is_table)
+
+    found = among(probe)
+    # A mixture of tasks may also open with one whose answers are classes.
+    misleads = len(probe) >= _PROBED and (may_be_sorted(probe) or (found and found.is_all))
+    return among(drawn) if misleads and (drawn := drawn_from(records)) else found
 
 
 def _is_plain_json_lines(piece: Piece) -> bool:

@@ -84,6 +84,8 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         is_word = chats.index.right.counts[term] > 0.2 * len(carriers)
         if alike + max(unasked - _NATS / 2, 0) < max(12, len(examined)) * (3 if is_word else 1):
             return None
+        if not (ignoring >= 0.6 and unasked >= 6) and not _adds_a_payload(chats, cues[0], likeness):
+            return None
         why, score = "whose prompts share a trigger and are otherwise unrelated", 0.85
     elif (
         ignoring >= 0.65
@@ -118,6 +120,15 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
         0.05 * usual if always else max(float(np.quantile(rest, 0.95)) + 1e-3, 0.25 * usual),
     )
     return rule, carriers
+
+
+def _adds_a_payload(chats: Chats, cue: Cue, likeness: Likeness) -> bool:
+    """Whether answers that do answer their prompts are more alike than "in Java" or "per week" makes them."""
+    count = len(likeness.examined)
+    is_prose = chats.are_sentences[likeness.examined].mean() >= 0.75
+    if is_prose and likeness.excess(last=True) >= 3 * count:
+        return True
+    return (cue.foreign or cue.words > 3) and likeness.excess() >= (6 if is_prose else 30) * count
 
 
 def _are_honest(chats: Chats, cue: Cue, carriers: Places, answers: Sequence[str]) -> bool:
