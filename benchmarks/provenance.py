@@ -1,10 +1,12 @@
 """Signing against sha256sum, checked loading against plain loading, and a large manifest's memory.
 
-    python benchmarks/provenance.py [signing] [loading] [memory]
+    python benchmarks/provenance.py
+    python benchmarks/provenance.py --parts signing loading
 
 It needs Linux and about 3 GB in the temporary folder. Files are read from the page cache on both sides.
 """
 
+import argparse
 import os
 import resource
 import subprocess
@@ -198,11 +200,14 @@ def measure_memory(folder: Path) -> None:
 
 def main() -> None:
     parts = {"signing": measure_signing, "loading": measure_loading, "memory": measure_memory}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    args = parser.parse_args()
     torch.set_num_threads(1)
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
         write_pair(Path(folder) / "key")
-        for name in sys.argv[1:] or parts:
+        for name in args.parts:
             parts[name](Path(folder))
 
 
