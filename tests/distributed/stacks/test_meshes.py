@@ -94,6 +94,11 @@ class Job:
     def gradient(self):
         return self.local(lambda parameter: parameter.grad)
 
+    def resume(self, other):
+        other.guard.close()
+        self.guard.load_state_dict(other.guard.state_dict())
+        return self
+
     def kinds(self):
         self.guard.close()
         return {event.kind for event in self.events}
@@ -220,6 +225,20 @@ def test_only_a_fault_that_stays_in_one_ranks_tensors_gets_its_host_drained(stag
     both = "node-4,node-5" if slices > 1 else "node-2,node-5"
     assert run_processes(6, work) == [[(both, False), ("node-5", True)]] * 6
     assert [each.relative_to(tmp_path).as_posix() for each in tmp_path.glob("*/*")] == ["b/node-5"]
+
+
+def test_a_pardon_ends_all_verdicts_on_a_replicas_ranks():
+    def work(rank):
+        os.environ["GRADWARD_MACHINE"] = f"node-{rank}"
+        apart = Job().train(range(2)).train(range(2, 12), math.nan if rank >= 4 else 1)
+        joined = Job(1, 2).resume(apart)
+        assert list(joined.guard.named) == [4]
+        assert sorted(Job().resume(joined).guard.named) == [4, 5]
+        away = joined.guard.summary()["named_elsewhere"]
+        joined.guard.pardon(4)
+        return away, *(list(Job(1, slices).resume(joined).guard.named) for slices in (1, 2))
+
+    assert run_processes(6, work) == [([], [], [])] * 6
 
 
 def test_the_llama_example_learns_and_its_report_names_the_faulty_rank(tmp_path):

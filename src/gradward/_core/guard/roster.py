@@ -59,6 +59,7 @@ class Roster:
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # By position.
     proven: set[int] = field(default_factory=set)  # Those of them against whom there is proof.
     # Placements that were named in an earlier run and are not in this one, each with whether that was proof.
+    # A named worker's further verdicts wait here too, since another mesh may part its ranks again.
     named_elsewhere: dict[Placement, tuple[Verdict, bool]] = field(default_factory=dict)
     emitted_once: set[str] = field(default_factory=set)  # The kinds that are not to be emitted again.
     events: list[Event] = field(default_factory=list)  # Since the last step was handed back.
@@ -123,6 +124,9 @@ class Roster:
     def pardon(self, position: int, step: int) -> None:
         del self.verdicts[position]
         self.proven.discard(position)
+        for seat, (verdict, _) in list(self.named_elsewhere.items()):
+            if self.heir(seat, verdict) == position:
+                del self.named_elsewhere[seat]
         self.emitted_once -= AFTER_A_PARDON
         self.emit("pardoned", step, f"Worker {self.format_names([position])} is pardoned.", [position])
 

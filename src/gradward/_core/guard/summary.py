@@ -97,7 +97,11 @@ def summarise(
             for worker, steps in zip(roster.workers, engine.tally.left_out, strict=True)
             if steps
         ],
-        named_elsewhere=[placement._asdict() for placement in roster.named_elsewhere],
+        named_elsewhere=[
+            seat._asdict()
+            for seat, (verdict, _) in roster.named_elsewhere.items()
+            if roster.heir(seat, verdict) is None
+        ],
         steps=engine.steps,
         run_dir=run_dir and str(run_dir),
         **{name: dict(terms) for name, terms in checks.items()},
