@@ -1,5 +1,6 @@
 """DeepSpeed, Megatron-Core and the first FSDP, each the real one."""
 
+import functools
 import math
 import os
 import sys
@@ -166,6 +167,31 @@ def test_under_megatron_a_fault_is_traced_to_its_replica(ranks, settings):
         return list(job.guard.named)
 
     assert ranks(6, work) == [[4 if "slices" in settings else 2]] * 6
+
+
+def test_a_wrapped_load_checkpoint_restores_the_guard_only_with_the_optimizer(ranks, tmp_path):
+    def steps_after_loading(keeps_signature, *arguments, **keywords):
+        job = job_for("deepspeed", stage=0, protect=False)
+        stock = job.model.load_checkpoint
+
+        def load(*arguments, retries=1, **keywords):
+            return stock(*arguments, **keywords)
+
+        job.model.load_checkpoint = functools.wraps(stock)(load) if keeps_signature else load
+        job.protect(job.model)
+        job.model.load_checkpoint(tmp_path, *arguments, **keywords)
+        return job.guard.summary()["steps"]
+
+    def work(rank):
+        job_for("deepspeed", stage=0).train(range(2)).save(tmp_path)
+        return [
+            steps_after_loading(False, load_module_only=True),
+            steps_after_loading(False, load_optimizer_states=False),
+            steps_after_loading(False, None, True, True, True, True),
+            steps_after_loading(True, retries=2),
+        ]
+
+    assert ranks(3, work) == [[0, 0, 0, 2]] * 3
 
 
 def test_what_is_not_covered_is_refused_by_name(ranks):

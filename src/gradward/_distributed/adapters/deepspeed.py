@@ -1,6 +1,5 @@
 """The adapter for a DeepSpeed engine, under ZeRO stages 0 to 3. DeepSpeed has no hook for its reductions."""
 
-import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +23,11 @@ TESTED = ("0.20",)
 KEY = "gradward"  # In a checkpoint's client state.
 _ZERO, _ZERO_3, _MASTERS = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
 _FUSED, _UNFUSED = "FP16_Optimizer", "FP16_UnfusedOptimizer"
+# Of `load_checkpoint`, in order. A script may have wrapped that in a function with another signature.
+_LOAD_ARGUMENTS = (
+    *("load_dir", "tag", "load_module_strict"),
+    *("load_optimizer_states", "load_lr_scheduler_states", "load_module_only"),
+)
 
 
 class DeepSpeedAdapter(FlatAdapter):
@@ -216,7 +220,7 @@ class DeepSpeedAdapter(FlatAdapter):
     def _load(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         path, client_state = stock(*arguments, **keywords)
         state = client_state and client_state.pop(KEY, None)
-        given = inspect.signature(stock).bind(*arguments, **keywords).arguments
+        given = dict(zip(_LOAD_ARGUMENTS, arguments, strict=False)) | keywords
         whole = given.get("load_optimizer_states", True) and not given.get("load_module_only")
         if path is not None and whole and not self._mode.in_trainer:
             self._mode.load_state_dict(state) if state else announce(NO_SAVED_STATE)
