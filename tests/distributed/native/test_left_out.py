@@ -1,7 +1,9 @@
 """What a bad gradient can do on the native path: nothing under DDP, and a bounded amount under FSDP2."""
 
+import json
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -97,6 +99,34 @@ def test_under_fsdp_a_step_with_too_large_a_leak_is_dropped(step, factor, tmp_pa
 
     run_processes(4, work)
     assert [each.who for each in write_report(tmp_path).found.left_out] == [BAD]
+
+
+@pytest.mark.parametrize(
+    ("passes", "records", "counted"),
+    [
+        ([{BAD: -9}], [(True, None)], [0] * 5),
+        ([{}, {BAD: -9}], [(None, None), (True, None)], [0] * 5),
+        ([{3: math.nan}, {BAD: -9}], [(None, None), (True, None)], [0] * 5),
+        ([{BAD: -9}, {}], [(True, None), (None, [0, 2, 3, 4])], [1, 0, 1, 1, 1]),
+    ],
+)
+def test_under_fsdp_the_log_counts_no_gradient_that_was_dropped(passes, records, counted, tmp_path):
+    """`passes` has each backward pass's factors, by rank."""
+
+    def work(rank):
+        job = Job("fsdp", run_dir=tmp_path, iid=True).train(range(WARM))
+        job.optimizer.zero_grad()
+        for part, factors in enumerate(passes):
+            (job.loss(WARM + part) * factors.get(rank, 1)).backward()
+        assert job.gradient().any() == any(counted)
+        assert job.said("dropped") == [(WARM, (BAD,))]
+
+    run_processes(5, work)
+    log = map(json.loads, min(tmp_path.glob("*.jsonl")).read_text().splitlines())
+    logged = [each["data"] for each in log if (each["kind"], each["step"]) == ("step", WARM)]
+    assert [(data.get("dropped"), data.get("counted")) for data in logged] == records
+    (segment,) = write_report(tmp_path).found.history.segments
+    assert segment.steps.counted(np.arange(5), np.full(5, WARM), np.full(5, WARM + 1)).tolist() == counted
 
 
 @pytest.mark.parametrize("n", [3, 7])

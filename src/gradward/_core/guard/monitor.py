@@ -49,7 +49,7 @@ class Monitor:
         self._medians: dict[str, float] = {}  # For the next step's record.
         self._absent: set[int] = set()
         self._left_out: set[int] = set()  # Of any backward pass of the latest step,
-        self._always_out: set[int] = set()  # and of all of them.
+        self._always_out: set[int] = set()  # and who has no part in its update so far.
         self._refusing = False
 
     def close_with(self, host: Closable) -> None:
@@ -121,7 +121,7 @@ class Monitor:
             self._after_further_pass(engine, outcome, left_out)
             return
         medians, self._medians = self._medians, {}
-        self._left_out = self._always_out = left_out
+        self._left_out, self._always_out = left_out, set(range(engine.n)) if outcome.dropped else left_out
         if self.budgets.is_due(step):
             self.report_budgets(step)
             if engine.settings.iid is not False and (odd := self.budgets.unequal(engine.settings.workers)):
@@ -168,15 +168,16 @@ class Monitor:
 
     def _after_further_pass(self, engine: Engine, outcome: Outcome, left_out: set[int]) -> None:
         """A step has one record, from its first pass, and one more for each that changes who had a part."""
-        others, counted = left_out - self._left_out, self._always_out - left_out
-        if (others or counted) and self.tracks and self.recorder.wants_steps:
+        always_out = set(range(engine.n)) if outcome.dropped else self._always_out & left_out
+        others, counted = left_out - self._left_out, self._always_out - always_out
+        if (others or always_out != self._always_out) and self.tracks and self.recorder.wants_steps:
             data = engine.step_data(outcome) | {"pass": engine.passes[0]}
             if counted:
                 data["counted"] = list(engine.roster.names(sorted(counted)))
             self.recorder.record(
                 Event("step", engine.steps - 1, "", engine.roster.names(sorted(others)), data)
             )
-        self._left_out, self._always_out = self._left_out | left_out, self._always_out & left_out
+        self._left_out, self._always_out = self._left_out | left_out, always_out
 
     def _note_presence(self, engine: Engine, absent: set[int], step: int) -> None:
         roster, before, self._absent = engine.roster, self._absent, absent

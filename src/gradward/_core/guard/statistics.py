@@ -38,6 +38,8 @@ def step_data(outcome: Outcome, roster: Roster) -> dict[str, Any]:
     }
     if outcome.skip:
         data["skipped"] = True
+    elif outcome.dropped:
+        data["dropped"] = True
     elif outcome.weights.any():
         data["norm"], data["spread"] = _norm_and_spread(outcome, squares, unit)
     return data

@@ -105,6 +105,11 @@ class Outcome:
     bystanders: Flags | None = None  # and who else would have had a part in it.
 
     @property
+    def dropped(self) -> bool:
+        """Whether the gradients are set to zero, with those of the step's earlier backward passes."""
+        return self.leaking is not None
+
+    @property
     def excluded(self) -> Flags:
         """Who had no part in the update. A dropped one counts against none of its bystanders."""
         out: Flags = self.weights == 0

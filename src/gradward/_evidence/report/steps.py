@@ -132,11 +132,13 @@ class StepStats:
         given = np.array([[value is not None for value in entry] for entry in series])
         distance = self._note_distances(steps, suspect)
         counted, excluded, unseen = ~(out | absent), out & ~absent, np.isnan(distance)
+        counted[[step.data.get("dropped") is True for step in steps]] = False
         for at, again in later:
             flags = self._flags([again.data.get("suspect")])
             distance[at] = np.fmax(distance[at], self._note_distances([again], flags)[0])
             suspect[at] |= flags[0]
             excluded[at] |= (self._flags([again.out]) & ~self._absent([again]))[0]
+            counted[at] &= again.data.get("dropped") is not True
             counted[at] |= self._flags([again.data.get("counted")])[0]
         batch = Batch(numbers, distance, suspect, np.array(series, np.float64), given)
         self._grid.add(self.columns, batch)
