@@ -5,6 +5,7 @@ the replicas. A replica's gradient has those of its stages and slices side by si
 axis of context or expert parallel.
 """
 
+import hashlib
 import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -118,6 +119,8 @@ class Replica:
 
 
 def _joined(places: list[Placement]) -> Placement:
+    """Replicas of different ranks may have the same hosts and devices, so a digest tells them apart."""
     hosts = ",".join(dict.fromkeys(each.host for each in places))
     devices = ",".join(dict.fromkeys(each.device for each in places))
-    return Placement(hosts, f"{devices} ({len(places)} ranks)", places[0].slot)
+    members = hashlib.sha256(json.dumps(places).encode()).hexdigest()[:12]
+    return Placement(hosts, f"{devices} ({len(places)} ranks, {members})", places[0].slot)

@@ -241,6 +241,19 @@ def test_a_pardon_ends_all_verdicts_on_a_replicas_ranks():
     assert run_processes(6, work) == [([], [], [])] * 6
 
 
+@pipelines
+def test_a_verdict_stays_off_a_replica_that_shares_only_its_host_and_first_rank(tmp_path):
+    def work(rank):
+        sliced = Job(1, 2, run_dir=tmp_path).train(range(2)).train(range(2, 10), math.nan if rank == 3 else 1)
+        sliced.guard.close()
+        staged = Job(2, run_dir=tmp_path).resume(sliced).train([10])  # Ranks 2 and 5, in place of 2 and 3.
+        return [list(job.guard.named) for job in (sliced, staged, Job(1, 2).resume(staged))]
+
+    assert run_processes(6, work) == [[[2], [], [2]]] * 6
+    (incident,) = (found := write_report(tmp_path).found).incidents
+    assert incident.worker_in(found.history.segments[-1]) is None
+
+
 def test_the_llama_example_learns_and_its_report_names_the_faulty_rank(tmp_path):
     script = Path(__file__).parents[3] / "examples" / "pretrain_llama.py"
     output = warm_torchrun("--nproc-per-node=6", script, "--faulty-rank=3", "--steps=40", cwd=tmp_path)
