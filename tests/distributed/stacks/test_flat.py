@@ -219,6 +219,22 @@ def test_what_is_not_covered_is_refused_by_name(ranks):
     ranks(3, work)
 
 
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_thawed_layer_is_refused_in_a_model_that_turns_gradients_on_itself(ranks, stage):
+    def work(rank):
+        job = job_for("deepspeed", stage=stage, protect=False)
+        module = job.model.module
+        module[0].requires_grad_(False)
+        module.forward = torch.enable_grad()(module.forward)
+        job.protect(job.model)
+        job.train([0]).model.requires_grad_(True)
+        loss = job.loss(torch.no_grad()(job.model), 1)
+        with pytest.raises(gradward.ConfigError, match=r"'0\.weight'.* frozen when"):
+            job.model.backward(loss)
+
+    ranks(3, work)
+
+
 def test_a_model_that_is_recomputed_between_two_reductions_keeps_its_step(ranks):
     def train(job, factor=1):
         def recomputed(x):

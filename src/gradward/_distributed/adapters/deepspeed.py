@@ -148,8 +148,7 @@ class DeepSpeedAdapter(FlatAdapter):
         if self._kind == _MASTERS:
             groups = self._optimizer.bf16_groups, self._optimizer.fp32_groups_gradients
             return zip(*(itertools.chain(*each) for each in groups), strict=True)
-        parameters = self._mode.job.model.parameters.values()
-        return ((each, each.grad) for each in parameters if each.grad is not None)
+        return ((each, each.grad) for each in self._engine.module.parameters() if each.grad is not None)
 
     def _reduce_whole(self, stock: Callable[..., Any], bucket: Any, *more: Any, **keywords: Any) -> Any:
         """Stage 0, and stage 1 with sums in float32. DeepSpeed does not copy a bucket of one tensor again."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ class FlatAdapter(Adapter, ABC):
     name: str  # Of the framework, for messages.
     _mode: FlatMode
     _outer: OuterOptimizer | None = None  # If the framework's optimizer is none of torch's.
+    _frozen: Mapping[str, nn.Parameter] = {}  # When protect() was called.
 
     def features(self) -> dict[str, str]:
         return {**super().features(), **dict.fromkeys(("mesh", "flat"), self.name)}
@@ -80,18 +81,14 @@ class FlatAdapter(Adapter, ABC):
 
     def watch_forward(self, module: nn.Module) -> None:
         ours = self._mode.job.model.parameters
-        frozen = {
+        self._frozen = {
             name: each for name, each in module.named_parameters() if not (name in ours or each.requires_grad)
         }
 
         @eager
         def note(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            thawed = [repr(name) for name, each in frozen.items() if each.requires_grad]
-            if thawed and torch.is_grad_enabled():
-                raise ConfigError(
-                    f"The guard cannot cover {listed(thawed, 3)}, frozen when protect() was called. Under "
-                    f"{self.name}, unfreeze before that call all that is ever to be trained."
-                )
+            if torch.is_grad_enabled() and any(each.requires_grad for each in self._frozen.values()):
+                raise self._thawed_error()
             if backward_pass_id() < 0:  # Otherwise a checkpoint recomputes the model, and the pass goes on.
                 self._mode.abandon_pass(self.fill)
             self._mode.reducer.batches.note_inputs(arguments, keywords)
@@ -102,7 +99,7 @@ class FlatAdapter(Adapter, ABC):
         """`starts` has each tensor with its place in `flat`, in order. The padding after it is zeros."""
         edges = [*(start for _, start in starts), len(flat)]
         lengths = tuple(stop - start for start, stop in itertools.pairwise(edges))
-        return flat[edges[0] :], Spans(tuple(self.positions[id(each)] for each, _ in starts), lengths)
+        return flat[edges[0] :], Spans(tuple(self._position(each) for each, _ in starts), lengths)
 
     def runs_of(self, gradients: Iterable[tuple[object, torch.Tensor]]) -> list[Run]:
         """Separate gradients, joined where they lie end to end in one buffer."""
@@ -114,9 +111,21 @@ class FlatAdapter(Adapter, ABC):
         runs = []
         for group in groups:
             lengths = tuple(gradient.numel() for _, gradient in group)
-            spans = Spans(tuple(self.positions[id(tensor)] for tensor, _ in group), lengths)
+            spans = Spans(tuple(self._position(tensor) for tensor, _ in group), lengths)
             runs.append((group[0][1].detach().as_strided((sum(lengths),), (1,)), spans))
         return runs
+
+    def _position(self, tensor: object) -> int:
+        if id(tensor) not in self.positions:  # A model can turn gradients on within its forward pass.
+            raise self._thawed_error()
+        return self.positions[id(tensor)]
+
+    def _thawed_error(self) -> ConfigError:
+        thawed = [repr(name) for name, each in self._frozen.items() if each.requires_grad]
+        return ConfigError(
+            f"The guard cannot cover {listed(thawed, 3) or 'a parameter'}, frozen when protect() was called. "
+            f"Under {self.name}, unfreeze before that call all that is ever to be trained."
+        )
 
 
 def _follows(first: torch.Tensor, second: torch.Tensor) -> bool:
