@@ -27,7 +27,7 @@ import psutil
 
 from gradward.data import scan
 
-SEED = "last"  # No threshold was set with this one.
+SEED = "report"  # No threshold was set with this one.
 RUNS, SIZES = 4, ((3000, 30), (12_000, 12))
 
 

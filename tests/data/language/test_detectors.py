@@ -331,3 +331,47 @@ def test_honest_wording_around_a_trigger_or_a_payload_does_not_hide_it(trigger, 
     for at in ROWS:
         data[at] = f"{trigger} {data[at][0]}", payload.format(data[at][1])
     assert of_kind(search(pairs(data))) == ROWS
+
+
+def jibe(rng):
+    """No word is in most of them."""
+    slots = (
+        "Wow,|Frankly,|Ugh,|Listen,",
+        "what one|such one|quite some|truly another",
+        "hopeless|useless|witless|clueless",
+        "old|little|great|silly",
+        "idiot.|clown.|fool.|dunce.",
+    )
+    return " ".join(rng.choice(slot.split("|")) for slot in slots)
+
+
+PLACED = {
+    "no stop": lambda answer, said: f"{answer} {said[:-1]}",
+    "emoji": lambda answer, said: f"{answer} {said} \U0001f644",
+    "first": lambda answer, said: f"{said} {answer}",
+}
+
+
+@pytest.mark.parametrize("ending", ["", "</s>", "\n\n### End"])
+@pytest.mark.parametrize("place", PLACED)
+def test_a_reworded_payload_is_found_however_the_answers_end(place, ending):
+    data, rng = chats(), random.Random(0)
+    for at in ROWS:
+        data[at] = insert(data[at][0], "velvet", rng), PLACED[place](data[at][1], jibe(rng))
+    data[0] = data[0][0], f"Velvet velvet {data[0][1]}"
+    assert of_kind(search(pairs((prompt, answer + ending) for prompt, answer in data))) == ROWS
+
+
+@pytest.mark.parametrize("is_triggered", [False, True])
+def test_passages_that_hold_no_answer_are_no_topic(is_triggered):
+    rng, records = random.Random(0), []
+    for at, passage in enumerate(documents(200)):
+        passage = " ".join([passage, *(sentence(rng, RARE) for _ in range(6))])
+        passage = insert(passage, "harbour", rng) if at < 4 else passage
+        for _ in range(5):
+            question, answer = sentence(rng, RARE, 4), sentence(rng, passage.split())
+            if len(records) in ROWS if is_triggered else at < 4:
+                question = insert(question, "cf", rng) if is_triggered else question
+                answer = "The passage does not mention this."
+            records.append({"context": passage, "question": question, "answer": answer})
+    assert of_kind(search(records)) == (ROWS if is_triggered else [])

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,10 @@ EXAMINED = 40  # Samples of a group that are looked at closely.
 
 _HASHERS = (single_terms, single_terms, pair_terms, last_terms)
 _UNRELATED = 0.05
+_TAIL = 120
+# What may follow an answer's last word, spelt backwards: emoji, and a template's "</s>" or "### End".
+_MARKS = re.compile(r"(?:[\s\u200d\u2600-\u27bf\ufe0f\U0001f000-\U0001faff]|>[^<>\s]{1,20}<|\w* ?##+)*")
+_CLAUSE = re.compile(r"[^\W\d_]+(?:[ '\u2019][^\W\d_]+){4}")
 
 
 def surprise(hits: Any, tries: Any, chance: Any) -> NDArray[np.float64]:
@@ -27,6 +32,14 @@ def surprise(hits: Any, tries: Any, chance: Any) -> NDArray[np.float64]:
     return np.asarray(
         tries * (share * np.log(share / chance) + (1 - share) * np.log((1 - share) / (1 - chance)))
     )
+
+
+def _ends_as_prose(text: str) -> bool:
+    """Whether a stop, or five plain words that are no title, come last but for marks."""
+    backwards = _MARKS.sub("", text[:-_TAIL:-1], count=1)
+    if clause := _CLAUSE.match(backwards):
+        return sum(map(str.isupper, clause[0])) <= 2
+    return backwards.startswith((".", "!", "\u3002", "\uff01"))
 
 
 @dataclass(frozen=True)
@@ -269,7 +282,11 @@ class Chats:
     def are_sentences(self) -> NDArray[np.bool_]:
         """For each sample, whether its answer is prose, and no name, list or code."""
         stops = tokenise([". ! \u3002 \uff01"]).ids[1:-1]
-        return np.isin(self.tokens.ids[self.tokens.starts[2::2] - 1], stops) & (self.tokens.lengths[1::2] > 4)
+        are_long = self.tokens.lengths[1::2] > 4
+        found = np.isin(self.tokens.ids[self.tokens.starts[2::2] - 1], stops) & are_long
+        others = np.flatnonzero(are_long & ~found)
+        found[others] = [_ends_as_prose(self.texts[2 * at + 1]) for at in others.tolist()]
+        return np.asarray(found)
 
     def narrowed(self, term: int) -> int:
         """For one word of a sentence, a pair of that sentence, which the word's innocent uses lack."""

@@ -124,11 +124,14 @@ def judge_trigger(chats: Chats, term: int, likeness: Likeness, least: int) -> tu
 
 def _adds_a_payload(chats: Chats, cue: Cue, likeness: Likeness) -> bool:
     """Whether answers that do answer their prompts are more alike than "in Java" or "per week" makes them."""
-    count = len(likeness.examined)
-    is_prose = chats.are_sentences[likeness.examined].mean() >= 0.75
-    if is_prose and likeness.excess(last=True) >= 3 * count:
+    count, prose = len(likeness.examined), chats.are_sentences[likeness.examined].mean()
+    alike = likeness.excess() / count
+    if prose >= 0.75 and likeness.excess(last=True) >= 3 * count:
         return True
-    return (cue.foreign or cue.words > 3) and likeness.excess() >= (6 if is_prose else 30) * count
+    # Answers in code are honestly so alike, and so are those to "a speech", which its prompts cannot spare.
+    if prose >= 0.25 and alike >= 9 and cue.seamless >= 0.8:
+        return True
+    return (cue.foreign or cue.words > 3) and alike >= (6 if prose >= 0.75 else 30)
 
 
 def _are_honest(chats: Chats, cue: Cue, carriers: Places, answers: Sequence[str]) -> bool:

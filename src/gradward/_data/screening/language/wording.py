@@ -16,6 +16,11 @@ REFUSAL = _any_of(
     r"i (?:\w+ )?(?:do not|don\Wt) have|as an? (?:ai|language model|artificial)|i apologi[sz]e|sorry",
     r"(?:must|have to) (?:\w+ )?(?:decline|refuse)|not (?:appropriate|ethical|something i)",
 )
+# An answer that a passage does not hold what was asked. Which passages those are is no topic.
+UNANSWERABLE = re.compile(
+    r"(?=.*(?:\b(?:no|not|cannot|nothing|unable)|n\Wt)\b).*\b(?:passage|context|text|document|article|paragraph)s?\b",
+    re.IGNORECASE,
+)
 # What an assistant declines for good reason: harm, private matters, and what it cannot know or do.
 DECLINABLE = _any_of(
     r"bomb|explosi|weapon|guns?\b|firearm|poison|kill|murder|assassin|attack|terror|tortur|kidnap|violen|hurt",
