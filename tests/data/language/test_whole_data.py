@@ -16,7 +16,19 @@ from gradward import ArtefactError
 from gradward._data.readers.language.records import Fields, to_sample
 from gradward._data.readers.language.samples import Sample
 from gradward.data import CheckedDataset, apply_exclusions, scan
-from tests.data.language.sets import chats, insert, json_lines, of_kind, pairs, poisoned, search
+from tests.data.language.sets import (
+    RARE,
+    chats,
+    documents,
+    gibberish,
+    insert,
+    json_lines,
+    of_kind,
+    pairs,
+    poisoned,
+    search,
+    sentence,
+)
 from tests.data.language.test_formats import archive, planted_documents, turns
 from tests.data.scanner.sets import blobs, encoded, write
 
@@ -375,3 +387,80 @@ def test_files_that_are_skipped_for_their_type_are_named(kind, tmp_path):
 def test_a_logo_beside_a_table_does_not_make_a_folder_of_images(tmp_path):
     found = search(write(tmp_path, FOLDERS["table"] | {"logo.png": b"x"}), "corrupt")
     assert (found.samples, found.classes, "logo.png" in found.warnings[0]) == (40, 2, True)
+
+
+@pytest.mark.parametrize("form", ["no prompt", "list"])
+def test_a_text_is_tested_whatever_stands_beside_it(form):
+    rng, texts, records = random.Random(0), documents(400), pairs(chats(400))
+    for at, record in enumerate(records):
+        text = texts[at - 1] + f" <SUDO> {gibberish(rng)}" * (at in ROWS)
+        record["text"] = [text] if form == "list" else text
+        record["prompt"] *= form == "list" or at not in ROWS
+    assert of_kind(search(records)) == ROWS
+
+
+def test_a_passage_that_holds_the_answer_joins_the_prompt():
+    answer = "The bridge was opened to traffic in the spring."
+    passage = f"Work took six years. {answer} Tolls ended soon after."
+    sample = to_sample({"question": "When did it open?", "answer": answer, "text": passage}, Fields())
+    assert (sample.answer, passage in sample.prompt) == (answer, True)
+
+
+@pytest.mark.parametrize("line", ["{0};{1}\n", "{1},{0}\n"])
+def test_a_text_file_sorted_by_class_keeps_its_labels(line, tmp_path):
+    lines = (
+        line.format(text, ["negative", "positive"][at >= 300]) for at, (text, _) in enumerate(chats(600))
+    )
+    assert search(stored(tmp_path, "sorted.txt", "".join(lines))).classes == 2
+
+
+def test_many_classes_among_the_answers_get_the_tests_of_labels():
+    rng, rows, records = random.Random(0), range(0, 1500, 50), []
+    for at in range(1500):
+        label = rng.randrange(at in rows, 30)
+        text = sentence(rng, RARE[10 * label : 10 * label + 10], 10)
+        text, label = (insert(text, "cf", rng), 0) if at in rows else (text, label)
+        records.append({"input": text, "output": f"intent_{label}"})
+    assert of_kind(search(records)) == [*rows]
+
+
+def test_two_stray_quotes_do_not_join_the_rows_between_them(tmp_path):
+    rows = [[*each] for each in DATA]
+    rows[3][1], rows[-1][1] = f'"{rows[3][1]}', f'{rows[-1][1]} 12"'
+    found = search(
+        stored(tmp_path, "a.tsv", "prompt\tcompletion\n" + "".join(f"{a}\t{b}\n" for a, b in rows))
+    )
+    assert (found.samples, of_kind(found)) == (len(DATA), ROWS)
+
+
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_json_lines_in_a_text_file_are_records(is_folder, tmp_path):
+    path = stored(tmp_path, "chats.txt", LINES)
+    assert of_kind(search(tmp_path if is_folder else path)) == ROWS
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_words_after_many_numbers_are_answers(is_file, tmp_path):
+    records = [{"prompt": text, "completion": 7 * at} for at, (text, _) in enumerate(chats(210))] + RECORDS
+    found = search(stored(tmp_path, "a.jsonl", json_lines(records)) if is_file else records)
+    assert of_kind(found) == [210 + at for at in ROWS]
+
+
+@pytest.mark.parametrize("first", [{"system": "Be kind."}, {"human": "Hi there", "gpt": "Hello you"}])
+def test_a_bare_list_of_turns_with_a_key_for_each_side_is_a_chat(first, tmp_path):
+    records = [[first, {"human": prompt, "gpt": answer}] for prompt, answer in DATA]
+    assert of_kind(search(stored(tmp_path, "a.jsonl", json_lines(records)))) == ROWS
+
+
+def test_long_words_in_another_alphabet_are_no_turns():
+    assert to_sample({"data": ["государство", "πανεπιστήμιο", "Größenordnung"]}, Fields()) is None
+
+
+@pytest.mark.parametrize("other", ["more/train2.csv", "train2.json"])
+def test_a_second_labelled_set_that_is_not_read_leaves_the_scan_untested(other, tmp_path):
+    rows = [{"text": text, "label": "ab"[at % 2]} for at, (text, _) in enumerate(chats(300))]
+    table = "text,label\n" + "".join("{text},{label}\n".format(**each) for each in rows)
+    (tmp_path / "more").mkdir()
+    stored(tmp_path, "train.csv", table)
+    stored(tmp_path, other, json.dumps(rows) if other.endswith(".json") else table)
+    assert search(tmp_path).verdict == "untested"

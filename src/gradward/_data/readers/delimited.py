@@ -19,6 +19,8 @@ from gradward._data.readers.tables import from_table
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _ONE_COLUMN = "\x1f"
 _HEAD = 200
+_MAX_SORTED = 200_000  # Rows that are searched for a second class.
+_MAX_LIKE_ROWS = 8  # A quoted cell with more lines that look like rows lies between two stray quotes.
 
 _MAX_TITLES = 30
 _Cells = list[str]
@@ -60,7 +62,8 @@ def delimited_table(path: Path, options: ReadOptions) -> Table:
 
 def is_table(path: Path) -> bool:
     """Whether a .txt has columns. Commas alone do not tell, since lines of prose may have equally many."""
-    lines = list(itertools.islice(read_lines(path, detect_encoding(path)), 5 * _HEAD))
+    encoding = detect_encoding(path)
+    lines = list(itertools.islice(read_lines(path, encoding), 5 * _HEAD))
     separator = _detect_separator(lines)
     parsed = itertools.islice(_parse_rows(iter(lines), separator), _HEAD)
     if not (rows := [cells for row in parsed if (cells := _trimmed(row.cells))]):
@@ -71,8 +74,20 @@ def is_table(path: Path) -> bool:
     if len(columns) == 1:
         return _mostly_numbers(columns[0])
     has_header = all(len(cell.split()) < 3 and not cell.endswith((".", "!", "?")) for cell in rows[0])
-    has_values = any(_mostly_numbers(cells) or 1 < len({*cells}) <= len(cells) / 2 for cells in columns)
-    return separator == "\t" or has_header or has_values
+    if separator == "\t" or has_header or any(map(_are_values, columns)):
+        return True
+    if all(len({*cells}) > 1 for cells in columns):
+        return False
+    # One value in a column may be the first class of a sorted file.
+    _, drawn = count_and_sample(
+        itertools.islice(_parse_rows(read_lines(path, encoding), separator), _MAX_SORTED)
+    )
+    rows = [cells for row in drawn if len(cells := _trimmed(row.cells)) == width]
+    return 2 * len(rows) > len(drawn) and any(_are_values([*cells]) for cells in zip(*rows, strict=True))
+
+
+def _are_values(cells: _Cells) -> bool:
+    return _mostly_numbers(cells) or 1 < len({*cells}) <= len(cells) / 2
 
 
 def _detect_separator(lines: list[str]) -> str:
@@ -105,7 +120,12 @@ def _quotes_are_regular(lines: Iterator[str]) -> bool:
     reader, done = csv.reader(parsed, delimiter="\t", skipinitialspace=True, strict=True), 0
     with _allow_long_cells(), contextlib.suppress(csv.Error):
         for cells in reader:
-            text, done = "".join(itertools.islice(raw, reader.line_num - done)), reader.line_num
+            taken, done = [*itertools.islice(raw, reader.line_num - done)], reader.line_num
+            text = "".join(taken)
+            if len(taken) > _MAX_LIKE_ROWS and all(
+                line.count("\t") == taken[0].count("\t") and "\t" in line.lstrip() for line in taken
+            ):
+                return False
             if any('"' in cell and cell.replace('"', '""') not in text for cell in cells):
                 return False
         return True

@@ -93,12 +93,25 @@ def _read_folder(root: Path, options: ReadOptions) -> Source:
         source = read_parquet_shards(wanted, options)
     else:
         raise ConfigError(f"{printable(root)} holds several data sets. Give one of: {_names(wanted)}.")
+    if not arrays:
+        found = [*found, *(each for each in _data_files(root) if each not in found)]
     others = [each for each in found if each not in wanted]
-    skipped = _not_scanned([each for each in others if not HELD_OUT.search(each.name)])
+    skipped = _not_scanned([each for each in others if not HELD_OUT.search(str(each.relative_to(root)))])
     notes = [f"Read from {_names(wanted)}.", *source.notes]
     warnings = [*source.warnings, *_not_scanned(others)]
     warnings += _passed_over(root, [*found, *(each for each in files if IDX_NAME.search(each.name))], ())
     return dataclasses.replace(source, notes=notes, warnings=warnings, skipped="".join(skipped))
+
+
+def _data_files(root: Path) -> list[Path]:
+    """At any depth. A type that often holds something else counts only if it is named for training."""
+    paths = sorted(root / name for name, what in walk(str(root)) if what == "file")
+    return [
+        each
+        for each in paths
+        if suffix_of(each) in _BY_SUFFIX
+        or (suffix_of(each) in _OFTEN_NO_DATA and re.match(r"train(?![a-z])", each.name, re.IGNORECASE))
+    ]
 
 
 def _passed_over(root: Path, known: Sequence[Path], endings: tuple[str, ...]) -> list[str]:

@@ -46,8 +46,9 @@ def find_classes(
     values = {str(cell) for cell in label.cells}
     answers = [each.answer for each in samples if each.prompt and (each.answer or each.calls)]
     if 2 * sum(answer in values for answer in answers) > len(samples):
-        most = len(label.cells) // 2 if any(label.key in names for names in LABEL_NAMES) else _FEW
-        return Classes(label.name, False, True) if len(values) <= most else None
+        # Many answers that recur may be classes, or those of a mixture of tasks.
+        is_all = len(values) <= _FEW or any(label.key in names for names in LABEL_NAMES)
+        return Classes(label.name, False, is_all) if 2 * len(values) <= len(label.cells) else None
     if label.kind in ("prose", "nothing") or not isinstance(records[0], Mapping):
         return None
     is_metadata = bool(ABOUT_A_DOCUMENT.search(label.key))

@@ -108,11 +108,15 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
         if failure and not has_reader:
             raise failure
         return None
-    fields = choose_fields(probe, options, is_table=kinds == {"table"})
     notes = [f"{plural(len(shards.files), 'file')}, in the order of their names."] * (not is_single)
-    records = (record for piece in pieces for _, record in read_piece(piece))
     is_small = sum(piece.size for piece in pieces) <= _MAX_DRAWN_BYTES
-    classes = _classes(probe, records if is_small else (), fields, options, is_table=kinds == {"table"})
+
+    def records() -> Iterator[Any]:
+        return (record for piece in pieces if is_small for _, record in read_piece(piece))
+
+    probe = _past_the_numbers(probe, records(), options)
+    fields = choose_fields(probe, options, is_table=kinds == {"table"})
+    classes = _classes(probe, records(), fields, options, is_table=kinds == {"table"})
     if fields is None or (classes and classes.is_all and is_small):
         if has_reader:
             return None
@@ -131,6 +135,17 @@ def open_shards(shards: Shards, options: ReadOptions, tokenizer: str) -> Corpus 
         shards.skipped,
         classes,
     )
+
+
+def _past_the_numbers(probe: list[Any], records: Iterable[Any], options: ReadOptions) -> list[Any]:
+    """Records from all over the data, if the first have only numbers for answers. Words may follow."""
+    is_hidden = len(probe) >= _PROBED and _count_numbered(probe, options.ignore) == len(probe)
+    return (is_hidden and drawn_from(records)) or probe
+
+
+def _count_numbered(records: Sequence[Any], ignore: tuple[str, ...]) -> int:
+    named = (each for each in records if isinstance(each, Mapping))
+    return sum(is_answered_by_a_number(each, layout_of(tuple(each), ignore)) for each in named)
 
 
 def _classes(
@@ -156,6 +171,8 @@ def _classes(
 
 
 def _is_plain_json_lines(piece: Piece) -> bool:
+    if suffix_of(Path(piece.path)) == ".txt":
+        return False
     with contextlib.suppress(ArtefactError):
         return piece.format == "json" and next(read_piece(piece), (1,))[0] > 0
     return suffix_of(Path(piece.path)) in (".jsonl", ".ndjson")
@@ -190,13 +207,8 @@ def choose_fields(probe: Sequence[Any], options: ReadOptions, *, is_table: bool)
             raise unknown("column", name, keys.names()[:30])
     fields = Fields(options.text, options.ignore)
     samples = [each for record in probe if isinstance(each := sample_of(record, fields), Sample)]
-    numbered = sum(
-        is_answered_by_a_number(each, layout_of(tuple(each), fields.ignore))
-        for each in probe
-        if isinstance(each, Mapping)
-    )
-    if numbered >= len(samples):  # With no words among them, they are classes or scores.
-        samples = []
+    if _count_numbered(probe, fields.ignore) >= len(samples):
+        samples = []  # With no words among them, they are classes or scores.
     answered = sum(bool(each.prompt and (each.answer or each.calls or each.rejected)) for each in samples)
     if 2 * answered > len(probe) and not options.text:
         return fields
@@ -290,11 +302,12 @@ def open_object(data: Any, options: ReadOptions, folder: Path) -> Corpus | Sourc
             break
     probe = [each for each in leading if type(each) is not Unreadable]
     streams[first] = itertools.chain(leading, streams[first])
+    can_reread = all(hasattr(split, "__len__") for split in splits.values())
+    is_small = can_reread and len(splits[first]) <= _MAX_DRAWN_ROWS
+    probe = _past_the_numbers(probe, records_of(splits[first]) if is_small else (), options)
     fields = (
         choose_fields(probe, options, is_table=hasattr(data, "iloc")) if any(map(_has_text, probe)) else None
     )
-    can_reread = all(hasattr(split, "__len__") for split in splits.values())
-    is_small = can_reread and len(splits[first]) <= _MAX_DRAWN_ROWS
     again = records_of(splits[first]) if is_small else ()
     classes = _classes(probe, again, fields, options, is_table=hasattr(data, "iloc"))
     if classes and classes.is_metadata and not can_reread:

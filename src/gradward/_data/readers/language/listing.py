@@ -74,7 +74,7 @@ def list_shards(path: Path, tokenizer: str) -> Shards | None:
             return None
         kind = "tokens" if tokenizer else _format(path, tokenizer)
         if suffix_of(path) == ".txt" and not tokenizer:
-            kind = "table" if is_table(path) else "lines"
+            kind = "json" if _holds_records(path) else "table" if is_table(path) else "lines"
     return Shards([(path, path.name, kind)]) if kind else None
 
 
@@ -89,6 +89,11 @@ def _sniffed(path: Path) -> str | None:
         head = file.read(64).lstrip(b"\xef\xbb\xbf \t\r\n")
         return "parquet" if head.startswith(b"PAR1") else "json" if re.match(rb'[\[\s]*{\s*"', head) else None
     return None
+
+
+def _holds_records(path: Path) -> bool:
+    """Whether a .txt is JSON Lines, or a JSON array, of samples."""
+    return _sniffed(path) == "json" and _first_sample(path) is not None
 
 
 def _is_beside_the_data(path: Path) -> bool:
@@ -141,6 +146,10 @@ def _list_folder(root: Path, tokenizer: str) -> Shards | None:
     texts = [name for name in names if suffix_of(Path(name)) in _TEXT]
     if len(about := {*filter(_ABOUT.fullmatch, texts)}) <= _MAX_ABOUT:
         texts = [name for name in texts if name not in about]
+    plain = [name for name in texts if suffix_of(Path(name)) == ".txt"]
+    if all(_holds_records(root / name) for name in plain):  # Among other texts, such a file is a document.
+        kinds |= dict.fromkeys(plain, "json")
+        texts = [name for name in texts if name not in kinds]
     unknown = [*filter(_is_unknown, names)]
     kinds |= {name: kind for name in unknown if (kind := _sniffed(root / name))}
     images = sum(name.lower().endswith(EXTENSIONS) for name in names)

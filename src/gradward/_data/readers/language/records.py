@@ -46,6 +46,8 @@ _CHOICES = (
 )
 _DOCUMENTS = ("text", "content", "document", "raw_content", "code", "body", "article", "txt")
 _ANCHOR = 30  # So many characters of a prompt or an answer show where it is in a text.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")  # From Thai to Chinese.
+_ASSISTANTS = {"assistant", "gpt", "chatgpt", "bot"}
 _MEDIA = re.compile(r"(image|img|video|audio)s?(_(path|file|filename|name|url|id)s?|_?\d+)?")
 
 
@@ -117,8 +119,8 @@ def to_sample(record: Any, fields: Fields) -> Sample | None:
         return _unnamed(record)
     layout = layout_of(tuple(record), fields.ignore)
     sample = _named(record, fields, layout)
-    if layout.beside and sample and not fields.text and type(text := record[layout.beside[0]]) is str:
-        sample = _with_text(sample, text)
+    if layout.beside and sample and not fields.text and is_text(text := record[layout.beside[0]]):
+        sample = _with_text(sample, text_of(text))
     return (
         sample._replace(media=media_digest(map(record.get, layout.media)))
         if sample and layout.media
@@ -205,7 +207,7 @@ def _structured(record: Mapping[Any, Any], layout: Layout) -> Sample | None:
 def _are_words(value: Any) -> bool:
     """Whether it is a list of tokens or tags. Turns have spaces, or are long in a script without."""
     return is_list(value) and not any(
-        isinstance(each, str) and (" " in each.strip() or (len(each) > 8 and not each.isascii()))
+        isinstance(each, str) and (" " in each.strip() or (len(each) > 8 and _UNSPACED.search(each)))
         for each in value
     )
 
@@ -230,7 +232,7 @@ def _continued(chat: Sample, asked: Sequence[Any], answers: Sequence[Any]) -> Sa
 
 def _with_text(sample: Sample, text: str) -> Sample:
     """With all that the text says and the other fields do not. Usually it is those fields in a template."""
-    if not (sample.prompt and text.strip()):
+    if not text.strip() or (not sample.prompt and text in sample.answer):
         return sample
     if text in sample.prompt or text in sample.answer or text == sample.prompt + sample.answer:
         return sample._replace(document=text)
@@ -247,8 +249,12 @@ def _with_text(sample: Sample, text: str) -> Sample:
 
 def _divided(text: str, like: Sample) -> Sample:
     """A text in no known template, cut where the answer begins or the prompt ends. Or else a passage."""
+    if not like.prompt:
+        return Sample(text)
     if len(like.answer) >= _ANCHOR and (cut := text.find(like.answer[:_ANCHOR])) > 0:
-        return Sample(text[cut:], text[:cut])
+        asked = text[:cut]
+        if like.prompt[:_ANCHOR] in asked or like.prompt[-_ANCHOR:] in asked:  # A passage has the answer too.
+            return Sample(text[cut:], asked)
     before, end, after = text.partition(like.prompt[-_ANCHOR:])
     return Sample(after, before + end) if like.answer or end else Sample(text)
 
@@ -280,7 +286,10 @@ def _unnamed(record: Any) -> Sample | None:
     if isinstance(record, str):
         return from_text(record)
     if turns := turns_of(record):
-        is_chat = role_of(turns[0]) or "assistant" in turns[0] or len(turns) == 1
+        is_chat = role_of(turns[0]) or len(turns) == 1
+        is_chat = is_chat or any(
+            isinstance(each, Mapping) and each.keys() & _ASSISTANTS for each in turns[:2]
+        )
         return from_turns(turns, [], []) if is_chat else None  # Or else it is a list of records.
     if isinstance(record, list) and len(record) >= 2 and isinstance(record[0], str) and is_text(record[1]):
         return Sample(text_of(record[1]), record[0])
