@@ -254,6 +254,22 @@ def test_a_verdict_stays_off_a_replica_that_shares_only_its_host_and_first_rank(
     assert incident.worker_in(found.history.segments[-1]) is None
 
 
+@pytest.mark.parametrize(("bad", "hosts", "pardoned"), [([5], 6, [4]), ([4, 5], 6, [4, 4]), ([1, 5], 1, [4])])
+def test_the_report_follows_a_ranks_verdict_into_its_replica(bad, hosts, pardoned, tmp_path):
+    def work(rank):
+        os.environ["GRADWARD_MACHINE"] = f"node-{rank % hosts}"
+        apart = Job(run_dir=tmp_path).train(range(2)).train(range(2, 12), math.nan if rank in bad else 1)
+        apart.guard.close()
+        joined = Job(1, 2, run_dir=tmp_path).resume(apart).train([12])
+        joined.guard.pardon(4)
+        joined.train([13]).guard.close()
+
+    run_processes(6, work)
+    incidents = write_report(tmp_path).found.incidents
+    assert [(each.verdict.worker, each.who) for each in incidents] == [(rank, rank // 2 * 2) for rank in bad]
+    assert [each.who for each in incidents if each.pardon] == pardoned
+
+
 def test_the_llama_example_learns_and_its_report_names_the_faulty_rank(tmp_path):
     script = Path(__file__).parents[3] / "examples" / "pretrain_llama.py"
     output = warm_torchrun("--nproc-per-node=6", script, "--faulty-rank=3", "--steps=40", cwd=tmp_path)

@@ -251,7 +251,11 @@ class Guard:
         self.monitor.resume(restored.loss_monitor, restored.checkpoint_history)
         steps, named = self.engine.steps, self.named
         message = f"The guard goes on from step {steps}, with {len(named)} named."
-        data = {"verdicts": [verdict_fields(each) for each in named.values()], "origin": restored.origin}
+        roster, verdicts = self.engine.roster, list(named.values())
+        for seat, (verdict, _) in roster.named_elsewhere.items():  # A replica may have inherited several.
+            if (position := roster.heir(seat, verdict)) is not None:
+                verdicts.append(replace(verdict, worker=roster.workers[position]))
+        data = {"verdicts": list(map(verdict_fields, verdicts)), "origin": restored.origin}
         self.monitor.recorder.emit(Event("resumed", steps, message, tuple(named), data))
 
     def end(self, summary: Summary) -> None:

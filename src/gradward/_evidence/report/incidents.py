@@ -1,5 +1,6 @@
 """What became of each verdict, as far as the latest model goes."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from gradward._base.events import Verdict, Worker
 from gradward._evidence.report.history import History
-from gradward._evidence.report.segments import LoggedEvent, Segment, WorkerSlot
+from gradward._evidence.report.segments import Attempt, LoggedEvent, Segment, WorkerSlot
 from gradward._evidence.report.steps import Sample
 from gradward._evidence.report.values import FOREVER, FormerWorker
 
@@ -31,8 +32,11 @@ class Incident:
     fate: Fate = "open"
     counted: int = 0  # The latest model's steps, from the first suspect one, in which it had a part.
     exposed: str = ""  # Why it counted in full in some of them.
+    heirs: dict[Attempt, Worker] = field(default_factory=dict)  # Who had its verdict on another mesh.
 
     def worker_in(self, segment: Segment) -> Worker | None:
+        if segment.attempt in self.heirs:
+            return self.heirs[segment.attempt]
         return None if self.slot is None else segment.attempt.slots.get(self.slot)
 
 
@@ -58,7 +62,9 @@ def find_incidents(history: History, lineage: Lineage) -> list[Incident]:
                     slot, who = slots.get(verdict.worker), history.who(segment, verdict.worker)
                     found.append(Incident(verdict, segment, slot, who, entry.close_up, carried))
             known.update(map(_identity, entry.verdicts))
-            if entry.kind in ("pardoned", "rolled_back"):
+            if carried:
+                _follow(found, segment, entry, history)
+            elif entry.kind in ("pardoned", "rolled_back"):
                 _settle(found, segment, entry, lineage)
     for incident in found:
         incident.fate = _fate(incident, lineage, history)
@@ -69,6 +75,20 @@ def find_incidents(history: History, lineage: Lineage) -> list[Incident]:
 def _identity(verdict: Verdict) -> tuple[object, ...]:
     """A restart may give the worker another rank, but the rest of its verdict stays."""
     return verdict.since, verdict.step, verdict.reason, verdict.host, verdict.device
+
+
+def _follow(incidents: list[Incident], segment: Segment, entry: LoggedEvent, history: History) -> None:
+    """Find the verdicts that a resume has given to a worker in another slot. Several may read alike."""
+    placed = {(_identity(each.verdict), each.worker_in(segment)) for each in incidents}
+    moved: defaultdict[object, list[Worker]] = defaultdict(list)
+    for verdict in entry.verdicts:
+        if (_identity(verdict), verdict.worker) not in placed and verdict.worker in segment.attempt.positions:
+            moved[_identity(verdict)].append(verdict.worker)
+    for incident in reversed(incidents):
+        if incident.worker_in(segment) is None and (workers := moved[_identity(incident.verdict)]):
+            heir = incident.heirs[segment.attempt] = workers.pop()
+            if not isinstance(who := history.who(segment, heir), FormerWorker):
+                incident.who = who
 
 
 def _settle(incidents: list[Incident], segment: Segment, entry: LoggedEvent, lineage: Lineage) -> None:
