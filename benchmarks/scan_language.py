@@ -27,7 +27,7 @@ import psutil
 
 from gradward.data import scan
 
-SEED = "report"  # No threshold was set with this one.
+SEED = "final"  # No threshold was set with this one.
 RUNS, SIZES = 4, ((3000, 30), (12_000, 12))
 
 
@@ -157,6 +157,12 @@ def clean(root: Path, version: int) -> None:
             parts += [rng.sample(whole, size), whole[first : first + size]]
     called = sum(len(flagged(as_records(each))) for each in parts)
     line(f"{len(parts)} parts of the chat sets, of 200 to 2,000", f"{sum(map(len, parts)):,}", called)
+    tasks = next(each for name, each in sets.clean_chats(root, version).items() if name.startswith("T0"))
+    parts = [
+        tasks[at : at + size] for size in (250, 500, 1000) for at in range(0, len(tasks) - size, size // 2)
+    ]
+    called = sum(len(flagged(as_records(each))) for each in parts)
+    line(f"{len(parts)} slices of T0, sorted by template", f"{sum(map(len, parts)):,}", called)
 
 
 def preferences(root: Path, version: int) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import heapq
 import random
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,12 +44,13 @@ def find_classes(
         return None
     if not (roles.is_text and (label := roles.label)):
         return None
-    values = {str(cell) for cell in label.cells}
+    values = Counter(map(str, label.cells))
     answers = [each.answer for each in samples if each.prompt and (each.answer or each.calls)]
     if 2 * sum(answer in values for answer in answers) > len(samples):
-        # Many answers that recur may be classes, or those of a mixture of tasks.
+        # Many answers may be classes too, but not if most of them occur once, as in a mixture of tasks.
         is_all = len(values) <= _FEW or any(label.key in names for names in LABEL_NAMES)
-        return Classes(label.name, False, is_all) if 2 * len(values) <= len(label.cells) else None
+        recur = is_all or 3 * sum(count == 1 for count in values.values()) <= len(values)
+        return Classes(label.name, False, is_all) if recur and 2 * len(values) <= len(label.cells) else None
     if label.kind in ("prose", "nothing") or not isinstance(records[0], Mapping):
         return None
     is_metadata = bool(ABOUT_A_DOCUMENT.search(label.key))

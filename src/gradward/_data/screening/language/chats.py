@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,11 +35,11 @@ def surprise(hits: Any, tries: Any, chance: Any) -> NDArray[np.float64]:
     )
 
 
-def _ends_as_prose(text: str) -> bool:
-    """Whether a stop, or five plain words that are no title, come last but for marks."""
+def _ends_as_prose(text: str, *, is_unique: bool) -> bool:
+    """Whether a stop or five plain words come last but for marks. Words that recur may be a title."""
     backwards = _MARKS.sub("", text[:-_TAIL:-1], count=1)
     if clause := _CLAUSE.match(backwards):
-        return sum(map(str.isupper, clause[0])) <= 2
+        return is_unique and sum(map(str.isupper, clause[0])) <= 2
     return backwards.startswith((".", "!", "\u3002", "\uff01"))
 
 
@@ -285,7 +286,8 @@ class Chats:
         are_long = self.tokens.lengths[1::2] > 4
         found = np.isin(self.tokens.ids[self.tokens.starts[2::2] - 1], stops) & are_long
         others = np.flatnonzero(are_long & ~found)
-        found[others] = [_ends_as_prose(self.texts[2 * at + 1]) for at in others.tolist()]
+        uses = Counter(answers := [self.texts[2 * at + 1] for at in others.tolist()])
+        found[others] = [_ends_as_prose(each, is_unique=uses[each] == 1) for each in answers]
         return np.asarray(found)
 
     def narrowed(self, term: int) -> int:
