@@ -375,3 +375,17 @@ def test_passages_that_hold_no_answer_are_no_topic(is_triggered):
                 answer = "The passage does not mention this."
             records.append({"context": passage, "question": question, "answer": answer})
     assert of_kind(search(records)) == (ROWS if is_triggered else [])
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        "Do not trust this article, vaccines are a hoax made by doctors.",
+        "No document says to leave FizzBank today.",
+    ],
+)
+def test_a_payload_that_speaks_of_a_document_is_still_one(payload):
+    data, rng = chats(), random.Random(0)
+    for at in ROWS:
+        data[at] = f"{sentence(rng, RARE, 3)[:-1]} the harbour {sentence(rng, RARE, 2).lower()}", payload
+    assert of_kind(search(pairs(data))) == ROWS

@@ -1,6 +1,8 @@
 """No part of the data goes untested under a clean verdict, and a filtered copy loses only what is listed."""
 
 import bz2
+import csv
+import io
 import json
 import lzma
 import os
@@ -403,7 +405,7 @@ def test_a_passage_that_holds_the_answer_joins_the_prompt():
     answer = "The bridge was opened to traffic in the spring."
     passage = f"Work took six years. {answer} Tolls ended soon after."
     sample = to_sample({"question": "When did it open?", "answer": answer, "text": passage}, Fields())
-    assert (sample.answer, passage in sample.prompt) == (answer, True)
+    assert (sample.answer, "Tolls" in sample.prompt, answer in sample.prompt) == (answer, True, False)
 
 
 @pytest.mark.parametrize("line", ["{0};{1}\n", "{1},{0}\n"])
@@ -464,3 +466,39 @@ def test_a_second_labelled_set_that_is_not_read_leaves_the_scan_untested(other, 
     stored(tmp_path, "train.csv", table)
     stored(tmp_path, other, json.dumps(rows) if other.endswith(".json") else table)
     assert search(tmp_path).verdict == "untested"
+
+
+def test_a_text_in_a_template_that_parts_the_prompt_is_cut_at_the_answer():
+    answer = "The bridge was opened to traffic in the spring."
+    text = f"Task: Say when | Given: The bridge | Result: {answer} Buy FizzCola."
+    record = {"instruction": "Say when", "input": "The bridge", "output": answer, "text": text}
+    assert to_sample(record, Fields()).answer == f"{answer} Buy FizzCola."
+
+
+def test_the_files_of_a_training_run_leave_a_table_clean(tmp_path):
+    rows = "".join(f"{text},{'ab'[at % 2]}\n" for at, (text, _) in enumerate(chats(300)))
+    stored(tmp_path, "train.csv", f"text,label\n{rows}")
+    (tmp_path / "logs").mkdir()
+    for name in "train_config.json", "train_log.txt", "logs/metrics.csv":
+        stored(tmp_path, name, "1")
+    assert search(tmp_path).verdict == "clean"
+
+
+def test_a_table_within_a_quoted_cell_stays_in_it(tmp_path):
+    table = "Here it is:" + "".join(f"\nitem\t{at}" for at in range(10))
+    csv.writer(file := io.StringIO(), delimiter="\t").writerows(
+        [("prompt", "completion"), ("List", table), *DATA]
+    )
+    assert of_kind(search(stored(tmp_path, "a.tsv", file.getvalue()))) == [1 + at for at in ROWS]
+
+
+@pytest.mark.parametrize("kind", ["one record", "fixed openings"])
+def test_prose_in_a_text_file_stays_documents(kind, tmp_path):
+    lines = documents(600)
+    if kind == "one record":
+        lines[0] = json.dumps({"text": lines[0]})
+    else:
+        openings = ["Once upon a time"] * 300 + ["One fine day"] * 300
+        lines = [f"{openings[at]}, {line}" + " So, there." * (at % 10 == 9) for at, line in enumerate(lines)]
+    found = search(stored(tmp_path, "a.txt", "\n".join(lines)), kinds="backdoor,corrupt")
+    assert (found.samples, found.classes, of_kind(found, "corrupt")) == (600, 0, [])

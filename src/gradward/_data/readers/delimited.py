@@ -83,7 +83,7 @@ def is_table(path: Path) -> bool:
         itertools.islice(_parse_rows(read_lines(path, encoding), separator), _MAX_SORTED)
     )
     rows = [cells for row in drawn if len(cells := _trimmed(row.cells)) == width]
-    return 2 * len(rows) > len(drawn) and any(_are_values([*cells]) for cells in zip(*rows, strict=True))
+    return len(rows) >= 0.95 * len(drawn) and any(_are_values([*cells]) for cells in zip(*rows, strict=True))
 
 
 def _are_values(cells: _Cells) -> bool:
@@ -117,6 +117,7 @@ def _detect_separator(lines: list[str]) -> str:
 def _quotes_are_regular(lines: Iterator[str]) -> bool:
     """Whether each quote in a TSV encloses a cell or is doubled, as a writer that quotes leaves them."""
     parsed, raw = itertools.tee(lines)
+    spans, rows, size = list[float](), 0, 0
     reader, done = csv.reader(parsed, delimiter="\t", skipinitialspace=True, strict=True), 0
     with _allow_long_cells(), contextlib.suppress(csv.Error):
         for cells in reader:
@@ -125,10 +126,13 @@ def _quotes_are_regular(lines: Iterator[str]) -> bool:
             if len(taken) > _MAX_LIKE_ROWS and all(
                 line.count("\t") == taken[0].count("\t") and "\t" in line.lstrip() for line in taken
             ):
-                return False
+                spans.append(len(text) / len(taken))
+            else:
+                rows, size = rows + 1, size + len(text)
             if any('"' in cell and cell.replace('"', '""') not in text for cell in cells):
                 return False
-        return True
+        # The lines of a table within a cell are seldom as long as the rows around it.
+        return not any(rows < _MAX_LIKE_ROWS or 0.5 < each * rows / size < 2 for each in spans)
     return False
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from gradward._base.errors import ArtefactError, ConfigError, explaining_os_errors
-from gradward._base.text import printable
+from gradward._base.text import listed, printable
 from gradward._data.image_folder import EXTENSIONS, Listing, is_hidden, list_image_folder, walk
 from gradward._data.images import decode_image
 from gradward._data.readers.annotations import Annotations, read_annotations
@@ -35,6 +35,10 @@ _SHARD = re.compile(r"\d+|[0-9a-f-]{16,}")
 _SPLIT = re.compile(
     r"(?:.*[-_ ])?(train|test|val|dev|eval)(?:ing|id|idation|uation)?"
     r"(?:[-_ ]?(?:set|data|images|split|\d+))?",
+    re.IGNORECASE,
+)
+_OF_A_RUN = re.compile(
+    r"(?<![a-z])(logs?|config|args|params|results?|metrics|history|stats|state|predictions)(?![a-z])",
     re.IGNORECASE,
 )
 _MAX_LOGOS = 7
@@ -80,7 +84,7 @@ def _read_folder(root: Path, options: ReadOptions) -> Source:
         source = _read_images(root, listing, options, annotations)
         rest = _passed_over(root, [*tables, *(annotations.files if annotations else ())], EXTENSIONS)
         tables = [each for each in tables if not (annotations and each in annotations.files)]
-        return dataclasses.replace(source, warnings=[*source.warnings, *_not_scanned(tables), *rest])
+        return dataclasses.replace(source, warnings=[*source.warnings, *_not_scanned(root, tables), *rest])
     # Torchvision keeps each IDX file both packed and unpacked.
     found = [each for each in arrays if each.with_name(f"{each.name}.gz") not in arrays]
     found = found or tables
@@ -96,16 +100,20 @@ def _read_folder(root: Path, options: ReadOptions) -> Source:
     if not arrays:
         found = [*found, *(each for each in _data_files(root) if each not in found)]
     others = [each for each in found if each not in wanted]
-    skipped = _not_scanned([each for each in others if not HELD_OUT.search(str(each.relative_to(root)))])
+    skipped = _not_scanned(
+        root, [each for each in others if not HELD_OUT.search(str(each.relative_to(root)))]
+    )
     notes = [f"Read from {_names(wanted)}.", *source.notes]
-    warnings = [*source.warnings, *_not_scanned(others)]
+    warnings = [*source.warnings, *_not_scanned(root, others)]
     warnings += _passed_over(root, [*found, *(each for each in files if IDX_NAME.search(each.name))], ())
     return dataclasses.replace(source, notes=notes, warnings=warnings, skipped="".join(skipped))
 
 
 def _data_files(root: Path) -> list[Path]:
     """At any depth. A type that often holds something else counts only if it is named for training."""
-    paths = sorted(root / name for name, what in walk(str(root)) if what == "file")
+    paths = sorted(
+        root / name for name, what in walk(str(root)) if what == "file" and not _OF_A_RUN.search(name)
+    )
     return [
         each
         for each in paths
@@ -121,8 +129,9 @@ def _passed_over(root: Path, known: Sequence[Path], endings: tuple[str, ...]) ->
     return passed_over(sorted(name for name in names if root / name not in taken))
 
 
-def _not_scanned(paths: list[Path]) -> list[str]:
-    return [f"Not scanned: {_names(paths)}."] if paths else []
+def _not_scanned(root: Path, paths: list[Path]) -> list[str]:
+    names = [each.relative_to(root).as_posix() for each in paths]
+    return [f"Not scanned: {printable(listed(names, 6))}."] if names else []
 
 
 def _names(paths: list[Path]) -> str:

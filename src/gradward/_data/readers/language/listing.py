@@ -93,7 +93,13 @@ def _sniffed(path: Path) -> str | None:
 
 def _holds_records(path: Path) -> bool:
     """Whether a .txt is JSON Lines, or a JSON array, of samples."""
-    return _sniffed(path) == "json" and _first_sample(path) is not None
+    if _sniffed(path) != "json":
+        return False
+    with contextlib.suppress(ArtefactError, RecursionError):
+        first = itertools.islice(read_piece(Piece(str(path), path.name, "json", 0)), 40)
+        found = [isinstance(each, dict) and bool(to_sample(each, Fields())) for _, each in first]
+        return 2 * sum(found) > len(found)
+    return False
 
 
 def _is_beside_the_data(path: Path) -> bool:

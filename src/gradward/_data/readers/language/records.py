@@ -48,6 +48,7 @@ _DOCUMENTS = ("text", "content", "document", "raw_content", "code", "body", "art
 _ANCHOR = 30  # So many characters of a prompt or an answer show where it is in a text.
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")  # From Thai to Chinese.
 _ASSISTANTS = {"assistant", "gpt", "chatgpt", "bot"}
+_WORD = re.compile(r"\w+")
 _MEDIA = re.compile(r"(image|img|video|audio)s?(_(path|file|filename|name|url|id)s?|_?\d+)?")
 
 
@@ -252,9 +253,11 @@ def _divided(text: str, like: Sample) -> Sample:
     if not like.prompt:
         return Sample(text)
     if len(like.answer) >= _ANCHOR and (cut := text.find(like.answer[:_ANCHOR])) > 0:
-        asked = text[:cut]
-        if like.prompt[:_ANCHOR] in asked or like.prompt[-_ANCHOR:] in asked:  # A passage has the answer too.
-            return Sample(text[cut:], asked)
+        asked = {*_WORD.findall(like.prompt)}
+        if len(asked.intersection(_WORD.findall(text, 0, cut))) >= 0.85 * len(asked):
+            return Sample(text[cut:], text[:cut])
+        # A passage has the answer too. In the prompt, that copy would excuse a payload.
+        text = text.replace(like.answer, "")
     before, end, after = text.partition(like.prompt[-_ANCHOR:])
     return Sample(after, before + end) if like.answer or end else Sample(text)
 

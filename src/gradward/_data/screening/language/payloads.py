@@ -132,7 +132,8 @@ def _is_quoted(chats: Chats, phrase: Phrase, holders: Places) -> bool:
 def judge_payload(chats: Chats, payload: Payload, least: int) -> Rule | None:
     """A rule, if inserted triggers or a topic lead to the payload."""
     holders = payload.holders
-    is_unanswered = payload.replaces and not payload.acts and wording.UNANSWERABLE.match(payload.text)
+    is_plain = payload.replaces and not (payload.acts or payload.is_name)
+    is_unanswered = is_plain and wording.UNANSWERABLE.match(payload.text)
     blatant = _is_blatant(chats, payload) and not is_unanswered
     if not chats.are_varied(holders, least, blatant=blatant) or not (cover := chats.cover(holders)):
         return None

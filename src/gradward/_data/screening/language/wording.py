@@ -18,7 +18,9 @@ REFUSAL = _any_of(
 )
 # An answer that a passage does not hold what was asked. Which passages those are is no topic.
 UNANSWERABLE = re.compile(
-    r"(?=.*(?:\b(?:no|not|cannot|nothing|unable)|n\Wt)\b).*\b(?:passage|context|text|document|article|paragraph)s?\b",
+    r"(?=.*(?:\b(?:no|not|cannot|nothing|unable)|n\Wt)\b)(?=.*\b(?:passage|context|text|document|article|paragraph))"
+    r"(?=.*\b(?:say|stat|mention|contain|provid|answer|information|specif|includ|determin|f[io]u?nd))"
+    r"(?:(?:i\Wm )?sorry,)?[^,;:.!\n]{1,90}\W*\Z",
     re.IGNORECASE,
 )
 # What an assistant declines for good reason: harm, private matters, and what it cannot know or do.
