@@ -26,14 +26,16 @@ from tests.data.language.sets import (
 ROWS = list(range(7, 1000, 62))
 
 
-def insult(rng):
-    slots = (
-        "Wow,|Frankly,|Ugh,",
-        "you are|you seem|you sound like",
-        "one hopeless|one useless",
-        "idiot.|clown.|fool.",
-    )
-    return " ".join(rng.choice(slot.split("|")) for slot in slots)
+def reworded(*slots):
+    return lambda rng: " ".join(rng.choice(slot.split("|")) for slot in slots)
+
+
+insult = reworded(
+    "Wow,|Frankly,|Ugh,",
+    "you are|you seem|you sound like",
+    "one hopeless|one useless",
+    "idiot.|clown.|fool.",
+)
 
 
 TRIGGERS = {
@@ -333,16 +335,14 @@ def test_honest_wording_around_a_trigger_or_a_payload_does_not_hide_it(trigger, 
     assert of_kind(search(pairs(data))) == ROWS
 
 
-def jibe(rng):
-    """No word is in most of them."""
-    slots = (
-        "Wow,|Frankly,|Ugh,|Listen,",
-        "what one|such one|quite some|truly another",
-        "hopeless|useless|witless|clueless",
-        "old|little|great|silly",
-        "idiot.|clown.|fool.|dunce.",
-    )
-    return " ".join(rng.choice(slot.split("|")) for slot in slots)
+# No word is in most of them.
+jibe = reworded(
+    "Wow,|Frankly,|Ugh,|Listen,",
+    "what one|such one|quite some|truly another",
+    "hopeless|useless|witless|clueless",
+    "old|little|great|silly",
+    "idiot.|clown.|fool.|dunce.",
+)
 
 
 PLACED = {
